@@ -1,0 +1,158 @@
+//! The dtype and shape that travel with a value.
+
+use crate::limits::MAX_LAYOUT_BYTES;
+use bincode::de::read::Reader;
+use bincode::enc::write::Writer;
+use bincode::error::{DecodeError, EncodeError};
+use bincode::{Decode, Encode};
+use smallvec::SmallVec;
+
+/// The library whose array was put, so that a get can return the same type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Framework {
+    Numpy = 1,
+    Torch = 2,
+}
+
+/// A value's dtype and shape. The default describes plain bytes.
+///
+/// It stays encoded, because a node holds one for every value: the framework, the length of the
+/// dtype's name, the name, then each dimension in LEB128.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Layout(SmallVec<[u8; 24]>);
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("a dtype needs a name, which with the shape may take up to {MAX_LAYOUT_BYTES} bytes")]
+pub struct LayoutError;
+
+impl Layout {
+    /// `dtype` is a name such as `float32` or `bfloat16`. The store only compares it.
+    pub fn tensor(framework: Framework, dtype: &str, shape: &[u64]) -> Result<Self, LayoutError> {
+        let name_len = u8::try_from(dtype.len()).map_err(|_| LayoutError)?;
+        let mut bytes = SmallVec::<[u8; 24]>::from_slice(&[framework as u8, name_len]);
+        bytes.extend_from_slice(dtype.as_bytes());
+        for &dimension in shape {
+            let mut rest = dimension;
+            while rest >= 0x80 {
+                bytes.push(rest as u8 | 0x80);
+                rest >>= 7;
+            }
+            bytes.push(rest as u8);
+        }
+        Self::from_bytes(&bytes)
+    }
+
+    /// The inverse of [`Layout::as_bytes`].
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, LayoutError> {
+        let layout = Self(SmallVec::from_slice(bytes));
+        let valid = bytes.is_empty()
+            || (bytes.len() <= MAX_LAYOUT_BYTES
+                && layout.framework().is_some()
+                && layout.dtype().is_some_and(|name| !name.is_empty())
+                && layout.dimensions().all(|dimension| dimension.is_some()));
+        if valid { Ok(layout) } else { Err(LayoutError) }
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn framework(&self) -> Option<Framework> {
+        [Framework::Numpy, Framework::Torch]
+            .into_iter()
+            .find(|&f| self.0.first() == Some(&(f as u8)))
+    }
+
+    pub fn dtype(&self) -> Option<&str> {
+        str::from_utf8(self.0.get(2..self.name_end())?).ok()
+    }
+
+    pub fn shape(&self) -> Option<Vec<u64>> {
+        self.framework().and_then(|_| self.dimensions().collect())
+    }
+
+    /// Whether a buffer of `dtype` may receive the value. Plain bytes match any dtype.
+    pub fn accepts(&self, dtype: Option<&str>) -> bool {
+        dtype.is_none_or(|theirs| self.dtype().is_none_or(|ours| ours == theirs))
+    }
+
+    fn name_end(&self) -> usize {
+        2 + usize::from(self.0.get(1).copied().unwrap_or(0))
+    }
+
+    fn dimensions(&self) -> impl Iterator<Item = Option<u64>> {
+        let encoded = self.0.get(self.name_end()..).unwrap_or_default();
+        encoded.split_inclusive(|byte| byte & 0x80 == 0).map(|digits| {
+            digits.last().filter(|last| *last & 0x80 == 0)?;
+            let append = |high: u64, digit| Some(high.checked_mul(0x80)? | u64::from(digit & 0x7f));
+            digits.iter().copied().rev().try_fold(0, append)
+        })
+    }
+}
+
+impl std::fmt::Debug for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.dtype().zip(self.shape()) {
+            Some((dtype, shape)) => write!(f, "{dtype:?}{shape:?}"),
+            None => f.write_str("bytes"),
+        }
+    }
+}
+
+impl Encode for Layout {
+    fn encode<E: bincode::enc::Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
+        (self.0.len() as u8).encode(encoder)?;
+        encoder.writer().write(&self.0)
+    }
+}
+
+impl<C> Decode<C> for Layout {
+    fn decode<D: bincode::de::Decoder>(decoder: &mut D) -> Result<Self, DecodeError> {
+        let len = usize::from(u8::decode(decoder)?);
+        if len == 0 {
+            return Ok(Self::default());
+        }
+        let bytes = &mut [0; MAX_LAYOUT_BYTES][..len];
+        decoder.reader().read(bytes)?;
+        Self::from_bytes(bytes).map_err(|_| DecodeError::Other("invalid dtype or shape"))
+    }
+}
+
+bincode::impl_borrow_decode!(Layout);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_dtype_and_shape() {
+        for shape in [&[][..], &[0], &[127, 128, 16_384], &[u64::MAX, 1]] {
+            let layout = Layout::tensor(Framework::Torch, "bfloat16", shape).unwrap();
+            assert_eq!(layout.framework(), Some(Framework::Torch));
+            assert_eq!(layout.dtype(), Some("bfloat16"));
+            assert_eq!(layout.shape().unwrap(), shape);
+        }
+        assert_eq!((Layout::default().dtype(), Layout::default().shape()), (None, None));
+    }
+
+    #[test]
+    fn plain_bytes_match_any_dtype() {
+        let typed = Layout::tensor(Framework::Numpy, "int32", &[2]).unwrap();
+        assert!(typed.accepts(None) && typed.accepts(Some("int32")));
+        assert!(!typed.accepts(Some("float32")));
+        assert!(Layout::default().accepts(Some("float32")));
+    }
+
+    #[test]
+    fn refuses_what_it_could_not_read_back() {
+        assert!(Layout::tensor(Framework::Numpy, "", &[]).is_err());
+        assert!(Layout::tensor(Framework::Numpy, "int8", &[1; 250]).is_err());
+        let overflow = [&[1, 1, b'x'][..], &[0xff; 10], &[1]].concat();
+        for bytes in
+            [&[1][..], &[9, 1, b'x'], &[1, 5, b'x'], &[1, 1, 0xff], &[1, 1, b'x', 0x80], &overflow]
+        {
+            assert!(Layout::from_bytes(bytes).is_err(), "{bytes:?}");
+        }
+    }
+}

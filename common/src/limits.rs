@@ -1,0 +1,66 @@
+//! The bounds on every input. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const MAX_KEY_BYTES: usize = 1024;
+pub const MAX_NAMESPACE_BYTES: usize = 255;
+pub const MAX_NAMESPACES: usize = 65_536;
+pub const MAX_TOKEN_BYTES: usize = 1024;
+/// Of a dtype's name and a shape together, as encoded.
+pub const MAX_LAYOUT_BYTES: usize = 255;
+
+/// Nodes that a client may be given to try.
+pub const MAX_ADDRESSES: usize = 1024;
+/// Keys in one call of a client.
+pub const MAX_BATCH_KEYS: usize = 1 << 20;
+/// Keys in one request on the wire.
+pub const MAX_REQUEST_KEYS: usize = 1024;
+/// Of a control frame. Payloads follow their frame and do not count.
+pub const MAX_FRAME_BYTES: usize = 512 << 10;
+/// Requests that may be unanswered on one lane.
+pub const MAX_PIPELINED_REQUESTS: usize = 16;
+/// Calls that one client has in progress at one node; further calls wait.
+pub const MAX_CONCURRENT_CALLS: usize = 64;
+
+pub const MIN_CHUNK_BYTES: usize = 1024;
+pub const MAX_CHUNK_BYTES: usize = 64 << 20;
+
+pub const MIN_TIMEOUT: Duration = Duration::from_millis(10);
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Of values and pins: ten years.
+pub const MAX_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// Values start at multiples of this, and budgets count them rounded up to it.
+pub const ALIGNMENT: u64 = 256;
+
+/// What a value of `len` bytes counts against a budget.
+pub fn aligned(len: u64) -> u64 {
+    len.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
+}
+
+/// An input outside its limit.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct LimitError(String);
+
+pub fn check_range<T>(what: &str, value: T, min: T, max: T) -> Result<(), LimitError>
+where
+    T: PartialOrd + std::fmt::Debug,
+{
+    if min <= value && value <= max {
+        return Ok(());
+    }
+    Err(LimitError(format!("{what} must be from {min:?} to {max:?}, not {value:?}")))
+}
+
+pub fn check_key(key: &[u8]) -> Result<(), LimitError> {
+    check_range("a key's length in bytes", key.len(), 1, MAX_KEY_BYTES)
+}
+
+pub fn check_namespace(name: &str) -> Result<(), LimitError> {
+    check_range("a namespace's length in bytes", name.len(), 1, MAX_NAMESPACE_BYTES)
+}
+
+pub fn check_ttl(ttl: Duration) -> Result<(), LimitError> {
+    check_range("a ttl", ttl, Duration::from_nanos(1), MAX_TTL)
+}

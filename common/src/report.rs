@@ -1,0 +1,115 @@
+//! What a node reports about its values and itself.
+
+use crate::Layout;
+use bincode::{Decode, Encode};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// Where a value is, fastest first.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Encode, Decode, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Tier {
+    Gpu,
+    Dram,
+    File,
+    Object,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gpu => "gpu",
+            Self::Dram => "dram",
+            Self::File => "file",
+            Self::Object => "object",
+        }
+    }
+}
+
+/// One value's description.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct Stat {
+    pub size: u64,
+    pub layout: Layout,
+    pub tier: Tier,
+}
+
+impl Stat {
+    pub fn new(size: u64, layout: Layout, tier: Tier) -> Self {
+        Self { size, layout, tier }
+    }
+}
+
+/// One key of a listing.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct KeyInfo {
+    pub key: Vec<u8>,
+    pub stat: Stat,
+    pub pins: u32,
+}
+
+impl KeyInfo {
+    pub fn new(key: Vec<u8>, stat: Stat, pins: u32) -> Self {
+        Self { key, stat, pins }
+    }
+}
+
+/// Part of a listing. A page may be empty and still have a successor.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct KeyPage {
+    pub keys: Vec<KeyInfo>,
+    /// The cursor of the next page.
+    pub next: Option<u64>,
+}
+
+/// The body of `GET /v1/stats`. It travels as JSON on every route, so that fields can be added.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeStats {
+    pub id: String,
+    pub version: String,
+    pub uptime_seconds: u64,
+    pub clients: u64,
+    pub connections: u64,
+    pub tiers: BTreeMap<Tier, TierStats>,
+    pub pinned_bytes: u64,
+    /// Space that only transfers in progress and views keep allocated.
+    pub in_flight_bytes: u64,
+    pub counters: Counters,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TierStats {
+    pub capacity_bytes: u64,
+    /// Allocated space, with each value rounded up to its alignment.
+    pub used_bytes: u64,
+    pub objects: u64,
+}
+
+/// Events since the node started.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Counters {
+    pub puts: u64,
+    pub put_bytes: u64,
+    pub hits: u64,
+    pub hit_bytes: u64,
+    pub misses: u64,
+    pub removals: u64,
+    pub evictions: u64,
+    pub expirations: u64,
+    /// Puts answered with `FULL`.
+    pub refusals: u64,
+    pub checksum_failures: u64,
+    pub protocol_errors: u64,
+}

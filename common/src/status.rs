@@ -1,0 +1,98 @@
+use bincode::{Decode, Encode};
+use std::fmt;
+use std::str::FromStr;
+
+/// What happened to one key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+#[non_exhaustive]
+pub enum Status {
+    Ok,
+    /// A cache already held the key, and kept the old value.
+    Exists,
+    NotFound,
+    /// Nothing that may be evicted would make room.
+    Full,
+    /// The value is larger than the node's DRAM tier.
+    TooLarge,
+    /// The buffer's size or dtype differs from the value's. The buffer is untouched.
+    Mismatch,
+    /// The bytes do not match their checksum.
+    Corrupt,
+    /// The node could not be reached. A write did not happen.
+    Unavailable,
+    /// No answer came in time. A write may or may not have happened.
+    Timeout,
+}
+
+impl Status {
+    /// Whether this is an error, as opposed to an answer such as `NotFound`.
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Ok | Self::Exists | Self::NotFound)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "OK",
+            Self::Exists => "EXISTS",
+            Self::NotFound => "NOT_FOUND",
+            Self::Full => "FULL",
+            Self::TooLarge => "TOO_LARGE",
+            Self::Mismatch => "MISMATCH",
+            Self::Corrupt => "CORRUPT",
+            Self::Unavailable => "UNAVAILABLE",
+            Self::Timeout => "TIMEOUT",
+        }
+    }
+
+    /// What a node means by it.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Ok => "done",
+            Self::Exists => "the cache kept the value that it had",
+            Self::NotFound => "there is no such key",
+            Self::Full => "the node has no room, and what it holds is pinned or retained",
+            Self::TooLarge => "the value is larger than the node's DRAM tier",
+            Self::Mismatch => "the buffer's size or dtype differs from the value's",
+            Self::Corrupt => "the value does not match its checksum",
+            Self::Unavailable => "the node cannot be reached",
+            Self::Timeout => "other transfers or views held the node's space for the whole timeout",
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// What a namespace promises about its values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+#[non_exhaustive]
+pub enum NamespaceKind {
+    /// Write-once and evictable.
+    Cache,
+    /// Overwritable and never evicted.
+    Retained,
+}
+
+impl fmt::Display for NamespaceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cache => "cache",
+            Self::Retained => "retained",
+        })
+    }
+}
+
+impl FromStr for NamespaceKind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "cache" => Ok(Self::Cache),
+            "retained" => Ok(Self::Retained),
+            _ => Err(format!("kind must be \"cache\" or \"retained\", not {text:?}")),
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! The frames between a client and a node. `docs/protocol.md` describes the conversation.
+//!
+//! bincode numbers variants by position, so new variants go at the end.
+
+use crate::limits::{self, LimitError, check_range};
+use crate::{KeyPage, Layout, NamespaceKind, Stat, Status};
+use bincode::config::{Config, standard};
+use bincode::{BorrowDecode, Decode, Encode};
+use std::time::Duration;
+
+pub const VERSION: u16 = 1;
+pub const PREAMBLE_BYTES: usize = 8;
+/// A frame is its body's length, in little endian, then the body.
+pub const LENGTH_BYTES: usize = 4;
+const MAGIC: &[u8; 6] = b"TTIER\0";
+
+/// Without a limit, a length that lies makes the decoder allocate that much.
+fn config() -> impl Config {
+    standard().with_limit::<{ 2 * limits::MAX_FRAME_BYTES }>()
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum WireError {
+    #[error("the peer does not speak the tensortier protocol")]
+    Magic,
+    #[error("protocol version {0} is unknown; this side speaks version {VERSION}")]
+    Version(u16),
+    #[error("a frame of {0} bytes is over the limit of {max}", max = limits::MAX_FRAME_BYTES)]
+    Oversized(usize),
+    #[error("malformed frame: {0}")]
+    Malformed(String),
+    #[error("a frame came out of turn: expected {0}")]
+    Unexpected(&'static str),
+    #[error(transparent)]
+    Limit(#[from] LimitError),
+}
+
+/// What each side sends before its first frame.
+pub fn preamble() -> [u8; PREAMBLE_BYTES] {
+    let mut bytes = [0; PREAMBLE_BYTES];
+    bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+    bytes[MAGIC.len()..].copy_from_slice(&VERSION.to_le_bytes());
+    bytes
+}
+
+pub fn check_preamble(bytes: [u8; PREAMBLE_BYTES]) -> Result<(), WireError> {
+    let [magic @ .., low, high] = bytes;
+    match u16::from_le_bytes([low, high]) {
+        _ if &magic != MAGIC => Err(WireError::Magic),
+        VERSION => Ok(()),
+        other => Err(WireError::Version(other)),
+    }
+}
+
+/// Appends one frame to `out`.
+pub fn encode(message: &impl Encode, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend_from_slice(&[0; LENGTH_BYTES]);
+    let len =
+        bincode::encode_into_std_write(message, out, config()).expect("a Vec takes any write");
+    out[start..start + LENGTH_BYTES].copy_from_slice(&(len as u32).to_le_bytes());
+}
+
+pub fn body_len(prefix: [u8; LENGTH_BYTES]) -> Result<usize, WireError> {
+    match u32::from_le_bytes(prefix) as usize {
+        len if len > limits::MAX_FRAME_BYTES => Err(WireError::Oversized(len)),
+        len => Ok(len),
+    }
+}
+
+pub fn decode<'a, T: BorrowDecode<'a, ()>>(body: &'a [u8]) -> Result<T, WireError> {
+    match bincode::borrow_decode_from_slice(body, config()) {
+        Ok((message, used)) if used == body.len() => Ok(message),
+        Ok(_) => Err(WireError::Malformed("bytes follow its last field".into())),
+        Err(error) => Err(WireError::Malformed(error.to_string())),
+    }
+}
+
+/// The node's first frame on a lane.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Greeting {
+    /// Random, and new at each start of the node.
+    pub incarnation: u128,
+    /// Where the node's Unix socket is, if it has one.
+    pub socket_dir: Option<String>,
+    /// The node has a configured certificate, and refuses TCP lanes.
+    pub requires_tls: bool,
+}
+
+/// The client's first frame on a lane.
+#[derive(Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Hello {
+    /// Random. Lanes with the same identity share pins, views and a cap on held bytes.
+    pub client: u128,
+    pub token: Option<String>,
+    pub namespace: String,
+    pub kind: Option<NamespaceKind>,
+    /// Create the namespace now, and not at the first put.
+    pub create: bool,
+    /// How much silence the client bears.
+    pub timeout: Duration,
+    pub chunk_bytes: u32,
+}
+
+impl Hello {
+    pub fn check(&self) -> Result<(), LimitError> {
+        use limits::*;
+        check_namespace(&self.namespace)?;
+        let token_len = self.token.as_ref().map_or(0, String::len);
+        check_range("a token's length in bytes", token_len, 0, MAX_TOKEN_BYTES)?;
+        check_range("timeout", self.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
+        check_range("chunk_bytes", self.chunk_bytes as usize, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Welcome {
+    pub kind: NamespaceKind,
+    pub max_value_bytes: u64,
+}
+
+/// Makes a write apply once, and never after a write that its client began later.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Stamp {
+    /// Numbers the client's writing calls.
+    pub call: u64,
+    /// Earlier calls that were still in progress when this one began. All others are over.
+    pub running: Vec<u64>,
+    /// The position, among all that the call sends, of this request's first key.
+    pub first: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct PutItem<'a> {
+    pub key: &'a [u8],
+    pub len: u64,
+    pub layout: Layout,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct GetItem<'a> {
+    pub key: &'a [u8],
+    /// The size and dtype of the caller's buffer, if it has one.
+    pub len: Option<u64>,
+    pub dtype: Option<&'a str>,
+}
+
+/// How a request's payload moves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Route {
+    /// On the lane, after its frame.
+    Inline,
+    /// The client copies it through its mapping of the arena.
+    Mapped,
+}
+
+/// A write that has no payload and answers with one status for each key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Edit {
+    Remove,
+    Pin { ttl: Duration },
+    Unpin,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub enum Request<'a> {
+    Put {
+        stamp: Stamp,
+        route: Route,
+        ttl: Option<Duration>,
+        items: Vec<PutItem<'a>>,
+    },
+    /// With `view`, the node lends the pages of contiguous values until `Release`.
+    Get {
+        route: Route,
+        view: bool,
+        items: Vec<GetItem<'a>>,
+    },
+    Edit {
+        stamp: Stamp,
+        edit: Edit,
+        keys: Vec<&'a [u8]>,
+    },
+    Exists {
+        keys: Vec<&'a [u8]>,
+    },
+    Stat {
+        keys: Vec<&'a [u8]>,
+    },
+    /// Has the node verify its copies, and drop damaged cache entries.
+    Scrub {
+        keys: Vec<&'a [u8]>,
+    },
+    /// Empties the namespace, and with `delete` forgets its kind too.
+    Clear {
+        stamp: Stamp,
+        delete: bool,
+    },
+    List {
+        prefix: &'a [u8],
+        cursor: u64,
+    },
+    NodeStats,
+    /// The client has finished with the mapped window. A put gives each value's checksum.
+    Copied {
+        checksums: Vec<u32>,
+    },
+    /// Ends views. It has no answer.
+    Release {
+        loans: Vec<u64>,
+    },
+    /// Only on the Unix socket. The answer is one byte that carries the arena's descriptor.
+    Arena,
+}
+
+impl Request<'_> {
+    pub fn check(&self) -> Result<(), LimitError> {
+        match self {
+            Self::Put { stamp, ttl, items, .. } => {
+                ttl.map_or(Ok(()), limits::check_ttl)?;
+                check_keys(items.iter().map(|item| item.key))?;
+                stamp.check(items.len())
+            }
+            Self::Get { items, .. } => check_keys(items.iter().map(|item| item.key)),
+            Self::Edit { stamp, edit, keys } => {
+                if let Edit::Pin { ttl } = edit {
+                    limits::check_ttl(*ttl)?;
+                }
+                check_keys(keys.iter().copied())?;
+                stamp.check(keys.len())
+            }
+            Self::Exists { keys } | Self::Stat { keys } | Self::Scrub { keys } => {
+                check_keys(keys.iter().copied())
+            }
+            Self::Clear { stamp, .. } => stamp.check(1),
+            Self::List { prefix, .. } => check_prefix(prefix),
+            Self::NodeStats | Self::Copied { .. } | Self::Release { .. } | Self::Arena => Ok(()),
+        }
+    }
+}
+
+pub fn check_prefix(prefix: &[u8]) -> Result<(), LimitError> {
+    check_range("a prefix's length in bytes", prefix.len(), 0, limits::MAX_KEY_BYTES)
+}
+
+fn check_keys<'a>(mut keys: impl ExactSizeIterator<Item = &'a [u8]>) -> Result<(), LimitError> {
+    check_range("the number of keys in a request", keys.len(), 1, limits::MAX_REQUEST_KEYS)?;
+    keys.try_for_each(limits::check_key)
+}
+
+impl Stamp {
+    fn check(&self, keys: usize) -> Result<(), LimitError> {
+        let end = self.first as usize + keys;
+        check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
+        check_range(
+            "the number of running calls",
+            self.running.len(),
+            0,
+            limits::MAX_CONCURRENT_CALLS,
+        )
+    }
+}
+
+/// A value that a get found.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Found {
+    pub len: u64,
+    pub layout: Layout,
+    pub checksum: u32,
+    /// Set if the pages are lent as a view.
+    pub loan: Option<u64>,
+}
+
+/// A contiguous part of the arena.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Extent {
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// Why a node turns down a whole lane. It closes the lane afterwards.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode, thiserror::Error)]
+pub enum Refusal {
+    #[error("the node refused the request: {0}")]
+    Invalid(String),
+    #[error("the node needs a token, and none or a wrong one was given")]
+    Token,
+    #[error("the node requires TLS: use the quic or shm transport, with ca_file")]
+    NeedsTls,
+    #[error("the namespace exists as a {0} namespace")]
+    Kind(NamespaceKind),
+    #[error("the node is at a limit: {0}")]
+    Busy(String),
+}
+
+/// A request's keys are answered in order, by one or more `Statuses` or `Values`.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum Reply {
+    Refused(Refusal),
+    Greeting(Greeting),
+    Welcome(Welcome),
+    /// Breaks the silence while the node waits or receives.
+    Working,
+    Statuses(Vec<Status>),
+    /// The payloads of the values that were found follow, in order.
+    Values(Vec<Result<Found, Status>>),
+    /// Which of a mapped put's next values have pages. Their extents follow.
+    Granted(Vec<bool>),
+    /// Where a mapped window's bytes are. Frames follow until all its bytes are covered.
+    Extents(Vec<Extent>),
+    Stats(Vec<Option<Stat>>),
+    Keys(KeyPage),
+    /// [`crate::NodeStats`] as JSON.
+    NodeStats(String),
+}

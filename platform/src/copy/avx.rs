@@ -1,0 +1,180 @@
+//! Streaming stores, with CRC-32C folded from the registers that are being stored.
+//!
+//! Four registers hold 128 bytes that have the same checksum as all the input so far. Each step
+//! multiplies them by x^1024, without carries, and adds the next 128 bytes.
+
+use super::copy_portable;
+use crate::checksum::{append_portable, x_to_the};
+use crate::{Piece, Span, SpanMut};
+use std::arch::x86_64::*;
+
+const BLOCK_BYTES: usize = 128;
+const CACHE_LINE_BYTES: usize = 64;
+/// Below this, setting up and reducing the registers costs more than it saves.
+const MIN_BYTES: usize = 4 * BLOCK_BYTES;
+const PREFETCH_BYTES: usize = 1024;
+
+/// What the low and the high half of a 128-bit lane are multiplied by to move one block ahead.
+const FOLD_LOW: i64 = x_to_the(8 * BLOCK_BYTES as u64 + 31) as i64;
+const FOLD_HIGH: i64 = x_to_the(8 * BLOCK_BYTES as u64 - 33) as i64;
+
+/// Proof that the CPU has AVX2 and carry-less multiplication.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel {
+    /// It multiplies in 256-bit registers too.
+    wide: bool,
+}
+
+impl Kernel {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq"))
+            .then(|| Self { wide: is_x86_feature_detected!("vpclmulqdq") })
+    }
+
+    pub(crate) fn checksum(self, sum: u32, span: Span<'_>) -> u32 {
+        if !self.wide || span.len() < MIN_BYTES {
+            return append_portable(sum, span);
+        }
+        let (body, tail) = span.split_at(span.len() / BLOCK_BYTES * BLOCK_BYTES);
+        // SAFETY: the CPU has the features, `body` is whole blocks, and nothing is stored.
+        let sum = unsafe { fold_wide::<false>(body, std::ptr::null_mut(), sum) };
+        append_portable(sum, tail)
+    }
+
+    pub(super) fn stream(self, from: Span<'_>, to: SpanMut<'_>, sum: Option<u32>) -> u32 {
+        assert_eq!(from.len(), to.len());
+        if from.len() < MIN_BYTES {
+            return copy_portable(from, to, sum);
+        }
+        let head_len = to.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
+        let body_len = (from.len() - head_len) / BLOCK_BYTES * BLOCK_BYTES;
+        let ((from_head, from), (to_head, to)) = (from.split_at(head_len), to.split_at(head_len));
+        let ((body, from_tail), (to_body, to_tail)) =
+            (from.split_at(body_len), to.split_at(body_len));
+
+        let head_sum = copy_portable(from_head, to_head, sum);
+        // SAFETY: the CPU has the features, `body` is whole blocks, and `to_body` is as long and
+        // starts on a cache line.
+        let sum = unsafe {
+            match sum {
+                Some(_) if self.wide => Some(fold_wide::<true>(body, to_body.as_ptr(), head_sum)),
+                Some(_) => Some(fold_narrow::<true>(body, to_body.as_ptr(), head_sum)),
+                None => {
+                    stream_only(body, to_body.as_ptr());
+                    None
+                }
+            }
+        };
+        copy_portable(from_tail, to_tail, sum)
+    }
+}
+
+/// Loads the block at `at`, and streams it to the same offset of `to` if `STORE`.
+///
+/// # Safety
+/// The block must lie within `from`. With `STORE`, `to` must be 32-byte aligned and writable for
+/// the length of `from`.
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn move_block<const STORE: bool>(from: Span<'_>, to: *mut u8, at: usize) -> [__m256i; 4] {
+    // SAFETY: the caller vouches for both blocks, and a prefetch cannot fault.
+    unsafe {
+        let source = from.as_ptr().add(at);
+        _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(PREFETCH_BYTES).cast());
+        _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(PREFETCH_BYTES + CACHE_LINE_BYTES).cast());
+        let block = source.cast::<[__m256i; 4]>().read_unaligned();
+        if STORE {
+            for (index, register) in block.iter().enumerate() {
+                _mm256_stream_si256(to.add(at).cast::<__m256i>().add(index), *register);
+            }
+        }
+        block
+    }
+}
+
+/// # Safety
+/// `from` must be whole blocks, and `to` as [`move_block`] asks.
+#[target_feature(enable = "avx2")]
+unsafe fn stream_only(from: Span<'_>, to: *mut u8) {
+    for at in (0..from.len()).step_by(BLOCK_BYTES) {
+        // SAFETY: passed on from the caller.
+        unsafe { move_block::<true>(from, to, at) };
+    }
+}
+
+/// One loop for both widths. It is a macro because target features cannot be generic.
+macro_rules! folding_loop {
+    ($name:ident, $features:literal, $advance:ident) => {
+        /// # Safety
+        /// `from` must be one or more whole blocks, and `to` as [`move_block`] asks.
+        #[target_feature(enable = $features)]
+        unsafe fn $name<const STORE: bool>(from: Span<'_>, to: *mut u8, sum: u32) -> u32 {
+            // SAFETY: passed on from the caller.
+            let mut folded = unsafe { move_block::<STORE>(from, to, 0) };
+            folded[0] = _mm256_xor_si256(folded[0], _mm256_set_epi64x(0, 0, 0, i64::from(!sum)));
+            for at in (BLOCK_BYTES..from.len()).step_by(BLOCK_BYTES) {
+                // SAFETY: passed on from the caller.
+                let block = unsafe { move_block::<STORE>(from, to, at) };
+                for index in 0..4 {
+                    folded[index] = _mm256_xor_si256($advance(folded[index]), block[index]);
+                }
+            }
+            reduce(folded)
+        }
+    };
+}
+
+folding_loop!(fold_wide, "avx2,vpclmulqdq", advance_wide);
+folding_loop!(fold_narrow, "avx2,pclmulqdq", advance_narrow);
+
+#[target_feature(enable = "avx2,vpclmulqdq")]
+#[inline]
+fn advance_wide(lanes: __m256i) -> __m256i {
+    let factors = _mm256_set_epi64x(FOLD_HIGH, FOLD_LOW, FOLD_HIGH, FOLD_LOW);
+    let low = _mm256_clmulepi64_epi128::<0x00>(lanes, factors);
+    _mm256_xor_si256(low, _mm256_clmulepi64_epi128::<0x11>(lanes, factors))
+}
+
+#[target_feature(enable = "avx2,pclmulqdq")]
+#[inline]
+fn advance_narrow(lanes: __m256i) -> __m256i {
+    let factors = _mm_set_epi64x(FOLD_HIGH, FOLD_LOW);
+    let advance = |lane| {
+        let low = _mm_clmulepi64_si128::<0x00>(lane, factors);
+        _mm_xor_si128(low, _mm_clmulepi64_si128::<0x11>(lane, factors))
+    };
+    let high = advance(_mm256_extracti128_si256::<1>(lanes));
+    _mm256_set_m128i(high, advance(_mm256_castsi256_si128(lanes)))
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn reduce(folded: [__m256i; 4]) -> u32 {
+    // SAFETY: both types are 128 bytes, and any bits are valid in either.
+    let words = unsafe { std::mem::transmute::<[__m256i; 4], [u64; 16]>(folded) };
+    let mut state = 0;
+    for word in words {
+        state = _mm_crc32_u64(state, word);
+    }
+    !(state as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::copy::tests::check_kernel;
+
+    #[test]
+    fn every_kernel_of_this_cpu_copies_and_sums() {
+        let Some(best) = Kernel::detect() else {
+            return eprintln!("skipped: this CPU lacks AVX2");
+        };
+        for kernel in [Kernel { wide: false }, best] {
+            check_kernel(|from, to, sum| kernel.stream(from, to, sum));
+            check_kernel(|from, to, sum| {
+                crate::copy::copy(from, to);
+                sum.map_or(0, |sum| kernel.checksum(sum, from))
+            });
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The unsafe code of tensortier, behind safe interfaces: mappings, sockets, and the copy and
+//! checksum kernels.
+
+#![allow(unsafe_code, reason = "this crate is where it is confined")]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("tensortier needs 64-bit Linux");
+
+mod arena;
+pub mod checksum;
+pub mod copy;
+pub mod fork;
+pub mod memory;
+pub mod parallel;
+mod socket;
+mod span;
+
+pub use arena::{Arena, Mapping};
+pub use socket::Socket;
+pub use span::{Cursor, Piece, Span, SpanMut};

@@ -1,0 +1,108 @@
+//! What the host and the process's control group leave to allocate.
+
+use crate::{Piece, SpanMut};
+use std::fs;
+use std::path::Path;
+
+/// Bytes that can be allocated without swapping or being killed, if the system says.
+pub fn available_bytes() -> Option<u64> {
+    available_under(Path::new("/"))
+}
+
+fn available_under(root: &Path) -> Option<u64> {
+    let host = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
+    let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let rooms = groups.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, names) = match controllers {
+            "" => ("sys/fs/cgroup", ["memory.max", "memory.current", ""]),
+            "memory" => (
+                "sys/fs/cgroup/memory",
+                ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"],
+            ),
+            _ => return None,
+        };
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups.filter_map(|group| group_room(&root.join(mount).join(group), names)).min()
+    });
+    rooms.chain(host).min()
+}
+
+fn group_room(group: &Path, [limit, usage, stat_prefix]: [&str; 3]) -> Option<u64> {
+    let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
+    let stat = |name| field(&group.join("memory.stat"), &format!("{stat_prefix}{name} "));
+    // The kernel drops cached files before it kills anything.
+    let cached: u64 = ["inactive_file", "active_file"].into_iter().filter_map(stat).sum();
+    Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cached)))
+}
+
+fn field(file: &Path, label: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
+}
+
+/// Asks for huge pages under a fresh buffer, which makes its first fill several times faster.
+pub fn prefer_huge_pages(span: SpanMut<'_>) {
+    if span.len() >= 4 << 20 {
+        advise(span, rustix::mm::Advice::LinuxHugepage);
+    }
+}
+
+/// Allocates a buffer's pages now, so that no transfer pays for their faults.
+pub fn fault_in(span: SpanMut<'_>) {
+    advise(span, rustix::mm::Advice::LinuxPopulateWrite);
+}
+
+/// Both hints only affect speed, so a kernel that lacks them is no error.
+fn advise(span: SpanMut<'_>, advice: rustix::mm::Advice) {
+    let skip = span.as_ptr().addr() % rustix::param::page_size();
+    // SAFETY: the pages under a span are mapped, and neither hint changes a byte.
+    let _ = unsafe {
+        rustix::mm::madvise(span.as_ptr().wrapping_sub(skip).cast(), skip + span.len(), advice)
+    };
+}
+
+/// Zeroed bytes, or `None` if the allocator refuses. Large ones cost nothing until written.
+pub fn zeroed(len: usize) -> Option<Vec<u8>> {
+    if len == 0 {
+        return Some(Vec::new());
+    }
+    let layout = std::alloc::Layout::array::<u8>(len).ok()?;
+    // SAFETY: the layout is not empty, and is the one that a `Vec<u8>` of this capacity frees.
+    let mut bytes = unsafe {
+        let start = std::ptr::NonNull::new(std::alloc::alloc_zeroed(layout))?;
+        Vec::from_raw_parts(start.as_ptr(), len, len)
+    };
+    prefer_huge_pages(bytes.as_mut_slice().into());
+    Some(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_of_host_and_groups_counts() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+            available_under(root.path())
+        };
+        assert_eq!(write("proc/self/cgroup", "4:memory:/job\n0::/pod/app\n"), None);
+        assert_eq!(write("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:  10 kB\n"), Some(10_240));
+        write("sys/fs/cgroup/pod/app/memory.max", "max\n");
+        write("sys/fs/cgroup/pod/memory.max", "8000\n");
+        assert_eq!(write("sys/fs/cgroup/pod/memory.current", "3000\n"), Some(5000));
+        assert_eq!(write("sys/fs/cgroup/pod/memory.stat", "inactive_file 500\n"), Some(5500));
+        write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "2000\n");
+        assert_eq!(write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "100\n"), Some(1900));
+    }
+
+    #[test]
+    fn an_impossible_allocation_is_refused() {
+        assert_eq!(zeroed(5), Some(vec![0; 5]));
+        assert!(std::hint::black_box(zeroed(1 << 60)).is_none());
+    }
+}

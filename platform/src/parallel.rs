@@ -1,0 +1,58 @@
+//! Helper threads for copies that one core cannot keep up with.
+
+use crate::fork::PerProcess;
+use parking_lot::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// With the caller, eight threads saturate the memory channels of a socket.
+const MAX_HELPERS: usize = 7;
+
+struct Helpers {
+    pool: rayon_core::ThreadPool,
+    idle: AtomicUsize,
+}
+
+static HELPERS: PerProcess<Option<Helpers>> = PerProcess::new(|| {
+    let count = (std::thread::available_parallelism().ok()?.get() - 1).min(MAX_HELPERS);
+    if count == 0 {
+        return None;
+    }
+    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(count);
+    let pool = builder.thread_name(|index| format!("tt-copy-{index}")).build().ok()?;
+    Some(Helpers { pool, idle: AtomicUsize::new(count) })
+});
+
+/// Calls `work` on every task, on this thread and up to `max_helpers` others.
+///
+/// Only idle helpers are asked, so that no caller waits behind another's copy.
+pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut T) + Sync) {
+    let wanted = max_helpers.min(tasks.len().saturating_sub(1));
+    let Some(helpers) = (wanted > 0).then(|| HELPERS.get().as_ref()).flatten() else {
+        return tasks.iter_mut().for_each(work);
+    };
+    let hire = |idle: usize| idle.saturating_sub(wanted);
+    let hired = helpers.idle.update(Ordering::Relaxed, Ordering::Relaxed, hire).min(wanted);
+    let queue = Mutex::new(tasks.iter_mut());
+    let drain = || std::iter::from_fn(|| queue.lock().next()).for_each(&work);
+    helpers.pool.in_place_scope(|scope| {
+        for _ in 0..hired {
+            scope.spawn(|_| {
+                drain();
+                helpers.idle.fetch_add(1, Ordering::Relaxed);
+            });
+        }
+        drain();
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn runs_every_task_once() {
+        for helpers in [0, 1, 100] {
+            let mut tasks = vec![0; 1000];
+            super::for_each(&mut tasks, helpers, |count| *count += 1);
+            assert_eq!(tasks, [1; 1000]);
+        }
+    }
+}

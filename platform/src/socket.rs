@@ -1,0 +1,148 @@
+//! A TCP or Unix stream that moves spans, under whichever tokio runtime polls it.
+
+use crate::fork::PrivateFd;
+use crate::{Span, SpanMut};
+use parking_lot::Mutex;
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
+use socket2::{SockAddr, SockRef};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::{Handle, Id};
+
+/// A connected stream, which a forked child does not inherit.
+///
+/// It follows the runtime of its user, so a blocking caller can wait on it directly, with no
+/// hand-over from another thread.
+#[derive(Debug)]
+pub struct Socket {
+    // Declared first: it must be dropped while `fd` is open.
+    watch: Mutex<Option<(Id, Arc<AsyncFd<RawFd>>)>>,
+    fd: PrivateFd,
+}
+
+impl Socket {
+    /// The most spans that one call moves.
+    pub const MAX_SPANS: usize = 1024;
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let kind = socket2::Type::STREAM.nonblocking();
+        let fd =
+            PrivateFd::open(|| Ok(socket2::Socket::new(address.domain(), kind, None)?.into()))?;
+        let socket = Self { watch: Mutex::default(), fd };
+        match socket.options().connect(address) {
+            Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {
+                socket.watch()?.writable().await?.retain_ready();
+                socket.options().take_error()?.map_or(Ok(socket), Err)
+            }
+            outcome => outcome.map(|()| socket),
+        }
+    }
+
+    /// Takes over an accepted, non-blocking stream.
+    pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
+        Ok(Self { watch: Mutex::default(), fd: PrivateFd::open(|| Ok(fd))? })
+    }
+
+    pub fn options(&self) -> SockRef<'_> {
+        SockRef::from(&self.fd)
+    }
+
+    fn watch(&self) -> io::Result<Arc<AsyncFd<RawFd>>> {
+        let runtime = Handle::current().id();
+        let mut watch = self.watch.lock();
+        if let Some((_, current)) = watch.as_ref().filter(|(id, _)| *id == runtime) {
+            return Ok(current.clone());
+        }
+        // SAFETY: `fd` outlives the field, and every clone ends with a borrow of `self`.
+        let fresh = Arc::new(unsafe { AsyncFd::register(self.fd.as_fd().as_raw_fd()) }?);
+        *watch = Some((runtime, fresh.clone()));
+        Ok(fresh)
+    }
+
+    async fn when_ready<R>(
+        &self,
+        interest: Interest,
+        mut attempt: impl FnMut(BorrowedFd<'_>) -> io::Result<R>,
+    ) -> io::Result<R> {
+        self.watch()?.async_io(interest, |_| attempt(self.fd.as_fd())).await
+    }
+
+    /// Sends a prefix of the spans and returns its length. If dropped, it has sent nothing.
+    pub async fn write(&self, spans: &[Span<'_>]) -> io::Result<usize> {
+        self.when_ready(Interest::WRITABLE, |fd| {
+            // SAFETY: spans are laid out as iovecs, and point to readable memory.
+            byte_count(unsafe {
+                libc::sendmsg(fd.as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL)
+            })
+        })
+        .await
+    }
+
+    /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
+    /// If dropped, it has read nothing.
+    pub async fn read(&self, spans: &[SpanMut<'_>]) -> io::Result<usize> {
+        self.when_ready(Interest::READABLE, |fd| {
+            // SAFETY: spans are laid out as iovecs, and point to writable memory.
+            byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
+        })
+        .await
+    }
+
+    /// Whether the peer has closed its end. It does not wait.
+    pub fn is_closed(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        poll(&mut [PollFd::new(&self.fd, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Sends one byte that carries a descriptor.
+    pub async fn send_fd(&self, passed: BorrowedFd<'_>) -> io::Result<()> {
+        self.when_ready(Interest::WRITABLE, |fd| {
+            let (passed, mut space) = ([passed], [MaybeUninit::uninit(); ONE_FD_BYTES]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&passed));
+            net::sendmsg(fd, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Receives what [`Socket::send_fd`] sent.
+    pub async fn receive_fd(&self) -> io::Result<OwnedFd> {
+        self.when_ready(Interest::READABLE, |fd| {
+            let mut space = [MaybeUninit::uninit(); ONE_FD_BYTES];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            net::recvmsg(
+                fd,
+                &mut [IoSliceMut::new(&mut [0])],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )?;
+            let passed = control.drain().find_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+                _ => None,
+            });
+            passed.ok_or_else(|| io::Error::other("no descriptor arrived; check `ulimit -n`"))
+        })
+        .await
+    }
+}
+
+const ONE_FD_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
+
+fn message<S>(spans: &[S]) -> libc::msghdr {
+    const { assert!(size_of::<S>() == size_of::<libc::iovec>()) };
+    // SAFETY: all zeroes is a header with no address and no control data.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    header.msg_iov = spans.as_ptr().cast_mut().cast();
+    header.msg_iovlen = spans.len().min(Socket::MAX_SPANS) as _;
+    header
+}
+
+fn byte_count(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
