@@ -1,0 +1,264 @@
+//! Hands out offsets in a flat space. It never touches that space, so it serves any medium.
+//!
+//! A value of a page or more takes whole pages: the best-fitting free run, or failing that
+//! several. It therefore fits whenever enough pages are free. Smaller values share one-page slabs.
+
+use foldhash::HashMap;
+use smallvec::{SmallVec, smallvec};
+use std::collections::{BTreeMap, BTreeSet};
+use tensortier_common::limits::{ALIGNMENT, aligned};
+use tensortier_common::wire::Extent;
+
+pub const PAGE_BYTES: u64 = 4096;
+const SLOTS_PER_SLAB: u32 = (PAGE_BYTES / ALIGNMENT) as u32;
+
+/// The parts of one value, in order. Their lengths add up to the value's.
+pub type Extents = SmallVec<[Extent; 1]>;
+
+/// The space that a value of `len` bytes takes.
+pub fn footprint(len: u64) -> u64 {
+    if len < PAGE_BYTES {
+        aligned(len)
+    } else {
+        len.div_ceil(PAGE_BYTES).saturating_mul(PAGE_BYTES)
+    }
+}
+
+#[derive(Debug)]
+pub struct Allocator {
+    runs: FreeRuns,
+    slabs: Slabs,
+    used_bytes: u64,
+}
+
+impl Allocator {
+    /// A partial last page is not used.
+    pub fn new(capacity_bytes: u64) -> Self {
+        let mut runs = FreeRuns::default();
+        runs.insert(0, capacity_bytes / PAGE_BYTES);
+        Self { runs, slabs: Slabs::default(), used_bytes: 0 }
+    }
+
+    /// The footprints of all that is allocated.
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes
+    }
+
+    pub fn allocate(&mut self, len: u64) -> Option<Extents> {
+        let extents = match footprint(len) {
+            0 => Extents::new(),
+            bytes if bytes < PAGE_BYTES => {
+                let offset = self.slabs.take((bytes / ALIGNMENT) as u32, &mut self.runs)?;
+                smallvec![Extent { offset, len }]
+            }
+            _ => self.allocate_pages(len)?,
+        };
+        self.used_bytes += footprint(len);
+        Some(extents)
+    }
+
+    fn allocate_pages(&mut self, len: u64) -> Option<Extents> {
+        if len.div_ceil(PAGE_BYTES) > self.runs.pages {
+            return None;
+        }
+        let (mut extents, mut left) = (Extents::new(), len);
+        while left > 0 {
+            let (start, pages) = self.runs.take(left.div_ceil(PAGE_BYTES))?;
+            let len = left.min(pages * PAGE_BYTES);
+            extents.push(Extent { offset: start * PAGE_BYTES, len });
+            left -= len;
+        }
+        Some(extents)
+    }
+
+    /// Takes back what one call of `allocate` gave.
+    pub fn free(&mut self, extents: &[Extent]) {
+        let bytes = footprint(extents.iter().map(|extent| extent.len).sum());
+        self.used_bytes -= bytes;
+        for extent in extents {
+            if bytes < PAGE_BYTES {
+                self.slabs.give_back(extent.offset, (bytes / ALIGNMENT) as u32, &mut self.runs);
+            } else {
+                self.runs.give_back(extent.offset / PAGE_BYTES, extent.len.div_ceil(PAGE_BYTES));
+            }
+        }
+    }
+}
+
+/// Runs of free pages. No two touch.
+#[derive(Debug, Default)]
+struct FreeRuns {
+    by_start: BTreeMap<u64, u64>,
+    by_length: BTreeSet<(u64, u64)>,
+    pages: u64,
+}
+
+impl FreeRuns {
+    /// Takes `wanted` pages from the shortest run that has them, or else the whole longest run.
+    fn take(&mut self, wanted: u64) -> Option<(u64, u64)> {
+        let fitting = self.by_length.range((wanted, 0)..).next();
+        let &(pages, start) = fitting.or_else(|| self.by_length.last())?;
+        let taken = pages.min(wanted);
+        self.remove(start, pages);
+        self.insert(start + taken, pages - taken);
+        Some((start, taken))
+    }
+
+    fn give_back(&mut self, mut start: u64, mut pages: u64) {
+        if let Some(&after) = self.by_start.get(&(start + pages)) {
+            self.remove(start + pages, after);
+            pages += after;
+        }
+        if let Some((&before, &length)) = self.by_start.range(..start + pages).next_back() {
+            assert!(before + length <= start, "pages were freed twice");
+            if before + length == start {
+                self.remove(before, length);
+                (start, pages) = (before, pages + length);
+            }
+        }
+        self.insert(start, pages);
+    }
+
+    fn insert(&mut self, start: u64, pages: u64) {
+        if pages > 0 {
+            self.by_start.insert(start, pages);
+            self.by_length.insert((pages, start));
+            self.pages += pages;
+        }
+    }
+
+    fn remove(&mut self, start: u64, pages: u64) {
+        self.by_start.remove(&start);
+        self.by_length.remove(&(pages, start));
+        self.pages -= pages;
+    }
+}
+
+/// Pages cut into 256-byte slots. Sizes mix in a slab, so evicting any value can serve any other.
+#[derive(Debug, Default)]
+struct Slabs {
+    /// The used slots of each slab that is partly full. A full slab needs no record.
+    partial: HashMap<u64, u16>,
+    /// Those slabs by their longest gap, then by page.
+    by_gap: BTreeSet<(u32, u64)>,
+}
+
+impl Slabs {
+    fn take(&mut self, slots: u32, runs: &mut FreeRuns) -> Option<u64> {
+        let (page, used) = match self.by_gap.range((slots, 0)..).next() {
+            Some(&(_, page)) => (page, self.unlist(page)),
+            None => (runs.take(1)?.0, 0),
+        };
+        let first = (0..=SLOTS_PER_SLAB - slots).find(|&first| used & mask(first, slots) == 0);
+        let first = first.expect("the slab was listed with such a gap");
+        self.list(page, used | mask(first, slots));
+        Some(page * PAGE_BYTES + u64::from(first) * ALIGNMENT)
+    }
+
+    fn give_back(&mut self, offset: u64, slots: u32, runs: &mut FreeRuns) {
+        let page = offset / PAGE_BYTES;
+        let freed = mask((offset % PAGE_BYTES / ALIGNMENT) as u32, slots);
+        let used = self.unlist(page);
+        assert!(used & freed == freed, "slots were freed twice");
+        match used & !freed {
+            0 => runs.give_back(page, 1),
+            used => self.list(page, used),
+        }
+    }
+
+    fn list(&mut self, page: u64, used: u16) {
+        if used != u16::MAX {
+            self.partial.insert(page, used);
+            self.by_gap.insert((longest_gap(used), page));
+        }
+    }
+
+    fn unlist(&mut self, page: u64) -> u16 {
+        let Some(used) = self.partial.remove(&page) else { return u16::MAX };
+        self.by_gap.remove(&(longest_gap(used), page));
+        used
+    }
+}
+
+fn mask(first: u32, slots: u32) -> u16 {
+    (((1u32 << slots) - 1) << first) as u16
+}
+
+fn longest_gap(used: u16) -> u32 {
+    let shortened = std::iter::successors(Some(!used), |free| Some(free & (free << 1)));
+    shortened.take_while(|&free| free != 0).count() as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    const CAPACITY: u64 = 64 * PAGE_BYTES;
+
+    fn sizes() -> impl Strategy<Value = u64> {
+        prop_oneof![0..600u64, 0..2 * PAGE_BYTES, 0..CAPACITY / 2]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..Default::default() })]
+
+        #[test]
+        fn never_overlaps_refuses_needlessly_or_leaks(
+            steps in prop::collection::vec((sizes(), any::<Option<prop::sample::Index>>()), 0..200),
+        ) {
+            let mut allocator = Allocator::new(CAPACITY);
+            let mut slots = vec![false; (CAPACITY / ALIGNMENT) as usize];
+            let mut live: Vec<Extents> = Vec::new();
+            let flip = |slots: &mut [bool], extents: &[Extent], to: bool| {
+                let whole_pages = footprint(extents.iter().map(|e| e.len).sum()) >= PAGE_BYTES;
+                let unit = if whole_pages { PAGE_BYTES } else { ALIGNMENT };
+                for extent in extents {
+                    assert_eq!(extent.offset % unit, 0);
+                    let end = extent.offset + extent.len.next_multiple_of(unit);
+                    for slot in extent.offset / ALIGNMENT..end / ALIGNMENT {
+                        assert_eq!(std::mem::replace(&mut slots[slot as usize], to), !to);
+                    }
+                }
+            };
+            for (len, victim) in steps {
+                if let Some(victim) = victim.filter(|_| !live.is_empty()) {
+                    let extents = live.swap_remove(victim.index(live.len()));
+                    flip(&mut slots, &extents, false);
+                    allocator.free(&extents);
+                }
+                let free: Vec<bool> = slots.chunks(16).map(|page| !page.contains(&true)).collect();
+                let pages = len.div_ceil(PAGE_BYTES) as usize;
+                match allocator.allocate(len) {
+                    Some(extents) => {
+                        prop_assert_eq!(extents.iter().map(|e| e.len).sum::<u64>(), len);
+                        let had_run = free.split(|free| !free).any(|run| run.len() >= pages);
+                        prop_assert!(extents.len() <= 1 || !had_run);
+                        flip(&mut slots, &extents, true);
+                        live.push(extents);
+                    }
+                    None => prop_assert!(free.iter().filter(|free| **free).count() < pages),
+                }
+                let used = slots.iter().filter(|used| **used).count() as u64 * ALIGNMENT;
+                prop_assert_eq!(allocator.used_bytes(), used);
+            }
+            live.iter().for_each(|extents| allocator.free(extents));
+            prop_assert_eq!(allocator.allocate(CAPACITY).unwrap().len(), 1);
+        }
+    }
+
+    #[test]
+    fn small_values_share_a_page() {
+        let mut allocator = Allocator::new(PAGE_BYTES);
+        let offsets = [100, 300, 3000, 1].map(|len| allocator.allocate(len).unwrap()[0].offset);
+        assert_eq!(offsets, [0, 256, 768, 3840]);
+        assert!(allocator.allocate(1).is_none() && allocator.allocate(u64::MAX).is_none());
+    }
+
+    #[test]
+    fn lmcache_values_fill_the_space() {
+        let (mut allocator, len) = (Allocator::new(2 << 30), (32 << 20) + 28);
+        assert_eq!(std::iter::from_fn(|| allocator.allocate(len)).count(), 63);
+    }
+}

@@ -1,0 +1,132 @@
+//! Finds a key's entry. Entries keep their id for life, so other structures refer to them by it.
+
+use crate::namespaces::GenerationId;
+use crate::{Block, Moment};
+use foldhash::quality::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
+use std::hash::BuildHasher;
+use std::ops;
+use std::sync::Arc;
+use tensortier_common::Layout;
+
+pub type EntryId = u32;
+
+/// A table rehashes all its keys when it grows; many small ones keep that pause short.
+const TABLES: usize = 256;
+
+#[derive(Debug)]
+pub struct Entry {
+    /// The key, then the encoded layout, in one allocation.
+    label: Box<[u8]>,
+    key_len: u16,
+    pub generation: GenerationId,
+    pub block: Arc<Block>,
+    pub checksum: u32,
+    pub expiry: Moment,
+    pub pins: u32,
+}
+
+impl Entry {
+    pub fn new(generation: GenerationId, key: &[u8], value: crate::Value, expiry: Moment) -> Self {
+        let label = [key, value.layout.as_bytes()].concat().into();
+        let (block, checksum) = (value.block, value.checksum);
+        Self { label, key_len: key.len() as u16, generation, block, checksum, expiry, pins: 0 }
+    }
+
+    pub fn key(&self) -> &[u8] {
+        &self.label[..usize::from(self.key_len)]
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout::from_bytes(&self.label[usize::from(self.key_len)..]).expect("stored from a layout")
+    }
+}
+
+/// Keeping part of the hash spares a table that grows a visit to every entry.
+#[derive(Debug, Clone, Copy)]
+struct Bucket {
+    id: EntryId,
+    hash: u32,
+}
+
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}
+
+#[derive(Debug)]
+pub struct Index {
+    entries: Slab<Entry>,
+    id_limit: EntryId,
+    tables: Vec<HashTable<Bucket>>,
+    hasher: RandomState,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        let tables = vec![HashTable::new(); TABLES];
+        Self { entries: Slab::new(), id_limit: 0, tables, hasher: RandomState::default() }
+    }
+}
+
+impl Index {
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Every id is below this.
+    pub fn id_limit(&self) -> EntryId {
+        self.id_limit
+    }
+
+    pub fn get(&self, id: EntryId) -> Option<&Entry> {
+        self.entries.get(id as usize)
+    }
+
+    fn hash(&self, generation: GenerationId, key: &[u8]) -> (usize, u32) {
+        let hash = self.hasher.hash_one((generation, key));
+        ((hash >> 32) as usize % TABLES, hash as u32)
+    }
+
+    pub fn find(&self, generation: GenerationId, key: &[u8]) -> Option<EntryId> {
+        let (table, hash) = self.hash(generation, key);
+        let matches = |bucket: &Bucket| {
+            bucket.hash == hash
+                && self[bucket.id].generation == generation
+                && self[bucket.id].key() == key
+        };
+        self.tables[table].find(widen(hash), matches).map(|bucket| bucket.id)
+    }
+
+    /// The key must be absent.
+    pub fn insert(&mut self, entry: Entry) -> EntryId {
+        let (table, hash) = self.hash(entry.generation, entry.key());
+        let id = self.entries.insert(entry) as EntryId;
+        self.id_limit = self.id_limit.max(id + 1);
+        self.tables[table]
+            .insert_unique(widen(hash), Bucket { id, hash }, |bucket| widen(bucket.hash));
+        id
+    }
+
+    pub fn remove(&mut self, id: EntryId) -> Entry {
+        let entry = self.entries.remove(id as usize);
+        let (table, hash) = self.hash(entry.generation, entry.key());
+        let bucket = self.tables[table].find_entry(widen(hash), |bucket| bucket.id == id);
+        bucket.expect("every entry has a bucket").remove();
+        entry
+    }
+}
+
+impl ops::Index<EntryId> for Index {
+    type Output = Entry;
+
+    fn index(&self, id: EntryId) -> &Entry {
+        &self.entries[id as usize]
+    }
+}
+
+impl ops::IndexMut<EntryId> for Index {
+    fn index_mut(&mut self, id: EntryId) -> &mut Entry {
+        &mut self.entries[id as usize]
+    }
+}

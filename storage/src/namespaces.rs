@@ -1,0 +1,100 @@
+//! Namespaces and their generations. Clearing starts a new generation, which hides all of the
+//! old one's keys at once; their space comes back in later, bounded steps.
+
+use foldhash::HashMap;
+use slab::Slab;
+use tensortier_common::NamespaceKind;
+use tensortier_common::limits::MAX_NAMESPACES;
+
+pub type GenerationId = u32;
+
+/// A namespace as a client knows it.
+#[derive(Debug, Clone, Copy)]
+pub struct Namespace<'a> {
+    pub name: &'a str,
+    pub kind: NamespaceKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NamespaceError {
+    /// It exists with this other kind.
+    Kind(NamespaceKind),
+    TooMany,
+}
+
+#[derive(Debug)]
+struct Generation {
+    kind: NamespaceKind,
+    objects: u64,
+    cleared: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Namespaces {
+    current: HashMap<Box<str>, GenerationId>,
+    generations: Slab<Generation>,
+    cleared_objects: u64,
+}
+
+impl Namespaces {
+    pub fn kind_of(&self, name: &str) -> Option<NamespaceKind> {
+        self.current.get(name).map(|&id| self.kind(id))
+    }
+
+    pub fn find(&self, namespace: Namespace<'_>) -> Result<Option<GenerationId>, NamespaceError> {
+        match self.current.get(namespace.name) {
+            Some(&id) if self.kind(id) != namespace.kind => {
+                Err(NamespaceError::Kind(self.kind(id)))
+            }
+            found => Ok(found.copied()),
+        }
+    }
+
+    pub fn create(&mut self, namespace: Namespace<'_>) -> Result<GenerationId, NamespaceError> {
+        if let Some(id) = self.find(namespace)? {
+            return Ok(id);
+        }
+        if self.current.len() >= MAX_NAMESPACES {
+            return Err(NamespaceError::TooMany);
+        }
+        let generation = Generation { kind: namespace.kind, objects: 0, cleared: false };
+        let id = self.generations.insert(generation) as GenerationId;
+        self.current.insert(namespace.name.into(), id);
+        Ok(id)
+    }
+
+    pub fn delete(&mut self, name: &str) {
+        let Some(id) = self.current.remove(name) else { return };
+        let generation = &mut self.generations[id as usize];
+        generation.cleared = true;
+        self.cleared_objects += generation.objects;
+        if generation.objects == 0 {
+            self.generations.remove(id as usize);
+        }
+    }
+
+    pub fn kind(&self, id: GenerationId) -> NamespaceKind {
+        self.generations[id as usize].kind
+    }
+
+    pub fn is_cleared(&self, id: GenerationId) -> bool {
+        self.generations[id as usize].cleared
+    }
+
+    pub fn has_cleared_objects(&self) -> bool {
+        self.cleared_objects > 0
+    }
+
+    pub fn count_added(&mut self, id: GenerationId) {
+        self.generations[id as usize].objects += 1;
+    }
+
+    pub fn count_removed(&mut self, id: GenerationId) {
+        let generation = &mut self.generations[id as usize];
+        generation.objects -= 1;
+        self.cleared_objects -= u64::from(generation.cleared);
+        if generation.cleared && generation.objects == 0 {
+            self.generations.remove(id as usize);
+        }
+    }
+}

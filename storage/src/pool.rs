@@ -1,0 +1,85 @@
+//! An allocator whose blocks free themselves. Whoever may touch a block's pages owns a reference
+//! to it, so nothing else, and no timer, can free them.
+
+use crate::allocator::{Allocator, Extents, PAGE_BYTES, footprint};
+use parking_lot::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use tensortier_common::wire::Extent;
+use tokio::sync::Notify;
+
+#[derive(Debug)]
+pub struct Pool {
+    allocator: Mutex<Allocator>,
+    capacity_bytes: u64,
+    watched: AtomicBool,
+    changed: Notify,
+}
+
+impl Pool {
+    pub fn new(capacity_bytes: u64) -> Arc<Self> {
+        Arc::new(Self {
+            allocator: Mutex::new(Allocator::new(capacity_bytes)),
+            capacity_bytes: capacity_bytes / PAGE_BYTES * PAGE_BYTES,
+            watched: AtomicBool::new(false),
+            changed: Notify::new(),
+        })
+    }
+
+    pub fn capacity_bytes(&self) -> u64 {
+        self.capacity_bytes
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.allocator.lock().used_bytes()
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, len: u64) -> Option<Block> {
+        let extents = self.allocator.lock().allocate(len)?;
+        Some(Block { pool: self.clone(), extents, len })
+    }
+
+    /// Resolves once space has been freed or become evictable, counted from this call. So call it
+    /// before the attempt that may have to wait.
+    pub fn change(&self) -> impl Future<Output = ()> {
+        let changed = self.changed.notified();
+        self.watched.store(true, Ordering::SeqCst);
+        changed
+    }
+
+    pub(crate) fn announce_change(&self) {
+        if self.watched.swap(false, Ordering::SeqCst) {
+            self.changed.notify_waiters();
+        }
+    }
+}
+
+/// The space of one value.
+#[derive(Debug)]
+pub struct Block {
+    pool: Arc<Pool>,
+    extents: Extents,
+    len: u64,
+}
+
+impl Block {
+    pub fn extents(&self) -> &[Extent] {
+        &self.extents
+    }
+
+    /// The value's length in bytes.
+    pub fn size(&self) -> u64 {
+        self.len
+    }
+
+    pub(crate) fn footprint(&self) -> u64 {
+        footprint(self.len)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.pool.allocator.lock().free(&self.extents);
+        self.pool.announce_change();
+    }
+}
