@@ -1,0 +1,375 @@
+//! The public calls.
+
+use crate::buffer::Heap;
+use crate::call::{Caller, refusal};
+use crate::ops::{Get, Got, KeyRequest, Operation, Put, Single, StatKeys, Target};
+use crate::peer::Peer;
+use crate::view::Bytes;
+use crate::*;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use tensortier_common::wire::{self, Edit, Reply, Request, Stamp};
+use tensortier_transport::{Address, Dial, Roots};
+use tokio::time::Instant;
+
+/// A connection to one namespace. Clones share it, and any number of tasks may use it at once.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    deadline: Option<Duration>,
+}
+
+struct Shared {
+    caller: Caller,
+    unreachable_misses: AtomicU64,
+    corrupt_misses: AtomicU64,
+}
+
+/// The misses of a cache that were really failures.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClientStats {
+    pub unreachable_misses: u64,
+    pub corrupt_misses: u64,
+}
+
+/// What a batch's keys may be.
+pub trait Key: AsRef<[u8]> + Sync {}
+impl<K: AsRef<[u8]> + Sync> Key for K {}
+
+fn check_keys(keys: &[impl Key]) -> Result<Vec<&[u8]>, Error> {
+    limits::check_range("the number of keys in a batch", keys.len(), 0, limits::MAX_BATCH_KEYS)?;
+    let keys: Vec<&[u8]> = keys.iter().map(AsRef::as_ref).collect();
+    for (index, key) in keys.iter().enumerate() {
+        limits::check_key(key)
+            .map_err(|error| Error::Invalid(format!("key at index {index}: {error}")))?;
+    }
+    Ok(keys)
+}
+
+fn check_pairing(keys: usize, others: usize, what: &str) -> Result<(), Error> {
+    if keys == others {
+        Ok(())
+    } else {
+        Err(Error::Invalid(format!("got {keys} keys but {others} {what}")))
+    }
+}
+
+impl Client {
+    /// Connects to the first of `addresses` that answers, and reconnects to it whenever needed.
+    pub async fn connect(
+        addresses: &[impl AsRef<str> + Sync],
+        options: Options,
+    ) -> Result<Self, Error> {
+        let (budget, hello) = (options.budget()?, options.hello()?);
+        limits::check_range("the number of addresses", addresses.len(), 1, limits::MAX_ADDRESSES)?;
+        let addresses: Result<Vec<Address>, _> =
+            addresses.iter().map(|text| text.as_ref().parse()).collect();
+        let roots = options.ca_file.as_deref().map(Roots::load).transpose();
+        let roots = roots.map_err(|error| Error::Invalid(format!("ca_file {error}")))?;
+        let mut failures = Vec::new();
+        for address in addresses.map_err(|error| Error::Invalid(error.to_string()))? {
+            let dial = Dial {
+                address: address.clone(),
+                transport: options.transport,
+                roots: roots.clone(),
+            };
+            match Peer::connect(dial, hello.clone()).await {
+                Ok(peer) => {
+                    let caller = Caller::new(peer, options, budget);
+                    let shared =
+                        Shared { caller, unreachable_misses: 0.into(), corrupt_misses: 0.into() };
+                    return Ok(Self { shared: Arc::new(shared), deadline: None });
+                }
+                Err(error) => match refusal(&address, &error) {
+                    Some(refused) => return Err(refused),
+                    None => failures.push(format!("{address}: {error}")),
+                },
+            }
+        }
+        Err(Error::Unreachable(format!("cannot reach {}", failures.join("; "))))
+    }
+
+    /// The same client, with a limit on how long each call may take in all.
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { shared: self.shared.clone(), deadline: Some(deadline) }
+    }
+
+    /// For the second step of a call that began at `start`.
+    fn continuing(&self, start: Instant) -> Self {
+        Self {
+            deadline: self.deadline.map(|limit| limit.saturating_sub(start.elapsed())),
+            ..self.clone()
+        }
+    }
+
+    fn peer(&self) -> &Peer {
+        &self.shared.caller.peer
+    }
+
+    /// The transport in use, which is never `Auto`.
+    pub fn transport(&self) -> Transport {
+        self.peer().transport()
+    }
+
+    /// The size of the node's DRAM tier. A larger value is `TooLarge`.
+    pub fn max_value_bytes(&self) -> u64 {
+        self.peer().max_value_bytes()
+    }
+
+    pub fn address(&self) -> String {
+        self.peer().address().to_string()
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.peer().hello().namespace
+    }
+
+    pub fn kind(&self) -> NamespaceKind {
+        self.peer().hello().kind.expect("settled on connecting")
+    }
+
+    pub fn stats(&self) -> ClientStats {
+        ClientStats {
+            unreachable_misses: self.shared.unreachable_misses.load(Ordering::Relaxed),
+            corrupt_misses: self.shared.corrupt_misses.load(Ordering::Relaxed),
+        }
+    }
+
+    /// Refuses further calls, on every clone. Calls in progress finish, and views stay valid.
+    /// Dropping the last clone does the same.
+    pub fn close(&self) {
+        self.peer().close();
+    }
+
+    /// Prepares memory that many calls will use. On shared memory, TCP and QUIC, that means
+    /// faulting its pages in.
+    pub fn register<M: AsMut<[u8]> + Send + 'static>(
+        &self,
+        memory: M,
+    ) -> Result<Registered<M>, Error> {
+        if self.peer().is_closed() { Err(Error::Closed) } else { Ok(Registered::new(memory)) }
+    }
+
+    async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
+        Ok(self.shared.caller.run(operation, self.deadline).await?.batch)
+    }
+
+    /// Runs a get or a lookup. In a cache, a node that fails it is a miss.
+    async fn look_up<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
+        let mut outcome = self.shared.caller.run(operation, self.deadline).await?;
+        if outcome.node_failed {
+            self.count_as_misses(
+                &mut outcome.batch,
+                &[Status::Unavailable, Status::Timeout],
+                &self.shared.unreachable_misses,
+            );
+        }
+        Ok(outcome.batch)
+    }
+
+    fn count_as_misses<T>(&self, batch: &mut Batch<T>, failures: &[Status], counter: &AtomicU64) {
+        let statuses = batch.results.iter_mut().filter_map(|result| result.as_mut().err());
+        for status in statuses
+            .filter(|status| self.kind() == NamespaceKind::Cache && failures.contains(status))
+        {
+            *status = Status::NotFound;
+            counter.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// `Ok` for each key, or `Exists` where a cache already had it, which counts as a use.
+    pub async fn batch_put(
+        &self,
+        keys: &[impl Key],
+        values: &[Value<'_>],
+        options: PutOptions,
+    ) -> Result<Batch<Status>, Error> {
+        check_pairing(keys.len(), values.len(), "values")?;
+        options.ttl.map_or(Ok(()), limits::check_ttl)?;
+        Ok(self.run(&Put { keys: &check_keys(keys)?, values, ttl: options.ttl }).await?.statuses())
+    }
+
+    async fn fetch<A: Allocator>(
+        &self,
+        keys: &[impl Key],
+        target: Target<'_, '_>,
+        allocator: &A,
+    ) -> Result<Batch<Got<A::Memory>>, Error> {
+        let (keys, start) = (check_keys(keys)?, Instant::now());
+        let get = Get { keys: &keys, target, allocator, verify: self.shared.caller.options.verify };
+        let mut batch = self.look_up(&get).await?;
+        let corrupt = keys
+            .iter()
+            .zip(&batch.results)
+            .filter(|(_, result)| matches!(result, Err(Status::Corrupt)));
+        let corrupt: Vec<&[u8]> = corrupt.map(|(key, _)| *key).collect();
+        if !corrupt.is_empty() {
+            // Otherwise a cache, being write-once, would keep the damaged copy. It is best effort.
+            let _ = Box::pin(self.continuing(start).run(&KeyRequest::Scrub(&corrupt))).await;
+            self.count_as_misses(&mut batch, &[Status::Corrupt], &self.shared.corrupt_misses);
+        }
+        Ok(batch)
+    }
+
+    /// Each value, or `None` for a miss.
+    pub async fn batch_get(&self, keys: &[impl Key]) -> Result<Batch<Option<Fetched>>, Error> {
+        self.batch_get_with(keys, &Heap).await
+    }
+
+    /// [`Client::batch_get`], into memory from `allocator`.
+    pub async fn batch_get_with<A: Allocator>(
+        &self,
+        keys: &[impl Key],
+        allocator: &A,
+    ) -> Result<Batch<Option<Fetched<A::Memory>>>, Error> {
+        Ok(self.fetch(keys, Target::Allocated, allocator).await?.optional(|got| match got {
+            Got::Allocated(bytes, layout) => Fetched { bytes, layout },
+            _ => unreachable!("every value was to be allocated"),
+        }))
+    }
+
+    /// `Ok` or `NotFound` for each key. Only `Ok` says that a buffer holds the value: a transfer
+    /// that broke off may have changed it. `Mismatch` leaves it untouched.
+    pub async fn batch_get_into(
+        &self,
+        keys: &[impl Key],
+        buffers: &mut [Buffer<'_>],
+    ) -> Result<Batch<Status>, Error> {
+        check_pairing(keys.len(), buffers.len(), "buffers")?;
+        Ok(self.fetch(keys, Target::Buffers(buffers), &Heap).await?.statuses())
+    }
+
+    /// Each value, or `None` for a miss. On shared memory a contiguous value is not copied, as
+    /// long as this client's views stay under the node's cap.
+    pub async fn batch_view(&self, keys: &[impl Key]) -> Result<Batch<Option<View>>, Error> {
+        Ok(self.fetch(keys, Target::Views, &Heap).await?.optional(|got| match got {
+            Got::Allocated(bytes, layout) => View { bytes: Bytes::Copied(bytes), layout },
+            Got::Lent(loan, layout) => View { bytes: Bytes::Lent(loan), layout },
+            Got::InBuffer => unreachable!("there were no buffers"),
+        }))
+    }
+
+    /// It is not a use.
+    pub async fn batch_exists(&self, keys: &[impl Key]) -> Result<Batch<bool>, Error> {
+        let batch = self.look_up(&KeyRequest::Exists(&check_keys(keys)?)).await?;
+        Ok(batch.statuses().map(|status| Ok(status? == Status::Ok)))
+    }
+
+    /// It is not a use.
+    pub async fn batch_stat(&self, keys: &[impl Key]) -> Result<Batch<Option<Stat>>, Error> {
+        Ok(self.look_up(&StatKeys(&check_keys(keys)?)).await?.optional(|stat| stat))
+    }
+
+    async fn edit(&self, keys: &[impl Key], edit: Edit) -> Result<Batch<Status>, Error> {
+        Ok(self.run(&KeyRequest::Edit(&check_keys(keys)?, edit)).await?.statuses())
+    }
+
+    /// `Ok` or `NotFound` for each key.
+    pub async fn batch_remove(&self, keys: &[impl Key]) -> Result<Batch<Status>, Error> {
+        self.edit(keys, Edit::Remove).await
+    }
+
+    /// Keeps values from eviction. Pins are counted; each ends with an unpin, `ttl` or the client.
+    pub async fn batch_pin(
+        &self,
+        keys: &[impl Key],
+        ttl: Duration,
+    ) -> Result<Batch<Status>, Error> {
+        limits::check_ttl(ttl)?;
+        self.edit(keys, Edit::Pin { ttl }).await
+    }
+
+    /// `NotFound` where this client has no pin.
+    pub async fn batch_unpin(&self, keys: &[impl Key]) -> Result<Batch<Status>, Error> {
+        self.edit(keys, Edit::Unpin).await
+    }
+
+    /// How many leading keys exist. With `pin_ttl`, exactly those are pinned.
+    pub async fn match_prefix(
+        &self,
+        keys: &[impl Key],
+        pin_ttl: Option<Duration>,
+    ) -> Result<usize, Error> {
+        let (keys, start) = (check_keys(keys)?, Instant::now());
+        pin_ttl.map_or(Ok(()), limits::check_ttl)?;
+        // Pinning all and undoing what lies past a gap is one round trip unless there is a gap.
+        let request = pin_ttl
+            .map_or(KeyRequest::Exists(&keys), |ttl| KeyRequest::Edit(&keys, Edit::Pin { ttl }));
+        let batch = self.look_up(&request).await?;
+        let leading = batch.results.iter().take_while(|result| result.is_ok()).count();
+        let failed = matches!(batch.results.get(leading), Some(Err(status)) if status.is_failure());
+        if pin_ttl.is_some() {
+            let excess = keys.iter().zip(&batch.results).skip(if failed { 0 } else { leading });
+            let excess: Vec<&[u8]> =
+                excess.filter_map(|(key, result)| result.ok().and(Some(*key))).collect();
+            // Should this fail, the pins still expire.
+            let _ = self.continuing(start).run(&KeyRequest::Edit(&excess, Edit::Unpin)).await;
+        }
+        batch.statuses().failure().filter(|_| failed).map_or(Ok(leading), Err)
+    }
+
+    pub async fn put(&self, key: impl Key, value: Value<'_>) -> Result<Status, Error> {
+        self.batch_put(&[key], &[value], PutOptions::default()).await?.only()
+    }
+
+    pub async fn get(&self, key: impl Key) -> Result<Option<Fetched>, Error> {
+        self.batch_get(&[key]).await?.only()
+    }
+
+    pub async fn remove(&self, key: impl Key) -> Result<Status, Error> {
+        self.batch_remove(&[key]).await?.only()
+    }
+
+    async fn ask(&self, request: Request<'_>) -> Result<Reply, Error> {
+        self.run(&Single(request)).await?.only()
+    }
+
+    /// Empties the namespace.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.ask(Request::Clear { stamp: Stamp::default(), delete: false }).await.map(drop)
+    }
+
+    /// Deletes the namespace. A later put creates it again.
+    pub async fn drop_namespace(&self) -> Result<(), Error> {
+        self.ask(Request::Clear { stamp: Stamp::default(), delete: true }).await.map(drop)
+    }
+
+    /// One page of the keys that start with `prefix`, in no order. Begin with no cursor.
+    pub async fn list(&self, prefix: impl Key, cursor: Option<u64>) -> Result<KeyPage, Error> {
+        wire::check_prefix(prefix.as_ref())?;
+        match self
+            .ask(Request::List { prefix: prefix.as_ref(), cursor: cursor.unwrap_or(0) })
+            .await?
+        {
+            Reply::Keys(page) => Ok(page),
+            _ => unreachable!("checked on arrival"),
+        }
+    }
+
+    /// What the node's `GET /v1/stats` returns.
+    pub async fn node_stats(&self) -> Result<NodeStats, Error> {
+        let Reply::NodeStats(json) = self.ask(Request::NodeStats).await? else {
+            unreachable!("checked on arrival")
+        };
+        let unreadable = |error| Error::Failed {
+            status: Status::Corrupt,
+            message: format!("unreadable statistics: {error}"),
+        };
+        serde_json::from_str(&json).map_err(unreadable)
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "Client({} over {}, namespace {:?})",
+            self.address(),
+            self.transport(),
+            self.namespace()
+        )
+    }
+}

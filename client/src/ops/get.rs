@@ -1,0 +1,192 @@
+use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count};
+use crate::view::Loan;
+use crate::{Allocator, Buffer, Layout, Status};
+use tensortier_common::wire::{Extent, Found, GetItem, Reply, Request, Route};
+use tensortier_platform::fork::Process;
+use tensortier_platform::{Span, SpanMut, checksum};
+use tensortier_transport::mapped::{self, Transfer};
+use tensortier_transport::{Error, Sender};
+
+/// Where a get leaves its values.
+#[derive(Clone, Copy)]
+pub enum Target<'a, 'b> {
+    Buffers(&'a [Buffer<'b>]),
+    Allocated,
+    /// In place where the node agrees, else allocated.
+    Views,
+}
+
+pub enum Got<M> {
+    InBuffer,
+    Allocated(M, Layout),
+    Lent(Loan, Layout),
+}
+
+pub struct Get<'a, 'b, A> {
+    pub keys: &'a [&'a [u8]],
+    pub target: Target<'a, 'b>,
+    pub allocator: &'a A,
+    pub verify: bool,
+}
+
+/// What the transfer of one window has produced.
+struct Received {
+    /// Of the copied values, if they are to be verified.
+    checksums: Vec<u32>,
+    /// Of the lent values.
+    extents: Vec<Extent>,
+}
+
+impl<'b, A: Allocator> Get<'_, 'b, A> {
+    fn buffer(&self, index: usize) -> Option<&Buffer<'b>> {
+        if let Target::Buffers(buffers) = self.target { Some(&buffers[index]) } else { None }
+    }
+
+    fn check(&self, index: u32, found: &Found, route: Route) -> Result<(), Error> {
+        let may_lend =
+            matches!(self.target, Target::Views) && route == Route::Mapped && found.len > 0;
+        let fits = self.buffer(index as usize).is_none_or(|buffer| buffer.len as u64 == found.len);
+        if fits && (may_lend || found.loan.is_none()) {
+            Ok(())
+        } else {
+            Err(Error::unexpected("the value that was asked for"))
+        }
+    }
+
+    fn allocate(&self, copied: &[(u32, &Found)]) -> Result<Vec<A::Memory>, Fault> {
+        if copied.is_empty() || matches!(self.target, Target::Buffers(_)) {
+            return Ok(Vec::new());
+        }
+        let values: Vec<_> =
+            copied.iter().map(|(_, found)| (found.len as usize, &found.layout)).collect();
+        let total =
+            || copied.iter().fold(0, |total: u64, (_, found)| total.saturating_add(found.len));
+        self.allocator
+            .allocate(&values)
+            .ok_or_else(|| Fault::Call(crate::Error::OutOfMemory(total())))
+    }
+
+    async fn transfer(
+        &self,
+        hits: &[(u32, &Found)],
+        to: &[SpanMut<'_>],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Received, Error> {
+        let copied = hits.iter().filter(|(_, found)| found.loan.is_none());
+        let lens: Vec<usize> = copied.map(|(_, found)| found.len as usize).collect();
+        let chunk_bytes = exchange.chunk_bytes;
+        if exchange.route == Route::Inline || hits.is_empty() {
+            let summed = if self.verify { &lens[..] } else { &[] };
+            let checksums = exchange.receiver.receive_payload(to, summed, chunk_bytes).await?;
+            return Ok(Received { checksums, extents: Vec::new() });
+        }
+        let total = hits.iter().fold(0, |total: u64, (_, found)| total.saturating_add(found.len));
+        let (of_copies, extents) =
+            split_off_loans(hits, mapped::receive_extents(exchange.receiver, total).await?)?;
+        exchange.arena().spans(&extents)?;
+        let from: Vec<Span> =
+            exchange.arena().spans(&of_copies)?.into_iter().map(Span::from).collect();
+        let transfer =
+            Transfer { from: &from, to, lens: &lens, chunk_bytes, checksum: self.verify };
+        let checksums = transfer.run(exchange.activity).await;
+        exchange.acknowledge(Vec::new()).await?;
+        Ok(Received { checksums, extents })
+    }
+}
+
+/// Returns the extents of the values to copy, and the single extent of each lent one.
+fn split_off_loans(
+    hits: &[(u32, &Found)],
+    extents: Vec<Extent>,
+) -> Result<(Vec<Extent>, Vec<Extent>), Error> {
+    let (mut copied, mut lent) = (Vec::with_capacity(extents.len()), Vec::new());
+    let mut extents = extents.into_iter();
+    for (_, found) in hits {
+        let mut left = found.len;
+        while left > 0 {
+            let fitting =
+                |extent: &Extent| extent.len == left || (extent.len < left && found.loan.is_none());
+            let extent = extents
+                .next()
+                .filter(fitting)
+                .ok_or_else(|| Error::unexpected("the extents of each value"))?;
+            left -= extent.len;
+            if found.loan.is_some() { &mut lent } else { &mut copied }.push(extent);
+        }
+    }
+    Ok((copied, lent))
+}
+
+impl<A: Allocator> Operation for Get<'_, '_, A> {
+    type Output = Got<A::Memory>;
+
+    fn keys(&self) -> &[&[u8]] {
+        self.keys
+    }
+
+    fn size(&self, index: usize) -> Option<u64> {
+        self.buffer(index).map(|buffer| buffer.len as u64)
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        let items = request.pick(|index| GetItem {
+            key: self.keys[index],
+            len: self.size(index),
+            dtype: self.buffer(index).and_then(|buffer| buffer.layout.dtype()),
+        });
+        sender
+            .send(&Request::Get {
+                route: request.route,
+                view: matches!(self.target, Target::Views),
+                items,
+            })
+            .await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<Self::Output>, Fault> {
+        let Reply::Values(values) = exchange.receiver.reply().await? else {
+            return Err(Error::unexpected("values").into());
+        };
+        let values = check_count(values, waiting)?;
+        let hits: Vec<_> = waiting
+            .iter()
+            .zip(&values)
+            .filter_map(|(&index, value)| Some((index, value.as_ref().ok()?)))
+            .collect();
+        hits.iter().try_for_each(|(index, found)| self.check(*index, found, exchange.route))?;
+        let copied: Vec<_> =
+            hits.iter().copied().filter(|(_, found)| found.loan.is_none()).collect();
+        let mut memory = self.allocate(&copied)?;
+        let buffers = copied.iter().filter_map(|(index, _)| self.buffer(*index as usize));
+        let mut to: Vec<SpanMut> =
+            buffers.flat_map(|buffer| buffer.segments.iter().copied()).collect();
+        to.extend(memory.iter_mut().map(A::span));
+        let received = self.transfer(&hits, &to, exchange).await?;
+
+        // Nothing is awaited from here on: the node now expects each loan to be returned.
+        let mut memory = memory.into_iter();
+        let (mut checksums, mut extents) =
+            (received.checksums.into_iter(), received.extents.into_iter());
+        let mut finish = |found: Found| {
+            let Some(id) = found.loan else {
+                let got = memory
+                    .next()
+                    .map_or(Got::InBuffer, |memory| Got::Allocated(memory, found.layout));
+                return checksums.next().is_none_or(|sum| sum == found.checksum).then_some(got);
+            };
+            let (arena, extent) =
+                (exchange.arena().clone(), extents.next().expect("one for each loan"));
+            let intact = !self.verify || checksum::of(arena.lent_bytes(extent)) == found.checksum;
+            let returns = Some(exchange.connection.returns.clone());
+            intact.then_some(Got::Lent(
+                Loan { id, extent, arena, returns, process: Process::current() },
+                found.layout,
+            ))
+        };
+        Ok(values.into_iter().map(|value| finish(value?).ok_or(Status::Corrupt)).collect())
+    }
+}

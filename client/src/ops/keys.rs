@@ -1,0 +1,113 @@
+//! Calls that move no payload.
+
+use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
+use crate::{Stat, Status};
+use tensortier_common::wire::{Edit, Reply, Request};
+use tensortier_transport::{Error, Sender};
+
+/// Those that get one status for each key.
+pub enum KeyRequest<'a> {
+    Edit(&'a [&'a [u8]], Edit),
+    Exists(&'a [&'a [u8]]),
+    Scrub(&'a [&'a [u8]]),
+}
+
+impl Operation for KeyRequest<'_> {
+    type Output = ();
+
+    fn keys(&self) -> &[&[u8]] {
+        let (Self::Edit(keys, _) | Self::Exists(keys) | Self::Scrub(keys)) = self;
+        keys
+    }
+
+    fn writes(&self) -> bool {
+        matches!(self, Self::Edit(..))
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        let keys = request.pick(|index| self.keys()[index]);
+        let request = match *self {
+            Self::Edit(_, edit) => Request::Edit { stamp: request.stamp, edit, keys },
+            Self::Exists(_) => Request::Exists { keys },
+            Self::Scrub(_) => Request::Scrub { keys },
+        };
+        sender.send(&request).await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<()>, Fault> {
+        statuses(exchange.receiver.reply().await?, waiting)
+    }
+}
+
+pub struct StatKeys<'a>(pub &'a [&'a [u8]]);
+
+impl Operation for StatKeys<'_> {
+    type Output = Stat;
+
+    fn keys(&self) -> &[&[u8]] {
+        self.0
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        sender.send(&Request::Stat { keys: request.pick(|index| self.0[index]) }).await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<Stat>, Fault> {
+        let Reply::Stats(stats) = exchange.receiver.reply().await? else {
+            return Err(Error::unexpected("stats").into());
+        };
+        Ok(check_count(stats, waiting)?
+            .into_iter()
+            .map(|stat| stat.ok_or(Status::NotFound))
+            .collect())
+    }
+}
+
+/// A request that names no key, run as a batch of one. Its output is the node's reply.
+pub struct Single<'a>(pub Request<'a>);
+
+impl Operation for Single<'_> {
+    type Output = Reply;
+
+    fn keys(&self) -> &[&[u8]] {
+        &[&[]]
+    }
+
+    fn writes(&self) -> bool {
+        matches!(self.0, Request::Clear { .. })
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        match self.0 {
+            Request::Clear { delete, .. } => {
+                sender.send(&Request::Clear { stamp: request.stamp, delete }).await
+            }
+            _ => sender.send(&self.0).await,
+        }
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<Reply>, Fault> {
+        let reply = exchange.receiver.reply().await?;
+        match (&self.0, &reply) {
+            (Request::List { .. }, Reply::Keys(_)) | (Request::NodeStats, Reply::NodeStats(_)) => {
+                Ok(vec![Ok(reply)])
+            }
+            (Request::Clear { .. }, _) => {
+                Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)])
+            }
+            _ => Err(Error::unexpected("the answer to the request").into()),
+        }
+    }
+}

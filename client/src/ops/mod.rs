@@ -1,0 +1,111 @@
+//! What each kind of call says to a node, and how it reads the answers.
+
+mod get;
+mod keys;
+mod put;
+
+pub use get::{Get, Got, Target};
+pub use keys::{KeyRequest, Single, StatKeys};
+pub use put::Put;
+
+use crate::peer::Connection;
+use crate::{Error, Status};
+use std::num::NonZeroUsize;
+use tensortier_common::wire::{Reply, Request, Route, Stamp};
+use tensortier_transport::mapped::SharedArena;
+use tensortier_transport::{self as transport, Activity, Receiver, Sender};
+
+/// Results for the next keys of a request. Any status but `Ok` is an `Err` here.
+pub type Answers<T> = Vec<Result<T, Status>>;
+
+pub enum Fault {
+    /// Another lane may do better.
+    Lane(transport::Error),
+    Call(Error),
+}
+
+impl From<transport::Error> for Fault {
+    fn from(error: transport::Error) -> Self {
+        Self::Lane(error)
+    }
+}
+
+pub struct Outgoing<'a> {
+    /// Of the request's keys in the batch.
+    pub indices: &'a [u32],
+    pub stamp: Stamp,
+    pub route: Route,
+    pub chunk_bytes: NonZeroUsize,
+}
+
+impl Outgoing<'_> {
+    fn pick<T>(&self, item: impl Fn(usize) -> T) -> Vec<T> {
+        self.indices.iter().map(|&index| item(index as usize)).collect()
+    }
+}
+
+/// A lane, as the reader of answers has it.
+pub struct Exchange<'a, 'lane> {
+    pub receiver: &'a mut Receiver,
+    pub sender: &'a tokio::sync::Mutex<&'lane mut Sender>,
+    pub activity: &'a Activity,
+    pub connection: &'a Connection,
+    pub route: Route,
+    pub chunk_bytes: NonZeroUsize,
+}
+
+impl<'a> Exchange<'a, '_> {
+    fn arena(&self) -> &'a std::sync::Arc<SharedArena> {
+        self.connection.link.arena().expect("only a link with an arena takes the mapped route")
+    }
+
+    /// Tells the node that this side has finished with the mapped window.
+    async fn acknowledge(&self, checksums: Vec<u32>) -> Result<(), transport::Error> {
+        self.sender.lock().await.send(&Request::Copied { checksums }).await
+    }
+}
+
+pub trait Operation: Sync {
+    type Output: Send;
+
+    fn keys(&self) -> &[&[u8]];
+
+    /// Whether it changes the store, and so needs a stamp.
+    fn writes(&self) -> bool {
+        false
+    }
+
+    /// The payload of one key, if the client knows it.
+    fn size(&self, _index: usize) -> Option<u64> {
+        Some(0)
+    }
+
+    fn send(
+        &self,
+        request: Outgoing<'_>,
+        sender: &mut Sender,
+    ) -> impl Future<Output = Result<(), transport::Error>> + Send;
+
+    /// Reads the answers to one or more of the `waiting` keys, from the first.
+    fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> impl Future<Output = Result<Answers<Self::Output>, Fault>> + Send;
+}
+
+/// Refuses an answer that covers no key, or more than were asked about.
+fn check_count<T>(answers: Vec<T>, waiting: &[u32]) -> Result<Vec<T>, transport::Error> {
+    match (1..=waiting.len()).contains(&answers.len()) {
+        true => Ok(answers),
+        false => Err(transport::Error::unexpected("one answer for each key")),
+    }
+}
+
+fn statuses(reply: Reply, waiting: &[u32]) -> Result<Answers<()>, Fault> {
+    let Reply::Statuses(statuses) = reply else {
+        return Err(transport::Error::unexpected("statuses").into());
+    };
+    let answer = |status| if status == Status::Ok { Ok(()) } else { Err(status) };
+    Ok(check_count(statuses, waiting)?.into_iter().map(answer).collect())
+}

@@ -1,0 +1,89 @@
+use crate::pack::Budget;
+use crate::{Error, NamespaceKind, Transport};
+use std::path::PathBuf;
+use std::time::Duration;
+use tensortier_common::limits::{self, check_range};
+use tensortier_common::wire::Hello;
+
+/// How a client connects and cuts up its batches. Start from the default and set fields.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    pub namespace: String,
+    /// `None` takes the namespace's kind, or makes a cache. A conflict is an error.
+    pub kind: Option<NamespaceKind>,
+    /// Create a missing namespace on connecting. Otherwise the first put does.
+    pub create_namespace: bool,
+    pub transport: Transport,
+    /// How long a node may stay silent. A transfer that keeps moving is not timed out.
+    pub timeout: Duration,
+    /// Check every get against its checksum.
+    pub verify: bool,
+    pub token: Option<String>,
+    /// The authorities that a node's certificate must come from, in PEM.
+    pub ca_file: Option<PathBuf>,
+    /// The payload of one request. More saves round trips; less holds fewer of the node's pages.
+    pub request_bytes: u64,
+    /// The keys of one request. More saves round trips; less holds the node's lock more briefly.
+    pub request_items: usize,
+    /// The payload of one call's unanswered requests.
+    pub in_flight_bytes: u64,
+    /// The piece of a value that one system call or one copying thread takes. The default stays
+    /// in a core's cache until it is summed.
+    pub chunk_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            namespace: "default".into(),
+            kind: None,
+            create_namespace: true,
+            transport: Transport::Auto,
+            timeout: Duration::from_secs(10),
+            verify: false,
+            token: None,
+            ca_file: None,
+            request_bytes: 64 << 20,
+            request_items: limits::MAX_REQUEST_KEYS,
+            in_flight_bytes: 256 << 20,
+            chunk_bytes: 512 << 10,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn budget(&self) -> Result<Budget, Error> {
+        check_range("in_flight_bytes", self.in_flight_bytes, 1, u64::MAX)?;
+        Ok(Budget::new(self.request_bytes, self.request_items)?)
+    }
+
+    pub(crate) fn hello(&self) -> Result<Hello, Error> {
+        let hello = Hello {
+            client: tensortier_transport::random_id(),
+            token: self.token.clone(),
+            namespace: self.namespace.clone(),
+            kind: self.kind,
+            create: self.create_namespace,
+            timeout: self.timeout,
+            chunk_bytes: self.chunk_bytes.try_into().unwrap_or(u32::MAX),
+        };
+        hello.check()?;
+        Ok(hello)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// The values expire this long after their commit.
+    pub ttl: Option<Duration>,
+}
+
+impl PutOptions {
+    #[must_use]
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.ttl = Some(ttl);
+        self
+    }
+}

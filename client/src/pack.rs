@@ -1,0 +1,115 @@
+//! Cuts a batch into requests.
+
+use std::collections::VecDeque;
+use tensortier_common::limits::{self, LimitError, aligned, check_range};
+
+/// Groups that still take values. Few enough to keep packing linear.
+const OPEN_GROUPS: usize = 8;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Budget {
+    bytes: u64,
+    items: usize,
+}
+
+impl Budget {
+    pub fn new(bytes: u64, items: usize) -> Result<Self, LimitError> {
+        check_range("request_bytes", bytes, 1, u64::MAX)?;
+        check_range("request_items", items, 1, limits::MAX_REQUEST_KEYS)?;
+        Ok(Self { bytes, items })
+    }
+
+    /// Lowers the item budget, if need be, so that a request with such keys fits a frame.
+    pub fn for_keys_up_to(self, key_bytes: usize) -> Self {
+        const FIXED_BYTES: usize = 1024;
+        let item_bytes = key_bytes + limits::MAX_LAYOUT_BYTES + 20;
+        Self { items: self.items.min((limits::MAX_FRAME_BYTES - FIXED_BYTES) / item_bytes), ..self }
+    }
+}
+
+/// The values of one request, by their index in the batch.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Group {
+    pub indices: Vec<u32>,
+    pub bytes: u64,
+}
+
+/// Puts each value into the first group that has room; one over the budget travels alone.
+/// With `keep_order`, no value overtakes another.
+pub fn pack(
+    sizes: impl Iterator<Item = (u32, u64)>,
+    budget: Budget,
+    keep_order: bool,
+) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    let mut open: VecDeque<usize> = VecDeque::new();
+    for (index, size) in sizes {
+        let bytes = aligned(size);
+        let fits = |&at: &usize| {
+            groups[at].indices.len() < budget.items
+                && groups[at].bytes.saturating_add(bytes) <= budget.bytes
+        };
+        let at = open.iter().copied().find(fits).unwrap_or_else(|| {
+            if open.len() == if keep_order { 1 } else { OPEN_GROUPS } {
+                open.pop_front();
+            }
+            open.push_back(groups.len());
+            groups.push(Group::default());
+            groups.len() - 1
+        });
+        groups[at].indices.push(index);
+        groups[at].bytes += bytes;
+    }
+    groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn indices(sizes: &[u64], bytes: u64, items: usize, keep_order: bool) -> Vec<Vec<u32>> {
+        let groups =
+            pack((0..).zip(sizes.iter().copied()), Budget::new(bytes, items).unwrap(), keep_order);
+        groups.into_iter().map(|group| group.indices).collect()
+    }
+
+    #[test]
+    fn small_values_travel_together_and_oversized_ones_alone() {
+        assert_eq!(indices(&[200, 900, 200, 200], 1024, 100, false), [vec![0, 2, 3], vec![1]]);
+        assert_eq!(indices(&[200, 900, 200, 200], 1024, 100, true), [vec![0], vec![1], vec![2, 3]]);
+        assert_eq!(indices(&[5000, 0, 1], 1024, 100, false), [vec![0], vec![1, 2]]);
+        assert_eq!(indices(&[1; 5], 1024, 100, false), [vec![0, 1, 2, 3], vec![4]]);
+    }
+
+    #[test]
+    fn a_budget_of_zero_is_refused() {
+        assert!(Budget::new(0, 1).unwrap_err().to_string().contains("request_bytes"));
+        assert!(Budget::new(1, 0).unwrap_err().to_string().contains("request_items"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..Default::default() })]
+
+        #[test]
+        fn every_index_appears_once_within_budget(
+            sizes in prop::collection::vec(prop_oneof![0..600u64, 0..6000u64], 0..300),
+            bytes in 1..5000u64,
+            items in 1..20usize,
+            keep_order: bool,
+        ) {
+            let groups = indices(&sizes, bytes, items, keep_order);
+            for group in &groups {
+                let total: u64 = group.iter().map(|&at| sizes[at as usize].next_multiple_of(256)).sum();
+                prop_assert!((1..=items).contains(&group.len()));
+                prop_assert!(total <= bytes || group.len() == 1);
+            }
+            let mut all = groups.concat();
+            if !keep_order {
+                all.sort();
+            }
+            prop_assert_eq!(all, (0..sizes.len() as u32).collect::<Vec<_>>());
+        }
+    }
+}

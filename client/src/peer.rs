@@ -1,0 +1,230 @@
+//! A client's standing with one node: its lanes, reconnection, and failing fast after silence.
+
+use parking_lot::Mutex;
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use tensortier_common::limits::MAX_REQUEST_KEYS;
+use tensortier_common::wire::{Hello, Request};
+use tensortier_transport::{Address, Dial, Error, Lane, Link, Transport, background};
+use tokio::runtime::{self, Handle};
+use tokio::sync::mpsc;
+
+const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
+
+/// The lanes to one incarnation of a node.
+///
+/// A call has a lane to itself, so a lookup never queues behind a transfer, and cancelling is just
+/// closing it. One more lane, the anchor, outlives all calls and keeps pins and views alive.
+#[derive(Debug)]
+pub struct Connection {
+    pub link: Link,
+    /// The loans of views that have ended, on their way to the anchor.
+    pub returns: mpsc::UnboundedSender<u64>,
+    idle: Mutex<Vec<(runtime::Id, Lane)>>,
+}
+
+impl Connection {
+    fn take_idle(&self) -> Option<Lane> {
+        let (mut idle, here) = (self.idle.lock(), Handle::current().id());
+        // Moving a lane to another runtime costs two system calls.
+        let at =
+            idle.iter().rposition(|(runtime, _)| *runtime == here).or(idle.len().checked_sub(1))?;
+        Some(idle.swap_remove(at).1)
+    }
+
+    /// Takes back a lane whose requests have all been answered.
+    pub fn put_back(&self, lane: Lane) {
+        self.idle.lock().push((Handle::current().id(), lane));
+    }
+}
+
+#[derive(Debug, Clone)]
+enum State {
+    Connected(Arc<Connection>),
+    Disconnected,
+    /// Calls fail fast until a probe gets through. The connection stays, for the sake of its pins.
+    Silent(Option<Arc<Connection>>),
+    Closed,
+}
+
+pub struct Peer {
+    dial: Dial,
+    hello: Hello,
+    state: Mutex<State>,
+    /// The transport and the largest value, as of the latest connection.
+    terms: Mutex<(Transport, u64)>,
+    reconnecting: tokio::sync::Mutex<()>,
+}
+
+async fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    // Boxed, so that the rare handshake does not enlarge every call's future.
+    tokio::time::timeout(timeout, Box::pin(work)).await.unwrap_or(Err(Error::Silent(timeout)))
+}
+
+impl Peer {
+    pub async fn connect(dial: Dial, hello: Hello) -> Result<Arc<Self>, Error> {
+        let (link, anchor) = within(hello.timeout, Link::connect(&dial, &hello)).await?;
+        let peer = Arc::new(Self {
+            dial,
+            // Later lanes must neither revive a dropped namespace nor accept another kind.
+            hello: Hello { kind: Some(link.welcome().kind), create: false, ..hello },
+            state: Mutex::new(State::Disconnected),
+            terms: Mutex::default(),
+            reconnecting: tokio::sync::Mutex::default(),
+        });
+        peer.install(link, anchor);
+        Ok(peer)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.dial.address
+    }
+
+    pub fn hello(&self) -> &Hello {
+        &self.hello
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.terms.lock().0
+    }
+
+    pub fn max_value_bytes(&self) -> u64 {
+        self.terms.lock().1
+    }
+
+    pub fn close(&self) {
+        *self.state.lock() = State::Closed;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(*self.state.lock(), State::Closed)
+    }
+
+    fn install(self: &Arc<Self>, link: Link, anchor: Lane) -> Arc<Connection> {
+        *self.terms.lock() = (link.transport(), link.welcome().max_value_bytes);
+        let (returns, returned) = mpsc::unbounded_channel();
+        let connection = Arc::new(Connection { link, returns, idle: Mutex::default() });
+        let mut state = self.state.lock();
+        if !matches!(*state, State::Closed) {
+            *state = State::Connected(connection.clone());
+        }
+        let (peer, weak) = (Arc::downgrade(self), Arc::downgrade(&connection));
+        background().spawn(async move {
+            hold_anchor(anchor, returned).await;
+            // Lets go of a dead node's arena, whose memory its successor needs.
+            if let Some((peer, connection)) = peer.upgrade().zip(weak.upgrade()) {
+                peer.forget(&connection);
+            }
+        });
+        connection
+    }
+
+    fn forget(&self, connection: &Arc<Connection>) {
+        let mut state = self.state.lock();
+        match &*state {
+            State::Connected(current) if Arc::ptr_eq(current, connection) => {
+                *state = State::Disconnected
+            }
+            State::Silent(Some(current)) if Arc::ptr_eq(current, connection) => {
+                *state = State::Silent(None)
+            }
+            _ => {}
+        }
+    }
+
+    fn current(&self) -> Result<Option<Arc<Connection>>, Error> {
+        match &*self.state.lock() {
+            State::Connected(connection) => Ok(Some(connection.clone())),
+            State::Disconnected => Ok(None),
+            State::Silent(_) => {
+                Err(io::Error::other("it fell silent and has not answered a probe since").into())
+            }
+            State::Closed => Err(Error::Closed),
+        }
+    }
+
+    /// A lane for one call. With `checked`, one that the node has already closed is passed over,
+    /// so that a write to a stopped node is known not to have happened.
+    pub async fn lane(self: &Arc<Self>, checked: bool) -> Result<(Arc<Connection>, Lane), Error> {
+        let old = self.current()?;
+        if let Some(connection) = &old {
+            let mut idle = std::iter::from_fn(|| connection.take_idle());
+            if let Some(lane) = idle.find(|lane| !checked || !lane.is_closed()) {
+                return Ok((connection.clone(), lane));
+            }
+            match within(self.hello.timeout, connection.link.open_lane(&self.hello)).await {
+                Err(Error::Closed | Error::Io(_)) => self.forget(connection),
+                opened => return Ok((connection.clone(), opened?)),
+            }
+        }
+        // `old` lives until here, so that if the node has not restarted its pins carry over.
+        let connection = self.reconnect().await?;
+        let lane = within(self.hello.timeout, connection.link.open_lane(&self.hello)).await?;
+        Ok((connection, lane))
+    }
+
+    async fn reconnect(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
+        let _alone = self.reconnecting.lock().await;
+        if let Some(connection) = self.current()? {
+            return Ok(connection);
+        }
+        let attempt = within(self.hello.timeout, Link::connect(&self.dial, &self.hello)).await;
+        // Noted before the lock goes, so that those who wait for it fail fast.
+        let (link, anchor) = attempt.inspect_err(|error| self.note_failure(error))?;
+        Ok(self.install(link, anchor))
+    }
+
+    /// Learns from a lane that failed.
+    pub fn note_failure(self: &Arc<Self>, error: &Error) {
+        let mut state = self.state.lock();
+        let connection = match &*state {
+            State::Connected(connection) => Some(connection.clone()),
+            State::Disconnected => None,
+            State::Silent(_) | State::Closed => return,
+        };
+        // What broke one lane has probably broken the idle ones.
+        connection.iter().for_each(|connection| connection.idle.lock().clear());
+        if matches!(error, Error::Silent(_)) {
+            *state = State::Silent(connection);
+            background().spawn(probe(Arc::downgrade(self), self.dial.clone(), self.hello.clone()));
+        }
+    }
+}
+
+async fn probe(peer: Weak<Peer>, dial: Dial, hello: Hello) {
+    loop {
+        let attempt = within(hello.timeout, Link::connect(&dial, &hello)).await;
+        let Some(peer) = peer.upgrade().filter(|peer| !peer.is_closed()) else { return };
+        match attempt {
+            Ok((link, anchor)) => return drop(peer.install(link, anchor)),
+            Err(Error::Silent(_) | Error::Io(_) | Error::Closed) => drop(peer),
+            // The node answers, so let the next call meet the refusal and report it.
+            Err(_) => {
+                let mut state = peer.state.lock();
+                if matches!(*state, State::Silent(_)) {
+                    *state = State::Disconnected;
+                }
+                return;
+            }
+        }
+        tokio::time::sleep(PAUSE_BETWEEN_PROBES).await;
+    }
+}
+
+/// Ends when the node closes the anchor, or the connection and all its views are gone.
+async fn hold_anchor(mut anchor: Lane, mut returned: mpsc::UnboundedReceiver<u64>) {
+    loop {
+        let mut loans = Vec::new();
+        let count = tokio::select! {
+            count = returned.recv_many(&mut loans, MAX_REQUEST_KEYS) => count,
+            () = anchor.receiver.closed() => 0,
+        };
+        if count == 0 || anchor.sender.send(&Request::Release { loans }).await.is_err() {
+            return;
+        }
+    }
+}

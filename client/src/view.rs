@@ -1,0 +1,66 @@
+use crate::Layout;
+use std::ops::Deref;
+use std::sync::Arc;
+use tensortier_common::wire::Extent;
+use tensortier_platform::fork::Process;
+use tensortier_transport::mapped::SharedArena;
+use tokio::sync::mpsc::UnboundedSender;
+
+/// A value's bytes, read-only. They stay as they are while this lives, whatever happens to the
+/// key, the client or the node.
+#[derive(Debug)]
+pub struct View {
+    pub(crate) bytes: Bytes,
+    pub(crate) layout: Layout,
+}
+
+#[derive(Debug)]
+pub(crate) enum Bytes {
+    Lent(Loan),
+    Copied(Vec<u8>),
+}
+
+/// Pages that the node keeps until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    pub id: u64,
+    pub extent: Extent,
+    pub arena: Arc<SharedArena>,
+    /// Also keeps the connection open, whose end would free the pages.
+    pub returns: Option<UnboundedSender<u64>>,
+    pub process: Process,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        match self.returns.take() {
+            Some(returns) if self.process.is_current() => drop(returns.send(self.id)),
+            // The channel's other end stayed in the parent.
+            inherited => std::mem::forget(inherited),
+        }
+    }
+}
+
+impl View {
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Whether these are the node's own pages, and not a copy.
+    pub fn is_in_place(&self) -> bool {
+        matches!(self.bytes, Bytes::Lent(_))
+    }
+}
+
+impl Deref for View {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Lent(loan) => {
+                loan.arena.lent_bytes(loan.extent).expect("a forked child has no views")
+            }
+            Bytes::Copied(bytes) => bytes,
+        }
+    }
+}

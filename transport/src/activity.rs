@@ -1,0 +1,77 @@
+//! When a lane last moved a byte. Deadlines count from there, so a slow transfer is not a dead one.
+
+use crate::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use tokio::time::Instant;
+
+#[derive(Debug, Clone)]
+pub struct Activity {
+    origin: Instant,
+    last_nanos: Arc<AtomicU64>,
+}
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self { origin: Instant::now(), last_nanos: Arc::default() }
+    }
+}
+
+impl Activity {
+    pub fn note(&self) {
+        self.last_nanos.store(self.origin.elapsed().as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    fn last(&self) -> Instant {
+        self.origin + Duration::from_nanos(self.last_nanos.load(Ordering::Relaxed))
+    }
+
+    /// Runs `work` until it ends or nothing has moved for `limit`.
+    pub async fn watch<T, E: From<Error>>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let silence = async {
+            let mut due = Instant::now() + limit;
+            loop {
+                tokio::time::sleep_until(due).await;
+                // If this process was paused, what arrived meanwhile shows only after a turn.
+                tokio::task::yield_now().await;
+                due = self.last() + limit;
+                if due <= Instant::now() {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = silence => Err(Error::Silent(limit).into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_silence_counts() {
+        let (activity, second, start) =
+            (Activity::default(), Duration::from_secs(1), Instant::now());
+        let moves_then_stalls = async {
+            for _ in 0..100 {
+                tokio::time::sleep(second).await;
+                activity.note();
+            }
+            std::future::pending::<Result<(), Error>>().await
+        };
+        assert!(matches!(
+            activity.watch(2 * second, moves_then_stalls).await,
+            Err(Error::Silent(_))
+        ));
+        assert_eq!(start.elapsed(), 102 * second);
+    }
+}

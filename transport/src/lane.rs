@@ -1,0 +1,301 @@
+//! Frames and inline payloads on one ordered stream.
+
+use crate::stream::{Inlet, Outlet};
+use crate::{Activity, Error};
+use bincode::Encode;
+use std::num::NonZeroUsize;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use tensortier_common::wire::{self, LENGTH_BYTES, PREAMBLE_BYTES, Reply};
+use tensortier_platform::{Cursor, Piece, Socket, Span, SpanMut, checksum, copy};
+
+/// One read takes in a typical frame and a small value. Larger payloads bypass this buffer.
+const READ_AHEAD_BYTES: usize = 16 << 10;
+const DISCARD_BYTES: usize = 256 << 10;
+/// After this much, a transfer lets the other tasks of its thread run.
+const BYTES_BETWEEN_YIELDS: usize = 1 << 20;
+
+/// One conversation between a client and a node. Dropping it closes it.
+#[derive(Debug)]
+pub struct Lane {
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub activity: Activity,
+}
+
+impl Lane {
+    fn new(outlet: Outlet, inlet: Inlet) -> Self {
+        let activity = Activity::default();
+        let pace = || Pace { activity: activity.clone(), unyielded_bytes: 0 };
+        let sender = Sender { outlet, queued: wire::preamble().to_vec(), pace: pace() };
+        let ahead = vec![0; READ_AHEAD_BYTES].into();
+        let receiver = Receiver { inlet, ahead, unread: 0..0, partial: Vec::new(), pace: pace() };
+        Self { sender, receiver, activity }
+    }
+
+    pub(crate) fn over_socket(socket: Socket) -> Self {
+        let socket = Arc::new(socket);
+        Self::new(Outlet::Socket(socket.clone()), Inlet::Socket(socket))
+    }
+
+    pub(crate) fn over_quic((send, receive): (quinn::SendStream, quinn::RecvStream)) -> Self {
+        Self::new(Outlet::Quic(send), Inlet::Quic(receive))
+    }
+
+    /// Whether the peer is known to have closed the lane. It does not wait.
+    pub fn is_closed(&self) -> bool {
+        matches!(&self.receiver.inlet, Inlet::Socket(socket) if socket.is_closed())
+    }
+}
+
+#[derive(Debug)]
+struct Pace {
+    activity: Activity,
+    unyielded_bytes: usize,
+}
+
+impl Pace {
+    async fn moved(&mut self, bytes: usize) {
+        self.activity.note();
+        self.unyielded_bytes += bytes;
+        if self.unyielded_bytes >= BYTES_BETWEEN_YIELDS {
+            self.unyielded_bytes = 0;
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Sender {
+    outlet: Outlet,
+    /// Encoded and not yet sent. On a new lane it starts with the preamble.
+    queued: Vec<u8>,
+    pace: Pace,
+}
+
+impl Sender {
+    /// The frame leaves with the next flush or payload.
+    pub fn queue(&mut self, message: &impl Encode) {
+        wire::encode(message, &mut self.queued);
+    }
+
+    pub async fn send(&mut self, message: &impl Encode) -> Result<(), Error> {
+        self.queue(message);
+        self.flush().await
+    }
+
+    /// If dropped, the rest stays queued.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        while self.write_queued().await? {
+            self.pace.activity.note();
+        }
+        self.queued.shrink_to(READ_AHEAD_BYTES);
+        Ok(())
+    }
+
+    /// Tells the client that the node is alive, which says nothing of the client and so does not
+    /// count as activity. If dropped, the rest stays queued.
+    pub async fn pulse(&mut self) -> Result<(), Error> {
+        self.queue(&Reply::Working);
+        while self.write_queued().await? {}
+        Ok(())
+    }
+
+    async fn write_queued(&mut self) -> Result<bool, Error> {
+        if self.queued.is_empty() {
+            return Ok(false);
+        }
+        let sent = self.outlet.write(&[self.queued.as_slice().into()]).await?;
+        self.queued.drain(..sent);
+        Ok(true)
+    }
+
+    /// Sends what is queued, then the spans, a chunk at a time. If dropped, the lane is unusable.
+    pub async fn send_payload(
+        &mut self,
+        spans: &[Span<'_>],
+        chunk_bytes: NonZeroUsize,
+    ) -> Result<(), Error> {
+        let mut unsent = Cursor::new(spans);
+        loop {
+            let mut batch = Vec::with_capacity(Socket::MAX_SPANS.min(spans.len() + 1));
+            batch.extend((!self.queued.is_empty()).then(|| Span::from(self.queued.as_slice())));
+            batch.extend(unsent.clone().pieces(chunk_bytes.get()).take(Socket::MAX_SPANS - 1));
+            if batch.is_empty() {
+                return self.flush().await;
+            }
+            let sent = self.outlet.write(&batch).await?;
+            let of_frames = self.queued.drain(..sent.min(self.queued.len())).len();
+            unsent.advance(sent - of_frames);
+            self.pace.moved(sent).await;
+        }
+    }
+
+    pub async fn send_fd(&mut self, fd: BorrowedFd<'_>) -> Result<(), Error> {
+        let Outlet::Socket(socket) = &self.outlet else {
+            return Err(Error::unexpected("a Unix socket"));
+        };
+        Ok(socket.send_fd(fd).await?)
+    }
+}
+
+#[derive(Debug)]
+pub struct Receiver {
+    inlet: Inlet,
+    ahead: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    /// What has arrived of the next frame. It grows with the bytes, not with the claimed length.
+    partial: Vec<u8>,
+    pace: Pace,
+}
+
+impl Receiver {
+    /// Waits until a byte has arrived. If dropped, nothing is lost.
+    pub async fn readable(&mut self) -> Result<(), Error> {
+        if self.unread.is_empty() {
+            match self.inlet.read(&[(&mut *self.ahead).into()]).await? {
+                0 => return Err(Error::Closed),
+                len => self.unread = 0..len,
+            }
+            self.pace.activity.note();
+        }
+        Ok(())
+    }
+
+    /// Whether more has arrived than has been read.
+    pub fn has_buffered(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
+    fn take_ahead(&mut self, max_bytes: usize) -> std::ops::Range<usize> {
+        let start = self.unread.start;
+        self.unread.start += self.unread.len().min(max_bytes);
+        start..self.unread.start
+    }
+
+    async fn gather(&mut self, len: usize) -> Result<(), Error> {
+        while self.partial.len() < len {
+            self.readable().await?;
+            let arrived = self.take_ahead(len - self.partial.len());
+            self.partial.extend_from_slice(&self.ahead[arrived]);
+        }
+        Ok(())
+    }
+
+    /// Reads and checks what the peer sends before its first frame.
+    pub async fn preamble(&mut self) -> Result<(), Error> {
+        self.gather(PREAMBLE_BYTES).await?;
+        let bytes = std::mem::take(&mut self.partial).try_into().expect("gathered");
+        Ok(wire::check_preamble(bytes)?)
+    }
+
+    /// The next frame's body. If dropped, nothing is lost.
+    pub async fn frame(&mut self) -> Result<Vec<u8>, Error> {
+        self.gather(LENGTH_BYTES).await?;
+        let len = wire::body_len(*self.partial.first_chunk().expect("gathered"))?;
+        self.gather(LENGTH_BYTES + len).await?;
+        self.partial.drain(..LENGTH_BYTES);
+        Ok(std::mem::take(&mut self.partial))
+    }
+
+    /// The node's next answer, with a refusal as an error. If dropped, nothing is lost.
+    pub async fn reply(&mut self) -> Result<Reply, Error> {
+        loop {
+            match wire::decode(&self.frame().await?)? {
+                Reply::Working => {}
+                Reply::Refused(refusal) => return Err(refusal.into()),
+                reply => return Ok(reply),
+            }
+        }
+    }
+
+    /// Fills the spans, a chunk at a time. `lens` cuts them into the values whose checksums are
+    /// returned; leave it empty for none. If dropped, the lane is unusable.
+    pub async fn receive_payload(
+        &mut self,
+        spans: &[SpanMut<'_>],
+        lens: &[usize],
+        chunk_bytes: NonZeroUsize,
+    ) -> Result<Vec<u32>, Error> {
+        let mut unfilled = Cursor::new(spans);
+        let mut sums =
+            Checksums { done: Vec::with_capacity(lens.len()), lens, sum: 0, summed_bytes: 0 };
+        let mut batch = Vec::with_capacity(Socket::MAX_SPANS.min(spans.len()));
+        sums.advance(unfilled.clone(), 0);
+        loop {
+            batch.clear();
+            batch.extend(unfilled.clone().pieces(chunk_bytes.get()).take(Socket::MAX_SPANS));
+            if batch.is_empty() {
+                return Ok(sums.done);
+            }
+            let filled = self.fill_some(&batch).await?;
+            sums.advance(unfilled.clone(), filled);
+            unfilled.advance(filled);
+            self.pace.moved(filled).await;
+        }
+    }
+
+    async fn fill_some(&mut self, spans: &[SpanMut<'_>]) -> Result<usize, Error> {
+        if self.unread.is_empty() {
+            return Some(self.inlet.read(spans).await?).filter(|&len| len > 0).ok_or(Error::Closed);
+        }
+        let mut filled = 0;
+        for span in Cursor::new(spans).pieces(self.unread.len()) {
+            let arrived = self.take_ahead(span.len());
+            copy::copy(self.ahead[arrived].into(), span);
+            filled += span.len();
+        }
+        Ok(filled)
+    }
+
+    /// Reads past a payload that nobody wants. If dropped, the lane is unusable.
+    pub async fn discard(&mut self, mut bytes: usize) -> Result<(), Error> {
+        let mut scratch = vec![0; bytes.min(DISCARD_BYTES)];
+        while bytes > 0 {
+            let filled =
+                self.fill_some(&[(&mut scratch[..bytes.min(DISCARD_BYTES)]).into()]).await?;
+            bytes -= filled;
+            self.pace.moved(filled).await;
+        }
+        Ok(())
+    }
+
+    /// Resolves once the peer has closed the lane, ignoring whatever it sends.
+    pub async fn closed(&mut self) {
+        while self.readable().await.is_ok() {
+            self.unread = 0..0;
+        }
+    }
+
+    pub(crate) async fn receive_fd(&mut self) -> Result<OwnedFd, Error> {
+        let Inlet::Socket(socket) = &self.inlet else {
+            return Err(Error::unexpected("a Unix socket"));
+        };
+        Ok(socket.receive_fd().await?)
+    }
+}
+
+/// Sums consecutive values as their bytes arrive, while those are still in the CPU's cache.
+struct Checksums<'a> {
+    lens: &'a [usize],
+    done: Vec<u32>,
+    sum: u32,
+    summed_bytes: usize,
+}
+
+impl Checksums<'_> {
+    fn advance(&mut self, mut at: Cursor<'_, SpanMut<'_>>, mut bytes: usize) {
+        while let Some(&len) = self.lens.get(self.done.len()) {
+            let step = bytes.min(len - self.summed_bytes);
+            self.sum =
+                at.pieces(step).fold(self.sum, |sum, piece| checksum::append(sum, piece.into()));
+            self.summed_bytes += step;
+            bytes -= step;
+            if self.summed_bytes < len {
+                return;
+            }
+            self.done.push(std::mem::take(&mut self.sum));
+            self.summed_bytes = 0;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! QUIC endpoints. A client has one connection to a node, and each lane is a stream of it.
+
+use crate::{Error, Identity, Roots, tls};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{Connection, ConnectionError, Endpoint, EndpointConfig, TransportConfig};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::limits::MAX_CONCURRENT_CALLS;
+
+/// Ten of these must fit one segmented send of 64 KiB, or quinn stalls.
+const MAX_DATAGRAM_BYTES: u16 = 6500;
+const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+/// How long the pins of a client that vanished can last.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+fn transport_config(incoming_lanes: u32) -> TransportConfig {
+    let mut discovery = quinn::MtuDiscoveryConfig::default();
+    discovery.upper_bound(MAX_DATAGRAM_BYTES);
+    let mut config = TransportConfig::default();
+    config
+        .mtu_discovery_config(Some(discovery))
+        .max_concurrent_bidi_streams(incoming_lanes.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
+        .max_idle_timeout(IDLE_TIMEOUT.try_into().ok());
+    config
+}
+
+fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> io::Result<Endpoint> {
+    let socket = UdpSocket::bind(address)?;
+    // The kernel caps both at its own limits.
+    socket2::SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket2::SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(MAX_DATAGRAM_BYTES).map_err(io::Error::other)?;
+    Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+}
+
+pub fn listen(address: SocketAddr, identity: &Identity) -> io::Result<Endpoint> {
+    let crypto = QuicServerConfig::try_from(identity.0.clone()).map_err(io::Error::other)?;
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
+    // Twice the calls, since the lanes of cancelled ones take a moment to close.
+    config.transport_config(Arc::new(transport_config(2 * MAX_CONCURRENT_CALLS as u32)));
+    config.max_incoming(1024);
+    endpoint(address, Some(config))
+}
+
+pub async fn connect(
+    address: SocketAddr,
+    host: &str,
+    roots: Option<&Roots>,
+) -> Result<Connection, Error> {
+    let crypto = QuicClientConfig::try_from(tls::client_config(roots)).map_err(io::Error::other)?;
+    let mut transport = transport_config(0);
+    transport.keep_alive_interval(Some(IDLE_TIMEOUT / 3));
+    let mut config = quinn::ClientConfig::new(Arc::new(crypto));
+    config.transport_config(Arc::new(transport));
+    let connecting = {
+        // Its tasks must run while the caller's runtime does not.
+        let _background = crate::background().enter();
+        let any = if address.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        endpoint(SocketAddr::new(any, 0), None)?
+            .connect_with(config, address, host)
+            .map_err(io::Error::other)?
+    };
+    connecting.await.map_err(|error| match error {
+        ConnectionError::TransportError(error) => Error::Unusable(format!(
+            "the TLS handshake failed; ca_file must name the authority of a certificate for {host}: {error}"
+        )),
+        error => io::Error::from(error).into(),
+    })
+}
