@@ -1,0 +1,196 @@
+//! Throughput and latency of one client.
+
+use super::connect::Connect;
+use super::progress::Steps;
+use crate::config::Config;
+use anyhow::{Context, Result, ensure};
+use std::fmt;
+use std::time::Instant;
+use tensortier_client::{Buffer, Client, PutOptions, Status, Value};
+use tensortier_common::ByteSize;
+use tensortier_platform::memory;
+use tensortier_storage::PAGE_BYTES;
+
+const MAX_VALUES: usize = 32_768;
+const MAX_BATCH_BYTES: usize = 64 << 20;
+const LATENCY_SAMPLES: usize = 1000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The value sizes to measure
+    #[arg(
+        long,
+        value_name = "SIZE",
+        value_delimiter = ',',
+        default_value = "4KiB,64KiB,1MiB,32MiB"
+    )]
+    sizes: Vec<ByteSize>,
+    /// Distinct data in each round, up to 32,768 values. It should exceed the CPU's caches
+    #[arg(long, value_name = "SIZE", default_value = "512MiB")]
+    total: ByteSize,
+    /// Values in each call [default: 128, or fewer to stay within 64MiB]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    batch: Option<u32>,
+    /// Measured rounds, after one to warm up. The median is reported
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// Have the client verify checksums
+    #[arg(long)]
+    verify: bool,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(serde::Serialize)]
+struct Report {
+    transport: &'static str,
+    rows: Vec<Row>,
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    value_bytes: usize,
+    batch: usize,
+    put_gb_per_second: f64,
+    get_gb_per_second: f64,
+    exists_keys_per_second: f64,
+    single_get_p50_micros: f64,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    ensure!(args.total.0 <= 1 << 40, "--total may be up to 1 TiB");
+    for size in &args.sizes {
+        ensure!(
+            (1..=args.total.0).contains(&size.0),
+            "a size must be from 1 B to --total ({}), not {size}",
+            args.total
+        );
+    }
+    let count = |size: &ByteSize| MAX_VALUES.min((args.total.0 / size.0) as usize);
+    let stored =
+        args.sizes.iter().map(|size| count(size) as u64 * size.0.next_multiple_of(PAGE_BYTES));
+    let config =
+        Config { dram_capacity: ByteSize(stored.max().unwrap_or(PAGE_BYTES)), ..Config::default() };
+    let measure_all = async |client: &Client| {
+        let (progress, mut rows) =
+            (Steps::new(args.sizes.len() * (args.rounds as usize + 1)), Vec::new());
+        for size in &args.sizes {
+            let value_bytes = size.0 as usize;
+            let batch = args
+                .batch
+                .map_or((MAX_BATCH_BYTES / value_bytes).clamp(1, 128), |batch| batch as usize);
+            let mut workload = Workload::new(client, value_bytes, count(size), batch)?;
+            let mut rounds = Vec::new();
+            for _ in 0..=args.rounds {
+                rounds.push(workload.round().await?);
+                progress.advance(|| format!("rounds, at {size}"));
+            }
+            let [put, get, exists, single] =
+                [0, 1, 2, 3].map(|at| median(rounds[1..].iter().map(|round| round[at]).collect()));
+            let gigabytes = workload.source.len() as f64 / 1e9;
+            rows.push(Row {
+                value_bytes,
+                batch,
+                put_gb_per_second: gigabytes / put,
+                get_gb_per_second: gigabytes / get,
+                exists_keys_per_second: count(size) as f64 / exists,
+                single_get_p50_micros: single * 1e6,
+            });
+        }
+        Ok(Report { transport: client.transport().name(), rows })
+    };
+    super::print_report(&args.connect.measure(config, args.verify, measure_all).await?, args.json)
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+struct Workload<'a> {
+    client: &'a Client,
+    keys: Vec<String>,
+    value_bytes: usize,
+    batch: usize,
+    source: Vec<u8>,
+    target: Vec<u8>,
+}
+
+impl<'a> Workload<'a> {
+    fn new(client: &'a Client, value_bytes: usize, count: usize, batch: usize) -> Result<Self> {
+        let bytes = value_bytes * count;
+        let room = memory::available_bytes().is_none_or(|available| 2 * bytes as u64 <= available);
+        let buffer = || {
+            memory::zeroed(bytes)
+                .filter(|_| room)
+                .context("there is not enough memory; lower --total")
+        };
+        let keys = (0..count).map(|index| format!("{index:032}")).collect();
+        Ok(Self { client, keys, value_bytes, batch, source: buffer()?, target: buffer()? })
+    }
+
+    /// The seconds that putting, getting and looking up everything took, and a single get.
+    async fn round(&mut self) -> Result<[f64; 4]> {
+        // Fresh bytes, so that those of an earlier round fail the comparison.
+        fastrand::fill(&mut self.source);
+        let (client, batch) = (self.client, self.batch);
+        let values: Vec<_> = self.source.chunks(self.value_bytes).map(Value::new).collect();
+        let mut buffers: Vec<_> =
+            self.target.chunks_mut(self.value_bytes).map(Buffer::new).collect();
+
+        let start = Instant::now();
+        for (keys, values) in self.keys.chunks(batch).zip(values.chunks(batch)) {
+            client.batch_put(keys, values, PutOptions::default()).await?.check()?;
+        }
+        let put = start.elapsed();
+        for (keys, buffers) in self.keys.chunks(batch).zip(buffers.chunks_mut(batch)) {
+            let statuses = client.batch_get_into(keys, buffers).await?.check()?;
+            ensure!(
+                !statuses.contains(&Status::NotFound),
+                "the node evicted values; lower --total"
+            );
+        }
+        let get = start.elapsed();
+        for keys in self.keys.chunks(batch) {
+            client.batch_exists(keys).await?.check()?;
+        }
+        let exists = start.elapsed();
+        let mut singles = Vec::new();
+        for (key, buffer) in self.keys.iter().zip(&mut buffers).take(LATENCY_SAMPLES) {
+            let start = Instant::now();
+            client.batch_get_into(&[key], std::slice::from_mut(buffer)).await?.check()?;
+            singles.push(start.elapsed().as_secs_f64());
+        }
+        drop(buffers);
+        ensure!(self.source == self.target, "values came back with wrong bytes");
+        client.clear().await?;
+        Ok([
+            put.as_secs_f64(),
+            (get - put).as_secs_f64(),
+            (exists - get).as_secs_f64(),
+            median(singles),
+        ])
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{:>9}  batch  put GB/s  get GB/s  exists keys/s  one get, µs",
+            self.transport
+        )?;
+        for row in &self.rows {
+            let (size, batch) = (ByteSize(row.value_bytes as u64), row.batch);
+            write!(
+                f,
+                "{size:>9}{batch:7}{:10.2}{:10.2}",
+                row.put_gb_per_second, row.get_gb_per_second
+            )?;
+            writeln!(f, "{:15.0}{:13.0}", row.exists_keys_per_second, row.single_get_p50_micros)?;
+        }
+        Ok(())
+    }
+}

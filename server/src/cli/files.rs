@@ -1,0 +1,189 @@
+//! `put`, `get`, `rm` and `ls`.
+
+use super::connect::{Connect, seconds};
+use super::progress;
+use crate::text::{self, printable};
+use anyhow::{Context, Result, bail};
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tensortier_client::{KeyInfo, NamespaceKind, PutOptions, Status, Value};
+use tensortier_common::ByteSize;
+
+#[derive(clap::Args)]
+pub struct PutArgs {
+    key: OsString,
+    /// `-` reads standard input
+    file: PathBuf,
+    /// cache or retained [default: the namespace's kind, else cache]
+    #[arg(long)]
+    kind: Option<NamespaceKind>,
+    /// Let the value expire
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    ttl: Option<Duration>,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+pub async fn put(args: PutArgs) -> Result<()> {
+    let source = text::open(&args.file)?;
+    let client = args.connect.client(args.kind).await?;
+    let limit = ByteSize(client.max_value_bytes());
+    let size = fs::metadata(&args.file).ok().filter(fs::Metadata::is_file).map(|file| file.len());
+    let mut bytes = Vec::new();
+    if size <= Some(limit.0) {
+        let mut source = progress::bytes("reading", size).wrap_read(source.take(limit.0 + 1));
+        source.read_to_end(&mut bytes).with_context(|| format!("cannot read {:?}", args.file))?;
+    }
+    if size.max(Some(bytes.len() as u64)) > Some(limit.0) {
+        bail!(
+            "{}: {:?} is larger than the node's DRAM tier of {limit}",
+            Status::TooLarge,
+            args.file
+        );
+    }
+    let mut options = PutOptions::default();
+    options.ttl = args.ttl;
+    let spinner = progress::spinner("storing");
+    let statuses =
+        client.batch_put(&[args.key.as_bytes()], &[Value::new(&bytes)], options).await?.check()?;
+    drop(spinner);
+    let key = printable(args.key.as_bytes());
+    match statuses[0] {
+        Status::Exists => {
+            writeln!(io::stdout(), "{key} exists, and a cache is write-once: kept the old value")?
+        }
+        _ => writeln!(io::stdout(), "stored {key} ({})", ByteSize(bytes.len() as u64))?,
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct GetArgs {
+    key: OsString,
+    /// [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+pub async fn get(args: GetArgs) -> Result<()> {
+    let client = args.connect.client(None).await?;
+    let spinner = progress::spinner("fetching");
+    let view = client.batch_view(&[args.key.as_bytes()]).await?.check()?.pop().flatten();
+    drop(spinner);
+    let (key, stats) = (printable(args.key.as_bytes()), client.stats());
+    let view = view.with_context(|| match (stats.unreachable_misses, stats.corrupt_misses) {
+        (0, 0) => format!("{key} is not in namespace {:?}", client.namespace()),
+        (0, _) => format!("the cached copy of {key} is damaged"),
+        _ => format!("node {} stopped answering", client.address()),
+    })?;
+    match args.output.filter(|path| path != Path::new("-")) {
+        Some(path) => save(&path, &view).with_context(|| format!("cannot write {path:?}")),
+        None => Ok(io::stdout().write_all(&view)?),
+    }
+}
+
+/// A failure leaves an existing file as it was.
+fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let write = |file: &File| {
+        let mut file = progress::bytes("writing", Some(bytes.len() as u64)).wrap_write(file);
+        bytes.chunks(8 << 20).try_for_each(|piece| file.write_all(piece))
+    };
+    let existing = fs::metadata(path).ok();
+    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+        return write(&File::create(path)?);
+    }
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let permissions =
+        existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
+    let draft = tempfile::Builder::new()
+        .permissions(permissions)
+        .tempfile_in(path.parent().unwrap_or(&path))?;
+    write(draft.as_file())?;
+    draft.persist(path)?;
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct RemoveArgs {
+    #[arg(required = true, value_name = "KEY")]
+    keys: Vec<OsString>,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+pub async fn remove(args: RemoveArgs) -> Result<()> {
+    let keys: Vec<_> = args.keys.iter().map(|key| key.as_bytes()).collect();
+    let batch = args.connect.client(None).await?.batch_remove(&keys).await?;
+    for (key, result) in keys.iter().zip(batch.results()) {
+        match result {
+            Ok(Status::Ok) => writeln!(io::stdout(), "removed {}", printable(key))?,
+            Ok(_) => writeln!(io::stdout(), "not found: {}", printable(key))?,
+            Err(status) => eprintln!("{status}: {}", printable(key)),
+        }
+    }
+    Ok(batch.check().map(drop)?)
+}
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    prefix: Option<OsString>,
+    /// Show size, tier, pins, dtype and shape too
+    #[arg(short, long)]
+    long: bool,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+pub async fn list(args: ListArgs) -> Result<()> {
+    let client = args.connect.client(None).await?;
+    let prefix = args.prefix.unwrap_or_default();
+    let mut page = client.list(prefix.as_bytes(), None).await?;
+    let mut keys = std::mem::take(&mut page.keys);
+    while page.next.is_some() {
+        page = client.list(prefix.as_bytes(), page.next).await?;
+        keys.append(&mut page.keys);
+    }
+    keys.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+    keys.dedup_by(|a, b| a.key == b.key);
+
+    let mut out = BufWriter::new(io::stdout());
+    if args.json {
+        let rows: Vec<_> = keys.iter().map(|info| as_json(info).to_string()).collect();
+        writeln!(out, "[{}]", rows.join(",\n "))?;
+    }
+    for KeyInfo { key, stat, pins, .. } in keys.iter().filter(|_| !args.json) {
+        if args.long {
+            let layout = format!("{:?}", stat.layout).replace('"', "");
+            write!(
+                out,
+                "{:>11}  {:6} {pins:>3} pins  {layout:28} ",
+                ByteSize(stat.size),
+                stat.tier.name()
+            )?;
+        }
+        writeln!(out, "{}", printable(key))?;
+    }
+    Ok(out.flush()?)
+}
+
+/// `key` is null for one that is not UTF-8, which has `key_hex` instead.
+fn as_json(KeyInfo { key, stat, pins, .. }: &KeyInfo) -> serde_json::Value {
+    let text = str::from_utf8(key).ok();
+    let mut row = serde_json::json!({
+        "key": text, "size": stat.size, "tier": stat.tier, "pins": pins,
+        "dtype": stat.layout.dtype(), "shape": stat.layout.shape(),
+    });
+    if text.is_none() {
+        row["key_hex"] = key.iter().map(|byte| format!("{byte:02x}")).collect::<String>().into();
+    }
+    row
+}

@@ -1,0 +1,90 @@
+//! The `tensortier` command.
+
+mod bench;
+mod connect;
+mod files;
+mod progress;
+mod replay;
+mod serve;
+mod status;
+mod trace;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+/// A tensor store and KV-cache tier for LLM serving and RL training.
+#[derive(Parser)]
+#[command(name = "tensortier", bin_name = "tensortier", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a node
+    Serve(serve::Args),
+    /// Store a file under a key
+    Put(files::PutArgs),
+    /// Write a key's value to a file or standard output
+    Get(files::GetArgs),
+    /// Remove keys
+    Rm(files::RemoveArgs),
+    /// List keys
+    Ls(files::ListArgs),
+    /// Show a node and its tiers
+    Status(status::Args),
+    /// Measure throughput and latency
+    Bench(bench::Args),
+    /// Measure the hit ratio on a trace of requests
+    Replay(replay::Args),
+}
+
+/// Runs the command line `args`, whose first is the program's name, and returns its exit status.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    match run(cli.command) {
+        Ok(()) => 0,
+        // As in `tensortier ls | head`.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
+        Err(error) => {
+            format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
+            1
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match command {
+        Command::Serve(args) => serve::run(args),
+        Command::Put(args) => runtime.block_on(files::put(args)),
+        Command::Get(args) => runtime.block_on(files::get(args)),
+        Command::Rm(args) => runtime.block_on(files::remove(args)),
+        Command::Ls(args) => runtime.block_on(files::list(args)),
+        Command::Status(args) => runtime.block_on(status::run(args)),
+        Command::Bench(args) => runtime.block_on(bench::run(args)),
+        Command::Replay(args) => runtime.block_on(replay::run(args)),
+    }?;
+    Ok(io::stdout().flush()?)
+}
+
+/// Prints a report as JSON or as text.
+fn print_report<R: serde::Serialize + std::fmt::Display>(report: &R, json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string_pretty(report)? } else { report.to_string() };
+    Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+}

@@ -1,0 +1,53 @@
+//! Progress on standard error.
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::time::Duration;
+
+fn styled(total: Option<u64>, template: &str) -> ProgressBar {
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    bar.with_style(ProgressStyle::with_template(template).expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// Shown on a terminal only.
+pub fn bytes(what: &'static str, total: Option<u64>) -> ProgressBar {
+    let template = match total {
+        Some(_) => {
+            "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}"
+        }
+        None => "{msg} {binary_bytes}, {binary_bytes_per_sec}",
+    };
+    styled(total, template).with_message(what)
+}
+
+/// Shown on a terminal only.
+pub fn spinner(what: &'static str) -> ProgressBar {
+    let bar = styled(None, "{spinner} {msg} {elapsed}").with_message(what);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}
+
+/// A long job's steps: a bar on a terminal, and elsewhere a line for each tenth.
+pub struct Steps {
+    bar: ProgressBar,
+    total: u64,
+}
+
+impl Steps {
+    pub fn new(total: usize) -> Self {
+        Self {
+            bar: styled(Some(total as u64), "{wide_bar} {pos}/{len} {msg}"),
+            total: total as u64,
+        }
+    }
+
+    pub fn advance(&self, state: impl FnOnce() -> String) {
+        self.bar.inc(1);
+        let (done, total) = (self.bar.position(), self.total);
+        if !self.bar.is_hidden() {
+            self.bar.set_message(state());
+        } else if done * 10 / total > (done - 1) * 10 / total {
+            eprintln!("{done}/{total} {}", state());
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Drives a node with a trace, as an inference engine's prefix cache would.
+
+use super::connect::Connect;
+use super::progress::Steps;
+use super::trace::{self, BlockId};
+use crate::config::Config;
+use crate::text::printable;
+use anyhow::{Result, ensure};
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Instant;
+use tensortier_client::{Buffer, Client, PutOptions, Status, Value};
+use tensortier_common::ByteSize;
+use tensortier_platform::checksum;
+use tensortier_storage::PAGE_BYTES;
+
+/// A request's blocks move this much at a time, which bounds the memory of a replay.
+const STEP_BYTES: usize = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// JSON lines, each with the `hash_ids` of one request's blocks
+    trace: PathBuf,
+    /// The capacity, in blocks, of the node that is started
+    #[arg(long, default_value_t = 10_000, conflicts_with = "address", value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
+    blocks: u32,
+    /// The size of each block's value
+    #[arg(long, value_name = "SIZE", default_value = "4KiB")]
+    block_size: ByteSize,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Default, serde::Serialize)]
+struct Report {
+    requests: u64,
+    blocks: u64,
+    hits: u64,
+    hit_ratio: f64,
+    verified_bytes: u64,
+    seconds: f64,
+    transport: &'static str,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let block_bytes = args.block_size.0 as usize;
+    ensure!(
+        (8..=STEP_BYTES).contains(&block_bytes),
+        "--block-size must be from 8 B to {}",
+        ByteSize(STEP_BYTES as u64)
+    );
+    let requests = trace::read(&args.trace)?;
+    let named: usize = requests.iter().map(Vec::len).sum();
+    // With room to spare for a put in progress, the count alone decides what is evicted.
+    let stored_bytes =
+        (named as u64).min(args.blocks.into()) * args.block_size.0.next_multiple_of(PAGE_BYTES);
+    let dram_capacity =
+        ByteSize(stored_bytes + stored_bytes / 4 + 2 * args.block_size.0 + PAGE_BYTES);
+    let config = Config { dram_capacity, dram_max_objects: args.blocks, ..Config::default() };
+    let report = args
+        .connect
+        .measure(config, true, async |client| replay(client, &requests, block_bytes).await)
+        .await?;
+    super::print_report(&report, args.json)
+}
+
+async fn replay(client: &Client, requests: &[Vec<BlockId>], block_bytes: usize) -> Result<Report> {
+    let mut report = Report { transport: client.transport().name(), ..Report::default() };
+    let (progress, start) = (Steps::new(requests.len()), Instant::now());
+    for blocks in requests {
+        let stored = client.match_prefix(blocks, None).await?;
+        let hits = fetch(client, &blocks[..stored], block_bytes).await?;
+        for step in blocks[hits..].chunks(STEP_BYTES / block_bytes) {
+            let bytes = contents(step, block_bytes);
+            let values: Vec<_> = bytes.chunks(block_bytes).map(Value::new).collect();
+            client.batch_put(step, &values, PutOptions::default()).await?.check()?;
+        }
+        report.requests += 1;
+        report.blocks += blocks.len() as u64;
+        report.hits += hits as u64;
+        report.hit_ratio = report.hits as f64 / report.blocks.max(1) as f64;
+        progress.advance(|| format!("requests, {:.1}% hits", 100.0 * report.hit_ratio));
+    }
+    let stats = client.stats();
+    ensure!(
+        stats.corrupt_misses + stats.unreachable_misses == 0,
+        "failures counted as misses: {stats:?}"
+    );
+    Ok(Report {
+        verified_bytes: report.hits * block_bytes as u64,
+        seconds: start.elapsed().as_secs_f64(),
+        ..report
+    })
+}
+
+/// Gets blocks up to the first that is missing, compares their bytes and returns their number.
+async fn fetch(client: &Client, blocks: &[BlockId], block_bytes: usize) -> Result<usize> {
+    let mut hits = 0;
+    for step in blocks.chunks(STEP_BYTES / block_bytes) {
+        let (expected, mut bytes) =
+            (contents(step, block_bytes), vec![0; step.len() * block_bytes]);
+        let mut buffers: Vec<_> = bytes.chunks_mut(block_bytes).map(Buffer::new).collect();
+        let statuses = client.batch_get_into(step, &mut buffers).await?.check()?;
+        drop(buffers);
+        let pairs = bytes.chunks(block_bytes).zip(expected.chunks(block_bytes));
+        for ((block, status), (got, expected)) in step.iter().zip(statuses).zip(pairs) {
+            if status != Status::Ok {
+                return Ok(hits);
+            }
+            ensure!(
+                got == expected,
+                "block {} came back with wrong bytes",
+                printable(block.as_ref())
+            );
+            hits += 1;
+        }
+    }
+    Ok(hits)
+}
+
+/// Bytes that depend on the block alone.
+fn contents(blocks: &[BlockId], block_bytes: usize) -> Vec<u8> {
+    let mut bytes = vec![0; blocks.len() * block_bytes];
+    for (block, bytes) in blocks.iter().zip(bytes.chunks_mut(block_bytes)) {
+        fastrand::Rng::with_seed(checksum::of([block.as_ref()]).into()).fill(bytes);
+    }
+    bytes
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { requests, blocks, hits, seconds, transport, .. } = self;
+        writeln!(
+            f,
+            "hit ratio {:.1}%: {hits} of {blocks} blocks in {requests} requests",
+            100.0 * self.hit_ratio
+        )?;
+        writeln!(f, "verified {} in {seconds:.1} s over {transport}", ByteSize(self.verified_bytes))
+    }
+}

@@ -1,0 +1,230 @@
+//! A node's configuration, from its file, its environment and its flags.
+
+mod input;
+mod settings;
+
+use crate::text;
+use input::Input;
+use settings::{SETTINGS, Setting};
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use tensortier_common::ByteSize;
+use tensortier_transport::DEFAULT_PORT;
+use toml::de::DeTable;
+use tracing::level_filters::LevelFilter;
+
+const MAX_FILE_BYTES: ByteSize = ByteSize(1 << 20);
+const DEFAULT_ADMIN_PORT: u16 = DEFAULT_PORT + 1;
+
+/// [`settings`] describes each field.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Config {
+    pub id: Option<String>,
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub socket_dir: Option<PathBuf>,
+    pub max_connections: u32,
+    pub dram_capacity: ByteSize,
+    pub dram_max_objects: u32,
+    pub token_file: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub log_level: LevelFilter,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            id: None,
+            listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
+            admin: (Ipv4Addr::LOCALHOST, DEFAULT_ADMIN_PORT).into(),
+            socket_dir: None,
+            max_connections: 8192,
+            dram_capacity: ByteSize(1 << 30),
+            dram_max_objects: 1_000_000,
+            token_file: None,
+            tls_cert: None,
+            tls_key: None,
+            log_level: LevelFilter::INFO,
+        }
+    }
+}
+
+/// A value from the command line, or from the variable that stands in for its flag.
+pub struct Flag<'a> {
+    pub name: &'static str,
+    pub setting: &'static str,
+    pub value: &'a str,
+}
+
+/// Everything that is wrong with a configuration, one line each.
+#[derive(Debug, Default, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct Problems(Vec<String>);
+
+#[derive(Default)]
+struct Loader {
+    config: Config,
+    problems: Problems,
+}
+
+impl Config {
+    /// Flags override variables, which override the file.
+    pub fn load(
+        file: Option<&Path>,
+        variable: impl Fn(&str) -> Option<String>,
+        flags: &[Flag<'_>],
+    ) -> anyhow::Result<Self> {
+        let mut loader = Loader::default();
+        if let Some(path) = file {
+            loader.read_file(path, &text::read(path, MAX_FILE_BYTES)?);
+        }
+        for setting in SETTINGS {
+            let flag = flags.iter().find(|flag| flag.setting == setting.name);
+            let flag = flag.map(|flag| (flag.name.into(), flag.value.into()));
+            let from_variable = || {
+                setting.variables().find_map(|name| {
+                    Some((variable(&name).filter(|value| !value.is_empty())?, name))
+                })
+            };
+            if let Some((origin, value)) =
+                flag.or_else(|| from_variable().map(|(value, name)| (name, value)))
+            {
+                loader.apply(setting, Input::Text(&value), origin);
+            }
+        }
+        loader.check_together();
+        if loader.problems.0.is_empty() { Ok(loader.config) } else { Err(loader.problems.into()) }
+    }
+}
+
+impl Loader {
+    fn report(&mut self, origin: impl fmt::Display, problem: impl fmt::Display) {
+        self.problems.0.push(format!("{origin}: {problem}"));
+    }
+
+    fn apply(&mut self, setting: &Setting, input: Input<'_>, origin: impl fmt::Display) {
+        if let Err(problem) = (setting.apply)(&mut self.config, input) {
+            self.report(origin, problem);
+        }
+    }
+
+    fn read_file(&mut self, path: &Path, source: &str) {
+        let line =
+            |offset: usize| source.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        let place = |offset| format!("{path:?} line {}", line(offset));
+        let sections = match DeTable::parse(source) {
+            Ok(sections) => sections.into_inner(),
+            Err(error) => {
+                return self
+                    .report(place(error.span().map_or(0, |span| span.start)), error.message());
+            }
+        };
+        let mut fields = Vec::new();
+        for (section, content) in &sections {
+            match content.get_ref().as_table() {
+                Some(table) if settings::is_section(section.get_ref()) => {
+                    fields.extend(
+                        table.iter().map(|(key, value)| {
+                            (key.span().start, format!("{section}.{key}"), value)
+                        }),
+                    );
+                }
+                _ => fields.push((section.span().start, section.to_string(), content)),
+            }
+        }
+        fields.sort_by_key(|(offset, ..)| *offset);
+        for (offset, name, value) in fields {
+            let origin = format!("{}: {}", place(offset), text::printable(name.as_bytes()));
+            match SETTINGS.iter().find(|setting| setting.name == name) {
+                Some(setting) => {
+                    self.apply(setting, Input::Toml { value: value.get_ref(), file: path }, origin)
+                }
+                None => self.report(
+                    origin,
+                    format_args!("unknown; did you mean {}?", settings::nearest(&name)),
+                ),
+            }
+        }
+    }
+
+    fn check_together(&mut self) {
+        let Config { listen, admin, .. } = self.config;
+        let overlap = listen.ip() == admin.ip()
+            || listen.ip().is_unspecified()
+            || admin.ip().is_unspecified();
+        if listen.port() == admin.port() && listen.port() != 0 && overlap {
+            self.report(
+                "node.admin",
+                format_args!("{admin} clashes with node.listen; choose another port"),
+            );
+        }
+        if self.config.tls_cert.is_some() != self.config.tls_key.is_some() {
+            self.report("security.tls_cert and security.tls_key", "set both or neither");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(
+        source: &str,
+        variables: &[(&str, &str)],
+        flags: &[Flag<'_>],
+    ) -> Result<Config, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, source).unwrap();
+        let variable = |name: &str| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        };
+        Config::load(Some(file.path()), variable, flags).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn flags_override_variables_which_override_the_file() {
+        let source =
+            "\u{feff}[dram]\r\ncapacity = 1048576\r\nmax_objects = 1_000\r\n[node]\r\nid = 'a'\r\n";
+        let variables = [("TENSORTIER_DRAM_CAPACITY", "2M"), ("TENSORTIER_NODE_ID", "b")];
+        let capacity = |variables, flags| load(source, variables, flags).unwrap().dram_capacity.0;
+        assert_eq!(capacity(&[], &[]), 1 << 20);
+        assert_eq!(capacity(&variables, &[]), 2 << 20);
+        assert_eq!(capacity(&[("TENSORTIER_DRAM", "4M")], &[]), 4 << 20);
+        assert_eq!(
+            capacity(
+                &variables,
+                &[Flag { name: "--dram", setting: "dram.capacity", value: "3 mib" }]
+            ),
+            3 << 20
+        );
+        let config = load(source, &variables, &[]).unwrap();
+        assert_eq!((config.id.as_deref(), config.dram_max_objects), (Some("b"), 1000));
+    }
+
+    #[test]
+    fn paths_start_from_the_file() {
+        let config = load("security.token_file = 'token'", &[], &[]).unwrap();
+        assert_eq!(config.token_file, Some(std::env::temp_dir().join("token")));
+    }
+
+    #[test]
+    fn every_problem_is_named_with_its_place() {
+        let source = "[dram]\ncapacty = 1\nmax_objects = 0\n[node]\nadmin = '127.0.0.1:7400'\nid = true\n[nodes]";
+        let problems = load(source, &[("TENSORTIER_DRAM_CAPACITY", "-1")], &[]).unwrap_err();
+        let expected = [
+            "line 2: dram.capacty: unknown; did you mean dram.capacity?",
+            "line 3: dram.max_objects: the value must be from 1 to",
+            "line 6: node.id: expected text",
+            "line 7: nodes: unknown",
+            "TENSORTIER_DRAM_CAPACITY: \"-1\" is not a size: it is negative",
+            "node.admin: 127.0.0.1:7400 clashes",
+        ];
+        assert_eq!(problems.lines().count(), expected.len(), "{problems}");
+        for (line, part) in problems.lines().zip(expected) {
+            assert!(line.contains(part), "{line}");
+        }
+        assert!(load("\n[dram", &[], &[]).unwrap_err().contains("line 2"));
+    }
+}

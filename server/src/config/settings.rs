@@ -1,0 +1,73 @@
+//! Every setting, once. `docs/configuration.md` has their defaults and trade-offs.
+
+use super::input::Input;
+use super::{Config, DEFAULT_ADMIN_PORT};
+use tensortier_storage::PAGE_BYTES;
+use tensortier_transport::DEFAULT_PORT;
+use tracing::level_filters::LevelFilter;
+
+pub struct Setting {
+    pub name: &'static str,
+    /// The `serve` flag that sets it, without its dashes.
+    flag: Option<&'static str>,
+    pub apply: fn(&mut Config, Input<'_>) -> Result<(), String>,
+}
+
+impl Setting {
+    /// `TENSORTIER_SECTION_FIELD`, and a shorter one named after the flag.
+    pub fn variables(&self) -> impl Iterator<Item = String> {
+        let names = [self.name].into_iter().chain(self.flag);
+        names.map(|name| format!("TENSORTIER_{}", name.replace('.', "_").to_uppercase()))
+    }
+}
+
+macro_rules! setting {
+    ($name:literal $(or $flag:literal)?, $($field:ident).+ = |$input:ident| $value:expr) => {
+        Setting {
+            name: $name,
+            flag: [$(Some($flag),)? None][0],
+            apply: |config, $input| {
+                config.$($field).+ = $value;
+                Ok(())
+            },
+        }
+    };
+}
+
+const LOG_LEVELS: &[(&str, LevelFilter)] = &[
+    ("error", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+
+pub const SETTINGS: &[Setting] = &[
+    setting!("node.id", id = |input| Some(input.name()?)),
+    setting!("node.listen" or "listen", listen = |input| input.socket_address(DEFAULT_PORT)?),
+    setting!("node.admin" or "admin", admin = |input| input.socket_address(DEFAULT_ADMIN_PORT)?),
+    setting!("node.socket_dir", socket_dir = |input| Some(input.path()?)),
+    setting!("node.max_connections", max_connections = |input| input.count(2..=1 << 20)?),
+    setting!("dram.capacity" or "dram", dram_capacity = |input| input.size(PAGE_BYTES..=16 << 40)?),
+    setting!("dram.max_objects", dram_max_objects = |input| input.count(1..=1_000_000_000)?),
+    Setting { name: "eviction.policy", flag: None, apply: |_, input| input.choice(&[("lru", ())]) },
+    setting!("security.token_file", token_file = |input| Some(input.path()?)),
+    setting!("security.tls_cert", tls_cert = |input| Some(input.path()?)),
+    setting!("security.tls_key", tls_key = |input| Some(input.path()?)),
+    setting!("log.level", log_level = |input| input.choice(LOG_LEVELS)?),
+];
+
+pub fn is_section(name: &str) -> bool {
+    SETTINGS
+        .iter()
+        .any(|setting| setting.name.split_once('.').is_some_and(|(section, _)| section == name))
+}
+
+pub fn nearest(unknown: &str) -> &'static str {
+    let field = |name: &str| name.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let names = SETTINGS.iter().map(|setting| setting.name);
+    // A right field in the wrong section is closer than any misspelling.
+    let distance =
+        |name: &&str| (field(name) != field(unknown), strsim::levenshtein(name, unknown));
+    names.min_by_key(distance).expect("there are settings")
+}

@@ -1,0 +1,10 @@
+//! The tensortier node and the `tensortier` command.
+
+mod admin;
+mod cli;
+mod config;
+mod node;
+mod server;
+mod text;
+
+pub use cli::main;

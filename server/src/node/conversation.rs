@@ -1,0 +1,227 @@
+//! Takes a lane's requests in order, and moves their payloads by either route.
+
+use super::Node;
+use super::session::Session;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::NamespaceKind;
+use tensortier_common::limits::MAX_PIPELINED_REQUESTS;
+use tensortier_common::wire::{self, Hello, Reply, Request, Route};
+use tensortier_platform::Span;
+use tensortier_storage::{Block, Namespace, Turn};
+use tensortier_transport::{Activity, Error, Lane, Receiver, Sender, Transport, mapped};
+use tokio::sync::Mutex;
+
+/// A network client may stall in a request for this many of its own timeouts.
+const LEASE_TIMEOUTS: u32 = 3;
+const PULSES_PER_TIMEOUT: u32 = 4;
+
+/// What a shared-memory client may be touching, until it says otherwise or closes the lane.
+#[derive(Default)]
+pub struct Exposed {
+    blocks: Vec<Arc<Block>>,
+    /// Loans that the client may not have learnt of.
+    pub loans: Vec<u64>,
+}
+
+pub struct Conversation<'a, 'lane> {
+    pub node: &'a Node,
+    pub session: &'a Session,
+    pub namespace: Namespace<'a>,
+    /// The client's.
+    pub timeout: Duration,
+    chunk_bytes: NonZeroUsize,
+    transport: Transport,
+    receiver: &'a mut Receiver,
+    sender: &'a Mutex<&'lane mut Sender>,
+    activity: &'a Activity,
+    /// Requests that arrived ahead of an acknowledgement.
+    backlog: VecDeque<Vec<u8>>,
+    exposed: &'a mut Exposed,
+}
+
+impl<'a> Conversation<'a, '_> {
+    pub async fn run(
+        node: &Node,
+        session: &Session,
+        hello: &Hello,
+        kind: NamespaceKind,
+        transport: Transport,
+        lane: &mut Lane,
+        exposed: &mut Exposed,
+    ) -> Result<Infallible, Error> {
+        lane.sender.flush().await?;
+        let sender = Mutex::new(&mut lane.sender);
+        let mut conversation = Conversation {
+            node,
+            session,
+            namespace: Namespace { name: &hello.namespace, kind },
+            timeout: hello.timeout,
+            chunk_bytes: NonZeroUsize::new(hello.chunk_bytes as usize)
+                .expect("checked in the handshake"),
+            transport,
+            receiver: &mut lane.receiver,
+            sender: &sender,
+            activity: &lane.activity,
+            backlog: VecDeque::new(),
+            exposed,
+        };
+        loop {
+            // An idle lane has no timer.
+            if conversation.backlog.is_empty() {
+                conversation.receiver.readable().await?;
+            }
+            tokio::select! {
+                biased;
+                handled = conversation.handle_next() => handled?,
+                error = pulse(&sender, hello.timeout / PULSES_PER_TIMEOUT) => return Err(error),
+            }
+            if !conversation.backlog.is_empty() || conversation.receiver.has_buffered() {
+                // A long pipeline must not keep other lanes of this thread waiting.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    async fn handle_next(&mut self) -> Result<(), Error> {
+        let frame = match self.backlog.pop_front() {
+            Some(frame) => frame,
+            None => self.lease().bound(self.receiver.frame()).await?,
+        };
+        let request: Request = wire::decode(&frame)?;
+        request.check()?;
+        let local = self.transport == Transport::Shm;
+        let reply = match request {
+            Request::Put { route: Route::Mapped, .. }
+            | Request::Get { route: Route::Mapped, .. }
+            | Request::Arena
+                if !local =>
+            {
+                return Err(Error::unexpected("no use of shared memory over the network"));
+            }
+            Request::Put { stamp, route, ttl, items } => {
+                return self.put(stamp, route, ttl, &items).await;
+            }
+            Request::Get { route, view, items } => return self.get(route, view, &items).await,
+            Request::Edit { stamp, edit, keys } => self.edit(&stamp, edit, &keys)?,
+            Request::Exists { keys } => {
+                Reply::Statuses(self.each(&keys, |turn, key| turn.exists(key))?)
+            }
+            Request::Stat { keys } => Reply::Stats(self.each(&keys, |turn, key| turn.stat(key))?),
+            Request::Scrub { keys } => self.scrub(&keys).await?,
+            Request::Clear { stamp, delete } => self.clear(&stamp, delete).await?,
+            Request::List { prefix, cursor } => {
+                Reply::Keys(self.with_turn(|turn| turn.list(prefix, cursor))?)
+            }
+            Request::NodeStats => Reply::NodeStats(
+                serde_json::to_string(&self.node.stats().await).expect("plain data"),
+            ),
+            Request::Arena => return self.sender.lock().await.send_fd(self.node.arena.fd()).await,
+            Request::Release { loans } => {
+                self.session.release(&loans);
+                return Ok(());
+            }
+            Request::Copied { .. } => return Err(Error::unexpected("a request")),
+        };
+        self.answer(&reply, &[]).await
+    }
+
+    pub fn with_turn<R>(&self, work: impl FnOnce(&mut Turn<'_>) -> R) -> Result<R, Error> {
+        Ok(self.node.with_turn(self.namespace, work)?)
+    }
+
+    fn lease(&self) -> Lease<'a> {
+        // Closing a shared-memory lane would free nothing: the client could still touch its pages.
+        let limit = (self.transport != Transport::Shm).then_some(LEASE_TIMEOUTS * self.timeout);
+        Lease { activity: self.activity, limit }
+    }
+
+    /// Sends a reply, then the bytes of `blocks`.
+    pub async fn answer(&mut self, reply: &Reply, blocks: &[Arc<Block>]) -> Result<(), Error> {
+        let spans: Vec<Span> =
+            blocks.iter().flat_map(|block| self.node.spans(block)).map(Span::from).collect();
+        let sending = async {
+            let mut sender = self.sender.lock().await;
+            sender.queue(reply);
+            sender.send_payload(&spans, self.chunk_bytes).await
+        };
+        self.lease().bound(sending).await
+    }
+
+    /// Fills `blocks` from the lane, and returns their checksums.
+    pub async fn receive(&mut self, blocks: &[Arc<Block>]) -> Result<Vec<u32>, Error> {
+        let spans: Vec<_> = blocks.iter().flat_map(|block| self.node.spans(block)).collect();
+        let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
+        self.lease().bound(self.receiver.receive_payload(&spans, &lens, self.chunk_bytes)).await
+    }
+
+    pub async fn discard(&mut self, bytes: u64) -> Result<(), Error> {
+        self.lease().bound(self.receiver.discard(bytes as usize)).await
+    }
+
+    /// Sends a reply and the extents of `blocks`, and waits until the client has copied them.
+    /// Returns the checksums that it reports.
+    pub async fn expose(
+        &mut self,
+        reply: &Reply,
+        blocks: Vec<Arc<Block>>,
+        loans: Vec<u64>,
+    ) -> Result<Vec<u32>, Error> {
+        *self.exposed = Exposed { blocks, loans };
+        let sending = async {
+            let mut sender = self.sender.lock().await;
+            sender.queue(reply);
+            mapped::queue_extents(
+                &mut sender,
+                self.exposed.blocks.iter().flat_map(|block| block.extents()).copied(),
+            );
+            sender.flush().await
+        };
+        // The client sends its requests before it reads, so both directions must keep moving.
+        let acknowledged = async {
+            while self.backlog.len() <= MAX_PIPELINED_REQUESTS {
+                let frame = self.receiver.frame().await?;
+                match wire::decode(&frame)? {
+                    Request::Copied { checksums } => return Ok(checksums),
+                    Request::Put { route: Route::Inline, .. } => break,
+                    _ => self.backlog.push_back(frame),
+                }
+            }
+            Err(Error::unexpected("the end of the window"))
+        };
+        let ((), checksums) = tokio::try_join!(biased; sending, acknowledged)?;
+        *self.exposed = Exposed::default();
+        Ok(checksums)
+    }
+}
+
+/// Ends a lane whose client has stalled in the middle of a request.
+struct Lease<'a> {
+    activity: &'a Activity,
+    limit: Option<Duration>,
+}
+
+impl Lease<'_> {
+    async fn bound<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        match self.limit {
+            Some(limit) => self.activity.watch(limit, work).await,
+            None => work.await,
+        }
+    }
+}
+
+/// Keeps a client from taking a busy node for a dead one.
+async fn pulse(sender: &Mutex<&mut Sender>, interval: Duration) -> Error {
+    loop {
+        tokio::time::sleep(interval).await;
+        // Whoever has the sender is sending, which breaks the silence too.
+        if let Ok(mut sender) = sender.try_lock()
+            && let Err(error) = sender.pulse().await
+        {
+            return error;
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! A lane's life on the node: handshake, conversation and clean-up.
+
+use super::conversation::{Conversation, Exposed};
+use super::{Node, refusal};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::NamespaceKind;
+use tensortier_common::wire::{self, Hello, Refusal, Reply, Welcome};
+use tensortier_storage::Namespace;
+use tensortier_transport::{Accepted, Error, Lane, Transport};
+use tokio::time::timeout;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a refused peer has to read why.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Node {
+    pub async fn serve_lane(self: Arc<Self>, accepted: Accepted) {
+        let Accepted { mut lane, transport, peer } = accepted;
+        let place = self.free_lanes.try_acquire();
+        let error = match place {
+            Ok(_) => self.converse(&mut lane, transport).await,
+            Err(_) => {
+                let error =
+                    Refusal::Busy(format!("node.max_connections is {}", self.max_lanes)).into();
+                say_why(&mut lane, &error).await;
+                error
+            }
+        };
+        match error {
+            Error::Closed | Error::Io(_) => {
+                tracing::trace!(%transport, ?peer, "lane ended: {error}")
+            }
+            _ => tracing::warn!(%transport, ?peer, "closed a connection: {error}"),
+        }
+    }
+
+    /// Returns why the lane ended.
+    async fn converse(&self, lane: &mut Lane, transport: Transport) -> Error {
+        let handshake = timeout(HANDSHAKE_TIMEOUT, self.handshake(lane, transport)).await;
+        let (hello, kind) = match handshake.unwrap_or(Err(Error::Silent(HANDSHAKE_TIMEOUT))) {
+            Ok(agreed) => agreed,
+            Err(error) => return self.refuse(lane, error).await,
+        };
+        let session = self.sessions.lock().join(hello.client);
+        // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
+        // pages keeps another lane from being handed them.
+        let mut exposed = ManuallyDrop::new(Exposed::default());
+        let welcome = Welcome { kind, max_value_bytes: self.pool.capacity_bytes() };
+        lane.sender.queue(&Reply::Welcome(welcome));
+        let Err(error) =
+            Conversation::run(self, &session, &hello, kind, transport, lane, &mut exposed).await;
+
+        let error = self.refuse(lane, error).await;
+        if transport == Transport::Shm {
+            // Only the end of the stream says that the client has let go of the arena.
+            lane.receiver.closed().await;
+        }
+        session.release(&ManuallyDrop::into_inner(exposed).loans);
+        if self.sessions.lock().leave(&session, self.now(), hello.timeout) {
+            self.store.lock().depart(session.owner);
+        }
+        error
+    }
+
+    async fn handshake(
+        &self,
+        lane: &mut Lane,
+        transport: Transport,
+    ) -> Result<(Hello, NamespaceKind), Error> {
+        lane.receiver.preamble().await?;
+        lane.sender.send(&Reply::Greeting(self.greeting.clone())).await?;
+        let hello: Hello = wire::decode(&lane.receiver.frame().await?)?;
+        hello.check()?;
+        if self.greeting.requires_tls && transport == Transport::Tcp {
+            return Err(Refusal::NeedsTls.into());
+        }
+        if self.token.as_ref().is_some_and(|token| !token.matches(hello.token.as_deref())) {
+            return Err(Refusal::Token.into());
+        }
+        let mut store = self.store.lock();
+        let kind =
+            hello.kind.or(store.namespace_kind(&hello.namespace)).unwrap_or(NamespaceKind::Cache);
+        let mut turn =
+            store.turn(Namespace { name: &hello.namespace, kind }, self.now()).map_err(refusal)?;
+        if hello.create {
+            turn.create_namespace().map_err(refusal)?;
+        }
+        Ok((hello, kind))
+    }
+
+    async fn refuse(&self, lane: &mut Lane, error: Error) -> Error {
+        if matches!(error, Error::Wire(_)) {
+            self.store.lock().counters().protocol_errors += 1;
+        }
+        say_why(lane, &error).await;
+        error
+    }
+}
+
+async fn say_why(lane: &mut Lane, error: &Error) {
+    let refusal = match error {
+        Error::Refused(refusal) => refusal.clone(),
+        Error::Wire(error) => Refusal::Invalid(error.to_string()),
+        _ => return,
+    };
+    let farewell = async {
+        // Closing with unread input would reset the connection, and lose the message.
+        if lane.sender.send(&Reply::Refused(refusal)).await.is_ok() {
+            lane.receiver.closed().await;
+        }
+    };
+    let _ = timeout(FAREWELL_TIMEOUT, farewell).await;
+}

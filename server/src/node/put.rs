@@ -1,0 +1,179 @@
+//! A put, in windows: reserve pages, fill them, commit.
+
+use super::allowance::Hold;
+use super::conversation::Conversation;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::Status;
+use tensortier_common::wire::{PutItem, Reply, Route, Stamp};
+use tensortier_storage::{Admission, Block, Delay, Turn, Value};
+use tensortier_transport::Error;
+use tokio::time::{Instant, timeout_at};
+
+/// Why a window ends before the request does.
+enum Obstacle {
+    Allowance,
+    Store(Delay),
+}
+
+fn reserved(window: &[Admission]) -> Vec<Arc<Block>> {
+    window.iter().filter_map(Admission::block).cloned().collect()
+}
+
+/// Admits leading items until one has to wait. With `patient` off, none waits for transfers.
+fn admit(
+    turn: &mut Turn<'_>,
+    items: &[PutItem<'_>],
+    hold: &mut Hold<'_>,
+    patient: bool,
+    window: &mut Vec<Admission>,
+) -> Result<(), Obstacle> {
+    let mut has_pages = false;
+    for item in items {
+        if !hold.try_spend(item.len) {
+            return Err(Obstacle::Allowance);
+        }
+        let admission = turn.admit(item.key, item.len);
+        if !matches!(admission, Ok(Admission::Reserved(_))) {
+            hold.refund(item.len);
+        }
+        let admission = match admission {
+            // Committing this window may free the space, by overwriting.
+            Ok(Admission::Settled(Status::Full)) if has_pages => break,
+            Err(Delay::Transfers) if !patient && !has_pages => Admission::Settled(Status::Timeout),
+            other => other.map_err(Obstacle::Store)?,
+        };
+        has_pages |= admission.block().is_some();
+        window.push(admission);
+    }
+    Ok(())
+}
+
+impl<'a> Conversation<'a, '_> {
+    pub async fn put(
+        &mut self,
+        mut stamp: Stamp,
+        route: Route,
+        ttl: Option<Duration>,
+        mut items: &[PutItem<'_>],
+    ) -> Result<(), Error> {
+        let mut patience = None;
+        while !items.is_empty() {
+            let (window, hold) = self.admit_window(items, &mut patience).await?;
+            let admitted;
+            (admitted, items) = items.split_at(window.len());
+            let checksums = match route {
+                Route::Inline => self.fill_inline(admitted, &window).await?,
+                Route::Mapped => self.fill_mapped(&window).await?,
+            };
+            let statuses = self.commit(&mut stamp, ttl, admitted, window, checksums).await?;
+            drop(hold);
+            self.answer(&Reply::Statuses(statuses), &[]).await?;
+        }
+        Ok(())
+    }
+
+    /// Admits at least one item. `patience` is when the request stops waiting for other transfers.
+    async fn admit_window(
+        &mut self,
+        items: &[PutItem<'_>],
+        patience: &mut Option<Instant>,
+    ) -> Result<(Vec<Admission>, Hold<'a>), Error> {
+        let (node, allowance) = (self.node, &self.session.transfers);
+        let (mut window, mut hold) = (Vec::with_capacity(items.len()), allowance.hold());
+        loop {
+            let patient = patience.is_none_or(|until| Instant::now() < until);
+            let change = node.pool.change();
+            let obstacle =
+                self.with_turn(|turn| admit(turn, items, &mut hold, patient, &mut window))?.err();
+            let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
+                if window.iter().any(|admission| admission.block().is_some()) {
+                    *patience = None;
+                }
+                return Ok((window, hold));
+            };
+            if let Obstacle::Store(Delay::Yield) = obstacle {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            drop(hold);
+            if let Obstacle::Store(Delay::Transfers) = obstacle {
+                let until = *patience.get_or_insert_with(|| Instant::now() + self.timeout);
+                let _ = timeout_at(until, change).await;
+            }
+            hold = allowance.hold_for(items[0].len).await;
+        }
+    }
+
+    async fn fill_inline(
+        &mut self,
+        items: &[PutItem<'_>],
+        window: &[Admission],
+    ) -> Result<Vec<u32>, Error> {
+        let (mut checksums, mut items) = (Vec::with_capacity(window.len()), items.iter());
+        let stretches: Vec<_> =
+            window.chunk_by(|a, b| a.block().is_some() == b.block().is_some()).collect();
+        for stretch in stretches {
+            let bytes = items
+                .by_ref()
+                .take(stretch.len())
+                .fold(0, |bytes: u64, item| bytes.saturating_add(item.len));
+            match stretch[0] {
+                Admission::Reserved(_) => checksums.extend(self.receive(&reserved(stretch)).await?),
+                Admission::Settled(_) => self.discard(bytes).await?,
+            }
+        }
+        Ok(checksums)
+    }
+
+    async fn fill_mapped(&mut self, window: &[Admission]) -> Result<Vec<u32>, Error> {
+        let blocks = reserved(window);
+        let count = blocks.len();
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let granted =
+            Reply::Granted(window.iter().map(|admission| admission.block().is_some()).collect());
+        let checksums = self.expose(&granted, blocks, Vec::new()).await?;
+        if checksums.len() == count {
+            Ok(checksums)
+        } else {
+            Err(Error::unexpected("one checksum for each value"))
+        }
+    }
+
+    /// Advances `stamp` past the window.
+    async fn commit(
+        &mut self,
+        stamp: &mut Stamp,
+        ttl: Option<Duration>,
+        items: &[PutItem<'_>],
+        window: Vec<Admission>,
+        checksums: Vec<u32>,
+    ) -> Result<Vec<Status>, Error> {
+        let mut checksums = checksums.into_iter();
+        let filled = |(item, admission): (&PutItem<'_>, _)| match admission {
+            Admission::Reserved(block) => Ok(Value {
+                block,
+                layout: item.layout.clone(),
+                checksum: checksums.next().expect("one each"),
+            }),
+            Admission::Settled(status) => Err(status),
+        };
+        let values: Vec<Result<Value, Status>> = items.iter().zip(window).map(filled).collect();
+        let mut statuses = Vec::with_capacity(items.len());
+        loop {
+            let (items, values) = (&items[statuses.len()..], &values[statuses.len()..]);
+            let done = self.write_once(stamp, items.len(), |turn, at| match &values[at] {
+                Ok(value) => turn.commit(items[at].key, value.clone(), ttl),
+                Err(status) => Ok(turn.settle(items[at].key, *status)),
+            })?;
+            stamp.first += done.len() as u32;
+            statuses.extend(&done);
+            if done.len() == items.len() {
+                return Ok(statuses);
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}

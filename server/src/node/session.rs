@@ -1,0 +1,111 @@
+//! What the lanes of one client share. It ends with the client's last lane.
+
+use super::allowance::Allowance;
+use super::ledger::Ledger;
+use foldhash::HashMap;
+use lru::LruCache;
+use parking_lot::Mutex;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_storage::{Block, Moment, Owner};
+
+/// The parts of the arena that one client's transfers, and its views, may hold.
+const TRANSFER_SHARE: u64 = 8;
+const VIEW_SHARE: u64 = 4;
+const REMEMBERED_CLIENTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const REMEMBERED_AT_LEAST: Duration = Duration::from_secs(60);
+
+pub struct Session {
+    client: u128,
+    pub owner: Owner,
+    pub ledger: Mutex<Ledger>,
+    pub transfers: Allowance,
+    views: Allowance,
+    loans: Mutex<Loans>,
+}
+
+#[derive(Default)]
+struct Loans {
+    blocks: HashMap<u64, Arc<Block>>,
+    next_id: u64,
+}
+
+impl Session {
+    /// Keeps a block for a view, unless it is in pieces or the client's views are at their cap.
+    pub fn lend(&self, block: &Arc<Block>) -> Option<u64> {
+        (block.extents().len() == 1 && self.views.try_take(block.size())).then(|| {
+            let mut loans = self.loans.lock();
+            loans.next_id += 1;
+            // With the owner in it, a loan of an earlier session cannot be taken for this one.
+            let id = (self.owner.0 << 40).wrapping_add(loans.next_id);
+            loans.blocks.insert(id, block.clone());
+            id
+        })
+    }
+
+    pub fn release(&self, ids: &[u64]) {
+        let mut loans = self.loans.lock();
+        for block in ids.iter().filter_map(|id| loans.blocks.remove(id)) {
+            self.views.give_back(block.size());
+        }
+    }
+}
+
+pub struct Sessions {
+    capacity_bytes: u64,
+    /// Each with its number of lanes.
+    live: HashMap<u128, (Arc<Session>, usize)>,
+    /// The ledgers of clients that may reconnect and resend, each until it expires.
+    departed: LruCache<u128, (Ledger, Moment)>,
+    next_owner: u64,
+}
+
+impl Sessions {
+    pub fn new(capacity_bytes: u64) -> Self {
+        Self {
+            capacity_bytes,
+            live: HashMap::default(),
+            departed: LruCache::new(REMEMBERED_CLIENTS),
+            next_owner: 0,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.live.len()
+    }
+
+    /// Counts a lane, until [`Sessions::leave`].
+    pub fn join(&mut self, client: u128) -> Arc<Session> {
+        let (session, lanes) = self.live.entry(client).or_insert_with(|| {
+            self.next_owner += 1;
+            let session = Session {
+                client,
+                owner: Owner(self.next_owner),
+                ledger: Mutex::new(self.departed.pop(&client).unwrap_or_default().0),
+                transfers: Allowance::new(self.capacity_bytes / TRANSFER_SHARE),
+                views: Allowance::new(self.capacity_bytes / VIEW_SHARE),
+                loans: Mutex::default(),
+            };
+            (Arc::new(session), 0)
+        });
+        *lanes += 1;
+        session.clone()
+    }
+
+    /// Returns whether that was the client's last lane. `timeout` is the client's.
+    pub fn leave(&mut self, session: &Session, now: Moment, timeout: Duration) -> bool {
+        let (_, lanes) = self.live.get_mut(&session.client).expect("joined before");
+        *lanes -= 1;
+        if *lanes > 0 {
+            return false;
+        }
+        self.live.remove(&session.client);
+        while self.departed.peek_lru().is_some_and(|(_, (_, expiry))| *expiry <= now) {
+            self.departed.pop_lru();
+        }
+        let ledger = std::mem::take(&mut *session.ledger.lock());
+        self.departed.put(session.client, (ledger, now.after(REMEMBERED_AT_LEAST + 4 * timeout)));
+        true
+    }
+}
