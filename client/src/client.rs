@@ -349,6 +349,23 @@ impl Client {
         }
     }
 
+    /// Every key that starts with `prefix`, sorted.
+    pub async fn list_all(&self, prefix: impl Key) -> Result<Vec<KeyInfo>, Error> {
+        let (mut keys, mut cursor, start) = (Vec::new(), None, Instant::now());
+        loop {
+            let page = self.continuing(start).list(&prefix, cursor).await?;
+            keys.extend(page.keys);
+            cursor = page.next;
+            if cursor.is_none() {
+                break;
+            }
+        }
+        keys.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        // A key that was removed and put again meanwhile may have been listed twice.
+        keys.dedup_by(|a, b| a.key == b.key);
+        Ok(keys)
+    }
+
     /// What the node's `GET /v1/stats` returns.
     pub async fn node_stats(&self) -> Result<NodeStats, Error> {
         let Reply::NodeStats(json) = self.ask(Request::NodeStats).await? else {

@@ -17,7 +17,7 @@ pub enum Error {
     /// A key, or a call that has no keys, failed. `status` is the first failure.
     #[error("{message}")]
     Failed { status: Status, message: String },
-    #[error("cannot allocate {0} bytes for the values of a get")]
+    #[error("cannot allocate {0} bytes for a call's values")]
     OutOfMemory(u64),
     #[error("the client is closed")]
     Closed,

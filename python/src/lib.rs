@@ -1,1 +1,31 @@
+//! `tensortier._native`: the Rust client for the typed package in `python/tensortier`.
 
+mod blocking;
+mod call;
+mod connection;
+mod errors;
+mod inputs;
+mod memory;
+mod results;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use super::*;
+
+    #[pymodule_export]
+    use super::{call::Call, call::Completions, call::Handle, connection::Connection};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const DEFAULT_ADDRESS: &str = tensortier_client::DEFAULT_ADDRESS;
+
+    /// Runs the `tensortier` command and returns its exit status.
+    #[pyfunction]
+    fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
+        py.detach(|| tensortier::main(args))
+    }
+}

@@ -145,16 +145,7 @@ pub struct ListArgs {
 
 pub async fn list(args: ListArgs) -> Result<()> {
     let client = args.connect.client(None).await?;
-    let prefix = args.prefix.unwrap_or_default();
-    let mut page = client.list(prefix.as_bytes(), None).await?;
-    let mut keys = std::mem::take(&mut page.keys);
-    while page.next.is_some() {
-        page = client.list(prefix.as_bytes(), page.next).await?;
-        keys.append(&mut page.keys);
-    }
-    keys.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-    keys.dedup_by(|a, b| a.key == b.key);
-
+    let keys = client.list_all(args.prefix.unwrap_or_default().as_bytes()).await?;
     let mut out = BufWriter::new(io::stdout());
     if args.json {
         let rows: Vec<_> = keys.iter().map(|info| as_json(info).to_string()).collect();

@@ -1,0 +1,220 @@
+//! A prepared call, which either runs on the caller's thread or is submitted to the background.
+
+use crate::blocking::block_on;
+use crate::errors::{convert, raise};
+use crate::inputs::optional_seconds;
+use crate::memory::Exports;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use rustix::event::{EventfdFlags, eventfd};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use tensortier_client::Error;
+use tensortier_platform::fork::Process;
+use tokio::sync::watch;
+
+/// Turns a call's output into Python objects.
+type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+type Work = Pin<Box<dyn Future<Output = Finish> + Send>>;
+
+#[pyclass(frozen, generic, module = "tensortier._native")]
+pub struct Call(
+    /// In this order, so that the work has let go before its memory is released.
+    Mutex<Option<(Work, Exports)>>,
+);
+
+impl Call {
+    /// `exports` must keep alive all Python memory that `work` touches.
+    pub fn new<T: Send + 'static>(
+        exports: Exports,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+        finish: impl FnOnce(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
+    ) -> Self {
+        let work = async move {
+            let output = work.await;
+            Box::new(move |py: Python<'_>| finish(py, output.map_err(|error| convert(py, error))?))
+                as Finish
+        };
+        Self(Mutex::new(Some((Box::pin(work), exports))))
+    }
+
+    fn take(&self, py: Python<'_>) -> PyResult<(Work, Exports)> {
+        let taken = self.0.lock().take();
+        taken.ok_or_else(|| raise(py, "Error", ("a call runs only once",)))
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn run(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let (work, _exports) = self.take(py)?;
+        block_on(py, work)?(py)
+    }
+
+    /// With a `ticket`, `completions` reports it once the call is done.
+    #[pyo3(signature = (completions, ticket=None))]
+    fn submit(
+        &self,
+        py: Python<'_>,
+        completions: &Completions,
+        ticket: Option<u64>,
+    ) -> PyResult<Handle> {
+        let (work, exports) = self.take(py)?;
+        let (done, finish, exports) =
+            (watch::Sender::new(false), Mutex::default(), Mutex::new(Some(exports)));
+        let shared = Arc::new(Submitted { done, finish, exports });
+        completions.0.running.send_modify(|count| *count += 1);
+        let job = Job {
+            work,
+            announcer: Announcer {
+                shared: shared.clone(),
+                completions: completions.0.clone(),
+                ticket,
+            },
+        };
+        let task = tensortier_transport::background().spawn(job.run()).abort_handle();
+        Ok(Handle { shared, task, result: PyOnceLock::new(), process: Process::current() })
+    }
+}
+
+struct Submitted {
+    done: watch::Sender<bool>,
+    /// Empty after a cancellation.
+    finish: Mutex<Option<Finish>>,
+    exports: Mutex<Option<Exports>>,
+}
+
+/// Finished or aborted, it drops its fields in order: `done` means that the work has let go.
+struct Job {
+    work: Work,
+    announcer: Announcer,
+}
+
+impl Job {
+    async fn run(mut self) {
+        let finish = self.work.as_mut().await;
+        *self.announcer.shared.finish.lock() = Some(finish);
+    }
+}
+
+struct Announcer {
+    shared: Arc<Submitted>,
+    completions: Arc<Events>,
+    ticket: Option<u64>,
+}
+
+impl Drop for Announcer {
+    fn drop(&mut self) {
+        self.shared.done.send_replace(true);
+        self.completions.tickets.lock().extend(self.ticket);
+        // It can only fail with the counter full, when the descriptor is readable anyway.
+        let _ = rustix::io::write(&self.completions.fd, &1u64.to_ne_bytes());
+        self.completions.running.send_modify(|count| *count -= 1);
+    }
+}
+
+/// A call that runs in the background. Dropping the handle leaves it running.
+#[pyclass(frozen, generic, module = "tensortier")]
+pub struct Handle {
+    shared: Arc<Submitted>,
+    task: tokio::task::AbortHandle,
+    result: PyOnceLock<PyResult<Py<PyAny>>>,
+    process: Process,
+}
+
+impl Handle {
+    fn check_process(&self, py: Python<'_>) -> PyResult<()> {
+        if self.process.is_current() { Ok(()) } else { Err(convert(py, Error::Forked)) }
+    }
+
+    async fn until_done(&self) {
+        let _ = self.shared.done.subscribe().wait_for(|done| *done).await;
+    }
+}
+
+#[pymethods]
+impl Handle {
+    /// Whether the call has ended, and so has let go of its buffers.
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process(py)?;
+        let done = *self.shared.done.borrow();
+        if done {
+            // Releasing may run Python code, so it happens outside the lock.
+            let exports = self.shared.exports.lock().take();
+            drop(exports);
+        }
+        Ok(done)
+    }
+
+    /// The call's result. If `timeout` expires, it raises `WaitTimeout` and the call goes on.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<Py<PyAny>> {
+        let limit =
+            timeout.map(|timeout| optional_seconds("timeout", timeout)).transpose()?.flatten();
+        if !self.done(py)? {
+            let limit = limit.unwrap_or(std::time::Duration::MAX);
+            block_on(py, async { tokio::time::timeout(limit, self.until_done()).await.ok() })?;
+            if !self.done(py)? {
+                return Err(raise(
+                    py,
+                    "WaitTimeout",
+                    (format!("the call is still running after {limit:?}"),),
+                ));
+            }
+        }
+        let result = self.result.get_or_init(py, || {
+            let finish = self.shared.finish.lock().take();
+            finish.ok_or_else(|| raise(py, "CancelledError", ("the call was cancelled",)))?(py)
+        });
+        result.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
+    }
+
+    /// Ends the call, and returns once it has let go of its buffers. A write may have applied.
+    fn cancel(&self, py: Python<'_>) -> PyResult<()> {
+        self.check_process(py)?;
+        self.task.abort();
+        // Not even Ctrl-C may end the wait early. It is short: one step of a copy.
+        let mut interrupted = Ok(());
+        while !self.done(py)? {
+            interrupted = interrupted.and(block_on(py, self.until_done()));
+        }
+        interrupted
+    }
+}
+
+struct Events {
+    fd: OwnedFd,
+    tickets: Mutex<Vec<u64>>,
+    running: watch::Sender<usize>,
+}
+
+/// An eventfd that turns readable when a submitted call is done.
+#[pyclass(frozen, module = "tensortier._native")]
+pub struct Completions(Arc<Events>);
+
+#[pymethods]
+impl Completions {
+    #[new]
+    fn new() -> PyResult<Self> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(std::io::Error::from)?;
+        Ok(Self(Arc::new(Events { fd, tickets: Mutex::default(), running: watch::Sender::new(0) })))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.fd.as_raw_fd()
+    }
+
+    /// Resets the descriptor, and returns the tickets of the calls that have ended.
+    fn take(&self) -> Vec<u64> {
+        let _ = rustix::io::read(&self.0.fd, &mut [0; 8]);
+        std::mem::take(&mut self.0.tickets.lock())
+    }
+
+    /// Waits until no submitted call is running.
+    fn join(&self, py: Python<'_>) -> PyResult<()> {
+        block_on(py, async { _ = self.0.running.subscribe().wait_for(|count| *count == 0).await })
+    }
+}

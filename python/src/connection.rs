@@ -1,0 +1,319 @@
+//! Prepares each call once, for the blocking, submitted and asyncio forms alike.
+
+use crate::blocking::block_on;
+use crate::call::Call;
+use crate::errors::{bad_argument, convert};
+use crate::inputs::{Keys, key_bytes, optional_seconds, seconds};
+use crate::memory::{Access, Exports, Identity, PythonHeap, Region, Run, view_object};
+use crate::results::{batch_list, stat_object, status_object, value_object};
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use std::collections::HashMap;
+use tensortier_client::{Batch, Client, Error, Options, PutOptions, Registered, Status};
+use tensortier_platform::fork::Process;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// In this order, so that memory is unregistered before it is released.
+type Registration = (Vec<Registered<Run>>, Exports);
+
+#[pyclass(frozen, module = "tensortier._native")]
+pub struct Connection {
+    addresses: Vec<String>,
+    options: Options,
+    /// `None` once closed. A forked child makes its own at first use.
+    client: Mutex<Option<Inherited>>,
+    registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
+}
+
+/// A client that a forked child leaks, since its locks and threads are the parent's.
+struct Inherited {
+    client: Option<Client>,
+    process: Process,
+}
+
+impl Drop for Inherited {
+    fn drop(&mut self) {
+        if !self.process.is_current() {
+            std::mem::forget(self.client.take());
+        }
+    }
+}
+
+fn read_options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
+    let (py, mut options) = (settings.py(), Options::default());
+    for (name, value) in settings.iter().filter(|(_, value)| !value.is_none()) {
+        let mut set = || -> PyResult<()> {
+            match name.extract()? {
+                "namespace" => options.namespace = value.extract()?,
+                "kind" => {
+                    options.kind = Some(
+                        value
+                            .extract::<&str>()?
+                            .parse()
+                            .map_err(|error| bad_argument(py, error))?,
+                    )
+                }
+                "transport" => {
+                    options.transport =
+                        value.extract::<&str>()?.parse().map_err(|error| bad_argument(py, error))?
+                }
+                "timeout" => options.timeout = seconds("it", &value)?,
+                "verify" => options.verify = value.is_truthy()?,
+                "token" => options.token = value.extract()?,
+                "ca_file" => options.ca_file = value.extract()?,
+                "request_bytes" => options.request_bytes = value.extract()?,
+                "request_items" => options.request_items = value.extract()?,
+                "in_flight_bytes" => options.in_flight_bytes = value.extract()?,
+                "chunk_bytes" => options.chunk_bytes = value.extract()?,
+                _ => return Err(bad_argument(py, "there is no such option")),
+            }
+            Ok(())
+        };
+        set().map_err(|error| bad_argument(py, format!("{name}: {}", error.value(py))))?;
+    }
+    Ok(options)
+}
+
+impl Connection {
+    fn connect(&self, py: Python<'_>) -> PyResult<Client> {
+        let client = block_on(py, Client::connect(&self.addresses, self.options.clone()))?
+            .map_err(|error| convert(py, error))?;
+        *self.client.lock() =
+            Some(Inherited { client: Some(client.clone()), process: Process::current() });
+        Ok(client)
+    }
+
+    fn client(&self, py: Python<'_>) -> PyResult<Client> {
+        let own = self
+            .client
+            .lock()
+            .as_ref()
+            .map(|held| held.client.as_ref().filter(|_| held.process.is_current()).cloned());
+        own.ok_or_else(|| convert(py, Error::Closed))?.map_or_else(|| self.connect(py), Ok)
+    }
+
+    fn timed(&self, deadline: Any) -> PyResult<Client> {
+        let client = self.client(deadline.py())?;
+        Ok(match optional_seconds("deadline", deadline)? {
+            Some(deadline) => client.with_deadline(deadline),
+            None => client,
+        })
+    }
+
+    /// A call on keys alone, whose results `item` converts.
+    fn on_keys<T: Send + 'static, F: Future<Output = Result<Batch<T>, Error>> + Send + 'static>(
+        &self,
+        (keys, check, deadline): (Any, bool, Any),
+        work: impl FnOnce(Client, Keys) -> F,
+        item: impl Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
+    ) -> PyResult<Call> {
+        let work = work(self.timed(deadline)?, Keys::read(keys)?);
+        Ok(Call::new(Exports::default(), work, move |py, batch| batch_list(py, batch, check, item)))
+    }
+}
+
+fn plain<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Call {
+    Call::new(Exports::default(), work, |py, output| output.into_py_any(py))
+}
+
+/// Memory that may be read-only, for registration.
+fn any_region(buffer: Any) -> PyResult<(Region, Exports)> {
+    let mut exports = Exports::default();
+    let region =
+        exports.region(buffer, Access::Write).or_else(|_| exports.region(buffer, Access::Read))?;
+    Ok((region, exports))
+}
+
+#[pymethods]
+impl Connection {
+    #[new]
+    fn new(py: Python<'_>, addresses: Any, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let wrong = |_| {
+            bad_argument(py, "address must be a str such as \"127.0.0.1:7400\", or a list of them")
+        };
+        let (addresses, options) = (addresses.extract().map_err(wrong)?, read_options(settings)?);
+        let connection =
+            Self { addresses, options, client: Mutex::default(), registrations: Mutex::default() };
+        connection.connect(py)?;
+        Ok(connection)
+    }
+
+    #[getter]
+    fn transport(&self, py: Python<'_>) -> PyResult<&'static str> {
+        Ok(self.client(py)?.transport().name())
+    }
+
+    #[getter]
+    fn address(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.client(py)?.address())
+    }
+
+    #[getter]
+    fn kind(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.client(py)?.kind().to_string())
+    }
+
+    fn stats(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
+        let stats = self.client(py)?.stats();
+        Ok([
+            ("unreachable_misses", stats.unreachable_misses),
+            ("corrupt_misses", stats.corrupt_misses),
+        ]
+        .into())
+    }
+
+    /// Calls that other threads have begun keep their own reference, and finish.
+    fn close(&self) {
+        let released = (self.client.lock().take(), std::mem::take(&mut *self.registrations.lock()));
+        drop(released);
+    }
+
+    fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
+        let (client, (region, exports)) = (self.client(py)?, any_region(buffer)?);
+        let identity = region.identity();
+        let registered: Result<_, _> =
+            py.detach(|| region.into_runs().map(|run| client.register(run)).collect());
+        let registration = (registered.map_err(|error| convert(py, error))?, exports);
+        self.registrations.lock().entry(identity).or_default().push(registration);
+        Ok(())
+    }
+
+    fn unregister(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
+        let identity = any_region(buffer)?.0.identity();
+        let mut registrations = self.registrations.lock();
+        let undone = registrations.get_mut(&identity).and_then(Vec::pop);
+        if registrations.get(&identity).is_some_and(Vec::is_empty) {
+            registrations.remove(&identity);
+        }
+        // Releasing may run Python code, so it happens outside the lock.
+        drop(registrations);
+        undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
+    }
+
+    fn put(&self, keys: Any, values: Any, ttl: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        let (client, keys, mut exports) =
+            (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
+        let mut regions = exports.batch("value", values, Access::Read)?;
+        let mut options = PutOptions::default();
+        options.ttl = optional_seconds("ttl", ttl)?;
+        let work = async move {
+            let limit = client.max_value_bytes();
+            let values = regions
+                .iter_mut()
+                .map(|region| region.as_value(limit))
+                .collect::<Result<Vec<_>, _>>()?;
+            client.batch_put(&keys.slices(), &values, options).await
+        };
+        Ok(Call::new(exports, work, move |py, batch| batch_list(py, batch, check, status_object)))
+    }
+
+    fn get_into(&self, keys: Any, buffers: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        let (client, keys, mut exports) =
+            (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
+        let mut regions = exports.batch("buffer", buffers, Access::Write)?;
+        let work = async move {
+            let mut buffers =
+                regions.iter_mut().map(Region::as_buffer).collect::<Result<Vec<_>, _>>()?;
+            let batch = client.batch_get_into(&keys.slices(), &mut buffers).await?;
+            drop(buffers);
+            let hits = regions
+                .iter()
+                .zip(batch.results())
+                .filter(|(_, result)| **result == Ok(Status::Ok));
+            hits.for_each(|(region, _)| region.scatter());
+            Ok(batch)
+        };
+        Ok(Call::new(exports, work, move |py, batch| batch_list(py, batch, check, status_object)))
+    }
+
+    fn get(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_get_with(&keys.slices(), &PythonHeap).await,
+            value_object,
+        )
+    }
+
+    fn view(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_view(&keys.slices()).await,
+            view_object,
+        )
+    }
+
+    fn remove(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_remove(&keys.slices()).await,
+            status_object,
+        )
+    }
+
+    fn exists(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_exists(&keys.slices()).await,
+            |py, found| found.into_py_any(py),
+        )
+    }
+
+    fn stat(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_stat(&keys.slices()).await,
+            stat_object,
+        )
+    }
+
+    fn pin(&self, keys: Any, ttl: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        let ttl = seconds("ttl", ttl)?;
+        self.on_keys(
+            (keys, check, deadline),
+            async move |client, keys| client.batch_pin(&keys.slices(), ttl).await,
+            status_object,
+        )
+    }
+
+    fn unpin(&self, keys: Any, check: bool, deadline: Any) -> PyResult<Call> {
+        self.on_keys(
+            (keys, check, deadline),
+            async |client, keys| client.batch_unpin(&keys.slices()).await,
+            status_object,
+        )
+    }
+
+    fn match_prefix(&self, keys: Any, pin_ttl: Any, deadline: Any) -> PyResult<Call> {
+        let (client, keys, pin_ttl) =
+            (self.timed(deadline)?, Keys::read(keys)?, optional_seconds("pin_ttl", pin_ttl)?);
+        Ok(plain(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
+    }
+
+    fn clear(&self, delete: bool, deadline: Any) -> PyResult<Call> {
+        let client = self.timed(deadline)?;
+        let work = async move {
+            if delete { client.drop_namespace().await } else { client.clear().await }
+        };
+        Ok(Call::new(Exports::default(), work, |py, ()| Ok(py.None())))
+    }
+
+    fn list_keys(&self, prefix: Any, deadline: Any) -> PyResult<Call> {
+        let (client, prefix) = (self.timed(deadline)?, key_bytes(prefix)?.to_vec());
+        Ok(plain(async move {
+            Ok(client.list_all(&prefix).await?.into_iter().map(|info| info.key).collect::<Vec<_>>())
+        }))
+    }
+
+    fn node_stats(&self, deadline: Any) -> PyResult<Call> {
+        let client = self.timed(deadline)?;
+        Ok(Call::new(Exports::default(), async move { client.node_stats().await }, |py, stats| {
+            let json = serde_json::to_string(&stats).expect("plain data");
+            Ok(py.import("json")?.call_method1("loads", (json,))?.unbind())
+        }))
+    }
+}

@@ -1,0 +1,91 @@
+//! Keys, sequences and times, from Python's types.
+
+use crate::errors::bad_argument;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
+use std::time::Duration;
+use tensortier_client::limits::{MAX_BATCH_KEYS, check_key};
+
+pub fn type_name(object: &Bound<'_, PyAny>) -> String {
+    object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string())
+}
+
+/// Visits a batch's items. A problem with one is reported with its index.
+pub fn each<'py>(
+    what: &str,
+    items: &Bound<'py, PyAny>,
+    mut visit: impl FnMut(&Bound<'py, PyAny>) -> PyResult<()>,
+) -> PyResult<()> {
+    let py = items.py();
+    // These iterate too, but as characters or numbers.
+    let single = items.is_instance_of::<PyString>()
+        || items.is_instance_of::<PyBytes>()
+        || items.is_instance_of::<PyByteArray>()
+        || items.is_instance_of::<PyMemoryView>();
+    let Some(items) = items.try_iter().ok().filter(|_| !single) else {
+        return Err(bad_argument(py, format!("{what}s must be a list, not {}", type_name(items))));
+    };
+    for (index, item) in items.enumerate() {
+        if index == MAX_BATCH_KEYS {
+            return Err(bad_argument(py, format!("a batch holds up to {MAX_BATCH_KEYS} {what}s")));
+        }
+        visit(&item?).map_err(|error| {
+            match error.is_instance_of::<pyo3::exceptions::PyException>(py) {
+                true => bad_argument(py, format!("{what} at index {index}: {}", error.value(py))),
+                false => error,
+            }
+        })?;
+    }
+    Ok(())
+}
+
+pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
+    if let Ok(text) = key.cast::<PyString>() {
+        return Ok(text.to_str()?.as_bytes());
+    }
+    let bytes = key.cast::<PyBytes>().map(|bytes| bytes.as_bytes());
+    bytes.map_err(|_| {
+        bad_argument(key.py(), format!("expected str or bytes, not {}", type_name(key)))
+    })
+}
+
+/// A batch's keys, copied out of Python into one allocation.
+#[derive(Default)]
+pub struct Keys {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Keys {
+    pub fn read(objects: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut keys = Self::default();
+        each("key", objects, |key| {
+            let bytes = key_bytes(key)?;
+            check_key(bytes).map_err(|error| bad_argument(key.py(), error))?;
+            keys.bytes.extend_from_slice(bytes);
+            keys.ends.push(keys.bytes.len());
+            Ok(())
+        })?;
+        Ok(keys)
+    }
+
+    pub fn slices(&self) -> Vec<&[u8]> {
+        let mut start = 0;
+        self.ends.iter().map(|&end| &self.bytes[std::mem::replace(&mut start, end)..end]).collect()
+    }
+}
+
+pub fn seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    let duration =
+        value.extract().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or_else(|| {
+        bad_argument(
+            value.py(),
+            format!("{what} must be a finite number of seconds, 0 or more, not {value:?}"),
+        )
+    })
+}
+
+pub fn optional_seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
+    if value.is_none() { Ok(None) } else { seconds(what, value).map(Some) }
+}

@@ -1,0 +1,157 @@
+//! Finds the memory behind a Python object, and keeps it alive.
+
+use super::region::{Part, Region};
+use crate::errors::bad_argument;
+use crate::inputs::{each, type_name};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyTuple};
+use std::ffi::CStr;
+use tensortier_client::{Framework, Layout};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// What `tensortier._arrays.describe` returns.
+#[derive(FromPyObject)]
+struct Described<'py>(
+    Bound<'py, PyAny>,
+    pyo3::pybacked::PyBackedStr,
+    Vec<u64>,
+    Option<(usize, Vec<isize>, usize)>,
+);
+
+/// The Python objects behind some regions. The regions must not outlive this.
+#[derive(Default)]
+pub struct Exports {
+    #[allow(clippy::vec_box, reason = "an exporter may point into its Py_buffer")]
+    buffers: Vec<Box<ffi::Py_buffer>>,
+    owners: Vec<Py<PyAny>>,
+}
+
+// SAFETY: the buffers are only released, which happens with the GIL.
+unsafe impl Send for Exports {}
+
+impl Drop for Exports {
+    fn drop(&mut self) {
+        if self.buffers.is_empty() && self.owners.is_empty() {
+            return;
+        }
+        // While the interpreter shuts down, they are leaked instead.
+        Python::try_attach(|_| {
+            for buffer in &mut self.buffers {
+                // SAFETY: each was filled by `PyObject_GetBuffer`, and is released once.
+                unsafe { ffi::PyBuffer_Release(&mut **buffer) };
+            }
+            self.owners.clear();
+        });
+    }
+}
+
+impl Exports {
+    pub fn batch(
+        &mut self,
+        what: &str,
+        objects: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Vec<Region>> {
+        let mut regions = Vec::with_capacity(objects.cast::<PyList>().map_or(0, |list| list.len()));
+        each(what, objects, |object| {
+            self.region(object, access).map(|region| regions.push(region))
+        })?;
+        Ok(regions)
+    }
+
+    /// One value or buffer. A list is the concatenation of its items.
+    pub fn region(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Region> {
+        if !object.is_instance_of::<PyList>() && !object.is_instance_of::<PyTuple>() {
+            let (part, layout) = self.part(object, access)?;
+            return Ok(Region::new([part], layout));
+        }
+        let (mut parts, mut common) = (Vec::new(), None::<Layout>);
+        each("segment", object, |segment| {
+            let (part, layout) = self.part(segment, access)?;
+            parts.push(part);
+            let differs = common.as_ref().is_some_and(|common| common.dtype() != layout.dtype());
+            common = Some(if differs { Layout::default() } else { layout });
+            Ok(())
+        })?;
+        // A list has no shape to store, but as a buffer it can still insist on its dtype.
+        Ok(Region::new(parts, common.filter(|_| access == Access::Write).unwrap_or_default()))
+    }
+
+    fn part(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Part, Layout)> {
+        static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = object.py();
+        let plain = object.is_exact_instance_of::<PyMemoryView>()
+            || object.is_exact_instance_of::<PyBytes>()
+            || object.is_exact_instance_of::<PyByteArray>();
+        let described = match plain {
+            true => None,
+            false => DESCRIBE
+                .import(py, "tensortier._arrays", "describe")?
+                .call1((object, access == Access::Write))?
+                .extract()?,
+        };
+        let Some(Described(owner, dtype, shape, address)) = described else {
+            return Ok((self.export(object, access, ffi::PyBUF_RECORDS_RO)?, Layout::default()));
+        };
+        let framework = if address.is_some() { Framework::Torch } else { Framework::Numpy };
+        let layout =
+            Layout::tensor(framework, &dtype, &shape).map_err(|error| bad_argument(py, error))?;
+        // Asking for no format lets numpy export the dtypes that have none.
+        let Some((address, strides, item_bytes)) = address else {
+            return Ok((self.export(&owner, access, ffi::PyBUF_STRIDES)?, layout));
+        };
+        self.owners.push(owner.unbind());
+        let axes = shape
+            .iter()
+            .zip(strides)
+            .map(|(&count, stride)| (count as usize, stride * item_bytes as isize));
+        // SAFETY: `describe` has checked that the tensor lies in host memory, which `owner` keeps.
+        let part = unsafe { Part::new(address as *mut u8, item_bytes, axes, access) };
+        Ok((part.map_err(|problem| bad_argument(py, problem))?, layout))
+    }
+
+    fn export(&mut self, object: &Bound<'_, PyAny>, access: Access, flags: i32) -> PyResult<Part> {
+        let py = object.py();
+        let mut buffer = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the GIL is held, and both pointers are valid.
+        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, flags) } != 0 {
+            let why = PyErr::fetch(py);
+            let expected = "bytes, an array, a tensor or a flat list of them";
+            return Err(bad_argument(
+                py,
+                format!("expected {expected}, not {} ({})", type_name(object), why.value(py)),
+            ));
+        }
+        self.buffers.push(buffer);
+        let buffer = &**self.buffers.last().expect("just pushed");
+        if access == Access::Write && buffer.readonly != 0 {
+            return Err(bad_argument(py, format!("this {} is read-only", type_name(object))));
+        }
+        // SAFETY: a format is null or a C string.
+        let format = (!buffer.format.is_null()).then(|| unsafe { CStr::from_ptr(buffer.format) });
+        if format.is_some_and(|format| format.to_bytes().ends_with(b"O")) {
+            return Err(bad_argument(py, "it holds Python objects, not data"));
+        }
+        // Some exporters, such as ctypes, leave out the strides of contiguous memory.
+        let (item_bytes, axes) = if buffer.strides.is_null() {
+            (buffer.len, 0)
+        } else {
+            (buffer.itemsize, buffer.ndim as usize)
+        };
+        // SAFETY: with strides there are `ndim` of them and of the shape, and together they
+        // describe memory that stays valid until the buffer is released.
+        let part = unsafe {
+            let axes =
+                (0..axes).map(|axis| (*buffer.shape.add(axis) as usize, *buffer.strides.add(axis)));
+            Part::new(buffer.buf.cast(), item_bytes as usize, axes, access)
+        };
+        part.map_err(|problem| bad_argument(py, problem))
+    }
+}

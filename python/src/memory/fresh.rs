@@ -1,0 +1,55 @@
+//! Python objects for a get to fill, so that its values are not copied a second time.
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use tensortier_client::{Allocator, Layout, SpanMut};
+use tensortier_platform::memory;
+
+/// A `bytes` or `bytearray` that no Python code has seen yet.
+pub struct Fresh {
+    pub object: Py<PyAny>,
+    content: SpanMut<'static>,
+}
+
+impl Fresh {
+    fn new(py: Python<'_>, len: usize, mutable: bool) -> Option<Self> {
+        let size = isize::try_from(len).ok()?;
+        // SAFETY: with a null source, both constructors allocate `len` bytes for the caller to
+        // fill, which stay in place while `object` lives and nobody resizes it.
+        let (object, content) = unsafe {
+            let object = match mutable {
+                true => ffi::PyByteArray_FromStringAndSize(std::ptr::null(), size),
+                false => ffi::PyBytes_FromStringAndSize(std::ptr::null(), size),
+            };
+            let object = Bound::from_owned_ptr_or_err(py, object).ok()?;
+            let start = if mutable {
+                ffi::PyByteArray_AsString(object.as_ptr())
+            } else {
+                ffi::PyBytes_AsString(object.as_ptr())
+            };
+            (object.unbind(), SpanMut::from_raw(start.cast(), len))
+        };
+        memory::prefer_huge_pages(content);
+        Some(Self { object, content })
+    }
+}
+
+pub struct PythonHeap;
+
+impl Allocator for PythonHeap {
+    type Memory = Fresh;
+
+    fn allocate(&self, values: &[(usize, &Layout)]) -> Option<Vec<Fresh>> {
+        // An array is made over a `bytearray`, so that it is writable.
+        Python::try_attach(|py| {
+            values
+                .iter()
+                .map(|(len, layout)| Fresh::new(py, *len, layout.framework().is_some()))
+                .collect()
+        })?
+    }
+
+    fn span(memory: &mut Fresh) -> SpanMut<'_> {
+        memory.content
+    }
+}

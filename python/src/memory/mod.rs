@@ -1,0 +1,13 @@
+//! The buffer glue: Python's memory as spans, and the client's memory as Python objects.
+
+#![allow(unsafe_code, reason = "the buffer protocol is raw pointers")]
+
+mod export;
+mod fresh;
+mod region;
+mod view;
+
+pub use export::{Access, Exports};
+pub use fresh::{Fresh, PythonHeap};
+pub use region::{Identity, Region, Run};
+pub use view::view_object;

@@ -1,0 +1,35 @@
+//! A view of the node's pages, as a read-only `memoryview`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use pyo3::{IntoPyObjectExt, ffi};
+use tensortier_client::View;
+
+/// Everything exported from the memoryview refers to this, and so keeps the pages held.
+#[pyclass(frozen, module = "tensortier._native")]
+struct Pages(View);
+
+#[pymethods]
+impl Pages {
+    /// # Safety
+    /// `buffer` must be valid, as Python's buffer protocol guarantees.
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        buffer: *mut ffi::Py_buffer,
+        flags: i32,
+    ) -> PyResult<()> {
+        let bytes: &[u8] = &this.get().0;
+        let (start, len) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as isize);
+        // SAFETY: the buffer is marked read-only, and holds a reference to the bytes' owner.
+        match unsafe { ffi::PyBuffer_FillInfo(buffer, this.as_ptr(), start, len, 1, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+pub fn view_object(py: Python<'_>, view: Option<View>) -> PyResult<Py<PyAny>> {
+    view.map(|view| PyMemoryView::from(Bound::new(py, Pages(view))?.as_any()))
+        .transpose()?
+        .into_py_any(py)
+}

@@ -1,0 +1,36 @@
+"""A tensor store and KV-cache tier for LLM serving and RL training."""
+
+from tensortier import _native
+from tensortier._async_client import AsyncClient
+from tensortier._client import Client
+from tensortier._errors import (
+    ArgumentError,
+    BatchError,
+    CancelledError,
+    Error,
+    OutOfMemoryError,
+    RefusedError,
+    UnreachableError,
+    WaitTimeout,
+)
+from tensortier._native import Handle
+from tensortier._types import Stat, Status, Views
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "ArgumentError",
+    "AsyncClient",
+    "BatchError",
+    "CancelledError",
+    "Client",
+    "Error",
+    "Handle",
+    "OutOfMemoryError",
+    "RefusedError",
+    "Stat",
+    "Status",
+    "UnreachableError",
+    "Views",
+    "WaitTimeout",
+]

@@ -1,0 +1,16 @@
+"""The `tensortier` command."""
+
+import signal
+import sys
+
+from tensortier import _native
+
+
+def main() -> int:
+    # Python's own handler would only set a flag, which nothing checks while the command runs.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.main(sys.argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

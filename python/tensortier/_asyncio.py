@@ -1,0 +1,66 @@
+"""Awaiting submitted calls, with one descriptor for each event loop and no thread."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+from tensortier._native import Call, Completions
+from tensortier._types import Views
+
+T = TypeVar("T")
+
+
+class _Waiters:
+    def __init__(self) -> None:
+        self.completions = Completions()
+        self.tickets = itertools.count()
+        self.futures: dict[int, asyncio.Future[None]] = {}
+
+    def wake(self) -> None:
+        for ticket in self.completions.take():
+            future = self.futures.get(ticket)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+_WAITERS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiters]
+_WAITERS = weakref.WeakKeyDictionary()
+
+
+async def run_on_loop(call: Call[T]) -> T:
+    loop = asyncio.get_running_loop()
+    waiters = _WAITERS.get(loop)
+    if waiters is None:
+        waiters = _WAITERS[loop] = _Waiters()
+        loop.add_reader(waiters.completions.fileno(), waiters.wake)
+    ticket = next(waiters.tickets)
+    handle = call.submit(waiters.completions, ticket)
+    try:
+        waiters.futures[ticket] = loop.create_future()
+        await waiters.futures[ticket]
+    except BaseException:
+        handle.cancel()
+        raise
+    finally:
+        waiters.futures.pop(ticket, None)
+    return handle.wait()
+
+
+class PendingViews:
+    """Both an awaitable and an asynchronous context manager for `Views`."""
+
+    def __init__(self, call: Call[list[Any]]) -> None:
+        self._call = call
+        self._views = Views()
+
+    async def __aenter__(self) -> Views:
+        self._views.extend(await run_on_loop(self._call))
+        return self._views
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._views.__exit__(*exception)
+
+    def __await__(self) -> Generator[Any, None, Views]:
+        return self.__aenter__().__await__()

@@ -1,0 +1,114 @@
+"""What the blocking and the asyncio client share."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from tensortier import _native
+from tensortier._native import Handle
+from tensortier._types import Keys, Seconds, Status, Value
+
+
+class BaseClient:
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        namespace: str = "default",
+        kind: Literal["cache", "retained"] | None = None,
+        transport: Literal["auto", "shm", "tcp", "quic", "rdma"] = "auto",
+        timeout: float = 10.0,
+        verify: bool = False,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        *,
+        request_bytes: int | None = None,
+        request_items: int | None = None,
+        in_flight_bytes: int | None = None,
+        chunk_bytes: int | None = None,
+    ) -> None:
+        """Connect to the first node at `address` that answers; by default TENSORTIER_ADDRESS.
+
+        `kind=None` takes the namespace's kind, or makes a cache. `timeout` bounds a node's
+        silence, in seconds. `verify` checks every get against its checksum.
+        """
+        if address is None:
+            address = os.environ.get("TENSORTIER_ADDRESS") or _native.DEFAULT_ADDRESS
+        options = {
+            "namespace": namespace,
+            "kind": kind,
+            "transport": transport,
+            "timeout": timeout,
+            "verify": verify,
+            "token": token,
+            "ca_file": ca_file,
+            "request_bytes": request_bytes,
+            "request_items": request_items,
+            "in_flight_bytes": in_flight_bytes,
+            "chunk_bytes": chunk_bytes,
+        }
+        addresses = address.split(",") if isinstance(address, str) else address
+        self._connection = _native.Connection(addresses, options)
+        self._namespace = namespace
+        self._completions_by_process: dict[int, _native.Completions] = {}
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    @property
+    def namespace(self) -> str:
+        return self._namespace
+
+    @property
+    def kind(self) -> str:
+        return self._connection.kind
+
+    @property
+    def transport(self) -> str:
+        """The transport in use, which is never "auto"."""
+        return self._connection.transport
+
+    def stats(self) -> dict[str, int]:
+        """Count the misses of a cache that were really failures."""
+        return self._connection.stats()
+
+    def register(self, buffer: Value) -> None:
+        """Prepare memory that many calls will use, and keep it alive until `unregister`."""
+        self._connection.register(buffer)
+
+    def unregister(self, buffer: Value) -> None:
+        """Undo one `register` of the same memory."""
+        self._connection.unregister(buffer)
+
+    @property
+    def _completions(self) -> _native.Completions:
+        made, process = self._completions_by_process, os.getpid()
+        return made.get(process) or made.setdefault(process, _native.Completions())
+
+    def event_fd(self) -> int:
+        """An eventfd that turns readable when a submitted call ends. Read it to reset it."""
+        return self._completions.fileno()
+
+    def submit_put(
+        self,
+        keys: Keys,
+        values: Iterable[Value],
+        ttl: Seconds = None,
+        *,
+        check: bool = True,
+        deadline: Seconds = None,
+    ) -> Handle[list[Status]]:
+        """Start a `batch_put`. Leave the values unchanged until the handle is done."""
+        return self._connection.put(keys, values, ttl, check, deadline).submit(self._completions)
+
+    def submit_get_into(
+        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+    ) -> Handle[list[Status]]:
+        """Start a `batch_get_into`. The buffers are in use until the handle is done."""
+        return self._connection.get_into(keys, buffers, check, deadline).submit(self._completions)
+
+    def submit_exists(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> Handle[list[bool]]:
+        """Start a `batch_exists`."""
+        return self._connection.exists(keys, check, deadline).submit(self._completions)
