@@ -4,9 +4,9 @@ export PYO3_PYTHON := $(BIN)/python
 # Appended, so that the environment's own compilers and linkers never replace the system's.
 export PATH := $(PATH):$(BIN)
 
-.PHONY: test lint test-rust test-python install-dev format
+.PHONY: test lint test-rust test-python test-large install-dev format
 
-test: lint test-rust test-python
+test: lint test-rust test-large test-python
 
 $(VENV)/.ready: tools/python-env tools/requirements.txt
 	tools/python-env $(VENV)
@@ -21,6 +21,12 @@ lint: $(VENV)/.ready
 
 test-rust:
 	cargo test --locked
+
+# Too large to run beside the others.
+test-large:
+	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
+	then cargo test --locked --test node -- --ignored; \
+	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
 
 # The package as users get it, but unoptimised, since a release build takes minutes.
 install-dev: $(VENV)/.ready

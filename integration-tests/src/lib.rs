@@ -1,1 +1,84 @@
+//! What the tests share: node processes, a faulty link, and values that show a wrong byte.
 
+mod node;
+mod process;
+mod relay;
+mod values;
+
+pub use node::{Node, free_address};
+pub use process::{Process, command};
+pub use relay::{Direction, Relay};
+pub use values::{assert_holds, content, fetch, keys, store, version_in};
+
+use futures_util::FutureExt;
+use std::pin::Pin;
+use std::time::{Duration, Instant};
+use tensortier_client::{Client, NamespaceKind, NodeStats, Options, Transport};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const MINUTE: Duration = Duration::from_secs(60);
+/// For clients whose timeout a test has to outlast.
+pub const SHORT: Duration = Duration::from_millis(500);
+/// More than a client moves in two polls on any transport, so a call can be caught halfway.
+pub const LARGE: usize = 72 * MIB;
+
+/// Makes a test of each `async fn(Transport)` for each transport.
+#[macro_export]
+macro_rules! transport_tests {
+    ($($name:ident),+ $(,)?) => {
+        $($crate::transport_tests!($name: shm Shm, tcp Tcp, quic Quic);)+
+    };
+    (network: $($name:ident),+ $(,)?) => {
+        $($crate::transport_tests!($name: tcp Tcp, quic Quic);)+
+    };
+    ($name:ident: $($test:ident $transport:ident),+) => {
+        mod $name {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$name(tensortier_client::Transport::$transport).await
+            })+
+        }
+    };
+}
+
+/// For the namespace that is named after its kind.
+pub fn options(transport: Transport, kind: NamespaceKind) -> Options {
+    let mut options = Options::default();
+    (options.transport, options.kind) = (transport, Some(kind));
+    options.namespace = kind.to_string();
+    options.timeout = MINUTE;
+    options
+}
+
+/// [`options`], with a timeout of [`SHORT`].
+pub fn impatient(transport: Transport, kind: NamespaceKind) -> Options {
+    let mut options = options(transport, kind);
+    options.timeout = SHORT;
+    options
+}
+
+/// Waits until `holds` does, and panics if it has not within a minute.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < MINUTE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+/// Runs a call until the node's statistics show it under way. Left unpolled, it is then a client
+/// that has stalled in the middle of a transfer.
+pub async fn start<F: Future>(
+    call: F,
+    observer: &Client,
+    under_way: impl Fn(&NodeStats) -> bool,
+) -> Pin<Box<F>> {
+    let mut call = Box::pin(call);
+    eventually("the call is under way", async || {
+        assert!(call.as_mut().now_or_never().is_none(), "the call ended too early");
+        under_way(&observer.node_stats().await.unwrap())
+    })
+    .await;
+    call
+}

@@ -62,6 +62,16 @@ fn advise(span: SpanMut<'_>, advice: rustix::mm::Advice) {
     };
 }
 
+/// Makes all threads allocate from one heap. With glibc's heap for each thread, an index whose
+/// entries are freed by one thread and replaced by another grows once for every thread.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a parameter of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Zeroed bytes, or `None` if the allocator refuses. Large ones cost nothing until written.
 pub fn zeroed(len: usize) -> Option<Vec<u8>> {
     if len == 0 {

@@ -1,7 +1,7 @@
 //! A TCP or Unix stream that moves spans, under whichever tokio runtime polls it.
 
 use crate::fork::PrivateFd;
-use crate::{Span, SpanMut};
+use crate::{Piece, Span, SpanMut};
 use parking_lot::Mutex;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
@@ -10,9 +10,16 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
+
+/// Waking a reader for every packet of a large payload costs as much as copying the packet.
+const BULK_WAKE_BYTES: usize = 512 << 10;
+/// On a slow link the reader then takes what there is, so that progress shows.
+const BULK_PATIENCE: Duration = Duration::from_millis(4);
 
 /// A connected stream, which a forked child does not inherit.
 ///
@@ -23,17 +30,22 @@ pub struct Socket {
     // Declared first: it must be dropped while `fd` is open.
     watch: Mutex<Option<(Id, Arc<AsyncFd<RawFd>>)>>,
     fd: PrivateFd,
+    wake_bytes: AtomicUsize,
 }
 
 impl Socket {
     /// The most spans that one call moves.
     pub const MAX_SPANS: usize = 1024;
 
+    fn new(fd: PrivateFd) -> Self {
+        Self { watch: Mutex::default(), fd, wake_bytes: AtomicUsize::new(1) }
+    }
+
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
         let kind = socket2::Type::STREAM.nonblocking();
         let fd =
             PrivateFd::open(|| Ok(socket2::Socket::new(address.domain(), kind, None)?.into()))?;
-        let socket = Self { watch: Mutex::default(), fd };
+        let socket = Self::new(fd);
         match socket.options().connect(address) {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {
                 socket.watch()?.writable().await?.retain_ready();
@@ -45,7 +57,7 @@ impl Socket {
 
     /// Takes over an accepted, non-blocking stream.
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
-        Ok(Self { watch: Mutex::default(), fd: PrivateFd::open(|| Ok(fd))? })
+        Ok(Self::new(PrivateFd::open(|| Ok(fd))?))
     }
 
     pub fn options(&self) -> SockRef<'_> {
@@ -84,13 +96,32 @@ impl Socket {
     }
 
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// If dropped, it has read nothing.
-    pub async fn read(&self, spans: &[SpanMut<'_>]) -> io::Result<usize> {
-        self.when_ready(Interest::READABLE, |fd| {
-            // SAFETY: spans are laid out as iovecs, and point to writable memory.
-            byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
-        })
-        .await
+    /// The peer must owe at least the spans' bytes if `owed`. If dropped, it has read nothing.
+    pub async fn read(&self, spans: &[SpanMut<'_>], owed: bool) -> io::Result<usize> {
+        let attempt = |wake_bytes| {
+            self.wake_after(wake_bytes);
+            self.when_ready(Interest::READABLE, move |fd| {
+                // SAFETY: spans are laid out as iovecs, and point to writable memory.
+                byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
+            })
+        };
+        if owed
+            && spans.iter().map(|span| span.len()).sum::<usize>() >= BULK_WAKE_BYTES
+            && let Ok(read) = tokio::time::timeout(BULK_PATIENCE, attempt(BULK_WAKE_BYTES)).await
+        {
+            return read;
+        }
+        attempt(1).await
+    }
+
+    /// Sets how much must have arrived before a waiting reader is woken.
+    fn wake_after(&self, bytes: usize) {
+        if self.wake_bytes.swap(bytes, Ordering::Relaxed) != bytes {
+            let (fd, bytes) = (self.fd.as_fd().as_raw_fd(), bytes as libc::c_int);
+            let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+            // SAFETY: the option takes an int, which `value` points to.
+            unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+        }
     }
 
     /// Whether the peer has closed its end. It does not wait.

@@ -73,7 +73,9 @@ def as_ndarray(content: bytearray, dtype: str, shape: list[int]) -> Any:
         flat = numpy.frombuffer(content, kind) if content else numpy.empty(0, kind)
         return flat.reshape(shape)
     except (SyntaxError, TypeError, ValueError) as error:
-        raise Error(f"cannot make an array of dtype {dtype!r} and shape {shape}: {error}") from error
+        raise Error(
+            f"cannot make an array of dtype {dtype!r} and shape {shape}: {error}"
+        ) from error
 
 
 def as_tensor(content: bytearray, dtype: str, shape: list[int]) -> Any:

@@ -13,31 +13,55 @@ class AsyncClient(BaseClient):
     When a cancelled coroutine raises, its call has let go of its buffers.
     """
 
-    async def batch_put(self, keys: Keys, values: Iterable[Value], ttl: Seconds = None, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    async def batch_put(
+        self,
+        keys: Keys,
+        values: Iterable[Value],
+        ttl: Seconds = None,
+        *,
+        check: bool = True,
+        deadline: Seconds = None,
+    ) -> list[Status]:
         return await run_on_loop(self._connection.put(keys, values, ttl, check, deadline))
 
-    async def batch_get(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Any]:
+    async def batch_get(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Any]:
         return await run_on_loop(self._connection.get(keys, check, deadline))
 
-    async def batch_get_into(self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    async def batch_get_into(
+        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         return await run_on_loop(self._connection.get_into(keys, buffers, check, deadline))
 
-    async def batch_remove(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    async def batch_remove(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         return await run_on_loop(self._connection.remove(keys, check, deadline))
 
-    async def batch_exists(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[bool]:
+    async def batch_exists(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[bool]:
         return await run_on_loop(self._connection.exists(keys, check, deadline))
 
-    async def batch_stat(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Stat | None]:
+    async def batch_stat(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Stat | None]:
         return await run_on_loop(self._connection.stat(keys, check, deadline))
 
-    async def match_prefix(self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None) -> int:
+    async def match_prefix(
+        self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None
+    ) -> int:
         return await run_on_loop(self._connection.match_prefix(keys, pin_ttl, deadline))
 
-    async def batch_pin(self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    async def batch_pin(
+        self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         return await run_on_loop(self._connection.pin(keys, ttl, check, deadline))
 
-    async def batch_unpin(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    async def batch_unpin(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         return await run_on_loop(self._connection.unpin(keys, check, deadline))
 
     async def clear(self, *, deadline: Seconds = None) -> None:
@@ -52,7 +76,15 @@ class AsyncClient(BaseClient):
     async def node_stats(self, *, deadline: Seconds = None) -> dict[str, Any]:
         return await run_on_loop(self._connection.node_stats(deadline))
 
-    async def put(self, key: Key, value: Value, ttl: Seconds = None, *, check: bool = True, deadline: Seconds = None) -> Status:
+    async def put(
+        self,
+        key: Key,
+        value: Value,
+        ttl: Seconds = None,
+        *,
+        check: bool = True,
+        deadline: Seconds = None,
+    ) -> Status:
         return (await self.batch_put([key], [value], ttl, check=check, deadline=deadline))[0]
 
     async def get(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:
@@ -61,7 +93,9 @@ class AsyncClient(BaseClient):
     async def remove(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Status:
         return (await self.batch_remove([key], check=check, deadline=deadline))[0]
 
-    def batch_view(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> PendingViews:
+    def batch_view(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> PendingViews:
         """For `async with`, or to await."""
         return PendingViews(self._connection.view(keys, check, deadline))
 

@@ -12,7 +12,15 @@ class Client(BaseClient):
     failure's `Status` in that key's place. `deadline` bounds a whole call, in seconds.
     """
 
-    def batch_put(self, keys: Keys, values: Iterable[Value], ttl: Seconds = None, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    def batch_put(
+        self,
+        keys: Keys,
+        values: Iterable[Value],
+        ttl: Seconds = None,
+        *,
+        check: bool = True,
+        deadline: Seconds = None,
+    ) -> list[Status]:
         """`OK` for each key, or `EXISTS` where a cache already had it, which counts as a use."""
         return self._connection.put(keys, values, ttl, check, deadline).run()
 
@@ -20,19 +28,27 @@ class Client(BaseClient):
         """What was put (bytes, an ndarray or a Tensor), or `None` for a miss."""
         return self._connection.get(keys, check, deadline).run()
 
-    def batch_get_into(self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    def batch_get_into(
+        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         """`OK` or `NOT_FOUND` for each key. Only `OK` says that a buffer holds the value."""
         return self._connection.get_into(keys, buffers, check, deadline).run()
 
-    def batch_remove(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    def batch_remove(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         """`OK` or `NOT_FOUND` for each key."""
         return self._connection.remove(keys, check, deadline).run()
 
-    def batch_exists(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[bool]:
+    def batch_exists(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[bool]:
         """Whether each key exists. It is not a use."""
         return self._connection.exists(keys, check, deadline).run()
 
-    def batch_stat(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Stat | None]:
+    def batch_stat(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Stat | None]:
         """Each value's size, dtype, shape and tier, or `None` for a miss. It is not a use."""
         return self._connection.stat(keys, check, deadline).run()
 
@@ -40,11 +56,15 @@ class Client(BaseClient):
         """How many leading keys exist. With `pin_ttl`, exactly those are pinned."""
         return self._connection.match_prefix(keys, pin_ttl, deadline).run()
 
-    def batch_pin(self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    def batch_pin(
+        self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         """Keep values from eviction. Each pin ends with an unpin, `ttl` or this client."""
         return self._connection.pin(keys, ttl, check, deadline).run()
 
-    def batch_unpin(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Status]:
+    def batch_unpin(
+        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+    ) -> list[Status]:
         """End one pin on each key. `NOT_FOUND` where this client has none."""
         return self._connection.unpin(keys, check, deadline).run()
 
@@ -64,7 +84,15 @@ class Client(BaseClient):
         """What the node's `GET /v1/stats` returns."""
         return self._connection.node_stats(deadline).run()
 
-    def put(self, key: Key, value: Value, ttl: Seconds = None, *, check: bool = True, deadline: Seconds = None) -> Status:
+    def put(
+        self,
+        key: Key,
+        value: Value,
+        ttl: Seconds = None,
+        *,
+        check: bool = True,
+        deadline: Seconds = None,
+    ) -> Status:
         return self.batch_put([key], [value], ttl, check=check, deadline=deadline)[0]
 
     def get(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:

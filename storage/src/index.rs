@@ -7,7 +7,6 @@ use hashbrown::HashTable;
 use slab::Slab;
 use std::hash::BuildHasher;
 use std::ops;
-use std::sync::Arc;
 use tensortier_common::Layout;
 
 pub type EntryId = u32;
@@ -21,7 +20,7 @@ pub struct Entry {
     label: Box<[u8]>,
     key_len: u16,
     pub generation: GenerationId,
-    pub block: Arc<Block>,
+    pub block: Block,
     pub checksum: u32,
     pub expiry: Moment,
     pub pins: u32,

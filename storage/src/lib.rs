@@ -20,6 +20,8 @@ use std::time::Duration;
 
 /// A point on the node's monotonic clock.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+// Unpadded beside an entry id, which the index has one of for every value with a ttl.
+#[repr(Rust, packed(4))]
 pub struct Moment(u64);
 
 impl Moment {

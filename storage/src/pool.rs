@@ -36,7 +36,7 @@ impl Pool {
 
     pub(crate) fn allocate(self: &Arc<Self>, len: u64) -> Option<Block> {
         let extents = self.allocator.lock().allocate(len)?;
-        Some(Block { pool: self.clone(), extents, len })
+        Some(Block(triomphe::Arc::new(Space { pool: self.clone(), extents })))
     }
 
     /// Resolves once space has been freed or become evictable, counted from this call. So call it
@@ -54,30 +54,41 @@ impl Pool {
     }
 }
 
-/// The space of one value.
+/// The space of one value. It is freed with the last clone.
+#[derive(Debug, Clone)]
+pub struct Block(
+    // With no weak count, the allocation falls into malloc's 48-byte class.
+    triomphe::Arc<Space>,
+);
+
 #[derive(Debug)]
-pub struct Block {
+struct Space {
     pool: Arc<Pool>,
     extents: Extents,
-    len: u64,
 }
 
 impl Block {
     pub fn extents(&self) -> &[Extent] {
-        &self.extents
+        &self.0.extents
     }
 
     /// The value's length in bytes.
     pub fn size(&self) -> u64 {
-        self.len
+        self.extents().iter().map(|extent| extent.len).sum()
     }
 
     pub(crate) fn footprint(&self) -> u64 {
-        footprint(self.len)
+        footprint(self.size())
     }
 }
 
-impl Drop for Block {
+impl PartialEq for Block {
+    fn eq(&self, other: &Self) -> bool {
+        triomphe::Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Drop for Space {
     fn drop(&mut self) {
         self.pool.allocator.lock().free(&self.extents);
         self.pool.announce_change();

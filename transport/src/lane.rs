@@ -153,7 +153,7 @@ impl Receiver {
     /// Waits until a byte has arrived. If dropped, nothing is lost.
     pub async fn readable(&mut self) -> Result<(), Error> {
         if self.unread.is_empty() {
-            match self.inlet.read(&[(&mut *self.ahead).into()]).await? {
+            match self.inlet.read(&[(&mut *self.ahead).into()], false).await? {
                 0 => return Err(Error::Closed),
                 len => self.unread = 0..len,
             }
@@ -237,7 +237,9 @@ impl Receiver {
 
     async fn fill_some(&mut self, spans: &[SpanMut<'_>]) -> Result<usize, Error> {
         if self.unread.is_empty() {
-            return Some(self.inlet.read(spans).await?).filter(|&len| len > 0).ok_or(Error::Closed);
+            return Some(self.inlet.read(spans, true).await?)
+                .filter(|&len| len > 0)
+                .ok_or(Error::Closed);
         }
         let mut filled = 0;
         for span in Cursor::new(spans).pieces(self.unread.len()) {

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use tensortier_common::wire::{Greeting, Hello, Reply, Request, Welcome};
 use tensortier_platform::Socket;
 
@@ -24,7 +25,7 @@ pub struct Dial {
 enum Path {
     Unix(PathBuf),
     Tcp(SocketAddr),
-    Quic(quinn::Connection),
+    Quic(quic::Connection),
 }
 
 /// A lane on which the node has greeted, and the way to more of them.
@@ -44,7 +45,7 @@ impl Path {
                 Lane::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
             }
             Self::Quic(connection) => {
-                Lane::over_quic(connection.open_bi().await.map_err(io::Error::from)?)
+                Lane::over_quic(connection.0.open_bi().await.map_err(io::Error::from)?)
             }
         };
         lane.sender.flush().await?;
@@ -62,7 +63,7 @@ impl Path {
 }
 
 impl Dial {
-    async fn pick(&self) -> Result<Greeted, Error> {
+    async fn pick(&self, timeout: Duration) -> Result<Greeted, Error> {
         let encrypted = self.transport == Transport::Quic || self.roots.is_some();
         let network = match self.transport {
             Transport::Rdma => {
@@ -75,7 +76,7 @@ impl Dial {
                     "tcp is not encrypted; with ca_file, use auto or quic".into(),
                 ));
             }
-            _ => self.over_network(encrypted, self.roots.as_ref()).await?,
+            _ => self.over_network(encrypted, self.roots.as_ref(), timeout).await?,
         };
         if matches!(self.transport, Transport::Auto | Transport::Shm) {
             match over_unix_socket(&network.greeting).await {
@@ -86,17 +87,24 @@ impl Dial {
         }
         if network.greeting.requires_tls && self.roots.is_none() && self.transport != Transport::Tcp
         {
-            return self.over_network(true, Some(&Roots::of_system())).await;
+            return self.over_network(true, Some(&Roots::of_system()), timeout).await;
         }
         Ok(network)
     }
 
     /// Tries all the host's addresses at once, since one that is wrong may only stay silent.
-    async fn over_network(&self, encrypted: bool, roots: Option<&Roots>) -> Result<Greeted, Error> {
+    async fn over_network(
+        &self,
+        encrypted: bool,
+        roots: Option<&Roots>,
+        timeout: Duration,
+    ) -> Result<Greeted, Error> {
         let attempts = self.address.resolve().await?.into_iter().map(|address| {
             Box::pin(async move {
                 match encrypted {
-                    true => Path::Quic(quic::connect(address, self.address.host(), roots).await?),
+                    true => Path::Quic(
+                        quic::connect(address, self.address.host(), roots, timeout).await?,
+                    ),
                     false => Path::Tcp(address),
                 }
                 .into_greeted()
@@ -145,7 +153,7 @@ pub struct Link {
 impl Link {
     /// Returns the link and its first lane. It has no timeout of its own.
     pub async fn connect(dial: &Dial, hello: &Hello) -> Result<(Self, Lane), Error> {
-        let Greeted { path, mut lane, greeting } = dial.pick().await?;
+        let Greeted { path, mut lane, greeting } = dial.pick(hello.timeout).await?;
         if greeting.requires_tls && matches!(path, Path::Tcp(_)) {
             // The node would refuse too, but only after the token had gone out in plain text.
             return Err(tensortier_common::wire::Refusal::NeedsTls.into());

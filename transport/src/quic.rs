@@ -2,7 +2,7 @@
 
 use crate::{Error, Identity, Roots, tls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, ConnectionError, Endpoint, EndpointConfig, TransportConfig};
+use quinn::{ConnectionError, Endpoint, EndpointConfig, TransportConfig};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -13,10 +13,12 @@ use tensortier_common::limits::MAX_CONCURRENT_CALLS;
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
-/// How long the pins of a client that vanished can last.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Only silence shows that a client has vanished, so its pins last this long.
+const MIN_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const LINGER: Duration = Duration::from_secs(1);
 
-fn transport_config(incoming_lanes: u32) -> TransportConfig {
+fn transport_config(incoming_lanes: u32, idle_timeout: Duration) -> TransportConfig {
     let mut discovery = quinn::MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_DATAGRAM_BYTES);
     let mut config = TransportConfig::default();
@@ -27,7 +29,7 @@ fn transport_config(incoming_lanes: u32) -> TransportConfig {
         .datagram_receive_buffer_size(None)
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
-        .max_idle_timeout(IDLE_TIMEOUT.try_into().ok());
+        .max_idle_timeout(idle_timeout.try_into().ok());
     config
 }
 
@@ -45,19 +47,38 @@ pub fn listen(address: SocketAddr, identity: &Identity) -> io::Result<Endpoint> 
     let crypto = QuicServerConfig::try_from(identity.0.clone()).map_err(io::Error::other)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
     // Twice the calls, since the lanes of cancelled ones take a moment to close.
-    config.transport_config(Arc::new(transport_config(2 * MAX_CONCURRENT_CALLS as u32)));
+    config.transport_config(Arc::new(transport_config(
+        2 * MAX_CONCURRENT_CALLS as u32,
+        MAX_IDLE_TIMEOUT,
+    )));
     config.max_incoming(1024);
     endpoint(address, Some(config))
+}
+
+/// A client's connection.
+#[derive(Debug)]
+pub struct Connection(pub quinn::Connection);
+
+impl Drop for Connection {
+    /// quinn sends its close at most once, and not at all behind a full congestion window. The
+    /// ends of the lanes are retransmitted, so they get time to arrive first.
+    fn drop(&mut self) {
+        let connection = self.0.clone();
+        crate::background()
+            .spawn(async move { tokio::time::timeout(LINGER, connection.closed()).await });
+    }
 }
 
 pub async fn connect(
     address: SocketAddr,
     host: &str,
     roots: Option<&Roots>,
+    timeout: Duration,
 ) -> Result<Connection, Error> {
     let crypto = QuicClientConfig::try_from(tls::client_config(roots)).map_err(io::Error::other)?;
-    let mut transport = transport_config(0);
-    transport.keep_alive_interval(Some(IDLE_TIMEOUT / 3));
+    let idle_timeout = (3 * timeout).clamp(MIN_IDLE_TIMEOUT, MAX_IDLE_TIMEOUT);
+    let mut transport = transport_config(0, idle_timeout);
+    transport.keep_alive_interval(Some(idle_timeout / 3));
     let mut config = quinn::ClientConfig::new(Arc::new(crypto));
     config.transport_config(Arc::new(transport));
     let connecting = {
@@ -72,7 +93,7 @@ pub async fn connect(
             .connect_with(config, address, host)
             .map_err(io::Error::other)?
     };
-    connecting.await.map_err(|error| match error {
+    connecting.await.map(Connection).map_err(|error| match error {
         ConnectionError::TransportError(error) => Error::Unusable(format!(
             "the TLS handshake failed; ca_file must name the authority of a certificate for {host}: {error}"
         )),

@@ -40,10 +40,10 @@ impl Outlet {
 
 impl Inlet {
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// If dropped, it has read nothing.
-    pub async fn read(&mut self, spans: &[SpanMut<'_>]) -> io::Result<usize> {
+    /// `owed` says that enough is coming to fill them all. If dropped, it has read nothing.
+    pub async fn read(&mut self, spans: &[SpanMut<'_>], owed: bool) -> io::Result<usize> {
         match self {
-            Self::Socket(socket) => socket.read(spans).await,
+            Self::Socket(socket) => socket.read(spans, owed).await,
             Self::Quic(stream) => {
                 poll_fn(|cx| {
                     poll_each(spans, |span| {

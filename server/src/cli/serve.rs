@@ -75,6 +75,7 @@ pub fn run(args: Args) -> Result<()> {
         std::process::abort();
     }));
 
+    tensortier_platform::memory::share_one_heap();
     let runtime = node_runtime()?;
     let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) =

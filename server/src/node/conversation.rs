@@ -5,7 +5,6 @@ use super::session::Session;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::limits::MAX_PIPELINED_REQUESTS;
@@ -22,7 +21,7 @@ const PULSES_PER_TIMEOUT: u32 = 4;
 /// What a shared-memory client may be touching, until it says otherwise or closes the lane.
 #[derive(Default)]
 pub struct Exposed {
-    blocks: Vec<Arc<Block>>,
+    blocks: Vec<Block>,
     /// Loans that the client may not have learnt of.
     pub loans: Vec<u64>,
 }
@@ -140,7 +139,7 @@ impl<'a> Conversation<'a, '_> {
     }
 
     /// Sends a reply, then the bytes of `blocks`.
-    pub async fn answer(&mut self, reply: &Reply, blocks: &[Arc<Block>]) -> Result<(), Error> {
+    pub async fn answer(&mut self, reply: &Reply, blocks: &[Block]) -> Result<(), Error> {
         let spans: Vec<Span> =
             blocks.iter().flat_map(|block| self.node.spans(block)).map(Span::from).collect();
         let sending = async {
@@ -152,7 +151,7 @@ impl<'a> Conversation<'a, '_> {
     }
 
     /// Fills `blocks` from the lane, and returns their checksums.
-    pub async fn receive(&mut self, blocks: &[Arc<Block>]) -> Result<Vec<u32>, Error> {
+    pub async fn receive(&mut self, blocks: &[Block]) -> Result<Vec<u32>, Error> {
         let spans: Vec<_> = blocks.iter().flat_map(|block| self.node.spans(block)).collect();
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         self.lease().bound(self.receiver.receive_payload(&spans, &lens, self.chunk_bytes)).await
@@ -167,7 +166,7 @@ impl<'a> Conversation<'a, '_> {
     pub async fn expose(
         &mut self,
         reply: &Reply,
-        blocks: Vec<Arc<Block>>,
+        blocks: Vec<Block>,
         loans: Vec<u64>,
     ) -> Result<Vec<u32>, Error> {
         *self.exposed = Exposed { blocks, loans };

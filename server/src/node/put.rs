@@ -2,7 +2,6 @@
 
 use super::allowance::Hold;
 use super::conversation::Conversation;
-use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::wire::{PutItem, Reply, Route, Stamp};
@@ -16,7 +15,7 @@ enum Obstacle {
     Store(Delay),
 }
 
-fn reserved(window: &[Admission]) -> Vec<Arc<Block>> {
+fn reserved(window: &[Admission]) -> Vec<Block> {
     window.iter().filter_map(Admission::block).cloned().collect()
 }
 

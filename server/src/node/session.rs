@@ -27,13 +27,13 @@ pub struct Session {
 
 #[derive(Default)]
 struct Loans {
-    blocks: HashMap<u64, Arc<Block>>,
+    blocks: HashMap<u64, Block>,
     next_id: u64,
 }
 
 impl Session {
     /// Keeps a block for a view, unless it is in pieces or the client's views are at their cap.
-    pub fn lend(&self, block: &Arc<Block>) -> Option<u64> {
+    pub fn lend(&self, block: &Block) -> Option<u64> {
         (block.extents().len() == 1 && self.views.try_take(block.size())).then(|| {
             let mut loans = self.loans.lock();
             loans.next_id += 1;

@@ -18,7 +18,7 @@ use tensortier_common::{Counters, Layout, NamespaceKind, NodeStats, Tier, TierSt
 /// A value's pages and description. The pages stay allocated while this lives.
 #[derive(Debug, Clone)]
 pub struct Value {
-    pub block: Arc<Block>,
+    pub block: Block,
     pub layout: Layout,
     pub checksum: u32,
 }

@@ -4,7 +4,6 @@ use super::{Delay, Store, Value};
 use crate::index::{Entry, EntryId};
 use crate::namespaces::GenerationId;
 use crate::{Block, Moment, Namespace, NamespaceError, Owner};
-use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::MAX_BATCH_KEYS;
 use tensortier_common::wire::GetItem;
@@ -18,13 +17,13 @@ const ENTRIES_SEEN_PER_PAGE: u64 = 65_536;
 #[derive(Debug)]
 pub enum Admission {
     /// Fill these pages, then [`Turn::commit`]. Dropping them abandons the put.
-    Reserved(Arc<Block>),
+    Reserved(Block),
     /// The put needs no payload.
     Settled(Status),
 }
 
 impl Admission {
-    pub fn block(&self) -> Option<&Arc<Block>> {
+    pub fn block(&self) -> Option<&Block> {
         if let Self::Reserved(block) = self { Some(block) } else { None }
     }
 }
@@ -93,7 +92,7 @@ impl<'a> Turn<'a> {
             return Ok(Admission::Settled(Status::Exists));
         }
         Ok(match self.store.find_space(len)? {
-            Some(block) => Admission::Reserved(Arc::new(block)),
+            Some(block) => Admission::Reserved(block),
             None => Admission::Settled(Status::Full),
         })
     }
@@ -176,8 +175,7 @@ impl<'a> Turn<'a> {
     /// Records that `damaged` failed its checksum. A cache drops it, so that it can be put again.
     pub fn report_damage(&mut self, key: &[u8], damaged: &Value) {
         self.store.counters.checksum_failures += 1;
-        let found =
-            self.find(key).filter(|&id| Arc::ptr_eq(&self.store.index[id].block, &damaged.block));
+        let found = self.find(key).filter(|&id| self.store.index[id].block == damaged.block);
         if let Some(id) = found.filter(|_| self.is_cache()) {
             self.store.discard(id);
         }

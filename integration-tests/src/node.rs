@@ -1,0 +1,105 @@
+use crate::{Process, command, eventually, options};
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering};
+use tempfile::TempDir;
+use tensortier_client::{Client, NamespaceKind, NodeStats, Options, Transport};
+
+/// A loopback address of this process, with a port that the kernel never hands out by itself. It
+/// is therefore still free when a node restarts.
+pub fn free_address() -> SocketAddr {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
+    ([127, high + 1, middle, low], NEXT_PORT.fetch_add(1, Ordering::Relaxed)).into()
+}
+
+/// A node in a process of its own. Relative paths in its configuration start from [`Node::dir`].
+pub struct Node {
+    process: Process,
+    dir: TempDir,
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+}
+
+impl Node {
+    pub async fn with_dram(bytes: usize) -> Self {
+        Self::start(&format!("dram.capacity = {bytes}")).await
+    }
+
+    pub async fn start(config: &str) -> Self {
+        Self::start_in(tempfile::tempdir().unwrap(), config).await
+    }
+
+    pub async fn start_in(dir: TempDir, config: &str) -> Self {
+        std::fs::write(dir.path().join("node.toml"), config).unwrap();
+        let (address, admin) = (free_address(), free_address());
+        let process = Process::ready(&mut serve(dir.path(), address, admin)).await;
+        Self { process, dir, address, admin }
+    }
+
+    /// Kills the process, unless it has ended, and starts another.
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::ready(&mut serve(self.dir(), self.address, self.admin)).await;
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir().join(name)
+    }
+
+    pub async fn connect(&self, options: Options) -> Client {
+        Client::connect(&[self.address.to_string()], options).await.unwrap()
+    }
+
+    pub async fn cache(&self, transport: Transport) -> Client {
+        self.connect(options(transport, NamespaceKind::Cache)).await
+    }
+
+    pub async fn retained(&self, transport: Transport) -> Client {
+        self.connect(options(transport, NamespaceKind::Retained)).await
+    }
+
+    /// The status and the body of a GET on the admin port. Each header ends in CRLF.
+    pub fn http_get(&self, path: &str, headers: &str) -> (u16, String) {
+        let (mut stream, mut response) = (TcpStream::connect(self.admin).unwrap(), String::new());
+        write!(stream, "GET {path} HTTP/1.0\r\n{headers}\r\n").unwrap();
+        stream.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    pub fn stats(&self) -> NodeStats {
+        serde_json::from_str(&self.http_get("/v1/stats", "").1).unwrap()
+    }
+
+    pub async fn until(&self, what: &str, holds: impl Fn(&NodeStats) -> bool) {
+        eventually(what, async || holds(&self.stats())).await;
+    }
+}
+
+fn serve(dir: &Path, address: SocketAddr, admin: SocketAddr) -> Command {
+    let mut serve = command();
+    serve.args(["serve", "--listen", &address.to_string(), "--admin", &admin.to_string()]);
+    serve.arg("--config").arg(dir.join("node.toml")).env("TENSORTIER_NODE_SOCKET_DIR", dir);
+    serve
+}
+
+impl Deref for Node {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Node {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

@@ -1,0 +1,138 @@
+//! A link to a node, for TCP and QUIC, that a test can slow down, stall and cut.
+
+use crate::free_address;
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use tensortier_client::{Client, Options};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Direction {
+    ToNode,
+    ToClient,
+}
+
+struct Gates {
+    /// The bytes that may still pass, by direction.
+    allowed: [watch::Sender<usize>; 2],
+    cut: Notify,
+}
+
+impl Gates {
+    async fn pass(&self, direction: Direction, bytes: usize) {
+        let allowed = &self.allowed[direction as usize];
+        drop(allowed.subscribe().wait_for(|left| *left > 0).await);
+        allowed.send_modify(|left| *left = left.saturating_sub(bytes));
+    }
+}
+
+pub struct Relay {
+    pub address: SocketAddr,
+    gates: Arc<Gates>,
+    _tasks: JoinSet<io::Result<()>>,
+}
+
+impl Relay {
+    pub async fn to(node: SocketAddr) -> Self {
+        let address = free_address();
+        let allowed = [usize::MAX; 2].map(watch::Sender::new);
+        let gates = Arc::new(Gates { allowed, cut: Notify::new() });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(relay_tcp(TcpListener::bind(address).await.unwrap(), node, gates.clone()));
+        tasks.spawn(relay_udp(UdpSocket::bind(address).await.unwrap(), node, gates.clone()));
+        Self { address, gates, _tasks: tasks }
+    }
+
+    pub async fn connect(&self, options: Options) -> Client {
+        Client::connect(&[self.address.to_string()], options).await.unwrap()
+    }
+
+    /// Lets about this much more through. The rest is held back until the next call.
+    pub fn allow(&self, direction: Direction, bytes: usize) {
+        self.gates.allowed[direction as usize].send_replace(bytes);
+    }
+
+    pub fn open(&self) {
+        self.allow(Direction::ToNode, usize::MAX);
+        self.allow(Direction::ToClient, usize::MAX);
+    }
+
+    /// Closes the TCP connections, and loses what they held back.
+    pub fn cut(&self) {
+        self.gates.cut.notify_waiters();
+    }
+}
+
+async fn relay_tcp(listener: TcpListener, node: SocketAddr, gates: Arc<Gates>) -> io::Result<()> {
+    let mut connections = JoinSet::new();
+    loop {
+        let ((mut client, _), gates) = (listener.accept().await?, gates.clone());
+        connections.spawn(async move {
+            let mut node = TcpStream::connect(node).await?;
+            client.set_nodelay(true).and(node.set_nodelay(true))?;
+            let ((from_client, to_client), (from_node, to_node)) = (client.split(), node.split());
+            let up = pump(from_client, to_node, &gates, Direction::ToNode);
+            let down = pump(from_node, to_client, &gates, Direction::ToClient);
+            tokio::select! {
+                biased;
+                () = gates.cut.notified() => Ok(()),
+                // One direction's end must not lose what the other still holds back.
+                (up, down) = futures_util::future::join(up, down) => up.and(down),
+            }
+        });
+    }
+}
+
+async fn pump(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    gates: &Gates,
+    direction: Direction,
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while let Ok(len @ 1..) = from.read(&mut buffer).await {
+        gates.pass(direction, len).await;
+        to.write_all(&buffer[..len]).await?;
+    }
+    to.shutdown().await
+}
+
+async fn relay_udp(front: UdpSocket, node: SocketAddr, gates: Arc<Gates>) -> io::Result<()> {
+    let (front, mut backs, mut returns) = (Arc::new(front), HashMap::new(), JoinSet::new());
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let (len, client) = front.recv_from(&mut buffer).await?;
+        let back = match backs.get(&client) {
+            Some(back) => back,
+            None => {
+                let back = Arc::new(UdpSocket::bind((node.ip(), 0)).await?);
+                returns.spawn(return_datagrams(back.clone(), front.clone(), client, gates.clone()));
+                backs.entry(client).or_insert(back)
+            }
+        };
+        gates.pass(Direction::ToNode, len).await;
+        back.send_to(&buffer[..len], node).await?;
+    }
+}
+
+async fn return_datagrams(
+    back: Arc<UdpSocket>,
+    front: Arc<UdpSocket>,
+    client: SocketAddr,
+    gates: Arc<Gates>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let len = back.recv(&mut buffer).await?;
+        gates.pass(Direction::ToClient, len).await;
+        front.send_to(&buffer[..len], client).await?;
+    }
+}

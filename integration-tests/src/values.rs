@@ -1,0 +1,47 @@
+use tensortier_client::{Client, PutOptions, Status, Value};
+use tensortier_platform::checksum;
+
+/// Bytes that depend on the key and the write's number, and begin with that number.
+pub fn content(key: &str, version: u32, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    let seed = u64::from(checksum::of([key.as_bytes()])) << 32 | u64::from(version);
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes.iter_mut().zip(version.to_le_bytes()).for_each(|(byte, digit)| *byte = digit);
+    bytes
+}
+
+/// The write that `bytes` came from. Panics unless they are wholly one write's, to this key.
+pub fn version_in(key: &str, bytes: &[u8]) -> u32 {
+    let version = u32::from_le_bytes(*bytes.first_chunk().unwrap());
+    assert!(bytes == content(key, version, bytes.len()), "{key} has wrong bytes");
+    version
+}
+
+pub fn keys(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|index| format!("{prefix}{index}")).collect()
+}
+
+/// Puts each key's [`content`].
+pub async fn store(
+    client: &Client,
+    keys: &[impl AsRef<str>],
+    version: u32,
+    len: usize,
+) -> Vec<Status> {
+    let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
+    let contents: Vec<_> = keys.iter().map(|key| content(key, version, len)).collect();
+    let values: Vec<_> = contents.iter().map(Value::new).collect();
+    let batch = client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
+    batch.into_results().into_iter().map(|result| result.unwrap_or_else(|status| status)).collect()
+}
+
+/// Each key's version, or `None` for a miss. Panics on a failure or a wrong byte.
+pub async fn fetch(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<u32>> {
+    let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
+    let values = client.batch_get(&keys).await.unwrap().check().unwrap();
+    keys.iter().zip(values).map(|(key, value)| Some(version_in(key, &value?.bytes))).collect()
+}
+
+pub async fn assert_holds(client: &Client, keys: &[impl AsRef<str>], version: u32) {
+    assert_eq!(fetch(client, keys).await, vec![Some(version); keys.len()]);
+}

@@ -1,0 +1,198 @@
+//! Peers that break the protocol, wrong arguments and damaged memory.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::num::NonZeroUsize;
+use tensortier_client::NamespaceKind::{Cache, Retained};
+use tensortier_client::*;
+use tensortier_common::wire::{self, GetItem, Hello, PutItem, Reply, Request, Route, Stamp};
+use tensortier_integration_tests::*;
+use tensortier_platform::copy;
+use tensortier_transport::{Dial, Lane, Link, mapped};
+
+transport_tests!(
+    bad_frames_are_refused_and_harm_nobody,
+    mangled_frames_never_stop_the_node,
+    verify_catches_damage,
+);
+
+async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Lane) {
+    let hello = Hello {
+        client: fastrand::u128(..),
+        token: None,
+        namespace: kind.to_string(),
+        kind: Some(kind),
+        create: true,
+        timeout: MINUTE,
+        chunk_bytes: 1024,
+    };
+    let dial = Dial { address: node.address.into(), transport, roots: None };
+    Link::connect(&dial, &hello).await.unwrap()
+}
+
+async fn send_raw(lane: &mut Lane, bytes: &[u8]) {
+    // The node may close the lane before it has read everything.
+    let _ = lane.sender.send_payload(&[bytes.into()], NonZeroUsize::MAX).await;
+}
+
+fn frame(request: &Request<'_>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    wire::encode(request, &mut bytes);
+    bytes
+}
+
+fn framed(body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32).to_le_bytes(), body].concat()
+}
+
+fn put_of(key: &[u8], len: u64) -> Request<'_> {
+    let items = vec![PutItem { key, len, layout: Layout::default() }];
+    Request::Put { stamp: Stamp::default(), route: Route::Inline, ttl: None, items }
+}
+
+async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
+    let node = Node::with_dram(4 * MIB).await;
+    let bystander = node.cache(transport).await;
+    store(&bystander, &["k"], 1, MIB).await;
+    let exists = |keys| frame(&Request::Exists { keys });
+    let a_terabyte_of_keys = [&[3, 253][..], &(1u64 << 40).to_le_bytes()].concat();
+    let cases = [
+        (u32::MAX.to_le_bytes().to_vec(), "over the limit"),
+        (framed(&[]), "malformed"),
+        (framed(&[200]), "malformed"),
+        (framed(&a_terabyte_of_keys), "malformed"),
+        (framed(&[&exists(vec![b"k"])[4..], &[0]].concat()), "bytes follow"),
+        (exists(vec![&[0; 1025]]), "a key's length"),
+        (exists(vec![b""]), "a key's length"),
+        (exists(vec![b"k"; 1025]), "the number of keys"),
+        (frame(&Request::Copied { checksums: vec![] }), "out of turn"),
+    ];
+    for (bytes, cause) in &cases {
+        let (_link, mut lane) = open(&node, transport, Cache).await;
+        send_raw(&mut lane, bytes).await;
+        let error = lane.receiver.reply().await.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let cut_short = [
+        frame(&put_of(b"short", 1000)),
+        frame(&put_of(b"endless", u64::MAX)),
+        framed(&[0; 100])[..50].to_vec(),
+    ];
+    for bytes in cut_short {
+        let (_link, mut lane) = open(&node, transport, Cache).await;
+        send_raw(&mut lane, &[&bytes[..], &[0; 10]].concat()).await;
+    }
+    node.until("they have gone", |stats| stats.clients == 1 && stats.in_flight_bytes == 0).await;
+    assert_eq!(node.stats().counters.protocol_errors, cases.len() as u64);
+    assert_eq!(fetch(&bystander, &["k", "short", "endless"]).await, [Some(1), None, None]);
+    assert!(node.memory("VmHWM") < 64 * MIB);
+}
+
+async fn mangled_frames_never_stop_the_node(transport: Transport) {
+    let node = Node::with_dram(4 * MIB).await;
+    let bystander = node.retained(transport).await;
+    store(&bystander, &["k"], 1, MIB).await;
+    let items = vec![GetItem { key: b"k", len: Some(3), dtype: Some("int8") }];
+    let edit = wire::Edit::Pin { ttl: MINUTE };
+    let samples = [
+        put_of(b"k", 3),
+        Request::Get { route: Route::Mapped, view: true, items },
+        Request::Edit { stamp: Stamp::default(), edit, keys: vec![b"k"] },
+        Request::List { prefix: b"k", cursor: u64::MAX },
+        Request::Release { loans: vec![1, u64::MAX] },
+    ];
+    let mut rng = fastrand::Rng::with_seed(3);
+    for sample in samples.iter().cycle().take(300) {
+        let mut body = frame(sample).split_off(wire::LENGTH_BYTES);
+        let at = rng.usize(..body.len());
+        match rng.u8(..3) {
+            0 => body[at] = rng.u8(..),
+            1 => body[at] = rng.u8(..12),
+            _ => drop(body.splice(at..=at, [253, 255, 255, 255, 255, 255, 255, 255, 255])),
+        }
+        let (_link, mut lane) = open(&node, transport, Cache).await;
+        send_raw(&mut lane, &[framed(&body), vec![0; 3]].concat()).await;
+    }
+    node.until("they have gone", |stats| stats.clients == 1 && stats.in_flight_bytes == 0).await;
+    assert_holds(&bystander, &["k"], 1).await;
+}
+
+/// Changes a value in place, as a stray write of a shared-memory client would.
+async fn damage(node: &Node, kind: NamespaceKind, key: &str) {
+    let (link, mut lane) = open(node, Transport::Shm, kind).await;
+    let items = vec![GetItem { key: key.as_bytes(), len: None, dtype: None }];
+    lane.sender.send(&Request::Get { route: Route::Mapped, view: false, items }).await.unwrap();
+    let Ok(Reply::Values(values)) = lane.receiver.reply().await else { panic!("no values") };
+    let len = values[0].as_ref().unwrap().len;
+    let extent = mapped::receive_extents(&mut lane.receiver, len).await.unwrap()[0];
+    let start = link.arena().unwrap().spans(&[wire::Extent { len: 1, ..extent }]).unwrap()[0];
+    copy::copy([0xff][..].into(), start);
+}
+
+async fn verify_catches_damage(transport: Transport) {
+    let node = Node::with_dram(8 * MIB).await;
+    for (kind, len) in [(Cache, 100), (Cache, MIB), (Retained, MIB)] {
+        let mut options = options(transport, kind);
+        options.verify = true;
+        let client = node.connect(options).await;
+        client.clear().await.unwrap();
+        store(&client, &["bad", "good"], 1, len).await;
+        damage(&node, kind, "bad").await;
+        let batch = client.batch_get(&["bad", "good"]).await.unwrap();
+        assert!(matches!(batch.results()[1], Ok(Some(_))));
+        match kind {
+            Retained => assert!(batch.results()[0] == Err(Status::Corrupt)),
+            _ => assert!(batch.results()[0] == Ok(None) && client.stats().corrupt_misses == 1),
+        }
+        assert_eq!(store(&client, &["bad"], 2, len).await, [Status::Ok]);
+    }
+    assert_eq!(node.stats().counters.checksum_failures, 3);
+}
+
+#[tokio::test]
+async fn strangers_and_unknown_versions_are_told_why() {
+    let node = Node::with_dram(MIB).await;
+    let cases =
+        [(&b"TTIER\0\x63\0"[..], "version 99"), (b"GET / HTTP/1.1\r\n\r\n", "does not speak")];
+    for (opening, cause) in cases {
+        let (mut stream, mut answer) = (TcpStream::connect(node.address).unwrap(), Vec::new());
+        stream.write_all(opening).unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        assert!(String::from_utf8_lossy(&answer).contains(cause));
+    }
+}
+
+#[tokio::test]
+async fn a_client_names_what_is_wrong_with_its_address() {
+    let listener = TcpListener::bind(free_address()).unwrap();
+    let stranger = listener.local_addr().unwrap().to_string();
+    let server = std::thread::spawn(move || {
+        let mut stream = listener.accept().unwrap().0;
+        stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").unwrap();
+        stream
+    });
+    let nobody = free_address().to_string();
+    let cases =
+        [(&*stranger, "does not speak"), (&nobody, "refused"), ("http://127.0.0.1", "scheme")];
+    for (address, cause) in cases {
+        let error = Client::connect(&[address], Options::default()).await.unwrap_err().to_string();
+        assert!(error.contains(address) && error.contains(cause), "{error}");
+    }
+    server.join().unwrap();
+    let node = Node::with_dram(MIB).await;
+    let second = Client::connect(&[nobody, node.address.to_string()], Options::default()).await;
+    assert_eq!(second.unwrap().address(), node.address.to_string());
+}
+
+#[tokio::test]
+async fn connections_past_the_limit_are_refused_until_one_ends() {
+    let node = Node::start("dram.capacity = '1M'\nnode.max_connections = 2").await;
+    let lanes =
+        [open(&node, Transport::Tcp, Cache).await, open(&node, Transport::Tcp, Cache).await];
+    let connect =
+        async || Client::connect(&[node.address.to_string()], options(Transport::Tcp, Cache)).await;
+    assert!(connect().await.unwrap_err().to_string().contains("node.max_connections is 2"));
+    drop(lanes);
+    eventually("there is room", async || connect().await.is_ok()).await;
+}

@@ -1,0 +1,38 @@
+import itertools
+
+import pytest
+from nodes import Node
+
+from tensortier import Client
+
+NAMESPACES = (f"test-{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="session")
+def node():
+    with Node("--dram", "256MiB") as node:
+        yield node
+
+
+@pytest.fixture
+def own_node():
+    """For tests that pause it, or read its totals."""
+    with Node("--dram", "16MiB") as node:
+        yield node
+
+
+@pytest.fixture(params=["shm", "tcp", "quic"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def namespace():
+    return next(NAMESPACES)
+
+
+@pytest.fixture
+def client(node, namespace, transport):
+    with Client(node.address, namespace, transport=transport, verify=True) as client:
+        yield client
+        client.drop()

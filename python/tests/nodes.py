@@ -1,0 +1,54 @@
+"""Nodes in processes of their own, started with the installed command."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+COMMAND = Path(sys.executable).with_name("tensortier")
+
+
+def eventually(condition):
+    """Return the first true result of `condition`, within a minute."""
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.002)
+    return result
+
+
+class Node(contextlib.ExitStack):
+    def __init__(self, *flags):
+        super().__init__()
+        log = Path(self.enter_context(tempfile.TemporaryDirectory())) / "log"
+        command = [COMMAND, "serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", *flags]
+        with log.open("w") as stderr:
+            self.process = self.enter_context(subprocess.Popen(command, stderr=stderr))
+        self.callback(self.process.kill)
+
+        def ready():
+            assert self.process.poll() is None, log.read_text()
+            return re.search(r"ready .*listen=(\S+) admin=(\S+) ", log.read_text())
+
+        self.address, self.admin = eventually(ready).groups()
+
+    def stats(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.admin}/v1/stats") as response:
+            return json.load(response)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)

@@ -1,0 +1,148 @@
+"""The blocking client's calls and errors."""
+
+import gc
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from nodes import COMMAND, eventually
+
+import tensortier
+from tensortier import ArgumentError, BatchError, Client, Status
+
+
+def test_the_calls_on_keys(client, transport):
+    assert (client.transport, client.kind) == (transport, "cache")
+    assert client.batch_put(["a", "b", "a"], [b"1", b"2", b"3"]) == [
+        Status.OK,
+        Status.OK,
+        Status.EXISTS,
+    ]
+    assert client.batch_exists(iter(["a", "no"])) == [True, False]
+    assert client.match_prefix(["a", "no", "b"], pin_ttl=60) == 1
+    assert client.batch_pin(["b", "no"]) == [Status.OK, Status.NOT_FOUND]
+    assert client.batch_unpin(["a", "b", "b"]) == [Status.OK, Status.OK, Status.NOT_FOUND]
+    assert (client.remove("b"), client.remove("b")) == (Status.OK, Status.NOT_FOUND)
+    assert (client.get("a"), client.list_keys(), client.batch_get([])) == (b"1", [b"a"], [])
+    client.clear()
+    client.put("brief", b"x", ttl=0.01)
+    assert eventually(lambda: client.list_keys() == [])
+
+
+def test_a_failure_raises_with_every_result(own_node):
+    with Client(own_node.address, kind="retained") as client:
+        values = [b"x", bytes(17 << 20), bytes(16 << 20), b"y"]
+        expected = [Status.OK, Status.TOO_LARGE, Status.FULL, Status.OK]
+        with pytest.raises(
+            BatchError, match=r"2 of 4 keys failed.*index 1 with TOO_LARGE"
+        ) as caught:
+            client.batch_put(list("abcd"), values)
+        assert pickle.loads(pickle.dumps(caught.value)).results == expected
+        assert client.batch_put(list("abcd"), values, check=False) == expected
+        own_node.process.kill()
+        own_node.process.wait()
+        assert client.batch_get(["a"], check=False) == [Status.UNAVAILABLE]
+
+
+def test_in_a_cache_a_dead_node_is_a_counted_miss(own_node):
+    with Client(own_node.address) as client:
+        client.put("k", b"x")
+        own_node.process.kill()
+        own_node.process.wait()
+        assert (client.get("k"), client.match_prefix(["k"])) == (None, 0)
+        assert client.stats()["unreachable_misses"] == 2
+        assert client.put("k", b"x", check=False) is Status.UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda client: client.batch_put(["a", "b"], [b"x"]), "2 keys but 1 values"),
+        (lambda client: client.batch_get_into(["a"], []), "1 keys but 0 buffers"),
+        (lambda client: client.batch_get("key"), "must be a list, not str"),
+        (lambda client: client.get(""), "from 1 to 1024"),
+        (lambda client: client.get("k" * 1025), "from 1 to 1024"),
+        (lambda client: client.get(7), "str or bytes, not int"),
+        (lambda client: client.put("k", b"x", ttl=0), "ttl"),
+        (lambda client: client.put("k", b"x", ttl=float("nan")), "ttl"),
+        (lambda client: client.get("k", deadline=-1), "deadline"),
+        (lambda client: client.unregister(bytearray(1)), "not registered"),
+        (lambda client: Client(client.address, kind="kept"), "kind"),
+        (lambda client: Client(client.address, transport="udp"), "transport"),
+        (lambda client: Client(client.address, namespace=""), "namespace"),
+        (lambda client: Client(client.address, timeout=0), "timeout"),
+        (lambda client: Client(client.address, request_bytes=0), "request_bytes"),
+        (lambda client: Client(client.address, ca_file="/no/such.pem"), "ca_file"),
+        (lambda client: Client([]), "addresses"),
+    ],
+)
+def test_a_wrong_argument_is_named(node, call, cause):
+    with Client(node.address) as client, pytest.raises(ArgumentError, match=cause):
+        call(client)
+
+
+def test_connecting(node, namespace, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        nobody = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(tensortier.UnreachableError, match=f"{nobody}.*refused"):
+            Client(nobody)
+        monkeypatch.setenv("TENSORTIER_ADDRESS", f"{nobody},{node.address}")
+        with Client(namespace=namespace, kind="retained") as client:
+            assert (client.address, client.transport) == (node.address, "shm")
+    with pytest.raises(tensortier.Error, match="closed"):
+        client.get("k")
+    with pytest.raises(tensortier.RefusedError, match="retained"):
+        Client(node.address, namespace, kind="cache")
+
+
+def test_registration_is_counted_and_holds_the_buffer(client):
+    buffer = bytearray(5)
+    client.put("k", b"hello")
+    for _ in range(2):
+        client.register(buffer)
+    client.unregister(buffer)
+    client.batch_get_into(["k"], [buffer])
+    with pytest.raises(BufferError):
+        buffer.extend(b"!")
+    client.unregister(buffer)
+    buffer.extend(b"!")
+    assert buffer == b"hello!"
+
+
+def test_a_view_holds_its_pages_while_an_export_lives(own_node):
+    with Client(own_node.address) as client:
+        client.put("k", bytes([7]) * 4096)
+        with client.batch_view(["k", "no"]) as views:
+            assert views[0].readonly and views[1] is None
+            exported = np.frombuffer(views[0], np.uint8)
+        client.remove("k")
+        client.batch_put([str(n) for n in range(8192)], [bytes(4096)] * 8192)
+    assert own_node.stats()["in_flight_bytes"] == 4096 and (exported == 7).all()
+    del exported
+    gc.collect()
+    assert eventually(lambda: own_node.stats()["in_flight_bytes"] == 0)
+
+
+def test_the_package_needs_neither_numpy_nor_torch(node, namespace):
+    program = f"""
+import sys, tensortier
+client = tensortier.Client({node.address!r}, {namespace!r})
+client.put("k", b"x")
+assert client.get("k") == b"x" and not {{"numpy", "torch"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert Path(tensortier.__file__).with_name("py.typed").exists()
+
+
+def test_the_command_is_installed_and_stops_cleanly(own_node):
+    put = [COMMAND, "put", "k", "-", "--address", own_node.address]
+    subprocess.run(put, input=b"piped", check=True)
+    with Client(own_node.address) as client:
+        assert client.get("k") == b"piped"
+    own_node.process.terminate()
+    assert own_node.process.wait() == 0
