@@ -27,6 +27,11 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Stands for a value that is not worth gathering. Its put is always `TooLarge`.
+    pub fn too_large() -> Self {
+        Self { segments: SmallVec::new(), len: usize::MAX, layout: Layout::default() }
+    }
+
     /// Stores a dtype and a shape with the value.
     #[must_use]
     pub fn with_layout(self, layout: Layout) -> Self {

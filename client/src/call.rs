@@ -9,7 +9,9 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::limits::{MAX_CONCURRENT_CALLS, MAX_PIPELINED_REQUESTS};
+use tensortier_common::limits::{
+    MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS, MAX_PIPELINED_REQUESTS,
+};
 use tensortier_common::wire::{Refusal, Route, Stamp};
 use tensortier_platform::fork::Process;
 use tensortier_transport::{self as transport, Lane};
@@ -27,7 +29,9 @@ pub struct Caller {
     pub peer: Arc<Peer>,
     pub options: Options,
     budget: Budget,
-    turns: Semaphore,
+    transfer_turns: Semaphore,
+    /// Apart, so that lookups do not queue behind transfers.
+    other_turns: Semaphore,
     /// The stamp of the next writing call.
     next_stamp: Mutex<Stamp>,
     process: Process,
@@ -73,12 +77,12 @@ struct Progress<T> {
 
 impl Caller {
     pub fn new(peer: Arc<Peer>, options: Options, budget: Budget) -> Self {
-        let turns = Semaphore::new(MAX_CONCURRENT_CALLS);
         Self {
             peer,
             options,
             budget,
-            turns,
+            transfer_turns: Semaphore::new(MAX_CONCURRENT_TRANSFERS),
+            other_turns: Semaphore::new(MAX_CONCURRENT_CALLS - MAX_CONCURRENT_TRANSFERS),
             next_stamp: Mutex::default(),
             process: Process::current(),
         }
@@ -111,7 +115,8 @@ impl Caller {
         operation: &O,
         progress: &mut Option<Progress<O::Output>>,
     ) -> Result<Option<Interruption>, Error> {
-        let _turn = self.turns.acquire().await;
+        let turns = if O::MOVES_PAYLOAD { &self.transfer_turns } else { &self.other_turns };
+        let _turn = turns.acquire().await;
         let running = operation.writes().then(|| self.start_writing());
         let (mut attempts, mut answered) = (0, 0);
         loop {
@@ -165,7 +170,7 @@ impl Caller {
 
     fn plan<O: Operation>(&self, operation: &O, connection: &Connection) -> Progress<O::Output> {
         let keys = operation.keys();
-        let limit = connection.link.welcome().max_value_bytes;
+        let limit = connection.link.welcome().max_value_bytes.min(u64::MAX - 1);
         let too_large =
             |&index: &u32| operation.writes() && operation.size(index as usize) > Some(limit);
         let all = 0..keys.len() as u32;

@@ -295,18 +295,20 @@ impl Client {
     ) -> Result<usize, Error> {
         let (keys, start) = (check_keys(keys)?, Instant::now());
         pin_ttl.map_or(Ok(()), limits::check_ttl)?;
-        // Pinning all and undoing what lies past a gap is one round trip unless there is a gap.
-        let request = pin_ttl
-            .map_or(KeyRequest::Exists(&keys), |ttl| KeyRequest::Edit(&keys, Edit::Pin { ttl }));
+        let request = pin_ttl.map_or(KeyRequest::Exists(&keys), |ttl| {
+            KeyRequest::Edit(&keys, Edit::PinPrefix { ttl })
+        });
         let batch = self.look_up(&request).await?;
         let leading = batch.results.iter().take_while(|result| result.is_ok()).count();
         let failed = matches!(batch.results.get(leading), Some(Err(status)) if status.is_failure());
-        if pin_ttl.is_some() {
+        // Each request stops at its own first gap, but knows nothing of an earlier one's.
+        if let Some(ttl) = pin_ttl {
             let excess = keys.iter().zip(&batch.results).skip(if failed { 0 } else { leading });
             let excess: Vec<&[u8]> =
                 excess.filter_map(|(key, result)| result.ok().and(Some(*key))).collect();
             // Should this fail, the pins still expire.
-            let _ = self.continuing(start).run(&KeyRequest::Edit(&excess, Edit::Unpin)).await;
+            let _ =
+                self.continuing(start).run(&KeyRequest::Edit(&excess, Edit::Retract { ttl })).await;
         }
         batch.statuses().failure().filter(|_| failed).map_or(Ok(leading), Err)
     }

@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
@@ -9,8 +10,12 @@ use tensortier_common::wire::{Hello, Request};
 use tensortier_transport::{Address, Dial, Error, Lane, Link, Transport, background};
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
+/// A burst of calls opens many lanes. Beyond these few, they close once they have gone unused.
+const LASTING_LANES: usize = 2;
+const IDLE_LANE_LIFE: Duration = Duration::from_secs(1);
 
 /// The lanes to one incarnation of a node.
 ///
@@ -21,21 +26,44 @@ pub struct Connection {
     pub link: Link,
     /// The loans of views that have ended, on their way to the anchor.
     pub returns: mpsc::UnboundedSender<u64>,
-    idle: Mutex<Vec<(runtime::Id, Lane)>>,
+    /// Each with where and when it was last used, oldest first.
+    idle: Mutex<Vec<(runtime::Id, Instant, Lane)>>,
+    trimming: AtomicBool,
 }
 
 impl Connection {
     fn take_idle(&self) -> Option<Lane> {
         let (mut idle, here) = (self.idle.lock(), Handle::current().id());
         // Moving a lane to another runtime costs two system calls.
-        let at =
-            idle.iter().rposition(|(runtime, _)| *runtime == here).or(idle.len().checked_sub(1))?;
-        Some(idle.swap_remove(at).1)
+        let at = idle
+            .iter()
+            .rposition(|(runtime, ..)| *runtime == here)
+            .or(idle.len().checked_sub(1))?;
+        Some(idle.remove(at).2)
     }
 
     /// Takes back a lane whose requests have all been answered.
-    pub fn put_back(&self, lane: Lane) {
-        self.idle.lock().push((Handle::current().id(), lane));
+    pub fn put_back(self: &Arc<Self>, lane: Lane) {
+        let mut idle = self.idle.lock();
+        idle.push((Handle::current().id(), Instant::now(), lane));
+        if idle.len() > LASTING_LANES && !self.trimming.swap(true, Ordering::Relaxed) {
+            let connection = Arc::downgrade(self);
+            background().spawn(async move {
+                while connection.upgrade().is_some_and(|connection| connection.trim()) {
+                    tokio::time::sleep(IDLE_LANE_LIFE).await;
+                }
+            });
+        }
+    }
+
+    /// Returns whether there are still lanes to spare.
+    fn trim(&self) -> bool {
+        let mut idle = self.idle.lock();
+        let spare = idle.len().saturating_sub(LASTING_LANES);
+        let unused = idle.partition_point(|(_, used, _)| used.elapsed() >= IDLE_LANE_LIFE);
+        idle.drain(..unused.min(spare));
+        self.trimming.store(unused < spare, Ordering::Relaxed);
+        unused < spare
     }
 }
 
@@ -107,7 +135,8 @@ impl Peer {
     fn install(self: &Arc<Self>, link: Link, anchor: Lane) -> Arc<Connection> {
         *self.terms.lock() = (link.transport(), link.welcome().max_value_bytes);
         let (returns, returned) = mpsc::unbounded_channel();
-        let connection = Arc::new(Connection { link, returns, idle: Mutex::default() });
+        let connection =
+            Arc::new(Connection { link, returns, idle: Mutex::default(), trimming: false.into() });
         let mut state = self.state.lock();
         if !matches!(*state, State::Closed) {
             *state = State::Connected(connection.clone());

@@ -23,7 +23,7 @@ pub enum Framework {
 pub struct Layout(SmallVec<[u8; 24]>);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("a dtype needs a name, which with the shape may take up to {MAX_LAYOUT_BYTES} bytes")]
+#[error("a dtype's description and a shape must take from 1 to {MAX_LAYOUT_BYTES} bytes together")]
 pub struct LayoutError;
 
 impl Layout {

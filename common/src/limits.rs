@@ -20,7 +20,11 @@ pub const MAX_FRAME_BYTES: usize = 512 << 10;
 /// Requests that may be unanswered on one lane.
 pub const MAX_PIPELINED_REQUESTS: usize = 16;
 /// Calls that one client has in progress at one node; further calls wait.
-pub const MAX_CONCURRENT_CALLS: usize = 64;
+pub const MAX_CONCURRENT_CALLS: usize = 80;
+/// Those of them that may be puts and gets.
+pub const MAX_CONCURRENT_TRANSFERS: usize = 64;
+/// Removing a key ends all its pins in one step.
+pub const MAX_PINS_PER_KEY: u32 = 65_536;
 
 pub const MIN_CHUNK_BYTES: usize = 1024;
 pub const MAX_CHUNK_BYTES: usize = 64 << 20;

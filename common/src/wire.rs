@@ -158,8 +158,18 @@ pub enum Route {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub enum Edit {
     Remove,
-    Pin { ttl: Duration },
+    Pin {
+        ttl: Duration,
+    },
     Unpin,
+    /// Pins up to the first key that is missing, and starts to bring those into DRAM.
+    PinPrefix {
+        ttl: Duration,
+    },
+    /// Ends the pin that has just been made with this `ttl`.
+    Retract {
+        ttl: Duration,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
@@ -223,7 +233,7 @@ impl Request<'_> {
             }
             Self::Get { items, .. } => check_keys(items.iter().map(|item| item.key)),
             Self::Edit { stamp, edit, keys } => {
-                if let Edit::Pin { ttl } = edit {
+                if let Edit::Pin { ttl } | Edit::PinPrefix { ttl } = edit {
                     limits::check_ttl(*ttl)?;
                 }
                 check_keys(keys.iter().copied())?;

@@ -39,17 +39,27 @@ fn waiter(py: Python<'_>) -> PyResult<Arc<Waiter>> {
     Ok(waiter)
 }
 
+/// Runs `work` until it ends, or until it is time to look for signals.
+pub fn block_briefly<T: Send>(
+    py: Python<'_>,
+    work: impl Future<Output = T> + Send,
+) -> PyResult<Option<T>> {
+    let waiter = waiter(py)?;
+    Ok(py.detach(|| match waiter.handles_signals {
+        true => waiter
+            .runtime
+            .block_on(async { tokio::time::timeout(SIGNAL_INTERVAL, work).await.ok() }),
+        false => Some(waiter.runtime.block_on(work)),
+    }))
+}
+
 /// If a signal handler raises, `work` is dropped before this returns.
 pub fn block_on<T: Send>(py: Python<'_>, work: impl Future<Output = T> + Send) -> PyResult<T> {
-    let (waiter, mut work) = (waiter(py)?, std::pin::pin!(work));
-    if !waiter.handles_signals {
-        return Ok(py.detach(|| waiter.runtime.block_on(work)));
-    }
+    let mut work = std::pin::pin!(work);
     loop {
-        let slice = async { tokio::time::timeout(SIGNAL_INTERVAL, &mut work).await };
-        match py.detach(|| waiter.runtime.block_on(slice)) {
-            Ok(output) => return Ok(output),
-            Err(_) => py.check_signals()?,
+        match block_briefly(py, &mut work)? {
+            Some(output) => return Ok(output),
+            None => py.check_signals()?,
         }
     }
 }

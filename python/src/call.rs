@@ -1,6 +1,6 @@
 //! A prepared call, which either runs on the caller's thread or is submitted to the background.
 
-use crate::blocking::block_on;
+use crate::blocking::{block_briefly, block_on};
 use crate::errors::{convert, raise};
 use crate::inputs::optional_seconds;
 use crate::memory::Exports;
@@ -49,8 +49,14 @@ impl Call {
 #[pymethods]
 impl Call {
     fn run(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let (work, _exports) = self.take(py)?;
-        block_on(py, work)?(py)
+        let mut call = self.take(py)?;
+        if let Some(finish) = block_briefly(py, &mut call.0)? {
+            return finish(py);
+        }
+        // A signal handler may use the client too, and wait for what this call holds. So this one
+        // has to keep moving meanwhile.
+        let handle = Handle::spawn(call, None, None);
+        handle.wait(py, None).or_else(|error| handle.cancel(py).and(Err(error)))
     }
 
     /// With a `ticket`, `completions` reports it once the call is done.
@@ -61,21 +67,7 @@ impl Call {
         completions: &Completions,
         ticket: Option<u64>,
     ) -> PyResult<Handle> {
-        let (work, exports) = self.take(py)?;
-        let (done, finish, exports) =
-            (watch::Sender::new(false), Mutex::default(), Mutex::new(Some(exports)));
-        let shared = Arc::new(Submitted { done, finish, exports });
-        completions.0.running.send_modify(|count| *count += 1);
-        let job = Job {
-            work,
-            announcer: Announcer {
-                shared: shared.clone(),
-                completions: completions.0.clone(),
-                ticket,
-            },
-        };
-        let task = tensortier_transport::background().spawn(job.run()).abort_handle();
-        Ok(Handle { shared, task, result: PyOnceLock::new(), process: Process::current() })
+        Ok(Handle::spawn(self.take(py)?, Some(completions.0.clone()), ticket))
     }
 }
 
@@ -84,6 +76,17 @@ struct Submitted {
     /// Empty after a cancellation.
     finish: Mutex<Option<Finish>>,
     exports: Mutex<Option<Exports>>,
+}
+
+impl Drop for Submitted {
+    fn drop(&mut self) {
+        // Releasing may run Python code that uses the client, which would block a worker.
+        if let Some(exports) = self.exports.get_mut().take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn_blocking(move || drop(exports));
+        }
+    }
 }
 
 /// Finished or aborted, it drops its fields in order: `done` means that the work has let go.
@@ -101,17 +104,18 @@ impl Job {
 
 struct Announcer {
     shared: Arc<Submitted>,
-    completions: Arc<Events>,
+    completions: Option<Arc<Events>>,
     ticket: Option<u64>,
 }
 
 impl Drop for Announcer {
     fn drop(&mut self) {
         self.shared.done.send_replace(true);
-        self.completions.tickets.lock().extend(self.ticket);
+        let Some(completions) = &self.completions else { return };
+        completions.tickets.lock().extend(self.ticket);
         // It can only fail with the counter full, when the descriptor is readable anyway.
-        let _ = rustix::io::write(&self.completions.fd, &1u64.to_ne_bytes());
-        self.completions.running.send_modify(|count| *count -= 1);
+        let _ = rustix::io::write(&completions.fd, &1u64.to_ne_bytes());
+        completions.running.send_modify(|count| *count -= 1);
     }
 }
 
@@ -124,7 +128,29 @@ pub struct Handle {
     process: Process,
 }
 
+/// The same exception, with no traceback. One that has been raised refers to frames, which may
+/// hold its handle in a cycle that Python cannot see.
+fn unraised(py: Python<'_>, error: &PyErr) -> PyErr {
+    let copy = py.import("copy").and_then(|copy| copy.call_method1("copy", (error.value(py),)));
+    copy.map_or_else(|error| error, PyErr::from_value)
+}
+
 impl Handle {
+    fn spawn(
+        (work, exports): (Work, Exports),
+        completions: Option<Arc<Events>>,
+        ticket: Option<u64>,
+    ) -> Self {
+        let (done, finish, exports) =
+            (watch::Sender::new(false), Mutex::default(), Mutex::new(Some(exports)));
+        let shared = Arc::new(Submitted { done, finish, exports });
+        completions.iter().for_each(|events| events.running.send_modify(|count| *count += 1));
+        let job =
+            Job { work, announcer: Announcer { shared: shared.clone(), completions, ticket } };
+        let task = tensortier_transport::background().spawn(job.run()).abort_handle();
+        Self { shared, task, result: PyOnceLock::new(), process: Process::current() }
+    }
+
     fn check_process(&self, py: Python<'_>) -> PyResult<()> {
         if self.process.is_current() { Ok(()) } else { Err(convert(py, Error::Forked)) }
     }
@@ -167,8 +193,9 @@ impl Handle {
         let result = self.result.get_or_init(py, || {
             let finish = self.shared.finish.lock().take();
             finish.ok_or_else(|| raise(py, "CancelledError", ("the call was cancelled",)))?(py)
+                .map_err(|error| unraised(py, &error))
         });
-        result.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
+        result.as_ref().map(|value| value.clone_ref(py)).map_err(|error| unraised(py, error))
     }
 
     /// Ends the call, and returns once it has let go of its buffers. A write may have applied.

@@ -41,7 +41,7 @@ pub fn each<'py>(
 
 pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     if let Ok(text) = key.cast::<PyString>() {
-        return Ok(text.to_str()?.as_bytes());
+        return text.to_str().map(str::as_bytes).map_err(|error| bad_argument(key.py(), error));
     }
     let bytes = key.cast::<PyBytes>().map(|bytes| bytes.as_bytes());
     bytes.map_err(|_| {

@@ -69,6 +69,8 @@ def as_ndarray(content: bytearray, dtype: str, shape: list[int]) -> Any:
     try:
         described = ast.literal_eval(dtype) if dtype[0] in "['" else dtype
         kind = numpy.lib.format.descr_to_dtype(described)
+        if kind.itemsize == 0:
+            return numpy.empty(shape, kind)
         # Unlike the ndarray constructor, this refuses to take bytes for object pointers.
         flat = numpy.frombuffer(content, kind) if content else numpy.empty(0, kind)
         return flat.reshape(shape)

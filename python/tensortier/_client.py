@@ -106,7 +106,7 @@ class Client(BaseClient):
         return Views(self._connection.view(keys, check, deadline).run())
 
     def close(self) -> None:
-        """Wait for submitted calls, then disconnect, which ends this client's pins."""
+        """Wait for submitted calls, then disconnect. Pins end once no view is left."""
         try:
             self._completions.join()
         finally:

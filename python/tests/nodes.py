@@ -25,10 +25,10 @@ def eventually(condition):
 
 
 class Node(contextlib.ExitStack):
-    def __init__(self, *flags):
+    def __init__(self, *flags, listen="127.0.0.1:0"):
         super().__init__()
         log = Path(self.enter_context(tempfile.TemporaryDirectory())) / "log"
-        command = [COMMAND, "serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", *flags]
+        command = [COMMAND, "serve", "--listen", listen, "--admin", "127.0.0.1:0", *flags]
         with log.open("w") as stderr:
             self.process = self.enter_context(subprocess.Popen(command, stderr=stderr))
         self.callback(self.process.kill)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nodes import COMMAND, eventually
+from nodes import COMMAND, Node, eventually
 
 import tensortier
 from tensortier import ArgumentError, BatchError, Client, Status
@@ -66,6 +66,7 @@ def test_in_a_cache_a_dead_node_is_a_counted_miss(own_node):
         (lambda client: client.batch_get("key"), "must be a list, not str"),
         (lambda client: client.get(""), "from 1 to 1024"),
         (lambda client: client.get("k" * 1025), "from 1 to 1024"),
+        (lambda client: client.list_keys("\ud800"), "surrogates"),
         (lambda client: client.get(7), "str or bytes, not int"),
         (lambda client: client.put("k", b"x", ttl=0), "ttl"),
         (lambda client: client.put("k", b"x", ttl=float("nan")), "ttl"),
@@ -146,3 +147,13 @@ def test_the_command_is_installed_and_stops_cleanly(own_node):
         assert client.get("k") == b"piped"
     own_node.process.terminate()
     assert own_node.process.wait() == 0
+
+
+def test_a_strided_value_over_the_limit_is_never_sent_as_something_else(own_node):
+    strided, endless = np.ones((3000, 2000), "f4").T, np.broadcast_to(np.uint8(1), (1 << 40,))
+    with Client(own_node.address) as client:
+        assert client.batch_put(["a", "b"], [b"x", endless], check=False)[1] is Status.TOO_LARGE
+        own_node.close()
+        with Node("--dram", "64MiB", listen=own_node.address):
+            assert eventually(lambda: client.put("k", strided, check=False)) is Status.OK
+            assert client.get("k").all()

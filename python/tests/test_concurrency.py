@@ -1,6 +1,7 @@
 """Handles, asyncio, threads, signals and forks."""
 
 import asyncio
+import gc
 import inspect
 import os
 import select
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -164,3 +166,48 @@ for number in range(20):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+class Owned(bytearray):
+    """Unlike its base, it can have weak references."""
+
+
+def test_a_failed_handle_keeps_no_frame_alive(client):
+    def fail():
+        buffer = Owned(1)
+        handle = client.submit_get_into(["k"], [buffer])
+        for _ in range(2):
+            with pytest.raises(BatchError, match="MISMATCH"):
+                handle.wait()
+        return weakref.ref(buffer)
+
+    client.put("k", VALUE)
+    buffer = fail()
+    gc.collect()
+    assert buffer() is None
+
+
+def test_a_finalizer_may_use_the_client(own_node):
+    with Client(own_node.address) as client:
+        value = Owned(VALUE)
+        weakref.finalize(value, client.put, "finalized", b"x")
+        with own_node.paused():
+            client.submit_put(["k"], [value])
+            del value
+        assert eventually(lambda: client.get("finalized"))
+
+
+def test_a_signal_handler_may_use_the_client_during_a_call(own_node):
+    with Client(own_node.address) as client:
+        client.put("k", bytes(8 << 20))
+        stored = []
+        previous = signal.signal(signal.SIGUSR1, lambda *_: stored.append(client.put("note", b"x")))
+
+        def interrupt():
+            eventually(lambda: own_node.stats()["counters"]["hits"])
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+        threading.Thread(target=interrupt).start()
+        assert all(client.batch_get_into(["k"] * 1000, [bytearray(8 << 20)] * 1000))
+        assert eventually(lambda: stored) == [Status.OK]
+        signal.signal(signal.SIGUSR1, previous)

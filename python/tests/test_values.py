@@ -62,6 +62,7 @@ def test_arrays_keep_their_dtype_and_shape(client):
         np.broadcast_to(grid[0], (3, 200)),
         np.empty((0, 3), np.int64),
         np.array(2.5),
+        np.zeros(3, "V0"),
         np.array([True, False]),
         np.array([1, 2], ">i4"),
         np.array(["ab", "ü"]),

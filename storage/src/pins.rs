@@ -71,6 +71,12 @@ impl Pins {
         first.copied().filter(|pin| (pin.entry, pin.owner) == (entry, owner))
     }
 
+    /// The owner's pin on the entry that expires last, but no later than `limit`.
+    pub fn longest(&self, entry: EntryId, owner: Owner, limit: Moment) -> Option<Pin> {
+        let highest = Pin { entry, owner, expiry: limit, serial: u32::MAX };
+        self.by_entry.range(Pin::lowest(entry, owner)..=highest).next_back().copied()
+    }
+
     pub fn any_expired(&self, now: Moment) -> Option<Pin> {
         self.by_expiry.first().map(|&(_, pin)| pin).filter(|pin| pin.expiry <= now)
     }

@@ -119,6 +119,7 @@ fn split_off_loans(
 
 impl<A: Allocator> Operation for Get<'_, '_, A> {
     type Output = Got<A::Memory>;
+    const MOVES_PAYLOAD: bool = true;
 
     fn keys(&self) -> &[&[u8]] {
         self.keys

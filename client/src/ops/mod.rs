@@ -67,6 +67,7 @@ impl<'a> Exchange<'a, '_> {
 
 pub trait Operation: Sync {
     type Output: Send;
+    const MOVES_PAYLOAD: bool = false;
 
     fn keys(&self) -> &[&[u8]];
 

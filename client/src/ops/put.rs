@@ -41,6 +41,7 @@ impl<'b> Put<'_, 'b> {
 
 impl Operation for Put<'_, '_> {
     type Output = ();
+    const MOVES_PAYLOAD: bool = true;
 
     fn keys(&self) -> &[&[u8]] {
         self.keys

@@ -208,6 +208,12 @@ async fn match_prefix_pins_exactly_the_leading_keys(transport: Transport) {
     let unpinned = client.batch_unpin(&["a", "a", "a", "d"]).await.unwrap().check().unwrap();
     assert_eq!(unpinned, [OK, OK, NotFound, NotFound]);
     assert_eq!(node.stats().pinned_bytes, 4096);
+    // The gap and the key behind it travel in different requests.
+    let mut long = vec!["c"; limits::MAX_REQUEST_KEYS];
+    long.push("d");
+    client.batch_pin(&["d"], Duration::from_millis(200)).await.unwrap().check().unwrap();
+    assert_eq!(client.match_prefix(&long, Some(60 * MINUTE)).await.unwrap(), 0);
+    node.until("only the brief pin was left on d", |stats| stats.pinned_bytes == 4096).await;
     drop(client);
     node.until("the pins have ended with their client", |stats| stats.pinned_bytes == 0).await;
 }

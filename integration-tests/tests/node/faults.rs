@@ -265,8 +265,12 @@ async fn lookups_do_not_wait_for_a_stalled_transfer(transport: Transport) {
     let node = Node::with_dram(2 * LARGE).await;
     let (client, bytes) = (node.cache(transport).await, content("k", 1, LARGE));
     let put = start(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
+    // These take every turn, and wait for the bytes that the first holds.
+    let queued = join_all((0..100).map(|_| client.put("more", Value::new(b"x"))));
+    let queued = start(queued, &client, |s| s.connections > 64).await;
     assert_eq!(client.batch_exists(&["k"]).await.unwrap().check().unwrap(), [false]);
-    assert_eq!(put.await.unwrap(), Status::Ok);
+    assert_eq!(tokio::join!(put, queued).0.unwrap(), Status::Ok);
+    node.until("the burst's lanes have closed", |stats| stats.connections <= 3).await;
 }
 
 #[tokio::test]

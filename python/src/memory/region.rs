@@ -87,14 +87,12 @@ impl Part {
     }
 
     /// Gives the part a contiguous stand-in if it needs one, and gathers a source into it.
-    /// Nothing will read one that is over `limit`, so that stays unfilled.
-    fn bounce(&mut self, limit: u64) -> Result<(), Error> {
-        let oversized = self.len as u64 > limit;
-        if self.outer.is_empty() || (self.run_bytes >= MIN_RUN_BYTES && !oversized) {
+    fn bounce(&mut self) -> Result<(), Error> {
+        if self.outer.is_empty() || self.run_bytes >= MIN_RUN_BYTES {
             return Ok(());
         }
         let mut bounce = memory::zeroed(self.len).ok_or(Error::OutOfMemory(self.len as u64))?;
-        if self.access == Access::Read && !oversized {
+        if self.access == Access::Read {
             for (run, place) in self.sources().zip(bounce.chunks_mut(self.run_bytes)) {
                 copy::copy(run, place.into());
             }
@@ -120,9 +118,13 @@ impl Region {
 
     /// `limit` is the largest value that the node takes.
     pub fn as_value(&mut self, limit: u64) -> Result<Value<'_>, Error> {
+        let len = self.parts.iter().fold(0, |len: u64, part| len.saturating_add(part.len as u64));
+        if len > limit && self.parts.iter().any(|part| !part.outer.is_empty()) {
+            return Ok(Value::too_large());
+        }
         let mut spans = SmallVec::<[Span; 1]>::new();
         for part in &mut self.parts {
-            part.bounce(limit)?;
+            part.bounce()?;
             match &part.bounce {
                 Some(bounce) => spans.push(bounce.as_slice().into()),
                 None => spans.extend(part.sources()),
@@ -135,7 +137,7 @@ impl Region {
     pub fn as_buffer(&mut self) -> Result<Buffer<'_>, Error> {
         let mut spans = SmallVec::<[SpanMut; 1]>::new();
         for part in &mut self.parts {
-            part.bounce(u64::MAX)?;
+            part.bounce()?;
             match part {
                 Part { bounce: Some(bounce), .. } => spans.push(bounce.as_mut_slice().into()),
                 _ => spans.extend(part.targets()),

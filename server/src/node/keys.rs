@@ -39,11 +39,19 @@ impl Conversation<'_, '_> {
     }
 
     pub fn edit(&self, stamp: &Stamp, edit: Edit, keys: &[&[u8]]) -> Result<Reply, Error> {
+        let (owner, mut unbroken) = (self.session.owner, true);
         let statuses = self.write_once::<Infallible>(stamp, keys.len(), |turn, at| {
             Ok(match edit {
                 Edit::Remove => turn.remove(keys[at]),
-                Edit::Pin { ttl } => turn.pin(keys[at], self.session.owner, ttl),
-                Edit::Unpin => turn.unpin(keys[at], self.session.owner),
+                Edit::Pin { ttl } => turn.pin(keys[at], owner, ttl),
+                Edit::PinPrefix { ttl } if unbroken => {
+                    let status = turn.pin(keys[at], owner, ttl);
+                    unbroken = status == Status::Ok;
+                    status
+                }
+                Edit::PinPrefix { .. } => Status::NotFound,
+                Edit::Retract { ttl } => turn.retract(keys[at], owner, ttl),
+                Edit::Unpin => turn.unpin(keys[at], owner),
             })
         });
         statuses.map(Reply::Statuses)

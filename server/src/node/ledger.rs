@@ -20,6 +20,11 @@ pub struct Outcomes {
 }
 
 impl Ledger {
+    /// The size of its outcomes.
+    pub fn bytes(&self) -> usize {
+        self.calls.values().map(|outcomes| size_of_val(&outcomes.runs[..])).sum()
+    }
+
     /// The outcomes of the stamp's call, or `None` if its client has since given up on it.
     pub fn call(&mut self, stamp: &Stamp) -> Option<&mut Outcomes> {
         if stamp.call > self.latest.call {

@@ -5,7 +5,6 @@ use super::ledger::Ledger;
 use foldhash::HashMap;
 use lru::LruCache;
 use parking_lot::Mutex;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_storage::{Block, Moment, Owner};
@@ -13,7 +12,8 @@ use tensortier_storage::{Block, Moment, Owner};
 /// The parts of the arena that one client's transfers, and its views, may hold.
 const TRANSFER_SHARE: u64 = 8;
 const VIEW_SHARE: u64 = 4;
-const REMEMBERED_CLIENTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const REMEMBERED_CLIENTS: usize = 4096;
+const REMEMBERED_BYTES: usize = 16 << 20;
 const REMEMBERED_AT_LEAST: Duration = Duration::from_secs(60);
 
 pub struct Session {
@@ -58,6 +58,7 @@ pub struct Sessions {
     live: HashMap<u128, (Arc<Session>, usize)>,
     /// The ledgers of clients that may reconnect and resend, each until it expires.
     departed: LruCache<u128, (Ledger, Moment)>,
+    departed_bytes: usize,
     next_owner: u64,
 }
 
@@ -66,7 +67,8 @@ impl Sessions {
         Self {
             capacity_bytes,
             live: HashMap::default(),
-            departed: LruCache::new(REMEMBERED_CLIENTS),
+            departed: LruCache::unbounded(),
+            departed_bytes: 0,
             next_owner: 0,
         }
     }
@@ -79,10 +81,12 @@ impl Sessions {
     pub fn join(&mut self, client: u128) -> Arc<Session> {
         let (session, lanes) = self.live.entry(client).or_insert_with(|| {
             self.next_owner += 1;
+            let (ledger, _) = self.departed.pop(&client).unwrap_or_default();
+            self.departed_bytes -= ledger.bytes();
             let session = Session {
                 client,
                 owner: Owner(self.next_owner),
-                ledger: Mutex::new(self.departed.pop(&client).unwrap_or_default().0),
+                ledger: Mutex::new(ledger),
                 transfers: Allowance::new(self.capacity_bytes / TRANSFER_SHARE),
                 views: Allowance::new(self.capacity_bytes / VIEW_SHARE),
                 loans: Mutex::default(),
@@ -101,11 +105,17 @@ impl Sessions {
             return false;
         }
         self.live.remove(&session.client);
-        while self.departed.peek_lru().is_some_and(|(_, (_, expiry))| *expiry <= now) {
+        let ledger = std::mem::take(&mut *session.ledger.lock());
+        self.departed_bytes += ledger.bytes();
+        self.departed.put(session.client, (ledger, now.after(REMEMBERED_AT_LEAST + 4 * timeout)));
+        while let Some((_, (oldest, expiry))) = self.departed.peek_lru()
+            && (*expiry <= now
+                || self.departed.len() > REMEMBERED_CLIENTS
+                || self.departed_bytes > REMEMBERED_BYTES)
+        {
+            self.departed_bytes -= oldest.bytes();
             self.departed.pop_lru();
         }
-        let ledger = std::mem::take(&mut *session.ledger.lock());
-        self.departed.put(session.client, (ledger, now.after(REMEMBERED_AT_LEAST + 4 * timeout)));
         true
     }
 }

@@ -5,7 +5,7 @@ use crate::index::{Entry, EntryId};
 use crate::namespaces::GenerationId;
 use crate::{Block, Moment, Namespace, NamespaceError, Owner};
 use std::time::Duration;
-use tensortier_common::limits::MAX_BATCH_KEYS;
+use tensortier_common::limits::{MAX_BATCH_KEYS, MAX_PINS_PER_KEY};
 use tensortier_common::wire::GetItem;
 use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Status, Tier};
 
@@ -199,7 +199,9 @@ impl<'a> Turn<'a> {
     /// Keeps a value from eviction, but not from removal or its own expiry. It is not a use.
     pub fn pin(&mut self, key: &[u8], owner: Owner, ttl: Duration) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
-        if self.store.pins.count() >= self.store.max_objects.max(MAX_BATCH_KEYS) {
+        if self.store.pins.count() >= self.store.max_objects.max(MAX_BATCH_KEYS)
+            || self.store.index[id].pins >= MAX_PINS_PER_KEY
+        {
             return Status::Full;
         }
         self.store.pins.add(id, owner, self.store.now.after(ttl));
@@ -210,6 +212,13 @@ impl<'a> Turn<'a> {
     /// `NotFound` if the owner has no pin on the key.
     pub fn unpin(&mut self, key: &[u8], owner: Owner) -> Status {
         let pin = self.find(key).and_then(|id| self.store.pins.shortest(id, owner));
+        pin.map(|pin| self.store.unpin(pin)).map_or(Status::NotFound, |()| Status::Ok)
+    }
+
+    /// Ends the pin that the owner has just made with `ttl`.
+    pub fn retract(&mut self, key: &[u8], owner: Owner, ttl: Duration) -> Status {
+        let limit = self.store.now.after(ttl);
+        let pin = self.find(key).and_then(|id| self.store.pins.longest(id, owner, limit));
         pin.map(|pin| self.store.unpin(pin)).map_or(Status::NotFound, |()| Status::Ok)
     }
 
