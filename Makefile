@@ -4,7 +4,7 @@ export PYO3_PYTHON := $(BIN)/python
 # Appended, so that the environment's own compilers and linkers never replace the system's.
 export PATH := $(PATH):$(BIN)
 
-.PHONY: test lint test-rust test-python test-large install-dev format
+.PHONY: test lint test-rust test-python test-large test-servers bench-tiers install-dev install-release format
 
 test: lint test-rust test-large test-python
 
@@ -19,7 +19,11 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-test-rust:
+test-servers: $(VENV)/.ready
+	tools/apt-install curl util-linux
+	tools/s3-server --install
+
+test-rust: test-servers
 	cargo test --locked
 
 # Too large to run beside the others.
@@ -35,6 +39,13 @@ install-dev: $(VENV)/.ready
 
 test-python: install-dev
 	$(BIN)/pytest
+
+install-release: $(VENV)/.ready
+	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall .
+
+bench-tiers: install-release
+	tools/apt-install fio
+	$(BIN)/python bench/tiers.py
 
 format: $(VENV)/.ready
 	cargo fmt --all

@@ -9,7 +9,7 @@ use crate::*;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use tensortier_common::wire::{self, Edit, Reply, Request, Stamp};
+use tensortier_common::wire::{self, Edit, PutTerms, Reply, Request, Stamp};
 use tensortier_transport::{Address, Dial, Roots};
 use tokio::time::Instant;
 
@@ -111,12 +111,12 @@ impl Client {
 
     /// The transport in use, which is never `Auto`.
     pub fn transport(&self) -> Transport {
-        self.peer().transport()
+        self.peer().terms().0
     }
 
     /// The size of the node's DRAM tier. A larger value is `TooLarge`.
     pub fn max_value_bytes(&self) -> u64 {
-        self.peer().max_value_bytes()
+        self.peer().terms().1.max_value_bytes
     }
 
     pub fn address(&self) -> String {
@@ -189,7 +189,16 @@ impl Client {
     ) -> Result<Batch<Status>, Error> {
         check_pairing(keys.len(), values.len(), "values")?;
         options.ttl.map_or(Ok(()), limits::check_ttl)?;
-        Ok(self.run(&Put { keys: &check_keys(keys)?, values, ttl: options.ttl }).await?.statuses())
+        let PutOptions { ttl, durable } = options;
+        if durable && !self.peer().terms().1.durable {
+            return Err(Error::Invalid(format!(
+                "a durable put needs a file tier, and node {} has no [file]",
+                self.address()
+            )));
+        }
+        let terms =
+            PutTerms { ttl, durable, device: self.shared.caller.options.device.unwrap_or(0) };
+        Ok(self.run(&Put { keys: &check_keys(keys)?, values, terms }).await?.statuses())
     }
 
     async fn fetch<A: Allocator>(
@@ -295,7 +304,7 @@ impl Client {
     ) -> Result<usize, Error> {
         let (keys, start) = (check_keys(keys)?, Instant::now());
         pin_ttl.map_or(Ok(()), limits::check_ttl)?;
-        let request = pin_ttl.map_or(KeyRequest::Exists(&keys), |ttl| {
+        let request = pin_ttl.map_or(KeyRequest::Prefix(&keys), |ttl| {
             KeyRequest::Edit(&keys, Edit::PinPrefix { ttl })
         });
         let batch = self.look_up(&request).await?;

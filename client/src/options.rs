@@ -22,6 +22,8 @@ pub struct Options {
     pub token: Option<String>,
     /// The authorities that a node's certificate must come from, in PEM.
     pub ca_file: Option<PathBuf>,
+    /// The writer's GPU, which a node with `by_gpu` sharding picks the path from. By default 0.
+    pub device: Option<u16>,
     /// The payload of one request. More saves round trips; less holds fewer of the node's pages.
     pub request_bytes: u64,
     /// The keys of one request. More saves round trips; less holds the node's lock more briefly.
@@ -44,6 +46,7 @@ impl Default for Options {
             verify: false,
             token: None,
             ca_file: None,
+            device: None,
             request_bytes: 64 << 20,
             request_items: limits::MAX_REQUEST_KEYS,
             in_flight_bytes: 256 << 20,
@@ -78,12 +81,20 @@ impl Options {
 pub struct PutOptions {
     /// The values expire this long after their commit.
     pub ttl: Option<Duration>,
+    /// Answer only once the values are synced to the node's file tier.
+    pub durable: bool,
 }
 
 impl PutOptions {
     #[must_use]
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.ttl = Some(ttl);
+        self
+    }
+
+    #[must_use]
+    pub fn durable(mut self) -> Self {
+        self.durable = true;
         self
     }
 }

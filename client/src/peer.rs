@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
-use tensortier_common::wire::{Hello, Request};
+use tensortier_common::wire::{Hello, Request, Welcome};
 use tensortier_transport::{Address, Dial, Error, Lane, Link, Transport, background};
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
@@ -80,8 +80,8 @@ pub struct Peer {
     dial: Dial,
     hello: Hello,
     state: Mutex<State>,
-    /// The transport and the largest value, as of the latest connection.
-    terms: Mutex<(Transport, u64)>,
+    /// As of the latest connection.
+    terms: Mutex<(Transport, Welcome)>,
     reconnecting: tokio::sync::Mutex<()>,
 }
 
@@ -101,7 +101,7 @@ impl Peer {
             // Later lanes must neither revive a dropped namespace nor accept another kind.
             hello: Hello { kind: Some(link.welcome().kind), create: false, ..hello },
             state: Mutex::new(State::Disconnected),
-            terms: Mutex::default(),
+            terms: Mutex::new((link.transport(), *link.welcome())),
             reconnecting: tokio::sync::Mutex::default(),
         });
         peer.install(link, anchor);
@@ -116,12 +116,8 @@ impl Peer {
         &self.hello
     }
 
-    pub fn transport(&self) -> Transport {
-        self.terms.lock().0
-    }
-
-    pub fn max_value_bytes(&self) -> u64 {
-        self.terms.lock().1
+    pub fn terms(&self) -> (Transport, Welcome) {
+        *self.terms.lock()
     }
 
     pub fn close(&self) {
@@ -133,7 +129,7 @@ impl Peer {
     }
 
     fn install(self: &Arc<Self>, link: Link, anchor: Lane) -> Arc<Connection> {
-        *self.terms.lock() = (link.transport(), link.welcome().max_value_bytes);
+        *self.terms.lock() = (link.transport(), *link.welcome());
         let (returns, returned) = mpsc::unbounded_channel();
         let connection =
             Arc::new(Connection { link, returns, idle: Mutex::default(), trimming: false.into() });

@@ -93,6 +93,8 @@ pub struct TierStats {
     /// Allocated space, with each value rounded up to its alignment.
     pub used_bytes: u64,
     pub objects: u64,
+    /// Values that are on their way to this tier.
+    pub pending_objects: u64,
 }
 
 /// Events since the node started.
@@ -106,7 +108,22 @@ pub struct Counters {
     pub hit_bytes: u64,
     pub misses: u64,
     pub removals: u64,
+    /// Cache entries that left the node for want of room.
     pub evictions: u64,
+    /// Those of them that left DRAM without having reached the file tier.
+    pub spill_drops: u64,
+    /// Values that left DRAM, and are still on file.
+    pub demotions: u64,
+    pub file_hits: u64,
+    pub file_reads: u64,
+    pub file_writes: u64,
+    pub file_written_bytes: u64,
+    pub file_errors: u64,
+    pub object_reads: u64,
+    pub object_writes: u64,
+    /// Cache entries that were not uploaded.
+    pub object_drops: u64,
+    pub object_errors: u64,
     pub expirations: u64,
     /// Puts answered with `FULL`.
     pub refusals: u64,

@@ -54,8 +54,10 @@ impl Status {
             Self::TooLarge => "the value is larger than the node's DRAM tier",
             Self::Mismatch => "the buffer's size or dtype differs from the value's",
             Self::Corrupt => "the value does not match its checksum",
-            Self::Unavailable => "the node cannot be reached",
-            Self::Timeout => "other transfers or views held the node's space for the whole timeout",
+            Self::Unavailable => "the node cannot be reached, or its disk has failed",
+            Self::Timeout => {
+                "the node's space stayed held, or its disk or object store stalled or failed"
+            }
         }
     }
 }

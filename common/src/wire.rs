@@ -113,10 +113,12 @@ impl Hello {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct Welcome {
     pub kind: NamespaceKind,
     pub max_value_bytes: u64,
+    /// Whether the node has a file tier.
+    pub durable: bool,
 }
 
 /// Makes a write apply once, and never after a write that its client began later.
@@ -128,6 +130,16 @@ pub struct Stamp {
     pub running: Vec<u64>,
     /// The position, among all that the call sends, of this request's first key.
     pub first: u32,
+}
+
+/// What holds for all the values of a put.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct PutTerms {
+    pub ttl: Option<Duration>,
+    /// Answer only once they are synced to disk.
+    pub durable: bool,
+    /// The writer's GPU, which `by_gpu` sharding picks the path from.
+    pub device: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
@@ -177,7 +189,7 @@ pub enum Request<'a> {
     Put {
         stamp: Stamp,
         route: Route,
-        ttl: Option<Duration>,
+        terms: PutTerms,
         items: Vec<PutItem<'a>>,
     },
     /// With `view`, the node lends the pages of contiguous values until `Release`.
@@ -191,7 +203,9 @@ pub enum Request<'a> {
         edit: Edit,
         keys: Vec<&'a [u8]>,
     },
+    /// With `leading`, keys past the first missing one need not be looked for.
     Exists {
+        leading: bool,
         keys: Vec<&'a [u8]>,
     },
     Stat {
@@ -226,8 +240,8 @@ pub enum Request<'a> {
 impl Request<'_> {
     pub fn check(&self) -> Result<(), LimitError> {
         match self {
-            Self::Put { stamp, ttl, items, .. } => {
-                ttl.map_or(Ok(()), limits::check_ttl)?;
+            Self::Put { stamp, terms, items, .. } => {
+                terms.ttl.map_or(Ok(()), limits::check_ttl)?;
                 check_keys(items.iter().map(|item| item.key))?;
                 stamp.check(items.len())
             }
@@ -239,7 +253,7 @@ impl Request<'_> {
                 check_keys(keys.iter().copied())?;
                 stamp.check(keys.len())
             }
-            Self::Exists { keys } | Self::Stat { keys } | Self::Scrub { keys } => {
+            Self::Exists { keys, .. } | Self::Stat { keys } | Self::Scrub { keys } => {
                 check_keys(keys.iter().copied())
             }
             Self::Clear { stamp, .. } => stamp.check(1),

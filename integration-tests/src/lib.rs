@@ -3,12 +3,14 @@
 mod node;
 mod process;
 mod relay;
+mod s3;
 mod values;
 
-pub use node::{Node, free_address};
+pub use node::{Node, free_address, serve};
 pub use process::{Process, command};
 pub use relay::{Direction, Relay};
-pub use values::{assert_holds, content, fetch, keys, store, version_in};
+pub use s3::S3;
+pub use values::{assert_holds, content, fetch, keys, store, store_with, tiers, version_in};
 
 use futures_util::FutureExt;
 use std::pin::Pin;

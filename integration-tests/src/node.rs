@@ -11,9 +11,16 @@ use tensortier_client::{Client, NamespaceKind, NodeStats, Options, Transport};
 /// A loopback address of this process, with a port that the kernel never hands out by itself. It
 /// is therefore still free when a node restarts.
 pub fn free_address() -> SocketAddr {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
+    free_addresses(1)
+}
+
+/// The first of `count` consecutive ones.
+pub fn free_addresses(count: u16) -> SocketAddr {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(0);
     let [_, high, middle, low] = std::process::id().to_be_bytes();
-    ([127, high + 1, middle, low], NEXT_PORT.fetch_add(1, Ordering::Relaxed)).into()
+    // SeaweedFS names sockets after its ports, so those differ between processes too.
+    let port = 4000 + 100 * u16::from(low) + NEXT_PORT.fetch_add(count, Ordering::Relaxed);
+    ([127, high + 1, middle, low], port).into()
 }
 
 /// A node in a process of its own. Relative paths in its configuration start from [`Node::dir`].
@@ -38,6 +45,26 @@ impl Node {
         let (address, admin) = (free_address(), free_address());
         let process = Process::ready(&mut serve(dir.path(), address, admin)).await;
         Self { process, dir, address, admin }
+    }
+
+    /// For the next start.
+    pub fn configure(&self, config: &str) {
+        std::fs::write(self.path("node.toml"), config).unwrap();
+    }
+
+    /// Tries to start another node from this directory, and returns why that failed.
+    pub async fn refusal(&self) -> String {
+        let mut process = Process::spawn(&mut serve(self.dir(), free_address(), free_address()));
+        assert_eq!(process.exit().await.code(), Some(1));
+        process.log()
+    }
+
+    /// Waits until nothing is on its way to a lower tier.
+    pub async fn until_written(&self) {
+        self.until("all is written", |stats| {
+            stats.tiers.values().all(|tier| tier.pending_objects == 0)
+        })
+        .await;
     }
 
     /// Kills the process, unless it has ended, and starts another.
@@ -83,10 +110,11 @@ impl Node {
     }
 }
 
-fn serve(dir: &Path, address: SocketAddr, admin: SocketAddr) -> Command {
+pub fn serve(dir: &Path, address: SocketAddr, admin: SocketAddr) -> Command {
     let mut serve = command();
     serve.args(["serve", "--listen", &address.to_string(), "--admin", &admin.to_string()]);
     serve.arg("--config").arg(dir.join("node.toml")).env("TENSORTIER_NODE_SOCKET_DIR", dir);
+    serve.envs(crate::s3::CREDENTIALS);
     serve
 }
 

@@ -12,7 +12,7 @@ pub fn command() -> Command {
     command
 }
 
-/// A child that is killed when this is dropped. If the test fails, its log is printed.
+/// A child that is killed when this is dropped. If the test fails, the end of its log is printed.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -98,7 +98,9 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
-            eprintln!("--- log of process {} ---\n{}", self.child.id(), self.log());
+            let log = self.log();
+            let start = log.rmatch_indices('\n').nth(20).map_or(0, |(at, _)| at);
+            eprintln!("--- log of process {} ---\n{}", self.child.id(), &log[start..]);
         }
     }
 }

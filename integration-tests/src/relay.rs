@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use tensortier_client::{Client, Options};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -24,6 +25,7 @@ struct Gates {
     /// The bytes that may still pass, by direction.
     allowed: [watch::Sender<usize>; 2],
     cut: Notify,
+    http_requests: AtomicUsize,
 }
 
 impl Gates {
@@ -44,7 +46,7 @@ impl Relay {
     pub async fn to(node: SocketAddr) -> Self {
         let address = free_address();
         let allowed = [usize::MAX; 2].map(watch::Sender::new);
-        let gates = Arc::new(Gates { allowed, cut: Notify::new() });
+        let gates = Arc::new(Gates { allowed, cut: Notify::new(), http_requests: 0.into() });
         let mut tasks = JoinSet::new();
         tasks.spawn(relay_tcp(TcpListener::bind(address).await.unwrap(), node, gates.clone()));
         tasks.spawn(relay_udp(UdpSocket::bind(address).await.unwrap(), node, gates.clone()));
@@ -63,6 +65,10 @@ impl Relay {
     pub fn open(&self) {
         self.allow(Direction::ToNode, usize::MAX);
         self.allow(Direction::ToClient, usize::MAX);
+    }
+
+    pub fn http_requests(&self) -> usize {
+        self.gates.http_requests.load(Ordering::Relaxed)
     }
 
     /// Closes the TCP connections, and loses what they held back.
@@ -99,6 +105,8 @@ async fn pump(
 ) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
     while let Ok(len @ 1..) = from.read(&mut buffer).await {
+        let line = buffer[..len].split_inclusive(|&byte| byte == b'\n').next().unwrap();
+        gates.http_requests.fetch_add(line.ends_with(b" HTTP/1.1\r\n").into(), Ordering::Relaxed);
         gates.pass(direction, len).await;
         to.write_all(&buffer[..len]).await?;
     }

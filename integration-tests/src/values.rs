@@ -1,4 +1,4 @@
-use tensortier_client::{Client, PutOptions, Status, Value};
+use tensortier_client::{Client, PutOptions, Status, Tier, Value};
 use tensortier_platform::checksum;
 
 /// Bytes that depend on the key and the write's number, and begin with that number.
@@ -28,10 +28,20 @@ pub async fn store(
     version: u32,
     len: usize,
 ) -> Vec<Status> {
+    store_with(client, keys, version, len, PutOptions::default()).await
+}
+
+pub async fn store_with(
+    client: &Client,
+    keys: &[impl AsRef<str>],
+    version: u32,
+    len: usize,
+    options: PutOptions,
+) -> Vec<Status> {
     let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
     let contents: Vec<_> = keys.iter().map(|key| content(key, version, len)).collect();
     let values: Vec<_> = contents.iter().map(Value::new).collect();
-    let batch = client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
+    let batch = client.batch_put(&keys, &values, options).await.unwrap();
     batch.into_results().into_iter().map(|result| result.unwrap_or_else(|status| status)).collect()
 }
 
@@ -44,4 +54,10 @@ pub async fn fetch(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<u32>
 
 pub async fn assert_holds(client: &Client, keys: &[impl AsRef<str>], version: u32) {
     assert_eq!(fetch(client, keys).await, vec![Some(version); keys.len()]);
+}
+
+pub async fn tiers(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<Tier>> {
+    let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
+    let stats = client.batch_stat(&keys).await.unwrap().check().unwrap();
+    stats.into_iter().map(|stat| Some(stat?.tier)).collect()
 }

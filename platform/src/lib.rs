@@ -1,4 +1,4 @@
-//! The unsafe code of tensortier, behind safe interfaces: mappings, sockets, and the copy and
+//! The unsafe code of tensortier, behind safe interfaces: mappings, sockets, disks, and the copy and
 //! checksum kernels.
 
 #![allow(unsafe_code, reason = "this crate is where it is confined")]
@@ -9,6 +9,7 @@ compile_error!("tensortier needs 64-bit Linux");
 mod arena;
 pub mod checksum;
 pub mod copy;
+pub mod disk;
 pub mod fork;
 pub mod memory;
 pub mod parallel;

@@ -64,6 +64,7 @@ fn read_options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
                 "verify" => options.verify = value.is_truthy()?,
                 "token" => options.token = value.extract()?,
                 "ca_file" => options.ca_file = value.extract()?,
+                "device" => options.device = value.extract()?,
                 "request_bytes" => options.request_bytes = value.extract()?,
                 "request_items" => options.request_items = value.extract()?,
                 "in_flight_bytes" => options.in_flight_bytes = value.extract()?,
@@ -195,12 +196,20 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
-    fn put(&self, keys: Any, values: Any, ttl: Any, check: bool, deadline: Any) -> PyResult<Call> {
+    fn put(
+        &self,
+        keys: Any,
+        values: Any,
+        ttl: Any,
+        durable: bool,
+        check: bool,
+        deadline: Any,
+    ) -> PyResult<Call> {
         let (client, keys, mut exports) =
             (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
         let mut regions = exports.batch("value", values, Access::Read)?;
         let mut options = PutOptions::default();
-        options.ttl = optional_seconds("ttl", ttl)?;
+        (options.ttl, options.durable) = (optional_seconds("ttl", ttl)?, durable);
         let work = async move {
             let limit = client.max_value_bytes();
             let values = regions

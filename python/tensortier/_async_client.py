@@ -19,10 +19,11 @@ class AsyncClient(BaseClient):
         values: Iterable[Value],
         ttl: Seconds = None,
         *,
+        durable: bool = False,
         check: bool = True,
         deadline: Seconds = None,
     ) -> list[Status]:
-        return await run_on_loop(self._connection.put(keys, values, ttl, check, deadline))
+        return await run_on_loop(self._connection.put(keys, values, ttl, durable, check, deadline))
 
     async def batch_get(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
@@ -82,10 +83,15 @@ class AsyncClient(BaseClient):
         value: Value,
         ttl: Seconds = None,
         *,
+        durable: bool = False,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        return (await self.batch_put([key], [value], ttl, check=check, deadline=deadline))[0]
+        return (
+            await self.batch_put(
+                [key], [value], ttl, durable=durable, check=check, deadline=deadline
+            )
+        )[0]
 
     async def get(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:
         return (await self.batch_get([key], check=check, deadline=deadline))[0]

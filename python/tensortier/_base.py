@@ -21,6 +21,7 @@ class BaseClient:
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         *,
+        device: int | None = None,
         request_bytes: int | None = None,
         request_items: int | None = None,
         in_flight_bytes: int | None = None,
@@ -29,7 +30,8 @@ class BaseClient:
         """Connect to the first node at `address` that answers; by default TENSORTIER_ADDRESS.
 
         `kind=None` takes the namespace's kind, or makes a cache. `timeout` bounds a node's
-        silence, in seconds. `verify` checks every get against its checksum.
+        silence, in seconds. `verify` checks every get against its checksum. `device` is the
+        GPU that this client writes for, which `by_gpu` sharding picks a path from.
         """
         if address is None:
             address = os.environ.get("TENSORTIER_ADDRESS") or _native.DEFAULT_ADDRESS
@@ -41,6 +43,7 @@ class BaseClient:
             "verify": verify,
             "token": token,
             "ca_file": ca_file,
+            "device": device,
             "request_bytes": request_bytes,
             "request_items": request_items,
             "in_flight_bytes": in_flight_bytes,
@@ -95,11 +98,14 @@ class BaseClient:
         values: Iterable[Value],
         ttl: Seconds = None,
         *,
+        durable: bool = False,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Handle[list[Status]]:
         """Start a `batch_put`. Leave the values unchanged until the handle is done."""
-        return self._connection.put(keys, values, ttl, check, deadline).submit(self._completions)
+        return self._connection.put(keys, values, ttl, durable, check, deadline).submit(
+            self._completions
+        )
 
     def submit_get_into(
         self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None

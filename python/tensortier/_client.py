@@ -18,11 +18,15 @@ class Client(BaseClient):
         values: Iterable[Value],
         ttl: Seconds = None,
         *,
+        durable: bool = False,
         check: bool = True,
         deadline: Seconds = None,
     ) -> list[Status]:
-        """`OK` for each key, or `EXISTS` where a cache already had it, which counts as a use."""
-        return self._connection.put(keys, values, ttl, check, deadline).run()
+        """`OK` for each key, or `EXISTS` where a cache already had it, which counts as a use.
+
+        With `durable`, it answers only once the values are synced to the node's file tier.
+        """
+        return self._connection.put(keys, values, ttl, durable, check, deadline).run()
 
     def batch_get(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> list[Any]:
         """What was put (bytes, an ndarray or a Tensor), or `None` for a miss."""
@@ -90,10 +94,13 @@ class Client(BaseClient):
         value: Value,
         ttl: Seconds = None,
         *,
+        durable: bool = False,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        return self.batch_put([key], [value], ttl, check=check, deadline=deadline)[0]
+        return self.batch_put([key], [value], ttl, durable=durable, check=check, deadline=deadline)[
+            0
+        ]
 
     def get(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:
         return self.batch_get([key], check=check, deadline=deadline)[0]

@@ -41,7 +41,13 @@ class Connection:
     def register(self, buffer: Value) -> None: ...
     def unregister(self, buffer: Value) -> None: ...
     def put(
-        self, keys: Keys, values: Iterable[Value], ttl: Seconds, check: bool, deadline: Seconds
+        self,
+        keys: Keys,
+        values: Iterable[Value],
+        ttl: Seconds,
+        durable: bool,
+        check: bool,
+        deadline: Seconds,
     ) -> Call[list[Status]]: ...
     def get_into(
         self, keys: Keys, buffers: Iterable[Value], check: bool, deadline: Seconds

@@ -157,3 +157,18 @@ def test_a_strided_value_over_the_limit_is_never_sent_as_something_else(own_node
         with Node("--dram", "64MiB", listen=own_node.address):
             assert eventually(lambda: client.put("k", strided, check=False)) is Status.OK
             assert client.get("k").all()
+
+
+def test_a_durable_put_survives_a_kill(tmp_path, own_node):
+    config = tmp_path / "node.toml"
+    config.write_text("dram.capacity = '1M'\nfile = { paths = 'data', capacity = '1M' }")
+    with (
+        Node("--config", config) as node,
+        Client(node.address, kind="retained", device=1) as client,
+    ):
+        assert client.put("k", np.arange(3), durable=True) is Status.OK
+    with Node("--config", config) as node, Client(node.address) as client:
+        assert client.batch_stat(["k"])[0].tier == "file"
+        assert client.get("k").tolist() == [0, 1, 2]
+    with Client(own_node.address) as client, pytest.raises(ArgumentError, match="file tier"):
+        client.put("k", b"x", durable=True)

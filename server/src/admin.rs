@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use tensortier_common::NodeStats;
 
 pub struct Admin {
-    /// Empty while the node allocates its memory.
+    /// Empty while the node allocates its memory and reads its files.
     pub node: OnceLock<Arc<Node>>,
     pub token: Option<Token>,
 }

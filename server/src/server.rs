@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use tensortier_common::ByteSize;
 use tensortier_platform::{Arena, memory};
-use tensortier_storage::PAGE_BYTES;
+use tensortier_storage::{PAGE_BYTES, Storage};
 use tensortier_transport::{Identity, ListenOptions, Listener};
 use tokio::net::TcpListener;
 
@@ -20,6 +20,8 @@ const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 pub struct Server {
     listener: Listener,
     node: Arc<Node>,
+    /// Set with a file tier.
+    flush_timeout: Option<Duration>,
 }
 
 impl Server {
@@ -53,13 +55,8 @@ impl Server {
         let admin = Arc::new(Admin { node: OnceLock::new(), token: token.clone() });
         tokio::spawn(axum::serve(admin_port, admin.clone().router()).into_future());
 
-        let capacity = config.dram_capacity;
-        let arena = tokio::task::spawn_blocking(move || {
-            Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize)
-        })
-        .await?;
-        let arena =
-            arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
+        let (capacity, owned) = (config.dram_capacity, config.clone());
+        let storage = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
         let greeting = listener.greeting().clone();
         if !greeting.requires_tls {
             tracing::info!(
@@ -67,13 +64,14 @@ impl Server {
             );
         }
         let id = config.id.clone().unwrap_or_else(|| listen.to_string());
-        let (socket_dir, huge_pages) = (greeting.socket_dir.clone(), arena.has_huge_pages());
+        let (socket_dir, huge_pages) =
+            (greeting.socket_dir.clone(), storage.arena().has_huge_pages());
         let node = admin
             .node
-            .get_or_init(|| Arc::new(Node::new(id.clone(), config, greeting, token, arena)))
+            .get_or_init(|| Arc::new(Node::new(id.clone(), config, greeting, token, storage)))
             .clone();
         tracing::info!(%id, %listen, admin = %admin_address, socket_dir, dram = capacity.to_string(), huge_pages, "ready");
-        Ok(Self { listener, node })
+        Ok(Self { listener, node, flush_timeout: config.file().map(|file| file.flush_timeout) })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -81,7 +79,7 @@ impl Server {
     }
 
     /// The lanes that are still open end with the runtime.
-    pub async fn serve(mut self, stop: impl Future<Output = ()>) {
+    pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let accepting = async {
             loop {
                 match self.listener.accept().await {
@@ -97,8 +95,25 @@ impl Server {
             () = accepting => {}
             () = stop => {}
         }
-        self.listener.close().await;
+        let flush = async {
+            let Some(limit) = self.flush_timeout else { return 0 };
+            tracing::info!("writing DRAM to the file tier");
+            self.node.storage.flush(limit).await
+        };
+        match tokio::join!(flush, self.listener.close()).0 {
+            0 => Ok(()),
+            lost => bail!(
+                "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
+            ),
+        }
     }
+}
+
+fn open_storage(config: &Config) -> Result<Arc<Storage>> {
+    let capacity = config.dram_capacity;
+    let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
+    let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
+    Ok(Storage::open(arena, config.dram_max_objects, config.file(), config.object())?)
 }
 
 /// Past the available memory, faulting the arena in would end in the out-of-memory killer.

@@ -71,6 +71,22 @@ impl Allocator {
         Some(extents)
     }
 
+    pub fn longest_run_bytes(&self) -> u64 {
+        self.runs.by_length.last().map_or(0, |&(pages, _)| pages * PAGE_BYTES)
+    }
+
+    /// Allocates these very pages, if they are all free.
+    pub fn claim(&mut self, extents: &[Extent]) -> bool {
+        for (at, extent) in extents.iter().enumerate() {
+            if !self.runs.claim(extent.offset / PAGE_BYTES, extent.len / PAGE_BYTES) {
+                self.free(&extents[..at]);
+                return false;
+            }
+            self.used_bytes += extent.len;
+        }
+        true
+    }
+
     /// Takes back what one call of `allocate` gave.
     pub fn free(&mut self, extents: &[Extent]) {
         let bytes = footprint(extents.iter().map(|extent| extent.len).sum());
@@ -102,6 +118,20 @@ impl FreeRuns {
         self.remove(start, pages);
         self.insert(start + taken, pages - taken);
         Some((start, taken))
+    }
+
+    fn claim(&mut self, start: u64, pages: u64) -> bool {
+        let around =
+            self.by_start.range(..=start).next_back().map(|(&first, &length)| (first, length));
+        let Some((first, length)) =
+            around.filter(|(first, length)| first + length >= start + pages)
+        else {
+            return false;
+        };
+        self.remove(first, length);
+        self.insert(first, start - first);
+        self.insert(start + pages, first + length - start - pages);
+        true
     }
 
     fn give_back(&mut self, mut start: u64, mut pages: u64) {

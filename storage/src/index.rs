@@ -20,17 +20,35 @@ pub struct Entry {
     label: Box<[u8]>,
     key_len: u16,
     pub generation: GenerationId,
-    pub block: Block,
+    /// Its copy in DRAM.
+    pub block: Option<Block>,
     pub checksum: u32,
     pub expiry: Moment,
     pub pins: u32,
 }
 
 impl Entry {
-    pub fn new(generation: GenerationId, key: &[u8], value: crate::Value, expiry: Moment) -> Self {
-        let label = [key, value.layout.as_bytes()].concat().into();
-        let (block, checksum) = (value.block, value.checksum);
-        Self { label, key_len: key.len() as u16, generation, block, checksum, expiry, pins: 0 }
+    pub fn new(
+        generation: GenerationId,
+        key: &[u8],
+        layout: &Layout,
+        checksum: u32,
+        expiry: Moment,
+    ) -> Self {
+        let label = [key, layout.as_bytes()].concat().into();
+        Self {
+            label,
+            key_len: key.len() as u16,
+            generation,
+            block: None,
+            checksum,
+            expiry,
+            pins: 0,
+        }
+    }
+
+    pub fn label_len(&self) -> usize {
+        self.label.len()
     }
 
     pub fn key(&self) -> &[u8] {
@@ -69,10 +87,6 @@ impl Default for Index {
 }
 
 impl Index {
-    pub fn count(&self) -> usize {
-        self.entries.len()
-    }
-
     /// Every id is below this.
     pub fn id_limit(&self) -> EntryId {
         self.id_limit
@@ -82,8 +96,12 @@ impl Index {
         self.entries.get(id as usize)
     }
 
+    pub fn full_hash(&self, generation: GenerationId, key: &[u8]) -> u64 {
+        self.hasher.hash_one((generation, key))
+    }
+
     fn hash(&self, generation: GenerationId, key: &[u8]) -> (usize, u32) {
-        let hash = self.hasher.hash_one((generation, key));
+        let hash = self.full_hash(generation, key);
         ((hash >> 32) as usize % TABLES, hash as u32)
     }
 

@@ -1,24 +1,32 @@
-//! Where a node keeps values: a page allocator, an index, eviction and pins.
+//! Where a node keeps values: a page allocator, an index, eviction, pins and the lower tiers.
 //!
-//! The store is handed the time and does no I/O, so tests drive it with virtual time.
+//! [`Store`] decides. It is handed the time and does no I/O, so tests drive it with virtual time.
+//! [`Storage`] gives it memory, disks, an object store and a clock.
 
 mod allocator;
+mod envelope;
+mod file;
 mod index;
 mod lru;
 mod namespaces;
+mod object;
 mod pins;
 mod pool;
+mod storage;
 mod store;
 
 pub use allocator::PAGE_BYTES;
+pub use file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, Sharding};
 pub use namespaces::{Namespace, NamespaceError};
+pub use object::{ObjectSettings, PresenceSettings};
 pub use pins::Owner;
 pub use pool::{Block, Pool};
-pub use store::{Admission, Delay, Store, Turn, Value};
+pub use storage::{OpenError, Patience, Storage};
+pub use store::{Admission, Delay, Loading, Lookup, Store, Turn, Value};
 
 use std::time::Duration;
 
-/// A point on the node's monotonic clock.
+/// Nanoseconds since the Unix epoch: the wall clock's at the start, and monotonic from there.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 // Unpadded beside an entry id, which the index has one of for every value with a ttl.
 #[repr(Rust, packed(4))]
@@ -30,5 +38,18 @@ impl Moment {
     #[must_use]
     pub fn after(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+
+    fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// An expiry, as records hold it.
+    fn stored(self) -> Option<u64> {
+        (self != Self::NEVER).then_some(self.0)
+    }
+
+    fn from_stored(nanos: Option<u64>) -> Self {
+        nanos.map_or(Self::NEVER, Self)
     }
 }

@@ -1,4 +1,4 @@
-//! Exact least-recently-used order over entry ids.
+//! Exact least-recently-used order over entry ids, in one or more lists. An id is in at most one.
 //!
 //! The links sit in one vector, at 8 bytes an entry. The `lru` crate would take about 70 of the
 //! 200 bytes that the index may spend on an object.
@@ -18,87 +18,81 @@ struct Link {
 #[derive(Debug)]
 pub struct Lru {
     links: Vec<Link>,
-    oldest: EntryId,
-    newest: EntryId,
-    /// Entries that were pinned when their turn came, each with its place in line.
+    /// Each list is a ring through its end: newer than that is the oldest entry.
+    ends: Vec<Link>,
+    /// Entries that could not be evicted when their turn came, each with its place in line.
     set_aside: HashMap<EntryId, u64>,
-    /// Those of them that have been unpinned since. They are older than all in the list.
-    overdue: BTreeMap<u64, EntryId>,
+    /// Those of them that can again, by list and place. They are older than all in their list.
+    overdue: BTreeMap<(usize, u64), EntryId>,
     next_place: u64,
 }
 
-impl Default for Lru {
-    fn default() -> Self {
+impl Lru {
+    pub fn new(lists: usize) -> Self {
         Self {
             links: Vec::new(),
-            oldest: NONE,
-            newest: NONE,
+            ends: vec![Link { older: NONE, newer: NONE }; lists],
             set_aside: HashMap::default(),
             overdue: BTreeMap::new(),
             next_place: 0,
         }
     }
-}
 
-impl Lru {
-    pub fn insert(&mut self, id: EntryId) {
-        let link = Link { older: self.newest, newer: NONE };
+    pub fn insert(&mut self, list: usize, id: EntryId) {
+        let link = Link { older: self.ends[list].older, newer: NONE };
         if self.links.len() <= id as usize {
             self.links.resize(id as usize + 1, link);
         }
         self.links[id as usize] = link;
-        *self.newer_than(link.older) = id;
-        self.newest = id;
+        self.link(list, link.older).newer = id;
+        self.ends[list].older = id;
     }
 
-    pub fn touch(&mut self, id: EntryId) {
-        self.remove(id);
-        self.insert(id);
+    pub fn touch(&mut self, list: usize, id: EntryId) {
+        self.remove(list, id);
+        self.insert(list, id);
     }
 
-    pub fn remove(&mut self, id: EntryId) {
+    pub fn remove(&mut self, list: usize, id: EntryId) {
         // An entry that is set aside links to itself.
         if self.links[id as usize].older != id {
-            self.unlink(id);
+            self.unlink(list, id);
         } else if let Some(place) = self.set_aside.remove(&id) {
-            self.overdue.remove(&place);
+            self.overdue.remove(&(list, place));
         }
     }
 
-    /// The next entry to evict.
-    pub fn candidate(&self) -> Option<EntryId> {
-        self.overdue.values().next().copied().or((self.oldest != NONE).then_some(self.oldest))
+    /// The oldest entry that has not been passed over.
+    pub fn candidate(&self, list: usize) -> Option<EntryId> {
+        let overdue = self.overdue.range((list, 0)..(list + 1, 0)).next().map(|(_, &id)| id);
+        overdue.or(Some(self.ends[list].newer).filter(|&id| id != NONE))
     }
 
-    /// Passes over a pinned candidate until [`Lru::unpinned`], without changing its age.
-    pub fn pass_over(&mut self, id: EntryId) {
-        if let Some(place) = self.set_aside.get(&id) {
-            self.overdue.remove(place);
+    /// Passes over a candidate until [`Lru::release`], without changing its age.
+    pub fn pass_over(&mut self, list: usize, id: EntryId) {
+        if let Some(&place) = self.set_aside.get(&id) {
+            self.overdue.remove(&(list, place));
             return;
         }
-        self.unlink(id);
+        self.unlink(list, id);
         self.links[id as usize].older = id;
         self.set_aside.insert(id, self.next_place);
         self.next_place += 1;
     }
 
-    pub fn unpinned(&mut self, id: EntryId) {
+    pub fn release(&mut self, list: usize, id: EntryId) {
         if let Some(&place) = self.set_aside.get(&id) {
-            self.overdue.insert(place, id);
+            self.overdue.insert((list, place), id);
         }
     }
 
-    fn unlink(&mut self, id: EntryId) {
+    fn unlink(&mut self, list: usize, id: EntryId) {
         let Link { older, newer } = self.links[id as usize];
-        *self.newer_than(older) = newer;
-        *self.older_than(newer) = older;
+        self.link(list, older).newer = newer;
+        self.link(list, newer).older = older;
     }
 
-    fn newer_than(&mut self, id: EntryId) -> &mut EntryId {
-        if id == NONE { &mut self.oldest } else { &mut self.links[id as usize].newer }
-    }
-
-    fn older_than(&mut self, id: EntryId) -> &mut EntryId {
-        if id == NONE { &mut self.newest } else { &mut self.links[id as usize].older }
+    fn link(&mut self, list: usize, id: EntryId) -> &mut Link {
+        if id == NONE { &mut self.ends[list] } else { &mut self.links[id as usize] }
     }
 }

@@ -1,6 +1,7 @@
 //! Namespaces and their generations. Clearing starts a new generation, which hides all of the
 //! old one's keys at once; their space comes back in later, bounded steps.
 
+use crate::file::format::StoredNamespace;
 use foldhash::HashMap;
 use slab::Slab;
 use tensortier_common::NamespaceKind;
@@ -20,11 +21,15 @@ pub enum NamespaceError {
     /// It exists with this other kind.
     Kind(NamespaceKind),
     TooMany,
+    /// The node is stopping.
+    Closed,
 }
 
 #[derive(Debug)]
 struct Generation {
     kind: NamespaceKind,
+    /// Identifies it on disk.
+    uid: u64,
     objects: u64,
     cleared: bool,
 }
@@ -34,6 +39,7 @@ pub struct Namespaces {
     current: HashMap<Box<str>, GenerationId>,
     generations: Slab<Generation>,
     cleared_objects: u64,
+    revision: u64,
 }
 
 impl Namespaces {
@@ -57,16 +63,42 @@ impl Namespaces {
         if self.current.len() >= MAX_NAMESPACES {
             return Err(NamespaceError::TooMany);
         }
-        let generation = Generation { kind: namespace.kind, objects: 0, cleared: false };
+        let (name, kind) = (namespace.name.into(), namespace.kind);
+        Ok(self.restore(&StoredNamespace { name, kind, uid: fastrand::u64(..) }))
+    }
+
+    pub fn restore(&mut self, stored: &StoredNamespace) -> GenerationId {
+        let generation =
+            Generation { kind: stored.kind, uid: stored.uid, objects: 0, cleared: false };
         let id = self.generations.insert(generation) as GenerationId;
-        self.current.insert(namespace.name.into(), id);
-        Ok(id)
+        self.current.insert(stored.name.as_str().into(), id);
+        self.revision += 1;
+        id
+    }
+
+    pub fn describe(&self) -> Vec<StoredNamespace> {
+        let describe = |(name, &id): (&str, _)| StoredNamespace {
+            name: name.into(),
+            kind: self.kind(id),
+            uid: self.uid(id),
+        };
+        self.current.iter().map(|(name, id)| describe((name, id))).collect()
+    }
+
+    /// Counts changes to what [`Namespaces::describe`] returns.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn uid(&self, id: GenerationId) -> u64 {
+        self.generations[id as usize].uid
     }
 
     pub fn delete(&mut self, name: &str) {
         let Some(id) = self.current.remove(name) else { return };
         let generation = &mut self.generations[id as usize];
         generation.cleared = true;
+        self.revision += 1;
         self.cleared_objects += generation.objects;
         if generation.objects == 0 {
             self.generations.remove(id as usize);

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tensortier_common::wire::Extent;
+use tensortier_platform::{Mapping, SpanMut};
 use tokio::sync::Notify;
 
 #[derive(Debug)]
@@ -36,7 +37,26 @@ impl Pool {
 
     pub(crate) fn allocate(self: &Arc<Self>, len: u64) -> Option<Block> {
         let extents = self.allocator.lock().allocate(len)?;
-        Some(Block(triomphe::Arc::new(Space { pool: self.clone(), extents })))
+        Some(self.block(extents))
+    }
+
+    /// Takes those of the given whole pages that are within the capacity, if they are free.
+    pub(crate) fn claim(self: &Arc<Self>, extents: &[Extent]) -> Option<Block> {
+        let clip = |&Extent { offset, len }: &Extent| Extent {
+            offset,
+            len: len.min(self.capacity_bytes.saturating_sub(offset)),
+        };
+        let extents: Extents = extents.iter().map(clip).filter(|extent| extent.len > 0).collect();
+        let claimed = self.allocator.lock().claim(&extents);
+        claimed.then(|| self.block(extents))
+    }
+
+    fn block(self: &Arc<Self>, extents: Extents) -> Block {
+        Block(triomphe::Arc::new(Space { pool: self.clone(), extents }))
+    }
+
+    pub(crate) fn longest_run_bytes(&self) -> u64 {
+        self.allocator.lock().longest_run_bytes()
     }
 
     /// Resolves once space has been freed or become evictable, counted from this call. So call it
@@ -75,6 +95,14 @@ impl Block {
     /// The value's length in bytes.
     pub fn size(&self) -> u64 {
         self.extents().iter().map(|extent| extent.len).sum()
+    }
+
+    /// Its bytes in `memory`, which must be what its pool divides.
+    pub fn spans<'a>(&'a self, memory: &'a Mapping) -> impl Iterator<Item = SpanMut<'a>> {
+        let span = |extent: &Extent| {
+            memory.span_mut(extent.offset, extent.len).expect("the pool is the arena's size")
+        };
+        self.extents().iter().map(span)
     }
 
     pub(crate) fn footprint(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! The store's decisions, under virtual time.
 
 use std::time::Duration;
-use tensortier_common::wire::GetItem;
+use tensortier_common::wire::{GetItem, PutTerms};
 use tensortier_common::{Layout, NamespaceKind, Status, Tier};
 use tensortier_storage::*;
 
@@ -37,7 +37,7 @@ impl Bench {
             Admission::Reserved(block) => turn.commit(
                 key.as_bytes(),
                 Value { block, layout: Layout::default(), checksum: 0 },
-                ttl,
+                PutTerms { ttl, ..PutTerms::default() },
             ),
         }
     }
@@ -48,7 +48,10 @@ impl Bench {
     }
 
     fn get(&mut self, key: &str) -> Option<Value> {
-        self.turn().get(&GetItem { key: key.as_bytes(), len: None, dtype: None }, |_| true)?.ok()
+        match self.turn().get(&GetItem { key: key.as_bytes(), len: None, dtype: None }, |_| true) {
+            Ok(Some(Lookup::Ready(value))) => value.ok(),
+            other => panic!("{other:?}"),
+        }
     }
 
     fn keys(&mut self) -> Vec<String> {
@@ -257,4 +260,17 @@ fn mixed_sizes_are_not_refused_below_95_percent() {
         stored += len;
     }
     assert!(refusals > 1000);
+}
+
+#[test]
+fn a_slab_with_a_retained_value_is_no_room_for_a_large_one() {
+    let mut bench = Bench::new(10 * PAGE, 100);
+    for key in 0..8 {
+        bench.namespace = RETAINED;
+        bench.put(&key.to_string(), 100);
+        bench.namespace = CACHE;
+        bench.put(&key.to_string(), 3800);
+    }
+    assert_eq!((bench.put("large", 3 * PAGE), bench.keys().len()), (Status::Full, 8));
+    assert_eq!(bench.put("large", 2 * PAGE), Status::Ok);
 }

@@ -9,6 +9,8 @@ use tensortier_transport::{Error, Sender};
 pub enum KeyRequest<'a> {
     Edit(&'a [&'a [u8]], Edit),
     Exists(&'a [&'a [u8]]),
+    /// Only the answers up to the first missing key count.
+    Prefix(&'a [&'a [u8]]),
     Scrub(&'a [&'a [u8]]),
 }
 
@@ -16,7 +18,8 @@ impl Operation for KeyRequest<'_> {
     type Output = ();
 
     fn keys(&self) -> &[&[u8]] {
-        let (Self::Edit(keys, _) | Self::Exists(keys) | Self::Scrub(keys)) = self;
+        let (Self::Edit(keys, _) | Self::Exists(keys) | Self::Prefix(keys) | Self::Scrub(keys)) =
+            self;
         keys
     }
 
@@ -28,7 +31,8 @@ impl Operation for KeyRequest<'_> {
         let keys = request.pick(|index| self.keys()[index]);
         let request = match *self {
             Self::Edit(_, edit) => Request::Edit { stamp: request.stamp, edit, keys },
-            Self::Exists(_) => Request::Exists { keys },
+            Self::Exists(_) => Request::Exists { leading: false, keys },
+            Self::Prefix(_) => Request::Exists { leading: true, keys },
             Self::Scrub(_) => Request::Scrub { keys },
         };
         sender.send(&request).await

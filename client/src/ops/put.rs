@@ -1,7 +1,6 @@
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Value;
-use std::time::Duration;
-use tensortier_common::wire::{PutItem, Reply, Request, Route};
+use tensortier_common::wire::{PutItem, PutTerms, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_transport::mapped::{self, Transfer};
 use tensortier_transport::{Error, Sender};
@@ -9,7 +8,7 @@ use tensortier_transport::{Error, Sender};
 pub struct Put<'a, 'b> {
     pub keys: &'a [&'a [u8]],
     pub values: &'a [Value<'b>],
-    pub ttl: Option<Duration>,
+    pub terms: PutTerms,
 }
 
 impl<'b> Put<'_, 'b> {
@@ -63,7 +62,7 @@ impl Operation for Put<'_, '_> {
         sender.queue(&Request::Put {
             stamp: request.stamp,
             route: request.route,
-            ttl: self.ttl,
+            terms: self.terms,
             items,
         });
         match request.route {

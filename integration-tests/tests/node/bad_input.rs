@@ -47,15 +47,15 @@ fn framed(body: &[u8]) -> Vec<u8> {
 
 fn put_of(key: &[u8], len: u64) -> Request<'_> {
     let items = vec![PutItem { key, len, layout: Layout::default() }];
-    Request::Put { stamp: Stamp::default(), route: Route::Inline, ttl: None, items }
+    Request::Put { stamp: Stamp::default(), route: Route::Inline, terms: Default::default(), items }
 }
 
 async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
     let node = Node::with_dram(4 * MIB).await;
     let bystander = node.cache(transport).await;
     store(&bystander, &["k"], 1, MIB).await;
-    let exists = |keys| frame(&Request::Exists { keys });
-    let a_terabyte_of_keys = [&[3, 253][..], &(1u64 << 40).to_le_bytes()].concat();
+    let exists = |keys| frame(&Request::Exists { leading: false, keys });
+    let a_terabyte_of_keys = [&[3, 0, 253][..], &(1u64 << 40).to_le_bytes()].concat();
     let cases = [
         (u32::MAX.to_le_bytes().to_vec(), "over the limit"),
         (framed(&[]), "malformed"),

@@ -103,7 +103,7 @@ impl Connect {
 struct OwnNode {
     address: SocketAddr,
     stop: oneshot::Sender<()>,
-    serving: tokio::task::JoinHandle<()>,
+    serving: tokio::task::JoinHandle<Result<()>>,
     runtime: Runtime,
 }
 

@@ -25,6 +25,9 @@ pub struct PutArgs {
     /// Let the value expire
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     ttl: Option<Duration>,
+    /// Answer only once the value is synced to the file tier
+    #[arg(long)]
+    durable: bool,
     #[command(flatten)]
     connect: Connect,
 }
@@ -47,7 +50,7 @@ pub async fn put(args: PutArgs) -> Result<()> {
         );
     }
     let mut options = PutOptions::default();
-    options.ttl = args.ttl;
+    (options.ttl, options.durable) = (args.ttl, args.durable);
     let spinner = progress::spinner("storing");
     let statuses =
         client.batch_put(&[args.key.as_bytes()], &[Value::new(&bytes)], options).await?.check()?;

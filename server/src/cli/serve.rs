@@ -60,6 +60,15 @@ pub fn node_runtime() -> Result<Runtime> {
     Ok(tokio::runtime::Builder::new_multi_thread().thread_name("tt-node").enable_all().build()?)
 }
 
+/// A panic may leave the index half changed, and no answer is better than a wrong one.
+fn abort_on_panic() {
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
+}
+
 pub fn run(args: Args) -> Result<()> {
     let config = args.config()?;
     let logs = tracing_subscriber::fmt().with_max_level(config.log_level).with_target(false);
@@ -68,13 +77,6 @@ pub fn run(args: Args) -> Result<()> {
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
         .try_init();
-    // A panic may leave the index half changed, and no answer is better than a wrong one.
-    let report_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report_panic(panic);
-        std::process::abort();
-    }));
-
     tensortier_platform::memory::share_one_heap();
     let runtime = node_runtime()?;
     let served = runtime.block_on(async {
@@ -87,7 +89,10 @@ pub fn run(args: Args) -> Result<()> {
             }
         });
         tokio::select! {
-            server = Server::start(&config) => server?.serve(stop).await,
+            server = Server::start(&config) => {
+                abort_on_panic();
+                server?.serve(stop).await?;
+            }
             () = &mut stop => {}
         }
         tracing::info!("stopped");

@@ -2,7 +2,7 @@ use super::connect::Connect;
 use crate::text::printable;
 use anyhow::Result;
 use std::fmt;
-use tensortier_common::{ByteSize, NodeStats};
+use tensortier_common::{ByteSize, NodeStats, Tier};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,8 +43,21 @@ impl fmt::Display for Report {
                 "node {id} at {address}: {state} for {uptime_seconds} s, version {version}, {clients} clients"
             )?;
             for (tier, held) in &stats.tiers {
+                let waiting = match held.pending_objects {
+                    0 => String::new(),
+                    count => format!(", {count} on their way"),
+                };
+                if *tier == Tier::Object {
+                    writeln!(f, "  object {} objects known{waiting}", held.objects)?;
+                    continue;
+                }
                 let (used, capacity) = (ByteSize(held.used_bytes), ByteSize(held.capacity_bytes));
-                writeln!(f, "  {:7}{used} of {capacity}, {} objects", tier.name(), held.objects)?;
+                writeln!(
+                    f,
+                    "  {:7}{used} of {capacity}, {} objects{waiting}",
+                    tier.name(),
+                    held.objects
+                )?;
             }
             writeln!(
                 f,

@@ -1,10 +1,11 @@
 //! One setting's value, read the same way from TOML and from plain text.
 
 use std::borrow::Cow;
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use tensortier_common::ByteSize;
 use tensortier_common::limits::check_range;
 use tensortier_transport::Address;
@@ -81,6 +82,67 @@ impl<'a> Input<'a> {
             let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
             format!("{text:?} is not one of: {}", names.join(", "))
         })
+    }
+
+    pub fn flag(self) -> Result<bool, String> {
+        match self {
+            Self::Toml { value: DeValue::Boolean(flag), .. } => Ok(*flag),
+            _ => self.choice(&[("true", true), ("false", false), ("1", true), ("0", false)]),
+        }
+    }
+
+    /// A number of seconds, or a time with units such as `100ms` or `1m 30s`.
+    pub fn duration(self, range: RangeInclusive<Duration>) -> Result<Duration, String> {
+        let text = self.text()?;
+        let seconds =
+            text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let duration = seconds.or_else(|| humantime::parse_duration(&text).ok());
+        let duration =
+            duration.ok_or_else(|| format!("{text:?} is not a time such as 100ms, 5s or 2m"))?;
+        check_range("the time", duration, *range.start(), *range.end()).map_err(describe)?;
+        Ok(duration)
+    }
+
+    /// One item stands for a list of one. In a variable, commas separate the items.
+    pub fn list<T: PartialEq + Debug>(
+        self,
+        max: usize,
+        item: fn(Self) -> Result<T, String>,
+    ) -> Result<Vec<T>, String> {
+        let items: Result<Vec<T>, String> = match self {
+            Self::Toml { value: DeValue::Array(values), file } => values
+                .iter()
+                .map(|value| item(Self::Toml { value: value.get_ref(), file }))
+                .collect(),
+            Self::Toml { .. } => item(self).map(|only| vec![only]),
+            Self::Text(text) => text.split(',').map(|text| item(Self::Text(text))).collect(),
+        };
+        let items = items?;
+        check_range("the number of items", items.len(), 1, max).map_err(describe)?;
+        match (1..items.len()).find(|&at| items[..at].contains(&items[at])) {
+            Some(at) => Err(format!("{:?} is named twice", items[at])),
+            None => Ok(items),
+        }
+    }
+
+    pub fn http_url(self) -> Result<String, String> {
+        let text = self.text()?;
+        let url =
+            url::Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        match url.filter(|url| url.query().is_none() && url.fragment().is_none()) {
+            // It would reach the log, so it is not repeated here either.
+            _ if text.contains('@') => Err("a URL may not hold a user or a password".into()),
+            Some(url) => Ok(url.as_str().trim_end_matches('/').into()),
+            None => Err(format!("{text:?} is not an http(s) URL such as https://example.com:9000")),
+        }
+    }
+
+    /// Names separated by slashes.
+    pub fn folder(self) -> Result<String, String> {
+        let text = self.text()?;
+        check_range("the length", text.len(), 1, 512).map_err(describe)?;
+        let names = text.trim_matches('/').split('/').map(|name| Input::Text(name).name());
+        Ok(names.collect::<Result<Vec<_>, _>>()?.join("/"))
     }
 
     /// An address to listen on. Of a name's addresses it prefers IPv4, as clients do by default.

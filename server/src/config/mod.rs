@@ -6,10 +6,12 @@ mod settings;
 use crate::text;
 use input::Input;
 use settings::{SETTINGS, Setting};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
+use tensortier_storage::{FileSettings, MIN_PATH_BYTES, ObjectSettings};
 use tensortier_transport::DEFAULT_PORT;
 use toml::de::DeTable;
 use tracing::level_filters::LevelFilter;
@@ -27,6 +29,8 @@ pub struct Config {
     pub max_connections: u32,
     pub dram_capacity: ByteSize,
     pub dram_max_objects: u32,
+    pub file: FileSettings,
+    pub object: ObjectSettings,
     pub token_file: Option<PathBuf>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -43,6 +47,8 @@ impl Default for Config {
             max_connections: 8192,
             dram_capacity: ByteSize(1 << 30),
             dram_max_objects: 1_000_000,
+            file: FileSettings::default(),
+            object: ObjectSettings::default(),
             token_file: None,
             tls_cert: None,
             tls_key: None,
@@ -67,9 +73,19 @@ pub struct Problems(Vec<String>);
 struct Loader {
     config: Config,
     problems: Problems,
+    /// The sections and the settings that have been given, validly or not.
+    given: BTreeSet<String>,
 }
 
 impl Config {
+    pub fn file(&self) -> Option<&FileSettings> {
+        Some(&self.file).filter(|file| !file.paths.is_empty())
+    }
+
+    pub fn object(&self) -> Option<&ObjectSettings> {
+        Some(&self.object).filter(|object| !object.endpoints.is_empty())
+    }
+
     /// Flags override variables, which override the file.
     pub fn load(
         file: Option<&Path>,
@@ -105,6 +121,7 @@ impl Loader {
     }
 
     fn apply(&mut self, setting: &Setting, input: Input<'_>, origin: impl fmt::Display) {
+        self.given.extend(setting.name.split('.').take(1).chain([setting.name]).map(Into::into));
         if let Err(problem) = (setting.apply)(&mut self.config, input) {
             self.report(origin, problem);
         }
@@ -125,6 +142,7 @@ impl Loader {
         for (section, content) in &sections {
             match content.get_ref().as_table() {
                 Some(table) if settings::is_section(section.get_ref()) => {
+                    self.given.insert(section.to_string());
                     fields.extend(
                         table.iter().map(|(key, value)| {
                             (key.span().start, format!("{section}.{key}"), value)
@@ -158,6 +176,23 @@ impl Loader {
             self.report(
                 "node.admin",
                 format_args!("{admin} clashes with node.listen; choose another port"),
+            );
+        }
+        for required in ["file.paths", "file.capacity", "object.endpoints", "object.bucket"] {
+            let section = required.split('.').next().expect("it has one");
+            if self.given.contains(section) && !self.given.contains(required) {
+                self.report(required, format_args!("missing; [{section}] needs it"));
+            }
+        }
+        let FileSettings { paths, capacity_bytes, .. } = &self.config.file;
+        let least = ByteSize(MIN_PATH_BYTES * paths.len() as u64);
+        if (1..least.0).contains(capacity_bytes) {
+            self.report("file.capacity", format_args!("these paths need at least {least}"));
+        }
+        if self.config.object.presence.cache_only && !self.config.object.presence.cache {
+            self.report(
+                "presence.cache_only",
+                "it needs presence.cache; switch that on, or this off",
             );
         }
         if self.config.tls_cert.is_some() != self.config.tls_key.is_some() {
@@ -207,6 +242,32 @@ mod tests {
     fn paths_start_from_the_file() {
         let config = load("security.token_file = 'token'", &[], &[]).unwrap();
         assert_eq!(config.token_file, Some(std::env::temp_dir().join("token")));
+    }
+
+    #[test]
+    fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
+        let source =
+            "[file]\npaths = '/a'\ncapacity = '1G'\nput_wait = 0\nflush_timeout = '1m 30s'";
+        assert_eq!(load(source, &[], &[]).unwrap().file().unwrap().flush_timeout.as_secs(), 90);
+        assert_eq!(
+            load(source, &[("TENSORTIER_FILE_PATHS", "/a, /b")], &[]).unwrap().file.paths.len(),
+            2
+        );
+        let cases = [
+            ("[file]", "file.paths: missing"),
+            ("file = { paths = ['/a', '/a/'], capacity = '1G' }", "named twice"),
+            ("file = { paths = ['/a', '/b'], capacity = '100K' }", "at least 128 KiB"),
+            ("object = { endpoints = [], bucket = 'b' }", "object.endpoints: the number of items"),
+            ("object = { endpoints = ['htps://s3'], bucket = 'b' }", "not an http(s) URL"),
+            ("object = { endpoints = 's3:9000', bucket = 'b' }", "not an http(s) URL"),
+            ("object = { endpoints = 'http://me:pw@s3', bucket = 'b' }", "user or a password"),
+            ("object.endpoints = 'http://s3'", "object.bucket: missing"),
+            ("presence = { cache = false, cache_only = true }", "needs presence.cache"),
+        ];
+        for (source, cause) in cases {
+            let problems = load(source, &[], &[]).unwrap_err();
+            assert!(problems.contains(cause), "{problems}");
+        }
     }
 
     #[test]

@@ -2,7 +2,8 @@
 
 use super::input::Input;
 use super::{Config, DEFAULT_ADMIN_PORT};
-use tensortier_storage::PAGE_BYTES;
+use std::time::Duration;
+use tensortier_storage::{Backend, MAX_PATHS, PAGE_BYTES, Sharding};
 use tensortier_transport::DEFAULT_PORT;
 use tracing::level_filters::LevelFilter;
 
@@ -42,6 +43,13 @@ const LOG_LEVELS: &[(&str, LevelFilter)] = &[
     ("trace", LevelFilter::TRACE),
 ];
 
+const SHARDINGS: &[(&str, Sharding)] = &[("by_key", Sharding::ByKey), ("by_gpu", Sharding::ByGpu)];
+const BACKENDS: &[(&str, Backend)] =
+    &[("auto", Backend::Auto), ("io_uring", Backend::IoUring), ("posix", Backend::Posix)];
+const MILLISECOND: Duration = Duration::from_millis(1);
+const MINUTE: Duration = Duration::from_secs(60);
+const DAY: Duration = Duration::from_secs(86_400);
+
 pub const SETTINGS: &[Setting] = &[
     setting!("node.id", id = |input| Some(input.name()?)),
     setting!("node.listen" or "listen", listen = |input| input.socket_address(DEFAULT_PORT)?),
@@ -51,6 +59,29 @@ pub const SETTINGS: &[Setting] = &[
     setting!("dram.capacity" or "dram", dram_capacity = |input| input.size(PAGE_BYTES..=16 << 40)?),
     setting!("dram.max_objects", dram_max_objects = |input| input.count(1..=1_000_000_000)?),
     Setting { name: "eviction.policy", flag: None, apply: |_, input| input.choice(&[("lru", ())]) },
+    setting!("file.paths", file.paths = |input| input.list(MAX_PATHS, Input::path)?),
+    setting!("file.capacity", file.capacity_bytes = |input| input.size(1..=1 << 50)?.0),
+    setting!("file.max_objects", file.max_objects = |input| input.count(1..=1_000_000_000)?),
+    setting!("file.sharding", file.sharding = |input| input.choice(SHARDINGS)?),
+    setting!("file.backend", file.backend = |input| input.choice(BACKENDS)?),
+    setting!("file.put_wait", file.put_wait = |input| input.duration(Duration::ZERO..=MINUTE)?),
+    setting!(
+        "file.flush_timeout",
+        file.flush_timeout = |input| input.duration(Duration::ZERO..=DAY)?
+    ),
+    setting!("object.endpoints", object.endpoints = |input| input.list(16, Input::http_url)?),
+    setting!("object.bucket", object.bucket = |input| input.name()?),
+    setting!("object.prefix", object.prefix = |input| input.folder()?),
+    setting!("object.region", object.region = |input| Some(input.name()?)),
+    setting!("object.instance_credentials", object.instance_credentials = |input| input.flag()?),
+    setting!("object.timeout", object.timeout = |input| input.duration(MILLISECOND..=MINUTE)?),
+    setting!("presence.cache", object.presence.cache = |input| input.flag()?),
+    setting!("presence.cache_only", object.presence.cache_only = |input| input.flag()?),
+    setting!(
+        "presence.max_keys",
+        object.presence.max_keys = |input| input.count(1..=1_000_000_000)?
+    ),
+    setting!("presence.ttl", object.presence.ttl = |input| input.duration(MILLISECOND..=DAY)?),
     setting!("security.token_file", token_file = |input| Some(input.path()?)),
     setting!("security.tls_cert", tls_cert = |input| Some(input.path()?)),
     setting!("security.tls_key", tls_key = |input| Some(input.path()?)),

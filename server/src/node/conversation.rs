@@ -1,16 +1,17 @@
 //! Takes a lane's requests in order, and moves their payloads by either route.
 
-use super::Node;
 use super::session::Session;
+use super::{Node, refusal};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::limits::MAX_PIPELINED_REQUESTS;
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
-use tensortier_storage::{Block, Namespace, Turn};
+use tensortier_storage::{Block, Namespace, Storage, Turn};
 use tensortier_transport::{Activity, Error, Lane, Receiver, Sender, Transport, mapped};
 use tokio::sync::Mutex;
 
@@ -27,7 +28,8 @@ pub struct Exposed {
 }
 
 pub struct Conversation<'a, 'lane> {
-    pub node: &'a Node,
+    node: &'a Node,
+    pub storage: &'a Arc<Storage>,
     pub session: &'a Session,
     pub namespace: Namespace<'a>,
     /// The client's.
@@ -56,6 +58,7 @@ impl<'a> Conversation<'a, '_> {
         let sender = Mutex::new(&mut lane.sender);
         let mut conversation = Conversation {
             node,
+            storage: &node.storage,
             session,
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
@@ -101,15 +104,17 @@ impl<'a> Conversation<'a, '_> {
             {
                 return Err(Error::unexpected("no use of shared memory over the network"));
             }
-            Request::Put { stamp, route, ttl, items } => {
-                return self.put(stamp, route, ttl, &items).await;
+            Request::Put { stamp, route, terms, items } => {
+                return self.put(stamp, route, terms, &items).await;
             }
             Request::Get { route, view, items } => return self.get(route, view, &items).await,
-            Request::Edit { stamp, edit, keys } => self.edit(&stamp, edit, &keys)?,
-            Request::Exists { keys } => {
-                Reply::Statuses(self.each(&keys, |turn, key| turn.exists(key))?)
+            Request::Edit { stamp, edit, keys } => {
+                Reply::Statuses(self.edit(&stamp, edit, &keys).await?)
             }
-            Request::Stat { keys } => Reply::Stats(self.each(&keys, |turn, key| turn.stat(key))?),
+            Request::Exists { leading, keys } => {
+                Reply::Statuses(self.exists(&keys, leading).await?)
+            }
+            Request::Stat { keys } => Reply::Stats(self.stat(&keys, false).await?),
             Request::Scrub { keys } => self.scrub(&keys).await?,
             Request::Clear { stamp, delete } => self.clear(&stamp, delete).await?,
             Request::List { prefix, cursor } => {
@@ -118,7 +123,9 @@ impl<'a> Conversation<'a, '_> {
             Request::NodeStats => Reply::NodeStats(
                 serde_json::to_string(&self.node.stats().await).expect("plain data"),
             ),
-            Request::Arena => return self.sender.lock().await.send_fd(self.node.arena.fd()).await,
+            Request::Arena => {
+                return self.sender.lock().await.send_fd(self.storage.arena().fd()).await;
+            }
             Request::Release { loans } => {
                 self.session.release(&loans);
                 return Ok(());
@@ -129,7 +136,7 @@ impl<'a> Conversation<'a, '_> {
     }
 
     pub fn with_turn<R>(&self, work: impl FnOnce(&mut Turn<'_>) -> R) -> Result<R, Error> {
-        Ok(self.node.with_turn(self.namespace, work)?)
+        self.storage.with_turn(self.namespace, work).map_err(refusal)
     }
 
     fn lease(&self) -> Lease<'a> {
@@ -141,7 +148,7 @@ impl<'a> Conversation<'a, '_> {
     /// Sends a reply, then the bytes of `blocks`.
     pub async fn answer(&mut self, reply: &Reply, blocks: &[Block]) -> Result<(), Error> {
         let spans: Vec<Span> =
-            blocks.iter().flat_map(|block| self.node.spans(block)).map(Span::from).collect();
+            blocks.iter().flat_map(|block| self.storage.spans(block)).map(Span::from).collect();
         let sending = async {
             let mut sender = self.sender.lock().await;
             sender.queue(reply);
@@ -152,7 +159,7 @@ impl<'a> Conversation<'a, '_> {
 
     /// Fills `blocks` from the lane, and returns their checksums.
     pub async fn receive(&mut self, blocks: &[Block]) -> Result<Vec<u32>, Error> {
-        let spans: Vec<_> = blocks.iter().flat_map(|block| self.node.spans(block)).collect();
+        let spans: Vec<_> = blocks.iter().flat_map(|block| self.storage.spans(block)).collect();
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         self.lease().bound(self.receiver.receive_payload(&spans, &lens, self.chunk_bytes)).await
     }

@@ -2,9 +2,10 @@
 
 use super::allowance::Hold;
 use super::conversation::Conversation;
-use tensortier_common::Status;
+use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
-use tensortier_storage::Value;
+use tensortier_common::{NamespaceKind, Status};
+use tensortier_storage::{Delay, Lookup, Patience, Turn, Value};
 use tensortier_transport::Error;
 
 impl<'a> Conversation<'a, '_> {
@@ -14,50 +15,123 @@ impl<'a> Conversation<'a, '_> {
         view: bool,
         mut items: &[GetItem<'_>],
     ) -> Result<(), Error> {
+        let mut patience = Patience::new(self.timeout);
         while !items.is_empty() {
-            let (values, _hold) = self.find_window(items).await?;
-            items = &items[values.len()..];
-
-            let (mut blocks, mut loans) = (Vec::with_capacity(values.len()), Vec::new());
-            let mut describe = |Value { block, layout, checksum }| {
-                let loan =
-                    (view && route == Route::Mapped).then(|| self.session.lend(&block)).flatten();
-                let found = Found { len: block.size(), layout, checksum, loan };
-                loans.extend(loan);
-                blocks.push(block);
-                found
-            };
-            let reply =
-                Reply::Values(values.into_iter().map(|value| value.map(&mut describe)).collect());
-            if route == Route::Inline || blocks.is_empty() {
-                self.answer(&reply, &blocks).await?;
-            } else {
-                self.expose(&reply, blocks, loans).await?;
+            let mut count = items.len();
+            if self.storage.has_objects(self.namespace) {
+                let keys: Vec<_> = items.iter().map(|item| item.key).collect();
+                count = self.storage.bring_back(self.namespace, &keys).await;
+            }
+            let mut stage = items.split_off(..count).expect("within the request");
+            while !stage.is_empty() {
+                let (mut window, _hold) = self.find_window(stage, &mut patience).await?;
+                stage = &stage[window.len()..];
+                while !window.is_empty() {
+                    let values = self.take_ready(&mut window, &mut patience).await;
+                    self.deliver(values, route, view).await?;
+                }
             }
         }
         Ok(())
+    }
+
+    /// What a value is that the disk has not brought in time.
+    fn overdue(&self) -> Status {
+        if self.namespace.kind == NamespaceKind::Cache { Status::NotFound } else { Status::Timeout }
     }
 
     /// Looks up as many leading items as the client may hold, and at least one.
     async fn find_window(
         &mut self,
         items: &[GetItem<'_>],
-    ) -> Result<(Vec<Result<Value, Status>>, Hold<'a>), Error> {
+        patience: &mut Patience,
+    ) -> Result<(VecDeque<Lookup>, Hold<'a>), Error> {
         let mut hold = self.session.transfers.hold();
         loop {
-            let (mut values, mut wanted) = (Vec::with_capacity(items.len()), 0);
-            let mut may_hold = |bytes| {
-                wanted = bytes;
-                hold.try_spend(bytes)
+            let (change, overdue) =
+                (self.storage.pool().change(), patience.is_spent().then(|| self.overdue()));
+            let (mut window, mut wanted, mut delay) =
+                (VecDeque::with_capacity(items.len()), 0, None);
+            let mut look_up = |turn: &mut Turn<'_>, item| {
+                let may_hold = |bytes| {
+                    wanted = bytes;
+                    hold.try_spend(bytes)
+                };
+                turn.get(item, may_hold).unwrap_or_else(|put_off| {
+                    delay = Some(put_off);
+                    overdue
+                        .filter(|_| put_off != Delay::Yield)
+                        .map(|status| Lookup::Ready(Err(status)))
+                })
             };
             self.with_turn(|turn| {
-                values.extend(items.iter().map_while(|item| turn.get(item, &mut may_hold)))
+                window.extend(items.iter().map_while(|item| look_up(turn, item)))
             })?;
-            if !values.is_empty() {
-                return Ok((values, hold));
+            if !window.is_empty() {
+                return Ok((window, hold));
             }
             drop(hold);
+            if let Some(delay) = delay {
+                patience.wait(delay, change).await;
+            }
             hold = self.session.transfers.hold_for(wanted).await;
+        }
+    }
+
+    /// Waits for the first value, and takes all that are ready behind it. The rest go on loading
+    /// while those are delivered.
+    async fn take_ready(
+        &mut self,
+        window: &mut VecDeque<Lookup>,
+        patience: &mut Patience,
+    ) -> Vec<Result<Value, Status>> {
+        if let Some(Lookup::Cold(loading)) = window.front_mut() {
+            patience.wait(Delay::Transfers, loading.finished()).await;
+        }
+        let (mut values, spent) = (Vec::with_capacity(window.len()), patience.is_spent());
+        while let Some(lookup) = window.pop_front() {
+            values.push(match lookup {
+                Lookup::Ready(value) => value,
+                Lookup::Cold(loading) => match loading.outcome() {
+                    Some(value) => {
+                        patience.renew();
+                        value
+                    }
+                    None if spent => Err(self.overdue()),
+                    None => {
+                        window.push_front(Lookup::Cold(loading));
+                        break;
+                    }
+                },
+            });
+        }
+        values
+    }
+
+    async fn deliver(
+        &mut self,
+        values: Vec<Result<Value, Status>>,
+        route: Route,
+        view: bool,
+    ) -> Result<(), Error> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        let (mut blocks, mut loans) = (Vec::with_capacity(values.len()), Vec::new());
+        let mut describe = |Value { block, layout, checksum }| {
+            let loan =
+                (view && route == Route::Mapped).then(|| self.session.lend(&block)).flatten();
+            let found = Found { len: block.size(), layout, checksum, loan };
+            loans.extend(loan);
+            blocks.push(block);
+            found
+        };
+        let reply =
+            Reply::Values(values.into_iter().map(|value| value.map(&mut describe)).collect());
+        if route == Route::Inline || blocks.is_empty() {
+            self.answer(&reply, &blocks).await
+        } else {
+            self.expose(&reply, blocks, loans).await.map(drop)
         }
     }
 }

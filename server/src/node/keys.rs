@@ -3,8 +3,9 @@
 use super::conversation::Conversation;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
+use std::time::Duration;
 use tensortier_common::wire::{Edit, Reply, Stamp};
-use tensortier_common::{Status, chunks};
+use tensortier_common::{Stat, Status, Tier, chunks};
 use tensortier_platform::{Cursor, checksum};
 use tensortier_storage::{Turn, Value};
 use tensortier_transport::Error;
@@ -12,7 +13,7 @@ use tensortier_transport::Error;
 const SCRUB_STEP_BYTES: NonZeroUsize = NonZeroUsize::new(8 << 20).unwrap();
 
 impl Conversation<'_, '_> {
-    pub fn each<T>(
+    fn each<T>(
         &self,
         keys: &[&[u8]],
         mut ask: impl FnMut(&mut Turn<'_>, &[u8]) -> T,
@@ -38,31 +39,117 @@ impl Conversation<'_, '_> {
         })
     }
 
-    pub fn edit(&self, stamp: &Stamp, edit: Edit, keys: &[&[u8]]) -> Result<Reply, Error> {
-        let (owner, mut unbroken) = (self.session.owner, true);
-        let statuses = self.write_once::<Infallible>(stamp, keys.len(), |turn, at| {
-            Ok(match edit {
-                Edit::Remove => turn.remove(keys[at]),
-                Edit::Pin { ttl } => turn.pin(keys[at], owner, ttl),
-                Edit::PinPrefix { ttl } if unbroken => {
-                    let status = turn.pin(keys[at], owner, ttl);
-                    unbroken = status == Status::Ok;
-                    status
-                }
-                Edit::PinPrefix { .. } => Status::NotFound,
-                Edit::Retract { ttl } => turn.retract(keys[at], owner, ttl),
-                Edit::Unpin => turn.unpin(keys[at], owner),
-            })
-        });
-        statuses.map(Reply::Statuses)
+    /// Waits until a crash would not undo the writes that have succeeded. If that cannot be had,
+    /// their outcome is unknown.
+    pub async fn settle(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
+        if self.storage.has_files() {
+            let safe = self.storage.settle(self.namespace, keys, self.timeout).await;
+            for (status, _) in
+                statuses.iter_mut().zip(safe).filter(|(status, safe)| !safe && !status.is_failure())
+            {
+                *status = Status::Timeout;
+            }
+        }
+    }
+
+    /// With `leading`, the object tier is asked only up to the first key that is nowhere.
+    pub async fn stat(
+        &mut self,
+        keys: &[&[u8]],
+        leading: bool,
+    ) -> Result<Vec<Option<Stat>>, Error> {
+        let mut stats = self.each(keys, |turn, key| turn.stat(key))?;
+        self.storage.stat_objects(self.namespace, keys, &mut stats, leading).await;
+        Ok(stats)
+    }
+
+    pub async fn exists(&mut self, keys: &[&[u8]], leading: bool) -> Result<Vec<Status>, Error> {
+        if !self.storage.has_objects(self.namespace) {
+            return self.each(keys, |turn, key| turn.exists(key));
+        }
+        let stats = self.stat(keys, leading).await?;
+        Ok(stats
+            .iter()
+            .map(|stat| if stat.is_some() { Status::Ok } else { Status::NotFound })
+            .collect())
+    }
+
+    pub async fn edit(
+        &mut self,
+        stamp: &Stamp,
+        edit: Edit,
+        keys: &[&[u8]],
+    ) -> Result<Vec<Status>, Error> {
+        let owner = self.session.owner;
+        let each = |apply: &dyn Fn(&mut Turn<'_>, &[u8]) -> Status| {
+            self.write_once::<Infallible>(stamp, keys.len(), |turn, at| Ok(apply(turn, keys[at])))
+        };
+        match edit {
+            Edit::Pin { ttl } => self.pin(stamp.clone(), keys, ttl, false).await,
+            Edit::PinPrefix { ttl } => self.pin(stamp.clone(), keys, ttl, true).await,
+            Edit::Unpin => each(&|turn, key| turn.unpin(key, owner)),
+            Edit::Retract { ttl } => each(&|turn, key| turn.retract(key, owner, ttl)),
+            Edit::Remove => {
+                let mut statuses = each(&|turn, key| turn.remove(key))?;
+                self.storage.remove_objects(self.namespace, keys, &mut statuses).await;
+                self.settle(keys, &mut statuses).await;
+                Ok(statuses)
+            }
+        }
+    }
+
+    /// Only what the node holds can be pinned, so keys of the object tier are brought back first.
+    async fn pin(
+        &mut self,
+        mut stamp: Stamp,
+        keys: &[&[u8]],
+        ttl: Duration,
+        prefix: bool,
+    ) -> Result<Vec<Status>, Error> {
+        let stats = if self.storage.has_objects(self.namespace) {
+            self.stat(keys, prefix).await?
+        } else {
+            Vec::new()
+        };
+        let is_remote =
+            |&at: &usize| stats[at].as_ref().is_some_and(|stat| stat.tier == Tier::Object);
+        let (mut statuses, mut unbroken) = (Vec::with_capacity(keys.len()), true);
+        while statuses.len() < keys.len() {
+            let remote: Vec<usize> =
+                (statuses.len()..stats.len()).filter(is_remote).filter(|_| unbroken).collect();
+            let wanted: Vec<_> = remote.iter().map(|&at| keys[at]).collect();
+            let brought = self.storage.bring_back(self.namespace, &wanted).await;
+            let stage = &keys[statuses.len()..remote.get(brought).copied().unwrap_or(keys.len())];
+            statuses.extend(self.write_once::<Infallible>(&stamp, stage.len(), |turn, at| {
+                let status = if unbroken {
+                    turn.pin(stage[at], self.session.owner, ttl)
+                } else {
+                    Status::NotFound
+                };
+                unbroken = status == Status::Ok || !prefix;
+                Ok(status)
+            })?);
+            stamp.first += stage.len() as u32;
+        }
+        if prefix && self.storage.has_files() {
+            let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
+            self.with_turn(|turn| turn.promote(&keys[..pinned]))?;
+        }
+        Ok(statuses)
     }
 
     pub async fn clear(&mut self, stamp: &Stamp, delete: bool) -> Result<Reply, Error> {
-        let statuses = self.write_once::<Infallible>(stamp, 1, |turn, _| {
+        let mut objects = None;
+        let mut statuses = self.write_once::<Infallible>(stamp, 1, |turn, _| {
+            objects = self.storage.begin_clearing_objects(self.namespace);
             turn.clear(delete);
             Ok(Status::Ok)
         })?;
-        self.node.tidy().await;
+        self.storage.tidy().await;
+        self.settle(&[&[]], &mut statuses).await;
+        if !self.storage.finish_clearing_objects(self.namespace, objects).await {
+            statuses = vec![Status::Timeout];
+        }
         Ok(Reply::Statuses(statuses))
     }
 
@@ -87,7 +174,7 @@ impl Conversation<'_, '_> {
     }
 
     async fn is_intact(&self, value: &Value) -> bool {
-        let spans: Vec<_> = self.node.spans(&value.block).collect();
+        let spans: Vec<_> = self.storage.spans(&value.block).collect();
         let (mut unread, mut sum) = (Cursor::new(&spans), 0);
         for step in chunks(value.block.size() as usize, SCRUB_STEP_BYTES) {
             sum = unread

@@ -47,7 +47,9 @@ impl Node {
         // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
         // pages keeps another lane from being handed them.
         let mut exposed = ManuallyDrop::new(Exposed::default());
-        let welcome = Welcome { kind, max_value_bytes: self.pool.capacity_bytes() };
+        let (max_value_bytes, durable) =
+            (self.storage.pool().capacity_bytes(), self.storage.has_files());
+        let welcome = Welcome { kind, max_value_bytes, durable };
         lane.sender.queue(&Reply::Welcome(welcome));
         let Err(error) =
             Conversation::run(self, &session, &hello, kind, transport, lane, &mut exposed).await;
@@ -58,8 +60,8 @@ impl Node {
             lane.receiver.closed().await;
         }
         session.release(&ManuallyDrop::into_inner(exposed).loans);
-        if self.sessions.lock().leave(&session, self.now(), hello.timeout) {
-            self.store.lock().depart(session.owner);
+        if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {
+            self.storage.with_store(|store| store.depart(session.owner));
         }
         error
     }
@@ -79,20 +81,19 @@ impl Node {
         if self.token.as_ref().is_some_and(|token| !token.matches(hello.token.as_deref())) {
             return Err(Refusal::Token.into());
         }
-        let mut store = self.store.lock();
-        let kind =
-            hello.kind.or(store.namespace_kind(&hello.namespace)).unwrap_or(NamespaceKind::Cache);
-        let mut turn =
-            store.turn(Namespace { name: &hello.namespace, kind }, self.now()).map_err(refusal)?;
-        if hello.create {
-            turn.create_namespace().map_err(refusal)?;
-        }
+        let (name, now) = (&hello.namespace, self.storage.now());
+        let kind = self.storage.with_store(|store| {
+            let kind = hello.kind.or(store.namespace_kind(name)).unwrap_or(NamespaceKind::Cache);
+            let mut turn = store.turn(Namespace { name, kind }, now)?;
+            if hello.create { turn.create_namespace().map(|()| kind) } else { Ok(kind) }
+        });
+        let kind = kind.map_err(refusal)?;
         Ok((hello, kind))
     }
 
     async fn refuse(&self, lane: &mut Lane, error: Error) -> Error {
         if matches!(error, Error::Wire(_)) {
-            self.store.lock().counters().protocol_errors += 1;
+            self.storage.with_store(|store| store.counters().protocol_errors += 1);
         }
         say_why(lane, &error).await;
         error

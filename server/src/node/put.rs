@@ -2,12 +2,10 @@
 
 use super::allowance::Hold;
 use super::conversation::Conversation;
-use std::time::Duration;
-use tensortier_common::Status;
-use tensortier_common::wire::{PutItem, Reply, Route, Stamp};
-use tensortier_storage::{Admission, Block, Delay, Turn, Value};
+use tensortier_common::wire::{PutItem, PutTerms, Reply, Route, Stamp};
+use tensortier_common::{NamespaceKind, Status};
+use tensortier_storage::{Admission, Block, Delay, Patience, Turn, Value};
 use tensortier_transport::Error;
-use tokio::time::{Instant, timeout_at};
 
 /// Why a window ends before the request does.
 enum Obstacle {
@@ -39,7 +37,9 @@ fn admit(
         let admission = match admission {
             // Committing this window may free the space, by overwriting.
             Ok(Admission::Settled(Status::Full)) if has_pages => break,
-            Err(Delay::Transfers) if !patient && !has_pages => Admission::Settled(Status::Timeout),
+            Err(Delay::Transfers | Delay::Disk(_)) if !patient && !has_pages => {
+                Admission::Settled(Status::Timeout)
+            }
             other => other.map_err(Obstacle::Store)?,
         };
         has_pages |= admission.block().is_some();
@@ -53,10 +53,10 @@ impl<'a> Conversation<'a, '_> {
         &mut self,
         mut stamp: Stamp,
         route: Route,
-        ttl: Option<Duration>,
+        terms: PutTerms,
         mut items: &[PutItem<'_>],
     ) -> Result<(), Error> {
-        let mut patience = None;
+        let mut patience = Patience::new(self.timeout);
         while !items.is_empty() {
             let (window, hold) = self.admit_window(items, &mut patience).await?;
             let admitted;
@@ -65,40 +65,47 @@ impl<'a> Conversation<'a, '_> {
                 Route::Inline => self.fill_inline(admitted, &window).await?,
                 Route::Mapped => self.fill_mapped(&window).await?,
             };
-            let statuses = self.commit(&mut stamp, ttl, admitted, window, checksums).await?;
+            let mut statuses = self.commit(&mut stamp, terms, admitted, window, checksums).await?;
             drop(hold);
+            let stored =
+                admitted.iter().zip(&statuses).filter(|(_, status)| **status == Status::Ok);
+            self.storage.write_behind(self.namespace, stored.map(|(item, _)| item.key));
+            if self.storage.has_files()
+                && (terms.durable || self.namespace.kind == NamespaceKind::Retained)
+            {
+                self.settle(
+                    &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
+                    &mut statuses,
+                )
+                .await;
+            }
             self.answer(&Reply::Statuses(statuses), &[]).await?;
         }
         Ok(())
     }
 
-    /// Admits at least one item. `patience` is when the request stops waiting for other transfers.
+    /// Admits at least one item.
     async fn admit_window(
         &mut self,
         items: &[PutItem<'_>],
-        patience: &mut Option<Instant>,
+        patience: &mut Patience,
     ) -> Result<(Vec<Admission>, Hold<'a>), Error> {
-        let (node, allowance) = (self.node, &self.session.transfers);
+        let (storage, allowance) = (self.storage, &self.session.transfers);
         let (mut window, mut hold) = (Vec::with_capacity(items.len()), allowance.hold());
         loop {
-            let patient = patience.is_none_or(|until| Instant::now() < until);
-            let change = node.pool.change();
+            let patient = !patience.is_spent();
+            let change = storage.pool().change();
             let obstacle =
                 self.with_turn(|turn| admit(turn, items, &mut hold, patient, &mut window))?.err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
                 if window.iter().any(|admission| admission.block().is_some()) {
-                    *patience = None;
+                    patience.renew();
                 }
                 return Ok((window, hold));
             };
-            if let Obstacle::Store(Delay::Yield) = obstacle {
-                tokio::task::yield_now().await;
-                continue;
-            }
             drop(hold);
-            if let Obstacle::Store(Delay::Transfers) = obstacle {
-                let until = *patience.get_or_insert_with(|| Instant::now() + self.timeout);
-                let _ = timeout_at(until, change).await;
+            if let Obstacle::Store(delay) = obstacle {
+                patience.wait(delay, change).await;
             }
             hold = allowance.hold_for(items[0].len).await;
         }
@@ -145,7 +152,7 @@ impl<'a> Conversation<'a, '_> {
     async fn commit(
         &mut self,
         stamp: &mut Stamp,
-        ttl: Option<Duration>,
+        terms: PutTerms,
         items: &[PutItem<'_>],
         window: Vec<Admission>,
         checksums: Vec<u32>,
@@ -161,18 +168,26 @@ impl<'a> Conversation<'a, '_> {
         };
         let values: Vec<Result<Value, Status>> = items.iter().zip(window).map(filled).collect();
         let mut statuses = Vec::with_capacity(items.len());
+        let mut patience = Patience::new(self.timeout);
         loop {
             let (items, values) = (&items[statuses.len()..], &values[statuses.len()..]);
+            let (change, mut delay) = (self.storage.pool().change(), None);
             let done = self.write_once(stamp, items.len(), |turn, at| match &values[at] {
-                Ok(value) => turn.commit(items[at].key, value.clone(), ttl),
-                Err(status) => Ok(turn.settle(items[at].key, *status)),
+                Ok(value) => match turn.commit(items[at].key, value.clone(), terms) {
+                    Err(Delay::Transfers | Delay::Disk(_)) if patience.is_spent() => {
+                        Ok(Status::Timeout)
+                    }
+                    outcome => outcome.map_err(|put_off| delay = Some(put_off)),
+                },
+                Err(status) => Ok(turn.settle(items[at].key, *status, terms)),
             })?;
             stamp.first += done.len() as u32;
             statuses.extend(&done);
-            if done.len() == items.len() {
-                return Ok(statuses);
+            let Some(delay) = delay else { return Ok(statuses) };
+            if !done.is_empty() {
+                patience.renew();
             }
-            tokio::task::yield_now().await;
+            patience.wait(delay, change).await;
         }
     }
 }

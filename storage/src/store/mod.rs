@@ -1,19 +1,27 @@
 //! The store's state, and the bookkeeping that keeps its parts in step.
 
+mod filer;
 mod room;
 mod turn;
 
+pub use filer::Loading;
+pub(crate) use filer::{NewGroup, Plan, Read, Recovered};
 pub use room::Delay;
-pub use turn::{Admission, Turn};
+pub use turn::{Admission, Lookup, Turn};
 
+use crate::allocator::{PAGE_BYTES, footprint};
 use crate::index::{Entry, EntryId, Index};
 use crate::lru::Lru;
 use crate::namespaces::Namespaces;
 use crate::pins::{Owner, Pin, Pins};
 use crate::{Block, Moment, Namespace, NamespaceError, Pool};
+use filer::{Filer, Filing, State};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tensortier_common::{Counters, Layout, NamespaceKind, NodeStats, Tier, TierStats};
+
+/// The only list of the DRAM tier's order.
+const DRAM: usize = 0;
 
 /// A value's pages and description. The pages stay allocated while this lives.
 #[derive(Debug, Clone)]
@@ -23,23 +31,52 @@ pub struct Value {
     pub checksum: u32,
 }
 
-/// The footprints of indexed values.
+/// Adds to a total, or subtracts from it.
+type Change = fn(u64, u64) -> u64;
+
+/// The footprints of indexed values. All but `pinned` are in DRAM.
 #[derive(Debug, Default)]
 struct Usage {
+    objects: u64,
     evictable: u64,
-    /// Retained or pinned.
+    /// Retained or pinned, and not on file.
     kept: u64,
+    kept_objects: u64,
+    /// The whole pages that those are in. Only small values can use the rest of a slab.
+    kept_pages: u64,
+    /// How many of them each slab has, by page.
+    kept_in_slab: Vec<u8>,
     pinned: u64,
+}
+
+/// What eviction may do with an entry's copy in DRAM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Residence {
+    Absent,
+    Evictable,
+    Kept,
+    /// A write to the file tier holds the pages.
+    Busy,
+}
+
+/// The lists that an entry is in, and whether each may evict it.
+#[derive(Debug, Clone, Copy)]
+struct Standing {
+    residence: Residence,
+    in_dram_order: bool,
+    file_list: Option<usize>,
+    protected: bool,
 }
 
 #[derive(Debug)]
 pub struct Store {
     pool: Arc<Pool>,
-    max_objects: usize,
+    max_objects: u64,
     index: Index,
     namespaces: Namespaces,
     lru: Lru,
     pins: Pins,
+    filer: Filer,
     /// Clients that have gone, and may still have pins.
     departed: Vec<Owner>,
     expiries: BTreeSet<(Moment, EntryId)>,
@@ -50,24 +87,28 @@ pub struct Store {
     now: Moment,
     /// What is left of this turn's allowance of evictions and clean-up.
     steps_left: u32,
+    closed: bool,
 }
 
 impl Store {
     pub fn new(pool: Arc<Pool>, max_objects: u32) -> Self {
+        let kept_in_slab = vec![0; (pool.capacity_bytes() / PAGE_BYTES) as usize];
         Self {
             pool,
-            max_objects: max_objects as usize,
+            max_objects: max_objects.into(),
             index: Index::default(),
             namespaces: Namespaces::default(),
-            lru: Lru::default(),
+            lru: Lru::new(1),
             pins: Pins::default(),
+            filer: Filer::default(),
             departed: Vec::new(),
             expiries: BTreeSet::new(),
             sweep_cursor: 0,
-            usage: Usage::default(),
+            usage: Usage { kept_in_slab, ..Usage::default() },
             counters: Counters::default(),
             now: Moment::default(),
             steps_left: 0,
+            closed: false,
         }
     }
 
@@ -81,8 +122,16 @@ impl Store {
         namespace: Namespace<'a>,
         now: Moment,
     ) -> Result<Turn<'a>, NamespaceError> {
+        if self.closed {
+            return Err(NamespaceError::Closed);
+        }
         self.begin(now);
         Turn::new(self, namespace)
+    }
+
+    /// Refuses all further turns, and makes everything in DRAM due for the file tier.
+    pub fn close(&mut self) {
+        self.closed = true;
     }
 
     /// Ends a client's pins.
@@ -102,16 +151,18 @@ impl Store {
         let mut dram = TierStats::default();
         dram.capacity_bytes = self.pool.capacity_bytes();
         dram.used_bytes = self.pool.used_bytes();
-        dram.objects = self.index.count() as u64;
+        dram.objects = self.usage.objects;
         let mut stats = NodeStats::default();
         stats.pinned_bytes = self.usage.pinned;
         stats.in_flight_bytes = self.in_flight_bytes();
         stats.counters = self.counters.clone();
         stats.tiers.insert(Tier::Dram, dram);
+        stats.tiers.extend(self.filer.stats().map(|file| (Tier::File, file)));
         stats
     }
 
-    /// Space of uncommitted puts, and of values that are gone but still have readers.
+    /// Space of uncommitted puts, of disk transfers, and of values that are gone but still have
+    /// readers.
     fn in_flight_bytes(&self) -> u64 {
         self.pool.used_bytes() - self.usage.evictable - self.usage.kept
     }
@@ -120,39 +171,87 @@ impl Store {
         self.namespaces.kind(self.index[id].generation) == NamespaceKind::Cache
     }
 
-    /// Applies `change` to each total that the entry belongs to.
-    fn tally(&mut self, id: EntryId, change: fn(u64, u64) -> u64) {
-        let (bytes, pinned) = (self.index[id].block.footprint(), self.index[id].pins > 0);
-        let evictable = self.is_cached(id) && !pinned;
-        let total = if evictable { &mut self.usage.evictable } else { &mut self.usage.kept };
-        *total = change(*total, bytes);
-        if pinned {
-            self.usage.pinned = change(self.usage.pinned, bytes);
+    fn size(&self, id: EntryId) -> u64 {
+        self.index[id].block.as_ref().map_or_else(|| self.filer.filing(id).size, Block::size)
+    }
+
+    fn standing(&self, id: EntryId) -> Standing {
+        let (entry, filing, cached) = (&self.index[id], self.filer.filing(id), self.is_cached(id));
+        let protected = !cached || entry.pins > 0;
+        let residence = match filing.state {
+            _ if entry.block.is_none() => Residence::Absent,
+            State::Filed => Residence::Evictable,
+            _ if protected || filing.urgent => Residence::Kept,
+            State::Writing => Residence::Busy,
+            _ => Residence::Evictable,
+        };
+        let in_dram_order = entry.block.is_some() && (cached || self.filer.is_on());
+        Standing { residence, in_dram_order, file_list: filing.list(cached), protected }
+    }
+
+    /// Applies `change` to each total that the entry belongs to, and returns its standing.
+    fn tally(&mut self, id: EntryId, change: Change) -> Standing {
+        let (standing, bytes) = (self.standing(id), footprint(self.size(id)));
+        let (entry, usage) = (&self.index[id], &mut self.usage);
+        self.filer.tally(id, entry, standing, change);
+        if entry.pins > 0 {
+            usage.pinned = change(usage.pinned, bytes);
         }
+        let Some(block) = &entry.block else { return standing };
+        usage.objects = change(usage.objects, 1);
+        if standing.residence == Residence::Evictable {
+            usage.evictable = change(usage.evictable, bytes);
+        } else if standing.residence == Residence::Kept {
+            usage.kept = change(usage.kept, bytes);
+            usage.kept_objects = change(usage.kept_objects, 1);
+            let mut pages = bytes / PAGE_BYTES;
+            if (1..PAGE_BYTES).contains(&bytes) {
+                let count =
+                    &mut usage.kept_in_slab[(block.extents()[0].offset / PAGE_BYTES) as usize];
+                let before = *count;
+                *count = change(before.into(), 1) as u8;
+                pages = u64::from(before == 0 || *count == 0);
+            }
+            usage.kept_pages = change(usage.kept_pages, pages);
+        }
+        standing
     }
 
-    /// Changes an entry's size or pins.
-    fn update(&mut self, id: EntryId, change: impl FnOnce(&mut Entry)) {
-        self.tally(id, u64::strict_sub);
-        change(&mut self.index[id]);
-        self.tally(id, u64::strict_add);
+    /// Changes an entry, and moves it to the totals and lists where it then belongs.
+    fn update(&mut self, id: EntryId, change: impl FnOnce(&mut Entry, &mut Filing)) {
+        let before = self.tally(id, u64::strict_sub);
+        let mut filing = self.filer.filing(id);
+        change(&mut self.index[id], &mut filing);
+        self.filer.set_filing(id, filing);
+        let after = self.tally(id, u64::strict_add);
+
+        match (before.in_dram_order, after.in_dram_order) {
+            (false, true) => self.lru.insert(DRAM, id),
+            (true, false) => self.lru.remove(DRAM, id),
+            _ => {}
+        }
+        if after.residence == Residence::Evictable && before.residence != after.residence {
+            self.lru.release(DRAM, id);
+            self.pool.announce_change();
+        }
+        self.filer.relist(id, before, after, self.now);
     }
 
-    fn insert(&mut self, entry: Entry) {
+    /// Adds a key that is in no tier yet.
+    fn insert(&mut self, entry: Entry) -> EntryId {
         self.namespaces.count_added(entry.generation);
         let id = self.index.insert(entry);
-        self.tally(id, u64::strict_add);
         self.schedule_expiry(id);
-        if self.is_cached(id) {
-            self.lru.insert(id);
-        }
+        id
     }
 
-    /// Gives a key a new value. Its pins stay.
-    fn replace(&mut self, id: EntryId, mut entry: Entry) {
+    /// Gives a key another description, for a new value. Its pins and its pages stay.
+    fn relabel(&mut self, id: EntryId, mut entry: Entry) {
         self.expiries.remove(&(self.index[id].expiry, id));
-        entry.pins = self.index[id].pins;
-        self.update(id, |old| *old = entry);
+        self.update(id, |old, _| {
+            (entry.pins, entry.block) = (old.pins, old.block.take());
+            *old = entry;
+        });
         self.schedule_expiry(id);
     }
 
@@ -166,10 +265,10 @@ impl Store {
         while let Some(pin) = self.pins.any_on(id) {
             self.pins.remove(pin);
         }
-        if self.is_cached(id) {
-            self.lru.remove(id);
-        }
-        self.tally(id, u64::strict_sub);
+        self.abandon_write(id);
+        self.unfile(id, |entry, filing| {
+            (entry.block, entry.pins, *filing) = (None, 0, Filing::default());
+        });
         let entry = self.index.remove(id);
         self.expiries.remove(&(entry.expiry, id));
         self.namespaces.count_removed(entry.generation);
@@ -177,10 +276,6 @@ impl Store {
 
     fn unpin(&mut self, pin: Pin) {
         self.pins.remove(pin);
-        self.update(pin.entry, |entry| entry.pins -= 1);
-        if self.index[pin.entry].pins == 0 {
-            self.lru.unpinned(pin.entry);
-            self.pool.announce_change();
-        }
+        self.update(pin.entry, |entry, _| entry.pins -= 1);
     }
 }

@@ -1,21 +1,34 @@
-//! Making room: first from what has expired or been cleared, then by eviction.
+//! Making room in DRAM: first from what has expired or been cleared, then by eviction.
 
-use super::Store;
-use crate::allocator::footprint;
+use super::filer::State;
+use super::{DRAM, Residence, Store};
+use crate::allocator::{PAGE_BYTES, footprint};
 use crate::{Block, Moment};
+use std::time::Duration;
 
 /// Evictions and clean-ups in one turn: about a millisecond of them.
 const STEPS_PER_TURN: u32 = 2048;
 /// Looking at this many entries costs about as much as removing one.
 const ENTRIES_PER_STEP: u32 = 32;
 
-/// Why a put cannot go on in this turn.
+/// Why a call cannot go on in this turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Delay {
     /// The turn's work is spent. Let others at the store, then try again.
     Yield,
-    /// Transfers hold the space. Try again after [`crate::Pool::change`].
+    /// Transfers, or values on their way to a file, hold the space. Try again after
+    /// [`crate::Pool::change`].
     Transfers,
+    /// The same, but after this long the store stops waiting for the disk.
+    Disk(Duration),
+}
+
+/// Who needs the room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    CachePut,
+    RetainedPut,
+    Load,
 }
 
 impl Store {
@@ -39,57 +52,92 @@ impl Store {
         false
     }
 
-    /// `None` means that the store is full. Nothing is evicted for a value that cannot fit.
-    pub(super) fn find_space(&mut self, len: u64) -> Result<Option<Block>, Delay> {
+    /// `None` means that the store is full, and then nothing has been evicted.
+    pub(super) fn find_space(&mut self, len: u64, need: Need) -> Result<Option<Block>, Delay> {
+        let (bytes, capacity) = (footprint(len), self.pool.capacity_bytes());
         loop {
-            if let Some(block) = self.pool.allocate(len) {
+            let Store { usage, filer, .. } = &*self;
+            // With a full file tier, DRAM must still have room to read from it.
+            let reserve = if need == Need::RetainedPut { filer.read_reserve(capacity) } else { 0 };
+            let kept = if bytes + reserve < PAGE_BYTES {
+                usage.kept
+            } else {
+                usage.kept_pages * PAGE_BYTES
+            };
+            let fits = |held: u64| held + bytes + reserve <= capacity || held == 0;
+            if (reserve == 0 || fits(kept + self.in_flight_bytes()))
+                && let Some(block) = self.pool.allocate(len)
+            {
                 return Ok(Some(block));
             }
             self.spend_step()?;
             if self.reclaim_one() {
                 continue;
             }
-            let reachable = self.pool.capacity_bytes() - self.usage.kept;
-            let in_flight = self.in_flight_bytes();
-            if footprint(len) > reachable {
-                return Ok(None);
+            if !fits(kept) {
+                return self.await_spill(need).map(|()| None);
             }
-            if footprint(len) <= reachable - in_flight && self.evict_one() {
+            let in_flight = self.in_flight_bytes();
+            if fits(kept + in_flight) && self.evict_one()? {
                 continue;
             }
+            if in_flight > 0 {
+                return Err(Delay::Transfers);
+            }
             // A reader may have let go since the attempt above.
-            return if in_flight > 0 { Err(Delay::Transfers) } else { Ok(self.pool.allocate(len)) };
+            return self
+                .pool
+                .allocate(len)
+                .map_or_else(|| self.await_spill(need).map(|()| None), |block| Ok(Some(block)));
         }
     }
 
-    /// Whether the index can take one more entry.
-    pub(super) fn find_index_room(&mut self) -> Result<bool, Delay> {
-        while self.index.count() >= self.max_objects {
+    /// Whether DRAM can take one more entry.
+    pub(super) fn find_index_room(&mut self, need: Need) -> Result<bool, Delay> {
+        while self.usage.objects >= self.max_objects {
             self.spend_step()?;
-            if !self.reclaim_one() && !self.evict_one() {
-                return Ok(false);
+            if !self.reclaim_one() && !self.evict_one()? {
+                return self.await_spill(need).map(|()| false);
             }
         }
         Ok(true)
     }
 
-    fn spend_step(&mut self) -> Result<(), Delay> {
+    /// Waits if the file tier may yet make room. A cache put does so only briefly.
+    fn await_spill(&mut self, need: Need) -> Result<(), Delay> {
+        match self.filer.press() {
+            false => Ok(()),
+            true if need == Need::CachePut => self.filer.brief_wait(self.now),
+            true => Err(Delay::Transfers),
+        }
+    }
+
+    pub(super) fn spend_step(&mut self) -> Result<(), Delay> {
         self.steps_left = self.steps_left.checked_sub(1).ok_or(Delay::Yield)?;
         Ok(())
     }
 
-    fn evict_one(&mut self) -> bool {
-        let Some(id) = self.lru.candidate() else { return false };
-        if self.index[id].pins > 0 {
-            self.lru.pass_over(id);
+    fn evict_one(&mut self) -> Result<bool, Delay> {
+        let Some(id) = self.lru.candidate(DRAM) else { return Ok(false) };
+        let (residence, state) = (self.standing(id).residence, self.filer.filing(id).state);
+        if residence != Residence::Kept && matches!(state, State::Queued | State::Writing) {
+            self.filer.press();
+            self.filer.brief_wait(self.now)?;
+        }
+        if residence != Residence::Evictable {
+            self.lru.pass_over(DRAM, id);
+        } else if state == State::Filed {
+            self.update(id, |entry, _| entry.block = None);
+            self.counters.demotions += 1;
         } else {
             self.discard(id);
             self.counters.evictions += 1;
+            self.counters.spill_drops += u64::from(self.filer.is_on());
         }
-        true
+        Ok(true)
     }
 
-    fn reclaim_one(&mut self) -> bool {
+    pub(super) fn reclaim_one(&mut self) -> bool {
         self.end_one_due() || self.sweep_cleared()
     }
 

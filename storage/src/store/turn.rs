@@ -1,12 +1,15 @@
 //! The operations on keys.
 
-use super::{Delay, Store, Value};
+use super::filer::State;
+use super::room::Need;
+use super::{DRAM, Delay, Loading, Store, Value};
 use crate::index::{Entry, EntryId};
 use crate::namespaces::GenerationId;
 use crate::{Block, Moment, Namespace, NamespaceError, Owner};
+use std::task::Poll;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_BATCH_KEYS, MAX_PINS_PER_KEY};
-use tensortier_common::wire::GetItem;
+use tensortier_common::wire::{GetItem, PutTerms};
 use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Status, Tier};
 
 /// With the longest keys and layouts, a page still fits a frame.
@@ -26,6 +29,13 @@ impl Admission {
     pub fn block(&self) -> Option<&Block> {
         if let Self::Reserved(block) = self { Some(block) } else { None }
     }
+}
+
+/// What a get finds.
+#[derive(Debug)]
+pub enum Lookup {
+    Ready(Result<Value, Status>),
+    Cold(Loading),
 }
 
 /// Exclusive use of the store, for one namespace, at one moment, for a bounded amount of work.
@@ -69,13 +79,48 @@ impl<'a> Turn<'a> {
 
     fn count_use(&mut self, id: EntryId) {
         if self.is_cache() {
-            self.store.lru.touch(id);
+            self.store.touch_on_file(id);
+        }
+        if self.store.standing(id).in_dram_order {
+            self.store.lru.touch(DRAM, id);
         }
     }
 
     /// Counts a use of the key, if it exists.
-    fn touch(&mut self, key: &[u8]) -> bool {
+    pub(crate) fn touch(&mut self, key: &[u8]) -> bool {
         self.find(key).map(|id| self.count_use(id)).is_some()
+    }
+
+    fn need(&self) -> Need {
+        if self.is_cache() { Need::CachePut } else { Need::RetainedPut }
+    }
+
+    fn key_hash(&self, key: &[u8]) -> Option<u64> {
+        Some(self.store.index.full_hash(self.generation?, key))
+    }
+
+    /// Readies the disks for a change to a retained key, unless one of them stands in the way.
+    fn prepare_change(&mut self, key: &[u8], id: Option<EntryId>) -> Result<(), Status> {
+        let Some(generation) =
+            self.generation.filter(|_| !self.is_cache() && self.store.filer.is_on())
+        else {
+            return Ok(());
+        };
+        if self.store.is_on_faulty_volume(self.store.index.full_hash(generation, key), id) {
+            return Err(Status::Unavailable);
+        }
+        self.store.distrust_absent(generation);
+        Ok(())
+    }
+
+    /// Whether a crash would now leave the key as its writes so far have promised. `false` means
+    /// that a disk has failed or is full.
+    pub fn durability(&mut self, key: &[u8]) -> Poll<bool> {
+        let id = self.find(key);
+        match self.key_hash(key) {
+            Some(key_hash) => self.store.durability(key_hash, id),
+            None => self.store.manifest_durability(),
+        }
     }
 
     fn refuse(&mut self) -> Status {
@@ -91,7 +136,7 @@ impl<'a> Turn<'a> {
         if self.is_cache() && self.touch(key) {
             return Ok(Admission::Settled(Status::Exists));
         }
-        Ok(match self.store.find_space(len)? {
+        Ok(match self.store.find_space(len, self.need())? {
             Some(block) => Admission::Reserved(block),
             None => Admission::Settled(Status::Full),
         })
@@ -99,41 +144,63 @@ impl<'a> Turn<'a> {
 
     /// Ends a put that was settled at admission, in its place among the batch's commits, so that
     /// the order of use is the batch's.
-    pub fn settle(&mut self, key: &[u8], status: Status) -> Status {
-        match status {
-            Status::Full => return self.refuse(),
-            Status::Exists => _ = self.touch(key),
-            _ => {}
+    pub fn settle(&mut self, key: &[u8], status: Status, terms: PutTerms) -> Status {
+        match (status, self.find(key)) {
+            (Status::Full, _) => self.refuse(),
+            (Status::Exists, Some(id)) => self.keep_existing(id, terms),
+            // It has been evicted since, and there is nothing left to make durable.
+            (Status::Exists, None) if terms.durable => Status::Timeout,
+            _ => status,
         }
-        status
+    }
+
+    fn keep_existing(&mut self, id: EntryId, terms: PutTerms) -> Status {
+        self.count_use(id);
+        if terms.durable && !self.store.filer.is_on() {
+            return Status::Unavailable;
+        } else if terms.durable {
+            self.store.make_durable(id);
+        }
+        Status::Exists
     }
 
     /// Makes a filled value visible. Of racing puts, a cache keeps the first to get here and a
     /// retained namespace the last.
-    pub fn commit(
-        &mut self,
-        key: &[u8],
-        value: Value,
-        ttl: Option<Duration>,
-    ) -> Result<Status, Delay> {
+    pub fn commit(&mut self, key: &[u8], value: Value, terms: PutTerms) -> Result<Status, Delay> {
         let existing = self.find(key);
         if let Some(id) = existing.filter(|_| self.is_cache()) {
-            self.count_use(id);
-            return Ok(Status::Exists);
+            return Ok(self.keep_existing(id, terms));
         }
         let created = self.create_namespace().ok().and(self.generation);
         let Some(generation) = created else { return Ok(self.refuse()) };
-        if existing.is_none() && !self.store.find_index_room()? {
+        let Value { block, layout, checksum } = value;
+        if terms.durable || existing.is_some_and(|id| self.store.filer.filing(id).durable) {
+            match self.store.filer.can_keep(key.len() + layout.as_bytes().len(), block.size()) {
+                Err(Status::Full) => return Ok(self.refuse()),
+                Err(status) => return Ok(status),
+                Ok(()) => {}
+            }
+        }
+        let in_dram = existing.is_some_and(|id| self.store.index[id].block.is_some());
+        if !in_dram && !self.store.find_index_room(self.need())? {
             return Ok(self.refuse());
         }
-        self.store.counters.puts += 1;
-        self.store.counters.put_bytes += value.block.size();
-        let expiry = ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl));
-        let entry = Entry::new(generation, key, value, expiry);
-        match existing {
-            Some(id) => self.store.replace(id, entry),
-            None => self.store.insert(entry),
+        if let Err(status) = self.prepare_change(key, existing) {
+            return Ok(status);
         }
+        self.store.counters.puts += 1;
+        self.store.counters.put_bytes += block.size();
+        let expiry = terms.ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl));
+        let entry = Entry::new(generation, key, &layout, checksum, expiry);
+        let id = match existing {
+            Some(id) => {
+                self.store.relabel(id, entry);
+                self.count_use(id);
+                id
+            }
+            None => self.store.insert(entry),
+        };
+        self.store.install(id, block, terms);
         self.store.pool.announce_change();
         Ok(Status::Ok)
     }
@@ -144,40 +211,87 @@ impl<'a> Turn<'a> {
         &mut self,
         item: &GetItem<'_>,
         may_hold: impl FnOnce(u64) -> bool,
-    ) -> Option<Result<Value, Status>> {
+    ) -> Result<Option<Lookup>, Delay> {
         let Some(id) = self.find(item.key) else {
             self.store.counters.misses += 1;
-            return Some(Err(Status::NotFound));
+            return Ok(Some(Lookup::Ready(Err(Status::NotFound))));
         };
-        let value = self.value(id);
-        let size = value.block.size();
-        if item.len.is_some_and(|len| len != size) || !value.layout.accepts(item.dtype) {
-            return Some(Err(Status::Mismatch));
+        let (size, layout) = (self.store.size(id), self.store.index[id].layout());
+        if item.len.is_some_and(|len| len != size) || !layout.accepts(item.dtype) {
+            return Ok(Some(Lookup::Ready(Err(Status::Mismatch))));
         }
-        may_hold(size).then(|| {
-            self.count_use(id);
+        if !may_hold(size) {
+            return Ok(None);
+        }
+        self.count_use(id);
+        let Entry { block, checksum, .. } = &self.store.index[id];
+        if let Some(block) = block.clone() {
             self.store.counters.hits += 1;
             self.store.counters.hit_bytes += size;
-            Ok(value)
+            return Ok(Some(Lookup::Ready(Ok(Value { block, layout, checksum: *checksum }))));
+        }
+        Ok(Some(match self.store.load(id, None)? {
+            Ok(loading) => {
+                self.store.count_cold_get(id);
+                Lookup::Cold(loading)
+            }
+            Err(status) => {
+                self.store.counters.misses += u64::from(status == Status::NotFound);
+                Lookup::Ready(Err(status))
+            }
+        }))
+    }
+
+    /// Starts to bring the keys into DRAM, as far as half of that goes without a wait.
+    pub fn promote(&mut self, keys: &[&[u8]]) {
+        let mut room = self.store.pool.capacity_bytes() / 2;
+        for key in keys {
+            let Some(id) = self.find(key) else { continue };
+            let Some(left) = room.checked_sub(self.store.size(id)) else { return };
+            room = left;
+            if self.store.standing(id).in_dram_order {
+                // The others must not push it out.
+                self.store.lru.touch(DRAM, id);
+            } else if self.store.index[id].block.is_none() && self.store.load(id, None).is_err() {
+                return;
+            }
+        }
+    }
+
+    /// A value that is in DRAM. It is not a use.
+    pub fn peek(&mut self, key: &[u8]) -> Option<Value> {
+        let id = self.find(key)?;
+        let entry = &self.store.index[id];
+        Some(Value {
+            block: entry.block.clone()?,
+            layout: entry.layout(),
+            checksum: entry.checksum,
         })
     }
 
-    /// A value, without counting a use.
-    pub fn peek(&mut self, key: &[u8]) -> Option<Value> {
-        self.find(key).map(|id| self.value(id))
+    /// A value from any of the node's tiers, and when it expires. It is not a use.
+    pub(crate) fn borrow(&mut self, key: &[u8]) -> Result<Option<(Lookup, Moment)>, Delay> {
+        let Some(id) = self.find(key) else { return Ok(None) };
+        let expiry = self.store.index[id].expiry;
+        Ok(match self.peek(key) {
+            Some(value) => Some((Lookup::Ready(Ok(value)), expiry)),
+            None => self.store.load(id, None)?.ok().map(|loading| (Lookup::Cold(loading), expiry)),
+        })
     }
 
-    fn value(&self, id: EntryId) -> Value {
-        let entry = &self.store.index[id];
-        Value { block: entry.block.clone(), layout: entry.layout(), checksum: entry.checksum }
-    }
-
-    /// Records that `damaged` failed its checksum. A cache drops it, so that it can be put again.
+    /// Records that `damaged` failed its checksum. It is read from its file again if it has one.
+    /// Otherwise a cache drops it, so that it can be put again.
     pub fn report_damage(&mut self, key: &[u8], damaged: &Value) {
         self.store.counters.checksum_failures += 1;
-        let found = self.find(key).filter(|&id| self.store.index[id].block == damaged.block);
-        if let Some(id) = found.filter(|_| self.is_cache()) {
-            self.store.discard(id);
+        let found = self
+            .find(key)
+            .filter(|&id| self.store.index[id].block.as_ref() == Some(&damaged.block));
+        match found {
+            Some(id) if self.store.filer.filing(id).state == State::Filed => {
+                self.store.update(id, |entry, _| entry.block = None)
+            }
+            Some(id) if self.is_cache() => self.store.discard(id),
+            _ => {}
         }
     }
 
@@ -186,11 +300,15 @@ impl<'a> Turn<'a> {
     }
 
     pub fn stat(&mut self, key: &[u8]) -> Option<Stat> {
-        self.find(key).map(|id| describe(&self.store.index[id]))
+        self.find(key).map(|id| self.describe(id))
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Status {
-        let Some(id) = self.find(key) else { return Status::NotFound };
+        let found = self.find(key);
+        if let Err(status) = self.prepare_change(key, found) {
+            return status;
+        }
+        let Some(id) = found else { return Status::NotFound };
         self.store.discard(id);
         self.store.counters.removals += 1;
         Status::Ok
@@ -199,13 +317,13 @@ impl<'a> Turn<'a> {
     /// Keeps a value from eviction, but not from removal or its own expiry. It is not a use.
     pub fn pin(&mut self, key: &[u8], owner: Owner, ttl: Duration) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
-        if self.store.pins.count() >= self.store.max_objects.max(MAX_BATCH_KEYS)
+        if self.store.pins.count() >= self.store.max_objects.max(MAX_BATCH_KEYS as u64) as usize
             || self.store.index[id].pins >= MAX_PINS_PER_KEY
         {
             return Status::Full;
         }
         self.store.pins.add(id, owner, self.store.now.after(ttl));
-        self.store.update(id, |entry| entry.pins += 1);
+        self.store.update(id, |entry, _| entry.pins += 1);
         Status::Ok
     }
 
@@ -229,6 +347,7 @@ impl<'a> Turn<'a> {
             if !delete {
                 self.create_namespace().expect("its place has just been freed");
             }
+            self.store.require_manifest();
         }
     }
 
@@ -244,13 +363,19 @@ impl<'a> Turn<'a> {
             let visible =
                 Some(entry.generation) == self.generation && entry.expiry > self.store.now;
             if visible && entry.key().starts_with(prefix) {
-                page.keys.push(KeyInfo::new(entry.key().to_vec(), describe(entry), entry.pins));
+                page.keys.push(KeyInfo::new(
+                    entry.key().to_vec(),
+                    self.describe(id as EntryId),
+                    entry.pins,
+                ));
             }
         }
         page
     }
-}
 
-fn describe(entry: &Entry) -> Stat {
-    Stat::new(entry.block.size(), entry.layout(), Tier::Dram)
+    fn describe(&self, id: EntryId) -> Stat {
+        let entry = &self.store.index[id];
+        let tier = if entry.block.is_some() { Tier::Dram } else { Tier::File };
+        Stat::new(self.store.size(id), entry.layout(), tier)
+    }
 }

@@ -1,0 +1,201 @@
+//! What a node holds when it starts again.
+
+use crate::file_tier::{OK, store_durably, tiered};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use tensortier_client::NamespaceKind::Retained;
+use tensortier_client::*;
+use tensortier_integration_tests::*;
+
+pub fn copy(from: &Path, to: &Path) {
+    let _ = fs::remove_dir_all(to);
+    assert!(Command::new("cp").arg("-r").args([from, to]).status().unwrap().success());
+}
+
+#[tokio::test]
+async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_the_index() {
+    let mut node = Node::start(&tiered("4M", "64M")).await;
+    let (index, old_index) = (node.path("a/tensortier.index"), node.path("old"));
+    let mut other = options(Transport::Shm, Retained);
+    other.namespace = "cleared".into();
+    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+    let (cleared, cached) = (node.connect(other.clone()).await, keys("cached", 500));
+    let names = ["kept", "removed", "overwritten"];
+    let [small, large] = ["small", "large"].map(|size| names.map(|name| format!("{size} {name}")));
+    for client in [&retained, &cleared] {
+        store_durably(client, &small, 1, 100).await;
+        store_durably(client, &large, 1, MIB).await;
+    }
+    store(&cache, &cached, 1, 10 * KIB).await;
+    node.until_written().await;
+    copy(&index, &old_index);
+    for keys in [&small, &large] {
+        assert_eq!(retained.remove(&keys[1]).await.unwrap(), OK);
+        assert_eq!(store(&retained, &keys[2..], 2, 200 * KIB).await, [OK]);
+    }
+    cleared.clear().await.unwrap();
+    let brief = PutOptions::default().durable().ttl(Duration::from_millis(1));
+    store_with(&retained, &["expired"], 1, 100, brief).await;
+
+    let mangle = |change: fn(&mut Vec<u8>)| {
+        for file in fs::read_dir(&index).unwrap().flatten().filter(|file| file.path().is_file()) {
+            let mut bytes = fs::read(file.path()).unwrap();
+            change(&mut bytes);
+            fs::write(file.path(), bytes).unwrap();
+        }
+    };
+    let fates: [(bool, &dyn Fn()); 6] = [
+        (false, &|| {}),
+        (true, &|| copy(&old_index, &index)),
+        (true, &|| fs::remove_dir_all(&index).unwrap()),
+        (true, &|| mangle(|bytes| bytes.truncate(bytes.len() / 100))),
+        (true, &|| {
+            mangle(|bytes| bytes.iter_mut().skip(500).step_by(999).for_each(|byte| *byte ^= 4))
+        }),
+        (false, &|| {}),
+    ];
+    for (scans, fate) in fates {
+        node.kill();
+        fate();
+        node.restart().await;
+        assert_eq!(node.log().contains("scanning"), scans);
+        assert_holds(&node.cache(Transport::Shm).await, &cached, 1).await;
+        let retained = node.retained(Transport::Shm).await;
+        for keys in [&small, &large] {
+            assert_eq!(fetch(&retained, keys).await, [Some(1), None, Some(2)]);
+        }
+        assert_eq!(fetch(&retained, &["expired"]).await, [None]);
+        other.kind = None;
+        let cleared = node.connect(other.clone()).await;
+        assert_eq!((cleared.kind(), cleared.list_all("").await.unwrap()), (Retained, vec![]));
+        // Its round also saves the rebuilt index.
+        store_durably(&retained, &["probe"], 1, 10).await;
+    }
+}
+
+#[tokio::test]
+async fn sigterm_flushes_retained_values_first_and_says_what_it_could_not() {
+    let mut node = Node::start(&tiered("32M", "8M")).await;
+    let (kept, cached) = (keys("k", 30), keys("c", 100));
+    store(&node.retained(Transport::Shm).await, &kept, 1, 200 * KIB).await;
+    store(&node.cache(Transport::Shm).await, &cached, 1, 1000).await;
+    assert!(node.terminate().await.success());
+    node.restart().await;
+    let retained = node.retained(Transport::Shm).await;
+    assert_holds(&retained, &kept, 1).await;
+    assert_holds(&node.cache(Transport::Shm).await, &cached, 1).await;
+
+    assert_eq!(store(&retained, &["too much"], 1, 4 * MIB).await, [OK]);
+    assert_eq!(node.terminate().await.code(), Some(1));
+    assert!(node.log().contains("1 retained values did not reach the file tier"));
+}
+
+#[tokio::test]
+async fn a_changed_capacity_or_list_of_paths_loses_nothing_that_fits() {
+    let config = |paths, capacity| {
+        format!("dram.capacity = '4M'\nfile = {{ paths = {paths}, capacity = '{capacity}M' }}")
+    };
+    let mut node = Node::start(&config("['a', 'b']", 64)).await;
+    let (fillers, small, large) = (keys("filler", 40), keys("small", 2000), keys("large", 8));
+    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+    store_durably(&retained, &fillers, 1, MIB).await;
+    store_durably(&cache, &small, 1, 2000).await;
+    store_durably(&retained, &large, 1, MIB).await;
+    retained.batch_remove(&fillers).await.unwrap().check().unwrap();
+    for (paths, capacity, share) in
+        [("['b', 'a']", 24, 12), ("['c', 'a', 'b']", 18, 6), ("['a', 'b', 'c']", 90, 30)]
+    {
+        node.configure(&config(paths, capacity));
+        node.restart().await;
+        let size = |path| fs::metadata(node.path(path).join("tensortier.data")).unwrap().len();
+        eventually("the files have their size", async || ["a", "b"].map(size) == [share << 20; 2])
+            .await;
+        assert_holds(&node.cache(Transport::Shm).await, &small, 1).await;
+        assert_holds(&node.retained(Transport::Shm).await, &large, 1).await;
+    }
+    // Retained values stay even where they do not fit.
+    node.configure(&config("['a', 'b', 'c']", 3));
+    node.restart().await;
+    assert_holds(&node.retained(Transport::Shm).await, &large, 1).await;
+}
+
+#[tokio::test]
+async fn a_path_that_was_missing_revives_nothing_and_keeps_what_nobody_touched() {
+    let config =
+        |paths| format!("dram.capacity = '1M'\nfile = {{ paths = {paths}, capacity = '4M' }}");
+    let mut node = Node::start(&config("['a', 'b']")).await;
+    let (mut untouched, keys) = (options(Transport::Shm, Retained), keys("k", 20));
+    untouched.namespace = "untouched".into();
+    store_durably(&node.connect(untouched.clone()).await, &keys, 1, 100).await;
+    store_durably(&node.retained(Transport::Shm).await, &keys, 1, 100).await;
+    node.configure(&config("['a']"));
+    node.restart().await;
+    node.retained(Transport::Shm).await.batch_remove(&keys).await.unwrap().check().unwrap();
+    node.configure(&config("['a', 'b']"));
+    for _ in 0..2 {
+        node.restart().await;
+        assert_eq!(fetch(&node.retained(Transport::Shm).await, &keys).await, [None; 20]);
+        assert_holds(&node.connect(untouched.clone()).await, &keys, 1).await;
+    }
+}
+
+#[tokio::test]
+async fn paths_that_are_not_this_nodes_to_use_are_refused_and_left_untouched() {
+    let (mut node, mut stranger) =
+        (Node::start(&tiered("1M", "1M")).await, Node::start(&tiered("1M", "1M")).await);
+    store_durably(&node.retained(Transport::Shm).await, &["k"], 1, 100).await;
+    assert!(node.refusal().await.contains("in use by another node"));
+    node.kill();
+    stranger.kill();
+    node.configure(&tiered("1M", "1M").replace("'a'", "['a', 'b']"));
+    for (source, cause) in
+        [(stranger.path("a"), "another node's data"), (node.path("a"), "is a copy of")]
+    {
+        copy(&source, &node.path("b"));
+        assert!(node.refusal().await.contains(cause));
+    }
+
+    node.configure(&tiered("1M", "2M"));
+    let data = node.path("a/tensortier.data");
+    let mut bytes = fs::read(&data).unwrap();
+    [8, 4096 + 8, 8192 + 8].into_iter().for_each(|format| bytes[format] = 2);
+    fs::write(&data, &bytes).unwrap();
+    assert!(node.refusal().await.contains("has format 2"));
+    assert!(fs::read(&data).unwrap() == bytes);
+}
+
+/// `fixtures/format-1` holds what this returns, written by the first release. It never changes.
+fn fixture_values() -> [(&'static str, NamespaceKind, usize, Layout); 3] {
+    let tensor = Layout::tensor(Framework::Torch, "bfloat16", &[2, 25]).unwrap();
+    [
+        ("small", Retained, 100, tensor),
+        ("large", Retained, 130 * KIB, Layout::default()),
+        ("cached", NamespaceKind::Cache, 5000, Layout::default()),
+    ]
+}
+
+#[tokio::test]
+async fn the_directory_of_format_1_opens_whole() {
+    for with_index in [true, false] {
+        let dir = tempfile::tempdir().unwrap();
+        copy(
+            concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1").as_ref(),
+            &dir.path().join("a"),
+        );
+        if !with_index {
+            fs::remove_dir_all(dir.path().join("a/tensortier.index")).unwrap();
+        }
+        let node = Node::start_in(dir, &tiered("1M", "192K")).await;
+        for (key, kind, len, layout) in fixture_values() {
+            let fetched =
+                node.connect(options(Transport::Shm, kind)).await.get(key).await.unwrap().unwrap();
+            assert!((fetched.bytes, fetched.layout) == (content(key, 1, len), layout));
+        }
+        assert_eq!(
+            fetch(&node.retained(Transport::Shm).await, &["removed", "cleared"]).await,
+            [None; 2]
+        );
+    }
+}

@@ -1,0 +1,169 @@
+//! Spilling to files, and coming back from them.
+
+use futures_util::future::join_all;
+use tensortier_client::NamespaceKind::Retained;
+use tensortier_client::*;
+use tensortier_integration_tests::*;
+
+pub const OK: Status = Status::Ok;
+
+/// A node with the path `a`. A busy test machine must not make it drop cache entries.
+pub fn tiered(dram: &str, file: &str) -> String {
+    format!("dram.capacity = '{dram}'\n[file]\npaths = 'a'\ncapacity = '{file}'\nput_wait = 60\n")
+}
+
+pub async fn store_durably(
+    client: &Client,
+    keys: &[impl AsRef<str>],
+    version: u32,
+    len: usize,
+) -> Vec<Status> {
+    store_with(client, keys, version, len, PutOptions::default().durable()).await
+}
+
+transport_tests!(far_more_than_dram_spills_and_comes_back);
+
+async fn far_more_than_dram_spills_and_comes_back(transport: Transport) {
+    let backend = if transport == Transport::Tcp { "posix" } else { "auto" };
+    let node = Node::start(&format!("{}backend = '{backend}'", tiered("4M", "96M"))).await;
+    assert!(backend == "auto" || node.log().contains("threads"));
+    let sizes = [
+        (4, 300),
+        (1000, 3000),
+        (4096, 1000),
+        (128 * KIB - 1, 20),
+        (128 * KIB, 20),
+        (MIB + 1, 10),
+        (3 * MIB, 2),
+    ];
+    let clients = [node.cache(transport).await, node.retained(transport).await];
+    for client in &clients {
+        for (len, count) in sizes {
+            assert_eq!(
+                store(client, &keys(&format!("{len}-"), count), 1, len).await,
+                vec![OK; count]
+            );
+        }
+    }
+    for client in &clients {
+        assert_eq!(tiers(client, &["4-0"]).await, [Some(Tier::File)]);
+        for (len, count) in sizes.into_iter().rev() {
+            assert_holds(client, &keys(&format!("{len}-"), count), 1).await;
+        }
+        assert_eq!(tiers(client, &["4-0"]).await, [Some(Tier::Dram)]);
+    }
+    let stats = node.stats();
+    let (counters, file) = (&stats.counters, &stats.tiers[&Tier::File]);
+    assert_eq!(
+        (counters.file_writes, counters.evictions),
+        (counters.puts, 0),
+        "each is written once"
+    );
+    assert!(
+        file.used_bytes < counters.put_bytes / 100 * 105,
+        "small values share blocks: {file:?}"
+    );
+}
+
+#[tokio::test]
+async fn lru_and_pins_hold_across_tiers() {
+    let config = "dram = { capacity = '1M', max_objects = 1 }\nfile = { paths = 'a', capacity = '1M', max_objects = 3 }";
+    let node = Node::start(config).await;
+    let client = node.cache(Transport::Shm).await;
+    let put = async |key: &str| {
+        assert_eq!(store(&client, &[key], 1, 100).await, [OK]);
+        node.until_written().await;
+        let held = client.list_all("").await.unwrap().into_iter().flat_map(|info| info.key);
+        String::from_utf8(held.collect()).unwrap()
+    };
+    assert_eq!([put("a").await, put("b").await, put("c").await], ["a", "ab", "abc"]);
+    assert_holds(&client, &["a"], 1).await;
+    assert_eq!(put("d").await, "acd");
+    client.batch_pin(&["c"], MINUTE).await.unwrap().check().unwrap();
+    assert_eq!([put("e").await, put("f").await], ["cde", "cef"]);
+    client.batch_unpin(&["c"]).await.unwrap().check().unwrap();
+    assert_eq!(put("g").await, "efg");
+}
+
+#[tokio::test]
+async fn a_cold_key_is_read_once_and_a_pinned_prefix_is_promoted() {
+    let node = Node::start(&tiered("16M", "64M")).await;
+    let (client, keys) = (node.cache(Transport::Shm).await, keys("k", 40));
+    store(&client, &keys, 1, MIB).await;
+    assert_eq!(client.match_prefix(&keys, None).await.unwrap(), 40);
+    assert_eq!(client.batch_exists(&keys).await.unwrap().check().unwrap(), [true; 40]);
+    assert_eq!(node.stats().counters.file_reads, 0);
+
+    let readers = join_all([(); 8].map(|()| node.cache(Transport::Tcp))).await;
+    join_all(readers.iter().map(|reader| assert_holds(reader, &keys[..1], 1))).await;
+    assert_eq!(node.stats().counters.file_reads, 1);
+
+    assert_eq!(client.match_prefix(&["k1", "k2", "no", "k3"], Some(MINUTE)).await.unwrap(), 2);
+    eventually("they are warm", async || {
+        tiers(&client, &["k1", "k2"]).await == [Some(Tier::Dram); 2]
+    })
+    .await;
+    assert_eq!(node.stats().counters.file_reads, 3);
+}
+
+#[tokio::test]
+async fn a_full_file_tier_refuses_retained_values_and_stalls_no_cache_put() {
+    let node = Node::start(&tiered("4M", "8M")).await;
+    let (retained, cache) = (node.retained(Transport::Shm).await, node.cache(Transport::Shm).await);
+    store(&cache, &keys("old", 100), 1, 200 * KIB).await;
+    let mut kept = keys("k", 100);
+    let statuses = store(&retained, &kept, 1, 200 * KIB).await;
+    kept.truncate(statuses.iter().take_while(|status| **status == OK).count());
+    assert!(
+        kept.len() * 200 * KIB > 10 * MIB
+            && statuses[kept.len()..].iter().all(|status| *status == Status::Full)
+    );
+    assert_eq!(store_durably(&cache, &["durable"], 1, 200 * KIB).await, [Status::Full]);
+
+    assert_eq!(store(&cache, &keys("new", 200), 1, 200 * KIB).await, [OK; 200]);
+    assert_holds(&cache, &["new199"], 1).await;
+    assert_holds(&retained, &kept, 1).await;
+    retained.batch_remove(&kept[..30]).await.unwrap().check().unwrap();
+    assert_eq!(store(&retained, &kept[..25], 2, 200 * KIB).await, [OK; 25]);
+}
+
+#[tokio::test]
+async fn scattered_survivors_do_not_hold_the_space() {
+    let node = Node::start(&tiered("2M", "8M")).await;
+    let client = node.retained(Transport::Shm).await;
+    let mut survivors = Vec::new();
+    for round in 0..12 {
+        let keys = keys(&format!("{round}-"), 1000);
+        assert_eq!(store(&client, &keys, 1, 3000).await, [OK; 1000]);
+        let (kept, gone): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| key.ends_with('0'));
+        client.batch_remove(&gone).await.unwrap().check().unwrap();
+        survivors.extend(kept);
+    }
+    assert_holds(&client, &survivors, 1).await;
+}
+
+#[tokio::test]
+async fn sharding_picks_the_path() {
+    for (sharding, expected) in [("by_gpu", 20..=20), ("by_key", 4..=16)] {
+        let config = format!(
+            "dram.capacity = '1M'\nfile = {{ paths = ['a', 'deep/down/b'], capacity = '16M', sharding = '{sharding}' }}"
+        );
+        let mut node = Node::start(&config).await;
+        let mut options = options(Transport::Shm, Retained);
+        options.device = Some(3);
+        let client = node.connect(options).await;
+        assert_eq!(store_durably(&client, &keys("k", 20), 1, 1000).await, [OK; 20]);
+        node.configure(&config.replace("'a', ", ""));
+        node.restart().await;
+        let on_b = fetch(&node.retained(Transport::Shm).await, &keys("k", 20)).await;
+        assert!(expected.contains(&on_b.iter().flatten().count()), "{on_b:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_durable_put_needs_a_file_tier() {
+    let node = Node::with_dram(MIB).await;
+    let client = node.retained(Transport::Shm).await;
+    let put = client.batch_put(&["k"], &[Value::new(b"x")], PutOptions::default().durable()).await;
+    assert!(put.unwrap_err().to_string().contains("has no [file]"));
+}

@@ -1,0 +1,240 @@
+//! Batches of reads and writes on a file: direct and through io_uring where the system allows.
+
+use crate::{Piece, Span, SpanMut};
+use io_uring::{IoUring, opcode, types};
+use rustix::fs::OFlags;
+use std::cell::RefCell;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
+
+/// Offsets, lengths and addresses must be multiples of this.
+pub const BLOCK_BYTES: usize = 4096;
+/// The operations of one batch that are at the disk at once.
+const DEPTH: usize = 32;
+
+/// Zeroed memory that is aligned for direct I/O.
+#[derive(Debug)]
+pub struct Blocks {
+    bytes: Vec<u8>,
+    start: usize,
+}
+
+impl Blocks {
+    /// `len` is rounded up to whole blocks.
+    pub fn new(len: usize) -> Self {
+        let len = len.next_multiple_of(BLOCK_BYTES);
+        let mut bytes = vec![0; len + BLOCK_BYTES];
+        let start = bytes.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+        bytes.truncate(start + len);
+        Self { bytes, start }
+    }
+
+    /// Begins with `content`.
+    pub fn holding(content: &[u8], len: usize) -> Self {
+        let mut blocks = Self::new(len.max(content.len()));
+        blocks[..content.len()].copy_from_slice(content);
+        blocks
+    }
+}
+
+impl std::ops::Deref for Blocks {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+}
+
+impl std::ops::DerefMut for Blocks {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.start..]
+    }
+}
+
+/// One transfer of less than 2 GiB, at an offset in the file.
+#[derive(Debug, Clone, Copy)]
+pub enum Io<'a> {
+    Read(u64, SpanMut<'a>),
+    Write(u64, Span<'a>),
+}
+
+impl Io<'_> {
+    /// What is left after `done` bytes.
+    fn after(self, done: usize) -> Option<Self> {
+        match self {
+            Self::Read(at, to) => {
+                (done < to.len()).then(|| Self::Read(at + done as u64, to.split_at(done).1))
+            }
+            Self::Write(at, from) => {
+                (done < from.len()).then(|| Self::Write(at + done as u64, from.split_at(done).1))
+            }
+        }
+    }
+}
+
+thread_local! {
+    static RING: RefCell<Option<IoUring>> = const { RefCell::new(None) };
+}
+
+static THREADS: LazyLock<Option<rayon_core::ThreadPool>> = LazyLock::new(|| {
+    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(DEPTH);
+    builder.thread_name(|_| "tt-disk".into()).build().ok()
+});
+
+/// Why io_uring cannot be used, if it cannot.
+pub fn probe_io_uring() -> io::Result<()> {
+    let mut probe = io_uring::Probe::new();
+    IoUring::new(2)?.submitter().register_probe(&mut probe)?;
+    match probe.is_supported(opcode::Read::CODE) && probe.is_supported(opcode::Write::CODE) {
+        true => Ok(()),
+        false => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+#[derive(Debug)]
+pub struct Disk {
+    file: File,
+    io_uring: bool,
+    direct: bool,
+}
+
+impl Disk {
+    pub fn new(file: File, io_uring: bool) -> Self {
+        let direct = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
+        Self { file, io_uring, direct }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn method(&self) -> &'static str {
+        match (self.io_uring, self.direct) {
+            (true, true) => "io_uring, direct",
+            (true, false) => "io_uring, buffered",
+            (false, true) => "threads, direct",
+            (false, false) => "threads, buffered",
+        }
+    }
+
+    /// Does them all, in any order, and returns once the kernel has let go of every span.
+    pub fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
+        let mut results: Vec<_> = batch.iter().map(|_| Ok(())).collect();
+        if let ([only], [result]) = (batch, &mut results[..]) {
+            *result = self.positional(*only, 0);
+        } else if !self.through_ring(batch, &mut results) {
+            self.on_threads(batch, &mut results);
+        }
+        results
+    }
+
+    fn positional(&self, io: Io<'_>, mut done: usize) -> io::Result<()> {
+        let fd = self.file.as_raw_fd();
+        while let Some(rest) = io.after(done) {
+            // SAFETY: a span is valid for its length, and writable where it is read into.
+            let moved = unsafe {
+                match rest {
+                    Io::Read(at, to) => libc::pread(fd, to.as_ptr().cast(), to.len(), at as i64),
+                    Io::Write(at, from) => {
+                        libc::pwrite(fd, from.as_ptr().cast(), from.len(), at as i64)
+                    }
+                }
+            };
+            match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
+                Ok(0) => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the file has been cut short",
+                    ));
+                }
+                Ok(moved) => done += moved,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn on_threads(&self, batch: &[Io<'_>], results: &mut [io::Result<()>]) {
+        let queue = parking_lot::Mutex::new(batch.iter().zip(results));
+        let drain = || {
+            for (io, result) in std::iter::from_fn(|| queue.lock().next()) {
+                *result = self.positional(*io, 0);
+            }
+        };
+        let Some(threads) = THREADS.as_ref() else { return drain() };
+        threads.in_place_scope(|scope| {
+            (1..batch.len().min(DEPTH / 2)).for_each(|_| scope.spawn(|_| drain()));
+            drain();
+        });
+    }
+
+    /// Returns false, having done nothing, if this thread cannot have a ring.
+    fn through_ring(&self, batch: &[Io<'_>], results: &mut [io::Result<()>]) -> bool {
+        let ring = || RING.take().or_else(|| IoUring::new(DEPTH as u32).ok());
+        let Some(mut ring) = self.io_uring.then(ring).flatten() else { return false };
+        let (fd, mut unsent, mut in_flight) =
+            (types::Fd(self.file.as_raw_fd()), (0..).zip(batch), 0);
+        loop {
+            for (index, io) in unsent.by_ref().take(DEPTH - in_flight) {
+                let entry = match *io {
+                    Io::Read(at, to) => {
+                        opcode::Read::new(fd, to.as_ptr(), to.len() as u32).offset(at).build()
+                    }
+                    Io::Write(at, from) => {
+                        opcode::Write::new(fd, from.as_ptr(), from.len() as u32).offset(at).build()
+                    }
+                };
+                // SAFETY: the spans outlive this function, which returns only with nothing in flight.
+                let pushed = unsafe { ring.submission().push(&entry.user_data(index)) };
+                in_flight += usize::from(pushed.is_ok());
+                results[index as usize] = pushed.map_err(io::Error::other);
+            }
+            if in_flight == 0 {
+                RING.set(Some(ring));
+                return true;
+            }
+            let error = ring.submit_and_wait(1).err().and_then(|error| error.raw_os_error());
+            if !matches!(error, None | Some(libc::EINTR | libc::EAGAIN | libc::EBUSY)) {
+                // Unwinding would free memory that the kernel may still write to.
+                eprintln!("io_uring failed with requests in flight: errno {error:?}");
+                std::process::abort();
+            }
+            for completion in ring.completion() {
+                // A second, plain attempt finishes a short transfer, or says what is wrong.
+                let (index, done) = (completion.user_data() as usize, completion.result().max(0));
+                results[index] = self.positional(batch[index], done as usize);
+                in_flight -= 1;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_backends_move_a_batch_and_fail_only_what_is_past_the_end() {
+        for io_uring in [false, probe_io_uring().is_ok()] {
+            let disk = Disk::new(tempfile::tempfile().unwrap(), io_uring);
+            let (mut source, mut target) =
+                (Blocks::new(100 * BLOCK_BYTES), Blocks::new(101 * BLOCK_BYTES));
+            fastrand::Rng::with_seed(1).fill(&mut source);
+            let offsets = || (0..).step_by(BLOCK_BYTES);
+            let writes: Vec<_> = offsets()
+                .zip(source.chunks(BLOCK_BYTES))
+                .map(|(at, from)| Io::Write(at, from.into()))
+                .collect();
+            assert!(disk.run(&writes).iter().all(Result::is_ok));
+            let reads: Vec<_> = offsets()
+                .zip(target.chunks_mut(BLOCK_BYTES))
+                .map(|(at, to)| Io::Read(at, to.into()))
+                .collect();
+            assert_eq!(disk.run(&reads).iter().position(Result::is_err), Some(100));
+            assert!(target.starts_with(&source));
+        }
+    }
+}

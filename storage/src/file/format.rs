@@ -1,0 +1,249 @@
+//! Format 1 of a path's files. `docs/tiers.md` describes it. Fields may never be reordered.
+
+use crate::PAGE_BYTES;
+use crate::allocator::Extents;
+use crate::envelope::{self, Magic};
+use bincode::{Decode, Encode};
+use std::collections::BTreeSet;
+use tensortier_common::wire::Extent;
+use tensortier_common::{Layout, NamespaceKind};
+
+pub const SUPERBLOCK: &Magic = b"TTVOLUME";
+pub const MANIFEST: &Magic = b"TTNAMESP";
+const GROUP: &Magic = b"TTRECORD";
+
+/// Three superblocks: from formatting, from before a round, and from after one.
+pub const RESERVED_BYTES: u64 = 3 * PAGE_BYTES;
+/// From here on, a value is a group by itself and moves straight between DRAM and the disk.
+const LARGE_BYTES: u64 = 128 << 10;
+pub const GROUP_BYTES: u64 = 512 << 10;
+/// With these two, a large value's header and any group's marks fit the first page.
+pub const MAX_EXTENTS: usize = 256;
+pub const MAX_RECORDS: usize = 2048;
+/// Upper bounds: on the header of a contiguous group, and on a record beside its key and layout.
+pub const GROUP_OVERHEAD: u64 = 64;
+const RECORD_OVERHEAD: u64 = 48;
+const COUNT_BYTES: usize = 2;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Superblock {
+    /// Shared by the paths of one node.
+    pub store: u128,
+    pub volume: u64,
+    /// The latest round that has begun.
+    pub round: u64,
+    /// All that rounds up to this one wrote is on disk, or has been erased.
+    pub settled: u64,
+    /// No group has ever begun at or past this offset.
+    pub high_water: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Manifest {
+    pub store: u128,
+    pub sequence: u64,
+    pub namespaces: Vec<StoredNamespace>,
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct StoredNamespace {
+    pub name: String,
+    pub kind: NamespaceKind,
+    /// Random, and new with each generation. A record with any other is dead.
+    pub uid: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Member {
+    pub volume: u64,
+    /// Namespaces that were written to while this volume was missing. Its records of them are dead.
+    pub stale: BTreeSet<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Record {
+    pub namespace: u64,
+    pub key: Vec<u8>,
+    pub version: u64,
+    pub len: u64,
+    pub layout: Layout,
+    pub checksum: u32,
+    pub expiry: Option<u64>,
+    pub durable: bool,
+}
+
+pub fn is_large(len: u64) -> bool {
+    len >= LARGE_BYTES
+}
+
+/// The most that a value takes on disk. `label_len` counts its key and its layout.
+pub fn record_cost(label_len: usize, len: u64) -> u64 {
+    match is_large(len) {
+        true => PAGE_BYTES + len.next_multiple_of(PAGE_BYTES),
+        false => RECORD_OVERHEAD + label_len as u64 + len,
+    }
+}
+
+impl Record {
+    pub fn cost(&self) -> u64 {
+        record_cost(self.key.len() + self.layout.as_bytes().len(), self.len)
+    }
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Header {
+    pub round: u64,
+    /// The group's runs of pages, each a start and a count.
+    runs: Vec<(u32, u32)>,
+    pub records: Vec<Record>,
+}
+
+impl Header {
+    pub fn new(round: u64, extents: &[Extent], records: Vec<Record>) -> Self {
+        let run = |extent: &Extent| {
+            ((extent.offset / PAGE_BYTES) as u32, (extent.len / PAGE_BYTES) as u32)
+        };
+        Self { round, runs: extents.iter().map(run).collect(), records }
+    }
+
+    pub fn extents(&self) -> Extents {
+        let bytes = |pages: u32| u64::from(pages) * PAGE_BYTES;
+        self.runs
+            .iter()
+            .map(|&(start, count)| Extent { offset: bytes(start), len: bytes(count) })
+            .collect()
+    }
+
+    /// Where each record's payload is in the group.
+    pub fn payload_offsets(&self, sealed_len: usize) -> Vec<u64> {
+        let mut next = match is_large(self.records[0].len) {
+            true => PAGE_BYTES,
+            false => (COUNT_BYTES + self.records.len() + sealed_len) as u64,
+        };
+        let starts = self.records.iter().map(|record| {
+            next += record.len;
+            next - record.len
+        });
+        starts.collect()
+    }
+
+    pub fn seal(&self, volume: u64) -> Vec<u8> {
+        envelope::seal(GROUP, seed(volume, self.extents()[0].offset), self)
+    }
+}
+
+/// A header counts only on its own volume and at its own offset, so no payload can pose as one.
+fn seed(volume: u64, offset: u64) -> u32 {
+    tensortier_platform::checksum::of([&volume.to_le_bytes()[..], &offset.to_le_bytes()])
+}
+
+/// A group begins with its number of records, a mark for each, and its sealed header.
+pub fn group_start(records: usize, sealed: &[u8]) -> Vec<u8> {
+    [&(records as u16).to_le_bytes()[..], &vec![0xff; records], sealed].concat()
+}
+
+/// Without marks, erases the group. Nothing else in its first page changes, so a torn write of that
+/// leaves each record either whole or dead.
+pub fn set_marks(page: &mut [u8], live: &[bool]) {
+    if live.is_empty() {
+        let marks = split_marks(page).map_or(0, |(marks, _)| marks.len().min(MAX_RECORDS));
+        page[..COUNT_BYTES + marks + GROUP.len()].fill(0);
+    }
+    for (mark, &live) in page[COUNT_BYTES..].iter_mut().zip(live) {
+        *mark = if live { 0xff } else { 0 };
+    }
+}
+
+fn split_marks(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (count, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u16::from_le_bytes(*count).into())
+}
+
+/// How many bytes the marks and the header take, if a group seems to begin with this page.
+pub fn group_start_len(page: &[u8]) -> Option<usize> {
+    let (marks, rest) = split_marks(page)?;
+    let len = COUNT_BYTES + marks.len() + envelope::sealed_len(GROUP, rest)?;
+    Some(len).filter(|&len| len as u64 <= GROUP_BYTES)
+}
+
+/// A group that has been found. Its header stays encoded, which takes half the memory.
+#[derive(Debug, Clone)]
+pub struct StoredGroup {
+    pub offset: u64,
+    pub live: Vec<bool>,
+    pub sealed: Vec<u8>,
+    pub first_version: u64,
+    /// Some payloads were never written whole, and their marks on disk do not say so yet.
+    pub torn: bool,
+    seed: u32,
+}
+
+impl StoredGroup {
+    /// `None` unless the header is intact, and belongs at this place.
+    pub fn new(
+        volume: u64,
+        offset: u64,
+        live: Vec<bool>,
+        sealed: Vec<u8>,
+    ) -> Option<(Self, Header)> {
+        let seed = seed(volume, offset);
+        let header: Header = envelope::unseal(GROUP, seed, &sealed).ok()?;
+        let first_version = header.records.first()?.version;
+        let fitting =
+            header.records.len() == live.len() && header.extents().first()?.offset == offset;
+        fitting.then_some((Self { offset, live, sealed, first_version, torn: false, seed }, header))
+    }
+
+    /// Reads the first [`group_start_len`] bytes of a group. A flipped bit changes no mark.
+    pub fn parse(volume: u64, offset: u64, bytes: &[u8]) -> Option<(Self, Header)> {
+        let (marks, sealed) = split_marks(bytes)?;
+        Self::new(
+            volume,
+            offset,
+            marks.iter().map(|mark| mark.count_ones() > 4).collect(),
+            sealed.to_vec(),
+        )
+    }
+
+    pub fn header(&self) -> Header {
+        envelope::unseal(GROUP, self.seed, &self.sealed).expect("checked when it was found")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tensortier_common::Framework;
+
+    #[test]
+    fn the_largest_headers_stay_within_their_bounds() {
+        let layout = Layout::tensor(Framework::Torch, &"x".repeat(253), &[]).unwrap();
+        let most = u64::MAX;
+        let record = Record {
+            namespace: most,
+            key: vec![0; 1024],
+            version: most,
+            len: most,
+            layout,
+            checksum: u32::MAX,
+            expiry: Some(most),
+            durable: true,
+        };
+        let run = Extent {
+            offset: u64::from(u32::MAX) * PAGE_BYTES,
+            len: u64::from(u32::MAX) * PAGE_BYTES,
+        };
+        let len = |runs, count| {
+            group_start(
+                count,
+                &Header::new(most, &vec![run; runs], vec![record.clone(); count]).seal(0),
+            )
+            .len() as u64
+        };
+        assert!(len(MAX_EXTENTS, 1) <= PAGE_BYTES);
+        for count in [1, MAX_RECORDS] {
+            assert!(len(1, count) <= GROUP_OVERHEAD + count as u64 * record_cost(1024 + 255, 0));
+        }
+    }
+}

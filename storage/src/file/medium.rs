@@ -1,0 +1,133 @@
+//! One path's files, behind the few operations that a simulation has to imitate.
+
+use rustix::fs::{FallocateFlags, FlockOperation};
+use rustix::io::Errno;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use tensortier_platform::disk::{Disk, Io};
+
+const DATA: &str = "tensortier.data";
+const INDEX: &str = "tensortier.index";
+/// Two, so that a flipped bit does not void every record.
+pub const MANIFESTS: [&str; 2] = ["tensortier.namespaces", "tensortier.namespaces.copy"];
+/// A killed node keeps its lock until its last write has ended.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub trait Medium: Send + Sync + std::fmt::Debug {
+    /// Transfers to and from the data file, in any order.
+    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>>;
+    fn sync(&self) -> io::Result<()>;
+    fn size(&self) -> io::Result<u64>;
+    fn resize(&self, len: u64) -> io::Result<()>;
+    fn read_file(&self, name: &str) -> io::Result<Vec<u8>>;
+    /// Atomically and durably.
+    fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    fn index_dir(&self) -> Option<PathBuf>;
+    /// How bytes reach the disk, for the log.
+    fn method(&self) -> &'static str;
+
+    fn run_all(&self, batch: &[Io<'_>]) -> io::Result<()> {
+        self.run(batch).into_iter().collect()
+    }
+}
+
+pub struct Directory {
+    path: PathBuf,
+    /// Holds the lock, like the data file.
+    handle: File,
+    disk: Disk,
+}
+
+fn lock(file: &File) -> io::Result<()> {
+    let start = Instant::now();
+    loop {
+        match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(LOCK_PATIENCE / 100)
+            }
+            locked => return Ok(locked?),
+        }
+    }
+}
+
+fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+impl Directory {
+    /// Fails with `WouldBlock` if another node has it.
+    pub fn open(path: &Path, io_uring: bool) -> io::Result<Self> {
+        let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        let (path, handle) = (path.canonicalize()?, File::open(path)?);
+        lock(&handle)?;
+        let data = private().open(path.join(DATA))?;
+        lock(&data)?;
+        // A synced file is still lost if the entries that lead to it are not.
+        path.ancestors().take(missing + 1).try_for_each(|dir| File::open(dir)?.sync_all())?;
+        Ok(Self { path, handle, disk: Disk::new(data, io_uring) })
+    }
+}
+
+impl std::fmt::Debug for Directory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+impl Medium for Directory {
+    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
+        self.disk.run(batch)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.disk.file().sync_data()?;
+        match self.disk.file().metadata()?.nlink() {
+            0 => Err(io::Error::other(format!("{DATA} has been deleted"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.disk.file().metadata()?.len())
+    }
+
+    fn resize(&self, len: u64) -> io::Result<()> {
+        let (file, before) = (self.disk.file(), self.size()?);
+        match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, len) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => file.set_len(len),
+            // What it did get would leave the disk full.
+            Err(error) => file.set_len(before).and(Err(error.into())),
+        }
+    }
+
+    fn read_file(&self, name: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        File::open(self.path.join(name))?
+            .take(crate::envelope::MAX_BODY_BYTES as u64)
+            .read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let draft = self.path.join(format!("{name}.new"));
+        let mut file = private().truncate(true).open(&draft)?;
+        file.write_all(bytes)?;
+        file.sync_data()?;
+        fs::rename(draft, self.path.join(name))?;
+        self.handle.sync_all()
+    }
+
+    fn index_dir(&self) -> Option<PathBuf> {
+        Some(self.path.join(INDEX))
+    }
+
+    fn method(&self) -> &'static str {
+        self.disk.method()
+    }
+}

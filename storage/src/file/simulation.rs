@@ -1,0 +1,445 @@
+//! The file tier on disks that fail, hang and lose power, against a model.
+
+use super::medium::Medium;
+use super::*;
+use crate::store::Plan;
+use crate::{Admission, Lookup, Namespace, Pool, Storage, Turn, Value};
+use fastrand::Rng;
+use parking_lot::{Mutex, RwLock};
+use std::collections::{BTreeMap, BTreeSet};
+use std::task::Poll;
+use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::{Layout, NamespaceKind, Status};
+use tensortier_platform::disk::{BLOCK_BYTES, Io};
+use tensortier_platform::{Arena, Piece, checksum, copy};
+
+const CACHE: Namespace = Namespace { name: "cache", kind: NamespaceKind::Cache };
+const RETAINED: Namespace = Namespace { name: "retained", kind: NamespaceKind::Retained };
+const DRAM_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+struct Platter {
+    /// What reads see.
+    cached: Vec<u8>,
+    synced: Vec<u8>,
+    unsynced: Vec<(usize, Vec<u8>)>,
+    files: BTreeMap<String, Vec<u8>>,
+    /// Changes that succeed before the disk stops working.
+    fuse: Option<usize>,
+}
+
+impl Platter {
+    fn change(&mut self) -> io::Result<()> {
+        self.fuse =
+            self.fuse.map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other)).transpose()?;
+        Ok(())
+    }
+
+    /// Each unsynced write is kept, dropped or torn at random bytes.
+    fn cut_power(&mut self, rng: &mut Rng) {
+        for (offset, bytes) in std::mem::take(&mut self.unsynced) {
+            let cut = rng.usize(..=bytes.len());
+            let kept = [0..bytes.len(), 0..0, 0..cut, cut..bytes.len(), 0..cut % 64]
+                [rng.usize(..5)]
+            .clone();
+            if let Some(place) = self.synced.get_mut(offset + kept.start..offset + kept.end) {
+                place.copy_from_slice(&bytes[kept]);
+            }
+        }
+        self.cached = self.synced.clone();
+    }
+}
+
+#[derive(Default)]
+struct FakeDisk {
+    platter: Mutex<Platter>,
+    index: Option<PathBuf>,
+    /// Whoever holds it for writing makes the disk hang.
+    gate: RwLock<()>,
+}
+
+impl std::fmt::Debug for FakeDisk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("fake")
+    }
+}
+
+impl Medium for FakeDisk {
+    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
+        let (_open, mut platter) = (self.gate.read(), self.platter.lock());
+        let one = |io: &Io<'_>| {
+            let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
+            let span = match *io {
+                Io::Read(_, to) => to.into(),
+                Io::Write(_, from) => from,
+            };
+            let range = offset as usize..offset as usize + span.len();
+            assert!(
+                [range.start, range.end, span.as_ptr().addr()]
+                    .iter()
+                    .all(|at| at % BLOCK_BYTES == 0)
+                    || span.is_empty()
+            );
+            match *io {
+                Io::Read(_, to) => copy::copy(platter.cached[range].into(), to),
+                Io::Write(_, from) => {
+                    platter.change()?;
+                    copy::copy(from, (&mut platter.cached[range.clone()]).into());
+                    platter.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
+                }
+            }
+            Ok(())
+        };
+        batch.iter().map(one).collect()
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change()?;
+        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
+            platter.synced.iter_mut().skip(offset).zip(bytes).for_each(|(old, new)| *old = new);
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.platter.lock().cached.len() as u64)
+    }
+
+    fn resize(&self, len: u64) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change()?;
+        platter.cached.resize(len as usize, 0);
+        platter.synced.resize(len as usize, 0);
+        Ok(())
+    }
+
+    fn read_file(&self, name: &str) -> io::Result<Vec<u8>> {
+        self.platter.lock().files.get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
+    }
+
+    fn index_dir(&self) -> Option<PathBuf> {
+        self.index.clone()
+    }
+
+    fn method(&self) -> &'static str {
+        "simulated"
+    }
+}
+
+/// Bytes that begin with their write's number, and depend on nothing else.
+fn content(write: u32, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    Rng::with_seed(write.into()).fill(&mut bytes);
+    bytes[..4].copy_from_slice(&write.to_le_bytes());
+    bytes
+}
+
+/// What a key may hold. `None` stands for no value.
+#[derive(Debug, Default, Clone)]
+struct Expectation {
+    now: Option<u32>,
+    /// After a crash, given the writes that have been acknowledged.
+    after_crash: BTreeSet<Option<u32>>,
+    /// The same, once the latest write has been.
+    once_settled: Option<BTreeSet<Option<u32>>>,
+    durable: bool,
+}
+
+/// A node whose threads are replaced by the seed's choices.
+struct World {
+    rng: Rng,
+    arena: Arena,
+    disks: Vec<Arc<FakeDisk>>,
+    store: Store,
+    volumes: Vec<(Volume, Option<Plan>)>,
+    now: Moment,
+    /// By namespace, retained or not, and key.
+    model: BTreeMap<(bool, u8), Expectation>,
+    writes: u32,
+    /// Values that were found after a crash.
+    survivors: u32,
+}
+
+fn namespace(retained: bool) -> Namespace<'static> {
+    if retained { RETAINED } else { CACHE }
+}
+
+impl World {
+    fn new(seed: u64, scratch: &std::path::Path) -> Self {
+        fastrand::seed(seed);
+        let mut rng = Rng::with_seed(seed);
+        let disk = |number| FakeDisk {
+            index: seed.is_multiple_of(4).then(|| scratch.join(format!("{seed}-{number}"))),
+            ..FakeDisk::default()
+        };
+        let disks = (0..rng.usize(1..=3)).map(disk).map(Arc::new).collect();
+        let blank = Expectation { after_crash: [None].into(), ..Expectation::default() };
+        let model = (0..80).map(|key| ((key < 50, key), blank.clone())).collect();
+        let (arena, store) = (Arena::new(DRAM_BYTES).unwrap(), Store::new(Pool::new(0), 1));
+        Self {
+            rng,
+            arena,
+            disks,
+            store,
+            volumes: Vec::new(),
+            now: Moment(1),
+            model,
+            writes: 0,
+            survivors: 0,
+        }
+    }
+
+    fn start(&mut self) {
+        self.volumes.clear();
+        self.rng.shuffle(&mut self.disks);
+        let (paths, capacity_bytes) =
+            (vec![PathBuf::new(); self.disks.len()], self.rng.u64(900..2000) << 10);
+        let settings = FileSettings {
+            paths,
+            capacity_bytes,
+            max_objects: self.rng.u32(40..200),
+            ..FileSettings::default()
+        };
+        self.store = Store::new(Pool::new(DRAM_BYTES as u64), self.rng.u32(5..40));
+        let media = self.disks.iter().map(|disk| Ok(disk.clone() as _)).collect();
+        self.volumes = recover(&mut self.store, &settings, media, self.now)
+            .unwrap()
+            .into_iter()
+            .map(|volume| (volume, None))
+            .collect();
+        assert_eq!((self.volumes.len(), self.store.counters().file_errors), (self.disks.len(), 0));
+    }
+
+    /// Lets one thread take one step, and acknowledges what that has made safe.
+    fn step(&mut self) {
+        self.now = self.now.after(Duration::from_millis(self.rng.u64(..60)));
+        let at = self.rng.usize(..self.volumes.len());
+        let (volume, plan) = &mut self.volumes[at];
+        if self.rng.bool() {
+            let reads = self.store.take_reads(at);
+            let results = transfer::read(&*volume.medium, self.arena.mapping(), &reads);
+            assert!(results.iter().all(Result::is_ok), "{results:?}");
+            self.store.finish_reads(reads, results, self.now);
+        } else if let Some(mut plan) = plan.take() {
+            let succeeded = volume.run(&mut plan, self.arena.mapping()).is_ok();
+            self.store.finish_round(at, plan, succeeded, self.now);
+        } else {
+            *plan = self.store.plan_round(at, self.now).ok();
+        }
+        self.acknowledge();
+    }
+
+    fn acknowledge(&mut self) {
+        for (&(retained, key), expected) in
+            self.model.iter_mut().filter(|(_, expected)| expected.once_settled.is_some())
+        {
+            let Ok(mut turn) = self.store.turn(namespace(retained), self.now) else { return };
+            if turn.durability(&[key]) == Poll::Ready(true) {
+                expected.after_crash = expected.once_settled.take().unwrap();
+            }
+        }
+    }
+
+    fn persist<R, E>(
+        &mut self,
+        retained: bool,
+        mut attempt: impl FnMut(&mut Turn<'_>) -> Result<R, E>,
+    ) -> R {
+        for _ in 0..5000 {
+            let outcome = attempt(&mut self.store.turn(namespace(retained), self.now).unwrap());
+            match outcome {
+                Ok(result) => return result,
+                Err(_) => self.step(),
+            }
+        }
+        panic!("a call was put off for ever: {:?}", self.store.stats());
+    }
+
+    fn put(&mut self, retained: bool, key: u8) {
+        let len =
+            [4..100, 4..3000, 4000..40_000, 120_000..200_000][self.rng.usize(..7) / 2].clone();
+        self.writes += 1;
+        let (bytes, write) = (content(self.writes, self.rng.usize(len)), Some(self.writes));
+        let Admission::Reserved(block) =
+            self.persist(retained, |turn| turn.admit(&[key], bytes.len() as u64))
+        else {
+            return;
+        };
+        let mut rest = &bytes[..];
+        block
+            .spans(self.arena.mapping())
+            .for_each(|span| copy::copy(rest.split_off(..span.len()).unwrap().into(), span));
+        let value =
+            Value { block, layout: Layout::default(), checksum: checksum::of([&bytes[..]]) };
+        let terms = PutTerms { durable: self.rng.bool() && retained, ..PutTerms::default() };
+        if self.persist(retained, |turn| turn.commit(&[key], value.clone(), terms)) == Status::Ok {
+            let expected = self.model.get_mut(&(retained, key)).unwrap();
+            (expected.now, expected.durable) = (write, expected.durable || terms.durable);
+            let possible =
+                BTreeSet::from_iter([write].into_iter().chain((!expected.durable).then_some(None)));
+            expected.after_crash.extend(&possible);
+            expected.once_settled = Some(possible);
+        }
+    }
+
+    fn expect_gone(expected: &mut Expectation) {
+        expected.after_crash.insert(None);
+        (expected.now, expected.durable, expected.once_settled) =
+            (None, false, Some([None].into()));
+    }
+
+    /// The write whose bytes the key has.
+    fn get(&mut self, retained: bool, key: u8) -> Result<Option<u32>, Status> {
+        let item = GetItem { key: &[key], len: None, dtype: None };
+        let value = match self.persist(retained, |turn| turn.get(&item, |_| true)).unwrap() {
+            Lookup::Ready(value) => value,
+            Lookup::Cold(loading) => self.persist(retained, |_| loading.outcome().ok_or(())),
+        };
+        let Some(value) = value
+            .map(Some)
+            .or_else(|status| if status == Status::NotFound { Ok(None) } else { Err(status) })?
+        else {
+            return Ok(None);
+        };
+        let bytes: Vec<u8> = value
+            .block
+            .spans(self.arena.mapping())
+            .flat_map(|span| tensortier_platform::Span::from(span).with_slice(<[u8]>::to_vec))
+            .collect();
+        let write = u32::from_le_bytes(*bytes.first_chunk().unwrap());
+        assert!(bytes == content(write, bytes.len()), "wrong bytes");
+        Ok(Some(write))
+    }
+
+    fn act(&mut self) {
+        let (retained, key) = *self.rng.choice(self.model.keys()).unwrap();
+        match self.rng.u16(..400) {
+            0..130 => self.put(retained, key),
+            130..170 => {
+                if !self
+                    .store
+                    .turn(namespace(retained), self.now)
+                    .unwrap()
+                    .remove(&[key])
+                    .is_failure()
+                {
+                    Self::expect_gone(self.model.get_mut(&(retained, key)).unwrap());
+                }
+            }
+            170..220 => {
+                let (found, expected) = (self.get(retained, key), self.model[&(retained, key)].now);
+                assert!(
+                    found == Ok(expected) || (found == Ok(None) && !retained),
+                    "{found:?} for {expected:?}"
+                );
+            }
+            220 => {
+                self.store.turn(namespace(retained), self.now).unwrap().clear(self.rng.bool());
+                self.model
+                    .iter_mut()
+                    .filter(|((kind, _), _)| *kind == retained)
+                    .for_each(|(_, expected)| Self::expect_gone(expected));
+            }
+            221..225 => {
+                let disk = &self.disks[self.rng.usize(..self.disks.len())];
+                disk.platter.lock().fuse = self.rng.bool().then(|| self.rng.usize(..20));
+            }
+            _ => self.step(),
+        }
+        self.acknowledge();
+    }
+
+    /// Stops every disk at some point of its next round, and starts again.
+    fn crash(&mut self) {
+        for disk in &self.disks {
+            disk.platter.lock().fuse.get_or_insert(self.rng.usize(..12));
+        }
+        for (at, (volume, plan)) in self.volumes.iter_mut().enumerate() {
+            if let Some(mut plan) = plan.take().or_else(|| self.store.plan_round(at, self.now).ok())
+            {
+                let _ = volume.run(&mut plan, self.arena.mapping());
+            }
+        }
+        let power_cut = self.rng.bool();
+        for disk in &self.disks {
+            let mut platter = disk.platter.lock();
+            platter.fuse = None;
+            if power_cut {
+                platter.cut_power(&mut self.rng);
+            }
+        }
+        self.start();
+        for ((retained, key), before) in self.model.clone() {
+            let found = self.get(retained, key).unwrap();
+            assert!(
+                before.after_crash.contains(&found) || (found.is_none() && !retained),
+                "key {key} has {found:?}: {before:?}"
+            );
+            self.survivors += u32::from(found.is_some());
+            let durable = before.durable && before.once_settled.is_none();
+            // Two records of the key may be on disk until the loser has been killed.
+            let once_settled =
+                Some([found].into_iter().chain((!durable).then_some(None)).collect());
+            self.model.insert(
+                (retained, key),
+                Expectation { now: found, durable, once_settled, ..before },
+            );
+        }
+    }
+}
+
+#[test]
+fn crashes_give_no_wrong_byte_revive_nothing_and_lose_no_durable_put() {
+    let scratch = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let seeds = std::env::var("TENSORTIER_TEST_SEEDS").map_or(100, |count| count.parse().unwrap());
+    let mut survivors = 0;
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let mut world = World::new(seed, scratch.path());
+        world.start();
+        for _ in 0..6 {
+            (0..world.rng.usize(..600)).for_each(|_| world.act());
+            world.crash();
+        }
+        survivors += u64::from(world.survivors);
+    }
+    assert!(survivors > 50 * seeds, "too little reached the disks for this to prove anything");
+}
+
+#[tokio::test]
+async fn cache_puts_go_on_while_the_disk_hangs() {
+    let (disk, minute) = (Arc::new(FakeDisk::default()), Duration::from_secs(60));
+    let settings = FileSettings {
+        paths: vec![PathBuf::new()],
+        capacity_bytes: 8 << 20,
+        ..FileSettings::default()
+    };
+    let media = Some((&settings, vec![Ok(disk.clone() as _)]));
+    let storage = Storage::on_media(Arena::new(DRAM_BYTES).unwrap(), 1000, media, None).unwrap();
+    let put = async |key: &[u8], durable| {
+        let block = storage.reserve(CACHE, key, 128 << 10, minute).await.unwrap();
+        let (value, terms) = (
+            Value { block, layout: Layout::default(), checksum: 0 },
+            PutTerms { durable, ..PutTerms::default() },
+        );
+        assert_eq!(
+            storage.persist(CACHE, minute, |turn| turn.commit(key, value.clone(), terms)).await,
+            Ok(Some(Status::Ok))
+        );
+    };
+    // It hangs for good.
+    std::mem::forget(disk.gate.write());
+    for key in 0..2000u32 {
+        put(&key.to_le_bytes(), false).await;
+    }
+    put(b"durable", true).await;
+    assert_eq!(storage.settle(CACHE, &[b"durable"], Duration::from_millis(10)).await, [false]);
+    let counters = storage.stats().await.counters;
+    assert!(counters.file_writes == 0 && counters.spill_drops > 1990, "{counters:?}");
+}

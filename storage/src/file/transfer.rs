@@ -1,0 +1,158 @@
+//! Moves payloads between DRAM and a data file.
+
+use super::format::is_large;
+use super::medium::Medium;
+use crate::store::{NewGroup, Read};
+use crate::{Block, PAGE_BYTES};
+use std::io;
+use std::ops::Range;
+use tensortier_common::Status;
+use tensortier_common::wire::Extent;
+use tensortier_platform::disk::{Blocks, Io};
+use tensortier_platform::{Cursor, Mapping, Piece, SpanMut, checksum, copy};
+
+/// A large value moves in pieces of this size, all at once.
+const PIECE_BYTES: u64 = 1 << 20;
+/// Groups of small values are assembled on the heap, this much at a time.
+const ASSEMBLY_BYTES: usize = 16 << 20;
+/// Reading across a gap of this size is cheaper than a second request.
+const GAP_BYTES: u64 = 16 << 10;
+
+/// The parts of the file that hold `len` bytes of a group from `skip` on, each of up to `max_len`.
+pub fn locate(extents: &[Extent], mut skip: u64, mut len: u64, max_len: u64) -> Vec<Extent> {
+    let mut pieces = Vec::new();
+    for extent in extents {
+        let mut at = skip.min(extent.len);
+        skip -= at;
+        while at < extent.len && len > 0 {
+            let step = (extent.len - at).min(len).min(max_len);
+            pieces.push(Extent { offset: extent.offset + at, len: step });
+            (at, len) = (at + step, len - step);
+        }
+    }
+    pieces
+}
+
+/// A large value's pages, whole, each piece with its offset in the file.
+fn pair<'a>(memory: &'a Mapping, value: &'a Block, group: &[Extent]) -> Vec<(u64, SpanMut<'a>)> {
+    let whole =
+        |extent: &Extent| memory.span_mut(extent.offset, extent.len.next_multiple_of(PAGE_BYTES));
+    let spans: Vec<_> =
+        value.extents().iter().map(|extent| whole(extent).expect("it has whole pages")).collect();
+    let (mut unpaired, mut pairs) = (Cursor::new(&spans), Vec::new());
+    for Extent { mut offset, len } in locate(group, PAGE_BYTES, value.footprint(), PIECE_BYTES) {
+        for span in unpaired.pieces(len as usize) {
+            pairs.push((offset, span));
+            offset += span.len() as u64;
+        }
+    }
+    pairs
+}
+
+/// `starts` has each group's marks and header.
+pub fn write(
+    medium: &dyn Medium,
+    memory: &Mapping,
+    groups: &[NewGroup],
+    starts: &[Vec<u8>],
+) -> io::Result<()> {
+    let mut groups = groups.iter().zip(starts).peekable();
+    while groups.peek().is_some() {
+        let (mut assembled, mut bytes) = (Vec::new(), 0);
+        while let Some((group, start)) = groups.next_if(|_| bytes < ASSEMBLY_BYTES) {
+            let blocks = assemble(memory, group, start);
+            bytes += blocks.len();
+            assembled.push((group, blocks));
+        }
+        let mut batch = Vec::new();
+        for (group, blocks) in &assembled {
+            batch.push(Io::Write(group.block.extents()[0].offset, blocks[..].into()));
+            if is_large(group.records[0].len) {
+                let pairs = pair(memory, &group.sources[0].1, group.block.extents());
+                batch
+                    .extend(pairs.into_iter().map(|(offset, span)| Io::Write(offset, span.into())));
+            }
+        }
+        medium.run_all(&batch)?;
+    }
+    Ok(())
+}
+
+/// A whole group of small values, or the first page of a large one.
+fn assemble(memory: &Mapping, group: &NewGroup, start: &[u8]) -> Blocks {
+    if is_large(group.records[0].len) {
+        return Blocks::holding(start, 0);
+    }
+    let (mut blocks, mut at) = (Blocks::holding(start, group.block.size() as usize), start.len());
+    for span in group.sources.iter().flat_map(|(_, value)| value.spans(memory)) {
+        copy::copy(span.into(), (&mut blocks[at..at + span.len()]).into());
+        at += span.len();
+    }
+    blocks
+}
+
+/// Where a small value is in the file.
+fn position(read: &Read) -> Range<u64> {
+    let start = read.extents[0].offset + read.offset;
+    start..start + read.value.block.size()
+}
+
+/// Fills each value's pages, and verifies them.
+pub fn read(medium: &dyn Medium, memory: &Mapping, reads: &[Read]) -> Vec<Result<(), Status>> {
+    let (mut batch, mut stretches) = (Vec::new(), Vec::<Range<u64>>::new());
+    // For each read, its part of the batch if it is large, or else its stretch.
+    let mut parts = Vec::with_capacity(reads.len());
+    for read in reads {
+        let first = batch.len();
+        if is_large(read.value.block.size()) {
+            let pairs = pair(memory, &read.value.block, &read.extents);
+            batch.extend(pairs.into_iter().map(|(offset, span)| Io::Read(offset, span)));
+            parts.push(Ok(first..batch.len()));
+            continue;
+        }
+        let Range { start, end } = position(read);
+        match stretches.last_mut() {
+            Some(last) if (last.start..=last.end + GAP_BYTES).contains(&start) => {
+                last.end = last.end.max(end)
+            }
+            _ => stretches.push(start / PAGE_BYTES * PAGE_BYTES..end),
+        }
+        parts.push(Err(stretches.len() - 1));
+    }
+    let mut buffers: Vec<_> = stretches
+        .iter()
+        .map(|stretch| Blocks::new((stretch.end - stretch.start) as usize))
+        .collect();
+    let of_large = batch.len();
+    batch.extend(
+        stretches
+            .iter()
+            .zip(&mut buffers)
+            .map(|(stretch, buffer)| Io::Read(stretch.start, (&mut buffer[..]).into())),
+    );
+    let results = medium.run(&batch);
+
+    let finish = |(read, part): (&Read, Result<Range<usize>, usize>)| {
+        let own = part.clone().unwrap_or_else(|stretch| of_large + stretch..of_large + stretch + 1);
+        if let Some(error) = results[own].iter().find_map(|result| result.as_ref().err()) {
+            return Err((Status::Unavailable, error.to_string()));
+        }
+        if let Err(stretch) = part {
+            let mut rest =
+                &buffers[stretch][(position(read).start - stretches[stretch].start) as usize..];
+            for span in read.value.block.spans(memory) {
+                copy::copy(rest.split_off(..span.len()).expect("it was read").into(), span);
+            }
+        }
+        match checksum::of(read.value.block.spans(memory)) == read.value.checksum {
+            true => Ok(()),
+            false => Err((Status::Corrupt, "it does not match its checksum".into())),
+        }
+    };
+    let outcomes: Vec<_> = reads.iter().zip(parts).map(finish).collect();
+    if let Some((_, why)) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
+        let count = outcomes.iter().filter(|outcome| outcome.is_err()).count();
+        tracing::error!(path = ?medium, count, "cannot read a value: {why}");
+    }
+    outcomes.into_iter().map(|outcome| outcome.map_err(|(status, _)| status)).collect()
+}

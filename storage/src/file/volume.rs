@@ -1,0 +1,257 @@
+//! One path: what it holds at the start, and the order in which a round changes it.
+
+use super::catalog::{Catalog, Contents, Edits};
+use super::format::{self, Header, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock};
+use super::medium::{MANIFESTS, Medium};
+use super::scan::Scanner;
+use super::transfer;
+use crate::PAGE_BYTES;
+use crate::envelope::{self, Unreadable};
+use crate::store::{Plan, Recovered};
+use std::io;
+use std::sync::Arc;
+use tensortier_platform::Mapping;
+use tensortier_platform::disk::{BLOCK_BYTES, Blocks, Io};
+
+const FORMATTED: usize = 0;
+const BEFORE_ROUND: usize = 1;
+const AFTER_ROUND: usize = 2;
+const MARKS_PER_BATCH: usize = 1024;
+
+/// What a path says about itself, before anything is written to it.
+pub struct Survey {
+    pub medium: Arc<dyn Medium>,
+    file_bytes: u64,
+    superblocks: [Result<Superblock, Unreadable>; 3],
+    manifests: [Result<Manifest, Unreadable>; 2],
+}
+
+impl Survey {
+    pub fn new(medium: Arc<dyn Medium>) -> io::Result<Self> {
+        let (file_bytes, mut pages) = (medium.size()?, Blocks::new(RESERVED_BYTES as usize));
+        let present = file_bytes.min(RESERVED_BYTES) / PAGE_BYTES * PAGE_BYTES;
+        medium.run_all(&[Io::Read(0, (&mut pages[..present as usize]).into())])?;
+        let superblocks =
+            std::array::from_fn(|at| envelope::unseal(SUPERBLOCK, 0, &pages[at * BLOCK_BYTES..]));
+        let [first, second] = MANIFESTS.map(|name| match medium.read_file(name) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            bytes => Ok(envelope::unseal(MANIFEST, 0, &bytes.unwrap_or_default())),
+        });
+        Ok(Self { medium, file_bytes, superblocks, manifests: [first?, second?] })
+    }
+
+    pub fn newer_format(&self) -> Option<u32> {
+        envelope::newer_format(&self.superblocks).or(envelope::newer_format(&self.manifests))
+    }
+
+    pub fn identity(&self) -> Option<&Superblock> {
+        self.superblocks.iter().flatten().next()
+    }
+
+    pub fn manifests(&self) -> impl Iterator<Item = &Manifest> {
+        self.manifests.iter().flatten()
+    }
+
+    /// Whether the path was in use, and has lost its data file's identity since.
+    pub fn is_lost(&self) -> bool {
+        self.identity().is_none() && self.manifests().next().is_some()
+    }
+
+    pub fn has_been_written(&self) -> bool {
+        self.superblocks.iter().flatten().any(|state| state.high_water > 0)
+    }
+}
+
+pub struct Volume {
+    pub medium: Arc<dyn Medium>,
+    /// `None` once it has failed. It then falls behind, and the next start scans.
+    catalog: Option<Catalog>,
+    state: Superblock,
+    /// Changes to the catalog that wait for the next round.
+    forgotten: Vec<u64>,
+    edits: Edits,
+}
+
+impl Volume {
+    /// Formats the path if it needs that. With a new volume, `id` is its identity.
+    pub fn open(
+        survey: Survey,
+        store: u128,
+        id: u64,
+        capacity_bytes: u64,
+    ) -> io::Result<(Self, Recovered)> {
+        let known = survey.identity().copied();
+        let Survey { medium, file_bytes, superblocks, .. } = survey;
+        let state = known.unwrap_or(Superblock { store, volume: id, ..Superblock::default() });
+        let mut volume =
+            Self { medium, catalog: None, state, forgotten: Vec::new(), edits: Edits::default() };
+        let mut recovered = Recovered {
+            id: state.volume,
+            capacity_bytes,
+            found_bytes: file_bytes,
+            groups: Vec::new(),
+        };
+        if known.is_none() {
+            volume.medium.resize(capacity_bytes)?;
+            recovered.found_bytes = capacity_bytes;
+            [FORMATTED, BEFORE_ROUND].into_iter().try_for_each(|page| volume.write_state(page))?;
+            volume.medium.sync()?;
+            volume.create_catalog();
+            return Ok((volume, recovered));
+        }
+        // What a killed process left in the disk's cache must not vanish after it has been seen.
+        volume.medium.sync()?;
+        for state in superblocks.iter().flatten() {
+            volume.state.round = volume.state.round.max(state.round);
+            volume.state.settled = volume.state.settled.max(state.settled);
+            volume.state.high_water = volume.state.high_water.max(state.high_water);
+        }
+        // Only this copy is synced before a round writes. Without it, anything may have been.
+        let certain = superblocks[BEFORE_ROUND].is_ok();
+        if !certain {
+            volume.state.high_water = file_bytes;
+        }
+        volume.recover(certain, &mut recovered)?;
+        if file_bytes < capacity_bytes
+            && let Err(error) = volume.medium.resize(capacity_bytes)
+        {
+            tracing::warn!(path = ?volume.medium, "cannot grow the data file: {error}");
+            recovered.capacity_bytes = (file_bytes / PAGE_BYTES * PAGE_BYTES).max(RESERVED_BYTES);
+        }
+        Ok((volume, recovered))
+    }
+
+    fn create_catalog(&mut self) {
+        let created = self.medium.index_dir().map(|dir| Catalog::create(&dir, self.state.volume));
+        self.catalog = created
+            .and_then(|created| created.inspect_err(|error| self.log_catalog_failure(error)).ok());
+    }
+
+    fn log_catalog_failure(&self, error: &io::Error) {
+        tracing::warn!(path = ?self.medium, "the index has failed, so the next start will scan: {error}");
+    }
+
+    fn recover(&mut self, certain: bool, recovered: &mut Recovered) -> io::Result<()> {
+        let medium = self.medium.clone();
+        let scanner =
+            Scanner { medium: &*medium, state: self.state, file_bytes: recovered.found_bytes };
+        let dir = medium
+            .index_dir()
+            .filter(|_| certain)
+            .ok_or_else(|| io::Error::other("a superblock is damaged"));
+        let from_disk = match dir.and_then(|dir| Catalog::load(&dir, &self.state)) {
+            Ok((catalog, Contents { round, groups, doubtful, erased })) => {
+                (self.catalog, self.state.round, recovered.groups) = (Some(catalog), round, groups);
+                self.forgotten = [&doubtful[..], &erased].concat();
+                let reread =
+                    doubtful.into_iter().filter_map(|offset| scanner.group_at(offset).transpose());
+                reread.collect::<io::Result<_>>()?
+            }
+            Err(error) => {
+                tracing::warn!(path = ?medium, "scanning, since the index cannot be used: {error}");
+                self.create_catalog();
+                let groups = scanner.all_groups()?;
+                if !certain {
+                    let rounds = groups.iter().map(|group| group.header().round);
+                    self.state.round = rounds.fold(self.state.round + 1, u64::max);
+                }
+                groups
+            }
+        };
+        for group in from_disk {
+            self.edits.add(group.offset, &group.sealed);
+            self.edits.mark(group.offset, self.state.round + 1, &group.live);
+            recovered.groups.push(group);
+        }
+        Ok(())
+    }
+
+    fn write_state(&self, page: usize) -> io::Result<()> {
+        let bytes = Blocks::holding(&envelope::seal(SUPERBLOCK, 0, &self.state), 0);
+        self.medium.run_all(&[Io::Write((page * BLOCK_BYTES) as u64, bytes[..].into())])
+    }
+
+    /// Carries out a plan, and syncs it.
+    pub fn run(&mut self, plan: &mut Plan, memory: &Mapping) -> io::Result<()> {
+        self.state.round += 1;
+        let starts = self.announce(plan);
+        if let Some(manifest) = &plan.manifest {
+            let bytes = envelope::seal(MANIFEST, 0, manifest);
+            MANIFESTS.iter().try_for_each(|name| self.medium.replace_file(name, &bytes))?;
+        }
+        self.write_state(BEFORE_ROUND)?;
+        self.medium.sync()?;
+
+        self.revise(plan)?;
+        transfer::write(&*self.medium, memory, &plan.groups, &starts)?;
+        plan.shrink_to.map_or(Ok(()), |len| self.medium.resize(len))?;
+        self.medium.sync()?;
+
+        self.state.settled = self.state.round;
+        let erased = plan.revisions.iter().filter(|revision| revision.live.is_empty());
+        self.forgotten.extend(erased.map(|revision| revision.offset));
+        // It only spares the next start a look at this round.
+        let _ = self.write_state(AFTER_ROUND);
+        Ok(())
+    }
+
+    /// Enters the plan in the catalog. Returns each new group's marks and header.
+    fn announce(&mut self, plan: &mut Plan) -> Vec<Vec<u8>> {
+        let (round, mut edits) = (self.state.round, std::mem::take(&mut self.edits));
+        let mut starts = Vec::with_capacity(plan.groups.len());
+        for group in &mut plan.groups {
+            let (offset, count) = (group.block.extents()[0].offset, group.records.len());
+            let header =
+                Header::new(round, group.block.extents(), std::mem::take(&mut group.records));
+            let sealed = header.seal(self.state.volume);
+            group.payload_offset = header.payload_offsets(sealed.len())[0];
+            group.records = header.records;
+            edits.add(offset, &sealed);
+            edits.mark(offset, round, &vec![true; count]);
+            starts.push(format::group_start(count, &sealed));
+            self.state.high_water = self.state.high_water.max(offset + PAGE_BYTES);
+        }
+        plan.revisions
+            .iter()
+            .for_each(|revision| edits.mark(revision.offset, round, &revision.live));
+        let forgotten = std::mem::take(&mut self.forgotten);
+        if let Some(Err(error)) =
+            self.catalog.as_mut().map(|catalog| catalog.commit(round, &forgotten, edits))
+        {
+            self.log_catalog_failure(&error);
+            self.catalog = None;
+            // The disk may be full, and the manifest needs room too.
+            self.medium.index_dir().map(std::fs::remove_dir_all);
+        }
+        starts
+    }
+
+    fn revise(&self, plan: &Plan) -> io::Result<()> {
+        let zeros = Blocks::new(BLOCK_BYTES);
+        for revisions in plan.revisions.chunks(MARKS_PER_BATCH) {
+            let (erased, marked): (Vec<_>, Vec<_>) =
+                revisions.iter().partition(|revision| revision.large && revision.live.is_empty());
+            let mut pages = Blocks::new(marked.len() * BLOCK_BYTES);
+            let reads = marked
+                .iter()
+                .zip(pages.chunks_mut(BLOCK_BYTES))
+                .map(|(revision, page)| Io::Read(revision.offset, page.into()));
+            for result in self.medium.run(&reads.collect::<Vec<_>>()) {
+                // A group that has been cut off has no marks left to keep.
+                result.or_else(|error| {
+                    if error.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) }
+                })?;
+            }
+            let mut writes: Vec<_> = erased
+                .iter()
+                .map(|revision| Io::Write(revision.offset, zeros[..].into()))
+                .collect();
+            for (revision, page) in marked.iter().zip(pages.chunks_mut(BLOCK_BYTES)) {
+                format::set_marks(page, &revision.live);
+                writes.push(Io::Write(revision.offset, (&*page).into()));
+            }
+            self.medium.run_all(&writes)?;
+        }
+        Ok(())
+    }
+}

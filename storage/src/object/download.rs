@@ -1,0 +1,206 @@
+//! Asking the bucket about keys, and bringing their values back.
+
+use super::bucket::Unavailable;
+use super::{CONCURRENCY, Description, OBJECT, ObjectTier, Target};
+use crate::envelope::{self, Unreadable};
+use crate::{Moment, Namespace, PAGE_BYTES, Storage, Value};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::aws::AmazonS3;
+use object_store::{Error, ObjectStoreExt};
+use std::sync::atomic::Ordering;
+use tensortier_common::wire::PutTerms;
+use tensortier_common::{Stat, Status};
+use tensortier_platform::{Cursor, Piece, checksum, copy};
+
+/// Every description is shorter.
+const DESCRIPTION_BYTES: usize = PAGE_BYTES as usize / 2;
+
+/// The description that `bytes` begin with and its length, if it is this key's.
+fn describe(target: &Target<'_>, bytes: &[u8]) -> Result<(Description, usize), Unreadable> {
+    let found: Description = envelope::unseal(OBJECT, 0, bytes)?;
+    let own = found.namespace == target.namespace.name && found.key == target.key;
+    envelope::sealed_len(OBJECT, bytes)
+        .filter(|_| own)
+        .map(|len| (found, len))
+        .ok_or(Unreadable::Damaged)
+}
+
+enum Download {
+    Whole(Description, Value),
+    Unreadable(Unreadable),
+    /// It has expired, or DRAM has no room for it.
+    Unwanted,
+}
+
+impl Storage {
+    fn is_expired(&self, found: &Description) -> bool {
+        Moment::from_stored(found.expiry) <= self.now()
+    }
+
+    /// From memory, or else by a request.
+    pub(super) async fn look_up(
+        &self,
+        tier: &ObjectTier,
+        target: &Target<'_>,
+    ) -> Result<Option<Stat>, Unavailable> {
+        if let Some(stat) = tier.presence.lock().get(&target.id, self.now()) {
+            return Ok(Some(stat));
+        }
+        let get = |s3| {
+            tier.bucket
+                .step(0, ObjectStoreExt::get_range(s3, &target.path, 0..DESCRIPTION_BYTES as u64))
+        };
+        let found = tier.bucket.request(get).await?.and_then(|bytes| describe(target, &bytes).ok());
+        Ok(found
+            .filter(|(found, _)| !self.is_expired(found))
+            .map(|(found, _)| tier.note(target.id, &found, self.now())))
+    }
+
+    /// Fills in the gaps of `stats` from the object tier. With `leading`, only up to the first key
+    /// that is in no tier.
+    pub async fn stat_objects(
+        &self,
+        namespace: Namespace<'_>,
+        keys: &[&[u8]],
+        stats: &mut [Option<Stat>],
+        leading: bool,
+    ) {
+        let Some(tier) = self.object_tier(namespace).filter(|_| stats.contains(&None)) else {
+            return;
+        };
+        let from_memory = tier.settings.presence.cache_only;
+        let generation = match from_memory {
+            true => tier.known_generation(namespace.name),
+            false => tier.generation(namespace.name, self.now()).await.ok(),
+        };
+        let Some(generation) = generation else { return };
+        let ask = async |key: &[u8], stat: &mut Option<Stat>| {
+            let target = tier.target(namespace, generation, key);
+            *stat = match from_memory {
+                true => tier.presence.lock().get(&target.id, self.now()),
+                false => {
+                    let _alone = tier.exclusive(target.id).await;
+                    self.look_up(tier, &target).await.ok().flatten()
+                }
+            };
+            stat.is_some()
+        };
+        let gaps = keys.iter().zip(stats).filter(|(_, stat)| stat.is_none());
+        let mut answers = stream::iter(gaps.map(|(key, stat)| ask(key, stat)).collect::<Vec<_>>())
+            .buffered(CONCURRENCY);
+        while answers.next().await.is_some_and(|found| found || !leading) {}
+    }
+
+    /// Puts keys that only the bucket has back into DRAM. So that they are still there when they
+    /// are used, it stops after a quarter of that. Returns how many leading keys it has dealt with.
+    pub async fn bring_back(&self, namespace: Namespace<'_>, keys: &[&[u8]]) -> usize {
+        let Some(tier) = self.object_tier(namespace) else { return keys.len() };
+        let gaps = self.with_turn(namespace, |turn| {
+            (0..keys.len()).filter(|&at| !turn.touch(keys[at])).collect()
+        });
+        let gaps: Vec<usize> = gaps.unwrap_or_default();
+        if gaps.is_empty() {
+            return keys.len();
+        }
+        let Ok(generation) = tier.generation(namespace.name, self.now()).await else {
+            return keys.len();
+        };
+        let (mut room, mut gaps) = (self.pool().capacity_bytes() / 4, &gaps[..]);
+        let mut width = room / tier.typical_bytes.load(Ordering::Relaxed).max(1);
+        while room > 0 && !gaps.is_empty() {
+            let wave = gaps
+                .split_off(..gaps.len().min(width.clamp(1, CONCURRENCY as u64) as usize))
+                .expect("within");
+            let fetches = wave
+                .iter()
+                .map(|&at| self.fetch(tier, tier.target(namespace, generation, keys[at])));
+            let sizes = futures_util::future::join_all(fetches).await;
+            room = room.saturating_sub(sizes.iter().flatten().sum());
+            width = sizes
+                .iter()
+                .flatten()
+                .max()
+                .map_or(CONCURRENCY as u64, |&largest| room / largest.max(1));
+        }
+        gaps.first().copied().unwrap_or(keys.len())
+    }
+
+    /// Returns the size of what it has put back.
+    async fn fetch(&self, tier: &ObjectTier, target: Target<'_>) -> Option<u64> {
+        let (namespace, _alone) = (target.namespace, tier.exclusive(target.id).await);
+        if self.with_turn(namespace, |turn| turn.exists(target.key)) != Ok(Status::NotFound) {
+            return None;
+        }
+        let (found, value) = match tier.bucket.request(|s3| self.download(tier, s3, &target)).await
+        {
+            Ok(Some(Download::Whole(found, value))) => (found, value),
+            Ok(Some(Download::Unreadable(Unreadable::Damaged))) => {
+                tracing::error!(path = %target.path, "an object is damaged, and is being deleted");
+                self.with_store(|store| store.counters().checksum_failures += 1);
+                return tier.delete(&target).await.ok().and(None);
+            }
+            _ => {
+                tier.presence.lock().forget(&target.id);
+                return None;
+            }
+        };
+        tier.note(target.id, &found, self.now());
+        tier.typical_bytes.store(found.len, Ordering::Relaxed);
+        self.with_store(|store| store.counters().object_reads += 1);
+        let ttl = found.expiry.map(|expiry| Moment(expiry).since(self.now()));
+        let commit = self.persist(namespace, tier.settings.timeout, |turn| {
+            // Under the store's lock, so that a clear comes wholly before this or after it.
+            match tier.known_generation(namespace.name) == Some(target.id.0) {
+                true => {
+                    turn.commit(target.key, value.clone(), PutTerms { ttl, ..PutTerms::default() })
+                }
+                false => Ok(Status::NotFound),
+            }
+        });
+        (commit.await == Ok(Some(Status::Ok))).then_some(found.len)
+    }
+
+    async fn download(
+        &self,
+        tier: &ObjectTier,
+        s3: &AmazonS3,
+        target: &Target<'_>,
+    ) -> Result<Download, Error> {
+        let response = tier.bucket.step(0, s3.get(&target.path)).await?;
+        let (size, mut body, mut start) = (response.meta.size, response.into_stream(), Vec::new());
+        while start.len() < DESCRIPTION_BYTES {
+            let Some(chunk) = tier.bucket.step(0, body.try_next()).await? else { break };
+            start.extend_from_slice(&chunk);
+        }
+        let (found, skip) = match describe(target, &start) {
+            Ok((found, _)) if self.is_expired(&found) => return Ok(Download::Unwanted),
+            Ok((found, skip)) if found.len.checked_add(skip as u64) == Some(size) => (found, skip),
+            other => return Ok(Download::Unreadable(other.err().unwrap_or(Unreadable::Damaged))),
+        };
+        let Ok(block) =
+            self.reserve(target.namespace, target.key, found.len, tier.settings.timeout).await
+        else {
+            return Ok(Download::Unwanted);
+        };
+        let spans: Vec<_> = self.spans(&block).collect();
+        let (mut unfilled, mut sum, mut received) = (Cursor::new(&spans), 0, 0);
+        let mut fill = |mut bytes: &[u8]| {
+            (sum, received) = (checksum::append(sum, bytes.into()), received + bytes.len() as u64);
+            for span in unfilled.pieces(bytes.len()) {
+                copy::copy(
+                    bytes.split_off(..span.len()).expect("as long as the pieces").into(),
+                    span,
+                );
+            }
+        };
+        fill(&start[skip..]);
+        while let Some(chunk) = tier.bucket.step(0, body.try_next()).await? {
+            fill(&chunk);
+        }
+        if (sum, received) != (found.checksum, found.len) {
+            return Ok(Download::Unreadable(Unreadable::Damaged));
+        }
+        let value = Value { block: block.clone(), layout: found.layout.clone(), checksum: sum };
+        Ok(Download::Whole(found, value))
+    }
+}

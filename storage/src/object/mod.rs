@@ -1,0 +1,323 @@
+//! The object tier: cache entries in an S3 bucket that several nodes may share.
+//!
+//! The store knows nothing of it. Values are uploaded behind their put, and a key that the node
+//! lacks is put back before it is looked up.
+
+mod bucket;
+mod download;
+mod presence;
+mod upload;
+
+use crate::envelope::Magic;
+use crate::{Moment, Namespace, OpenError, Storage};
+use bincode::{Decode, Encode};
+use bucket::{Bucket, Unavailable};
+use foldhash::HashMap;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
+use parking_lot::Mutex;
+use presence::{ObjectId, Presence};
+use ring::digest::{SHA256, digest};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use tensortier_common::limits::MAX_NAMESPACES;
+use tensortier_common::{Layout, NamespaceKind, Stat, Status, Tier, TierStats};
+
+const OBJECT: &Magic = b"TTOBJECT";
+/// Requests that one call has at the object store at once.
+const CONCURRENCY: usize = 32;
+
+/// `docs/configuration.md` describes each field.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ObjectSettings {
+    pub endpoints: Vec<String>,
+    pub bucket: String,
+    pub prefix: String,
+    pub region: Option<String>,
+    pub instance_credentials: bool,
+    pub timeout: Duration,
+    pub presence: PresenceSettings,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PresenceSettings {
+    pub cache: bool,
+    pub cache_only: bool,
+    pub max_keys: u32,
+    pub ttl: Duration,
+}
+
+impl Default for ObjectSettings {
+    fn default() -> Self {
+        Self {
+            endpoints: Vec::new(),
+            bucket: String::new(),
+            prefix: "tensortier".into(),
+            region: None,
+            instance_credentials: false,
+            timeout: Duration::from_secs(2),
+            presence: PresenceSettings::default(),
+        }
+    }
+}
+
+impl Default for PresenceSettings {
+    fn default() -> Self {
+        Self { cache: true, cache_only: false, max_keys: 1_000_000, ttl: Duration::from_secs(300) }
+    }
+}
+
+/// What an object begins with, sealed. Fields may never be reordered.
+#[derive(Debug, Encode, Decode)]
+struct Description {
+    namespace: String,
+    key: Vec<u8>,
+    len: u64,
+    layout: Layout,
+    checksum: u32,
+    expiry: Option<u64>,
+}
+
+/// What this node knows of a namespace's generation, which the bucket holds.
+#[derive(Debug, Clone, Copy)]
+enum Generation {
+    Known {
+        number: u64,
+        until: Moment,
+    },
+    /// A clear has begun and has not reached the bucket, so nothing there may be used.
+    Clearing,
+}
+
+/// One key's object.
+struct Target<'a> {
+    namespace: Namespace<'a>,
+    key: &'a [u8],
+    id: ObjectId,
+    path: Path,
+}
+
+pub struct ObjectTier {
+    settings: ObjectSettings,
+    bucket: Bucket,
+    presence: Mutex<Presence>,
+    generations: Mutex<lru::LruCache<String, Generation>>,
+    /// One download, upload or removal of an object at a time.
+    busy: Mutex<HashMap<ObjectId, Arc<tokio::sync::Mutex<()>>>>,
+    uploads: upload::Queue,
+    /// The size of the latest download.
+    typical_bytes: AtomicU64,
+}
+
+struct Exclusive<'a> {
+    tier: &'a ObjectTier,
+    id: ObjectId,
+    guard: Option<tokio::sync::OwnedMutexGuard<()>>,
+}
+
+impl Drop for Exclusive<'_> {
+    fn drop(&mut self) {
+        let mut busy = self.tier.busy.lock();
+        self.guard = None;
+        if busy.get(&self.id).is_some_and(|lock| Arc::strong_count(lock) == 1) {
+            busy.remove(&self.id);
+        }
+    }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl ObjectTier {
+    pub fn new(settings: &ObjectSettings) -> Result<Self, OpenError> {
+        let capacity = MAX_NAMESPACES.try_into().expect("it is not zero");
+        Ok(Self {
+            bucket: Bucket::new(settings)?,
+            presence: Mutex::new(Presence::new(&settings.presence)),
+            generations: Mutex::new(lru::LruCache::sparse(capacity)),
+            busy: Mutex::default(),
+            uploads: upload::Queue::default(),
+            typical_bytes: u64::MAX.into(),
+            settings: settings.clone(),
+        })
+    }
+
+    /// Its objects are those that the presence cache knows of.
+    pub fn stats(&self) -> (Tier, TierStats) {
+        let mut stats = TierStats::default();
+        (stats.objects, stats.pending_objects) =
+            (self.presence.lock().count() as u64, self.uploads.pending());
+        (Tier::Object, stats)
+    }
+
+    pub fn errors(&self) -> u64 {
+        self.bucket.errors.load(Ordering::Relaxed)
+    }
+
+    async fn exclusive(&self, id: ObjectId) -> Exclusive<'_> {
+        let mut exclusive = Exclusive { tier: self, id, guard: None };
+        let lock = self.busy.lock().entry(id).or_default().clone();
+        exclusive.guard = Some(lock.lock_owned().await);
+        exclusive
+    }
+
+    fn path(&self, namespace: &str, rest: &str) -> Path {
+        let folder = hex(&digest(&SHA256, namespace.as_bytes()).as_ref()[..16]);
+        format!("{}/{folder}/{rest}", self.settings.prefix).into()
+    }
+
+    fn target<'a>(&self, namespace: Namespace<'a>, generation: u64, key: &'a [u8]) -> Target<'a> {
+        let named = [&[namespace.name.len() as u8], namespace.name.as_bytes(), key].concat();
+        let hash: [u8; 32] =
+            digest(&SHA256, &named).as_ref().try_into().expect("SHA-256 has 32 bytes");
+        let path = self.path(namespace.name, &format!("{generation:016x}/{}", hex(&hash)));
+        Target { namespace, key, id: (generation, hash), path }
+    }
+
+    /// The generation as last seen, however long ago.
+    fn known_generation(&self, namespace: &str) -> Option<u64> {
+        match self.generations.lock().get(namespace)? {
+            Generation::Known { number, .. } => Some(*number),
+            Generation::Clearing => None,
+        }
+    }
+
+    async fn generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
+        let before = self.generations.lock().get(namespace).copied();
+        match before {
+            Some(Generation::Known { number, until }) if now < until => return Ok(number),
+            Some(Generation::Clearing) => return self.start_generation(namespace, now).await,
+            _ => {}
+        }
+        let number = self.read_generation(namespace).await?;
+        let mut generations = self.generations.lock();
+        match generations.peek(namespace).copied() {
+            // A clear has come in between, so what was read is out of date.
+            Some(Generation::Clearing) => Err(Unavailable),
+            Some(Generation::Known { number, until }) if now < until => Ok(number),
+            _ => {
+                generations.put(
+                    namespace.into(),
+                    Generation::Known { number, until: now.after(self.settings.presence.ttl) },
+                );
+                Ok(number)
+            }
+        }
+    }
+
+    /// A namespace that has never been cleared has no marker, and is in generation 0.
+    async fn read_generation(&self, namespace: &str) -> Result<u64, Unavailable> {
+        let path = self.path(namespace, "generation");
+        let marker =
+            self.bucket.request(|s3| self.bucket.step(0, s3.get_range(&path, 0..16))).await?;
+        let parse = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+        marker.map_or(Ok(0), |digits| parse(&digits).ok_or(Unavailable))
+    }
+
+    async fn start_generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
+        let (path, number) = (self.path(namespace, "generation"), fastrand::u64(1..));
+        let _alone = self
+            .exclusive(
+                self.target(Namespace { name: namespace, kind: NamespaceKind::Cache }, 0, b"").id,
+            )
+            .await;
+        if let Some(started) = self.known_generation(namespace) {
+            return Ok(started);
+        }
+        let put = |s3| {
+            self.bucket.step(0, ObjectStoreExt::put(s3, &path, format!("{number:016x}").into()))
+        };
+        self.bucket.request(put).await?.ok_or(Unavailable)?;
+        self.generations.lock().put(
+            namespace.into(),
+            Generation::Known { number, until: now.after(self.settings.presence.ttl) },
+        );
+        Ok(number)
+    }
+
+    fn note(&self, id: ObjectId, found: &Description, now: Moment) -> Stat {
+        let stat = Stat::new(found.len, found.layout.clone(), Tier::Object);
+        self.presence.lock().note(id, stat.clone(), Moment::from_stored(found.expiry), now);
+        stat
+    }
+
+    async fn delete(&self, target: &Target<'_>) -> Result<(), Unavailable> {
+        self.presence.lock().forget(&target.id);
+        self.bucket.request(|s3| self.bucket.step(0, s3.delete(&target.path))).await.map(drop)
+    }
+}
+
+impl Storage {
+    fn object_tier(&self, namespace: Namespace<'_>) -> Option<&ObjectTier> {
+        self.object.as_ref().filter(|_| namespace.kind == NamespaceKind::Cache)
+    }
+
+    pub fn has_objects(&self, namespace: Namespace<'_>) -> bool {
+        self.object_tier(namespace).is_some()
+    }
+
+    /// Removes keys that have just been removed here from the bucket too. `statuses` are the
+    /// node's own, and become those of both.
+    pub async fn remove_objects(
+        &self,
+        namespace: Namespace<'_>,
+        keys: &[&[u8]],
+        statuses: &mut [Status],
+    ) {
+        let Some(tier) = self.object_tier(namespace) else { return };
+        let generation = tier.generation(namespace.name, self.now()).await.ok();
+        let remove = async |key: &[u8], status: Status| {
+            let target = tier.target(namespace, generation.ok_or(Unavailable)?, key);
+            let _alone = tier.exclusive(target.id).await;
+            // A download that was under way may have brought it back.
+            let _ = self.with_turn(namespace, |turn| turn.remove(key));
+            let existed = status == Status::Ok || self.look_up(tier, &target).await?.is_some();
+            tier.delete(&target).await?;
+            Ok(if existed { Status::Ok } else { status })
+        };
+        let removals: Vec<_> =
+            keys.iter().zip(&*statuses).map(|(key, status)| remove(key, *status)).collect();
+        let outcomes: Vec<Result<_, Unavailable>> =
+            futures_util::stream::iter(removals).buffered(CONCURRENCY).collect().await;
+        for (status, outcome) in statuses.iter_mut().zip(outcomes) {
+            *status = outcome.unwrap_or(Status::Timeout);
+        }
+    }
+
+    /// Hides the namespace's objects, before it is cleared here. Returns their generation.
+    pub fn begin_clearing_objects(&self, namespace: Namespace<'_>) -> Option<u64> {
+        let tier = self.object_tier(namespace)?;
+        let old = tier.known_generation(namespace.name);
+        tier.generations.lock().put(namespace.name.into(), Generation::Clearing);
+        old
+    }
+
+    /// Makes the clear final, and deletes the `old` generation's objects in the background.
+    pub async fn finish_clearing_objects(
+        self: &Arc<Self>,
+        namespace: Namespace<'_>,
+        old: Option<u64>,
+    ) -> bool {
+        let Some(tier) = self.object_tier(namespace) else { return true };
+        let old = match old {
+            Some(old) => Some(old),
+            None => tier.read_generation(namespace.name).await.ok(),
+        };
+        let Ok(new) = tier.generation(namespace.name, self.now()).await else { return false };
+        if let Some(old) = old.filter(|&old| old != new) {
+            let (storage, folder) =
+                (self.clone(), tier.path(namespace.name, &format!("{old:016x}")));
+            tokio::spawn(async move {
+                let sweep = |s3: &object_store::aws::AmazonS3| {
+                    let paths = s3.list(Some(&folder)).map_ok(|object| object.location).boxed();
+                    s3.delete_stream(paths).try_for_each(|_| std::future::ready(Ok(())))
+                };
+                storage.object.as_ref()?.bucket.request(sweep).await.ok()
+            });
+        }
+        true
+    }
+}

@@ -1,0 +1,312 @@
+//! The store with its memory, its disks, its object store and a clock.
+
+use crate::file::{self, Medium, Volume, transfer};
+use crate::object::ObjectTier;
+use crate::{
+    Admission, Block, Delay, FileSettings, Moment, Namespace, NamespaceError, ObjectSettings, Pool,
+    Store, Turn,
+};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::io;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
+use tensortier_common::{NodeStats, Status};
+use tensortier_platform::{Arena, SpanMut};
+use tokio::time::{Instant, timeout_at};
+
+/// For each path. With two, one verifies while the other waits for the disk.
+const READERS: usize = 4;
+
+/// Why a node's tiers cannot start.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OpenError(pub(crate) String);
+
+pub struct Storage {
+    arena: Arena,
+    pool: Arc<Pool>,
+    store: Mutex<Store>,
+    writers: Condvar,
+    /// By volume.
+    readers: Vec<Condvar>,
+    pub(crate) object: Option<ObjectTier>,
+    started: (Instant, Moment),
+}
+
+impl Storage {
+    /// Blocks while the file tier is recovered. It needs a tokio runtime for the object tier.
+    pub fn open(
+        arena: Arena,
+        max_objects: u32,
+        file: Option<&FileSettings>,
+        object: Option<&ObjectSettings>,
+    ) -> Result<Arc<Self>, OpenError> {
+        let object = object.map(ObjectTier::new).transpose()?;
+        let media = file.map(|settings| Ok((settings, file::open_paths(settings)?))).transpose()?;
+        Self::on_media(arena, max_objects, media, object)
+    }
+
+    pub(crate) fn on_media(
+        arena: Arena,
+        max_objects: u32,
+        media: Option<(&FileSettings, file::Media)>,
+        object: Option<ObjectTier>,
+    ) -> Result<Arc<Self>, OpenError> {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let started = (Instant::now(), Moment::default().after(since_epoch));
+        let pool = Pool::new(arena.mapping().size() as u64);
+        let mut store = Store::new(pool.clone(), max_objects);
+        let volumes = media.map_or(Ok(Vec::new()), |(settings, media)| {
+            file::recover(&mut store, settings, media, started.1)
+        })?;
+        let readers = volumes.iter().map(|_| Condvar::new()).collect();
+        let storage = Arc::new(Self {
+            arena,
+            pool,
+            store: Mutex::new(store),
+            writers: Condvar::new(),
+            readers,
+            object,
+            started,
+        });
+        for (at, volume) in volumes.into_iter().enumerate() {
+            tracing::info!(path = ?volume.medium, method = volume.medium.method(), "file tier");
+            for _ in 0..READERS {
+                let medium = volume.medium.clone();
+                storage.spawn("tt-read", move |storage| storage.read_forever(at, &*medium))?;
+            }
+            storage.spawn("tt-write", move |storage| storage.write_forever(at, volume))?;
+        }
+        storage.start_uploads();
+        Ok(storage)
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Self) + Send + 'static,
+    ) -> Result<(), OpenError> {
+        let storage = self.clone();
+        let spawned = std::thread::Builder::new().name(name.into()).spawn(move || work(&storage));
+        spawned.map(drop).map_err(|error| OpenError(format!("cannot start a thread: {error}")))
+    }
+
+    fn write_forever(&self, at: usize, mut volume: Volume) {
+        let (mut store, mut last) = (self.store.lock(), io::Result::Ok(()));
+        loop {
+            let planned = store.plan_round(at, self.now());
+            self.wake_threads(&store);
+            let mut plan = match planned {
+                Ok(plan) => plan,
+                Err(until) => {
+                    // A flush waits for the writers to fall asleep.
+                    self.pool.announce_change();
+                    self.writers.wait_for(&mut store, until.since(self.now()));
+                    continue;
+                }
+            };
+            let result =
+                MutexGuard::unlocked(&mut store, || volume.run(&mut plan, self.arena.mapping()));
+            match (&last, &result) {
+                (Ok(()), Err(error)) => {
+                    tracing::error!(path = ?volume.medium, "cannot write, and will try again each second: {error}")
+                }
+                (Err(_), Ok(())) => tracing::info!(path = ?volume.medium, "writes work again"),
+                _ => {}
+            }
+            store.finish_round(at, plan, result.is_ok(), self.now());
+            last = result;
+        }
+    }
+
+    fn read_forever(&self, at: usize, medium: &dyn Medium) {
+        let mut store = self.store.lock();
+        loop {
+            let reads = store.take_reads(at);
+            self.wake_threads(&store);
+            if reads.is_empty() {
+                self.readers[at].wait(&mut store);
+                continue;
+            }
+            let results = MutexGuard::unlocked(&mut store, || {
+                transfer::read(medium, self.arena.mapping(), &reads)
+            });
+            store.finish_reads(reads, results, self.now());
+        }
+    }
+
+    fn wake_threads(&self, store: &Store) {
+        if store.needs_writer() {
+            self.writers.notify_all();
+        }
+        for (_, readers) in self.readers.iter().enumerate().filter(|(at, _)| store.has_reads(*at)) {
+            readers.notify_one();
+        }
+    }
+
+    pub fn now(&self) -> Moment {
+        self.started.1.after(self.started.0.elapsed())
+    }
+
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn has_files(&self) -> bool {
+        !self.readers.is_empty()
+    }
+
+    pub fn spans<'a>(&'a self, block: &'a Block) -> impl Iterator<Item = SpanMut<'a>> {
+        block.spans(self.arena.mapping())
+    }
+
+    pub fn with_store<R>(&self, work: impl FnOnce(&mut Store) -> R) -> R {
+        let mut store = self.store.lock();
+        let result = work(&mut store);
+        self.wake_threads(&store);
+        result
+    }
+
+    pub fn with_turn<R>(
+        &self,
+        namespace: Namespace<'_>,
+        work: impl FnOnce(&mut Turn<'_>) -> R,
+    ) -> Result<R, NamespaceError> {
+        let now = self.now();
+        self.with_store(|store| Ok(work(&mut store.turn(namespace, now)?)))
+    }
+
+    /// Repeats `attempt` for as long as it is put off. `None` means that it was for all of `limit`.
+    pub async fn persist<R>(
+        &self,
+        namespace: Namespace<'_>,
+        limit: Duration,
+        mut attempt: impl FnMut(&mut Turn<'_>) -> Result<R, Delay>,
+    ) -> Result<Option<R>, NamespaceError> {
+        let mut patience = Patience::new(limit);
+        while !patience.is_spent() {
+            let change = self.pool.change();
+            match self.with_turn(namespace, &mut attempt)? {
+                Ok(result) => return Ok(Some(result)),
+                Err(delay) => patience.wait(delay, change).await,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Pages for a value, or the status of a put that gets none.
+    pub(crate) async fn reserve(
+        &self,
+        namespace: Namespace<'_>,
+        key: &[u8],
+        len: u64,
+        limit: Duration,
+    ) -> Result<Block, Status> {
+        match self.persist(namespace, limit, |turn| turn.admit(key, len)).await {
+            Ok(Some(Admission::Reserved(block))) => Ok(block),
+            Ok(Some(Admission::Settled(status))) => Err(status),
+            Ok(None) | Err(_) => Err(Status::Timeout),
+        }
+    }
+
+    /// Waits until a crash would leave each key as its writes have promised, and says for which
+    /// that is so. It gives up when no disk has finished anything for `limit`.
+    pub async fn settle(
+        &self,
+        namespace: Namespace<'_>,
+        keys: &[&[u8]],
+        limit: Duration,
+    ) -> Vec<bool> {
+        let (mut settled, mut patience, mut rounds) =
+            (Vec::with_capacity(keys.len()), Patience::new(limit), 0);
+        loop {
+            let (change, spent) = (self.pool.change(), patience.is_spent());
+            let decide = |turn: &mut Turn<'_>, key| match turn.durability(key) {
+                Poll::Ready(safe) => Some(safe),
+                Poll::Pending => spent.then_some(false),
+            };
+            let rest = &keys[settled.len()..];
+            match self.with_turn(namespace, |turn| {
+                rest.iter().map_while(|key| decide(turn, key)).collect::<Vec<_>>()
+            }) {
+                Ok(decided) => settled.extend(decided),
+                Err(_) => settled.resize(keys.len(), false),
+            }
+            if settled.len() == keys.len() {
+                return settled;
+            }
+            let latest = self.store.lock().rounds();
+            if std::mem::replace(&mut rounds, latest) != latest {
+                patience.renew();
+            }
+            patience.wait(Delay::Transfers, change).await;
+        }
+    }
+
+    /// Frees all that has expired or been cleared, letting other requests in between turns.
+    pub async fn tidy(&self) {
+        while !self.with_store(|store| store.tidy(self.now())) {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub async fn stats(&self) -> NodeStats {
+        self.tidy().await;
+        let mut stats = self.store.lock().stats();
+        stats.tiers.extend(self.object.as_ref().map(ObjectTier::stats));
+        stats.counters.object_errors = self.object.as_ref().map_or(0, ObjectTier::errors);
+        stats
+    }
+
+    /// Ends all service, and writes DRAM to the file tier for up to `limit`. Returns how many
+    /// retained values have not reached it.
+    pub async fn flush(&self, limit: Duration) -> usize {
+        self.with_store(Store::close);
+        let mut patience = Patience::new(limit);
+        loop {
+            let change = self.pool.change();
+            if self.store.lock().is_flushed() || patience.is_spent() {
+                return self.store.lock().unsaved_retained();
+            }
+            patience.wait(Delay::Transfers, change).await;
+        }
+    }
+}
+
+/// How long a request waits for space or a disk, counted from its first wait.
+#[derive(Debug)]
+pub struct Patience {
+    limit: Duration,
+    until: Option<Instant>,
+}
+
+impl Patience {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, until: None }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.until.is_some_and(|until| Instant::now() >= until)
+    }
+
+    /// After progress, the count starts again.
+    pub fn renew(&mut self) {
+        self.until = None;
+    }
+
+    /// `change` is what ends the delay.
+    pub async fn wait(&mut self, delay: Delay, change: impl Future<Output = ()>) {
+        let longest = match delay {
+            Delay::Yield => return tokio::task::yield_now().await,
+            Delay::Transfers => self.limit,
+            Delay::Disk(longest) => longest,
+        };
+        let until = *self.until.get_or_insert_with(|| Instant::now() + self.limit);
+        let _ = timeout_at(until.min(Instant::now() + longest), change).await;
+    }
+}

@@ -1,0 +1,167 @@
+//! Bringing values back from a file. Everyone who wants one shares a single read.
+
+use super::State;
+use crate::allocator::{Extents, footprint};
+use crate::index::EntryId;
+use crate::store::room::Need;
+use crate::{Block, Delay, Moment, Store, Value};
+use tensortier_common::Status;
+use tokio::sync::watch;
+
+/// One reader takes this much at a time, so that the first values arrive while others are read.
+const BATCH_BYTES: u64 = 2 << 20;
+const BATCH_READS: usize = 256;
+
+type Outcome = Option<Result<Value, Status>>;
+
+/// A value on its way from a file. Its pages stay allocated while this lives.
+#[derive(Debug)]
+pub struct Loading(watch::Receiver<Outcome>);
+
+impl Loading {
+    pub fn outcome(&self) -> Outcome {
+        self.0.borrow().clone()
+    }
+
+    pub async fn finished(&mut self) {
+        // The sender goes only after it has sent, or with the store.
+        let _ = self.0.wait_for(Option::is_some).await;
+    }
+}
+
+#[derive(Debug)]
+pub struct Load {
+    outcome: watch::Sender<Outcome>,
+    /// The gets that wait for it.
+    gets: u64,
+    /// The volume that the value then moves to.
+    move_to: Option<u8>,
+    /// It reads from the part of a file that is about to be cut off.
+    pub stranded: bool,
+}
+
+#[derive(Debug)]
+pub struct Read {
+    id: EntryId,
+    version: u64,
+    cached: bool,
+    /// Keeps the group's space from being written over.
+    _group: Block,
+    pub extents: Extents,
+    /// Of the payload in the group.
+    pub offset: u64,
+    pub value: Value,
+}
+
+impl Store {
+    /// Starts to read an entry that is only on file, unless that has begun.
+    pub(in crate::store) fn load(
+        &mut self,
+        id: EntryId,
+        move_to: Option<u8>,
+    ) -> Result<Result<Loading, Status>, Delay> {
+        let (filing, cached) = (self.filer.filing(id), self.is_cached(id));
+        let failure = |status| Ok(Err(if cached { Status::NotFound } else { status }));
+        let mut stranded = false;
+        if !self.filer.loads.contains_key(&filing.version) {
+            let capacity = self.pool.capacity_bytes();
+            if filing.size > capacity {
+                return failure(Status::TooLarge);
+            }
+            // A disk that hangs must not collect all of DRAM.
+            if self.filer.loading_bytes > 0
+                && self.filer.loading_bytes + footprint(filing.size) > capacity / 2
+            {
+                return Err(Delay::Transfers);
+            }
+            let Some(block) = self.find_space(filing.size, Need::Load)? else {
+                return failure(Status::Full);
+            };
+            if self.filer.filing(id).version != filing.version {
+                return Ok(Err(Status::NotFound));
+            }
+            let (entry, place) = (&self.index[id], filing.place.expect("it is on file"));
+            let space = &mut self.filer.volumes[usize::from(place.volume)];
+            let group = &space.groups[place.group as usize];
+            stranded = group.block.size() < group.bytes();
+            self.filer.loading_bytes += block.footprint();
+            space.reads.push_back(Read {
+                id,
+                version: filing.version,
+                cached,
+                _group: group.block.clone(),
+                extents: group.extents.clone(),
+                offset: place.offset.into(),
+                value: Value { block, layout: entry.layout(), checksum: entry.checksum },
+            });
+        }
+        let fresh = || Load { outcome: watch::Sender::new(None), gets: 0, move_to: None, stranded };
+        let load = self.filer.loads.entry(filing.version).or_insert_with(fresh);
+        self.filer.moving_loads += u64::from(load.move_to.is_none() && move_to.is_some());
+        load.move_to = load.move_to.or(move_to);
+        Ok(Ok(Loading(load.outcome.subscribe())))
+    }
+
+    /// Counts a get of an entry that is being loaded, once it is known how that ends.
+    pub(in crate::store) fn count_cold_get(&mut self, id: EntryId) {
+        let version = self.filer.filing(id).version;
+        self.filer.loads.get_mut(&version).expect("it is being loaded").gets += 1;
+    }
+
+    pub(crate) fn has_reads(&self, volume: usize) -> bool {
+        !self.filer.volumes[volume].reads.is_empty()
+    }
+
+    pub(crate) fn take_reads(&mut self, volume: usize) -> Vec<Read> {
+        let (queue, mut bytes) = (&mut self.filer.volumes[volume].reads, 0);
+        let fitting = queue.iter().take(BATCH_READS).take_while(|read| {
+            let room = bytes < BATCH_BYTES;
+            bytes += read.value.block.size();
+            room
+        });
+        let count = fitting.count();
+        queue.drain(..count).collect()
+    }
+
+    /// A failure is `Corrupt`, or `Unavailable` for an I/O error.
+    pub(crate) fn finish_reads(
+        &mut self,
+        reads: Vec<Read>,
+        results: Vec<Result<(), Status>>,
+        now: Moment,
+    ) {
+        self.begin(now);
+        for (Read { id, version, cached, value, .. }, result) in reads.into_iter().zip(results) {
+            let load = self.filer.loads.remove(&version).expect("every read has a load");
+            self.filer.loading_bytes -= value.block.footprint();
+            self.filer.moving_loads -= u64::from(load.move_to.is_some());
+            let size = value.block.size();
+            self.counters.file_reads += 1;
+            match result {
+                Ok(()) => {
+                    self.counters.hits += load.gets;
+                    self.counters.file_hits += load.gets;
+                    self.counters.hit_bytes += load.gets * size;
+                }
+                Err(Status::Corrupt) => self.counters.checksum_failures += 1,
+                Err(_) => self.counters.file_errors += 1,
+            }
+            // Without a place in DRAM's index, the waiters still get their value.
+            let promoted = result.is_ok()
+                && (self.find_index_room(Need::Load) == Ok(true) || load.move_to.is_some());
+            let filing = self.filer.filing(id);
+            if filing.version == version && filing.state == State::Filed {
+                if promoted {
+                    self.update(id, |entry, _| entry.block = Some(value.block.clone()));
+                    load.move_to.inspect(|&volume| self.start_moving(id, volume));
+                } else if result.is_err() && cached {
+                    self.discard(id);
+                }
+            }
+            self.counters.misses += if result.is_err() && cached { load.gets } else { 0 };
+            let outcome = result.map_err(|status| if cached { Status::NotFound } else { status });
+            load.outcome.send_replace(Some(outcome.map(|()| value)));
+        }
+        self.pool.announce_change();
+    }
+}
