@@ -47,7 +47,7 @@ impl Default for Options {
             token: None,
             ca_file: None,
             device: None,
-            request_bytes: 64 << 20,
+            request_bytes: 128 << 20,
             request_items: limits::MAX_REQUEST_KEYS,
             in_flight_bytes: 256 << 20,
             chunk_bytes: 512 << 10,

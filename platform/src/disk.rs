@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 /// Offsets, lengths and addresses must be multiples of this.
 pub const BLOCK_BYTES: usize = 4096;
 /// The operations of one batch that are at the disk at once.
-const DEPTH: usize = 32;
+const DEPTH: usize = 64;
 
 /// Zeroed memory that is aligned for direct I/O.
 #[derive(Debug)]
@@ -79,7 +79,7 @@ thread_local! {
 }
 
 static THREADS: LazyLock<Option<rayon_core::ThreadPool>> = LazyLock::new(|| {
-    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(DEPTH);
+    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(DEPTH / 2);
     builder.thread_name(|_| "tt-disk".into()).build().ok()
 });
 

@@ -15,8 +15,10 @@ use tensortier_common::{NodeStats, Status};
 use tensortier_platform::{Arena, SpanMut};
 use tokio::time::{Instant, timeout_at};
 
-/// For each path. With two, one verifies while the other waits for the disk.
-const READERS: usize = 4;
+/// For each path. Some verify while others wait for the disk.
+const READERS: usize = 8;
+/// This much keeps a disk busy by itself.
+const LARGE_READ_BYTES: u64 = 16 << 20;
 
 /// Why a node's tiers cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -72,9 +74,12 @@ impl Storage {
         });
         for (at, volume) in volumes.into_iter().enumerate() {
             tracing::info!(path = ?volume.medium, method = volume.medium.method(), "file tier");
+            let large_turn = Arc::new(Mutex::new(()));
             for _ in 0..READERS {
-                let medium = volume.medium.clone();
-                storage.spawn("tt-read", move |storage| storage.read_forever(at, &*medium))?;
+                let (medium, large_turn) = (volume.medium.clone(), large_turn.clone());
+                storage.spawn("tt-read", move |storage| {
+                    storage.read_forever(at, &*medium, &large_turn)
+                })?;
             }
             storage.spawn("tt-write", move |storage| storage.write_forever(at, volume))?;
         }
@@ -120,7 +125,7 @@ impl Storage {
         }
     }
 
-    fn read_forever(&self, at: usize, medium: &dyn Medium) {
+    fn read_forever(&self, at: usize, medium: &dyn Medium, large_turn: &Mutex<()>) {
         let mut store = self.store.lock();
         loop {
             let reads = store.take_reads(at);
@@ -130,7 +135,10 @@ impl Storage {
                 continue;
             }
             let results = MutexGuard::unlocked(&mut store, || {
-                transfer::read(medium, self.arena.mapping(), &reads)
+                // One after the other, each is verified and delivered while the next is read.
+                let bytes: u64 = reads.iter().map(|read| read.value.block.size()).sum();
+                let turn = (bytes >= LARGE_READ_BYTES).then(|| large_turn.lock());
+                transfer::read(medium, self.arena.mapping(), &reads, || drop(turn))
             });
             store.finish_reads(reads, results, self.now());
         }

@@ -199,3 +199,34 @@ async fn the_directory_of_format_1_opens_whole() {
         );
     }
 }
+
+#[tokio::test]
+async fn values_written_while_paths_were_apart_are_not_confused() {
+    let config =
+        |paths| format!("dram.capacity = '4M'\nfile = {{ paths = {paths}, capacity = '4M' }}");
+    let mut node = Node::start(&config("['a', 'b']")).await;
+    for (prefix, next) in [("old", "['b']"), ("new", "['a', 'b']")] {
+        store_durably(&node.cache(Transport::Shm).await, &keys(prefix, 20), 1, 100).await;
+        node.configure(&config(next));
+        node.restart().await;
+    }
+    assert_holds(
+        &node.cache(Transport::Shm).await,
+        &[keys("old", 20), keys("new", 20)].concat(),
+        1,
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_flush_writes_all_that_once_had_no_room_whatever_is_pinned() {
+    let mut node = Node::start(&tiered("16M", "8M")).await;
+    let (cache, pinned, kept) =
+        (node.cache(Transport::Shm).await, keys("pinned", 62), keys("k", 40_000));
+    assert_eq!(store_durably(&cache, &pinned[..60], 1, 128 * KIB).await, [OK; 60]);
+    cache.batch_pin(&pinned, MINUTE).await.unwrap().check().unwrap();
+    assert!(store(&node.retained(Transport::Shm).await, &kept, 1, 100).await == vec![OK; 40_000]);
+    assert!(node.terminate().await.success());
+    node.restart().await;
+    assert_holds(&node.retained(Transport::Shm).await, &kept, 1).await;
+}

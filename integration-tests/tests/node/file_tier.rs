@@ -167,3 +167,20 @@ async fn a_durable_put_needs_a_file_tier() {
     let put = client.batch_put(&["k"], &[Value::new(b"x")], PutOptions::default().durable()).await;
     assert!(put.unwrap_err().to_string().contains("has no [file]"));
 }
+
+#[tokio::test]
+async fn a_full_node_refuses_durable_puts_cleanly_and_can_still_read() {
+    let node = Node::start(&tiered("4M", "3M")).await;
+    let client = node.retained(Transport::Shm).await;
+    store_durably(&client, &["large"], 1, 2 * MIB).await;
+    store(&node.cache(Transport::Shm).await, &["cached"], 1, 10).await;
+    for key in keys("k", 60) {
+        let status = store_durably(&client, &[&key], 1, 20_000).await[0];
+        assert_eq!(
+            status,
+            if tiers(&client, &[key]).await[0].is_some() { OK } else { Status::Full }
+        );
+    }
+    assert!(store(&client, &keys("more", 20), 1, 256 * KIB).await.contains(&Status::Full));
+    assert_holds(&client, &["large"], 1).await;
+}

@@ -123,7 +123,7 @@ async fn a_stalled_or_absent_service_costs_misses_and_stalls_no_put() {
     let s3 = S3::start().await;
     let relay = Relay::to(s3.address).await;
     let (node, client) = node_on(&[relay.address], "timeout = 1").await;
-    let mut fresh = keys("fresh", 1000).into_iter();
+    let mut fresh = (0..).map(|number| format!("fresh{number}"));
     let mut upload = async || {
         let key = fresh.next().unwrap();
         store(&client, &[&key], 1, 10).await;

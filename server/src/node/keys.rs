@@ -106,11 +106,12 @@ impl Conversation<'_, '_> {
         ttl: Duration,
         prefix: bool,
     ) -> Result<Vec<Status>, Error> {
-        let stats = if self.storage.has_objects(self.namespace) {
+        let mut stats = if self.storage.has_objects(self.namespace) {
             self.stat(keys, prefix).await?
         } else {
             Vec::new()
         };
+        stats.truncate(stats.iter().take_while(|stat| stat.is_some() || !prefix).count());
         let is_remote =
             |&at: &usize| stats[at].as_ref().is_some_and(|stat| stat.tier == Tier::Object);
         let (mut statuses, mut unbroken) = (Vec::with_capacity(keys.len()), true);

@@ -85,6 +85,11 @@ pub fn record_cost(label_len: usize, len: u64) -> u64 {
     }
 }
 
+/// The pages that a record of this cost and length takes in a group of its own.
+pub fn bytes_alone(cost: u64, len: u64) -> u64 {
+    if is_large(len) { cost } else { (cost + GROUP_OVERHEAD).next_multiple_of(PAGE_BYTES) }
+}
+
 impl Record {
     pub fn cost(&self) -> u64 {
         record_cost(self.key.len() + self.layout.as_bytes().len(), self.len)
@@ -165,6 +170,17 @@ pub fn group_start_len(page: &[u8]) -> Option<usize> {
     let (marks, rest) = split_marks(page)?;
     let len = COUNT_BYTES + marks.len() + envelope::sealed_len(GROUP, rest)?;
     Some(len).filter(|&len| len as u64 <= GROUP_BYTES)
+}
+
+/// Whether a header that may be damaged says that it belongs at `offset`, as no payload would.
+pub fn claims_offset(bytes: &[u8], offset: u64) -> bool {
+    let body =
+        group_start_len(bytes).and_then(|_| split_marks(bytes)?.1.get(envelope::FRAME_BYTES..));
+    // The round, the number of runs, and the first one's start.
+    let start = body.and_then(|body| {
+        bincode::decode_from_slice::<(u64, u64, u32), _>(body, bincode::config::standard()).ok()
+    });
+    start.is_some_and(|((_, _, page), _)| u64::from(page) * PAGE_BYTES == offset)
 }
 
 /// A group that has been found. Its header stays encoded, which takes half the memory.

@@ -4,6 +4,7 @@ use super::format::{self, Header, RESERVED_BYTES, StoredGroup, Superblock};
 use super::medium::Medium;
 use super::transfer::locate;
 use crate::PAGE_BYTES;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use tensortier_platform::checksum;
@@ -17,6 +18,8 @@ pub struct Scanner<'a> {
     pub medium: &'a dyn Medium,
     pub state: Superblock,
     pub file_bytes: u64,
+    /// Headers that a scan has found broken.
+    pub damaged: Cell<u64>,
 }
 
 impl Scanner<'_> {
@@ -89,6 +92,9 @@ impl Scanner<'_> {
                     known.extend(header.extents().iter().map(|extent| (extent.offset, extent.len)));
                     groups.push(group);
                     window = MIN_WINDOW_BYTES;
+                } else if format::claims_offset(rest, offset) {
+                    tracing::error!(path = ?self.medium, offset, "a header is damaged or torn, and its values are lost");
+                    self.damaged.update(|count| count + 1);
                 }
                 offset += known.remove(&offset).unwrap_or(0).max(PAGE_BYTES);
             }

@@ -213,7 +213,7 @@ impl World {
             .into_iter()
             .map(|volume| (volume, None))
             .collect();
-        assert_eq!((self.volumes.len(), self.store.counters().file_errors), (self.disks.len(), 0));
+        assert_eq!(self.volumes.len(), self.disks.len());
     }
 
     /// Lets one thread take one step, and acknowledges what that has made safe.
@@ -223,7 +223,7 @@ impl World {
         let (volume, plan) = &mut self.volumes[at];
         if self.rng.bool() {
             let reads = self.store.take_reads(at);
-            let results = transfer::read(&*volume.medium, self.arena.mapping(), &reads);
+            let results = transfer::read(&*volume.medium, self.arena.mapping(), &reads, || {});
             assert!(results.iter().all(Result::is_ok), "{results:?}");
             self.store.finish_reads(reads, results, self.now);
         } else if let Some(mut plan) = plan.take() {

@@ -98,7 +98,12 @@ fn position(read: &Read) -> Range<u64> {
 }
 
 /// Fills each value's pages, and verifies them.
-pub fn read(medium: &dyn Medium, memory: &Mapping, reads: &[Read]) -> Vec<Result<(), Status>> {
+pub fn read(
+    medium: &dyn Medium,
+    memory: &Mapping,
+    reads: &[Read],
+    disk_done: impl FnOnce(),
+) -> Vec<Result<(), Status>> {
     let (mut batch, mut stretches) = (Vec::new(), Vec::<Range<u64>>::new());
     // For each read, its part of the batch if it is large, or else its stretch.
     let mut parts = Vec::with_capacity(reads.len());
@@ -131,6 +136,7 @@ pub fn read(medium: &dyn Medium, memory: &Mapping, reads: &[Read]) -> Vec<Result
             .map(|(stretch, buffer)| Io::Read(stretch.start, (&mut buffer[..]).into())),
     );
     let results = medium.run(&batch);
+    disk_done();
 
     let finish = |(read, part): (&Read, Result<Range<usize>, usize>)| {
         let own = part.clone().unwrap_or_else(|stretch| of_large + stretch..of_large + stretch + 1);

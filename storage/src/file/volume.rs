@@ -90,6 +90,7 @@ impl Volume {
             capacity_bytes,
             found_bytes: file_bytes,
             groups: Vec::new(),
+            damaged_groups: 0,
         };
         if known.is_none() {
             volume.medium.resize(capacity_bytes)?;
@@ -133,8 +134,12 @@ impl Volume {
 
     fn recover(&mut self, certain: bool, recovered: &mut Recovered) -> io::Result<()> {
         let medium = self.medium.clone();
-        let scanner =
-            Scanner { medium: &*medium, state: self.state, file_bytes: recovered.found_bytes };
+        let scanner = Scanner {
+            medium: &*medium,
+            state: self.state,
+            file_bytes: recovered.found_bytes,
+            damaged: 0.into(),
+        };
         let dir = medium
             .index_dir()
             .filter(|_| certain)
@@ -158,6 +163,7 @@ impl Volume {
                 groups
             }
         };
+        recovered.damaged_groups = scanner.damaged.get();
         for group in from_disk {
             self.edits.add(group.offset, &group.sealed);
             self.edits.mark(group.offset, self.state.round + 1, &group.live);

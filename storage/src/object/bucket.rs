@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::time::Instant;
 
-const REST: Duration = Duration::from_secs(2);
+pub const REST: Duration = Duration::from_secs(2);
 /// An upload that is slower than this counts as stalled.
 const MIN_BYTES_PER_SECOND: u64 = 1 << 20;
 
@@ -29,8 +29,14 @@ pub struct Bucket {
 #[derive(Debug)]
 pub struct Unavailable;
 
-fn with_credentials(from_instance: bool) -> AmazonS3Builder {
-    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+fn with_credentials(from_instance: bool) -> Result<AmazonS3Builder, OpenError> {
+    // One that came from a file often ends in a newline.
+    let variable = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|value| value.trim().to_owned())
+            .filter(|value| !value.is_empty())
+    };
     let mut builder =
         if from_instance { AmazonS3Builder::from_env() } else { AmazonS3Builder::new() };
     let names = [
@@ -41,11 +47,14 @@ fn with_credentials(from_instance: bool) -> AmazonS3Builder {
         "AWS_REGION",
     ];
     for (name, value) in names.into_iter().filter_map(|name| Some((name, variable(name)?))) {
+        if !value.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(OpenError(format!("{name} may hold only visible ASCII characters")));
+        }
         builder =
             builder.with_config(name.to_lowercase().parse().expect("object_store knows it"), value);
     }
     // Left to itself, the library would ask the instance's metadata service.
-    builder.with_skip_signature(!from_instance && variable(names[0]).is_none())
+    Ok(builder.with_skip_signature(!from_instance && variable(names[0]).is_none()))
 }
 
 impl Bucket {
@@ -59,7 +68,7 @@ impl Bucket {
                 .with_allow_http(plain)
                 .with_no_system_certificates(plain && !settings.instance_credentials)
                 .with_timeout_disabled();
-            let mut builder = with_credentials(settings.instance_credentials)
+            let mut builder = with_credentials(settings.instance_credentials)?
                 .with_endpoint(url)
                 .with_bucket_name(&settings.bucket)
                 .with_client_options(options)

@@ -1,7 +1,7 @@
 //! Asking the bucket about keys, and bringing their values back.
 
 use super::bucket::Unavailable;
-use super::{CONCURRENCY, Description, OBJECT, ObjectTier, Target};
+use super::{CONCURRENCY, DOWNLOAD_SHARES, Description, OBJECT, ObjectTier, Target};
 use crate::envelope::{self, Unreadable};
 use crate::{Moment, Namespace, PAGE_BYTES, Storage, Value};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -176,6 +176,19 @@ impl Storage {
             Ok((found, _)) if self.is_expired(&found) => return Ok(Download::Unwanted),
             Ok((found, skip)) if found.len.checked_add(skip as u64) == Some(size) => (found, skip),
             other => return Ok(Download::Unreadable(other.err().unwrap_or(Unreadable::Damaged))),
+        };
+        let shares = found
+            .len
+            .saturating_mul(4 * DOWNLOAD_SHARES)
+            .div_ceil(self.pool().capacity_bytes())
+            .min(DOWNLOAD_SHARES);
+        let Ok(_shares) = tokio::time::timeout(
+            tier.settings.timeout,
+            tier.download_shares.acquire_many(shares as u32),
+        )
+        .await
+        else {
+            return Ok(Download::Unwanted);
         };
         let Ok(block) =
             self.reserve(target.namespace, target.key, found.len, tier.settings.timeout).await

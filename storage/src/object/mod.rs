@@ -28,6 +28,7 @@ use tensortier_common::{Layout, NamespaceKind, Stat, Status, Tier, TierStats};
 const OBJECT: &Magic = b"TTOBJECT";
 /// Requests that one call has at the object store at once.
 const CONCURRENCY: usize = 32;
+const DOWNLOAD_SHARES: u64 = 4096;
 
 /// `docs/configuration.md` describes each field.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -109,6 +110,8 @@ pub struct ObjectTier {
     uploads: upload::Queue,
     /// The size of the latest download.
     typical_bytes: AtomicU64,
+    /// Downloads share these as they do a quarter of DRAM, so that a slow service leaves the rest.
+    download_shares: tokio::sync::Semaphore,
 }
 
 struct Exclusive<'a> {
@@ -131,6 +134,10 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+fn folder(namespace: &str) -> String {
+    hex(&digest(&SHA256, namespace.as_bytes()).as_ref()[..16])
+}
+
 impl ObjectTier {
     pub fn new(settings: &ObjectSettings) -> Result<Self, OpenError> {
         let capacity = MAX_NAMESPACES.try_into().expect("it is not zero");
@@ -141,6 +148,7 @@ impl ObjectTier {
             busy: Mutex::default(),
             uploads: upload::Queue::default(),
             typical_bytes: u64::MAX.into(),
+            download_shares: tokio::sync::Semaphore::new(DOWNLOAD_SHARES as usize),
             settings: settings.clone(),
         })
     }
@@ -165,8 +173,12 @@ impl ObjectTier {
     }
 
     fn path(&self, namespace: &str, rest: &str) -> Path {
-        let folder = hex(&digest(&SHA256, namespace.as_bytes()).as_ref()[..16]);
-        format!("{}/{folder}/{rest}", self.settings.prefix).into()
+        format!("{}/{}/{rest}", self.settings.prefix, folder(namespace)).into()
+    }
+
+    /// Beside the prefix, so that a rule which expires values does not expire it.
+    fn marker(&self, namespace: &str) -> Path {
+        format!("{}.generations/{}", self.settings.prefix, folder(namespace)).into()
     }
 
     fn target<'a>(&self, namespace: Namespace<'a>, generation: u64, key: &'a [u8]) -> Target<'a> {
@@ -210,15 +222,20 @@ impl ObjectTier {
 
     /// A namespace that has never been cleared has no marker, and is in generation 0.
     async fn read_generation(&self, namespace: &str) -> Result<u64, Unavailable> {
-        let path = self.path(namespace, "generation");
+        let path = self.marker(namespace);
         let marker =
             self.bucket.request(|s3| self.bucket.step(0, s3.get_range(&path, 0..16))).await?;
         let parse = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
-        marker.map_or(Ok(0), |digits| parse(&digits).ok_or(Unavailable))
+        marker.map_or(Some(0), |digits| parse(&digits)).ok_or_else(|| {
+            if self.bucket.errors.fetch_add(1, Ordering::Relaxed).is_multiple_of(1024) {
+                tracing::error!(%path, namespace, "a generation's marker is damaged; clear the namespace");
+            }
+            Unavailable
+        })
     }
 
     async fn start_generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
-        let (path, number) = (self.path(namespace, "generation"), fastrand::u64(1..));
+        let (path, number) = (self.marker(namespace), fastrand::u64(1..));
         let _alone = self
             .exclusive(
                 self.target(Namespace { name: namespace, kind: NamespaceKind::Cache }, 0, b"").id,

@@ -1,5 +1,6 @@
 //! Writing behind. A queued key holds no memory, and an upload holds no pages while it waits.
 
+use super::bucket::{REST, Unavailable};
 use super::{Description, OBJECT, ObjectTier, Target};
 use crate::{Lookup, Moment, Namespace, Storage, Value, envelope};
 use object_store::aws::AmazonS3;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_platform::{Cursor, Piece};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 const QUEUED_KEYS: usize = 65_536;
 /// Each holds one part on the heap.
@@ -21,7 +23,7 @@ const PART_BYTES: u64 = 8 << 20;
 const MAX_PARTS: u64 = 9000;
 
 pub struct Queue {
-    keys: Mutex<VecDeque<(Arc<str>, Vec<u8>)>>,
+    keys: Mutex<VecDeque<(Arc<str>, Vec<u8>, Instant)>>,
     available: Semaphore,
     /// Queued or being uploaded.
     pending: AtomicU64,
@@ -50,7 +52,7 @@ impl Storage {
                 dropped += 1;
                 continue;
             }
-            queued.push_back((name.clone(), key.to_vec()));
+            queued.push_back((name.clone(), key.to_vec(), Instant::now()));
             uploads.pending.fetch_add(1, Ordering::Relaxed);
             uploads.available.add_permits(1);
         }
@@ -70,10 +72,20 @@ impl Storage {
     async fn upload_forever(&self, tier: &ObjectTier) {
         while let Ok(permit) = tier.uploads.available.acquire().await {
             permit.forget();
-            let (name, key) = tier.uploads.keys.lock().pop_front().expect("one for each permit");
-            let uploaded = self
-                .upload(tier, Namespace { name: &name, kind: NamespaceKind::Cache }, &key)
-                .await;
+            let (name, key, queued) =
+                tier.uploads.keys.lock().pop_front().expect("one for each permit");
+            let uploaded = loop {
+                match self
+                    .upload(tier, Namespace { name: &name, kind: NamespaceKind::Cache }, &key)
+                    .await
+                {
+                    // One failure must not cost the whole queue.
+                    Err(Unavailable) if queued.elapsed() < REST + tier.settings.timeout => {
+                        tokio::time::sleep(REST).await
+                    }
+                    outcome => break outcome.ok().flatten(),
+                }
+            };
             self.with_store(|store| match uploaded {
                 Some(()) => store.counters().object_writes += 1,
                 None => store.counters().object_drops += 1,
@@ -98,13 +110,21 @@ impl Storage {
         Some((value.ok()?, expiry))
     }
 
-    async fn upload(&self, tier: &ObjectTier, namespace: Namespace<'_>, key: &[u8]) -> Option<()> {
+    async fn upload(
+        &self,
+        tier: &ObjectTier,
+        namespace: Namespace<'_>,
+        key: &[u8],
+    ) -> Result<Option<()>, Unavailable> {
         // Read before the value, so that no cleared value lands in a later generation.
-        let generation = tier.generation(namespace.name, self.now()).await.ok()?;
+        let generation = tier.generation(namespace.name, self.now()).await?;
         let target = tier.target(namespace, generation, key);
         let _alone = tier.exclusive(target.id).await;
-        let (Value { block, layout, checksum }, expiry) =
-            self.borrow(&target, tier.settings.timeout).await?;
+        let Some((Value { block, layout, checksum }, expiry)) =
+            self.borrow(&target, tier.settings.timeout).await
+        else {
+            return Ok(None);
+        };
         let (name, len) = (namespace.name.into(), block.size());
         drop(block);
         let description = Description {
@@ -115,9 +135,8 @@ impl Storage {
             checksum,
             expiry: expiry.stored(),
         };
-        tier.bucket.request(|s3| self.send(tier, s3, &target, &description)).await.ok()???;
-        tier.note(target.id, &description, self.now());
-        Some(())
+        let sent = tier.bucket.request(|s3| self.send(tier, s3, &target, &description)).await?;
+        Ok(sent.flatten().inspect(|()| _ = tier.note(target.id, &description, self.now())))
     }
 
     /// `None` if the value has gone meanwhile.

@@ -132,6 +132,7 @@ impl Store {
     /// Refuses all further turns, and makes everything in DRAM due for the file tier.
     pub fn close(&mut self) {
         self.closed = true;
+        self.prepare_flush();
     }
 
     /// Ends a client's pins.

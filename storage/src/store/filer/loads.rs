@@ -9,7 +9,7 @@ use tensortier_common::Status;
 use tokio::sync::watch;
 
 /// One reader takes this much at a time, so that the first values arrive while others are read.
-const BATCH_BYTES: u64 = 2 << 20;
+const BATCH_BYTES: u64 = 4 << 20;
 const BATCH_READS: usize = 256;
 
 type Outcome = Option<Result<Value, Status>>;
@@ -63,14 +63,14 @@ impl Store {
         let (filing, cached) = (self.filer.filing(id), self.is_cached(id));
         let failure = |status| Ok(Err(if cached { Status::NotFound } else { status }));
         let mut stranded = false;
-        if !self.filer.loads.contains_key(&filing.version) {
+        if !self.filer.loads.contains_key(&(id, filing.version)) {
             let capacity = self.pool.capacity_bytes();
             if filing.size > capacity {
                 return failure(Status::TooLarge);
             }
             // A disk that hangs must not collect all of DRAM.
             if self.filer.loading_bytes > 0
-                && self.filer.loading_bytes + footprint(filing.size) > capacity / 2
+                && self.filer.loading_bytes + footprint(filing.size) > capacity / 4
             {
                 return Err(Delay::Transfers);
             }
@@ -96,7 +96,7 @@ impl Store {
             });
         }
         let fresh = || Load { outcome: watch::Sender::new(None), gets: 0, move_to: None, stranded };
-        let load = self.filer.loads.entry(filing.version).or_insert_with(fresh);
+        let load = self.filer.loads.entry((id, filing.version)).or_insert_with(fresh);
         self.filer.moving_loads += u64::from(load.move_to.is_none() && move_to.is_some());
         load.move_to = load.move_to.or(move_to);
         Ok(Ok(Loading(load.outcome.subscribe())))
@@ -105,7 +105,7 @@ impl Store {
     /// Counts a get of an entry that is being loaded, once it is known how that ends.
     pub(in crate::store) fn count_cold_get(&mut self, id: EntryId) {
         let version = self.filer.filing(id).version;
-        self.filer.loads.get_mut(&version).expect("it is being loaded").gets += 1;
+        self.filer.loads.get_mut(&(id, version)).expect("it is being loaded").gets += 1;
     }
 
     pub(crate) fn has_reads(&self, volume: usize) -> bool {
@@ -132,7 +132,7 @@ impl Store {
     ) {
         self.begin(now);
         for (Read { id, version, cached, value, .. }, result) in reads.into_iter().zip(results) {
-            let load = self.filer.loads.remove(&version).expect("every read has a load");
+            let load = self.filer.loads.remove(&(id, version)).expect("every read has a load");
             self.filer.loading_bytes -= value.block.footprint();
             self.filer.moving_loads -= u64::from(load.move_to.is_some());
             let size = value.block.size();

@@ -14,7 +14,7 @@ pub use restore::Recovered;
 pub use rounds::{NewGroup, Plan};
 
 use super::{Change, Delay, Standing, Store};
-use crate::file::format::{Member, record_cost};
+use crate::file::format::{self, Member, record_cost};
 use crate::file::{FileSettings, Sharding};
 use crate::index::{Entry, EntryId};
 use crate::lru::Lru;
@@ -121,8 +121,12 @@ pub struct Filer {
     waiting_since: Option<Moment>,
     /// Room has come free, so the stuck entries get another try.
     retry_stuck: bool,
-    /// By version.
-    loads: HashMap<u64, loads::Load>,
+    /// How many of them have yet to have it.
+    retries_left: u64,
+    stuck: u64,
+    stuck_urgent: u64,
+    /// By entry and version. Paths that have been apart may hold equal versions.
+    loads: HashMap<(EntryId, u64), loads::Load>,
     loading_bytes: u64,
     /// Loads of entries that are moving.
     moving_loads: u64,
@@ -161,6 +165,9 @@ impl Filer {
             pressed: false,
             waiting_since: None,
             retry_stuck: false,
+            retries_left: 0,
+            stuck: 0,
+            stuck_urgent: 0,
             loads: HashMap::default(),
             loading_bytes: 0,
             moving_loads: 0,
@@ -209,6 +216,10 @@ impl Filer {
                 self.urgent_records = change(self.urgent_records, 1);
             }
         }
+        if filing.state == State::Stuck {
+            self.stuck = change(self.stuck, 1);
+            self.stuck_urgent = change(self.stuck_urgent, filing.urgent.into());
+        }
         if let Some(place) = filing.place {
             self.records = change(self.records, 1);
             if standing.protected {
@@ -248,7 +259,7 @@ impl Filer {
     }
 
     fn has_stuck_to_retry(&self) -> bool {
-        self.retry_stuck && self.lists.candidate(STUCK).is_some()
+        (self.retry_stuck || self.retries_left > 0) && self.stuck > 0
     }
 
     /// Waits for a disk that is keeping up, and for no other.
@@ -266,9 +277,15 @@ impl Filer {
     /// Whether a record could be written without dropping any that is retained or pinned.
     pub fn can_keep(&self, label_len: usize, size: u64) -> Result<(), Status> {
         let cost = record_cost(label_len, size);
-        let rooms = self.volumes.iter().filter(|space| !space.faulty).map(Space::reachable_bytes);
+        let healthy = self.volumes.iter().enumerate().filter(|(_, space)| !space.faulty);
+        let rooms =
+            healthy.map(|(volume, space)| match self.lists.candidate(List::Filed.of(volume)) {
+                Some(_) => space.reachable_bytes(),
+                None => space.reachable_bytes().min(space.recoverable_bytes()),
+            });
         let largest = rooms.clone().max().ok_or(Status::Unavailable)?;
-        let fits = cost <= largest
+        let fits = self.stuck_urgent == 0
+            && format::bytes_alone(cost, size) <= largest
             && cost + self.urgent_bytes <= rooms.sum()
             && self.protected_records + self.urgent_records < self.settings.max_objects.into();
         if fits { Ok(()) } else { Err(Status::Full) }
@@ -339,11 +356,14 @@ impl Store {
     }
 
     fn note_size(&mut self, id: EntryId) {
+        if self.is_cached(id) {
+            return;
+        }
         if self.filer.protected_records + self.usage.kept_objects <= 1 {
             self.filer.largest_retained = 0;
         }
         let bytes = crate::allocator::footprint(self.size(id));
-        if !self.is_cached(id) && bytes <= self.pool.capacity_bytes() {
+        if bytes <= self.pool.capacity_bytes() {
             self.filer.largest_retained = self.filer.largest_retained.max(bytes);
         }
     }
@@ -464,6 +484,14 @@ impl Store {
             true => Poll::Ready(volumes.is_empty() || volumes.iter().any(saved)),
             false => Poll::Pending,
         }
+    }
+
+    /// Pins end with the node, and must not keep retained values off the disk.
+    pub(super) fn prepare_flush(&mut self) {
+        while let Some(pin) = self.pins.any_expired(Moment::NEVER) {
+            self.unpin(pin);
+        }
+        self.filer.retry_stuck = true;
     }
 
     /// How many values that may not be dropped are in DRAM only.

@@ -20,6 +20,7 @@ pub struct Recovered {
     /// The file's length when it was found.
     pub found_bytes: u64,
     pub groups: Vec<StoredGroup>,
+    pub damaged_groups: u64,
 }
 
 impl Store {
@@ -38,6 +39,8 @@ impl Store {
             space
         });
         self.filer = Filer::new(settings, spaces.collect());
+        // A path that is missing may hold later versions than any that are found.
+        self.filer.next_version = now.0.max(1);
         self.filer.store_id = manifest.store;
         // Of manifests that have gone separate ways, the later one wins.
         self.filer.sequence_base = (manifest.sequence + 1).max(now.0);
@@ -64,6 +67,17 @@ impl Store {
                 });
             }
             let own = members.iter().find(|member| member.volume == volume.id).expect("just added");
+            let voided = manifest
+                .namespaces
+                .iter()
+                .filter(|stored| own.stale.contains(&stored.uid) && !volume.groups.is_empty());
+            for stored in voided {
+                tracing::error!(
+                    namespace = stored.name,
+                    "written to while a path was missing, so that path's values of it are lost"
+                );
+                self.counters.file_errors += 1;
+            }
             let mut current = generations.clone();
             current.retain(|uid, _| !own.stale.contains(uid));
             trusted.push(current);
@@ -71,6 +85,8 @@ impl Store {
         absent.truncate(MAX_ABSENT);
         members.append(&mut absent);
         self.filer.members = members;
+        self.counters.file_errors +=
+            volumes.iter().map(|volume| volume.damaged_groups).sum::<u64>();
 
         let lengths: Vec<u64> = volumes.iter().map(|volume| volume.found_bytes).collect();
         let mut groups: Vec<_> = (0..)

@@ -62,7 +62,7 @@ struct Packing {
 
 impl Store {
     pub(super) fn round_bytes(&self) -> u64 {
-        ROUND_BYTES.min(self.pool.capacity_bytes() / (2 * self.filer.volumes.len().max(2) as u64))
+        ROUND_BYTES.min(self.pool.capacity_bytes() / (4 * self.filer.volumes.len() as u64))
     }
 
     /// When a queue should be written. Retained values are often removed again soon, so they wait
@@ -113,10 +113,13 @@ impl Store {
         let space = &self.filer.volumes[volume];
         let queues = [List::Urgent, List::Retained, List::Cache].map(|list| self.due(volume, list));
         let writes = queues.into_iter().min().expect("there are queues");
+        if self.filer.has_stuck_to_retry() {
+            return NOW;
+        }
         if space.faulty {
             return writes.min(if self.closed { Moment::NEVER } else { space.paused_until });
         }
-        if self.has_chores(volume) || self.filer.has_stuck_to_retry() {
+        if self.has_chores(volume) {
             return NOW;
         }
         let moves = if space.stranded.is_empty() || self.closed { Moment::NEVER } else { NOW };
@@ -188,11 +191,15 @@ impl Store {
     }
 
     fn requeue_stuck(&mut self) {
-        if std::mem::take(&mut self.filer.retry_stuck) && self.filer.healthy_from(0).is_some() {
-            for _ in 0..ROUND_RECORDS {
-                let Some(id) = self.filer.lists.candidate(STUCK) else { break };
-                self.enqueue(id);
-            }
+        let filer = &mut self.filer;
+        if filer.retries_left == 0 && std::mem::take(&mut filer.retry_stuck) {
+            filer.retries_left = filer.stuck;
+        }
+        let count = filer.retries_left.min(ROUND_RECORDS as u64);
+        filer.retries_left -= count;
+        for _ in 0..count {
+            let Some(id) = self.filer.lists.candidate(STUCK) else { break };
+            self.enqueue(id);
         }
     }
 

@@ -161,6 +161,13 @@ impl Space {
         self.pool.capacity_bytes().saturating_sub(unreachable)
     }
 
+    /// What would be free without evicting anything. Moving records cannot remove all padding.
+    pub fn recoverable_bytes(&self) -> u64 {
+        let padding = self.sparse.len() as u64 * PAGE_BYTES;
+        (self.free_bytes() + self.dying_bytes + self.waste_bytes.saturating_sub(padding) / 2)
+            .saturating_sub(self.spare_bytes())
+    }
+
     pub fn owes(&self, key_hash: u64) -> bool {
         self.owed.contains(&key_hash) || self.paying.contains(&key_hash)
     }

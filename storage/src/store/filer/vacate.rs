@@ -2,7 +2,7 @@
 
 use super::space::{GroupId, Mobility, Slot};
 use super::{List, State};
-use crate::file::format::GROUP_OVERHEAD;
+use crate::file::format::{GROUP_OVERHEAD, bytes_alone};
 use crate::index::EntryId;
 use crate::{PAGE_BYTES, Store};
 
@@ -57,11 +57,7 @@ impl Store {
         if too_many && filer.filing(id).place.is_none() {
             return if filer.writing > 0 { Room::Coming } else { Room::Never };
         }
-        let bytes = if crate::file::format::is_large(self.size(id)) {
-            cost
-        } else {
-            (cost + GROUP_OVERHEAD).next_multiple_of(PAGE_BYTES)
-        };
+        let bytes = bytes_alone(cost, self.size(id));
         if bytes > space.reachable_bytes() + if moving { space.spare_bytes() } else { 0 } {
             return Room::Never;
         }
