@@ -4,9 +4,9 @@ export PYO3_PYTHON := $(BIN)/python
 # Appended, so that the environment's own compilers and linkers never replace the system's.
 export PATH := $(PATH):$(BIN)
 
-.PHONY: test lint test-rust test-python test-large test-servers bench-tiers install-dev install-release format
+.PHONY: test test-compose lint test-rust test-python test-large test-servers bench-tiers bench-cluster install-dev install-release format
 
-test: lint test-rust test-large test-python
+test: lint test-rust test-large test-compose test-python
 
 $(VENV)/.ready: tools/python-env tools/requirements.txt
 	tools/python-env $(VENV)
@@ -20,7 +20,7 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 
 test-servers: $(VENV)/.ready
-	tools/apt-install curl util-linux
+	tools/apt-install curl util-linux etcd-server etcd-client
 	tools/s3-server --install
 
 test-rust: test-servers
@@ -31,6 +31,11 @@ test-large:
 	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
 	then cargo test --locked --test node -- --ignored; \
 	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
+
+test-compose: test-servers
+	if docker info >/dev/null 2>&1; \
+	then cargo test --locked --test cluster -- --ignored; \
+	else echo "skipped: the compose file needs a Docker engine"; fi
 
 # The package as users get it, but unoptimised, since a release build takes minutes.
 install-dev: $(VENV)/.ready
@@ -46,6 +51,10 @@ install-release: $(VENV)/.ready
 bench-tiers: install-release
 	tools/apt-install fio
 	$(BIN)/python bench/tiers.py
+
+bench-cluster: install-release test-servers
+	cargo run --locked --release --package tensortier-common --example placement
+	$(BIN)/python bench/cluster.py
 
 format: $(VENV)/.ready
 	cargo fmt --all

@@ -1,4 +1,5 @@
 use crate::{Error, Status};
+use std::time::Duration;
 
 /// One result for each key, in the caller's order. An `Err` is a failure, never a miss.
 #[derive(Debug)]
@@ -10,6 +11,21 @@ pub struct Batch<T> {
 }
 
 impl<T> Batch<T> {
+    pub(crate) fn unanswered(keys: usize) -> Self {
+        Self { results: (0..keys).map(|_| Err(Status::Unavailable)).collect(), cause: None }
+    }
+
+    /// Blames the caller's deadline for these keys.
+    pub(crate) fn expire(
+        &mut self,
+        indices: impl Iterator<Item = u32>,
+        deadline: Option<Duration>,
+    ) {
+        indices.for_each(|index| self.results[index as usize] = Err(Status::Timeout));
+        self.cause =
+            Some(format!("the caller's deadline of {:?} passed", deadline.unwrap_or_default()));
+    }
+
     pub fn results(&self) -> &[Result<T, Status>] {
         &self.results
     }

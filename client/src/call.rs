@@ -3,19 +3,20 @@
 use crate::ops::{Exchange, Fault, Operation, Outgoing};
 use crate::pack::{Budget, pack};
 use crate::peer::{Connection, Peer};
+use crate::router::Outcome;
+use crate::turns::Turns;
 use crate::{Batch, Error, Options, Status};
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::limits::{
-    MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS, MAX_PIPELINED_REQUESTS,
-};
-use tensortier_common::wire::{Refusal, Route, Stamp};
+use tensortier_common::limits::MAX_PIPELINED_REQUESTS;
+use tensortier_common::wire::{Origin, Refusal, Request, Route, Stamp};
 use tensortier_platform::fork::Process;
 use tensortier_transport::{self as transport, Lane};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 /// Up to this, sending bytes through the Unix socket beats a second exchange about extents.
 const INLINE_BYTES: u64 = 32 << 10;
@@ -24,41 +25,42 @@ const ATTEMPTS: u32 = 3;
 /// The bytes in flight are shared out in this many parts.
 const WINDOW_PARTS: u32 = 1024;
 
-/// What the calls of one client share.
+/// What the calls of one client to one node share.
 pub struct Caller {
     pub peer: Arc<Peer>,
-    pub options: Options,
+    options: Options,
     budget: Budget,
-    transfer_turns: Semaphore,
-    /// Apart, so that lookups do not queue behind transfers.
-    other_turns: Semaphore,
-    /// The stamp of the next writing call.
-    next_stamp: Mutex<Stamp>,
+    turns: Turns,
+    /// When the first of the node's unbroken run of failed calls began.
+    failing_since: Mutex<Option<Instant>>,
     process: Process,
+}
+
+/// The keys of a call that go to one node.
+#[derive(Default, Clone, Copy)]
+pub struct Part<'a> {
+    /// `None` stands for all.
+    pub indices: Option<&'a [u32]>,
+    /// The whole call's stamp, if its writes are replicated.
+    pub origin: Option<&'a Stamp>,
+    /// Of the map that split it, or 0.
+    pub epoch: u64,
 }
 
 /// Why keys were left without an answer.
 pub enum Interruption {
-    Deadline(Duration),
+    Deadline,
     Node(transport::Error),
 }
 
-/// A call's results, before a cache turns failures into misses.
-pub struct Outcome<T> {
-    pub batch: Batch<T>,
-    pub node_failed: bool,
+pub struct Attempt<T> {
+    progress: Option<Progress<T>>,
+    pub stopped: Option<Interruption>,
 }
 
-/// A writing call that is in progress.
-struct Running<'a> {
-    stamp: Stamp,
-    next_stamp: &'a Mutex<Stamp>,
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.next_stamp.lock().running.retain(|&call| call != self.stamp.call);
-    }
+fn each_index(indices: Option<&[u32]>, keys: usize) -> impl Iterator<Item = u32> + Clone {
+    let all = 0..if indices.is_some() { 0 } else { keys as u32 };
+    all.chain(indices.unwrap_or_default().iter().copied())
 }
 
 /// The order in which a batch is sent, and how far it has come.
@@ -76,57 +78,94 @@ struct Progress<T> {
 }
 
 impl Caller {
-    pub fn new(peer: Arc<Peer>, options: Options, budget: Budget) -> Self {
-        Self {
+    pub fn new(peer: Arc<Peer>, options: Options) -> Result<Self, Error> {
+        let (budget, process) = (options.budget()?, Process::current());
+        Ok(Self {
             peer,
             options,
             budget,
-            transfer_turns: Semaphore::new(MAX_CONCURRENT_TRANSFERS),
-            other_turns: Semaphore::new(MAX_CONCURRENT_CALLS - MAX_CONCURRENT_TRANSFERS),
-            next_stamp: Mutex::default(),
-            process: Process::current(),
+            turns: Turns::default(),
+            failing_since: Mutex::default(),
+            process,
+        })
+    }
+
+    pub fn check_usable(&self) -> Result<(), Error> {
+        match self.process.is_current() {
+            false => Err(Error::Forked),
+            true if self.peer.is_closed() => Err(Error::Closed),
+            true => Ok(()),
         }
     }
 
-    pub async fn run<O: Operation>(
+    pub fn failing_for(&self) -> Duration {
+        self.failing_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Sends every key to this node.
+    pub async fn run_whole<O: Operation>(
         &self,
         operation: &O,
         deadline: Option<Duration>,
     ) -> Result<Outcome<O::Output>, Error> {
-        if !self.process.is_current() {
-            return Err(Error::Forked);
-        }
-        if self.peer.is_closed() {
-            return Err(Error::Closed);
-        }
-        let mut progress = None;
-        let stopped = match deadline {
-            _ if operation.keys().is_empty() => None,
-            None => self.drive(operation, &mut progress).await?,
-            Some(limit) => tokio::time::timeout(limit, self.drive(operation, &mut progress))
-                .await
-                .unwrap_or(Ok(Some(Interruption::Deadline(limit))))?,
+        let attempt =
+            self.run(operation, Part::default(), deadline, std::future::pending()).await?;
+        let node_failed = matches!(attempt.stopped, Some(Interruption::Node(_)));
+        let mut batch = Batch::unanswered(operation.keys().len());
+        self.conclude(operation, None, attempt, deadline, &mut batch);
+        Ok(Outcome { batch, node_failed })
+    }
+
+    /// It stops waiting for the node once that has been `replaced`.
+    pub async fn run<O: Operation>(
+        &self,
+        operation: &O,
+        part: Part<'_>,
+        deadline: Option<Duration>,
+        replaced: impl Future<Output = ()>,
+    ) -> Result<Attempt<O::Output>, Error> {
+        self.check_usable()?;
+        let (mut progress, start) = (None, Instant::now());
+        let expired = async {
+            match deadline {
+                Some(limit) => tokio::time::sleep(limit).await,
+                None => std::future::pending().await,
+            }
         };
-        Ok(self.conclude(operation, progress, stopped))
+        let stopped = tokio::select! {
+            biased;
+            () = std::future::ready(()), if operation.keys().is_empty() => None,
+            stopped = self.drive(operation, part, &mut progress) => stopped?,
+            () = expired => Some(Interruption::Deadline),
+            () = replaced => Some(Interruption::Node(std::io::Error::other("the cluster has marked it down").into())),
+        };
+        match stopped {
+            None => *self.failing_since.lock() = None,
+            Some(Interruption::Node(_)) => _ = self.failing_since.lock().get_or_insert(start),
+            Some(Interruption::Deadline) => {}
+        }
+        Ok(Attempt { progress, stopped })
     }
 
     async fn drive<O: Operation>(
         &self,
         operation: &O,
+        part: Part<'_>,
         progress: &mut Option<Progress<O::Output>>,
     ) -> Result<Option<Interruption>, Error> {
-        let turns = if O::MOVES_PAYLOAD { &self.transfer_turns } else { &self.other_turns };
-        let _turn = turns.acquire().await;
-        let running = operation.writes().then(|| self.start_writing());
+        let turn = self.turns.take::<O>(operation.writes()).await;
         let (mut attempts, mut answered) = (0, 0);
         loop {
             let error = match self.peer.lane(operation.writes()).await {
                 Err(error) => return self.give_up(error).map(Some),
                 Ok((connection, mut lane)) => {
-                    let progress =
-                        progress.get_or_insert_with(|| self.plan(operation, &connection));
-                    let stamp = running.as_ref().map(|running| &running.stamp);
-                    match self.converse(operation, progress, stamp, &connection, &mut lane).await {
+                    let progress = progress
+                        .get_or_insert_with(|| self.plan(operation, part.indices, &connection));
+                    let stamps = (turn.stamp.as_ref(), part.origin);
+                    if part.epoch > 0 {
+                        lane.sender.queue(&Request::Epoch(part.epoch));
+                    }
+                    match self.converse(operation, progress, stamps, &connection, &mut lane).await {
                         Ok(()) => {
                             connection.put_back(lane);
                             return Ok(None);
@@ -160,20 +199,18 @@ impl Caller {
         }
     }
 
-    fn start_writing(&self) -> Running<'_> {
-        let mut next = self.next_stamp.lock();
-        let stamp = next.clone();
-        next.running.push(stamp.call);
-        next.call += 1;
-        Running { stamp, next_stamp: &self.next_stamp }
-    }
-
-    fn plan<O: Operation>(&self, operation: &O, connection: &Connection) -> Progress<O::Output> {
+    fn plan<O: Operation>(
+        &self,
+        operation: &O,
+        indices: Option<&[u32]>,
+        connection: &Connection,
+    ) -> Progress<O::Output> {
         let keys = operation.keys();
         let limit = connection.link.welcome().max_value_bytes.min(u64::MAX - 1);
         let too_large =
             |&index: &u32| operation.writes() && operation.size(index as usize) > Some(limit);
-        let all = 0..keys.len() as u32;
+        let all = each_index(indices, keys.len());
+        let own_keys = all.clone().map(|index| keys[index as usize]);
         let settled =
             all.clone().filter(too_large).map(|index| (index, Status::TooLarge)).collect();
         let sizes = all
@@ -181,13 +218,15 @@ impl Caller {
             .map(|index| (index, operation.size(index as usize).unwrap_or(0)));
 
         let budget =
-            self.budget.for_keys_up_to(keys.iter().map(|key| key.len()).max().unwrap_or(0));
+            self.budget.for_keys_up_to(own_keys.clone().map(<[u8]>::len).max().unwrap_or(0));
         let mut groups = pack(sizes.clone(), budget, false);
-        if !groups.iter().flat_map(|group| &group.indices).is_sorted() && has_repeats(keys) {
+        if !groups.iter().flat_map(|group| &group.indices).is_sorted() && has_repeats(own_keys) {
             groups = pack(sizes, budget, true);
         }
-        let (mut order, mut requests) =
-            (Vec::with_capacity(keys.len()), Vec::with_capacity(groups.len()));
+        let (mut order, mut requests) = (
+            Vec::with_capacity(indices.map_or(keys.len(), <[u32]>::len)),
+            Vec::with_capacity(groups.len()),
+        );
         for group in groups {
             requests.push((order.len()..order.len() + group.indices.len(), group.bytes));
             order.extend(group.indices);
@@ -200,7 +239,7 @@ impl Caller {
         &self,
         operation: &O,
         progress: &mut Progress<O::Output>,
-        stamp: Option<&Stamp>,
+        (stamp, origin): (Option<&Stamp>, Option<&Stamp>),
         connection: &Connection,
         lane: &mut Lane,
     ) -> Result<(), Fault> {
@@ -224,9 +263,15 @@ impl Caller {
                     .expect("never closed")
                     .forget();
                 let first = positions.start.max(resume_at);
-                let stamp = Stamp { first: first as u32, ..stamp.cloned().unwrap_or_default() };
-                let request =
-                    Outgoing { indices: &order[first..positions.end], stamp, route, chunk_bytes };
+                let indices = &order[first..positions.end];
+                let origin = origin.map(|whole| Origin {
+                    call: whole.call,
+                    running: whole.running.clone(),
+                    indices: indices.into(),
+                });
+                let stamp =
+                    Stamp { first: first as u32, origin, ..stamp.cloned().unwrap_or_default() };
+                let request = Outgoing { indices, stamp, route, chunk_bytes };
                 *sent = positions.end.max(*sent);
                 if operation.send(request, *sender.lock().await).await.is_err() {
                     // The reader learns why, and may still find answers.
@@ -266,53 +311,56 @@ impl Caller {
             as u32
     }
 
-    fn conclude<O: Operation>(
+    /// Enters an attempt's results in the batch.
+    pub fn conclude<O: Operation>(
         &self,
         operation: &O,
-        progress: Option<Progress<O::Output>>,
-        stopped: Option<Interruption>,
-    ) -> Outcome<O::Output> {
-        let address = self.peer.address();
-        let (unanswered, cause) = match &stopped {
-            None => (Status::Unavailable, None),
-            Some(Interruption::Deadline(limit)) => {
-                (Status::Timeout, Some(format!("the caller's deadline of {limit:?} passed")))
-            }
-            Some(Interruption::Node(transport::Error::Silent(limit))) => {
-                (Status::Timeout, Some(format!("node {address} was silent for {limit:?}")))
-            }
+        indices: Option<&[u32]>,
+        attempt: Attempt<O::Output>,
+        deadline: Option<Duration>,
+        batch: &mut Batch<O::Output>,
+    ) {
+        let (address, all) = (self.peer.address(), each_index(indices, operation.keys().len()));
+        match attempt.stopped {
+            None => {}
+            Some(Interruption::Deadline) => batch.expire(all, deadline),
             Some(Interruption::Node(error)) => {
-                (Status::Unavailable, Some(format!("node {address} is unreachable: {error}")))
-            }
-        };
-        let mut results: Vec<_> = operation.keys().iter().map(|_| Err(unanswered)).collect();
-        if let Some(Progress { order, settled, answers, sent, .. }) = progress {
-            // A write that went out unanswered may have been applied.
-            let unknown =
-                order[answers.len()..sent.max(answers.len())].iter().filter(|_| operation.writes());
-            for (index, status) in unknown.map(|&index| (index, Status::Timeout)).chain(settled) {
-                results[index as usize] = Err(status);
-            }
-            for (index, answer) in order.into_iter().zip(answers) {
-                results[index as usize] = answer;
+                let (status, cause) = match error {
+                    transport::Error::Silent(limit) => {
+                        (Status::Timeout, format!("node {address} was silent for {limit:?}"))
+                    }
+                    error => {
+                        (Status::Unavailable, format!("node {address} is unreachable: {error}"))
+                    }
+                };
+                all.for_each(|index| batch.results[index as usize] = Err(status));
+                batch.cause = Some(cause);
             }
         }
-        Outcome {
-            batch: Batch { results, cause },
-            node_failed: matches!(stopped, Some(Interruption::Node(_))),
+        let Some(Progress { order, settled, answers, sent, .. }) = attempt.progress else { return };
+        // A write that went out unanswered may have been applied.
+        let unknown =
+            order[answers.len()..sent.max(answers.len())].iter().filter(|_| operation.writes());
+        for (index, status) in unknown.map(|&index| (index, Status::Timeout)).chain(settled) {
+            batch.results[index as usize] = Err(status);
+        }
+        for (index, answer) in order.into_iter().zip(answers) {
+            batch.results[index as usize] = answer;
         }
     }
 }
 
-fn has_repeats(keys: &[&[u8]]) -> bool {
+fn has_repeats<'k>(mut keys: impl Iterator<Item = &'k [u8]>) -> bool {
     let mut seen = foldhash::HashSet::default();
-    !keys.iter().all(|key| seen.insert(key))
+    !keys.all(|key| seen.insert(key))
 }
 
 /// The error for what no retry and no other key would get past.
 pub fn refusal(address: &transport::Address, error: &transport::Error) -> Option<Error> {
     let lasting = match error {
-        transport::Error::Refused(refusal) => !matches!(refusal, Refusal::Busy(_)),
+        transport::Error::Refused(refusal) => {
+            !matches!(refusal, Refusal::Busy(_) | Refusal::NotMember(_))
+        }
         other => matches!(other, transport::Error::Unusable(_)),
     };
     lasting.then(|| Error::Refused(format!("cannot use {address}: {error}")))

@@ -1,15 +1,16 @@
 //! The public calls.
 
 use crate::buffer::Heap;
-use crate::call::{Caller, refusal};
-use crate::ops::{Get, Got, KeyRequest, Operation, Put, Single, StatKeys, Target};
+use crate::call::refusal;
+use crate::ops::{Get, Got, KeyRequest, Operation, Put, StatKeys, Target};
 use crate::peer::Peer;
+use crate::router::Router;
 use crate::view::Bytes;
 use crate::*;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use tensortier_common::wire::{self, Edit, PutTerms, Reply, Request, Stamp};
+use tensortier_common::wire::{Edit, PutTerms, Request, Stamp};
 use tensortier_transport::{Address, Dial, Roots};
 use tokio::time::Instant;
 
@@ -17,11 +18,11 @@ use tokio::time::Instant;
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
-    deadline: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
 }
 
 struct Shared {
-    caller: Caller,
+    router: Router,
     unreachable_misses: AtomicU64,
     corrupt_misses: AtomicU64,
 }
@@ -57,12 +58,12 @@ fn check_pairing(keys: usize, others: usize, what: &str) -> Result<(), Error> {
 }
 
 impl Client {
-    /// Connects to the first of `addresses` that answers, and reconnects to it whenever needed.
+    /// Connects to the first of `addresses` that answers, and from there to the rest of its cluster.
     pub async fn connect(
         addresses: &[impl AsRef<str> + Sync],
         options: Options,
     ) -> Result<Self, Error> {
-        let (budget, hello) = (options.budget()?, options.hello()?);
+        let hello = options.budget().and(options.hello())?;
         limits::check_range("the number of addresses", addresses.len(), 1, limits::MAX_ADDRESSES)?;
         let addresses: Result<Vec<Address>, _> =
             addresses.iter().map(|text| text.as_ref().parse()).collect();
@@ -77,9 +78,9 @@ impl Client {
             };
             match Peer::connect(dial, hello.clone()).await {
                 Ok(peer) => {
-                    let caller = Caller::new(peer, options, budget);
+                    let router = Router::new(peer, options).await?;
                     let shared =
-                        Shared { caller, unreachable_misses: 0.into(), corrupt_misses: 0.into() };
+                        Shared { router, unreachable_misses: 0.into(), corrupt_misses: 0.into() };
                     return Ok(Self { shared: Arc::new(shared), deadline: None });
                 }
                 Err(error) => match refusal(&address, &error) {
@@ -105,18 +106,26 @@ impl Client {
         }
     }
 
-    fn peer(&self) -> &Peer {
-        &self.shared.caller.peer
+    pub(crate) fn router(&self) -> &Router {
+        &self.shared.router
     }
 
-    /// The transport in use, which is never `Auto`.
+    fn peer(&self) -> &Peer {
+        &self.router().seed.peer
+    }
+
+    /// The transport to the node that was first reached, which is never `Auto`.
     pub fn transport(&self) -> Transport {
         self.peer().terms().0
     }
 
-    /// The size of the node's DRAM tier. A larger value is `TooLarge`.
+    /// The size of the largest DRAM tier. A larger value is `TooLarge`.
     pub fn max_value_bytes(&self) -> u64 {
-        self.peer().terms().1.max_value_bytes
+        let of_cluster = self
+            .router()
+            .routes()
+            .and_then(|routes| routes.map.nodes.values().map(|node| node.max_value_bytes).max());
+        of_cluster.unwrap_or_else(|| self.peer().terms().1.max_value_bytes)
     }
 
     pub fn address(&self) -> String {
@@ -141,7 +150,7 @@ impl Client {
     /// Refuses further calls, on every clone. Calls in progress finish, and views stay valid.
     /// Dropping the last clone does the same.
     pub fn close(&self) {
-        self.peer().close();
+        self.router().close();
     }
 
     /// Prepares memory that many calls will use. On shared memory, TCP and QUIC, that means
@@ -154,12 +163,12 @@ impl Client {
     }
 
     async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        Ok(self.shared.caller.run(operation, self.deadline).await?.batch)
+        Ok(self.router().run(operation, self.deadline).await?.batch)
     }
 
     /// Runs a get or a lookup. In a cache, a node that fails it is a miss.
     async fn look_up<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        let mut outcome = self.shared.caller.run(operation, self.deadline).await?;
+        let mut outcome = self.router().run(operation, self.deadline).await?;
         if outcome.node_failed {
             self.count_as_misses(
                 &mut outcome.batch,
@@ -196,8 +205,7 @@ impl Client {
                 self.address()
             )));
         }
-        let terms =
-            PutTerms { ttl, durable, device: self.shared.caller.options.device.unwrap_or(0) };
+        let terms = PutTerms { ttl, durable, device: self.router().options.device.unwrap_or(0) };
         Ok(self.run(&Put { keys: &check_keys(keys)?, values, terms }).await?.statuses())
     }
 
@@ -208,7 +216,7 @@ impl Client {
         allocator: &A,
     ) -> Result<Batch<Got<A::Memory>>, Error> {
         let (keys, start) = (check_keys(keys)?, Instant::now());
-        let get = Get { keys: &keys, target, allocator, verify: self.shared.caller.options.verify };
+        let get = Get { keys: &keys, target, allocator, verify: self.router().options.verify };
         let mut batch = self.look_up(&get).await?;
         let corrupt = keys
             .iter()
@@ -334,30 +342,18 @@ impl Client {
         self.batch_remove(&[key]).await?.only()
     }
 
-    async fn ask(&self, request: Request<'_>) -> Result<Reply, Error> {
-        self.run(&Single(request)).await?.only()
+    async fn ask(&self, request: Request<'_>) -> Result<(), Error> {
+        self.router().ask(request, self.deadline).await.map(drop)
     }
 
     /// Empties the namespace.
     pub async fn clear(&self) -> Result<(), Error> {
-        self.ask(Request::Clear { stamp: Stamp::default(), delete: false }).await.map(drop)
+        self.ask(Request::Clear { stamp: Stamp::default(), delete: false }).await
     }
 
     /// Deletes the namespace. A later put creates it again.
     pub async fn drop_namespace(&self) -> Result<(), Error> {
-        self.ask(Request::Clear { stamp: Stamp::default(), delete: true }).await.map(drop)
-    }
-
-    /// One page of the keys that start with `prefix`, in no order. Begin with no cursor.
-    pub async fn list(&self, prefix: impl Key, cursor: Option<u64>) -> Result<KeyPage, Error> {
-        wire::check_prefix(prefix.as_ref())?;
-        match self
-            .ask(Request::List { prefix: prefix.as_ref(), cursor: cursor.unwrap_or(0) })
-            .await?
-        {
-            Reply::Keys(page) => Ok(page),
-            _ => unreachable!("checked on arrival"),
-        }
+        self.ask(Request::Clear { stamp: Stamp::default(), delete: true }).await
     }
 
     /// Every key that starts with `prefix`, sorted.
@@ -375,18 +371,6 @@ impl Client {
         // A key that was removed and put again meanwhile may have been listed twice.
         keys.dedup_by(|a, b| a.key == b.key);
         Ok(keys)
-    }
-
-    /// What the node's `GET /v1/stats` returns.
-    pub async fn node_stats(&self) -> Result<NodeStats, Error> {
-        let Reply::NodeStats(json) = self.ask(Request::NodeStats).await? else {
-            unreachable!("checked on arrival")
-        };
-        let unreadable = |error| Error::Failed {
-            status: Status::Corrupt,
-            message: format!("unreadable statistics: {error}"),
-        };
-        serde_json::from_str(&json).map_err(unreadable)
     }
 }
 

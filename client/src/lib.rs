@@ -24,11 +24,14 @@ mod batch;
 mod buffer;
 mod call;
 mod client;
+mod cluster;
 mod error;
 mod ops;
 mod options;
 mod pack;
 mod peer;
+mod router;
+mod turns;
 mod view;
 
 pub use batch::Batch;
@@ -36,6 +39,7 @@ pub use buffer::{Allocator, Buffer, Fetched, Registered, Value};
 pub use client::{Client, ClientStats, Key};
 pub use error::Error;
 pub use options::{Options, PutOptions};
+pub use tensortier_common::cluster::{ClusterReport, NodeReport, NodeState};
 pub use tensortier_common::{
     Counters, Framework, KeyInfo, KeyPage, Layout, LayoutError, NamespaceKind, NodeStats, Stat,
     Status, Tier, TierStats, limits,

@@ -70,6 +70,7 @@ impl Options {
             create: self.create_namespace,
             timeout: self.timeout,
             chunk_bytes: self.chunk_bytes.try_into().unwrap_or(u32::MAX),
+            cluster: None,
         };
         hello.check()?;
         Ok(hello)

@@ -21,7 +21,7 @@ impl Budget {
 
     /// Lowers the item budget, if need be, so that a request with such keys fits a frame.
     pub fn for_keys_up_to(self, key_bytes: usize) -> Self {
-        const FIXED_BYTES: usize = 1024;
+        const FIXED_BYTES: usize = 2048;
         let item_bytes = key_bytes + limits::MAX_LAYOUT_BYTES + 20;
         Self { items: self.items.min((limits::MAX_FRAME_BYTES - FIXED_BYTES) / item_bytes), ..self }
     }

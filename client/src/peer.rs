@@ -99,13 +99,34 @@ impl Peer {
         let peer = Arc::new(Self {
             dial,
             // Later lanes must neither revive a dropped namespace nor accept another kind.
-            hello: Hello { kind: Some(link.welcome().kind), create: false, ..hello },
+            hello: Hello {
+                kind: Some(link.welcome().kind),
+                create: false,
+                cluster: link.welcome().member.map(|(cluster, _)| cluster),
+                ..hello
+            },
             state: Mutex::new(State::Disconnected),
             terms: Mutex::new((link.transport(), *link.welcome())),
             reconnecting: tokio::sync::Mutex::default(),
         });
         peer.install(link, anchor);
         Ok(peer)
+    }
+
+    /// Another node of the same cluster. It is reached over shared memory only if that works.
+    pub fn sibling(&self, address: Address) -> Arc<Self> {
+        let transport = if self.dial.transport == Transport::Shm {
+            Transport::Auto
+        } else {
+            self.dial.transport
+        };
+        Arc::new(Self {
+            dial: Dial { address, transport, ..self.dial.clone() },
+            hello: self.hello.clone(),
+            state: Mutex::new(State::Disconnected),
+            terms: Mutex::new(self.terms()),
+            reconnecting: tokio::sync::Mutex::default(),
+        })
     }
 
     pub fn address(&self) -> &Address {

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock.
 
+pub mod cluster;
 mod layout;
 pub mod limits;
 mod report;

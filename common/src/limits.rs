@@ -1,10 +1,17 @@
 //! The bounds on every input. `docs/limits.md` lists them for users.
 
+use crate::cluster::Map;
 use std::time::Duration;
 
 pub const MAX_KEY_BYTES: usize = 1024;
 pub const MAX_NAMESPACE_BYTES: usize = 255;
 pub const MAX_NAMESPACES: usize = 65_536;
+pub const MAX_CLUSTER_NAMESPACES: usize = 1024;
+/// Of a cluster's map, as encoded. It must fit a frame.
+pub const MAX_MAP_BYTES: usize = 400 << 10;
+pub const MAX_REPLICAS: u8 = 5;
+/// Of a message between nodes, without its payloads.
+pub const MAX_PEER_MESSAGE_BYTES: usize = 64 << 20;
 pub const MAX_TOKEN_BYTES: usize = 1024;
 /// Of a dtype's name and a shape together, as encoded.
 pub const MAX_LAYOUT_BYTES: usize = 255;
@@ -67,4 +74,11 @@ pub fn check_namespace(name: &str) -> Result<(), LimitError> {
 
 pub fn check_ttl(ttl: Duration) -> Result<(), LimitError> {
     check_range("a ttl", ttl, Duration::from_nanos(1), MAX_TTL)
+}
+
+/// Only new nodes and namespaces are refused, so that a full map can still fail over.
+pub fn check_map_growth(old: &Map, new: &Map) -> Result<(), LimitError> {
+    let grows = new.nodes.len() > old.nodes.len() || new.namespaces.len() > old.namespaces.len();
+    let bytes = if grows { crate::wire::to_bytes(new).len() } else { 0 };
+    check_range("the cluster's map in bytes", bytes, 0, MAX_MAP_BYTES)
 }

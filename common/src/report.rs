@@ -85,6 +85,13 @@ pub struct NodeStats {
     pub counters: Counters,
 }
 
+impl NodeStats {
+    /// Of its largest tier. A cache keeps what is in DRAM on file too.
+    pub fn capacity_bytes(&self) -> u64 {
+        self.tiers.values().map(|tier| tier.capacity_bytes).max().unwrap_or(0)
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

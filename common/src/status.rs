@@ -22,6 +22,9 @@ pub enum Status {
     Unavailable,
     /// No answer came in time. A write may or may not have happened.
     Timeout,
+    /// Only on the wire: another node has the key, or soon will.
+    #[doc(hidden)]
+    Moved,
 }
 
 impl Status {
@@ -41,6 +44,7 @@ impl Status {
             Self::Corrupt => "CORRUPT",
             Self::Unavailable => "UNAVAILABLE",
             Self::Timeout => "TIMEOUT",
+            Self::Moved => "MOVED",
         }
     }
 
@@ -54,7 +58,9 @@ impl Status {
             Self::TooLarge => "the value is larger than the node's DRAM tier",
             Self::Mismatch => "the buffer's size or dtype differs from the value's",
             Self::Corrupt => "the value does not match its checksum",
-            Self::Unavailable => "the node cannot be reached, or its disk has failed",
+            Self::Unavailable | Self::Moved => {
+                "the node cannot be reached, has no lease from etcd, or has a failed disk"
+            }
             Self::Timeout => {
                 "the node's space stayed held, or its disk or object store stalled or failed"
             }

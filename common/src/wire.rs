@@ -2,6 +2,7 @@
 //!
 //! bincode numbers variants by position, so new variants go at the end.
 
+use crate::cluster::{Map, NodeNumber};
 use crate::limits::{self, LimitError, check_range};
 use crate::{KeyPage, Layout, NamespaceKind, Stat, Status};
 use bincode::config::{Config, standard};
@@ -16,7 +17,7 @@ const MAGIC: &[u8; 6] = b"TTIER\0";
 
 /// Without a limit, a length that lies makes the decoder allocate that much.
 fn config() -> impl Config {
-    standard().with_limit::<{ 2 * limits::MAX_FRAME_BYTES }>()
+    standard().with_limit::<{ 8 * limits::MAX_FRAME_BYTES }>()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -68,8 +69,24 @@ pub fn body_len(prefix: [u8; LENGTH_BYTES]) -> Result<usize, WireError> {
     }
 }
 
+pub fn to_bytes(message: &impl Encode) -> Vec<u8> {
+    bincode::encode_to_vec(message, config()).expect("a Vec takes any write")
+}
+
 pub fn decode<'a, T: BorrowDecode<'a, ()>>(body: &'a [u8]) -> Result<T, WireError> {
-    match bincode::borrow_decode_from_slice(body, config()) {
+    decode_with(body, config())
+}
+
+/// For a message between nodes.
+pub fn decode_large<'a, T: BorrowDecode<'a, ()>>(body: &'a [u8]) -> Result<T, WireError> {
+    decode_with(body, standard().with_limit::<{ 2 * limits::MAX_PEER_MESSAGE_BYTES }>())
+}
+
+fn decode_with<'a, T: BorrowDecode<'a, ()>>(
+    body: &'a [u8],
+    config: impl Config,
+) -> Result<T, WireError> {
+    match bincode::borrow_decode_from_slice(body, config) {
         Ok((message, used)) if used == body.len() => Ok(message),
         Ok(_) => Err(WireError::Malformed("bytes follow its last field".into())),
         Err(error) => Err(WireError::Malformed(error.to_string())),
@@ -100,6 +117,8 @@ pub struct Hello {
     /// How much silence the client bears.
     pub timeout: Duration,
     pub chunk_bytes: u32,
+    /// The cluster that the node must be in.
+    pub cluster: Option<u128>,
 }
 
 impl Hello {
@@ -119,6 +138,8 @@ pub struct Welcome {
     pub max_value_bytes: u64,
     /// Whether the node has a file tier.
     pub durable: bool,
+    /// Its cluster, and its number there.
+    pub member: Option<(u128, NodeNumber)>,
 }
 
 /// Makes a write apply once, and never after a write that its client began later.
@@ -130,6 +151,24 @@ pub struct Stamp {
     pub running: Vec<u64>,
     /// The position, among all that the call sends, of this request's first key.
     pub first: u32,
+    /// Set for a write that is replicated.
+    pub origin: Option<Origin>,
+}
+
+/// Identifies writes across nodes, for a call that is split and may be split anew.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Origin {
+    pub call: u64,
+    pub running: Vec<u64>,
+    /// Of the request's keys in the caller's batch.
+    pub indices: Vec<u32>,
+}
+
+/// An operator's change to the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum Operation {
+    Drain(String),
+    AcceptLoss,
 }
 
 /// What holds for all the values of a put.
@@ -235,6 +274,17 @@ pub enum Request<'a> {
     },
     /// Only on the Unix socket. The answer is one byte that carries the arena's descriptor.
     Arena,
+    /// The epoch of the client's map, for the requests that follow. It has no answer.
+    Epoch(u64),
+    /// The node's map, if it is later than this epoch.
+    Map {
+        after: u64,
+    },
+    Operate(Operation),
+    /// From another node. A message of this length follows, then its payloads.
+    Peer {
+        len: u64,
+    },
 }
 
 impl Request<'_> {
@@ -258,7 +308,14 @@ impl Request<'_> {
             }
             Self::Clear { stamp, .. } => stamp.check(1),
             Self::List { prefix, .. } => check_prefix(prefix),
-            Self::NodeStats | Self::Copied { .. } | Self::Release { .. } | Self::Arena => Ok(()),
+            Self::NodeStats
+            | Self::Copied { .. }
+            | Self::Release { .. }
+            | Self::Arena
+            | Self::Epoch(_)
+            | Self::Map { .. }
+            | Self::Operate(_)
+            | Self::Peer { .. } => Ok(()),
         }
     }
 }
@@ -278,7 +335,7 @@ impl Stamp {
         check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
         check_range(
             "the number of running calls",
-            self.running.len(),
+            self.running.len().max(self.origin.as_ref().map_or(0, |origin| origin.running.len())),
             0,
             limits::MAX_CONCURRENT_CALLS,
         )
@@ -315,6 +372,8 @@ pub enum Refusal {
     Kind(NamespaceKind),
     #[error("the node is at a limit: {0}")]
     Busy(String),
+    #[error("the node cannot serve: {0}")]
+    NotMember(String),
 }
 
 /// A request's keys are answered in order, by one or more `Statuses` or `Values`.
@@ -332,8 +391,12 @@ pub enum Reply {
     Granted(Vec<bool>),
     /// Where a mapped window's bytes are. Frames follow until all its bytes are covered.
     Extents(Vec<Extent>),
-    Stats(Vec<Option<Stat>>),
+    Stats(Vec<Result<Stat, Status>>),
     Keys(KeyPage),
     /// [`crate::NodeStats`] as JSON.
     NodeStats(String),
+    Map(Option<Box<Map>>),
+    /// How many slots an operation concerns, or why it was not carried out.
+    Operated(Result<u64, String>),
+    Peer(Vec<u8>),
 }

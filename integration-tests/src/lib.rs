@@ -1,11 +1,17 @@
 //! What the tests share: node processes, a faulty link, and values that show a wrong byte.
 
+mod cluster;
+mod etcd;
+mod history;
 mod node;
 mod process;
 mod relay;
 mod s3;
 mod values;
 
+pub use cluster::{Cluster, LEASE};
+pub use etcd::Etcd;
+pub use history::Workload;
 pub use node::{Node, free_address, serve};
 pub use process::{Process, command};
 pub use relay::{Direction, Relay};

@@ -1,13 +1,16 @@
 //! The `tensortier` command, built beside the tests so that it is never stale, and clients for
 //! them to kill.
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use std::process::ExitCode;
 use tensortier_client::{Client, NamespaceKind, Value};
 use tensortier_integration_tests::{LARGE, MINUTE, impatient, start};
 
 fn main() -> ExitCode {
-    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    // In a container, the parent is a helper that does not stay.
+    if getppid().is_some() {
+        set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    }
     let args: Vec<String> = std::env::args_os().map(|arg| arg.to_string_lossy().into()).collect();
     match &args[1..] {
         [role, address, transport, key] if role.starts_with("client-") => {

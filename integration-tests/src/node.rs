@@ -41,9 +41,16 @@ impl Node {
     }
 
     pub async fn start_in(dir: TempDir, config: &str) -> Self {
+        let mut node = Self::spawn(dir, free_address(), config);
+        node.until_logged("ready").await;
+        node
+    }
+
+    /// It does not wait.
+    pub fn spawn(dir: TempDir, address: SocketAddr, config: &str) -> Self {
         std::fs::write(dir.path().join("node.toml"), config).unwrap();
-        let (address, admin) = (free_address(), free_address());
-        let process = Process::ready(&mut serve(dir.path(), address, admin)).await;
+        let admin = free_address();
+        let process = Process::spawn(&mut serve(dir.path(), address, admin));
         Self { process, dir, address, admin }
     }
 
@@ -69,8 +76,13 @@ impl Node {
 
     /// Kills the process, unless it has ended, and starts another.
     pub async fn restart(&mut self) {
+        self.respawn();
+        self.until_logged("ready").await;
+    }
+
+    pub fn respawn(&mut self) {
         self.process.kill();
-        self.process = Process::ready(&mut serve(self.dir(), self.address, self.admin)).await;
+        self.process = Process::spawn(&mut serve(self.dir(), self.address, self.admin));
     }
 
     pub fn dir(&self) -> &Path {
@@ -95,8 +107,12 @@ impl Node {
 
     /// The status and the body of a GET on the admin port. Each header ends in CRLF.
     pub fn http_get(&self, path: &str, headers: &str) -> (u16, String) {
+        self.http("GET", path, headers)
+    }
+
+    pub fn http(&self, method: &str, path: &str, headers: &str) -> (u16, String) {
         let (mut stream, mut response) = (TcpStream::connect(self.admin).unwrap(), String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\n{headers}\r\n").unwrap();
+        write!(stream, "{method} {path} HTTP/1.0\r\n{headers}\r\n").unwrap();
         stream.read_to_string(&mut response).unwrap();
         (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
     }

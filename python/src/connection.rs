@@ -122,6 +122,15 @@ fn plain<T: for<'py> IntoPyObject<'py> + Send + 'static>(
     Call::new(Exports::default(), work, |py, output| output.into_py_any(py))
 }
 
+fn report<T: serde::Serialize + Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Call {
+    Call::new(Exports::default(), work, |py, report| {
+        let json = serde_json::to_string(&report).expect("plain data");
+        Ok(py.import("json")?.call_method1("loads", (json,))?.unbind())
+    })
+}
+
 /// Memory that may be read-only, for registration.
 fn any_region(buffer: Any) -> PyResult<(Region, Exports)> {
     let mut exports = Exports::default();
@@ -320,9 +329,11 @@ impl Connection {
 
     fn node_stats(&self, deadline: Any) -> PyResult<Call> {
         let client = self.timed(deadline)?;
-        Ok(Call::new(Exports::default(), async move { client.node_stats().await }, |py, stats| {
-            let json = serde_json::to_string(&stats).expect("plain data");
-            Ok(py.import("json")?.call_method1("loads", (json,))?.unbind())
-        }))
+        Ok(report(async move { client.node_stats().await }))
+    }
+
+    fn cluster(&self, deadline: Any) -> PyResult<Call> {
+        let client = self.timed(deadline)?;
+        Ok(report(async move { client.cluster().await }))
     }
 }

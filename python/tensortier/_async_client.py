@@ -77,6 +77,9 @@ class AsyncClient(BaseClient):
     async def node_stats(self, *, deadline: Seconds = None) -> dict[str, Any]:
         return await run_on_loop(self._connection.node_stats(deadline))
 
+    async def cluster(self, *, deadline: Seconds = None) -> dict[str, Any]:
+        return await run_on_loop(self._connection.cluster(deadline))
+
     async def put(
         self,
         key: Key,

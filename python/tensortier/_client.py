@@ -88,6 +88,10 @@ class Client(BaseClient):
         """What the node's `GET /v1/stats` returns."""
         return self._connection.node_stats(deadline).run()
 
+    def cluster(self, *, deadline: Seconds = None) -> dict[str, Any]:
+        """What `GET /v1/cluster` returns."""
+        return self._connection.cluster(deadline).run()
+
     def put(
         self,
         key: Key,

@@ -172,3 +172,10 @@ def test_a_durable_put_survives_a_kill(tmp_path, own_node):
         assert client.get("k").tolist() == [0, 1, 2]
     with Client(own_node.address) as client, pytest.raises(ArgumentError, match="file tier"):
         client.put("k", b"x", durable=True)
+
+
+def test_a_single_node_reports_itself_as_the_cluster(node):
+    with Client(node.address) as client:
+        assert [(one["address"], one["state"]) for one in client.cluster()["nodes"]] == [
+            (node.address, "up")
+        ]

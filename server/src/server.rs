@@ -1,6 +1,7 @@
 //! Starts a node from its configuration, and serves until told to stop.
 
 use crate::admin::Admin;
+use crate::cluster::{Affiliation, Cluster, Legacy};
 use crate::config::Config;
 use crate::node::{Node, Token};
 use anyhow::{Context, Result, bail};
@@ -9,6 +10,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use tensortier_common::ByteSize;
+use tensortier_common::cluster::Member;
 use tensortier_platform::{Arena, memory};
 use tensortier_storage::{PAGE_BYTES, Storage};
 use tensortier_transport::{Identity, ListenOptions, Listener};
@@ -20,8 +22,8 @@ const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 pub struct Server {
     listener: Listener,
     node: Arc<Node>,
-    /// Set with a file tier.
-    flush_timeout: Option<Duration>,
+    summary: String,
+    flush_timeout: Duration,
 }
 
 impl Server {
@@ -55,23 +57,44 @@ impl Server {
         let admin = Arc::new(Admin { node: OnceLock::new(), token: token.clone() });
         tokio::spawn(axum::serve(admin_port, admin.clone().router()).into_future());
 
-        let (capacity, owned) = (config.dram_capacity, config.clone());
-        let storage = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
+        let owned = config.clone();
+        let (storage, found) = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
         let greeting = listener.greeting().clone();
+        let address = config.advertise.clone().unwrap_or_else(|| listen.to_string());
+        let id = config.id.clone().unwrap_or_else(|| address.clone());
+        let member = Member {
+            id: id.clone(),
+            peer_address: config.peer_address.clone().unwrap_or_else(|| address.clone()),
+            address: address.clone(),
+            weight: storage.stats().await.capacity_bytes(),
+            max_value_bytes: storage.pool().capacity_bytes(),
+            incarnation: greeting.incarnation,
+            up: true,
+            draining: false,
+        };
+        let secret = token.clone().map(Token::into_secret);
+        let cluster = config
+            .cluster()
+            .map(|cluster| Cluster::open(config, cluster, member, secret, &storage, found))
+            .transpose()?;
         if !greeting.requires_tls {
             tracing::info!(
                 "QUIC has a generated certificate: it encrypts, but does not authenticate this node"
             );
         }
-        let id = config.id.clone().unwrap_or_else(|| listen.to_string());
         let (socket_dir, huge_pages) =
-            (greeting.socket_dir.clone(), storage.arena().has_huge_pages());
+            (greeting.socket_dir.clone().unwrap_or_default(), storage.arena().has_huge_pages());
+        let summary = format!(
+            "id={id} listen={listen} admin={admin_address} socket_dir={socket_dir:?} dram=\"{}\" huge_pages={huge_pages}",
+            config.dram_capacity
+        );
         let node = admin
             .node
-            .get_or_init(|| Arc::new(Node::new(id.clone(), config, greeting, token, storage)))
+            .get_or_init(|| {
+                Arc::new(Node::new((id, address), config, greeting, token, storage, cluster))
+            })
             .clone();
-        tracing::info!(%id, %listen, admin = %admin_address, socket_dir, dram = capacity.to_string(), huge_pages, "ready");
-        Ok(Self { listener, node, flush_timeout: config.file().map(|file| file.flush_timeout) })
+        Ok(Self { listener, node, summary, flush_timeout: config.file.flush_timeout })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -91,29 +114,73 @@ impl Server {
                 }
             }
         };
-        tokio::select! {
-            () = accepting => {}
-            () = stop => {}
-        }
-        let flush = async {
-            let Some(limit) = self.flush_timeout else { return 0 };
-            tracing::info!("writing DRAM to the file tier");
-            self.node.storage.flush(limit).await
+        let legacy = tokio::select! {
+            never = accepting => never,
+            served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served?,
         };
-        match tokio::join!(flush, self.listener.close()).0 {
-            0 => Ok(()),
-            lost => bail!(
+        let storage = &self.node.storage;
+        let flush =
+            async { if storage.has_files() { storage.flush(self.flush_timeout).await } else { 0 } };
+        let lost = tokio::join!(flush, self.listener.close()).0;
+        if lost > 0 {
+            bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
-            ),
+            );
         }
+        let complete =
+            self.node.cluster.as_ref().filter(|_| legacy.is_some() && storage.is_settled());
+        complete.map_or(Ok(()), |cluster| cluster.affiliate(legacy))
     }
 }
 
-fn open_storage(config: &Config) -> Result<Arc<Storage>> {
+/// Serves until `stop`, in the node's cluster if it has one, and then leaves that.
+async fn take_part(
+    node: &Node,
+    summary: &str,
+    limit: Duration,
+    stop: impl Future<Output = ()>,
+) -> Result<Option<Legacy>> {
+    let Some(cluster) = &node.cluster else {
+        tracing::info!("ready {summary}");
+        stop.await;
+        return Ok(None);
+    };
+    let joined = async {
+        tracing::info!("joining the cluster");
+        cluster.until(|state| state.me()).await;
+        cluster.affiliate(None)?;
+        tracing::info!("ready {summary}");
+        std::future::pending::<Result<()>>().await
+    };
+    let until_stopped = async {
+        tokio::select! {
+            failed = joined => failed?,
+            () = stop => {}
+        }
+        let drained = cluster.is_draining();
+        // With a file tier, its copies are back when it is.
+        if !node.storage.has_files()
+            && tokio::time::timeout(limit, cluster.hand_off()).await.is_err()
+        {
+            tracing::error!(
+                "stopping with the only copy of some slots; drain a node before stopping it"
+            );
+        }
+        anyhow::Ok(drained)
+    };
+    let drained = tokio::select! {
+        error = cluster.run() => return Err(error),
+        drained = until_stopped => drained?,
+    };
+    Ok(cluster.leave(drained).await)
+}
+
+fn open_storage(config: &Config) -> Result<(Arc<Storage>, Affiliation)> {
     let capacity = config.dram_capacity;
     let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
     let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
-    Ok(Storage::open(arena, config.dram_max_objects, config.file(), config.object())?)
+    let storage = Storage::open(arena, config.dram_max_objects, config.file(), config.object())?;
+    Affiliation::take(&storage, config.cluster().is_some()).map(|found| (storage, found))
 }
 
 /// Past the available memory, faulting the arena in would end in the out-of-memory killer.

@@ -5,6 +5,7 @@ use crate::file::format::StoredNamespace;
 use foldhash::HashMap;
 use slab::Slab;
 use tensortier_common::NamespaceKind;
+use tensortier_common::cluster::first_generation;
 use tensortier_common::limits::MAX_NAMESPACES;
 
 pub type GenerationId = u32;
@@ -27,6 +28,7 @@ pub enum NamespaceError {
 
 #[derive(Debug)]
 struct Generation {
+    name: Box<str>,
     kind: NamespaceKind,
     /// Identifies it on disk.
     uid: u64,
@@ -40,6 +42,8 @@ pub struct Namespaces {
     generations: Slab<Generation>,
     cleared_objects: u64,
     revision: u64,
+    /// In a cluster, what a new namespace's generation comes from.
+    pub salt: Option<u64>,
 }
 
 impl Namespaces {
@@ -64,12 +68,23 @@ impl Namespaces {
             return Err(NamespaceError::TooMany);
         }
         let (name, kind) = (namespace.name.into(), namespace.kind);
-        Ok(self.restore(&StoredNamespace { name, kind, uid: fastrand::u64(..) }))
+        Ok(self.restore(&StoredNamespace {
+            name,
+            kind,
+            uid: self
+                .salt
+                .map_or_else(|| fastrand::u64(..), |salt| first_generation(salt, namespace.name)),
+        }))
     }
 
     pub fn restore(&mut self, stored: &StoredNamespace) -> GenerationId {
-        let generation =
-            Generation { kind: stored.kind, uid: stored.uid, objects: 0, cleared: false };
+        let generation = Generation {
+            name: stored.name.as_str().into(),
+            kind: stored.kind,
+            uid: stored.uid,
+            objects: 0,
+            cleared: false,
+        };
         let id = self.generations.insert(generation) as GenerationId;
         self.current.insert(stored.name.as_str().into(), id);
         self.revision += 1;
@@ -88,6 +103,10 @@ impl Namespaces {
     /// Counts changes to what [`Namespaces::describe`] returns.
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    pub fn name(&self, id: GenerationId) -> &str {
+        &self.generations[id as usize].name
     }
 
     pub fn uid(&self, id: GenerationId) -> u64 {

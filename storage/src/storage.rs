@@ -2,15 +2,18 @@
 
 use crate::file::{self, Medium, Volume, transfer};
 use crate::object::ObjectTier;
+use crate::store::Listed;
 use crate::{
     Admission, Block, Delay, FileSettings, Moment, Namespace, NamespaceError, ObjectSettings, Pool,
     Store, Turn,
 };
+use crate::{Lookup, Value};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::io;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
+use tensortier_common::wire::PutTerms;
 use tensortier_common::{NodeStats, Status};
 use tensortier_platform::{Arena, SpanMut};
 use tokio::time::{Instant, timeout_at};
@@ -32,6 +35,7 @@ pub struct Storage {
     writers: Condvar,
     /// By volume.
     readers: Vec<Condvar>,
+    media: Vec<Arc<dyn Medium>>,
     pub(crate) object: Option<ObjectTier>,
     started: (Instant, Moment),
 }
@@ -69,6 +73,7 @@ impl Storage {
             store: Mutex::new(store),
             writers: Condvar::new(),
             readers,
+            media: volumes.iter().map(|volume| volume.medium.clone()).collect(),
             object,
             started,
         });
@@ -208,7 +213,7 @@ impl Storage {
     }
 
     /// Pages for a value, or the status of a put that gets none.
-    pub(crate) async fn reserve(
+    pub async fn reserve(
         &self,
         namespace: Namespace<'_>,
         key: &[u8],
@@ -220,6 +225,52 @@ impl Storage {
             Ok(Some(Admission::Settled(status))) => Err(status),
             Ok(None) | Err(_) => Err(Status::Timeout),
         }
+    }
+
+    /// A value from DRAM or a file, and the terms that would store it again. It is not a use.
+    pub async fn borrow(
+        &self,
+        namespace: Namespace<'_>,
+        key: &[u8],
+        limit: Duration,
+    ) -> Result<Option<(Value, PutTerms)>, Status> {
+        let found = self.persist(namespace, limit, |turn| turn.borrow(key)).await;
+        let (lookup, terms) = found.ok().flatten().ok_or(Status::Timeout)?;
+        let value = match lookup {
+            Lookup::Ready(value) => value,
+            Lookup::Cold(mut loading) => {
+                let _ = tokio::time::timeout(limit, loading.finished()).await;
+                loading.outcome().ok_or(Status::Timeout)?
+            }
+        };
+        match value {
+            Err(Status::NotFound) => Ok(None),
+            value => Ok(Some((value?, terms))),
+        }
+    }
+
+    /// Makes the namespaces, in every tier, those of a cluster.
+    pub fn follow(&self, listed: &Listed, salt: u64) {
+        self.with_store(|store| {
+            store.follow(listed, salt);
+            self.object.iter().for_each(|tier| tier.follow(listed, salt));
+        });
+    }
+
+    /// What [`Storage::write_note`] last left, and whether every path that had it is here, unharmed.
+    pub fn read_note(&self) -> (Option<Vec<u8>>, bool) {
+        let (note, on_all) = file::read_note(&self.media);
+        (note, on_all && self.store.lock().counters().file_errors == 0)
+    }
+
+    /// Leaves a few bytes on every path, durably.
+    pub fn write_note(&self, note: &[u8]) -> io::Result<()> {
+        file::write_note(&self.media, note)
+    }
+
+    /// Whether no record that should be dead is still live on a disk.
+    pub fn is_settled(&self) -> bool {
+        !self.store.lock().has_debts()
     }
 
     /// Waits until a crash would leave each key as its writes have promised, and says for which

@@ -188,6 +188,10 @@ impl Link {
         }
     }
 
+    pub fn incarnation(&self) -> u128 {
+        self.incarnation
+    }
+
     pub fn welcome(&self) -> &Welcome {
         &self.welcome
     }

@@ -88,7 +88,7 @@ impl Roots {
         Ok(Self(Arc::new(store)))
     }
 
-    pub(crate) fn of_system() -> Self {
+    pub fn of_system() -> Self {
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         Self(Arc::new(store))

@@ -1,7 +1,7 @@
 //! Calls that move no payload.
 
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
-use crate::{Stat, Status};
+use crate::Stat;
 use tensortier_common::wire::{Edit, Reply, Request};
 use tensortier_transport::{Error, Sender};
 
@@ -68,10 +68,7 @@ impl Operation for StatKeys<'_> {
         let Reply::Stats(stats) = exchange.receiver.reply().await? else {
             return Err(Error::unexpected("stats").into());
         };
-        Ok(check_count(stats, waiting)?
-            .into_iter()
-            .map(|stat| stat.ok_or(Status::NotFound))
-            .collect())
+        Ok(check_count(stats, waiting)?)
     }
 }
 
@@ -105,9 +102,10 @@ impl Operation for Single<'_> {
     ) -> Result<Answers<Reply>, Fault> {
         let reply = exchange.receiver.reply().await?;
         match (&self.0, &reply) {
-            (Request::List { .. }, Reply::Keys(_)) | (Request::NodeStats, Reply::NodeStats(_)) => {
-                Ok(vec![Ok(reply)])
-            }
+            (Request::List { .. }, Reply::Keys(_))
+            | (Request::NodeStats, Reply::NodeStats(_))
+            | (Request::Map { .. }, Reply::Map(_))
+            | (Request::Operate(_), Reply::Operated(_)) => Ok(vec![Ok(reply)]),
             (Request::Clear { .. }, _) => {
                 Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)])
             }

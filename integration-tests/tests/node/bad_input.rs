@@ -25,6 +25,7 @@ async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, 
         create: true,
         timeout: MINUTE,
         chunk_bytes: 1024,
+        cluster: None,
     };
     let dial = Dial { address: node.address.into(), transport, roots: None };
     Link::connect(&dial, &hello).await.unwrap()

@@ -3,6 +3,7 @@
 mod bench;
 mod connect;
 mod files;
+mod operate;
 mod progress;
 mod replay;
 mod serve;
@@ -34,8 +35,12 @@ enum Command {
     Rm(files::RemoveArgs),
     /// List keys
     Ls(files::ListArgs),
-    /// Show a node and its tiers
+    /// Show the nodes and their tiers
     Status(status::Args),
+    /// Move retained data off a node, before it is stopped
+    Drain(operate::DrainArgs),
+    /// Reopen the slots that have lost every complete copy
+    AcceptLoss(operate::AcceptLossArgs),
     /// Measure throughput and latency
     Bench(bench::Args),
     /// Measure the hit ratio on a trace of requests
@@ -77,6 +82,8 @@ fn run(command: Command) -> Result<()> {
         Command::Rm(args) => runtime.block_on(files::remove(args)),
         Command::Ls(args) => runtime.block_on(files::list(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
+        Command::Drain(args) => runtime.block_on(operate::drain(args)),
+        Command::AcceptLoss(args) => runtime.block_on(operate::accept_loss(args)),
         Command::Bench(args) => runtime.block_on(bench::run(args)),
         Command::Replay(args) => runtime.block_on(replay::run(args)),
     }?;

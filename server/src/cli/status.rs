@@ -2,6 +2,8 @@ use super::connect::Connect;
 use crate::text::printable;
 use anyhow::Result;
 use std::fmt;
+use std::time::Duration;
+use tensortier_client::{ClusterReport, NodeReport, NodeState};
 use tensortier_common::{ByteSize, NodeStats, Tier};
 
 #[derive(clap::Args)]
@@ -12,35 +14,78 @@ pub struct Args {
     connect: Connect,
 }
 
-#[derive(serde::Serialize)]
+const STATS_TIMEOUT: Duration = Duration::from_secs(2);
+
 struct Report {
-    nodes: Vec<NodeReport>,
+    cluster: ClusterReport,
+    /// Of each node that answered.
+    stats: Vec<Option<NodeStats>>,
 }
 
-#[derive(serde::Serialize)]
-struct NodeReport {
-    address: String,
-    state: &'static str,
-    #[serde(flatten)]
-    stats: NodeStats,
+impl serde::Serialize for Report {
+    /// Each node's object has its statistics too.
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut report = serde_json::json!(self.cluster);
+        for (at, stats) in self.stats.iter().enumerate() {
+            if let (Some(node), serde_json::Value::Object(stats)) =
+                (report["nodes"][at].as_object_mut(), serde_json::json!(stats))
+            {
+                node.extend(stats);
+            }
+        }
+        report.serialize(serializer)
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let client = args.connect.client(None).await?;
-    let node =
-        NodeReport { address: client.address(), state: "up", stats: client.node_stats().await? };
-    super::print_report(&Report { nodes: vec![node] }, args.json)
+    let (cluster, hurried) = (client.cluster().await?, client.with_deadline(STATS_TIMEOUT));
+    let ask = async |node: &NodeReport| {
+        if node.state == NodeState::Down { None } else { hurried.stats_of(&node.id).await.ok() }
+    };
+    let stats = futures_util::future::join_all(cluster.nodes.iter().map(ask)).await;
+    super::print_report(&Report { cluster, stats }, args.json)
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for NodeReport { address, state, stats } in &self.nodes {
-            let NodeStats { uptime_seconds, clients, counters, .. } = stats;
-            let (id, version) =
-                (printable(stats.id.as_bytes()), printable(stats.version.as_bytes()));
+        let ClusterReport {
+            name,
+            epoch,
+            replicas,
+            nodes,
+            under_replicated_slots,
+            unavailable_slots,
+            ..
+        } = &self.cluster;
+        let text = |text: &str| printable(text.as_bytes());
+        if let Some(name) = name {
+            write!(f, "cluster {}: epoch {epoch}, {replicas} replicas, ", text(name))?;
             writeln!(
                 f,
-                "node {id} at {address}: {state} for {uptime_seconds} s, version {version}, {clients} clients"
+                "{under_replicated_slots} slots under-replicated, {unavailable_slots} unavailable"
+            )?;
+        }
+        for (node, stats) in nodes.iter().zip(&self.stats) {
+            let slots = name
+                .as_ref()
+                .map(|_| format!(", {} slots, primary of {}", node.slots, node.primary_slots));
+            writeln!(
+                f,
+                "node {} at {}: {}{}",
+                text(&node.id),
+                text(&node.address),
+                node.state,
+                slots.unwrap_or_default()
+            )?;
+            let Some(stats @ NodeStats { uptime_seconds, clients, counters, .. }) = stats else {
+                writeln!(f, "  no answer")?;
+                continue;
+            };
+            writeln!(
+                f,
+                "  version {}, running for {uptime_seconds} s, {clients} clients",
+                text(&stats.version)
             )?;
             for (tier, held) in &stats.tiers {
                 let waiting = match held.pending_objects {

@@ -145,6 +145,21 @@ impl<'a> Input<'a> {
         Ok(names.collect::<Result<Vec<_>, _>>()?.join("/"))
     }
 
+    /// An address for others to dial. It need not resolve here.
+    pub fn reachable_address(self, default_port: u16) -> Result<String, String> {
+        let address = Address::parse(&self.text()?, default_port).map_err(describe)?;
+        let nowhere = address
+            .host()
+            .parse()
+            .is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified() || ip.is_multicast());
+        match address.to_string() {
+            text if nowhere || text.ends_with(":0") => Err(format!(
+                "{text} cannot be advertised; give a host and a port that others reach"
+            )),
+            text => Ok(text),
+        }
+    }
+
     /// An address to listen on. Of a name's addresses it prefers IPv4, as clients do by default.
     pub fn socket_address(self, default_port: u16) -> Result<SocketAddr, String> {
         let address = Address::parse(&self.text()?, default_port).map_err(describe)?;

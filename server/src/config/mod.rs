@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use tensortier_common::ByteSize;
 use tensortier_storage::{FileSettings, MIN_PATH_BYTES, ObjectSettings};
 use tensortier_transport::DEFAULT_PORT;
@@ -24,6 +25,8 @@ const DEFAULT_ADMIN_PORT: u16 = DEFAULT_PORT + 1;
 pub struct Config {
     pub id: Option<String>,
     pub listen: SocketAddr,
+    pub advertise: Option<String>,
+    pub peer_address: Option<String>,
     pub admin: SocketAddr,
     pub socket_dir: Option<PathBuf>,
     pub max_connections: u32,
@@ -31,6 +34,8 @@ pub struct Config {
     pub dram_max_objects: u32,
     pub file: FileSettings,
     pub object: ObjectSettings,
+    pub cluster: ClusterConfig,
+    pub ca_file: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -43,16 +48,50 @@ impl Default for Config {
             id: None,
             listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
             admin: (Ipv4Addr::LOCALHOST, DEFAULT_ADMIN_PORT).into(),
+            advertise: None,
+            peer_address: None,
             socket_dir: None,
             max_connections: 8192,
             dram_capacity: ByteSize(1 << 30),
             dram_max_objects: 1_000_000,
             file: FileSettings::default(),
             object: ObjectSettings::default(),
+            cluster: ClusterConfig::default(),
+            ca_file: None,
             token_file: None,
             tls_cert: None,
             tls_key: None,
             log_level: LevelFilter::INFO,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ClusterConfig {
+    pub name: String,
+    pub etcd: Vec<String>,
+    pub replicas: u8,
+    pub lease: Duration,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+}
+
+impl Default for ClusterConfig {
+    fn default() -> Self {
+        let (name, lease) = ("default".into(), Duration::from_secs(5));
+        Self {
+            name,
+            etcd: Vec::new(),
+            replicas: 2,
+            lease,
+            user: None,
+            password_file: None,
+            ca_file: None,
+            tls_cert: None,
+            tls_key: None,
         }
     }
 }
@@ -80,6 +119,10 @@ struct Loader {
 impl Config {
     pub fn file(&self) -> Option<&FileSettings> {
         Some(&self.file).filter(|file| !file.paths.is_empty())
+    }
+
+    pub fn cluster(&self) -> Option<&ClusterConfig> {
+        Some(&self.cluster).filter(|cluster| !cluster.etcd.is_empty())
     }
 
     pub fn object(&self) -> Option<&ObjectSettings> {
@@ -178,7 +221,9 @@ impl Loader {
                 format_args!("{admin} clashes with node.listen; choose another port"),
             );
         }
-        for required in ["file.paths", "file.capacity", "object.endpoints", "object.bucket"] {
+        for required in
+            ["file.paths", "file.capacity", "object.endpoints", "object.bucket", "cluster.etcd"]
+        {
             let section = required.split('.').next().expect("it has one");
             if self.given.contains(section) && !self.given.contains(required) {
                 self.report(required, format_args!("missing; [{section}] needs it"));
@@ -195,8 +240,26 @@ impl Loader {
                 "it needs presence.cache; switch that on, or this off",
             );
         }
-        if self.config.tls_cert.is_some() != self.config.tls_key.is_some() {
-            self.report("security.tls_cert and security.tls_key", "set both or neither");
+        let pairs = [
+            ["security.tls_cert", "security.tls_key"],
+            ["cluster.tls_cert", "cluster.tls_key"],
+            ["cluster.user", "cluster.password_file"],
+        ];
+        for [first, second] in pairs {
+            if self.given.contains(first) != self.given.contains(second) {
+                self.report(format_args!("{first} and {second}"), "set both or neither");
+            }
+        }
+        if self.given.contains("cluster")
+            && listen.ip().is_unspecified()
+            && !self.given.contains("node.advertise")
+        {
+            self.report(
+                "node.advertise",
+                format_args!(
+                    "missing; {listen} cannot be advertised, so give an address that clients reach"
+                ),
+            );
         }
     }
 }
@@ -255,6 +318,9 @@ mod tests {
         );
         let cases = [
             ("[file]", "file.paths: missing"),
+            ("cluster.replicas = 0", "cluster.replicas: the value"),
+            ("node.advertise = '0.0.0.0:7400'", "cannot be advertised"),
+            ("node.listen = '0.0.0.0'\ncluster.etcd = 'http://etcd'", "node.advertise: missing"),
             ("file = { paths = ['/a', '/a/'], capacity = '1G' }", "named twice"),
             ("file = { paths = ['/a', '/b'], capacity = '100K' }", "at least 128 KiB"),
             ("object = { endpoints = [], bucket = 'b' }", "object.endpoints: the number of items"),

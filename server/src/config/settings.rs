@@ -3,6 +3,7 @@
 use super::input::Input;
 use super::{Config, DEFAULT_ADMIN_PORT};
 use std::time::Duration;
+use tensortier_common::limits::MAX_REPLICAS;
 use tensortier_storage::{Backend, MAX_PATHS, PAGE_BYTES, Sharding};
 use tensortier_transport::DEFAULT_PORT;
 use tracing::level_filters::LevelFilter;
@@ -54,6 +55,11 @@ pub const SETTINGS: &[Setting] = &[
     setting!("node.id", id = |input| Some(input.name()?)),
     setting!("node.listen" or "listen", listen = |input| input.socket_address(DEFAULT_PORT)?),
     setting!("node.admin" or "admin", admin = |input| input.socket_address(DEFAULT_ADMIN_PORT)?),
+    setting!("node.advertise", advertise = |input| Some(input.reachable_address(DEFAULT_PORT)?)),
+    setting!(
+        "node.peer_address",
+        peer_address = |input| Some(input.reachable_address(DEFAULT_PORT)?)
+    ),
     setting!("node.socket_dir", socket_dir = |input| Some(input.path()?)),
     setting!("node.max_connections", max_connections = |input| input.count(2..=1 << 20)?),
     setting!("dram.capacity" or "dram", dram_capacity = |input| input.size(PAGE_BYTES..=16 << 40)?),
@@ -82,6 +88,22 @@ pub const SETTINGS: &[Setting] = &[
         object.presence.max_keys = |input| input.count(1..=1_000_000_000)?
     ),
     setting!("presence.ttl", object.presence.ttl = |input| input.duration(MILLISECOND..=DAY)?),
+    setting!("cluster.name", cluster.name = |input| input.name()?),
+    setting!("cluster.etcd", cluster.etcd = |input| input.list(16, Input::http_url)?),
+    setting!(
+        "cluster.replicas",
+        cluster.replicas = |input| input.count(1..=MAX_REPLICAS.into())? as u8
+    ),
+    setting!(
+        "cluster.lease",
+        cluster.lease = |input| input.duration(1000 * MILLISECOND..=10 * MINUTE)?
+    ),
+    setting!("cluster.user", cluster.user = |input| Some(input.text()?.into())),
+    setting!("cluster.password_file", cluster.password_file = |input| Some(input.path()?)),
+    setting!("cluster.ca_file", cluster.ca_file = |input| Some(input.path()?)),
+    setting!("cluster.tls_cert", cluster.tls_cert = |input| Some(input.path()?)),
+    setting!("cluster.tls_key", cluster.tls_key = |input| Some(input.path()?)),
+    setting!("security.ca_file", ca_file = |input| Some(input.path()?)),
     setting!("security.token_file", token_file = |input| Some(input.path()?)),
     setting!("security.tls_cert", tls_cert = |input| Some(input.path()?)),
     setting!("security.tls_key", tls_key = |input| Some(input.path()?)),

@@ -2,6 +2,7 @@
 
 use super::session::Session;
 use super::{Node, refusal};
+use crate::cluster::Cluster;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
@@ -30,6 +31,9 @@ pub struct Exposed {
 pub struct Conversation<'a, 'lane> {
     node: &'a Node,
     pub storage: &'a Arc<Storage>,
+    pub cluster: Option<&'a Arc<Cluster>>,
+    /// Of the client's map.
+    pub client_epoch: u64,
     pub session: &'a Session,
     pub namespace: Namespace<'a>,
     /// The client's.
@@ -59,6 +63,8 @@ impl<'a> Conversation<'a, '_> {
         let mut conversation = Conversation {
             node,
             storage: &node.storage,
+            cluster: node.cluster.as_ref(),
+            client_epoch: 0,
             session,
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
@@ -130,6 +136,17 @@ impl<'a> Conversation<'a, '_> {
                 self.session.release(&loans);
                 return Ok(());
             }
+            Request::Epoch(epoch) => {
+                self.client_epoch = epoch;
+                return Ok(());
+            }
+            Request::Map { after } => {
+                let later =
+                    self.cluster.and_then(|cluster| cluster.map()).filter(|map| map.epoch > after);
+                Reply::Map(later.map(|map| Box::new((*map).clone())))
+            }
+            Request::Operate(operation) => self.operate(&operation).await,
+            Request::Peer { len } => self.hear_peer(len).await?,
             Request::Copied { .. } => return Err(Error::unexpected("a request")),
         };
         self.answer(&reply, &[]).await
@@ -162,6 +179,19 @@ impl<'a> Conversation<'a, '_> {
         let spans: Vec<_> = blocks.iter().flat_map(|block| self.storage.spans(block)).collect();
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         self.lease().bound(self.receiver.receive_payload(&spans, &lens, self.chunk_bytes)).await
+    }
+
+    /// The buffer grows with the bytes, not with the claimed length.
+    pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        for step in tensortier_common::chunks(len, self.chunk_bytes) {
+            bytes.resize(step.end, 0);
+            let spans = [(&mut bytes[step]).into()];
+            self.lease()
+                .bound(self.receiver.receive_payload(&spans, &[], self.chunk_bytes))
+                .await?;
+        }
+        Ok(bytes)
     }
 
     pub async fn discard(&mut self, bytes: u64) -> Result<(), Error> {

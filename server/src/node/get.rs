@@ -1,6 +1,7 @@
 //! A get, in windows that keep the client within its allowance.
 
 use super::allowance::Hold;
+use super::clustered::Gate;
 use super::conversation::Conversation;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
@@ -52,7 +53,10 @@ impl<'a> Conversation<'a, '_> {
                 (self.storage.pool().change(), patience.is_spent().then(|| self.overdue()));
             let (mut window, mut wanted, mut delay) =
                 (VecDeque::with_capacity(items.len()), 0, None);
-            let mut look_up = |turn: &mut Turn<'_>, item| {
+            let mut look_up = |turn: &mut Turn<'_>, gate: Gate<'_>, item: &GetItem<'_>| {
+                if let Err(status) = gate(item.key) {
+                    return Some(Lookup::Ready(Err(status)));
+                }
                 let may_hold = |bytes| {
                     wanted = bytes;
                     hold.try_spend(bytes)
@@ -64,8 +68,8 @@ impl<'a> Conversation<'a, '_> {
                         .map(|status| Lookup::Ready(Err(status)))
                 })
             };
-            self.with_turn(|turn| {
-                window.extend(items.iter().map_while(|item| look_up(turn, item)))
+            self.with_keys(|turn, gate| {
+                window.extend(items.iter().map_while(|item| look_up(turn, gate, item)))
             })?;
             if !window.is_empty() {
                 return Ok((window, hold));

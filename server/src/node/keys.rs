@@ -1,5 +1,6 @@
 //! Requests that move no payload.
 
+use super::clustered::Gate;
 use super::conversation::Conversation;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
@@ -17,8 +18,10 @@ impl Conversation<'_, '_> {
         &self,
         keys: &[&[u8]],
         mut ask: impl FnMut(&mut Turn<'_>, &[u8]) -> T,
-    ) -> Result<Vec<T>, Error> {
-        self.with_turn(|turn| keys.iter().map(|key| ask(turn, key)).collect())
+    ) -> Result<Vec<Result<T, Status>>, Error> {
+        self.with_keys(|turn, gate| {
+            keys.iter().map(|key| gate(key).map(|()| ask(turn, key))).collect()
+        })
     }
 
     /// Applies the write at each of `count` positions, unless an earlier send of it already has.
@@ -27,14 +30,16 @@ impl Conversation<'_, '_> {
         &self,
         stamp: &Stamp,
         count: usize,
-        mut apply: impl FnMut(&mut Turn<'_>, usize) -> Result<Status, E>,
+        mut apply: impl FnMut(&mut Turn<'_>, Gate<'_>, usize) -> Result<Status, E>,
     ) -> Result<Vec<Status>, Error> {
         // The ledger stays locked, so that no later call slips in between the check and the write.
         let mut ledger = self.session.ledger.lock();
         let Some(outcomes) = ledger.call(stamp) else { return Ok(vec![Status::Timeout; count]) };
-        self.with_turn(|turn| {
+        self.with_keys(|turn, gate| {
             (0..count)
-                .map_while(|at| outcomes.once(stamp.first + at as u32, || apply(turn, at)).ok())
+                .map_while(|at| {
+                    outcomes.once(stamp.first + at as u32, || apply(turn, gate, at)).ok()
+                })
                 .collect()
         })
     }
@@ -57,20 +62,29 @@ impl Conversation<'_, '_> {
         &mut self,
         keys: &[&[u8]],
         leading: bool,
-    ) -> Result<Vec<Option<Stat>>, Error> {
-        let mut stats = self.each(keys, |turn, key| turn.stat(key))?;
+    ) -> Result<Vec<Result<Stat, Status>>, Error> {
+        let found = self.each(keys, |turn, key| turn.stat(key))?;
+        if !self.storage.has_objects(self.namespace) || found.iter().any(Result::is_err) {
+            return Ok(found.into_iter().map(|stat| stat?.ok_or(Status::NotFound)).collect());
+        }
+        let mut stats: Vec<_> = found.into_iter().flatten().collect();
         self.storage.stat_objects(self.namespace, keys, &mut stats, leading).await;
-        Ok(stats)
+        Ok(stats.into_iter().map(|stat| stat.ok_or(Status::NotFound)).collect())
     }
 
     pub async fn exists(&mut self, keys: &[&[u8]], leading: bool) -> Result<Vec<Status>, Error> {
-        if !self.storage.has_objects(self.namespace) {
-            return self.each(keys, |turn, key| turn.exists(key));
+        if self.storage.has_objects(self.namespace) {
+            return Ok(self
+                .stat(keys, leading)
+                .await?
+                .into_iter()
+                .map(|stat| stat.err().unwrap_or(Status::Ok))
+                .collect());
         }
-        let stats = self.stat(keys, leading).await?;
-        Ok(stats
-            .iter()
-            .map(|stat| if stat.is_some() { Status::Ok } else { Status::NotFound })
+        Ok(self
+            .each(keys, |turn, key| turn.exists(key))?
+            .into_iter()
+            .map(|(Ok(status) | Err(status))| status)
             .collect())
     }
 
@@ -82,7 +96,9 @@ impl Conversation<'_, '_> {
     ) -> Result<Vec<Status>, Error> {
         let owner = self.session.owner;
         let each = |apply: &dyn Fn(&mut Turn<'_>, &[u8]) -> Status| {
-            self.write_once::<Infallible>(stamp, keys.len(), |turn, at| Ok(apply(turn, keys[at])))
+            self.write_once::<Infallible>(stamp, keys.len(), |turn, gate, at| {
+                Ok(gate(keys[at]).err().unwrap_or_else(|| apply(turn, keys[at])))
+            })
         };
         match edit {
             Edit::Pin { ttl } => self.pin(stamp.clone(), keys, ttl, false).await,
@@ -90,8 +106,20 @@ impl Conversation<'_, '_> {
             Edit::Unpin => each(&|turn, key| turn.unpin(key, owner)),
             Edit::Retract { ttl } => each(&|turn, key| turn.retract(key, owner, ttl)),
             Edit::Remove => {
-                let mut statuses = each(&|turn, key| turn.remove(key))?;
-                self.storage.remove_objects(self.namespace, keys, &mut statuses).await;
+                let mut statuses = match self.replicating() {
+                    None => each(&|turn, key| turn.remove(key))?,
+                    Some(cluster) => {
+                        self.replicate(
+                            cluster,
+                            stamp,
+                            keys.iter().map(|&key| (key, Ok(None))).collect(),
+                        )
+                        .await?
+                    }
+                };
+                if !statuses.contains(&Status::Moved) {
+                    self.storage.remove_objects(self.namespace, keys, &mut statuses).await;
+                }
                 self.settle(keys, &mut statuses).await;
                 Ok(statuses)
             }
@@ -111,9 +139,9 @@ impl Conversation<'_, '_> {
         } else {
             Vec::new()
         };
-        stats.truncate(stats.iter().take_while(|stat| stat.is_some() || !prefix).count());
+        stats.truncate(stats.iter().take_while(|stat| stat.is_ok() || !prefix).count());
         let is_remote =
-            |&at: &usize| stats[at].as_ref().is_some_and(|stat| stat.tier == Tier::Object);
+            |&at: &usize| stats[at].as_ref().is_ok_and(|stat| stat.tier == Tier::Object);
         let (mut statuses, mut unbroken) = (Vec::with_capacity(keys.len()), true);
         while statuses.len() < keys.len() {
             let remote: Vec<usize> =
@@ -121,15 +149,22 @@ impl Conversation<'_, '_> {
             let wanted: Vec<_> = remote.iter().map(|&at| keys[at]).collect();
             let brought = self.storage.bring_back(self.namespace, &wanted).await;
             let stage = &keys[statuses.len()..remote.get(brought).copied().unwrap_or(keys.len())];
-            statuses.extend(self.write_once::<Infallible>(&stamp, stage.len(), |turn, at| {
-                let status = if unbroken {
-                    turn.pin(stage[at], self.session.owner, ttl)
-                } else {
-                    Status::NotFound
-                };
-                unbroken = status == Status::Ok || !prefix;
-                Ok(status)
-            })?);
+            statuses.extend(self.write_once::<Infallible>(
+                &stamp,
+                stage.len(),
+                |turn, gate, at| {
+                    if let Err(status) = gate(stage[at]) {
+                        return Ok(status);
+                    }
+                    let status = if unbroken {
+                        turn.pin(stage[at], self.session.owner, ttl)
+                    } else {
+                        Status::NotFound
+                    };
+                    unbroken = status == Status::Ok || !prefix;
+                    Ok(status)
+                },
+            )?);
             stamp.first += stage.len() as u32;
         }
         if prefix && self.storage.has_files() {
@@ -141,11 +176,22 @@ impl Conversation<'_, '_> {
 
     pub async fn clear(&mut self, stamp: &Stamp, delete: bool) -> Result<Reply, Error> {
         let mut objects = None;
-        let mut statuses = self.write_once::<Infallible>(stamp, 1, |turn, _| {
-            objects = self.storage.begin_clearing_objects(self.namespace);
-            turn.clear(delete);
-            Ok(Status::Ok)
-        })?;
+        let mut statuses = match self.cluster {
+            None => self.write_once::<Infallible>(stamp, 1, |turn, _, _| {
+                objects = self.storage.begin_clearing_objects(self.namespace);
+                turn.clear(delete);
+                Ok(Status::Ok)
+            })?,
+            Some(cluster) => {
+                objects = self.storage.begin_clearing_objects(self.namespace);
+                let clear = cluster.clear(self.namespace.name, self.namespace.kind, delete);
+                vec![match tokio::time::timeout(self.timeout, clear).await {
+                    Ok(Ok(())) => Status::Ok,
+                    Ok(Err(_)) => Status::Full,
+                    Err(_) => Status::Timeout,
+                }]
+            }
+        };
         self.storage.tidy().await;
         self.settle(&[&[]], &mut statuses).await;
         if !self.storage.finish_clearing_objects(self.namespace, objects).await {

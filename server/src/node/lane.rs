@@ -2,16 +2,19 @@
 
 use super::conversation::{Conversation, Exposed};
 use super::{Node, refusal};
+use crate::cluster::Rejection;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
+use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{self, Hello, Refusal, Reply, Welcome};
 use tensortier_storage::Namespace;
 use tensortier_transport::{Accepted, Error, Lane, Transport};
 use tokio::time::timeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a refused peer has to read why.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -29,11 +32,16 @@ impl Node {
             }
         };
         match error {
-            Error::Closed | Error::Io(_) => {
+            Error::Closed | Error::Io(_) | Error::Refused(Refusal::NotMember(_)) => {
                 tracing::trace!(%transport, ?peer, "lane ended: {error}")
             }
             _ => tracing::warn!(%transport, ?peer, "closed a connection: {error}"),
         }
+    }
+
+    fn membership(&self) -> Option<(u128, NodeNumber)> {
+        let state = self.cluster.as_ref()?.state();
+        state.cluster().zip(state.me())
     }
 
     /// Returns why the lane ended.
@@ -49,7 +57,7 @@ impl Node {
         let mut exposed = ManuallyDrop::new(Exposed::default());
         let (max_value_bytes, durable) =
             (self.storage.pool().capacity_bytes(), self.storage.has_files());
-        let welcome = Welcome { kind, max_value_bytes, durable };
+        let welcome = Welcome { kind, max_value_bytes, durable, member: self.membership() };
         lane.sender.queue(&Reply::Welcome(welcome));
         let Err(error) =
             Conversation::run(self, &session, &hello, kind, transport, lane, &mut exposed).await;
@@ -81,11 +89,41 @@ impl Node {
         if self.token.as_ref().is_some_and(|token| !token.matches(hello.token.as_deref())) {
             return Err(Refusal::Token.into());
         }
+        let member = self.membership();
+        if self.cluster.is_some() && member.is_none() {
+            return Err(Refusal::NotMember("it has not joined its cluster yet".into()).into());
+        }
+        if hello
+            .cluster
+            .is_some_and(|expected| member.map(|(cluster, _)| cluster) != Some(expected))
+        {
+            return Err(Refusal::NotMember(
+                "it is not in the cluster that was expected at its address".into(),
+            )
+            .into());
+        }
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| hello.create) {
+            let (kind, limit) = (
+                hello.kind.unwrap_or(NamespaceKind::Cache),
+                NAMESPACE_TIMEOUT.min(hello.timeout / 2),
+            );
+            match cluster.namespace(&hello.namespace, kind, limit).await {
+                Err(error) if !error.is::<Rejection>() => {
+                    return Err(Refusal::Busy(error.to_string()).into());
+                }
+                // Without etcd, a cache works all the same.
+                _ => {}
+            }
+        }
         let (name, now) = (&hello.namespace, self.storage.now());
         let kind = self.storage.with_store(|store| {
             let kind = hello.kind.or(store.namespace_kind(name)).unwrap_or(NamespaceKind::Cache);
             let mut turn = store.turn(Namespace { name, kind }, now)?;
-            if hello.create { turn.create_namespace().map(|()| kind) } else { Ok(kind) }
+            if hello.create && member.is_none() {
+                turn.create_namespace().map(|()| kind)
+            } else {
+                Ok(kind)
+            }
         });
         let kind = kind.map_err(refusal)?;
         Ok((hello, kind))

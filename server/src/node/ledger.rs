@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     fn stamp(call: u64, running: &[u64]) -> Stamp {
-        Stamp { call, running: running.into(), first: 0 }
+        Stamp { call, running: running.into(), ..Stamp::default() }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! One node: its store, its clients, and the conversation on each of their lanes.
 
 mod allowance;
+mod clustered;
 mod conversation;
 mod get;
 mod keys;
@@ -12,12 +13,14 @@ mod token;
 
 pub use token::Token;
 
+use crate::cluster::Cluster;
 use crate::config::Config;
 use parking_lot::Mutex;
 use session::Sessions;
 use std::sync::Arc;
 use std::time::Instant;
 use tensortier_common::NodeStats;
+use tensortier_common::cluster::ClusterReport;
 use tensortier_common::limits::MAX_NAMESPACES;
 use tensortier_common::wire::{Greeting, Refusal};
 use tensortier_storage::{NamespaceError, Storage};
@@ -29,6 +32,8 @@ pub struct Node {
     greeting: Greeting,
     token: Option<Token>,
     pub storage: Arc<Storage>,
+    pub cluster: Option<Arc<Cluster>>,
+    address: String,
     sessions: Mutex<Sessions>,
     max_lanes: usize,
     free_lanes: Semaphore,
@@ -37,14 +42,17 @@ pub struct Node {
 
 impl Node {
     pub fn new(
-        id: String,
+        (id, address): (String, String),
         config: &Config,
         greeting: Greeting,
         token: Option<Token>,
         storage: Arc<Storage>,
+        cluster: Option<Arc<Cluster>>,
     ) -> Self {
         Self {
             id,
+            address,
+            cluster,
             greeting,
             token,
             sessions: Mutex::new(Sessions::new(storage.pool().capacity_bytes())),
@@ -52,6 +60,18 @@ impl Node {
             max_lanes: config.max_connections as usize,
             free_lanes: Semaphore::new(config.max_connections as usize),
             started: Instant::now(),
+        }
+    }
+
+    /// `None` until a node that has a cluster has joined it.
+    pub async fn cluster_report(&self) -> Option<ClusterReport> {
+        match &self.cluster {
+            Some(cluster) => Some(cluster.map()?.report()),
+            None => Some(ClusterReport::of_single_node(
+                self.id.clone(),
+                self.address.clone(),
+                self.stats().await.capacity_bytes(),
+            )),
         }
     }
 

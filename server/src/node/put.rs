@@ -1,7 +1,9 @@
 //! A put, in windows: reserve pages, fill them, commit.
 
 use super::allowance::Hold;
+use super::clustered::Gate;
 use super::conversation::Conversation;
+use crate::cluster::Payload;
 use tensortier_common::wire::{PutItem, PutTerms, Reply, Route, Stamp};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Admission, Block, Delay, Patience, Turn, Value};
@@ -20,6 +22,7 @@ fn reserved(window: &[Admission]) -> Vec<Block> {
 /// Admits leading items until one has to wait. With `patient` off, none waits for transfers.
 fn admit(
     turn: &mut Turn<'_>,
+    gate: Gate<'_>,
     items: &[PutItem<'_>],
     hold: &mut Hold<'_>,
     patient: bool,
@@ -27,6 +30,10 @@ fn admit(
 ) -> Result<(), Obstacle> {
     let mut has_pages = false;
     for item in items {
+        if let Err(status) = gate(item.key) {
+            window.push(Admission::Settled(status));
+            continue;
+        }
         if !hold.try_spend(item.len) {
             return Err(Obstacle::Allowance);
         }
@@ -95,8 +102,9 @@ impl<'a> Conversation<'a, '_> {
         loop {
             let patient = !patience.is_spent();
             let change = storage.pool().change();
-            let obstacle =
-                self.with_turn(|turn| admit(turn, items, &mut hold, patient, &mut window))?.err();
+            let obstacle = self
+                .with_keys(|turn, gate| admit(turn, gate, items, &mut hold, patient, &mut window))?
+                .err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
                 if window.iter().any(|admission| admission.block().is_some()) {
                     patience.renew();
@@ -149,11 +157,11 @@ impl<'a> Conversation<'a, '_> {
     }
 
     /// Advances `stamp` past the window.
-    async fn commit(
+    async fn commit<'k>(
         &mut self,
         stamp: &mut Stamp,
         terms: PutTerms,
-        items: &[PutItem<'_>],
+        items: &[PutItem<'k>],
         window: Vec<Admission>,
         checksums: Vec<u32>,
     ) -> Result<Vec<Status>, Error> {
@@ -167,12 +175,22 @@ impl<'a> Conversation<'a, '_> {
             Admission::Settled(status) => Err(status),
         };
         let values: Vec<Result<Value, Status>> = items.iter().zip(window).map(filled).collect();
+        if let Some(cluster) = self.replicating() {
+            let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
+                (item.key, value.map(|value| Some(Payload::new(value, terms))))
+            };
+            let statuses = self
+                .replicate(cluster, stamp, items.iter().zip(values).map(write).collect())
+                .await?;
+            stamp.origin.iter_mut().for_each(|origin| drop(origin.indices.drain(..items.len())));
+            return Ok(statuses);
+        }
         let mut statuses = Vec::with_capacity(items.len());
         let mut patience = Patience::new(self.timeout);
         loop {
             let (items, values) = (&items[statuses.len()..], &values[statuses.len()..]);
             let (change, mut delay) = (self.storage.pool().change(), None);
-            let done = self.write_once(stamp, items.len(), |turn, at| match &values[at] {
+            let done = self.write_once(stamp, items.len(), |turn, _, at| match &values[at] {
                 Ok(value) => match turn.commit(items[at].key, value.clone(), terms) {
                     Err(Delay::Transfers | Delay::Disk(_)) if patience.is_spent() => {
                         Ok(Status::Timeout)

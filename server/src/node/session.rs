@@ -17,7 +17,7 @@ const REMEMBERED_BYTES: usize = 16 << 20;
 const REMEMBERED_AT_LEAST: Duration = Duration::from_secs(60);
 
 pub struct Session {
-    client: u128,
+    pub client: u128,
     pub owner: Owner,
     pub ledger: Mutex<Ledger>,
     pub transfers: Allowance,

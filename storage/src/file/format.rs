@@ -10,6 +10,7 @@ use tensortier_common::{Layout, NamespaceKind};
 
 pub const SUPERBLOCK: &Magic = b"TTVOLUME";
 pub const MANIFEST: &Magic = b"TTNAMESP";
+pub const NOTE: &Magic = b"TTMEMBER";
 const GROUP: &Magic = b"TTRECORD";
 
 /// Three superblocks: from formatting, from before a round, and from after one.

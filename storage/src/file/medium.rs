@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use tensortier_platform::disk::{Disk, Io};
 
 const DATA: &str = "tensortier.data";
+pub const NOTE: &str = "tensortier.cluster";
 const INDEX: &str = "tensortier.index";
 /// Two, so that a flipped bit does not void every record.
 pub const MANIFESTS: [&str; 2] = ["tensortier.namespaces", "tensortier.namespaces.copy"];

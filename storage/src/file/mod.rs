@@ -12,7 +12,7 @@ mod volume;
 pub use medium::Medium;
 pub use volume::Volume;
 
-use crate::envelope::FORMAT;
+use crate::envelope::{self, FORMAT};
 use crate::{Moment, OpenError, PAGE_BYTES, Store};
 use format::Manifest;
 use medium::Directory;
@@ -89,6 +89,25 @@ pub fn open_paths(settings: &FileSettings) -> Result<Media, OpenError> {
     };
     let opened: Vec<_> = settings.paths.iter().map(open).collect::<Result<_, _>>()?;
     Ok(opened.into_iter().map(|opened| Ok(Arc::new(opened?) as _)).collect())
+}
+
+pub fn read_note(media: &[Arc<dyn Medium>]) -> (Option<Vec<u8>>, bool) {
+    let read = |medium: &Arc<dyn Medium>| {
+        envelope::unseal(format::NOTE, 0, &medium.read_file(medium::NOTE).ok()?).ok()
+    };
+    let copies: Vec<(u32, Vec<u8>)> = media.iter().filter_map(read).collect();
+    let on_all = copies.iter().all(|copy| *copy == copies[0] && copy.0 as usize == copies.len());
+    (copies.into_iter().next().map(|(_, note)| note), on_all)
+}
+
+/// A path that fails then disagrees with the rest, so one that works is enough.
+pub fn write_note(media: &[Arc<dyn Medium>], note: &[u8]) -> io::Result<()> {
+    let bytes = envelope::seal(format::NOTE, 0, &(media.len() as u32, note));
+    media
+        .iter()
+        .map(|medium| medium.replace_file(medium::NOTE, &bytes))
+        .reduce(Result::or)
+        .unwrap_or(Ok(()))
 }
 
 /// Refuses what must not be touched, and returns the latest manifest.

@@ -9,6 +9,7 @@ mod presence;
 mod upload;
 
 use crate::envelope::Magic;
+use crate::store::Listed;
 use crate::{Moment, Namespace, OpenError, Storage};
 use bincode::{Decode, Encode};
 use bucket::{Bucket, Unavailable};
@@ -22,6 +23,7 @@ use ring::digest::{SHA256, digest};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+use tensortier_common::cluster::first_generation;
 use tensortier_common::limits::MAX_NAMESPACES;
 use tensortier_common::{Layout, NamespaceKind, Stat, Status, Tier, TierStats};
 
@@ -105,6 +107,8 @@ pub struct ObjectTier {
     bucket: Bucket,
     presence: Mutex<Presence>,
     generations: Mutex<lru::LruCache<String, Generation>>,
+    /// In a cluster, the map has the generations, and the bucket needs no markers.
+    listed: Mutex<Option<(Listed, u64)>>,
     /// One download, upload or removal of an object at a time.
     busy: Mutex<HashMap<ObjectId, Arc<tokio::sync::Mutex<()>>>>,
     uploads: upload::Queue,
@@ -145,6 +149,7 @@ impl ObjectTier {
             bucket: Bucket::new(settings)?,
             presence: Mutex::new(Presence::new(&settings.presence)),
             generations: Mutex::new(lru::LruCache::sparse(capacity)),
+            listed: Mutex::default(),
             busy: Mutex::default(),
             uploads: upload::Queue::default(),
             typical_bytes: u64::MAX.into(),
@@ -189,8 +194,25 @@ impl ObjectTier {
         Target { namespace, key, id: (generation, hash), path }
     }
 
+    pub fn follow(&self, listed: &Listed, salt: u64) {
+        *self.listed.lock() = Some((listed.clone(), salt));
+    }
+
+    fn listed_generation(&self, namespace: &str) -> Option<u64> {
+        let listed = self.listed.lock();
+        let (listed, salt) = listed.as_ref()?;
+        Some(
+            listed
+                .get(namespace)
+                .map_or_else(|| first_generation(*salt, namespace), |&(_, number)| number),
+        )
+    }
+
     /// The generation as last seen, however long ago.
     fn known_generation(&self, namespace: &str) -> Option<u64> {
+        if let Some(number) = self.listed_generation(namespace) {
+            return Some(number);
+        }
         match self.generations.lock().get(namespace)? {
             Generation::Known { number, .. } => Some(*number),
             Generation::Clearing => None,
@@ -198,6 +220,9 @@ impl ObjectTier {
     }
 
     async fn generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
+        if let Some(number) = self.listed_generation(namespace) {
+            return Ok(number);
+        }
         let before = self.generations.lock().get(namespace).copied();
         match before {
             Some(Generation::Known { number, until }) if now < until => return Ok(number),

@@ -2,14 +2,14 @@
 
 use super::bucket::{REST, Unavailable};
 use super::{Description, OBJECT, ObjectTier, Target};
-use crate::{Lookup, Moment, Namespace, Storage, Value, envelope};
+use crate::{Namespace, Storage, Value, envelope};
 use object_store::aws::AmazonS3;
 use object_store::{Error, ObjectStoreExt};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+
 use tensortier_common::NamespaceKind;
 use tensortier_platform::{Cursor, Piece};
 use tokio::sync::Semaphore;
@@ -22,8 +22,11 @@ const PART_BYTES: u64 = 8 << 20;
 /// S3 allows 10,000.
 const MAX_PARTS: u64 = 9000;
 
+/// A namespace, a key, and since when it has waited.
+type Queued = (Arc<str>, Vec<u8>, Instant);
+
 pub struct Queue {
-    keys: Mutex<VecDeque<(Arc<str>, Vec<u8>, Instant)>>,
+    keys: Mutex<VecDeque<Queued>>,
     available: Semaphore,
     /// Queued or being uploaded.
     pending: AtomicU64,
@@ -94,22 +97,6 @@ impl Storage {
         }
     }
 
-    /// A value from DRAM or a file. It is not a use.
-    async fn borrow(&self, target: &Target<'_>, limit: Duration) -> Option<(Value, Moment)> {
-        let (lookup, expiry) = self
-            .persist(target.namespace, limit, |turn| turn.borrow(target.key))
-            .await
-            .ok()???;
-        let value = match lookup {
-            Lookup::Ready(value) => value,
-            Lookup::Cold(mut loading) => {
-                tokio::time::timeout(limit, loading.finished()).await.ok()?;
-                loading.outcome()?
-            }
-        };
-        Some((value.ok()?, expiry))
-    }
-
     async fn upload(
         &self,
         tier: &ObjectTier,
@@ -120,8 +107,8 @@ impl Storage {
         let generation = tier.generation(namespace.name, self.now()).await?;
         let target = tier.target(namespace, generation, key);
         let _alone = tier.exclusive(target.id).await;
-        let Some((Value { block, layout, checksum }, expiry)) =
-            self.borrow(&target, tier.settings.timeout).await
+        let Ok(Some((Value { block, layout, checksum }, terms))) =
+            self.borrow(namespace, key, tier.settings.timeout).await
         else {
             return Ok(None);
         };
@@ -133,7 +120,7 @@ impl Storage {
             len,
             layout,
             checksum,
-            expiry: expiry.stored(),
+            expiry: terms.ttl.and_then(|ttl| self.now().after(ttl).stored()),
         };
         let sent = tier.bucket.request(|s3| self.send(tier, s3, &target, &description)).await?;
         Ok(sent.flatten().inspect(|()| _ = tier.note(target.id, &description, self.now())))
@@ -151,7 +138,8 @@ impl Storage {
         // Some services want every part but the last to have one size.
         let part_bytes = PART_BYTES.max(description.len / MAX_PARTS) as usize;
         let part = async |mut bytes: Vec<u8>, skip: usize| {
-            let (value, _) = self.borrow(target, tier.settings.timeout).await?;
+            let (value, _) =
+                self.borrow(target.namespace, target.key, tier.settings.timeout).await.ok()??;
             let spans: Vec<_> =
                 self.spans(&value.block).map(tensortier_platform::Span::from).collect();
             let mut unread = Cursor::new(&spans);

@@ -2,11 +2,13 @@
 
 mod filer;
 mod room;
+mod shared;
 mod turn;
 
 pub use filer::Loading;
 pub(crate) use filer::{NewGroup, Plan, Read, Recovered};
 pub use room::Delay;
+pub(crate) use shared::Listed;
 pub use turn::{Admission, Lookup, Turn};
 
 use crate::allocator::{PAGE_BYTES, footprint};

@@ -92,9 +92,9 @@ impl Store {
         }
     }
 
-    /// Whether DRAM can take one more entry.
-    pub(super) fn find_index_room(&mut self, need: Need) -> Result<bool, Delay> {
-        while self.usage.objects >= self.max_objects {
+    /// Whether DRAM can take one more entry, after `promised` others.
+    pub(super) fn find_index_room(&mut self, need: Need, promised: u64) -> Result<bool, Delay> {
+        while self.usage.objects + promised >= self.max_objects {
             self.spend_step()?;
             if !self.reclaim_one() && !self.evict_one()? {
                 return self.await_spill(need).map(|()| false);

@@ -99,18 +99,24 @@ impl<'a> Turn<'a> {
         Some(self.store.index.full_hash(self.generation?, key))
     }
 
-    /// Readies the disks for a change to a retained key, unless one of them stands in the way.
-    fn prepare_change(&mut self, key: &[u8], id: Option<EntryId>) -> Result<(), Status> {
-        let Some(generation) =
-            self.generation.filter(|_| !self.is_cache() && self.store.filer.is_on())
-        else {
-            return Ok(());
-        };
-        if self.store.is_on_faulty_volume(self.store.index.full_hash(generation, key), id) {
-            return Err(Status::Unavailable);
+    pub fn generation(&self) -> Option<u64> {
+        Some(self.store.namespaces.uid(self.generation?))
+    }
+
+    /// A retained key cannot change while a disk that has a record of it has failed.
+    fn check_disks(&self, key: &[u8], id: Option<EntryId>) -> Status {
+        let key_hash =
+            (!self.is_cache() && self.store.filer.is_on()).then(|| self.key_hash(key)).flatten();
+        match key_hash.is_some_and(|key_hash| self.store.is_on_faulty_volume(key_hash, id)) {
+            true => Status::Unavailable,
+            false => Status::Ok,
         }
-        self.store.distrust_absent(generation);
-        Ok(())
+    }
+
+    fn note_change(&mut self) {
+        if let Some(generation) = self.generation.filter(|_| !self.is_cache()) {
+            self.store.distrust_absent(generation);
+        }
     }
 
     /// Whether a crash would now leave the key as its writes so far have promised. `false` means
@@ -171,23 +177,72 @@ impl<'a> Turn<'a> {
         if let Some(id) = existing.filter(|_| self.is_cache()) {
             return Ok(self.keep_existing(id, terms));
         }
-        let created = self.create_namespace().ok().and(self.generation);
-        let Some(generation) = created else { return Ok(self.refuse()) };
-        let Value { block, layout, checksum } = value;
+        if self.create_namespace().is_err() {
+            return Ok(self.refuse());
+        }
+        Ok(match self.make_way(key, existing, &value, terms, &mut 0)? {
+            Status::Ok => self.write(key, existing, value, terms),
+            refusal => refusal,
+        })
+    }
+
+    /// The first half of a commit, for a write that other nodes must take before it is visible.
+    /// `promised` counts the new entries that have been vetted and not yet forced.
+    pub fn vet(
+        &mut self,
+        key: &[u8],
+        value: &Value,
+        terms: PutTerms,
+        promised: &mut u64,
+    ) -> Result<Status, Delay> {
+        let existing = self.find(key);
+        self.make_way(key, existing, value, terms, promised)
+    }
+
+    /// The second half, which cannot fail. The namespace must exist.
+    pub fn force(&mut self, key: &[u8], value: Value, terms: PutTerms) -> Status {
+        let existing = self.find(key);
+        self.write(key, existing, value, terms)
+    }
+
+    fn make_way(
+        &mut self,
+        key: &[u8],
+        existing: Option<EntryId>,
+        value: &Value,
+        terms: PutTerms,
+        promised: &mut u64,
+    ) -> Result<Status, Delay> {
         if terms.durable || existing.is_some_and(|id| self.store.filer.filing(id).durable) {
-            match self.store.filer.can_keep(key.len() + layout.as_bytes().len(), block.size()) {
+            match self
+                .store
+                .filer
+                .can_keep(key.len() + value.layout.as_bytes().len(), value.block.size())
+            {
                 Err(Status::Full) => return Ok(self.refuse()),
                 Err(status) => return Ok(status),
                 Ok(()) => {}
             }
         }
-        let in_dram = existing.is_some_and(|id| self.store.index[id].block.is_some());
-        if !in_dram && !self.store.find_index_room(self.need())? {
-            return Ok(self.refuse());
+        if existing.is_none_or(|id| self.store.index[id].block.is_none()) {
+            if !self.store.find_index_room(self.need(), *promised)? {
+                return Ok(self.refuse());
+            }
+            *promised += 1;
         }
-        if let Err(status) = self.prepare_change(key, existing) {
-            return Ok(status);
-        }
+        Ok(self.check_disks(key, existing))
+    }
+
+    fn write(
+        &mut self,
+        key: &[u8],
+        existing: Option<EntryId>,
+        value: Value,
+        terms: PutTerms,
+    ) -> Status {
+        let (Value { block, layout, checksum }, generation) =
+            (value, self.generation.expect("it has been created"));
+        self.note_change();
         self.store.counters.puts += 1;
         self.store.counters.put_bytes += block.size();
         let expiry = terms.ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl));
@@ -202,7 +257,7 @@ impl<'a> Turn<'a> {
         };
         self.store.install(id, block, terms);
         self.store.pool.announce_change();
-        Ok(Status::Ok)
+        Status::Ok
     }
 
     /// Looks a value up for reading, which counts as a use. `may_hold` is asked first with the
@@ -269,14 +324,22 @@ impl<'a> Turn<'a> {
         })
     }
 
-    /// A value from any of the node's tiers, and when it expires. It is not a use.
-    pub(crate) fn borrow(&mut self, key: &[u8]) -> Result<Option<(Lookup, Moment)>, Delay> {
-        let Some(id) = self.find(key) else { return Ok(None) };
-        let expiry = self.store.index[id].expiry;
-        Ok(match self.peek(key) {
-            Some(value) => Some((Lookup::Ready(Ok(value)), expiry)),
-            None => self.store.load(id, None)?.ok().map(|loading| (Lookup::Cold(loading), expiry)),
-        })
+    /// A value from any of the node's tiers, and the terms that would store it again. It is not a use.
+    pub(crate) fn borrow(&mut self, key: &[u8]) -> Result<(Lookup, PutTerms), Delay> {
+        let Some(id) = self.find(key) else {
+            return Ok((Lookup::Ready(Err(Status::NotFound)), PutTerms::default()));
+        };
+        let ttl =
+            self.store.index[id].expiry.stored().map(|expiry| Moment(expiry).since(self.store.now));
+        let terms = PutTerms { ttl, durable: self.store.filer.filing(id).durable, device: 0 };
+        let lookup = match self.peek(key) {
+            Some(value) => Lookup::Ready(Ok(value)),
+            None => self
+                .store
+                .load(id, None)?
+                .map_or_else(|status| Lookup::Ready(Err(status)), Lookup::Cold),
+        };
+        Ok((lookup, terms))
     }
 
     /// Records that `damaged` failed its checksum. It is read from its file again if it has one.
@@ -304,11 +367,20 @@ impl<'a> Turn<'a> {
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Status {
-        let found = self.find(key);
-        if let Err(status) = self.prepare_change(key, found) {
-            return status;
+        match self.vet_removal(key) {
+            Status::Ok => self.force_removal(key),
+            refusal => refusal,
         }
-        let Some(id) = found else { return Status::NotFound };
+    }
+
+    pub fn vet_removal(&mut self, key: &[u8]) -> Status {
+        let found = self.find(key);
+        self.check_disks(key, found)
+    }
+
+    pub fn force_removal(&mut self, key: &[u8]) -> Status {
+        self.note_change();
+        let Some(id) = self.find(key) else { return Status::NotFound };
         self.store.discard(id);
         self.store.counters.removals += 1;
         Status::Ok

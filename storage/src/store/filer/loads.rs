@@ -148,7 +148,7 @@ impl Store {
             }
             // Without a place in DRAM's index, the waiters still get their value.
             let promoted = result.is_ok()
-                && (self.find_index_room(Need::Load) == Ok(true) || load.move_to.is_some());
+                && (self.find_index_room(Need::Load, 0) == Ok(true) || load.move_to.is_some());
             let filing = self.filer.filing(id);
             if filing.version == version && filing.state == State::Filed {
                 if promoted {

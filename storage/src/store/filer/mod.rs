@@ -494,6 +494,10 @@ impl Store {
         self.filer.retry_stuck = true;
     }
 
+    pub(crate) fn has_debts(&self) -> bool {
+        self.filer.volumes.iter().any(|space| !space.owed.is_empty() || !space.paying.is_empty())
+    }
+
     /// How many values that may not be dropped are in DRAM only.
     pub fn unsaved_retained(&self) -> usize {
         let unsaved = |&id: &EntryId| {

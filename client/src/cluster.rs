@@ -1,0 +1,120 @@
+//! The calls that concern the whole cluster.
+
+use crate::ops::Single;
+use crate::{Client, ClusterReport, Error, Key, KeyPage, NamespaceKind, NodeStats, Status};
+use tensortier_common::cluster::NodeNumber;
+use tensortier_common::wire::{self, Operation, Reply, Request};
+
+/// A cursor is a node's number, above the node's own cursor.
+const CURSOR_BITS: u32 = 32;
+
+fn parse_stats(reply: Reply) -> Result<NodeStats, Error> {
+    let Reply::NodeStats(json) = reply else { unreachable!("checked on arrival") };
+    let unreadable = |error| Error::Failed {
+        status: Status::Corrupt,
+        message: format!("unreadable statistics: {error}"),
+    };
+    serde_json::from_str(&json).map_err(unreadable)
+}
+
+impl Client {
+    /// What `GET /v1/stats` returns, at the node that this client first reached.
+    pub async fn node_stats(&self) -> Result<NodeStats, Error> {
+        parse_stats(
+            self.router()
+                .seed
+                .run_whole(&Single(Request::NodeStats), self.deadline)
+                .await?
+                .batch
+                .only()?,
+        )
+    }
+
+    /// The same, at the node with this id.
+    pub async fn stats_of(&self, id: &str) -> Result<NodeStats, Error> {
+        let Some(routes) = self.router().routes() else { return self.node_stats().await };
+        let node = routes
+            .map
+            .number_of(id)
+            .ok_or_else(|| Error::Invalid(format!("the cluster has no node {id:?}")))?;
+        let caller = self.router().caller(&routes.map, node)?;
+        parse_stats(
+            caller.run_whole(&Single(Request::NodeStats), self.deadline).await?.batch.only()?,
+        )
+    }
+
+    /// What `GET /v1/cluster` returns. A node without a cluster reports itself.
+    pub async fn cluster(&self) -> Result<ClusterReport, Error> {
+        self.router().seed.check_usable()?;
+        match self.router().refresh(&[], &[]).await {
+            Some(routes) => Ok(routes.map.report()),
+            None => {
+                let stats = self.node_stats().await?;
+                Ok(ClusterReport::of_single_node(
+                    stats.id.clone(),
+                    self.address(),
+                    stats.capacity_bytes(),
+                ))
+            }
+        }
+    }
+
+    /// Starts to move a node's slots to others, and returns their number. It is empty once
+    /// [`Client::cluster`] shows none.
+    pub async fn drain(&self, id: &str) -> Result<u64, Error> {
+        self.operate(Operation::Drain(id.into())).await
+    }
+
+    /// Reopens the slots that have no complete copy, with whatever survived. Returns their number.
+    pub async fn accept_loss(&self) -> Result<u64, Error> {
+        self.operate(Operation::AcceptLoss).await
+    }
+
+    async fn operate(&self, operation: Operation) -> Result<u64, Error> {
+        match self.router().ask(Request::Operate(operation), self.deadline).await? {
+            Reply::Operated(outcome) => outcome.map_err(Error::Refused),
+            _ => unreachable!("checked on arrival"),
+        }
+    }
+
+    /// One page of the keys that start with `prefix`, in no order. Begin with no cursor. Keys that
+    /// change nodes meanwhile may be missed.
+    pub async fn list(&self, prefix: impl Key, cursor: Option<u64>) -> Result<KeyPage, Error> {
+        let (router, prefix) = (self.router(), prefix.as_ref());
+        wire::check_prefix(prefix)?;
+        router.seed.check_usable()?;
+        let routes =
+            if cursor.is_none() { router.refresh(&[], &[]).await } else { router.routes() };
+        let (first, mut inner) = cursor.map_or((0, 0), |cursor| {
+            ((cursor >> CURSOR_BITS) as NodeNumber, cursor % (1 << CURSOR_BITS))
+        });
+        let page_at = async |caller: &crate::call::Caller, cursor| match caller
+            .run_whole(&Single(Request::List { prefix, cursor }), self.deadline)
+            .await?
+            .batch
+            .only()?
+        {
+            Reply::Keys(page) => Ok::<_, Error>(page),
+            _ => unreachable!("checked on arrival"),
+        };
+        let Some(routes) = routes else { return page_at(&router.seed, inner).await };
+        let map = &routes.map;
+        if self.kind() == NamespaceKind::Retained
+            && map.slot_ids().any(|slot| map.primary(slot).is_none())
+        {
+            let message = "some slots have no complete copy, so a listing would miss keys".into();
+            return Err(Error::Failed { status: Status::Unavailable, message });
+        }
+        let mut nodes =
+            map.nodes.range(first..).map(|(&node, _)| node).filter(|&node| map.is_up(node));
+        let Some(node) = nodes.next() else { return Ok(KeyPage::default()) };
+        inner *= u64::from(node == first);
+        let mut page = page_at(&*router.caller(map, node)?, inner).await?;
+        page.keys
+            .retain(|info| routes.owner(self.namespace(), self.kind(), &info.key) == Some(node));
+        let at = |node: NodeNumber, cursor: u64| u64::from(node) << CURSOR_BITS | cursor;
+        page.next =
+            page.next.map(|cursor| at(node, cursor)).or(nodes.next().map(|node| at(node, 0)));
+        Ok(page)
+    }
+}

@@ -1,0 +1,55 @@
+//! Bounds the calls in progress, and numbers those that write.
+
+use crate::ops::Operation;
+use parking_lot::Mutex;
+use tensortier_common::limits::{MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS};
+use tensortier_common::wire::Stamp;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+pub struct Turns {
+    transfers: Semaphore,
+    /// Apart, so that lookups do not queue behind transfers.
+    others: Semaphore,
+    next_stamp: Mutex<Stamp>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        let others = Semaphore::new(MAX_CONCURRENT_CALLS - MAX_CONCURRENT_TRANSFERS);
+        Self {
+            transfers: Semaphore::new(MAX_CONCURRENT_TRANSFERS),
+            others,
+            next_stamp: Mutex::default(),
+        }
+    }
+}
+
+/// A call that is in progress.
+pub struct Turn<'a> {
+    pub stamp: Option<Stamp>,
+    turns: &'a Turns,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Turns {
+    pub async fn take<O: Operation>(&self, writes: bool) -> Turn<'_> {
+        let permits = if O::MOVES_PAYLOAD { &self.transfers } else { &self.others };
+        let permit = permits.acquire().await.expect("never closed");
+        let stamp = writes.then(|| {
+            let mut next = self.next_stamp.lock();
+            let stamp = next.clone();
+            next.running.push(stamp.call);
+            next.call += 1;
+            stamp
+        });
+        Turn { stamp, turns: self, _permit: permit }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if let Some(stamp) = &self.stamp {
+            self.turns.next_stamp.lock().running.retain(|&call| call != stamp.call);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+use crate::{Direction, Etcd, Node, Relay, command, eventually, free_address};
+use std::time::Duration;
+use tensortier_client::{Client, ClusterReport, NodeState, Options};
+
+pub const LEASE: Duration = Duration::from_secs(2);
+
+/// Node processes on a real etcd. Each is reached by its peers, and reaches etcd, through a relay.
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub etcd: Etcd,
+    etcd_links: Vec<Relay>,
+    peer_links: Vec<Relay>,
+    settings: String,
+}
+
+fn set_link(link: &Relay, open: bool) {
+    [Direction::ToNode, Direction::ToClient]
+        .into_iter()
+        .for_each(|way| link.allow(way, if open { usize::MAX } else { 0 }));
+}
+
+impl Cluster {
+    /// `settings` are dotted lines of TOML, for every node.
+    pub async fn start(size: usize, settings: &str) -> Self {
+        let (etcd, settings) = (Etcd::start().await, settings.into());
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            etcd,
+            etcd_links: Vec::new(),
+            peer_links: Vec::new(),
+            settings,
+        };
+        for _ in 0..size {
+            cluster.add().await;
+        }
+        cluster.until_settled(size).await;
+        cluster
+    }
+
+    /// Its id is `n` and its index.
+    pub async fn add(&mut self) {
+        let address = free_address();
+        let (etcd, peers) = (Relay::to(self.etcd.address).await, Relay::to(address).await);
+        let own = format!(
+            "node.id = 'n{}'\nnode.peer_address = '{}'\ncluster.etcd = 'http://{}'",
+            self.nodes.len(),
+            peers.address,
+            etcd.address
+        );
+        let lease = if self.settings.contains("lease") {
+            String::new()
+        } else {
+            format!("cluster.lease = {}", LEASE.as_secs())
+        };
+        let dram =
+            if self.settings.contains("dram.capacity") { "" } else { "dram.capacity = '64M'" };
+        let mut node = Node::spawn(
+            tempfile::tempdir().unwrap(),
+            address,
+            &[&own, &lease, dram, &self.settings].join("\n"),
+        );
+        node.until_logged("ready").await;
+        self.nodes.push(node);
+        self.etcd_links.push(etcd);
+        self.peer_links.push(peers);
+    }
+
+    pub fn link_to_etcd(&self, node: usize, open: bool) {
+        set_link(&self.etcd_links[node], open);
+    }
+
+    /// Between all nodes. What a closed link holds back arrives when it opens.
+    pub fn link_peers(&self, open: bool) {
+        self.peer_links.iter().for_each(|link| set_link(link, open));
+    }
+
+    pub fn addresses(&self) -> Vec<String> {
+        self.nodes.iter().map(|node| node.address.to_string()).collect()
+    }
+
+    pub async fn connect(&self, options: Options) -> Client {
+        Client::connect(&self.addresses(), options).await.unwrap()
+    }
+
+    /// Waits until the map, as `witness` has it, is so.
+    pub async fn until(&self, witness: usize, what: &str, holds: impl Fn(&ClusterReport) -> bool) {
+        let report = || serde_json::from_str(&self.nodes[witness].http_get("/v1/cluster", "").1);
+        eventually(what, async || {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            report().is_ok_and(|report| holds(&report))
+        })
+        .await;
+    }
+
+    /// Waits until `up` nodes share the slots, and none is moving.
+    pub async fn until_settled(&self, up: usize) {
+        self.until(0, "the cluster has settled", |report| {
+            let serving = report.nodes.iter().filter(|node| {
+                node.state == NodeState::Up && node.primary_slots > 2000 / up as u64
+            });
+            let copies: u64 =
+                report.nodes.iter().map(|node| node.slots + node.incoming_slots).sum();
+            let moving = report.nodes.iter().any(|node| node.incoming_slots > 0);
+            serving.count() == up
+                && !moving
+                && report.unavailable_slots == 0
+                && copies == 4096 * u64::from(report.replicas).min(up as u64)
+        })
+        .await;
+    }
+
+    /// Runs the command against the first node. Returns standard output, or else standard error.
+    pub async fn run(&self, args: &[&str]) -> Result<String, String> {
+        let mut command = command();
+        command.args(args).args(["--address", &self.addresses()[0]]);
+        let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+}

@@ -1,0 +1,151 @@
+//! Concurrent puts, overwrites, removals and gets, whose history Porcupine checks.
+
+use crate::{content, eventually, keys, version_in};
+use porcupine_rs::{Model, Operation};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tensortier_client::{Client, PutOptions, Status, Value};
+use tokio::task::JoinHandle;
+
+const KEYS: usize = 24;
+
+#[derive(Debug, Clone)]
+enum Access {
+    Read(Option<u32>),
+    Write(Option<u32>),
+}
+
+#[derive(Debug, Clone)]
+struct Register;
+
+impl Model for Register {
+    type State = Option<u32>;
+    type Op = Access;
+    type Metadata = ();
+
+    fn init() -> Option<u32> {
+        None
+    }
+
+    fn step(state: &Option<u32>, access: &Access) -> (bool, Option<u32>) {
+        match *access {
+            Access::Read(found) => (found == *state, *state),
+            Access::Write(value) => (true, value),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    clock: AtomicI64,
+    stop: AtomicBool,
+    histories: Mutex<[Vec<Operation<Register>>; KEYS]>,
+}
+
+pub struct Workload {
+    shared: Arc<Shared>,
+    /// Each returns how many of its keys failed.
+    clients: Vec<JoinHandle<usize>>,
+}
+
+async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
+    let (mut rng, all, mut failures) = (fastrand::Rng::with_seed(seed), keys("history", KEYS), 0);
+    loop {
+        let last = shared.stop.load(SeqCst);
+        let picked = rng.choose_multiple(0..KEYS, if last { KEYS } else { 3 });
+        let keys: Vec<&str> = picked.iter().map(|&at| all[at].as_str()).collect();
+        let call_time = shared.clock.fetch_add(1, SeqCst);
+        let outcomes: Vec<(Access, Option<Status>)> = match if last { 0 } else { rng.u8(..5) } {
+            0 | 1 => {
+                let results =
+                    client.batch_get(&keys).await.unwrap().into_results().into_iter().zip(&keys);
+                let read =
+                    |(result, key): (Result<Option<tensortier_client::Fetched>, Status>, &&str)| {
+                        match result {
+                            Ok(value) => (
+                                Access::Read(value.map(|value| version_in(key, &value.bytes))),
+                                None,
+                            ),
+                            Err(_) => (Access::Read(None), Some(Status::Unavailable)),
+                        }
+                    };
+                results.map(read).collect()
+            }
+            2 => client
+                .batch_remove(&keys)
+                .await
+                .unwrap()
+                .results()
+                .iter()
+                .map(|result| (Access::Write(None), result.err()))
+                .collect(),
+            _ => {
+                let contents: Vec<_> = keys
+                    .iter()
+                    .map(|key| content(key, call_time as u32, rng.usize(4..40_000)))
+                    .collect();
+                let values: Vec<_> = contents.iter().map(Value::new).collect();
+                let batch = client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
+                batch
+                    .results()
+                    .iter()
+                    .map(|result| (Access::Write(Some(call_time as u32)), result.err()))
+                    .collect()
+            }
+        };
+        let returned = shared.clock.fetch_add(1, SeqCst);
+        for (at, (op, failure)) in picked.into_iter().zip(outcomes) {
+            failures += usize::from(failure.is_some());
+            // A timed-out write may happen at any later time. Any other failure has not happened.
+            let return_time = match failure {
+                None => returned,
+                Some(Status::Timeout) => i64::MAX,
+                Some(_) => continue,
+            };
+            shared.histories.lock().unwrap()[at].push(Operation {
+                client_id: None,
+                call_time,
+                return_time,
+                op,
+                metadata: None,
+            });
+        }
+        if last {
+            return failures;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+impl Workload {
+    pub fn start(clients: Vec<Client>) -> Self {
+        let shared = Arc::new(Shared::default());
+        let spawn = |(client, seed)| {
+            tensortier_transport::background().spawn(work(client, seed, shared.clone()))
+        };
+        Self { clients: clients.into_iter().zip(0..).map(spawn).collect(), shared }
+    }
+
+    /// Waits until the clients have made some more calls.
+    pub async fn advance(&self) {
+        let goal = self.shared.clock.load(SeqCst) + 100;
+        eventually("the workload has moved on", async || self.shared.clock.load(SeqCst) > goal)
+            .await;
+    }
+
+    /// Reads every key once more, checks the history, and returns how many keys failed in it.
+    pub async fn finish(self) -> usize {
+        self.advance().await;
+        self.shared.stop.store(true, SeqCst);
+        let failures = futures_util::future::join_all(self.clients)
+            .await
+            .into_iter()
+            .map(Result::unwrap)
+            .sum();
+        for history in self.shared.histories.lock().unwrap().iter() {
+            assert!(porcupine_rs::check_operations(history), "not linearizable: {history:#?}");
+        }
+        failures
+    }
+}

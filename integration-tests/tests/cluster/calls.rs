@@ -1,0 +1,200 @@
+//! What clients see of a cluster.
+
+use tensortier_client::NamespaceKind::{Cache, Retained};
+use tensortier_client::*;
+use tensortier_integration_tests::*;
+
+const OK: Status = Status::Ok;
+
+async fn hits(client: &Client, keys: &[String]) -> usize {
+    fetch(client, keys).await.iter().flatten().count()
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn every_call_covers_the_whole_cluster() {
+    let cluster = Cluster::start(3, "").await;
+    let objects = || {
+        cluster.nodes.iter().map(|node| node.stats().tiers[&Tier::Dram].objects).collect::<Vec<_>>()
+    };
+    let keys = keys("k", 3000);
+    for (kind, copies) in [(Cache, 1), (Retained, 2)] {
+        let (client, other) = (
+            cluster.connect(options(Transport::Auto, kind)).await,
+            cluster.nodes[2].connect(options(Transport::Tcp, kind)).await,
+        );
+        assert!(store(&client, &keys, 1, 100).await == [OK; 3000]);
+        assert!(
+            objects().iter().all(|count| count.abs_diff(1000 * copies) < 200)
+                && objects().iter().sum::<u64>() == 3000 * copies
+        );
+        assert_eq!(
+            store(&other, &["large", "large"], 1, 20 * MIB).await,
+            [OK, if kind == Cache { Status::Exists } else { OK }]
+        );
+        assert_holds(&client, &["large"], 1).await;
+        assert_holds(&other, &keys, 1).await;
+        assert_eq!(
+            other.batch_remove(&["k100", "k100"]).await.unwrap().check().unwrap(),
+            [OK, Status::NotFound]
+        );
+        assert_eq!(client.match_prefix(&keys, Some(MINUTE)).await.unwrap(), 100);
+        let listed = other.list_all("k").await.unwrap();
+        assert_eq!((listed.len(), listed.iter().map(|info| info.pins).sum::<u32>()), (2999, 100));
+        client.clear().await.unwrap();
+        assert_eq!((hits(&other, &keys).await, objects()), (0, vec![0; 3]));
+        store(&other, &["again"], 1, 100).await;
+        client.drop_namespace().await.unwrap();
+        assert_eq!(fetch(&other, &["again"]).await, [None]);
+        assert_eq!(store(&other, &["again"], 2, 100).await, [OK]);
+        assert_holds(&client, &["again"], 2).await;
+        client.clear().await.unwrap();
+    }
+    let mut conflicting = options(Transport::Auto, Cache);
+    conflicting.namespace = "retained".into();
+    assert!(matches!(
+        Client::connect(&cluster.addresses()[1..], conflicting).await,
+        Err(Error::Refused(_))
+    ));
+    assert_eq!(cluster.run(&["status"]).await.unwrap().matches(": up, ").count(), 3);
+    assert_eq!(cluster.nodes[0].http("POST", "/v1/nodes/nobody/drain", "").0, 404);
+    assert_eq!(
+        cluster.nodes[0].http("POST", "/v1/nodes/n1/drain", "Origin: http://elsewhere\r\n").0,
+        403
+    );
+    assert_eq!(cluster.nodes[0].http("POST", "/v1/nodes/n1/drain", "").0, 202);
+    cluster.until(0, "n1 drains", |report| report.nodes[1].state == NodeState::Draining).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_full_cluster_refuses_and_keeps_both_copies() {
+    let mut cluster = Cluster::start(3, "dram.capacity = '4M'").await;
+    let (client, keys) =
+        (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 100));
+    let mut stored = Vec::new();
+    for key in keys.chunks(1) {
+        let status = store(&client, key, 1, 100 * KIB).await[0];
+        assert!(matches!(status, OK | Status::Full));
+        stored.push((status == OK).then_some(1));
+    }
+    assert!(stored.contains(&None));
+    cluster.nodes[1].kill();
+    assert_eq!(fetch(&client, &keys).await, stored);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() {
+    let cluster = Cluster::start(3, "cluster.lease = 60").await;
+    let (client, keys) =
+        (cluster.connect(impatient(Transport::Auto, Cache)).await, keys("k", 3000));
+    eventually("all is stored", async || {
+        store(&client, &keys, 1, 100).await.iter().all(|status| !status.is_failure())
+    })
+    .await;
+    cluster.nodes[1].pause().await;
+    let left = hits(&client, &keys).await;
+    assert!(left.abs_diff(2000) < 150, "{left}");
+    // A call that waited for the node would fail at this deadline, and not miss.
+    assert_eq!(hits(&client.with_deadline(SHORT * 9 / 10), &keys).await, left);
+    cluster.nodes[1].resume();
+    eventually("it is back", async || hits(&client, &keys).await == 3000).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn one_loaded_node_stops_and_the_others_keep_answering() {
+    let mut cluster = Cluster::start(3, "dram.capacity = '256M'\ncluster.lease = 10").await;
+    let (client, keys) =
+        (cluster.connect(options(Transport::Auto, Cache)).await, keys("k", 2_000_000));
+    for some in keys.chunks(500_000) {
+        assert!(store(&client, some, 1, 4).await.iter().all(|status| *status == OK));
+    }
+    cluster.nodes[1].signal(rustix::process::Signal::TERM);
+    let stopping = cluster.nodes[1].exit();
+    let reading = async {
+        for some in keys.chunks(3000).take(100) {
+            assert!(hits(&client, some).await > 1800);
+        }
+    };
+    assert!(tokio::join!(stopping, reading).0.success());
+    assert!(hits(&client, &keys[..3000]).await.abs_diff(2000) < 150);
+    assert!(store(&client, &keys[..3000], 1, 4).await.iter().all(|status| !status.is_failure()));
+    assert_eq!(hits(&client, &keys[..3000]).await, 3000);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn without_etcd_the_cache_goes_on_and_retained_keys_wait_for_it() {
+    let mut cluster = Cluster::start(2, "").await;
+    let (retained, keys) =
+        (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 50));
+    store(&retained, &keys, 1, 100).await;
+    cluster.etcd.process.kill();
+    let results = async || retained.batch_exists(&keys).await.unwrap().into_results();
+    eventually("the leases are out", async || results().await == [Err(Status::Unavailable); 50])
+        .await;
+    assert_eq!(store(&retained, &keys, 2, 100).await, [Status::Unavailable; 50]);
+    let cache = cluster.connect(options(Transport::Auto, Cache)).await;
+    assert_eq!(store(&cache, &keys, 1, 100).await, [OK; 50]);
+    cluster.etcd.restart().await;
+    eventually("all is back", async || results().await == [Ok(true); 50]).await;
+    assert_holds(&retained, &keys, 1).await;
+    assert_holds(&cluster.connect(options(Transport::Auto, Cache)).await, &keys, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_lost_slot_is_unavailable_until_its_loss_is_accepted() {
+    let mut cluster = Cluster::start(2, "cluster.replicas = 1").await;
+    let (client, keys) = (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 50));
+    store(&client, &keys, 1, 100).await;
+    let unavailable = async || {
+        client
+            .batch_exists(&keys)
+            .await
+            .unwrap()
+            .results()
+            .iter()
+            .filter(|result| **result == Err(Status::Unavailable))
+            .count()
+    };
+    cluster.nodes[1].pause().await;
+    let held_there = unavailable().await;
+    assert!((10..40).contains(&held_there));
+    assert!(cluster.run(&["drain", "n1"]).await.unwrap_err().contains("accept-loss"));
+    cluster.nodes[1].resume();
+    eventually("it has all that it had", async || unavailable().await == 0).await;
+    assert_holds(&client, &keys, 1).await;
+
+    cluster.nodes[1].restart().await;
+    assert_eq!(unavailable().await, held_there);
+    assert!(cluster.run(&["accept-loss"]).await.unwrap().contains("reopened"));
+    assert_eq!(hits(&client, &keys).await, 50 - held_there);
+    assert_eq!(store(&client, &keys, 2, 100).await, [OK; 50]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
+    let mut cluster = Cluster::start(3, "file.paths = 'data'\nfile.capacity = '64M'").await;
+    let keys = keys("k", 500);
+    for (version, etcd_stops_first) in [(1, false), (2, true)] {
+        let (cache, retained) = (
+            cluster.connect(options(Transport::Auto, Cache)).await,
+            cluster.connect(options(Transport::Auto, Retained)).await,
+        );
+        store(&cache, &keys, 1, 1000).await;
+        assert!(store(&retained, &keys, version, 1000).await == [OK; 500]);
+        if etcd_stops_first {
+            cluster.etcd.process.kill();
+        }
+        let stopped =
+            futures_util::future::join_all(cluster.nodes.iter_mut().map(|node| node.terminate()))
+                .await;
+        assert!(stopped.iter().all(|status| status.success()));
+        cluster.etcd.restart().await;
+        cluster.nodes.iter_mut().for_each(Node::respawn);
+        for node in &mut cluster.nodes {
+            node.until_logged("ready").await;
+        }
+        cluster.until_settled(3).await;
+        assert_holds(&cluster.connect(options(Transport::Auto, Retained)).await, &keys, version)
+            .await;
+        assert_holds(&cluster.connect(options(Transport::Auto, Cache)).await, &keys, 1).await;
+    }
+}

@@ -1,0 +1,6 @@
+//! Node processes on a real etcd.
+
+mod calls;
+mod compose;
+mod faults;
+mod membership;

@@ -1,0 +1,128 @@
+//! Joining, and what keeps a node from it.
+
+use std::fs;
+use tensortier_client::NamespaceKind::Retained;
+use tensortier_client::*;
+use tensortier_integration_tests::*;
+
+fn member(etcd: &Etcd, rest: &str) -> String {
+    format!(
+        "dram.capacity = '4M'\ncluster.lease = 2\ncluster.etcd = 'http://{}'\n{rest}",
+        etcd.address
+    )
+}
+
+fn spawn(config: &str) -> Node {
+    Node::spawn(tempfile::tempdir().unwrap(), free_address(), config)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_node_waits_for_etcd_and_a_second_with_its_id_is_turned_away() {
+    let mut etcd = Etcd::start().await;
+    etcd.process.kill();
+    let mut node = spawn(&member(&etcd, "node.id = 'a'"));
+    node.until_logged("cannot use etcd").await;
+    assert_eq!(["/healthz", "/readyz"].map(|path| node.http_get(path, "").0), [200, 503]);
+    let refused = Client::connect(&[node.address.to_string()], Options::default()).await;
+    assert!(refused.unwrap_err().to_string().contains("has not joined"));
+    etcd.restart().await;
+    node.until_logged("ready").await;
+
+    // With fewer nodes than replicas, writes go on and the shortfall shows.
+    let client = node.retained(Transport::Auto).await;
+    assert_eq!(store(&client, &["k"], 1, 10).await, [Status::Ok]);
+    assert_eq!(client.cluster().await.unwrap().under_replicated_slots, 4096);
+    assert!(client.drain("a").await.unwrap_err().to_string().contains("no other node"));
+
+    let mut twin = spawn(&member(&etcd, "node.id = 'a'"));
+    assert_eq!(twin.exit().await.code(), Some(1));
+    assert!(twin.log().contains("its own node.id"));
+    assert_holds(&client, &["k"], 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn files_of_another_cluster_or_of_none_are_refused_and_kept() {
+    let (first, second, files) =
+        (Etcd::start().await, Etcd::start().await, "file.paths = 'data'\nfile.capacity = '4M'");
+    let _founder = Node::start(&member(&second, "")).await;
+    for (own, cause) in [
+        (member(&first, files), "has the identity"),
+        (format!("dram.capacity = '4M'\n{files}"), "in no cluster"),
+    ] {
+        let mut node = Node::start(&own).await;
+        store(&node.retained(Transport::Auto).await, &["k"], 1, 10).await;
+        assert!(node.terminate().await.success());
+        node.configure(&member(&second, files));
+        assert!(node.refusal().await.contains(cause));
+        node.configure(&own);
+        node.restart().await;
+        assert_holds(&node.retained(Transport::Auto).await, &["k"], 1).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn clients_use_the_advertised_address() {
+    let etcd = Etcd::start().await;
+    let (seed, bound) = (Node::start(&member(&etcd, "cluster.replicas = 1")).await, free_address());
+    let forwarded = Relay::to(bound).await;
+    let config = member(
+        &etcd,
+        &format!(
+            "cluster.replicas = 1\nnode.advertise = '{}'\nnode.peer_address = '{bound}'",
+            forwarded.address
+        ),
+    );
+    let mut node = Node::spawn(tempfile::tempdir().unwrap(), bound, &config);
+    node.until_logged("ready").await;
+    let (client, keys) =
+        (seed.connect(impatient(Transport::Tcp, NamespaceKind::Cache)).await, keys("k", 100));
+    eventually("both have keys", async || {
+        !store(&client, &keys, 1, 10).await.is_empty() && node.stats().counters.puts > 0
+    })
+    .await;
+    forwarded.allow(Direction::ToNode, 0);
+    assert!(fetch(&client, &keys).await.contains(&None), "it went past the forwarded address");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn etcd_and_peers_take_tls_a_password_and_a_token() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = |name: &str| dir.path().join(name).display().to_string();
+    let made = rcgen::generate_simple_self_signed([free_address().ip().to_string()]).unwrap();
+    for (name, text) in [
+        ("cert", made.cert.pem()),
+        ("key", made.signing_key.serialize_pem()),
+        ("secret", "s3cret\r\n".into()),
+    ] {
+        fs::write(path(name), text).unwrap();
+    }
+    let mut etcd = Etcd::spawn(
+        "https",
+        &[
+            format!("--cert-file={}", path("cert")),
+            format!("--key-file={}", path("key")),
+            "--bcrypt-cost=4".into(),
+        ],
+    );
+    etcd.access.push(format!("--cacert={}", path("cert")));
+    etcd.until_healthy().await;
+    etcd.ctl(&["user", "add", "root:s3cret"]);
+    etcd.ctl(&["auth", "enable"]);
+    let [cert, key, secret] = ["cert", "key", "secret"].map(path);
+    let config = format!(
+        "dram.capacity = '4M'\nsecurity = {{ tls_cert = '{cert}', tls_key = '{key}', ca_file = '{cert}', token_file = '{secret}' }}\n\
+         cluster = {{ etcd = ['https://{}', 'https://{}'], ca_file = '{cert}', user = 'root', password_file = '{secret}' }}",
+        free_address(),
+        etcd.address,
+    );
+    let nodes = [Node::start(&config).await, Node::start(&config).await];
+    let mut options = options(Transport::Quic, Retained);
+    (options.token, options.ca_file) = (Some("s3cret".into()), Some(cert.into()));
+    let client = nodes[0].connect(options).await;
+    assert_eq!(store(&client, &keys("k", 20), 1, MIB / 20).await, [Status::Ok; 20]);
+    eventually("both have every slot", async || {
+        client.cluster().await.unwrap().under_replicated_slots == 0
+    })
+    .await;
+    assert!(!nodes[0].log().contains("s3cret"));
+}

@@ -1,0 +1,120 @@
+//! What a lane does differently in a cluster.
+
+use super::conversation::Conversation;
+use crate::cluster::{Caller, Cluster, Message, Name, Numbering, Payload, Write};
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::cluster::key_hash;
+use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
+use tensortier_common::wire::{self, Operation, Refusal, Reply, Stamp};
+use tensortier_common::{NamespaceKind, Status};
+use tensortier_storage::Turn;
+use tensortier_transport::Error;
+use tokio::time::{Instant, timeout};
+
+/// Says why this node does not answer for a key, if it does not.
+pub type Gate<'a> = &'a dyn Fn(&[u8]) -> Result<(), Status>;
+
+/// A key's new value or its removal, or else a status that its write already has.
+pub type Change = Result<Option<Payload>, Status>;
+
+impl<'a> Conversation<'a, '_> {
+    /// The cluster, if this lane's writes have to be replicated.
+    pub fn replicating(&self) -> Option<&'a Arc<Cluster>> {
+        self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Retained)
+    }
+
+    /// A turn during which the gate's answers hold.
+    pub fn with_keys<R>(
+        &self,
+        work: impl FnOnce(&mut Turn<'_>, Gate<'_>) -> R,
+    ) -> Result<R, Error> {
+        let Some(cluster) = self.cluster else {
+            return self.with_turn(|turn| work(turn, &|_| Ok(())));
+        };
+        let (state, now) = (cluster.state(), Instant::now());
+        // A cache takes any key from a client whose map is as good as this node's.
+        let outdated = state.map().is_some_and(|map| self.client_epoch < map.ring_epoch);
+        let gate = |key: &[u8]| match self.namespace.kind {
+            NamespaceKind::Retained => state.serves(key_hash(self.namespace.name, key), now),
+            _ if outdated => Err(Status::Moved),
+            _ => Ok(()),
+        };
+        self.with_turn(|turn| work(turn, &gate))
+    }
+
+    pub async fn replicate(
+        &mut self,
+        cluster: &Arc<Cluster>,
+        stamp: &Stamp,
+        writes: Vec<(&[u8], Change)>,
+    ) -> Result<Vec<Status>, Error> {
+        let origin = stamp.origin.as_ref().filter(|origin| origin.indices.len() >= writes.len());
+        let origin = origin.ok_or_else(|| Error::unexpected("a write that names its call"))?;
+        let generation = match cluster
+            .namespace(self.namespace.name, self.namespace.kind, self.timeout / 2)
+            .await
+        {
+            Ok((NamespaceKind::Retained, generation)) => generation,
+            Ok((kind, _)) => return Err(Refusal::Kind(kind).into()),
+            Err(_) => return Ok(vec![Status::Unavailable; writes.len()]),
+        };
+        let (mut decided, mut open) = (Vec::with_capacity(writes.len()), Vec::new());
+        for ((key, value), &index) in writes.into_iter().zip(&origin.indices) {
+            let name = Name { namespace: self.namespace.name.into(), generation, key: key.into() };
+            decided.push(value.map(|value| open.push(Write { name, value, index })).err());
+        }
+        let numbering = Numbering { call: origin.call, running: origin.running.clone() };
+        let caller = Caller {
+            client: self.session.client,
+            numbering,
+            memory: Duration::from_secs(60) + 4 * self.timeout,
+        };
+        // A large window moves for longer than a timeout, and a stalled follower is soon ejected.
+        let bytes: u64 = open.iter().filter_map(|write| Some(write.value.as_ref()?.info.len)).sum();
+        let limit = self.timeout + Duration::from_secs(bytes >> 24);
+        let statuses = timeout(limit, cluster.write(caller, open)).await.ok().and_then(Result::ok);
+        let mut statuses = statuses.into_iter().flatten();
+        Ok(decided
+            .into_iter()
+            .map(|status| status.or_else(|| statuses.next()).unwrap_or(Status::Timeout))
+            .collect())
+    }
+
+    /// Takes a message from another node.
+    pub async fn hear_peer(&mut self, len: u64) -> Result<Reply, Error> {
+        let cluster = self.cluster.ok_or_else(|| Error::unexpected("no peer outside a cluster"))?;
+        limits::check_range("a peer's message", len, 1, MAX_PEER_MESSAGE_BYTES as u64)?;
+        let mut message: Message<Payload> =
+            wire::decode_large(&self.receive_bytes(len as usize).await?)?;
+        let mut patience = 4 * self.timeout;
+        for Write { name, value, .. } in message.writes_mut() {
+            limits::check_namespace(&name.namespace).and(limits::check_key(&name.key))?;
+            let Some(Payload { info, pages }) = value else { continue };
+            *pages = self.storage.reserve(name.retained(), &name.key, info.len, patience).await;
+            match pages {
+                Ok(block)
+                    if self.receive(std::slice::from_ref(block)).await? == [info.checksum] => {}
+                Ok(_) => *pages = Err(Status::Corrupt),
+                Err(status) => {
+                    // This message's own values may be what holds the room.
+                    if *status == Status::Timeout {
+                        (*status, patience) = (Status::Full, Duration::ZERO);
+                    }
+                    self.discard(info.len).await?;
+                }
+            }
+        }
+        Ok(Reply::Peer(wire::to_bytes(&cluster.receive(message).await)))
+    }
+
+    pub async fn operate(&mut self, operation: &Operation) -> Reply {
+        Reply::Operated(match self.cluster {
+            Some(cluster) => cluster
+                .operate(operation, self.timeout)
+                .await
+                .map_err(|rejection| rejection.to_string()),
+            None => Err("this node is in no cluster".into()),
+        })
+    }
+}
