@@ -58,6 +58,13 @@ pub struct Attempt<T> {
     pub stopped: Option<Interruption>,
 }
 
+impl<T> Attempt<T> {
+    /// The writes that went out on a lane which broke. Whatever their second answer, they may apply.
+    pub fn resent(&self) -> &[u32] {
+        self.progress.as_ref().map_or(&[], |progress| &progress.resent)
+    }
+}
+
 fn each_index(indices: Option<&[u32]>, keys: usize) -> impl Iterator<Item = u32> + Clone {
     let all = 0..if indices.is_some() { 0 } else { keys as u32 };
     all.chain(indices.unwrap_or_default().iter().copied())
@@ -75,6 +82,7 @@ struct Progress<T> {
     answers: Vec<Result<T, Status>>,
     /// Positions below this may have reached the node.
     sent: usize,
+    resent: Vec<u32>,
 }
 
 impl Caller {
@@ -186,6 +194,11 @@ impl Caller {
             {
                 return self.give_up(error).map(Some);
             }
+            if let Some(Progress { order, answers, sent, resent, .. }) =
+                progress.as_mut().filter(|_| operation.writes())
+            {
+                resent.extend(order.get(answers.len()..*sent).unwrap_or_default());
+            }
             tracing::debug!("resending to {}: {error}", self.peer.address());
             self.peer.note_failure(&error);
         }
@@ -231,7 +244,14 @@ impl Caller {
             requests.push((order.len()..order.len() + group.indices.len(), group.bytes));
             order.extend(group.indices);
         }
-        Progress { answers: Vec::with_capacity(order.len()), order, requests, settled, sent: 0 }
+        Progress {
+            answers: Vec::with_capacity(order.len()),
+            order,
+            requests,
+            settled,
+            sent: 0,
+            resent: Vec::new(),
+        }
     }
 
     /// Sends every unanswered request while it reads the answers.

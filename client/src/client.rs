@@ -10,7 +10,7 @@ use crate::*;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use tensortier_common::wire::{Edit, PutTerms, Request, Stamp};
+use tensortier_common::wire::{Edit, PutTerms};
 use tensortier_transport::{Address, Dial, Roots};
 use tokio::time::Instant;
 
@@ -342,18 +342,14 @@ impl Client {
         self.batch_remove(&[key]).await?.only()
     }
 
-    async fn ask(&self, request: Request<'_>) -> Result<(), Error> {
-        self.router().ask(request, self.deadline).await.map(drop)
-    }
-
     /// Empties the namespace.
     pub async fn clear(&self) -> Result<(), Error> {
-        self.ask(Request::Clear { stamp: Stamp::default(), delete: false }).await
+        self.end_generation(false).await
     }
 
     /// Deletes the namespace. A later put creates it again.
     pub async fn drop_namespace(&self) -> Result<(), Error> {
-        self.ask(Request::Clear { stamp: Stamp::default(), delete: true }).await
+        self.end_generation(true).await
     }
 
     /// Every key that starts with `prefix`, sorted.

@@ -1,12 +1,17 @@
 //! The calls that concern the whole cluster.
 
 use crate::ops::Single;
+use crate::router::Routes;
 use crate::{Client, ClusterReport, Error, Key, KeyPage, NamespaceKind, NodeStats, Status};
+use std::sync::Arc;
+use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::wire::{self, Operation, Reply, Request};
+use tensortier_common::wire::{self, Operation, Reply, Request, Stamp};
+use tokio::time::Instant;
 
 /// A cursor is a node's number, above the node's own cursor.
 const CURSOR_BITS: u32 = 32;
+const PAUSE: Duration = Duration::from_millis(20);
 
 fn parse_stats(reply: Reply) -> Result<NodeStats, Error> {
     let Reply::NodeStats(json) = reply else { unreachable!("checked on arrival") };
@@ -46,7 +51,7 @@ impl Client {
     /// What `GET /v1/cluster` returns. A node without a cluster reports itself.
     pub async fn cluster(&self) -> Result<ClusterReport, Error> {
         self.router().seed.check_usable()?;
-        match self.router().refresh(&[], &[]).await {
+        match self.fresh_routes().await? {
             Some(routes) => Ok(routes.map.report()),
             None => {
                 let stats = self.node_stats().await?;
@@ -70,6 +75,54 @@ impl Client {
         self.operate(Operation::AcceptLoss).await
     }
 
+    fn patience(&self) -> Duration {
+        self.deadline.unwrap_or(Duration::MAX).min(self.router().options.timeout)
+    }
+
+    /// The map, once some node has confirmed or replaced it. `None` outside a cluster.
+    async fn fresh_routes(&self) -> Result<Option<Arc<Routes>>, Error> {
+        let (router, start) = (self.router(), Instant::now());
+        let before = router.answers();
+        loop {
+            let routes = router.refresh(&[], &[]).await;
+            if routes.is_none() || router.answers() != before {
+                return Ok(routes);
+            }
+            if start.elapsed() >= self.patience() {
+                return Err(Error::Failed {
+                    status: Status::Unavailable,
+                    message: "no node of the cluster answers".into(),
+                });
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    pub(crate) async fn end_generation(&self, delete: bool) -> Result<(), Error> {
+        let (router, start) = (self.router(), Instant::now());
+        loop {
+            let generation = router.routes().map(|routes| routes.map.generation(self.namespace()));
+            let left = self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
+            match router
+                .ask(Request::Clear { stamp: Stamp::default(), delete, generation }, left)
+                .await
+            {
+                Err(Error::Failed { status: Status::Moved, .. })
+                    if start.elapsed() < self.patience() =>
+                {
+                    drop(self.fresh_routes().await?)
+                }
+                Err(Error::Failed { status: Status::Moved, .. }) => {
+                    return Err(Error::Failed {
+                        status: Status::Timeout,
+                        message: "others kept clearing the namespace".into(),
+                    });
+                }
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+
     async fn operate(&self, operation: Operation) -> Result<u64, Error> {
         match self.router().ask(Request::Operate(operation), self.deadline).await? {
             Reply::Operated(outcome) => outcome.map_err(Error::Refused),
@@ -83,8 +136,7 @@ impl Client {
         let (router, prefix) = (self.router(), prefix.as_ref());
         wire::check_prefix(prefix)?;
         router.seed.check_usable()?;
-        let routes =
-            if cursor.is_none() { router.refresh(&[], &[]).await } else { router.routes() };
+        let routes = if cursor.is_none() { self.fresh_routes().await? } else { router.routes() };
         let (first, mut inner) = cursor.map_or((0, 0), |cursor| {
             ((cursor >> CURSOR_BITS) as NodeNumber, cursor % (1 << CURSOR_BITS))
         });

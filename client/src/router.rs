@@ -62,6 +62,7 @@ pub struct Router {
     /// Numbers the replicated writes.
     turns: Turns,
     next_asked: AtomicUsize,
+    answers: AtomicUsize,
 }
 
 impl Router {
@@ -90,11 +91,17 @@ impl Router {
             callers: Mutex::new(callers),
             turns: Turns::default(),
             next_asked: 0.into(),
+            answers: 0.into(),
         })
     }
 
     pub fn routes(&self) -> Option<Arc<Routes>> {
         self.routes.as_ref().map(|routes| routes.lock().clone())
+    }
+
+    /// Counts the answers to [`Router::refresh`].
+    pub fn answers(&self) -> usize {
+        self.answers.load(Ordering::Relaxed)
     }
 
     fn kind(&self) -> NamespaceKind {
@@ -146,6 +153,7 @@ impl Router {
         };
         let mut answers: FuturesUnordered<_> = asked.map(|&node| Box::pin(ask(node))).collect();
         while let Some(answer) = answers.next().await {
+            self.answers.fetch_add(answer.is_ok().into(), Ordering::Relaxed);
             let mut routes = shared.lock();
             if let Some(map) = answer.ok().flatten().filter(|map| map.epoch > routes.map.epoch) {
                 self.callers.lock().retain(|id, _| map.number_of(id).is_some());
@@ -237,6 +245,7 @@ impl Router {
         let origin = turn.as_ref().and_then(|turn| turn.stamp.as_ref());
         let (mut pending, mut uncertain): (Vec<u32>, HashSet<u32>) =
             ((0..keys.len() as u32).collect(), HashSet::default());
+        let mut superseded = Vec::new();
         let (mut pause, mut progressed, mut expired) = (PAUSES[0], start, false);
         while !pending.is_empty() {
             let mut parts = BTreeMap::<Option<NodeNumber>, Vec<u32>>::new();
@@ -268,9 +277,21 @@ impl Router {
                 parts.iter().map(|(node, indices)| send(*node, indices)).collect::<Vec<_>>(),
             )
             .await;
+            let some_agreed = attempts.iter().any(Result::is_ok);
             let (mut knowing, mut failing) = (Vec::new(), Vec::new());
             for ((node, indices), attempt) in parts.iter().zip(attempts) {
-                let (caller, attempt) = attempt?;
+                let (caller, attempt) = match attempt {
+                    // One node's refusal must not discard what the others have done.
+                    Err(Error::Refused(why)) if some_agreed => {
+                        indices.iter().for_each(|&index| {
+                            batch.results[index as usize] = Err(Status::Unavailable)
+                        });
+                        batch.cause = Some(why);
+                        continue;
+                    }
+                    attempt => attempt?,
+                };
+                uncertain.extend(attempt.resent().iter().filter(|_| retained));
                 expired |= matches!(attempt.stopped, Some(Interruption::Deadline));
                 let failed = matches!(attempt.stopped, Some(Interruption::Node(_)));
                 failing.extend(failed.then_some(*node));
@@ -320,8 +341,13 @@ impl Router {
             }
             pending.sort_unstable();
             if retained && operation.writes() && !pending.is_empty() {
-                skip_superseded(operation, &mut pending, &mut batch);
+                superseded.extend(take_superseded(operation, &mut pending, &batch));
             }
+        }
+        for (index, later) in superseded.into_iter().rev() {
+            batch.results[index] =
+                Err(batch.results[later].as_ref().err().copied().unwrap_or(Status::Ok));
+            uncertain.extend(uncertain.contains(&(later as u32)).then_some(index as u32));
         }
         for (index, result) in (0..).zip(&mut batch.results) {
             match result {
@@ -341,25 +367,23 @@ impl Router {
     }
 }
 
-/// A write that is sent again must not land on a later one of its own batch. It counts as done.
-fn skip_superseded<O: Operation>(
+/// A write that is sent again must not land on a later one of its own batch, so it shares that
+/// one's fate. Returns such pairs of indices.
+fn take_superseded<O: Operation>(
     operation: &O,
     pending: &mut Vec<u32>,
-    batch: &mut Batch<O::Output>,
-) {
+    batch: &Batch<O::Output>,
+) -> Vec<(usize, usize)> {
     let keys = operation.keys();
-    let waiting: HashSet<&[u8]> = pending.iter().map(|&index| keys[index as usize]).collect();
-    let done = (0..keys.len()).filter(|&at| {
-        waiting.contains(keys[at])
-            && !matches!(batch.results[at], Err(status) if status.is_failure())
-    });
-    let latest: HashMap<&[u8], usize> = done.map(|at| (keys[at], at)).collect();
-    pending.retain(|&index| {
-        let later = latest.get(keys[index as usize]).filter(|&&at| at > index as usize);
-        let status =
-            later.map(|&at| batch.results[at].as_ref().err().copied().unwrap_or(Status::Ok));
-        status.map(|status| batch.results[index as usize] = Err(status)).is_none()
-    });
+    let mut latest: HashMap<&[u8], usize> =
+        pending.iter().map(|&index| (keys[index as usize], index as usize)).collect();
+    for at in (0..keys.len())
+        .filter(|&at| !matches!(batch.results[at], Err(status) if status.is_failure()))
+    {
+        latest.entry(keys[at]).and_modify(|index| *index = at.max(*index));
+    }
+    let earlier = pending.extract_if(.., |index| latest[keys[*index as usize]] > *index as usize);
+    earlier.map(|index| (index as usize, latest[keys[index as usize]])).collect()
 }
 
 /// The node's map, if it is later than `epoch`.

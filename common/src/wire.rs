@@ -258,6 +258,8 @@ pub enum Request<'a> {
     Clear {
         stamp: Stamp,
         delete: bool,
+        /// In a cluster, the generation to end, so that a late request ends no later one.
+        generation: Option<u64>,
     },
     List {
         prefix: &'a [u8],

@@ -11,6 +11,9 @@ fn main() -> ExitCode {
     if getppid().is_some() {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     }
+    if std::env::var_os("BLOCK_IO_URING").is_some() {
+        block_io_uring();
+    }
     let args: Vec<String> = std::env::args_os().map(|arg| arg.to_string_lossy().into()).collect();
     match &args[1..] {
         [role, address, transport, key] if role.starts_with("client-") => {
@@ -18,6 +21,26 @@ fn main() -> ExitCode {
         }
         _ => tensortier::main(std::env::args_os()).into(),
     }
+}
+
+/// As container runtimes do.
+#[allow(unsafe_code, reason = "rustix cannot install a seccomp filter")]
+fn block_io_uring() {
+    use libc::*;
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_io_uring_setup as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | EPERM as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
+    ];
+    let filter = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the kernel copies the filter, which outlives the call.
+    let failed = unsafe {
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            | prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &raw const filter)
+    };
+    assert_eq!(failed, 0);
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -196,7 +196,11 @@ impl Disk {
                 RING.set(Some(ring));
                 return true;
             }
-            let error = ring.submit_and_wait(1).err().and_then(|error| error.raw_os_error());
+            // The kernel merges neighbours, such as a header and its payload, if they come together.
+            let error = ring
+                .submit_and_wait(in_flight.div_ceil(4))
+                .err()
+                .and_then(|error| error.raw_os_error());
             if !matches!(error, None | Some(libc::EINTR | libc::EAGAIN | libc::EBUSY)) {
                 // Unwinding would free memory that the kernel may still write to.
                 eprintln!("io_uring failed with requests in flight: errno {error:?}");

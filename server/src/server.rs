@@ -114,9 +114,9 @@ impl Server {
                 }
             }
         };
-        let legacy = tokio::select! {
+        let (legacy, served) = tokio::select! {
             never = accepting => never,
-            served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served?,
+            served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served,
         };
         let storage = &self.node.storage;
         let flush =
@@ -129,7 +129,7 @@ impl Server {
         }
         let complete =
             self.node.cluster.as_ref().filter(|_| legacy.is_some() && storage.is_settled());
-        complete.map_or(Ok(()), |cluster| cluster.affiliate(legacy))
+        served.and(complete.map_or(Ok(()), |cluster| cluster.affiliate(legacy)))
     }
 }
 
@@ -139,11 +139,11 @@ async fn take_part(
     summary: &str,
     limit: Duration,
     stop: impl Future<Output = ()>,
-) -> Result<Option<Legacy>> {
+) -> (Option<Legacy>, Result<()>) {
     let Some(cluster) = &node.cluster else {
         tracing::info!("ready {summary}");
         stop.await;
-        return Ok(None);
+        return (None, Ok(()));
     };
     let joined = async {
         tracing::info!("joining the cluster");
@@ -169,10 +169,10 @@ async fn take_part(
         anyhow::Ok(drained)
     };
     let drained = tokio::select! {
-        error = cluster.run() => return Err(error),
-        drained = until_stopped => drained?,
+        error = cluster.run() => Err(error), drained = until_stopped => drained,
     };
-    Ok(cluster.leave(drained).await)
+    // Even after an error, what is only in DRAM must still be flushed.
+    (cluster.leave(matches!(drained, Ok(true))).await, drained.map(drop))
 }
 
 fn open_storage(config: &Config) -> Result<(Arc<Storage>, Affiliation)> {

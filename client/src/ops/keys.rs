@@ -88,8 +88,8 @@ impl Operation for Single<'_> {
 
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         match self.0 {
-            Request::Clear { delete, .. } => {
-                sender.send(&Request::Clear { stamp: request.stamp, delete }).await
+            Request::Clear { delete, generation, .. } => {
+                sender.send(&Request::Clear { stamp: request.stamp, delete, generation }).await
             }
             _ => sender.send(&self.0).await,
         }

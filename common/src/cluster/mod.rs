@@ -145,6 +145,12 @@ impl Map {
         self.namespaces.values().any(|(kind, _)| *kind == NamespaceKind::Retained)
     }
 
+    pub fn generation(&self, name: &str) -> u64 {
+        self.namespaces
+            .get(name)
+            .map_or_else(|| first_generation(self.salt(), name), |&(_, generation)| generation)
+    }
+
     /// What [`first_generation`] takes.
     pub fn salt(&self) -> u64 {
         (self.cluster as u64).wrapping_add(self.drops)

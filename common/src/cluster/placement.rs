@@ -14,6 +14,7 @@ pub struct Ring {
     seeds: Vec<u64>,
     nodes: Vec<(NodeNumber, f64)>,
     heaviest: f64,
+    total: f64,
 }
 
 const RANGE: f64 = u64::MAX as f64;
@@ -33,7 +34,8 @@ impl Ring {
             (xxh3_64(id.as_bytes()) | 1, (number, weight.max(1) as f64))
         };
         let (seeds, nodes): (_, Vec<_>) = members.map(describe).unzip();
-        Self { seeds, heaviest: nodes.iter().map(|&(_, weight)| weight).fold(0.0, f64::max), nodes }
+        let weights = nodes.iter().map(|&(_, weight)| weight);
+        Self { seeds, heaviest: weights.clone().fold(0.0, f64::max), total: weights.sum(), nodes }
     }
 
     /// A cache key's owner: the node with the lowest score.
@@ -50,20 +52,37 @@ impl Ring {
     }
 
     fn lowest_above(&self, hash: u64, floor: f64) -> Option<(f64, NodeNumber)> {
-        let (mut best, mut bound, mut next) = (None, u64::MAX, 0);
-        // A score is at least its draw over the heaviest weight, so few need the logarithm.
-        while let Some(skipped) =
-            self.seeds[next..].iter().position(|seed| hash.wrapping_mul(*seed) <= bound)
-        {
-            next += skipped + 1;
+        // Scores come at a rate of the total weight, so 98 times in 100 one is below this.
+        let likely = floor.max(0.0) + 4.0 / self.total;
+        self.lowest_between(hash, floor, likely)
+            .or_else(|| self.lowest_between(hash, floor, f64::INFINITY))
+    }
+
+    fn lowest_between(&self, hash: u64, floor: f64, mut ceiling: f64) -> Option<(f64, NodeNumber)> {
+        // A score is at least its draw over its weight, so few need the logarithm.
+        let (mut best, bound) = (None, (ceiling * self.heaviest * RANGE * 1.001) as u64);
+        let mut score = |at: usize| {
             let ((node, weight), draw) =
-                (self.nodes[next - 1], hash.wrapping_mul(self.seeds[next - 1]));
-            let score = -libm::log1p(-(draw as f64 / RANGE)) / weight;
-            if score > floor && best.is_none_or(|(lowest, _)| score < lowest) {
-                best = Some((score, node));
-                bound = (score * self.heaviest * RANGE * 1.001) as u64;
+                (self.nodes[at], hash.wrapping_mul(self.seeds[at]) as f64 / RANGE);
+            let score = if draw > ceiling * weight * 1.001 {
+                ceiling
+            } else {
+                -libm::log1p(-draw) / weight
+            };
+            if floor < score && score < ceiling {
+                (best, ceiling) = (Some((score, node)), score);
+            }
+        };
+        let (groups, rest) = self.seeds.as_chunks::<8>();
+        for (group, seeds) in groups.iter().enumerate() {
+            for (at, seed) in seeds.iter().enumerate() {
+                if hash.wrapping_mul(*seed) <= bound {
+                    std::hint::cold_path();
+                    score(8 * group + at);
+                }
             }
         }
+        (self.seeds.len() - rest.len()..self.seeds.len()).for_each(score);
         best
     }
 }

@@ -198,3 +198,35 @@ async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
         assert_holds(&cluster.connect(options(Transport::Auto, Cache)).await, &keys, 1).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_clear_that_arrives_late_ends_no_later_generation() {
+    let cluster = Cluster::start(2, "").await;
+    let relay = Relay::to(cluster.nodes[0].address).await;
+    let (late, other) = (
+        relay.connect(options(Transport::Tcp, Retained)).await,
+        cluster.connect(options(Transport::Tcp, Retained)).await,
+    );
+    let (keys, connections) = (keys("k", 20), || cluster.nodes[0].stats().connections);
+    relay.allow(Direction::ToNode, 0);
+    assert!(late.with_deadline(SHORT / 5).clear().await.is_err());
+    other.clear().await.unwrap();
+    store(&other, &keys, 1, 10).await;
+    let before = connections();
+    relay.open();
+    eventually("the late request has been dealt with", async || connections() < before).await;
+    assert_holds(&other, &keys, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_node_whose_etcd_has_lost_the_cluster_saves_its_values_and_stops() {
+    let mut cluster = Cluster::start(1, "file.paths = 'data'\nfile.capacity = '64M'").await;
+    let client = cluster.connect(impatient(Transport::Tcp, Retained)).await;
+    store(&cluster.connect(options(Transport::Tcp, Retained)).await, &["k"], 1, 10).await;
+    cluster.etcd.ctl(&["del", "/tensortier/default/map"]);
+    assert_eq!(cluster.nodes[0].exit().await.code(), Some(1));
+    assert!(client.cluster().await.unwrap_err().to_string().contains("no node"));
+    cluster.nodes[0].configure("dram.capacity = '4M'\nfile = { paths = 'data', capacity = '64M' }");
+    cluster.nodes[0].restart().await;
+    assert_holds(&cluster.nodes[0].retained(Transport::Tcp).await, &["k"], 1).await;
+}

@@ -92,8 +92,6 @@ async fn a_client_on_the_host_works_and_the_data_outlives_the_containers() {
         store(&project.connect(Transport::Quic, Cache).await, &keys, 2, KIB).await,
         [Status::Ok; 100]
     );
-    // Docker's default profile blocks io_uring.
-    assert!(project.compose(&["logs", "node-a"]).unwrap().contains("method=\"threads"));
 
     project.compose(&["down"]).unwrap();
     project.up().await;

@@ -163,3 +163,22 @@ async fn a_small_disk_is_named_and_one_without_direct_io_works() {
         process.until_logged(sign).await;
     }
 }
+
+#[tokio::test]
+async fn where_io_uring_is_blocked_auto_falls_back_and_asking_for_it_fails() {
+    let (dir, address) = (tempfile::tempdir().unwrap(), free_address());
+    fs::write(dir.path().join("node.toml"), tiered("1M", "8M")).unwrap();
+    let mut blocked = serve(dir.path(), address, free_address());
+    let process = Process::ready(blocked.env("BLOCK_IO_URING", "1")).await;
+    assert!(process.log().contains("threads"));
+    let client =
+        Client::connect(&[address.to_string()], options(Transport::Shm, NamespaceKind::Cache))
+            .await
+            .unwrap();
+    store(&client, &keys("k", 20), 1, 200 * KIB).await;
+    assert_holds(&client, &keys("k", 20), 1).await;
+    drop(process);
+    Process::spawn(blocked.env("TENSORTIER_FILE_BACKEND", "io_uring"))
+        .until_logged("io_uring is not available")
+        .await;
+}

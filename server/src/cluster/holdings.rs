@@ -102,8 +102,15 @@ impl Holdings for Stored {
                 };
             let vetted = self.storage.persist(run[0].name.retained(), self.patience, vet).await;
             // If the namespace has become a cache, the writes are void, which is no refusal.
-            statuses
-                .resize(first + run.len(), if vetted.is_ok() { Status::Full } else { Status::Ok });
+            let rest = run[statuses.len() - first..].iter().map(|write| match vetted {
+                Ok(_) => Status::Full,
+                Err(_) => write
+                    .value
+                    .as_ref()
+                    .and_then(|payload| payload.value().err())
+                    .unwrap_or(Status::Ok),
+            });
+            statuses.extend(rest);
         }
         statuses
     }

@@ -141,25 +141,33 @@ impl Cluster {
         timeout(limit, enter).await.unwrap_or(Err(Rejection::NoAnswer.into()))
     }
 
-    /// It is final once every node that is up knows of it.
-    pub async fn clear(&self, name: &str, kind: NamespaceKind, delete: bool) -> Result<()> {
-        let (generation, mut drops) = (tensortier_transport::random_id() as u64, None);
+    /// Ends the generation `seen`, or returns false if that is not the current one. It is final once
+    /// every node that is up knows of it.
+    pub async fn clear(
+        &self,
+        name: &str,
+        kind: NamespaceKind,
+        delete: bool,
+        seen: Option<u64>,
+    ) -> Result<bool> {
+        let generation = tensortier_transport::random_id() as u64;
         let clear = |map: &mut Map| {
-            if !delete {
-                enter(map, name, kind)?;
-                map.namespaces.insert(name.into(), (kind, generation));
-            } else if map.namespaces.remove(name).is_some()
-                || *drops.get_or_insert(map.drops) == map.drops
-            {
-                drops.get_or_insert(map.drops);
+            if seen != Some(map.generation(name)) {
+                return Ok(map.generation(name) == generation);
+            }
+            if delete {
+                map.namespaces.remove(name);
                 map.drops += 1;
                 map.fail_over();
+            } else {
+                enter(map, name, kind)?;
+                map.namespaces.insert(name.into(), (kind, generation));
             }
-            Ok(())
+            Ok(true)
         };
-        self.update(clear).await?;
+        let cleared = self.update(clear).await?;
         self.spread().await;
-        Ok(())
+        Ok(cleared)
     }
 
     /// Returns the number of slots concerned.

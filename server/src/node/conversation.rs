@@ -122,7 +122,9 @@ impl<'a> Conversation<'a, '_> {
             }
             Request::Stat { keys } => Reply::Stats(self.stat(&keys, false).await?),
             Request::Scrub { keys } => self.scrub(&keys).await?,
-            Request::Clear { stamp, delete } => self.clear(&stamp, delete).await?,
+            Request::Clear { stamp, delete, generation } => {
+                self.clear(&stamp, delete, generation).await?
+            }
             Request::List { prefix, cursor } => {
                 Reply::Keys(self.with_turn(|turn| turn.list(prefix, cursor))?)
             }

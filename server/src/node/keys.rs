@@ -174,7 +174,12 @@ impl Conversation<'_, '_> {
         Ok(statuses)
     }
 
-    pub async fn clear(&mut self, stamp: &Stamp, delete: bool) -> Result<Reply, Error> {
+    pub async fn clear(
+        &mut self,
+        stamp: &Stamp,
+        delete: bool,
+        generation: Option<u64>,
+    ) -> Result<Reply, Error> {
         let mut objects = None;
         let mut statuses = match self.cluster {
             None => self.write_once::<Infallible>(stamp, 1, |turn, _, _| {
@@ -184,9 +189,11 @@ impl Conversation<'_, '_> {
             })?,
             Some(cluster) => {
                 objects = self.storage.begin_clearing_objects(self.namespace);
-                let clear = cluster.clear(self.namespace.name, self.namespace.kind, delete);
+                let clear =
+                    cluster.clear(self.namespace.name, self.namespace.kind, delete, generation);
                 vec![match tokio::time::timeout(self.timeout, clear).await {
-                    Ok(Ok(())) => Status::Ok,
+                    Ok(Ok(true)) => Status::Ok,
+                    Ok(Ok(false)) => Status::Moved,
                     Ok(Err(_)) => Status::Full,
                     Err(_) => Status::Timeout,
                 }]

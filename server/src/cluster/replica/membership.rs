@@ -19,6 +19,7 @@ impl<W: World> Replica<W> {
     async fn snapshot(&self) -> Result<Snapshot> {
         // Read first, since this node may found the cluster while an answer is on its way.
         let (ours, name) = (self.state().cluster, &self.settings.name);
+        let known = self.map().map_or(0, |map| map.epoch);
         let snapshot = loop {
             match self.directory.snapshot().await {
                 Ok(snapshot) => break snapshot,
@@ -35,6 +36,11 @@ impl<W: World> Replica<W> {
             (Some(ours), Some(Map { cluster, .. })) if ours != *cluster => {
                 bail!(
                     "this node belongs to cluster {ours:032x}, but {name:?} in etcd has the identity {cluster:032x}; {remedy}"
+                )
+            }
+            (_, Some(Map { epoch, .. })) if *epoch < known => {
+                bail!(
+                    "etcd has gone back from epoch {known} to {epoch}, as after a restore, and no longer says which copies are complete"
                 )
             }
             _ => snapshot.map.iter().for_each(|map| self.adopt(map.clone())),

@@ -193,7 +193,9 @@ impl<W: World> Replica<W> {
     fn adopt(&self, map: Map) {
         let (mut state, own) = (self.state.write(), &self.settings.member);
         let old = state.map.clone();
-        if state.cluster != Some(map.cluster)
+        if !map.is_sound()
+            || map.slots.len() != self.settings.slots
+            || state.cluster != Some(map.cluster)
             || state.stopped
             || old.as_ref().is_some_and(|old| old.epoch >= map.epoch)
         {

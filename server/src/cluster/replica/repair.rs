@@ -7,6 +7,7 @@ use crate::cluster::ports::{Content, Holdings, Message, Name, Write};
 use futures_util::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use tensortier_common::Status;
 use tensortier_common::cluster::{Holder, Map, NodeNumber, Ring, SlotId};
 use tokio::time::{Instant, sleep};
 
@@ -79,15 +80,20 @@ impl<W: World> Replica<W> {
         let taught =
             join_all(lessons.iter().map(|(&node, lesson)| self.teach(map, me, node, lesson))).await;
         for ((&node, lesson), taught) in lessons.iter().zip(taught) {
-            if taught.is_some() {
+            let (whole, failed): (Lesson, Lesson) =
+                lesson.clone().into_iter().partition(|(slot, _)| {
+                    taught.as_ref().is_some_and(|damaged| !damaged.contains(slot))
+                });
+            if !whole.is_empty() {
                 self.update_own(|map, _| {
-                    lesson
+                    whole
                         .iter()
                         .for_each(|(&slot, &(term, holder))| map.promote(slot, term, holder))
                 })
                 .await;
-            } else {
-                self.eject(node, |slot| lesson.contains_key(&slot)).await;
+            }
+            if !failed.is_empty() {
+                self.eject(node, |slot| failed.contains_key(&slot)).await;
                 resting.insert(node, Instant::now() + self.settings.lease);
             }
         }
@@ -99,14 +105,16 @@ impl<W: World> Replica<W> {
         wanted.is_empty() && lessons.is_empty() && moving.is_empty()
     }
 
-    /// Copies slots to a learner, which gets every new write meanwhile. `None` if that fails.
+    /// Copies slots to a learner, which gets every new write meanwhile. Returns those that a
+    /// damaged value has left incomplete, or `None` if the whole copy fails.
     async fn teach(
         &self,
         map: &Map,
         me: NodeNumber,
         node: NodeNumber,
         lesson: &Lesson,
-    ) -> Option<()> {
+    ) -> Option<BTreeSet<SlotId>> {
+        let mut damaged = Vec::new();
         let (mut cursor, mut batch, mut bytes) = (Some(0), Vec::new(), 0);
         while let Some((names, next)) = cursor.map(|cursor| self.holdings.scan(cursor)) {
             for (name, size) in
@@ -115,7 +123,7 @@ impl<W: World> Replica<W> {
                 if bytes + size > BATCH_BYTES.min(map.nodes[&me].max_value_bytes / 16)
                     || batch.len() == BATCH_KEYS
                 {
-                    self.copy(me, node, lesson, std::mem::take(&mut batch)).await?;
+                    damaged.extend(self.copy(me, node, lesson, std::mem::take(&mut batch)).await?);
                     bytes = 0;
                 }
                 batch.push(name);
@@ -124,7 +132,7 @@ impl<W: World> Replica<W> {
             cursor = next;
             tokio::task::yield_now().await;
         }
-        self.copy(me, node, lesson, batch).await?;
+        damaged.extend(self.copy(me, node, lesson, batch).await?);
         let mut outcomes = self.state().outcomes.clone();
         outcomes.keep_slots(|slot| lesson.contains_key(&slot));
         self.send_lesson(
@@ -133,34 +141,47 @@ impl<W: World> Replica<W> {
             lesson,
             Content::Outcomes(lesson.keys().copied().collect(), outcomes),
         )
-        .await
+        .await?;
+        let report = |name: Name| {
+            tracing::error!(
+                namespace = name.namespace,
+                key = crate::text::printable(&name.key),
+                "a value cannot be read, so its slot cannot be copied until it is removed or put again"
+            );
+            map.slot_of(name.hash())
+        };
+        Some(damaged.into_iter().map(report).collect())
     }
 
+    /// Returns the keys whose values are damaged.
     async fn copy(
         &self,
         me: NodeNumber,
         node: NodeNumber,
         lesson: &Lesson,
         names: Vec<Name>,
-    ) -> Option<()> {
+    ) -> Option<Vec<Name>> {
         let _keys = self.lock_keys(names.iter().map(Name::hash).collect()).await;
         let values = join_all(names.iter().map(|name| self.holdings.export(name))).await;
-        let mut writes = Vec::with_capacity(names.len());
+        let (mut writes, mut damaged) = (Vec::with_capacity(names.len()), Vec::new());
         for (name, value) in names.into_iter().zip(values) {
-            let key = || crate::text::printable(&name.key);
-            let value = value.inspect_err(|status| {
-                tracing::error!(
-                    key = key(),
-                    "cannot copy a value until it is removed or put again: {status}"
-                )
-            });
-            writes.extend(value.ok()?.map(|value| Write { name, value: Some(value), index: 0 }));
+            match value {
+                Ok(None) => {}
+                Ok(value) => writes.push(Write { name, value, index: 0 }),
+                Err(_) => damaged.push(name),
+            }
         }
         if writes.is_empty() {
-            Some(())
-        } else {
-            self.send_lesson(me, node, lesson, Content::Writes(None, writes)).await
+            return Some(damaged);
         }
+        let statuses =
+            self.send_lesson(me, node, lesson, Content::Writes(None, writes.clone())).await?;
+        for (write, status) in
+            writes.into_iter().zip(statuses).filter(|(_, status)| status.is_failure())
+        {
+            damaged.push(Some(write.name).filter(|_| status == Status::Corrupt)?);
+        }
+        Some(damaged)
     }
 
     async fn send_lesson(
@@ -169,7 +190,7 @@ impl<W: World> Replica<W> {
         node: NodeNumber,
         lesson: &Lesson,
         content: Content<Value<W>>,
-    ) -> Option<()> {
+    ) -> Option<Vec<Status>> {
         loop {
             let unchanged = |map: &Map, slot, &(term, holder): &(u64, Holder)| {
                 map.slot(slot).term == term && map.slot(slot).holder(node) == Some(&holder)
@@ -178,9 +199,7 @@ impl<W: World> Replica<W> {
                 .map()
                 .filter(|map| lesson.iter().all(|(&slot, place)| unchanged(map, slot, place)))?;
             match self.deliver(&map, me, node, content.clone()).await {
-                Delivery::Answered(statuses) => {
-                    return statuses.iter().all(|status| !status.is_failure()).then_some(());
-                }
+                Delivery::Answered(statuses) => return Some(statuses),
                 Delivery::Again => {}
                 Delivery::Uncertain => return None,
             }
