@@ -51,14 +51,22 @@ pub struct Outcome<T> {
     pub node_failed: bool,
 }
 
+/// The way to one start of a node. A QUIC connection to an earlier one would only stay silent.
+struct Contact {
+    incarnation: u128,
+    /// Of the map that named it.
+    epoch: u64,
+    caller: Arc<Caller>,
+}
+
 pub struct Router {
     /// The node that the client first reached.
     pub seed: Arc<Caller>,
     pub options: Options,
     /// `None` for a node that is in no cluster.
     routes: Option<Mutex<Arc<Routes>>>,
-    /// By id, each with the address that it advertised then.
-    callers: Mutex<HashMap<String, (String, Arc<Caller>)>>,
+    /// By id.
+    callers: Mutex<HashMap<String, Contact>>,
     /// Numbers the replicated writes.
     turns: Turns,
     next_asked: AtomicUsize,
@@ -77,11 +85,16 @@ impl Router {
                 .map_err(unreachable)?
                 .ok_or(Error::Closed)
                 .map_err(unreachable)?;
-            callers.extend(
-                map.nodes
-                    .get(&number)
-                    .map(|own| (own.id.clone(), (own.address.clone(), seed.clone()))),
-            );
+            callers.extend(map.nodes.get(&number).map(|own| {
+                (
+                    own.id.clone(),
+                    Contact {
+                        incarnation: own.incarnation,
+                        epoch: map.epoch,
+                        caller: seed.clone(),
+                    },
+                )
+            }));
             routes = Some(Mutex::new(Routes::new(map)));
         }
         Ok(Self {
@@ -110,23 +123,25 @@ impl Router {
 
     pub fn close(&self) {
         self.seed.peer.close();
-        self.callers.lock().values().for_each(|(_, caller)| caller.peer.close());
+        self.callers.lock().values().for_each(|contact| contact.caller.peer.close());
     }
 
     /// It connects at its first call.
     pub fn caller(&self, map: &Map, node: NodeNumber) -> Result<Arc<Caller>, Error> {
         let (member, mut callers) = (&map.nodes[&node], self.callers.lock());
-        if let Some((_, caller)) =
-            callers.get(&member.id).filter(|(address, _)| *address == member.address)
-        {
-            return Ok(caller.clone());
+        let is_current =
+            |known: &&Contact| known.incarnation == member.incarnation || known.epoch > map.epoch;
+        if let Some(known) = callers.get(&member.id).filter(is_current) {
+            return Ok(known.caller.clone());
         }
         let address = member
             .address
             .parse()
             .map_err(|error| Error::Refused(format!("the map is damaged: {error}")))?;
         let caller = Arc::new(Caller::new(self.seed.peer.sibling(address), self.options.clone())?);
-        callers.insert(member.id.clone(), (member.address.clone(), caller.clone()));
+        let contact =
+            Contact { incarnation: member.incarnation, epoch: map.epoch, caller: caller.clone() };
+        callers.insert(member.id.clone(), contact);
         Ok(caller)
     }
 
@@ -309,7 +324,9 @@ impl Router {
                             uncertain.extend(
                                 (status == Status::Timeout && operation.writes()).then_some(index),
                             );
-                            doubtful.push((index, Some(*node), worth_waiting));
+                            // A primary that is stepping down says TIMEOUT before the map names its heir.
+                            let stepping_down = retained && !failed && status == Status::Timeout;
+                            doubtful.push((index, Some(*node), worth_waiting || stepping_down));
                         }
                         _ => {}
                     }

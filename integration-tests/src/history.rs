@@ -5,7 +5,7 @@ use porcupine_rs::{Model, Operation};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tensortier_client::{Client, PutOptions, Status, Value};
+use tensortier_client::{Batch, Client, Error, PutOptions, Status, Value};
 use tokio::task::JoinHandle;
 
 const KEYS: usize = 24;
@@ -49,6 +49,12 @@ pub struct Workload {
     clients: Vec<JoinHandle<usize>>,
 }
 
+fn logged<T>(batch: Result<Batch<T>, Error>) -> Batch<T> {
+    let batch = batch.unwrap();
+    batch.failure().inspect(|failure| eprintln!("{failure}"));
+    batch
+}
+
 async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
     let (mut rng, all, mut failures) = (fastrand::Rng::with_seed(seed), keys("history", KEYS), 0);
     loop {
@@ -59,7 +65,7 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
         let outcomes: Vec<(Access, Option<Status>)> = match if last { 0 } else { rng.u8(..5) } {
             0 | 1 => {
                 let results =
-                    client.batch_get(&keys).await.unwrap().into_results().into_iter().zip(&keys);
+                    logged(client.batch_get(&keys).await).into_results().into_iter().zip(&keys);
                 let read =
                     |(result, key): (Result<Option<tensortier_client::Fetched>, Status>, &&str)| {
                         match result {
@@ -72,10 +78,7 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
                     };
                 results.map(read).collect()
             }
-            2 => client
-                .batch_remove(&keys)
-                .await
-                .unwrap()
+            2 => logged(client.batch_remove(&keys).await)
                 .results()
                 .iter()
                 .map(|result| (Access::Write(None), result.err()))
@@ -86,7 +89,7 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
                     .map(|key| content(key, call_time as u32, rng.usize(4..40_000)))
                     .collect();
                 let values: Vec<_> = contents.iter().map(Value::new).collect();
-                let batch = client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
+                let batch = logged(client.batch_put(&keys, &values, PutOptions::default()).await);
                 batch
                     .results()
                     .iter()
