@@ -37,7 +37,7 @@ async fn a_node_reports_on_itself_and_stops_cleanly() {
         [200, 200, 404]
     );
     let stats: serde_json::Value = serde_json::from_str(&node.http_get("/v1/stats", "").1).unwrap();
-    let dram = serde_json::json!({ "capacity_bytes": MIB, "used_bytes": 8192, "objects": 1 });
+    let dram = serde_json::json!({ "capacity_bytes": MIB, "used_bytes": 8192, "objects": 1, "pending_objects": 0 });
     assert_eq!((&stats["id"], &stats["tiers"]["dram"]), (&"a".into(), &dram));
     assert!(stats["pinned_bytes"] == 0 && stats["counters"]["puts"] == 1);
     assert!(node.terminate().await.success());
