@@ -2,8 +2,9 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FRAMEWORKS := $(abspath $(VENV))/frameworks/bin
 export PYO3_PYTHON := $(BIN)/python
-# Appended, so that the environment's own compilers and linkers never replace the system's.
-export PATH := $(PATH):$(BIN)
+ETCD := $(abspath $(VENV))/etcd
+# The environment is appended, so that its own compilers and linkers never replace the system's.
+export PATH := $(ETCD):$(PATH):$(BIN)
 # Packages are installed uncompiled, so with this each process would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -56,7 +57,8 @@ lint: $(VENV)/.ready rdma-headers
 	tools/check-dependencies $(VENV)/deny
 
 test-servers: $(VENV)/.ready rdma-headers
-	tools/apt-install binutils curl util-linux etcd-server etcd-client
+	tools/apt-install binutils curl util-linux
+	tools/etcd-install $(ETCD)
 	tools/s3-server --install
 
 test-rust: test-servers
@@ -87,11 +89,11 @@ test-python: install-dev test-servers
 	$(BIN)/pytest
 
 operations-packages: $(VENV)/.ready
-	tools/apt-install chromium fonts-dejavu-core etcd-server iproute2 util-linux
+	tools/apt-install chromium fonts-dejavu-core iproute2 util-linux
 	tools/apt-unpack prometheus $(VENV)/prometheus
 
 # The dashboard in Chromium, the metrics in Prometheus, and deploy/.
-test-operations: install-dev operations-packages
+test-operations: install-dev test-servers operations-packages
 	tools/offline $(BIN)/pytest python/tests/operations
 
 # The model test at length, on RDMA too, then three nodes under faults for 20 minutes.
@@ -139,7 +141,7 @@ bench: install-release $(VENV)/.bench-ready
 	$(BIN)/python bench/targets.py <dist/bench/peers.json
 
 bench-loads: install-release $(VENV)/.bench-ready
-	tools/apt-install etcd-server
+	tools/etcd-install $(ETCD)
 	mkdir -p dist/bench
 	$(BIN)/python bench/loads.py >dist/bench/loads.json
 	$(BIN)/python bench/plots.py dist/bench/loads.json
