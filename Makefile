@@ -151,7 +151,7 @@ bench-tiers: install-release
 	$(BIN)/python bench/tiers.py
 
 bench-cluster: install-release test-servers
-	cargo run --locked --release --package tensortier-common --example placement
+	cargo run --locked --release --package tensortier-cluster --example placement
 	$(BIN)/python bench/cluster.py
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready

@@ -52,6 +52,8 @@ pub struct Part<'a> {
     pub origin: Option<&'a Stamp>,
     /// Of the map that split it, or 0.
     pub epoch: u64,
+    /// Of the map by which the call first sent a write that may have applied.
+    pub first_epoch: u64,
 }
 
 /// Why keys were left without an answer.
@@ -196,7 +198,7 @@ impl Caller {
                     let progress = progress.get_or_insert_with(|| {
                         self.plan(operation, part.indices, (&connection, tier))
                     });
-                    let stamps = (turn.stamp.as_ref(), part.origin);
+                    let stamps = (turn.stamp.as_ref(), part);
                     if part.epoch > 0 {
                         lane.sender.queue(&Request::Epoch(part.epoch));
                     }
@@ -301,7 +303,7 @@ impl Caller {
         &self,
         operation: &O,
         progress: &mut Progress<O::Output>,
-        (stamp, origin): (Option<&Stamp>, Option<&Stamp>),
+        (stamp, part): (Option<&Stamp>, Part<'_>),
         (connection, tier): (&Connection, Option<&Allocation>),
         lane: &mut Lane,
     ) -> Result<(), Fault> {
@@ -335,7 +337,8 @@ impl Caller {
                     .forget();
                 let first = positions.start.max(resume_at);
                 let indices = &order[first..positions.end];
-                let origin = origin.map(|whole| Origin {
+                let origin = part.origin.map(|whole| Origin {
+                    epoch: part.first_epoch,
                     call: whole.call,
                     running: whole.running.clone(),
                     indices: indices.into(),

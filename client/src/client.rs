@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::limits;
-use tensortier_common::wire::{Edit, PutTerms};
+use tensortier_common::wire::{Edit, Hello, PutTerms};
 use tensortier_platform::{Owned, memory};
 use tensortier_transport::rdma::{Fabric, Role};
 use tensortier_transport::{Address, Dial};
@@ -89,6 +89,14 @@ impl Client {
         options: Options,
     ) -> Result<Self, Error> {
         let hello = options.budget().and(options.hello())?;
+        Self::connect_with(addresses, options, hello).await
+    }
+
+    pub(crate) async fn connect_with(
+        addresses: &[impl AsRef<str> + Sync],
+        options: Options,
+        hello: Hello,
+    ) -> Result<Self, Error> {
         limits::check_range("the number of addresses", addresses.len(), 1, limits::MAX_ADDRESSES)?;
         let addresses: Result<Vec<Address>, _> =
             addresses.iter().map(|text| text.as_ref().parse()).collect();

@@ -1,11 +1,11 @@
 //! The calls that concern the whole cluster.
 
-use crate::router::Routes;
 use crate::{Client, ClusterReport, Error, Key, KeyPage, NamespaceKind, NodeStats, Status};
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::wire::{self, Operation, Reply, Request, Stamp};
+use tensortier_common::wire::{self, Reply, Request, Stamp};
 use tokio::time::Instant;
 
 /// A cursor is a node's number, above the node's own cursor.
@@ -54,17 +54,6 @@ impl Client {
         }
     }
 
-    /// Starts to move a node's slots to others, and returns their number. It is empty once
-    /// [`Client::cluster`] shows none.
-    pub async fn drain(&self, id: &str) -> Result<u64, Error> {
-        self.operate(Operation::Drain(id.into())).await
-    }
-
-    /// Reopens the slots that have no complete copy, with whatever survived. Returns their number.
-    pub async fn accept_loss(&self) -> Result<u64, Error> {
-        self.operate(Operation::AcceptLoss).await
-    }
-
     fn patience(&self) -> Duration {
         self.deadline.unwrap_or(Duration::MAX).min(self.router().options.timeout)
     }
@@ -89,32 +78,25 @@ impl Client {
     pub(crate) async fn end_generation(&self, delete: bool) -> Result<(), Error> {
         let (router, start) = (self.router(), Instant::now());
         loop {
-            let generation = router.routes().map(|routes| routes.map.generation(self.namespace()));
-            let left = self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
-            match router
-                .ask(Request::Clear { stamp: Stamp::default(), delete, generation }, left)
-                .await
-            {
+            let ask = |ticket| {
+                let left = self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
+                router.ask(Request::Clear { stamp: Stamp::default(), delete, ticket }, left)
+            };
+            let outcome = match ask(None).await {
+                Ok(Reply::Ticket(ticket)) => ask(Some(ticket)).await,
+                outside_a_cluster => outside_a_cluster,
+            };
+            match outcome {
                 Err(Error::Failed { status: Status::Moved, .. })
-                    if start.elapsed() < self.patience() =>
-                {
-                    drop(self.fresh_routes().await?)
-                }
+                    if start.elapsed() < self.patience() => {}
                 Err(Error::Failed { status: Status::Moved, .. }) => {
                     return Err(Error::Failed {
                         status: Status::Timeout,
-                        message: "others kept clearing the namespace".into(),
+                        message: "a node did not answer in time, so nothing was cleared".into(),
                     });
                 }
                 outcome => return outcome.map(drop),
             }
-        }
-    }
-
-    async fn operate(&self, operation: Operation) -> Result<u64, Error> {
-        match self.router().ask(Request::Operate(operation), self.deadline).await? {
-            Reply::Operated(outcome) => outcome.map_err(Error::Refused),
-            _ => unreachable!("checked on arrival"),
         }
     }
 
@@ -138,13 +120,16 @@ impl Client {
         let Some(routes) = routes else { return page_at(&router.seed, inner).await };
         let map = &routes.map;
         if self.kind() == NamespaceKind::Retained
-            && map.slot_ids().any(|slot| map.primary(slot).is_none())
+            && map.slot_ids().any(|slot| !map.is_available(slot))
         {
             let message = "some slots have no complete copy, so a listing would miss keys".into();
             return Err(Error::Failed { status: Status::Unavailable, message });
         }
-        let mut nodes =
-            map.nodes.range(first..).map(|(&node, _)| node).filter(|&node| map.is_up(node));
+        let has_keys = |&node: &NodeNumber| {
+            map.nodes[&node].is_reachable()
+                || map.slot_ids().any(|it| map.primary(it) == Some(node))
+        };
+        let mut nodes = map.nodes.range(first..).map(|(&node, _)| node).filter(has_keys);
         let Some(node) = nodes.next() else { return Ok(KeyPage::default()) };
         inner *= u64::from(node == first);
         let mut page = page_at(&*router.caller(map, node)?, inner).await?;

@@ -33,6 +33,7 @@ mod cluster;
 mod device;
 mod error;
 mod lease;
+mod operate;
 mod ops;
 mod options;
 mod pack;
@@ -48,7 +49,7 @@ pub use client::{Client, ClientStats, Key};
 pub use error::Error;
 pub use lease::Lease;
 pub use options::{Options, PutOptions};
-pub use tensortier_common::cluster::{ClusterReport, NodeReport, NodeState};
+pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
 pub use tensortier_common::{
     Counters, Framework, KeyInfo, KeyPage, Layout, LayoutError, NamespaceKind, NodeStats, Stat,
     Status, Tier, TierStats,

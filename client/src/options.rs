@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use tensortier_common::LeaseId;
 use tensortier_common::limits::{self, check_range};
-use tensortier_common::wire::Hello;
+use tensortier_common::wire::{Capabilities, Hello};
 use tensortier_transport::{Identity, Trust, rdma};
 
 /// How a client connects and cuts up its batches. Start from the default and set fields.
@@ -103,6 +103,8 @@ impl Options {
             chunk_bytes: self.chunk_bytes.try_into().unwrap_or(u32::MAX),
             cluster: None,
             session: None,
+            control: false,
+            capabilities: Capabilities::OWN,
         };
         hello.check()?;
         Ok(hello)

@@ -3,7 +3,7 @@
 use crate::call::Caller;
 use crate::ops::Operation;
 use crate::peer::Peer;
-use crate::split::Split;
+use crate::split;
 use crate::turns::Turns;
 use crate::{Batch, Error, NamespaceKind, Options, Status};
 use foldhash::HashMap;
@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
-use tensortier_common::cluster::{Map, NodeNumber, Ring, key_hash};
+use tensortier_cluster::map::{Map, Member};
+use tensortier_cluster::routing::Routes;
+use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Reply, Request};
 use tensortier_transport::rdma::Fabric;
 use tokio::time::{Instant, sleep};
@@ -23,25 +25,6 @@ const ASKED: usize = 3;
 const ASK_TIMEOUT: Duration = Duration::from_millis(300);
 /// While a call waits for a node, others are asked this often whether that is down.
 const SUSPICION: Duration = Duration::from_millis(400);
-
-pub struct Routes {
-    pub map: Map,
-    ring: Ring,
-}
-
-impl Routes {
-    fn new(map: Map) -> Arc<Self> {
-        Arc::new(Self { ring: Ring::of(&map), map })
-    }
-
-    pub fn owner(&self, namespace: &str, kind: NamespaceKind, key: &[u8]) -> Option<NodeNumber> {
-        let hash = key_hash(namespace, key);
-        match kind {
-            NamespaceKind::Retained => self.map.primary(self.map.slot_of(hash)),
-            _ => self.ring.owner(hash),
-        }
-    }
-}
 
 /// A call's results, before a cache turns failures into misses.
 pub struct Outcome<T> {
@@ -184,12 +167,13 @@ impl Router {
             sleep(SUSPICION).await;
             Box::pin(self.refresh(None, &[node])).await;
             let latest = self.routes().expect("it is a cluster");
-            if latest
-                .map
-                .nodes
-                .get(&node)
-                .is_none_or(|now| !now.up || now.incarnation != map.nodes[&node].incarnation)
-            {
+            let before = &map.nodes[&node];
+            let is_replaced = |now: &Arc<Member>| {
+                !now.up
+                    || now.incarnation != before.incarnation
+                    || (before.is_reachable() && !now.is_reachable())
+            };
+            if latest.map.nodes.get(&node).is_none_or(is_replaced) {
                 return;
             }
         }
@@ -209,7 +193,7 @@ impl Router {
             .flat_map(|routes| routes.map.nodes.keys().map(|&node| (&routes.map, node)))
             .collect::<Vec<_>>()
         {
-            if map.is_up(node)
+            if map.nodes[&node].is_reachable()
                 && matches!(answer, Err(Error::Failed { status: Status::Unavailable, .. }))
             {
                 let left = deadline.map(|limit| limit.saturating_sub(start.elapsed()));
@@ -225,9 +209,9 @@ impl Router {
         deadline: Option<Duration>,
     ) -> Result<Outcome<O::Output>, Error> {
         self.seed.check_usable()?;
-        match self.routes() {
+        match self.routes {
             None => self.seed.run_whole(operation, deadline).await,
-            Some(routes) => Box::pin(Split::new(self, operation, routes, deadline).run()).await,
+            Some(_) => Box::pin(split::run(self, operation, deadline)).await,
         }
     }
 }
@@ -239,7 +223,7 @@ async fn fetch_map(
     deadline: Option<Duration>,
 ) -> Result<Option<Map>, Error> {
     match caller.ask(Request::Map { after: epoch }, deadline).await? {
-        Reply::Map(map) => Ok(map.filter(|map| map.is_sound()).map(|map| *map)),
+        Reply::Map(map) => Ok(map.and_then(|bytes| Map::from_bytes(&bytes).ok())),
         _ => unreachable!("checked on arrival"),
     }
 }

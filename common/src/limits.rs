@@ -1,6 +1,5 @@
 //! The bounds on every input. `docs/limits.md` lists them for users.
 
-use crate::cluster::Map;
 use std::time::Duration;
 
 pub const MAX_KEY_BYTES: usize = 1024;
@@ -86,11 +85,4 @@ pub fn check_ttl(ttl: Duration) -> Result<(), LimitError> {
 
 pub fn check_lease_ttl(ttl: Duration) -> Result<(), LimitError> {
     check_range("a lease's ttl", ttl, MIN_LEASE_TTL, MAX_LEASE_TTL)
-}
-
-/// Only new nodes and namespaces are refused, so that a full map can still fail over.
-pub fn check_map_growth(old: &Map, new: &Map) -> Result<(), LimitError> {
-    let grows = new.nodes.len() > old.nodes.len() || new.namespaces.len() > old.namespaces.len();
-    let bytes = if grows { crate::wire::to_bytes(new).len() } else { 0 };
-    check_range("the cluster's map in bytes", bytes, 0, MAX_MAP_BYTES)
 }

@@ -101,6 +101,8 @@ pub struct NodeStats {
     /// Space that only transfers in progress and views keep allocated.
     pub in_flight_bytes: u64,
     pub counters: Counters,
+    /// What an operator should know about the node, in whole sentences.
+    pub warnings: Vec<String>,
 }
 
 impl NodeStats {
@@ -174,5 +176,18 @@ pub struct Counters {
     /// Puts answered with `FULL`.
     pub refusals: u64,
     pub checksum_failures: u64,
+    /// Bytes of retained values that the background scrub has verified.
+    pub scrubbed_bytes: u64,
+    /// Damaged values that were replaced with a good copy.
+    pub mended_values: u64,
+    /// Values that this node has sent to bring another node's copy up to date.
+    pub repair_values: u64,
+    pub repair_bytes: u64,
+    /// 1 if the previous run ended with retained values that were not on file, or if this start
+    /// found some missing from the files.
+    pub lossy_restarts: u64,
+    /// Retained values that the previous run could not write before it stopped. After a crash,
+    /// their number is unknown.
+    pub lost_values: u64,
     pub protocol_errors: u64,
 }

@@ -1,8 +1,10 @@
 //! The frames between a client and a node. `docs/protocol.md` describes the conversation.
 //!
-//! bincode numbers variants by position, so new variants go at the end.
+//! The protocol grows only by addition. A new field goes at the very end of a frame, where an earlier
+//! release skips it. A new variant goes at the end of its enum, and is sent only to a peer whose
+//! [`Capabilities`] say that it knows it.
 
-use crate::cluster::{Map, NodeNumber};
+use crate::cluster::{LossReport, NodeNumber};
 use crate::gpu::{GpuShare, Placement};
 use crate::limits::{self, LimitError, check_range};
 use crate::{KeyPage, Layout, LeaseId, NamespaceKind, Stat, Status};
@@ -10,7 +12,7 @@ use bincode::config::{Config, standard};
 use bincode::{BorrowDecode, Decode, Encode};
 use std::time::Duration;
 
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 pub const PREAMBLE_BYTES: usize = 8;
 /// A frame is its body's length, in little endian, then the body.
 pub const LENGTH_BYTES: usize = 4;
@@ -25,7 +27,9 @@ fn config() -> impl Config {
 pub enum WireError {
     #[error("the peer does not speak the tensortier protocol")]
     Magic,
-    #[error("protocol version {0} is unknown; this side speaks version {VERSION}")]
+    #[error(
+        "the peer speaks protocol version {0} and this side version {VERSION}; upgrade the older one"
+    )]
     Version(u16),
     #[error("a frame of {0} bytes is over the limit of {max}", max = limits::MAX_FRAME_BYTES)]
     Oversized(usize),
@@ -87,10 +91,29 @@ fn decode_with<'a, T: BorrowDecode<'a, ()>>(
     body: &'a [u8],
     config: impl Config,
 ) -> Result<T, WireError> {
-    match bincode::borrow_decode_from_slice(body, config) {
-        Ok((message, used)) if used == body.len() => Ok(message),
-        Ok(_) => Err(WireError::Malformed("bytes follow its last field".into())),
-        Err(error) => Err(WireError::Malformed(error.to_string())),
+    // Bytes that follow the last field are fields of a later release.
+    let decoded = bincode::borrow_decode_from_slice(body, config);
+    decoded.map(|(message, _)| message).map_err(|error| WireError::Malformed(error.to_string()))
+}
+
+/// The optional parts of the protocol that one side knows, a bit for each.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Capabilities(pub u64);
+
+impl Capabilities {
+    /// [`Request::Operate`].
+    pub const OPERATE: Self = Self(1);
+    /// All that this release knows.
+    pub const OWN: Self = Self::OPERATE;
+
+    /// What both this release and the peer know.
+    #[must_use]
+    pub fn agreed(self) -> Self {
+        Self(self.0 & Self::OWN.0)
+    }
+
+    pub fn has(self, wanted: Self) -> bool {
+        self.0 & wanted.0 == wanted.0
     }
 }
 
@@ -133,6 +156,10 @@ pub struct Hello {
     /// The session that the lane must join. If that has ended, the lane is closed, since views and
     /// pins in a new one would have no lane that outlives the call.
     pub session: Option<u64>,
+    /// The lane is only for operators' commands and peers' messages, which a node also takes while
+    /// it waits for `cluster recover`.
+    pub control: bool,
+    pub capabilities: Capabilities,
 }
 
 impl Hello {
@@ -157,6 +184,8 @@ pub struct Welcome {
     pub member: Option<(u128, NodeNumber)>,
     /// Only on the Unix socket.
     pub gpu: Option<GpuShare>,
+    /// Those of the client's that the node has too.
+    pub capabilities: Capabilities,
 }
 
 /// Makes a write apply once, and never after a write that its client began later.
@@ -177,6 +206,8 @@ pub struct Stamp {
 pub struct Origin {
     pub call: u64,
     pub running: Vec<u64>,
+    /// Of the client's map when it first sent a write that may have applied.
+    pub epoch: u64,
     /// Of the request's keys in the caller's batch.
     pub indices: Vec<u32>,
 }
@@ -184,8 +215,33 @@ pub struct Origin {
 /// An operator's change to the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum Operation {
-    Drain(String),
-    AcceptLoss,
+    /// With `force`, even if fewer nodes than `replicas` would stay.
+    Drain {
+        node: String,
+        force: bool,
+    },
+    Undrain {
+        node: String,
+    },
+    /// Changes nothing, and says what `AcceptLoss` would give up.
+    AssessLoss,
+    /// It is refused if more slots than `at_most` are at stake.
+    AcceptLoss {
+        at_most: u64,
+    },
+    SetReplicas(u8),
+    /// With `force`, even if some nodes are absent.
+    Recover {
+        force: bool,
+    },
+}
+
+/// What an [`Operation`] came to.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum Outcome {
+    /// How many slots it concerns, or for a recovery how many nodes.
+    Count(u64),
+    Loss(LossReport),
 }
 
 /// What holds for all the values of a put.
@@ -303,8 +359,9 @@ pub enum Request<'a> {
     Clear {
         stamp: Stamp,
         delete: bool,
-        /// In a cluster, the generation to end, so that a late request ends no later one.
-        generation: Option<u64>,
+        /// A cluster answers a request without one with a `Ticket`, and clears only when that comes
+        /// back in time. So a request that arrives late deletes nothing.
+        ticket: Option<u64>,
     },
     List {
         prefix: &'a [u8],
@@ -458,9 +515,10 @@ pub enum Reply {
     Keys(KeyPage),
     /// [`crate::NodeStats`] as JSON.
     NodeStats(String),
-    Map(Option<Box<Map>>),
-    /// How many slots an operation concerns, or why it was not carried out.
-    Operated(Result<u64, String>),
+    /// The encoded map.
+    Map(Option<Vec<u8>>),
+    /// An error says why the operation was not carried out.
+    Operated(Result<Outcome, String>),
     Peer(Vec<u8>),
     /// The queue pairs that match the proposed ones, or why there are none.
     Rdma(Result<Vec<u8>, String>),
@@ -470,4 +528,6 @@ pub enum Reply {
         work_requests: u32,
     },
     Agent(Vec<u8>),
+    /// For the second half of a `Clear`.
+    Ticket(u64),
 }

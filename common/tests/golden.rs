@@ -1,9 +1,9 @@
-//! The bytes of protocol version 1. A line of `frames.txt` never changes: a peer of an earlier
-//! release sends it, and etcd keeps the map in this encoding.
+//! The bytes of protocol version 2. A line of `frames.txt` never changes, since peers of other
+//! releases send it and expect it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
-use tensortier_common::cluster::{Holder, Map, Member, Slot, Standing};
+use tensortier_common::cluster::LossReport;
 use tensortier_common::gpu::{GpuShare, Placement};
 use tensortier_common::wire::*;
 use tensortier_common::*;
@@ -30,11 +30,13 @@ fn hello() -> Hello {
         chunk_bytes: 512 << 10,
         cluster: Some(9),
         session: Some(4),
+        control: false,
+        capabilities: Capabilities(1),
     }
 }
 
 fn requests() -> Vec<(&'static str, Request<'static>)> {
-    let origin = Some(Origin { call: 5, running: vec![2], indices: vec![300] });
+    let origin = Some(Origin { call: 5, running: vec![2], epoch: 8, indices: vec![300] });
     let stamp = || Stamp { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
     let keys = || vec![&b"a"[..], b"key"];
     let edit = |edit| Request::Edit { stamp: Stamp::default(), edit, keys: keys() };
@@ -55,7 +57,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("exists", Request::Exists { leading: true, keys: keys() }),
         ("stat", Request::Stat { keys: keys() }),
         ("scrub", Request::Scrub { keys: keys() }),
-        ("clear", Request::Clear { stamp: stamp(), delete: true, generation: Some(6) }),
+        ("clear", Request::Clear { stamp: stamp(), delete: true, ticket: Some(6) }),
         ("list", Request::List { prefix: b"p", cursor: 70_000 }),
         ("ask-node-stats", Request::NodeStats),
         ("copied", Request::Copied { checksums: vec![0xe306_9283] }),
@@ -63,8 +65,12 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("arena", Request::Arena),
         ("epoch", Request::Epoch(12)),
         ("ask-map", Request::Map { after: 11 }),
-        ("drain", Request::Operate(Operation::Drain("a".into()))),
-        ("accept-loss", Request::Operate(Operation::AcceptLoss)),
+        ("drain", Request::Operate(Operation::Drain { node: "a".into(), force: true })),
+        ("undrain", Request::Operate(Operation::Undrain { node: "a".into() })),
+        ("assess-loss", Request::Operate(Operation::AssessLoss)),
+        ("accept-loss", Request::Operate(Operation::AcceptLoss { at_most: 7 })),
+        ("set-replicas", Request::Operate(Operation::SetReplicas(3))),
+        ("recover", Request::Operate(Operation::Recover { force: false })),
         ("ask-peer", Request::Peer { len: 40, route: Route::Inline }),
         ("renew", Request::Renew { lease: lease(), end: true }),
         ("ask-rdma", Request::Rdma(vec![1, 2])),
@@ -73,29 +79,11 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
     ]
 }
 
-fn map() -> Map {
-    let member = Member {
-        id: "a".into(),
-        address: "host:7400".into(),
-        peer_address: "peer:7400".into(),
-        weight: 1 << 33,
-        max_value_bytes: 1 << 30,
-        incarnation: ID,
-        up: true,
-        draining: false,
-    };
-    let holder = |standing| Holder { node: 1, since: 2, standing };
-    let chain = [Standing::Exact, Standing::Ahead, Standing::Learning].map(holder).into();
-    Map {
-        epoch: 12,
-        ring_epoch: 10,
-        replicas: 2,
-        nodes: [(1, member)].into(),
-        slots: vec![Slot { term: 3, chain, lost: true }],
-        namespaces: [("kv".into(), (NamespaceKind::Cache, 8))].into(),
-        drops: 5,
-        ..Map::new(9, "prod".into(), 0)
-    }
+fn loss() -> LossReport {
+    let mut report = LossReport::default();
+    (report.slots, report.total_slots, report.recoverable_slots) = (2, 4, 1);
+    (report.absent_nodes, report.namespaces) = (vec!["a".into()], vec!["kv".into()]);
+    report
 }
 
 fn replies() -> Vec<(&'static str, Reply)> {
@@ -109,6 +97,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         durable: true,
         member: Some((9, 1)),
         gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
+        capabilities: Capabilities(1),
     };
     let statuses =
         vec![Ok, Exists, NotFound, Full, TooLarge, Mismatch, Corrupt, Unavailable, Timeout, Moved];
@@ -136,8 +125,10 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("stats", Reply::Stats(stats.into())),
         ("keys", Reply::Keys(page)),
         ("node-stats", Reply::NodeStats("{}".into())),
-        ("map", Reply::Map(Some(Box::new(map())))),
-        ("operated", Reply::Operated(Result::Ok(4096))),
+        ("map", Reply::Map(Some(vec![4, 5]))),
+        ("operated", Reply::Operated(Result::Ok(Outcome::Count(4096)))),
+        ("loss", Reply::Operated(Result::Ok(Outcome::Loss(loss())))),
+        ("ticket", Reply::Ticket(6)),
         ("peer", Reply::Peer(vec![1])),
         ("rdma", Reply::Rdma(Err("why".into()))),
         ("transferred", Reply::Transferred { paths: 3, work_requests: 64 }),
@@ -174,4 +165,15 @@ fn frames_keep_their_bytes() {
     let golden: Vec<_> = include_str!("frames.txt").lines().collect();
     let changed: Vec<_> = lines.iter().filter(|line| !golden.contains(&line.as_str())).collect();
     assert!(changed.is_empty() && lines.len() == golden.len(), "{changed:#?}");
+}
+
+#[test]
+fn fields_and_capabilities_of_a_later_release_are_skipped() {
+    let later = Hello { capabilities: Capabilities(u64::MAX), ..hello() };
+    let bytes = [to_bytes(&later), to_bytes(&"a new field")].concat();
+    let read: Hello = decode(&bytes).unwrap();
+    assert!(read == later && read.capabilities.agreed() == Capabilities::OWN);
+    for (_, request) in requests() {
+        assert_eq!(decode(&[to_bytes(&request), vec![1, 2, 3]].concat()), Ok(request));
+    }
 }

@@ -1,12 +1,12 @@
 //! Concurrent puts, overwrites, removals and gets, whose history Porcupine checks.
 
-use crate::register::{Access, Register};
 use crate::{content, eventually, keys, version_in};
 use porcupine_rs::Operation;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tensortier_client::{Batch, Client, Error, PutOptions, Status, Value};
+use tensortier_cluster::history::{Access, Register};
 use tokio::task::JoinHandle;
 
 const KEYS: usize = 24;

@@ -6,8 +6,6 @@ mod fabric;
 mod history;
 mod node;
 mod process;
-#[path = "../../server/src/cluster/register.rs"]
-mod register;
 mod relay;
 mod s3;
 mod values;

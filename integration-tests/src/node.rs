@@ -149,6 +149,7 @@ pub fn serve(dir: &Path, address: SocketAddr, admin: SocketAddr) -> Command {
     let mut serve = command();
     serve.args(["serve", "--listen", &address.to_string(), "--admin", &admin.to_string()]);
     serve.arg("--config").arg(dir.join("node.toml")).env("TENSORTIER_NODE_SOCKET_DIR", dir);
+    serve.env("XDG_STATE_HOME", dir.join("state"));
     // As they come out of a secret file.
     serve.envs(crate::s3::CREDENTIALS.map(|(name, value)| (name, format!("{value}\n"))));
     serve

@@ -1,7 +1,7 @@
 //! Starts a node from its configuration, and serves until told to stop.
 
 use crate::admin::{Admin, Port};
-use crate::cluster::{Affiliation, Cluster, Legacy};
+use crate::cluster;
 use crate::config::Config;
 use crate::descriptors::Budget;
 use crate::node::{Credentials, Node, Rdma};
@@ -9,11 +9,12 @@ use anyhow::{Context, Result, bail};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::map::Member;
+use tensortier_cluster::node::ClusterMarker;
 use tensortier_common::ByteSize;
-use tensortier_common::cluster::Member;
-use tensortier_common::wire::Tls;
+use tensortier_common::wire::{Capabilities, Tls};
 use tensortier_platform::{Arena, memory};
-use tensortier_storage::{PAGE_BYTES, Storage};
+use tensortier_storage::{FileSettings, PAGE_BYTES, Storage};
 use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Transport};
 
 pub struct Server {
@@ -21,6 +22,7 @@ pub struct Server {
     node: Arc<Node>,
     summary: String,
     flush_timeout: Duration,
+    scrub_rate: u64,
 }
 
 impl Server {
@@ -47,7 +49,7 @@ impl Server {
         tokio::spawn(admin_port.serve(admin.clone(), budget.admin));
 
         let owned = config.clone();
-        let (storage, found) = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
+        let (storage, marker) = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
         let rdma = Rdma::open(config, &storage)?;
         let greeting = listener.greeting().clone();
         let address = config.advertise.clone().unwrap_or_else(|| listen.to_string());
@@ -59,19 +61,19 @@ impl Server {
             weight: storage.stats().await.capacity_bytes(),
             max_value_bytes: storage.pool().capacity_bytes(),
             incarnation: greeting.incarnation,
-            up: true,
-            draining: false,
+            capabilities: Capabilities::OWN,
+            ..Member::default()
         };
         let cluster = config
             .cluster()
             .map(|cluster| {
-                Cluster::open(
+                cluster::open(
                     config,
                     cluster,
                     member,
                     &credentials,
                     &storage,
-                    found,
+                    marker,
                     rdma.fabric().ok().cloned(),
                 )
             })
@@ -98,7 +100,13 @@ impl Server {
         let node =
             Arc::new(Node::new((id, address), config, greeting, token, storage, cluster, rdma));
         admin.attach(node.clone());
-        Ok(Self { listener, node, summary, flush_timeout: config.file.flush_timeout })
+        Ok(Self {
+            listener,
+            node,
+            summary,
+            flush_timeout: config.file.flush_timeout,
+            scrub_rate: config.file.scrub_rate,
+        })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -118,23 +126,25 @@ impl Server {
                 }
             }
         };
-        let (legacy, served) = tokio::select! {
+        let served = tokio::select! {
             never = accepting => never,
             never = self.node.age_leases() => never,
+            never = self.node.scrub_forever(self.scrub_rate) => never,
             served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served,
         };
         let storage = &self.node.storage;
-        let flush =
-            async { if storage.has_files() { storage.flush(self.flush_timeout).await } else { 0 } };
-        let lost = tokio::join!(flush, self.listener.close()).0;
-        if lost > 0 {
+        let lost = tokio::join!(storage.flush(self.flush_timeout), self.listener.close()).0;
+        if lost > 0 && storage.has_files() {
             bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
             );
         }
-        let complete =
-            self.node.cluster.as_ref().filter(|_| legacy.is_some() && storage.is_settled());
-        served.and(complete.map_or(Ok(()), |cluster| cluster.affiliate(legacy)))
+        if lost > 0 && self.node.cluster.is_none() {
+            tracing::warn!(
+                "{lost} retained values are lost with this stop, since the node has no [file] tier"
+            );
+        }
+        served
     }
 }
 
@@ -144,56 +154,67 @@ async fn take_part(
     summary: &str,
     limit: Duration,
     stop: impl Future<Output = ()>,
-) -> (Option<Legacy>, Result<()>) {
+) -> Result<()> {
     let Some(cluster) = &node.cluster else {
         tracing::info!("ready {summary}");
         stop.await;
-        return (None, Ok(()));
+        return Ok(());
     };
     let joined = async {
         tracing::info!("joining the cluster");
         cluster.until(|state| state.me()).await;
-        cluster.affiliate(None)?;
         tracing::info!("ready {summary}");
-        std::future::pending::<Result<()>>().await
+        std::future::pending().await
     };
     let until_stopped = async {
         tokio::select! {
-            failed = joined => failed?,
+            () = joined => {}
             () = stop => {}
         }
         let drained = cluster.is_draining();
         // With a file tier, its copies are back when it is.
         if !node.storage.has_files()
-            && tokio::time::timeout(limit, cluster.hand_off()).await.is_err()
+            && tokio::time::timeout(limit, cluster.evacuate()).await != Ok(true)
         {
+            let held = node.storage.with_store(|store| store.unsaved_retained());
             tracing::error!(
-                "stopping with the only copy of some slots; drain a node before stopping it"
+                "stopping with the only copy of some slots, so up to {held} retained values are lost; give \
+                 nodes a [file] tier, or drain one before stopping it"
             );
         }
-        anyhow::Ok(drained)
+        cluster.stop_serving().await;
+        drained
     };
     let drained = tokio::select! {
-        error = cluster.run() => Err(error), drained = until_stopped => drained,
+        error = cluster.run() => Err(error),
+        drained = until_stopped => Ok(drained),
     };
     // Even after an error, what is only in DRAM must still be flushed.
-    (cluster.leave(matches!(drained, Ok(true))).await, drained.map(drop))
+    cluster.leave(matches!(drained, Ok(true))).await;
+    drained.map(drop)
 }
 
-fn open_storage(config: &Config) -> Result<(Arc<Storage>, Affiliation)> {
+fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
     let capacity = config.dram_capacity;
     let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
     let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
+    // In a cluster, the map records which disks a node has.
+    let state_dir = config.state_dir().filter(|_| config.cluster().is_none());
+    let file = config.file().map(|file| FileSettings { state_dir, ..file.clone() });
     let storage = Storage::open(
         arena,
         config.dram_max_objects,
         config.gpu(),
-        config.file(),
+        file.as_ref(),
         config.object(),
     )?;
     storage.set_policy(config.policy);
     storage.set_quotas(&config.quotas);
-    Affiliation::take(&storage, config.cluster().is_some()).map(|found| (storage, found))
+    let marker = ClusterMarker::read(&storage)?;
+    if config.cluster().is_none() {
+        marker.clone().detach(&storage)?;
+    }
+    Ok((storage, marker))
 }
 
 /// Past the available memory, faulting the arena in would end in the out-of-memory killer.

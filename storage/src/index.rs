@@ -27,6 +27,8 @@ pub struct Entry {
     pub block: Option<Block>,
     pub checksum: u32,
     pub expiry: Moment,
+    /// Tells the values of one key apart. In a cluster, all copies of a value have the same.
+    pub version: u64,
     pub pins: u32,
     /// It has come from the object tier, and no get has had it yet.
     pub downloaded: bool,
@@ -41,6 +43,7 @@ impl Entry {
         layout: &Layout,
         checksum: u32,
         expiry: Moment,
+        version: u64,
     ) -> Self {
         let label = [key, layout.as_bytes()].concat().into();
         Self {
@@ -50,6 +53,7 @@ impl Entry {
             block: None,
             checksum,
             expiry,
+            version,
             pins: 0,
             downloaded: false,
             used: false,
@@ -196,7 +200,7 @@ mod tests {
             if let Some(id) = model.remove(key) {
                 index.remove(id);
             } else {
-                let entry = Entry::new(0, key, &Layout::default(), 0, Moment::NEVER);
+                let entry = Entry::new(0, key, &Layout::default(), 0, Moment::NEVER, 1);
                 model.insert(key, index.insert(entry));
             }
             index.prefetch(0, keys.iter().map(|key| &key[..]));

@@ -21,6 +21,9 @@ mod store;
 
 pub use allocator::PAGE_BYTES;
 pub use eviction::Policy;
+#[cfg(feature = "simulation")]
+pub use file::fake::FakeDisk;
+pub use file::format::CrashFlags;
 #[cfg(feature = "fuzz")]
 pub use file::fuzz::fuzz_records;
 pub use file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, Sharding};
@@ -31,7 +34,7 @@ pub use pins::Owner;
 pub use pool::{Block, Pool};
 pub use quota::Claim;
 pub use storage::{OpenError, Patience, Storage};
-pub use store::{Admission, Delay, Loading, Lookup, Move, Store, Turn, Value};
+pub use store::{Admission, Delay, Loading, Lookup, Move, RetainedKey, Store, Turn, Value};
 
 use std::time::Duration;
 use tensortier_common::LeaseId;

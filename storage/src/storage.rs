@@ -1,5 +1,9 @@
 //! The store with its memory, its disks, its object store and a clock.
 
+mod scrub;
+#[cfg(feature = "simulation")]
+mod simulated;
+
 use crate::file::{self, Medium, Volume, gds, transfer};
 use crate::gpu::GpuMemory;
 use crate::object::ObjectTier;
@@ -19,6 +23,7 @@ use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::PutTerms;
 use tensortier_common::{NamespaceInfo, NodeStats, Status};
 use tensortier_platform::{Arena, SpanMut};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 /// For each path. Some verify while others wait for the disk.
@@ -29,6 +34,9 @@ const LARGE_READ_BYTES: u64 = 16 << 20;
 const MOVERS: usize = 2;
 /// Before a mover that waits for room in DRAM looks again.
 const MOVER_PAUSE: Duration = Duration::from_millis(5);
+
+/// Transfers that hold space and do not end within this are taken to be waiting for each other.
+const STALL: Duration = Duration::from_millis(250);
 
 /// Why a node's tiers cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +52,10 @@ pub struct Storage {
     writers: Condvar,
     /// By volume.
     readers: Vec<Condvar>,
+    /// Wakes the tasks that stand in for the disk threads in a simulation.
+    disk_tasks: Option<Notify>,
     media: Vec<Arc<dyn Medium>>,
+    writing_note: Mutex<()>,
     pub(crate) object: Option<ObjectTier>,
     started: (Instant, Moment),
 }
@@ -66,14 +77,14 @@ impl Storage {
         Self::on_media(arena, max_objects, gpu, media, object)
     }
 
-    pub(crate) fn on_media(
+    /// Recovers the file tier, and starts no thread.
+    fn recover(
         arena: Arena,
         max_objects: u32,
         gpu: Option<Arc<GpuMemory>>,
         media: Option<(&FileSettings, file::Media)>,
-        object: Option<ObjectTier>,
-    ) -> Result<Arc<Self>, OpenError> {
-        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        since_epoch: Duration,
+    ) -> Result<(Self, Vec<Volume>), OpenError> {
         let started = (Instant::now(), Moment::default().after(since_epoch));
         let pool = Pool::new(arena.mapping().size() as u64);
         let mut store = Store::new(pool.clone(), max_objects);
@@ -82,7 +93,7 @@ impl Storage {
             file::recover(&mut store, settings, media, started.1)
         })?;
         let readers = volumes.iter().map(|_| Condvar::new()).collect();
-        let storage = Arc::new(Self {
+        let storage = Self {
             arena,
             gpu,
             pool,
@@ -90,10 +101,25 @@ impl Storage {
             movers: Condvar::new(),
             writers: Condvar::new(),
             readers,
+            disk_tasks: None,
             media: volumes.iter().map(|volume| volume.medium.clone()).collect(),
-            object,
+            writing_note: Mutex::new(()),
+            object: None,
             started,
-        });
+        };
+        Ok((storage, volumes))
+    }
+
+    pub(crate) fn on_media(
+        arena: Arena,
+        max_objects: u32,
+        gpu: Option<Arc<GpuMemory>>,
+        media: Option<(&FileSettings, file::Media)>,
+        object: Option<ObjectTier>,
+    ) -> Result<Arc<Self>, OpenError> {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (storage, volumes) = Self::recover(arena, max_objects, gpu, media, since_epoch)?;
+        let storage = Arc::new(Self { object, ..storage });
         if let Some(gpu) = &storage.gpu {
             gpu.attach(storage.arena.mapping());
             for gpu in std::iter::repeat_n(gpu.clone(), MOVERS) {
@@ -201,6 +227,11 @@ impl Storage {
     }
 
     fn wake_disk_threads(&self, store: &Store) {
+        if let Some(tasks) = &self.disk_tasks
+            && (store.needs_writer() || (0..self.readers.len()).any(|at| store.has_reads(at)))
+        {
+            tasks.notify_waiters();
+        }
         if store.needs_writer() {
             self.writers.notify_all();
         }
@@ -304,6 +335,29 @@ impl Storage {
         }
     }
 
+    /// [`Storage::reserve`], for a copy of another node's write. It is `Full` once the space is held
+    /// by transfers that do not move, since two full nodes may each hold a write for the other.
+    pub async fn reserve_for_copy(
+        &self,
+        namespace: Namespace<'_>,
+        key: &[u8],
+        len: u64,
+        limit: Duration,
+    ) -> Result<Block, Status> {
+        let start = Instant::now();
+        loop {
+            let used_bytes = self.pool.used_bytes();
+            match self.reserve(namespace, key, len, STALL.min(limit)).await {
+                Err(Status::Timeout) => {}
+                outcome => return outcome,
+            }
+            let moving = self.pool.used_bytes() != used_bytes || self.store.lock().is_writing();
+            if !moving || start.elapsed() >= limit {
+                return Err(Status::Full);
+            }
+        }
+    }
+
     /// Copies values from DRAM to the GPU tier, as far as that works within `limit`.
     pub async fn raise(&self, namespace: Namespace<'_>, mut keys: &[&[u8]], limit: Duration) {
         if keys.is_empty() {
@@ -352,25 +406,20 @@ impl Storage {
         });
     }
 
-    /// What [`Storage::write_note`] last left, and whether every path that had it is here, unharmed.
-    pub fn read_note(&self) -> (Option<Vec<u8>>, bool) {
-        let (note, on_all) = file::read_note(&self.media);
-        (note, on_all && self.store.lock().counters().file_errors == 0)
+    /// What [`Storage::write_note`] last left on each path.
+    pub fn read_notes(&self) -> Vec<Vec<u8>> {
+        file::read_notes(&self.media)
     }
 
     /// Leaves a few bytes on every path, durably.
     pub fn write_note(&self, note: &[u8]) -> io::Result<()> {
+        let _alone = self.writing_note.lock();
         file::write_note(&self.media, note)
-    }
-
-    /// Whether no record that should be dead is still live on a disk.
-    pub fn is_settled(&self) -> bool {
-        !self.store.lock().has_debts()
     }
 
     /// Waits until a crash would leave each key as its writes have promised, and says for which
     /// that is so. It gives up when no disk has finished anything for `limit`.
-    pub async fn settle(
+    pub async fn wait_durable(
         &self,
         namespace: Namespace<'_>,
         keys: &[&[u8]],

@@ -88,8 +88,8 @@ impl Operation for Single<'_> {
 
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         match self.0 {
-            Request::Clear { delete, generation, .. } => {
-                sender.send(&Request::Clear { stamp: request.stamp, delete, generation }).await
+            Request::Clear { delete, ticket, .. } => {
+                sender.send(&Request::Clear { stamp: request.stamp, delete, ticket }).await
             }
             _ => sender.send(&self.0).await,
         }
@@ -105,6 +105,7 @@ impl Operation for Single<'_> {
             (Request::List { .. }, Reply::Keys(_))
             | (Request::NodeStats, Reply::NodeStats(_))
             | (Request::Map { .. }, Reply::Map(_))
+            | (Request::Clear { ticket: None, .. }, Reply::Ticket(_))
             | (Request::Operate(_), Reply::Operated(_)) => Ok(vec![Ok(reply)]),
             (Request::Clear { .. } | Request::Renew { .. }, _) => {
                 Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)])

@@ -28,6 +28,8 @@ pub fn hello(kind: NamespaceKind) -> Hello {
         chunk_bytes: 1024,
         cluster: None,
         session: None,
+        control: false,
+        capabilities: Default::default(),
     }
 }
 

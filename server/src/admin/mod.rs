@@ -5,6 +5,7 @@ mod dashboard;
 mod failure;
 mod guard;
 mod namespaces;
+mod operate;
 mod port;
 mod status;
 
@@ -49,7 +50,11 @@ fn guarded_routes() -> Routes {
         .routes(routes!(status::metrics))
         .routes(routes!(status::stats))
         .routes(routes!(status::cluster))
-        .routes(routes!(status::drain))
+        .routes(routes!(operate::accept_loss))
+        .routes(routes!(operate::set_replicas))
+        .routes(routes!(operate::recover))
+        .routes(routes!(operate::drain))
+        .routes(routes!(operate::undrain))
         .routes(routes!(namespaces::list))
         .routes(routes!(namespaces::clear))
         .routes(routes!(namespaces::delete))
@@ -97,6 +102,11 @@ impl Admin {
     fn node(&self) -> Result<&Node, Failure> {
         let starting = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting");
         self.node.get().map(Arc::as_ref).ok_or_else(starting)
+    }
+
+    /// Who asks for a change, for the log.
+    fn author(&self, origin: &port::Origin) -> Result<String, Failure> {
+        Ok(format!("{} on the admin port of node {}", origin.0, self.node()?.id))
     }
 
     fn router(self: &Arc<Self>) -> Router {

@@ -1,12 +1,13 @@
 //! Listing, clearing and deleting namespaces, and paging through their keys.
 
 use super::failure::Failure;
+use super::port::Origin;
 use super::{PATIENCE, Shared};
 use crate::node::Node;
-use axum::Json;
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::{Extension, Json};
 use base64::Engine;
 use serde::{Deserialize, Serialize};
 use tensortier_common::limits::{MAX_REQUEST_KEYS, check_range};
@@ -105,15 +106,13 @@ pub struct Cleared {
 
 async fn end_generation(
     admin: Shared,
+    origin: Origin,
     named: Named,
     delete: bool,
 ) -> Result<Json<Cleared>, Failure> {
     let node = admin.node()?;
-    match node.clear_now(named.find(node)?, delete, PATIENCE).await {
-        Status::Ok => {
-            tracing::info!(namespace = ?named.name, delete, "cleared a namespace");
-            Ok(Json(Cleared { name: named.name, deleted: delete }))
-        }
+    match node.clear_now(named.find(node)?, delete, &admin.author(&origin)?, PATIENCE).await {
+        Status::Ok => Ok(Json(Cleared { name: named.name, deleted: delete })),
         status => Err(Failure::new(
             StatusCode::SERVICE_UNAVAILABLE,
             format_args!("{status}: etcd or a tier did not confirm it; send it again"),
@@ -126,8 +125,12 @@ async fn end_generation(
     (status = 200, description = "It is empty", body = Cleared),
     (status = 404, description = "There is no such namespace", body = Failure),
 ))]
-pub async fn clear(admin: Shared, named: Named) -> Result<Json<Cleared>, Failure> {
-    end_generation(admin, named, false).await
+pub async fn clear(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    named: Named,
+) -> Result<Json<Cleared>, Failure> {
+    end_generation(admin, origin, named, false).await
 }
 
 /// Delete a namespace with its values, on every node
@@ -135,8 +138,12 @@ pub async fn clear(admin: Shared, named: Named) -> Result<Json<Cleared>, Failure
     (status = 200, description = "It is gone", body = Cleared),
     (status = 404, description = "There is no such namespace", body = Failure),
 ))]
-pub async fn delete(admin: Shared, named: Named) -> Result<Json<Cleared>, Failure> {
-    end_generation(admin, named, true).await
+pub async fn delete(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    named: Named,
+) -> Result<Json<Cleared>, Failure> {
+    end_generation(admin, origin, named, true).await
 }
 
 #[derive(Deserialize, IntoParams)]

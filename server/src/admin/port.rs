@@ -30,6 +30,10 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 
 pub struct Port(TcpListener);
 
+/// Where a request comes from. Each has one among its extensions.
+#[derive(Clone, Copy)]
+pub struct Origin(pub SocketAddr);
+
 impl Port {
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let listener = tensortier_transport::listen_tcp(address);
@@ -49,8 +53,9 @@ impl Port {
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
         loop {
             match self.0.accept().await {
-                Ok((stream, _)) => {
-                    tokio::spawn(lobby.enter().hold(connect(stream, tls.clone(), router.clone())));
+                Ok((stream, from)) => {
+                    let connection = connect(stream, Origin(from), tls.clone(), router.clone());
+                    tokio::spawn(lobby.enter().hold(connection));
                     // The connection that has lost its seat gives its descriptor back meanwhile.
                     tokio::task::yield_now().await;
                 }
@@ -60,22 +65,24 @@ impl Port {
     }
 }
 
-async fn connect(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+async fn connect(stream: TcpStream, origin: Origin, tls: Option<TlsAcceptor>, router: Router) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, None, router).await };
+    let Some(tls) = tls else { return converse(stream, origin, None, router).await };
     if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, tls.accept(stream)).await {
         let certified = stream.get_ref().1.peer_certificates().map(|_| Certified);
-        converse(stream, certified, router).await;
+        converse(stream, origin, certified, router).await;
     }
 }
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin,
+    origin: Origin,
     certified: Option<Certified>,
     router: Router,
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(origin);
         if let Some(certified) = certified {
             request.extensions_mut().insert(certified);
         }
@@ -112,7 +119,7 @@ mod tests {
     async fn stall_after(sent: &str) -> (String, Duration) {
         let (mut client, server) = tokio::io::duplex(4096);
         let router = Router::new().route("/", axum::routing::post(async |body: String| body));
-        tokio::spawn(converse(server, None, router));
+        tokio::spawn(converse(server, Origin(([127, 0, 0, 1], 1).into()), None, router));
         let (began, mut told) = (Instant::now(), String::new());
         client.write_all(sent.as_bytes()).await.unwrap();
         client.read_to_string(&mut told).await.unwrap();

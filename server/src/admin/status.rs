@@ -1,16 +1,14 @@
-//! How the node and its cluster are, and draining.
+//! How the node and its cluster are.
 
+use super::Shared;
 use super::failure::Failure;
-use super::{PATIENCE, Shared};
-use crate::cluster::Rejection;
 use axum::Json;
-use axum::extract::Path;
+use axum::extract::Query;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use serde::Serialize;
+use serde::Deserialize;
 use tensortier_common::NodeStats;
 use tensortier_common::cluster::ClusterReport;
-use tensortier_common::wire::Operation;
 
 fn not_joined() -> Failure {
     Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is not in its cluster's map")
@@ -22,14 +20,46 @@ pub async fn health() -> &'static str {
     "ok\n"
 }
 
-/// Whether the node serves, and its cluster's map has it up
-#[utoipa::path(get, path = "/readyz", responses(
-    (status = 200, description = "It does", body = String),
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Readiness {
+    /// Ask only about this node, whatever keys are unavailable elsewhere.
+    #[serde(default)]
+    node_only: bool,
+}
+
+/// Whether the node serves, its cluster's map has it up, and every key is available
+#[utoipa::path(get, path = "/readyz", params(Readiness), responses(
+    (status = 200, description = "All of that holds", body = String),
+    (status = 400, description = "A parameter cannot be read", body = String),
     (status = 503, description = "Not now", body = Failure),
 ))]
-pub async fn readiness(admin: Shared) -> Result<&'static str, Failure> {
-    let serving = admin.node()?.cluster.as_ref().is_none_or(|cluster| cluster.is_member());
-    serving.then_some("ok\n").ok_or_else(not_joined)
+pub async fn readiness(
+    admin: Shared,
+    Query(asked): Query<Readiness>,
+) -> Result<&'static str, Failure> {
+    let Some(cluster) = &admin.node()?.cluster else { return Ok("ok\n") };
+    let state = cluster.state();
+    let not_ready = |why: &str| Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, why));
+    // This route needs no token, so it names nothing of the cluster.
+    if state.refusal().is_some() {
+        return not_ready(
+            "etcd has lost the cluster or gone back, and the node waits for `cluster recover`",
+        );
+    }
+    let map = state.map().filter(|_| state.is_member()).ok_or_else(not_joined)?;
+    if asked.node_only || !map.has_retained() {
+        return Ok("ok\n");
+    }
+    match map.slot_ids().filter(|&slot| !map.is_available(slot)).count() {
+        0 if state.has_lease(tokio::time::Instant::now()) => Ok("ok\n"),
+        0 => {
+            not_ready("this node's retained keys are unavailable, since it has no lease from etcd")
+        }
+        slots => not_ready(&format!(
+            "the keys of {slots} slots are unavailable; see `tensortier status`"
+        )),
+    }
 }
 
 /// This node's metrics, for Prometheus
@@ -51,30 +81,4 @@ pub async fn stats(admin: Shared) -> Result<Json<NodeStats>, Failure> {
 ))]
 pub async fn cluster(admin: Shared) -> Result<Json<ClusterReport>, Failure> {
     admin.node()?.cluster_report().await.map(Json).ok_or_else(not_joined)
-}
-
-#[derive(Serialize, utoipa::ToSchema)]
-pub struct Drain {
-    /// How many it holds.
-    slots: u64,
-}
-
-/// Move retained data off a node
-#[utoipa::path(post, path = "/v1/nodes/{id}/drain", params(("id" = String, Path, min_length = 1)), responses(
-    (status = 202, description = "It has begun, and is done when /v1/cluster shows no slots on the node", body = Drain),
-    (status = 404, description = "There is no such node", body = Failure),
-    (status = 409, description = "The data has nowhere to go", body = Failure),
-))]
-pub async fn drain(
-    admin: Shared,
-    Path(id): Path<String>,
-) -> Result<(StatusCode, Json<Drain>), Failure> {
-    let alone = || Failure::new(StatusCode::CONFLICT, "this node is in no cluster");
-    let members = admin.node()?.cluster.as_ref().ok_or_else(alone)?;
-    match members.operate(&Operation::Drain(id), PATIENCE).await {
-        Ok(slots) => Ok((StatusCode::ACCEPTED, Json(Drain { slots }))),
-        Err(why @ Rejection::UnknownNode(_)) => Err(Failure::new(StatusCode::NOT_FOUND, why)),
-        Err(why @ Rejection::Conflict(_)) => Err(Failure::new(StatusCode::CONFLICT, why)),
-        Err(why @ Rejection::NoAnswer) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, why)),
-    }
 }

@@ -47,7 +47,7 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 impl Connect {
-    fn options(&self) -> Result<Options> {
+    pub fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         options.namespace = self.namespace.clone().unwrap_or(options.namespace);
         // Looking into a misspelt namespace should not leave it behind.
@@ -61,15 +61,19 @@ impl Connect {
         Ok(options)
     }
 
+    pub fn addresses(&self) -> Vec<String> {
+        if !self.address.is_empty() {
+            return self.address.clone();
+        }
+        let fallback = std::env::var("TENSORTIER_ADDRESS").ok().filter(|text| !text.is_empty());
+        fallback.as_deref().unwrap_or(DEFAULT_ADDRESS).split(',').map(Into::into).collect()
+    }
+
     /// A client that verifies what it gets.
     pub async fn client(&self, kind: Option<NamespaceKind>) -> Result<Client> {
         let mut options = self.options()?;
         (options.kind, options.verify) = (kind, true);
-        let fallback = std::env::var("TENSORTIER_ADDRESS").ok().filter(|text| !text.is_empty());
-        let fallback: Vec<String> =
-            fallback.as_deref().unwrap_or(DEFAULT_ADDRESS).split(',').map(Into::into).collect();
-        let addresses = if self.address.is_empty() { &fallback } else { &self.address };
-        let client = Client::connect(addresses, options).await?;
+        let client = Client::connect(&self.addresses(), options).await?;
         if let Some(why) = client.rdma_fallback() {
             eprintln!("using TCP, not RDMA: {}", crate::text::printable(why.as_bytes()));
         }

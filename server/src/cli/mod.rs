@@ -41,8 +41,13 @@ enum Command {
     Status(status::Args),
     /// Move retained data off a node, before it is stopped
     Drain(operate::DrainArgs),
+    /// Reverse a drain
+    Undrain(operate::UndrainArgs),
     /// Reopen the slots that have lost every complete copy
     AcceptLoss(operate::AcceptLossArgs),
+    /// Change the number of replicas, or recover from the loss of etcd
+    #[command(subcommand)]
+    Cluster(operate::ClusterCommand),
     /// Check a configuration, or print the default one
     #[command(subcommand)]
     Config(config::Command),
@@ -92,6 +97,8 @@ fn run(command: Command) -> Result<()> {
         Command::Ls(args) => runtime.block_on(files::list(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Drain(args) => runtime.block_on(operate::drain(args)),
+        Command::Undrain(args) => runtime.block_on(operate::undrain(args)),
+        Command::Cluster(command) => runtime.block_on(operate::cluster(command)),
         Command::AcceptLoss(args) => runtime.block_on(operate::accept_loss(args)),
         Command::Config(command) => config::run(command),
         Command::Doctor(args) => doctor::run(args),

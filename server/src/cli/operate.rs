@@ -1,12 +1,19 @@
-//! `drain` and `accept-loss`.
+//! `drain`, `undrain`, `accept-loss` and `cluster`.
 
 use super::connect::Connect;
 use super::progress;
 use crate::text::printable;
 use anyhow::{Result, bail};
-use std::io::{self, Write};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::time::Duration;
-use tensortier_client::NodeState;
+use tensortier_client::{Client, ClusterReport, LossReport, NodeState};
+use tensortier_common::limits::MAX_REPLICAS;
+use tokio::time::{Instant, sleep};
+
+const POLL: Duration = Duration::from_millis(100);
+/// A wait that has made no progress for this long asks the nodes whether repair is resting.
+const STALL: Duration = Duration::from_secs(3);
+const RESTING: &str = "repair is resting";
 
 #[derive(clap::Args)]
 pub struct DrainArgs {
@@ -15,48 +22,218 @@ pub struct DrainArgs {
     /// Return once the drain has begun
     #[arg(long)]
     no_wait: bool,
+    /// Drain it even if fewer nodes than `replicas` would stay
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     connect: Connect,
 }
 
+/// Fails if any node says that its repair cannot go on.
+async fn check_repair(client: &Client, report: &ClusterReport) -> Result<()> {
+    let hurried = client.with_deadline(STALL);
+    let asked = report.nodes.iter().filter(|node| node.state != NodeState::Down);
+    let stats = futures_util::future::join_all(asked.map(|node| hurried.stats_of(&node.id))).await;
+    let mut warnings = stats.into_iter().flatten().flat_map(|stats| stats.warnings);
+    match warnings.find(|warning| warning.starts_with(RESTING)) {
+        Some(warning) => {
+            bail!("{}\nit goes on by itself once that has changed", printable(warning.as_bytes()))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Polls the cluster until `left` is 0.
+async fn wait_for(
+    client: &Client,
+    what: &'static str,
+    mut left: impl FnMut(&ClusterReport) -> Result<u64>,
+) -> Result<()> {
+    let bar = progress::spinner(what);
+    let mut latest = (u64::MAX, Instant::now());
+    loop {
+        let report = client.cluster().await?;
+        let slots = left(&report)?;
+        if slots == 0 {
+            return Ok(());
+        }
+        if slots == latest.0 && latest.1.elapsed() >= STALL {
+            check_repair(client, &report).await?;
+            latest.1 = Instant::now();
+        } else if slots != latest.0 {
+            latest = (slots, Instant::now());
+        }
+        bar.set_message(format!("{what}: {slots} slots left"));
+        sleep(POLL).await;
+    }
+}
+
 pub async fn drain(args: DrainArgs) -> Result<()> {
-    let (client, name) = (args.connect.client(None).await?, printable(args.node.as_bytes()));
-    let (before, slots) = (client.cluster().await?.epoch, client.drain(&args.node).await?);
+    let client = args.connect.client(None).await?;
+    let name = printable(args.node.as_bytes());
+    let before = client.cluster().await?.epoch;
+    let slots = match args.force {
+        true => client.force_drain(&args.node).await?,
+        false => client.drain(&args.node).await?,
+    };
     if args.no_wait {
         return Ok(writeln!(io::stdout(), "draining {slots} slots off {name}")?);
     }
-    let bar = progress::spinner("draining");
-    loop {
-        let report = client.cluster().await?;
-        match report.nodes.iter().find(|node| node.id == args.node) {
-            Some(node) if node.state == NodeState::Draining && node.slots > 0 => {
-                if report.unavailable_slots > 0 && node.slots <= report.unavailable_slots {
-                    bail!(
-                        "{} slots have no complete copy, and cannot move before accept-loss",
-                        report.unavailable_slots
-                    );
-                }
-                bar.set_message(format!("draining: {} of {slots} slots left", node.slots));
+    let left = |report: &ClusterReport| {
+        let Some(node) = report.nodes.iter().find(|node| node.id == args.node) else {
+            return Ok(0);
+        };
+        let is_staying = |state| matches!(state, NodeState::Up | NodeState::Joining);
+        let staying = report.nodes.iter().filter(|node| is_staying(node.state)).count();
+        match node.state {
+            // This may be the answer of a node that has not heard of the drain yet.
+            state if is_staying(state) && report.epoch <= before + 1 => Ok(slots),
+            state if is_staying(state) || state == NodeState::Down => {
+                bail!("{name} is {state} before it was empty")
             }
-            Some(node) if node.state != NodeState::Draining && report.epoch > before + 1 => {
-                bail!("{name} is {} before it was empty", node.state)
+            _ if node.slots + node.incoming_slots == 0 => Ok(0),
+            _ if report.unavailable_slots >= node.slots.max(1) => {
+                bail!(
+                    "{} slots have no complete copy, and cannot move before accept-loss",
+                    report.unavailable_slots
+                )
             }
-            Some(node) if node.state != NodeState::Draining => {}
-            _ => break,
+            _ if staying < report.replicas.into() && report.moving_slots == 0 => {
+                bail!(
+                    "too few other nodes are up now, so {name} keeps its slots until one returns; or use --force"
+                )
+            }
+            _ => Ok(node.slots + node.incoming_slots),
         }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    drop(bar);
+    };
+    wait_for(&client, "draining", left).await?;
     Ok(writeln!(io::stdout(), "{name} holds no retained data, and can be stopped")?)
 }
 
 #[derive(clap::Args)]
-pub struct AcceptLossArgs {
+pub struct UndrainArgs {
+    /// The node's id
+    node: String,
     #[command(flatten)]
     connect: Connect,
 }
 
+pub async fn undrain(args: UndrainArgs) -> Result<()> {
+    args.connect.client(None).await?.undrain(&args.node).await?;
+    let name = printable(args.node.as_bytes());
+    Ok(writeln!(io::stdout(), "{name} is not draining, and gets its share of the slots")?)
+}
+
+#[derive(clap::Args)]
+pub struct AcceptLossArgs {
+    /// Only say what is at stake
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(long)]
+    yes: bool,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+fn describe_stakes(report: &LossReport) -> String {
+    let list = |names: &[String]| {
+        names.iter().map(|it| printable(it.as_bytes())).collect::<Vec<_>>().join(", ")
+    };
+    let LossReport { slots, total_slots, recoverable_slots, .. } = report;
+    let percent = (100 * slots).div_ceil(*total_slots);
+    let mut lines = vec![
+        format!("{slots} of {total_slots} slots have no complete copy on a node that is up."),
+        format!(
+            "At stake are about {percent}% of the keys of these namespaces: {}.",
+            list(&report.namespaces)
+        ),
+    ];
+    if !report.absent_nodes.is_empty() {
+        lines.push(format!(
+            "These absent nodes have copies of them: {}.",
+            list(&report.absent_nodes)
+        ));
+    }
+    if *recoverable_slots > 0 {
+        lines.push(format!(
+            "Starting them would bring {recoverable_slots} of those slots back whole."
+        ));
+    }
+    lines.push(
+        "Accepting the loss reopens the slots with what the running nodes still hold, which may be outdated \
+         or include removed keys. What only the absent nodes have is deleted when they return.".into(),
+    );
+    lines.join("\n")
+}
+
+fn ask_consent() -> Result<()> {
+    if !io::stdin().is_terminal() {
+        bail!("nothing was changed; without a terminal, accept-loss needs --yes");
+    }
+    eprint!("Type yes to give this data up: ");
+    let mut answer = String::new();
+    io::stdin().lock().take(64).read_line(&mut answer)?;
+    if !answer.trim().eq_ignore_ascii_case("yes") {
+        bail!("nothing was changed");
+    }
+    Ok(())
+}
+
 pub async fn accept_loss(args: AcceptLossArgs) -> Result<()> {
-    let slots = args.connect.client(None).await?.accept_loss().await?;
+    let client = args.connect.client(None).await?;
+    let report = client.loss_at_stake().await?;
+    if report.slots == 0 {
+        return Ok(writeln!(
+            io::stdout(),
+            "every slot has a complete copy, so there is no loss to accept"
+        )?);
+    }
+    writeln!(io::stdout(), "{}", describe_stakes(&report))?;
+    if args.dry_run {
+        return Ok(());
+    }
+    if !args.yes {
+        ask_consent()?;
+    }
+    let slots = client.accept_loss_up_to(report.slots).await?;
+    wait_for(&client, "collecting what survived", |report| Ok(report.unavailable_slots)).await?;
     Ok(writeln!(io::stdout(), "reopened {slots} slots, with whatever survived in them")?)
+}
+
+#[derive(clap::Subcommand)]
+pub enum ClusterCommand {
+    /// Change how many copies each retained value has
+    SetReplicas {
+        #[arg(value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_REPLICAS)))]
+        replicas: u8,
+        #[command(flatten)]
+        connect: Connect,
+    },
+    /// Found the map again from the nodes' disks, after etcd was lost or restored
+    Recover {
+        /// Go on although some nodes are not running, and give up what only they have
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        connect: Connect,
+    },
+}
+
+pub async fn cluster(command: ClusterCommand) -> Result<()> {
+    let done = match command {
+        ClusterCommand::SetReplicas { replicas, connect } => {
+            let before = connect.client(None).await?.set_replicas(replicas).await?;
+            format!(
+                "the cluster now keeps {replicas} replicas, and kept {before}; `tensortier status` shows the slots \
+                 that are still moving\na node whose cluster.replicas says otherwise is refused at its next start"
+            )
+        }
+        ClusterCommand::Recover { force, connect } => {
+            let nodes =
+                Client::recover_cluster(&connect.addresses(), connect.options()?, force).await?;
+            format!("recovered the map of {nodes} nodes, which are joining again")
+        }
+    };
+    Ok(writeln!(io::stdout(), "{done}")?)
 }

@@ -26,6 +26,14 @@ pub struct Args {
     /// Listen beyond loopback without a token
     #[arg(long, env = "TENSORTIER_INSECURE", value_parser = FalseyValueParser::new())]
     insecure: bool,
+    /// Start although these disks are missing, and give up their values. A refused start names them
+    #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = disk_id)]
+    without_disk: Vec<u64>,
+}
+
+fn disk_id(text: &str) -> Result<u64, &'static str> {
+    u64::from_str_radix(text, 16)
+        .map_err(|_| "expected the 16 hexadecimal digits that a refused start has printed")
 }
 
 impl Args {
@@ -46,7 +54,9 @@ impl Args {
         let purpose = Purpose::Serve { insecure: self.insecure };
         let mut checked = Config::check(&document, &Config::variables(), &flags, purpose);
         let warnings = std::mem::take(&mut checked.warnings);
-        Ok((checked.accept()?, warnings))
+        let mut config = checked.accept()?;
+        config.file.without_disks = self.without_disk.clone();
+        Ok((config, warnings))
     }
 }
 

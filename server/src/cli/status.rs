@@ -10,6 +10,9 @@ use tensortier_common::{ByteSize, NodeStats, Tier};
 pub struct Args {
     #[arg(long)]
     json: bool,
+    /// Exit with status 1 if any keys are unavailable, as a health check
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     connect: Connect,
 }
@@ -44,7 +47,13 @@ pub async fn run(args: Args) -> Result<()> {
         if node.state == NodeState::Down { None } else { hurried.stats_of(&node.id).await.ok() }
     };
     let stats = futures_util::future::join_all(cluster.nodes.iter().map(ask)).await;
-    super::print_report(&Report { cluster, stats }, args.json)
+    let unavailable = cluster.unavailable_slots;
+    super::print_report(&Report { cluster, stats }, args.json)?;
+    anyhow::ensure!(
+        !args.check || unavailable == 0,
+        "the keys of {unavailable} slots are unavailable"
+    );
+    Ok(())
 }
 
 impl fmt::Display for Report {
@@ -66,6 +75,13 @@ impl fmt::Display for Report {
                 f,
                 "{under_replicated_slots} slots under-replicated, {unavailable_slots} unavailable, \
                  {moving_slots} moving"
+            )?;
+        }
+        if *unavailable_slots > 0 {
+            writeln!(
+                f,
+                "warning: the retained keys of {unavailable_slots} slots are UNAVAILABLE; start the nodes \
+                 that are down, or see `tensortier accept-loss --dry-run`"
             )?;
         }
         for (node, stats) in nodes.iter().zip(&self.stats) {
@@ -117,6 +133,10 @@ impl fmt::Display for Report {
                 "  {} puts, {} hits, {} misses, {} evictions",
                 counters.puts, counters.hits, counters.misses, counters.evictions
             )?;
+            stats
+                .warnings
+                .iter()
+                .try_for_each(|warning| writeln!(f, "  warning: {}", text(warning)))?;
         }
         Ok(())
     }

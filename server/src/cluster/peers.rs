@@ -1,13 +1,12 @@
 //! Messages to other nodes, on lanes like a client's. Over RDMA their payloads are staged,
 //! since the arena is not remotely accessible.
 
-use super::holdings::Payload;
-use super::ports::{Answer, Content, Message, Network, Write};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use tensortier_common::cluster::Member;
+use tensortier_cluster::map::Member;
+use tensortier_cluster::node::{Answer, Message, Network};
 use tensortier_common::limits::{INLINE_BYTES, MAX_CONCURRENT_CALLS};
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
@@ -30,18 +29,6 @@ pub struct Peers {
     turns: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// The incarnation of each node that a failure has last been logged for.
     complaints: Mutex<HashMap<String, u128>>,
-}
-
-impl Message<Payload> {
-    pub fn writes_mut(&mut self) -> &mut [Write<Payload>] {
-        match self {
-            Self::Apply(apply) => match &mut apply.content {
-                Content::Writes(_, writes) => writes,
-                Content::Outcomes(..) => &mut [],
-            },
-            _ => &mut [],
-        }
-    }
 }
 
 impl Peers {
@@ -92,10 +79,10 @@ impl Peers {
         &self,
         cluster: u128,
         to: &Member,
-        mut message: Message<Payload>,
+        mut message: Message,
     ) -> Result<Answer, Error> {
         let _turn = match message {
-            Message::Apply(_) => self.turns_at(to).acquire_owned().await.ok(),
+            Message::FromPrimary(..) => self.turns_at(to).acquire_owned().await.ok(),
             _ => None,
         };
         let limit = self.hello.timeout;
@@ -121,7 +108,7 @@ impl Peers {
             return Err(Error::unexpected("a peer's answer"));
         };
         peer.put_back(lane);
-        Ok(wire::decode(&answer)?)
+        Ok(wire::decode_large(&answer)?)
     }
 
     fn spans<'a>(&'a self, blocks: &[&'a Block]) -> Vec<Span<'a>> {
@@ -166,8 +153,8 @@ impl Peers {
     }
 }
 
-impl Network<Payload> for Peers {
-    async fn call(&self, cluster: u128, to: &Member, message: Message<Payload>) -> Option<Answer> {
+impl Network for Peers {
+    async fn call(&self, cluster: u128, to: &Member, message: Message) -> Option<Answer> {
         let error = match self.exchange(cluster, to, message).await {
             Ok(answer) => return Some(answer),
             Err(error) => error,

@@ -37,6 +37,7 @@ pub struct Config {
     pub peer_address: Option<String>,
     pub admin: SocketAddr,
     pub socket_dir: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
     pub max_connections: u32,
     pub dram_capacity: ByteSize,
     pub dram_max_objects: u32,
@@ -76,6 +77,7 @@ impl Default for Config {
             advertise: None,
             peer_address: None,
             socket_dir: None,
+            state_dir: None,
             max_connections: 8192,
             dram_capacity: ByteSize(1 << 30),
             dram_max_objects: 1_000_000,
@@ -104,8 +106,9 @@ impl Default for Config {
 pub struct ClusterConfig {
     pub name: String,
     pub etcd: Vec<String>,
-    pub replicas: u8,
+    pub replicas: Option<u8>,
     pub lease: Duration,
+    pub repair_delay: Option<Duration>,
     pub user: Option<String>,
     pub password_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
@@ -119,8 +122,9 @@ impl Default for ClusterConfig {
         Self {
             name,
             etcd: Vec::new(),
-            replicas: 2,
+            replicas: None,
             lease,
+            repair_delay: None,
             user: None,
             password_file: None,
             ca_file: None,
@@ -145,6 +149,19 @@ impl Config {
 
     pub fn object(&self) -> Option<&ObjectSettings> {
         Some(&self.object).filter(|object| !object.endpoints.is_empty())
+    }
+
+    pub fn state_dir(&self) -> Option<PathBuf> {
+        let chosen =
+            std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+        let usual = || {
+            Some(
+                chosen
+                    .or_else(|| Some(std::env::home_dir()?.join(".local/state")))?
+                    .join("tensortier"),
+            )
+        };
+        self.state_dir.clone().or_else(usual)
     }
 
     pub fn requires_rdma(&self) -> bool {

@@ -144,6 +144,10 @@ pub const SETTINGS: &[Setting] = settings! {
     /// Holds the shared-memory socket. Clients must see it at the same path.
     "node.socket_dir" [means("`/tmp/tensortier-UID`", r#""/run/tensortier""#)]
     socket_dir = |input| Some(input.path()?);
+    /// Where a standalone node records which disk each of `file.paths` has, so that it notices one
+    /// that is not mounted. It must be on none of them.
+    "node.state_dir" [means("`tensortier` in `XDG_STATE_HOME` or `~/.local/state`", r#""/var/lib/tensortier""#)]
+    state_dir = |input| Some(input.path()?);
     /// A client uses one, one for each call in progress, and keeps up to two idle. At the limit,
     /// idle clients make room.
     "node.max_connections" [DEFAULT]
@@ -198,6 +202,9 @@ pub const SETTINGS: &[Setting] = settings! {
     /// How long a stop may spend writing DRAM to the files, or without them, handing slots over.
     "file.flush_timeout" [DEFAULT]
     file.flush_timeout = |input| input.duration(Duration::ZERO..=DAY)?;
+    /// How many bytes of retained values are verified in a second, in the background. 0 turns that off.
+    "file.scrub_rate" [Unset::Bytes]
+    file.scrub_rate = |input| input.size(0..=1 << 40)?.0;
 
     /// http(s) URLs of one S3-compatible service, tried in order.
     "object.endpoints" [required(r#"["https://s3.example.com"]"#)]
@@ -253,12 +260,17 @@ pub const SETTINGS: &[Setting] = settings! {
     /// Tells clusters on one etcd apart.
     "cluster.name" [DEFAULT]
     cluster.name = |input| input.name()?;
-    /// Copies of each retained value, from 1 to 5.
-    "cluster.replicas" [DEFAULT]
-    cluster.replicas = |input| input.count(1..=MAX_REPLICAS.into())? as u8;
+    /// Copies of each retained value, from 1 to 5. The first node sets it, and one that differs from the
+    /// cluster is refused. `tensortier cluster set-replicas` changes it.
+    "cluster.replicas" [means("the cluster's, which starts as 2", "3")]
+    cluster.replicas = |input| Some(input.count(1..=MAX_REPLICAS.into())? as u8);
     /// From 1 s to 10 m. A shorter one fails over sooner, and takes more pauses for deaths.
     "cluster.lease" [DEFAULT]
     cluster.lease = |input| input.duration(1000 * MILLISECOND..=10 * MINUTE)?;
+    /// How long a node that has a file tier may be away before its slots are copied to others. Keep it
+    /// above the time that a restart takes.
+    "cluster.repair_delay" [means("four leases", r#""2m""#)]
+    cluster.repair_delay = |input| Some(input.duration(Duration::ZERO..=DAY)?);
     /// For etcd.
     "cluster.user" [means("none", r#""tensortier""#)]
     cluster.user = |input| Some(input.text()?.into());

@@ -89,6 +89,12 @@ impl State {
             spill_drops: "Evicted entries that had not reached the file tier.",
             demotions: "Values that left DRAM and are still on file.",
             checksum_failures: "Values that did not match their checksum.",
+            scrubbed_bytes: "Bytes of retained values that the scrub has verified.",
+            mended_values: "Damaged values that were replaced with a good copy.",
+            repair_values: "Values sent to bring another node's copy up to date.",
+            repair_bytes: "Bytes of the values sent to bring another node's copy up to date.",
+            lossy_restarts: "1 if this node's previous run may have lost retained values.",
+            lost_values: "Retained values that the previous run could not write as it stopped.",
             protocol_errors: "Connections closed for a malformed frame.",
             gpu_hits: "Gets copied from the GPU tier, device to device.",
             gpu_promotions: "Values copied to the GPU tier.",
@@ -116,7 +122,14 @@ fn fragmentation(tier: &TierStats) -> f64 {
 }
 
 fn report_cluster(scrape: &Scrape, cluster: &ClusterReport) {
-    let states = [NodeState::Joining, NodeState::Up, NodeState::Draining, NodeState::Down];
+    let states = [
+        NodeState::Joining,
+        NodeState::Up,
+        NodeState::Draining,
+        NodeState::Down,
+        NodeState::Unreachable,
+        NodeState::DiskFailed,
+    ];
     let count = |state| cluster.nodes.iter().filter(|node| node.state == state).count() as f64;
     let counts = states.map(|state| (state.to_string(), count(state)));
     let samples = counts.iter().map(|(state, count)| ([state.as_str()], *count));

@@ -1,6 +1,7 @@
 //! Emptying or deleting a namespace, for a client or for the admin port.
 
 use super::{Node, refusal};
+use crate::cluster::Cluster;
 use std::time::Duration;
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Namespace, Turn};
@@ -11,10 +12,25 @@ use tokio::time::timeout;
 pub struct Clearing<'a> {
     pub namespace: Namespace<'a>,
     pub delete: bool,
-    /// In a cluster, the one to end.
-    pub generation: Option<u64>,
+    /// In a cluster, what [`begin_clear`] has returned.
+    pub ticket: Option<u64>,
+    /// Who asks for it, for the log.
+    pub author: &'a str,
     /// For each of etcd and the disks.
     pub patience: Duration,
+}
+
+/// The first half of a clear in a cluster, which deletes nothing.
+pub async fn begin_clear(
+    cluster: &Cluster,
+    namespace: Namespace<'_>,
+    patience: Duration,
+) -> Result<u64, Status> {
+    match timeout(patience, cluster.begin_clear(namespace.name, namespace.kind)).await {
+        Ok(Ok(ticket)) => Ok(ticket),
+        Ok(Err(_)) => Err(Status::Full),
+        Err(_) => Err(Status::Timeout),
+    }
 }
 
 impl Node {
@@ -25,44 +41,54 @@ impl Node {
     /// Outside a cluster, `in_turn` is handed the local step, and may skip that if it is a resend.
     pub(super) async fn clear(
         &self,
-        Clearing { namespace, delete, generation, patience }: Clearing<'_>,
+        Clearing { namespace, delete, ticket, author, patience }: Clearing<'_>,
         in_turn: impl FnOnce(&mut dyn FnMut(&mut Turn<'_>)) -> Result<Status, Error>,
     ) -> Result<Status, Error> {
         let (storage, mut objects) = (&self.storage, None);
-        let status = match &self.cluster {
+        let status = match self.cluster.as_ref().zip(ticket) {
             None => in_turn(&mut |turn| {
+                let what = if delete { "a namespace is dropped" } else { "a namespace is cleared" };
+                tracing::warn!(namespace = namespace.name, by = author, "{what}");
                 objects = storage.begin_clearing_objects(namespace);
                 turn.clear(delete);
             })?,
-            Some(cluster) => {
+            Some((cluster, ticket)) => {
                 objects = storage.begin_clearing_objects(namespace);
-                let clear = cluster.clear(namespace.name, namespace.kind, delete, generation);
+                let clear = cluster.finish_clear(namespace.name, delete, ticket, author);
                 match timeout(patience, clear).await {
                     Ok(Ok(true)) => Status::Ok,
                     Ok(Ok(false)) => Status::Moved,
-                    Ok(Err(_)) => Status::Full,
+                    Ok(Err(_)) => Status::Unavailable,
                     Err(_) => Status::Timeout,
                 }
             }
         };
         storage.tidy().await;
-        let synced = !storage.has_files() || storage.settle(namespace, &[&[]], patience).await[0];
+        let synced =
+            !storage.has_files() || storage.wait_durable(namespace, &[&[]], patience).await[0];
         let cleared = storage.finish_clearing_objects(namespace, objects).await;
         Ok(if cleared && (synced || status.is_failure()) { status } else { Status::Timeout })
     }
 
-    /// Ends the generation that this node knows of.
+    /// For the admin port, which takes both halves of a clear in one request.
     pub async fn clear_now(
         &self,
         namespace: Namespace<'_>,
         delete: bool,
+        author: &str,
         patience: Duration,
     ) -> Status {
-        let map = self.cluster.as_ref().and_then(|cluster| cluster.map());
-        let generation = map.map(|map| map.generation(namespace.name));
-        let clearing = self.clear(Clearing { namespace, delete, generation, patience }, |step| {
-            self.storage.with_turn(namespace, step).map(|()| Status::Ok).map_err(refusal)
-        });
+        let mut ticket = None;
+        if let Some(cluster) = &self.cluster {
+            match begin_clear(cluster, namespace, patience).await {
+                Ok(given) => ticket = Some(given),
+                Err(status) => return status,
+            }
+        }
+        let clearing = self
+            .clear(Clearing { namespace, delete, ticket, author, patience }, |step| {
+                self.storage.with_turn(namespace, step).map(|()| Status::Ok).map_err(refusal)
+            });
         match clearing.await {
             Ok(Status::Moved) | Err(_) => Status::Unavailable,
             Ok(status) => status,

@@ -1,9 +1,10 @@
 //! What a lane does differently in a cluster.
 
 use super::conversation::Conversation;
-use crate::cluster::{Caller, Cluster, Message, Name, Numbering, Payload, Write};
+use crate::cluster::Cluster;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::node::{Caller, Message, Name, Payload, Sequence, Write};
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
 use tensortier_common::wire::{self, Operation, Refusal, Reply, Route, Stamp};
@@ -24,6 +25,29 @@ impl<'a> Conversation<'a, '_> {
         self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Retained)
     }
 
+    /// Waits out what would briefly keep this node from answering for retained keys.
+    pub async fn until_readable<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) {
+        if let Some(cluster) = self.replicating() {
+            let keys: Vec<_> = keys.collect();
+            self.map_is_current = cluster.until_readable(self.namespace.name, &keys).await;
+        }
+    }
+
+    /// Replaces a retained value that cannot be read here with another node's copy.
+    pub async fn mend(&mut self, key: &[u8]) -> bool {
+        let Some((cluster, map)) = self.replicating().and_then(|it| Some((it, it.map()?))) else {
+            return false;
+        };
+        let namespace = self.namespace.name;
+        cluster
+            .mend(&Name {
+                namespace: namespace.into(),
+                generation: map.generation(namespace),
+                key: key.into(),
+            })
+            .await
+    }
+
     /// A turn during which the gate's answers hold.
     pub fn with_keys<R>(
         &self,
@@ -34,12 +58,28 @@ impl<'a> Conversation<'a, '_> {
         };
         let (state, now) = (cluster.state(), Instant::now());
         // A cache takes any key from a client whose map is as good as this node's.
-        let outdated = state.map().is_some_and(|map| self.client_epoch < map.ring_epoch);
+        let outdated = state.map().is_some_and(|map| self.client_epoch < map.owners_epoch);
         let gate = |key: &[u8]| match self.namespace.kind {
-            NamespaceKind::Retained => state.serves(key_hash(self.namespace.name, key), now),
+            NamespaceKind::Retained if !self.map_is_current => Err(Status::Unavailable),
+            NamespaceKind::Retained => {
+                state.serves(self.namespace.name, key_hash(self.namespace.name, key), now)
+            }
             _ if outdated => Err(Status::Moved),
             _ => Ok(()),
         };
+        self.with_turn(|turn| work(turn, &gate))
+    }
+
+    /// A turn in which a put is admitted. A key that is not readable yet may still be written.
+    pub fn with_keys_to_write<R>(
+        &self,
+        work: impl FnOnce(&mut Turn<'_>, Gate<'_>) -> R,
+    ) -> Result<R, Error> {
+        let Some(cluster) = self.replicating() else { return self.with_keys(work) };
+        let state = cluster.state();
+        let now = Instant::now();
+        let gate =
+            |key: &[u8]| state.takes(self.namespace.name, key_hash(self.namespace.name, key), now);
         self.with_turn(|turn| work(turn, &gate))
     }
 
@@ -62,18 +102,23 @@ impl<'a> Conversation<'a, '_> {
         let (mut decided, mut open) = (Vec::with_capacity(writes.len()), Vec::new());
         for ((key, value), &index) in writes.into_iter().zip(&origin.indices) {
             let name = Name { namespace: self.namespace.name.into(), generation, key: key.into() };
-            decided.push(value.map(|value| open.push(Write { name, value, index })).err());
+            decided.push(
+                value.map(|value| open.push(Write { name, value, index: Some(index) })).err(),
+            );
         }
-        let numbering = Numbering { call: origin.call, running: origin.running.clone() };
+        let sequence = Sequence { call: origin.call, running: origin.running.clone() };
         let caller = Caller {
             client: self.session.client,
-            numbering,
+            sequence,
+            first_epoch: origin.epoch,
             memory: super::session::resend_window(self.timeout),
         };
-        // A large window moves for longer than a timeout, and a stalled follower is soon ejected.
+        // A large window moves for longer than a timeout, and a stalled follower is soon passed by.
         let bytes: u64 = open.iter().filter_map(|write| Some(write.value.as_ref()?.info.len)).sum();
         let limit = self.timeout + Duration::from_secs(bytes >> 24);
-        let statuses = timeout(limit, cluster.write(caller, open)).await.ok().and_then(Result::ok);
+        let cluster = cluster.clone();
+        let writing = tokio::spawn(async move { cluster.write(caller, open).await });
+        let statuses = timeout(limit, writing).await.ok().and_then(Result::ok);
         let mut statuses = statuses.into_iter().flatten();
         Ok(decided
             .into_iter()
@@ -85,16 +130,16 @@ impl<'a> Conversation<'a, '_> {
     pub async fn hear_peer(&mut self, len: u64, route: Route) -> Result<Reply, Error> {
         let cluster = self.cluster.ok_or_else(|| Error::unexpected("no peer outside a cluster"))?;
         limits::check_range("a peer's message", len, 1, MAX_PEER_MESSAGE_BYTES as u64)?;
-        let mut message: Message<Payload> =
-            wire::decode_large(&self.receive_bytes(len as usize).await?)?;
+        let mut message: Message = wire::decode_large(&self.receive_bytes(len as usize).await?)?;
         let (mut patience, mut payloads) = (4 * self.timeout, Vec::new());
         for Write { name, value, .. } in message.writes_mut() {
             limits::check_namespace(&name.namespace).and(limits::check_key(&name.key))?;
             let Some(Payload { info, pages, .. }) = value else { continue };
-            *pages = self.storage.reserve(name.retained(), &name.key, info.len, patience).await;
+            *pages =
+                self.storage.reserve_for_copy(name.retained(), &name.key, info.len, patience).await;
             // This message's own values may be what holds the room.
-            if matches!(pages, Err(Status::Timeout)) {
-                (*pages, patience) = (Err(Status::Full), Duration::ZERO);
+            if matches!(pages, Err(Status::Full)) {
+                patience = Duration::ZERO;
             }
             payloads.push((&*info, pages));
         }
@@ -109,10 +154,18 @@ impl<'a> Conversation<'a, '_> {
         Ok(Reply::Peer(wire::to_bytes(&cluster.receive(message).await)))
     }
 
+    /// Who asks for a change, for the log.
+    pub fn author(&self) -> String {
+        match self.peer {
+            Some(address) => format!("a client at {address}, through node {}", self.node.id),
+            None => format!("a client on the host of node {}", self.node.id),
+        }
+    }
+
     pub async fn operate(&mut self, operation: &Operation) -> Reply {
         Reply::Operated(match self.cluster {
             Some(cluster) => cluster
-                .operate(operation, self.timeout)
+                .operate(operation, &self.author(), self.timeout)
                 .await
                 .map_err(|rejection| rejection.to_string()),
             None => Err("this node is in no cluster".into()),

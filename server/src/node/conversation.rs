@@ -5,12 +5,13 @@ use super::{Node, refusal};
 use crate::cluster::Cluster;
 use crate::metrics::Meter;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{self, Hello, Reply, Request, Route};
+use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
 use tensortier_platform::{Segment, SegmentMut};
 use tensortier_storage::{Block, Namespace, Storage, Turn};
 use tensortier_transport::rdma::Channel;
@@ -36,6 +37,12 @@ pub struct Conversation<'a, 'lane> {
     pub cluster: Option<&'a Arc<Cluster>>,
     /// Of the client's map.
     pub client_epoch: u64,
+    /// False if the node could not learn from etcd whether the retained namespace exists.
+    pub map_is_current: bool,
+    /// The client's address, unless it is on the Unix socket.
+    pub peer: Option<SocketAddr>,
+    /// The lane may not touch keys.
+    control: bool,
     pub session: &'a Session,
     pub namespace: Namespace<'a>,
     /// The client's.
@@ -53,7 +60,7 @@ impl<'a> Conversation<'a, '_> {
         session: &Session,
         hello: &Hello,
         kind: NamespaceKind,
-        transport: Transport,
+        (transport, peer): (Transport, Option<SocketAddr>),
         lane: &mut Lane,
         exposed: &mut Exposed,
     ) -> Result<Infallible, Error> {
@@ -64,6 +71,9 @@ impl<'a> Conversation<'a, '_> {
             storage: &node.storage,
             cluster: node.cluster.as_ref(),
             client_epoch: 0,
+            map_is_current: true,
+            peer,
+            control: hello.control,
             session,
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
@@ -105,7 +115,27 @@ impl<'a> Conversation<'a, '_> {
         self.meter.begin(&request);
         let local = self.transport == Transport::Shm;
         self.exposed.by_dma = matches!(&request, Request::Put { items, .. } if items.iter().any(|item| item.placement != Placement::Host));
+        match &request {
+            Request::Get { items, .. } => {
+                self.until_readable(items.iter().map(|item| item.key)).await
+            }
+            Request::Exists { keys, .. } | Request::Stat { keys } => {
+                self.until_readable(keys.iter().copied()).await
+            }
+            Request::Edit { edit, keys, .. } if *edit != Edit::Remove => {
+                self.until_readable(keys.iter().copied()).await
+            }
+            _ => {}
+        }
         let reply = match request {
+            Request::Put { .. }
+            | Request::Get { .. }
+            | Request::Edit { .. }
+            | Request::Clear { .. }
+                if self.control =>
+            {
+                return Err(Error::unexpected("no use of keys on a control lane"));
+            }
             Request::Put { route: Route::Mapped, .. }
             | Request::Get { route: Route::Mapped, .. }
             | Request::Peer { route: Route::Mapped, .. }
@@ -138,9 +168,7 @@ impl<'a> Conversation<'a, '_> {
             }
             Request::Stat { keys } => Reply::Stats(self.stat(&keys, false).await?),
             Request::Scrub { keys } => self.scrub(&keys).await?,
-            Request::Clear { stamp, delete, generation } => {
-                self.clear(&stamp, delete, generation).await?
-            }
+            Request::Clear { stamp, delete, ticket } => self.clear(&stamp, delete, ticket).await?,
             Request::List { prefix, cursor } => {
                 Reply::Keys(self.with_turn(|turn| turn.list(prefix, cursor))?)
             }
@@ -161,7 +189,7 @@ impl<'a> Conversation<'a, '_> {
             Request::Map { after } => {
                 let later =
                     self.cluster.and_then(|cluster| cluster.map()).filter(|map| map.epoch > after);
-                Reply::Map(later.map(|map| Box::new((*map).clone())))
+                Reply::Map(later.map(|map| map.to_bytes()))
             }
             Request::Operate(operation) => self.operate(&operation).await,
             Request::Peer { len, route } => self.hear_peer(len, route).await?,

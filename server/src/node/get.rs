@@ -33,15 +33,41 @@ impl<'a> Conversation<'a, '_> {
             while !stage.is_empty() {
                 let (mut window, _hold) =
                     self.find_window(stage, &mut unseen, &mut patience).await?;
-                stage = &stage[window.len()..];
                 while !window.is_empty() {
-                    let values = self.take_ready(&mut window, &mut patience).await;
+                    let mut values = self.take_ready(&mut window, &mut patience).await;
+                    let asked = stage.split_off(..values.len()).expect("within the stage");
+                    for (item, value) in asked.iter().zip(&mut values) {
+                        if matches!(value, Err(Status::Corrupt | Status::Unavailable)) {
+                            self.retry_mended(item, value).await?;
+                        }
+                    }
                     self.deliver(values, route, view).await?;
                 }
             }
         }
         // Only now, so that no answer waits for the node's GPU, or is evicted to make room there.
         self.promote(all.iter().map(|item| (item.key, item.placement))).await;
+        Ok(())
+    }
+
+    /// Looks a value up again that could not be read, if another node had a good copy of it.
+    async fn retry_mended(
+        &mut self,
+        item: &GetItem<'_>,
+        value: &mut Result<Value, Status>,
+    ) -> Result<(), Error> {
+        // A key that the gate refuses has not been read at all.
+        if self.with_keys(|_, gate| gate(item.key))?.is_err() || !self.mend(item.key).await {
+            return Ok(());
+        }
+        let found =
+            self.with_keys(|turn, gate| gate(item.key).map(|()| turn.get(item, |_| true)))?;
+        *value = match found {
+            Ok(Ok(Some(Lookup::Ready(found)))) => found,
+            // It has left DRAM again already, so the client has to ask once more.
+            Ok(_) => Err(Status::Moved),
+            Err(status) => Err(status),
+        };
         Ok(())
     }
 

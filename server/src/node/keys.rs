@@ -1,18 +1,14 @@
 //! Requests that move no payload.
 
-use super::clear::Clearing;
+use super::clear::{Clearing, begin_clear};
 use super::clustered::Gate;
 use super::conversation::Conversation;
 use std::convert::Infallible;
-use std::num::NonZeroUsize;
 use std::time::Duration;
 use tensortier_common::wire::{Edit, Reply, Stamp};
-use tensortier_common::{Stat, Status, Tier, chunks};
-use tensortier_platform::{Cursor, checksum};
-use tensortier_storage::{Turn, Value};
+use tensortier_common::{Stat, Status, Tier};
+use tensortier_storage::Turn;
 use tensortier_transport::Error;
-
-const SCRUB_STEP_BYTES: NonZeroUsize = NonZeroUsize::new(8 << 20).unwrap();
 
 impl Conversation<'_, '_> {
     fn each<T>(
@@ -48,9 +44,10 @@ impl Conversation<'_, '_> {
 
     /// Waits until a crash would not undo the writes that have succeeded. If that cannot be had,
     /// their outcome is unknown.
-    pub async fn settle(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
-        if self.storage.has_files() {
-            let safe = self.storage.settle(self.namespace, keys, self.timeout).await;
+    pub async fn wait_durable(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
+        // A replicated write has waited already.
+        if self.storage.has_files() && self.replicating().is_none() {
+            let safe = self.storage.wait_durable(self.namespace, keys, self.timeout).await;
             for (status, _) in
                 statuses.iter_mut().zip(safe).filter(|(status, safe)| !safe && !status.is_failure())
             {
@@ -122,7 +119,7 @@ impl Conversation<'_, '_> {
                 if !statuses.contains(&Status::Moved) {
                     self.storage.remove_objects(self.namespace, keys, &mut statuses).await;
                 }
-                self.settle(keys, &mut statuses).await;
+                self.wait_durable(keys, &mut statuses).await;
                 Ok(statuses)
             }
         }
@@ -180,10 +177,15 @@ impl Conversation<'_, '_> {
         &mut self,
         stamp: &Stamp,
         delete: bool,
-        generation: Option<u64>,
+        ticket: Option<u64>,
     ) -> Result<Reply, Error> {
+        if let (Some(cluster), None) = (self.cluster, ticket) {
+            let ticket = begin_clear(cluster, self.namespace, self.timeout).await;
+            return Ok(ticket.map_or_else(|status| Reply::Statuses(vec![status]), Reply::Ticket));
+        }
+        let author = &self.author();
         let clearing =
-            Clearing { namespace: self.namespace, delete, generation, patience: self.timeout };
+            Clearing { namespace: self.namespace, delete, ticket, author, patience: self.timeout };
         let once = |step: &mut dyn FnMut(&mut Turn<'_>)| {
             let statuses = self.write_once::<Infallible>(stamp, 1, |turn, _, _| {
                 step(turn);
@@ -199,7 +201,7 @@ impl Conversation<'_, '_> {
         for key in keys {
             statuses.push(match self.with_turn(|turn| turn.peek(key))? {
                 None => Status::NotFound,
-                Some(value) if self.is_intact(&value).await => Status::Ok,
+                Some(value) if self.storage.is_intact(&value).await => Status::Ok,
                 Some(value) => {
                     tracing::error!(
                         namespace = self.namespace.name,
@@ -207,22 +209,12 @@ impl Conversation<'_, '_> {
                         "a value in DRAM is damaged"
                     );
                     self.with_turn(|turn| turn.report_damage(key, &value))?;
+                    // The caller's next get then succeeds.
+                    self.mend(key).await;
                     Status::Corrupt
                 }
             });
         }
         Ok(Reply::Statuses(statuses))
-    }
-
-    async fn is_intact(&self, value: &Value) -> bool {
-        let spans: Vec<_> = self.storage.spans(&value.block).collect();
-        let (mut unread, mut sum) = (Cursor::new(&spans), 0);
-        for step in chunks(value.block.size() as usize, SCRUB_STEP_BYTES) {
-            sum = unread
-                .pieces(step.len())
-                .fold(sum, |sum, piece| checksum::append(sum, piece.into()));
-            tokio::task::yield_now().await;
-        }
-        sum == value.checksum
     }
 }

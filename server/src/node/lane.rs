@@ -3,10 +3,11 @@
 use super::conversation::{Conversation, Exposed};
 use super::session::Session;
 use super::{Node, refusal};
-use crate::cluster::Rejection;
 use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
+use tensortier_cluster::node::Rejection;
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{self, Hello, Refusal, Reply, Tls, Welcome};
@@ -35,7 +36,7 @@ impl Node {
     pub async fn serve_lane(self: Arc<Self>, accepted: Accepted) {
         let Accepted { mut lane, transport, peer, seat, connection: _in_use } = accepted;
         let error = match seat.hold(self.receive(&mut lane, transport)).await {
-            Some(Ok(guest)) => self.converse(guest, &mut lane, transport).await,
+            Some(Ok(guest)) => self.converse(guest, &mut lane, transport, peer).await,
             Some(Err(error)) => error,
             None => Error::Closed,
         };
@@ -49,7 +50,7 @@ impl Node {
 
     fn membership(&self) -> Option<(u128, NodeNumber)> {
         let state = self.cluster.as_ref()?.state();
-        state.cluster().zip(state.me())
+        state.cluster().zip(state.me()).filter(|_| state.refusal().is_none())
     }
 
     /// Lets a lane in, or tells it why not.
@@ -69,7 +70,13 @@ impl Node {
     }
 
     /// Returns why the lane ended.
-    async fn converse(&self, guest: Guest<'_>, lane: &mut Lane, transport: Transport) -> Error {
+    async fn converse(
+        &self,
+        guest: Guest<'_>,
+        lane: &mut Lane,
+        transport: Transport,
+        peer: Option<SocketAddr>,
+    ) -> Error {
         let Guest { hello, kind, session, _place } = guest;
         // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
         // pages keeps another lane from being handed them.
@@ -84,11 +91,12 @@ impl Node {
             durable,
             member: self.membership(),
             gpu,
+            capabilities: hello.capabilities.agreed(),
         };
         lane.sender.queue(&Reply::Welcome(welcome));
         let error = tokio::select! {
             biased;
-            Err(error) = Conversation::run(self, &session, &hello, kind, transport, lane, &mut exposed) => error,
+            Err(error) = Conversation::run(self, &session, &hello, kind, (transport, peer), lane, &mut exposed) => error,
             () = session.presence.until_dismissed() => Error::Closed,
         };
 
@@ -126,13 +134,18 @@ impl Node {
             return Err(Refusal::Token.into());
         }
         let member = self.membership();
-        if self.cluster.is_some() && member.is_none() {
-            return Err(Refusal::NotMember("it has not joined its cluster yet".into()).into());
+        let state = self.cluster.as_ref().map(|cluster| {
+            let state = cluster.state();
+            (
+                state.cluster(),
+                state.refusal().unwrap_or("it has not joined its cluster yet").to_owned(),
+            )
+        });
+        let (own_cluster, why) = state.unzip();
+        if let Some(why) = why.filter(|_| member.is_none() && !hello.control) {
+            return Err(Refusal::NotMember(why).into());
         }
-        if hello
-            .cluster
-            .is_some_and(|expected| member.map(|(cluster, _)| cluster) != Some(expected))
-        {
+        if hello.cluster.is_some_and(|expected| own_cluster.flatten() != Some(expected)) {
             return Err(Refusal::NotMember(
                 "it is not in the cluster that was expected at its address".into(),
             )
@@ -144,8 +157,8 @@ impl Node {
                 NAMESPACE_TIMEOUT.min(hello.timeout / 2),
             );
             match cluster.namespace(&hello.namespace, kind, limit).await {
-                Err(error) if !error.is::<Rejection>() => {
-                    return Err(Refusal::Busy(error.to_string()).into());
+                Err(Rejection::Conflict(why)) => {
+                    return Err(Refusal::Busy(why).into());
                 }
                 // Without etcd, a cache works all the same.
                 _ => {}
@@ -155,7 +168,7 @@ impl Node {
         let kind = self.storage.with_store(|store| {
             let kind = hello.kind.or(store.namespace_kind(name)).unwrap_or(NamespaceKind::Cache);
             let mut turn = store.turn(Namespace { name, kind }, now)?;
-            if hello.create && member.is_none() {
+            if hello.create && self.cluster.is_none() {
                 turn.create_namespace().map(|()| kind)
             } else {
                 Ok(kind)

@@ -14,6 +14,7 @@ mod places;
 mod presence;
 mod put;
 mod rdma;
+mod scrub;
 mod session;
 
 pub use credentials::{Credentials, Token};
@@ -30,12 +31,12 @@ use tensortier_common::NodeStats;
 use tensortier_common::cluster::ClusterReport;
 use tensortier_common::limits::MAX_NAMESPACES;
 use tensortier_common::wire::{Greeting, Refusal};
-use tensortier_storage::{NamespaceError, Storage};
+use tensortier_storage::{CrashFlags, NamespaceError, Storage};
 use tensortier_transport::Error;
 use tokio::sync::Semaphore;
 
 pub struct Node {
-    id: String,
+    pub id: String,
     greeting: Greeting,
     token: Option<Token>,
     pub storage: Arc<Storage>,
@@ -48,6 +49,8 @@ pub struct Node {
     free_lanes: Semaphore,
     started: Instant,
     requests: Requests,
+    /// How the previous run ended.
+    crash_flags: CrashFlags,
 }
 
 impl Node {
@@ -60,7 +63,15 @@ impl Node {
         cluster: Option<Arc<Cluster>>,
         rdma: Rdma,
     ) -> Self {
+        let crash_flags = storage.with_store(|store| store.crash_flags());
+        if let Some(loss) = describe_loss(crash_flags, cluster.is_some()) {
+            tracing::error!("{loss}");
+        }
+        if cluster.is_none() {
+            storage.with_store(|store| store.acknowledge_crash_flags());
+        }
         Self {
+            crash_flags,
             id,
             address,
             cluster,
@@ -96,6 +107,11 @@ impl Node {
         stats.uptime_seconds = self.started.elapsed().as_secs();
         stats.clients = self.sessions.lock().count() as u64;
         stats.connections = (self.max_lanes - self.free_lanes.available_permits()) as u64;
+        let loss = describe_loss(self.crash_flags, self.cluster.is_some());
+        stats.counters.lossy_restarts = loss.is_some().into();
+        stats.counters.lost_values = self.crash_flags.lost_values;
+        stats.warnings.extend(loss);
+        stats.warnings.extend(self.cluster.iter().flat_map(|cluster| cluster.warnings()));
         if let Ok(fabric) = self.rdma.fabric() {
             let (rdma, counters) = (*fabric.stats(), &mut stats.counters);
             (counters.rdma_bytes, counters.rdma_failed_paths) = (rdma.bytes, rdma.failed_paths);
@@ -112,6 +128,28 @@ impl Node {
         let state = State { stats, max_connections: self.max_lanes as u64, cluster, has_lease };
         metrics::text(&self.requests, &state)
     }
+}
+
+/// What the previous run has lost, if anything.
+fn describe_loss(flags: CrashFlags, clustered: bool) -> Option<String> {
+    let loss = match flags {
+        CrashFlags { damaged: true, .. } => {
+            "this node's files were found incomplete at its start, so retained values may be lost"
+                .into()
+        }
+        CrashFlags { lost_values: count @ 1.., .. } => {
+            format!(
+                "{count} retained values were lost at this node's last stop, before they reached its files"
+            )
+        }
+        CrashFlags { unwritten: true, .. } => {
+            "this node crashed with retained values that were not on file \
+             yet, so the latest puts without `durable` may be lost"
+                .into()
+        }
+        _ => return None,
+    };
+    Some(if clustered { loss + ", unless another node has them" } else { loss })
 }
 
 fn refusal(error: NamespaceError) -> Error {

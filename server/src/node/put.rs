@@ -3,7 +3,7 @@
 use super::allowance::Hold;
 use super::clustered::Gate;
 use super::conversation::Conversation;
-use crate::cluster::Payload;
+use tensortier_cluster::node::Payload;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, PutTerms, Reply, Route, Stamp};
 use tensortier_common::{NamespaceKind, Status};
@@ -81,7 +81,7 @@ impl<'a> Conversation<'a, '_> {
             if self.storage.has_files()
                 && (terms.durable || self.namespace.kind == NamespaceKind::Retained)
             {
-                self.settle(
+                self.wait_durable(
                     &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
                     &mut statuses,
                 )
@@ -106,7 +106,7 @@ impl<'a> Conversation<'a, '_> {
             let patient = !patience.is_spent();
             let change = storage.pool().change();
             let obstacle = self
-                .with_keys(|turn, gate| {
+                .with_keys_to_write(|turn, gate| {
                     turn.prefetch(std::mem::take(unseen).iter().map(|item| item.key));
                     admit(turn, gate, items, &mut hold, (patient, durable), &mut window)
                 })?

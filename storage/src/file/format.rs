@@ -40,14 +40,57 @@ pub struct Superblock {
     pub high_water: u64,
 }
 
+/// What a start must know about the run before it. It follows the superblock in its envelope, where
+/// the first release ignores it and leaves none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct CrashFlags {
+    /// Retained values had been acknowledged, and were not on file yet. None of them was durable.
+    pub unwritten: bool,
+    /// The node held writes that the other copies in its cluster may never have got.
+    pub unconfirmed: bool,
+    /// Records are missing from the files, so even durable values may be.
+    pub damaged: bool,
+    /// How many values were unwritten, if the run ended with a stop.
+    pub lost_values: u64,
+}
+
+impl CrashFlags {
+    #[must_use]
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            unwritten: self.unwritten || other.unwritten,
+            unconfirmed: self.unconfirmed || other.unconfirmed,
+            damaged: self.damaged || other.damaged,
+            lost_values: self.lost_values.max(other.lost_values),
+        }
+    }
+
+    #[must_use]
+    pub fn intersection(self, other: Self) -> Self {
+        Self {
+            unwritten: self.unwritten && other.unwritten,
+            unconfirmed: self.unconfirmed && other.unconfirmed,
+            damaged: self.damaged && other.damaged,
+            lost_values: self.lost_values.min(other.lost_values),
+        }
+    }
+}
+
 impl Superblock {
+    pub fn seal(&self, flags: CrashFlags) -> Vec<u8> {
+        envelope::seal(SUPERBLOCK, 0, &(self, flags))
+    }
+
     /// Its page, followed by the offsets of the groups that its round changes. `None` if they are
     /// too many.
-    pub fn with_intent(&self, offsets: impl Iterator<Item = u64>) -> Option<Vec<u8>> {
+    pub fn with_intent(
+        &self,
+        flags: CrashFlags,
+        offsets: impl Iterator<Item = u64>,
+    ) -> Option<Vec<u8>> {
         let pages: Vec<u64> = offsets.map(|offset| offset / PAGE_BYTES).collect();
         let intent = envelope::seal(INTENT, 0, &(self.round, pages));
-        Some([envelope::seal(SUPERBLOCK, 0, self), intent].concat())
-            .filter(|page| page.len() as u64 <= PAGE_BYTES)
+        Some([self.seal(flags), intent].concat()).filter(|page| page.len() as u64 <= PAGE_BYTES)
     }
 }
 
@@ -74,6 +117,23 @@ pub struct Manifest {
     pub members: Vec<Member>,
 }
 
+impl Manifest {
+    fn retained(&self) -> impl Iterator<Item = &StoredNamespace> {
+        self.namespaces.iter().filter(|namespace| namespace.kind == NamespaceKind::Retained)
+    }
+
+    pub fn has_retained(&self) -> bool {
+        self.retained().next().is_some()
+    }
+
+    /// The volumes that may hold retained values which still count.
+    pub fn needed_volumes(&self) -> impl Iterator<Item = u64> {
+        let is_needed =
+            |member: &&Member| self.retained().any(|it| !member.stale.contains(&it.uid));
+        self.members.iter().filter(is_needed).map(|member| member.volume)
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct StoredNamespace {
     pub name: String,
@@ -85,7 +145,7 @@ pub struct StoredNamespace {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Member {
     pub volume: u64,
-    /// Namespaces that were written to while this volume was missing. Its records of them are dead.
+    /// Namespaces that went on without this volume. Its records of them are dead.
     pub stale: BTreeSet<u64>,
 }
 
@@ -219,15 +279,17 @@ pub fn group_start_len(page: &[u8]) -> Option<usize> {
     Some(len).filter(|&len| len as u64 <= GROUP_BYTES)
 }
 
-/// Whether a header that may be damaged says that it belongs at `offset`, as no payload would.
-pub fn claims_offset(bytes: &[u8], offset: u64) -> bool {
+/// The round of a header that may be damaged, if it says that it belongs at `offset`, as no payload
+/// would.
+pub fn claimed_round(bytes: &[u8], offset: u64) -> Option<u64> {
     let body =
         group_start_len(bytes).and_then(|_| split_marks(bytes)?.1.get(envelope::FRAME_BYTES..));
     // The round, the number of runs, and the first one's start.
     let start = body.and_then(|body| {
         bincode::decode_from_slice::<(u64, u64, u32), _>(body, bincode::config::standard()).ok()
     });
-    start.is_some_and(|((_, _, page), _)| u64::from(page) * PAGE_BYTES == offset)
+    let ((round, _, page), _) = start?;
+    (u64::from(page) * PAGE_BYTES == offset).then_some(round)
 }
 
 /// A group that has been found. Its header stays encoded, which takes half the memory.

@@ -1,5 +1,6 @@
 //! One path's files, behind the few operations that a simulation has to imitate.
 
+use super::registry::PathRecord;
 use crate::gpu::GpuMemory;
 use rustix::fs::{FallocateFlags, FlockOperation};
 use rustix::io::Errno;
@@ -33,6 +34,9 @@ pub trait Medium: Send + Sync + std::fmt::Debug {
     /// How bytes reach the disk, for the log.
     fn method(&self) -> &'static str;
 
+    /// Records, away from this disk, that the path has this volume and that the node needs it.
+    fn record_in_use(&self, _volume: Option<u64>) {}
+
     fn run_all(&self, batch: &[Io<'_>]) -> io::Result<()> {
         self.run(batch).into_iter().collect()
     }
@@ -53,6 +57,9 @@ pub struct Directory {
     handle: File,
     disk: Disk,
     gpu: Option<Arc<GpuMemory>>,
+    record: Option<PathRecord>,
+    /// How many directories of the path this start has created.
+    created: usize,
 }
 
 fn lock(file: &File) -> io::Result<()> {
@@ -75,7 +82,7 @@ fn private() -> OpenOptions {
 
 impl Directory {
     /// Fails with `WouldBlock` if another node has it.
-    pub fn open(path: &Path, io_uring: bool) -> io::Result<Self> {
+    pub fn open(path: &Path, io_uring: bool, record: Option<PathRecord>) -> io::Result<Self> {
         let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let (path, handle) = (path.canonicalize()?, File::open(path)?);
@@ -84,7 +91,14 @@ impl Directory {
         lock(&data)?;
         // A synced file is still lost if the entries that lead to it are not.
         path.ancestors().take(missing + 1).try_for_each(|dir| File::open(dir)?.sync_all())?;
-        Ok(Self { path, handle, disk: Disk::new(data, io_uring), gpu: None })
+        Ok(Self {
+            path,
+            handle,
+            disk: Disk::new(data, io_uring),
+            gpu: None,
+            record,
+            created: missing,
+        })
     }
 
     /// Has cuFile move the GPU tier's bytes, and with `for_host` all others too.
@@ -98,6 +112,17 @@ impl Directory {
         self.disk.use_gds(file.map_err(io::Error::other)?, for_host);
         self.gpu = gpu;
         Ok(())
+    }
+}
+
+impl Drop for Directory {
+    /// A start that was refused must leave nothing where a disk is going to be mounted.
+    fn drop(&mut self) {
+        if self.size().is_ok_and(|bytes| bytes == 0)
+            && fs::remove_file(self.path.join(DATA)).is_ok()
+        {
+            let _ = self.path.ancestors().take(self.created).try_for_each(fs::remove_dir);
+        }
     }
 }
 
@@ -152,6 +177,15 @@ impl Medium for Directory {
 
     fn index_dir(&self) -> Option<PathBuf> {
         Some(self.path.join(INDEX))
+    }
+
+    fn record_in_use(&self, volume: Option<u64>) {
+        if let Some(Err(error)) = self.record.as_ref().map(|record| record.write(volume)) {
+            tracing::warn!(
+                path = ?self.path,
+                "cannot write to node.state_dir, so a start without this disk may not notice: {error}"
+            );
+        }
     }
 
     fn method(&self) -> &'static str {

@@ -1,11 +1,14 @@
 //! The file tier's I/O. The store decides what is written and read; see its `filer`.
 
 mod catalog;
+#[cfg(any(test, feature = "simulation"))]
+pub mod fake;
 pub mod format;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 pub mod gds;
 mod medium;
+mod registry;
 mod scan;
 #[cfg(test)]
 mod simulation;
@@ -18,10 +21,12 @@ pub use volume::Volume;
 use crate::envelope::{self, FORMAT};
 use crate::gpu::GpuMemory;
 use crate::{Moment, OpenError, PAGE_BYTES, Store};
-use format::Manifest;
+use format::{CrashFlags, Manifest};
 use medium::Directory;
+use registry::PathRecord;
+use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_platform::disk::probe_io_uring;
@@ -58,6 +63,18 @@ pub struct FileSettings {
     pub backend: Backend,
     pub put_wait: Duration,
     pub flush_timeout: Duration,
+    /// In bytes a second. With 0, nothing is scrubbed.
+    pub scrub_rate: u64,
+    /// Where the node records which disk each path has.
+    pub state_dir: Option<PathBuf>,
+    /// Missing disks that the operator has chosen to go on without.
+    pub without_disks: Vec<u64>,
+}
+
+impl FileSettings {
+    fn record_of(&self, path: &Path) -> Option<PathRecord> {
+        PathRecord::new(self.state_dir.as_ref()?, path).ok()
+    }
 }
 
 impl Default for FileSettings {
@@ -70,6 +87,9 @@ impl Default for FileSettings {
             backend: Backend::default(),
             put_wait: Duration::from_millis(100),
             flush_timeout: Duration::from_secs(25),
+            scrub_rate: 8 << 20,
+            state_dir: None,
+            without_disks: Vec::new(),
         }
     }
 }
@@ -89,7 +109,7 @@ pub fn open_paths(
         }
         (backend, probe) => backend != Backend::Posix && probe.is_ok(),
     };
-    let open = |path: &PathBuf| match Directory::open(path, io_uring) {
+    let open = |path: &PathBuf| match Directory::open(path, io_uring, settings.record_of(path)) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(OpenError(format!(
             "{path:?} is in use by another node, or is named twice in file.paths"
         ))),
@@ -100,16 +120,16 @@ pub fn open_paths(
     Ok(opened.into_iter().map(|opened| Ok(Arc::new(opened?) as _)).collect())
 }
 
-pub fn read_note(media: &[Arc<dyn Medium>]) -> (Option<Vec<u8>>, bool) {
+/// The note of each path that has one.
+pub fn read_notes(media: &[Arc<dyn Medium>]) -> Vec<Vec<u8>> {
     let read = |medium: &Arc<dyn Medium>| {
-        envelope::unseal(format::NOTE, 0, &medium.read_file(medium::NOTE).ok()?).ok()
+        let sealed = medium.read_file(medium::NOTE).ok()?;
+        envelope::unseal::<(u32, Vec<u8>)>(format::NOTE, 0, &sealed).ok()
     };
-    let copies: Vec<(u32, Vec<u8>)> = media.iter().filter_map(read).collect();
-    let on_all = copies.iter().all(|copy| *copy == copies[0] && copy.0 as usize == copies.len());
-    (copies.into_iter().next().map(|(_, note)| note), on_all)
+    media.iter().filter_map(read).map(|(_paths, note)| note).collect()
 }
 
-/// A path that fails then disagrees with the rest, so one that works is enough.
+/// One path that works is enough, since a start needs them all and reads every note.
 pub fn write_note(media: &[Arc<dyn Medium>], note: &[u8]) -> io::Result<()> {
     let bytes = envelope::seal(format::NOTE, 0, &(media.len() as u32, note));
     media
@@ -162,6 +182,48 @@ fn agree(surveys: &[&Survey]) -> Result<Option<Manifest>, OpenError> {
     Ok(latest.cloned().or(first.map(|(store, _)| Manifest { store, ..Manifest::default() })))
 }
 
+/// The disks that may hold retained values, each with the path that it was at if that is known.
+struct NeededDisks<'a> {
+    settings: &'a FileSettings,
+    disks: BTreeMap<u64, Option<&'a PathBuf>>,
+}
+
+impl<'a> NeededDisks<'a> {
+    fn new(settings: &'a FileSettings, manifest: &Manifest) -> Self {
+        let mut disks: BTreeMap<_, _> = manifest.needed_volumes().map(|id| (id, None)).collect();
+        for path in &settings.paths {
+            let recorded = settings.record_of(path).and_then(|record| record.read());
+            // The manifest knows better, if it knows the disk.
+            let is_needed = |id: &u64| {
+                disks.contains_key(id) || manifest.members.iter().all(|it| it.volume != *id)
+            };
+            disks.extend(recorded.filter(is_needed).map(|id| (id, Some(path))));
+        }
+        Self { settings, disks }
+    }
+
+    /// Refuses to start unless each is `present` or has been given up. Returns those given up.
+    fn check(&self, present: &[u64], failures: &[String]) -> Result<Vec<u64>, OpenError> {
+        let missing = self.disks.iter().filter(|(id, _)| !present.contains(id));
+        let (given_up, wanted): (Vec<_>, Vec<_>) =
+            missing.partition(|(id, _)| self.settings.without_disks.contains(id));
+        if wanted.is_empty() {
+            return Ok(given_up.into_iter().map(|(&id, _)| id).collect());
+        }
+        let places = wanted.iter().filter_map(|(_, path)| Some(format!("{:?} had one", (**path)?)));
+        let hints: Vec<_> = places.chain(failures.iter().cloned()).collect();
+        let ids: Vec<_> = wanted.iter().map(|(id, _)| **id).collect();
+        Err(OpenError(tensortier_common::cluster::missing_disks(&ids, &hints)))
+    }
+}
+
+fn failures<T>(settings: &FileSettings, results: &[io::Result<T>]) -> Vec<String> {
+    let describe = |(path, result): (&PathBuf, &io::Result<T>)| {
+        Some(format!("{path:?}: {}", result.as_ref().err()?))
+    };
+    settings.paths.iter().zip(results).filter_map(describe).collect()
+}
+
 /// Fills an empty store from the paths that work, and returns their volumes.
 pub fn recover(
     store: &mut Store,
@@ -175,12 +237,18 @@ pub fn recover(
     let readable: Vec<_> = surveys.iter().flatten().collect();
     let manifest =
         agree(&readable)?.unwrap_or(Manifest { store: fastrand::u128(..), ..Manifest::default() });
+    let needed = NeededDisks::new(settings, &manifest);
+    // Before any path is formatted.
+    let surveyed: Vec<_> = readable.iter().filter_map(|it| Some(it.identity()?.volume)).collect();
+    needed.check(&surveyed, &failures(settings, &surveys))?;
+    let mut found = CrashFlags::default();
     let lost = |survey: &&&Survey| {
         survey.is_lost() || (manifest.sequence == 0 && survey.has_been_written())
     };
     for survey in readable.iter().filter(lost) {
         tracing::error!(path = ?survey.medium, "its files are missing or damaged, and its values are lost");
         store.counters().file_errors += 1;
+        found.damaged = true;
     }
     let opened: Vec<_> = std::thread::scope(|scope| {
         let open = |survey: io::Result<Survey>| {
@@ -193,13 +261,10 @@ pub fn recover(
             .map(|thread| thread.join().expect("a path's recovery panicked"))
             .collect()
     });
-    let failures = settings
-        .paths
-        .iter()
-        .zip(&opened)
-        .filter_map(|(path, opened)| Some(format!("{path:?}: {}", opened.as_ref().err()?)));
-    let failures: Vec<_> = failures.collect();
+    let failures = failures(settings, &opened);
     let (volumes, recovered): (Vec<_>, Vec<_>) = opened.into_iter().flatten().unzip();
+    let present: Vec<_> = recovered.iter().map(|volume| volume.id).collect();
+    let given_up = needed.check(&present, &failures)?;
     if volumes.is_empty() {
         return Err(OpenError(format!(
             "no path of file.paths can hold its share of file.capacity: {}",
@@ -209,17 +274,11 @@ pub fn recover(
     for failure in &failures {
         tracing::error!("going on without {failure}");
     }
-    for member in manifest
-        .members
-        .iter()
-        .filter(|member| recovered.iter().all(|found| found.id != member.volume))
-    {
-        tracing::warn!(
-            volume = member.volume,
-            "an earlier path is missing; a write to a retained namespace voids what that holds of it"
-        );
+    for disk in given_up {
+        tracing::error!("going on without disk {disk:016x}, as asked: its values are lost here");
+        found.damaged = true;
     }
     store.counters().file_errors += failures.len() as u64;
-    store.restore(settings.clone(), manifest, recovered, now);
+    store.restore(settings.clone(), manifest, recovered, found, now);
     Ok(volumes)
 }

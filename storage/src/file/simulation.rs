@@ -1,137 +1,20 @@
 //! The file tier on disks that fail, hang and lose power, against a model.
 
-use super::medium::Medium;
+use super::fake::FakeDisk;
 use super::*;
 use crate::allocator::footprint;
 use crate::store::Plan;
 use crate::{Admission, Lookup, Namespace, Policy, Pool, Storage, Turn, Value};
 use fastrand::Rng;
-use parking_lot::{Mutex, RwLock};
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
 use tensortier_common::wire::{GetItem, PutTerms};
 use tensortier_common::{Layout, NamespaceKind, Status};
-use tensortier_platform::disk::{BLOCK_BYTES, Io};
 use tensortier_platform::{Arena, Piece, checksum, copy};
 
 const CACHE: Namespace = Namespace { name: "cache", kind: NamespaceKind::Cache };
 const RETAINED: Namespace = Namespace { name: "retained", kind: NamespaceKind::Retained };
 const DRAM_BYTES: usize = 1 << 20;
-
-#[derive(Default)]
-struct Platter {
-    /// What reads see.
-    cached: Vec<u8>,
-    synced: Vec<u8>,
-    unsynced: Vec<(usize, Vec<u8>)>,
-    files: BTreeMap<String, Vec<u8>>,
-    /// Changes that succeed before the disk stops working.
-    fuse: Option<usize>,
-}
-
-impl Platter {
-    fn change(&mut self) -> io::Result<()> {
-        self.fuse =
-            self.fuse.map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other)).transpose()?;
-        Ok(())
-    }
-
-    /// Each unsynced write is kept, dropped or torn at random bytes.
-    fn cut_power(&mut self, rng: &mut Rng) {
-        for (offset, bytes) in std::mem::take(&mut self.unsynced) {
-            let cut = rng.usize(..=bytes.len());
-            let kept = [0..bytes.len(), 0..0, 0..cut, cut..bytes.len(), 0..cut % 64]
-                [rng.usize(..5)]
-            .clone();
-            if let Some(place) = self.synced.get_mut(offset + kept.start..offset + kept.end) {
-                place.copy_from_slice(&bytes[kept]);
-            }
-        }
-        self.cached = self.synced.clone();
-    }
-}
-
-#[derive(Default)]
-struct FakeDisk {
-    platter: Mutex<Platter>,
-    index: Option<PathBuf>,
-    /// Whoever holds it for writing makes the disk hang.
-    gate: RwLock<()>,
-}
-
-impl std::fmt::Debug for FakeDisk {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("fake")
-    }
-}
-
-impl Medium for FakeDisk {
-    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
-        let (_open, mut platter) = (self.gate.read(), self.platter.lock());
-        let one = |io: &Io<'_>| {
-            let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
-            let span = match *io {
-                Io::Read(_, to) => to.into(),
-                Io::Write(_, from) => from,
-            };
-            let range = offset as usize..offset as usize + span.len();
-            assert!(
-                [range.start, range.end, span.as_ptr().addr()]
-                    .iter()
-                    .all(|at| at % BLOCK_BYTES == 0)
-                    || span.is_empty()
-            );
-            match *io {
-                Io::Read(_, to) => copy::copy(platter.cached[range].into(), to),
-                Io::Write(_, from) => {
-                    platter.change()?;
-                    copy::copy(from, (&mut platter.cached[range.clone()]).into());
-                    platter.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
-                }
-            }
-            Ok(())
-        };
-        batch.iter().map(one).collect()
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.change()?;
-        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
-            platter.synced.iter_mut().skip(offset).zip(bytes).for_each(|(old, new)| *old = new);
-        }
-        Ok(())
-    }
-
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.platter.lock().cached.len() as u64)
-    }
-
-    fn resize(&self, len: u64) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.change()?;
-        platter.cached.resize(len as usize, 0);
-        platter.synced.resize(len as usize, 0);
-        Ok(())
-    }
-
-    fn read_file(&self, name: &str) -> io::Result<Vec<u8>> {
-        self.platter.lock().files.get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
-    }
-
-    fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
-    }
-
-    fn index_dir(&self) -> Option<PathBuf> {
-        self.index.clone()
-    }
-
-    fn method(&self) -> &'static str {
-        "simulated"
-    }
-}
 
 /// Bytes that begin with their write's number, and depend on nothing else.
 fn content(write: u32, len: usize) -> Vec<u8> {
@@ -376,7 +259,7 @@ impl World {
             }
             221..225 => {
                 let disk = &self.disks[self.rng.usize(..self.disks.len())];
-                disk.platter.lock().fuse = self.rng.bool().then(|| self.rng.usize(..20));
+                disk.fail_after(self.rng.bool().then(|| self.rng.usize(..20)));
             }
             225 => self.change_settings(),
             226..230 => self.check_accounts(),
@@ -406,18 +289,24 @@ impl World {
         }
         let power_cut = self.rng.bool();
         for disk in &self.disks {
-            let mut platter = disk.platter.lock();
-            platter.fuse = None;
+            disk.fail_after(None);
             if power_cut {
-                platter.cut_power(&mut self.rng);
+                disk.cut_power(&mut self.rng, 1);
             }
         }
         self.start();
+        let flags = self.store.crash_flags();
+        self.store.acknowledge_crash_flags();
         for ((retained, key), before) in self.model.clone() {
             let found = self.get(retained, key).unwrap();
             assert!(
                 before.after_crash.contains(&found) || (found.is_none() && !retained),
                 "key {key} has {found:?}: {before:?}"
+            );
+            let acknowledged = retained && before.once_settled.is_none() && before.now.is_some();
+            assert!(
+                found.is_some() || !acknowledged || flags.unwritten,
+                "key {key} is lost unnoticed"
             );
             self.survivors += u32::from(found.is_some());
             let durable = before.durable && before.once_settled.is_none();
@@ -478,7 +367,10 @@ async fn cache_puts_go_on_while_the_disk_hangs() {
         put(&key.to_le_bytes(), false).await;
     }
     put(b"durable", true).await;
-    assert_eq!(storage.settle(CACHE, &[b"durable"], Duration::from_millis(10)).await, [false]);
+    assert_eq!(
+        storage.wait_durable(CACHE, &[b"durable"], Duration::from_millis(10)).await,
+        [false]
+    );
     let counters = storage.stats().await.counters;
     assert!(counters.file_writes == 0 && counters.spill_drops > 1990, "{counters:?}");
 }
@@ -492,7 +384,7 @@ fn an_index_may_lack_only_an_unsettled_round_whose_intent_is_known() {
         [(5, 4, true, true), (5, 4, false, false), (5, 5, true, false), (6, 4, true, false)]
     {
         let state = format::Superblock { volume: 7, round, settled, ..Default::default() };
-        let page = state.with_intent([8192].into_iter()).unwrap();
+        let page = state.with_intent(Default::default(), [8192].into_iter()).unwrap();
         let intent = format::Intent::after_superblock(&page).filter(|_| known);
         let _ = std::fs::remove_file(dir.path().join("opening"));
         // sled's threads may hold its lock for a moment after it is dropped.

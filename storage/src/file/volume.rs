@@ -2,7 +2,7 @@
 
 use super::catalog::{Catalog, Contents, Edits};
 use super::format::{
-    self, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock,
+    self, CrashFlags, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock,
 };
 use super::medium::{MANIFESTS, Medium};
 use super::scan::Scanner;
@@ -26,6 +26,7 @@ pub struct Survey {
     file_bytes: u64,
     superblocks: [Result<Superblock, Unreadable>; 3],
     intent: Option<Intent>,
+    flags: CrashFlags,
     manifests: [Result<Manifest, Unreadable>; 2],
 }
 
@@ -40,8 +41,11 @@ impl Survey {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             bytes => Ok(envelope::unseal(MANIFEST, 0, &bytes.unwrap_or_default())),
         });
-        let intent = Intent::after_superblock(&pages[BEFORE_ROUND * BLOCK_BYTES..][..BLOCK_BYTES]);
-        Ok(Self { medium, file_bytes, superblocks, intent, manifests: [first?, second?] })
+        let latest = &pages[BEFORE_ROUND * BLOCK_BYTES..][..BLOCK_BYTES];
+        let intent = Intent::after_superblock(latest);
+        let flags = envelope::unseal::<(Superblock, CrashFlags)>(SUPERBLOCK, 0, latest);
+        let flags = flags.map(|(_, flags)| flags).unwrap_or_default();
+        Ok(Self { medium, file_bytes, superblocks, intent, flags, manifests: [first?, second?] })
     }
 
     pub fn newer_format(&self) -> Option<u32> {
@@ -85,7 +89,7 @@ impl Volume {
         capacity_bytes: u64,
     ) -> io::Result<(Self, Recovered)> {
         let known = survey.identity().copied();
-        let Survey { medium, file_bytes, superblocks, intent, .. } = survey;
+        let Survey { medium, file_bytes, superblocks, intent, flags, .. } = survey;
         let state = known.unwrap_or(Superblock { store, volume: id, ..Superblock::default() });
         let mut volume =
             Self { medium, catalog: None, state, forgotten: Vec::new(), edits: Edits::default() };
@@ -95,6 +99,7 @@ impl Volume {
             found_bytes: file_bytes,
             groups: Vec::new(),
             damaged_groups: 0,
+            flags,
         };
         if known.is_none() {
             volume.medium.resize(capacity_bytes)?;
@@ -115,6 +120,8 @@ impl Volume {
         let certain = superblocks[BEFORE_ROUND].is_ok();
         if !certain {
             volume.state.high_water = file_bytes;
+            recovered.flags.unwritten = true;
+            recovered.flags.unconfirmed = true;
         }
         volume.recover(certain, intent, &mut recovered)?;
         if file_bytes < capacity_bytes
@@ -143,6 +150,8 @@ impl Volume {
         recovered: &mut Recovered,
     ) -> io::Result<()> {
         let medium = self.medium.clone();
+        // Only a lower capacity shortens a file on purpose, and then to just that size.
+        let was_shrunk = recovered.found_bytes == recovered.capacity_bytes;
         let scanner = Scanner {
             medium: &*medium,
             state: self.state,
@@ -165,6 +174,9 @@ impl Volume {
                 tracing::warn!(path = ?medium, "scanning, since the index cannot be used: {error}");
                 self.create_catalog();
                 let groups = scanner.all_groups()?;
+                // A file that has been cut short has lost its later groups without a trace.
+                recovered.flags.damaged |=
+                    certain && self.state.high_water > scanner.file_bytes && !was_shrunk;
                 if !certain {
                     let rounds = groups.iter().map(|group| group.header().round);
                     self.state.round = rounds.fold(self.state.round + 1, u64::max);
@@ -194,6 +206,7 @@ impl Volume {
     pub fn run(&mut self, plan: &mut Plan, memory: &Mapping) -> io::Result<()> {
         self.state.round += 1;
         let starts = self.seal(plan);
+        let has_catalog = self.catalog.is_some();
         let (round, mut catalog) = (self.state.round, self.catalog.take());
         let (forgotten, edits) =
             (std::mem::take(&mut self.forgotten), std::mem::take(&mut self.edits));
@@ -212,11 +225,11 @@ impl Volume {
         let write = |page: &[u8]| self.write_round(page, plan, &starts, memory);
         // With the intent on disk, a start can do without this round's rows, so the disk need
         // not idle while sled writes them.
-        let ((), written) =
-            match self.state.with_intent(changed).filter(|_| plan.manifest.is_none()) {
-                Some(page) => parallel::beside(enter, || write(&page)),
-                None => (enter(), write(&envelope::seal(SUPERBLOCK, 0, &self.state))),
-            };
+        let with_intent = self.state.with_intent(plan.flags, changed);
+        let ((), written) = match with_intent.filter(|_| has_catalog && plan.manifest.is_none()) {
+            Some(page) => parallel::beside(enter, || write(&page)),
+            None => (enter(), write(&self.state.seal(plan.flags))),
+        };
         self.catalog = catalog;
         written?;
 
@@ -238,9 +251,13 @@ impl Volume {
         if let Some(manifest) = &plan.manifest {
             let bytes = envelope::seal(MANIFEST, 0, manifest);
             MANIFESTS.iter().try_for_each(|name| self.medium.replace_file(name, &bytes))?;
+            self.medium.record_in_use(manifest.has_retained().then_some(self.state.volume));
         }
         self.write_page(BEFORE_ROUND, superblock)?;
         self.medium.sync()?;
+        if plan.probe {
+            self.medium.run_all(&[Io::Read(0, (&mut Blocks::new(BLOCK_BYTES)[..]).into())])?;
+        }
 
         self.revise(plan)?;
         transfer::write(&*self.medium, memory, &plan.groups, starts)?;

@@ -14,6 +14,7 @@ pub(crate) use filer::{NewGroup, Plan, Read, Recovered};
 pub use gpu::Move;
 pub use room::Delay;
 pub(crate) use shared::Listed;
+pub use shared::RetainedKey;
 pub use turn::{Admission, Lookup, Turn};
 
 use crate::allocator::{PAGE_BYTES, footprint};
@@ -76,6 +77,7 @@ struct Standing {
     residence: Residence,
     in_dram_order: bool,
     file_list: Option<usize>,
+    retained: bool,
     protected: bool,
     /// Its quota may not evict it.
     held: bool,
@@ -103,6 +105,10 @@ pub struct Store {
     /// It also finds a lease's values.
     expiries: BTreeSet<(Moment, EntryId)>,
     leases: Leases,
+    /// The retained entries by the position of their key, once the node is in a cluster.
+    by_position: Option<BTreeSet<(u64, EntryId)>>,
+    /// For the next value that no primary has given a version.
+    next_version: u64,
     /// Where the search for entries of cleared generations stands.
     sweep_cursor: EntryId,
     usage: Usage,
@@ -133,6 +139,8 @@ impl Store {
             departed: Vec::new(),
             expiries: BTreeSet::new(),
             leases: Leases::default(),
+            by_position: None,
+            next_version: 1,
             sweep_cursor: 0,
             usage: Usage { kept_in_slab, ..Usage::default() },
             counters: Counters::default(),
@@ -244,7 +252,8 @@ impl Store {
             _ => Residence::Evictable,
         };
         let in_dram_order = self.is_in_dram_order(id, cached);
-        Standing { residence, in_dram_order, file_list: filing.list(cached), protected, held }
+        let file_list = filing.list(cached);
+        Standing { residence, in_dram_order, file_list, retained: !cached, protected, held }
     }
 
     /// Applies `change` to each total that the entry belongs to, and returns its standing.
@@ -322,6 +331,8 @@ impl Store {
             self.choose_policy(generation);
             let key = || self.index.key_hash(id);
             self.by_namespace.insert(generation as usize, id, self.cause, &key);
+        } else if let Some(ordered) = &mut self.by_position {
+            ordered.insert((shared::position(&self.namespaces, &self.index[id]), id));
         }
         self.schedule_expiry(id);
         id
@@ -359,6 +370,8 @@ impl Store {
         if self.is_cached(id) {
             let key = || self.index.key_hash(id);
             self.by_namespace.remove(self.index[id].generation as usize, id, &key);
+        } else if let Some(ordered) = &mut self.by_position {
+            ordered.remove(&(shared::position(&self.namespaces, &self.index[id]), id));
         }
         let entry = self.index.remove(id);
         self.expiries.remove(&(entry.expiry, id));

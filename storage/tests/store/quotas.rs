@@ -62,24 +62,24 @@ fn puts_that_race_do_not_overshoot() {
 }
 
 #[test]
-fn a_vetted_write_keeps_its_room_and_a_copy_needs_none() {
+fn a_prepared_write_keeps_its_room_and_a_copy_needs_none() {
     let (mut bench, terms) = (Bench::new(100 * PAGE, 100), PutTerms::default());
     bench.namespace = RETAINED;
     bench.turn().create_namespace().unwrap();
     bench.set_quotas(&[(RETAINED, 2 * PAGE)]);
     let value = bench.filled("any", PAGE);
-    let vet = |bench: &mut Bench, key: &[u8], claim: Option<&Claim>| {
-        bench.turn().vet(key, &value, terms, claim, &mut 0).unwrap()
+    let prepare = |bench: &mut Bench, key: &[u8], claim: Option<&Claim>| {
+        bench.turn().prepare(key, &value, terms, claim, &mut 0).unwrap()
     };
     let [a, b, c] = [(); 3].map(|()| Claim::default());
-    assert_eq!(vet(&mut bench, b"a", Some(&a)), Status::Ok);
-    assert_eq!(vet(&mut bench, b"b", Some(&b)), Status::Ok);
-    assert_eq!(vet(&mut bench, b"c", Some(&c)), Status::Full);
-    bench.turn().force(b"a", value.clone(), terms, Some(&a));
+    assert_eq!(prepare(&mut bench, b"a", Some(&a)), Status::Ok);
+    assert_eq!(prepare(&mut bench, b"b", Some(&b)), Status::Ok);
+    assert_eq!(prepare(&mut bench, b"c", Some(&c)), Status::Full);
+    bench.turn().apply(b"a", value.clone(), terms, 1, Some(&a));
     drop(b);
-    assert_eq!(vet(&mut bench, b"c", Some(&c)), Status::Ok);
+    assert_eq!(prepare(&mut bench, b"c", Some(&c)), Status::Ok);
     assert_eq!(bench.put("d", PAGE), Status::Full);
-    assert_eq!(vet(&mut bench, b"copy", None), Status::Ok);
+    assert_eq!(prepare(&mut bench, b"copy", None), Status::Ok);
 }
 
 #[test]

@@ -57,13 +57,16 @@ pub struct Load {
     move_to: Option<u8>,
     /// It reads from the part of a file that is about to be cut off.
     pub stranded: bool,
+    /// Only the scrub waits for it, so the value is verified and not kept in DRAM.
+    scrub_only: bool,
 }
 
 #[derive(Debug)]
 pub struct Read {
     id: EntryId,
-    version: u64,
+    serial: u64,
     cached: bool,
+    volume: u8,
     /// Keeps the group's space from being written over.
     _group: Block,
     pub extents: Extents,
@@ -94,7 +97,7 @@ impl Store {
         let (filing, cached) = (self.filer.filing(id), self.is_cached(id));
         let failure = |status| Ok(Err(if cached { Status::NotFound } else { status }));
         let mut stranded = false;
-        if !self.filer.loads.contains_key(&(id, filing.version)) {
+        if !self.filer.loads.contains_key(&(id, filing.serial)) {
             let capacity = self.pool.capacity_bytes();
             if filing.size > capacity {
                 return failure(Status::TooLarge);
@@ -111,7 +114,7 @@ impl Store {
             let Some(block) = self.find_space(filing.size, Need::Load)? else {
                 return failure(Status::Full);
             };
-            if self.filer.filing(id).version != filing.version {
+            if self.filer.filing(id).serial != filing.serial {
                 return Ok(Err(Status::NotFound));
             }
             let (entry, place) = (&self.index[id], filing.place.expect("it is on file"));
@@ -121,8 +124,9 @@ impl Store {
             self.filer.loading_bytes += block.footprint();
             space.reads.push_back(Read {
                 id,
-                version: filing.version,
+                serial: filing.serial,
                 cached,
+                volume: place.volume,
                 _group: group.block.clone(),
                 extents: group.extents.clone(),
                 offset: place.offset.into(),
@@ -130,17 +134,42 @@ impl Store {
                 on_gpu,
             });
         }
-        let fresh = || Load { outcome: watch::Sender::new(None), gets: 0, move_to: None, stranded };
-        let load = self.filer.loads.entry((id, filing.version)).or_insert_with(fresh);
+        let fresh = || Load {
+            outcome: watch::Sender::new(None),
+            gets: 0,
+            move_to: None,
+            stranded,
+            scrub_only: false,
+        };
+        let load = self.filer.loads.entry((id, filing.serial)).or_insert_with(fresh);
+        load.scrub_only = false;
         self.filer.moving_loads += u64::from(load.move_to.is_none() && move_to.is_some());
         load.move_to = load.move_to.or(move_to);
         Ok(Ok(Loading::new(load.outcome.subscribe())))
     }
 
+    /// Starts to verify an entry's record. `None` if it has none, or DRAM has no room for the read.
+    pub(in crate::store) fn verify_record(
+        &mut self,
+        id: EntryId,
+    ) -> Result<Option<Loading>, Delay> {
+        let filing = self.filer.filing(id);
+        if filing.state != State::Filed {
+            return Ok(None);
+        }
+        let shared =
+            self.filer.loads.get(&(id, filing.serial)).is_some_and(|load| !load.scrub_only);
+        let loading = self.load(id, None)?.ok();
+        if let Some(load) = self.filer.loads.get_mut(&(id, filing.serial)) {
+            load.scrub_only = !shared;
+        }
+        Ok(loading)
+    }
+
     /// Counts a get of an entry that is being loaded, once it is known how that ends.
     pub(in crate::store) fn count_cold_get(&mut self, id: EntryId) {
-        let version = self.filer.filing(id).version;
-        match self.filer.loads.get_mut(&(id, version)) {
+        let serial = self.filer.filing(id).serial;
+        match self.filer.loads.get_mut(&(id, serial)) {
             Some(load) => load.gets += 1,
             // It comes from the GPU, which hardly ever fails.
             None => self.count_hits(Tier::Gpu, 1, self.size(id)),
@@ -170,27 +199,31 @@ impl Store {
         now: Moment,
     ) {
         self.begin(now);
-        for (Read { id, version, cached, value, on_gpu, .. }, result) in
+        for (Read { id, serial, cached, volume, value, on_gpu, .. }, result) in
             reads.into_iter().zip(results)
         {
-            let load = self.filer.loads.remove(&(id, version)).expect("every read has a load");
+            let load = self.filer.loads.remove(&(id, serial)).expect("every read has a load");
             self.filer.loading_bytes -= value.block.footprint();
             self.filer.moving_loads -= u64::from(load.move_to.is_some());
             let size = value.block.size();
-            self.counters.file_reads += 1;
+            self.counters.file_reads += u64::from(!load.scrub_only);
             match result {
                 Ok(()) => {
                     self.count_hits(Tier::File, load.gets, size);
                     self.counters.file_hits += load.gets;
                 }
                 Err(Status::Corrupt) => self.counters.checksum_failures += 1,
-                Err(_) => self.counters.file_errors += 1,
+                Err(_) => {
+                    self.counters.file_errors += 1;
+                    self.filer.volumes[usize::from(volume)].read_failed = true;
+                }
             }
             // Without a place in DRAM's index, the waiters still get their value.
             let promoted = result.is_ok()
+                && !load.scrub_only
                 && (self.find_index_room(Need::Load, 0) == Ok(true) || load.move_to.is_some());
             let filing = self.filer.filing(id);
-            if filing.version == version && filing.state == State::Filed {
+            if filing.serial == serial && filing.state == State::Filed {
                 if let Some(block) = on_gpu.clone().filter(|_| result.is_ok()) {
                     self.promoted(id, block);
                 }

@@ -3,6 +3,7 @@
 //! Each path is a volume, whose writer asks for one [`Plan`] after another. A record that should
 //! no longer exist is a debt of its key until a plan has killed it on disk.
 
+mod flags;
 mod loads;
 mod restore;
 mod rounds;
@@ -19,11 +20,11 @@ use crate::file::format::{self, Member, record_cost};
 use crate::file::{FileSettings, Sharding};
 use crate::index::{Entry, EntryId};
 use crate::lru::Lru;
-use crate::namespaces::GenerationId;
 use crate::{Block, Moment};
 use foldhash::HashMap;
 use space::{Mobility, Place, Space};
 use std::task::Poll;
+use std::time::Duration;
 use tensortier_common::wire::PutTerms;
 use tensortier_common::{Status, TierStats};
 use tensortier_platform::checksum;
@@ -62,7 +63,8 @@ impl List {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Filing {
     pub size: u64,
-    version: u64,
+    /// New with each value that the entry gets, so that a transfer can tell if it is outdated.
+    serial: u64,
     /// Its record. Unless it is `Filed`, that is an earlier one, which stays until the next is safe.
     place: Option<Place>,
     /// The volume that it is queued at, being written to or filed on.
@@ -104,7 +106,7 @@ pub struct Filer {
     lists: Lru,
     /// The bytes that the entries of each queue will take on disk, by list.
     queued_bytes: Vec<u64>,
-    next_version: u64,
+    next_serial: u64,
     /// Entries that are queued or being written.
     pending: u64,
     /// Records in the plans in progress.
@@ -126,7 +128,7 @@ pub struct Filer {
     retries_left: u64,
     stuck: u64,
     stuck_urgent: u64,
-    /// By entry and version. Paths that have been apart may hold equal versions.
+    /// By entry and serial.
     loads: HashMap<(EntryId, u64), loads::Load>,
     loading_bytes: u64,
     /// Loads of entries that are moving.
@@ -137,6 +139,7 @@ pub struct Filer {
     sequence_base: u64,
     /// Writes are not acknowledged before the manifest of this sequence is saved.
     required_sequence: u64,
+    flags: flags::FlagState,
 }
 
 impl Default for Filer {
@@ -154,7 +157,7 @@ impl Filer {
             filings: Vec::new(),
             lists: Lru::new(lists),
             queued_bytes: vec![0; lists],
-            next_version: 1,
+            next_serial: 1,
             pending: 0,
             writing: 0,
             rounds: 0,
@@ -176,6 +179,7 @@ impl Filer {
             members: Vec::new(),
             sequence_base: 0,
             required_sequence: 0,
+            flags: flags::FlagState::default(),
         }
     }
 
@@ -203,6 +207,9 @@ impl Filer {
 
     pub(super) fn tally(&mut self, id: EntryId, entry: &Entry, standing: Standing, change: Change) {
         let filing = self.filing(id);
+        if standing.retained && entry.block.is_some() && !filing.durable && filing.place.is_none() {
+            self.flags.unwritten_values = change(self.flags.unwritten_values, 1);
+        }
         if matches!(filing.state, State::Queued | State::Writing) {
             let cost = record_cost(entry.label_len(), filing.size);
             self.pending = change(self.pending, 1);
@@ -236,8 +243,11 @@ impl Filer {
             before.file_list.inspect(|&list| self.lists.remove(list, id));
             if let Some(list) = after.file_list {
                 let volume = usize::from(self.filings[id as usize].volume);
-                if list == List::Cache.of(volume) && self.lists.candidate(list).is_none() {
-                    self.volumes[volume].queued_since = now;
+                let space = &mut self.volumes[volume];
+                match self.lists.candidate(list) {
+                    None if list == List::Cache.of(volume) => space.cache_queued_since = now,
+                    None if list == List::Retained.of(volume) => space.retained_queued_since = now,
+                    _ => {}
                 }
                 self.lists.insert(list, id);
             }
@@ -311,22 +321,6 @@ impl Store {
         self.filer.required_sequence = self.manifest_sequence();
     }
 
-    /// A volume that is missing cannot kill its records, so a write voids them all at once.
-    pub(super) fn distrust_absent(&mut self, generation: GenerationId) {
-        if self.filer.members.len() == self.filer.volumes.len() {
-            return;
-        }
-        let (uid, Filer { members, volumes, sequence_base, .. }) =
-            (self.namespaces.uid(generation), &mut self.filer);
-        let absent = members
-            .iter_mut()
-            .filter(|member| volumes.iter().all(|space| space.id != member.volume));
-        if absent.map(|member| member.stale.insert(uid)).filter(|&new| new).count() > 0 {
-            *sequence_base += 1;
-            self.require_manifest();
-        }
-    }
-
     /// Gives an entry its value, and sends that on its way to a file.
     pub(super) fn install(&mut self, id: EntryId, block: Block, terms: PutTerms) {
         if !self.filer.is_on() {
@@ -334,14 +328,15 @@ impl Store {
         }
         self.abandon_write(id);
         let (old, size) = (self.filer.filing(id), block.size());
-        let (version, durable) = (self.filer.next_version, terms.durable || old.durable);
-        self.filer.next_version += 1;
+        let serial = self.filer.next_serial;
+        let durable = terms.durable || old.durable;
+        self.filer.next_serial += 1;
         let home = match self.filer.settings.sharding {
             Sharding::ByKey => checksum::of([self.index[id].key()]),
             Sharding::ByGpu => terms.device.into(),
         };
         let volume = (home as usize % self.filer.volumes.len()) as u8;
-        let fresh = Filing { size, version, volume, durable, urgent: durable, ..Filing::default() };
+        let fresh = Filing { size, serial, volume, durable, urgent: durable, ..Filing::default() };
         let change = |entry: &mut Entry, filing: &mut Filing| {
             (entry.block, *filing) = (Some(block), Filing { place: filing.place, ..fresh });
         };
@@ -350,6 +345,9 @@ impl Store {
             self.update(id, change)
         } else {
             self.unfile(id, change)
+        }
+        if !durable && !self.is_cached(id) {
+            self.filer.flags.note_unwritten(self.now);
         }
         self.note_size(id);
         self.enqueue(id);
@@ -479,7 +477,10 @@ impl Store {
         match self.filer.debtors(key_hash).map(|space| space.faulty).max() {
             Some(true) => Poll::Ready(false),
             Some(false) => Poll::Pending,
-            None => self.manifest_durability(),
+            None => match id.map_or(Poll::Ready(true), |id| self.flag_durability(id)) {
+                Poll::Ready(true) => self.manifest_durability(),
+                other => other,
+            },
         }
     }
 
@@ -501,17 +502,42 @@ impl Store {
         self.flush_gpu();
     }
 
-    pub(crate) fn has_debts(&self) -> bool {
-        self.filer.volumes.iter().any(|space| !space.owed.is_empty() || !space.paying.is_empty())
-    }
-
-    /// How many values that may not be dropped are in DRAM only.
+    /// How many retained values exist in DRAM only.
     pub fn unsaved_retained(&self) -> usize {
         let unsaved = |&id: &EntryId| {
-            self.index.get(id).is_some()
-                && !self.is_cached(id)
-                && self.filer.filing(id).state != State::Filed
+            let filing = self.filer.filing(id);
+            self.index.get(id).is_some_and(|entry| self.is_live_retained(entry))
+                && filing.state != State::Filed
+                && !filing.moving
         };
         (0..self.index.id_limit()).filter(unsaved).count()
+    }
+
+    /// Whether a disk has failed its latest round, or has been at one for longer than `limit`.
+    pub fn has_failed_disk(&self, now: Moment, limit: Duration) -> bool {
+        let hangs = |space: &Space| space.busy_since.is_some_and(|since| now.since(since) > limit);
+        self.filer.volumes.iter().any(|space| space.faulty || hangs(space))
+    }
+
+    /// The identities of the volumes in use.
+    pub fn disks(&self) -> Vec<u64> {
+        self.filer.volumes.iter().map(|space| space.id).collect()
+    }
+
+    /// About how many more bytes of retained values would fit. With `leave_headroom`, a tenth of the
+    /// largest tier does not count.
+    pub fn room_for_retained(&self, leave_headroom: bool) -> u64 {
+        let dram_bytes = self.pool.capacity_bytes();
+        let in_dram = dram_bytes.saturating_sub(self.filer.read_reserve(dram_bytes));
+        let working = self.filer.volumes.iter().filter(|space| !space.faulty);
+        let on_file: u64 = working.clone().map(Space::reachable_bytes).sum();
+        let file_bytes: u64 = working.map(|space| space.pool.capacity_bytes()).sum();
+        let headroom = if leave_headroom { dram_bytes.max(file_bytes) / 10 } else { 0 };
+        (in_dram + on_file).saturating_sub(self.usage.kept + headroom)
+    }
+
+    /// Whether any value is on its way to a file.
+    pub(crate) fn is_writing(&self) -> bool {
+        self.filer.pending > 0
     }
 }

@@ -3,7 +3,7 @@
 use super::space::{Place, Slot, Space};
 use super::{Filer, Filing, State};
 use crate::file::FileSettings;
-use crate::file::format::{self, Header, Manifest, Member, Record, StoredGroup};
+use crate::file::format::{self, CrashFlags, Header, Manifest, Member, Record, StoredGroup};
 use crate::index::Entry;
 use crate::namespaces::GenerationId;
 use crate::{Moment, Store};
@@ -21,26 +21,31 @@ pub struct Recovered {
     pub found_bytes: u64,
     pub groups: Vec<StoredGroup>,
     pub damaged_groups: u64,
+    pub flags: CrashFlags,
 }
 
 impl Store {
-    /// Gives an empty store its file tier.
+    /// Gives an empty store its file tier. `found` is what the start has found wrong so far.
     pub(crate) fn restore(
         &mut self,
         settings: FileSettings,
         manifest: Manifest,
         volumes: Vec<Recovered>,
+        found: CrashFlags,
         now: Moment,
     ) {
         self.begin(now);
         let spaces = volumes.iter().map(|volume| {
             let mut space = Space::new(volume.id, volume.capacity_bytes);
             space.oversized = volume.found_bytes > volume.capacity_bytes;
+            space.flags = volume.flags;
             space
         });
         self.filer = Filer::new(settings, spaces.collect());
+        self.filer.flags.inherited =
+            volumes.iter().map(|volume| volume.flags).fold(found, CrashFlags::union);
         // A path that is missing may hold later versions than any that are found.
-        self.filer.next_version = now.0.max(1);
+        self.next_version = now.0.max(1);
         self.filer.store_id = manifest.store;
         // Of manifests that have gone separate ways, the later one wins.
         self.filer.sequence_base = (manifest.sequence + 1).max(now.0);
@@ -74,7 +79,7 @@ impl Store {
             for stored in voided {
                 tracing::error!(
                     namespace = stored.name,
-                    "written to while a path was missing, so that path's values of it are lost"
+                    "the node has gone on without a path that is now back, so its values there are void"
                 );
                 self.counters.file_errors += 1;
             }
@@ -83,10 +88,15 @@ impl Store {
             trusted.push(current);
         }
         absent.truncate(MAX_ABSENT);
+        if !absent.is_empty() {
+            self.require_manifest();
+        }
         members.append(&mut absent);
         self.filer.members = members;
         self.counters.file_errors +=
             volumes.iter().map(|volume| volume.damaged_groups).sum::<u64>();
+
+        self.filer.flags.inherited.damaged |= volumes.iter().any(|it| it.damaged_groups > 0);
 
         let lengths: Vec<u64> = volumes.iter().map(|volume| volume.found_bytes).collect();
         let mut groups: Vec<_> = (0..)
@@ -122,6 +132,7 @@ impl Store {
                 offset = stored.offset,
                 "dropped a group of records that overlaps another"
             );
+            self.filer.flags.inherited.damaged = true;
             self.counters.file_errors += 1;
             return;
         };
@@ -137,7 +148,7 @@ impl Store {
             (0..).zip(records.iter().zip(&stored.live).zip(offsets))
         {
             let place = Place { group, offset: offset as u32, slot, volume };
-            self.filer.next_version = self.filer.next_version.max(record.version + 1);
+            self.next_version = self.next_version.max(record.version + 1);
             let generation = trusted.get(&record.namespace).copied().filter(|&generation| {
                 // A retained key stays, so that its get says what happened to it.
                 let readable = whole || self.namespaces.kind(generation) == NamespaceKind::Retained;
@@ -164,7 +175,7 @@ impl Store {
     /// Returns false if the key already has this version or a later one.
     fn restore_record(&mut self, generation: GenerationId, record: &Record, place: Place) -> bool {
         if let Some(other) = self.index.find(generation, &record.key) {
-            if self.filer.filing(other).version >= record.version {
+            if self.index[other].version >= record.version {
                 return false;
             }
             self.discard(other);
@@ -176,14 +187,17 @@ impl Store {
             &record.layout,
             record.checksum,
             expiry,
+            record.version,
         ));
+        let serial = self.filer.next_serial;
+        self.filer.next_serial += 1;
         let group = &mut self.filer.volumes[usize::from(place.volume)].groups[place.group as usize];
         group.slots[usize::from(place.slot)].entry = id;
         self.update(id, |_, filing| {
-            let &Record { len: size, version, durable, .. } = record;
+            let &Record { len: size, durable, .. } = record;
             let (state, volume) = (State::Filed, place.volume);
             *filing =
-                Filing { size, version, place: Some(place), volume, state, durable, ..*filing };
+                Filing { size, serial, place: Some(place), volume, state, durable, ..*filing };
         });
         self.note_size(id);
         true

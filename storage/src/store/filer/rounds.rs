@@ -1,14 +1,16 @@
 //! What a volume's writer does next, and what follows once it has.
 
+use super::flags::QUIET;
 use super::space::{GroupId, Mobility, Place, Slot};
 use super::vacate::Room;
 use super::{Filer, List, STUCK, State};
 use crate::file::format::{
-    self, GROUP_OVERHEAD, MAX_EXTENTS, MAX_RECORDS, Manifest, Record, record_cost,
+    self, CrashFlags, GROUP_OVERHEAD, MAX_EXTENTS, MAX_RECORDS, Manifest, Record, record_cost,
 };
 use crate::index::EntryId;
 use crate::{Block, Moment, PAGE_BYTES, Store};
 use std::time::Duration;
+use tensortier_common::NamespaceKind;
 
 /// Large enough that a round's three flushes cost a few percent of its time.
 const ROUND_BYTES: u64 = 128 << 20;
@@ -16,10 +18,13 @@ const ROUND_BYTES: u64 = 128 << 20;
 const ROUND_RECORDS: usize = 8192;
 /// How long small cache entries wait for others to share a group with.
 const LINGER: Duration = Duration::from_millis(100);
+/// Retained values are often removed again at once, and then need no write. The wait leaves a round
+/// time to end within a second of the put.
+const RETAINED_LINGER: Duration = Duration::from_millis(400);
 /// Before a volume that is waiting for room looks again.
 pub const PAUSE: Duration = Duration::from_millis(2);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
-const NOW: Moment = Moment(0);
+pub const NOW: Moment = Moment(0);
 
 #[derive(Debug)]
 pub struct NewGroup {
@@ -27,6 +32,8 @@ pub struct NewGroup {
     pub records: Vec<Record>,
     /// Each record's entry, and its payload in DRAM.
     pub sources: Vec<(EntryId, Block)>,
+    /// The serial of each of those entries.
+    serials: Vec<u64>,
     /// The copy of a large cache entry that cuFile may write instead.
     pub on_gpu: Option<Block>,
     /// Where the payloads begin in the group. The writer fills it in.
@@ -52,6 +59,9 @@ pub struct Plan {
     pub revisions: Vec<Revision>,
     /// Cut the file to this length.
     pub shrink_to: Option<u64>,
+    pub flags: CrashFlags,
+    /// Also test that the disk can be read.
+    pub probe: bool,
 }
 
 /// The small values that will share the next group.
@@ -67,8 +77,7 @@ impl Store {
         ROUND_BYTES.min(self.pool.capacity_bytes() / (4 * self.filer.volumes.len() as u64))
     }
 
-    /// When a queue should be written. Retained values are often removed again soon, so they wait
-    /// until DRAM is half full of them.
+    /// When a queue should be written.
     fn due(&self, volume: usize, list: List) -> Moment {
         let Filer { lists, queued_bytes, volumes, pressed, .. } = &self.filer;
         let crowded = || {
@@ -78,9 +87,11 @@ impl Store {
         match list {
             _ if lists.candidate(list.of(volume)).is_none() => Moment::NEVER,
             _ if *pressed || self.closed || volumes[volume].faulty => NOW,
-            List::Retained if !crowded() => Moment::NEVER,
+            List::Retained if !crowded() => {
+                volumes[volume].retained_queued_since.after(RETAINED_LINGER)
+            }
             List::Cache if queued_bytes[list.of(volume)] < format::GROUP_BYTES => {
-                volumes[volume].queued_since.after(LINGER)
+                volumes[volume].cache_queued_since.after(LINGER)
             }
             _ => NOW,
         }
@@ -99,6 +110,8 @@ impl Store {
             || !space.owed.is_empty()
             || space.saved_sequence < self.manifest_sequence()
             || space.cleansing
+            || space.read_failed
+            || self.superblock_due(volume) <= self.now
             || self.shrink_to(volume).is_some()
     }
 
@@ -125,7 +138,7 @@ impl Store {
             return NOW;
         }
         let moves = if space.stranded.is_empty() || self.closed { Moment::NEVER } else { NOW };
-        writes.min(moves).max(space.paused_until)
+        writes.min(moves).max(space.paused_until).min(self.superblock_due(volume))
     }
 
     /// Whether a sleeping writer has work sooner than it thinks.
@@ -170,7 +183,11 @@ impl Store {
         }
         let unsaved = self.filer.volumes[volume].saved_sequence < self.manifest_sequence();
         let (manifest, shrink_to) = (unsaved.then(|| self.manifest()), self.shrink_to(volume));
+        let flags = self.current_flags();
         let space = &mut self.filer.volumes[volume];
+        let probe = std::mem::take(&mut space.read_failed) || faulty;
+        space.flags = space.flags.intersection(flags);
+        space.busy_since = Some(self.now);
         space.asleep_until = None;
         space.paying = std::mem::take(&mut space.owed);
         let revisions = std::mem::take(&mut space.changed).into_iter().map(|id| {
@@ -179,15 +196,20 @@ impl Store {
             let live = slots.iter().map(|slot| slot.entry != Slot::DEAD).collect();
             Revision { group: id, offset: group.extents[0].offset, live, large: group.large }
         });
-        Ok(Plan { manifest, groups, revisions: revisions.collect(), shrink_to })
+        Ok(Plan { manifest, groups, revisions: revisions.collect(), shrink_to, flags, probe })
     }
 
     fn manifest(&mut self) -> Manifest {
         let namespaces = self.namespaces.describe();
         let current: foldhash::HashSet<u64> =
             namespaces.iter().map(|namespace| namespace.uid).collect();
+        let retained = namespaces.iter().filter(|it| it.kind == NamespaceKind::Retained);
         for member in &mut self.filer.members {
             member.stale.retain(|uid| current.contains(uid));
+            // A volume that is missing cannot kill its records, so they are all void.
+            if self.filer.volumes.iter().all(|space| space.id != member.volume) {
+                member.stale.extend(retained.clone().map(|namespace| namespace.uid));
+            }
         }
         let (store, members) = (self.filer.store_id, self.filer.members.clone());
         Manifest { store, sequence: self.manifest_sequence(), namespaces, members }
@@ -293,7 +315,7 @@ impl Store {
             let record = Record {
                 namespace: self.namespaces.uid(entry.generation),
                 key: entry.key().to_vec(),
-                version: filing.version,
+                version: entry.version,
                 len: filing.size,
                 layout: entry.layout(),
                 checksum: entry.checksum,
@@ -305,7 +327,8 @@ impl Store {
         let (records, sources) = entries.iter().map(describe).unzip();
         let direct = format::is_large(self.size(entries[0])) && self.is_cached(entries[0]);
         let on_gpu = self.gpu.block(entries[0]).filter(|_| direct).cloned();
-        NewGroup { block, records, sources, on_gpu, payload_offset: 0 }
+        let serials = entries.iter().map(|&id| self.filer.filing(id).serial).collect();
+        NewGroup { block, records, sources, serials, on_gpu, payload_offset: 0 }
     }
 
     /// After a failure, any part of the plan may be on disk.
@@ -316,7 +339,11 @@ impl Store {
         let paid = std::mem::take(&mut space.paying);
         filer.retry_stuck |= succeeded && space.faulty;
         space.faulty = !succeeded;
+        space.busy_since = None;
         if succeeded {
+            space.flags = plan.flags;
+            let durable = plan.groups.iter().flat_map(|it| &it.records).any(|it| it.durable);
+            space.settle_at = if durable { self.now.after(QUIET) } else { Moment::NEVER };
             for revision in plan.revisions.iter().filter(|revision| revision.live.is_empty()) {
                 space.free(revision.group);
             }
@@ -346,7 +373,7 @@ impl Store {
     }
 
     fn finish_group(&mut self, volume: usize, written: NewGroup, succeeded: bool) {
-        let NewGroup { block, records, sources, payload_offset, .. } = written;
+        let NewGroup { block, records, sources, serials, payload_offset, .. } = written;
         let slots = records
             .iter()
             .zip(&sources)
@@ -361,7 +388,7 @@ impl Store {
             let place = Place { group, offset: offset as u32, slot, volume: volume as u8 };
             offset += record.len;
             self.filer.writing -= 1;
-            let current = self.filer.filing(id).version == record.version;
+            let current = self.filer.filing(id).serial == serials[usize::from(slot)];
             if current && succeeded {
                 self.unfile(id, |_, filing| {
                     (filing.state, filing.place) = (State::Filed, Some(place));

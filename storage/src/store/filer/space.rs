@@ -2,7 +2,7 @@
 
 use super::loads::Read;
 use crate::allocator::Extents;
-use crate::file::format::{GROUP_BYTES, RESERVED_BYTES};
+use crate::file::format::{CrashFlags, GROUP_BYTES, RESERVED_BYTES};
 use crate::index::EntryId;
 use crate::{Block, Moment, PAGE_BYTES, Pool};
 use foldhash::HashSet;
@@ -105,8 +105,18 @@ pub struct Space {
     pub faulty: bool,
     /// No records are placed before this. A faulty volume is left alone until then.
     pub paused_until: Moment,
-    /// When its cache queue last stopped being empty.
-    pub queued_since: Moment,
+    /// When its queues last stopped being empty.
+    pub cache_queued_since: Moment,
+    pub retained_queued_since: Moment,
+    /// When the round in progress began.
+    pub busy_since: Option<Moment>,
+    /// When it needs an empty round. Until one has followed a durable record, a start that finds the
+    /// record damaged takes it for torn, and drops it in silence.
+    pub settle_at: Moment,
+    /// A read has failed, so the next round tests whether the whole disk has.
+    pub read_failed: bool,
+    /// The flags that a crash at this moment is sure to leave on the disk.
+    pub flags: CrashFlags,
     /// When its writer will look again unless woken. `None` while that is at work.
     pub asleep_until: Option<Moment>,
     pub reads: VecDeque<Read>,
@@ -139,7 +149,12 @@ impl Space {
             cleansing: true,
             faulty: false,
             paused_until: Moment::default(),
-            queued_since: Moment::default(),
+            cache_queued_since: Moment::default(),
+            retained_queued_since: Moment::default(),
+            busy_since: None,
+            settle_at: Moment::NEVER,
+            read_failed: false,
+            flags: CrashFlags::default(),
             asleep_until: None,
             reads: VecDeque::new(),
         }

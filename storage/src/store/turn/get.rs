@@ -104,6 +104,11 @@ impl Turn<'_> {
         }
     }
 
+    /// Starts to read a value's record only to verify it. `None` if there is none to read.
+    pub(crate) fn verify_record(&mut self, key: &[u8]) -> Result<Option<Loading>, Delay> {
+        self.find(key).map_or(Ok(None), |id| self.store.verify_record(id))
+    }
+
     /// A value that is in DRAM. It is not a use.
     pub fn peek(&mut self, key: &[u8]) -> Option<Value> {
         let id = self.find(key)?;

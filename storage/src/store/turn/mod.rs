@@ -117,12 +117,6 @@ impl<'a> Turn<'a> {
         }
     }
 
-    fn note_change(&mut self) {
-        if let Some(generation) = self.generation.filter(|_| !self.is_cache()) {
-            self.store.distrust_absent(generation);
-        }
-    }
-
     /// Whether a crash would now leave the key as its writes so far have promised. `false` means
     /// that a disk has failed or is full.
     pub fn durability(&mut self, key: &[u8]) -> Poll<bool> {
@@ -131,6 +125,15 @@ impl<'a> Turn<'a> {
             Some(key_hash) => self.store.durability(key_hash, id),
             None => self.store.manifest_durability(),
         }
+    }
+
+    pub fn version(&mut self, key: &[u8]) -> Option<u64> {
+        self.find(key).map(|id| self.store.index[id].version)
+    }
+
+    /// Whether the key's value is durable, which makes the one that replaces it durable too.
+    pub fn is_durable(&mut self, key: &[u8]) -> bool {
+        self.find(key).is_some_and(|id| self.store.filer.filing(id).durable)
     }
 
     pub fn exists(&mut self, key: &[u8]) -> Status {
@@ -142,19 +145,18 @@ impl<'a> Turn<'a> {
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Status {
-        match self.vet_removal(key) {
-            Status::Ok => self.force_removal(key),
+        match self.prepare_removal(key) {
+            Status::Ok => self.apply_removal(key),
             refusal => refusal,
         }
     }
 
-    pub fn vet_removal(&mut self, key: &[u8]) -> Status {
+    pub fn prepare_removal(&mut self, key: &[u8]) -> Status {
         let found = self.find(key);
         self.check_disks(key, found)
     }
 
-    pub fn force_removal(&mut self, key: &[u8]) -> Status {
-        self.note_change();
+    pub fn apply_removal(&mut self, key: &[u8]) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
         self.store.discard(id);
         self.store.counters.removals += 1;

@@ -155,7 +155,11 @@ impl Turn<'_> {
             return Ok(self.refuse());
         }
         Ok(match self.make_way(key, existing, &value, terms, true, &mut 0)? {
-            Status::Ok => self.write(key, self.surviving(existing), value, terms),
+            Status::Ok => {
+                let version = self.store.next_version;
+                self.store.next_version += 1;
+                self.write(key, self.surviving(existing), value, terms, version)
+            }
             refusal => refusal,
         })
     }
@@ -176,9 +180,9 @@ impl Turn<'_> {
     }
 
     /// The first half of a commit, for a write that other nodes must take before it is visible.
-    /// `promised` counts the new entries that have been vetted and not yet forced. Only a write
+    /// `promised` counts the new entries that have been prepared and not yet applied. Only a write
     /// with a `claim` is held to the quota: a copy of one that another node has taken is not.
-    pub fn vet(
+    pub fn prepare(
         &mut self,
         key: &[u8],
         value: &Value,
@@ -196,16 +200,32 @@ impl Turn<'_> {
     }
 
     /// The second half, which cannot fail. The namespace must exist.
-    pub fn force(
+    pub fn apply(
         &mut self,
         key: &[u8],
         value: Value,
         terms: PutTerms,
+        version: u64,
         claim: Option<&Claim>,
     ) -> Status {
         claim.inspect(|claim| claim.release());
         let existing = self.find(key);
-        self.write(key, existing, value, terms)
+        self.write(key, existing, value, terms, version)
+    }
+
+    /// Replaces the bytes of a value with a good copy of them, if the key still has this version.
+    pub fn mend(&mut self, key: &[u8], version: u64, good: Value) -> bool {
+        let same = |&id: &EntryId| {
+            let entry = &self.store.index[id];
+            (entry.version, entry.checksum, self.store.size(id))
+                == (version, good.checksum, good.block.size())
+        };
+        let found = self.generation.and_then(|generation| self.store.index.find(generation, key));
+        let Some(id) = found.filter(same) else { return false };
+        self.store.leave_gpu(id);
+        self.store.install(id, good.block, PutTerms::default());
+        self.store.counters.mended_values += 1;
+        true
     }
 
     /// Making room may end the lease of the value that a put replaces.
@@ -233,6 +253,9 @@ impl Turn<'_> {
                 Ok(()) => {}
             }
         }
+        if !self.is_cache() && self.store.cannot_flag_unwritten() {
+            return Ok(Status::Unavailable);
+        }
         if under_quota
             && self.quota().is_some()
             && !self.find_quota_room(self.growth(existing, value.block.size()))?
@@ -257,17 +280,17 @@ impl Turn<'_> {
         existing: Option<EntryId>,
         value: Value,
         terms: PutTerms,
+        version: u64,
     ) -> Status {
         let (Value { block, layout, checksum }, generation) =
             (value, self.generation.expect("it has been created"));
-        self.note_change();
         self.store.counters.puts += 1;
         self.store.counters.put_bytes += block.size();
         let expiry = match terms.lease {
             Some(lease) => Moment::of_lease(lease),
             None => terms.ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl)),
         };
-        let entry = Entry::new(generation, key, &layout, checksum, expiry);
+        let entry = Entry::new(generation, key, &layout, checksum, expiry, version);
         self.store.cause = self.next_use(Use::Put);
         let id = match existing {
             Some(id) => {

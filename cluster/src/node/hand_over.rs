@@ -1,0 +1,94 @@
+//! Moving a slot's primary while that is up: to its preferred node, or away from one that has failed.
+
+use super::backfill::Backfill;
+use super::ports::World;
+use super::repair::Resting;
+use super::state::State;
+use super::{Replica, TICK};
+use crate::map::{EditKind, Map, SlotId};
+use futures_util::future::join_all;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use tensortier_common::cluster::NodeNumber;
+use tokio::time::timeout;
+
+/// The next primary of each slot.
+type Moves = BTreeMap<SlotId, NodeNumber>;
+
+impl<W: World> Replica<W> {
+    pub(super) async fn hand_over_forever(&self) -> Infallible {
+        let mut resting = Resting::default();
+        loop {
+            let (map, me) = self.until_serving().await;
+            let is_healthy = map.is_healthy(me);
+            let (mut moves, is_idle) = self.pause_slots(&map, me, &resting);
+            if is_healthy && !moves.is_empty() {
+                moves = self.prepare_successors(&map, moves, &mut resting).await;
+                self.state.write().paused.retain(|slot, _| moves.contains_key(slot));
+            }
+            // An edit that has been sent may land at any time, so its slot stays paused until its term
+            // has ended.
+            loop {
+                let Some(latest) = self.map() else { break };
+                moves.retain(|slot, _| self.state().paused.contains_key(slot));
+                if moves.is_empty() {
+                    break;
+                }
+                let edits =
+                    moves.iter().map(|(&slot, &node)| map.edit(slot, node, EditKind::HandOver));
+                self.propose(&latest, edits.collect()).await;
+            }
+            self.until_later(map.epoch, (!is_idle).then_some(TICK)).await;
+        }
+    }
+
+    /// Stops serving the slots that should move and can. Also returns whether none should.
+    fn pause_slots(&self, map: &Map, me: NodeNumber, resting: &Resting) -> (Moves, bool) {
+        let mut state = self.state.write();
+        if state.map().is_none_or(|latest| latest.epoch != map.epoch) {
+            return (Moves::new(), false);
+        }
+        let wanted =
+            state.led.iter().filter_map(|&it| Some((it, map.preferred_primary(map.slot(it))?)));
+        let mut moves: Moves = wanted.collect();
+        let is_idle = moves.is_empty();
+        if map.is_healthy(me) {
+            moves.retain(|&slot, &mut node| {
+                state.can_reach(map, node)
+                    && !resting.has(map, node)
+                    && !state.unconfirmed.contains_key(&slot)
+                    && !state.unverified.contains_key(&(slot, node))
+            });
+        }
+        state.paused.extend(moves.keys().map(|&slot| (slot, map.slot(slot).term)));
+        (moves, is_idle)
+    }
+
+    /// Lets the writes in progress end, and gives each successor what it needs to serve at once. Returns
+    /// the moves for which that has worked.
+    async fn prepare_successors(
+        &self,
+        map: &Map,
+        mut moves: Moves,
+        resting: &mut Resting,
+    ) -> Moves {
+        let all_idle =
+            |state: &State| moves.keys().all(|&slot| state.is_idle(map, slot)).then_some(());
+        let _ =
+            timeout(self.settings.patience() / 4, self.until_notified(&self.released, all_idle))
+                .await;
+        moves.retain(|&slot, _| self.state().is_idle(map, slot));
+        let mut by_successor = BTreeMap::new();
+        for (&slot, &node) in &moves {
+            let empty = || Backfill { map, node, slots: Default::default(), obstacle: None };
+            by_successor.entry(node).or_insert_with(empty).slots.insert(slot);
+        }
+        let answered = join_all(by_successor.values_mut().map(|it| self.complete(it))).await;
+        for (&node, _) in by_successor.keys().zip(answered).filter(|(_, answered)| !answered) {
+            resting.add(map, node, self.settings.lease);
+            moves.retain(|_, successor| *successor != node);
+        }
+        self.confirm().await;
+        moves
+    }
+}

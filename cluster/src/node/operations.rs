@@ -1,0 +1,120 @@
+//! What operators may change in the map, and what keeps them from losing data by accident.
+
+use super::ports::World;
+use super::update::Rejection;
+use super::{RETRY, Replica};
+use crate::map::{Drain, Map};
+use std::time::Duration;
+use tensortier_common::cluster::NodeNumber;
+use tensortier_common::limits::{MAX_REPLICAS, check_range};
+use tensortier_common::wire::{Operation, Outcome};
+use tokio::time::{sleep, timeout};
+
+impl<W: World> Replica<W> {
+    /// `author` says who asks, for the log of every node.
+    pub async fn operate(
+        &self,
+        operation: &Operation,
+        author: &str,
+        limit: Duration,
+    ) -> Result<Outcome, Rejection> {
+        if let Operation::Recover { force } = *operation {
+            let recovered = timeout(limit, self.recover(force, author, limit * 4 / 5)).await;
+            return recovered.unwrap_or(Err(Rejection::NoAnswer)).map(Outcome::Count);
+        }
+        let operate = async {
+            // A refusal must rest on the map as it is, and not on what this node last heard.
+            while self.catch_up().await.is_err() {
+                sleep(RETRY).await;
+            }
+            let mut first = None;
+            // If the change lands without an answer, the next attempt finds nothing left to do.
+            let apply = |map: &mut Map| match (apply(map, operation), &first) {
+                (Ok(outcome), None) => Ok(first.insert(outcome).clone()),
+                (Ok(_) | Err(Rejection::UnknownNode(_)), Some(outcome)) => Ok(outcome.clone()),
+                (Err(rejection), _) => Err(rejection),
+            };
+            self.update(author, apply).await
+        };
+        let outcome = timeout(limit, operate).await.unwrap_or(Err(Rejection::NoAnswer))?;
+        let _ = timeout(limit / 10, self.spread()).await;
+        Ok(outcome)
+    }
+}
+
+fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
+    match operation {
+        Operation::Drain { node, force } => {
+            drain(map, find(map, node)?, *force).map(Outcome::Count)
+        }
+        Operation::Undrain { node } => {
+            let node = find(map, node)?;
+            map.member_mut(node).drain = Drain::No;
+            Ok(Outcome::Count(slots_on(map, node)))
+        }
+        Operation::AssessLoss => Ok(Outcome::Loss(map.loss_report())),
+        Operation::AcceptLoss { at_most } => accept_loss(map, *at_most),
+        Operation::SetReplicas(replicas) => {
+            check_range("the number of replicas", *replicas, 1, MAX_REPLICAS)
+                .map_err(|error| Rejection::Conflict(error.to_string()))?;
+            Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
+        }
+        Operation::Recover { .. } => unreachable!("it does not start from the map in etcd"),
+    }
+}
+
+fn find(map: &Map, id: &str) -> Result<NodeNumber, Rejection> {
+    map.number_of(id).ok_or_else(|| Rejection::UnknownNode(id.into()))
+}
+
+fn slots_on(map: &Map, node: NodeNumber) -> u64 {
+    map.slots.iter().filter(|slot| slot.copy(node).is_some()).count() as u64
+}
+
+/// A node that is down has nothing to move, and is forgotten.
+fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection> {
+    let id = &map.nodes[&node].id;
+    if !map.is_up(node) {
+        let needed = map.sole_copies(node);
+        if needed > 0 {
+            return Err(Rejection::Conflict(format!(
+                "node {id:?} is down with the last copy of {needed} slots; start it, or run accept-loss"
+            )));
+        }
+        map.forget(node);
+        return Ok(0);
+    }
+    let others = map.nodes.iter().filter(|&(&other, _)| other != node);
+    let staying = others.filter(|(_, it)| it.is_healthy() && it.drain == Drain::No).count();
+    if staying == 0 {
+        return Err(Rejection::Conflict(format!("no other node is up to take the data of {id:?}")));
+    }
+    let is_short = staying < map.replicas.into();
+    if is_short && map.has_retained() && !force {
+        return Err(Rejection::Conflict(format!(
+            "without {id:?}, each retained value would have {staying} of its {} replicas; add a node first, \
+             or force the drain",
+            map.replicas
+        )));
+    }
+    let member = map.member_mut(node);
+    if member.drain != Drain::Forced {
+        member.drain = if is_short || force { Drain::Forced } else { Drain::Yes };
+    }
+    Ok(slots_on(map, node))
+}
+
+fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Rejection> {
+    let report = map.loss_report();
+    if report.slots > at_most {
+        return Err(Rejection::Conflict(format!(
+            "{} slots are at stake now, and not {at_most}, so nothing was changed",
+            report.slots
+        )));
+    }
+    if report.slots > 0 && !map.nodes.values().any(|member| member.is_healthy()) {
+        return Err(Rejection::Conflict("no healthy node is up to take the slots".into()));
+    }
+    map.accept_loss();
+    Ok(Outcome::Loss(report))
+}

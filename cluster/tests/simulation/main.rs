@@ -1,0 +1,91 @@
+//! Whole clusters under virtual time: the real nodes, stores and client routing, on a simulated etcd,
+//! network and disks. A seed decides all that happens.
+//!
+//! `TENSORTIER_TEST_SEEDS=N` runs that many, and `TENSORTIER_TEST_SEED=N` replays one with its log.
+
+mod checks;
+mod client;
+mod etcd;
+mod faults;
+mod network;
+mod scale;
+mod scenario;
+mod world;
+
+use checks::Failure;
+use parking_lot::Mutex;
+use scenario::{Coverage, run};
+use std::sync::atomic::{AtomicU64, Ordering};
+use world::Flaw;
+
+fn number(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|text| text.parse().unwrap())
+}
+
+#[test]
+fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
+    if let Some(seed) = number("TENSORTIER_TEST_SEED") {
+        tracing_subscriber::fmt()
+            .without_time()
+            .with_target(false)
+            .with_max_level(tracing::Level::DEBUG)
+            .init();
+        return run(seed, Flaw::None).verdict.unwrap();
+    }
+    let seeds = number("TENSORTIER_TEST_SEEDS").unwrap_or(300);
+    let next = AtomicU64::new(0);
+    let coverage = Mutex::new(Coverage::default());
+    let failures = Mutex::new(Vec::new());
+    let work = || {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&it| it < seeds)
+        {
+            match std::panic::catch_unwind(|| run(seed, Flaw::None)) {
+                Ok(outcome) => {
+                    coverage.lock().add(&outcome.coverage);
+                    failures
+                        .lock()
+                        .extend(outcome.verdict.err().map(|it| format!("seed {seed}: {it:?}")));
+                }
+                Err(_) => failures.lock().push(format!("seed {seed} panicked")),
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| drop(scope.spawn(work)));
+    });
+    let coverage = coverage.into_inner();
+    let failures = failures.into_inner();
+    println!("{seeds} seeds: {coverage:#?}");
+    assert!(
+        failures.is_empty(),
+        "{} failed:\n{}",
+        failures.len(),
+        failures[..failures.len().min(30)].join("\n")
+    );
+    let proves_much = coverage.get("acknowledged writes") > 30 * seeds
+        && coverage.get("linearizable keys") > 3 * seeds;
+    assert!(proves_much, "too little was checked");
+}
+
+#[test]
+fn a_seed_replays() {
+    assert!((0..5).all(|seed| run(seed, Flaw::None).trace == run(seed, Flaw::None).trace));
+}
+
+#[test]
+fn a_primary_that_serves_past_its_lease_is_caught() {
+    let is_caught =
+        |seed| matches!(run(seed, Flaw::ShortLeases).verdict, Err(Failure::NotLinearizable { .. }));
+    assert!((0..1000).any(is_caught));
+}
+
+#[test]
+fn erasing_a_copy_as_soon_as_the_map_stops_counting_it_is_caught() {
+    let is_caught =
+        |seed| matches!(run(seed, Flaw::EarlyErasure).verdict, Err(Failure::Lost { .. }));
+    let seed = (0..3000).find(|&seed| is_caught(seed)).expect("no seed loses a value");
+    assert_eq!(run(seed, Flaw::None).verdict, Ok(()), "seed {seed} fails without the erasure too");
+    println!("seed {seed} loses a durable value");
+}

@@ -1,0 +1,150 @@
+//! Messages that are late, lost, repeated, or stopped in one direction.
+
+use crate::world::{Node, Port, Sim, host_of};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_cluster::map::Member;
+use tensortier_cluster::node::{Answer, Message, Network};
+use tensortier_common::wire;
+use tensortier_platform::{Piece, Span, copy};
+use tensortier_storage::{Block, Storage};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+
+/// How long a node waits for an answer that nothing is coming for.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+
+pub fn read_block(storage: &Storage, block: &Block) -> Vec<u8> {
+    storage.spans(block).flat_map(|span| Span::from(span).with_slice(<[u8]>::to_vec)).collect()
+}
+
+pub fn fill_block(storage: &Storage, block: &Block, mut bytes: &[u8]) {
+    storage
+        .spans(block)
+        .for_each(|span| copy::copy(bytes.split_off(..span.len()).unwrap().into(), span));
+}
+
+/// What became of a request.
+pub enum Reply<T> {
+    Answered(T),
+    /// No process was there, so it has had no effect.
+    Refused,
+    Silent,
+}
+
+impl Sim {
+    pub fn is_unlucky(&self) -> bool {
+        let loss = *self.loss.lock();
+        loss > 0 && self.draw(100) < loss
+    }
+
+    /// Takes the time of one message. Returns whether it arrives.
+    pub async fn travel(&self) -> bool {
+        let usual = *self.max_latency.lock();
+        let time = self.millis(if self.is_unlucky() { 3000 } else { usual });
+        if !time.is_zero() {
+            sleep(time).await;
+        }
+        !self.is_unlucky()
+    }
+
+    /// `None` stands for a client.
+    fn carries(&self, from: Option<usize>, to: Option<usize>) -> bool {
+        [from, to].iter().flatten().all(|&host| !self.host(host).unplugged)
+            && from.zip(to).is_none_or(|(from, to)| !self.host(from).cannot_reach.contains(&to))
+    }
+
+    /// Sends a request to one incarnation of a node, `copies` times. As on a real connection, a node that
+    /// is at work keeps its caller waiting, and only silence ends the call.
+    pub async fn request<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        self: &Arc<Self>,
+        from: Option<usize>,
+        to: &Member,
+        copies: u32,
+        handle: impl FnOnce(Node) -> F + Clone + Send + 'static,
+    ) -> Reply<T> {
+        let host = host_of(to);
+        let incarnation = to.incarnation;
+        let is_there = move |sim: &Sim| {
+            sim.host(host).process.as_ref().is_some_and(|it| it.incarnation == incarnation)
+        };
+        if !is_there(self) {
+            self.travel().await;
+            return Reply::Refused;
+        }
+        let (answers, mut answered) = mpsc::unbounded_channel();
+        for _ in 0..copies {
+            let sim = self.clone();
+            let handle = handle.clone();
+            let answers = answers.clone();
+            tokio::spawn(async move {
+                let arrives = sim.travel().await && sim.carries(from, Some(host));
+                let port_closed = sim.host(host).port_closed;
+                if !arrives || port_closed || !is_there(&sim) {
+                    return;
+                }
+                let mut working = std::pin::pin!(sim.on(host, handle));
+                let answer = loop {
+                    if let Ok(answer) = timeout(PATIENCE / 2, &mut working).await {
+                        break answer;
+                    }
+                    let is_paused =
+                        sim.host(host).paused_until.is_some_and(|it| Instant::now() < it);
+                    if !is_paused && sim.carries(Some(host), from) && answers.send(None).is_err() {
+                        return;
+                    }
+                };
+                if answer.is_some() && sim.travel().await && sim.carries(Some(host), from) {
+                    let _ = answers.send(answer);
+                }
+            });
+        }
+        loop {
+            match timeout(PATIENCE, answered.recv()).await {
+                Ok(Some(Some(answer))) => return Reply::Answered(answer),
+                Ok(_) => {}
+                Err(_) => return Reply::Silent,
+            }
+        }
+    }
+}
+
+/// Gives a message's values pages at the receiver, as its lane would.
+async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
+    let mut message: Message = wire::decode_large(&body).unwrap();
+    let values = message
+        .writes_mut()
+        .iter_mut()
+        .filter_map(|write| Some((&write.name, write.value.as_mut()?)));
+    for ((name, value), bytes) in values.collect::<Vec<_>>().into_iter().zip(payloads) {
+        let storage = node.storage();
+        value.pages =
+            storage.reserve_for_copy(name.retained(), &name.key, value.info.len, PATIENCE).await;
+        value.pages.iter().for_each(|block| fill_block(storage, block, &bytes));
+    }
+    wire::to_bytes(&node.receive(message).await)
+}
+
+/// A receiver may make calls of its own, so the type of this future cannot be inferred.
+fn boxed_receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Pin<Box<dyn Future<Output = Vec<u8>> + Send>> {
+    Box::pin(receive(node, body, payloads))
+}
+
+impl Network for Port {
+    async fn call(&self, _: u128, to: &Member, mut message: Message) -> Option<Answer> {
+        let body = wire::to_bytes(&message);
+        let values = message.writes_mut().iter().filter_map(|write| write.value.as_ref());
+        let payloads: Vec<_> =
+            values.map(|it| read_block(&self.storage, it.pages.as_ref().unwrap())).collect();
+        let copies = 1 + u32::from(self.sim.is_unlucky());
+        match self
+            .sim
+            .request(Some(self.host), to, copies, move |node| boxed_receive(node, body, payloads))
+            .await
+        {
+            Reply::Answered(answer) => Some(wire::decode_large(&answer).unwrap()),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! Hosts, and the node processes that run on them.
+
+use crate::etcd::Etcd;
+use parking_lot::{Mutex, MutexGuard};
+use std::collections::BTreeSet;
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_cluster::map::{Map, Member, SyncState};
+use tensortier_cluster::node::{ClusterMarker, MarkerStore, Name, Replica, Settings, World};
+use tensortier_platform::Arena;
+use tensortier_storage::{FakeDisk, FileSettings, Storage};
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+const DRAM_BYTES: usize = 64 << 10;
+const DISK_BYTES: u64 = 192 << 10;
+
+/// A fault that is put into the product on purpose, to show that the checks find it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    None,
+    /// etcd ends leases early, which breaks the fence.
+    ShortLeases,
+    /// A node erases a copy as soon as the map stops counting it, as the first release did.
+    EarlyErasure,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub nodes: usize,
+    pub slots: usize,
+    pub replicas: u8,
+    pub has_disks: bool,
+    pub lease: Duration,
+    pub repair_delay: Duration,
+    pub flaw: Flaw,
+}
+
+pub type Node = Arc<Replica<Sim>>;
+
+pub struct Process {
+    pub node: Node,
+    pub incarnation: u128,
+    pub started: Instant,
+    tasks: Vec<AbortHandle>,
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub process: Option<Process>,
+    /// Has the process stop cleanly.
+    pub stop: Arc<Notify>,
+    pub disk: Option<Arc<FakeDisk>>,
+    /// The disks that it has had, and that its operator has given up.
+    pub lost_disks: Vec<u64>,
+    pub disk_ids: Vec<u64>,
+    /// It is down on purpose, so its supervisor does not start it.
+    pub held_down: bool,
+    pub paused_until: Option<Instant>,
+    pub cut_from_etcd: bool,
+    /// Its data port takes no connections.
+    pub port_closed: bool,
+    /// Nothing gets in or out, as while its power is failing.
+    pub unplugged: bool,
+    /// The hosts that its packets do not reach.
+    pub cannot_reach: BTreeSet<usize>,
+    /// Its process has found that the one before it had values that were not on disk.
+    pub lost_unwritten: bool,
+    /// Of the latest map that it has recorded.
+    pub recorded_epoch: u64,
+}
+
+pub struct Sim {
+    pub shape: Shape,
+    pub start: Instant,
+    pub rng: Mutex<fastrand::Rng>,
+    pub hosts: Vec<Mutex<Host>>,
+    pub etcd: Mutex<Etcd>,
+    pub etcd_changed: Notify,
+    /// The share of messages that are lost, and of those that are late, in percent.
+    pub loss: Mutex<u32>,
+    /// Of a message that is not late, in milliseconds.
+    pub max_latency: Mutex<u32>,
+}
+
+/// One process's end of the world.
+#[derive(Clone)]
+pub struct Port {
+    pub sim: Arc<Sim>,
+    pub host: usize,
+    pub storage: Arc<Storage>,
+}
+
+impl World for Sim {
+    type Metadata = Port;
+    type Network = Port;
+    type Marker = Port;
+}
+
+impl MarkerStore for Port {
+    async fn save(&self, note: Vec<u8>) -> io::Result<()> {
+        let node = self.sim.node(self.host);
+        let epoch = node
+            .filter(|it| it.state().is_member())
+            .and_then(|it| it.map())
+            .map_or(0, |it| it.epoch);
+        sleep(self.sim.millis(5)).await;
+        self.storage.write_note(&note)?;
+        let mut host = self.sim.host(self.host);
+        host.recorded_epoch = host.recorded_epoch.max(epoch);
+        Ok(())
+    }
+}
+
+impl Sim {
+    pub fn new(seed: u64, shape: Shape) -> Arc<Self> {
+        // The store draws its identities from this.
+        fastrand::seed(seed);
+        let host = || Host { disk: shape.has_disks.then(Arc::default), ..Host::default() };
+        let sim = Arc::new(Self {
+            shape,
+            start: Instant::now(),
+            rng: Mutex::new(fastrand::Rng::with_seed(seed)),
+            hosts: (0..shape.nodes).map(|_| Mutex::new(host())).collect(),
+            etcd: Mutex::default(),
+            etcd_changed: Notify::new(),
+            loss: Mutex::new(0),
+            max_latency: Mutex::new(5),
+        });
+        tokio::spawn(sim.clone().end_leases_forever());
+        sim
+    }
+
+    pub fn draw(&self, below: u32) -> u32 {
+        self.rng.lock().u32(..below.max(1))
+    }
+
+    pub fn millis(&self, below: u32) -> Duration {
+        Duration::from_millis(self.draw(below).into())
+    }
+
+    pub fn any_host(&self) -> usize {
+        self.draw(self.hosts.len() as u32) as usize
+    }
+
+    pub fn host(&self, host: usize) -> MutexGuard<'_, Host> {
+        self.hosts[host].lock()
+    }
+
+    pub fn node(&self, host: usize) -> Option<Node> {
+        self.host(host).process.as_ref().map(|process| process.node.clone())
+    }
+
+    pub fn map(&self) -> Option<Arc<Map>> {
+        self.etcd.lock().map.clone()
+    }
+
+    pub fn note(&self, what: std::fmt::Arguments<'_>) {
+        tracing::debug!("{:?} {what}", self.start.elapsed());
+    }
+
+    /// Runs work in a host's process, which may be paused or killed meanwhile. It goes on if the caller
+    /// stops waiting.
+    pub fn on<T: Send + 'static, F: Future<Output = T> + Send + 'static, W: FnOnce(Node) -> F>(
+        self: &Arc<Self>,
+        host: usize,
+        work: W,
+    ) -> impl Future<Output = Option<T>> + use<T, F, W> {
+        let task = self.node(host).map(|node| {
+            let sim = self.clone();
+            let mut work = Box::pin(work(node).instrument(tracing::debug_span!("node", host)));
+            let mut nap = Box::pin(sleep(Duration::ZERO));
+            let task = tokio::spawn(poll_fn(move |cx| {
+                let paused_until = sim.host(host).paused_until;
+                if let Some(until) = paused_until.filter(|until| Instant::now() < *until) {
+                    nap.as_mut().reset(until);
+                    std::task::ready!(nap.as_mut().poll(cx));
+                }
+                work.as_mut().poll(cx)
+            }));
+            let mut host = self.host(host);
+            let tasks = &mut host.process.as_mut().expect("it runs").tasks;
+            tasks.retain(|task| !task.is_finished());
+            tasks.push(task.abort_handle());
+            task
+        });
+        async move { task?.await.map_err(|error| assert!(error.is_cancelled(), "{error}")).ok() }
+    }
+
+    /// Starts a node, unless its disk does not let it.
+    pub fn start(self: &Arc<Self>, host: usize) {
+        let disk = self.host(host).disk.clone();
+        let without_disks = self.host(host).lost_disks.clone();
+        let files = FileSettings {
+            paths: vec!["disk".into()],
+            capacity_bytes: DISK_BYTES,
+            ..FileSettings::default()
+        };
+        let sim = self.clone();
+        let latency = move || sim.millis(8);
+        let clock = Duration::from_secs(1_800_000_000) + self.start.elapsed();
+        let opened = Storage::simulated(
+            Arena::new(DRAM_BYTES).unwrap(),
+            disk.map(|it| (&files, it)),
+            clock,
+            latency,
+        );
+        let Ok((storage, disk_work)) = opened else { return };
+        self.note(format_args!("host {host} starts"));
+        let incarnation = self.rng.lock().u128(..);
+        let address = format!("10.0.{}.{}:7400", host / 250, host % 250);
+        let member = Member {
+            id: format!("tensortier-{host}"),
+            peer_address: address.clone(),
+            address,
+            weight: 1 << 40,
+            max_value_bytes: DRAM_BYTES as u64,
+            incarnation,
+            ..Member::default()
+        };
+        let Shape { slots, lease, repair_delay, .. } = self.shape;
+        let replicas = self
+            .map()
+            .is_none()
+            .then_some(self.shape.replicas)
+            .filter(|_| self.host(host).recorded_epoch == 0);
+        let settings = Settings {
+            name: "sim".into(),
+            replicas,
+            slots,
+            lease,
+            repair_delay,
+            without_disks,
+            member,
+        };
+        let port = Port { sim: self.clone(), host, storage: storage.clone() };
+        let marker = ClusterMarker::read(&storage).unwrap();
+        let node =
+            Replica::new(settings, (port.clone(), port.clone(), port), storage.clone(), marker);
+        self.host(host).lost_unwritten = storage.with_store(|store| store.crash_flags().unwritten);
+        self.host(host).disk_ids = storage.with_store(|store| store.disks());
+        self.host(host).process =
+            Some(Process { node, incarnation, started: Instant::now(), tasks: Vec::new() });
+        drop(self.on(host, |_| disk_work));
+        if self.shape.flaw == Flaw::EarlyErasure {
+            let sim = self.clone();
+            drop(self.on(host, async move |node| sim.erase_early(host, node).await));
+        }
+        drop(self.on(host, {
+            let sim = self.clone();
+            async move |node| sim.serve(host, node).await
+        }));
+    }
+
+    /// What `tensortier serve` does, up to its exit.
+    async fn serve(self: Arc<Self>, host: usize, node: Node) {
+        let stop = self.host(host).stop.clone();
+        let until_stopped = async {
+            stop.notified().await;
+            let drained = node.is_draining();
+            if !self.shape.has_disks {
+                let _ = tokio::time::timeout(self.shape.lease, node.evacuate()).await;
+            }
+            node.stop_serving().await;
+            drained
+        };
+        let drained = tokio::select! {
+            biased;
+            error = node.run() => {
+                self.note(format_args!("host {host} exits: {error:#}"));
+                false
+            }
+            drained = until_stopped => drained,
+        };
+        node.leave(drained).await;
+        node.storage().flush(self.shape.lease).await;
+        self.kill(host);
+    }
+
+    pub fn kill(&self, host: usize) {
+        let mut state = self.host(host);
+        state.stop = Arc::default();
+        state.paused_until = None;
+        let process = state.process.take();
+        drop(state);
+        process.iter().flat_map(|process| &process.tasks).for_each(AbortHandle::abort);
+    }
+
+    /// Starts the nodes that have exited, as a supervisor would.
+    pub async fn supervise_forever(self: Arc<Self>) {
+        loop {
+            sleep(Duration::from_millis(300)).await;
+            for host in 0..self.hosts.len() {
+                let is_due = {
+                    let state = self.host(host);
+                    state.process.is_none() && !state.held_down
+                };
+                if is_due {
+                    self.start(host);
+                }
+            }
+        }
+    }
+
+    async fn erase_early(&self, host: usize, node: Node) {
+        loop {
+            let mut names = Vec::new();
+            node.storage()
+                .with_store(|store| store.scan_retained(0, |key| names.push(Name::of(key))));
+            if let Some(map) = node.map().or_else(|| self.map()) {
+                let me = map.number_of(&format!("tensortier-{host}"));
+                let state = |name: &Name| map.slot(map.slot_of(name.hash())).state_of(me?);
+                for name in
+                    names.iter().filter(|name| state(name).is_none_or(|it| it == SyncState::Stale))
+                {
+                    let _ = node
+                        .storage()
+                        .with_turn(name.retained(), |turn| turn.apply_removal(&name.key));
+                }
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
+pub fn host_of(member: &Member) -> usize {
+    member.id.strip_prefix("tensortier-").unwrap().parse().unwrap()
+}
+
+/// Runs a scenario under virtual time, and ends its processes.
+pub fn simulate<T>(seed: u64, shape: Shape, scenario: impl AsyncFnOnce(&Arc<Sim>) -> T) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let sim = Sim::new(seed, shape);
+        let result = scenario(&sim).await;
+        (0..shape.nodes).for_each(|host| sim.kill(host));
+        result
+    })
+}

@@ -1,0 +1,171 @@
+//! An operator's changes to the cluster.
+
+use super::failure::Failure;
+use super::port::Origin;
+use super::{PATIENCE, Shared};
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::{Deserialize, Serialize};
+use tensortier_cluster::node::Rejection;
+use tensortier_common::cluster::LossReport;
+use tensortier_common::limits::{MAX_REPLICAS, check_range};
+use tensortier_common::wire::{Operation, Outcome};
+
+async fn operate(
+    admin: &Shared,
+    origin: &Origin,
+    operation: Operation,
+) -> Result<Outcome, Failure> {
+    let alone = || Failure::new(StatusCode::CONFLICT, "this node is in no cluster");
+    let cluster = admin.node()?.cluster.as_ref().ok_or_else(alone)?;
+    cluster.operate(&operation, &admin.author(origin)?, PATIENCE).await.map_err(|why| {
+        let status = match why {
+            Rejection::UnknownNode(_) => StatusCode::NOT_FOUND,
+            Rejection::Conflict(_) => StatusCode::CONFLICT,
+            Rejection::NoAnswer => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Failure::new(status, why)
+    })
+}
+
+async fn count(admin: &Shared, origin: &Origin, operation: Operation) -> Result<u64, Failure> {
+    Ok(match operate(admin, origin, operation).await? {
+        Outcome::Count(count) => count,
+        Outcome::Loss(report) => report.slots,
+    })
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Force {
+    /// Go ahead although it would otherwise be refused.
+    #[serde(default)]
+    force: bool,
+}
+
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct Drain {
+    /// How many the node holds.
+    slots: u64,
+}
+
+/// Move retained data off a node
+#[utoipa::path(post, path = "/v1/nodes/{id}/drain", params(("id" = String, Path, min_length = 1), Force), responses(
+    (status = 202, description = "It has begun, and is done when /v1/cluster shows no slots on the node", body = Drain),
+    (status = 404, description = "There is no such node", body = Failure),
+    (status = 409, description = "The data has nowhere to go, or would have fewer copies than `replicas`", body = Failure),
+))]
+pub async fn drain(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    Path(node): Path<String>,
+    Query(Force { force }): Query<Force>,
+) -> Result<(StatusCode, Json<Drain>), Failure> {
+    let slots = count(&admin, &origin, Operation::Drain { node, force }).await?;
+    Ok((StatusCode::ACCEPTED, Json(Drain { slots })))
+}
+
+/// Reverse a drain
+#[utoipa::path(post, path = "/v1/nodes/{id}/undrain", params(("id" = String, Path, min_length = 1)), responses(
+    (status = 202, description = "The node is getting its share of the slots again", body = Drain),
+    (status = 404, description = "There is no such node", body = Failure),
+    (status = 409, description = "This node is in no cluster", body = Failure),
+))]
+pub async fn undrain(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    Path(node): Path<String>,
+) -> Result<(StatusCode, Json<Drain>), Failure> {
+    let slots = count(&admin, &origin, Operation::Undrain { node }).await?;
+    Ok((StatusCode::ACCEPTED, Json(Drain { slots })))
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Consent {
+    /// Only say what is at stake.
+    #[serde(default)]
+    dry_run: bool,
+    /// Give it up.
+    #[serde(default)]
+    yes: bool,
+}
+
+/// Reopen the slots that have no complete copy, with whatever survived
+#[utoipa::path(post, path = "/v1/cluster/accept-loss", params(Consent), responses(
+    (status = 200, description = "What was given up, or with `dry_run`, would be", body = LossReport),
+    (status = 409, description = "This node is in no cluster, or no node can take the slots", body = Failure),
+))]
+pub async fn accept_loss(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    Query(consent): Query<Consent>,
+) -> Result<Json<LossReport>, Failure> {
+    let operation = match consent {
+        Consent { dry_run: true, .. } => Operation::AssessLoss,
+        Consent { yes: true, .. } => Operation::AcceptLoss { at_most: u64::MAX },
+        _ => {
+            return Err(Failure::parameter(
+                "yes",
+                "this gives up data, so it needs yes=true; dry_run=true says what",
+            ));
+        }
+    };
+    match operate(&admin, &origin, operation).await? {
+        Outcome::Loss(report) => Ok(Json(report)),
+        Outcome::Count(_) => unreachable!("both operations report a loss"),
+    }
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Replicas {
+    /// Copies of each retained value.
+    #[param(minimum = 1, maximum = 5)]
+    replicas: u8,
+}
+
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct ReplicasChanged {
+    before: u64,
+    replicas: u8,
+}
+
+/// Change how many copies each retained value has
+#[utoipa::path(post, path = "/v1/cluster/set-replicas", params(Replicas), responses(
+    (status = 202, description = "It is done when /v1/cluster shows no moving slots", body = ReplicasChanged),
+    (status = 409, description = "This node is in no cluster", body = Failure),
+))]
+pub async fn set_replicas(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    Query(Replicas { replicas }): Query<Replicas>,
+) -> Result<(StatusCode, Json<ReplicasChanged>), Failure> {
+    check_range("it", replicas, 1, MAX_REPLICAS)
+        .map_err(|why| Failure::parameter("replicas", why))?;
+    let before = count(&admin, &origin, Operation::SetReplicas(replicas)).await?;
+    Ok((StatusCode::ACCEPTED, Json(ReplicasChanged { before, replicas })))
+}
+
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct Recovered {
+    /// How many the map has.
+    nodes: u64,
+}
+
+/// Found the map again from the nodes' disks, after etcd was lost or restored
+#[utoipa::path(post, path = "/v1/cluster/recover", params(Force), responses(
+    (status = 200, description = "The nodes are joining again", body = Recovered),
+    (status = 409, description = "No node is waiting for it, or some are not running", body = Failure),
+))]
+pub async fn recover(
+    admin: Shared,
+    Extension(origin): Extension<Origin>,
+    Query(Force { force }): Query<Force>,
+) -> Result<Json<Recovered>, Failure> {
+    Ok(Json(Recovered { nodes: count(&admin, &origin, Operation::Recover { force }).await? }))
+}

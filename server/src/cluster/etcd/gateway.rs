@@ -1,0 +1,192 @@
+//! Calls to etcd through its JSON gateway, which needs no protoc.
+
+use crate::config::ClusterConfig;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use std::time::Duration;
+use tensortier_common::ByteSize;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
+
+pub struct Gateway {
+    http: reqwest::Client,
+    endpoints: Vec<String>,
+    login: Option<(String, String)>,
+    lease: Duration,
+    session: Mutex<Session>,
+    /// Signals that an endpoint has been given up, which ends the streams that are open on it.
+    failovers: watch::Sender<()>,
+}
+
+/// The answers of a watch.
+pub struct Stream {
+    response: reqwest::Response,
+    unread: Vec<u8>,
+    failovers: watch::Receiver<()>,
+}
+
+impl Stream {
+    /// The gateway writes one answer on each line.
+    pub async fn next(&mut self) -> Result<Value> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let line: Vec<_> = self.unread.drain(..=end).collect();
+                return without_error(serde_json::from_slice(&line)?);
+            }
+            ensure!(self.unread.len() <= MAX_RESPONSE_BYTES, "its answer is too long");
+            tokio::select! {
+                chunk = self.response.chunk() => self.unread.extend(chunk?.context("it has closed the watch")?),
+                _ = self.failovers.changed() => bail!("the endpoint has failed"),
+            }
+        }
+    }
+}
+
+#[derive(Default, Clone)]
+struct Session {
+    /// Counts failures. Each moves on to the next endpoint.
+    endpoint: usize,
+    token: Option<String>,
+    /// Of reads and of writes, since a full etcd refuses only the latter.
+    failing: [bool; 2],
+}
+
+pub fn encode(bytes: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(bytes)
+}
+
+pub fn decode(field: &Value) -> Result<Vec<u8>> {
+    Ok(BASE64_STANDARD.decode(field.as_str().unwrap_or_default())?)
+}
+
+/// The gateway writes 64-bit numbers as text, and leaves out zeros.
+pub fn number(field: &Value) -> i64 {
+    field.as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+async fn read_json(mut response: reqwest::Response) -> Result<Value> {
+    let (status, mut body) = (response.status(), Vec::new());
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        ensure!(body.len() <= MAX_RESPONSE_BYTES, "its answer is too long");
+    }
+    let answer: Value = serde_json::from_slice(&body).map_err(|_| {
+        let text = String::from_utf8_lossy(&body[..body.len().min(200)]);
+        anyhow!("it does not answer like etcd's JSON gateway ({status}): {:?}", text.trim())
+    })?;
+    let answer = without_error(answer)?;
+    ensure!(status.is_success(), "{status}");
+    Ok(answer)
+}
+
+fn without_error(answer: Value) -> Result<Value> {
+    let error = &answer["error"];
+    match error.as_str().or(error["message"].as_str()).or(answer["message"].as_str()) {
+        Some(problem) => bail!("{problem:?}"),
+        None => Ok(answer),
+    }
+}
+
+impl Gateway {
+    pub fn new(config: &ClusterConfig) -> Result<Self> {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let read = |path| crate::text::read(path, ByteSize(4 << 20));
+        let mut http =
+            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        if let Some(path) = &config.ca_file {
+            let roots = reqwest::Certificate::from_pem_bundle(read(path)?.as_bytes())
+                .ok()
+                .filter(|roots| !roots.is_empty());
+            http =
+                http.tls_certs_only(roots.with_context(|| {
+                    format!("cluster.ca_file: {path:?} holds no PEM certificate")
+                })?);
+        } else if config.etcd.iter().all(|url| url.starts_with("http:")) {
+            // Plain HTTP must work on a host that has no certificates.
+            http = http.tls_certs_only([]);
+        }
+        if let Some((certificate, key)) = config.tls_cert.as_ref().zip(config.tls_key.as_ref()) {
+            let pem = format!("{}\n{}", read(certificate)?, read(key)?);
+            http = http.identity(
+                reqwest::Identity::from_pem(pem.as_bytes())
+                    .context("cluster.tls_cert and cluster.tls_key")?,
+            );
+        }
+        let password = config
+            .password_file
+            .as_ref()
+            .map(|path| read(path))
+            .transpose()
+            .context("cluster.password_file")?;
+        Ok(Self {
+            http: http.build().context("cannot set up TLS for etcd")?,
+            endpoints: config.etcd.clone(),
+            login: config.user.clone().zip(password.map(|text| text.trim_end_matches('\n').into())),
+            lease: config.lease,
+            session: Mutex::default(),
+            failovers: watch::Sender::new(()),
+        })
+    }
+
+    async fn send(
+        &self,
+        session: &mut Session,
+        path: &str,
+        body: &Value,
+    ) -> Result<reqwest::Response> {
+        let endpoint = &self.endpoints[session.endpoint % self.endpoints.len()];
+        let post = |path: &str, body: &Value| {
+            self.http.post(format!("{endpoint}/v3/{path}")).body(body.to_string())
+        };
+        if let Some((name, password)) = self.login.as_ref().filter(|_| session.token.is_none()) {
+            let login = post("auth/authenticate", &json!({ "name": name, "password": password }));
+            session.token = read_json(login.send().await?).await?["token"].as_str().map(Into::into);
+            self.session.lock().token = session.token.clone();
+        }
+        let request = session
+            .token
+            .iter()
+            .fold(post(path, body), |request, token| request.header("Authorization", token));
+        Ok(request.send().await?)
+    }
+
+    pub async fn call(&self, path: &str, body: Value) -> Result<Value> {
+        let writes = path == "lease/grant" || !body["compare"].is_null();
+        // Two endpoints may hang, and the third still renew the lease in time.
+        let (mut used, limit) = (self.session.lock().clone(), self.lease / 4);
+        let answer =
+            timeout(limit, async { read_json(self.send(&mut used, path, &body).await?).await })
+                .await;
+        let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
+        let (mut session, endpoint) =
+            (self.session.lock(), &self.endpoints[used.endpoint % self.endpoints.len()]);
+        let failing = &mut session.failing[usize::from(writes)];
+        match (&answer, std::mem::replace(failing, answer.is_err())) {
+            (Err(error), false) => {
+                tracing::warn!(endpoint, "cannot use etcd, and will keep trying: {error:#}")
+            }
+            (Ok(_), true) => tracing::info!(endpoint, "etcd answers"),
+            _ => {}
+        }
+        if answer.is_err() && session.endpoint == used.endpoint {
+            (session.endpoint, session.token) = (used.endpoint + 1, None);
+            if self.endpoints.len() > 1 {
+                self.failovers.send_replace(());
+            }
+        }
+        answer
+    }
+
+    pub async fn open_stream(&self, path: &str, body: Value) -> Result<Stream> {
+        let failovers = self.failovers.subscribe();
+        let mut session = self.session.lock().clone();
+        let response = timeout(self.lease / 4, self.send(&mut session, path, &body)).await??;
+        Ok(Stream { response, unread: Vec::new(), failovers })
+    }
+}

@@ -1,0 +1,177 @@
+//! The cluster's keys in etcd, under `/tensortier/NAME/`.
+//!
+//! | Key | Holds |
+//! |---|---|
+//! | `latest` | The latest change of the map. Every change is a compare-and-swap on it. |
+//! | `live/ID` | A node's registration, under its lease |
+//! | `log/EPOCH` | Each change since `map` was written |
+//! | `map` | The whole map |
+//!
+//! Nodes watch only the first two, which sort before the others.
+
+mod gateway;
+
+use crate::config::ClusterConfig;
+use anyhow::{Context, Result, ensure};
+use gateway::{Gateway, Stream, decode, encode, number};
+use serde_json::{Value, json};
+use std::time::Duration;
+use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
+
+const LATEST: &str = "latest";
+const LIVE: &str = "live/";
+const LOG: &str = "log/";
+const MAP: &str = "map";
+
+pub struct Etcd {
+    gateway: Gateway,
+    prefix: String,
+}
+
+fn unchanged_since(key: &str, revision: i64) -> Value {
+    json!({ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string() })
+}
+
+fn put(key: &str, value: &[u8], lease: i64) -> Value {
+    json!({ "request_put": { "key": key, "value": encode(value), "lease": lease.to_string() } })
+}
+
+impl Etcd {
+    pub fn new(config: &ClusterConfig) -> Result<Self> {
+        Ok(Self { gateway: Gateway::new(config)?, prefix: format!("/tensortier/{}/", config.name) })
+    }
+
+    fn key(&self, name: &str) -> String {
+        encode(format!("{}{name}", self.prefix))
+    }
+
+    /// All keys under a folder, which ends in a slash. `0` is the character after that.
+    fn range(&self, folder: &str) -> Value {
+        let start = format!("{}{folder}", self.prefix);
+        let end = format!("{}0", start.strip_suffix('/').expect("it is a folder"));
+        json!({ "key": encode(&start), "range_end": encode(end) })
+    }
+
+    /// A row's key without the prefix, and its value.
+    fn read_row(&self, row: &Value) -> Result<(String, Vec<u8>)> {
+        let key = String::from_utf8(decode(&row["key"])?)?;
+        let name = key.strip_prefix(&self.prefix).context("it has answered with another key")?;
+        Ok((name.into(), decode(&row["value"])?))
+    }
+
+    /// Returns the revision of the writes, or `None` if a comparison failed.
+    async fn transact(&self, compare: Vec<Value>, success: Vec<Value>) -> Result<Option<i64>> {
+        let answer =
+            self.gateway.call("kv/txn", json!({ "compare": compare, "success": success })).await?;
+        Ok((answer["succeeded"] == true).then(|| number(&answer["header"]["revision"])))
+    }
+}
+
+impl MetadataStore for Etcd {
+    type Watch = Stream;
+
+    async fn snapshot(&self) -> Result<Snapshot> {
+        let answer = self.gateway.call("kv/range", self.range("")).await?;
+        let mut snapshot =
+            Snapshot { revision: number(&answer["header"]["revision"]), ..Snapshot::default() };
+        for row in answer["kvs"].as_array().into_iter().flatten() {
+            let (name, value) = self.read_row(row)?;
+            if let Some(id) = name.strip_prefix(LIVE) {
+                snapshot.live.insert(id.into(), value);
+            } else if name.starts_with(LOG) {
+                snapshot.changes.push(value);
+            } else if name == MAP {
+                snapshot.checkpoint = Some(value);
+            } else if name == LATEST {
+                snapshot.head = number(&row["mod_revision"]);
+            }
+        }
+        Ok(snapshot)
+    }
+
+    async fn summary(&self) -> Result<Summary> {
+        let mut live = self.range(LIVE);
+        live["count_only"] = true.into();
+        let latest = json!({ "key": self.key(LATEST), "keys_only": true });
+        let map = json!({ "key": self.key(MAP), "count_only": true });
+        let reads = [latest, map, live].map(|read| json!({ "request_range": read }));
+        let answer = self.gateway.call("kv/txn", json!({ "success": reads })).await?;
+        let [latest, map, live] = [0, 1, 2].map(|at| &answer["responses"][at]["response_range"]);
+        Ok(Summary {
+            head: number(&latest["kvs"][0]["mod_revision"]),
+            has_checkpoint: number(&map["count"]) > 0,
+            live: number(&live["count"]) as usize,
+        })
+    }
+
+    async fn commit(&self, commit: Commit) -> Result<Option<i64>> {
+        let mut compare = vec![unchanged_since(&self.key(LATEST), commit.head)];
+        compare.extend(commit.holder.map(|(id, value)| {
+            let key = self.key(&format!("{LIVE}{id}"));
+            json!({ "key": key, "target": "VALUE", "result": "EQUAL", "value": encode(value) })
+        }));
+        let mut writes = vec![put(&self.key(LATEST), &commit.change, 0)];
+        match commit.checkpoint {
+            Some(map) => writes.extend([
+                put(&self.key(MAP), &map, 0),
+                json!({ "request_delete_range": self.range(LOG) }),
+            ]),
+            None => writes.push(put(
+                &self.key(&format!("{LOG}{:016x}", commit.epoch)),
+                &commit.change,
+                0,
+            )),
+        }
+        self.transact(compare, writes).await
+    }
+
+    async fn watch(&self, revision: i64) -> Result<Stream> {
+        let mut request = self.range(LIVE);
+        request["key"] = self.key(LATEST).into();
+        request["start_revision"] = (revision + 1).to_string().into();
+        self.gateway.open_stream("watch", json!({ "create_request": request })).await
+    }
+
+    async fn events(&self, watch: &mut Stream) -> Result<Vec<Event>> {
+        let answer = watch.next().await?;
+        ensure!(answer["result"]["canceled"] != true, "etcd has ended the watch");
+        let read = |event: &Value| {
+            let (name, value) = self.read_row(&event["kv"])?;
+            Ok(match name.strip_prefix(LIVE) {
+                Some(id) => Event::Live {
+                    id: id.into(),
+                    value: (event["type"] != "DELETE").then_some(value),
+                },
+                None => {
+                    Event::Change { revision: number(&event["kv"]["mod_revision"]), change: value }
+                }
+            })
+        };
+        answer["result"]["events"].as_array().into_iter().flatten().map(read).collect()
+    }
+
+    async fn register(&self, id: &str, value: &[u8], ttl: Duration) -> Result<Option<i64>> {
+        let key = self.key(&format!("{LIVE}{id}"));
+        let found = self.gateway.call("kv/range", json!({ "key": key })).await?;
+        let row = &found["kvs"][0];
+        if !row.is_null() && incarnation_in(&decode(&row["value"])?) != incarnation_in(value) {
+            return Ok(None);
+        }
+        let seconds = ttl.as_secs_f64().ceil() as u64;
+        let granted =
+            self.gateway.call("lease/grant", json!({ "TTL": seconds.to_string() })).await?;
+        let lease = number(&granted["ID"]);
+        let unchanged = unchanged_since(&key, number(&row["mod_revision"]));
+        Ok(self.transact(vec![unchanged], vec![put(&key, value, lease)]).await?.map(|_| lease))
+    }
+
+    async fn keep_alive(&self, lease: i64) -> Result<bool> {
+        let answer =
+            self.gateway.call("lease/keepalive", json!({ "ID": lease.to_string() })).await?;
+        Ok(number(&answer["result"]["TTL"]) > 0)
+    }
+
+    async fn revoke(&self, lease: i64) -> Result<()> {
+        self.gateway.call("lease/revoke", json!({ "ID": lease.to_string() })).await.map(drop)
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads every retained value now and then, so that damage is found while a good copy still exists.
+
+use super::Node;
+use std::time::Duration;
+use tensortier_cluster::node::Name;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// Before each pass, so that a small store is not read all the time.
+const REST: Duration = Duration::from_secs(10);
+/// A small value counts as this much, which bounds the reads in a second.
+const MIN_COST_BYTES: u64 = 16 << 10;
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Node {
+    /// `rate` is in bytes a second.
+    pub async fn scrub_forever(&self, rate: u64) -> ! {
+        if rate == 0 || !self.storage.has_files() {
+            std::future::pending::<()>().await;
+        }
+        let mut known_damage = 0;
+        loop {
+            sleep(REST).await;
+            let (count, first) = self.scrub_pass(rate).await;
+            if let Some(first) = first.filter(|_| count != known_damage) {
+                tracing::error!(
+                    count,
+                    namespace = first.namespace,
+                    first_key = crate::text::printable(&first.key),
+                    "the scrub has found damaged values, and no good copy of them; remove them or put them again"
+                );
+            }
+            known_damage = count;
+        }
+    }
+
+    /// Returns how many values could not be mended, and the first of them.
+    async fn scrub_pass(&self, rate: u64) -> (u64, Option<Name>) {
+        let mut count = 0;
+        let mut first = None;
+        let mut cursor = Some(0);
+        while let Some(start) = cursor {
+            let mut values = Vec::new();
+            cursor = self.storage.with_store(|store| {
+                store.scan_retained(start, |it| values.push((Name::of(it), it.size)))
+            });
+            for (name, size) in values {
+                let time = Duration::from_secs_f64(size.max(MIN_COST_BYTES) as f64 / rate as f64);
+                let next = Instant::now() + time;
+                let is_good = match &self.cluster {
+                    Some(cluster) => cluster.scrub(&name).await,
+                    None => self.storage.scrub(name.retained(), &name.key, READ_TIMEOUT).await,
+                };
+                if !is_good {
+                    count += 1;
+                    first.get_or_insert(name);
+                }
+                self.storage.with_store(|store| store.counters().scrubbed_bytes += size);
+                sleep_until(next).await;
+            }
+            tokio::task::yield_now().await;
+        }
+        (count, first)
+    }
+}

@@ -1,0 +1,41 @@
+//! Which disk each path had, recorded away from the disks.
+//!
+//! A path whose disk is not mounted looks just like a new one. If it is the node's only path, nothing
+//! but this record tells them apart.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+/// The file that names the volume of one path, for as long as the node has a retained namespace.
+#[derive(Debug)]
+pub struct PathRecord(PathBuf);
+
+impl PathRecord {
+    pub fn new(state_dir: &Path, path: &Path) -> io::Result<Self> {
+        // Without this, a trailing slash would make it another path.
+        let path: PathBuf = std::path::absolute(path)?.components().collect();
+        let digest = ring::digest::digest(&ring::digest::SHA256, path.as_os_str().as_bytes());
+        let name = u128::from_be_bytes(*digest.as_ref().first_chunk().expect("it has 32 bytes"));
+        Ok(Self(state_dir.join(format!("path-{name:032x}"))))
+    }
+
+    pub fn read(&self) -> Option<u64> {
+        u64::from_str_radix(fs::read_to_string(&self.0).ok()?.trim(), 16).ok()
+    }
+
+    pub fn write(&self, volume: Option<u64>) -> io::Result<()> {
+        if self.read() == volume {
+            return Ok(());
+        }
+        let Some(volume) = volume else { return fs::remove_file(&self.0) };
+        let dir = self.0.parent().expect("it is in the state directory");
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let mut file = File::create(&self.0)?;
+        writeln!(file, "{volume:016x}")?;
+        file.sync_all()?;
+        File::open(dir)?.sync_all()
+    }
+}
