@@ -1,17 +1,20 @@
-use crate::{Direction, Etcd, Node, Relay, command, eventually, free_address};
+use crate::{Direction, Etcd, Node, Relay, command, eventually, free_address, options};
 use std::net::TcpStream;
 use std::time::Duration;
-use tensortier_client::{Client, ClusterReport, NodeState, Options};
+use tempfile::TempDir;
+use tensortier_client::{Client, ClusterReport, NamespaceKind, NodeState, Options, Transport};
 
 pub const LEASE: Duration = Duration::from_secs(2);
+/// The settings of a node with a file tier.
+pub const FILES: &str = "file.paths = 'a'\nfile.capacity = '64M'";
 const POLL: Duration = Duration::from_millis(20);
 
 /// Node processes on a real etcd. Each is reached by its peers, and reaches etcd, through a relay.
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub etcd: Etcd,
-    etcd_links: Vec<Relay>,
-    peer_links: Vec<Relay>,
+    pub etcd_links: Vec<Relay>,
+    pub peer_links: Vec<Relay>,
     settings: String,
 }
 
@@ -22,16 +25,10 @@ fn set_link(link: &Relay, open: bool) {
 }
 
 impl Cluster {
-    /// `settings` are dotted lines of TOML, for every node. `{index}` stands for its index.
+    /// `settings` are dotted lines of TOML, for every node. `{index}` stands for its index, and `{relay}`
+    /// for the address at which its peers reach it.
     pub async fn start(size: usize, settings: &str) -> Self {
-        let (etcd, settings) = (Etcd::start().await, settings.into());
-        let mut cluster = Self {
-            nodes: Vec::new(),
-            etcd,
-            etcd_links: Vec::new(),
-            peer_links: Vec::new(),
-            settings,
-        };
+        let mut cluster = Self::empty(settings).await;
         for _ in 0..size {
             cluster.add().await;
         }
@@ -39,8 +36,28 @@ impl Cluster {
         cluster
     }
 
-    /// Its id is `n` and its index.
+    pub async fn empty(settings: &str) -> Self {
+        let etcd = Etcd::start().await;
+        Self {
+            nodes: Vec::new(),
+            etcd,
+            etcd_links: Vec::new(),
+            peer_links: Vec::new(),
+            settings: settings.into(),
+        }
+    }
+
+    /// For the nodes that are added later.
+    pub fn configure(&mut self, settings: &str) {
+        self.settings = settings.into();
+    }
+
     pub async fn add(&mut self) {
+        self.spawn(tempfile::tempdir().unwrap()).await.until_logged("ready").await;
+    }
+
+    /// Its id is `n` and its index.
+    pub async fn spawn(&mut self, dir: TempDir) -> &mut Node {
         let address = free_address();
         let (etcd, peers) = (Relay::to(self.etcd.address).await, Relay::to(address).await);
         let own = format!(
@@ -56,17 +73,57 @@ impl Cluster {
         };
         let dram =
             if self.settings.contains("dram.capacity") { "" } else { "dram.capacity = '64M'" };
-        let mut node = Node::spawn(
-            tempfile::tempdir().unwrap(),
+        let node = Node::spawn(
+            dir,
             address,
             &[&own, &lease, dram, &self.settings]
                 .join("\n")
-                .replace("{index}", &self.nodes.len().to_string()),
+                .replace("{index}", &self.nodes.len().to_string())
+                .replace("{relay}", &peers.address.to_string()),
         );
-        node.until_logged("ready").await;
-        self.nodes.push(node);
         self.etcd_links.push(etcd);
         self.peer_links.push(peers);
+        self.nodes.push_mut(node)
+    }
+
+    /// Starts these nodes again, all at once.
+    pub async fn restart(&mut self, nodes: &[usize]) {
+        nodes.iter().for_each(|&node| self.nodes[node].respawn());
+        for &node in nodes {
+            self.nodes[node].until_logged("ready").await;
+        }
+    }
+
+    /// Cuts a node from its peers in both directions, but not from etcd or from clients.
+    pub fn isolate(&self, node: usize, isolated: bool) {
+        set_link(&self.peer_links[node], !isolated);
+        self.peer_links
+            .iter()
+            .for_each(|link| link.block_process(isolated.then(|| self.nodes[node].id())));
+    }
+
+    pub fn link_to_peers(&self, node: usize, open: bool) {
+        set_link(&self.peer_links[node], open);
+    }
+
+    pub async fn retained(&self) -> Client {
+        self.connect(options(Transport::Tcp, NamespaceKind::Retained)).await
+    }
+
+    pub async fn until_state(&self, witness: usize, node: usize, state: NodeState) {
+        let id = format!("n{node}");
+        let is_so =
+            |report: &ClusterReport| report.nodes.iter().any(|it| it.id == id && it.state == state);
+        self.until(witness, &format!("{id} is {state}"), is_so).await;
+    }
+
+    /// Waits until `witness` has all keys available, and `up` nodes up.
+    pub async fn until_available(&self, witness: usize, up: usize) {
+        let is_so = |report: &ClusterReport| {
+            report.unavailable_slots == 0
+                && report.nodes.iter().filter(|it| it.state != NodeState::Down).count() == up
+        };
+        self.until(witness, "all keys are available", is_so).await;
     }
 
     pub fn link_to_etcd(&self, node: usize, open: bool) {
@@ -113,15 +170,16 @@ impl Cluster {
         eventually("the cluster has settled", async || {
             tokio::time::sleep(POLL).await;
             let seen_by = |witness| self.report(witness).and_then(sharing);
-            seen_by(0).is_some_and(|all| all.iter().all(|&one| seen_by(one).as_ref() == Some(&all)))
+            let first = (0..self.nodes.len()).find_map(seen_by);
+            first.is_some_and(|all| all.iter().all(|&one| seen_by(one).as_ref() == Some(&all)))
         })
         .await;
     }
 
-    /// Runs the command against the first node. Returns standard output, or else standard error.
+    /// Runs the command against the first node that runs. Returns standard output, or else standard error.
     pub async fn run(&self, args: &[&str]) -> Result<String, String> {
         let mut command = command();
-        command.args(args).args(["--address", &self.addresses()[0]]);
+        command.args(args).args(["--address", &self.addresses().join(",")]);
         let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }

@@ -1,16 +1,16 @@
-use crate::{Process, eventually, free_address};
+use crate::{Process, copy_dir, eventually, free_address};
 use std::net::SocketAddr;
 use std::process::{Command, Output};
 use tempfile::TempDir;
 
-/// A real etcd of one member.
+/// One member of a real etcd.
 pub struct Etcd {
     pub address: SocketAddr,
     pub process: Process,
     /// Flags of `etcdctl` that reach it.
     pub access: Vec<String>,
     command: Command,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Etcd {
@@ -20,10 +20,29 @@ impl Etcd {
         etcd
     }
 
+    pub async fn start_three() -> Vec<Self> {
+        let peers = [(); 3].map(|()| free_address());
+        let members: Vec<_> =
+            (0..3).map(|own| Self::spawn_member("http", &peers, own, &[])).collect();
+        futures_util::future::join_all(members.iter().map(Self::until_healthy)).await;
+        members
+    }
+
     pub fn spawn(scheme: &str, flags: &[String]) -> Self {
+        Self::spawn_member(scheme, &[free_address()], 0, flags)
+    }
+
+    fn spawn_member(scheme: &str, members: &[SocketAddr], own: usize, flags: &[String]) -> Self {
+        let version = Command::new("etcd").arg("--version").output().unwrap().stdout;
+        assert!(
+            !version.starts_with(b"etcd Version: 3.4"),
+            "put the etcd of `make test-servers` on PATH"
+        );
         let (address, dir) = (free_address(), tempfile::tempdir().unwrap());
-        let (clients, peers) =
-            (format!("{scheme}://{address}"), format!("http://{}", free_address()));
+        let clients = format!("{scheme}://{address}");
+        let peers = format!("http://{}", members[own]);
+        let all: Vec<_> =
+            members.iter().zip(0..).map(|(peer, at)| format!("m{at}=http://{peer}")).collect();
         let mut command = Command::new("setpriv");
         command.args([
             "--pdeathsig=KILL",
@@ -34,12 +53,12 @@ impl Etcd {
         command.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         command.args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers]);
         command
-            .args(["--initial-cluster", &format!("default={peers}"), "--data-dir"])
-            .arg(dir.path())
+            .args(["--name", &format!("m{own}"), "--initial-cluster", &all.join(","), "--data-dir"])
+            .arg(dir.path().join("data"))
             .args(flags);
         let (process, access) =
             (Process::spawn(&mut command), vec![format!("--endpoints={clients}")]);
-        Self { address, process, access, command, _dir: dir }
+        Self { address, process, access, command, dir }
     }
 
     pub fn try_ctl(&self, args: &[&str]) -> Output {
@@ -59,6 +78,27 @@ impl Etcd {
                 .success()
         })
         .await;
+    }
+
+    pub fn is_leader(&self) -> bool {
+        let status: serde_json::Value =
+            serde_json::from_str(&self.ctl(&["endpoint", "status", "-w", "json"])).unwrap();
+        status[0]["Status"]["leader"] == status[0]["Status"]["header"]["member_id"]
+    }
+
+    /// Keeps a copy of its data, which takes a restart.
+    pub async fn back_up(&mut self) {
+        self.process.kill();
+        copy_dir(&self.dir.path().join("data"), &self.dir.path().join("backup"));
+        self.restart().await;
+    }
+
+    /// Starts it from its backup, or empty if it has none. The backup is used up.
+    pub async fn restore(&mut self) {
+        self.process.kill();
+        std::fs::remove_dir_all(self.dir.path().join("data")).unwrap();
+        let _ = std::fs::rename(self.dir.path().join("backup"), self.dir.path().join("data"));
+        self.restart().await;
     }
 
     pub async fn restart(&mut self) {

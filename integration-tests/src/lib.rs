@@ -3,6 +3,7 @@
 mod cluster;
 mod etcd;
 mod fabric;
+pub mod fixtures;
 mod history;
 mod node;
 mod process;
@@ -10,7 +11,7 @@ mod relay;
 mod s3;
 mod values;
 
-pub use cluster::{Cluster, LEASE};
+pub use cluster::{Cluster, FILES, LEASE};
 pub use etcd::Etcd;
 pub use fabric::{Impairment, Outage, packets_sent};
 pub use history::Workload;
@@ -18,9 +19,12 @@ pub use node::{Node, free_address, serve};
 pub use process::{Process, command};
 pub use relay::{Direction, Relay};
 pub use s3::S3;
-pub use values::{assert_holds, content, fetch, keys, noise, store, store_with, tiers, version_in};
+pub use values::{
+    assert_holds, content, fetch, keys, noise, store, store_durably, store_with, tiers, version_in,
+};
 
 use futures_util::FutureExt;
+use std::path::Path;
 use std::pin::Pin;
 use std::time::{Duration, Instant};
 use tensortier_client::{Client, NamespaceKind, NodeStats, Options, Transport};
@@ -95,6 +99,14 @@ pub fn impatient(transport: Transport, kind: NamespaceKind) -> Options {
     let mut options = options(transport, kind);
     options.timeout = short(transport);
     options
+}
+
+/// Replaces `to` with a copy of `from`.
+pub fn copy_dir(from: &Path, to: &Path) {
+    let _ = std::fs::remove_dir_all(to);
+    assert!(
+        std::process::Command::new("cp").arg("-r").args([from, to]).status().unwrap().success()
+    );
 }
 
 /// Waits until `holds` does, and panics if it has not within a minute.

@@ -2,7 +2,9 @@
 //! agents for them to kill.
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 use tensortier_client::{Client, Memory, NamespaceKind, Transport, Value, agent};
 use tensortier_integration_tests::{MIB, MINUTE, SHORT, content, large, options, start};
 
@@ -12,7 +14,10 @@ fn main() -> ExitCode {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     }
     if std::env::var_os("BLOCK_IO_URING").is_some() {
-        block_io_uring();
+        fail_system_calls(&[libc::SYS_io_uring_setup], libc::EPERM);
+    }
+    if let Some(trigger) = std::env::var_os("FAIL_DISK_AT") {
+        std::thread::spawn(move || fail_disk_once_there_is(trigger.as_ref()));
     }
     let args: Vec<String> = std::env::args_os().map(|arg| arg.to_string_lossy().into()).collect();
     match &args[1..] {
@@ -26,22 +31,38 @@ fn main() -> ExitCode {
     }
 }
 
-/// As container runtimes do.
+/// Has every transfer of the `posix` backend answer EIO, from when the file appears.
+fn fail_disk_once_there_is(trigger: &Path) {
+    use libc::*;
+    while !trigger.exists() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let calls = [SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_fsync, SYS_fdatasync];
+    fail_system_calls(&calls, EIO);
+    eprintln!("the disk has died");
+}
+
+/// In all threads, as container runtimes do.
 #[allow(unsafe_code, reason = "rustix cannot install a seccomp filter")]
-fn block_io_uring() {
+fn fail_system_calls(calls: &[libc::c_long], error: libc::c_int) {
     use libc::*;
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_io_uring_setup as u32),
-        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | EPERM as u32),
-        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
-    ];
+    let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
+    for &call in calls {
+        steps.push(step(BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32));
+        steps.push(step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | error as u32));
+    }
+    steps.push(step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW));
     let filter = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: the kernel copies the filter, which outlives the call.
     let failed = unsafe {
-        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-            | prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &raw const filter)
+        c_long::from(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+            | syscall(
+                SYS_seccomp,
+                SECCOMP_SET_MODE_FILTER,
+                SECCOMP_FILTER_FLAG_TSYNC,
+                &raw const filter,
+            )
     };
     assert_eq!(failed, 0);
 }

@@ -1,7 +1,8 @@
-use crate::{Process, command, eventually, options};
+use crate::{Process, command, content, eventually, options};
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -81,8 +82,33 @@ impl Node {
     }
 
     pub fn respawn(&mut self) {
+        self.respawn_with(|_| {});
+    }
+
+    pub fn respawn_with(&mut self, change: impl FnOnce(&mut Command)) {
         self.process.kill();
-        self.process = Process::spawn(&mut serve(self.dir(), self.address, self.admin));
+        let mut command = serve(self.dir(), self.address, self.admin);
+        change(&mut command);
+        self.process = Process::spawn(&mut command);
+    }
+
+    /// Starts the node again as its refusal to start without a disk suggests.
+    pub async fn restart_without_disks(&mut self, refusal: &str) {
+        let (_, rest) = refusal.split_once("--without-disk ").expect("it names the flag");
+        let disks = rest.split_once('`').unwrap().0;
+        self.respawn_with(|command| _ = command.args(["--without-disk", disks]));
+        self.until_logged("ready").await;
+    }
+
+    /// Flips a bit of the key's first [`content`] in the data file of the path `a`. Returns false if
+    /// that does not have it.
+    pub fn flip_bit_in(&self, key: &str, len: usize) -> bool {
+        let path = self.path("a/tensortier.data");
+        let found =
+            memchr::memmem::find(&std::fs::read(&path).unwrap(), &content(key, 1, len)[..32]);
+        let file = std::fs::File::options().write(true).open(path).unwrap();
+        // The first byte is that of the version.
+        found.map(|at| file.write_all_at(&[0], at as u64).unwrap()).is_some()
     }
 
     /// Makes its Unix socket unreachable, as it is from another host.

@@ -4,8 +4,9 @@ use crate::free_address;
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use tensortier_client::{Client, Options};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -26,6 +27,27 @@ struct Gates {
     allowed: [watch::Sender<usize>; 2],
     cut: Notify,
     http_requests: AtomicUsize,
+    bytes: AtomicUsize,
+    /// The process whose connections get nothing through.
+    blocked_process: Mutex<Option<u32>>,
+    /// How many more of etcd's conditional writes may pass. The rest are held back.
+    etcd_writes: watch::Sender<usize>,
+}
+
+/// Whether the process has the socket whose own end is at this address.
+fn has_socket(process: u32, address: SocketAddr) -> bool {
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let port = format!(":{:04X}", address.port());
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let sockets: Vec<_> = rows
+        .filter(|row| row[1].ends_with(&port))
+        .map(|row| format!("socket:[{}]", row[9]))
+        .collect();
+    let descriptors =
+        std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+    descriptors
+        .flat_map(|it| std::fs::read_link(it.path()))
+        .any(|link| sockets.iter().any(|it| link == Path::new(it)))
 }
 
 impl Gates {
@@ -46,7 +68,14 @@ impl Relay {
     pub async fn to(node: SocketAddr) -> Self {
         let address = free_address();
         let allowed = [usize::MAX; 2].map(watch::Sender::new);
-        let gates = Arc::new(Gates { allowed, cut: Notify::new(), http_requests: 0.into() });
+        let gates = Arc::new(Gates {
+            allowed,
+            cut: Notify::new(),
+            http_requests: 0.into(),
+            bytes: 0.into(),
+            blocked_process: Mutex::default(),
+            etcd_writes: watch::Sender::new(usize::MAX),
+        });
         let mut tasks = JoinSet::new();
         tasks.spawn(relay_tcp(TcpListener::bind(address).await.unwrap(), node, gates.clone()));
         tasks.spawn(relay_udp(UdpSocket::bind(address).await.unwrap(), node, gates.clone()));
@@ -71,6 +100,22 @@ impl Relay {
         self.gates.http_requests.load(Ordering::Relaxed)
     }
 
+    /// What has passed by TCP, in both directions.
+    pub fn bytes(&self) -> usize {
+        self.gates.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Drops all that one process sends by TCP, and lets the others through.
+    pub fn block_process(&self, process: Option<u32>) {
+        *self.gates.blocked_process.lock().unwrap() = process;
+        self.cut();
+    }
+
+    /// Lets this many more conditional writes through to etcd. The rest land after the next call.
+    pub fn allow_etcd_writes(&self, count: usize) {
+        self.gates.etcd_writes.send_replace(count);
+    }
+
     /// Closes the TCP connections, and loses what they held back.
     pub fn cut(&self) {
         self.gates.cut.notify_waiters();
@@ -80,8 +125,14 @@ impl Relay {
 async fn relay_tcp(listener: TcpListener, node: SocketAddr, gates: Arc<Gates>) -> io::Result<()> {
     let mut connections = JoinSet::new();
     loop {
-        let ((mut client, _), gates) = (listener.accept().await?, gates.clone());
+        let (mut client, from) = listener.accept().await?;
+        let gates = gates.clone();
         connections.spawn(async move {
+            let blocked = *gates.blocked_process.lock().unwrap();
+            if blocked.is_some_and(|process| has_socket(process, from)) {
+                gates.cut.notified().await;
+                return Ok(());
+            }
             let mut node = TcpStream::connect(node).await?;
             client.set_nodelay(true).and(node.set_nodelay(true))?;
             let ((from_client, to_client), (from_node, to_node)) = (client.split(), node.split());
@@ -107,8 +158,22 @@ async fn pump(
     while let Ok(len @ 1..) = from.read(&mut buffer).await {
         let line = buffer[..len].split_inclusive(|&byte| byte == b'\n').next().unwrap();
         gates.http_requests.fetch_add(line.ends_with(b" HTTP/1.1\r\n").into(), Ordering::Relaxed);
+        gates.bytes.fetch_add(len, Ordering::Relaxed);
         gates.pass(direction, len).await;
+        let is_limited = *gates.etcd_writes.borrow() != usize::MAX;
+        let is_write = is_limited && buffer[..len].windows(9).any(|word| word == b"\"compare\"");
+        if is_write {
+            drop(gates.etcd_writes.subscribe().wait_for(|left| *left > 0).await);
+            gates.etcd_writes.send_if_modified(|left| {
+                *left -= usize::from(*left != usize::MAX);
+                false
+            });
+        }
         to.write_all(&buffer[..len]).await?;
+        if is_write {
+            // etcd abandons a request whose connection closes, and its sender has long given up.
+            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        }
     }
     to.shutdown().await
 }

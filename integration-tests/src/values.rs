@@ -41,6 +41,15 @@ pub async fn store(
     store_with(client, keys, version, len, PutOptions::default()).await
 }
 
+pub async fn store_durably(
+    client: &Client,
+    keys: &[impl AsRef<str>],
+    version: u32,
+    len: usize,
+) -> Vec<Status> {
+    store_with(client, keys, version, len, PutOptions::default().durable()).await
+}
+
 pub async fn store_with(
     client: &Client,
     keys: &[impl AsRef<str>],

@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
+use tensortier_common::{NamespaceKind, Status};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// A version has this bit, which no format-1 version has, then the epoch, then a count. So a later
@@ -247,7 +247,9 @@ impl<W: World> Replica<W> {
         for (at, progress) in progress.iter_mut().enumerate().filter(|(_, it)| it.status.is_none())
         {
             let name = &writes[at].name;
-            if map.generation(&name.namespace) != name.generation {
+            if map.namespaces.get(&name.namespace)
+                != Some(&(NamespaceKind::Retained, name.generation))
+            {
                 // Sent again, it lands after the clear, which its client may have given up on earlier.
                 progress.status = Some(Status::Moved);
             } else if state.stopped

@@ -127,7 +127,11 @@ async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
 }
 
 /// A receiver may make calls of its own, so the type of this future cannot be inferred.
-fn boxed_receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Pin<Box<dyn Future<Output = Vec<u8>> + Send>> {
+fn boxed_receive(
+    node: Node,
+    body: Vec<u8>,
+    payloads: Vec<Vec<u8>>,
+) -> Pin<Box<dyn Future<Output = Vec<u8>> + Send>> {
     Box::pin(receive(node, body, payloads))
 }
 

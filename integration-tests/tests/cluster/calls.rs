@@ -164,14 +164,14 @@ async fn a_lost_slot_is_unavailable_until_its_loss_is_accepted() {
 
     cluster.nodes[1].restart().await;
     assert_eq!(unavailable().await, held_there);
-    assert!(cluster.run(&["accept-loss"]).await.unwrap().contains("reopened"));
+    assert!(cluster.run(&["accept-loss", "--yes"]).await.unwrap().contains("reopened"));
     assert_eq!(hits(&client, &keys).await, 50 - held_there);
     assert_eq!(store(&client, &keys, 2, 100).await, [OK; 50]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
-    let mut cluster = Cluster::start(3, "file.paths = 'data'\nfile.capacity = '64M'").await;
+    let mut cluster = Cluster::start(3, FILES).await;
     let keys = keys("k", 500);
     for (version, etcd_stops_first) in [(1, false), (2, true)] {
         let (cache, retained) = (
@@ -188,10 +188,7 @@ async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
                 .await;
         assert!(stopped.iter().all(|status| status.success()));
         cluster.etcd.restart().await;
-        cluster.nodes.iter_mut().for_each(Node::respawn);
-        for node in &mut cluster.nodes {
-            node.until_logged("ready").await;
-        }
+        cluster.restart(&[0, 1, 2]).await;
         cluster.until_settled(3).await;
         assert_holds(&cluster.connect(options(Transport::Auto, Retained)).await, &keys, version)
             .await;
@@ -200,7 +197,7 @@ async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_clear_that_arrives_late_ends_no_later_generation() {
+async fn a_clear_that_arrives_late_deletes_nothing() {
     let cluster = Cluster::start(2, "").await;
     let relay = Relay::to(cluster.nodes[0].address).await;
     let (late, other) = (
@@ -210,7 +207,6 @@ async fn a_clear_that_arrives_late_ends_no_later_generation() {
     let (keys, connections) = (keys("k", 20), || cluster.nodes[0].stats().connections);
     relay.allow(Direction::ToNode, 0);
     assert!(late.with_deadline(SHORT / 5).clear().await.is_err());
-    other.clear().await.unwrap();
     store(&other, &keys, 1, 10).await;
     let before = connections();
     relay.open();

@@ -4,8 +4,6 @@ use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
-const FILES: &str = "file.paths = 'data'\nfile.capacity = '64M'";
-
 /// The fault must leave `up` nodes. It is invisible to the clients, but for a wait.
 async fn survive(settings: &str, up: usize, fault: impl AsyncFnOnce(&mut Cluster, &Workload)) {
     let mut cluster = Cluster::start(3, settings).await;
@@ -25,12 +23,6 @@ async fn survive(settings: &str, up: usize, fault: impl AsyncFnOnce(&mut Cluster
     assert_eq!(clients[1].list_keys("resting").await.unwrap().len(), 3000);
 }
 
-async fn until_down(cluster: &Cluster, node: usize) {
-    cluster
-        .until(0, "the node is down", |report| report.nodes[node].state == NodeState::Down)
-        .await;
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_kill() {
     survive("", 2, async |cluster, _| cluster.nodes[1].kill()).await;
@@ -44,9 +36,7 @@ async fn a_restart_within_the_lease_with_stale_files() {
         cluster.until_settled(3).await;
         cluster.nodes[1].restart().await;
         cluster
-            .until(1, "it has copied its slots again", |report| {
-                report.nodes[1].primary_slots > 1000
-            })
+            .until(1, "it leads its slots again", |report| report.nodes[1].primary_slots > 1000)
             .await;
     })
     .await;
@@ -56,7 +46,7 @@ async fn a_restart_within_the_lease_with_stale_files() {
 async fn a_pause_past_the_lease() {
     survive("", 3, async |cluster, workload| {
         cluster.nodes[1].pause().await;
-        until_down(cluster, 1).await;
+        cluster.until_state(0, 1, NodeState::Down).await;
         workload.advance().await;
         cluster.nodes[1].resume();
     })
@@ -66,20 +56,14 @@ async fn a_pause_past_the_lease() {
 async fn partition(from_etcd: bool, from_peers: bool) {
     survive("", 3, async |cluster, workload| {
         cluster.link_to_etcd(1, !from_etcd);
-        cluster.link_peers(!from_peers);
+        cluster.isolate(1, from_peers);
         match from_etcd {
-            true => until_down(cluster, 1).await,
-            false => {
-                cluster
-                    .until(0, "followers are ejected", |report| {
-                        report.under_replicated_slots == 4096
-                    })
-                    .await
-            }
+            true => cluster.until_state(0, 1, NodeState::Down).await,
+            false => cluster.until_state(0, 1, NodeState::Unreachable).await,
         }
         workload.advance().await;
         cluster.link_to_etcd(1, true);
-        cluster.link_peers(true);
+        cluster.isolate(1, false);
     })
     .await;
 }

@@ -2,7 +2,13 @@
 
 mod calls;
 mod compose;
+mod disks;
+mod etcd;
 mod faults;
 mod leases;
 mod membership;
+mod operators;
 mod quotas;
+mod recovery;
+mod repair;
+mod upgrade;

@@ -1,6 +1,6 @@
 //! Damaged files, and disks that are full or gone.
 
-use crate::file_tier::{OK, store_durably, tiered};
+use crate::file_tier::{OK, tiered};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
@@ -9,12 +9,6 @@ use tensortier_integration_tests::*;
 
 fn data_file(node: &Node) -> File {
     File::options().write(true).open(node.path("a/tensortier.data")).unwrap()
-}
-
-fn flip_bit_in(node: &Node, key: &str, len: usize) {
-    let (bytes, value) = (fs::read(node.path("a/tensortier.data")).unwrap(), content(key, 1, len));
-    let at = bytes.windows(32).position(|window| window == &value[len - 32..]).unwrap();
-    data_file(node).write_all_at(&[bytes[at] ^ 1], at as u64).unwrap();
 }
 
 #[tokio::test]
@@ -27,7 +21,7 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
         store_durably(&cache, &cached, 1, len).await;
         store_durably(&retained, &kept, 1, len).await;
         node.kill();
-        [&cached[0], &kept[0]].into_iter().for_each(|key| flip_bit_in(&node, key, len));
+        assert!([&cached[0], &kept[0]].iter().all(|key| node.flip_bit_in(key, len)));
         node.restart().await;
 
         let (cache, retained) =
@@ -41,6 +35,20 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
         assert!(node.stats().counters.checksum_failures == 2 && node.log().contains("checksum"));
         assert_eq!(store(&cache, &cached[..1], 2, len).await, [OK]);
     }
+}
+
+#[tokio::test]
+async fn the_scrub_mends_a_file_from_dram_and_reports_what_it_cannot() {
+    let mut node = Node::start(&tiered("4M", "8M")).await;
+    store_durably(&node.retained(Transport::Shm).await, &["lost", "kept"], 1, 1000).await;
+    node.restart().await;
+    assert_holds(&node.retained(Transport::Shm).await, &["kept"], 1).await;
+    assert!(["lost", "kept"].iter().all(|key| node.flip_bit_in(key, 1000)));
+    node.until_logged("no good copy of them").await;
+    assert!(node.log().contains("count=1") && node.stats().counters.mended_values == 1);
+    node.until_written().await;
+    node.restart().await;
+    assert_holds(&node.retained(Transport::Shm).await, &["kept"], 1).await;
 }
 
 #[tokio::test]

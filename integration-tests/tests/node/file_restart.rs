@@ -1,18 +1,11 @@
 //! What a node holds when it starts again.
 
-use crate::file_tier::{OK, store_durably, tiered};
+use crate::file_tier::{OK, tiered};
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
-
-pub fn copy(from: &Path, to: &Path) {
-    let _ = fs::remove_dir_all(to);
-    assert!(Command::new("cp").arg("-r").args([from, to]).status().unwrap().success());
-}
 
 #[tokio::test]
 async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_the_index() {
@@ -30,7 +23,7 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
     }
     store(&cache, &cached, 1, 10 * KIB).await;
     node.until_written().await;
-    copy(&index, &old_index);
+    copy_dir(&index, &old_index);
     for keys in [&small, &large] {
         assert_eq!(retained.remove(&keys[1]).await.unwrap(), OK);
         assert_eq!(store(&retained, &keys[2..], 2, 200 * KIB).await, [OK]);
@@ -48,7 +41,7 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
     };
     let fates: [(bool, &dyn Fn()); 6] = [
         (false, &|| {}),
-        (true, &|| copy(&old_index, &index)),
+        (true, &|| copy_dir(&old_index, &index)),
         (true, &|| fs::remove_dir_all(&index).unwrap()),
         (true, &|| mangle(|bytes| bytes.truncate(bytes.len() / 100))),
         (true, &|| {
@@ -90,6 +83,11 @@ async fn sigterm_flushes_retained_values_first_and_says_what_it_could_not() {
     assert_eq!(store(&retained, &["too much"], 1, 4 * MIB).await, [OK]);
     assert_eq!(node.terminate().await.code(), Some(1));
     assert!(node.log().contains("1 retained values did not reach the file tier"));
+    node.restart().await;
+    assert!(
+        node.stats().counters.lost_values == 1
+            && node.log().contains("1 retained values were lost")
+    );
 }
 
 #[tokio::test]
@@ -122,23 +120,123 @@ async fn a_changed_capacity_or_list_of_paths_loses_nothing_that_fits() {
 }
 
 #[tokio::test]
-async fn a_path_that_was_missing_revives_nothing_and_keeps_what_nobody_touched() {
+async fn a_missing_disk_is_never_taken_for_an_empty_one() {
+    for (paths, missing) in [("['a', 'b']", "b"), ("['a']", "a")] {
+        let config = format!("dram.capacity = '1M'\nfile = {{ paths = {paths}, capacity = '4M' }}");
+        let mut node = Node::start(&config).await;
+        let keys = keys("k", 20);
+        store_durably(&node.retained(Transport::Shm).await, &keys, 1, 100).await;
+        let (mounted, unmounted) = (node.path(missing), node.path("unmounted"));
+        node.kill();
+        fs::rename(&mounted, &unmounted).unwrap();
+        assert!(node.refusal().await.contains("lack a disk") && !mounted.exists());
+        fs::create_dir(&mounted).unwrap();
+        let refusal = node.refusal().await;
+        // This fails unless the refused start has left the mount point empty.
+        fs::rename(&unmounted, &mounted).unwrap();
+        node.restart().await;
+        assert_holds(&node.retained(Transport::Shm).await, &keys, 1).await;
+
+        node.kill();
+        fs::rename(&mounted, &unmounted).unwrap();
+        node.restart_without_disks(&refusal).await;
+        assert!(
+            node.stats().counters.lossy_restarts == 1
+                && node.log().contains("going on without disk")
+        );
+        let client = node.retained(Transport::Shm).await;
+        assert!(fetch(&client, &keys).await.contains(&None));
+        assert_eq!(store_durably(&client, &keys, 2, 100).await, [OK; 20]);
+        node.restart().await;
+        assert_holds(&node.retained(Transport::Shm).await, &keys, 2).await;
+    }
+}
+
+#[tokio::test]
+async fn a_disk_that_was_given_up_revives_nothing_when_it_returns() {
     let config =
         |paths| format!("dram.capacity = '1M'\nfile = {{ paths = {paths}, capacity = '4M' }}");
     let mut node = Node::start(&config("['a', 'b']")).await;
-    let (mut untouched, keys) = (options(Transport::Shm, Retained), keys("k", 20));
-    untouched.namespace = "untouched".into();
-    store_durably(&node.connect(untouched.clone()).await, &keys, 1, 100).await;
+    let keys = keys("k", 20);
     store_durably(&node.retained(Transport::Shm).await, &keys, 1, 100).await;
+    node.kill();
     node.configure(&config("['a']"));
-    node.restart().await;
+    let refusal = node.refusal().await;
+    node.restart_without_disks(&refusal).await;
     node.retained(Transport::Shm).await.batch_remove(&keys).await.unwrap().check().unwrap();
     node.configure(&config("['a', 'b']"));
     for _ in 0..2 {
         node.restart().await;
         assert_eq!(fetch(&node.retained(Transport::Shm).await, &keys).await, [None; 20]);
-        assert_holds(&node.connect(untouched.clone()).await, &keys, 1).await;
     }
+}
+
+#[tokio::test]
+async fn retained_values_reach_an_idle_disk_and_any_loss_is_reported() {
+    let mut node = Node::start(&tiered("4M", "16M")).await;
+    let keys = keys("k", 100);
+    let flags =
+        |node: &Node| fs::read(node.path("a/tensortier.data")).unwrap()[4096..8192].to_vec();
+    store(&node.retained(Transport::Shm).await, &keys, 1, 3000).await;
+    node.until_written().await;
+    let unwritten = flags(&node);
+    eventually("it has noted that all is written", async || flags(&node) != unwritten).await;
+    node.restart().await;
+    let client = node.retained(Transport::Shm).await;
+    assert_holds(&client, &keys, 1).await;
+    assert!(node.stats().warnings.is_empty() && !node.log().contains("lost"));
+
+    // It does not fit the file, so it is still unwritten whenever the crash comes.
+    node.configure(&tiered("4M", "1M"));
+    node.restart().await;
+    assert_eq!(store(&node.retained(Transport::Shm).await, &["large"], 1, 2 * MIB).await, [OK]);
+    node.restart().await;
+    assert!(
+        node.log().contains("crashed with retained values")
+            && node.stats().counters.lossy_restarts == 1
+    );
+    let status =
+        command().args(["status", "--address", &node.address.to_string()]).output().unwrap();
+    assert!(String::from_utf8(status.stdout).unwrap().contains("warning: this node crashed"));
+
+    let mut node = Node::with_dram(MIB).await;
+    store(&node.retained(Transport::Shm).await, &keys, 1, 3000).await;
+    assert!(
+        node.terminate().await.success() && node.log().contains("100 retained values are lost")
+    );
+}
+
+#[tokio::test]
+async fn the_paths_and_the_objects_of_a_format_1_node_open_whole() {
+    let fixture = fixtures::path("format-1-standalone");
+    let dir = tempfile::tempdir().unwrap();
+    ["a", "b"].iter().for_each(|path| copy_dir(&fixture.join(path), &dir.path().join(path)));
+    let node = Node::start_in(
+        dir,
+        "dram.capacity = '4M'\nfile = { paths = ['a', 'b'], capacity = '512K' }",
+    )
+    .await;
+    fixtures::assert_retained_is_whole(&node.retained(Transport::Shm).await).await;
+    fixtures::assert_cache_is_whole(&node.cache(Transport::Shm).await).await;
+    assert!(node.stats().warnings.is_empty());
+
+    let s3 = S3::start().await;
+    let mut folders = vec![fixture.join("bucket")];
+    while let Some(folder) = folders.pop() {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            let name = path.strip_prefix(fixture.join("bucket")).unwrap().to_str().unwrap();
+            match fs::read(&path) {
+                Ok(bytes) => s3.write(name, &bytes),
+                Err(_) => folders.push(path),
+            }
+        }
+    }
+    let bucket = format!(
+        "object = {{ endpoints = 'http://{}', bucket = 'test', timeout = 60 }}",
+        s3.address
+    );
+    let node = Node::start(&format!("dram.capacity = '4M'\n{bucket}")).await;
+    fixtures::assert_cache_is_whole(&node.cache(Transport::Shm).await).await;
 }
 
 #[tokio::test]
@@ -153,7 +251,7 @@ async fn paths_that_are_not_this_nodes_to_use_are_refused_and_left_untouched() {
     for (source, cause) in
         [(stranger.path("a"), "another node's data"), (node.path("a"), "is a copy of")]
     {
-        copy(&source, &node.path("b"));
+        copy_dir(&source, &node.path("b"));
         assert!(node.refusal().await.contains(cause));
     }
 
@@ -180,10 +278,7 @@ fn fixture_values() -> [(&'static str, NamespaceKind, usize, Layout); 3] {
 async fn the_directory_of_format_1_opens_whole() {
     for with_index in [true, false] {
         let dir = tempfile::tempdir().unwrap();
-        copy(
-            concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1").as_ref(),
-            &dir.path().join("a"),
-        );
+        copy_dir(&fixtures::path("format-1"), &dir.path().join("a"));
         if !with_index {
             fs::remove_dir_all(dir.path().join("a/tensortier.index")).unwrap();
         }

@@ -12,15 +12,6 @@ pub fn tiered(dram: &str, file: &str) -> String {
     format!("dram.capacity = '{dram}'\n[file]\npaths = 'a'\ncapacity = '{file}'\nput_wait = 60\n")
 }
 
-pub async fn store_durably(
-    client: &Client,
-    keys: &[impl AsRef<str>],
-    version: u32,
-    len: usize,
-) -> Vec<Status> {
-    store_with(client, keys, version, len, PutOptions::default().durable()).await
-}
-
 transport_tests!(far_more_than_dram_spills_and_comes_back);
 
 async fn far_more_than_dram_spills_and_comes_back(transport: Transport) {

@@ -1,0 +1,115 @@
+//! An etcd that is slow, loses members, is set back or is lost, and how much the nodes ask of it.
+
+use tensortier_client::*;
+use tensortier_integration_tests::*;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn after_etcd_is_set_back_or_lost_the_nodes_wait_for_cluster_recover() {
+    let mut cluster = Cluster::start(3, FILES).await;
+    assert!(cluster.run(&["cluster", "recover"]).await.unwrap_err().contains("no node is waiting"));
+    let (old, new) = (keys("old", 200), keys("new", 1000));
+    store_durably(&cluster.retained().await, &old, 1, 3000).await;
+    cluster.etcd.back_up().await;
+    // The backup has the generation that this ends.
+    cluster.retained().await.clear().await.unwrap();
+    store_durably(&cluster.retained().await, &new, 1, 3000).await;
+
+    for problem in ["has gone back", "has no cluster"] {
+        cluster.etcd.restore().await;
+        for node in &mut cluster.nodes {
+            assert_eq!(node.exit().await.code(), Some(1));
+        }
+        for node in &mut cluster.nodes[..2] {
+            node.respawn();
+            node.until_logged(problem).await;
+            assert_eq!(node.http_get("/readyz", "").0, 503);
+        }
+        assert!(cluster.run(&["status"]).await.unwrap_err().contains("tensortier cluster recover"));
+        let refusal = cluster.run(&["cluster", "recover", "--timeout", "5"]).await.unwrap_err();
+        assert!(refusal.contains(r#"["n2"] are not running"#), "{refusal}");
+        cluster.nodes[2].respawn();
+        cluster.run(&["cluster", "recover"]).await.unwrap();
+        cluster.nodes[0].until_logged("cluster recover has founded the map again").await;
+        cluster.until_settled(3).await;
+        let client = cluster.retained().await;
+        assert_holds(&client, &new, 1).await;
+        assert_eq!(fetch(&client, &old).await, [None; 200]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn nodes_without_files_keep_their_values_through_the_loss_of_etcd() {
+    let mut cluster = Cluster::start(3, "").await;
+    let client = cluster.retained().await;
+    let keys = keys("k", 300);
+    store(&client, &keys, 1, 100).await;
+    cluster.nodes[2].kill();
+    cluster.until_settled(2).await;
+    cluster.etcd.restore().await;
+    cluster.nodes[0].until_logged("cluster recover").await;
+    assert_eq!(cluster.nodes[0].rest("POST /v1/cluster/recover?force=true", "").0, 200);
+    cluster.until_settled(2).await;
+    assert_holds(&client, &keys, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_clear_whose_write_to_etcd_lands_late_deletes_nothing() {
+    let cluster = Cluster::start(3, FILES).await;
+    let client = cluster.retained().await;
+    let link = &cluster.etcd_links[0];
+    // A clear takes two writes, and either may be the late one.
+    for (version, passing) in [(1, 0), (2, 1)] {
+        link.allow_etcd_writes(passing);
+        assert!(client.with_deadline(2 * SHORT).clear().await.is_err());
+        let keys = keys("k", 100);
+        assert_eq!(store_durably(&client, &keys, version, 3000).await, [Status::Ok; 100]);
+        let before = client.cluster().await.unwrap().epoch;
+        link.allow_etcd_writes(usize::MAX);
+        if passing == 0 {
+            cluster
+                .until(1, "its ticket has come and gone", |report| report.epoch >= before + 2)
+                .await;
+        }
+        // This waits for the node's earlier changes.
+        client.undrain("n0").await.unwrap();
+        assert_holds(&client, &keys, version).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_cluster_goes_on_when_the_leader_of_three_etcd_members_dies() {
+    let mut members = Etcd::start_three().await;
+    members.sort_by_key(|member| !member.is_leader());
+    let endpoints: Vec<_> =
+        members.iter().map(|member| format!("http://{}", member.address)).collect();
+    let config = format!("dram.capacity = '16M'\n{FILES}\ncluster.etcd = {endpoints:?}");
+    let mut nodes =
+        vec![Node::start(&config).await, Node::start(&config).await, Node::start(&config).await];
+    let client = nodes[0].retained(Transport::Tcp).await;
+    let keys = keys("k", 500);
+    store_durably(&client, &keys, 1, 3000).await;
+    let workload = Workload::start(vec![client.clone()]);
+    members[0].process.kill();
+    workload.advance().await;
+    // The failover needs the watch, and a write.
+    nodes[2].kill();
+    assert_eq!(workload.finish().await, 0);
+    assert_holds(&client, &keys, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn one_crash_and_return_among_32_nodes_takes_a_handful_of_small_writes() {
+    let mut cluster = Cluster::start(32, "dram.capacity = '1M'\ncluster.lease = 5").await;
+    let client = cluster.retained().await;
+    let traffic = |cluster: &Cluster| cluster.etcd_links.iter().map(Relay::bytes).sum::<usize>();
+    let before = (client.cluster().await.unwrap().epoch, traffic(&cluster));
+    cluster.nodes[20].kill();
+    cluster.until_settled(31).await;
+    cluster.restart(&[20]).await;
+    cluster.until_settled(32).await;
+    let writes = client.cluster().await.unwrap().epoch - before.0;
+    let bytes = traffic(&cluster) - before.1;
+    println!("{writes} changes of the map, and {bytes} bytes to and from etcd");
+    // The slower the machine, the fewer edits arrive in time to share a change.
+    assert!(writes < 30 && bytes < 10 * MIB, "{writes} changes and {bytes} bytes");
+}
