@@ -14,7 +14,7 @@ CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
 # Of the bundle that gpu-check packs.
 PROFILE ?= release
 
-.PHONY: test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
 # Tests keep about one core busy, so those with no short timeout run beside them, at low priority.
 test: test-build install-dev
@@ -96,10 +96,13 @@ operations-packages: $(VENV)/.ready
 test-operations: install-dev test-servers operations-packages
 	tools/offline $(BIN)/pytest python/tests/operations
 
-# The model test at length, on RDMA too, then three nodes under faults for 20 minutes.
-soak: install-release test-servers soak-rdma
+# The simulation and the model test at length, then three nodes under faults for 20 minutes.
+soak: install-release test-servers soak-simulation soak-rdma
 	TENSORTIER_TEST_SEEDS=3 TENSORTIER_TEST_STEPS=4000 $(BIN)/pytest -k behaves_as_a_map
 	$(BIN)/pytest --capture=no python/tests/soak.py
+
+soak-simulation:
+	TENSORTIER_TEST_SEEDS=100000 cargo test --locked --release --package tensortier-cluster --test simulation -- --nocapture
 
 soak-rdma: install-release test-servers
 	RDMA_VM_TIMEOUT=3600 tools/rdma-vm env TENSORTIER_TEST_STEPS=4000 \

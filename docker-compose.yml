@@ -22,8 +22,8 @@ x-node: &node
     etcd:
       condition: service_healthy
   healthcheck:
-    # A node takes no client before it has joined.
-    test: [CMD, tensortier, status]
+    # It fails until the node has joined, and while any keys are unavailable.
+    test: [CMD, tensortier, status, --check]
     interval: 3s
     start_period: 60s
   # Longer than file.flush_timeout.

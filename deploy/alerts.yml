@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "Nodes that the cluster's map has down: {{ $value }}."
 
+      - alert: TensortierNodeFailing
+        expr: max by (job, state) (tensortier_cluster_nodes{state=~"unreachable|disk_failed"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes that are {{ $labels.state }}, and have stepped down: {{ $value }}."
+
   - name: tensortier-node
     rules:
       - alert: TensortierScrapeFailing
@@ -45,6 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in half an hour."
+
+      - alert: TensortierValuesLost
+        expr: tensortier_lossy_restarts_total > 0 and tensortier_uptime_seconds < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may have lost retained values when it last stopped."
 
       - alert: TensortierChecksumFailures
         expr: increase(tensortier_checksum_failures_total[15m]) > 0

@@ -24,7 +24,8 @@ data:
     [cluster]
     name = "tensortier"
     etcd = ["http://etcd:2379"]
-    replicas = 2
+    # Longer than a pod takes to restart, so that only what has changed is copied.
+    repair_delay = "5m"
 
     [security]
     token_file = "/run/secrets/tensortier/token"
@@ -68,8 +69,8 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: tensortier}
     spec:
-      # The limit of the drain below, file.flush_timeout, and a margin.
-      terminationGracePeriodSeconds: 660
+      # file.flush_timeout, and a margin.
+      terminationGracePeriodSeconds: 60
       # Their variables would start with TENSORTIER_, as settings do.
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -97,7 +98,7 @@ spec:
             - name: TENSORTIER_NODE_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: TENSORTIER_NODE_ADVERTISE, value: "$(POD_IP):7400"}
-            # For the drain, and for commands run with kubectl exec.
+            # For commands run with kubectl exec.
             - {name: TENSORTIER_ADDRESS, value: "$(POD_IP):7400"}
             - {name: TENSORTIER_TOKEN_FILE, value: /run/secrets/tensortier/token}
           ports:
@@ -106,7 +107,7 @@ spec:
             - {name: admin, containerPort: 7401}
           # Ten minutes to fault DRAM in, read the file tier and join the cluster.
           startupProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: "/readyz?node_only=true", port: admin}
             periodSeconds: 2
             failureThreshold: 300
           # It does not depend on etcd, whose outage must not restart the nodes.
@@ -115,15 +116,11 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+          # Keys that another pod holds must not keep this one from starting, or out of the service.
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: "/readyz?node_only=true", port: admin}
             periodSeconds: 5
             timeoutSeconds: 5
-          lifecycle:
-            # A drain that cannot finish must leave time for a clean stop, which keeps the copies valid.
-            preStop:
-              exec:
-                command: [sh, -c, 'exec timeout 600 tensortier drain "$TENSORTIER_NODE_ID"']
           resources:
             requests: {cpu: "4", memory: 12Gi}
             limits: {memory: 12Gi}

@@ -97,9 +97,11 @@ impl Cluster {
     /// Cuts a node from its peers in both directions, but not from etcd or from clients.
     pub fn isolate(&self, node: usize, isolated: bool) {
         set_link(&self.peer_links[node], !isolated);
-        self.peer_links
-            .iter()
-            .for_each(|link| link.block_process(isolated.then(|| self.nodes[node].id())));
+        let key = format!("/tensortier/default/live/n{node}");
+        let registered = || self.etcd.try_ctl(&["get", &key, "--print-value-only"]).stdout;
+        let incarnation =
+            isolated.then(|| u128::from_le_bytes(*registered().first_chunk().unwrap()));
+        self.peer_links.iter().for_each(|link| link.block_node(incarnation));
     }
 
     pub fn link_to_peers(&self, node: usize, open: bool) {

@@ -1,10 +1,10 @@
 //! A link to a node, for TCP and QUIC, that a test can slow down, stall and cut.
 
 use crate::free_address;
+use memchr::memmem::find;
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use tensortier_client::{Client, Options};
@@ -28,26 +28,10 @@ struct Gates {
     cut: Notify,
     http_requests: AtomicUsize,
     bytes: AtomicUsize,
-    /// The process whose connections get nothing through.
-    blocked_process: Mutex<Option<u32>>,
+    /// The incarnation of the node whose connections get nothing through.
+    blocked_node: Mutex<Option<u128>>,
     /// How many more of etcd's conditional writes may pass. The rest are held back.
     etcd_writes: watch::Sender<usize>,
-}
-
-/// Whether the process has the socket whose own end is at this address.
-fn has_socket(process: u32, address: SocketAddr) -> bool {
-    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
-    let port = format!(":{:04X}", address.port());
-    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let sockets: Vec<_> = rows
-        .filter(|row| row[1].ends_with(&port))
-        .map(|row| format!("socket:[{}]", row[9]))
-        .collect();
-    let descriptors =
-        std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    descriptors
-        .flat_map(|it| std::fs::read_link(it.path()))
-        .any(|link| sockets.iter().any(|it| link == Path::new(it)))
 }
 
 impl Gates {
@@ -73,7 +57,7 @@ impl Relay {
             cut: Notify::new(),
             http_requests: 0.into(),
             bytes: 0.into(),
-            blocked_process: Mutex::default(),
+            blocked_node: Mutex::default(),
             etcd_writes: watch::Sender::new(usize::MAX),
         });
         let mut tasks = JoinSet::new();
@@ -105,9 +89,9 @@ impl Relay {
         self.gates.bytes.load(Ordering::Relaxed)
     }
 
-    /// Drops all that one process sends by TCP, and lets the others through.
-    pub fn block_process(&self, process: Option<u32>) {
-        *self.gates.blocked_process.lock().unwrap() = process;
+    /// Drops all that one incarnation of a node sends by TCP, and lets the others through.
+    pub fn block_node(&self, incarnation: Option<u128>) {
+        *self.gates.blocked_node.lock().unwrap() = incarnation;
         self.cut();
     }
 
@@ -125,14 +109,9 @@ impl Relay {
 async fn relay_tcp(listener: TcpListener, node: SocketAddr, gates: Arc<Gates>) -> io::Result<()> {
     let mut connections = JoinSet::new();
     loop {
-        let (mut client, from) = listener.accept().await?;
+        let (mut client, _) = listener.accept().await?;
         let gates = gates.clone();
         connections.spawn(async move {
-            let blocked = *gates.blocked_process.lock().unwrap();
-            if blocked.is_some_and(|process| has_socket(process, from)) {
-                gates.cut.notified().await;
-                return Ok(());
-            }
             let mut node = TcpStream::connect(node).await?;
             client.set_nodelay(true).and(node.set_nodelay(true))?;
             let ((from_client, to_client), (from_node, to_node)) = (client.split(), node.split());
@@ -159,9 +138,14 @@ async fn pump(
         let line = buffer[..len].split_inclusive(|&byte| byte == b'\n').next().unwrap();
         gates.http_requests.fetch_add(line.ends_with(b" HTTP/1.1\r\n").into(), Ordering::Relaxed);
         gates.bytes.fetch_add(len, Ordering::Relaxed);
+        // A node's hello names its incarnation.
+        let blocked = *gates.blocked_node.lock().unwrap();
+        if blocked.is_some_and(|node| find(&buffer[..len], &node.to_le_bytes()).is_some()) {
+            std::future::pending::<()>().await;
+        }
         gates.pass(direction, len).await;
         let is_limited = *gates.etcd_writes.borrow() != usize::MAX;
-        let is_write = is_limited && buffer[..len].windows(9).any(|word| word == b"\"compare\"");
+        let is_write = is_limited && find(&buffer[..len], b"\"compare\"").is_some();
         if is_write {
             drop(gates.etcd_writes.subscribe().wait_for(|left| *left > 0).await);
             gates.etcd_writes.send_if_modified(|left| {

@@ -37,7 +37,8 @@ class Node(contextlib.ExitStack):
         log = Path(self.enter_context(tempfile.TemporaryDirectory())) / "log"
         command = [COMMAND, "serve", "--listen", listen, "--admin", admin, *flags]
         with log.open("w") as stderr:
-            variables = os.environ | (environment or {})
+            state = {"XDG_STATE_HOME": str(log.parent)}
+            variables = os.environ | state | (environment or {})
             process = subprocess.Popen([*TIED, *command], stderr=stderr, env=variables)
         self.process, self.log = self.enter_context(process), log.read_text
         self.callback(self.process.kill)

@@ -27,8 +27,6 @@ pub struct Entry {
     pub block: Option<Block>,
     pub checksum: u32,
     pub expiry: Moment,
-    /// Tells the values of one key apart. In a cluster, all copies of a value have the same.
-    pub version: u64,
     pub pins: u32,
     /// It has come from the object tier, and no get has had it yet.
     pub downloaded: bool,
@@ -43,7 +41,6 @@ impl Entry {
         layout: &Layout,
         checksum: u32,
         expiry: Moment,
-        version: u64,
     ) -> Self {
         let label = [key, layout.as_bytes()].concat().into();
         Self {
@@ -53,7 +50,6 @@ impl Entry {
             block: None,
             checksum,
             expiry,
-            version,
             pins: 0,
             downloaded: false,
             used: false,
@@ -92,13 +88,22 @@ pub struct Index {
     /// Each with its table. Its id may be vacant, or another key's by now.
     stale: Vec<(usize, Bucket)>,
     hasher: RandomState,
+    /// By id. They are apart from the entries, since a cache without a file tier needs none.
+    versions: Vec<u64>,
 }
 
 impl Default for Index {
     fn default() -> Self {
         let tables = vec![HashTable::new(); TABLES];
         let hasher = RandomState::default();
-        Self { entries: Slab::new(), id_limit: 0, tables, stale: Vec::new(), hasher }
+        Self {
+            entries: Slab::new(),
+            id_limit: 0,
+            tables,
+            stale: Vec::new(),
+            hasher,
+            versions: Vec::new(),
+        }
     }
 }
 
@@ -110,6 +115,16 @@ impl Index {
 
     pub fn get(&self, id: EntryId) -> Option<&Entry> {
         self.entries.get(id as usize)
+    }
+
+    /// Tells the values of one key apart. In a cluster, all copies of a value have the same.
+    pub fn version(&self, id: EntryId) -> u64 {
+        self.versions.get(id as usize).copied().unwrap_or(0)
+    }
+
+    pub fn set_version(&mut self, id: EntryId, version: u64) {
+        self.versions.resize(self.versions.len().max(id as usize + 1), 0);
+        self.versions[id as usize] = version;
     }
 
     pub fn full_hash(&self, generation: GenerationId, key: &[u8]) -> u64 {
@@ -200,7 +215,7 @@ mod tests {
             if let Some(id) = model.remove(key) {
                 index.remove(id);
             } else {
-                let entry = Entry::new(0, key, &Layout::default(), 0, Moment::NEVER, 1);
+                let entry = Entry::new(0, key, &Layout::default(), 0, Moment::NEVER);
                 model.insert(key, index.insert(entry));
             }
             index.prefetch(0, keys.iter().map(|key| &key[..]));

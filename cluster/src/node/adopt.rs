@@ -2,6 +2,7 @@
 
 use super::Replica;
 use super::ports::World;
+use super::recovery::EPOCH_GAP;
 use super::state::{State, Unconfirmed};
 use crate::map::{Condition, Drain, Map, Member, SlotReplica, SyncState};
 use std::sync::Arc;
@@ -25,6 +26,7 @@ impl<W: World> Replica<W> {
             // Until the map has this incarnation, it does not say which of the copies count.
             (None, None) => return,
             (None, Some(_)) => self.take_up_copies(state, &map),
+            (Some(old), _) if map.epoch - old.epoch >= EPOCH_GAP => {}
             (Some(old), _) => log_changes(old, &map, author),
         }
         if old
@@ -118,9 +120,13 @@ fn log_member(old: Option<&Arc<Member>>, new: &Member, by: &str) {
         return tracing::info!(node, address = new.address, "a node has joined");
     };
     if old.up && !new.up {
-        return match by.strip_prefix("node ") == Some(node) {
-            true => tracing::info!(node, "a node is down: it was stopped"),
-            false => tracing::warn!(node, by, "a node is down: its lease has ended"),
+        return match by.strip_prefix("node ") {
+            Some(author) if author == node => {
+                tracing::info!(node, "a node is down: it was stopped")
+            }
+            Some(_) => tracing::warn!(node, by, "a node is down: its lease has ended"),
+            // This node has missed the change itself.
+            None => tracing::warn!(node, "a node is down"),
         };
     }
     match new.condition {

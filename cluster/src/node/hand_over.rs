@@ -4,13 +4,18 @@ use super::backfill::Backfill;
 use super::ports::World;
 use super::repair::Resting;
 use super::state::State;
+use super::update::collection_time;
 use super::{Replica, TICK};
 use crate::map::{EditKind, Map, SlotId};
 use futures_util::future::join_all;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::timeout;
+
+/// For a map that keeps changing.
+const MAX_WAITS: usize = 8;
 
 /// The next primary of each slot.
 type Moves = BTreeMap<SlotId, NodeNumber>;
@@ -19,7 +24,7 @@ impl<W: World> Replica<W> {
     pub(super) async fn hand_over_forever(&self) -> Infallible {
         let mut resting = Resting::default();
         loop {
-            let (map, me) = self.until_serving().await;
+            let (map, me) = self.until_map_rests().await;
             let is_healthy = map.is_healthy(me);
             let (mut moves, is_idle) = self.pause_slots(&map, me, &resting);
             if is_healthy && !moves.is_empty() {
@@ -40,6 +45,22 @@ impl<W: World> Replica<W> {
             }
             self.until_later(map.epoch, (!is_idle).then_some(TICK)).await;
         }
+    }
+
+    /// While copies are still being promoted, more slots become ready to move. Waiting for those lets all
+    /// primaries hand over in one change. A node that has failed does not wait.
+    async fn until_map_rests(&self) -> (Arc<Map>, NodeNumber) {
+        for _ in 0..MAX_WAITS {
+            let (map, me) = self.until_serving().await;
+            if !map.is_healthy(me) {
+                break;
+            }
+            self.until_later(map.epoch, Some(collection_time(&map) * 3 / 2)).await;
+            if self.map().is_some_and(|latest| latest.epoch == map.epoch) {
+                break;
+            }
+        }
+        self.until_serving().await
     }
 
     /// Stops serving the slots that should move and can. Also returns whether none should.

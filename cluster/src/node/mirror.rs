@@ -109,6 +109,9 @@ impl<W: World> Replica<W> {
             tracing::error!("{why}");
             state.joined = None;
         }
+        if state.refusal.is_some() && refusal.is_none() {
+            tracing::warn!(epoch, "the cluster's map has been recovered, so this node joins it");
+        }
         state.refusal = refusal;
         self.adopt(&mut state, "");
         self.changed.notify_waiters();

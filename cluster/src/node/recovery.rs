@@ -18,7 +18,7 @@ use tensortier_common::wire;
 use tokio::time::{sleep, timeout};
 
 /// A recovered map skips this many epochs, past those that clients and absent nodes may have seen.
-const EPOCH_GAP: u64 = 1 << 16;
+pub(super) const EPOCH_GAP: u64 = 1 << 16;
 
 /// What a waiting node registers after its incarnation.
 #[derive(Encode, Decode)]
@@ -194,9 +194,10 @@ impl<W: World> Replica<W> {
             let state = self.state();
             state.refusal.is_some() || !state.waiting_nodes().is_empty()
         };
-        let recorded = self.gather(force, if is_needed { limit } else { Duration::ZERO }).await?;
+        // Nodes that have just started register once the leases of their previous runs have ended.
+        let wait = if force { limit.min(self.settings.lease * 5 / 4) } else { limit };
+        let recorded = self.gather(force, if is_needed { wait } else { Duration::ZERO }).await?;
         let absent = self.state().missing_from(&recorded);
-        let _alone = self.changing.lock().await;
         let (found, head) = {
             let state = self.state();
             (state.mirror.map.clone(), state.mirror.head)
@@ -230,6 +231,12 @@ impl<W: World> Replica<W> {
             by = author,
             "cluster recover has founded the map again"
         );
+        let running = map.nodes.len() - absent.len();
+        let are_back = |latest: &Arc<Map>| {
+            latest.epoch > map.epoch && latest.nodes.values().filter(|it| it.up).count() >= running
+        };
+        let back = self.until(|state| state.map().is_some_and(are_back).then_some(()));
+        let _ = timeout(limit / 5, back).await;
         Ok(map.nodes.len() as u64)
     }
 }

@@ -3,7 +3,7 @@
 use super::messages::{Answer, Message};
 use super::ports::{Commit, MetadataStore, World};
 use super::{DEFAULT_REPLICAS, RETRY, Replica};
-use crate::map::{Change, Edit, Map};
+use crate::map::{Change, Edit, EditKind, Map};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
@@ -16,8 +16,6 @@ const CHECKPOINT_EPOCHS: u64 = 64;
 const CHECKPOINT_BYTES: usize = 4 << 10;
 /// The longest pause after a conflict doubles from the first of these to the second.
 const BACKOFF: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(2)];
-/// How long a node collects the edits of others before it writes them.
-const BATCH_WINDOW: Duration = Duration::from_millis(30);
 
 /// Why a change was not made.
 #[derive(Debug, thiserror::Error)]
@@ -141,6 +139,7 @@ impl<W: World> Replica<W> {
             }
         };
         if timeout(self.settings.patience(), write).await.is_err() {
+            // Without etcd, they would pile up.
             self.state.write().edits.clear();
         }
     }
@@ -164,7 +163,8 @@ impl<W: World> Replica<W> {
         {
             return;
         }
-        self.submit(edits, BATCH_WINDOW).await;
+        let window = batch_window(map, &edits);
+        self.submit(edits, window).await;
     }
 
     pub(super) async fn collect(&self, edits: Vec<Edit>) -> Answer {
@@ -172,7 +172,8 @@ impl<W: World> Replica<W> {
         if !self.sync_to(latest_term).await {
             return Answer::Behind;
         }
-        self.submit(edits, BATCH_WINDOW).await;
+        let window = self.map().map_or(Duration::ZERO, |map| batch_window(&map, &edits));
+        self.submit(edits, window).await;
         Answer::Epoch(self.map().map_or(0, |map| map.epoch))
     }
 
@@ -183,6 +184,18 @@ impl<W: World> Replica<W> {
         let earlier = map.nodes.range(..me).filter(|(_, member)| member.is_healthy());
         STEP * earlier.take(TURNS).count() as u32
     }
+}
+
+/// How long edits wait for those of other primaries. The more nodes watch the map, the more each change
+/// costs.
+pub(super) fn collection_time(map: &Map) -> Duration {
+    (Duration::from_millis(20) * map.nodes.len() as u32).min(Duration::from_secs(1))
+}
+
+/// A hand-over waits less, since its slots are not served meanwhile.
+fn batch_window(map: &Map, edits: &[Edit]) -> Duration {
+    let has_paused = edits.iter().any(|edit| edit.kind == EditKind::HandOver);
+    collection_time(map) / if has_paused { 4 } else { 1 }
 }
 
 /// Only new nodes and namespaces are refused, so that a full map can still fail over.

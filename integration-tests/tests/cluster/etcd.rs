@@ -111,5 +111,5 @@ async fn one_crash_and_return_among_32_nodes_takes_a_handful_of_small_writes() {
     let bytes = traffic(&cluster) - before.1;
     println!("{writes} changes of the map, and {bytes} bytes to and from etcd");
     // The slower the machine, the fewer edits arrive in time to share a change.
-    assert!(writes < 30 && bytes < 10 * MIB, "{writes} changes and {bytes} bytes");
+    assert!(writes < 20 && bytes < 10 * MIB, "{writes} changes and {bytes} bytes");
 }

@@ -55,8 +55,8 @@ async fn a_pause_past_the_lease() {
 
 async fn partition(from_etcd: bool, from_peers: bool) {
     survive("", 3, async |cluster, workload| {
-        cluster.link_to_etcd(1, !from_etcd);
         cluster.isolate(1, from_peers);
+        cluster.link_to_etcd(1, !from_etcd);
         match from_etcd {
             true => cluster.until_state(0, 1, NodeState::Down).await,
             false => cluster.until_state(0, 1, NodeState::Unreachable).await,

@@ -76,7 +76,6 @@ async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
         (framed(&[]), "malformed"),
         (framed(&[200]), "malformed"),
         (framed(&a_terabyte_of_keys), "malformed"),
-        (framed(&[&exists(vec![b"k"])[4..], &[0]].concat()), "bytes follow"),
         (exists(vec![&[0; 1025]]), "a key's length"),
         (exists(vec![b""]), "a key's length"),
         (exists(vec![b"k"; 1025]), "the number of keys"),

@@ -158,8 +158,10 @@ async fn sharding_picks_the_path() {
         options.device = Some(3);
         let client = node.connect(options).await;
         assert_eq!(store_durably(&client, &keys("k", 20), 1, 1000).await, [OK; 20]);
+        node.kill();
         node.configure(&config.replace("'a', ", ""));
-        node.restart().await;
+        let refusal = node.refusal().await;
+        node.restart_without_disks(&refusal).await;
         let on_b = fetch(&node.retained(Transport::Shm).await, &keys("k", 20)).await;
         assert!(expected.contains(&on_b.iter().flatten().count()), "{on_b:?}");
     }

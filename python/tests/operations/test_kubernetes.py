@@ -21,7 +21,6 @@ STATEFUL_SET = OBJECTS["StatefulSet"]
 POD = STATEFUL_SET["spec"]["template"]["spec"]
 [CONTAINER] = POD["containers"]
 PORTS = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
-PRE_STOP = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
 # What the manifest tells its reader to set.
 SITE = {
     "TENSORTIER_CLUSTER_ETCD": ETCD,
@@ -85,12 +84,9 @@ class Pod(contextlib.ExitStack):
         status = json.loads(self.execute("tensortier", "status", "--json").stdout)
         return {node["id"]: node["state"] for node in status["nodes"]}
 
-    def delete(self, command=PRE_STOP):
-        """Returns the outcome of the hook, after which the kubelet goes on in any case."""
-        hook = self.execute(*command)
+    def delete(self):
         self.process.terminate()
         assert self.process.wait(60) == 0
-        return hook
 
     def client(self, kind):
         return Client(f"{self.ip}:{PORTS['tcp']}", kind, kind=kind, token=TOKEN, timeout=60)
@@ -122,11 +118,10 @@ def test_the_schema_accepts(kind, version):
     kubernetes_validate.validate(OBJECTS[kind], version, strict=True)
 
 
-def test_the_grace_period_outlasts_the_drain_and_the_flush():
-    hook = " ".join(PRE_STOP)
+def test_the_grace_period_outlasts_the_flush():
     default = subprocess.check_output([COMMAND, "config", "default"], text=True)
-    drain, flush = re.search(r"timeout (\d+)", hook), re.search(r'flush_timeout = "(\d+)s', default)
-    assert POD["terminationGracePeriodSeconds"] > int(drain[1]) + int(flush[1])
+    flush = re.search(r'flush_timeout = "(\d+)s', default)
+    assert POD["terminationGracePeriodSeconds"] > int(flush[1])
 
 
 def test_without_etcd_a_pod_is_alive_but_not_ready(start):
@@ -135,26 +130,25 @@ def test_without_etcd_a_pod_is_alive_but_not_ready(start):
     assert not pod.passes("startup") and not pod.passes("readiness")
 
 
-def test_values_outlive_a_rolling_update_and_a_scale_to_zero(pods, start):
+def test_a_rolling_update_copies_nothing_and_a_drain_lets_the_set_shrink(pods, start):
     for ordinal in reversed(range(len(pods))):
-        hook = pods[ordinal].delete()
-        assert hook.returncode == 0, hook.stderr
-        assert pods[ordinal].name not in pods[ordinal - 1].states()
+        pods[ordinal].delete()
+        assert_holds_the_values(pods[ordinal - 1])
         pods[ordinal] = start(ordinal).until_ready()
     eventually(lambda: pods[0].states() == {pod.name: "up" for pod in pods})
     assert_holds_the_values(pods[0], "cache")
+    status = json.loads(pods[0].execute("tensortier", "status", "--json").stdout)
+    assert [node["counters"]["repair_values"] for node in status["nodes"]] == [0] * len(pods)
 
-    *others, last = [pod.delete() for pod in reversed(pods)]
-    assert [hook.returncode for hook in others] == [0] * len(others)
-    assert "no other node is up" in last.stderr
-    assert_holds_the_values(start(0).until_ready())
+    assert pods[0].execute("tensortier", "drain", pods[-1].name).returncode == 0
+    pods[-1].delete()
+    eventually(lambda: pods[-1].name not in pods[0].states())
+    assert_holds_the_values(pods[0])
 
 
 def test_retained_values_outlive_the_deletion_of_all_pods_at_once(pods, start):
-    """The drains have nowhere to go, so their limit is cut short."""
-    hurried = [re.sub(r"timeout \d+", "timeout 2", word) for word in PRE_STOP]
+    """The pods start again one by one, each once the one before it is ready."""
     with ThreadPoolExecutor(len(pods)) as kubelets:
-        hooks = list(kubelets.map(lambda pod: pod.delete(hurried), pods))
-    assert any(hook.returncode != 0 for hook in hooks)
+        list(kubelets.map(Pod.delete, pods))
     pods = [start(ordinal).until_ready() for ordinal in range(len(pods))]
     assert_holds_the_values(pods[0])

@@ -156,7 +156,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// Allocated at start. More than the host or the control group has free is refused.
     "dram.capacity" or "dram" [Unset::Bytes]
     dram_capacity = |input| input.size(PAGE_BYTES..=16 << 40)?;
-    /// Bounds the index, which costs up to 200 bytes an object beyond its key.
+    /// Bounds the index, which costs up to 200 bytes an object beyond its key, and 40 more if retained.
     "dram.max_objects" [DEFAULT]
     dram_max_objects = |input| input.count(1..=BILLION)?;
 

@@ -56,8 +56,12 @@ impl<'a> Conversation<'a, '_> {
         item: &GetItem<'_>,
         value: &mut Result<Value, Status>,
     ) -> Result<(), Error> {
-        // A key that the gate refuses has not been read at all.
-        if self.with_keys(|_, gate| gate(item.key))?.is_err() || !self.mend(item.key).await {
+        // The key may never have been read, or have been failed over since.
+        if let Err(status) = self.with_keys(|_, gate| gate(item.key))? {
+            *value = Err(status);
+            return Ok(());
+        }
+        if !self.mend(item.key).await {
             return Ok(());
         }
         let found =

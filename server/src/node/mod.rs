@@ -88,10 +88,13 @@ impl Node {
         }
     }
 
-    /// `None` until a node that has a cluster has joined it.
+    /// `None` until a node that has a cluster has joined it, and while it waits for a recovery.
     pub async fn cluster_report(&self) -> Option<ClusterReport> {
         match &self.cluster {
-            Some(cluster) => Some(cluster.map()?.report()),
+            Some(cluster) => {
+                let is_waiting = cluster.state().refusal().is_some();
+                Some(cluster.map().filter(|_| !is_waiting)?.report())
+            }
             None => Some(ClusterReport::of_single_node(
                 self.id.clone(),
                 self.address.clone(),

@@ -63,7 +63,7 @@ impl Store {
             namespace: self.namespaces.name(entry.generation),
             generation: self.namespaces.uid(entry.generation),
             key: entry.key(),
-            version: entry.version,
+            version: self.index.version(id),
             checksum: entry.checksum,
             size: self.size(id),
         })

@@ -1,7 +1,7 @@
 // The header and the overview, which are polled while the page is visible.
 
 const POLL_MS = 2000;
-const STATE_TONES = { up: "good", joining: "warn", draining: "warn", down: "bad" };
+const STATE_TONES = { up: "good", joining: "warn", draining: "warn", down: "bad", unreachable: "bad", disk_failed: "bad" };
 
 const plots = [
   new Plot(byId("throughput"), {
@@ -80,6 +80,7 @@ function troubles(cluster, metrics) {
   if (cluster instanceof Error) return [["bad", cluster.message]];
   const { unavailable_slots: unavailable, under_replicated_slots: short, nodes } = cluster;
   const down = nodes.filter((node) => node.state === "down").length;
+  const failing = nodes.filter((node) => ["unreachable", "disk_failed"].includes(node.state)).length;
   return [
     /^tensortier_cluster_lease_held 0$/m.test(metrics) && [
       "bad",
@@ -87,6 +88,7 @@ function troubles(cluster, metrics) {
     ],
     unavailable > 0 && ["bad", `No complete copy is up for ${plural(unavailable, "slot")}. Start the nodes that held them, or run accept-loss.`],
     down > 0 && ["warn", `Down: ${plural(down, "node")} of ${count(nodes.length)}.`],
+    failing > 0 && ["warn", `Unreachable, or with a failed disk: ${plural(failing, "node")} of ${count(nodes.length)}.`],
     short > unavailable && ["warn", `Short of copies: ${plural(short - unavailable, "slot")}.`],
   ].filter(Boolean);
 }

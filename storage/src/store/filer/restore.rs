@@ -175,7 +175,7 @@ impl Store {
     /// Returns false if the key already has this version or a later one.
     fn restore_record(&mut self, generation: GenerationId, record: &Record, place: Place) -> bool {
         if let Some(other) = self.index.find(generation, &record.key) {
-            if self.index[other].version >= record.version {
+            if self.index.version(other) >= record.version {
                 return false;
             }
             self.discard(other);
@@ -187,8 +187,8 @@ impl Store {
             &record.layout,
             record.checksum,
             expiry,
-            record.version,
         ));
+        self.index.set_version(id, record.version);
         let serial = self.filer.next_serial;
         self.filer.next_serial += 1;
         let group = &mut self.filer.volumes[usize::from(place.volume)].groups[place.group as usize];

@@ -315,7 +315,7 @@ impl Store {
             let record = Record {
                 namespace: self.namespaces.uid(entry.generation),
                 key: entry.key().to_vec(),
-                version: entry.version,
+                version: self.index.version(id),
                 len: filing.size,
                 layout: entry.layout(),
                 checksum: entry.checksum,

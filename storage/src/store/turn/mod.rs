@@ -128,7 +128,7 @@ impl<'a> Turn<'a> {
     }
 
     pub fn version(&mut self, key: &[u8]) -> Option<u64> {
-        self.find(key).map(|id| self.store.index[id].version)
+        self.find(key).map(|id| self.store.index.version(id))
     }
 
     /// Whether the key's value is durable, which makes the one that replaces it durable too.

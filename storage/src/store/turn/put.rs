@@ -217,7 +217,7 @@ impl Turn<'_> {
     pub fn mend(&mut self, key: &[u8], version: u64, good: Value) -> bool {
         let same = |&id: &EntryId| {
             let entry = &self.store.index[id];
-            (entry.version, entry.checksum, self.store.size(id))
+            (self.store.index.version(id), entry.checksum, self.store.size(id))
                 == (version, good.checksum, good.block.size())
         };
         let found = self.generation.and_then(|generation| self.store.index.find(generation, key));
@@ -290,7 +290,7 @@ impl Turn<'_> {
             Some(lease) => Moment::of_lease(lease),
             None => terms.ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl)),
         };
-        let entry = Entry::new(generation, key, &layout, checksum, expiry, version);
+        let entry = Entry::new(generation, key, &layout, checksum, expiry);
         self.store.cause = self.next_use(Use::Put);
         let id = match existing {
             Some(id) => {
@@ -301,6 +301,9 @@ impl Turn<'_> {
             }
             None => self.store.insert(entry),
         };
+        if !self.is_cache() || self.store.filer.is_on() {
+            self.store.index.set_version(id, version);
+        }
         match block.is_on_gpu() {
             true => self.store.install_on_gpu(id, block, terms),
             false => self.store.install(id, block, terms),
