@@ -180,3 +180,29 @@ tests:
         exp_alerts:
           - exp_labels: {job: tensortier, instance: a, severity: warning}
             exp_annotations: {summary: "a uses over 90% of node.max_connections."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'tensortier_cluster_nodes{job="tensortier", instance="a", state="disk_failed"}', values: 0 1x20}
+      - {series: 'tensortier_cluster_nodes{job="tensortier", instance="a", state="unreachable"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: TensortierNodeFailing, eval_time: 1m}
+      - alertname: TensortierNodeFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: tensortier, state: disk_failed, severity: warning}
+            exp_annotations: {summary: "Nodes that are disk_failed, and have stepped down: 1."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'tensortier_lossy_restarts_total{job="tensortier", instance="a"}', values: 0 1x20}
+      - {series: 'tensortier_uptime_seconds{job="tensortier", instance="a"}', values: 9000 10+60x20}
+      - {series: 'tensortier_lossy_restarts_total{job="tensortier", instance="b"}', values: 1x20}
+      - {series: 'tensortier_uptime_seconds{job="tensortier", instance="b"}', values: 9000+60x20}
+    alert_rule_test:
+      - {alertname: TensortierValuesLost, eval_time: 0m}
+      - alertname: TensortierValuesLost
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: tensortier, instance: a, severity: warning}
+            exp_annotations: {summary: "a may have lost retained values when it last stopped."}

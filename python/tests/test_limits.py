@@ -53,6 +53,8 @@ def refusal(directory, *arguments):
         ("", "cluster.etcd", URLS, "to 16"),
         (CLUSTER, "cluster.name", "c" * 254, "253"),
         (CLUSTER, "cluster.replicas", 6, "to 5"),
+        (CLUSTER, "cluster.repair_delay", "25h", "to 86400s"),
+        (FILE, "file.scrub_rate", "2TiB", "1 TiB"),
         (CLUSTER, "cluster.lease", "11m", "to 600s"),
     ],
     ids=lambda part: part if str(part).count(".") == 1 and len(part) < 30 else "",
