@@ -46,6 +46,7 @@ async fn the_scrub_mends_a_file_from_dram_and_reports_what_it_cannot() {
     assert!(["lost", "kept"].iter().all(|key| node.flip_bit_in(key, 1000)));
     node.until_logged("no good copy of them").await;
     assert!(node.log().contains("count=1") && node.stats().counters.mended_values == 1);
+    assert!(node.stats().warnings[0].contains("1 retained values are damaged"));
     node.until_written().await;
     node.restart().await;
     assert_holds(&node.retained(Transport::Shm).await, &["kept"], 1).await;

@@ -2,6 +2,7 @@
 
 use super::medium::Medium;
 use fastrand::Rng;
+#[cfg(feature = "simulation")]
 use memchr::memmem::find;
 use parking_lot::{Mutex, RwLock};
 use std::collections::BTreeMap;
@@ -51,11 +52,6 @@ impl FakeDisk {
         self.platter.lock().fuse = changes;
     }
 
-    /// A dead disk fails every transfer, and keeps what it holds.
-    pub fn set_dead(&self, dead: bool) {
-        self.platter.lock().dead = dead;
-    }
-
     /// Keeps, drops or tears each unsynced write, at a multiple of `sector_bytes`.
     pub fn cut_power(&self, rng: &mut Rng, sector_bytes: usize) {
         let platter = &mut *self.platter.lock();
@@ -69,6 +65,14 @@ impl FakeDisk {
             }
         }
         platter.cached.clone_from(&platter.synced);
+    }
+}
+
+#[cfg(feature = "simulation")]
+impl FakeDisk {
+    /// A dead disk fails every transfer, and keeps what it holds.
+    pub fn set_dead(&self, dead: bool) {
+        self.platter.lock().dead = dead;
     }
 
     /// Flips a bit wherever the data file has these bytes. That takes long, so all has been synced by then.

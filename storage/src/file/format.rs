@@ -40,8 +40,7 @@ pub struct Superblock {
     pub high_water: u64,
 }
 
-/// What a start must know about the run before it. It follows the superblock in its envelope, where
-/// the first release ignores it and leaves none.
+/// What a start must know about the run before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub struct CrashFlags {
     /// Retained values had been acknowledged, and were not on file yet. None of them was durable.
@@ -76,21 +75,31 @@ impl CrashFlags {
     }
 }
 
+/// What follows a superblock in its envelope. The first release ignores it, and leaves none.
+#[derive(Debug, Clone, Copy, Default, Encode, Decode)]
+pub struct Appendix {
+    pub flags: CrashFlags,
+    /// The file has at least this many groups from before `round`. A header can vanish without a trace,
+    /// and only this shows it.
+    pub groups: u64,
+    pub round: u64,
+}
+
 impl Superblock {
-    pub fn seal(&self, flags: CrashFlags) -> Vec<u8> {
-        envelope::seal(SUPERBLOCK, 0, &(self, flags))
+    pub fn seal(&self, appendix: Appendix) -> Vec<u8> {
+        envelope::seal(SUPERBLOCK, 0, &(self, appendix))
     }
 
     /// Its page, followed by the offsets of the groups that its round changes. `None` if they are
     /// too many.
     pub fn with_intent(
         &self,
-        flags: CrashFlags,
+        appendix: Appendix,
         offsets: impl Iterator<Item = u64>,
     ) -> Option<Vec<u8>> {
         let pages: Vec<u64> = offsets.map(|offset| offset / PAGE_BYTES).collect();
         let intent = envelope::seal(INTENT, 0, &(self.round, pages));
-        Some([self.seal(flags), intent].concat()).filter(|page| page.len() as u64 <= PAGE_BYTES)
+        Some([self.seal(appendix), intent].concat()).filter(|page| page.len() as u64 <= PAGE_BYTES)
     }
 }
 
@@ -279,17 +288,15 @@ pub fn group_start_len(page: &[u8]) -> Option<usize> {
     Some(len).filter(|&len| len as u64 <= GROUP_BYTES)
 }
 
-/// The round of a header that may be damaged, if it says that it belongs at `offset`, as no payload
-/// would.
-pub fn claimed_round(bytes: &[u8], offset: u64) -> Option<u64> {
+/// Whether a header that may be damaged says that it belongs at `offset`, as no payload would.
+pub fn claims_offset(bytes: &[u8], offset: u64) -> bool {
     let body =
         group_start_len(bytes).and_then(|_| split_marks(bytes)?.1.get(envelope::FRAME_BYTES..));
     // The round, the number of runs, and the first one's start.
     let start = body.and_then(|body| {
         bincode::decode_from_slice::<(u64, u64, u32), _>(body, bincode::config::standard()).ok()
     });
-    let ((round, _, page), _) = start?;
-    (u64::from(page) * PAGE_BYTES == offset).then_some(round)
+    start.is_some_and(|((_, _, page), _)| u64::from(page) * PAGE_BYTES == offset)
 }
 
 /// A group that has been found. Its header stays encoded, which takes half the memory.
@@ -298,6 +305,7 @@ pub struct StoredGroup {
     pub offset: u64,
     pub live: Vec<bool>,
     pub sealed: Vec<u8>,
+    pub round: u64,
     pub first_version: u64,
     /// Some payloads were never written whole, and their marks on disk do not say so yet.
     pub torn: bool,
@@ -318,7 +326,11 @@ impl StoredGroup {
         let fitting = header.records.len() == live.len()
             && header.extents().first()?.offset == offset
             && header.is_sound(sealed.len());
-        fitting.then_some((Self { offset, live, sealed, first_version, torn: false, seed }, header))
+        let round = header.round;
+        fitting.then_some((
+            Self { offset, live, sealed, round, first_version, torn: false, seed },
+            header,
+        ))
     }
 
     /// Reads the first [`group_start_len`] bytes of a group. A flipped bit changes no mark.

@@ -32,7 +32,7 @@ pub fn fuzz_records(bytes: &[u8]) {
 
 /// What a start does with a group that it finds.
 fn read_group(bytes: &[u8], offset: u64) {
-    format::claimed_round(bytes, offset);
+    format::claims_offset(bytes, offset);
     let start = format::group_start_len(bytes).and_then(|len| bytes.get(..len));
     let Some((group, header)) = start.and_then(|start| StoredGroup::parse(0, offset, start)) else {
         return;

@@ -78,18 +78,6 @@ impl Scanner<'_> {
         Ok(())
     }
 
-    /// A power cut may tear a header of the round in progress, none of whose values had been
-    /// acknowledged. It is erased, or the next scan would take it for damage.
-    fn note_broken_header(&self, offset: u64, round: u64) -> io::Result<()> {
-        if (self.state.settled + 1..=self.state.round).contains(&round) {
-            self.medium.run_all(&[Io::Write(offset, Blocks::new(BLOCK_BYTES)[..].into())])?;
-            return self.medium.sync();
-        }
-        tracing::error!(path = ?self.medium, offset, "a header is damaged, and its values are lost");
-        self.damaged.update(|count| count + 1);
-        Ok(())
-    }
-
     pub fn all_groups(&self) -> io::Result<Vec<StoredGroup>> {
         let end = self.state.high_water.min(self.file_bytes);
         let (mut groups, mut known) = (Vec::new(), BTreeMap::<u64, u64>::new());
@@ -104,8 +92,9 @@ impl Scanner<'_> {
                     known.extend(header.extents().iter().map(|extent| (extent.offset, extent.len)));
                     groups.push(group);
                     window = MIN_WINDOW_BYTES;
-                } else if let Some(round) = format::claimed_round(rest, offset) {
-                    self.note_broken_header(offset, round)?;
+                } else if format::claims_offset(rest, offset) {
+                    tracing::warn!(path = ?self.medium, offset, "a header is damaged, or was torn by a crash");
+                    self.damaged.update(|count| count + 1);
                 }
                 offset += known.remove(&offset).unwrap_or(0).max(PAGE_BYTES);
             }

@@ -40,6 +40,8 @@ struct World {
     rng: Rng,
     arena: Arena,
     disks: Vec<Arc<FakeDisk>>,
+    /// What the disks write whole or not at all.
+    sector_bytes: usize,
     store: Store,
     volumes: Vec<(Volume, Option<Plan>)>,
     now: Moment,
@@ -75,6 +77,7 @@ impl World {
             rng,
             arena,
             disks,
+            sector_bytes: if seed.is_multiple_of(3) { 512 } else { 1 },
             store,
             volumes: Vec::new(),
             now: Moment(1),
@@ -291,12 +294,14 @@ impl World {
         for disk in &self.disks {
             disk.fail_after(None);
             if power_cut {
-                disk.cut_power(&mut self.rng, 1);
+                disk.cut_power(&mut self.rng, self.sector_bytes);
             }
         }
         self.start();
         let flags = self.store.crash_flags();
         self.store.acknowledge_crash_flags();
+        // A superblock that is torn within its sector looks just like a damaged one.
+        assert!(!flags.damaged || self.sector_bytes == 1, "a crash is taken for damage");
         for ((retained, key), before) in self.model.clone() {
             let found = self.get(retained, key).unwrap();
             assert!(

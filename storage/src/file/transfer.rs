@@ -5,8 +5,10 @@ use super::gds;
 use super::medium::Medium;
 use crate::store::{NewGroup, Read};
 use crate::{Block, PAGE_BYTES};
+use parking_lot::Mutex;
 use std::io;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 use tensortier_common::Status;
 use tensortier_common::wire::Extent;
 use tensortier_platform::disk::{Blocks, Io};
@@ -168,7 +170,17 @@ pub fn read(
     let outcomes: Vec<_> = reads.iter().zip(parts).map(finish).collect();
     if let Some((_, why)) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
         let count = outcomes.iter().filter(|outcome| outcome.is_err()).count();
-        tracing::error!(path = ?medium, count, "cannot read a value: {why}");
+        log_failure(medium, count, why);
     }
     outcomes.into_iter().map(|outcome| outcome.map_err(|(status, _)| status)).collect()
+}
+
+/// At most once a second, since a failing disk fails every read. The counters have them all.
+fn log_failure(medium: &dyn Medium, count: usize, why: &str) {
+    static LOGGED: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut logged = LOGGED.lock();
+    if logged.is_none_or(|logged| logged.elapsed() >= Duration::from_secs(1)) {
+        *logged = Some(Instant::now());
+        tracing::error!(path = ?medium, count, "cannot read a value: {why}");
+    }
 }

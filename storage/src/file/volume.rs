@@ -2,7 +2,7 @@
 
 use super::catalog::{Catalog, Contents, Edits};
 use super::format::{
-    self, CrashFlags, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock,
+    self, Appendix, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock,
 };
 use super::medium::{MANIFESTS, Medium};
 use super::scan::Scanner;
@@ -26,7 +26,7 @@ pub struct Survey {
     file_bytes: u64,
     superblocks: [Result<Superblock, Unreadable>; 3],
     intent: Option<Intent>,
-    flags: CrashFlags,
+    appendix: Option<Appendix>,
     manifests: [Result<Manifest, Unreadable>; 2],
 }
 
@@ -41,11 +41,18 @@ impl Survey {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             bytes => Ok(envelope::unseal(MANIFEST, 0, &bytes.unwrap_or_default())),
         });
-        let latest = &pages[BEFORE_ROUND * BLOCK_BYTES..][..BLOCK_BYTES];
-        let intent = Intent::after_superblock(latest);
-        let flags = envelope::unseal::<(Superblock, CrashFlags)>(SUPERBLOCK, 0, latest);
-        let flags = flags.map(|(_, flags)| flags).unwrap_or_default();
-        Ok(Self { medium, file_bytes, superblocks, intent, flags, manifests: [first?, second?] })
+        let page = |at: usize| &pages[at * BLOCK_BYTES..][..BLOCK_BYTES];
+        let intent = Intent::after_superblock(page(BEFORE_ROUND));
+        let read = |at| envelope::unseal::<(Superblock, Appendix)>(SUPERBLOCK, 0, page(at)).ok();
+        // Of one round, the copy from after it counts.
+        let latest =
+            [BEFORE_ROUND, AFTER_ROUND].into_iter().filter_map(read).max_by_key(|it| it.0.round);
+        let is_current = |(own, _): &(Superblock, _)| {
+            let all: &[Result<Superblock, _>; 3] = &superblocks;
+            all.iter().flatten().all(|other| other.round <= own.round)
+        };
+        let appendix = latest.filter(is_current).map(|(_, appendix)| appendix);
+        Ok(Self { medium, file_bytes, superblocks, intent, appendix, manifests: [first?, second?] })
     }
 
     pub fn newer_format(&self) -> Option<u32> {
@@ -89,7 +96,7 @@ impl Volume {
         capacity_bytes: u64,
     ) -> io::Result<(Self, Recovered)> {
         let known = survey.identity().copied();
-        let Survey { medium, file_bytes, superblocks, intent, flags, .. } = survey;
+        let Survey { medium, file_bytes, superblocks, intent, appendix, .. } = survey;
         let state = known.unwrap_or(Superblock { store, volume: id, ..Superblock::default() });
         let mut volume =
             Self { medium, catalog: None, state, forgotten: Vec::new(), edits: Edits::default() };
@@ -99,7 +106,7 @@ impl Volume {
             found_bytes: file_bytes,
             groups: Vec::new(),
             damaged_groups: 0,
-            flags,
+            flags: appendix.unwrap_or_default().flags,
         };
         if known.is_none() {
             volume.medium.resize(capacity_bytes)?;
@@ -124,6 +131,14 @@ impl Volume {
             recovered.flags.unconfirmed = true;
         }
         volume.recover(certain, intent, &mut recovered)?;
+        // Without a count, a header that a crash has torn cannot be told from a damaged one.
+        if let Some(Appendix { groups, round, .. }) = appendix {
+            let found = recovered.groups.iter().filter(|group| group.round < round).count();
+            recovered.damaged_groups = groups.saturating_sub(found as u64);
+        }
+        if let groups @ 1.. = recovered.damaged_groups {
+            tracing::error!(path = ?volume.medium, groups, "headers are missing, and their values are lost");
+        }
         if file_bytes < capacity_bytes
             && let Err(error) = volume.medium.resize(capacity_bytes)
         {
@@ -150,8 +165,6 @@ impl Volume {
         recovered: &mut Recovered,
     ) -> io::Result<()> {
         let medium = self.medium.clone();
-        // Only a lower capacity shortens a file on purpose, and then to just that size.
-        let was_shrunk = recovered.found_bytes == recovered.capacity_bytes;
         let scanner = Scanner {
             medium: &*medium,
             state: self.state,
@@ -174,9 +187,6 @@ impl Volume {
                 tracing::warn!(path = ?medium, "scanning, since the index cannot be used: {error}");
                 self.create_catalog();
                 let groups = scanner.all_groups()?;
-                // A file that has been cut short has lost its later groups without a trace.
-                recovered.flags.damaged |=
-                    certain && self.state.high_water > scanner.file_bytes && !was_shrunk;
                 if !certain {
                     let rounds = groups.iter().map(|group| group.header().round);
                     self.state.round = rounds.fold(self.state.round + 1, u64::max);
@@ -206,6 +216,8 @@ impl Volume {
     pub fn run(&mut self, plan: &mut Plan, memory: &Mapping) -> io::Result<()> {
         self.state.round += 1;
         let starts = self.seal(plan);
+        let before =
+            Appendix { flags: plan.flags, groups: plan.kept_groups, round: self.state.round };
         let has_catalog = self.catalog.is_some();
         let (round, mut catalog) = (self.state.round, self.catalog.take());
         let (forgotten, edits) =
@@ -225,10 +237,10 @@ impl Volume {
         let write = |page: &[u8]| self.write_round(page, plan, &starts, memory);
         // With the intent on disk, a start can do without this round's rows, so the disk need
         // not idle while sled writes them.
-        let with_intent = self.state.with_intent(plan.flags, changed);
+        let with_intent = self.state.with_intent(before, changed);
         let ((), written) = match with_intent.filter(|_| has_catalog && plan.manifest.is_none()) {
             Some(page) => parallel::beside(enter, || write(&page)),
-            None => (enter(), write(&self.state.seal(plan.flags))),
+            None => (enter(), write(&self.state.seal(before))),
         };
         self.catalog = catalog;
         written?;
@@ -237,7 +249,12 @@ impl Volume {
         let erased = plan.revisions.iter().filter(|revision| revision.live.is_empty());
         self.forgotten.extend(erased.map(|revision| revision.offset));
         // It only spares the next start a look at this round.
-        let _ = self.write_state(AFTER_ROUND);
+        let after = Appendix {
+            groups: before.groups + plan.groups.len() as u64,
+            round: before.round + 1,
+            ..before
+        };
+        let _ = self.write_page(AFTER_ROUND, &self.state.seal(after));
         Ok(())
     }
 

@@ -292,9 +292,7 @@ impl Filer {
             // What is being written has its pages, and may be evictable once it is there.
             match self.writing > 0 && space.evictable_bytes > 0 {
                 true => space.reachable_bytes(),
-                false => {
-                    space.reachable_bytes().min(space.recoverable_bytes() + space.evictable_bytes)
-                }
+                false => space.room_bytes(),
             }
         });
         let largest = rooms.clone().max().ok_or(Status::Unavailable)?;
@@ -524,16 +522,20 @@ impl Store {
         self.filer.volumes.iter().map(|space| space.id).collect()
     }
 
-    /// About how many more bytes of retained values would fit. With `leave_headroom`, a tenth of the
-    /// largest tier does not count.
+    /// About how many more bytes of retained values fit the largest tier. With `leave_headroom`, a tenth
+    /// of it does not count.
     pub fn room_for_retained(&self, leave_headroom: bool) -> u64 {
         let dram_bytes = self.pool.capacity_bytes();
-        let in_dram = dram_bytes.saturating_sub(self.filer.read_reserve(dram_bytes));
         let working = self.filer.volumes.iter().filter(|space| !space.faulty);
-        let on_file: u64 = working.clone().map(Space::reachable_bytes).sum();
-        let file_bytes: u64 = working.map(|space| space.pool.capacity_bytes()).sum();
+        let file_bytes: u64 = working.clone().map(|space| space.pool.capacity_bytes()).sum();
+        let room = if file_bytes >= dram_bytes {
+            // Groups of small values have padding, which their sizes do not show.
+            working.map(Space::room_bytes).sum::<u64>().saturating_sub(file_bytes / 50)
+        } else {
+            dram_bytes.saturating_sub(self.filer.read_reserve(dram_bytes))
+        };
         let headroom = if leave_headroom { dram_bytes.max(file_bytes) / 10 } else { 0 };
-        (in_dram + on_file).saturating_sub(self.usage.kept + headroom)
+        room.saturating_sub(self.usage.kept + headroom)
     }
 
     /// Whether any value is on its way to a file.

@@ -55,6 +55,7 @@ impl Store {
             .map(|stored| (stored.uid, self.namespaces.restore(stored)))
             .collect();
 
+        let has_retained = manifest.has_retained();
         let (mut members, mut absent): (Vec<_>, Vec<_>) = manifest
             .members
             .into_iter()
@@ -96,7 +97,8 @@ impl Store {
         self.counters.file_errors +=
             volumes.iter().map(|volume| volume.damaged_groups).sum::<u64>();
 
-        self.filer.flags.inherited.damaged |= volumes.iter().any(|it| it.damaged_groups > 0);
+        self.filer.flags.inherited.damaged |=
+            has_retained && volumes.iter().any(|it| it.damaged_groups > 0);
 
         let lengths: Vec<u64> = volumes.iter().map(|volume| volume.found_bytes).collect();
         let mut groups: Vec<_> = (0..)

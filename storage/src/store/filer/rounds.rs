@@ -60,6 +60,8 @@ pub struct Plan {
     /// Cut the file to this length.
     pub shrink_to: Option<u64>,
     pub flags: CrashFlags,
+    /// How many groups are on disk, and not erased by this round.
+    pub kept_groups: u64,
     /// Also test that the disk can be read.
     pub probe: bool,
 }
@@ -196,7 +198,10 @@ impl Store {
             let live = slots.iter().map(|slot| slot.entry != Slot::DEAD).collect();
             Revision { group: id, offset: group.extents[0].offset, live, large: group.large }
         });
-        Ok(Plan { manifest, groups, revisions: revisions.collect(), shrink_to, flags, probe })
+        let revisions: Vec<_> = revisions.collect();
+        let erased = revisions.iter().filter(|revision| revision.live.is_empty()).count();
+        let kept_groups = (space.groups.len() - erased) as u64;
+        Ok(Plan { manifest, groups, revisions, shrink_to, flags, kept_groups, probe })
     }
 
     fn manifest(&mut self) -> Manifest {

@@ -186,6 +186,11 @@ impl Space {
             .saturating_sub(self.spare_bytes())
     }
 
+    /// What a record could get, by evicting cache entries and moving others.
+    pub fn room_bytes(&self) -> u64 {
+        self.reachable_bytes().min(self.recoverable_bytes() + self.evictable_bytes)
+    }
+
     pub fn owes(&self, key_hash: u64) -> bool {
         self.owed.contains(&key_hash) || self.paying.contains(&key_hash)
     }
