@@ -40,7 +40,7 @@ impl Client {
         self.loss(Operation::AcceptLoss { at_most: slots }).await.map(|report| report.slots)
     }
 
-    /// Founds the cluster's map again from the nodes' disks, after etcd was lost or restored, and returns
+    /// Rebuilds the cluster's map from the nodes' disks, after etcd was lost or restored, and returns
     /// the number of nodes. It is refused if some are not running, unless `force` is set.
     ///
     /// It connects by itself, since nodes that wait for this admit no other client.

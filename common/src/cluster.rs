@@ -48,6 +48,10 @@ pub struct ClusterReport {
     pub under_replicated_slots: u64,
     /// Those of them with none.
     pub unavailable_slots: u64,
+    /// Those of the unavailable slots that come back by themselves after `cluster.repair_delay`. A node that
+    /// is up has all their durable values, and one that is down may have newer ones.
+    #[serde(default)]
+    pub waiting_slots: u64,
     /// Available slots that have yet to gain or lose a copy, or to change their primary.
     pub moving_slots: u64,
 }

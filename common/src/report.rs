@@ -101,6 +101,8 @@ pub struct NodeStats {
     /// Space that only transfers in progress and views keep allocated.
     pub in_flight_bytes: u64,
     pub counters: Counters,
+    /// The node is in a cluster and has no lease from etcd, so it serves no retained keys.
+    pub lacks_lease: bool,
     /// What an operator should know about the node, in whole sentences.
     pub warnings: Vec<String>,
 }

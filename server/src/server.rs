@@ -7,6 +7,7 @@ use crate::descriptors::Budget;
 use crate::node::{Credentials, Node, Rdma};
 use anyhow::{Context, Result, bail};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::map::Member;
@@ -133,7 +134,8 @@ impl Server {
             served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served,
         };
         let storage = &self.node.storage;
-        let lost = tokio::join!(storage.flush(self.flush_timeout), self.listener.close()).0;
+        let limit = if storage.has_files() { self.flush_timeout } else { Duration::ZERO };
+        let lost = tokio::join!(storage.flush(limit), self.listener.close()).0;
         if lost > 0 && storage.has_files() {
             bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
@@ -198,8 +200,10 @@ fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
     let capacity = config.dram_capacity;
     let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
     let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
-    // In a cluster, the map records which disks a node has.
-    let state_dir = config.state_dir().filter(|_| config.cluster().is_none());
+    // In a cluster, the map records the disks too, so a node does without this where it cannot write.
+    let is_usable =
+        |dir: &PathBuf| config.cluster().is_none() || std::fs::create_dir_all(dir).is_ok();
+    let state_dir = config.file().and(config.state_dir()).filter(is_usable);
     let file = config.file().map(|file| FileSettings { state_dir, ..file.clone() });
     let storage = Storage::open(
         arena,

@@ -24,6 +24,10 @@ impl Map {
         let free = || (0..).find(|it| !self.nodes.contains_key(it)).expect("the map is limited");
         let node = self.number_of(&member.id).unwrap_or_else(free);
         if self.nodes.get(&node).is_none_or(|known| known.incarnation != member.incarnation) {
+            // Without retained values, a node may bring its disks back under another id.
+            let has_them =
+                |it: &&mut Arc<Member>| it.disks.iter().any(|disk| member.disks.contains(disk));
+            self.nodes.values_mut().filter(has_them).for_each(|it| Arc::make_mut(it).disks.clear());
             self.nodes.insert(node, Arc::new(member));
             self.restart(node, continuity);
         }

@@ -35,6 +35,9 @@ impl Map {
             let available = self.is_available(id);
             let copies = slot.copies.iter().filter(|copy| self.is_ready(slot, copy.node)).count();
             report.unavailable_slots += u64::from(!available);
+            let has_successor =
+                || slot.copies.iter().any(|it| it.is_usable() && self.is_up(it.node));
+            report.waiting_slots += u64::from(slot.primary.is_none() && has_successor());
             report.under_replicated_slots += u64::from(!available || copies < self.replicas.into());
             report.moving_slots += u64::from(available && !self.is_at_rest(slot));
             for copy in &slot.copies {

@@ -40,6 +40,7 @@ impl<W: World> Replica<W> {
         if me.is_some_and(|me| map.is_up(me)) {
             state.marker.cluster = Some(map.cluster);
             state.marker.map = Some(map.clone());
+            state.marker.id.clone_from(&own.id);
         }
         review_members(state, old.as_deref(), &map);
         review_slots(state, old.as_deref(), &map);

@@ -33,8 +33,7 @@ impl<W: World> Replica<W> {
             }
             // An edit that has been sent may land at any time, so its slot stays paused until its term
             // has ended.
-            loop {
-                let Some(latest) = self.map() else { break };
+            while let Some(latest) = self.map() {
                 moves.retain(|slot, _| self.state().paused.contains_key(slot));
                 if moves.is_empty() {
                     break;

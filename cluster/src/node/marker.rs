@@ -25,6 +25,8 @@ pub struct ClusterMarker {
     pub(super) starts: u64,
     /// The newest map in which the node was up. It refuses an older one, and a recovery starts from it.
     pub(super) map: Option<Arc<Map>>,
+    /// The id that it had in that map.
+    pub(super) id: String,
     /// The node has run outside its cluster since it last joined.
     pub(super) detached: bool,
     /// Until the node has joined in this format: how the first release left it.

@@ -8,6 +8,7 @@ use super::{RETRY, Replica};
 use crate::map::{Continuity, Drain, Map, Member};
 use anyhow::{Error, Result, anyhow};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::cluster::{NodeNumber, missing_disks};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -165,6 +166,16 @@ impl<W: World> Replica<W> {
                 "cluster.replicas is {replicas} here, but the cluster keeps {} copies; remove the \
                  setting, or change the cluster with `tensortier cluster set-replicas`",
                 map.replicas
+            )));
+        }
+        let shares_disks = |it: &&Arc<Member>| {
+            it.id != own.id && it.disks.iter().any(|disk| own.disks.contains(disk))
+        };
+        if let Some(owner) = map.nodes.values().find(shares_disks).filter(|_| map.has_retained()) {
+            return Err(Rejection::Conflict(format!(
+                "file.paths hold the copies of node {:?}, and this node's id is {:?}; set node.id to the \
+                 former, or mount this node's own disks",
+                owner.id, own.id
             )));
         }
         let node = map.number_of(&own.id);

@@ -30,12 +30,17 @@ impl<W: World> Replica<W> {
                 .call(&map, copy.node, Message::Fetch { from: me, names: vec![name.clone()] })
                 .await;
             if matches!(answer, Some(Answer::Done(statuses)) if statuses == [Status::Ok]) {
-                tracing::warn!(
-                    namespace = name.namespace,
-                    key = %name.key.escape_ascii(),
-                    from = map.nodes[&copy.node].id,
-                    "mended a value that could not be read"
-                );
+                // A dead disk has every value mended, which must not flood the log.
+                let so_far = self.storage().with_store(|store| store.counters().mended_values);
+                if so_far < 32 || so_far.is_power_of_two() {
+                    tracing::warn!(
+                        namespace = name.namespace,
+                        key = %name.key.escape_ascii(),
+                        from = map.nodes[&copy.node].id,
+                        so_far,
+                        "mended a value that could not be read"
+                    );
+                }
                 return true;
             }
         }

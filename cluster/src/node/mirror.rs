@@ -67,12 +67,11 @@ impl<W: World> Replica<W> {
     /// Replaces the mirror, and returns the revision that it then has.
     async fn load(&self) -> Result<i64> {
         // Read first, since this node may change the map while the answer is on its way.
-        let (known_epoch, known_head, recorded) = {
+        let (known_epoch, known_head, marker) = {
             let state = self.state();
             let acted_on = state.map().map_or(0, |map| map.epoch);
-            (acted_on, state.mirror.head, state.marker.map.clone())
+            (acted_on, state.mirror.head, state.marker.clone())
         };
-        let ours = self.state().cluster();
         let snapshot = loop {
             match self.metadata.snapshot().await {
                 Ok(snapshot) => break snapshot,
@@ -83,14 +82,17 @@ impl<W: World> Replica<W> {
         let stored = read_map(&snapshot)
             .with_context(|| format!("cannot read the map of {name:?} in etcd"))?;
         let map = stored.as_ref().map(|stored| &stored.map);
-        if let Some((ours, map)) = ours.zip(map).filter(|(ours, map)| *ours != map.cluster) {
+        if let Some((ours, map)) =
+            marker.cluster.zip(map).filter(|(ours, map)| *ours != map.cluster)
+        {
             bail!(
                 "this node belongs to cluster {ours:032x}, but {name:?} in etcd has the identity {:032x}; \
-                 check cluster.etcd and cluster.name, or start this node with empty file.paths",
+                 check cluster.etcd and cluster.name; if etcd was lost and a new node has founded that cluster, \
+                 stop it, delete the cluster's keys in etcd, and run `tensortier cluster recover`",
                 map.cluster
             );
         }
-        let refusal = self.judge(map, &snapshot.live, ours, recorded.as_deref(), known_epoch)?;
+        let refusal = self.judge(map, &snapshot.live, &marker, known_epoch)?;
 
         let mut state = self.state.write();
         let epoch = map.map_or(0, |map| map.epoch);
@@ -203,6 +205,12 @@ impl<W: World> Replica<W> {
         let head = self.metadata.summary().await?.head;
         self.until_mirrored(|state| state.mirror.is_loaded && state.mirror.head >= head).await;
         Ok(())
+    }
+
+    pub(super) async fn until_caught_up(&self) {
+        while self.catch_up().await.is_err() {
+            sleep(RETRY).await;
+        }
     }
 
     /// Waits a while for a map that another node has spoken of. Returns whether it has come.

@@ -52,9 +52,7 @@ impl<W: World> Replica<W> {
     pub async fn begin_clear(&self, name: &str, kind: NamespaceKind) -> Result<u64, Rejection> {
         let fresh = self.rng.lock().u64(..);
         // A ticket that this node still has in its map may have been used.
-        while self.catch_up().await.is_err() {
-            sleep(RETRY).await;
-        }
+        self.until_caught_up().await;
         let begin = |map: &mut Map| {
             let (kind, _) = enter(map, name, kind)?;
             Ok((kind, *map.clears.entry(name.into()).or_insert(fresh)))
@@ -77,8 +75,8 @@ impl<W: World> Replica<W> {
     ) -> Result<bool, Rejection> {
         // Another node may have issued the ticket a moment ago.
         let has_ticket = self.map().is_some_and(|map| map.clears.get(name) == Some(&ticket));
-        while !has_ticket && self.catch_up().await.is_err() {
-            sleep(RETRY).await;
+        if !has_ticket {
+            self.until_caught_up().await;
         }
         let finish = |map: &mut Map| {
             if map.clears.get(name) != Some(&ticket) {

@@ -1,14 +1,15 @@
 //! What operators may change in the map, and what keeps them from losing data by accident.
 
+use super::Replica;
 use super::ports::World;
 use super::update::Rejection;
-use super::{RETRY, Replica};
 use crate::map::{Drain, Map};
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::{MAX_REPLICAS, check_range};
 use tensortier_common::wire::{Operation, Outcome};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 impl<W: World> Replica<W> {
     /// `author` says who asks, for the log of every node.
@@ -22,11 +23,10 @@ impl<W: World> Replica<W> {
             let recovered = timeout(limit, self.recover(force, author, limit * 4 / 5)).await;
             return recovered.unwrap_or(Err(Rejection::NoAnswer)).map(Outcome::Count);
         }
+        // A refusal must rest on the map as it is, and not on what this node last heard.
+        let deadline = Instant::now() + limit;
+        timeout_at(deadline, self.until_caught_up()).await.map_err(|_| Rejection::EtcdDown)?;
         let operate = async {
-            // A refusal must rest on the map as it is, and not on what this node last heard.
-            while self.catch_up().await.is_err() {
-                sleep(RETRY).await;
-            }
             let mut first = None;
             // If the change lands without an answer, the next attempt finds nothing left to do.
             let apply = |map: &mut Map| match (apply(map, operation), &first) {
@@ -36,7 +36,7 @@ impl<W: World> Replica<W> {
             };
             self.update(author, apply).await
         };
-        let outcome = timeout(limit, operate).await.unwrap_or(Err(Rejection::NoAnswer))?;
+        let outcome = timeout_at(deadline, operate).await.unwrap_or(Err(Rejection::NoAnswer))?;
         let _ = timeout(limit / 10, self.spread()).await;
         Ok(outcome)
     }
@@ -98,8 +98,11 @@ fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection>
         )));
     }
     let member = map.member_mut(node);
-    if member.drain != Drain::Forced {
-        member.drain = if is_short || force { Drain::Forced } else { Drain::Yes };
+    member.drain = if member.drain == Drain::No { Drain::Yes } else { member.drain };
+    if is_short || force {
+        // Otherwise the nodes that were drained earlier would take this one's slots.
+        let draining = map.nodes.values_mut().filter(|member| member.drain == Drain::Yes);
+        draining.for_each(|member| Arc::make_mut(member).drain = Drain::Forced);
     }
     Ok(slots_on(map, node))
 }

@@ -52,6 +52,9 @@ pub enum Event {
 pub struct Commit {
     /// It fails unless this is still the revision of the latest change.
     pub head: i64,
+    /// It also fails unless the map in etcd has the epoch before `epoch`. After a restore, revisions
+    /// are given out again, so `head` alone could match another change.
+    pub checks_epoch: bool,
     /// It also fails unless this id is still registered with this value.
     pub holder: Option<(String, Vec<u8>)>,
     pub epoch: u64,

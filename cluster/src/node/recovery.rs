@@ -1,8 +1,9 @@
-//! Noticing that etcd has been lost or set back, and founding the map again from the nodes' markers.
+//! Noticing that etcd has been lost or set back, and rebuilding the map from the nodes' markers.
 //!
 //! An old map is wrong about which copies are complete, so a node that has seen a newer one waits. Each
 //! records a map before it acknowledges a write under it. So the newest map that any of them has is right.
 
+use super::marker::ClusterMarker;
 use super::messages::{Answer, Message};
 use super::ports::{Commit, MetadataStore, Network, World};
 use super::state::State;
@@ -27,6 +28,8 @@ struct Waiting {
     cluster: u128,
     /// Of its recorded map, or 0.
     epoch: u64,
+    /// The id that it had in that.
+    recorded_id: String,
 }
 
 fn waiting_in(live: &BTreeMap<String, Vec<u8>>) -> Vec<Waiting> {
@@ -60,28 +63,26 @@ impl State {
 }
 
 impl<W: World> Replica<W> {
-    /// Says why the node must wait for a recovery, if it must. `recorded` is its marker's map, and
-    /// `acted_on` the epoch of the one that it has been running with.
+    /// Says why the node must wait for a recovery, if it must. `acted_on` is the epoch of the map that it
+    /// has been running with.
     pub(super) fn judge(
         &self,
         found: Option<&Map>,
         live: &BTreeMap<String, Vec<u8>>,
-        cluster: Option<u128>,
-        recorded: Option<&Map>,
+        marker: &ClusterMarker,
         acted_on: u64,
     ) -> Result<Option<String>> {
         let name = &self.settings.name;
-        let seen = recorded.map_or(0, |map| map.epoch);
+        let seen = marker.epoch();
         let problem = match found {
-            None if cluster.is_none() => return Ok(None),
+            None if marker.cluster.is_none() => return Ok(None),
             None => format!("etcd has no cluster {name:?}, which this node belongs to"),
             Some(map) => {
-                let own = (map.epoch < acted_on
-                    || has_gone_back(map, &self.settings.member.id, seen))
-                .then(|| seen.max(acted_on));
+                let own = (map.epoch < acted_on || has_gone_back(map, &marker.id, seen))
+                    .then(|| seen.max(acted_on));
                 // A node that was down at the time of the backup cannot tell by itself.
                 let knows_better = |it: &Waiting| {
-                    it.cluster == map.cluster && has_gone_back(map, &it.member.id, it.epoch)
+                    it.cluster == map.cluster && has_gone_back(map, &it.recorded_id, it.epoch)
                 };
                 let others = || waiting_in(live).into_iter().find(knows_better).map(|it| it.epoch);
                 let Some(epoch) = own.or_else(others) else { return Ok(None) };
@@ -110,6 +111,7 @@ impl<W: World> Replica<W> {
                 member: member.clone(),
                 cluster,
                 epoch: state.marker.epoch(),
+                recorded_id: state.marker.id.clone(),
             }));
         }
         value
@@ -125,7 +127,7 @@ impl<W: World> Replica<W> {
         let found = self.state().mirror.map.clone();
         // A node that has joined the restored map has recorded a later epoch of the wrong history.
         let is_witness = |it: &Waiting| {
-            found.as_ref().is_none_or(|map| has_gone_back(map, &it.member.id, it.epoch))
+            found.as_ref().is_none_or(|map| has_gone_back(map, &it.recorded_id, it.epoch))
         };
         let Some(newest) = waiting.iter().max_by_key(|node| (is_witness(node), node.epoch)) else {
             return Err(Rejection::Conflict(
@@ -175,8 +177,9 @@ impl<W: World> Replica<W> {
             return Ok(map);
         }
         Err(Rejection::Conflict(format!(
-            "nodes {missing:?} are not running, and may have newer values than the others; start them, or force \
-             the recovery and give up what only they have"
+            "these nodes are not running: {}; start them, since they may have newer values than the others; a forced \
+             recovery gives those up, so keys may go back to older values and removed keys may return",
+            missing.join(", ")
         )))
     }
 
@@ -187,9 +190,7 @@ impl<W: World> Replica<W> {
         author: &str,
         limit: Duration,
     ) -> Result<u64, Rejection> {
-        while self.catch_up().await.is_err() {
-            sleep(RETRY).await;
-        }
+        self.until_caught_up().await;
         let is_needed = {
             let state = self.state();
             state.refusal.is_some() || !state.waiting_nodes().is_empty()
@@ -211,6 +212,7 @@ impl<W: World> Replica<W> {
         let change = Change::between(&map, &map, author.into()).to_stored();
         let commit = Commit {
             head,
+            checks_epoch: false,
             holder: None,
             epoch: map.epoch,
             change,
@@ -229,7 +231,7 @@ impl<W: World> Replica<W> {
             from_epoch = recorded.epoch,
             ?absent,
             by = author,
-            "cluster recover has founded the map again"
+            "cluster recover has rebuilt the map"
         );
         let running = map.nodes.len() - absent.len();
         let are_back = |latest: &Arc<Map>| {

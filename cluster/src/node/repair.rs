@@ -14,20 +14,27 @@ use tokio::time::Instant;
 
 /// A follower's slots are promoted this many at a time, so that a long repair shows progress.
 const SLOTS_PER_STEP: usize = 512;
+/// A few are usual while the map changes.
+const INTERRUPTIONS_BEFORE_REST: u32 = 8;
 
 /// Nodes that repair has failed on: until when they are left alone, unless they join again.
 #[derive(Default)]
-pub(super) struct Resting(BTreeMap<NodeNumber, (Instant, u64)>);
+pub(super) struct Resting {
+    /// Each with the epoch at which it had joined.
+    until: BTreeMap<NodeNumber, (Instant, u64)>,
+    /// How many backfills in a row have broken off.
+    interruptions: BTreeMap<NodeNumber, u32>,
+}
 
 impl Resting {
     pub fn has(&self, map: &Map, node: NodeNumber) -> bool {
-        self.0.get(&node).is_some_and(|&(until, since)| {
+        self.until.get(&node).is_some_and(|&(until, since)| {
             Instant::now() < until && map.nodes[&node].since == since
         })
     }
 
     pub fn add(&mut self, map: &Map, node: NodeNumber, time: std::time::Duration) {
-        self.0.insert(node, (Instant::now() + time, map.nodes[&node].since));
+        self.until.insert(node, (Instant::now() + time, map.nodes[&node].since));
     }
 }
 
@@ -133,9 +140,19 @@ impl<W: World> Replica<W> {
         let Backfill { map, node, .. } = *backfill;
         let id = &map.nodes[&node].id;
         let problem = match &backfill.obstacle {
-            None => return,
+            None => {
+                resting.interruptions.remove(&node);
+                return;
+            }
             Some(Obstacle::Interrupted) => {
-                return resting.add(map, node, self.settings.patience() / 2);
+                let count = resting.interruptions.entry(node).or_default();
+                *count += 1;
+                if *count < INTERRUPTIONS_BEFORE_REST {
+                    return resting.add(map, node, self.settings.patience() / 2);
+                }
+                format!(
+                    "repair is resting: node {id:?} does not answer, or its disk is full or failing; see its log"
+                )
             }
             Some(Obstacle::NoRoom) => {
                 format!(

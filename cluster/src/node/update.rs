@@ -26,6 +26,8 @@ pub enum Rejection {
     Conflict(String),
     #[error("etcd does not answer, so it is unknown whether the change was made")]
     NoAnswer,
+    #[error("etcd does not answer, so nothing was changed")]
+    EtcdDown,
 }
 
 impl<W: World> Replica<W> {
@@ -50,7 +52,7 @@ impl<W: World> Replica<W> {
     ) -> Result<T, Rejection> {
         let mut backoff = BACKOFF[0];
         loop {
-            let (old, head, whole) = self.base(registration.is_some())?;
+            let (old, head, is_first) = self.base(registration.is_some())?;
             let before = Map { epoch: old.epoch + 1, ..(*old).clone() };
             let mut new = before.clone();
             let result = change(&mut new)?;
@@ -60,13 +62,21 @@ impl<W: World> Replica<W> {
             new.settle(&old);
             check_growth(&old, &new)?;
             let change = Change::between(&old, &new, author.into()).to_stored();
-            let whole =
-                whole || change.len() > CHECKPOINT_BYTES || new.epoch % CHECKPOINT_EPOCHS == 0;
+            let whole = is_first
+                || change.len() > CHECKPOINT_BYTES
+                || new.epoch.is_multiple_of(CHECKPOINT_EPOCHS);
             let holder = registration.map(|value| (self.settings.member.id.clone(), value.into()));
             let checkpoint = whole.then(|| new.to_stored());
             match self
                 .metadata
-                .commit(Commit { head, holder, epoch: new.epoch, change, checkpoint })
+                .commit(Commit {
+                    head,
+                    checks_epoch: !is_first,
+                    holder,
+                    epoch: new.epoch,
+                    change,
+                    checkpoint,
+                })
                 .await
             {
                 Ok(Some(head)) => {
@@ -83,7 +93,7 @@ impl<W: World> Replica<W> {
         }
     }
 
-    /// The map that a change starts from, its head, and whether the change must write it whole.
+    /// The map that a change starts from, its head, and whether it is the first in this format.
     fn base(&self, may_found: bool) -> Result<(Arc<Map>, i64, bool), Rejection> {
         let state = self.state();
         let mirror = &state.mirror;
@@ -198,9 +208,11 @@ fn batch_window(map: &Map, edits: &[Edit]) -> Duration {
     collection_time(map) / if has_paused { 4 } else { 1 }
 }
 
-/// Only new nodes and namespaces are refused, so that a full map can still fail over.
+/// Only new nodes, namespaces and replicas are refused, so that a full map can still fail over.
 fn check_growth(old: &Map, new: &Map) -> Result<(), Rejection> {
-    let grows = new.nodes.len() > old.nodes.len() || new.namespaces.len() > old.namespaces.len();
+    let grows = new.nodes.len() > old.nodes.len()
+        || new.namespaces.len() > old.namespaces.len()
+        || new.replicas > old.replicas;
     match grows && new.to_bytes().len() > MAX_MAP_BYTES {
         true => Err(Rejection::Conflict(format!(
             "the cluster's map may have up to {MAX_MAP_BYTES} bytes"
@@ -217,7 +229,7 @@ mod tests {
     #[test]
     fn a_full_map_refuses_to_grow_and_can_still_change() {
         let old = Map::new(1, "n".repeat(MAX_MAP_BYTES), 1, 2);
-        let mut new = Map { replicas: 3, ..old.clone() };
+        let mut new = Map { drops: 1, ..old.clone() };
         assert!(check_growth(&old, &new).is_ok());
         new.namespaces.insert("more".into(), (NamespaceKind::Cache, 0));
         assert!(check_growth(&old, &new).is_err());

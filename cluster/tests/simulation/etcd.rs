@@ -81,10 +81,11 @@ impl Etcd {
     }
 
     fn commit(&mut self, sim: &Sim, commit: Commit) -> Option<i64> {
-        let Commit { head, holder, change, checkpoint, .. } = commit;
+        let Commit { head, checks_epoch, holder, epoch, change, checkpoint } = commit;
         let written = row_bytes(&change) + row_bytes(checkpoint.as_ref().unwrap_or(&change));
         self.traffic.other_bytes += CALL_BYTES + written;
         if head != self.data.head
+            || (checks_epoch && self.map.as_ref().is_none_or(|map| map.epoch + 1 != epoch))
             || holder.is_some_and(|(id, value)| self.data.live.get(&id) != Some(&value))
         {
             return None;

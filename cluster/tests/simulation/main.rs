@@ -40,14 +40,16 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&it| it < seeds)
         {
-            match std::panic::catch_unwind(|| run(seed, Flaw::None)) {
+            let failure = match std::panic::catch_unwind(|| run(seed, Flaw::None)) {
                 Ok(outcome) => {
                     coverage.lock().add(&outcome.coverage);
-                    failures
-                        .lock()
-                        .extend(outcome.verdict.err().map(|it| format!("seed {seed}: {it:?}")));
+                    outcome.verdict.err().map(|failure| format!("{failure:?}"))
                 }
-                Err(_) => failures.lock().push(format!("seed {seed} panicked")),
+                Err(_) => Some("it has panicked".into()),
+            };
+            if let Some(failure) = failure {
+                eprintln!("seed {seed}: {failure}");
+                failures.lock().push(seed);
             }
         }
     };
@@ -58,12 +60,7 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
     let coverage = coverage.into_inner();
     let failures = failures.into_inner();
     println!("{seeds} seeds: {coverage:#?}");
-    assert!(
-        failures.is_empty(),
-        "{} failed:\n{}",
-        failures.len(),
-        failures[..failures.len().min(30)].join("\n")
-    );
+    assert!(failures.is_empty(), "these seeds have failed: {failures:?}");
     let proves_much = coverage.get("acknowledged writes") > 30 * seeds
         && coverage.get("linearizable keys") > 3 * seeds;
     assert!(proves_much, "too little was checked");

@@ -2,10 +2,11 @@
 
 use crate::etcd::Etcd;
 use parking_lot::{Mutex, MutexGuard};
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_cluster::map::{Map, Member, SyncState};
 use tensortier_cluster::node::{ClusterMarker, MarkerStore, Name, Replica, Settings, World};
@@ -331,14 +332,33 @@ pub fn host_of(member: &Member) -> usize {
     member.id.strip_prefix("tensortier-").unwrap().parse().unwrap()
 }
 
+thread_local! {
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// tokio catches the panic of a task, and most tasks have nobody who waits for them.
+fn note_panics() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            HAS_PANICKED.set(true);
+            report(panic);
+        }));
+    });
+    HAS_PANICKED.set(false);
+}
+
 /// Runs a scenario under virtual time, and ends its processes.
 pub fn simulate<T>(seed: u64, shape: Shape, scenario: impl AsyncFnOnce(&Arc<Sim>) -> T) -> T {
+    note_panics();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let sim = Sim::new(seed, shape);
         let result = scenario(&sim).await;
         (0..shape.nodes).for_each(|host| sim.kill(host));
+        assert!(!HAS_PANICKED.get(), "a task has panicked");
         result
     })
 }

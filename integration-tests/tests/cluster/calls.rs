@@ -131,6 +131,7 @@ async fn without_etcd_the_cache_goes_on_and_retained_keys_wait_for_it() {
     eventually("the leases are out", async || results().await == [Err(Status::Unavailable); 50])
         .await;
     assert_eq!(store(&retained, &keys, 2, 100).await, [Status::Unavailable; 50]);
+    assert!(cluster.run(&["status", "--check"]).await.unwrap_err().contains("no lease from etcd"));
     let cache = cluster.connect(options(Transport::Auto, Cache)).await;
     assert_eq!(store(&cache, &keys, 1, 100).await, [OK; 50]);
     cluster.etcd.restart().await;

@@ -81,7 +81,10 @@ async fn a_node_without_its_disk_is_refused_until_that_is_mounted_or_given_up() 
     assert_eq!(cluster.nodes[0].stats().counters.repair_values, 0);
 
     assert!(cluster.nodes[1].terminate().await.success());
-    std::fs::remove_dir_all(&mounted).unwrap();
+    // As in a container, only the cluster's map now knows of the disk.
+    [mounted, cluster.nodes[1].path("state")]
+        .iter()
+        .for_each(|dir| std::fs::remove_dir_all(dir).unwrap());
     let refusal = cluster.nodes[1].refusal().await;
     cluster.nodes[1].restart_without_disks(&refusal).await;
     cluster.until_settled(2).await;
@@ -104,4 +107,45 @@ async fn a_disk_that_is_restored_from_a_backup_does_not_count_as_complete() {
     }
     assert!(cluster.nodes[1].log().contains("not as it left them"));
     assert_holds(&client, &keys, 2).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_header_that_has_vanished_does_not_take_the_good_copies_with_it() {
+    let mut cluster = Cluster::start(2, FILES).await;
+    let keys = keys("k", 40);
+    for key in keys.chunks(1) {
+        store_durably(&cluster.retained().await, key, 1, 3000).await;
+    }
+    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    let data = cluster.nodes[0].path("a/tensortier.data");
+    let mut bytes = std::fs::read(&data).unwrap();
+    let header = memchr::memmem::find(&bytes, b"TTRECORD").unwrap() / 4096 * 4096;
+    bytes[header..][..4096].fill(0);
+    std::fs::write(data, bytes).unwrap();
+    std::fs::remove_dir_all(cluster.nodes[0].path("a/tensortier.index")).unwrap();
+    cluster.restart(&[0]).await;
+    cluster.restart(&[1]).await;
+    cluster.until_settled(2).await;
+    assert_holds(&cluster.retained().await, &keys, 1).await;
+    assert!(cluster.run(&["status"]).await.unwrap().contains("files were found incomplete"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_disk_changes_its_node_id_only_in_a_cluster_without_retained_values() {
+    let mut cluster = Cluster::start(2, FILES).await;
+    let original = std::fs::read_to_string(cluster.nodes[1].path("node.toml")).unwrap();
+    let renamed = original.replace("'n1'", "'n9'");
+    for config in [&renamed, &original] {
+        assert!(cluster.nodes[1].terminate().await.success());
+        cluster.nodes[1].configure(config);
+        cluster.restart(&[1]).await;
+    }
+    let client = cluster.retained().await;
+    store_durably(&client, &["k"], 1, 3000).await;
+    assert!(cluster.nodes[1].terminate().await.success());
+    cluster.nodes[1].configure(&renamed);
+    assert!(cluster.nodes[1].refusal().await.contains(r#"the copies of node "n1""#));
+    cluster.nodes[1].configure(&original);
+    cluster.restart(&[1]).await;
+    assert_holds(&client, &["k"], 1).await;
 }

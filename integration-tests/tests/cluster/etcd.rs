@@ -26,10 +26,10 @@ async fn after_etcd_is_set_back_or_lost_the_nodes_wait_for_cluster_recover() {
         }
         assert!(cluster.run(&["status"]).await.unwrap_err().contains("tensortier cluster recover"));
         let refusal = cluster.run(&["cluster", "recover", "--timeout", "5"]).await.unwrap_err();
-        assert!(refusal.contains(r#"["n2"] are not running"#), "{refusal}");
+        assert!(refusal.contains("not running: n2;"), "{refusal}");
         cluster.nodes[2].respawn();
         cluster.run(&["cluster", "recover"]).await.unwrap();
-        cluster.nodes[0].until_logged("cluster recover has founded the map again").await;
+        cluster.nodes[0].until_logged("cluster recover has rebuilt the map").await;
         cluster.until_settled(3).await;
         let client = cluster.retained().await;
         assert_holds(&client, &new, 1).await;
@@ -84,7 +84,7 @@ async fn the_cluster_goes_on_when_the_leader_of_three_etcd_members_dies() {
         members.iter().map(|member| format!("http://{}", member.address)).collect();
     let config = format!("dram.capacity = '16M'\n{FILES}\ncluster.etcd = {endpoints:?}");
     let mut nodes =
-        vec![Node::start(&config).await, Node::start(&config).await, Node::start(&config).await];
+        [Node::start(&config).await, Node::start(&config).await, Node::start(&config).await];
     let client = nodes[0].retained(Transport::Tcp).await;
     let keys = keys("k", 500);
     store_durably(&client, &keys, 1, 3000).await;

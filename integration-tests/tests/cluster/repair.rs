@@ -78,3 +78,19 @@ async fn a_model_that_does_not_fit_twice_is_full_without_waiting_for_a_timeout()
     assert!(second.iter().all(|status| matches!(status, Status::Ok | Status::Full)), "{second:?}");
     assert_holds(&client, &keys("first", 34), 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn repair_of_durable_values_leaves_room_on_the_disks_and_says_that_it_rests() {
+    let settings =
+        "dram.capacity = '16M'\nfile = { paths = 'a', capacity = '16M' }\ncluster.repair_delay = 0";
+    let mut cluster = Cluster::start(3, settings).await;
+    let client = cluster.retained().await;
+    assert_eq!(store_durably(&client, &keys("k", 350), 1, 50_000).await, [Status::Ok; 350]);
+    cluster.nodes[2].kill();
+    for node in &cluster.nodes[..2] {
+        node.until("it rests", |stats| stats.warnings.iter().any(|it| it.contains("has no room")))
+            .await;
+    }
+    assert_eq!(store_durably(&client, &keys("new", 5), 1, 50_000).await, [Status::Ok; 5]);
+    assert!(cluster.nodes[0].terminate().await.success());
+}

@@ -23,7 +23,7 @@ async fn operate(
         let status = match why {
             Rejection::UnknownNode(_) => StatusCode::NOT_FOUND,
             Rejection::Conflict(_) => StatusCode::CONFLICT,
-            Rejection::NoAnswer => StatusCode::SERVICE_UNAVAILABLE,
+            Rejection::NoAnswer | Rejection::EtcdDown => StatusCode::SERVICE_UNAVAILABLE,
         };
         Failure::new(status, why)
     })
@@ -157,7 +157,7 @@ pub struct Recovered {
     nodes: u64,
 }
 
-/// Found the map again from the nodes' disks, after etcd was lost or restored
+/// Rebuild the map from the nodes' disks, after etcd was lost or restored
 #[utoipa::path(post, path = "/v1/cluster/recover", params(Force), responses(
     (status = 200, description = "The nodes are joining again", body = Recovered),
     (status = 409, description = "No node is waiting for it, or some are not running", body = Failure),

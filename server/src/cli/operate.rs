@@ -190,6 +190,12 @@ pub async fn accept_loss(args: AcceptLossArgs) -> Result<()> {
         )?);
     }
     writeln!(io::stdout(), "{}", describe_stakes(&report))?;
+    if let waiting @ 1.. = client.cluster().await?.waiting_slots {
+        writeln!(
+            io::stdout(),
+            "{waiting} of the slots need none of this: they come back after cluster.repair_delay."
+        )?;
+    }
     if args.dry_run {
         return Ok(());
     }
@@ -210,9 +216,9 @@ pub enum ClusterCommand {
         #[command(flatten)]
         connect: Connect,
     },
-    /// Found the map again from the nodes' disks, after etcd was lost or restored
+    /// Rebuild the map from the nodes' disks, after etcd was lost or restored
     Recover {
-        /// Go on although some nodes are not running, and give up what only they have
+        /// Go on although some nodes are not running. Keys may then go back to older values, and removed keys may return
         #[arg(long)]
         force: bool,
         #[command(flatten)]

@@ -48,10 +48,15 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let stats = futures_util::future::join_all(cluster.nodes.iter().map(ask)).await;
     let unavailable = cluster.unavailable_slots;
+    let lacks_lease = stats.iter().flatten().any(|stats| stats.lacks_lease);
     super::print_report(&Report { cluster, stats }, args.json)?;
     anyhow::ensure!(
         !args.check || unavailable == 0,
         "the keys of {unavailable} slots are unavailable"
+    );
+    anyhow::ensure!(
+        !(args.check && lacks_lease),
+        "keys are unavailable, since a node has no lease from etcd"
     );
     Ok(())
 }
@@ -78,10 +83,19 @@ impl fmt::Display for Report {
             )?;
         }
         if *unavailable_slots > 0 {
+            let remedy = match nodes.iter().any(|node| node.state == NodeState::Down) {
+                true => "start the nodes that are down",
+                false => "their complete copies are gone",
+            };
+            let otherwise = match self.cluster.waiting_slots {
+                waiting if waiting == *unavailable_slots => {
+                    "or wait: they come back after cluster.repair_delay"
+                }
+                _ => "`tensortier accept-loss --dry-run` says what is at stake",
+            };
             writeln!(
                 f,
-                "warning: the retained keys of {unavailable_slots} slots are UNAVAILABLE; start the nodes \
-                 that are down, or see `tensortier accept-loss --dry-run`"
+                "warning: the retained keys of {unavailable_slots} slots are UNAVAILABLE; {remedy}; {otherwise}"
             )?;
         }
         for (node, stats) in nodes.iter().zip(&self.stats) {

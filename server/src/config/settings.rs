@@ -144,7 +144,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// Holds the shared-memory socket. Clients must see it at the same path.
     "node.socket_dir" [means("`/tmp/tensortier-UID`", r#""/run/tensortier""#)]
     socket_dir = |input| Some(input.path()?);
-    /// Where a standalone node records which disk each of `file.paths` has, so that it notices one
+    /// Where the node records which disk each of `file.paths` has, so that it notices one
     /// that is not mounted. It must be on none of them.
     "node.state_dir" [means("`tensortier` in `XDG_STATE_HOME` or `~/.local/state`", r#""/var/lib/tensortier""#)]
     state_dir = |input| Some(input.path()?);

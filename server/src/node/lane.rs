@@ -156,12 +156,11 @@ impl Node {
                 hello.kind.unwrap_or(NamespaceKind::Cache),
                 NAMESPACE_TIMEOUT.min(hello.timeout / 2),
             );
-            match cluster.namespace(&hello.namespace, kind, limit).await {
-                Err(Rejection::Conflict(why)) => {
-                    return Err(Refusal::Busy(why).into());
-                }
-                // Without etcd, a cache works all the same.
-                _ => {}
+            // Without an answer from etcd, a cache works all the same.
+            if let Err(Rejection::Conflict(why)) =
+                cluster.namespace(&hello.namespace, kind, limit).await
+            {
+                return Err(Refusal::Busy(why).into());
             }
         }
         let (name, now) = (&hello.namespace, self.storage.now());

@@ -26,6 +26,7 @@ use crate::metrics::{self, Requests, State};
 use parking_lot::Mutex;
 use session::Sessions;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 use tensortier_common::NodeStats;
 use tensortier_common::cluster::ClusterReport;
@@ -51,6 +52,8 @@ pub struct Node {
     requests: Requests,
     /// How the previous run ended.
     crash_flags: CrashFlags,
+    /// Those that the latest pass of the scrub could not mend.
+    damaged_values: AtomicU64,
 }
 
 impl Node {
@@ -72,6 +75,7 @@ impl Node {
         }
         Self {
             crash_flags,
+            damaged_values: 0.into(),
             id,
             address,
             cluster,
@@ -114,6 +118,18 @@ impl Node {
         stats.counters.lossy_restarts = loss.is_some().into();
         stats.counters.lost_values = self.crash_flags.lost_values;
         stats.warnings.extend(loss);
+        let now = tokio::time::Instant::now();
+        stats.lacks_lease = self.cluster.as_ref().is_some_and(|it| !it.state().has_lease(now));
+        if stats.lacks_lease {
+            stats.warnings.push(
+                "this node has no lease from etcd, so its retained keys are UNAVAILABLE".into(),
+            );
+        }
+        if let count @ 1.. = self.damaged_values.load(Ordering::Relaxed) {
+            stats.warnings.push(format!(
+                "{count} retained values are damaged and have no good copy; the log names one"
+            ));
+        }
         stats.warnings.extend(self.cluster.iter().flat_map(|cluster| cluster.warnings()));
         if let Ok(fabric) = self.rdma.fabric() {
             let (rdma, counters) = (*fabric.stats(), &mut stats.counters);

@@ -1,6 +1,7 @@
 //! Reads every retained value now and then, so that damage is found while a good copy still exists.
 
 use super::Node;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tensortier_cluster::node::Name;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -17,10 +18,10 @@ impl Node {
         if rate == 0 || !self.storage.has_files() {
             std::future::pending::<()>().await;
         }
-        let mut known_damage = 0;
         loop {
             sleep(REST).await;
             let (count, first) = self.scrub_pass(rate).await;
+            let known_damage = self.damaged_values.swap(count, Ordering::Relaxed);
             if let Some(first) = first.filter(|_| count != known_damage) {
                 tracing::error!(
                     count,
@@ -29,7 +30,6 @@ impl Node {
                     "the scrub has found damaged values, and no good copy of them; remove them or put them again"
                 );
             }
-            known_damage = count;
         }
     }
 

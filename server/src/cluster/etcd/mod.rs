@@ -2,12 +2,13 @@
 //!
 //! | Key | Holds |
 //! |---|---|
+//! | `epoch` | The map's epoch |
 //! | `latest` | The latest change of the map. Every change is a compare-and-swap on it. |
 //! | `live/ID` | A node's registration, under its lease |
 //! | `log/EPOCH` | Each change since `map` was written |
 //! | `map` | The whole map |
 //!
-//! Nodes watch only the first two, which sort before the others.
+//! Nodes watch only `latest` and `live/`, which are next to each other.
 
 mod gateway;
 
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 use std::time::Duration;
 use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
 
+const EPOCH: &str = "epoch";
 const LATEST: &str = "latest";
 const LIVE: &str = "live/";
 const LOG: &str = "log/";
@@ -30,6 +32,10 @@ pub struct Etcd {
 
 fn unchanged_since(key: &str, revision: i64) -> Value {
     json!({ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string() })
+}
+
+fn has_value(key: &str, value: &[u8]) -> Value {
+    json!({ "key": key, "target": "VALUE", "result": "EQUAL", "value": encode(value) })
 }
 
 fn put(key: &str, value: &[u8], lease: i64) -> Value {
@@ -106,11 +112,16 @@ impl MetadataStore for Etcd {
 
     async fn commit(&self, commit: Commit) -> Result<Option<i64>> {
         let mut compare = vec![unchanged_since(&self.key(LATEST), commit.head)];
-        compare.extend(commit.holder.map(|(id, value)| {
-            let key = self.key(&format!("{LIVE}{id}"));
-            json!({ "key": key, "target": "VALUE", "result": "EQUAL", "value": encode(value) })
-        }));
-        let mut writes = vec![put(&self.key(LATEST), &commit.change, 0)];
+        if let Some((id, value)) = &commit.holder {
+            compare.push(has_value(&self.key(&format!("{LIVE}{id}")), value));
+        }
+        if commit.checks_epoch {
+            compare.push(has_value(&self.key(EPOCH), (commit.epoch - 1).to_string().as_bytes()));
+        }
+        let mut writes = vec![
+            put(&self.key(LATEST), &commit.change, 0),
+            put(&self.key(EPOCH), commit.epoch.to_string().as_bytes(), 0),
+        ];
         match commit.checkpoint {
             Some(map) => writes.extend([
                 put(&self.key(MAP), &map, 0),
