@@ -31,7 +31,7 @@ pub struct Readiness {
 /// Whether the node serves, its cluster's map has it up, and every key is available
 #[utoipa::path(get, path = "/readyz", params(Readiness), responses(
     (status = 200, description = "All of that holds", body = String),
-    (status = 400, description = "A parameter cannot be read", body = String),
+    (status = 400, description = "A parameter cannot be read", body = Failure),
     (status = 503, description = "Not now", body = Failure),
 ))]
 pub async fn readiness(
