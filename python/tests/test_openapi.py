@@ -48,4 +48,4 @@ def test_schemathesis_finds_no_server_error_and_no_schema_violation(tmp_path):
         hooks = {"SCHEMATHESIS_HOOKS": "hooks"}
         run = subprocess.run(command, cwd=tmp_path, env=hooks, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout + run.stderr
-        assert "cleared a namespace" in node.log()
+        assert "a namespace is cleared" in node.log()

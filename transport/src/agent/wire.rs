@@ -131,7 +131,7 @@ mod tests {
     fn info_that_is_cut_or_changed_is_refused() {
         let info = Info { name: "prefill".into(), address: "127.0.0.1:9".into(), secret: 7 };
         let bytes = info.to_bytes();
-        let golden = b"TTIER\0\x01\0\x07prefill\x0b127.0.0.1:9\x07";
+        let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x07";
         assert_eq!(bytes[..bytes.len() - 4], golden[..]);
         assert!(Info::from_bytes(&bytes) == Ok(info));
         for at in 0..bytes.len() {
