@@ -331,7 +331,9 @@ impl Storage {
         match self.persist(namespace, limit, |turn| turn.reserve(key, len)).await {
             Ok(Some(Admission::Reserved(block))) => Ok(block),
             Ok(Some(Admission::Settled(status))) => Err(status),
-            Ok(None) | Err(_) => Err(Status::Timeout),
+            Ok(None) => Err(Status::Timeout),
+            // Not `Timeout`, which callers retry: this comes without a wait, so they would spin.
+            Err(_) => Err(Status::Unavailable),
         }
     }
 

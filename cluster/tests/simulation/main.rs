@@ -15,11 +15,35 @@ mod world;
 use checks::Failure;
 use parking_lot::Mutex;
 use scenario::{Coverage, run};
+use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 use world::Flaw;
 
 fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().unwrap())
+}
+
+/// Ends the process if neither a new seed nor the end follows a seed. A task that spins stops virtual
+/// time, so nothing inside the simulation can report it.
+fn watchdog() -> mpsc::Sender<u64> {
+    let (sender, started) = mpsc::channel();
+    std::thread::spawn(move || {
+        let mut seed = 0;
+        loop {
+            match started.recv_timeout(Duration::from_secs(300)) {
+                Ok(next) => seed = next,
+                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {
+                    // The test harness would keep the output of `eprintln!` until a test ends.
+                    let _ = writeln!(std::io::stderr(), "seed {seed}: it does not end");
+                    std::process::exit(1);
+                }
+            }
+        }
+    });
+    sender
 }
 
 #[test]
@@ -37,9 +61,11 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
     let coverage = Mutex::new(Coverage::default());
     let failures = Mutex::new(Vec::new());
     let work = || {
+        let watchdog = watchdog();
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&it| it < seeds)
         {
+            watchdog.send(seed).unwrap();
             let failure = match std::panic::catch_unwind(|| run(seed, Flaw::None)) {
                 Ok(outcome) => {
                     coverage.lock().add(&outcome.coverage);

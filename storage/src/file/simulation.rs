@@ -344,9 +344,9 @@ fn crashes_give_no_wrong_byte_revive_nothing_and_lose_no_durable_put() {
     assert!(survivors > 50 * seeds, "too little reached the disks for this to prove anything");
 }
 
-#[tokio::test]
-async fn cache_puts_go_on_while_the_disk_hangs() {
-    let (disk, minute) = (Arc::new(FakeDisk::default()), Duration::from_secs(60));
+/// A store whose disk hangs for good.
+fn on_hanging_disk() -> Arc<Storage> {
+    let disk = Arc::new(FakeDisk::default());
     let settings = FileSettings {
         paths: vec![PathBuf::new()],
         capacity_bytes: 8 << 20,
@@ -355,23 +355,35 @@ async fn cache_puts_go_on_while_the_disk_hangs() {
     let media = Some((&settings, vec![Ok(disk.clone() as _)]));
     let storage =
         Storage::on_media(Arena::new(DRAM_BYTES).unwrap(), 1000, None, media, None).unwrap();
-    let put = async |key: &[u8], durable| {
-        let block = storage.reserve(CACHE, key, 128 << 10, minute).await.unwrap();
-        let (value, terms) = (
-            Value { block, layout: Layout::default(), checksum: 0 },
-            PutTerms { durable, ..PutTerms::default() },
-        );
-        assert_eq!(
-            storage.persist(CACHE, minute, |turn| turn.commit(key, value.clone(), terms)).await,
-            Ok(Some(Status::Ok))
-        );
-    };
-    // It hangs for good.
     std::mem::forget(disk.gate.write());
+    storage
+}
+
+async fn put(storage: &Storage, namespace: Namespace<'_>, key: &[u8], durable: bool) {
+    let minute = Duration::from_secs(60);
+    let block = storage.reserve(namespace, key, 128 << 10, minute).await.unwrap();
+    let value = Value { block, layout: Layout::default(), checksum: 0 };
+    let terms = PutTerms { durable, ..PutTerms::default() };
+    let commit = storage.persist(namespace, minute, |turn| turn.commit(key, value.clone(), terms));
+    assert_eq!(commit.await, Ok(Some(Status::Ok)));
+}
+
+#[tokio::test]
+async fn a_store_that_flushes_refuses_a_copy_without_waiting_for_the_disk() {
+    let storage = on_hanging_disk();
+    put(&storage, RETAINED, b"unwritten", false).await;
+    assert_eq!(storage.flush(Duration::ZERO).await, 1);
+    let reserved = storage.reserve_for_copy(RETAINED, b"late", 100, Duration::from_secs(1)).await;
+    assert_eq!(reserved.err(), Some(Status::Unavailable));
+}
+
+#[tokio::test]
+async fn cache_puts_go_on_while_the_disk_hangs() {
+    let storage = on_hanging_disk();
     for key in 0..2000u32 {
-        put(&key.to_le_bytes(), false).await;
+        put(&storage, CACHE, &key.to_le_bytes(), false).await;
     }
-    put(b"durable", true).await;
+    put(&storage, CACHE, b"durable", true).await;
     assert_eq!(
         storage.wait_durable(CACHE, &[b"durable"], Duration::from_millis(10)).await,
         [false]
