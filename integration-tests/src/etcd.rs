@@ -1,5 +1,5 @@
 use crate::{Process, copy_dir, eventually, free_address};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Output};
 use tempfile::TempDir;
 
@@ -72,10 +72,9 @@ impl Etcd {
     }
 
     pub async fn until_healthy(&self) {
+        // etcdctl waits a second before it dials again, so it is run only once the port is open.
         eventually("etcd is healthy", async || {
-            self.try_ctl(&["--dial-timeout=200ms", "--command-timeout=200ms", "get", "k"])
-                .status
-                .success()
+            TcpStream::connect(self.address).is_ok() && self.try_ctl(&["get", "k"]).status.success()
         })
         .await;
     }
