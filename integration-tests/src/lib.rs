@@ -112,14 +112,16 @@ pub fn copy_dir(from: &Path, to: &Path) {
 /// Waits until `holds` does, and panics if it has not within a minute.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
-    while !holds().await {
+    let stuck = |_| panic!("no answer as to whether {what}");
+    while !tokio::time::timeout(2 * MINUTE, holds()).await.unwrap_or_else(stuck) {
         assert!(start.elapsed() < MINUTE, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
 
 /// Runs a call until the node's statistics show it under way. Left unpolled, it is then a client
-/// that has stalled in the middle of a transfer.
+/// that has stalled in the middle of a transfer. Calls that are not polled keep their turns, so an
+/// observer that has many of them waiting would never get its own.
 pub async fn start<F: Future>(
     call: F,
     observer: &Client,

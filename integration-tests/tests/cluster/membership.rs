@@ -167,8 +167,9 @@ async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
     let mut options = options(Transport::Shm, Retained);
     options.ca_file = Some(cert);
     let clients = join_all((0..8).map(|_| primary.connect(options.clone()))).await;
+    let observer = primary.connect(options).await;
     eventually("both have every slot", async || {
-        clients[0].cluster().await.unwrap().under_replicated_slots == 0
+        observer.cluster().await.unwrap().under_replicated_slots == 0
     })
     .await;
 
@@ -177,7 +178,7 @@ async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
     let puts = keys.chunks(1).zip(clients.iter().cycle());
     let puts = join_all(puts.map(|(key, client)| store(client, key, 1, 4 * KIB)));
     // A connection has 160 streams.
-    let puts = start(puts, &clients[0], |stats| stats.in_flight_bytes > 200 * 4 * KIB as u64).await;
+    let puts = start(puts, &observer, |stats| stats.in_flight_bytes > 200 * 4 * KIB as u64).await;
     backup.resume();
     assert_eq!(puts.await, vec![[Status::Ok]; keys.len()]);
     assert!(!primary.log().contains("cannot reach a peer"), "{}", primary.log());

@@ -111,13 +111,14 @@ async fn the_ring_is_registered_once_and_released_at_close() {
 async fn a_slow_batch_finishes_while_it_moves() {
     let node = node_on("'rxe0'", 64 * MIB).await;
     let mut options = on(&["rxe1"], options(Rdma, Retained));
-    options.timeout = 2 * SHORT;
-    let (client, keys) = (node.connect(options).await, keys("k", 8));
+    // With less, the device resends whenever the emulated machine pauses, and floods the slow link.
+    options.timeout = 2 * short(Rdma);
+    let (client, keys) = (node.connect(options).await, keys("k", 24));
     // At this rate each direction takes over three timeouts, which is the node's lease.
     let _slow = [0, 1].map(|device| Impairment::on(device, "rate 20mbit"));
-    assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 8]);
+    assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 24]);
     assert_holds(&client, &keys, 1).await;
-    assert_eq!(node.stats().counters.hits, 8, "a resend would count twice");
+    assert_eq!(node.stats().counters.hits, 24, "a resend would count twice");
 }
 
 async fn late_packets_of_a_put_overwrite_nothing() {
