@@ -253,15 +253,23 @@ impl<W: World> Replica<W> {
     pub async fn evacuate(&self) -> bool {
         let sole_copies = |state: &State| state.place().map_or(0, |(map, me)| map.sole_copies(me));
         let drain = self.update_own(|map, me| map.member_mut(me).drain = Drain::Forced);
-        if self.map().is_some_and(|map| map.has_retained())
-            && timeout(FAREWELL_TIMEOUT, drain).await.is_ok()
-        {
+        if self.map().is_some_and(|map| map.has_retained()) {
             let has_successor =
                 |map: &Map| map.nodes.values().any(|it| it.is_healthy() && it.drain == Drain::No);
             let is_over = |state: &State| {
                 sole_copies(state) == 0 || !state.map().is_some_and(|it| has_successor(it))
             };
-            self.until(|state| is_over(state).then_some(())).await;
+            let over = || self.until(|state| is_over(state).then_some(()));
+            // A busy or absent etcd is waited for only while a copy depends on the drain.
+            let needless = async {
+                sleep(FAREWELL_TIMEOUT).await;
+                over().await;
+            };
+            tokio::select! {
+                biased;
+                () = drain => over().await,
+                () = needless => {}
+            }
         }
         sole_copies(&self.state()) == 0
     }

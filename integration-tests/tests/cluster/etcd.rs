@@ -113,3 +113,19 @@ async fn one_crash_and_return_among_32_nodes_takes_a_handful_of_small_writes() {
     // The slower the machine, the fewer edits arrive in time to share a change.
     assert!(writes < 20 && bytes < 10 * MIB, "{writes} changes and {bytes} bytes");
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_node_without_files_waits_for_a_slow_etcd_before_it_stops_with_the_only_copy() {
+    let mut cluster = Cluster::start(2, "cluster.replicas = 1\ncluster.lease = 30").await;
+    let (client, keys) = (cluster.retained().await, keys("k", 200));
+    assert!(store(&client, &keys, 1, 1000).await == [Status::Ok; 200]);
+    cluster.link_to_etcd(1, false);
+    cluster.nodes[1].signal(rustix::process::Signal::TERM);
+    // Longer than a node tries to say that it leaves.
+    let later = cluster.nodes[0].stats().uptime_seconds + 7;
+    cluster.nodes[0].until("time has passed", |stats| stats.uptime_seconds > later).await;
+    cluster.link_to_etcd(1, true);
+    assert!(cluster.nodes[1].exit().await.success());
+    assert!(!cluster.nodes[1].log().contains("the only copy"), "{}", cluster.nodes[1].log());
+    assert_holds(&client, &keys, 1).await;
+}
