@@ -10,8 +10,8 @@ COPY . .
 RUN cargo install --locked --features rdma --path server --root /out
 
 FROM ${RUN_IMAGE} AS base
-# The certificates are for S3 and etcd over HTTPS.
-RUN mkdir /data && chown 10001:10001 /data \
+# docker-compose.yml shares etcd's socket in /run/etcd. The certificates are for S3 and etcd over HTTPS.
+RUN mkdir -p /data /run/etcd && chown 10001:10001 /data /run/etcd \
     && { [ -d /etc/ssl/certs ] || { apt-get update && apt-get install -y ca-certificates; }; }
 VOLUME /data
 

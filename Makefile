@@ -57,7 +57,7 @@ lint: $(VENV)/.ready rdma-headers
 	tools/check-dependencies $(VENV)/deny
 
 test-servers: $(VENV)/.ready rdma-headers
-	tools/apt-install binutils curl util-linux
+	tools/apt-install binutils curl iproute2 util-linux
 	tools/etcd-install $(ETCD)
 	tools/s3-server --install
 

@@ -1,6 +1,8 @@
 # etcd and three nodes, for clients on this host: docker compose up
 #
-# The nodes have no token, so TENSORTIER_HOST must stay a loopback address.
+# The nodes have no token, so they admit only root and the user who owns this file, or the user ids in
+# TENSORTIER_USERS. They use the host's network, since a published port would hide who has connected.
+# etcd has no network at all, and the nodes reach it through a socket.
 x-build: &build
   context: .
   args:
@@ -8,22 +10,28 @@ x-build: &build
     RUN_IMAGE: ${RUN_IMAGE:-debian:bookworm-slim}
 
 x-settings: &settings
-  TENSORTIER_CLUSTER_ETCD: http://etcd:2379
+  TENSORTIER_CLUSTER_ETCD: unix:///run/etcd/etcd:2379
   TENSORTIER_DRAM_CAPACITY: ${TENSORTIER_DRAM_CAPACITY:-512MiB}
   TENSORTIER_FILE_PATHS: /data
   TENSORTIER_FILE_CAPACITY: ${TENSORTIER_FILE_CAPACITY:-2GiB}
+  USERS: ${TENSORTIER_USERS:-}
 
 x-node: &node
   build:
     <<: *build
     target: node
-  command: serve --listen 0.0.0.0:7400 --admin 0.0.0.0:7401 --insecure
+  network_mode: host
+  entrypoint:
+    - sh
+    - -c
+    - TENSORTIER_SECURITY_USERS=$${USERS:-$$(stat -c %u /compose.yml)} exec tensortier serve
+  command: []
   depends_on:
     etcd:
       condition: service_healthy
   healthcheck:
     # It fails until the node has joined, and while any keys are unavailable.
-    test: [CMD, tensortier, status, --check]
+    test: [CMD-SHELL, 'tensortier status --check --address "$$TENSORTIER_NODE_LISTEN"']
     interval: 3s
     start_period: 60s
   # Longer than file.flush_timeout.
@@ -35,57 +43,49 @@ services:
     build:
       <<: *build
       target: etcd
+    network_mode: none
+    # etcd makes its socket here, and names it after the URL.
+    working_dir: /run/etcd
     command: >-
       --data-dir /data/etcd --auto-compaction-mode revision --auto-compaction-retention 1000
-      --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://etcd:2379
+      --listen-client-urls unix://etcd:2379 --advertise-client-urls unix://etcd:2379
     healthcheck:
-      test: [CMD, etcdctl, endpoint, health]
+      test: [CMD, etcdctl, --endpoints, "unix://etcd:2379", endpoint, health]
       interval: 2s
       retries: 15
     restart: unless-stopped
-    volumes: ["etcd:/data"]
+    volumes: ["etcd:/data", "etcd-socket:/run/etcd"]
 
   node-a:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: a
-      TENSORTIER_NODE_ADVERTISE: ${TENSORTIER_HOST:-127.0.0.1}:7400
-      TENSORTIER_NODE_PEER_ADDRESS: node-a:7400
-    ports:
-      - ${TENSORTIER_HOST:-127.0.0.1}:7400:7400
-      - ${TENSORTIER_HOST:-127.0.0.1}:7400:7400/udp
-      - ${TENSORTIER_HOST:-127.0.0.1}:7401:7401
-    volumes: ["node-a:/data"]
+      TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7400
+      TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7401
+    volumes: ["node-a:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
   node-b:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: b
-      TENSORTIER_NODE_ADVERTISE: ${TENSORTIER_HOST:-127.0.0.1}:7410
-      TENSORTIER_NODE_PEER_ADDRESS: node-b:7400
-    ports:
-      - ${TENSORTIER_HOST:-127.0.0.1}:7410:7400
-      - ${TENSORTIER_HOST:-127.0.0.1}:7410:7400/udp
-      - ${TENSORTIER_HOST:-127.0.0.1}:7411:7401
-    volumes: ["node-b:/data"]
+      TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7410
+      TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7411
+    volumes: ["node-b:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
   node-c:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: c
-      TENSORTIER_NODE_ADVERTISE: ${TENSORTIER_HOST:-127.0.0.1}:7420
-      TENSORTIER_NODE_PEER_ADDRESS: node-c:7400
-    ports:
-      - ${TENSORTIER_HOST:-127.0.0.1}:7420:7400
-      - ${TENSORTIER_HOST:-127.0.0.1}:7420:7400/udp
-      - ${TENSORTIER_HOST:-127.0.0.1}:7421:7401
-    volumes: ["node-c:/data"]
+      TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7420
+      TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7421
+    volumes: ["node-c:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
 volumes:
   etcd:
+  etcd-socket:
   node-a:
   node-b:
   node-c:

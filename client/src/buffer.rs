@@ -35,7 +35,8 @@ impl<'a, S: Piece + Into<Segment<'a>>> Segments<S> {
         }
     }
 
-    /// A value is stored with this dtype and shape. A buffer takes no value of another dtype.
+    /// A value is stored with this dtype and shape. A buffer takes no value of another dtype, nor of
+    /// another shape unless one of the two has fewer than two dimensions.
     #[must_use]
     pub fn with_layout(self, layout: Layout) -> Self {
         Self { layout, ..self }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{INLINE_BYTES, MAX_PIPELINED_REQUESTS};
-use tensortier_common::wire::{Origin, Refusal, Reply, Request, Route, Stamp};
+use tensortier_common::wire::{Origin, Reply, Request, Route, Stamp};
 use tensortier_platform::cuda::Allocation;
 use tensortier_platform::fork::Process;
 use tensortier_transport::rdma::Fabric;
@@ -37,7 +37,8 @@ pub struct Caller {
     ring_share: Share,
     options: Options,
     budget: Budget,
-    turns: Turns,
+    /// A node takes a number that comes twice for a resend, so all callers of one node share these.
+    pub turns: Arc<Turns>,
     /// When the first of the node's unbroken run of failed calls began.
     failing_since: Mutex<Option<Instant>>,
     process: Process,
@@ -95,7 +96,12 @@ struct Progress<T> {
 }
 
 impl Caller {
-    pub fn new(peer: Arc<Peer>, options: Options, fabric: Arc<Fabric>) -> Result<Self, Error> {
+    pub fn new(
+        peer: Arc<Peer>,
+        options: Options,
+        fabric: Arc<Fabric>,
+        turns: Arc<Turns>,
+    ) -> Result<Self, Error> {
         let (budget, process) = (options.budget()?, Process::current());
         Ok(Self {
             peer,
@@ -103,7 +109,7 @@ impl Caller {
             ring_share: Share::default(),
             options,
             budget,
-            turns: Turns::default(),
+            turns,
             failing_since: Mutex::default(),
             process,
         })
@@ -193,8 +199,7 @@ impl Caller {
                         Some(device) => Box::pin(connection.attach(device)).await,
                         None => None,
                     };
-                    // What goes from device to device has no checksum to verify.
-                    let tier = tier.as_deref().filter(|_| !self.options.verify);
+                    let tier = tier.as_deref();
                     let progress = progress.get_or_insert_with(|| {
                         self.plan(operation, part.indices, (&connection, tier))
                     });
@@ -433,11 +438,5 @@ fn has_repeats<'k>(mut keys: impl Iterator<Item = &'k [u8]>) -> bool {
 
 /// The error for what no retry and no other key would get past.
 pub fn refusal(address: &transport::Address, error: &transport::Error) -> Option<Error> {
-    let lasting = match error {
-        transport::Error::Refused(refusal) => {
-            !matches!(refusal, Refusal::Busy(_) | Refusal::NotMember(_))
-        }
-        other => matches!(other, transport::Error::Unusable(_)),
-    };
-    lasting.then(|| Error::Refused(format!("cannot use {address}: {error}")))
+    error.is_lasting().then(|| Error::Refused(format!("cannot use {address}: {error}")))
 }

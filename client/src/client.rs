@@ -1,22 +1,18 @@
-//! The public calls.
+//! The client, and its public calls that move no values.
 
-use crate::buffer::Heap;
-use crate::call::refusal;
-use crate::device::{DeviceKeys, Unready};
-use crate::ops::{Get, Got, KeyRequest, Operation, Put, StatKeys, Target};
-use crate::peer::Peer;
-use crate::router::Router;
-use crate::view::Bytes;
+use crate::device::Unready;
+use crate::ops::{KeyRequest, Operation, StatKeys};
+use crate::router::{Outcome, Router};
+use crate::seeds::Seeds;
 use crate::*;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::limits;
-use tensortier_common::wire::{Edit, Hello, PutTerms};
+use tensortier_common::wire::{Edit, Hello};
 use tensortier_platform::{Owned, memory};
-use tensortier_transport::rdma::{Fabric, Role};
-use tensortier_transport::{Address, Dial};
-use tokio::time::Instant;
+use tensortier_transport::rdma::Role;
+use tokio::time::{Instant, timeout};
 
 /// A connection to one namespace. Clones share it, and any number of tasks may use it at once.
 #[derive(Clone)]
@@ -27,8 +23,8 @@ pub struct Client {
 }
 
 struct Shared {
-    router: Router,
-    fabric: Arc<Fabric>,
+    seeds: Arc<Seeds>,
+    shm_fallback: Option<String>,
     leases: lease::Held,
     unreachable_misses: AtomicU64,
     corrupt_misses: AtomicU64,
@@ -39,7 +35,8 @@ pub(crate) struct WeakClient(Weak<Shared>);
 
 impl WeakClient {
     pub fn upgrade(&self) -> Option<Client> {
-        let shared = self.0.upgrade().filter(|shared| !shared.router.seed.peer.is_closed())?;
+        let shared =
+            self.0.upgrade().filter(|shared| !shared.seeds.router().seed.peer.is_closed())?;
         Some(Client { shared, deadline: None, unready: Vec::new() })
     }
 }
@@ -64,7 +61,7 @@ pub struct ClientStats {
 pub trait Key: AsRef<[u8]> + Sync {}
 impl<K: AsRef<[u8]> + Sync> Key for K {}
 
-fn check_keys(keys: &[impl Key]) -> Result<Vec<&[u8]>, Error> {
+pub(crate) fn check_keys(keys: &[impl Key]) -> Result<Vec<&[u8]>, Error> {
     limits::check_range("the number of keys in a batch", keys.len(), 0, limits::MAX_BATCH_KEYS)?;
     let keys: Vec<&[u8]> = keys.iter().map(AsRef::as_ref).collect();
     for (index, key) in keys.iter().enumerate() {
@@ -72,14 +69,6 @@ fn check_keys(keys: &[impl Key]) -> Result<Vec<&[u8]>, Error> {
             .map_err(|error| Error::Invalid(format!("key at index {index}: {error}")))?;
     }
     Ok(keys)
-}
-
-fn check_pairing(keys: usize, others: usize, what: &str) -> Result<(), Error> {
-    if keys == others {
-        Ok(())
-    } else {
-        Err(Error::Invalid(format!("got {keys} keys but {others} {what}")))
-    }
 }
 
 impl Client {
@@ -97,42 +86,15 @@ impl Client {
         options: Options,
         hello: Hello,
     ) -> Result<Self, Error> {
-        limits::check_range("the number of addresses", addresses.len(), 1, limits::MAX_ADDRESSES)?;
-        let addresses: Result<Vec<Address>, _> =
-            addresses.iter().map(|text| text.as_ref().parse()).collect();
-        let trust = options.trust()?;
-        let (fabric, mut failures) = (Fabric::new(options.rdma()?), Vec::new());
-        let tries_rdma = !matches!(options.transport, Transport::Tcp | Transport::Quic);
-        for address in addresses.map_err(|error| Error::Invalid(error.to_string()))? {
-            let dial = Dial {
-                address: address.clone(),
-                transport: options.transport,
-                trust: trust.clone(),
-                fabric: tries_rdma.then(|| fabric.clone()),
-            };
-            match Peer::connect(dial, hello.clone()).await {
-                Ok(peer) => {
-                    let router = Router::new(peer, options, fabric.clone()).await?;
-                    let shared = Shared {
-                        router,
-                        fabric,
-                        leases: lease::Held::default(),
-                        unreachable_misses: 0.into(),
-                        corrupt_misses: 0.into(),
-                    };
-                    return Ok(Self {
-                        shared: Arc::new(shared),
-                        deadline: None,
-                        unready: Vec::new(),
-                    });
-                }
-                Err(error) => match refusal(&address, &error) {
-                    Some(refused) => return Err(refused),
-                    None => failures.push(format!("{address}: {error}")),
-                },
-            }
-        }
-        Err(Error::Unreachable(format!("cannot reach {}", failures.join("; "))))
+        let seeds = Seeds::connect(addresses, options, hello).await?;
+        let shared = Shared {
+            shm_fallback: seeds.router().seed.peer.shm_fallback(),
+            seeds,
+            leases: lease::Held::default(),
+            unreachable_misses: 0.into(),
+            corrupt_misses: 0.into(),
+        };
+        Ok(Self { shared: Arc::new(shared), deadline: None, unready: Vec::new() })
     }
 
     /// The same client, with a limit on how long each call may take in all.
@@ -142,15 +104,19 @@ impl Client {
     }
 
     /// For the second step of a call that began at `start`.
-    fn continuing(&self, start: Instant) -> Self {
+    pub(crate) fn continuing(&self, start: Instant) -> Self {
         Self {
             deadline: self.deadline.map(|limit| limit.saturating_sub(start.elapsed())),
             ..self.clone()
         }
     }
 
-    pub(crate) fn router(&self) -> &Router {
-        &self.shared.router
+    pub(crate) fn router(&self) -> Arc<Router> {
+        self.shared.seeds.router()
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.shared.seeds.options
     }
 
     pub(crate) fn leases(&self) -> &lease::Held {
@@ -161,13 +127,9 @@ impl Client {
         WeakClient(Arc::downgrade(&self.shared))
     }
 
-    fn peer(&self) -> &Peer {
-        &self.router().seed.peer
-    }
-
     /// The transport to the node that was first reached, which is never `Auto`.
     pub fn transport(&self) -> Transport {
-        self.peer().terms().0
+        self.router().seed.peer.terms().0
     }
 
     /// The size of the largest DRAM tier. A larger value is `TooLarge`.
@@ -176,15 +138,15 @@ impl Client {
             .router()
             .routes()
             .and_then(|routes| routes.map.nodes.values().map(|node| node.max_value_bytes).max());
-        of_cluster.unwrap_or_else(|| self.peer().terms().1.max_value_bytes)
+        of_cluster.unwrap_or_else(|| self.router().seed.peer.terms().1.max_value_bytes)
     }
 
     pub fn address(&self) -> String {
-        self.peer().address().to_string()
+        self.router().seed.peer.address().to_string()
     }
 
     pub fn namespace(&self) -> &str {
-        &self.peer().hello().namespace
+        &self.options().namespace
     }
 
     pub fn kind(&self) -> NamespaceKind {
@@ -193,11 +155,26 @@ impl Client {
 
     /// Why `Auto` has taken TCP in place of RDMA, if it has.
     pub fn rdma_fallback(&self) -> Option<&str> {
-        self.shared.fabric.fallback()
+        self.shared.seeds.fabric.fallback()
+    }
+
+    /// Why `Auto` has not taken shared memory to a node on this host, if it has not.
+    pub fn shm_fallback(&self) -> Option<&str> {
+        self.shared.shm_fallback.as_deref()
+    }
+
+    /// One line for a log, if `Auto` has taken a slower transport than it might have.
+    #[doc(hidden)]
+    pub fn describe_fallback(&self) -> Option<String> {
+        let (better, why) = match self.shm_fallback() {
+            Some(why) => ("shared memory", why),
+            None => ("RDMA", self.rdma_fallback()?),
+        };
+        Some(format!("using {}, not {better}: {why:?}", self.transport().name().to_uppercase()))
     }
 
     pub fn stats(&self) -> ClientStats {
-        let rdma = *self.shared.fabric.stats();
+        let rdma = *self.shared.seeds.fabric.stats();
         ClientStats {
             rdma_bytes: rdma.bytes,
             rdma_staged_bytes: rdma.staged_bytes,
@@ -212,8 +189,7 @@ impl Client {
     /// Refuses further calls, on every clone. Calls in progress finish, and views stay valid.
     /// Dropping the last clone does the same.
     pub fn close(&self) {
-        self.router().close();
-        self.shared.fabric.close();
+        self.shared.seeds.close();
     }
 
     /// Prepares memory that many calls will use. Its pages are faulted in, and RDMA moves payloads
@@ -231,9 +207,9 @@ impl Client {
         self.router().seed.check_usable()?;
         memory.segment_mut().and_then(SegmentMut::host).into_iter().for_each(memory::fault_in);
         let on_host = memory.device().is_none();
-        let registration = self.shared.fabric.register(memory, Role::Passive);
+        let registration = self.shared.seeds.fabric.register(memory, Role::Passive);
         match registration.pin() {
-            Err(why) if on_host && self.router().options.transport == Transport::Rdma => {
+            Err(why) if on_host && self.options().transport == Transport::Rdma => {
                 return Err(Error::Refused(why.to_string()));
             }
             Err(why) => tracing::warn!("a buffer will be staged: {why}"),
@@ -242,13 +218,43 @@ impl Client {
         Ok(registration)
     }
 
-    async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        Ok(self.router().run(operation, self.deadline).await?.batch)
+    /// Makes a call with the rest of the deadline. If it fails because the namespace has become a
+    /// retained one, or the addresses lead to another cluster, it is made once more there.
+    pub(crate) async fn call<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        call: impl Fn(Arc<Router>, Option<Duration>) -> F,
+        has_failures: impl Fn(&T) -> bool,
+    ) -> Result<T, Error> {
+        let start = Instant::now();
+        let left = || self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
+        let router = self.router();
+        let outcome = call(router.clone(), self.deadline).await;
+        if outcome.as_ref().is_ok_and(|it| !has_failures(it)) {
+            return outcome;
+        }
+        let is_replaced = || !Arc::ptr_eq(&router, &self.router());
+        if router.seed.peer.is_outdated() && !is_replaced() {
+            let _ = timeout(left().unwrap_or(Duration::MAX), self.shared.seeds.search()).await;
+        }
+        if is_replaced() { Box::pin(call(self.router(), left())).await } else { outcome }
+    }
+
+    async fn route<O: Operation>(&self, operation: &O) -> Result<Outcome<O::Output>, Error> {
+        let run =
+            |router: Arc<Router>, deadline| async move { router.run(operation, deadline).await };
+        self.call(run, Outcome::has_failures).await
+    }
+
+    pub(crate) async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
+        Ok(self.route(operation).await?.batch)
     }
 
     /// Runs a get or a lookup. In a cache, a node that fails it is a miss.
-    async fn look_up<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        let mut outcome = self.router().run(operation, self.deadline).await?;
+    pub(crate) async fn look_up<O: Operation>(
+        &self,
+        operation: &O,
+    ) -> Result<Batch<O::Output>, Error> {
+        let mut outcome = self.route(operation).await?;
         if outcome.node_failed {
             self.count_as_misses(
                 &mut outcome.batch,
@@ -259,115 +265,17 @@ impl Client {
         Ok(outcome.batch)
     }
 
+    pub(crate) fn count_corrupt_as_misses<T>(&self, batch: &mut Batch<T>) {
+        self.count_as_misses(batch, &[Status::Corrupt], &self.shared.corrupt_misses);
+    }
+
     fn count_as_misses<T>(&self, batch: &mut Batch<T>, failures: &[Status], counter: &AtomicU64) {
+        let is_cache = self.kind() == NamespaceKind::Cache;
         let statuses = batch.results.iter_mut().filter_map(|result| result.as_mut().err());
-        for status in statuses
-            .filter(|status| self.kind() == NamespaceKind::Cache && failures.contains(status))
-        {
+        for status in statuses.filter(|status| is_cache && failures.contains(status)) {
             *status = Status::NotFound;
             counter.fetch_add(1, Ordering::Relaxed);
         }
-    }
-
-    /// `Ok` for each key, or `Exists` where a cache already had it, which counts as a use.
-    pub async fn batch_put(
-        &self,
-        keys: &[impl Key],
-        values: &[Value<'_>],
-        options: PutOptions,
-    ) -> Result<Batch<Status>, Error> {
-        check_pairing(keys.len(), values.len(), "values")?;
-        options.ttl.map_or(Ok(()), limits::check_ttl)?;
-        let PutOptions { ttl, durable, lease } = options;
-        if ttl.is_some() && lease.is_some() {
-            return Err(Error::Invalid("a put takes a ttl or a lease, not both".into()));
-        }
-        if durable && !self.peer().terms().1.durable {
-            return Err(Error::Invalid(format!(
-                "a durable put needs a file tier, and node {} has no [file]",
-                self.address()
-            )));
-        }
-        let (keys, start) = (check_keys(keys)?, Instant::now());
-        let on_gpu = DeviceKeys::of(values, &self.unready);
-        let device = self.router().options.device.or(on_gpu.device.map(Device::ordinal));
-        let terms = PutTerms { ttl, durable, device: device.unwrap_or(0), lease };
-        let put = Put { keys: &keys, values, terms, on_gpu };
-        let mut batch = match lease {
-            None => self.run(&put).await?,
-            Some(lease) => {
-                self.check_lease(lease).await?;
-                Box::pin(self.continuing(start).run(&put)).await?
-            }
-        };
-        put.on_gpu.report(&mut batch);
-        Ok(batch.statuses())
-    }
-
-    async fn fetch<A: Allocator>(
-        &self,
-        keys: &[impl Key],
-        target: Target<'_, '_>,
-        allocator: &A,
-    ) -> Result<Batch<Got<A::Memory>>, Error> {
-        let (keys, start) = (check_keys(keys)?, Instant::now());
-        let on_gpu = match target {
-            Target::Buffers(buffers) => DeviceKeys::of(buffers, &self.unready),
-            _ => DeviceKeys::allocating(allocator.device(), keys.len(), &self.unready),
-        };
-        let get =
-            Get { keys: &keys, target, allocator, verify: self.router().options.verify, on_gpu };
-        let mut batch = self.look_up(&get).await?;
-        get.on_gpu.report(&mut batch);
-        let corrupt = keys
-            .iter()
-            .zip(&batch.results)
-            .filter(|(_, result)| matches!(result, Err(Status::Corrupt)));
-        let corrupt: Vec<&[u8]> = corrupt.map(|(key, _)| *key).collect();
-        if !corrupt.is_empty() {
-            // Otherwise a cache, being write-once, would keep the damaged copy. It is best effort.
-            let _ = Box::pin(self.continuing(start).run(&KeyRequest::Scrub(&corrupt))).await;
-            self.count_as_misses(&mut batch, &[Status::Corrupt], &self.shared.corrupt_misses);
-        }
-        Ok(batch)
-    }
-
-    /// Each value, or `None` for a miss.
-    pub async fn batch_get(&self, keys: &[impl Key]) -> Result<Batch<Option<Fetched>>, Error> {
-        self.batch_get_with(keys, &Heap).await
-    }
-
-    /// [`Client::batch_get`], into memory from `allocator`.
-    pub async fn batch_get_with<A: Allocator>(
-        &self,
-        keys: &[impl Key],
-        allocator: &A,
-    ) -> Result<Batch<Option<Fetched<A::Memory>>>, Error> {
-        Ok(self.fetch(keys, Target::Allocated, allocator).await?.optional(|got| match got {
-            Got::Allocated(bytes, layout) => Fetched { bytes, layout },
-            _ => unreachable!("every value was to be allocated"),
-        }))
-    }
-
-    /// `Ok` or `NotFound` for each key. Only `Ok` says that a buffer holds the value: a transfer
-    /// that broke off may have changed it. `Mismatch` leaves it untouched.
-    pub async fn batch_get_into(
-        &self,
-        keys: &[impl Key],
-        buffers: &mut [Buffer<'_>],
-    ) -> Result<Batch<Status>, Error> {
-        check_pairing(keys.len(), buffers.len(), "buffers")?;
-        Ok(self.fetch(keys, Target::Buffers(buffers), &Heap).await?.statuses())
-    }
-
-    /// Each value, or `None` for a miss. On shared memory a contiguous value is not copied, as
-    /// long as this client's views stay under the node's cap.
-    pub async fn batch_view(&self, keys: &[impl Key]) -> Result<Batch<Option<View>>, Error> {
-        Ok(self.fetch(keys, Target::Views, &Heap).await?.optional(|got| match got {
-            Got::Allocated(bytes, layout) => View { bytes: Bytes::Copied(bytes), layout },
-            Got::Lent(loan, layout) => View { bytes: Bytes::Lent(loan), layout },
-            Got::InBuffer => unreachable!("there were no buffers"),
-        }))
     }
 
     /// It is not a use.
@@ -429,14 +337,6 @@ impl Client {
                 self.continuing(start).run(&KeyRequest::Edit(&excess, Edit::Retract { ttl })).await;
         }
         batch.statuses().failure().filter(|_| failed).map_or(Ok(leading), Err)
-    }
-
-    pub async fn put(&self, key: impl Key, value: Value<'_>) -> Result<Status, Error> {
-        self.batch_put(&[key], &[value], PutOptions::default()).await?.only()
-    }
-
-    pub async fn get(&self, key: impl Key) -> Result<Option<Fetched>, Error> {
-        self.batch_get(&[key]).await?.only()
     }
 
     pub async fn remove(&self, key: impl Key) -> Result<Status, Error> {

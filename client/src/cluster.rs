@@ -1,5 +1,6 @@
 //! The calls that concern the whole cluster.
 
+use crate::router::{Asked, Router};
 use crate::{Client, ClusterReport, Error, Key, KeyPage, NamespaceKind, NodeStats, Status};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,26 +23,37 @@ fn parse_stats(reply: Reply) -> Result<NodeStats, Error> {
 }
 
 impl Client {
+    /// Runs a request that names no key.
+    pub(crate) async fn ask(&self, asked: Asked, request: Request<'_>) -> Result<Reply, Error> {
+        let request = &request;
+        let ask = |router: Arc<Router>, deadline| async move {
+            router.ask(asked, request.clone(), deadline).await
+        };
+        self.call(ask, |_| false).await
+    }
+
     /// What `GET /v1/stats` returns, at the node that this client first reached.
     pub async fn node_stats(&self) -> Result<NodeStats, Error> {
-        parse_stats(self.router().seed.ask(Request::NodeStats, self.deadline).await?)
+        parse_stats(self.ask(Asked::First, Request::NodeStats).await?)
     }
 
     /// The same, at the node with this id.
     pub async fn stats_of(&self, id: &str) -> Result<NodeStats, Error> {
-        let Some(routes) = self.router().routes() else { return self.node_stats().await };
+        let router = self.router();
+        let Some(routes) = router.routes() else { return self.node_stats().await };
         let node = routes
             .map
             .number_of(id)
             .ok_or_else(|| Error::Invalid(format!("the cluster has no node {id:?}")))?;
-        let caller = self.router().caller(&routes.map, node)?;
+        let caller = router.caller(&routes.map, node)?;
         parse_stats(caller.ask(Request::NodeStats, self.deadline).await?)
     }
 
     /// What `GET /v1/cluster` returns. A node without a cluster reports itself.
     pub async fn cluster(&self) -> Result<ClusterReport, Error> {
         self.router().seed.check_usable()?;
-        match self.fresh_routes().await? {
+        let fresh = |router: Arc<Router>, _| async move { self.fresh_routes(&router).await };
+        match self.call(fresh, |_| false).await? {
             Some(routes) => Ok(routes.map.report()),
             None => {
                 let stats = self.node_stats().await?;
@@ -55,17 +67,17 @@ impl Client {
     }
 
     fn patience(&self) -> Duration {
-        self.deadline.unwrap_or(Duration::MAX).min(self.router().options.timeout)
+        self.deadline.unwrap_or(Duration::MAX).min(self.options().timeout)
     }
 
     /// The map, once some node has confirmed or replaced it. `None` outside a cluster.
-    async fn fresh_routes(&self) -> Result<Option<Arc<Routes>>, Error> {
-        let (router, start) = (self.router(), Instant::now());
+    async fn fresh_routes(&self, router: &Arc<Router>) -> Result<Option<Arc<Routes>>, Error> {
+        let start = Instant::now();
         loop {
             if router.routes().is_none() || router.refresh(None, &[]).await {
                 return Ok(router.routes());
             }
-            if start.elapsed() >= self.patience() {
+            if start.elapsed() >= self.patience() || !Arc::ptr_eq(router, &self.router()) {
                 return Err(Error::Failed {
                     status: Status::Unavailable,
                     message: "no node of the cluster answers".into(),
@@ -76,11 +88,11 @@ impl Client {
     }
 
     pub(crate) async fn end_generation(&self, delete: bool) -> Result<(), Error> {
-        let (router, start) = (self.router(), Instant::now());
+        let start = Instant::now();
         loop {
-            let ask = |ticket| {
-                let left = self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
-                router.ask(Request::Clear { stamp: Stamp::default(), delete, ticket }, left)
+            let ask = |ticket| async move {
+                let request = Request::Clear { stamp: Stamp::default(), delete, ticket };
+                self.continuing(start).ask(Asked::Any, request).await
             };
             let outcome = match ask(None).await {
                 Ok(Reply::Ticket(ticket)) => ask(Some(ticket)).await,
@@ -103,10 +115,20 @@ impl Client {
     /// One page of the keys that start with `prefix`, in no order. Begin with no cursor. Keys that
     /// change nodes meanwhile may be missed.
     pub async fn list(&self, prefix: impl Key, cursor: Option<u64>) -> Result<KeyPage, Error> {
-        let (router, prefix) = (self.router(), prefix.as_ref());
+        let prefix = prefix.as_ref();
         wire::check_prefix(prefix)?;
+        self.call(|router, _| self.list_by(router, prefix, cursor), |_| false).await
+    }
+
+    async fn list_by(
+        &self,
+        router: Arc<Router>,
+        prefix: &[u8],
+        cursor: Option<u64>,
+    ) -> Result<KeyPage, Error> {
         router.seed.check_usable()?;
-        let routes = if cursor.is_none() { self.fresh_routes().await? } else { router.routes() };
+        let routes =
+            if cursor.is_none() { self.fresh_routes(&router).await? } else { router.routes() };
         let (first, mut inner) = cursor.map_or((0, 0), |cursor| {
             ((cursor >> CURSOR_BITS) as NodeNumber, cursor % (1 << CURSOR_BITS))
         });
@@ -119,7 +141,7 @@ impl Client {
         };
         let Some(routes) = routes else { return page_at(&router.seed, inner).await };
         let map = &routes.map;
-        if self.kind() == NamespaceKind::Retained
+        if router.kind() == NamespaceKind::Retained
             && map.slot_ids().any(|slot| !map.is_available(slot))
         {
             let message = "some slots have no complete copy, so a listing would miss keys".into();
@@ -134,7 +156,7 @@ impl Client {
         inner *= u64::from(node == first);
         let mut page = page_at(&*router.caller(map, node)?, inner).await?;
         page.keys
-            .retain(|info| routes.owner(self.namespace(), self.kind(), &info.key) == Some(node));
+            .retain(|info| routes.owner(self.namespace(), router.kind(), &info.key) == Some(node));
         let at = |node: NodeNumber, cursor: u64| u64::from(node) << CURSOR_BITS | cursor;
         page.next =
             page.next.map(|cursor| at(node, cursor)).or(nodes.next().map(|node| at(node, 0)));

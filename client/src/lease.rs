@@ -83,7 +83,8 @@ impl State {
             ticks.tick().await;
             let Some(client) = client.upgrade().filter(|_| self.is_alive()) else { break };
             // Nodes that have joined are given copies, and need renewals too.
-            let new_nodes = timeout(self.period(), client.router().refresh(None, &[]));
+            let router = client.router();
+            let new_nodes = timeout(self.period(), router.refresh(None, &[]));
             let _ = tokio::join!(client.tell_nodes(&self, false), new_nodes);
         }
     }

@@ -39,7 +39,9 @@ mod options;
 mod pack;
 mod peer;
 mod router;
+mod seeds;
 mod split;
+mod transfers;
 mod turns;
 mod view;
 

@@ -1,5 +1,6 @@
 //! An operator's changes to the cluster.
 
+use crate::router::Asked;
 use crate::{Client, Error, LossReport, Options};
 use tensortier_common::wire::{Capabilities, Hello, Operation, Outcome, Reply, Request};
 
@@ -70,11 +71,10 @@ impl Client {
     }
 
     async fn operate(&self, operation: Operation) -> Result<Outcome, Error> {
-        let router = self.router();
-        if !router.seed.peer.terms().1.capabilities.has(Capabilities::OPERATE) {
+        if !self.router().seed.peer.terms().1.capabilities.has(Capabilities::OPERATE) {
             return Err(Error::Refused("the node's release does not take this command".into()));
         }
-        match router.ask(Request::Operate(operation), self.deadline).await? {
+        match self.ask(Asked::Any, Request::Operate(operation)).await? {
             Reply::Operated(outcome) => outcome.map_err(Error::Refused),
             _ => unreachable!("checked on arrival"),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tensortier_common::LeaseId;
 use tensortier_common::limits::{self, check_range};
 use tensortier_common::wire::{Capabilities, Hello};
-use tensortier_transport::{Identity, Trust, rdma};
+use tensortier_transport::{Identity, Token, Trust, rdma};
 
 /// How a client connects and cuts up its batches. Start from the default and set fields.
 #[derive(Clone)]
@@ -14,13 +14,15 @@ pub struct Options {
     pub namespace: String,
     /// `None` takes the namespace's kind, or makes a cache. A conflict is an error.
     pub kind: Option<NamespaceKind>,
-    /// Create a missing namespace on connecting. Otherwise the first put does.
+    /// Create a missing namespace on connecting, if `kind` is set. Otherwise the first put does.
     pub create_namespace: bool,
     pub transport: Transport,
     /// How long a node may stay silent. A transfer that keeps moving is not timed out.
     pub timeout: Duration,
-    /// Check every get against its checksum.
+    /// Check each get against its checksum, unless it goes straight to a GPU by CUDA IPC or RDMA.
     pub verify: bool,
+    /// The cluster's token, or a limited one. It is proved and never sent, and the node has to prove
+    /// it too.
     pub token: Option<String>,
     /// The authorities that a node's certificate must come from, in PEM.
     pub ca_file: Option<PathBuf>,
@@ -53,7 +55,7 @@ impl Default for Options {
             create_namespace: true,
             transport: Transport::Auto,
             timeout: Duration::from_secs(10),
-            verify: false,
+            verify: true,
             token: None,
             ca_file: None,
             cert_file: None,
@@ -92,16 +94,21 @@ impl Options {
         trust.map(Some).map_err(|error| Error::Invalid(format!("ca_file {error}")))
     }
 
+    pub(crate) fn token(&self) -> Result<Option<Token>, Error> {
+        let text = self.token.as_deref().filter(|text| !text.is_empty());
+        text.map(Token::parse).transpose().map_err(|error| Error::Invalid(error.to_string()))
+    }
+
     pub(crate) fn hello(&self) -> Result<Hello, Error> {
         let hello = Hello {
             client: tensortier_transport::random_id(),
-            token: self.token.clone(),
             namespace: self.namespace.clone(),
             kind: self.kind,
-            create: self.create_namespace,
+            create: self.create_namespace && self.kind.is_some(),
             timeout: self.timeout,
             chunk_bytes: self.chunk_bytes.try_into().unwrap_or(u32::MAX),
             cluster: None,
+            node: None,
             session: None,
             control: false,
             capabilities: Capabilities::OWN,

@@ -1,13 +1,16 @@
 //! A client's standing with one node: its lanes, reconnection, and failing fast after silence.
 
+use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
+use tensortier_common::NamespaceKind;
+use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
-use tensortier_common::wire::{Hello, Request, Welcome};
-use tensortier_transport::{Address, Dial, Error, Lane, Link, Transport, background};
+use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
+use tensortier_transport::{Address, Dial, Error, Lane, Link, Reach, Transport, background};
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -15,6 +18,8 @@ use tokio::time::Instant;
 const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
 /// Of a look for a restart. A longer one would only wait out QUIC's growing pauses between tries.
 const REDIAL_TIMEOUT: Duration = Duration::from_millis(400);
+/// How long a node's advertised address is tried before the one that the user gave is too.
+const HEAD_START: Duration = Duration::from_millis(250);
 /// A burst of calls opens many lanes. Beyond these few, they close once they have gone unused.
 const LASTING_LANES: usize = 2;
 const IDLE_LANE_LIFE: Duration = Duration::from_secs(1);
@@ -79,13 +84,41 @@ enum State {
 }
 
 pub struct Peer {
-    dial: Dial,
+    /// As the user or the map gave it.
+    address: Address,
+    dials: Mutex<Dials>,
     hello: Hello,
     state: Mutex<State>,
     /// As of the latest connection.
     terms: Mutex<(Transport, Welcome)>,
+    /// No kind was stated, so a cache may turn out to be a retained namespace.
+    follows_kind: bool,
+    /// Shared by all peers of a cluster: see [`Peer::is_outdated`].
+    outdated: Arc<AtomicBool>,
     reconnecting: tokio::sync::Mutex<()>,
     redialling: AtomicBool,
+}
+
+/// The ways to one node.
+#[derive(Clone)]
+struct Dials {
+    dial: Dial,
+    /// For the node that was first reached, its address in the map. It comes first, since the address
+    /// that the user gave may be a load balancer's.
+    advertised: Option<Dial>,
+}
+
+impl Dials {
+    async fn connect(self, hello: &Hello) -> Result<(Link, Lane), Error> {
+        let given = Box::pin(Link::connect(&self.dial, hello));
+        let Some(advertised) = &self.advertised else { return given.await };
+        let mut advertised = Box::pin(Link::connect(advertised, hello));
+        match tokio::time::timeout(HEAD_START, &mut advertised).await {
+            Ok(Ok(connected)) => Ok(connected),
+            Ok(Err(_)) => given.await,
+            Err(_) => select_ok([advertised, given]).await.map(|(connected, _)| connected),
+        }
+    }
 }
 
 async fn within<T>(
@@ -99,43 +132,65 @@ async fn within<T>(
 impl Peer {
     pub async fn connect(dial: Dial, hello: Hello) -> Result<Arc<Self>, Error> {
         let (link, anchor) = within(hello.timeout, Link::connect(&dial, &hello)).await?;
+        let (cluster, node) = link.welcome().member.unzip();
         let peer = Arc::new(Self {
-            dial,
-            // Later lanes must neither revive a dropped namespace nor accept another kind.
-            hello: Hello {
-                kind: Some(link.welcome().kind),
-                create: false,
-                cluster: link.welcome().member.map(|(cluster, _)| cluster),
-                ..hello
-            },
+            address: dial.address.clone(),
+            dials: Mutex::new(Dials { dial, advertised: None }),
+            follows_kind: hello.kind.is_none(),
+            // Later lanes must neither revive a dropped namespace nor accept another kind or node.
+            hello: Hello { kind: Some(link.welcome().kind), create: false, cluster, node, ..hello },
             state: Mutex::new(State::Disconnected),
             terms: Mutex::new((link.transport(), *link.welcome())),
+            outdated: Arc::default(),
             reconnecting: tokio::sync::Mutex::default(),
             redialling: false.into(),
         });
+        if cluster.is_some() {
+            peer.dials.lock().dial.reach = Reach::Only(link.address());
+        }
         peer.install(link, anchor);
         Ok(peer)
     }
 
     /// Another node of the same cluster. It is reached over shared memory only if that works.
-    pub fn sibling(&self, address: Address) -> Arc<Self> {
-        let transport = if self.dial.transport == Transport::Shm {
-            Transport::Auto
-        } else {
-            self.dial.transport
-        };
+    pub fn sibling(&self, node: NodeNumber, address: Address) -> Arc<Self> {
+        let mut dial = Dial { address, reach: Reach::Any, ..self.dials.lock().dial.clone() };
+        if dial.transport == Transport::Shm {
+            dial.transport = Transport::Auto;
+        }
         Arc::new(Self {
-            dial: Dial { address, transport, ..self.dial.clone() },
-            hello: self.hello.clone(),
+            address: dial.address.clone(),
+            dials: Mutex::new(Dials { dial, advertised: None }),
+            hello: Hello { node: Some(node), ..self.hello.clone() },
             state: Mutex::new(State::Disconnected),
             terms: Mutex::new(self.terms()),
+            follows_kind: self.follows_kind,
+            outdated: self.outdated.clone(),
             reconnecting: tokio::sync::Mutex::default(),
             redialling: false.into(),
         })
     }
 
+    /// Gives the node that was first reached its address in the map.
+    pub fn set_advertised(&self, address: Address) {
+        let mut dials = self.dials.lock();
+        if !matches!(dials.dial.reach, Reach::Only(reached) if Address::from(reached) == address) {
+            dials.advertised = Some(Dial { address, reach: Reach::Any, ..dials.dial.clone() });
+        }
+    }
+
     pub fn address(&self) -> &Address {
-        &self.dial.address
+        &self.address
+    }
+
+    /// Whether the client has to connect anew: its namespace has been created as a retained one, or a
+    /// node that was alone has joined a cluster.
+    pub fn is_outdated(&self) -> bool {
+        self.outdated.load(Ordering::Relaxed)
+    }
+
+    pub fn shm_fallback(&self) -> Option<String> {
+        self.current().ok()??.link.shm_fallback().map(Into::into)
     }
 
     pub fn hello(&self) -> &Hello {
@@ -154,8 +209,17 @@ impl Peer {
         matches!(*self.state.lock(), State::Closed)
     }
 
+    fn dials(&self) -> Dials {
+        self.dials.lock().clone()
+    }
+
     fn install(self: &Arc<Self>, link: Link, anchor: Lane) -> Arc<Connection> {
         *self.terms.lock() = (link.transport(), *link.welcome());
+        if self.hello.cluster.is_none() {
+            self.dials.lock().dial.reach = Reach::Prefer(link.address());
+            let has_joined = link.welcome().member.is_some() && !self.hello.control;
+            self.outdated.fetch_or(has_joined, Ordering::Relaxed);
+        }
         let (returns, returned) = mpsc::unbounded_channel();
         let connection =
             Arc::new(Connection { link, returns, idle: Mutex::default(), trimming: false.into() });
@@ -228,7 +292,7 @@ impl Peer {
         if let Some(connection) = self.current()? {
             return Ok(connection);
         }
-        let attempt = within(self.hello.timeout, Link::connect(&self.dial, &self.hello)).await;
+        let attempt = within(self.hello.timeout, self.dials().connect(&self.hello)).await;
         // Noted before the lock goes, so that those who wait for it fail fast.
         let (link, anchor) = attempt.inspect_err(|error| self.note_failure(error))?;
         Ok(self.install(link, anchor))
@@ -244,7 +308,7 @@ impl Peer {
         let peer = self.clone();
         background().spawn(async move {
             if let Ok((link, anchor)) =
-                within(REDIAL_TIMEOUT, Link::connect(&peer.dial, &peer.hello)).await
+                within(REDIAL_TIMEOUT, peer.dials().connect(&peer.hello)).await
                 && link.incarnation() != old.link.incarnation()
             {
                 peer.install(link, anchor);
@@ -255,6 +319,12 @@ impl Peer {
 
     /// Learns from a lane that failed.
     pub fn note_failure(self: &Arc<Self>, error: &Error) {
+        if self.follows_kind
+            && matches!(error, Error::Refused(Refusal::Kind(NamespaceKind::Retained)))
+        {
+            self.outdated.store(true, Ordering::Relaxed);
+        }
+        let dials = self.dials();
         let mut state = self.state.lock();
         let connection = match &*state {
             State::Connected(connection) => Some(connection.clone()),
@@ -265,14 +335,14 @@ impl Peer {
         connection.iter().for_each(|connection| connection.idle.lock().clear());
         if matches!(error, Error::Silent(_)) {
             *state = State::Silent(connection);
-            background().spawn(probe(Arc::downgrade(self), self.dial.clone(), self.hello.clone()));
+            background().spawn(probe(Arc::downgrade(self), dials, self.hello.clone()));
         }
     }
 }
 
-async fn probe(peer: Weak<Peer>, dial: Dial, hello: Hello) {
+async fn probe(peer: Weak<Peer>, dials: Dials, hello: Hello) {
     loop {
-        let attempt = within(hello.timeout, Link::connect(&dial, &hello)).await;
+        let attempt = within(hello.timeout, dials.clone().connect(&hello)).await;
         let Some(peer) = peer.upgrade().filter(|peer| !peer.is_closed()) else { return };
         match attempt {
             Ok((link, anchor)) => return drop(peer.install(link, anchor)),

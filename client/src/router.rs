@@ -2,7 +2,7 @@
 
 use crate::call::Caller;
 use crate::ops::Operation;
-use crate::peer::Peer;
+use crate::seeds::{Found, Seeds};
 use crate::split;
 use crate::turns::Turns;
 use crate::{Batch, Error, NamespaceKind, Options, Status};
@@ -10,15 +10,14 @@ use foldhash::HashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_cluster::map::{Map, Member};
 use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Reply, Request};
-use tensortier_transport::rdma::Fabric;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How many nodes are asked for a later map at once, and how long the slowest may take.
 const ASKED: usize = 3;
@@ -33,6 +32,19 @@ pub struct Outcome<T> {
     pub node_failed: bool,
 }
 
+impl<T> Outcome<T> {
+    pub fn has_failures(&self) -> bool {
+        self.batch.results.iter().any(|result| result.as_ref().is_err_and(|it| it.is_failure()))
+    }
+}
+
+/// Which nodes may answer a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Asked {
+    First,
+    Any,
+}
+
 /// The way to one start of a node. A QUIC connection to an earlier one would only stay silent.
 struct Contact {
     incarnation: u128,
@@ -41,9 +53,12 @@ struct Contact {
     caller: Arc<Caller>,
 }
 
+/// It serves one cluster, or one node that is in none, and one kind of namespace.
 pub struct Router {
-    /// The node that the client first reached.
+    /// The start of a node that the client first reached.
     pub seed: Arc<Caller>,
+    seed_id: Option<String>,
+    seeds: Weak<Seeds>,
     pub options: Options,
     /// `None` for a node that is in no cluster.
     routes: Option<Mutex<Arc<Routes>>>,
@@ -55,41 +70,34 @@ pub struct Router {
 }
 
 impl Router {
-    pub async fn new(
-        seed: Arc<Peer>,
-        options: Options,
-        fabric: Arc<Fabric>,
-    ) -> Result<Self, Error> {
-        let seed = Arc::new(Caller::new(seed, options.clone(), fabric)?);
-        let (mut routes, mut callers) = (None, HashMap::default());
-        if let Some((_, number)) = seed.peer.terms().1.member {
-            let unreachable =
-                |error: Error| Error::Unreachable(format!("cannot get the cluster's map: {error}"));
-            let map = fetch_map(&seed, 0, None)
-                .await
-                .map_err(unreachable)?
-                .ok_or(Error::Closed)
-                .map_err(unreachable)?;
-            callers.extend(map.nodes.get(&number).map(|own| {
-                (
-                    own.id.clone(),
-                    Contact {
-                        incarnation: own.incarnation,
-                        epoch: map.epoch,
-                        caller: seed.clone(),
-                    },
-                )
-            }));
-            routes = Some(Mutex::new(Routes::new(map)));
+    pub fn new(Found { seed, map }: Found, options: Options, seeds: Weak<Seeds>) -> Arc<Self> {
+        let mut callers = HashMap::default();
+        let mut seed_id = None;
+        if let Some((map, (_, number))) = map.as_ref().zip(seed.peer.terms().1.member)
+            && let Some(own) = map.nodes.get(&number)
+        {
+            own.address.parse().into_iter().for_each(|address| seed.peer.set_advertised(address));
+            let caller = seed.clone();
+            callers.insert(
+                own.id.clone(),
+                Contact { incarnation: own.incarnation, epoch: map.epoch, caller },
+            );
+            seed_id = Some(own.id.clone());
         }
-        Ok(Self {
+        Arc::new(Self {
             seed,
+            seed_id,
+            seeds,
             options,
-            routes,
+            routes: map.map(|map| Mutex::new(Routes::new(map))),
             callers: Mutex::new(callers),
             turns: Turns::default(),
             next_asked: 0.into(),
         })
+    }
+
+    pub fn cluster(&self) -> Option<u128> {
+        self.seed.peer.hello().cluster
     }
 
     pub fn routes(&self) -> Option<Arc<Routes>> {
@@ -118,9 +126,11 @@ impl Router {
             .parse()
             .map_err(|error| Error::Refused(format!("the map is damaged: {error}")))?;
         let caller = Arc::new(Caller::new(
-            self.seed.peer.sibling(address),
+            self.seed.peer.sibling(node, address),
             self.options.clone(),
             self.seed.fabric.clone(),
+            // The contact of the node's earlier start may have reached this one already.
+            callers.get(&member.id).map(|known| known.caller.turns.clone()).unwrap_or_default(),
         )?);
         let contact =
             Contact { incarnation: member.incarnation, epoch: map.epoch, caller: caller.clone() };
@@ -128,10 +138,32 @@ impl Router {
         Ok(caller)
     }
 
-    /// Looks for a later map: at a node that has spoken of one, and at any but the failing.
-    /// Returns whether one has answered.
+    /// The node that the client first reached, wherever the map has it now.
+    pub fn first(&self) -> Result<Arc<Caller>, Error> {
+        let routes = self.routes().zip(self.seed_id.as_ref());
+        match routes.and_then(|(routes, id)| Some((routes.map.number_of(id)?, routes))) {
+            Some((node, routes)) => self.caller(&routes.map, node),
+            None => Ok(self.seed.clone()),
+        }
+    }
+
+    /// Routes by the map from now on, if it is later than the one in use.
+    pub fn adopt(&self, map: Map) {
+        let Some(mut routes) = self.routes.as_ref().map(Mutex::lock) else { return };
+        if map.epoch > routes.map.epoch {
+            self.callers.lock().retain(|id, _| map.number_of(id).is_some());
+            *routes = Routes::new(map);
+        }
+    }
+
+    fn epoch(&self) -> u64 {
+        self.routes().map_or(0, |routes| routes.map.epoch)
+    }
+
+    /// Looks for a later map: at a node that has spoken of one, at any but the failing, and if none
+    /// answers, at the addresses that the user gave. Returns whether it has heard from the cluster.
     pub async fn refresh(&self, knowing: Option<NodeNumber>, failing: &[NodeNumber]) -> bool {
-        let Some((shared, known)) = self.routes.as_ref().zip(self.routes()) else { return false };
+        let Some(known) = self.routes() else { return false };
         // Those that this map has down may be back, and are worth asking in their turn.
         let mut others: Vec<_> =
             known.map.nodes.keys().copied().filter(|node| !failing.contains(node)).collect();
@@ -149,16 +181,19 @@ impl Router {
         let mut answered = false;
         while let Some(answer) = answers.next().await {
             answered |= answer.is_ok();
-            let mut routes = shared.lock();
-            if let Some(map) = answer.ok().flatten().filter(|map| map.epoch > routes.map.epoch) {
-                self.callers.lock().retain(|id, _| map.number_of(id).is_some());
-                *routes = Routes::new(map);
-            }
-            if routes.map.epoch > known.map.epoch {
+            answer.into_iter().flatten().for_each(|map| self.adopt(map));
+            if self.epoch() > known.map.epoch {
                 return true;
             }
         }
-        answered
+        if let Some(seeds) = self.seeds.upgrade().filter(|_| !answered) {
+            let is_worth_waiting = !seeds.has_just_failed();
+            let search = seeds.search();
+            if is_worth_waiting {
+                let _ = timeout(ASK_TIMEOUT, search).await;
+            }
+        }
+        answered || self.epoch() > known.map.epoch
     }
 
     /// Resolves once the cluster has given up on this start of the node.
@@ -179,28 +214,36 @@ impl Router {
         }
     }
 
-    /// Runs a request that names no key at one node: the seed, or any other if that cannot be reached.
+    /// Runs a request that names no key at the node that was first reached. With `Asked::Any`, the
+    /// others are tried if that cannot be reached.
     pub async fn ask(
         &self,
+        asked: Asked,
         request: Request<'_>,
         deadline: Option<Duration>,
     ) -> Result<Reply, Error> {
+        self.seed.check_usable()?;
         let start = Instant::now();
-        let mut answer = self.seed.ask(request.clone(), deadline).await;
-        let routes = self.routes();
-        for (map, node) in routes
-            .iter()
-            .flat_map(|routes| routes.map.nodes.keys().map(|&node| (&routes.map, node)))
-            .collect::<Vec<_>>()
-        {
-            if map.nodes[&node].is_reachable()
-                && matches!(answer, Err(Error::Failed { status: Status::Unavailable, .. }))
-            {
-                let left = deadline.map(|limit| limit.saturating_sub(start.elapsed()));
-                answer = self.caller(map, node)?.ask(request.clone(), left).await;
+        let left = || deadline.map(|limit| limit.saturating_sub(start.elapsed()));
+        let is_unreached =
+            |answer: &_| matches!(answer, Err(Error::Failed { status: Status::Unavailable, .. }));
+        loop {
+            let routes = self.routes();
+            let mut answer = self.first()?.ask(request.clone(), left()).await;
+            let Some(map) = routes.as_ref().map(|routes| &routes.map) else { return answer };
+            for (&node, member) in &map.nodes {
+                if asked == Asked::Any && member.is_reachable() && is_unreached(&answer) {
+                    answer = self.caller(map, node)?.ask(request.clone(), left()).await;
+                }
+            }
+            if !is_unreached(&answer) || start.elapsed() >= self.options.timeout {
+                return answer;
+            }
+            let _ = timeout(left().unwrap_or(Duration::MAX), self.refresh(None, &[])).await;
+            if self.epoch() == map.epoch {
+                return answer;
             }
         }
-        answer
     }
 
     pub async fn run<O: Operation>(
@@ -217,7 +260,7 @@ impl Router {
 }
 
 /// The node's map, if it is later than `epoch`.
-async fn fetch_map(
+pub async fn fetch_map(
     caller: &Caller,
     epoch: u64,
     deadline: Option<Duration>,

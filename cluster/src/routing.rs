@@ -270,16 +270,20 @@ impl<N: Nodes> Split<'_, N> {
 
     /// Looks for a later map, and returns the keys to send again, in order.
     async fn reroute(&mut self, round: &Round) -> Vec<u32> {
-        let before = self.routes.map.epoch;
+        let before = self.routes.clone();
         self.nodes.refresh(round.knowing, &round.failing).await;
         self.routes = self.nodes.routes();
         let patient = self.progressed.elapsed() < self.call.timeout;
         let again = round.open.iter();
-        let again =
-            again.filter(|key| self.owner(key.index) != key.node || (key.worth_waiting && patient));
+        let process =
+            |routes: &Routes, node| Some((node?, routes.map.nodes.get(&node?)?.incarnation));
+        let has_moved = |key: &OpenKey| {
+            process(&self.routes, self.owner(key.index)) != process(&before, key.node)
+        };
+        let again = again.filter(|key| has_moved(key) || (key.worth_waiting && patient));
         let mut again: Vec<_> = again.map(|key| key.index).collect();
         again.sort_unstable();
-        if self.routes.map.epoch == before && !again.is_empty() {
+        if self.routes.map.epoch == before.map.epoch && !again.is_empty() {
             sleep(self.pause).await;
             self.pause = (2 * self.pause).min(PAUSES[1]);
         }

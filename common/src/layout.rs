@@ -75,10 +75,22 @@ impl Layout {
         self.framework().and_then(|_| self.dimensions().collect())
     }
 
-    /// Whether a buffer of `dtype` may receive the value. Plain bytes match any dtype.
+    /// Whether a buffer of this layout may receive the value, if it has its size. Plain bytes match any
+    /// dtype, and an array of fewer than two dimensions any shape.
     #[doc(hidden)]
-    pub fn accepts(&self, dtype: Option<&str>) -> bool {
-        dtype.is_none_or(|theirs| self.dtype().is_none_or(|ours| ours == theirs))
+    pub fn accepts(&self, buffer: &Self) -> bool {
+        let Some((ours, theirs)) = self.dtype().zip(buffer.dtype()) else { return true };
+        let is_flat = |layout: &Self| layout.dimensions().nth(1).is_none();
+        ours == theirs
+            && (is_flat(self) || is_flat(buffer) || self.dimensions().eq(buffer.dimensions()))
+    }
+
+    /// The same dtype with no dimensions. As a buffer's, it accepts any shape.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_shape(mut self) -> Self {
+        self.0.truncate(self.name_end());
+        self
     }
 
     fn name_end(&self) -> usize {
@@ -141,11 +153,16 @@ mod tests {
     }
 
     #[test]
-    fn plain_bytes_match_any_dtype() {
-        let typed = Layout::tensor(Framework::Numpy, "int32", &[2]).unwrap();
-        assert!(typed.accepts(None) && typed.accepts(Some("int32")));
-        assert!(!typed.accepts(Some("float32")));
-        assert!(Layout::default().accepts(Some("float32")));
+    fn plain_bytes_match_any_dtype_and_flat_arrays_any_shape() {
+        let of = |dtype, shape: &[u64]| Layout::tensor(Framework::Numpy, dtype, shape).unwrap();
+        let matrix = of("int32", &[2, 3]);
+        let of_torch = Layout::tensor(Framework::Torch, "int32", &[2, 3]).unwrap();
+        for fitting in [Layout::default(), of("int32", &[6]), of_torch] {
+            assert!(matrix.accepts(&fitting) && fitting.accepts(&matrix), "{fitting:?}");
+        }
+        for other in [of("float32", &[6]), of("int32", &[3, 2]), of("int32", &[1, 6])] {
+            assert!(!matrix.accepts(&other) && !other.accepts(&matrix), "{other:?}");
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock.
 
+pub mod access;
 pub mod cluster;
 pub mod gpu;
 mod layout;

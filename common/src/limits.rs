@@ -12,6 +12,9 @@ pub const MAX_REPLICAS: u8 = 5;
 /// Of a message between nodes, without its payloads.
 pub const MAX_PEER_MESSAGE_BYTES: usize = 64 << 20;
 pub const MAX_TOKEN_BYTES: usize = 1024;
+/// The namespace patterns of one limited token, and their bytes together.
+pub const MAX_TOKEN_PATTERNS: usize = 16;
+pub const MAX_TOKEN_PATTERN_BYTES: usize = 640;
 /// Of a dtype's name and a shape together, as encoded.
 pub const MAX_LAYOUT_BYTES: usize = 255;
 

@@ -15,7 +15,7 @@ pub enum Status {
     Full,
     /// The value is larger than the node's DRAM tier.
     TooLarge,
-    /// The buffer's size or dtype differs from the value's. The buffer is untouched.
+    /// The buffer's size, dtype or shape differs from the value's. The buffer is untouched.
     Mismatch,
     /// The bytes do not match their checksum.
     Corrupt,
@@ -26,6 +26,8 @@ pub enum Status {
     /// Only on the wire: another node has the key, or soon will.
     #[doc(hidden)]
     Moved,
+    /// A cache already holds another value under the key of a single put, and has kept that.
+    Conflict,
 }
 
 impl Status {
@@ -46,6 +48,7 @@ impl Status {
             Self::Unavailable => "UNAVAILABLE",
             Self::Timeout => "TIMEOUT",
             Self::Moved => "MOVED",
+            Self::Conflict => "CONFLICT",
         }
     }
 
@@ -60,8 +63,12 @@ impl Status {
                 "the node or the namespace's quota has no room, and nothing can be evicted"
             }
             Self::TooLarge => "the value is larger than the node's DRAM tier",
-            Self::Mismatch => "the buffer's size or dtype differs from the value's",
+            Self::Mismatch => "the buffer's size, dtype or shape differs from the value's",
             Self::Corrupt => "the value does not match its checksum",
+            Self::Conflict => {
+                "the key has another value, and a cache is write-once; remove the key first, or use \
+                 a namespace of kind=\"retained\" (--kind retained), whose values can be overwritten"
+            }
             Self::Unavailable | Self::Moved => {
                 "the node cannot be reached, has no lease from etcd, or has a failed disk"
             }

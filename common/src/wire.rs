@@ -14,8 +14,8 @@ use std::time::Duration;
 
 pub const VERSION: u16 = 2;
 pub const PREAMBLE_BYTES: usize = 8;
-/// A frame is its body's length, in little endian, then the body.
-pub const LENGTH_BYTES: usize = 4;
+/// What stands before a frame's body: see [`Header`].
+pub const HEADER_BYTES: usize = 12;
 const MAGIC: &[u8; 6] = b"TTIER\0";
 
 /// Without a limit, a length that lies makes the decoder allocate that much.
@@ -33,6 +33,8 @@ pub enum WireError {
     Version(u16),
     #[error("a frame of {0} bytes is over the limit of {max}", max = limits::MAX_FRAME_BYTES)]
     Oversized(usize),
+    #[error("bytes were damaged on their way")]
+    Damaged,
     #[error("malformed frame: {0}")]
     Malformed(String),
     #[error("a frame came out of turn: expected {0}")]
@@ -61,16 +63,43 @@ pub fn check_preamble(bytes: [u8; PREAMBLE_BYTES]) -> Result<(), WireError> {
 /// Appends one frame to `out`.
 pub fn encode(message: &impl Encode, out: &mut Vec<u8>) {
     let start = out.len();
-    out.extend_from_slice(&[0; LENGTH_BYTES]);
-    let len =
-        bincode::encode_into_std_write(message, out, config()).expect("a Vec takes any write");
-    out[start..start + LENGTH_BYTES].copy_from_slice(&(len as u32).to_le_bytes());
+    out.extend_from_slice(&[0; HEADER_BYTES]);
+    bincode::encode_into_std_write(message, out, config()).expect("a Vec takes any write");
+    let (header, body) = out[start..].split_at_mut(HEADER_BYTES);
+    header.copy_from_slice(&Header::of(body).to_bytes());
 }
 
-pub fn body_len(prefix: [u8; LENGTH_BYTES]) -> Result<usize, WireError> {
-    match u32::from_le_bytes(prefix) as usize {
-        len if len > limits::MAX_FRAME_BYTES => Err(WireError::Oversized(len)),
-        len => Ok(len),
+/// A body's length, the complement of that, and the body's CRC-32C, each in little endian. Frames are
+/// checked because a flipped bit in a key would store or return another key's value, and the length by
+/// itself because the reader would wait for bytes that never come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Header {
+    pub len: usize,
+    pub checksum: u32,
+}
+
+impl Header {
+    pub fn of(body: &[u8]) -> Self {
+        Self { len: body.len(), checksum: crc32c::crc32c(body) }
+    }
+
+    pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
+        let words = [self.len as u32, !(self.len as u32), self.checksum].map(u32::to_le_bytes);
+        words.as_flattened().try_into().expect("three words")
+    }
+
+    pub fn from_bytes(bytes: [u8; HEADER_BYTES]) -> Result<Self, WireError> {
+        let [len, complement, checksum] =
+            std::array::from_fn(|word| u32::from_le_bytes(bytes.as_chunks().0[word]));
+        match len as usize {
+            _ if complement != !len => Err(WireError::Damaged),
+            len if len > limits::MAX_FRAME_BYTES => Err(WireError::Oversized(len)),
+            len => Ok(Self { len, checksum }),
+        }
+    }
+
+    pub fn check(self, body: &[u8]) -> Result<(), WireError> {
+        if Self::of(body) == self { Ok(()) } else { Err(WireError::Damaged) }
     }
 }
 
@@ -125,6 +154,29 @@ pub struct Greeting {
     /// Where the node's Unix socket is, if it has one.
     pub socket_dir: Option<String>,
     pub tls: Tls,
+    /// Random, and new on each lane. It is set if the node has a token.
+    pub challenge: Option<u128>,
+}
+
+/// An HMAC-SHA-256.
+pub type Mac = [u8; 32];
+
+/// The dialling side's first frame on a lane.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct Opening<'a> {
+    pub proof: Option<Proof<'a>>,
+    /// An encoded [`Hello`], or an agent's.
+    pub hello: &'a [u8],
+}
+
+/// Shows that the dialling side has a token.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct Proof<'a> {
+    /// Random. The other side's proof has to cover it.
+    pub challenge: u128,
+    /// Those of a limited token.
+    pub terms: Option<&'a [u8]>,
+    pub mac: Mac,
 }
 
 /// What stands behind a node's QUIC.
@@ -138,12 +190,11 @@ pub enum Tls {
     Offered,
 }
 
-/// The client's first frame on a lane.
-#[derive(Clone, PartialEq, Eq, Encode, Decode)]
+/// What a client wants of a lane.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Hello {
     /// Random. Lanes with the same identity share pins, views and a cap on held bytes.
     pub client: u128,
-    pub token: Option<String>,
     pub namespace: String,
     pub kind: Option<NamespaceKind>,
     /// Create the namespace now, and not at the first put.
@@ -153,6 +204,8 @@ pub struct Hello {
     pub chunk_bytes: u32,
     /// The cluster that the node must be in.
     pub cluster: Option<u128>,
+    /// The number that it must have there.
+    pub node: Option<NodeNumber>,
     /// The session that the lane must join. If that has ended, the lane is closed, since views and
     /// pins in a new one would have no lane that outlives the call.
     pub session: Option<u64>,
@@ -166,8 +219,6 @@ impl Hello {
     pub fn check(&self) -> Result<(), LimitError> {
         use limits::*;
         check_namespace(&self.namespace)?;
-        let token_len = self.token.as_ref().map_or(0, String::len);
-        check_range("a token's length in bytes", token_len, 0, MAX_TOKEN_BYTES)?;
         check_range("timeout", self.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
         check_range("chunk_bytes", self.chunk_bytes as usize, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
     }
@@ -267,10 +318,17 @@ pub struct PutItem<'a> {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub struct GetItem<'a> {
     pub key: &'a [u8],
-    /// The size and dtype of the caller's buffer, if it has one.
+    /// The size, dtype and shape of the caller's buffer, if it has one.
     pub len: Option<u64>,
-    pub dtype: Option<&'a str>,
+    pub layout: Layout,
     pub placement: Placement,
+}
+
+impl<'a> GetItem<'a> {
+    /// Asks for the key's value in host memory, whatever its size and layout.
+    pub fn any(key: &'a [u8]) -> Self {
+        Self { key, len: None, layout: Layout::default(), placement: Placement::Host }
+    }
 }
 
 /// How a request's payload moves.
@@ -368,9 +426,10 @@ pub enum Request<'a> {
         cursor: u64,
     },
     NodeStats,
-    /// The client has finished with the mapped window. A put gives each value's checksum.
+    /// The client has finished with a mapped window, or with a put's window over RDMA. A put gives each
+    /// value's checksum, unless RDMA has taken it straight from a GPU.
     Copied {
-        checksums: Vec<u32>,
+        checksums: Vec<Option<u32>>,
     },
     /// Ends views. It has no answer.
     Release {
@@ -385,7 +444,7 @@ pub enum Request<'a> {
         after: u64,
     },
     Operate(Operation),
-    /// From another node. A message of this length follows, then its payloads.
+    /// From another node. A message of this length follows, then its checksum and its payloads.
     Peer {
         len: u64,
         route: Route,
@@ -494,6 +553,8 @@ pub enum Refusal {
     Busy(String),
     #[error("the node cannot serve: {0}")]
     NotMember(String),
+    #[error("access is denied: {0}")]
+    Denied(String),
 }
 
 /// A request's keys are answered in order, by one or more `Statuses` or `Values`.
@@ -530,4 +591,6 @@ pub enum Reply {
     Agent(Vec<u8>),
     /// For the second half of a `Clear`.
     Ticket(u64),
+    /// Shows that the node has the token too. It comes before the `Welcome`.
+    Proof(Mac),
 }

@@ -22,13 +22,13 @@ fn lease() -> LeaseId {
 fn hello() -> Hello {
     Hello {
         client: ID,
-        token: Some("token".into()),
         namespace: "kv".into(),
         kind: Some(NamespaceKind::Retained),
         create: true,
         timeout: TTL,
         chunk_bytes: 512 << 10,
         cluster: Some(9),
+        node: Some(1),
         session: Some(4),
         control: false,
         capabilities: Capabilities(1),
@@ -43,7 +43,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
     let terms = PutTerms { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };
     let placements = [Placement::Host, Placement::Device, Placement::Ipc, Placement::Withdrawn];
     let put = |placement| PutItem { key: b"k", len: 1200, layout: layout(), placement };
-    let get = GetItem { key: b"k", len: Some(8), dtype: Some("int8"), placement: Placement::Host };
+    let get = GetItem { key: b"k", len: Some(8), layout: layout(), placement: Placement::Host };
     let ranges = vec![RemoteRange { address: 1 << 40, len: 4096, region: 1 }];
     let items = placements.map(put).into();
     vec![
@@ -60,7 +60,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("clear", Request::Clear { stamp: stamp(), delete: true, ticket: Some(6) }),
         ("list", Request::List { prefix: b"p", cursor: 70_000 }),
         ("ask-node-stats", Request::NodeStats),
-        ("copied", Request::Copied { checksums: vec![0xe306_9283] }),
+        ("copied", Request::Copied { checksums: vec![Some(0xe306_9283), None] }),
         ("release", Request::Release { loans: vec![1, 2] }),
         ("arena", Request::Arena),
         ("epoch", Request::Epoch(12)),
@@ -88,8 +88,14 @@ fn loss() -> LossReport {
 
 fn replies() -> Vec<(&'static str, Reply)> {
     use Status::*;
-    let greeting =
-        |tls| Reply::Greeting(Greeting { incarnation: ID, socket_dir: Some("/run".into()), tls });
+    let greeting = |tls| {
+        Reply::Greeting(Greeting {
+            incarnation: ID,
+            socket_dir: Some("/run".into()),
+            tls,
+            challenge: Some(5),
+        })
+    };
     let welcome = Welcome {
         session: 4,
         kind: NamespaceKind::Cache,
@@ -99,8 +105,19 @@ fn replies() -> Vec<(&'static str, Reply)> {
         gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
         capabilities: Capabilities(1),
     };
-    let statuses =
-        vec![Ok, Exists, NotFound, Full, TooLarge, Mismatch, Corrupt, Unavailable, Timeout, Moved];
+    let statuses = vec![
+        Ok,
+        Exists,
+        NotFound,
+        Full,
+        TooLarge,
+        Mismatch,
+        Corrupt,
+        Unavailable,
+        Timeout,
+        Moved,
+        Conflict,
+    ];
     let found = Found { len: 1200, layout: layout(), checksum: 0xe306_9283, loan: Some(1) };
     let stat = |tier| Stat::new(1200, layout(), tier);
     let stats = [Tier::Gpu, Tier::Dram, Tier::File, Tier::Object].map(stat).map(Result::Ok);
@@ -113,6 +130,8 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("kind", Reply::Refused(Refusal::Kind(NamespaceKind::Retained))),
         ("busy", Reply::Refused(Refusal::Busy("why".into()))),
         ("not-member", Reply::Refused(Refusal::NotMember("why".into()))),
+        ("denied", Reply::Refused(Refusal::Denied("why".into()))),
+        ("proof", Reply::Proof([8; 32])),
         ("greeting", greeting(Tls::Unverifiable)),
         ("greeting-required", greeting(Tls::Required)),
         ("greeting-offered", greeting(Tls::Offered)),
@@ -150,15 +169,17 @@ fn frame(message: &impl bincode::Encode) -> Vec<u8> {
 fn frames_keep_their_bytes() {
     let mut now =
         BTreeMap::from([("preamble", hex(&preamble())), ("hello", hex(&frame(&hello())))]);
-    assert!(decode(&frame(&hello())[LENGTH_BYTES..]) == Ok(hello()));
+    let proof = Some(Proof { challenge: 6, terms: Some(b"terms"), mac: [9; 32] });
+    now.insert("opening", hex(&frame(&Opening { proof, hello: b"hello" })));
+    assert!(decode(&frame(&hello())[HEADER_BYTES..]) == Ok(hello()));
     for (name, request) in requests() {
         let bytes = frame(&request);
-        assert_eq!(decode(&bytes[LENGTH_BYTES..]), Ok(request));
+        assert_eq!(decode(&bytes[HEADER_BYTES..]), Ok(request));
         now.insert(name, hex(&bytes));
     }
     for (name, reply) in replies() {
         let bytes = frame(&reply);
-        assert_eq!(decode(&bytes[LENGTH_BYTES..]), Ok(reply));
+        assert_eq!(decode(&bytes[HEADER_BYTES..]), Ok(reply));
         now.insert(name, hex(&bytes));
     }
     let lines: Vec<_> = now.iter().map(|(name, bytes)| format!("{name} {bytes}")).collect();

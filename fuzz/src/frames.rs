@@ -3,7 +3,7 @@
 use tensortier_cluster::Rendezvous;
 use tensortier_cluster::map::{Change, Map};
 use tensortier_common::NodeStats;
-use tensortier_common::wire::{self, Hello, Reply, Request};
+use tensortier_common::wire::{self, Hello, Opening, Reply, Request};
 
 /// What a client does with a map that it has checked.
 fn route(map: &Map) {
@@ -21,6 +21,9 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     }
     if let Ok(change) = Change::from_stored(body) {
         Map::new(1, String::new(), 4, 2).after([change]).iter().for_each(route);
+    }
+    if let Ok(opening) = wire::decode::<Opening>(body) {
+        assert_eq!(wire::decode(&wire::to_bytes(&opening)), Ok(opening.clone()));
     }
     if let Ok(hello) = wire::decode::<Hello>(body) {
         assert!(wire::decode(&wire::to_bytes(&hello)) == Ok(hello.clone()));

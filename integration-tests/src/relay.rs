@@ -1,4 +1,4 @@
-//! A link to a node, for TCP and QUIC, that a test can slow down, stall and cut.
+//! A link to a node, for TCP and QUIC, that a test can slow down, stall, cut and tamper with.
 
 use crate::free_address;
 use memchr::memmem::find;
@@ -22,9 +22,12 @@ pub enum Direction {
     ToClient,
 }
 
+type Tamper = Box<dyn FnMut(&mut [u8]) + Send>;
+
 struct Gates {
     /// The bytes that may still pass, by direction.
     allowed: [watch::Sender<usize>; 2],
+    tampers: [Mutex<Option<Tamper>>; 2],
     cut: Notify,
     http_requests: AtomicUsize,
     bytes: AtomicUsize,
@@ -54,6 +57,7 @@ impl Relay {
         let allowed = [usize::MAX; 2].map(watch::Sender::new);
         let gates = Arc::new(Gates {
             allowed,
+            tampers: Default::default(),
             cut: Notify::new(),
             http_requests: 0.into(),
             bytes: 0.into(),
@@ -78,6 +82,11 @@ impl Relay {
     pub fn open(&self) {
         self.allow(Direction::ToNode, usize::MAX);
         self.allow(Direction::ToClient, usize::MAX);
+    }
+
+    /// Lets `tamper` see and change all that passes by TCP from now on.
+    pub fn tamper(&self, direction: Direction, tamper: impl FnMut(&mut [u8]) + Send + 'static) {
+        *self.gates.tampers[direction as usize].lock().unwrap() = Some(Box::new(tamper));
     }
 
     pub fn http_requests(&self) -> usize {
@@ -152,6 +161,9 @@ async fn pump(
                 *left -= usize::from(*left != usize::MAX);
                 false
             });
+        }
+        if let Some(tamper) = &mut *gates.tampers[direction as usize].lock().unwrap() {
+            tamper(&mut buffer[..len]);
         }
         to.write_all(&buffer[..len]).await?;
         if is_write {

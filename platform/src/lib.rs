@@ -14,6 +14,7 @@ pub mod disk;
 pub mod fork;
 mod held;
 pub mod memory;
+pub mod owner;
 pub mod parallel;
 pub mod rdma;
 mod segment;

@@ -193,8 +193,8 @@ impl Connection {
     }
 
     #[getter]
-    fn rdma_fallback(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        Ok(self.client(py)?.rdma_fallback().map(Into::into))
+    fn fallback(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        Ok(self.client(py)?.describe_fallback())
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
@@ -239,6 +239,8 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
+    /// With `single`, the batch is of one key, which must end up with this value.
+    #[pyo3(signature = (keys, values, terms, check, deadline, single = false))]
     fn put(
         &self,
         keys: Any,
@@ -246,6 +248,7 @@ impl Connection {
         terms: (Bound<'_, PyAny>, Truth, Bound<'_, PyAny>),
         check: Truth,
         deadline: Any,
+        single: bool,
     ) -> PyResult<Call> {
         let (client, keys, mut exports) =
             (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
@@ -258,7 +261,10 @@ impl Connection {
                 .iter_mut()
                 .map(|region| region.as_value(&client, limit))
                 .collect::<Result<Vec<_>, _>>()?;
-            client.batch_put(&keys.slices(), &values, options).await
+            match (&keys.slices()[..], &values[..]) {
+                ([key], [value]) if single => client.put_with(key, value.clone(), options).await,
+                (keys, values) => client.batch_put(keys, values, options).await,
+            }
         };
         Ok(Call::new(exports, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }

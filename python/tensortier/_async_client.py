@@ -94,10 +94,9 @@ class AsyncClient(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        [status] = await self.batch_put(
-            [key], [value], ttl, durable=durable, lease=lease, check=check, deadline=deadline
-        )
-        return status
+        terms = (ttl, durable, lease)
+        call = self._connection.put([key], [value], terms, check, deadline, single=True)
+        return (await run_on_loop(call))[0]
 
     async def get(
         self, key: Key, *, device: object = None, check: bool = True, deadline: Seconds = None

@@ -1,12 +1,13 @@
 """What the blocking and the asyncio client share."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tensortier import _native
 from tensortier._native import Handle, Lease
-from tensortier._rdma import device_list, log_fallback
+from tensortier._rdma import device_list
 from tensortier._types import Keys, Seconds, Status, Value
 
 
@@ -18,7 +19,7 @@ class BaseClient:
         kind: Literal["cache", "retained"] | None = None,
         transport: Literal["auto", "shm", "tcp", "quic", "rdma"] = "auto",
         timeout: float = 10.0,
-        verify: bool = False,
+        verify: bool = True,
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         *,
@@ -60,7 +61,8 @@ class BaseClient:
         }
         addresses = address.split(",") if isinstance(address, str) else address
         self._connection = _native.Connection(addresses, options)
-        log_fallback(self._connection.rdma_fallback)
+        if fallback := self._connection.fallback:
+            logging.getLogger("tensortier").info("%s", fallback)
         self._namespace = namespace
         self._completions_by_process: dict[int, _native.Completions] = {}
 

@@ -112,10 +112,9 @@ class Client(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        [status] = self.batch_put(
-            [key], [value], ttl, durable=durable, lease=lease, check=check, deadline=deadline
-        )
-        return status
+        """Unlike `batch_put`, it fails with `CONFLICT` if a cache has another value under the key."""
+        terms = (ttl, durable, lease)
+        return self._connection.put([key], [value], terms, check, deadline, single=True).run()[0]
 
     def get(
         self, key: Key, *, device: object = None, check: bool = True, deadline: Seconds = None

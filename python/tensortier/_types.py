@@ -22,6 +22,7 @@ class Status(enum.Enum):
     CORRUPT = 6
     UNAVAILABLE = 7
     TIMEOUT = 8
+    CONFLICT = 9
 
     def __bool__(self) -> bool:
         return self is Status.OK or self is Status.EXISTS

@@ -4,7 +4,7 @@ use crate::admin::{Admin, Port};
 use crate::cluster;
 use crate::config::Config;
 use crate::descriptors::Budget;
-use crate::node::{Credentials, Node, Rdma};
+use crate::node::{Access, Credentials, Node, Rdma};
 use anyhow::{Context, Result, bail};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use tensortier_common::ByteSize;
 use tensortier_common::wire::{Capabilities, Tls};
 use tensortier_platform::{Arena, memory};
 use tensortier_storage::{FileSettings, PAGE_BYTES, Storage};
-use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Transport};
+use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Token, Transport};
 
 pub struct Server {
     listener: Listener,
@@ -30,6 +30,7 @@ impl Server {
     /// Logs nothing until all that can fail has succeeded, so that a failure is one line.
     pub async fn start(config: &Config) -> Result<Self> {
         let credentials = Credentials::load(config)?;
+        let access = Arc::new(Access::new(config, &credentials)?);
         check_memory(config.dram_capacity)?;
         let (wanted, budget) = (config.max_connections, Budget::claim(config.max_connections));
         let config = &Config { max_connections: budget.lanes, ..config.clone() };
@@ -46,7 +47,7 @@ impl Server {
         .await?;
         let admin_port = Port::bind(config.admin)?;
         let (listen, admin_address) = (listener.address()?, admin_port.address()?);
-        let admin = Admin::new(config.clone(), credentials.clone());
+        let admin = Admin::new(config.clone(), credentials.clone(), access.clone());
         tokio::spawn(admin_port.serve(admin.clone(), budget.admin));
 
         let owned = config.clone();
@@ -63,6 +64,7 @@ impl Server {
             max_value_bytes: storage.pool().capacity_bytes(),
             incarnation: greeting.incarnation,
             capabilities: Capabilities::OWN,
+            token_fingerprint: access.token.as_ref().map(Token::fingerprint),
             ..Member::default()
         };
         let cluster = config
@@ -72,7 +74,7 @@ impl Server {
                     config,
                     cluster,
                     member,
-                    &credentials,
+                    (&credentials, &access),
                     &storage,
                     marker,
                     rdma.fabric().ok().cloned(),
@@ -86,7 +88,7 @@ impl Server {
                 budget.lanes
             );
         }
-        if greeting.tls == Tls::Unverifiable {
+        if greeting.tls == Tls::Unverifiable && access.token.is_none() {
             tracing::info!(
                 "QUIC has a generated certificate: it encrypts, but does not authenticate this node"
             );
@@ -97,9 +99,8 @@ impl Server {
             "id={id} listen={listen} admin={admin_address} socket_dir={socket_dir:?} dram=\"{}\" huge_pages={huge_pages}",
             config.dram_capacity
         );
-        let token = credentials.token;
         let node =
-            Arc::new(Node::new((id, address), config, greeting, token, storage, cluster, rdma));
+            Arc::new(Node::new((id, address), config, greeting, access, storage, cluster, rdma));
         admin.attach(node.clone());
         Ok(Self {
             listener,

@@ -77,7 +77,7 @@ impl Bench {
     }
 
     fn try_get(&mut self, key: &str, placement: Placement) -> Result<Lookup, Delay> {
-        let item = GetItem { key: key.as_bytes(), len: None, dtype: None, placement };
+        let item = GetItem { placement, ..GetItem::any(key.as_bytes()) };
         let lookup = self.turn().get(&item, |_| true)?.unwrap();
         if placement != Placement::Host {
             self.turn().raise(key.as_bytes())?;

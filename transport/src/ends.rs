@@ -1,12 +1,12 @@
 //! A lane whose two directions are in use at once.
 
 use crate::rdma::Channel;
-use crate::{Activity, Error, Receiver, Sender, Stage};
+use crate::{Activity, Error, Receiver, Sender, Stage, TRAILER_BYTES, trailer};
 use bincode::Encode;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 use tensortier_common::chunks;
-use tensortier_common::wire::Route;
+use tensortier_common::wire::{Route, WireError};
 use tensortier_platform::{Segment, SegmentMut};
 use tokio::sync::Mutex;
 
@@ -30,7 +30,7 @@ impl<'lane> Ends<'_, 'lane> {
     }
 
     pub async fn send_inline(&mut self, segments: &[Segment<'_>]) -> Result<(), Error> {
-        self.stage.send(*self.sender.lock().await, segments, self.chunk_bytes).await
+        self.stage.send(*self.sender.lock().await, segments, None, self.chunk_bytes).await
     }
 
     pub async fn receive_inline(
@@ -69,15 +69,21 @@ impl<'lane> Ends<'_, 'lane> {
         }
     }
 
-    /// The buffer grows with the bytes, not with the claimed length.
+    /// Receives a message and its [`trailer`]. The buffer grows with the bytes, not with the claimed
+    /// length.
     pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
-        for step in chunks(len, self.chunk_bytes) {
+        let trailer_bytes = if len == 0 { 0 } else { TRAILER_BYTES };
+        for step in chunks(len + trailer_bytes, self.chunk_bytes) {
             bytes.resize(step.end, 0);
             let spans = [(&mut bytes[step]).into()];
             self.receiver.receive_payload(&spans, &[], self.chunk_bytes).await?;
         }
-        Ok(bytes)
+        if bytes.split_off(len) == trailer(&bytes) {
+            Ok(bytes)
+        } else {
+            Err(WireError::Damaged.into())
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub enum Error {
     #[error("silent for {0:?}")]
     Silent(Duration),
     #[error(transparent)]
-    Wire(#[from] WireError),
+    Wire(WireError),
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// CUDA could not copy a part of the payload.
@@ -28,6 +28,29 @@ pub enum Error {
 impl Error {
     pub fn unexpected(expected: &'static str) -> Self {
         WireError::Unexpected(expected).into()
+    }
+
+    /// Whether every later attempt, at any node of a cluster, would end the same way.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::Refused(refusal) => !matches!(refusal, Refusal::Busy(_) | Refusal::NotMember(_)),
+            other => matches!(other, Self::Unusable(_)),
+        }
+    }
+
+    /// Whether the lane has changed bytes on their way.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Io(error) if error.get_ref().is_some_and(|it| it.is::<WireError>()))
+    }
+}
+
+impl From<WireError> for Error {
+    /// Damage is the fault of the link and not of the peer, so another lane may do better.
+    fn from(error: WireError) -> Self {
+        match error {
+            WireError::Damaged => Self::Io(io::Error::new(io::ErrorKind::InvalidData, error)),
+            error => Self::Wire(error),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Frames and inline payloads on one ordered stream.
 
+use crate::checksums::Checksums;
 use crate::rdma::Channel;
 use crate::stream::{Inlet, Outlet};
 use crate::{Activity, Error};
@@ -10,11 +11,12 @@ use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use tensortier_common::limits::{MAX_PENDING_OFFERS, MAX_PIPELINED_REQUESTS};
-use tensortier_common::wire::{self, LENGTH_BYTES, PREAMBLE_BYTES, Reply, Request, Route};
-use tensortier_platform::{Cursor, Piece, Segment, Socket, Span, SpanMut, checksum, copy};
+use tensortier_common::wire::{self, HEADER_BYTES, Header, PREAMBLE_BYTES, Reply, Request, Route};
+use tensortier_platform::{Cursor, Piece, Socket, Span, SpanMut, copy};
 
 /// One read takes in a typical frame and a small value. Larger payloads bypass this buffer.
 const READ_AHEAD_BYTES: usize = 16 << 10;
+const SESSION_KEY_LABEL: &[u8] = b"EXPORTER-tensortier-token";
 const DISCARD_BYTES: usize = 256 << 10;
 /// After this much, a transfer lets the other tasks of its thread run.
 const BYTES_BETWEEN_YIELDS: usize = 1 << 20;
@@ -26,6 +28,8 @@ pub struct Lane {
     pub receiver: Receiver,
     pub activity: Activity,
     pub rdma: Channel,
+    /// On QUIC, a secret that only the two ends of the TLS session share. Otherwise it is empty.
+    pub(crate) session_key: Vec<u8>,
 }
 
 impl Lane {
@@ -42,7 +46,7 @@ impl Lane {
             backlog: VecDeque::new(),
             pace: pace(),
         };
-        Self { sender, receiver, activity, rdma: Channel::default() }
+        Self { sender, receiver, activity, rdma: Channel::default(), session_key: Vec::new() }
     }
 
     pub(crate) fn over_socket(socket: Socket) -> Self {
@@ -50,8 +54,14 @@ impl Lane {
         Self::new(Outlet::Socket(socket.clone()), Inlet::Socket(socket))
     }
 
-    pub(crate) fn over_quic((send, receive): (quinn::SendStream, quinn::RecvStream)) -> Self {
-        Self::new(Outlet::Quic(send), Inlet::Quic(receive))
+    pub(crate) fn over_quic(
+        connection: &quinn::Connection,
+        (send, receive): (quinn::SendStream, quinn::RecvStream),
+    ) -> Self {
+        let mut session_key = vec![0; 32];
+        let exported = connection.export_keying_material(&mut session_key, SESSION_KEY_LABEL, &[]);
+        exported.expect("the handshake is over, and the key is short");
+        Self { session_key, ..Self::new(Outlet::Quic(send), Inlet::Quic(receive)) }
     }
 
     pub(crate) fn local_address(&self) -> Result<SocketAddr, Error> {
@@ -60,6 +70,15 @@ impl Lane {
             Inlet::Quic(_) => None,
         };
         address.ok_or_else(|| Error::unexpected("a TCP connection"))
+    }
+
+    /// The user at the other end of a Unix socket.
+    pub fn peer_user(&self) -> Result<u32, Error> {
+        let Inlet::Socket(socket) = &self.receiver.inlet else {
+            return Err(Error::unexpected("a Unix socket"));
+        };
+        let credentials = rustix::net::sockopt::socket_peercred(&*socket.options());
+        Ok(credentials.map_err(std::io::Error::from)?.uid.as_raw())
     }
 
     /// Whether the peer is known to have closed the lane. It does not wait.
@@ -268,10 +287,11 @@ impl Receiver {
     }
 
     async fn read_frame(&mut self) -> Result<Vec<u8>, Error> {
-        self.gather(LENGTH_BYTES).await?;
-        let len = wire::body_len(*self.partial.first_chunk().expect("gathered"))?;
-        self.gather(LENGTH_BYTES + len).await?;
-        self.partial.drain(..LENGTH_BYTES);
+        self.gather(HEADER_BYTES).await?;
+        let header = Header::from_bytes(*self.partial.first_chunk().expect("gathered"))?;
+        self.gather(HEADER_BYTES + header.len).await?;
+        header.check(&self.partial[HEADER_BYTES..])?;
+        self.partial.drain(..HEADER_BYTES);
         Ok(std::mem::take(&mut self.partial))
     }
 
@@ -350,41 +370,5 @@ impl Receiver {
             return Err(Error::unexpected("a Unix socket"));
         };
         Ok(socket.receive_fd().await?)
-    }
-}
-
-/// Sums consecutive values as their bytes arrive, while those are still in the CPU's cache. It cannot
-/// sum a GPU's.
-pub(crate) struct Checksums<'a> {
-    lens: &'a [usize],
-    pub done: Vec<u32>,
-    sum: u32,
-    summed_bytes: usize,
-}
-
-impl<'a> Checksums<'a> {
-    pub fn new(lens: &'a [usize]) -> Self {
-        Self { done: Vec::with_capacity(lens.len()), lens, sum: 0, summed_bytes: 0 }
-    }
-
-    pub fn advance<'s>(
-        &mut self,
-        mut at: Cursor<'_, impl Piece + Into<Segment<'s>>>,
-        mut bytes: usize,
-    ) {
-        while let Some(&len) = self.lens.get(self.done.len()) {
-            let step = bytes.min(len - self.summed_bytes);
-            self.sum = at
-                .pieces(step)
-                .filter_map(|piece| piece.into().host())
-                .fold(self.sum, checksum::append);
-            self.summed_bytes += step;
-            bytes -= step;
-            if self.summed_bytes < len {
-                return;
-            }
-            self.done.push(std::mem::take(&mut self.sum));
-            self.summed_bytes = 0;
-        }
     }
 }

@@ -7,8 +7,11 @@
 mod activity;
 mod address;
 pub mod agent;
+mod checksums;
+mod dial;
 mod ends;
 mod error;
+mod handshake;
 mod lane;
 mod link;
 mod listener;
@@ -27,10 +30,13 @@ mod unix;
 
 pub use activity::Activity;
 pub use address::{Address, AddressError, DEFAULT_ADDRESS, DEFAULT_PORT};
+pub use checksums::{TRAILER_BYTES, trailer};
+pub use dial::{Dial, Reach};
 pub use ends::{Ends, pulse};
 pub use error::Error;
+pub use handshake::greet;
 pub use lane::{Lane, Receiver, Sender};
-pub use link::{Dial, Link};
+pub use link::Link;
 pub use listener::{
     Accepted, LOBBY_SEATS, ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, listen_tcp,
 };
@@ -38,7 +44,7 @@ pub use lobby::{Lobby, Seat};
 pub use pool::Pool;
 pub use stage::Stage;
 pub use tls::{Identity, Roots, TlsError, Trust};
-pub use token::token_matches;
+pub use token::{Token, TokenError};
 pub use transfer::Transfer;
 
 use std::fmt;

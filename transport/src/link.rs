@@ -1,28 +1,17 @@
-//! The client's side: choosing a transport, and opening lanes on it.
+//! The dialling side's way to one node or agent, on which it opens lanes.
 
+use crate::dial::{Path, Reached};
+use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
-use crate::rdma::{Crossing, Fabric};
-use crate::stream::tune_tcp;
-use crate::{Address, Error, Lane, Transport, Trust, quic, unix};
-use std::io;
+use crate::rdma::Crossing;
+use crate::{Dial, Error, Lane, Token, Transport};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::wire::{Greeting, Hello, Reply, Request, Route, Tls, Welcome};
-use tensortier_platform::Socket;
-
-/// Which node to reach, and how.
-#[derive(Debug, Clone)]
-pub struct Dial {
-    pub address: Address,
-    pub transport: Transport,
-    /// If set, nothing is sent over the network in plain text.
-    pub trust: Option<Trust>,
-    /// If set, payloads beside a TCP lane go by RDMA where that works.
-    pub fabric: Option<Arc<Fabric>>,
-}
+use tensortier_common::wire::{Hello, Reply, Request, Route, Welcome};
 
 /// The first frame that the dialling side sends on each lane.
 pub trait Introduction: bincode::Encode + Sync {
@@ -46,131 +35,23 @@ impl Introduction for Hello {
     }
 }
 
-#[derive(Debug)]
-enum Path {
-    Unix(PathBuf),
-    Tcp(SocketAddr),
-    Quic(quic::Connection),
-}
-
-/// A lane on which the node has greeted, and the way to more of them.
-struct Greeted {
-    path: Path,
-    lane: Lane,
-    greeting: Greeting,
-}
-
-impl Path {
-    async fn greet(&self) -> Result<(Lane, Greeting), Error> {
-        let mut lane = match self {
-            Self::Unix(path) => {
-                Lane::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
-            }
-            Self::Tcp(address) => {
-                Lane::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
-            }
-            Self::Quic(connection) => {
-                Lane::over_quic(connection.0.open_bi().await.map_err(io::Error::from)?)
-            }
-        };
-        lane.sender.flush().await?;
-        lane.receiver.preamble().await?;
-        match lane.receiver.reply().await? {
-            Reply::Greeting(greeting) => Ok((lane, greeting)),
-            _ => Err(Error::unexpected("a greeting")),
-        }
-    }
-
-    async fn into_greeted(self) -> Result<Greeted, Error> {
-        match (self.greet().await, &self) {
-            (Ok((lane, greeting)), _) => Ok(Greeted { path: self, lane, greeting }),
-            (Err(error), Self::Quic(connection)) => Err(connection.rejection().unwrap_or(error)),
-            (Err(error), _) => Err(error),
-        }
-    }
-}
-
-impl Dial {
-    async fn pick(&self, timeout: Duration) -> Result<Greeted, Error> {
-        let encrypted = self.transport == Transport::Quic || self.trust.is_some();
-        let network = match self.transport {
-            Transport::Tcp | Transport::Rdma if encrypted => {
-                return Err(Error::Unusable(format!(
-                    "{} is not encrypted; with ca_file, use auto or quic",
-                    self.transport
-                )));
-            }
-            _ => self.over_network(encrypted, self.trust.as_ref(), timeout).await?,
-        };
-        if matches!(self.transport, Transport::Auto | Transport::Shm) {
-            match over_unix_socket(&network.greeting).await {
-                Ok(local) => return Ok(local),
-                Err(error) if self.transport == Transport::Shm => return Err(error),
-                Err(error) => tracing::debug!("not using shared memory: {error}"),
-            }
-        }
-        let must_verify = match self.transport {
-            Transport::Tcp | Transport::Rdma => false,
-            Transport::Quic => network.greeting.tls != Tls::Unverifiable,
-            _ => network.greeting.tls == Tls::Required,
-        };
-        if must_verify && self.trust.is_none() {
-            return self.over_network(true, Some(&Trust::of_system()), timeout).await;
-        }
-        Ok(network)
-    }
-
-    /// Tries all the host's addresses at once, since one that is wrong may only stay silent.
-    async fn over_network(
-        &self,
-        encrypted: bool,
-        trust: Option<&Trust>,
-        timeout: Duration,
-    ) -> Result<Greeted, Error> {
-        let attempts = self.address.resolve().await?.into_iter().map(|address| {
-            Box::pin(async move {
-                match encrypted {
-                    true => Path::Quic(
-                        quic::connect(address, self.address.host(), trust, timeout).await?,
-                    ),
-                    false => Path::Tcp(address),
-                }
-                .into_greeted()
-                .await
-            })
-        });
-        let mut attempts: Vec<_> = attempts.collect();
-        loop {
-            match futures_util::future::select_all(attempts).await {
-                (Err(Error::Io(_)), _, rest) if !rest.is_empty() => attempts = rest,
-                (outcome, ..) => return outcome,
-            }
-        }
-    }
-}
-
-async fn over_unix_socket(remote: &Greeting) -> Result<Greeted, Error> {
-    let dir = remote
-        .socket_dir
-        .as_ref()
-        .ok_or_else(|| Error::Unusable("the node offers no shared memory".into()))?;
-    let path = unix::socket_path(dir.as_ref(), remote.incarnation);
-    Path::Unix(path.clone()).into_greeted().await.map_err(|error| {
-        let remedy = "shm needs the node's host, and access to its node.socket_dir";
-        io::Error::other(format!("cannot open {path:?} ({error}); {remedy}")).into()
-    })
-}
-
-async fn introduce<I: Introduction>(lane: &mut Lane, hello: &I) -> Result<I::Welcome, Error> {
-    lane.sender.send(hello).await?;
-    I::welcome(lane.receiver.reply().await?).ok_or_else(|| Error::unexpected("a welcome"))
+async fn introduce<I: Introduction>(
+    mut greeted: Greeted,
+    hello: &I,
+    token: Option<&Token>,
+) -> Result<(I::Welcome, Lane), Error> {
+    let welcome = I::welcome(greeted.introduce(hello, token).await?);
+    Ok((welcome.ok_or_else(|| Error::unexpected("a welcome"))?, greeted.lane))
 }
 
 /// A way to one incarnation of one node or agent.
 pub struct Link<I: Introduction = Hello> {
     path: Path,
+    address: SocketAddr,
     incarnation: u128,
+    token: Option<Token>,
     welcome: I::Welcome,
+    shm_fallback: Option<String>,
     arena: Option<Arc<SharedArena>>,
     crossing: Option<Arc<Crossing>>,
 }
@@ -183,15 +64,41 @@ impl<I: Introduction> std::fmt::Debug for Link<I> {
 
 impl<I: Introduction> Link<I> {
     /// Returns the link and its first lane. It has no timeout of its own.
+    ///
+    /// All the name's addresses are tried at once, since a wrong one may only stay silent. Those that
+    /// greet are then taken in turn, until one lets the lane in.
     pub async fn connect(dial: &Dial, hello: &I) -> Result<(Self, Lane), Error> {
-        let Greeted { path, mut lane, greeting } = dial.pick(hello.timeout()).await?;
-        if greeting.tls == Tls::Required && matches!(path, Path::Tcp(_)) {
-            // The node would refuse too, but only after the token had gone out in plain text.
-            return Err(tensortier_common::wire::Refusal::NeedsTls.into());
+        let timeout = hello.timeout();
+        let addresses = dial.resolve().await?.into_iter();
+        let mut greetings: FuturesUnordered<_> =
+            addresses.map(|address| Box::pin(dial.greet(address, timeout))).collect();
+        loop {
+            let attempt = match greetings.next().await.expect("the last one returns") {
+                Ok(reached) => Self::establish(dial, hello, reached).await,
+                Err(error) => Err(error),
+            };
+            match attempt {
+                Err(error) if !error.is_lasting() && !greetings.is_empty() => {}
+                outcome => return outcome,
+            }
         }
-        let welcome = introduce(&mut lane, hello).await?;
-        let mut link =
-            Self { path, incarnation: greeting.incarnation, welcome, arena: None, crossing: None };
+    }
+
+    async fn establish(dial: &Dial, hello: &I, network: Reached) -> Result<(Self, Lane), Error> {
+        let Reached { path, greeted, address, shm_fallback } =
+            dial.upgrade(network, hello.timeout()).await?;
+        let (incarnation, token) = (greeted.greeting.incarnation, dial.token.clone());
+        let (welcome, mut lane) = introduce(greeted, hello, token.as_ref()).await?;
+        let mut link = Self {
+            path,
+            address,
+            incarnation,
+            token,
+            welcome,
+            shm_fallback,
+            arena: None,
+            crossing: None,
+        };
         if let (Some(fabric), Path::Tcp(_)) = (&dial.fabric, &link.path) {
             let required = dial.transport == Transport::Rdma;
             match Crossing::open(fabric, &mut lane, hello.timeout(), required).await? {
@@ -212,12 +119,11 @@ impl<I: Introduction> Link<I> {
 
     /// Fails if the node has restarted. It has no timeout of its own.
     pub async fn open_lane(&self, hello: &I) -> Result<Lane, Error> {
-        let (mut lane, greeting) = self.path.greet().await?;
-        if greeting.incarnation != self.incarnation {
+        let greeted = self.path.greet().await?;
+        if greeted.greeting.incarnation != self.incarnation {
             return Err(Error::Closed);
         }
-        introduce(&mut lane, hello).await?;
-        Ok(lane)
+        Ok(introduce(greeted, hello, self.token.as_ref()).await?.1)
     }
 
     /// Prepares the lane for a large payload, and says how that moves.
@@ -238,6 +144,16 @@ impl<I: Introduction> Link<I> {
             Path::Tcp(_) => Transport::Tcp,
             Path::Quic(_) => Transport::Quic,
         }
+    }
+
+    /// Which of its name's addresses the node was found at.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Why `Auto` does not use shared memory, if the node is on this host.
+    pub fn shm_fallback(&self) -> Option<&str> {
+        self.shm_fallback.as_deref()
     }
 
     pub fn incarnation(&self) -> u128 {

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use tensortier_common::wire::{Greeting, Tls};
 use tensortier_platform::Socket;
+use tensortier_platform::owner::{Connection, Protocol};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, watch};
 
@@ -41,7 +42,8 @@ pub struct ListenOptions {
 pub struct Accepted {
     pub lane: Lane,
     pub transport: Transport,
-    pub peer: Option<SocketAddr>,
+    /// `None` on the Unix socket.
+    pub addresses: Option<Connection>,
     /// To be held until the lane has been let in.
     pub seat: Seat,
     /// To be kept as long as the lane.
@@ -117,13 +119,13 @@ impl Listener {
         let socket_dir = unix.as_ref().map(|file| file.dir.to_string_lossy().into_owned());
         let (lanes, quic_lanes) = mpsc::channel(1);
         let lobby = Lobby::new(options.lobby_seats);
-        tokio::spawn(accept_connections(quic.clone(), lanes, lobby.clone()));
+        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, lanes, lobby.clone()));
         Ok(Self {
             tcp,
             quic,
             quic_lanes,
             unix,
-            greeting: Greeting { incarnation, socket_dir, tls },
+            greeting: Greeting { incarnation, socket_dir, tls, challenge: None },
             lobby,
         })
     }
@@ -146,16 +148,17 @@ impl Listener {
                 None => std::future::pending().await,
             }
         };
-        let (socket, transport, peer) = tokio::select! {
+        let (socket, transport, addresses) = tokio::select! {
             Some(accepted) = self.quic_lanes.recv() => return Ok(accepted),
             accepted = local => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
             accepted = self.tcp.accept() => {
                 let (stream, peer) = accepted?;
-                (tune_tcp(Socket::adopt(stream.into_std()?.into())?)?, Transport::Tcp, Some(peer))
+                let addresses = Connection { protocol: Protocol::Tcp, own: stream.local_addr()?, peer };
+                (tune_tcp(Socket::adopt(stream.into_std()?.into())?)?, Transport::Tcp, Some(addresses))
             }
         };
         let (seat, connection) = (self.lobby.enter(), InUse { _user: None });
-        Ok(Accepted { lane: Lane::over_socket(socket), transport, peer, seat, connection })
+        Ok(Accepted { lane: Lane::over_socket(socket), transport, addresses, seat, connection })
     }
 
     /// Tells QUIC clients, which would otherwise learn of it only by a timeout.
@@ -167,6 +170,7 @@ impl Listener {
 
 async fn accept_connections(
     endpoint: quinn::Endpoint,
+    own: SocketAddr,
     lanes: mpsc::Sender<Accepted>,
     lobby: Lobby,
 ) {
@@ -177,13 +181,14 @@ async fn accept_connections(
             () = lanes.closed() => None,
         };
         let Some(incoming) = incoming else { return };
-        tokio::spawn(accept_streams(incoming, lanes.clone(), lobby.clone(), unused.clone()));
+        tokio::spawn(accept_streams(incoming, own, lanes.clone(), lobby.clone(), unused.clone()));
     }
 }
 
 /// A connection sits in `unused` whenever it has no lane, so the lanes' limits bound connections.
 async fn accept_streams(
     incoming: quinn::Incoming,
+    own: SocketAddr,
     lanes: mpsc::Sender<Accepted>,
     lobby: Lobby,
     unused: Lobby,
@@ -200,9 +205,13 @@ async fn accept_streams(
             _ = turned_away => return None,
         };
         let accepted = Accepted {
-            lane: Lane::over_quic(streams),
+            lane: Lane::over_quic(&connection, streams),
             transport: Transport::Quic,
-            peer: Some(connection.remote_address()),
+            addresses: Some(Connection {
+                protocol: Protocol::Udp,
+                own,
+                peer: connection.remote_address(),
+            }),
             seat: lobby.enter(),
             connection: InUse { _user: Some(users.subscribe()) },
         };

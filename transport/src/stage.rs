@@ -1,12 +1,12 @@
 //! Inline payloads with bytes on a GPU. They pass through two buffers, so that one is on the lane
 //! while the device copies the other.
 
-use crate::lane::Checksums;
+use crate::checksums::Checksums;
 use crate::staging::Slot;
 use crate::{Error, Receiver, Sender};
 use std::num::NonZeroUsize;
 use tensortier_platform::cuda::Copying;
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, SpanMut};
+use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, Span, SpanMut};
 
 const HEAP_BYTES: usize = 64 << 10;
 
@@ -36,17 +36,20 @@ impl<'a> Stage<'a> {
         (0..bytes).step_by(half).map(move |at| slot.part(at % (2 * half), half.min(bytes - at)))
     }
 
-    /// [`Sender::send_payload`], from anywhere.
+    /// [`Sender::send_payload`], from anywhere. With `lens`, each of the values that those cut the
+    /// segments into is followed by its checksum.
     pub async fn send(
         self,
         sender: &mut Sender,
         segments: &[Segment<'_>],
+        lens: Option<&[usize]>,
         chunk_bytes: NonZeroUsize,
     ) -> Result<(), Error> {
+        let mut sums = lens.map(Checksums::new);
         if let Some(spans) =
             segments.iter().map(|segment| segment.host()).collect::<Option<Vec<_>>>()
         {
-            return sender.send_payload(&spans, chunk_bytes).await;
+            return send_spans(sender, &spans, sums.as_mut(), chunk_bytes).await;
         }
         let (mut heap, mut unread) = (Vec::new(), Cursor::new(segments));
         let mut buffers =
@@ -62,7 +65,7 @@ impl<'a> Stage<'a> {
         while let Some((copying, buffer)) = next {
             next = fill();
             copying.finish()?;
-            sender.send_payload(&[buffer.into()], chunk_bytes).await?;
+            send_spans(sender, &[buffer.into()], sums.as_mut(), chunk_bytes).await?;
         }
         Ok(())
     }
@@ -91,5 +94,17 @@ impl<'a> Stage<'a> {
         }
         copying.map_or(Ok(()), Copying::finish)?;
         Ok(sums.done)
+    }
+}
+
+async fn send_spans(
+    sender: &mut Sender,
+    spans: &[Span<'_>],
+    sums: Option<&mut Checksums<'_>>,
+    chunk_bytes: NonZeroUsize,
+) -> Result<(), Error> {
+    match sums {
+        Some(sums) => sums.send(sender, spans, chunk_bytes).await,
+        None => sender.send_payload(spans, chunk_bytes).await,
     }
 }

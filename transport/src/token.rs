@@ -1,22 +1,163 @@
-use subtle::ConstantTimeEq;
-use tensortier_common::limits::MAX_TOKEN_BYTES;
+//! Tokens: a cluster's own, which has every right, and the limited ones that are made from it.
+//!
+//! A limited token is `tt1.TERMS.SECRET`, where the secret is a MAC of the terms under the cluster's
+//! token. So any node can work the secret out from the terms, and nobody can change them.
 
-/// The time that it takes tells neither the token's bytes nor its length.
-pub fn token_matches(token: &str, offered: Option<&str>) -> bool {
-    let padded = |text: &str| {
-        let mut bytes = [0; MAX_TOKEN_BYTES];
-        bytes.get_mut(..text.len())?.copy_from_slice(text.as_bytes());
-        Some((bytes, text.len()))
-    };
-    let both = padded(token.trim()).zip(offered.map(str::trim).and_then(padded));
-    both.is_some_and(|(own, other)| (own.0.ct_eq(&other.0) & own.1.ct_eq(&other.1)).into())
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use ring::hmac;
+use subtle::ConstantTimeEq;
+use tensortier_common::access::{Grant, Rights};
+use tensortier_common::limits::{MAX_TOKEN_BYTES, check_range};
+use tensortier_common::wire::{self, Mac};
+
+const LIMITED_PREFIX: &str = "tt1.";
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct TokenError(String);
+
+#[derive(Clone)]
+pub struct Token {
+    secret: Mac,
+    /// An encoded [`Grant`], if the token is limited.
+    terms: Option<Vec<u8>>,
 }
 
-#[test]
-fn only_the_whole_token_matches() {
-    let long = "x".repeat(MAX_TOKEN_BYTES + 1);
-    for wrong in [None, Some(""), Some("ab"), Some("abc\0"), Some("abcd"), Some(&long)] {
-        assert!(!token_matches("abc", wrong), "{wrong:?}");
+impl std::fmt::Debug for Token {
+    /// It shows nothing, so that no secret reaches a log.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Token")
     }
-    assert!(token_matches("abc", Some("abc\n")));
+}
+
+/// Each part is preceded by its length, so that no two lists of parts give the same input.
+fn mac(key: &[u8], purpose: &str, parts: &[&[u8]]) -> Mac {
+    let mut context = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, key));
+    for part in [purpose.as_bytes()].iter().chain(parts) {
+        context.update(&(part.len() as u64).to_le_bytes());
+        context.update(part);
+    }
+    context.sign().as_ref().try_into().expect("SHA-256 has this length")
+}
+
+impl Token {
+    /// White space around the text is no part of it.
+    pub fn parse(text: &str) -> Result<Self, TokenError> {
+        let text = text.trim();
+        check_range("a token's length in bytes", text.len(), 1, MAX_TOKEN_BYTES)
+            .map_err(|error| TokenError(error.to_string()))?;
+        let Some(limited) = text.strip_prefix(LIMITED_PREFIX) else {
+            return Ok(Self { secret: mac(&[], "token", &[text.as_bytes()]), terms: None });
+        };
+        let read = || {
+            let (terms, secret) = limited.split_once('.')?;
+            let secret = BASE64.decode(secret).ok()?.try_into().ok()?;
+            Some(Self { secret, terms: Some(BASE64.decode(terms).ok()?) })
+        };
+        read().ok_or_else(|| TokenError("the limited token is cut short or damaged".into()))
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.terms.is_some()
+    }
+
+    /// The text of a token that has only the rights of `grant`.
+    pub fn limit(&self, grant: &Grant) -> Result<String, TokenError> {
+        if self.is_limited() {
+            return Err(TokenError("a limited token cannot create tokens".into()));
+        }
+        let terms = wire::to_bytes(grant);
+        let secret = BASE64.encode(self.sign("limited", &[&terms]));
+        Ok(format!("{LIMITED_PREFIX}{}.{secret}", BASE64.encode(terms)))
+    }
+
+    /// The rights of a token whose text a client has sent, as on the admin port. `None` if it is
+    /// neither this token nor made from it.
+    pub fn rights_of(&self, offered: &str) -> Option<Rights> {
+        let offered = Self::parse(offered).ok()?;
+        let expected = self.with_terms(offered.terms());
+        bool::from(expected.secret.ct_eq(&offered.secret)).then(|| expected.rights())?
+    }
+
+    /// Tells tokens apart. It is too short to stand in for one.
+    pub fn fingerprint(&self) -> u32 {
+        u32::from_le_bytes(*self.sign("fingerprint", &[]).first_chunk().expect("it is longer"))
+    }
+
+    /// The token that a client must hold who presents these terms.
+    pub(crate) fn with_terms(&self, terms: Option<&[u8]>) -> Self {
+        let secret = terms.map_or(self.secret, |terms| self.sign("limited", &[terms]));
+        Self { secret, terms: terms.map(Into::into) }
+    }
+
+    /// A token that takes both `secret` and, if there is one, `token` to know.
+    pub(crate) fn joining(secret: u128, token: Option<&Self>) -> Self {
+        let other = token.map_or(&[][..], |token| &token.secret);
+        Self { secret: mac(&secret.to_le_bytes(), "joined", &[other]), terms: None }
+    }
+
+    pub(crate) fn terms(&self) -> Option<&[u8]> {
+        self.terms.as_deref()
+    }
+
+    /// `None` if the terms cannot be read.
+    pub(crate) fn rights(&self) -> Option<Rights> {
+        match &self.terms {
+            Some(terms) => wire::decode(terms).ok().map(Rights::Limited),
+            None => Some(Rights::All),
+        }
+    }
+
+    /// A MAC that is good for one purpose only.
+    pub fn sign(&self, purpose: &str, parts: &[&[u8]]) -> Mac {
+        mac(&self.secret, purpose, parts)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::{Duration, SystemTime};
+    use tensortier_common::access::Role;
+    use tensortier_common::limits::{MAX_TOKEN_PATTERN_BYTES, MAX_TOKEN_PATTERNS, MAX_TTL};
+
+    fn grant(role: Role) -> Grant {
+        let ttl = Some(Duration::from_secs(60));
+        Grant::new(vec!["kv-*".into()], role, ttl, SystemTime::UNIX_EPOCH).unwrap()
+    }
+
+    #[test]
+    fn only_the_whole_token_matches() {
+        let (token, long) = (Token::parse("abc").unwrap(), "x".repeat(MAX_TOKEN_BYTES + 1));
+        for wrong in ["", "ab", "abc\0", "abcd", &long] {
+            assert_eq!(token.rights_of(wrong), None, "{wrong:?}");
+        }
+        assert_eq!(token.rights_of("abc\n"), Some(Rights::All));
+    }
+
+    #[test]
+    fn a_limited_token_keeps_its_text_and_cannot_be_changed() {
+        let token = Token::parse("abc").unwrap();
+        let [reading, writing] =
+            [Role::Read, Role::Write].map(|it| token.limit(&grant(it)).unwrap());
+        // Tokens that users hold must work in every later release.
+        assert_eq!(reading, "tt1.AQRrdi0qAAE8AA.1zUFP7cJ5u4XFN8Yenwg2Willz5OQBKy6V-qmwFOGNk");
+        assert_eq!(token.rights_of(&reading), Some(Rights::Limited(grant(Role::Read))));
+        assert_eq!(Token::parse("abd").unwrap().rights_of(&reading), None);
+        let (terms, secret) =
+            (writing.rsplit_once('.').unwrap().0, reading.rsplit_once('.').unwrap().1);
+        assert_eq!(token.rights_of(&format!("{terms}.{secret}")), None);
+        assert!(Token::parse(&reading[..reading.len() - 1]).is_err());
+        assert!(Token::parse(&writing).unwrap().limit(&grant(Role::Read)).is_err());
+    }
+
+    #[test]
+    fn the_longest_terms_fit_a_token() {
+        let pattern = "x".repeat(MAX_TOKEN_PATTERN_BYTES / MAX_TOKEN_PATTERNS);
+        let patterns = vec![pattern; MAX_TOKEN_PATTERNS];
+        let grant = Grant::new(patterns, Role::Write, Some(MAX_TTL), SystemTime::now()).unwrap();
+        let token = Token::parse("abc").unwrap();
+        assert!(token.rights_of(&token.limit(&grant).unwrap()).is_some());
+    }
 }

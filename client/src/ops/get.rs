@@ -2,6 +2,7 @@ use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count};
 use crate::device::DeviceKeys;
 use crate::view::Loan;
 use crate::{Allocator, Buffer, Layout, Status};
+use tensortier_common::gpu::GPU_OFFSET;
 use tensortier_common::wire::{Extent, Found, GetItem, Reply, Request, Route};
 use tensortier_platform::cuda::Failures;
 use tensortier_platform::fork::Process;
@@ -33,8 +34,8 @@ pub struct Get<'a, 'b, A> {
 
 /// What the transfer of one window has produced.
 struct Received {
-    /// Of the copied values, if they are to be verified.
-    checksums: Vec<u32>,
+    /// Of the copied values, if they are to be verified. One that passed no CPU has none.
+    checksums: Vec<Option<u32>>,
     /// Of the lent values.
     extents: Vec<Extent>,
 }
@@ -110,11 +111,11 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
             let summed = if self.verify { &lens[..] } else { &[] };
             let checksums = match route {
                 Route::Rdma => exchange.rdma.offer_target(to, &lens, self.verify, ends).await?,
-                _ => ends.receive_inline(to, summed).await?,
+                _ => ends.receive_inline(to, summed).await?.into_iter().map(Some).collect(),
             };
             return Ok(Received { checksums, extents: Vec::new() });
         }
-        let (of_copies, extents) =
+        let Placed { of_copies, extents, on_gpu } =
             split_off_loans(hits, mapped::receive_extents(exchange.ends.receiver, total).await?)?;
         exchange.arena().segments(&extents, None)?;
         let from = exchange.arena().segments(&of_copies, exchange.tier)?;
@@ -123,19 +124,33 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
             Transfer { from: &from, to, lens: &lens, chunk_bytes, checksum: self.verify };
         let checksums = transfer.run(exchange.ends.activity).await?;
         exchange.acknowledge(Vec::new()).await?;
+        let checksums = checksums
+            .into_iter()
+            .zip(on_gpu)
+            .map(|(sum, on_gpu)| (!on_gpu).then_some(sum))
+            .collect();
         Ok(Received { checksums, extents })
     }
 }
 
-/// Returns the extents of the values to copy, and the single extent of each lent one.
-fn split_off_loans(
-    hits: &[(u32, &Found)],
+/// Where the values of a mapped window are.
+struct Placed {
+    of_copies: Vec<Extent>,
+    /// The single extent of each lent value.
     extents: Vec<Extent>,
-) -> Result<(Vec<Extent>, Vec<Extent>), Error> {
+    /// For each copied value, whether it is in the GPU tier.
+    on_gpu: Vec<bool>,
+}
+
+fn split_off_loans(hits: &[(u32, &Found)], extents: Vec<Extent>) -> Result<Placed, Error> {
     let (mut copied, mut lent) = (Vec::with_capacity(extents.len()), Vec::new());
-    let mut extents = extents.into_iter();
+    let mut extents = extents.into_iter().peekable();
+    let mut on_gpu = Vec::with_capacity(hits.len());
     for (_, found) in hits {
         let mut left = found.len;
+        if found.loan.is_none() {
+            on_gpu.push(left > 0 && extents.peek().is_some_and(|it| it.offset >= GPU_OFFSET));
+        }
         while left > 0 {
             let fitting =
                 |extent: &Extent| extent.len == left || (extent.len < left && found.loan.is_none());
@@ -147,7 +162,7 @@ fn split_off_loans(
             if found.loan.is_some() { &mut lent } else { &mut copied }.push(extent);
         }
     }
-    Ok((copied, lent))
+    Ok(Placed { of_copies: copied, extents: lent, on_gpu })
 }
 
 impl<A: Allocator> Operation for Get<'_, '_, A> {
@@ -170,7 +185,7 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         let items = request.pick(|index| GetItem {
             key: self.keys[index],
             len: self.size(index),
-            dtype: self.buffer(index).and_then(|buffer| buffer.layout.dtype()),
+            layout: self.buffer(index).map(|buffer| buffer.layout.clone()).unwrap_or_default(),
             placement: match self.buffer(index) {
                 Some(buffer) => self.on_gpu.placement(index as u32, buffer.devices(), request.tier),
                 None => self.on_gpu.placement(
@@ -226,7 +241,11 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
                 let got = memory
                     .next()
                     .map_or(Got::InBuffer, |memory| Got::Allocated(memory, found.layout));
-                return checksums.next().is_none_or(|sum| sum == found.checksum).then_some(got);
+                return checksums
+                    .next()
+                    .flatten()
+                    .is_none_or(|sum| sum == found.checksum)
+                    .then_some(got);
             };
             let (arena, extent) =
                 (exchange.arena().clone(), extents.next().expect("one for each loan"));

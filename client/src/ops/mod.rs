@@ -64,8 +64,8 @@ impl<'a> Exchange<'a, '_> {
         self.connection.link.arena().expect("only a link with an arena takes the mapped route")
     }
 
-    /// Tells the node that this side has finished with the mapped window.
-    async fn acknowledge(&mut self, checksums: Vec<u32>) -> Result<(), transport::Error> {
+    /// Tells the node that this side has finished with the window.
+    async fn acknowledge(&mut self, checksums: Vec<Option<u32>>) -> Result<(), transport::Error> {
         self.ends.send(&Request::Copied { checksums }).await
     }
 }

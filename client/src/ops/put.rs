@@ -37,7 +37,9 @@ impl<'b> Put<'_, 'b> {
             indices.iter().map(|&index| self.values[index as usize].len).collect();
         let from = self.spans(indices);
         if exchange.route == Route::Rdma {
-            return exchange.rdma.offer_source(&from, &lens, &mut exchange.ends).await;
+            let checksums =
+                exchange.rdma.offer_source(&from, &lens, true, &mut exchange.ends).await?;
+            return exchange.acknowledge(checksums).await;
         }
         let extents =
             mapped::receive_extents(exchange.ends.receiver, lens.iter().sum::<usize>() as u64)
@@ -51,7 +53,7 @@ impl<'b> Put<'_, 'b> {
             checksum: true,
         };
         let checksums = transfer.run(exchange.ends.activity).await?;
-        exchange.acknowledge(checksums).await
+        exchange.acknowledge(checksums.into_iter().map(Some).collect()).await
     }
 }
 
@@ -82,6 +84,7 @@ impl Operation for Put<'_, '_> {
             let len = if placement == Placement::Withdrawn { 0 } else { value.len as u64 };
             PutItem { key: self.keys[index], len, layout: value.layout.clone(), placement }
         });
+        let lens: Vec<_> = items.iter().map(|item| item.len as usize).collect();
         sender.queue(&Request::Put {
             stamp: request.stamp,
             route: request.route,
@@ -91,7 +94,7 @@ impl Operation for Put<'_, '_> {
         match request.route {
             Route::Inline => {
                 let Outgoing { indices, stage, chunk_bytes, .. } = request;
-                let sent = stage.send(sender, &self.spans(indices), chunk_bytes).await;
+                let sent = stage.send(sender, &self.spans(indices), Some(&lens), chunk_bytes).await;
                 sent.inspect_err(|error| self.blame(indices, error))
             }
             Route::Mapped | Route::Rdma => sender.flush().await,

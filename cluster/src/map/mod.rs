@@ -58,6 +58,8 @@ pub struct Member {
     /// Random, and new with each process.
     pub incarnation: u128,
     pub capabilities: Capabilities,
+    /// Of its token, if it has one. Nodes with different ones cannot talk to each other.
+    pub token_fingerprint: Option<u32>,
     /// The identities of its file tier's disks.
     pub disks: Vec<u64>,
     /// How often it has started on those. It is 0 in a map of format 1, which has no `disks`.

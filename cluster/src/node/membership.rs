@@ -73,6 +73,16 @@ impl<W: World> Replica<W> {
             );
             self.until(|state| (!state.has_released_nodes()).then_some(())).await;
         }
+        // After a change of the token, the leases of the nodes' earlier processes may still be running.
+        let agrees = |state: &State| {
+            let mut members = state.mirror.map.iter().flat_map(|map| map.nodes.values());
+            members.all(|it| !self.has_another_token(it) || !state.is_live(it))
+        };
+        let _ = timeout(
+            self.settings.lease + FAREWELL_TIMEOUT,
+            self.until(|state| agrees(state).then_some(())),
+        )
+        .await;
         match self.join(registration).await {
             Err(_) if self.state().refusal.is_some() => return Ok(()),
             joined => joined?,
@@ -147,6 +157,13 @@ impl<W: World> Replica<W> {
             let continuity = if is_new { self.admit_self(map)? } else { Continuity::Whole };
             let dead: Vec<_> = self.state().dead_members(map).collect();
             dead.into_iter().for_each(|node| map.mark_down(node));
+            if let Some(other) = map.nodes.values().find(|it| it.up && self.has_another_token(it)) {
+                return Err(Rejection::Conflict(format!(
+                    "node {:?} has another token, or only one of the two has any; give all nodes the \
+                     same security.token_file, and stop them all to change it",
+                    other.id
+                )));
+            }
             map.join(own.clone(), continuity);
             Ok(())
         };
@@ -155,6 +172,11 @@ impl<W: World> Replica<W> {
         self.state.write().joined = Some(Instant::now());
         self.changed.notify_waiters();
         Ok(())
+    }
+
+    fn has_another_token(&self, member: &Member) -> bool {
+        let own = &self.settings.member;
+        member.id != own.id && member.token_fingerprint != own.token_fingerprint
     }
 
     /// Refuses a start that would harm the cluster or this node's data. Otherwise says how much of its

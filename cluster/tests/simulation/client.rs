@@ -45,7 +45,7 @@ pub enum Action {
 type Found = Result<Option<u32>, Status>;
 
 async fn read_once(node: &Node, key: &[u8]) -> Result<Value, Status> {
-    let item = GetItem { key, len: None, dtype: None, placement: Default::default() };
+    let item = GetItem::any(key);
     let lookup = {
         let state = node.state();
         state.serves(NAMESPACE.name, key_hash(NAMESPACE.name, key), Instant::now())?;

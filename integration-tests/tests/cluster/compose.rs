@@ -24,13 +24,16 @@ fn docker(args: &[&str]) -> Result<String, String> {
 struct Project {
     name: String,
     host: String,
+    /// A copy of the compose file, which another user can be given.
+    dir: tempfile::TempDir,
 }
 
 impl Project {
     fn compose(&self, args: &[&str]) -> Result<String, String> {
         let plugin = docker(&["compose", "version"]).is_ok();
         let mut compose = Command::new(if plugin { "docker" } else { "docker-compose" });
-        compose.args(plugin.then_some("compose")).args(["--project-name", &self.name]).args(args);
+        compose.args(plugin.then_some("compose")).args(["--project-name", &self.name]);
+        compose.arg("--file").arg(self.dir.path().join("docker-compose.yml")).args(args);
         compose
             .env("BUILD_IMAGE", format!("{}-build", self.name))
             .env("RUN_IMAGE", format!("{}-run", self.name));
@@ -73,11 +76,15 @@ impl Drop for Project {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 #[ignore = "needs a Docker engine; `make test-compose` runs it"]
-async fn a_client_on_the_host_works_and_the_data_outlives_the_containers() {
+async fn only_the_owner_of_the_file_gets_in_and_the_data_outlives_the_containers() {
     let project = Project {
         name: format!("tensortier-test-{}", std::process::id()),
         host: free_address().ip().to_string(),
+        dir: tempfile::tempdir().unwrap(),
     };
+    let file = project.dir.path().join("docker-compose.yml");
+    let text = std::fs::read_to_string(format!("{ROOT}/docker-compose.yml")).unwrap();
+    std::fs::write(&file, text.replace("context: .", &format!("context: {ROOT}"))).unwrap();
     output(
         Command::new(format!("{ROOT}/tools/local-images"))
             .arg(&project.name)
@@ -93,8 +100,21 @@ async fn a_client_on_the_host_works_and_the_data_outlives_the_containers() {
         [Status::Ok; 100]
     );
 
+    let address = format!("{}:7400", project.host);
+    let list_as_stranger =
+        || run_as_stranger(None, &["ls", "--namespace", "cache", "--address", &address]);
+    let has_stranger = can_change_user();
+    if has_stranger {
+        assert!(list_as_stranger().unwrap_err().contains("access is denied"));
+        let url = format!("http://{}:7411/v1/stats", project.host);
+        let curl = run_as_stranger(Some("curl"), &["--silent", "--noproxy", "*", &url]);
+        assert!(curl.unwrap().contains("access is denied"));
+        std::os::unix::fs::chown(&file, Some(STRANGER), None).unwrap();
+    }
+
     project.compose(&["down"]).unwrap();
     project.up().await;
+    assert!(!has_stranger || list_as_stranger().unwrap().contains("k99"));
     assert_holds(&project.connect(Transport::Auto, Retained).await, &keys, 1).await;
     assert_holds(&project.connect(Transport::Auto, Cache).await, &keys, 2).await;
 }

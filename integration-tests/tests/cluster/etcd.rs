@@ -129,3 +129,21 @@ async fn a_node_without_files_waits_for_a_slow_etcd_before_it_stops_with_the_onl
     assert!(!cluster.nodes[1].log().contains("the only copy"), "{}", cluster.nodes[1].log());
     assert_holds(&client, &keys, 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_login_that_has_expired_is_renewed_and_is_no_failure() {
+    let dir = tempfile::tempdir().unwrap();
+    let secret = dir.path().join("secret");
+    std::fs::write(&secret, "s3cret").unwrap();
+    let tokens = format!("--auth-token=jwt,priv-key={},sign-method=HS256,ttl=2s", secret.display());
+    let etcd = Etcd::spawn("http", &[tokens, "--bcrypt-cost=4".into()]);
+    etcd.until_healthy().await;
+    etcd.ctl(&["user", "add", "root:s3cret"]);
+    etcd.ctl(&["auth", "enable"]);
+    let login =
+        format!("etcd = 'http://{}', user = 'root', password_file = 'secret'", etcd.address);
+    let node = Node::start_in(dir, &format!("dram.capacity = '1M'\ncluster = {{ {login} }}")).await;
+    node.until("its login has expired", |stats| stats.uptime_seconds > 3).await;
+    assert_eq!(store(&node.retained(Transport::Tcp).await, &["k"], 1, 9).await, [Status::Ok]);
+    assert!(!node.log().contains("auth token"), "{}", node.log());
+}

@@ -1,5 +1,6 @@
 //! Node processes on a real etcd.
 
+mod access;
 mod calls;
 mod compose;
 mod disks;
@@ -7,6 +8,7 @@ mod etcd;
 mod faults;
 mod leases;
 mod membership;
+mod names;
 mod operators;
 mod quotas;
 mod recovery;

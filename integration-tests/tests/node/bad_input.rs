@@ -6,7 +6,9 @@ use std::num::NonZeroUsize;
 use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::*;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{self, GetItem, Hello, PutItem, Reply, Request, Route, Stamp};
+use tensortier_common::wire::{
+    self, GetItem, Header, Hello, PutItem, Reply, Request, Route, Stamp,
+};
 use tensortier_integration_tests::*;
 use tensortier_platform::copy;
 use tensortier_transport::{Dial, Lane, Link, mapped};
@@ -14,19 +16,19 @@ use tensortier_transport::{Dial, Lane, Link, mapped};
 transport_tests!(
     bad_frames_are_refused_and_harm_nobody,
     mangled_frames_never_stop_the_node,
-    verify_catches_damage,
+    damage_in_memory_is_caught,
 );
 
 pub fn hello(kind: NamespaceKind) -> Hello {
     Hello {
         client: fastrand::u128(..),
-        token: None,
         namespace: kind.to_string(),
         kind: Some(kind),
         create: true,
         timeout: MINUTE,
         chunk_bytes: 1024,
         cluster: None,
+        node: None,
         session: None,
         control: false,
         capabilities: Default::default(),
@@ -35,7 +37,7 @@ pub fn hello(kind: NamespaceKind) -> Hello {
 
 pub fn dial(node: &Node, transport: Transport) -> Dial {
     let fabric = (transport == Transport::Rdma).then(Default::default);
-    Dial { address: node.address.into(), transport, trust: None, fabric }
+    Dial { fabric, ..Dial::new(node.address.into(), transport) }
 }
 
 async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Lane) {
@@ -54,7 +56,7 @@ fn frame(request: &Request<'_>) -> Vec<u8> {
 }
 
 fn framed(body: &[u8]) -> Vec<u8> {
-    [&(body.len() as u32).to_le_bytes(), body].concat()
+    [&Header::of(body).to_bytes()[..], body].concat()
 }
 
 fn put_of(key: &[u8], len: u64) -> Request<'_> {
@@ -68,11 +70,11 @@ async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
     store(&bystander, &["k"], 1, MIB).await;
     let exists = |keys| frame(&Request::Exists { leading: false, keys });
     let a_terabyte_of_keys = [&[3, 0, 253][..], &(1u64 << 40).to_le_bytes()].concat();
-    let item = GetItem { key: b"k", len: None, dtype: None, placement: Placement::Ipc };
+    let item = GetItem { placement: Placement::Ipc, ..GetItem::any(b"k") };
     let inline_ipc = Request::Get { route: Route::Inline, view: false, items: vec![item] };
     let cases = [
         (frame(&inline_ipc), "CUDA IPC only on the mapped route"),
-        (u32::MAX.to_le_bytes().to_vec(), "over the limit"),
+        (Header { len: u32::MAX as usize, checksum: 0 }.to_bytes().to_vec(), "over the limit"),
         (framed(&[]), "malformed"),
         (framed(&[200]), "malformed"),
         (framed(&a_terabyte_of_keys), "malformed"),
@@ -109,8 +111,8 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
     let node = Node::with_dram(4 * MIB).await;
     let bystander = node.retained(transport).await;
     store(&bystander, &["k"], 1, MIB).await;
-    let items =
-        vec![GetItem { key: b"k", len: Some(3), dtype: Some("int8"), placement: Placement::Host }];
+    let layout = Layout::tensor(Framework::Numpy, "int8", &[3]).unwrap();
+    let items = vec![GetItem { len: Some(3), layout, ..GetItem::any(b"k") }];
     let edit = wire::Edit::Pin { ttl: MINUTE };
     let samples = [
         put_of(b"k", 3),
@@ -121,7 +123,7 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
     ];
     let mut rng = fastrand::Rng::with_seed(3);
     for sample in samples.iter().cycle().take(300) {
-        let mut body = frame(sample).split_off(wire::LENGTH_BYTES);
+        let mut body = frame(sample).split_off(wire::HEADER_BYTES);
         let at = rng.usize(..body.len());
         match rng.u8(..3) {
             0 => body[at] = rng.u8(..),
@@ -138,8 +140,7 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
 /// Changes a value in place, as a stray write of a shared-memory client would.
 async fn damage(node: &Node, kind: NamespaceKind, key: &str) {
     let (link, mut lane) = open(node, Transport::Shm, kind).await;
-    let items =
-        vec![GetItem { key: key.as_bytes(), len: None, dtype: None, placement: Placement::Host }];
+    let items = vec![GetItem::any(key.as_bytes())];
     lane.sender.send(&Request::Get { route: Route::Mapped, view: false, items }).await.unwrap();
     let Ok(Reply::Values(values)) = lane.receiver.reply().await else { panic!("no values") };
     let len = values[0].as_ref().unwrap().len;
@@ -151,12 +152,10 @@ async fn damage(node: &Node, kind: NamespaceKind, key: &str) {
     copy::copy([0xff][..].into(), start);
 }
 
-async fn verify_catches_damage(transport: Transport) {
+async fn damage_in_memory_is_caught(transport: Transport) {
     let node = Node::with_dram(8 * MIB).await;
     for (kind, len) in [(Cache, 100), (Cache, MIB), (Retained, MIB)] {
-        let mut options = options(transport, kind);
-        options.verify = true;
-        let client = node.connect(options).await;
+        let client = node.connect(options(transport, kind)).await;
         client.clear().await.unwrap();
         store(&client, &["bad", "good"], 1, len).await;
         damage(&node, kind, "bad").await;

@@ -100,6 +100,7 @@ async fn a_mismatch_leaves_the_buffer_untouched(transport: Transport) {
     let node = Node::with_dram(MIB).await;
     let client = node.cache(transport).await;
     let layout = |dtype| Layout::tensor(Framework::Torch, dtype, &[2, 1]).unwrap();
+    let shaped = |shape: &[u64]| Layout::tensor(Framework::Numpy, "float32", shape).unwrap();
     client.put("typed", Value::new(&[1; 8]).with_layout(layout("float32"))).await.unwrap();
     client.put("plain", Value::new(&[1; 8])).await.unwrap();
     let stats = client.batch_stat(&["typed", "no"]).await.unwrap().check().unwrap();
@@ -109,6 +110,8 @@ async fn a_mismatch_leaves_the_buffer_untouched(transport: Transport) {
         ("typed", 7, Layout::default(), Err(Mismatch)),
         ("typed", 8, layout("int32"), Err(Mismatch)),
         ("typed", 8, layout("float32"), Ok(OK)),
+        ("typed", 8, shaped(&[1, 2]), Err(Mismatch)),
+        ("typed", 8, shaped(&[2]), Ok(OK)),
         ("typed", 8, Layout::default(), Ok(OK)),
         ("plain", 8, layout("int32"), Ok(OK)),
         ("no", 8, Layout::default(), Ok(NotFound)),

@@ -1,11 +1,13 @@
 //! One node, in a process of its own, on every transport.
 
+mod access;
 mod admin;
 mod agent;
 mod bad_input;
 mod calls;
 mod command;
 mod crowds;
+mod damage;
 mod faults;
 mod file_faults;
 mod file_restart;

@@ -94,7 +94,8 @@ impl Exports {
             Ok(())
         })?;
         // A list has no shape to store, but as a buffer it can still insist on its dtype.
-        Ok(Region::new(parts, common.filter(|_| access == Access::Write).unwrap_or_default()))
+        let layout = common.filter(|_| access == Access::Write).unwrap_or_default();
+        Ok(Region::new(parts, layout.without_shape()))
     }
 
     fn part(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Part, Layout)> {

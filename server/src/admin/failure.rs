@@ -68,7 +68,10 @@ pub fn describe_common(operation: &mut Operation) {
     let common = [
         ("400", "A parameter or the body cannot be read"),
         ("401", "The token is missing or wrong"),
-        ("403", "A client certificate is missing, or another site's page sent the request"),
+        (
+            "403",
+            "The user or the limited token may not do this, a client certificate is missing, or another site's page sent the request",
+        ),
         ("408", "The request took too long"),
         ("503", "The node is starting, or etcd or a tier does not answer"),
     ];

@@ -1,14 +1,19 @@
-//! Who may use the admin port: certificates, the token, and other sites' pages.
+//! Who may use the admin port: users, certificates, tokens, and other sites' pages.
 
 use super::failure::Failure;
+use super::port::Origin;
 use super::{Admin, Shared};
+use crate::node;
 use axum::extract::Request;
+use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use std::net::IpAddr;
+use std::time::SystemTime;
+use tensortier_common::access::{Action, Rights};
 
 /// On each request of a connection whose client has shown a valid certificate.
 #[derive(Clone, Copy)]
@@ -52,30 +57,59 @@ fn may_be_rebound(headers: &HeaderMap) -> bool {
     text(headers, header::HOST).is_some_and(|host| !host.parse().is_ok_and(is_fixed))
 }
 
+fn forbidden(why: impl std::fmt::Display) -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, why)
+}
+
+/// Refuses what the rights of the request's token do not allow.
+pub fn demand(parts: &Parts, action: Action<'_>) -> Result<(), Failure> {
+    let rights: &Rights = parts.extensions.get().expect("the guard has run");
+    rights.check(action, SystemTime::now).map_err(forbidden)
+}
+
 impl Admin {
-    fn authorize(&self, request: &Request) -> Result<(), Failure> {
-        let (headers, credentials) = (request.headers(), &self.credentials);
-        let forbid = |why| Err(Failure::new(StatusCode::FORBIDDEN, why));
-        if credentials.clients.is_some() && request.extensions().get::<Certified>().is_none() {
-            return forbid("show a client certificate from the node's security.client_ca_file");
-        }
-        let changes = !request.method().is_safe();
+    /// Leaves the [`Rights`] of the request among its extensions.
+    async fn authorize(&self, parts: &mut Parts) -> Result<(), Failure> {
+        let headers = &parts.headers;
+        let origin = match parts.extensions.get::<Certified>() {
+            Some(Certified) => node::Origin::Certified,
+            None if self.credentials.clients.is_some() => {
+                return Err(forbidden(
+                    "show a client certificate from the node's security.client_ca_file",
+                ));
+            }
+            None => {
+                node::Origin::Network(parts.extensions.get::<Origin>().expect("each has one").0)
+            }
+        };
+        self.access.check_user(origin).await.map_err(forbidden)?;
+        let changes = !parts.method.is_safe();
         if changes && is_cross_origin(headers) {
-            return forbid("a page of another origin may not change anything");
+            return Err(forbidden("a page of another origin may not change anything"));
         }
-        match &credentials.token {
-            Some(token) if !token.matches(offered_token(headers).as_deref()) => Err(Failure::new(
-                StatusCode::UNAUTHORIZED,
-                "send the node's token as `Authorization: Bearer TOKEN`",
-            )),
+        let rights = match &self.access.token {
+            Some(token) => {
+                offered_token(headers).and_then(|it| token.rights_of(&it)).ok_or_else(|| {
+                    let remedy = "send the node's token as `Authorization: Bearer TOKEN`";
+                    Failure::new(StatusCode::UNAUTHORIZED, remedy)
+                })?
+            }
             // Beyond loopback, programs such as Prometheus rightly come by name.
             None if may_be_rebound(headers)
                 && (headers.contains_key(header::ORIGIN) || self.is_loopback()) =>
             {
-                forbid("use localhost or an IP address as the host, or set security.token_file")
+                return Err(forbidden(
+                    "use localhost or an IP address as the host, or set security.token_file",
+                ));
             }
-            _ => Ok(()),
+            None => Rights::All,
+        };
+        parts.extensions.insert(rights);
+        // The routes of one namespace check the rights when they read its name.
+        if parts.uri.path().starts_with("/v1/namespaces/") {
+            return Ok(());
         }
+        demand(parts, Action::Operate("use routes that concern the whole node"))
     }
 
     fn is_loopback(&self) -> bool {
@@ -84,8 +118,9 @@ impl Admin {
 }
 
 pub async fn check(admin: Shared, request: Request, next: Next) -> Response {
-    let mut response = match admin.authorize(&request) {
-        Ok(()) => return next.run(request).await,
+    let (mut parts, body) = request.into_parts();
+    let mut response = match admin.authorize(&mut parts).await {
+        Ok(()) => return next.run(Request::from_parts(parts, body)).await,
         Err(failure) => failure.into_response(),
     };
     if response.status() == StatusCode::UNAUTHORIZED {

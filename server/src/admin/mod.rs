@@ -8,11 +8,12 @@ mod namespaces;
 mod operate;
 mod port;
 mod status;
+mod tokens;
 
 pub use port::Port;
 
 use crate::config::Config;
-use crate::node::{Credentials, Node};
+use crate::node::{Access, Credentials, Node};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -33,6 +34,7 @@ pub struct Admin {
     /// Empty while the node allocates its memory and reads its files.
     node: OnceLock<Arc<Node>>,
     credentials: Credentials,
+    access: Arc<Access>,
     /// As it is in force.
     config: Mutex<Config>,
 }
@@ -61,6 +63,7 @@ fn guarded_routes() -> Routes {
         .routes(routes!(namespaces::keys))
         .routes(routes!(config::show, config::patch))
         .routes(routes!(config::validate))
+        .routes(routes!(tokens::create))
         .routes(routes!(description))
 }
 
@@ -91,8 +94,8 @@ fn describe() -> OpenApi {
 }
 
 impl Admin {
-    pub fn new(config: Config, credentials: Credentials) -> Arc<Self> {
-        Arc::new(Self { node: OnceLock::new(), credentials, config: Mutex::new(config) })
+    pub fn new(config: Config, credentials: Credentials, access: Arc<Access>) -> Arc<Self> {
+        Arc::new(Self { node: OnceLock::new(), credentials, access, config: Mutex::new(config) })
     }
 
     pub fn attach(&self, node: Arc<Node>) {
@@ -106,7 +109,7 @@ impl Admin {
 
     /// Who asks for a change, for the log.
     fn author(&self, origin: &port::Origin) -> Result<String, Failure> {
-        Ok(format!("{} on the admin port of node {}", origin.0, self.node()?.id))
+        Ok(format!("{} on the admin port of node {}", origin.0.peer, self.node()?.id))
     }
 
     fn router(self: &Arc<Self>) -> Router {

@@ -2,7 +2,7 @@
 
 use super::failure::Failure;
 use super::port::Origin;
-use super::{PATIENCE, Shared};
+use super::{PATIENCE, Shared, guard};
 use crate::node::Node;
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
@@ -10,6 +10,7 @@ use axum::http::request::Parts;
 use axum::{Extension, Json};
 use base64::Engine;
 use serde::{Deserialize, Serialize};
+use tensortier_common::access::Action;
 use tensortier_common::limits::{MAX_REQUEST_KEYS, check_range};
 use tensortier_common::{KeyInfo, NamespaceInfo, Status, Tier, wire};
 use tensortier_storage::Namespace;
@@ -40,7 +41,7 @@ impl Paging {
     }
 }
 
-/// A namespace's name, from the path or the query.
+/// A namespace's name, from the path or the query, which the request's token may use.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Named {
@@ -59,11 +60,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
             Query::<Self>::try_from_uri(&parts.uri).map_err(|it| unreadable(it.body_text()))?;
         let path = Path::from_request_parts(parts, state).await;
         let Path(name): Path<String> = path.map_err(|it| unreadable(it.body_text()))?;
-        match query.0 {
-            named if named.name.is_empty() || named.name == name => Ok(Self { name }),
-            named if name == "-" => Ok(named),
-            _ => Err(unreadable("the path names another namespace; put - there".into())),
-        }
+        let named = match query.0 {
+            named if named.name.is_empty() || named.name == name => Self { name },
+            named if name == "-" => named,
+            _ => return Err(unreadable("the path names another namespace; put - there".into())),
+        };
+        let namespace = &named.name;
+        let action = match parts.method.is_safe() {
+            true => Action::Read { namespace },
+            false => Action::Write { namespace },
+        };
+        guard::demand(parts, action).map(|()| named)
     }
 }
 

@@ -17,6 +17,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_platform::owner::{Connection, Protocol};
 use tensortier_transport::{Lobby, PAUSE_AFTER_ACCEPT_ERROR};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -32,7 +33,7 @@ pub struct Port(TcpListener);
 
 /// Where a request comes from. Each has one among its extensions.
 #[derive(Clone, Copy)]
-pub struct Origin(pub SocketAddr);
+pub struct Origin(pub Connection);
 
 impl Port {
     pub fn bind(address: SocketAddr) -> Result<Self> {
@@ -53,8 +54,10 @@ impl Port {
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
         loop {
             match self.0.accept().await {
-                Ok((stream, from)) => {
-                    let connection = connect(stream, Origin(from), tls.clone(), router.clone());
+                Ok((stream, peer)) => {
+                    let Ok(own) = stream.local_addr() else { continue };
+                    let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer });
+                    let connection = connect(stream, origin, tls.clone(), router.clone());
                     tokio::spawn(lobby.enter().hold(connection));
                     // The connection that has lost its seat gives its descriptor back meanwhile.
                     tokio::task::yield_now().await;
@@ -119,7 +122,9 @@ mod tests {
     async fn stall_after(sent: &str) -> (String, Duration) {
         let (mut client, server) = tokio::io::duplex(4096);
         let router = Router::new().route("/", axum::routing::post(async |body: String| body));
-        tokio::spawn(converse(server, Origin(([127, 0, 0, 1], 1).into()), None, router));
+        let own = ([127, 0, 0, 1], 1).into();
+        let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer: own });
+        tokio::spawn(converse(server, origin, None, router));
         let (began, mut told) = (Instant::now(), String::new());
         client.write_all(sent.as_bytes()).await.unwrap();
         client.read_to_string(&mut told).await.unwrap();

@@ -74,8 +74,8 @@ impl Connect {
         let mut options = self.options()?;
         (options.kind, options.verify) = (kind, true);
         let client = Client::connect(&self.addresses(), options).await?;
-        if let Some(why) = client.rdma_fallback() {
-            eprintln!("using TCP, not RDMA: {}", crate::text::printable(why.as_bytes()));
+        if let Some(line) = client.describe_fallback() {
+            eprintln!("{line}");
         }
         Ok(client)
     }

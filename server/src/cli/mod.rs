@@ -10,6 +10,7 @@ mod progress;
 mod replay;
 mod serve;
 mod status;
+mod token;
 mod trace;
 
 use anyhow::Result;
@@ -48,6 +49,9 @@ enum Command {
     /// Change the number of replicas, or recover from the loss of etcd
     #[command(subcommand)]
     Cluster(operate::ClusterCommand),
+    /// Create tokens that are limited to namespaces
+    #[command(subcommand)]
+    Token(token::Command),
     /// Check a configuration, or print the default one
     #[command(subcommand)]
     Config(config::Command),
@@ -100,6 +104,7 @@ fn run(command: Command) -> Result<()> {
         Command::Undrain(args) => runtime.block_on(operate::undrain(args)),
         Command::Cluster(command) => runtime.block_on(operate::cluster(command)),
         Command::AcceptLoss(args) => runtime.block_on(operate::accept_loss(args)),
+        Command::Token(command) => token::run(command),
         Command::Config(command) => config::run(command),
         Command::Doctor(args) => doctor::run(args),
         Command::Completions { shell } => print_completions(shell),

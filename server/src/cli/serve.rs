@@ -55,6 +55,7 @@ impl Args {
         let mut checked = Config::check(&document, &Config::variables(), &flags, purpose);
         let warnings = std::mem::take(&mut checked.warnings);
         let mut config = checked.accept()?;
+        config.insecure = self.insecure;
         config.file.without_disks = self.without_disk.clone();
         Ok((config, warnings))
     }

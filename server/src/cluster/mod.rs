@@ -4,7 +4,7 @@ mod etcd;
 mod peers;
 
 use crate::config::{ClusterConfig, Config};
-use crate::node::{Credentials, Token};
+use crate::node::{Access, Credentials};
 use anyhow::{Context, Result};
 use std::io;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub fn open(
     config: &Config,
     cluster: &ClusterConfig,
     member: Member,
-    credentials: &Credentials,
+    (credentials, access): (&Credentials, &Access),
     storage: &Arc<Storage>,
     marker: ClusterMarker,
     fabric: Option<Arc<Fabric>>,
@@ -60,19 +60,19 @@ pub fn open(
     let trust = identity.map(|own| Trust::new(config.ca_file.as_deref(), Some(own)));
     let hello = Hello {
         client: settings.member.incarnation,
-        token: credentials.token.clone().map(Token::into_secret),
         namespace: "peer".into(),
         kind: None,
         create: false,
         timeout: settings.patience(),
         chunk_bytes: 512 << 10,
         cluster: None,
+        node: None,
         session: None,
         control: true,
         capabilities: Capabilities::OWN,
     };
     let trust = trust.transpose().context("security.ca_file")?;
-    let peers = peers::Peers::new(storage.clone(), hello, trust, fabric);
+    let peers = peers::Peers::new(storage.clone(), hello, trust, access.token.clone(), fabric);
     let ports = (etcd::Etcd::new(cluster)?, peers, Disks(storage.clone()));
     Ok(Cluster::new(settings, ports, storage.clone(), marker))
 }

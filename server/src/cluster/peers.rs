@@ -12,7 +12,7 @@ use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_storage::{Block, Storage};
 use tensortier_transport::rdma::Fabric;
-use tensortier_transport::{Dial, Ends, Error, Lane, Pool, Transport, Trust};
+use tensortier_transport::{Dial, Ends, Error, Lane, Pool, Token, Transport, Trust, trailer};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -23,6 +23,7 @@ pub struct Peers {
     hello: Hello,
     /// Set if the cluster requires TLS.
     trust: Option<Trust>,
+    token: Option<Token>,
     fabric: Option<Arc<Fabric>>,
     by_id: Mutex<HashMap<String, Arc<Peer>>>,
     /// All clients' writes to a node share one connection, and QUIC bounds its lanes.
@@ -36,12 +37,14 @@ impl Peers {
         storage: Arc<Storage>,
         hello: Hello,
         trust: Option<Trust>,
+        token: Option<Token>,
         fabric: Option<Arc<Fabric>>,
     ) -> Self {
         Self {
             storage,
             hello,
             trust,
+            token,
             fabric,
             by_id: Mutex::default(),
             turns: Mutex::default(),
@@ -57,15 +60,15 @@ impl Peers {
         let address =
             to.peer_address.parse().map_err(|error| Error::Unusable(format!("{error}")))?;
         let transport = if self.trust.is_some() { Transport::Quic } else { Transport::Tcp };
-        let dial =
-            Dial { address, transport, trust: self.trust.clone(), fabric: self.fabric.clone() };
+        let dial = Dial {
+            trust: self.trust.clone(),
+            token: self.token.clone(),
+            incarnation: Some(to.incarnation),
+            fabric: self.fabric.clone(),
+            ..Dial::new(address, transport)
+        };
         let peer =
             Pool::connect(&dial, Hello { cluster: Some(cluster), ..self.hello.clone() }).await?;
-        if !is_current(&peer) {
-            return Err(Error::Unusable(
-                "another node, or a later start of it, has its peer_address".into(),
-            ));
-        }
         self.by_id.lock().insert(to.id.clone(), peer.clone());
         Ok(peer)
     }
@@ -125,7 +128,8 @@ impl Peers {
         let chunk_bytes =
             NonZeroUsize::new(self.hello.chunk_bytes as usize).expect("it is not zero");
         let inline = if route == Route::Inline { blocks } else { &[] };
-        let spans = [vec![body.into()], self.spans(inline)].concat();
+        let trailer = trailer(body);
+        let spans = [vec![body.into(), trailer[..].into()], self.spans(inline)].concat();
         lane.sender.queue(&Request::Peer { len: body.len() as u64, route });
         // The other side may pulse while it waits for room, and must be heard then.
         let sending = lane.sender.send_payload(&spans, chunk_bytes);
@@ -148,7 +152,7 @@ impl Peers {
             chunk_bytes,
         };
         let segments: Vec<_> = self.spans(&wanted).into_iter().map(Into::into).collect();
-        lane.rdma.offer_source(&segments, &lens, &mut ends).await?;
+        lane.rdma.offer_source(&segments, &lens, false, &mut ends).await?;
         lane.receiver.reply().await
     }
 }

@@ -159,6 +159,12 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Over HTTP, or `unix://` and the absolute path of a socket.
+    pub fn etcd_url(self) -> Result<String, String> {
+        let text = self.text()?;
+        if text.starts_with("unix:///") { Ok(text.into()) } else { self.http_url() }
+    }
+
     /// Names separated by slashes.
     pub fn folder(self) -> Result<String, String> {
         let text = self.text()?;

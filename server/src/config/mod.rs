@@ -53,6 +53,9 @@ pub struct Config {
     pub cluster: ClusterConfig,
     pub ca_file: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
+    pub users: Vec<u32>,
+    /// Set by `serve --insecure`: without a token, anybody is let in.
+    pub insecure: bool,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub client_ca_file: Option<PathBuf>,
@@ -91,6 +94,8 @@ impl Default for Config {
             cluster: ClusterConfig::default(),
             ca_file: None,
             token_file: None,
+            users: Vec::new(),
+            insecure: false,
             tls_cert: None,
             tls_key: None,
             client_ca_file: None,

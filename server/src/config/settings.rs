@@ -256,7 +256,7 @@ pub const SETTINGS: &[Setting] = settings! {
 
     /// http(s) URLs, tried in turn.
     "cluster.etcd" [required(r#"["http://127.0.0.1:2379"]"#)]
-    cluster.etcd = |input| input.list(1..=16, Input::http_url)?;
+    cluster.etcd = |input| input.list(1..=16, Input::etcd_url)?;
     /// Tells clusters on one etcd apart.
     "cluster.name" [DEFAULT]
     cluster.name = |input| input.name()?;
@@ -287,9 +287,13 @@ pub const SETTINGS: &[Setting] = settings! {
     "cluster.tls_key" [means("none", r#""etcd-client.key""#)]
     cluster.tls_key = |input| Some(input.path()?);
 
-    /// Holds the secret that every client, node and admin request must give.
+    /// Holds the secret that every client, node and admin request must have. Without it, only the node's
+    /// own user and root are let in.
     "security.token_file" [means("none", r#""token""#)]
     token_file = |input| Some(input.path()?);
+    /// The numeric ids of further users of this host whom a node without a token lets in.
+    "security.users" [means("none", "[1000]")]
+    users = |input| input.list(0..=1024, |it| Ok(it.count(0..=u32::MAX.into())? as u32))?;
     /// A certificate chain in PEM, for QUIC and the admin port. It closes TCP and RDMA.
     "security.tls_cert" [means("none", r#""node.pem""#)]
     tls_cert = |input| Some(input.path()?);

@@ -1,15 +1,18 @@
 //! What a lane does differently in a cluster.
 
 use super::conversation::Conversation;
+use super::put::Writer;
 use crate::cluster::Cluster;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::Map;
 use tensortier_cluster::node::{Caller, Message, Name, Payload, Sequence, Write};
+use tensortier_common::access::Rights;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
 use tensortier_common::wire::{self, Operation, Refusal, Reply, Route, Stamp};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::Turn;
+use tensortier_storage::{Namespace, Turn};
 use tensortier_transport::Error;
 use tokio::time::{Instant, timeout};
 
@@ -19,7 +22,40 @@ pub type Gate<'a> = &'a dyn Fn(&[u8]) -> Result<(), Status>;
 /// A key's new value or its removal, or else a status that its write already has.
 pub type Change = Result<Option<Payload>, Status>;
 
+/// How long a client with this timeout is kept waiting for what etcd says of its namespace.
+pub fn namespace_timeout(timeout: Duration) -> Duration {
+    Duration::from_secs(2).min(timeout / 2)
+}
+
+/// The map without the namespaces that the rights do not cover.
+pub fn visible_part(mut map: Arc<Map>, rights: &Rights) -> Arc<Map> {
+    if *rights != Rights::All {
+        let map = Arc::make_mut(&mut map);
+        map.namespaces.retain(|name, _| rights.covers(name));
+        map.clears.retain(|name, _| rights.covers(name));
+    }
+    map
+}
+
 impl<'a> Conversation<'a, '_> {
+    /// The cluster, if this lane's cache is not in its map and etcd is worth asking about that.
+    fn lacking_cache(&self) -> Option<&'a Arc<Cluster>> {
+        let is_cache = self.namespace.kind == NamespaceKind::Cache && !self.etcd_has_failed;
+        let cluster = self.cluster.filter(|_| is_cache)?;
+        let state = cluster.state();
+        let is_missing = !state.map()?.namespaces.contains_key(self.namespace.name);
+        (is_missing && state.has_lease(Instant::now())).then_some(cluster)
+    }
+
+    /// Enters a cache in the map at its first put. Without etcd, it works all the same.
+    pub async fn enter_cache(&mut self) {
+        if let Some(cluster) = self.lacking_cache() {
+            let Namespace { name, kind } = self.namespace;
+            let entering = cluster.namespace(name, kind, namespace_timeout(self.timeout));
+            self.etcd_has_failed = entering.await.is_err();
+        }
+    }
+
     /// The cluster, if this lane's writes have to be replicated.
     pub fn replicating(&self) -> Option<&'a Arc<Cluster>> {
         self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Retained)
@@ -30,6 +66,11 @@ impl<'a> Conversation<'a, '_> {
         if let Some(cluster) = self.replicating() {
             let keys: Vec<_> = keys.collect();
             self.map_is_current = cluster.until_readable(self.namespace.name, &keys).await;
+        } else if let Some(cluster) = self.lacking_cache() {
+            // Another client may just have created it as a retained one, and put these keys.
+            let reading = cluster.until_readable(self.namespace.name, &[]);
+            self.etcd_has_failed =
+                timeout(namespace_timeout(self.timeout), reading).await != Ok(true);
         }
     }
 
@@ -144,10 +185,14 @@ impl<'a> Conversation<'a, '_> {
             payloads.push((&*info, pages));
         }
         let places = payloads.iter().map(|(info, pages)| (info.len, pages.as_ref().ok()));
-        let checksums = self.fill(route, &places.collect::<Vec<_>>()).await?;
+        let placed = payloads.iter().filter(|(_, pages)| pages.is_ok());
+        let expected: Vec<_> = placed.map(|(info, _)| info.checksum).collect();
+        let checksums =
+            self.fill(route, &places.collect::<Vec<_>>(), Writer::Peer(&expected)).await?;
+        self.report_damage(&checksums);
         payloads.retain(|(_, pages)| pages.is_ok());
-        for ((info, pages), checksum) in payloads.into_iter().zip(checksums) {
-            if checksum != info.checksum {
+        for ((_, pages), checksum) in payloads.into_iter().zip(checksums) {
+            if checksum.is_none() {
                 *pages = Err(Status::Corrupt);
             }
         }

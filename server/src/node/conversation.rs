@@ -1,7 +1,8 @@
 //! Takes a lane's requests in order, and moves their payloads by any route.
 
+use super::clustered::visible_part;
 use super::session::Session;
-use super::{Node, refusal};
+use super::{Node, access, refusal};
 use crate::cluster::Cluster;
 use crate::metrics::Meter;
 use std::convert::Infallible;
@@ -10,6 +11,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
+use tensortier_common::access::Rights;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
 use tensortier_platform::{Segment, SegmentMut};
@@ -39,10 +41,13 @@ pub struct Conversation<'a, 'lane> {
     pub client_epoch: u64,
     /// False if the node could not learn from etcd whether the retained namespace exists.
     pub map_is_current: bool,
+    /// etcd has not answered about the cache's namespace, so this lane does not ask again.
+    pub etcd_has_failed: bool,
     /// The client's address, unless it is on the Unix socket.
     pub peer: Option<SocketAddr>,
     /// The lane may not touch keys.
     control: bool,
+    rights: &'a Rights,
     pub session: &'a Session,
     pub namespace: Namespace<'a>,
     /// The client's.
@@ -58,7 +63,7 @@ impl<'a> Conversation<'a, '_> {
     pub async fn run(
         node: &Node,
         session: &Session,
-        hello: &Hello,
+        (hello, rights): (&Hello, &Rights),
         kind: NamespaceKind,
         (transport, peer): (Transport, Option<SocketAddr>),
         lane: &mut Lane,
@@ -72,6 +77,8 @@ impl<'a> Conversation<'a, '_> {
             cluster: node.cluster.as_ref(),
             client_epoch: 0,
             map_is_current: true,
+            etcd_has_failed: false,
+            rights,
             peer,
             control: hello.control,
             session,
@@ -112,10 +119,12 @@ impl<'a> Conversation<'a, '_> {
         let _busy = self.session.presence.begin()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
+        access::check(self.rights, access::action_of(&request, self.namespace.name))?;
         self.meter.begin(&request);
         let local = self.transport == Transport::Shm;
         self.exposed.by_dma = matches!(&request, Request::Put { items, .. } if items.iter().any(|item| item.placement != Placement::Host));
         match &request {
+            Request::Put { .. } if !self.control => self.enter_cache().await,
             Request::Get { items, .. } => {
                 self.until_readable(items.iter().map(|item| item.key)).await
             }
@@ -172,9 +181,12 @@ impl<'a> Conversation<'a, '_> {
             Request::List { prefix, cursor } => {
                 Reply::Keys(self.with_turn(|turn| turn.list(prefix, cursor))?)
             }
-            Request::NodeStats => Reply::NodeStats(
-                serde_json::to_string(&self.node.stats().await).expect("plain data"),
-            ),
+            Request::NodeStats => {
+                let mut stats = self.node.stats().await;
+                // Warnings may name other namespaces and their keys.
+                stats.warnings.retain(|_| *self.rights == Rights::All);
+                Reply::NodeStats(serde_json::to_string(&stats).expect("plain data"))
+            }
             Request::Arena => {
                 return self.ends.sender.lock().await.send_fd(self.storage.arena().fd()).await;
             }
@@ -189,7 +201,7 @@ impl<'a> Conversation<'a, '_> {
             Request::Map { after } => {
                 let later =
                     self.cluster.and_then(|cluster| cluster.map()).filter(|map| map.epoch > after);
-                Reply::Map(later.map(|map| map.to_bytes()))
+                Reply::Map(later.map(|map| visible_part(map, self.rights).to_bytes()))
             }
             Request::Operate(operation) => self.operate(&operation).await,
             Request::Peer { len, route } => self.hear_peer(len, route).await?,
@@ -250,6 +262,20 @@ impl<'a> Conversation<'a, '_> {
         lease.bound(self.ends.pull(route, self.rdma, &spans, &lens)).await
     }
 
+    /// Fills `blocks` with values that are each followed by their checksum. Returns that, or `None` if
+    /// the value does not match it.
+    pub async fn receive_checked(&mut self, blocks: &[Block]) -> Result<Vec<Option<u32>>, Error> {
+        self.meter.carry(Route::Inline, blocks);
+        let (lease, spans) = (self.lease(), self.spans(blocks));
+        let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
+        lease.bound(self.ends.receive_checked(&spans, &lens)).await
+    }
+
+    /// The checksums that the client reports after a put's window has come over RDMA.
+    pub async fn reported_checksums(&mut self) -> Result<Vec<Option<u32>>, Error> {
+        self.lease().bound(self.ends.receiver.interjection(checksums_in)).await
+    }
+
     pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
         self.lease().bound(self.ends.receive_bytes(len)).await
     }
@@ -265,7 +291,7 @@ impl<'a> Conversation<'a, '_> {
         reply: &Reply,
         blocks: Vec<Block>,
         loans: Vec<u64>,
-    ) -> Result<Vec<u32>, Error> {
+    ) -> Result<Vec<Option<u32>>, Error> {
         self.meter.carry(Route::Mapped, &blocks);
         (self.exposed.blocks, self.exposed.loans) = (blocks, loans);
         let sending = async {
@@ -278,14 +304,15 @@ impl<'a> Conversation<'a, '_> {
             sender.flush().await
         };
         // The client sends its requests before it reads, so both directions must keep moving.
-        let acknowledged = self.ends.receiver.interjection(|request| match request {
-            Request::Copied { checksums } => Some(checksums),
-            _ => None,
-        });
+        let acknowledged = self.ends.receiver.interjection(checksums_in);
         let ((), checksums) = tokio::try_join!(biased; sending, acknowledged)?;
         (self.exposed.blocks, self.exposed.loans) = Default::default();
         Ok(checksums)
     }
+}
+
+fn checksums_in(request: Request<'_>) -> Option<Vec<Option<u32>>> {
+    if let Request::Copied { checksums } = request { Some(checksums) } else { None }
 }
 
 /// Ends a lane whose client has stalled in the middle of a request.

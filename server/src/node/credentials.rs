@@ -45,10 +45,6 @@ impl Token {
         Ok(Self(token.into()))
     }
 
-    pub fn matches(&self, offered: Option<&str>) -> bool {
-        tensortier_transport::token_matches(&self.0, offered)
-    }
-
     pub fn into_secret(self) -> String {
         self.0
     }

@@ -1,5 +1,7 @@
 //! A lane's life on the node: handshake, conversation and clean-up.
 
+use super::access::{self, Origin};
+use super::clustered::namespace_timeout;
 use super::conversation::{Conversation, Exposed};
 use super::session::Session;
 use super::{Node, refusal};
@@ -9,15 +11,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_cluster::node::Rejection;
 use tensortier_common::NamespaceKind;
+use tensortier_common::access::{Action, Rights};
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::wire::{self, Hello, Refusal, Reply, Tls, Welcome};
+use tensortier_common::wire::{Hello, Refusal, Reply, Tls, Welcome};
+use tensortier_platform::owner::Connection;
 use tensortier_storage::{Block, Namespace};
-use tensortier_transport::{Accepted, Error, Lane, Transport};
+use tensortier_transport::{Accepted, Error, Lane, Transport, greet};
 use tokio::sync::SemaphorePermit;
 use tokio::time::{sleep, timeout};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a refused peer has to read why.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Generous bounds for a killed process: until all its lanes have closed, and until its GPU is idle.
@@ -27,6 +30,7 @@ const DRIVER_STOPS_WITHIN: Duration = Duration::from_secs(5);
 /// A lane that has been let in.
 struct Guest<'a> {
     hello: Hello,
+    rights: Rights,
     kind: NamespaceKind,
     session: Arc<Session>,
     _place: SemaphorePermit<'a>,
@@ -34,13 +38,18 @@ struct Guest<'a> {
 
 impl Node {
     pub async fn serve_lane(self: Arc<Self>, accepted: Accepted) {
-        let Accepted { mut lane, transport, peer, seat, connection: _in_use } = accepted;
-        let error = match seat.hold(self.receive(&mut lane, transport)).await {
+        let Accepted { mut lane, transport, addresses, seat, connection: _in_use } = accepted;
+        let peer = addresses.map(|connection| connection.peer);
+        let error = match seat.hold(self.receive(&mut lane, (transport, addresses))).await {
             Some(Ok(guest)) => self.converse(guest, &mut lane, transport, peer).await,
             Some(Err(error)) => error,
             None => Error::Closed,
         };
         match error {
+            _ if error.is_damage() => {
+                self.storage.with_store(|store| store.counters().checksum_failures += 1);
+                tracing::warn!(%transport, ?peer, "closed a connection: {error}")
+            }
             Error::Closed | Error::Io(_) | Error::Refused(Refusal::NotMember(_)) => {
                 tracing::trace!(%transport, ?peer, "lane ended: {error}")
             }
@@ -54,11 +63,15 @@ impl Node {
     }
 
     /// Lets a lane in, or tells it why not.
-    async fn receive(&self, lane: &mut Lane, transport: Transport) -> Result<Guest<'_>, Error> {
+    async fn receive(
+        &self,
+        lane: &mut Lane,
+        path: (Transport, Option<Connection>),
+    ) -> Result<Guest<'_>, Error> {
         let admit = async {
-            let (hello, kind) = self.handshake(lane, transport).await?;
+            let (hello, rights, kind) = self.handshake(lane, path).await?;
             let (place, session) = self.find_place(&hello).await?;
-            Ok(Guest { hello, kind, session, _place: place })
+            Ok(Guest { hello, rights, kind, session, _place: place })
         };
         match timeout(HANDSHAKE_TIMEOUT, admit)
             .await
@@ -77,7 +90,7 @@ impl Node {
         transport: Transport,
         peer: Option<SocketAddr>,
     ) -> Error {
-        let Guest { hello, kind, session, _place } = guest;
+        let Guest { hello, rights, kind, session, _place } = guest;
         // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
         // pages keeps another lane from being handed them.
         let mut exposed = ManuallyDrop::new(Exposed::default());
@@ -96,7 +109,7 @@ impl Node {
         lane.sender.queue(&Reply::Welcome(welcome));
         let error = tokio::select! {
             biased;
-            Err(error) = Conversation::run(self, &session, &hello, kind, (transport, peer), lane, &mut exposed) => error,
+            Err(error) = Conversation::run(self, &session, (&hello, &rights), kind, (transport, peer), lane, &mut exposed) => error,
             () = session.presence.until_dismissed() => Error::Closed,
         };
 
@@ -121,17 +134,23 @@ impl Node {
     async fn handshake(
         &self,
         lane: &mut Lane,
-        transport: Transport,
-    ) -> Result<(Hello, NamespaceKind), Error> {
-        lane.receiver.preamble().await?;
-        lane.sender.send(&Reply::Greeting(self.greeting.clone())).await?;
-        let hello: Hello = wire::decode(&lane.receiver.frame().await?)?;
+        (transport, connection): (Transport, Option<Connection>),
+    ) -> Result<(Hello, Rights, NamespaceKind), Error> {
+        let (mut hello, rights) =
+            greet::<Hello>(lane, &self.greeting, self.access.token.as_ref()).await?;
         hello.check()?;
         if self.greeting.tls == Tls::Required && transport == Transport::Tcp {
             return Err(Refusal::NeedsTls.into());
         }
-        if self.token.as_ref().is_some_and(|token| !token.matches(hello.token.as_deref())) {
-            return Err(Refusal::Token.into());
+        let origin = match connection {
+            None => Origin::User(lane.peer_user()?),
+            Some(_) if transport == Transport::Quic && self.certifies_clients => Origin::Certified,
+            Some(connection) => Origin::Network(connection),
+        };
+        self.access.check_user(origin).await?;
+        self.access.restrict(&mut hello, &rights)?;
+        if transport == Transport::Shm {
+            access::check(&rights, Action::Operate("use shared memory"))?;
         }
         let member = self.membership();
         let state = self.cluster.as_ref().map(|cluster| {
@@ -151,11 +170,13 @@ impl Node {
             )
             .into());
         }
+        if hello.node.is_some_and(|expected| member.map(|(_, own)| own) != Some(expected)) {
+            let why = format!("node {:?} has the address of the one that was expected", self.id);
+            return Err(Refusal::NotMember(why).into());
+        }
         if let Some(cluster) = self.cluster.as_ref().filter(|_| hello.create) {
-            let (kind, limit) = (
-                hello.kind.unwrap_or(NamespaceKind::Cache),
-                NAMESPACE_TIMEOUT.min(hello.timeout / 2),
-            );
+            let kind = hello.kind.unwrap_or(NamespaceKind::Cache);
+            let limit = namespace_timeout(hello.timeout);
             // Without an answer from etcd, a cache works all the same.
             if let Err(Rejection::Conflict(why)) =
                 cluster.namespace(&hello.namespace, kind, limit).await
@@ -174,7 +195,7 @@ impl Node {
             }
         });
         let kind = kind.map_err(refusal)?;
-        Ok((hello, kind))
+        Ok((hello, rights, kind))
     }
 
     async fn refuse(&self, lane: &mut Lane, error: Error) -> Error {

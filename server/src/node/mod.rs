@@ -1,5 +1,6 @@
 //! One node: its store, its clients, and the conversation on each of their lanes.
 
+mod access;
 mod allowance;
 mod clear;
 mod clustered;
@@ -17,6 +18,7 @@ mod rdma;
 mod scrub;
 mod session;
 
+pub use access::{Access, Origin};
 pub use credentials::{Credentials, Token};
 pub use rdma::Rdma;
 
@@ -39,7 +41,9 @@ use tokio::sync::Semaphore;
 pub struct Node {
     pub id: String,
     greeting: Greeting,
-    token: Option<Token>,
+    access: Arc<Access>,
+    /// Whether QUIC demands a client certificate.
+    certifies_clients: bool,
     pub storage: Arc<Storage>,
     pub cluster: Option<Arc<Cluster>>,
     pub rdma: Rdma,
@@ -61,7 +65,7 @@ impl Node {
         (id, address): (String, String),
         config: &Config,
         greeting: Greeting,
-        token: Option<Token>,
+        access: Arc<Access>,
         storage: Arc<Storage>,
         cluster: Option<Arc<Cluster>>,
         rdma: Rdma,
@@ -81,7 +85,8 @@ impl Node {
             cluster,
             rdma,
             greeting,
-            token,
+            access,
+            certifies_clients: config.client_ca_file.is_some(),
             sessions: Mutex::new(Sessions::new(storage.pool().capacity_bytes())),
             storage,
             max_lanes: config.max_connections as usize,

@@ -8,7 +8,20 @@ use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, PutTerms, Reply, Route, Stamp};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Admission, Block, Delay, Patience, Turn, Value};
-use tensortier_transport::Error;
+use tensortier_transport::{Error, TRAILER_BYTES};
+
+/// Who sends a payload, which says where its checksums come from.
+#[derive(Clone, Copy)]
+pub enum Writer<'a> {
+    /// They come with or after the payload.
+    Client,
+    /// Its message had them. These are those of the values that have pages.
+    Peer(&'a [u32]),
+}
+
+fn reserved(values: &[(u64, Option<&Block>)]) -> Vec<Block> {
+    values.iter().filter_map(|(_, block)| block.cloned()).collect()
+}
 
 /// Why a window ends before the request does.
 enum Obstacle {
@@ -71,7 +84,8 @@ impl<'a> Conversation<'a, '_> {
             let admitted;
             (admitted, items) = items.split_at(window.len());
             let places = admitted.iter().zip(&window).map(|(item, at)| (item.len, at.block()));
-            let checksums = self.fill(route, &places.collect::<Vec<_>>()).await?;
+            let checksums = self.fill(route, &places.collect::<Vec<_>>(), Writer::Client).await?;
+            self.report_damage(&checksums);
             let mut statuses = self.commit(&mut stamp, terms, admitted, window, checksums).await?;
             drop(hold);
             let stored =
@@ -125,43 +139,72 @@ impl<'a> Conversation<'a, '_> {
         }
     }
 
-    /// Takes in the values of these lengths that have pages, and returns their checksums.
+    /// Takes in the values of these lengths that have pages. Returns each one's checksum, or `None` if
+    /// it differs from its writer's.
     pub async fn fill(
         &mut self,
         route: Route,
         values: &[(u64, Option<&Block>)],
-    ) -> Result<Vec<u32>, Error> {
-        let reserved = |values: &[(u64, Option<&Block>)]| -> Vec<Block> {
-            values.iter().filter_map(|(_, block)| block.cloned()).collect()
-        };
-        if route == Route::Inline {
-            let mut checksums = Vec::with_capacity(values.len());
-            let stretches: Vec<_> =
-                values.chunk_by(|a, b| a.1.is_some() == b.1.is_some()).collect();
-            for stretch in stretches {
-                let bytes = stretch.iter().fold(0, |all: u64, (len, _)| all.saturating_add(*len));
-                match stretch[0].1 {
-                    Some(_) => checksums.extend(self.receive(route, &reserved(stretch)).await?),
-                    None => self.discard(bytes).await?,
-                }
-            }
-            return Ok(checksums);
-        }
+        writer: Writer<'_>,
+    ) -> Result<Vec<Option<u32>>, Error> {
         let blocks = reserved(values);
         let count = blocks.len();
-        if count == 0 {
-            return Ok(Vec::new());
+        let granted = || Reply::Granted(values.iter().map(|(_, block)| block.is_some()).collect());
+        let one_each = |checksums: Vec<Option<u32>>| match checksums.len() == count {
+            true => Ok(checksums),
+            false => Err(Error::unexpected("one checksum for each value")),
+        };
+        let own = match route {
+            Route::Inline => self.fill_inline(values, writer).await?,
+            _ if count == 0 => return Ok(Vec::new()),
+            // The client sums as it copies. Reading the pages again here would halve the rate, so
+            // their readers check them.
+            Route::Mapped => one_each(self.expose(&granted(), blocks, Vec::new()).await?)?,
+            Route::Rdma => {
+                self.answer(&granted()).await?;
+                self.receive(route, &blocks).await?.into_iter().map(Some).collect()
+            }
+        };
+        let theirs = match (writer, route) {
+            (Writer::Peer(checksums), _) => checksums.iter().copied().map(Some).collect(),
+            (Writer::Client, Route::Rdma) => one_each(self.reported_checksums().await?)?,
+            (Writer::Client, _) => return Ok(own),
+        };
+        let agreed = |(own, theirs): (Option<u32>, Option<u32>)| {
+            own.filter(|_| theirs.is_none() || theirs == own)
+        };
+        Ok(own.into_iter().zip(theirs).map(agreed).collect())
+    }
+
+    async fn fill_inline(
+        &mut self,
+        values: &[(u64, Option<&Block>)],
+        writer: Writer<'_>,
+    ) -> Result<Vec<Option<u32>>, Error> {
+        let trailer_bytes = if matches!(writer, Writer::Client) { TRAILER_BYTES as u64 } else { 0 };
+        let mut checksums = Vec::with_capacity(values.len());
+        let stretches: Vec<_> = values.chunk_by(|a, b| a.1.is_some() == b.1.is_some()).collect();
+        for stretch in stretches {
+            let blocks = reserved(stretch);
+            match writer {
+                _ if blocks.is_empty() => {
+                    let lens = stretch.iter().map(|(len, _)| len.saturating_add(trailer_bytes));
+                    let bytes = lens.fold(0, u64::saturating_add);
+                    self.discard(bytes).await?
+                }
+                Writer::Client => checksums.extend(self.receive_checked(&blocks).await?),
+                Writer::Peer(_) => checksums
+                    .extend(self.receive(Route::Inline, &blocks).await?.into_iter().map(Some)),
+            }
         }
-        let granted = Reply::Granted(values.iter().map(|(_, block)| block.is_some()).collect());
-        if route == Route::Rdma {
-            self.answer(&granted).await?;
-            return self.receive(route, &blocks).await;
-        }
-        let checksums = self.expose(&granted, blocks, Vec::new()).await?;
-        if checksums.len() == count {
-            Ok(checksums)
-        } else {
-            Err(Error::unexpected("one checksum for each value"))
+        Ok(checksums)
+    }
+
+    /// Counts and logs the values that did not arrive as they were sent.
+    pub fn report_damage(&self, checksums: &[Option<u32>]) {
+        if let count @ 1.. = checksums.iter().filter(|checksum| checksum.is_none()).count() {
+            self.storage.with_store(|store| store.counters().checksum_failures += count as u64);
+            tracing::warn!(peer = ?self.peer, "{count} values were damaged on their way, and are not stored");
         }
     }
 
@@ -172,14 +215,14 @@ impl<'a> Conversation<'a, '_> {
         terms: PutTerms,
         items: &[PutItem<'k>],
         window: Vec<Admission>,
-        checksums: Vec<u32>,
+        checksums: Vec<Option<u32>>,
     ) -> Result<Vec<Status>, Error> {
         let mut checksums = checksums.into_iter();
         let filled = |(item, admission): (&PutItem<'_>, _)| match admission {
             Admission::Reserved(block) => Ok(Value {
                 block,
                 layout: item.layout.clone(),
-                checksum: checksums.next().expect("one each"),
+                checksum: checksums.next().expect("one each").ok_or(Status::Corrupt)?,
             }),
             Admission::Settled(status) => Err(status),
         };

@@ -210,7 +210,7 @@ impl World {
 
     /// The write whose bytes the key has.
     fn get(&mut self, retained: bool, key: u8) -> Result<Option<u32>, Status> {
-        let item = GetItem { key: &[key], len: None, dtype: None, placement: Default::default() };
+        let item = GetItem::any(std::slice::from_ref(&key));
         let value = match self.persist(retained, |turn| turn.get(&item, |_| true)).unwrap() {
             Lookup::Ready(value) => value,
             Lookup::Cold(loading) => self.persist(retained, |_| loading.outcome().ok_or(())),

@@ -52,10 +52,7 @@ impl Bench {
     }
 
     fn get(&mut self, key: &str) -> Option<Value> {
-        match self.turn().get(
-            &GetItem { key: key.as_bytes(), len: None, dtype: None, placement: Default::default() },
-            |_| true,
-        ) {
+        match self.turn().get(&GetItem::any(key.as_bytes()), |_| true) {
             Ok(Some(Lookup::Ready(value))) => value.ok(),
             other => panic!("{other:?}"),
         }

@@ -66,7 +66,7 @@ impl Bench {
     fn get_batch<'a>(&mut self, keys: impl Iterator<Item = &'a u64>) {
         let mut turn = self.turn();
         for key in keys.map(|key| key.to_le_bytes()) {
-            let item = GetItem { key: &key, len: None, dtype: None, placement: Default::default() };
+            let item = GetItem::any(&key);
             assert!(matches!(turn.get(&item, |_| true), Ok(Some(Lookup::Ready(Ok(_))))));
         }
     }

@@ -24,7 +24,7 @@ pub use crate::rdma::Stats;
 
 use crate::rdma::{Fabric, Registration, Role, Settings};
 use crate::staging::Share;
-use crate::{Address, Dial, ListenOptions, Listener, Transport, background, random_id};
+use crate::{Address, Dial, ListenOptions, Listener, Token, Transport, background, random_id};
 use inbox::Inbox;
 use parking_lot::Mutex;
 use remote::Remote;
@@ -88,7 +88,7 @@ pub struct Options {
     pub timeout: Duration,
     /// As a client's.
     pub rdma_devices: Vec<String>,
-    /// If set, only agents with the same token get in, even if they have the connection info.
+    /// Two agents work together only if both have the same token, or neither has one.
     pub token: Option<String>,
 }
 
@@ -118,6 +118,7 @@ struct Shared {
     id: u128,
     info: Info,
     options: Options,
+    token: Option<Token>,
     /// It holds the registered memory, whether or not RDMA works.
     fabric: Arc<Fabric>,
     /// Why RDMA is not used.
@@ -152,8 +153,8 @@ impl Agent {
     pub async fn new(name: &str, options: Options) -> Result<Self, Error> {
         check_range("a name's length in bytes", name.len(), 1, MAX_NAME_BYTES)?;
         check_range("timeout", options.timeout, limits::MIN_TIMEOUT, limits::MAX_TIMEOUT)?;
-        let token_len = options.token.as_ref().map_or(1, |token| token.trim().len());
-        check_range("a token's length in bytes", token_len, 1, limits::MAX_TOKEN_BYTES)?;
+        let token = options.token.as_deref().map(Token::parse).transpose();
+        let token = token.map_err(|error| Error::Invalid(error.to_string()))?;
         let fabric =
             Fabric::new(Settings::for_devices(&options.rdma_devices).map_err(Error::Invalid)?);
         let binding = Listener::bind(ListenOptions {
@@ -181,11 +182,17 @@ impl Agent {
             }
             other => Some(format!("its transport is {other}")),
         };
-        let info = Info { name: name.into(), address: address.to_string(), secret: random_id() };
+        let info = Info {
+            name: name.into(),
+            address: address.to_string(),
+            incarnation: listener.greeting().incarnation,
+            secret: random_id(),
+        };
         let shared = Arc::new(Shared {
             id: random_id(),
             info,
             options,
+            token,
             fabric,
             no_rdma,
             own_share: Share::default(),
@@ -257,15 +264,14 @@ impl Agent {
     pub async fn load(&self, connection_info: &[u8]) -> Result<String, Error> {
         self.check_open()?;
         let (info, shared) = (Info::from_bytes(connection_info)?, &self.shared);
+        let address = info.address.parse().map_err(|_| wire::not_info())?;
         let dial = Dial {
-            address: info.address.parse().map_err(|_| wire::not_info())?,
-            transport: shared.options.transport,
-            trust: None,
+            token: Some(Token::joining(info.secret, shared.token.as_ref())),
+            incarnation: Some(info.incarnation),
             fabric: shared.no_rdma.is_none().then(|| shared.fabric.clone()),
+            ..Dial::new(address, shared.options.transport)
         };
         let hello = Hello {
-            secret: info.secret,
-            token: shared.options.token.clone(),
             sender: shared.id,
             name: shared.info.name.clone(),
             timeout: shared.options.timeout,

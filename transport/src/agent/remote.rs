@@ -3,7 +3,7 @@
 use super::ranges::{self, Held, Range};
 use super::wire::{Answer, Ask, Direction, Hello, Info};
 use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
-use crate::{Dial, Ends, Lane, Pool, Stage, Transport, background};
+use crate::{Dial, Ends, Lane, Pool, Stage, Transport, background, trailer};
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
@@ -58,7 +58,7 @@ fn failure(info: &Info, error: crate::Error) -> Error {
         crate::Error::Device(why) => Error::Device(why.to_string()),
         crate::Error::Unusable(why) => Error::Refused(format!("cannot use agent {name:?}: {why}")),
         crate::Error::Refused(Refusal::Token) => Error::Refused(format!(
-            "agent {name:?} needs a token, and none or a wrong one was given"
+            "agent {name:?} and this one must have the same token, or both none"
         )),
         crate::Error::Refused(Refusal::NotMember(_)) => Error::Unreachable(format!(
             "agent {name:?} has gone, and another has its address {address}; load its new connection info"
@@ -149,7 +149,11 @@ impl Remote {
         };
         let conversation = async {
             sender.lock().await.queue(&Request::Agent(ask(route)));
-            sender.lock().await.send_payload(&[list.into()], CHUNK_BYTES).await?;
+            sender
+                .lock()
+                .await
+                .send_payload(&[list.into(), trailer(list)[..].into()], CHUNK_BYTES)
+                .await?;
             let answer = Answer::read(ends.receiver.reply().await?)?;
             let (&Answer::Moving(route), Some((agent, direction, held))) = (&answer, payload)
             else {
@@ -161,13 +165,13 @@ impl Remote {
             let mut ends = ends.with_stage(Stage::on(&mut slot));
             match (direction, route) {
                 (Direction::Write, Route::Rdma) => {
-                    lane.rdma.offer_source(&held.sources(), &lens, &mut ends).await?
+                    drop(lane.rdma.offer_source(&held.sources(), &lens, false, &mut ends).await?)
                 }
-                (Direction::Write, _) => ends.send_inline(&held.sources()).await?,
+                (Direction::Write, _) => held.send(&mut ends).await?,
                 (Direction::Read, Route::Rdma) => {
                     drop(lane.rdma.offer_target(&held.targets(), &lens, false, &mut ends).await?)
                 }
-                (Direction::Read, _) => drop(ends.receive_inline(&held.targets(), &[]).await?),
+                (Direction::Read, _) => held.receive(&mut ends).await?,
             }
             Answer::read(ends.receiver.reply().await?)
         };

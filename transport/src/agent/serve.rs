@@ -6,12 +6,11 @@ use super::wire::{Answer, Ask, Direction, Hello};
 use super::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Shared};
 use crate::rdma::Channel;
 use crate::{
-    Accepted, Ends, Error, Lane, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, pulse, token_matches,
+    Accepted, Ends, Error, Lane, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Token, greet, pulse,
 };
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
-use subtle::ConstantTimeEq;
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
 use tensortier_common::wire::{self, Greeting, Reply, Request, Route};
 use tokio::sync::Mutex;
@@ -55,22 +54,19 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
 }
 
 async fn handshake(agent: &Shared, greeting: Greeting, lane: &mut Lane) -> Result<Hello, Error> {
-    lane.receiver.preamble().await?;
-    lane.sender.send(&Reply::Greeting(greeting)).await?;
-    let hello: Hello = wire::decode(&lane.receiver.frame().await?)?;
+    let token = Token::joining(agent.info.secret, agent.token.as_ref());
+    let hello = match greet::<Hello>(lane, &greeting, Some(&token)).await {
+        Ok((hello, _)) => hello,
+        Err(Error::Refused(refusal)) => {
+            lane.sender.send(&Reply::Refused(refusal.clone())).await?;
+            lane.receiver.closed().await;
+            return Err(refusal.into());
+        }
+        Err(error) => return Err(error),
+    };
     check_range("a name's length in bytes", hello.name.len(), 1, MAX_NAME_BYTES)?;
     check_range("timeout", hello.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
-    let token = agent.options.token.as_deref();
-    let refusal = if token.is_some_and(|token| !token_matches(token, hello.token.as_deref())) {
-        wire::Refusal::Token
-    } else if bool::from(hello.secret.to_le_bytes().ct_ne(&agent.info.secret.to_le_bytes())) {
-        wire::Refusal::NotMember("the connection info is another agent's".into())
-    } else {
-        return lane.sender.send(&Answer::Done.frame()).await.map(|()| hello);
-    };
-    lane.sender.send(&Reply::Refused(refusal.clone())).await?;
-    lane.receiver.closed().await;
-    Err(refusal.into())
+    lane.sender.send(&Answer::Done.frame()).await.map(|()| hello)
 }
 
 async fn converse(
@@ -171,9 +167,13 @@ impl Visit<'_, '_> {
         let mut slot = self.ends.activity.excuse(slot).await?;
         let mut ends = self.ends.with_stage(Stage::on(&mut slot));
         ends.send(&Answer::Moving(route).frame()).await?;
-        let moved = match direction {
-            Direction::Read => ends.push(route, self.rdma, &held.sources()).await,
-            Direction::Write => ends.pull(route, self.rdma, &held.targets(), &[]).await.map(drop),
+        let moved = match (direction, route) {
+            (Direction::Read, Route::Rdma) => ends.push(route, self.rdma, &held.sources()).await,
+            (Direction::Read, _) => held.send(&mut ends).await,
+            (Direction::Write, Route::Rdma) => {
+                ends.pull(route, self.rdma, &held.targets(), &[]).await.map(drop)
+            }
+            (Direction::Write, _) => held.receive(&mut ends).await,
         };
         self.rdma.hold([].iter());
         moved

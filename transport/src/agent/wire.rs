@@ -19,7 +19,9 @@ pub enum Direction {
 pub struct Info {
     pub name: String,
     pub address: String,
-    /// Random. It lets its holder in, and tells this agent from an earlier one at its address.
+    /// Tells this agent from an earlier one at its address.
+    pub incarnation: u128,
+    /// Random. It lets its holder in, who proves it and never sends it.
     pub secret: u128,
 }
 
@@ -64,9 +66,6 @@ impl Info {
 
 #[derive(Clone, Encode, Decode)]
 pub struct Hello {
-    /// The dialled agent's.
-    pub secret: u128,
-    pub token: Option<String>,
     /// Random, and new with each agent.
     pub sender: u128,
     pub name: String,
@@ -129,9 +128,14 @@ mod tests {
 
     #[test]
     fn info_that_is_cut_or_changed_is_refused() {
-        let info = Info { name: "prefill".into(), address: "127.0.0.1:9".into(), secret: 7 };
+        let info = Info {
+            name: "prefill".into(),
+            address: "127.0.0.1:9".into(),
+            incarnation: 3,
+            secret: 7,
+        };
         let bytes = info.to_bytes();
-        let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x07";
+        let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x03\x07";
         assert_eq!(bytes[..bytes.len() - 4], golden[..]);
         assert!(Info::from_bytes(&bytes) == Ok(info));
         for at in 0..bytes.len() {

@@ -2,7 +2,7 @@
 
 use super::channel::{Channel, Path, Side, mask};
 use super::fabric::{Fabric, Pinned};
-use crate::lane::Checksums;
+use crate::checksums::Checksums;
 use crate::{Ends, Error};
 use futures_util::future::join_all;
 use std::io;

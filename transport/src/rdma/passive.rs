@@ -2,7 +2,7 @@
 
 use super::channel::{Channel, Crossing, Paths, Side, mask};
 use super::fabric::{Pinned, Staging};
-use crate::lane::Checksums;
+use crate::checksums::Checksums;
 use crate::staging::Slot;
 use crate::{Activity, Ends, Error, Transfer};
 use std::collections::VecDeque;
@@ -82,7 +82,7 @@ impl Crossing {
         &self,
         spans: &[Segment<'a>],
         targets: Option<&[SegmentMut<'a>]>,
-        (lens, summed): (&[usize], bool),
+        lens: &[usize],
     ) -> VecDeque<Part<'a>> {
         let (mut parts, mut lens, mut left_of_value) = (VecDeque::new(), lens.iter(), 0usize);
         for (index, &span) in spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
@@ -95,8 +95,6 @@ impl Crossing {
             let pinned = pinned.filter(|pinned| {
                 pinned.role == Role::Passive && self.fabric.regions(pinned).is_ok()
             });
-            // Only the CPU can sum, and it cannot read a GPU's memory.
-            let pinned = pinned.filter(|_| !summed || span.device().is_none());
             let target = targets.map(|targets| targets[index]);
             parts.push_back(Part { span, target, pinned, starts_value });
         }
@@ -150,24 +148,26 @@ impl Crossing {
 
 impl Channel {
     /// Has the peer read the spans, which `lens` cuts into values. Once it has ended or been
-    /// dropped, nothing touches them.
+    /// dropped, nothing touches them. If `summed`, it returns each value's checksum, or `None` for one
+    /// that went straight from or to a GPU.
     pub async fn offer_source(
         &mut self,
         spans: &[Segment<'_>],
         lens: &[usize],
+        summed: bool,
         ends: &mut Ends<'_, '_>,
-    ) -> Result<(), Error> {
-        self.offer(spans, None, (lens, false), ends).await.map(drop)
+    ) -> Result<Vec<Option<u32>>, Error> {
+        self.offer(spans, None, (lens, summed), ends).await
     }
 
-    /// Has the peer fill the spans, in the same way. Returns each value's checksum if `summed`.
+    /// Has the peer fill the spans, in the same way.
     pub async fn offer_target(
         &mut self,
         targets: &[SegmentMut<'_>],
         lens: &[usize],
         summed: bool,
         ends: &mut Ends<'_, '_>,
-    ) -> Result<Vec<u32>, Error> {
+    ) -> Result<Vec<Option<u32>>, Error> {
         let spans: Vec<Segment> = targets.iter().map(|&span| span.into()).collect();
         self.offer(&spans, Some(targets), (lens, summed), ends).await
     }
@@ -178,11 +178,11 @@ impl Channel {
         targets: Option<&[SegmentMut<'_>]>,
         (lens, summed): (&[usize], bool),
         ends: &mut Ends<'_, '_>,
-    ) -> Result<Vec<u32>, Error> {
+    ) -> Result<Vec<Option<u32>>, Error> {
         let Some(Side::Passive(crossing)) = self.side.clone() else {
             return Err(Error::unexpected("queue pairs before their use"));
         };
-        let mut parts = crossing.parts(spans, targets, (lens, summed));
+        let mut parts = crossing.parts(spans, targets, lens);
         let staged = parts.iter().any(|part| part.pinned.is_none());
         let staging = staged.then(|| crossing.fabric.staging()).transpose()?;
         if let Some((staging, device)) =
@@ -230,6 +230,6 @@ impl Channel {
             exposure.pending.pop_front();
         }
         self.paths = std::mem::take(&mut exposure.paths);
-        Ok(sums.done)
+        Ok(sums.finish())
     }
 }

@@ -108,7 +108,7 @@ fn turn(store: &mut Store) -> Turn<'_> {
 fn get(store: &mut Store, keys: &[&[u8]]) {
     let mut turn = turn(store);
     for key in keys {
-        let item = GetItem { key, len: None, dtype: None, placement: Default::default() };
+        let item = GetItem::any(key);
         turn.get(&item, |_| true).expect(WITHIN_A_TURN);
     }
 }

@@ -12,10 +12,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
+const MAX_FILE_BYTES: ByteSize = ByteSize(4 << 20);
 
 pub struct Gateway {
-    http: reqwest::Client,
-    endpoints: Vec<String>,
+    endpoints: Vec<Endpoint>,
     login: Option<(String, String)>,
     lease: Duration,
     session: Mutex<Session>,
@@ -92,13 +92,23 @@ fn without_error(answer: Value) -> Result<Value> {
     }
 }
 
-impl Gateway {
-    pub fn new(config: &ClusterConfig) -> Result<Self> {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let read = |path| crate::text::read(path, ByteSize(4 << 20));
+struct Endpoint {
+    /// As it is configured.
+    url: String,
+    base: String,
+    http: reqwest::Client,
+}
+
+impl Endpoint {
+    fn new(url: &str, config: &ClusterConfig) -> Result<Self> {
+        let read = |path| crate::text::read(path, MAX_FILE_BYTES);
         let mut http =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let mut base = url;
+        if let Some(path) = url.strip_prefix("unix://") {
+            http = http.unix_socket(path);
+            base = "http://localhost";
+        }
         if let Some(path) = &config.ca_file {
             let roots = reqwest::Certificate::from_pem_bundle(read(path)?.as_bytes())
                 .ok()
@@ -107,7 +117,7 @@ impl Gateway {
                 http.tls_certs_only(roots.with_context(|| {
                     format!("cluster.ca_file: {path:?} holds no PEM certificate")
                 })?);
-        } else if config.etcd.iter().all(|url| url.starts_with("http:")) {
+        } else if base.starts_with("http:") {
             // Plain HTTP must work on a host that has no certificates.
             http = http.tls_certs_only([]);
         }
@@ -118,6 +128,16 @@ impl Gateway {
                     .context("cluster.tls_cert and cluster.tls_key")?,
             );
         }
+        let http = http.build().context("cannot set up TLS for etcd")?;
+        Ok(Self { url: url.into(), base: base.into(), http })
+    }
+}
+
+impl Gateway {
+    pub fn new(config: &ClusterConfig) -> Result<Self> {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let read = |path| crate::text::read(path, MAX_FILE_BYTES);
         let password = config
             .password_file
             .as_ref()
@@ -125,8 +145,11 @@ impl Gateway {
             .transpose()
             .context("cluster.password_file")?;
         Ok(Self {
-            http: http.build().context("cannot set up TLS for etcd")?,
-            endpoints: config.etcd.clone(),
+            endpoints: config
+                .etcd
+                .iter()
+                .map(|url| Endpoint::new(url, config))
+                .collect::<Result<_>>()?,
             login: config.user.clone().zip(password.map(|text| text.trim_end_matches('\n').into())),
             lease: config.lease,
             session: Mutex::default(),
@@ -140,20 +163,24 @@ impl Gateway {
         path: &str,
         body: &Value,
     ) -> Result<reqwest::Response> {
-        let endpoint = &self.endpoints[session.endpoint % self.endpoints.len()];
+        let Endpoint { http, base, .. } = &self.endpoints[session.endpoint % self.endpoints.len()];
         let post = |path: &str, body: &Value| {
-            self.http.post(format!("{endpoint}/v3/{path}")).body(body.to_string())
+            http.post(format!("{base}/v3/{path}")).body(body.to_string())
         };
-        if let Some((name, password)) = self.login.as_ref().filter(|_| session.token.is_none()) {
-            let login = post("auth/authenticate", &json!({ "name": name, "password": password }));
-            session.token = read_json(login.send().await?).await?["token"].as_str().map(Into::into);
-            self.session.lock().token = session.token.clone();
+        let Some((name, password)) = &self.login else { return Ok(post(path, body).send().await?) };
+        if let Some(token) = &session.token {
+            let response = post(path, body).header("Authorization", token).send().await?;
+            // Tokens expire, and etcd has then done nothing. So that is no failure of the endpoint.
+            if response.status() != reqwest::StatusCode::UNAUTHORIZED {
+                return Ok(response);
+            }
         }
-        let request = session
-            .token
-            .iter()
-            .fold(post(path, body), |request, token| request.header("Authorization", token));
-        Ok(request.send().await?)
+        let login = post("auth/authenticate", &json!({ "name": name, "password": password }));
+        let answer = read_json(login.send().await?).await?;
+        let token = answer["token"].as_str().unwrap_or_default();
+        session.token = Some(token.into());
+        self.session.lock().token = session.token.clone();
+        Ok(post(path, body).header("Authorization", token).send().await?)
     }
 
     pub async fn call(&self, path: &str, body: Value) -> Result<Value> {
@@ -165,7 +192,7 @@ impl Gateway {
                 .await;
         let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
         let (mut session, endpoint) =
-            (self.session.lock(), &self.endpoints[used.endpoint % self.endpoints.len()]);
+            (self.session.lock(), &self.endpoints[used.endpoint % self.endpoints.len()].url);
         let failing = &mut session.failing[usize::from(writes)];
         match (&answer, std::mem::replace(failing, answer.is_err())) {
             (Err(error), false) => {

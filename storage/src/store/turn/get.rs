@@ -31,7 +31,7 @@ impl Turn<'_> {
             return Ok(Some(Lookup::Ready(Err(Status::NotFound))));
         };
         let (size, layout) = (self.store.size(id), self.store.index[id].layout());
-        if item.len.is_some_and(|len| len != size) || !layout.accepts(item.dtype) {
+        if item.len.is_some_and(|len| len != size) || !layout.accepts(&item.layout) {
             return Ok(Some(Lookup::Ready(Err(Status::Mismatch))));
         }
         let (shared, promote) =

@@ -1,0 +1,200 @@
+//! Choosing an address and a transport for a node or an agent.
+
+use crate::handshake::Greeted;
+use crate::rdma::Fabric;
+use crate::stream::tune_tcp;
+use crate::{Address, Error, Lane, Token, Transport, Trust, quic, unix};
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::wire::{Greeting, Refusal, Tls};
+use tensortier_platform::Socket;
+
+/// Which node to reach, and how.
+#[derive(Debug, Clone)]
+pub struct Dial {
+    pub address: Address,
+    pub reach: Reach,
+    pub transport: Transport,
+    /// If set, nothing is sent over the network in plain text.
+    pub trust: Option<Trust>,
+    /// If set, the other side has to prove that it has it too.
+    pub token: Option<Token>,
+    /// If set, only this start of a node or an agent is taken.
+    pub incarnation: Option<u128>,
+    /// If set, payloads beside a TCP lane go by RDMA where that works.
+    pub fabric: Option<Arc<Fabric>>,
+}
+
+/// Which of a name's addresses to try.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Any,
+    /// While the name has this address, no other of its IP version is tried, since that would be
+    /// another node's.
+    Prefer(SocketAddr),
+    Only(SocketAddr),
+}
+
+#[derive(Debug)]
+pub(crate) enum Path {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+    Quic(quic::Connection),
+}
+
+/// A first lane, and the way to more of them.
+pub(crate) struct Reached {
+    pub path: Path,
+    pub greeted: Greeted,
+    /// Where the node first greeted.
+    pub address: SocketAddr,
+    /// Why `Auto` does not use shared memory with a node on this host.
+    pub shm_fallback: Option<String>,
+}
+
+impl Path {
+    pub async fn greet(&self) -> Result<Greeted, Error> {
+        let lane = match self {
+            Self::Unix(path) => {
+                Lane::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
+            }
+            Self::Tcp(address) => {
+                Lane::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
+            }
+            Self::Quic(quic::Connection(connection)) => {
+                Lane::over_quic(connection, connection.open_bi().await.map_err(io::Error::from)?)
+            }
+        };
+        Greeted::on(lane).await
+    }
+
+    async fn reach(self, address: SocketAddr) -> Result<Reached, Error> {
+        match (self.greet().await, &self) {
+            (Ok(greeted), _) => Ok(Reached { path: self, greeted, address, shm_fallback: None }),
+            (Err(error), Self::Quic(connection)) => Err(connection.rejection().unwrap_or(error)),
+            (Err(error), _) => Err(error),
+        }
+    }
+}
+
+impl Dial {
+    /// For any node at the address, with no certificate, token or RDMA.
+    pub fn new(address: Address, transport: Transport) -> Self {
+        let reach = Reach::Any;
+        Self {
+            address,
+            reach,
+            transport,
+            trust: None,
+            token: None,
+            incarnation: None,
+            fabric: None,
+        }
+    }
+
+    /// The addresses to try, of which there is at least one.
+    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
+        if matches!(self.transport, Transport::Tcp | Transport::Rdma) && self.trust.is_some() {
+            return Err(Error::Unusable(format!(
+                "{} is not encrypted; with ca_file, use auto or quic",
+                self.transport
+            )));
+        }
+        if let Reach::Only(address) = self.reach {
+            return Ok(vec![address]);
+        }
+        let mut all = self.address.resolve().await?;
+        if let Reach::Prefer(last) = self.reach
+            && all.contains(&last)
+        {
+            all.retain(|address| *address == last || address.is_ipv4() != last.is_ipv4());
+        }
+        Ok(all)
+    }
+
+    /// Gets a greeting over the network, which tells what else the node offers.
+    pub(crate) async fn greet(
+        &self,
+        address: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let reached = match self.transport == Transport::Quic || self.trust.is_some() {
+            true => self.over_quic(address, self.trust.as_ref(), timeout).await?,
+            false => Path::Tcp(address).reach(address).await?,
+        };
+        if self.incarnation.is_some_and(|it| it != reached.greeted.greeting.incarnation) {
+            let why = "another process than the expected one has its address";
+            return Err(Refusal::NotMember(why.into()).into());
+        }
+        Ok(reached)
+    }
+
+    async fn over_quic(
+        &self,
+        address: SocketAddr,
+        trust: Option<&Trust>,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let connection = quic::connect(address, self.address.host(), trust, timeout).await?;
+        Path::Quic(connection).reach(address).await
+    }
+
+    /// Changes to the best transport that the greeting offers.
+    pub(crate) async fn upgrade(
+        &self,
+        mut network: Reached,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let (address, tls) = (network.address, network.greeted.greeting.tls);
+        let mut shm_fallback = None;
+        if matches!(self.transport, Transport::Auto | Transport::Shm) {
+            match self.over_unix_socket(&network.greeted.greeting, address).await {
+                Ok(local) => return Ok(local),
+                Err(error) if self.transport == Transport::Shm => return Err(error),
+                Err(error) => shm_fallback = network.is_on_this_host().then(|| error.to_string()),
+            }
+        }
+        let must_verify = match self.transport {
+            Transport::Tcp | Transport::Rdma => false,
+            Transport::Quic => tls != Tls::Unverifiable,
+            _ => tls == Tls::Required,
+        };
+        if must_verify && self.trust.is_none() {
+            network = self.over_quic(address, Some(&Trust::of_system()), timeout).await?;
+        }
+        if tls == Tls::Required && matches!(network.path, Path::Tcp(_)) {
+            return Err(Refusal::NeedsTls.into());
+        }
+        Ok(Reached { shm_fallback, ..network })
+    }
+
+    async fn over_unix_socket(
+        &self,
+        remote: &Greeting,
+        address: SocketAddr,
+    ) -> Result<Reached, Error> {
+        if self.token.as_ref().is_some_and(Token::is_limited) {
+            let why = "a limited token cannot use shared memory, which holds every namespace";
+            return Err(Error::Unusable(why.into()));
+        }
+        let dir = remote
+            .socket_dir
+            .as_ref()
+            .ok_or_else(|| Error::Unusable("the node offers no shared memory".into()))?;
+        let path = unix::socket_path(dir.as_ref(), remote.incarnation);
+        Path::Unix(path.clone()).reach(address).await.map_err(|error| {
+            let remedy = "shm needs the node's host, and access to its node.socket_dir";
+            io::Error::other(format!("cannot open {path:?} ({error}); {remedy}")).into()
+        })
+    }
+}
+
+impl Reached {
+    fn is_on_this_host(&self) -> bool {
+        let ip = self.address.ip().to_canonical();
+        ip.is_loopback() || self.greeted.lane.local_address().is_ok_and(|own| own.ip() == ip)
+    }
+}

@@ -1,0 +1,195 @@
+//! The opening of a lane, in which each side proves that it has the token, and neither sends it.
+//!
+//! A proof is a MAC of both sides' challenges and frames. On QUIC it also covers the TLS session, so
+//! whoever ends that session in the middle cannot pass the proof on. The dialling side goes first, so
+//! that a stranger who dials gets nothing to test guesses against.
+
+use crate::{Error, Lane, Token, random_id};
+use bincode::{BorrowDecode, Encode};
+use subtle::ConstantTimeEq;
+use tensortier_common::access::Rights;
+use tensortier_common::wire::{self, Greeting, Mac, Opening, Proof, Refusal, Reply};
+
+const OF_DIALLER: &str = "dialling side";
+const OF_LISTENER: &str = "listening side";
+
+/// What both proofs cover.
+struct Transcript<'a> {
+    session_key: &'a [u8],
+    greeting: &'a [u8],
+    challenge: u128,
+    hello: &'a [u8],
+}
+
+impl Transcript<'_> {
+    fn proof(&self, token: &Token, side: &str) -> Mac {
+        let challenge = self.challenge.to_le_bytes();
+        token.sign(side, &[self.session_key, self.greeting, &challenge, self.hello])
+    }
+
+    fn is_proved(&self, token: &Token, side: &str, mac: &Mac) -> bool {
+        self.proof(token, side).ct_eq(mac).into()
+    }
+}
+
+/// A lane of the dialling side on which the other has greeted.
+pub(crate) struct Greeted {
+    pub lane: Lane,
+    pub greeting: Greeting,
+    /// The greeting as it came, with any fields of a later release.
+    frame: Vec<u8>,
+}
+
+impl Greeted {
+    pub async fn on(mut lane: Lane) -> Result<Self, Error> {
+        lane.sender.flush().await?;
+        lane.receiver.preamble().await?;
+        let frame = lane.receiver.frame().await?;
+        match wire::decode(&frame)? {
+            Reply::Greeting(greeting) => Ok(Self { lane, greeting, frame }),
+            Reply::Refused(refusal) => Err(refusal.into()),
+            _ => Err(Error::unexpected("a greeting")),
+        }
+    }
+
+    /// Sends `hello`, and returns the answer. With a token, the other side has proved it by then.
+    pub async fn introduce(
+        &mut self,
+        hello: &impl Encode,
+        token: Option<&Token>,
+    ) -> Result<Reply, Error> {
+        let Lane { sender, receiver, session_key, .. } = &mut self.lane;
+        let hello = &wire::to_bytes(hello);
+        let Some(token) = token else {
+            sender.send(&Opening { proof: None, hello }).await?;
+            return receiver.reply().await;
+        };
+        if self.greeting.challenge.is_none() {
+            return Err(Error::Unusable(
+                "a token was given, and the node has none to prove itself with; set its \
+                 security.token_file, or leave the token out"
+                    .into(),
+            ));
+        }
+        let challenge = random_id();
+        let transcript = Transcript { session_key, greeting: &self.frame, challenge, hello };
+        let mac = transcript.proof(token, OF_DIALLER);
+        let proof = Some(Proof { challenge, terms: token.terms(), mac });
+        sender.send(&Opening { proof, hello }).await?;
+        match receiver.reply().await? {
+            Reply::Proof(mac) if transcript.is_proved(token, OF_LISTENER, &mac) => {
+                receiver.reply().await
+            }
+            _ => Err(Error::Unusable("it has not proved that it has the token".into())),
+        }
+    }
+}
+
+/// On the listening side: greets, and returns the other's hello and its rights. With a token, that
+/// has been proved, and this side's proof is queued.
+pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
+    lane: &mut Lane,
+    greeting: &Greeting,
+    token: Option<&Token>,
+) -> Result<(H, Rights), Error> {
+    lane.receiver.preamble().await?;
+    let challenge = token.map(|_| random_id());
+    let greeting = Reply::Greeting(Greeting { challenge, ..greeting.clone() });
+    lane.sender.send(&greeting).await?;
+    let frame = lane.receiver.frame().await?;
+    let Opening { proof, hello } = wire::decode(&frame)?;
+    let Some(token) = token else { return Ok((wire::decode(hello)?, Rights::All)) };
+    let Proof { challenge, terms, mac } = proof.ok_or(Refusal::Token)?;
+    let greeting = &wire::to_bytes(&greeting);
+    let transcript = Transcript { session_key: &lane.session_key, greeting, challenge, hello };
+    let token = token.with_terms(terms);
+    let rights = transcript.is_proved(&token, OF_DIALLER, &mac).then(|| token.rights());
+    let rights = rights.flatten().ok_or(Refusal::Token)?;
+    lane.sender.queue(&Reply::Proof(transcript.proof(&token, OF_LISTENER)));
+    Ok((wire::decode(hello)?, rights))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Dial, ListenOptions, Listener, Transport};
+    use std::time::Duration;
+
+    fn token(text: &str) -> Token {
+        Token::parse(text).unwrap()
+    }
+
+    async fn listen() -> Listener {
+        let options = ListenOptions {
+            address: ([127, 0, 0, 1], 0).into(),
+            identity: None,
+            allows_tcp: true,
+            clients: None,
+            shared_memory: false,
+            socket_dir: None,
+            lobby_seats: 8,
+        };
+        Listener::bind(options).await.unwrap()
+    }
+
+    async fn dial(listener: std::net::SocketAddr, transport: Transport) -> Greeted {
+        let dial = Dial::new(listener.into(), transport);
+        let reached = dial.greet(listener, Duration::from_secs(60)).await.unwrap();
+        // The lane outlives the test's use of its connection.
+        std::mem::forget(reached.path);
+        reached.greeted
+    }
+
+    #[tokio::test]
+    async fn a_listener_that_cannot_prove_the_token_is_refused() {
+        for transport in [Transport::Tcp, Transport::Quic] {
+            for answer in [Reply::Proof([0; 32]), Reply::Statuses(Vec::new())] {
+                let mut listener = listen().await;
+                let address = listener.address().unwrap();
+                let pretend = async {
+                    let mut accepted = listener.accept().await.unwrap();
+                    let greeting = Greeting { challenge: Some(1), ..listener.greeting().clone() };
+                    accepted.lane.sender.queue(&Reply::Greeting(greeting));
+                    accepted.lane.sender.send(&answer).await.unwrap();
+                    accepted
+                };
+                let client =
+                    async { dial(address, transport).await.introduce(&0, Some(&token("a"))).await };
+                let error = tokio::join!(client, pretend).0.unwrap_err();
+                assert!(error.to_string().contains("has not proved"), "{error}");
+            }
+        }
+    }
+
+    /// Whether a node lets in a client whose frames are passed on by someone who is dialled in its place.
+    async fn is_let_in_through_a_middleman(transport: Transport) -> bool {
+        let (mut node, mut middleman) = (listen().await, listen().await);
+        let (node_address, address) = (node.address().unwrap(), middleman.address().unwrap());
+        let client =
+            async { dial(address, transport).await.introduce(&7u8, Some(&token("a"))).await };
+        let pass_on = async {
+            let mut front = middleman.accept().await.unwrap();
+            let mut back = dial(node_address, transport).await;
+            front.lane.sender.send(&Reply::Greeting(back.greeting.clone())).await.unwrap();
+            front.lane.receiver.preamble().await.unwrap();
+            let frame = front.lane.receiver.frame().await.unwrap();
+            back.lane.sender.send(&wire::decode::<Opening>(&frame).unwrap()).await.unwrap();
+            std::future::pending::<()>().await
+        };
+        let serve = async {
+            let mut accepted = node.accept().await.unwrap();
+            greet::<u8>(&mut accepted.lane, node.greeting(), Some(&token("a"))).await
+        };
+        tokio::select! {
+            served = serve => served.is_ok(),
+            _ = async { tokio::join!(client, pass_on) } => unreachable!("the middleman stays"),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_proof_is_good_for_its_own_quic_session_only() {
+        assert!(!is_let_in_through_a_middleman(Transport::Quic).await);
+        // TCP has no session, and a relay that changes nothing is what a proxy is.
+        assert!(is_let_in_through_a_middleman(Transport::Tcp).await);
+    }
+}
