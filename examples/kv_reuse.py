@@ -67,7 +67,7 @@ def answer(address: str | None, fresh: bool) -> tuple[list[int], int]:
         output = model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
         return int(output.logits[0, -1].argmax())
 
-    with Client(address, namespace="kv-reuse-example") as client, torch.inference_mode():
+    with Client(address, "kv-reuse-example", kind="cache") as client, torch.inference_mode():
         if fresh:
             client.clear()
         step(prompt[:8], DynamicCache())  # so that neither time includes the warm-up

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 from tensortier._client import Client
 from tensortier._errors import ArgumentError
+from tensortier._spelling import check_names
 
 # Frameworks log their configuration, so a token is better named by its file.
 OPTIONS = frozenset(inspect.signature(Client).parameters) - {"kind"} | {"token_file"}
 
 
 def check_options(options: Mapping[str, Any], *others: str) -> None:
-    known = OPTIONS.union(others)
-    if unknown := [name for name in options if name not in known]:
-        raise ArgumentError(f"tensortier has no option {unknown[0]!r}; it has {sorted(known)}")
+    check_names(options, OPTIONS.union(others))
 
 
 def connect(options: Mapping[str, Any], kind: Literal["cache", "retained"]) -> Client:

@@ -31,8 +31,9 @@ class TolerantCache:
     """Only a wrong option, or a node that refuses the client at the start, raises."""
 
     def __init__(self, options: Mapping[str, Any], namespace: str) -> None:
-        # An engine cannot tell damaged bytes from good ones.
-        self._options = {"namespace": namespace, "verify": True, **options}
+        self._options = dict(options)
+        if options.get("namespace") is None:
+            self._options["namespace"] = namespace
         self._client: Client | None = None
         self._buffers: list[Value] = []
         self._lock = threading.Lock()
@@ -116,7 +117,7 @@ class TolerantCache:
     def discard(self, misfits: Sequence[str]) -> None:
         """A cache is write-once, so a value of another layout would block its key for good."""
         if misfits:
-            self._report(f"{misfits[0]!r} has another layout; give each model its own namespace")
+            self._report(f"{misfits[0]!r} has another layout; give each layout its own namespace")
             self.remove(misfits)
 
     def stat(self, keys: Sequence[str]) -> list[Stat | None]:
