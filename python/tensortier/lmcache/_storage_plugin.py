@@ -14,7 +14,9 @@ from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
 
 from tensortier._errors import ArgumentError
 from tensortier._types import Stat
-from tensortier.lmcache._common import THREADS, memory_of, open_cache
+from tensortier.lmcache._common import THREADS, Settings, memory_of
+from tensortier.lmcache._engine import Engine
+from tensortier.lmcache._spelling import check_extra_config
 
 logger = logging.getLogger("tensortier")
 
@@ -28,15 +30,12 @@ def _own_settings(extra_config: Mapping[str, Any]) -> dict[str, Any]:
     ]
     if len(prefixes) != 1:
         raise ArgumentError(f"one storage plugin must have the module_path {__package__}")
+    check_extra_config(extra_config, prefixes[0])
     return {
         name.removeprefix(prefixes[0]): value
         for name, value in extra_config.items()
         if name.startswith(prefixes[0]) and not name.endswith((".module_path", ".class_name"))
     }
-
-
-def _names(keys: Iterable[CacheEngineKey]) -> list[str]:
-    return [key.to_string() for key in keys]
 
 
 def _release(chunks: Iterable[MemoryObj | None]) -> None:
@@ -55,7 +54,10 @@ class StoragePlugin(StoragePluginInterface):
                 "tensortier does not serve use_layerwise: there LMCache cannot take a miss in the "
                 "middle of a load, and would go on with a layer missing"
             )
-        self._cache, self._pin_ttl = open_cache(_own_settings(config.extra_config))
+        settings = Settings.read(_own_settings(config.extra_config))
+        self._pin_ttl = settings.pin_ttl
+        self._engine = Engine.detect(settings, config, self.metadata)
+        self._cache = settings.open_cache()
         self._stores = ThreadPoolExecutor(THREADS, "tt-store")
         self._loads = ThreadPoolExecutor(THREADS, "tt-load")
         self._lookups = ThreadPoolExecutor(THREADS, "tt-lookup")
@@ -68,6 +70,9 @@ class StoragePlugin(StoragePluginInterface):
         if (arena := getattr(allocator, "buffer", None)) is not None:
             self._cache.register(arena)
 
+    def _names(self, keys: Iterable[CacheEngineKey]) -> list[str]:
+        return list(map(self._engine.name, keys))
+
     def get_allocator_backend(self) -> Any:
         return self.local_cpu_backend
 
@@ -75,7 +80,7 @@ class StoragePlugin(StoragePluginInterface):
         return self.batched_contains([key], pin) == 1
 
     def batched_contains(self, keys: Sequence[CacheEngineKey], pin: bool = False) -> int:
-        return self._cache.match_prefix(_names(keys), self._pin_ttl if pin else None)
+        return self._cache.match_prefix(self._names(keys), self._pin_ttl if pin else None)
 
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[CacheEngineKey], pin: bool = False
@@ -86,14 +91,14 @@ class StoragePlugin(StoragePluginInterface):
         return hits
 
     def pin(self, key: CacheEngineKey) -> bool:
-        return self._cache.pin(_names([key]), self._pin_ttl)[0]
+        return self._cache.pin(self._names([key]), self._pin_ttl)[0]
 
     def unpin(self, key: CacheEngineKey) -> bool:
         """LMCache unpins key by key, so they are gathered and sent in the background."""
         with self._lock:
             if not self._to_unpin:
                 self._lookups.submit(self._send_unpins)
-            self._to_unpin.append(key.to_string())
+            self._to_unpin.append(self._engine.name(key))
         return True
 
     def _send_unpins(self) -> None:
@@ -102,7 +107,7 @@ class StoragePlugin(StoragePluginInterface):
         self._cache.unpin(names)
 
     def exists_in_put_tasks(self, key: CacheEngineKey) -> bool:
-        return key.to_string() in self._storing
+        return self._engine.name(key) in self._storing
 
     def batched_submit_put_task(
         self,
@@ -111,7 +116,10 @@ class StoragePlugin(StoragePluginInterface):
         transfer_spec: object = None,
         on_complete_callback: Callable[[CacheEngineKey], None] | None = None,
     ) -> list[Future[None]]:
-        keys, chunks, names = list(keys), list(objs), _names(keys)
+        allowed = list(map(self._engine.may_store, keys))
+        keys = list(itertools.compress(keys, allowed))
+        chunks = list(itertools.compress(objs, allowed))
+        names = self._names(keys)
 
         def store() -> None:
             statuses = self._cache.put(names, [memory_of(chunk) for chunk in chunks])
@@ -134,7 +142,7 @@ class StoragePlugin(StoragePluginInterface):
         with self._lock:
             self._storing.update(names)
         stored.add_done_callback(finish)
-        return [stored] * len(keys)
+        return [stored] * len(allowed)
 
     def _shapes(self, stat: Stat) -> list[torch.Size] | None:
         """A partial chunk's length follows from its size. `None` if it is not this engine's."""
@@ -142,13 +150,11 @@ class StoragePlugin(StoragePluginInterface):
         token_bytes = sum(shape.numel() * dtype.itemsize for shape, dtype in one_token)
         tokens, rest = divmod(stat.size, token_bytes)
         shapes: list[torch.Size] = self.metadata.get_shapes(tokens)
-        stored_shape = tuple(shapes[0]) if len(shapes) == 1 else (stat.size,)
-        fits = not rest and 0 < tokens <= self.config.chunk_size and stat.shape == stored_shape
-        return shapes if fits else None
+        return shapes if not rest and 0 < tokens <= self.config.chunk_size else None
 
     def _load_prefix(self, keys: Sequence[CacheEngineKey]) -> list[MemoryObj]:
         """The chunks up to the first miss, since LMCache has no use for later ones."""
-        names, dtypes = _names(keys), self.metadata.get_dtypes()
+        names, dtypes = self._names(keys), self.metadata.get_dtypes()
         form = MemoryFormat.KV_MLA_FMT if self.metadata.use_mla else MemoryFormat.KV_2LTD
         found = zip(names, self._cache.stat(names), strict=True)
         layouts = {name: self._shapes(stat) for name, stat in found if stat}
@@ -197,7 +203,7 @@ class StoragePlugin(StoragePluginInterface):
         return self.batched_remove([key]) == 1
 
     def batched_remove(self, keys: Sequence[CacheEngineKey], force: bool = True) -> int:
-        return sum(self._cache.remove(_names(keys)))
+        return sum(self._cache.remove(self._names(keys)))
 
     def touch_cache(self) -> None:
         """The node keeps its own order of use."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lmcache.integration.vllm.vllm_multi_process_adapter import ParallelStrategy
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.internal_api import L1MemoryDesc
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
@@ -18,7 +19,7 @@ from lmcache.v1.distributed.l2_adapters.plugin_l2_adapter import PluginL2Adapter
 from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
 from nodes import Node, eventually
 
-from tensortier import Client
+from tensortier import ArgumentError, Client
 
 LMCACHE = Path(sys.executable).with_name("lmcache")
 CHUNK_BYTES = 2 * 4 * 256 * 128 * 2
@@ -31,7 +32,7 @@ def plugin(address, **params):
         "type": "plugin",
         "module_path": "tensortier.lmcache",
         "class_name": "L2Adapter",
-        "adapter_params": {"address": address, "pin_ttl": 3600, **params},
+        "adapter_params": {"address": address, "pin_ttl": 3600, "shard": 0, **params},
     }
 
 
@@ -98,8 +99,8 @@ class Rig(contextlib.ExitStack):
         )
         self.callback(self.adapter.close)
 
-    def chunks(self, count, width=64, dtypes=(torch.float16,)):
-        shapes = [torch.Size([2, 256, width])] * len(dtypes)
+    def chunks(self, count, width=64, dtypes=(torch.float16,), layers=1):
+        shapes = [torch.Size([2, layers, 256, width])] * len(dtypes)
         chunks = [self.allocator.allocate(shapes, list(dtypes)) for _ in range(count)]
         for chunk in chunks:
             chunk.raw_tensor.random_()
@@ -133,7 +134,7 @@ def contents(chunks):
 
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float16, torch.uint8]])
 def test_locks_are_pins_and_loads_return_what_was_stored(own_node, dtypes):
-    with Rig(own_node.address) as rig:
+    with Rig(own_node.address, kv_format="fp8_e4m3") as rig:
         stored, loaded = rig.chunks(2, dtypes=dtypes), rig.chunks(3, dtypes=dtypes)
         size = 2 * stored[0].get_size()
         assert rig.store(KEYS[::2], stored).bytes_transferred() == size
@@ -170,11 +171,72 @@ def test_another_size_or_dtype_is_a_miss_that_leaves_the_buffer_alone(own_node):
 
 
 def test_groups_of_other_dtypes_and_the_same_size_are_a_miss(own_node):
-    with Rig(own_node.address) as rig:
-        rig.store(KEYS, rig.chunks(3, dtypes=[torch.float16, torch.uint8]))
+    with Rig(own_node.address, kv_format="fp8_e4m3") as rig:
+        assert rig.store(KEYS, rig.chunks(3, dtypes=[torch.float16, torch.uint8])).is_successful()
         groups = [torch.bfloat16, torch.uint8], [torch.uint8, torch.float16]
         buffers = [rig.chunks(1, dtypes=dtypes)[0] for dtypes in groups]
         assert rig.load(KEYS[:2], buffers) == []
+
+
+def test_a_chunk_of_two_stages_is_not_loaded_as_one_of_two_tensor_ranks(own_node):
+    with Rig(own_node.address) as rig:
+        assert rig.store(KEYS[:1], rig.chunks(1, layers=4, width=64)).is_successful()
+        buffers = rig.chunks(1, layers=2, width=128)
+        before = contents(buffers)
+        assert rig.load(KEYS[:1], buffers) == [] and contents(buffers) == before
+
+
+def keys_of(rank):
+    """As LMCache makes them for an engine of 16 tensor-parallel ranks with two servers."""
+    place = ParallelStrategy(False, 16, rank, tp_size=16, pp_size=1, n_servers=2)
+    kv_rank = ObjectKey.ComputeKVRank(*[place.kv_world_size, place.kv_worker_id] * 2)
+    return [ObjectKey(bytes(32), "org/model", kv_rank)]
+
+
+@pytest.mark.parametrize("shards", [(None, None), (0, 1), (0, None)])
+def test_the_servers_of_one_engine_keep_their_ranks_apart(own_node, caplog, shards):
+    assert keys_of(0) == keys_of(8)
+    with (
+        Rig(own_node.address, shard=shards[0]) as one,
+        Rig(own_node.address, shard=shards[1]) as two,
+    ):
+        stored = one.chunks(1), two.chunks(1)
+        one.store(keys_of(0), stored[0])
+        assert two.lock(keys_of(8)) == two.load(keys_of(8), two.chunks(1)) == []
+        two.store(keys_of(8), stored[1])
+        for rig, rank, chunks in zip((one, two), (0, 8), stored, strict=True):
+            loaded = rig.chunks(1)
+            assert rig.load(keys_of(rank), loaded) == [0] and contents(loaded) == contents(chunks)
+    assert caplog.text.count('set "shard"') == shards.count(None)
+
+
+def test_uint8_chunks_are_shared_only_under_a_named_format(own_node, caplog):
+    def loads(writer, reader):
+        with Rig(own_node.address, **writer) as one, Rig(own_node.address, **reader) as two:
+            for _ in range(2):
+                one.store(KEYS, one.chunks(3, dtypes=[torch.uint8]))
+            return two.load(KEYS, two.chunks(3, dtypes=[torch.uint8])) == [0, 1, 2]
+
+    assert not loads({}, {}) and caplog.text.count('"kv_format"') == 1
+    assert not loads({"kv_format": "fp8_e4m3"}, {"kv_format": "fp8_e5m2"})
+    assert loads({"kv_format": "fp8_e4m3"}, {"kv_format": "fp8_e4m3", "shard": "0"})
+
+
+@pytest.mark.parametrize(
+    ("params", "beside", "cause"),
+    [
+        ({"shards": 0}, {}, "'shards'; did you mean 'shard'"),
+        ({"shard": ""}, {}, "shard must be"),
+        ({"kv_format": "x" * 257}, {}, "kv_format must be"),
+        ({}, {"adapter_param": {}}, "'adapter_param'; did you mean 'adapter_params'"),
+        ({}, {"namespace": "mine"}, "'namespace' belongs in 'adapter_params'"),
+    ],
+)
+def test_wrong_settings_are_named(node, monkeypatch, params, beside, cause):
+    flag = json.dumps(plugin(node.address, **params) | beside)
+    monkeypatch.setattr(sys, "argv", ["lmcache", "server", "--l2-adapter", flag])
+    with pytest.raises(ArgumentError, match=cause):
+        Rig(node.address, **params)
 
 
 def test_submits_do_not_wait_for_a_silent_node_and_close_lets_go(own_node):
