@@ -2,21 +2,56 @@
 
 import bisect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, HiCacheStorageConfig, PoolName
+from sglang.srt.runtime_context import get_context, get_model, get_serving, get_spec
 
 from tensortier._errors import ArgumentError
 from tensortier._memory import bytes_of, dtype_name, view_at
-from tensortier._options import OPTIONS
+from tensortier._options import OPTIONS, check_options
+from tensortier._scopes import digest_of
 from tensortier._tolerant import TolerantCache
 
 __all__ = ["HiCacheBackend"]
 
 # A page's bytes are in another order on the copying path than in its segments.
 FLAT, SEGMENTS = "flat", "segments"
+# The entries of the extra configuration that SGLang itself reads or adds.
+SGLANG_OPTIONS = (
+    *("backend_name", "module_path", "class_name", "interface_v1", "extra_backend_tag"),
+    *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+    *("hicache_storage_pass_prefix_keys", "tp_lcm_size", "allocator", "file_storage_path"),
+)
+# The server's settings that change a page's bytes. The name that SGLang passes on is an alias.
+MODEL_SETTINGS = (
+    *("revision", "json_model_override_args", "dtype", "kv_cache_dtype"),
+    *("quantization", "quantization_param_path", "modelopt_quant"),
+)
+
+
+def _in_server() -> bool:
+    return bool(get_context().is_config_namespace_published("model"))
+
+
+def _launch_settings() -> list[object]:
+    if not _in_server():
+        return []
+    settings = [getattr(get_model(), name) for name in MODEL_SETTINGS]
+    return [*settings, get_spec().speculative_draft_model_path]
+
+
+def _current_weights() -> list[object]:
+    """These change when a running server is given new weights."""
+    return [get_model().model_path, get_serving().weight_version] if _in_server() else []
+
+
+def _flattened(entries: Iterable[int | list[int]]) -> Iterator[int]:
+    """A pool with scales, such as MXFP8's, gives a list where others give one number."""
+    for entry in entries:
+        yield from entry if isinstance(entry, list) else [entry]
 
 
 class HiCacheBackend(HiCacheStorage):
@@ -24,8 +59,9 @@ class HiCacheBackend(HiCacheStorage):
         if config.unified_suffixes is not None or config.unified_pool_plans is not None:
             raise ArgumentError("tensortier does not serve --hicache-storage-key-scheme unified")
         self._config = config
-        # The rest of it is SGLang's.
         extra = config.extra_config or {}
+        check_options(extra, *SGLANG_OPTIONS)
+        self._launch_settings = _launch_settings()
         self._form = SEGMENTS if extra.get("interface_v1") else FLAT
         self._tag = extra.get("extra_backend_tag")
         self._cache = TolerantCache({name: extra[name] for name in OPTIONS & set(extra)}, "sglang")
@@ -63,7 +99,8 @@ class HiCacheBackend(HiCacheStorage):
     def _names(self, keys: Sequence[str], form: str) -> list[str]:
         if self._prefix is None:
             raise ArgumentError("register_mem_pool_host must come first: keys describe the pool")
-        return [f"{self._prefix}/{form}/{key}" for key in keys]
+        scope = digest_of(self._launch_settings, _current_weights())
+        return [f"{scope}/{self._prefix}/{form}/{key}" for key in keys]
 
     def _segment(self, address: int, size: int) -> memoryview:
         arena = bisect.bisect_right(self._starts, address) - 1
@@ -78,7 +115,8 @@ class HiCacheBackend(HiCacheStorage):
             raise ArgumentError(f"{len(host_indices)} host_indices are not {count} pages")
         if not count:
             return []
-        segments = list(map(self._segment, *pool.get_page_buffer_meta(host_indices)))
+        addresses, sizes = pool.get_page_buffer_meta(host_indices)
+        segments = list(map(self._segment, _flattened(addresses), _flattened(sizes)))
         each = len(segments) // count
         return [segments[page * each : (page + 1) * each] for page in range(count)]
 

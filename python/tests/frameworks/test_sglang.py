@@ -5,10 +5,21 @@ import dataclasses
 import pytest
 import torch
 from nodes import Node, eventually
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo
+from sglang.srt.arg_groups.fields.model import Model
+from sglang.srt.arg_groups.fields.serving import Serving
+from sglang.srt.arg_groups.fields.spec import Spec
+from sglang.srt.mem_cache.device_pool_info import (
+    KVBufferLayout,
+    KVBuffers,
+    KVScaleBuffers,
+    KVScaleLayout,
+    MHABufferInfo,
+)
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.pool_host import mha_mxfp8
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.runtime_context import get_context
 
 from tensortier import ArgumentError
 
@@ -16,16 +27,18 @@ PAGE, LAYERS, HEADS, WIDTH = 16, 3, 2, 32
 KEYS = ["a", "b", "c"]
 
 
-def host_pool(layout="page_first", dtype=torch.bfloat16, first=0):
+def host_pool(
+    layout="page_first", dtype=torch.bfloat16, first=0, kind=MHATokenToKVPoolHost, **more
+):
     layers = tuple(torch.zeros(64, HEADS, WIDTH, dtype=dtype) for _ in range(LAYERS))
     table = torch.zeros(LAYERS, dtype=torch.uint64)
     buffers = KVBuffers(
         k=layers, v=layers, k_data_ptrs=table, v_data_ptrs=table, layout=KVBufferLayout.NHD
     )
     sizes = {"page_size": PAGE, "head_num": HEADS, "head_dim": WIDTH, "v_head_dim": WIDTH}
-    info = MHABufferInfo(buffers=buffers, dtype=dtype, device=torch.device("cpu"), **sizes)
+    info = MHABufferInfo(buffers=buffers, dtype=dtype, device=torch.device("cpu"), **sizes, **more)
     extent = {"device_capacity_tokens": 64, "start_layer": first, "end_layer": first + LAYERS}
-    pool = MHATokenToKVPoolHost(info, 2, 0, PAGE, layout, pin_memory=False, **extent)
+    pool = kind(info, 2, 0, PAGE, layout, pin_memory=False, **extent)
     pool.kv_buffer.normal_()
     return pool
 
@@ -42,7 +55,7 @@ def contents(pool, *pages):
 def attach(node, namespace):
     backends = []
 
-    def attach(pool, address=node.address, interface_v1=1, tag=None, **changes):
+    def attach(pool, address=node.address, interface_v1=1, tag=None, options=(), **changes):
         extra = {
             "backend_name": "tensortier",
             "module_path": "tensortier.sglang",
@@ -51,6 +64,7 @@ def attach(node, namespace):
             "address": address,
             "namespace": namespace,
             "extra_backend_tag": tag,
+            **dict(options),
         }
         config = HiCacheStorageConfig(0, 2, 0, 2, 0, 1, False, False, True, "org/model")
         config = dataclasses.replace(config, extra_config=extra, **changes)
@@ -111,6 +125,48 @@ def test_pages_of_one_size_and_another_meaning_are_kept_apart(attach):
     assert [backend.batch_exists(KEYS) for backend in others] == [0] * len(others)
     attach(host_pool(), is_mla_model=True).batch_set_v1(KEYS, indices(0, 1, 2))
     assert attach(host_pool(), is_mla_model=True, tp_rank=1).batch_exists(KEYS) == 3
+
+
+def test_servers_of_one_alias_share_only_if_their_models_are_the_same(attach, monkeypatch):
+    # SGLang's own sections of settings. Its parser of arguments would need torchvision.
+    sections = {"model": Model(model_path="org/model"), "serving": Serving(), "spec": Spec()}
+    monkeypatch.setattr(get_context(), "_config_bags", sections)
+    pool = host_pool()
+    writer = attach(pool)
+    writer.batch_set_v1(KEYS, indices(0, 1, 2))
+    for name in "model_path", "revision", "quantization", "json_model_override_args":
+        with monkeypatch.context() as patch:
+            patch.setattr(sections["model"], name, "other")
+            assert attach(pool).batch_exists(KEYS) == 0, name
+    assert attach(pool).batch_exists(KEYS) == 3
+    sections["serving"].weight_version = "step 2"
+    assert writer.batch_exists(KEYS) == 0
+
+
+def test_mxfp8_pages_move_with_their_scales(attach, monkeypatch):
+    # The pool asks for CUDA kernels, which only its copies to and from the GPU use.
+    kind = mha_mxfp8.MHATokenToKVPoolMXFP8Host
+    monkeypatch.setattr(mha_mxfp8, "can_use_write_back_jit_kernel", lambda element_size: True)
+    for name, value in ("can_use_write_back_jit", True), ("staging_page_capacity", 1):
+        fixed = property(lambda self, value=value: value, lambda self, value: None)
+        monkeypatch.setattr(kind, name, fixed, raising=False)
+    layers = tuple(torch.zeros(64 // PAGE, 32, dtype=torch.uint8) for _ in range(LAYERS))
+    scales = KVScaleBuffers(k=layers, v=layers, layout=KVScaleLayout.MXFP8_INTERLEAVED)
+    source, target = (host_pool(kind=kind, scales=scales) for _ in range(2))
+    for buffer in source.k_scale_host, source.v_scale_host:
+        buffer.random_()
+    assert attach(source).batch_set_v1(KEYS[:2], indices(1, 2)) == [True] * 2
+    assert attach(target).batch_get_v1(KEYS[:2], indices(3, 4)) == [True] * 2
+    assert target.kv_buffer[:, indices(3, 4)].equal(source.kv_buffer[:, indices(1, 2)])
+    assert target.k_scale_host[3:5].equal(source.k_scale_host[1:3])
+    assert target.v_scale_host[3:5].equal(source.v_scale_host[1:3])
+
+
+def test_a_misspelt_option_is_named_and_those_of_sglang_are_not(attach):
+    attach(host_pool(), options={"prefetch_threshold": 64, "file_storage_path": "/tmp"})
+    for name, meant in ("namespce", "namespace"), ("extra_backend_tags", "extra_backend_tag"):
+        with pytest.raises(ArgumentError, match=f"'{name}'; did you mean '{meant}'"):
+            attach(host_pool(), options={name: "x"})
 
 
 def test_a_node_that_is_killed_gives_misses_until_it_is_back(attach):
