@@ -13,8 +13,11 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
+from tensortier._encoders import EncoderScopes
 from tensortier._errors import ArgumentError, BatchError
 from tensortier._memory import bytes_of, dtype_name, dtype_named, is_dense, tensor_of
+from tensortier._options import check_options
+from tensortier._scopes import read_label
 from tensortier._tolerant import TolerantCache
 from tensortier._types import Status
 
@@ -41,13 +44,13 @@ class Item:
 Encode: TypeAlias = Callable[[list[Item]], Iterable[Embedding]]
 
 
-def _name(key: Key) -> str:
+def _name(scope: str, key: Key) -> str:
     if isinstance(key, numbers.Integral):
-        return f"int/{int(key):x}"
+        return f"{scope}int/{int(key):x}"
     if isinstance(key, str):
-        return f"str/{key}"
+        return f"{scope}str/{key}"
     if isinstance(key, bytes):
-        return f"bytes/{key.hex()}"
+        return f"{scope}bytes/{key.hex()}"
     raise ArgumentError(f"a key must be int, str or bytes, not {type(key).__name__}")
 
 
@@ -106,6 +109,18 @@ def _unpack(record: torch.Tensor) -> Embedding:
     return only
 
 
+def _copy(value: Any) -> Any:
+    """A result that shares no memory with the local level, or with another result."""
+    if isinstance(value, tuple):
+        return tuple(map(_copy, value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_cuda:
+        # An eviction must not hand the record's memory on while this stream still reads it.
+        value.record_stream(torch.cuda.current_stream(value.device))
+    return value.clone()
+
+
 def _batches(items: dict[str, Item], max_tokens: int, max_items: int) -> Iterator[dict[str, Item]]:
     batch: dict[str, Item] = {}
     tokens = 0
@@ -125,20 +140,22 @@ def _batches(items: dict[str, Item], max_tokens: int, max_items: int) -> Iterato
 class EmbeddingCache:
     """A least-recently-used level of `local_bytes` on `device`, in front of the store.
 
-    `options` are those of `Client`. Give each encoder its own `namespace`. It is thread-safe, and
-    a store that fails is a miss. What it returns is shared with later hits: do not write to it.
+    Caches share values only if they name their encoder, with `encoder` or with a `namespace` of
+    its own. `options` are those of `Client`. It is thread-safe, and a store that fails is a miss.
     """
 
     def __init__(
         self,
         address: str | Sequence[str] | None = None,
-        namespace: str = "embeddings",
+        namespace: str | None = None,
         *,
+        encoder: str | None = None,
         local_bytes: int = 1 << 30,
         device: str | torch.device = "cpu",
         claim_ttl: float = 30.0,
         **options: Any,
     ) -> None:
+        check_options(options, "encoder", "local_bytes", "claim_ttl")
         _check_count("local_bytes", local_bytes, 0)
         if not (isinstance(claim_ttl, int | float) and 0 <= claim_ttl <= 3600):
             raise ArgumentError(f"claim_ttl must be from 0 to 3600 s, not {claim_ttl!r}")
@@ -147,23 +164,26 @@ class EmbeddingCache:
         except (AssertionError, RuntimeError, TypeError) as error:
             raise ArgumentError(f"device {device!r}: {error}") from error
         self._capacity, self._claim_ttl = local_bytes, claim_ttl
-        self._store = TolerantCache({"address": address, **options}, namespace)
+        self._scopes = EncoderScopes(read_label("encoder", encoder), namespace)
+        options |= {"address": address, "namespace": namespace}
+        self._store = TolerantCache(options, "embeddings")
         self._lock = threading.Lock()
         self._local: OrderedDict[str, tuple[Embedding, int]] = OrderedDict()
         self._used = 0
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
 
     def get(self, key: Key) -> Embedding | None:
-        name = _name(key)
-        return self._look_up([name]).get(name)
+        name = _name(self._scopes.main(), key)
+        found: Embedding | None = _copy(self._look_up([name]).get(name))
+        return found
 
     def put(self, key: Key, value: Embedding, nbytes: int = 0) -> None:
         """It keeps a copy, which counts locally as its size or `nbytes`, whichever is more."""
         _check_count("nbytes", nbytes, 0)
-        self._keep({_name(key): _pack(value, self._device)}, nbytes)
+        self._keep({_name(self._scopes.main(), key): _pack(value, self._device)}, nbytes)
 
     def __contains__(self, key: Key) -> bool:
-        name = _name(key)
+        name = _name(self._scopes.main(), key)
         return name in self._local or self._store.match_prefix([name]) == 1
 
     def __len__(self) -> int:
@@ -193,12 +213,14 @@ class EmbeddingCache:
         """
         _check_count("max_tokens", max_tokens, 1)
         _check_count("max_items", max_items, 1)
-        names, distinct = [], dict[str, Item]()
+        scope = self._scopes.of(encode)
+        names: list[str] = []
+        distinct: dict[str, Item] = {}
         for item in items:
             if not isinstance(item, Item):
                 raise ArgumentError(f"items must be Item objects, not {type(item).__name__}")
             _check_count("an item's tokens", item.tokens, 0)
-            names.append(_name(item.key))
+            names.append(_name(scope, item.key))
             distinct.setdefault(names[-1], item)
         results: dict[str, Any] = self._look_up(list(distinct))
         pause, patience = POLL_SECONDS[0], self._claim_ttl
@@ -208,7 +230,7 @@ class EmbeddingCache:
             if len(results) < len(distinct):
                 time.sleep(pause)
                 pause, patience = min(2 * pause, POLL_SECONDS[1]), patience - pause
-        ordered = [results[name] for name in names]
+        ordered = [_copy(results[name]) for name in names]
         failures = [result for result in ordered if isinstance(result, Exception)]
         if check and failures:
             message = f"{len(failures)} of {len(ordered)} items failed, first with {failures[0]!r}"

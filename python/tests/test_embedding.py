@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -63,6 +64,64 @@ def test_a_value_reaches_another_cache_whole(open_cache, value):
     assert key in reader and str(key) not in reader and len(reader) == 0
     assert [described(reader.get(key)) for _ in range(2)] == [described(value)] * 2
     assert {"misses": 1, "store_hits": 1, "local_hits": 1}.items() <= reader.stats().items()
+
+
+def test_caches_share_only_under_the_same_name(own_node, caplog):
+    def shared(first, second):
+        with (
+            EmbeddingCache(own_node.address, local_bytes=0, **first) as writer,
+            EmbeddingCache(own_node.address, **second) as reader,
+        ):
+            writer.put(1, torch.ones(2))
+            assert writer.get(1) is not None
+            return 1 in reader or reader.get(1) is not None
+
+    assert not shared({}, {}) and caplog.text.count("encoder=") == 2
+    assert not shared({"encoder": "a"}, {"encoder": "b"}) and not shared({"encoder": "a"}, {})
+    assert shared({"encoder": "a"}, {"encoder": "a"})
+
+
+def test_the_functions_of_an_unnamed_cache_never_get_each_others_values(node):
+    class Model:
+        def __init__(self, value):
+            self.value = value
+
+        def encode(self, items):
+            return [torch.tensor(self.value) for _ in items]
+
+    with EmbeddingCache(node.address) as cache:
+
+        def encoded(encode):
+            return int(cache.get_or_compute([Item(1, 1)], encode)[0])
+
+        models = Model(1), Model(2)
+        assert [encoded(model.encode) for model in models * 2] == [1, 2, 1, 2]
+        assert cache.stats()["encoded"] == 2 and cache.get(1) == 1
+        # Each takes the address of the one before.
+        assert [encoded(Model(value).encode) for value in range(9)] == list(range(9))
+
+
+def test_forks_of_an_unnamed_cache_share_nothing(node):
+    with EmbeddingCache(node.address) as cache:
+        cache.put(1, torch.ones(2))
+        fork = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(1 in cache))
+        fork.start()
+        fork.join()
+        assert fork.exitcode == 0 and 1 in cache
+
+
+def test_a_result_that_is_changed_in_place_changes_no_other(open_cache):
+    writer, reader, items = open_cache(), open_cache(), [Item(1, 2)] * 2
+    writer.put(2, (torch.ones(2), None))
+    for cache in writer, writer, reader, reader:
+        for result in *cache.get_or_compute(items, Encoder()), cache.get(1), cache.get(2)[0]:
+            assert result.eq(1).all()
+            result.zero_()
+
+
+def test_a_misspelt_option_is_named(open_cache):
+    with pytest.raises(ArgumentError, match="'local_byte'; did you mean 'local_bytes'"):
+        open_cache(local_byte=1)
 
 
 def test_the_local_level_keeps_the_recent_within_its_bytes(open_cache):
@@ -162,6 +221,7 @@ def test_misuse_is_refused(open_cache, tmp_path):
         lambda: cache.get_or_compute([], Encoder(), max_items=0),
         lambda: open_cache(local_bytes="1GiB"),
         lambda: open_cache(device="gpu"),
+        lambda: open_cache(encoder=Encoder()),
         lambda: open_cache(adress="127.0.0.1:1"),
         lambda: open_cache(token_file=tmp_path / "missing"),
     ):
