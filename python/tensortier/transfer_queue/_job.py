@@ -3,35 +3,49 @@
 import contextlib
 import logging
 import os
+import secrets
 import uuid
 import weakref
 from typing import Any
 
 import ray
+import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from tensortier._client import Client
+from tensortier._devices import read_device
 from tensortier._errors import ArgumentError, Error
 from tensortier._local_node import LocalNode
-from tensortier._options import check_options, connect
+from tensortier._options import OPTIONS, check_options, connect
+from tensortier._spelling import SLIP_SIMILARITY, misspelt, nearest
 from tensortier._undertaker import dropped_if_killed
+from tensortier.transfer_queue._signing import SECRET_BYTES
 
 BACKEND = "TensorTier"
 DEFAULT_DRAM = "4GiB"
+OWN_OPTIONS = ("dram", "config", "output_device")
 
 logger = logging.getLogger("tensortier")
 
 
-class Job:
-    """It travels to the workers in the configuration, and unpickling it imports this backend."""
+class Job(str):
+    """The name of the job's namespace, which is all that a logged configuration shows of it.
 
-    def __init__(self, options: dict[str, Any], output_device: str) -> None:
-        self.options = options
-        self.output_device = output_device
+    Ray takes it to the workers with its attributes, and unpickling it imports this backend.
+    """
 
-    def __repr__(self) -> str:
-        # The configuration is logged, and the options may have a token.
-        return f"Job({self.options['namespace']!r} at {self.options['address']!r})"
+    options: dict[str, Any]
+    output_device: torch.device
+    # It signs the job's pickles.
+    secret: bytes
+
+
+def _new_job(options: dict[str, Any], output_device: torch.device) -> Job:
+    job = Job(options["namespace"])
+    job.options = options
+    job.output_device = output_device
+    job.secret = secrets.token_bytes(SECRET_BYTES)
+    return job
 
 
 class _Owner:
@@ -53,13 +67,28 @@ def _drop(client: Client) -> None:
         logger.error("the job's namespace %r is left behind: %s", client.namespace, error)
 
 
+def _check_surroundings(conf: DictConfig) -> None:
+    """TransferQueue ignores a misspelt section, and options that lie outside of theirs."""
+    section = f"backend.{BACKEND}"
+    for name in conf:
+        if nearest(name, [BACKEND], SLIP_SIMILARITY):
+            raise misspelt(name, section)
+    for name in map(str, conf.backend):
+        if name != BACKEND and nearest(name, [BACKEND], SLIP_SIMILARITY):
+            raise misspelt(f"backend.{name}", section)
+        if option := nearest(name, OPTIONS.union(OWN_OPTIONS), SLIP_SIMILARITY):
+            raise misspelt(f"backend.{name}", f"{section}.{option}")
+
+
 def start_job(conf: DictConfig) -> object:
+    _check_surroundings(conf)
     section = conf.backend.get(BACKEND) or OmegaConf.create({})
     settings = OmegaConf.to_container(section, resolve=True)
     # A configuration that an earlier `tq.init` returned has that job in it.
-    options = {k: v for k, v in settings.items() if v is not None and k != "job"}
-    check_options(options, "dram", "config", "output_device")
-    output_device = options.pop("output_device", "cpu")
+    settings.pop("job", None)
+    check_options(settings, *OWN_OPTIONS)
+    options = {name: value for name, value in settings.items() if value is not None}
+    output_device = read_device("output_device", options.pop("output_device", "cpu"))
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
     options["namespace"] = f"{options.get('namespace', 'transfer-queue')}-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as resources:
@@ -74,5 +103,5 @@ def start_job(conf: DictConfig) -> object:
             resources.enter_context(dropped_if_killed(options))
         resources.callback(_drop, resources.enter_context(connect(options, "retained")))
         with open_dict(conf.backend):
-            conf.backend[BACKEND] = {**settings, "job": Job(options, output_device)}
+            conf.backend[BACKEND] = {**settings, "job": _new_job(options, output_device)}
         return _Owner(resources.pop_all())

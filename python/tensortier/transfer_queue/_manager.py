@@ -11,10 +11,12 @@ from tensordict import NonTensorData, TensorDict
 from transfer_queue.metadata import BatchMeta, extract_field_schema
 from transfer_queue.storage.managers.base import StorageManager
 
+from tensortier._devices import with_current_index
 from tensortier._errors import ArgumentError, Error
 from tensortier._options import connect
 from tensortier.transfer_queue import _checkpoint
 from tensortier.transfer_queue._samples import Samples
+from tensortier.transfer_queue._signing import Signer
 
 T = TypeVar("T")
 
@@ -52,7 +54,10 @@ class Manager(StorageManager):
         if (job := config.get("job")) is None:
             raise ArgumentError("TensorTier needs the configuration that tq.init has completed")
         self._client = connect(job.options, "retained")
-        self._samples = Samples(self._client, torch.device(job.output_device))
+        self._signer = Signer(job.secret)
+        # This is the only call that TransferQueue makes on the user's thread.
+        device = with_current_index(job.output_device)
+        self._samples = Samples(self._client, self._signer, device)
         super().__init__(controller_info, config)
 
     async def put_data(
@@ -84,11 +89,11 @@ class Manager(StorageManager):
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
         path = Path(checkpoint_dir, CHECKPOINT_FILE)
-        await _in_thread(_checkpoint.save, self._client, path)
+        await _in_thread(_checkpoint.save, self._client, self._signer, path)
 
     async def load_checkpoint(self, checkpoint_dir: str) -> None:
         path = Path(checkpoint_dir, CHECKPOINT_FILE)
-        await _in_thread(_checkpoint.load, self._client, path)
+        await _in_thread(_checkpoint.load, self._client, self._signer, path)
         self._samples.announce_change()
 
     def close(self) -> None:

@@ -3,9 +3,13 @@
 A sample's field is the key `INDEX@0@FIELD`. A value that is too large for the node's DRAM has
 further parts, from `INDEX@1@FIELD`. What follows the index is a column, and each column has a
 marker key: TransferQueue tells a `clear` only of the fields that all its samples share.
+
+A tensor is stored as it is. A pickle and a part begin with a signature.
 """
 
+import itertools
 import pickle
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +18,11 @@ from typing import Any, TypeVar
 import torch
 
 from tensortier._client import Client
+from tensortier._devices import wait_for_devices
 from tensortier._errors import ArgumentError, Error
 from tensortier._memory import bytes_of, tensor_of
 from tensortier._types import Stat, Status
+from tensortier.transfer_queue._signing import SIGNATURE_BYTES, Signer, not_of_this_job
 from tensortier.transfer_queue._values import column_of, empty_column, encode
 
 T = TypeVar("T")
@@ -29,11 +35,16 @@ LARGEST_SHARE = 4
 KEYS_AT_ONCE = 1 << 18
 READ_ATTEMPTS = 3
 MAX_FIELD_BYTES = 960
+WRITE_BYTES = 16
+SAMPLE_KEY = re.compile(r"\d+@(?P<part>\d+)@")
 
 
 @dataclass(frozen=True)
 class _Split:
-    """Stands for a large value. Each part begins with `write`, so that no read mixes two."""
+    """Stands for a large value. Each part begins with `write`, so that no read mixes two.
+
+    Checkpoints have pickles of it, so it keeps its name, its module and its fields.
+    """
 
     write: bytes
     size: int
@@ -43,6 +54,35 @@ class _Split:
 
     def parts(self, field: str, content: torch.Tensor) -> dict[str, torch.Tensor]:
         return {f"{n}@{field}": part for n, part in enumerate(content.split(self.part_bytes), 1)}
+
+    def signed(self, part: torch.Tensor) -> list[Any]:
+        """What a part's signature covers. A tensor's bytes are not run, and may be on a GPU."""
+        return [self.write] if self.layout else [self.write, part.numpy().data]
+
+
+def without_signature(signer: Signer, key: str, stored: Any) -> Any:
+    """A stored value as a checkpoint has it.
+
+    It is verified, since the job that loads the checkpoint will sign it.
+    """
+    sample = SAMPLE_KEY.match(key)
+    if isinstance(stored, torch.Tensor):
+        return stored
+    if not isinstance(stored, bytes):
+        raise not_of_this_job(key)
+    if sample is None:
+        return stored
+    content = stored[SIGNATURE_BYTES:]
+    signature = stored[:SIGNATURE_BYTES]
+    of_tensor = sample["part"] != "0" and signer.is_valid(signature, key, content[:WRITE_BYTES])
+    if not (of_tensor or signer.is_valid(signature, key, content)):
+        raise not_of_this_job(key)
+    return content
+
+
+def with_signature(signer: Signer, key: str, value: Any) -> Any:
+    """Undoes `without_signature`. A part is signed whole, since it may be that of a pickle."""
+    return signer.sign(key, value) if isinstance(value, bytes) and SAMPLE_KEY.match(key) else value
 
 
 def _keys(indexes: Sequence[int], columns: Iterable[str]) -> list[str]:
@@ -62,8 +102,9 @@ def _layouts(stats: Iterable[Stat | None]) -> list[object]:
 
 
 class Samples:
-    def __init__(self, client: Client, device: torch.device) -> None:
+    def __init__(self, client: Client, signer: Signer, device: torch.device) -> None:
         self._client = client
+        self._signer = signer
         self._device = device
         self._known: tuple[bytes | None, frozenset[str]] = None, frozenset()
         self._declared: frozenset[str] = frozenset()
@@ -94,6 +135,7 @@ class Samples:
         for field in fields:
             if len(field.encode()) > MAX_FIELD_BYTES:
                 raise ArgumentError(f"field {field[:40]!r}... has over {MAX_FIELD_BYTES} bytes")
+        wait_for_devices(itertools.chain.from_iterable(fields.values()))
         largest = self._client.max_value_bytes // LARGEST_SHARE
         heads = [f"0@{field}" for field in fields]
         known, parts, values = self._declare(heads), set[str](), list[Any]()
@@ -101,6 +143,8 @@ class Samples:
             for index, value in zip(indexes, map(encode, rows), strict=True):
                 if _size(value) > largest:
                     value = self._put_parts(index, field, value, largest // 2, parts)
+                if isinstance(value, bytes):
+                    value = self._signer.sign(f"{index}@0@{field}", value)
                 values.append(value)
         for keys, some in zip(_slices(_keys(indexes, heads)), _slices(values), strict=True):
             self._client.batch_put(keys, some)
@@ -119,12 +163,20 @@ class Samples:
         parts = split.parts(field, content)
         self._declare(parts)
         keys = _keys([index], parts)
-        self._client.batch_put(keys, [[split.write, part] for part in parts.values()])
+        values = [
+            [self._signer.signature(key, *split.signed(part)), split.write, part]
+            for key, part in zip(keys, parts.values(), strict=True)
+        ]
+        self._client.batch_put(keys, values)
         written.update(keys)
         return pickle.dumps(split)
 
     def get(self, indexes: Sequence[int], fields: Sequence[str]) -> dict[str, Any]:
-        return {field: self._get_column(indexes, field) for field in fields}
+        columns = {field: self._get_column(indexes, field) for field in fields}
+        if self._device.type == "cuda":
+            # The caller's streams do not wait for what this thread has queued.
+            torch.cuda.current_stream(self._device).synchronize()
+        return columns
 
     def _get_column(self, indexes: Sequence[int], field: str) -> Any:
         keys = _keys(indexes, [f"0@{field}"])
@@ -140,17 +192,20 @@ class Samples:
         return column_of([self._decode(index, field, value) for index, value in values])
 
     def _decode(self, index: int, field: str, stored: Any) -> Any:
+        key = f"{index}@0@{field}"
         for _ in range(READ_ATTEMPTS):
             if stored is None:
                 raise Error(f"field {field!r} of sample {index} is not in the store")
-            if not isinstance(stored, bytes):
+            if isinstance(stored, torch.Tensor):
                 return stored.to(self._device)
-            if not isinstance(value := pickle.loads(stored), _Split):
+            if not isinstance(stored, bytes):
+                raise not_of_this_job(key)
+            if not isinstance(value := pickle.loads(self._signer.verified(key, stored)), _Split):
                 return value
             if (content := self._get_parts(index, field, value)) is not None:
                 layout = value.layout
                 return tensor_of(content, *layout) if layout else pickle.loads(content.numpy().data)
-            stored = self._client.get(f"{index}@0@{field}")
+            stored = self._client.get(key)
         raise Error(f"field {field!r} of sample {index} is being overwritten, or that has failed")
 
     def _get_parts(self, index: int, field: str, split: _Split) -> torch.Tensor | None:
@@ -158,12 +213,18 @@ class Samples:
         device = self._device if split.layout else "cpu"
         content = torch.empty(split.size, dtype=torch.uint8, device=device)
         parts = split.parts(field, content)
-        buffers = [[bytearray(len(split.write)), part] for part in parts.values()]
-        statuses = self._client.batch_get_into(_keys([index], parts), buffers, check=False)
+        keys = _keys([index], parts)
+        buffers = [[bytearray(SIGNATURE_BYTES), bytearray(WRITE_BYTES), p] for p in parts.values()]
+        statuses = self._client.batch_get_into(keys, buffers, check=False)
         if failures := set(statuses) - {Status.OK, Status.NOT_FOUND, Status.MISMATCH}:
             raise Error(f"cannot read field {field!r} of sample {index}: {failures.pop().name}")
-        whole = all(statuses) and all(write == split.write for write, _ in buffers)
-        return content if whole else None
+        if not all(statuses) or any(write != split.write for _, write, _ in buffers):
+            return None
+        if split.layout is None:
+            for key, (signature, _, part) in zip(keys, buffers, strict=True):
+                if not self._signer.is_valid(signature, key, *split.signed(part)):
+                    raise not_of_this_job(key)
+        return content
 
     def clear(self, indexes: Sequence[int]) -> None:
         self._remove(_keys(indexes, self._columns()))

@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
+from tensortier._devices import wait_for_devices
 from tensortier._memory import dtype_named, is_dense, tensor_of
 from tensortier._types import Stat
 
@@ -18,6 +19,7 @@ PLAIN = {str, bytes, int, float, bool, type(None)}
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        wait_for_devices([value])
         # A row would take its whole batch with it.
         if is_dense(value) and value.untyped_storage().nbytes() > value.nbytes:
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -66,7 +68,8 @@ def column_of(rows: list[Any]) -> Any:
     if all(map(is_dense, rows)) and len({(row.dtype, row.dim()) for row in rows}) == 1:
         if rows[0].dim() == 0:
             return torch.stack(rows)
-        ragged_first = len({row.shape[1:] for row in rows}) == 1
-        layout = torch.jagged if ragged_first else torch.strided
+        sizes_by_dimension = zip(*(row.shape for row in rows), strict=True)
+        ragged_dimensions = sum(len(set(sizes)) > 1 for sizes in sizes_by_dimension)
+        layout = torch.jagged if ragged_dimensions <= 1 else torch.strided
         return torch.nested.as_nested_tensor(rows, layout=layout)
     return NonTensorStack(*rows)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -16,9 +17,11 @@ import transfer_queue as tq
 from nodes import Node, eventually
 from omegaconf import OmegaConf
 from tensordict import NonTensorData, NonTensorStack, TensorDict
+from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
 
 import tensortier.transfer_queue  # noqa: F401
 from tensortier import ArgumentError, BatchError, Client, Error
+from tensortier.transfer_queue._samples import _Split
 
 
 @contextlib.contextmanager
@@ -52,10 +55,25 @@ def described(value):
     return value
 
 
+def sample_keys(store, ending=b""):
+    return [key for key in store.list_keys() if key[:1].isdigit() and key.endswith(ending)]
+
+
+class MakesADirectory:
+    """It leaves a trace when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
 def test_its_own_end_to_end_suites_pass(tmp_path):
     suites = ["tests.e2e.test_kv_interface_e2e", "tests.e2e.test_e2e_lifecycle_consistency"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "transfer_queue_suites", "--pyargs"]
-    variables = {"TQ_TEST_BACKEND": "TensorTier", "PYTHONPATH": str(Path(__file__).parent)}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    variables = {"TQ_TEST_BACKEND": "TensorTier", "PYTHONPATH": os.pathsep.join(paths)}
     run = subprocess.run(
         [*command, *suites, "-p", "no:cacheprovider"],
         cwd=tmp_path,
@@ -77,7 +95,7 @@ class TestOneJob:
         with (
             Node("--dram", "8MiB", "--config", folder / "node.toml") as node,
             running_job(address=node.address) as conf,
-            Client(node.address, conf.backend.TensorTier.job.options["namespace"]) as client,
+            Client(node.address, conf.backend.TensorTier.job) as client,
         ):
             yield client
 
@@ -105,6 +123,77 @@ class TestOneJob:
             rows = column.tolist() if isinstance(column, NonTensorStack) else column.unbind(0)
             assert get("cab", name) == [described(rows[at]) for at in (2, 0, 1)], name
 
+    @pytest.mark.parametrize(
+        "shapes",
+        [[(4, 3), (4, 5)], [(4, 3), (4, 3)], [(2, 4, 1), (2, 4, 0)], [(2, 3, 2), (2, 1, 2)]],
+    )
+    def test_rows_that_differ_in_any_one_dimension_are_jagged_as_from_simple_storage(self, shapes):
+        rows = [torch.randint(99, shape) for shape in shapes]
+        for key, row in zip("ab", rows, strict=True):
+            put(key, position_ids=row[None])
+        column = tq.kv_batch_get(["a", "b"], "train")["position_ids"]
+        expected = AsyncSimpleStorageManager._pack_field_values(rows)
+        assert (
+            column.layout is expected.layout is torch.jagged and len(column.shape) == column.dim()
+        )
+        assert column.values().equal(expected.values())
+        assert column.offsets().equal(expected.offsets())
+
+    @pytest.mark.parametrize("before", [b"", bytes(32)])
+    def test_a_pickle_from_another_client_is_neither_run_nor_saved(self, store, tmp_path, before):
+        put("a", x=torch.ones(1, 2))
+        store.put(*sample_keys(store), before + pickle.dumps(MakesADirectory(tmp_path / "ran")))
+        for call in lambda: get("a", "x"), lambda: tq.save_checkpoint(tmp_path / "saved"):
+            with pytest.raises(Error, match="not written there by this job"):
+                call()
+        assert not (tmp_path / "ran").exists()
+
+    def test_a_changed_part_of_a_pickle_is_neither_run_nor_saved(self, store, tmp_path):
+        put("a", x=NonTensorStack("long" * 600_000))
+        [key] = sample_keys(store, b"@1@x")
+        part, other = bytearray(store.get(key)), pickle.dumps(MakesADirectory(tmp_path / "ran"))
+        part[48 : 48 + len(other)] = other
+        store.put(key, part)
+        for call in lambda: get("a", "x"), lambda: tq.save_checkpoint(tmp_path / "saved"):
+            with pytest.raises(Error, match="not written there by this job"):
+                call()
+        assert not (tmp_path / "ran").exists()
+
+    def test_a_signed_pickle_is_valid_under_no_other_key(self, store):
+        put("ab", x=NonTensorStack("one", "two"), y=NonTensorStack("three", "four"))
+        first, *others = sample_keys(store)
+        store.batch_put(others, [store.get(first)] * 3)
+        refused = 0
+        for key, field in "ax", "ay", "bx", "by":
+            try:
+                get(key, field)
+            except Error as error:
+                refused += "not written there by this job" in str(error)
+        assert refused == 3
+
+    def test_a_checkpoint_of_the_first_release_loads(self, store, tmp_path):
+        put("a", short="old", long="old", tensor="old")
+        index = sample_keys(store)[0].decode().partition("@")[0]
+        tq.save_checkpoint(tmp_path / "saved")
+        text, write = pickle.dumps("in two parts"), bytes(range(16))
+        values = {
+            "0@short": pickle.dumps("whole"),
+            "0@long": pickle.dumps(_Split(write, len(text), 20, None)),
+            "1@long": write + text[:20],
+            "2@long": write + text[20:],
+            "0@tensor": pickle.dumps(_Split(write, 2, 2, (torch.uint8, (2,)))),
+            "1@tensor": write + bytes([5, 6]),
+        }
+        batch = {f"{index}@{column}".encode(): value for column, value in values.items()}
+        batch |= {f"column/{column}".encode(): b"" for column in values}
+        with zipfile.ZipFile(tmp_path / "saved/tensortier.zip", "w") as archive:
+            archive.writestr("0.pickle", pickle.dumps(batch))
+        for _ in range(2):
+            tq.load_checkpoint(tmp_path / "saved")
+            assert get("a", "short") + get("a", "long") == ["whole", "in two parts"]
+            assert get("a", "tensor") == [described(torch.tensor([5, 6], dtype=torch.uint8))]
+            tq.save_checkpoint(tmp_path / "saved")
+
     def test_a_lone_list_is_dealt_out_and_a_lone_string_is_not(self):
         put("ab", text="no", sizes=NonTensorData([1, 2], batch_size=[2]), long="shared")
         columns = [get("ab", field) for field in ("text", "sizes", "long")]
@@ -112,13 +201,14 @@ class TestOneJob:
         with pytest.raises(ArgumentError, match="'sizes' has 3 values for 2 samples"):
             put("ab", sizes=NonTensorData([1, 2, 3], batch_size=[2]))
 
-    @pytest.mark.parametrize("new", [torch.arange(32, dtype=torch.uint8).view(8, 4), "x" * 17])
+    @pytest.mark.parametrize("new", [torch.arange(64, dtype=torch.uint8), "x" * 17])
     def test_an_overwrite_of_the_same_size_during_a_get_is_not_misread(
         self, store, monkeypatch, new
     ):
-        put("a", x=torch.zeros(1, 4, 8, dtype=torch.uint8))
+        put("a", x=torch.zeros(1, 8, 8, dtype=torch.uint8))
         [key] = [key for key in store.list_keys() if key[:1].isdigit()]
-        stored = new if torch.is_tensor(new) else pickle.dumps(new, pickle.HIGHEST_PROTOCOL)
+        signer = tq.get_client().storage_manager._signer
+        stored = new if torch.is_tensor(new) else signer.sign(key.decode(), pickle.dumps(new, 5))
         read = Client.batch_get_into
 
         def overtaken(*arguments, **options):
@@ -192,11 +282,11 @@ class TestOneJob:
         @ray.remote
         def work():
             tq.init()
-            tq.kv_put("b", "train", {"only b": torch.ones(700_000)})
+            tq.kv_put("b", "train", {"only b": torch.ones(700_000), "text": "signed"})
             return tq.kv_batch_get("a", "train")["only a"][0].tolist()
 
         put("a", **{"only a": torch.ones(1, 2)})
-        assert ray.get(work.remote()) == [1, 1]
+        assert ray.get(work.remote()) == [1, 1] and get("b", "text") == ["signed"]
         tq.kv_clear(["a", "b"], "train")
         assert not any(key[:1].isdigit() for key in store.list_keys())
 
@@ -244,15 +334,19 @@ def test_jobs_share_a_node_and_each_drops_its_own_namespace(
         return own_node.stats()["tiers"]["dram"]["objects"]
 
     with running_job(address=own_node.address) as first:
-        put("a", x=torch.ones(1, 2))
+        put("a", x=torch.ones(1, 2), text="signed")
         tq.save_checkpoint(tmp_path / "saved")
         with pytest.raises(BatchError, match="FULL"):
             put("bcdefgh", x=torch.ones(7, 1 << 20))
         assert get("a", "x") == [described(torch.ones(2))]
     assert objects() == 0
-    eventually(lambda: not undertakers(first.backend.TensorTier.job.options["namespace"]))
+    eventually(lambda: not undertakers(first.backend.TensorTier.job))
     with running_job(address=own_node.address, timeout=0.5) as second:
-        assert repr(first.backend.TensorTier.job) != repr(second.backend.TensorTier.job)
+        assert first.backend.TensorTier.job.secret != second.backend.TensorTier.job.secret
+        tq.load_checkpoint(tmp_path / "saved")
+        assert get("a", "text") == ["signed"] and objects() > 0
+        Client(own_node.address, second.backend.TensorTier.job).drop()
+        assert objects() == 0
         tq.load_checkpoint(tmp_path / "saved")
         assert get("a", "x") == [described(torch.ones(2))]
         own_node.process.kill()
@@ -273,7 +367,7 @@ class Runner:
         backend = {"storage_backend": "TensorTier", "TensorTier": {"address": address}}
         conf = tq.init({"backend": backend})
         tq.kv_put("a", "train", {"x": torch.ones(2)})
-        return conf.backend.TensorTier.job.options["namespace"]
+        return conf.backend.TensorTier.job
 
 runner = Runner.remote()
 print(ray.get(runner.start.remote(sys.argv[2])), flush=True)
@@ -304,7 +398,8 @@ def test_without_an_address_it_runs_a_node_until_close(ray_cluster):
         [node] = local_nodes(psutil.Process())
         put("a", x=torch.ones(1, 2))
         options = conf.backend.TensorTier.job.options
-        assert options["token"] not in str(conf)
+        secret = conf.backend.TensorTier.job.secret
+        assert not any(text in str(conf) for text in (options["token"], secret.hex(), repr(secret)))
         with pytest.raises(Error, match="token"):
             Client(options["address"])
     assert not node.is_running()
@@ -331,7 +426,8 @@ def test_a_local_node_ends_with_a_driver_that_is_killed_and_leaves_a_fork():
 @pytest.mark.parametrize(
     ("settings", "error", "cause"),
     [
-        ({"adress": "127.0.0.1:1"}, ArgumentError, "adress"),
+        ({"adress": None}, ArgumentError, "'adress'; did you mean 'address'"),
+        ({"output_device": "gpu"}, ArgumentError, "output_device"),
         ({"address": "127.0.0.1:1", "dram": "1M"}, ArgumentError, "local node"),
         ({"address": "127.0.0.1:1"}, Error, "cannot reach"),
         ({"dram": "much"}, Error, "did not start.*dram"),
@@ -341,3 +437,18 @@ def test_wrong_settings_are_named(ray_cluster, settings, error, cause):
     start = tq.storage.bootstrap.StorageBootstrapProvider.get_provider("TensorTier")
     with pytest.raises(error, match=cause):
         start(OmegaConf.create({"backend": {"TensorTier": settings}}))
+
+
+@pytest.mark.parametrize(
+    ("conf", "meant"),
+    [
+        ({"backend": {"TensorTeir": {}}}, "backend.TensorTier"),
+        ({"backend": {"tensortier": {}}}, "backend.TensorTier"),
+        ({"backend": {}, "TensorTier": {}}, "backend.TensorTier"),
+        ({"backend": {"address": "127.0.0.1:1"}}, "backend.TensorTier.address"),
+    ],
+)
+def test_a_misspelt_or_misplaced_section_is_named(conf, meant):
+    start = tq.storage.bootstrap.StorageBootstrapProvider.get_provider("TensorTier")
+    with pytest.raises(ArgumentError, match=f"did you mean '{meant}'"):
+        start(OmegaConf.create(conf))
