@@ -1,5 +1,6 @@
 """A one-sided tensor transport for Ray. Call `register()` before defining actors."""
 
+import functools
 import logging
 import os
 import queue
@@ -7,7 +8,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 from ray.experimental.rdt.util import transport_manager_info
 
 from tensortier._client import Client
+from tensortier._devices import gpu_in_use, wait_for_devices, with_current_index
 from tensortier._errors import ArgumentError, CancelledError, Error, WaitTimeout
 from tensortier._native import Handle, Lease
 from tensortier._options import check_options, connect
@@ -47,14 +49,33 @@ class _Fetch(FetchRequest):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def __init__(self, obj_id: str, tensors: list[Any], handle: Handle[list[Status]]) -> None:
+    def __init__(
+        self, obj_id: str, tensors: list[Any], submit: Callable[[], Handle[list[Status]]]
+    ) -> None:
         super().__init__(obj_id, tensors)
-        self.handle = handle
         self.thread = threading.get_ident()
+        self.handle: Handle[list[Status]] | None = None
+        self._submit = submit
+        self._cancelled = False
+        self._lock = threading.Lock()
+
+    def start(self) -> Handle[list[Status]]:
+        with self._lock:
+            if self.handle is None:
+                if self._cancelled:
+                    raise CancelledError("the fetch was cancelled before it began")
+                self.handle = self._submit()
+            return self.handle
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._cancelled = True
+        if self.handle is not None:
+            self.handle.cancel()
 
     def __del__(self) -> None:
         # Ray drops the fetches that it will not wait for.
-        self.handle.cancel()
+        self.cancel()
 
 
 class _Transport(TensorTransportManager):
@@ -109,6 +130,8 @@ class _Transport(TensorTransportManager):
         keys = [f"{stem}/{index}" for index in range(len(rdt_object))]
         try:
             client = self._client()
+            # The method has returned, and may have left work on any of its streams.
+            wait_for_devices(rdt_object)
             client.batch_put(keys, rdt_object, lease=self._live_lease(client))
         except BaseException as error:
             self._discard(keys)
@@ -127,13 +150,27 @@ class _Transport(TensorTransportManager):
         communicator_metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> _Fetch:
-        stored = tensor_transport_metadata
+        current = functools.partial(with_current_index, torch.device("cuda"))
+        return self._fetch(obj_id, tensor_transport_metadata, target_buffers, current)
+
+    def _fetch(
+        self,
+        obj_id: str,
+        stored: _Stored,
+        targets: list[Any] | None,
+        gpu: Callable[[], torch.device],
+    ) -> _Fetch:
         try:
-            tensors = target_buffers or [
-                torch.empty(shape, dtype=dtype, device=device)
+            tensors = targets or [
+                torch.empty(shape, dtype=dtype, device=gpu() if device == "cuda" else device)
                 for (shape, dtype), device in zip(stored.tensor_meta, stored.devices, strict=True)
             ]
-            fetch = _Fetch(obj_id, tensors, self._client().submit_get_into(stored.keys, tensors))
+            submit = functools.partial(self._client().submit_get_into, stored.keys, tensors)
+            fetch = _Fetch(obj_id, tensors, submit)
+            # Ray may raise between two waits without a word to the transport, so the user's own
+            # buffers are written only during their wait.
+            if not targets:
+                fetch.start()
         except BaseException as error:
             raise self._give_up(obj_id, error) from None
         with self._lock:
@@ -142,7 +179,7 @@ class _Transport(TensorTransportManager):
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[Any]:
         try:
-            if not all(fetch_request.handle.wait(None if timeout < 0 else timeout)):
+            if not all(fetch_request.start().wait(None if timeout < 0 else timeout)):
                 raise Error("it is not in the store; the actor that made it may have died")
         except BaseException as error:
             raise self._give_up(fetch_request.obj_id, error) from None
@@ -155,7 +192,7 @@ class _Transport(TensorTransportManager):
         """
         for fetch in self._running():
             if fetch.thread == threading.get_ident():
-                fetch.handle.cancel()
+                fetch.cancel()
         if isinstance(error, WaitTimeout) or not isinstance(error, Error):
             return error
         why = "Ray aborted the transfer" if isinstance(error, CancelledError) else error
@@ -173,9 +210,9 @@ class _Transport(TensorTransportManager):
         communicator_metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        return self.wait_fetch_complete(
-            self.fetch_multiple_tensors(obj_id, tensor_transport_metadata, None, target_buffers)
-        )
+        # Ray receives a task's arguments on a thread of its own, whose device nobody has set.
+        fetch = self._fetch(obj_id, tensor_transport_metadata, target_buffers, gpu_in_use)
+        return self.wait_fetch_complete(fetch)
 
     def send_multiple_tensors(self, *arguments: object) -> None:
         raise NotImplementedError("a one-sided transport does not send")
@@ -183,7 +220,7 @@ class _Transport(TensorTransportManager):
     def abort_transport(self, obj_id: str, communicator_metadata: object) -> None:
         for fetch in self._running():
             if fetch.obj_id == obj_id:
-                fetch.handle.cancel()
+                fetch.cancel()
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
         # A finalizer may call this on any thread, so it takes no lock and does not wait.
@@ -216,7 +253,7 @@ def register(address: Any = None, *, lease_ttl: float = 30.0, **options: Any) ->
     `options` are those of `Client`, and travel to the actors. The objects of an actor that dies
     are removed `lease_ttl` seconds later.
     """
-    check_options(options)
+    check_options(options, "lease_ttl")
     if not (isinstance(lease_ttl, int | float) and 1 <= lease_ttl <= 3600):
         raise ArgumentError(f"lease_ttl must be from 1 to 3600 s, not {lease_ttl!r}")
     arguments = address, lease_ttl, options

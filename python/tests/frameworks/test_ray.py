@@ -89,9 +89,7 @@ def test_a_fetch_fills_the_target_buffer(workers):
 
 
 def test_fetches_start_together_and_a_timeout_releases_them_all(store, workers, monkeypatch):
-    refs, targets = stored(workers, 1, 2, 3), [torch.zeros(100_000) for _ in range(3)]
-    for ref, target in zip(refs, targets, strict=True):
-        set_target_for_ref(ref, [target])
+    refs = stored(workers, 1, 2, 3)
     transport, running = get_tensor_transport_manager("TENSORTIER"), []
     wait = transport.wait_fetch_complete
 
@@ -104,8 +102,20 @@ def test_fetches_start_together_and_a_timeout_releases_them_all(store, workers, 
         with pytest.raises(GetTimeoutError):
             ray.get(refs, timeout=1)
         assert [fetch.handle.done() for fetch in running] == [True] * 3
-    assert ray.get(stored(workers, 4))[0][0] == 4 and not any(map(torch.any, targets))
     assert [value[-1] for value in ray.get(refs)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("timeout", [0, 0.5])
+def test_no_target_is_written_after_a_get_has_raised(store, workers, timeout):
+    refs, targets = stored(workers, 1, 2), [torch.zeros(100_000) for _ in range(2)]
+    for ref, target in zip(refs, targets, strict=True):
+        set_target_for_ref(ref, [target])
+    with store.paused(), pytest.raises(GetTimeoutError) as raised:
+        ray.get(refs, timeout=timeout)
+    assert ray.get(stored(workers, 4))[0][0] == 4 and not any(map(torch.any, targets))
+    # Until here, its traceback has kept the fetches alive.
+    del raised
+    assert [value[-1] for value in ray.get(refs)] == [1, 2]
 
 
 def test_an_abort_ends_a_stalled_transfer_and_the_actor_lives(store, workers):
@@ -173,7 +183,7 @@ def test_the_objects_of_a_killed_actor_are_reclaimed_and_no_others(store, worker
 
 def test_misuse_is_refused(store):
     for options, cause in (
-        ({"adress": 1}, "adress"),
+        ({"lease_tll": 1}, "'lease_tll'; did you mean 'lease_ttl'"),
         ({"lease_ttl": 0}, "lease_ttl"),
         ({}, "already"),
     ):
