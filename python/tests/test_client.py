@@ -1,5 +1,6 @@
 """The blocking client's calls and errors."""
 
+import asyncio
 import gc
 import itertools
 import pickle
@@ -13,7 +14,7 @@ import pytest
 from nodes import COMMAND, Node, eventually
 
 import tensortier
-from tensortier import ArgumentError, BatchError, Client, Status
+from tensortier import ArgumentError, AsyncClient, BatchError, Client, Status
 
 
 def test_the_calls_on_keys(client, transport):
@@ -32,6 +33,37 @@ def test_the_calls_on_keys(client, transport):
     client.clear()
     client.put("brief", b"x", ttl=0.01)
     assert eventually(lambda: client.list_keys() == [])
+
+
+def test_a_single_put_fails_if_a_cache_keeps_another_value(client):
+    first = np.arange(400_000, dtype=np.float32)
+    assert [client.put("k", first), client.put("k", first.copy())] == [Status.OK, Status.EXISTS]
+    changed = first.copy()
+    changed[-1] = 0
+    with pytest.raises(BatchError, match=r'CONFLICT.*kind="retained"'):
+        client.put("k", changed)
+    for other in (first[:-1], first.reshape(2, -1), first.view(np.int32), first.tobytes()):
+        status = client.put("k", other, check=False)
+        assert status is Status.CONFLICT and not status
+    assert client.batch_put(["k"], [changed]) == [Status.EXISTS]
+    assert (client.get("k") == first).all()
+
+    async def put_again():
+        async with AsyncClient(client.address, client.namespace) as again:
+            return await again.put("k", changed, check=False)
+
+    assert asyncio.run(put_again()) is Status.CONFLICT
+
+
+def test_one_line_says_why_shared_memory_is_not_used(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TENSORTIER_NODE_SOCKET_DIR", str(tmp_path))
+    with Node("--dram", "1MiB") as node:
+        [path] = tmp_path.iterdir()
+        path.unlink()
+        with caplog.at_level("INFO", "tensortier"), Client(node.address) as client:
+            assert client.transport == "tcp"
+    [line] = caplog.messages
+    assert "using TCP, not shared memory" in line and "No such file" in line
 
 
 def test_a_failure_raises_with_every_result(own_node):

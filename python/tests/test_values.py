@@ -120,6 +120,16 @@ def test_a_buffer_needs_the_size_and_if_typed_the_dtype(client):
     assert not any(buffer.any() for buffer in unfit)
 
 
+def test_a_buffer_needs_the_shape_unless_one_side_is_flat_or_untyped(client):
+    client.put("k", torch.ones(2, 3))
+    halves = [torch.zeros(3, 1), torch.zeros(1, 3)]
+    fitting = [np.zeros((2, 3), np.float32), torch.zeros(3, 2).T, torch.zeros(6), halves]
+    assert client.batch_get_into(["k"] * 4, fitting) == [Status.OK] * 4
+    unfit = [torch.zeros(3, 2), np.zeros((1, 6), np.float32), torch.zeros(2, 3, 1)]
+    assert client.batch_get_into(["k"] * 3, unfit, check=False) == [Status.MISMATCH] * 3
+    assert not any(buffer.any() for buffer in unfit)
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [

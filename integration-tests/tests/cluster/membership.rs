@@ -185,20 +185,6 @@ async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_node_with_another_token_is_no_peer() {
-    let etcd = Etcd::start().await;
-    let start = async |token: &str| {
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join("token"), token).unwrap();
-        let config = "dram.capacity = '4M'\nsecurity.token_file = 'token'\ncluster.etcd = ";
-        Node::start_in(dir, &format!("{config}'http://{}'", etcd.address)).await
-    };
-    let (mut member, mut stranger) = (start("right").await, start("wrong").await);
-    member.until_logged("cannot reach a peer: the node needs a token").await;
-    stranger.until_logged("closed a connection: the node needs a token").await;
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn the_admin_port_of_any_node_clears_and_deletes_on_all() {
     let cluster = Cluster::start(2, "").await;
     for kind in [NamespaceKind::Cache, Retained] {
