@@ -11,12 +11,13 @@ pub mod limits;
 mod report;
 mod size;
 mod status;
+pub mod text;
 pub mod wire;
 
 pub use layout::{Framework, Layout, LayoutError};
 pub use lease::LeaseId;
 pub use report::{Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats};
-pub use size::{ByteSize, SizeError};
+pub use size::{ByteSize, SizeError, parse_whole_number};
 pub use status::{NamespaceKind, Status};
 
 use std::num::NonZeroUsize;

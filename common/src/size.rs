@@ -1,4 +1,4 @@
-//! Sizes as people write them.
+//! Sizes and counts as people write them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -29,12 +29,28 @@ fn unit_bytes(unit: &str) -> Option<u128> {
     })
 }
 
+/// Reads digits with any underscores, or a whole number as a program prints a float: `2.0` or `1e6`.
+/// `1.000` is refused, since in much of the world it is a thousand.
+pub fn parse_whole_number(text: &str) -> Option<i128> {
+    let text = text.replace('_', "");
+    let is_float = text.ends_with(".0") || text.contains(['e', 'E']);
+    // Past 2^53, a float no longer tells neighbouring numbers apart.
+    let is_exact = |number: &f64| number.fract() == 0.0 && number.abs() <= (1u64 << 53) as f64;
+    match is_float {
+        true => text.parse().ok().filter(is_exact).map(|number| number as i128),
+        false => text.parse().ok(),
+    }
+}
+
 impl FromStr for ByteSize {
     type Err = SizeError;
 
     fn from_str(text: &str) -> Result<Self, SizeError> {
         let refuse = |reason| SizeError { text: text.chars().take(64).collect(), reason };
         let trimmed = text.trim();
+        if let Some(Ok(bytes)) = parse_whole_number(trimmed).map(u64::try_from) {
+            return Ok(Self(bytes));
+        }
         let (number, unit) =
             trimmed.split_at(trimmed.find(char::is_alphabetic).unwrap_or(trimmed.len()));
         let number = number.trim_end().replace('_', "");
@@ -48,7 +64,7 @@ impl FromStr for ByteSize {
         }
         let unit = unit_bytes(unit)
             .ok_or_else(|| refuse("the units are B, KiB, MiB, GiB, TiB, KB, MB, GB and TB"))?;
-        if unit == 1 && fraction.bytes().any(|digit| digit != b'0') {
+        if unit == 1 && !matches!(fraction, "" | "0") {
             return Err(refuse("a fraction needs a unit, such as 1.5GiB"));
         }
         let scaled = digits.parse::<u128>().ok().and_then(|digits| digits.checked_mul(unit));
@@ -82,6 +98,8 @@ mod tests {
         for (text, bytes) in [
             ("4096", 4096),
             ("1_000 B", 1000),
+            ("1e9", 1_000_000_000),
+            ("4096.0", 4096),
             ("1GiB", 1 << 30),
             (" 1.5 gib ", 3 << 29),
             ("1.5\u{a0}GiB", 3 << 29),
@@ -102,6 +120,7 @@ mod tests {
             ("-1GiB", "negative"),
             ("1 gig", "units"),
             ("1.5", "needs a unit"),
+            ("8.000", "needs a unit"),
             ("99999999999TiB", "too large"),
         ] {
             let message = text.parse::<ByteSize>().unwrap_err().to_string();

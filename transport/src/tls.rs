@@ -23,14 +23,18 @@ fn in_file(path: &Path, problem: impl Display) -> TlsError {
     TlsError(format!("{path:?}: {problem}"))
 }
 
-fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
+/// Reads a PEM file, with each marker at the start of a line. The parser would skip any other block in silence.
+pub fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
     let mut text = Vec::new();
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut text));
     if read.map_err(|error| in_file(path, error))? as u64 > MAX_PEM_BYTES {
         return Err(in_file(path, "a PEM file may have up to 4 MiB"));
     }
-    Ok(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).to_vec())
+    let text = tensortier_common::text::decode(&text).map_err(|error| in_file(path, error))?;
+    // Files that were joined may have a byte-order mark, or no line end, between them.
+    let text = text.replace('\u{feff}', "\n").replace("----------", "-----\n-----");
+    Ok(Vec::from_iter(text.lines().map(str::trim)).join("\n").into())
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
