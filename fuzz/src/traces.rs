@@ -7,7 +7,7 @@ mod text;
 mod trace;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(requests) = text::decode(bytes.to_vec()).and_then(|text| trace::parse(&text)) {
+    if let Ok(requests) = trace::parse(bytes, tensortier_common::ByteSize(1 << 30)) {
         let mut keys = requests.iter().flatten().map(AsRef::as_ref);
         assert!(keys.all(|key| tensortier_common::limits::check_key(key).is_ok()));
     }

@@ -43,7 +43,7 @@ def test_the_values_of_a_lease_end_with_its_block(own_node):
 def test_a_configuration_is_valid(tmp_path, page):
     for settings in examples(page, "toml"):
         (tmp_path / "node.toml").write_text(settings)
-        run_shell("tensortier config check node.toml", tmp_path)
+        run_shell("tensortier config check --other-host node.toml", tmp_path)
 
 
 def test_settings_are_checked_and_changed(own_node, tmp_path):

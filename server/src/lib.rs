@@ -5,6 +5,7 @@ mod cli;
 mod cluster;
 mod config;
 mod descriptors;
+mod kept;
 mod logging;
 mod metrics;
 mod node;
@@ -12,3 +13,4 @@ mod server;
 mod text;
 
 pub use cli::main;
+pub use config::{ClientConfig, Input, Problem, Variables};

@@ -1,21 +1,49 @@
 //! The node's log on standard error, with a level that can change live.
 
 use crate::config::LogFormat;
-use std::io::IsTerminal;
+use crate::text::{escape_json, escape_line};
+use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
 static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
 
+/// Standard error, for whole lines of JSON.
+struct EscapedJson;
+
+impl Write for EscapedJson {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        io::stderr().write_all(escape_json(&String::from_utf8_lossy(line)).as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
+}
+
+/// Any field may hold users' text, so all are escaped here and not where they are logged.
 pub fn start(level: LevelFilter, format: LogFormat) {
     let (filter, handle) = reload::Layer::new(level);
-    let lines =
-        fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let lines = fmt::layer().with_target(false).log_internal_errors(false);
+    let escaped_fields = fmt::format::debug_fn(|line, field, value| {
+        let text = escape_line(&format!("{value:?}"));
+        if field.name() == "message" {
+            line.write_str(&text)
+        } else {
+            write!(line, "{field}={text}")
+        }
+    });
     let lines = match format {
-        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        LogFormat::Text => lines
+            .fmt_fields(escaped_fields.delimited(" "))
+            .with_ansi(io::stderr().is_terminal())
+            .with_writer(io::stderr)
+            .boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_writer(|| EscapedJson).boxed(),
     };
     if tracing_subscriber::registry().with(filter).with(lines).try_init().is_ok() {
         LEVEL.get_or_init(|| handle);

@@ -6,6 +6,7 @@ use crate::config::Config;
 use crate::descriptors::Budget;
 use crate::node::{Access, Credentials, Node, Rdma};
 use anyhow::{Context, Result, bail};
+use futures_util::FutureExt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, To
 pub struct Server {
     listener: Listener,
     node: Arc<Node>,
+    admin: Arc<Admin>,
     summary: String,
     flush_timeout: Duration,
     scrub_rate: u64,
@@ -105,6 +107,7 @@ impl Server {
         Ok(Self {
             listener,
             node,
+            admin,
             summary,
             flush_timeout: config.file.flush_timeout,
             scrub_rate: config.file.scrub_rate,
@@ -132,7 +135,7 @@ impl Server {
             never = accepting => never,
             never = self.node.age_leases() => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
-            served = take_part(&self.node, &self.summary, self.flush_timeout, stop) => served,
+            served = take_part(&self.node, &self.admin, &self.summary, self.flush_timeout, stop) => served,
         };
         let storage = &self.node.storage;
         let limit = if storage.has_files() { self.flush_timeout } else { Duration::ZERO };
@@ -154,11 +157,13 @@ impl Server {
 /// Serves until `stop`, in the node's cluster if it has one, and then leaves that.
 async fn take_part(
     node: &Node,
+    admin: &Admin,
     summary: &str,
     limit: Duration,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let Some(cluster) = &node.cluster else {
+        admin.resume_changes(node).await;
         tracing::info!("ready {summary}");
         stop.await;
         return Ok(());
@@ -189,7 +194,7 @@ async fn take_part(
         drained
     };
     let drained = tokio::select! {
-        error = cluster.run() => Err(error),
+        error = admin.resume_changes(node).then(|()| cluster.run()) => Err(error),
         drained = until_stopped => Ok(drained),
     };
     // Even after an error, what is only in DRAM must still be flushed.

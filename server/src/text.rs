@@ -1,27 +1,32 @@
 //! Text files as people save them, and users' bytes as safe text.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use std::fmt::Write;
 use std::fs::{File, Metadata};
 use std::io::Read;
 use std::path::Path;
-use tensortier_common::ByteSize;
+use tensortier_common::{ByteSize, text};
 
-/// Reads UTF-8 or, after a byte-order mark, UTF-16, with any line ending. `-` is standard input.
+/// Reads a text file. `-` is standard input.
 pub fn read(path: &Path, limit: ByteSize) -> Result<String> {
+    let bytes = read_bytes(path, limit)?;
+    Ok(text::decode(&bytes).with_context(|| format!("cannot read {path:?}"))?.into_owned())
+}
+
+pub fn read_bytes(path: &Path, limit: ByteSize) -> Result<Vec<u8>> {
     let check = |len: u64| {
         ensure!(len <= limit.0, "{path:?} is over the limit of {limit}");
         Ok(())
     };
+    let unreadable = || format!("cannot read {path:?}");
     let (source, size) = open(path)?;
-    check(size.unwrap_or(0))?;
+    let size = size.unwrap_or(0);
+    check(size)?;
     let mut bytes = Vec::new();
-    source
-        .take(limit.0 + 1)
-        .read_to_end(&mut bytes)
-        .with_context(|| format!("cannot read {path:?}"))?;
+    bytes.try_reserve_exact(size as usize).with_context(unreadable)?;
+    source.take(limit.0 + 1).read_to_end(&mut bytes).with_context(unreadable)?;
     check(bytes.len() as u64)?;
-    decode(bytes).with_context(|| format!("cannot read {path:?}"))
+    Ok(bytes)
 }
 
 /// With its size, unless it is a stream.
@@ -34,28 +39,20 @@ pub fn open(path: &Path) -> Result<(Box<dyn Read>, Option<u64>)> {
     Ok((Box::new(file), size))
 }
 
-pub fn decode(bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = units.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).context("it is not valid UTF-16")
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes)?,
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes)?,
-        [0x1f, 0x8b, ..] => bail!("it is compressed; unpack it with gunzip first"),
-        _ => String::from_utf8(bytes).or_else(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            bail!(
-                "line {} is not UTF-8; save the file as UTF-8",
-                valid.split(|&byte| byte == b'\n').count()
-            )
-        })?,
-    };
-    if !text.contains(['\r', '\u{feff}']) {
-        return Ok(text);
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+/// Whether a character controls a terminal, reorders its neighbours or cannot be seen.
+pub fn is_hidden(character: char) -> bool {
+    character.is_control()
+        || matches!(
+            character,
+            '\u{ad}'
+                | '\u{61c}'
+                | '\u{200b}'..='\u{200f}'
+                | '\u{2028}'..='\u{202e}'
+                | '\u{2060}'..='\u{206f}'
+                | '\u{feff}'
+                | '\u{fff9}'..='\u{fffb}'
+                | '\u{e0000}'..='\u{e007f}'
+        )
 }
 
 /// A key or a name on one line, with nothing that a terminal would act on.
@@ -75,22 +72,44 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// Escapes the hidden characters of a message. Backslashes stay, since parts of it may be escaped already.
+pub fn escape_line(line: &str) -> String {
+    let mut text = String::with_capacity(line.len());
+    for character in line.chars() {
+        match is_hidden(character) {
+            true => text.extend(character.escape_default()),
+            false => text.push(character),
+        }
+    }
+    text
+}
+
+/// Escapes the hidden characters that JSON allows in strings. The result parses to the same value.
+pub fn escape_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character == '\n' || !is_hidden(character) {
+            text.push(character);
+            continue;
+        }
+        for unit in character.encode_utf16(&mut [0; 2]) {
+            write!(text, "\\u{unit:04x}").expect("a String takes any write");
+        }
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn decodes_what_editors_write() {
-        let little: Vec<u8> =
-            "\u{feff}é\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in ["é\nb\n".into(), "\u{feff}é\r\nb\r\n".into(), "é\rb\r".into(), little] {
-            assert_eq!(decode(bytes).unwrap(), "é\nb\n");
-        }
-        assert!(decode(b"a\n\xe9\n".into()).unwrap_err().to_string().contains("line 2"));
-    }
-
-    #[test]
     fn escapes_what_a_terminal_would_act_on() {
         assert_eq!(printable(b"caf\xc3\xa9 'x'\n\x1b[2J\\\xff"), r"café 'x'\n\u{1b}[2J\\\xff");
+        let awkward = "é\\\n\u{7f}\u{9b}\u{202e}\u{e0041}";
+        assert_eq!(escape_line(awkward), r"é\\n\u{7f}\u{9b}\u{202e}\u{e0041}");
+        let json = escape_json(&serde_json::to_string(awkward).unwrap());
+        assert_eq!(json, r#""é\\\n\u007f\u009b\u202e\udb40\udc41""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), awkward);
     }
 }

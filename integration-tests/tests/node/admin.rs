@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
 use tensortier_client::NamespaceKind::Cache;
 use tensortier_client::{Status, Transport};
 use tensortier_integration_tests::*;
@@ -143,4 +144,79 @@ async fn the_log_can_be_json_and_its_level_changes_live() {
         node.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["level"] == "TRACE" && line["transport"] == "tcp"));
     assert!(lines.iter().all(|line| line["message"] != "stopped"));
+}
+
+fn quota(node: &Node) -> Value {
+    node.rest("GET /v1/config", "").1["quotas"]["cache"].take()
+}
+
+#[tokio::test]
+async fn a_live_change_outlasts_a_restart_until_the_file_gives_another_value() {
+    let settings = |quota| {
+        format!(
+            "dram.capacity = '4M'\nfile.paths = ['a', 'b']\nfile.capacity = '8M'\nquotas.cache = '{quota}'"
+        )
+    };
+    let mut node = Node::start(&settings("64K")).await;
+    let answer = node.rest("PATCH /v1/config", "quotas.cache = '1M'\neviction.policy = 'adaptive'");
+    assert!(answer.0 == 200 && answer.1.get("warnings").is_none(), "{answer:?}");
+    let keys = keys("k", 100);
+    store(&node.cache(Transport::Tcp).await, &keys, 1, 4 * KIB).await;
+    assert!(node.terminate().await.success());
+
+    let mode = |path| std::fs::metadata(node.path(path)).unwrap().permissions().mode() & 0o777;
+    assert_eq!(
+        ["b/tensortier.settings", "b/tensortier.settings/changes.json"].map(mode),
+        [0o700, 0o600]
+    );
+    std::fs::write(node.path("a/tensortier.settings/changes.json"), "{").unwrap();
+    node.restart().await;
+    assert_eq!(node.rest("GET /v1/config", ""), answer);
+    assert_holds(&node.cache(Transport::Tcp).await, &keys, 1).await;
+
+    // The change is then forgotten, so the file's earlier value does not bring it back.
+    for (written, bytes) in [("2M", 2 * MIB), ("64K", 64 * KIB)] {
+        node.configure(&settings(written));
+        node.restart().await;
+        assert_eq!(quota(&node), bytes);
+        assert_eq!(node.log().contains("a newer value replaces"), written == "2M");
+    }
+    assert_eq!(node.rest("GET /v1/config", "").1["eviction"]["policy"], "adaptive");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_node_without_disks_keeps_a_live_change_in_etcd_or_says_that_it_cannot() {
+    let warning = |node: &Node, change| {
+        let (status, answer) = node.rest("PATCH /v1/config", change);
+        assert_eq!(status, 200);
+        answer["warnings"][0]["message"].clone()
+    };
+    let is_not_kept =
+        |warning: Value| warning.as_str().unwrap().contains("not kept across a restart");
+    assert!(is_not_kept(warning(&Node::with_dram(MIB).await, "quotas.cache = '1M'")));
+
+    let mut cluster = Cluster::start(1, "cluster.replicas = 1\ncluster.lease = 10").await;
+    assert_eq!(warning(&cluster.nodes[0], "quotas.cache = '1M'"), Value::Null);
+    assert!(cluster.nodes[0].terminate().await.success());
+    cluster.nodes[0].restart().await;
+    assert_eq!(quota(&cluster.nodes[0]), MIB);
+
+    cluster.etcd.process.kill();
+    assert!(is_not_kept(warning(&cluster.nodes[0], "quotas.cache = '2M'")));
+    assert_eq!(quota(&cluster.nodes[0]), 2 * MIB);
+}
+
+#[tokio::test]
+async fn users_text_is_escaped_in_the_log() {
+    let name = "a\u{202e}\u{9b}\nb";
+    for format in ["text", "json"] {
+        let mut node = Node::start(&format!("dram.capacity = '1M'\nlog.format = '{format}'")).await;
+        let mut options = options(Transport::Tcp, Cache);
+        options.namespace = name.into();
+        let client = node.connect(options).await;
+        store(&client, &["k"], 1, 9).await;
+        client.drop_namespace().await.unwrap();
+        node.until_logged("202e").await;
+        assert!(node.log().is_ascii(), "{}", node.log());
+    }
 }

@@ -24,7 +24,8 @@ async fn files_go_in_and_come_out() {
     fs::write(node.path("big"), content("k", 1, 3 * MIB)).unwrap();
     fs::write(node.path("small"), "hello").unwrap();
     assert_eq!(run(&["put", "k", "big"]).unwrap(), "stored k (3 MiB)\n");
-    assert!(run(&["put", "k", "small"]).unwrap().contains("kept the old value"));
+    let refusal = run(&["put", "k", "small"]).unwrap_err();
+    assert!(refusal.contains("--kind retained") && refusal.contains("kind=\"retained\""));
     run(&["get", "k", "-o", "copy"]).unwrap();
     assert!(run(&["get", "no", "-o", "copy"]).unwrap_err().contains("no is not in namespace"));
     assert!(fs::read(node.path("copy")).unwrap() == content("k", 1, 3 * MIB));
@@ -42,6 +43,41 @@ async fn files_go_in_and_come_out() {
     fs::write(node.path("huge"), vec![0; 4 * MIB + 1]).unwrap();
     assert!(run(&["put", "k", "huge"]).unwrap_err().contains("TOO_LARGE"));
     assert!(run(&["put", "k", "missing"]).unwrap_err().contains("cannot open \"missing\""));
+}
+
+#[tokio::test]
+async fn a_durable_put_says_when_a_cache_may_evict_it() {
+    let node = Node::start(&format!("dram.capacity = '4M'\n{FILES}")).await;
+    let put = ["put", "k", "node.toml", "--durable", "--ttl", "1h", "--timeout", "1m"];
+    assert!(run(&node, &put).unwrap().contains("in a cache, which may evict it"));
+    let retained = [&put[..], &["--namespace", "kept", "--kind", "Retained"]].concat();
+    assert!(run(&node, &retained).unwrap().ends_with(" B)\n"));
+}
+
+#[tokio::test]
+async fn no_output_has_a_character_that_a_terminal_acts_on() {
+    let node = Node::with_dram(MIB).await;
+    let awkward = "a\u{202e}\u{9b}\u{7f}b";
+    run(&node, &["put", awkward, "node.toml"]).unwrap();
+    assert_eq!(report(&node, &["ls"])[0]["key"], awkward);
+    fs::write(node.path("odd.json"), json!({ awkward: 1, "node.id": awkward }).to_string())
+        .unwrap();
+    fs::write(node.path("trace"), json!({ "hash_ids": awkward }).to_string()).unwrap();
+    for args in [
+        &["ls", "--json"][..],
+        &["ls", "-l"],
+        &["get", "k", "--namespace", awkward],
+        &["config", "check", "odd.json", "--json"],
+        &["replay", "trace"],
+        &["bench", "--total", awkward],
+        &[awkward],
+    ] {
+        let mut command = command();
+        command.env("TENSORTIER_ADDRESS", node.address.to_string()).current_dir(node.dir());
+        let output = command.args(args).output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(said.is_ascii() && said.contains("202e") && !said.contains('\u{7f}'), "{said:?}");
+    }
 }
 
 #[tokio::test]
@@ -120,6 +156,21 @@ async fn serve_the_command_and_the_route_find_the_same_problems() {
 
     node.configure(&run(&node, &["config", "default"]).unwrap());
     assert_eq!(run(&node, &["config", "check", "node.toml"]).unwrap(), "\"node.toml\" is valid\n");
+}
+
+#[tokio::test]
+async fn serve_the_command_and_the_route_give_one_verdict() {
+    let node = Node::with_dram(MIB).await;
+    let check = |flags: &[&str]| run(&node, &[&["config", "check", "node.toml"], flags].concat());
+    let open = r#"{"node": {"listen": "0.0.0.0"}}"#;
+    node.configure(open);
+    assert!(check(&[]).unwrap_err().contains("--insecure") && check(&["--insecure"]).is_ok());
+    assert_eq!(node.rest("POST /v1/config/validate", open).0, 422);
+    assert_eq!(node.rest("POST /v1/config/validate?insecure=true", open).0, 200);
+
+    node.configure("security.token_file = 'missing'");
+    assert!(node.refusal().await.contains("cannot open"));
+    assert!(check(&[]).unwrap_err().contains("cannot open") && check(&["--other-host"]).is_ok());
 }
 
 #[tokio::test]

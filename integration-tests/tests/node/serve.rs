@@ -43,3 +43,20 @@ async fn a_node_reports_on_itself_and_stops_cleanly() {
     assert!(node.terminate().await.success());
     assert_eq!(std::fs::read_dir(node.dir()).unwrap().count(), 1, "the socket is left");
 }
+
+#[tokio::test]
+async fn a_clients_token_variables_protect_a_node() {
+    let mut node = Node::with_dram(MIB).await;
+    std::fs::write(node.path("token"), "\u{feff}s3cret\r\n").unwrap();
+    let file = format!("{:?}\r", node.path("token"));
+    for (name, value) in [("TENSORTIER_TOKEN_FILE", &*file), ("TENSORTIER_TOKEN", "'s3cret'")] {
+        node.respawn_with(|serve| _ = serve.env(name, value));
+        node.until_logged("ready").await;
+        let bearers = ["", "Authorization: Bearer s3cret\r\n"];
+        assert_eq!(bearers.map(|header| node.http_get("/v1/stats", header).0), [401, 200]);
+        let mut list = command();
+        list.args(["ls", "--transport", "tcp", "--address", &node.address.to_string()]);
+        assert!(!list.output().unwrap().status.success());
+        assert!(list.env(name, value).output().unwrap().status.success());
+    }
+}

@@ -1,13 +1,15 @@
 //! Showing, validating and changing the configuration.
 
+use super::Shared;
 use super::failure::Failure;
-use super::{Admin, Shared};
-use crate::config::{Config, Document, Problem, Problems, Purpose};
+use super::live::stopping;
+use crate::config::{Config, Document, Problem, Problems, Purpose, Variables};
 use axum::Json;
 use axum::body::Bytes;
-use serde::Serialize;
-use serde_json::{Map, Value};
-use std::collections::BTreeMap;
+use axum::extract::Query;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tensortier_common::text;
 use tokio::sync::Semaphore;
 
 type Sections = Json<Map<String, Value>>;
@@ -21,12 +23,9 @@ async fn with_document<T: Send + 'static>(
     let turn = TURN.acquire().await;
     let parse = move || {
         let _turn = turn;
-        let text = crate::text::decode(body.into());
-        work(Document::toml_or_json(&text.map_err(|error| Problems(vec![Problem::new(error)]))?))
+        let text = text::decode(&body).map_err(|error| Problems(vec![Problem::new(error)]))?;
+        work(Document::toml_or_json(&text))
     };
-    // It is cancelled only as the node stops.
-    let stopping =
-        |_| Failure::new(axum::http::StatusCode::SERVICE_UNAVAILABLE, "the node is stopping");
     tokio::task::spawn_blocking(parse).await.map_err(stopping)?
 }
 
@@ -42,14 +41,23 @@ pub async fn show(admin: Shared) -> Sections {
 pub struct Verdict {
     /// Always empty.
     errors: Vec<Problem>,
-    /// What `serve` would refuse without `--insecure`.
+    /// What `serve` would log as it starts.
     warnings: Vec<Problem>,
+}
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Terms {
+    /// Judge it as `serve --insecure` would.
+    #[serde(default)]
+    insecure: bool,
 }
 
 /// Validate a whole configuration
 ///
 /// It opens no file and looks up no name.
-#[utoipa::path(post, path = "/v1/config/validate",
+#[utoipa::path(post, path = "/v1/config/validate", params(Terms),
     request_body(content(
         (Object = "application/json", example = json!({"dram": {"capacity": "64GiB"}})),
         (String = "application/toml", example = "[dram]\ncapacity = \"64GiB\""),
@@ -60,9 +68,10 @@ pub struct Verdict {
         (status = 422, description = "Every problem", body = Failure),
     ),
 )]
-pub async fn validate(body: Bytes) -> Result<Json<Verdict>, Failure> {
-    with_document(body, |document| {
-        let mut checked = Config::check(&document, &BTreeMap::new(), &[], Purpose::Remote);
+pub async fn validate(terms: Query<Terms>, body: Bytes) -> Result<Json<Verdict>, Failure> {
+    let purpose = Purpose { is_local: false, insecure: terms.insecure };
+    with_document(body, move |document| {
+        let mut checked = Config::check(&document, &Variables::default(), &[], purpose);
         let warnings = std::mem::take(&mut checked.warnings);
         checked.accept()?;
         Ok(Json(Verdict { errors: Vec::new(), warnings }))
@@ -70,41 +79,27 @@ pub async fn validate(body: Bytes) -> Result<Json<Verdict>, Failure> {
     .await
 }
 
-/// Change this node's log level, eviction policy or quotas, until it stops
+/// Change this node's log level, eviction policy or quotas
 ///
-/// What is not named stays. A quota of null or "none" is removed.
+/// What is not named stays. A quota of null or "none" is removed. The change is kept across a
+/// restart, on the node's disks or else in etcd, until the node is configured with another value.
 #[utoipa::path(patch, path = "/v1/config",
     request_body(content(
         (Object = "application/json", example = json!({"quotas": {"experiments": "10GiB"}})),
         (String = "application/toml", example = "log.level = \"info\""),
     )),
     responses(
-        (status = 200, description = "The configuration now in force", body = Object),
+        (status = 200, description = "The configuration now in force, with `warnings` if a restart would lose the change", body = Object),
         (status = 413, description = "It is over 1 MiB", body = Failure),
         (status = 422, description = "Nothing has changed: what is wrong, and what needs a restart", body = Failure),
     ),
 )]
 pub async fn patch(admin: Shared, body: Bytes) -> Result<Sections, Failure> {
-    with_document(body, move |document| {
-        let current = admin.config.lock().clone();
-        let next = current.patch(&document)?;
-        admin.put_in_force(&next)?;
-        Ok(Json(next.to_json()))
-    })
-    .await
-}
-
-impl Admin {
-    fn put_in_force(&self, next: &Config) -> Result<(), Failure> {
-        let storage = &self.node()?.storage;
-        storage.set_policy(next.policy);
-        storage.set_quotas(&next.quotas);
-        let trimmed = storage.clone();
-        tokio::spawn(async move { trimmed.tidy().await });
-        crate::logging::set_level(next.log_level);
-        *self.config.lock() = next.clone();
-        let (level, quotas) = (next.log_level, next.quotas.len());
-        tracing::info!(%level, policy = ?next.policy, quotas, "changed the configuration");
-        Ok(())
-    }
+    let document = with_document(body, Ok).await?;
+    // As a task, a change is also completed and kept if its client hangs up.
+    let changing = tokio::spawn(admin.0.change(document));
+    let (config, warning) = changing.await.map_err(stopping)??;
+    let mut answer = config.to_json();
+    answer.extend(warning.map(|warning| ("warnings".into(), json!([warning]))));
+    Ok(Json(answer))
 }

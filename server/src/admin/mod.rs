@@ -4,6 +4,7 @@ mod config;
 mod dashboard;
 mod failure;
 mod guard;
+mod live;
 mod namespaces;
 mod operate;
 mod port;
@@ -37,6 +38,8 @@ pub struct Admin {
     access: Arc<Access>,
     /// As it is in force.
     config: Mutex<Config>,
+    /// Whoever changes `config` holds this lock.
+    keeper: tokio::sync::Mutex<live::Keeper>,
 }
 
 type Shared = State<Arc<Admin>>;
@@ -95,7 +98,13 @@ fn describe() -> OpenApi {
 
 impl Admin {
     pub fn new(config: Config, credentials: Credentials, access: Arc<Access>) -> Arc<Self> {
-        Arc::new(Self { node: OnceLock::new(), credentials, access, config: Mutex::new(config) })
+        Arc::new(Self {
+            node: OnceLock::new(),
+            credentials,
+            access,
+            config: Mutex::new(config),
+            keeper: Default::default(),
+        })
     }
 
     pub fn attach(&self, node: Arc<Node>) {

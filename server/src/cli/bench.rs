@@ -1,6 +1,7 @@
 //! Throughput and latency of one client.
 
 use super::connect::Connect;
+use super::flags;
 use super::progress::Steps;
 use crate::config::Config;
 use anyhow::{Context, Result, ensure};
@@ -24,17 +25,18 @@ pub struct Args {
         long,
         value_name = "SIZE",
         value_delimiter = ',',
+        value_parser = flags::size,
         default_value = "4KiB,64KiB,1MiB,32MiB"
     )]
     sizes: Vec<ByteSize>,
     /// Distinct data in each round, up to 32,768 values. It should exceed the CPU's caches
-    #[arg(long, value_name = "SIZE", default_value = "512MiB")]
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = flags::size)]
     total: ByteSize,
     /// Values in each call [default: 128, or fewer to stay within 64MiB]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_parser = flags::count(1..=u32::MAX))]
     batch: Option<u32>,
     /// Measured rounds, after one to warm up. The median is reported
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(long, default_value_t = 3, value_parser = flags::count(1..=1000))]
     rounds: u32,
     /// Have the client verify checksums
     #[arg(long)]

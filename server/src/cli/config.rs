@@ -1,14 +1,21 @@
-use crate::config::{Config, Document, Problem, Purpose};
+use crate::config::{Config, Document, Problem, Purpose, Variables};
+use crate::text::escape_json;
 use anyhow::Result;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List every problem of a file and of the TENSORTIER_* variables, and exit with 1 on an error
+    /// List every problem of a file and of the TENSORTIER_* variables, and exit with 1 if `serve` would refuse them
     Check {
-        /// TOML, or - for standard input
+        /// TOML or JSON, or - for standard input
         file: PathBuf,
+        /// Judge it as `serve --insecure` would [env: TENSORTIER_INSECURE]
+        #[arg(long)]
+        insecure: bool,
+        /// It is meant for another host, so open no file that it names and look up no name
+        #[arg(long)]
+        other_host: bool,
         #[arg(long)]
         json: bool,
     },
@@ -17,11 +24,12 @@ pub enum Command {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    let Command::Check { file, json } = command else {
+    let Command::Check { file, insecure, other_host, json } = command else {
         return Ok(io::stdout().write_all(Config::commented_default().as_bytes())?);
     };
-    let document = Document::read(&file);
-    let checked = document.map(|it| Config::check(&it, &Config::variables(), &[], Purpose::Check));
+    let purpose = Purpose { is_local: !other_host, insecure };
+    let variables = Variables::of_this_process();
+    let checked = Document::read(&file).map(|it| Config::check(&it, &variables, &[], purpose));
     if json {
         let report = match &checked {
             Ok(checked) => {
@@ -32,7 +40,7 @@ pub fn run(command: Command) -> Result<()> {
             }
         };
         // A reader that has gone must not turn an invalid file into a success.
-        let _ = writeln!(io::stdout(), "{report:#}");
+        let _ = writeln!(io::stdout(), "{}", escape_json(&format!("{report:#}")));
     }
     let checked = checked?;
     checked.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));

@@ -1,79 +1,73 @@
 //! How client commands find their node.
 
-use crate::config::Config;
-use crate::node::Token;
+use super::flags::option;
+use crate::config::{ClientConfig, Config, Variables};
 use crate::server::Server;
 use anyhow::Result;
+use serde_json::Value;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
-use std::time::Duration;
-use tensortier_client::{Client, DEFAULT_ADDRESS, NamespaceKind, Options, Transport};
+use tensortier_client::{Client, NamespaceKind, Options};
 use tensortier_transport::rdma;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Connection")]
+#[command(next_help_heading = "Connection (each also has a variable, such as TENSORTIER_CA_FILE)")]
 pub struct Connect {
     /// The node, or several separated by commas [default: 127.0.0.1:7400]
-    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    #[arg(long, value_name = "ADDR", value_parser = option("address"))]
     pub address: Vec<String>,
     /// [default: default]
-    #[arg(long, value_name = "NAME", env = "TENSORTIER_NAMESPACE")]
+    #[arg(long, value_name = "NAME", value_parser = option("namespace"))]
     namespace: Option<String>,
-    /// auto, shm, rdma, tcp or quic
-    #[arg(long, default_value_t, env = "TENSORTIER_TRANSPORT")]
-    transport: Transport,
-    /// How long the node may stay silent
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
-    timeout: Duration,
+    /// auto, shm, rdma, tcp or quic [default: auto]
+    #[arg(long, value_parser = option("transport"))]
+    transport: Option<String>,
+    /// How long the node may stay silent [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = option("timeout"))]
+    timeout: Option<String>,
     /// A file with the node's token
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", value_parser = option("token_file"))]
+    token_file: Option<String>,
     /// The authority of the node's certificate, in PEM
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_CA_FILE")]
-    ca_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", value_parser = option("ca_file"))]
+    ca_file: Option<String>,
     /// A client certificate in PEM, for a node that demands one
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_CERT_FILE")]
-    cert_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", value_parser = option("cert_file"))]
+    cert_file: Option<String>,
     /// Its key [default: in --cert-file]
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_KEY_FILE")]
-    key_file: Option<PathBuf>,
-}
-
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.ok_or_else(|| "expected a number of seconds".into())
+    #[arg(long, value_name = "FILE", value_parser = option("key_file"))]
+    key_file: Option<String>,
 }
 
 impl Connect {
-    pub fn options(&self) -> Result<Options> {
-        let mut options = Options::default();
-        options.namespace = self.namespace.clone().unwrap_or(options.namespace);
+    /// The flags, over the variables.
+    pub fn config(&self) -> Result<ClientConfig> {
+        let address = (!self.address.is_empty()).then(|| self.address.join(","));
+        let flags = [
+            ("address", &address),
+            ("namespace", &self.namespace),
+            ("transport", &self.transport),
+            ("timeout", &self.timeout),
+            ("token_file", &self.token_file),
+            ("ca_file", &self.ca_file),
+            ("cert_file", &self.cert_file),
+            ("key_file", &self.key_file),
+        ];
+        let flags = flags.map(|(name, text)| (name.into(), Value::from(text.clone())));
+        let config =
+            ClientConfig::read(&flags.into_iter().collect(), &Variables::of_this_process());
+        let mut config = config.map_err(anyhow::Error::msg)?;
         // Looking into a misspelt namespace should not leave it behind.
-        options.create_namespace = false;
-        options.transport = self.transport;
-        options.timeout = self.timeout;
-        options.token =
-            self.token_file.as_deref().map(Token::read).transpose()?.map(Token::into_secret);
-        options.ca_file = self.ca_file.clone();
-        (options.cert_file, options.key_file) = (self.cert_file.clone(), self.key_file.clone());
-        Ok(options)
-    }
-
-    pub fn addresses(&self) -> Vec<String> {
-        if !self.address.is_empty() {
-            return self.address.clone();
-        }
-        let fallback = std::env::var("TENSORTIER_ADDRESS").ok().filter(|text| !text.is_empty());
-        fallback.as_deref().unwrap_or(DEFAULT_ADDRESS).split(',').map(Into::into).collect()
+        config.options.create_namespace = false;
+        Ok(config)
     }
 
     /// A client that verifies what it gets.
     pub async fn client(&self, kind: Option<NamespaceKind>) -> Result<Client> {
-        let mut options = self.options()?;
+        let ClientConfig { addresses, mut options, .. } = self.config()?;
         (options.kind, options.verify) = (kind, true);
-        let client = Client::connect(&self.addresses(), options).await?;
+        let client = Client::connect(&addresses, options).await?;
         if let Some(line) = client.describe_fallback() {
             eprintln!("{line}");
         }
@@ -88,13 +82,20 @@ impl Connect {
         verify: bool,
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
-        let mut options = self.options()?;
-        let prefix = self.namespace.as_deref().unwrap_or("scratch");
+        let ClientConfig { mut addresses, mut options, names_namespace, .. } = self.config()?;
+        let prefix = if names_namespace { &options.namespace } else { "scratch" };
         options.namespace = format!("{prefix}-{:016x}", tensortier_transport::random_id() as u64);
         (options.kind, options.verify) = (Some(NamespaceKind::Cache), verify);
-        let own = if self.address.is_empty() { Some(OwnNode::start(config).await?) } else { None };
-        let addresses =
-            own.as_ref().map_or_else(|| self.address.clone(), |own| vec![own.address.to_string()]);
+        let mut own = None;
+        if self.address.is_empty() {
+            // The credentials of the environment are for another node.
+            options.token = None;
+            options.ca_file = None;
+            options.cert_file = None;
+            options.key_file = None;
+            addresses =
+                vec![own.insert(OwnNode::start(config, &options).await?).address.to_string()];
+        }
         let measuring = async {
             let client = Client::connect(&addresses, options).await?;
             let measured = tokio::select! {
@@ -121,9 +122,9 @@ struct OwnNode {
 }
 
 impl OwnNode {
-    async fn start(config: Config) -> Result<Self> {
+    async fn start(config: Config, client: &Options) -> Result<Self> {
         let anywhere = (Ipv4Addr::LOCALHOST, 0).into();
-        let rdma = rdma::Settings::for_devices(&[]).map_err(anyhow::Error::msg)?;
+        let rdma = rdma::Settings::for_devices(&client.rdma_devices).map_err(anyhow::Error::msg)?;
         let config = Config { listen: anywhere, admin: anywhere, rdma, ..config };
         let runtime = super::serve::node_runtime()?;
         let starting = runtime.spawn(async move {

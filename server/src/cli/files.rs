@@ -1,8 +1,8 @@
 //! `put`, `get`, `rm` and `ls`.
 
-use super::connect::{Connect, seconds};
-use super::progress;
-use crate::text::{self, printable};
+use super::connect::Connect;
+use super::{flags, progress};
+use crate::text::{self, escape_json, printable};
 use anyhow::{Context, Result, bail};
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
@@ -20,10 +20,10 @@ pub struct PutArgs {
     /// `-` reads standard input
     file: PathBuf,
     /// cache or retained [default: the namespace's kind, else cache]
-    #[arg(long)]
+    #[arg(long, value_parser = flags::keyword::<NamespaceKind>)]
     kind: Option<NamespaceKind>,
-    /// Let the value expire
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// Let the value expire, as in 90 or 2h
+    #[arg(long, value_name = "TIME", value_parser = flags::ttl)]
     ttl: Option<Duration>,
     /// Answer only once the value is synced to the file tier
     #[arg(long)]
@@ -55,11 +55,21 @@ pub async fn put(args: PutArgs) -> Result<()> {
         client.batch_put(&[args.key.as_bytes()], &[Value::new(&bytes)], options).await?.check()?;
     drop(spinner);
     let key = printable(args.key.as_bytes());
-    match statuses[0] {
-        Status::Exists => {
-            writeln!(io::stdout(), "{key} exists, and a cache is write-once: kept the old value")?
-        }
-        _ => writeln!(io::stdout(), "stored {key} ({})", ByteSize(bytes.len() as u64))?,
+    let remedy = r#"use another namespace with --kind retained (in Python, kind="retained")"#;
+    if statuses[0] == Status::Exists {
+        bail!(
+            "{key} was not stored: namespace {:?} is a cache, which keeps a key's first value; \
+             remove the key first, or {remedy}",
+            client.namespace()
+        );
+    }
+    let size = ByteSize(bytes.len() as u64);
+    match args.durable && client.kind() == NamespaceKind::Cache {
+        true => writeln!(
+            io::stdout(),
+            "stored {key} ({size}) in a cache, which may evict it; to keep it, {remedy}"
+        )?,
+        false => writeln!(io::stdout(), "stored {key} ({size})")?,
     }
     Ok(())
 }
@@ -151,7 +161,7 @@ pub async fn list(args: ListArgs) -> Result<()> {
     let mut out = BufWriter::new(io::stdout());
     if args.json {
         let rows: Vec<_> = keys.iter().map(|info| as_json(info).to_string()).collect();
-        writeln!(out, "[{}]", rows.join(",\n "))?;
+        writeln!(out, "[{}]", escape_json(&rows.join(",\n ")))?;
     }
     for KeyInfo { key, stat, pins, .. } in keys.iter().filter(|_| !args.json) {
         if args.long {

@@ -5,6 +5,7 @@ mod config;
 mod connect;
 mod doctor;
 mod files;
+mod flags;
 mod operate;
 mod progress;
 mod replay;
@@ -13,6 +14,8 @@ mod status;
 mod token;
 mod trace;
 
+use crate::config::Variables;
+use crate::text::{escape_json, escape_line};
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use std::ffi::OsString;
@@ -70,10 +73,19 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(error) => {
-            let _ = error.print();
+            // The message may repeat an argument.
+            let message = escape_lines(&error.to_string());
+            match error.use_stderr() {
+                true => eprintln!("{message}"),
+                false => _ = error.print(),
+            }
             return error.exit_code() as u8;
         }
     };
+    // `serve` and `config check` report unknown variables with the configuration's other problems.
+    if !matches!(cli.command, Command::Serve(_) | Command::Config(_)) {
+        Variables::of_this_process().unknown().iter().for_each(|it| eprintln!("warning: {it}"));
+    }
     match run(cli.command) {
         Ok(()) => 0,
         // As in `tensortier ls | head`.
@@ -85,7 +97,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
             0
         }
         Err(error) => {
-            format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
+            escape_lines(&format!("{error:#}")).lines().for_each(|line| eprintln!("error: {line}"));
             1
         }
     }
@@ -121,8 +133,15 @@ fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
+fn escape_lines(text: &str) -> String {
+    Vec::from_iter(text.lines().map(escape_line)).join("\n")
+}
+
 /// Prints a report as JSON or as text.
 fn print_report<R: serde::Serialize + std::fmt::Display>(report: &R, json: bool) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(report)? } else { report.to_string() };
+    let text = match json {
+        true => escape_json(&serde_json::to_string_pretty(report)?),
+        false => escape_lines(&report.to_string()),
+    };
     Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
 }

@@ -1,7 +1,7 @@
 //! `drain`, `undrain`, `accept-loss` and `cluster`.
 
 use super::connect::Connect;
-use super::progress;
+use super::{flags, progress};
 use crate::text::printable;
 use anyhow::{Result, bail};
 use std::io::{self, BufRead, IsTerminal, Read, Write};
@@ -211,8 +211,8 @@ pub async fn accept_loss(args: AcceptLossArgs) -> Result<()> {
 pub enum ClusterCommand {
     /// Change how many copies each retained value has
     SetReplicas {
-        #[arg(value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_REPLICAS)))]
-        replicas: u8,
+        #[arg(value_name = "N", value_parser = flags::count(1..=MAX_REPLICAS.into()))]
+        replicas: u32,
         #[command(flatten)]
         connect: Connect,
     },
@@ -229,15 +229,15 @@ pub enum ClusterCommand {
 pub async fn cluster(command: ClusterCommand) -> Result<()> {
     let done = match command {
         ClusterCommand::SetReplicas { replicas, connect } => {
-            let before = connect.client(None).await?.set_replicas(replicas).await?;
+            let before = connect.client(None).await?.set_replicas(replicas as u8).await?;
             format!(
                 "the cluster now keeps {replicas} replicas, and kept {before}; `tensortier status` shows the slots \
                  that are still moving\na node whose cluster.replicas says otherwise is refused at its next start"
             )
         }
         ClusterCommand::Recover { force, connect } => {
-            let nodes =
-                Client::recover_cluster(&connect.addresses(), connect.options()?, force).await?;
+            let config = connect.config()?;
+            let nodes = Client::recover_cluster(&config.addresses, config.options, force).await?;
             format!("recovered the map of {nodes} nodes, which are joining again")
         }
     };

@@ -1,7 +1,7 @@
-use crate::config::{Config, Document, Flag, Problem, Purpose};
+use super::flags;
+use crate::config::{Config, Document, Flag, Problem, Purpose, Variables, variables};
 use crate::server::Server;
 use anyhow::Result;
-use clap::builder::FalseyValueParser;
 use std::path::PathBuf;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,8 +11,8 @@ use tokio::signal::unix::{SignalKind, signal};
     after_help = "Flags override TENSORTIER_<SECTION>_<FIELD> variables, which override the file."
 )]
 pub struct Args {
-    /// A TOML configuration
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_CONFIG")]
+    /// A configuration in TOML or JSON [env: TENSORTIER_CONFIG]
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| flags::file(text.into()))]
     config: Option<PathBuf>,
     /// Where clients connect, by TCP and QUIC [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR")]
@@ -23,8 +23,8 @@ pub struct Args {
     /// The size of the DRAM tier [default: 1GiB]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     dram: Option<String>,
-    /// Listen beyond loopback without a token
-    #[arg(long, env = "TENSORTIER_INSECURE", value_parser = FalseyValueParser::new())]
+    /// Listen beyond loopback without a token [env: TENSORTIER_INSECURE]
+    #[arg(long)]
     insecure: bool,
     /// Start although these disks are missing, and give up their values. A refused start names them
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = disk_id)]
@@ -50,13 +50,20 @@ impl Args {
                 Some(Flag { name, setting, value: value.as_ref()? })
             })
             .collect();
-        let document = self.config.as_deref().map(Document::read).transpose()?.unwrap_or_default();
-        let purpose = Purpose::Serve { insecure: self.insecure };
-        let mut checked = Config::check(&document, &Config::variables(), &flags, purpose);
+        let variables = Variables::of_this_process();
+        let path = match &self.config {
+            Some(path) => Some(path.clone()),
+            None => variables.read(variables::CONFIG, flags::file).map_err(anyhow::Error::msg)?,
+        };
+        let document = path.as_deref().map(Document::read).transpose()?.unwrap_or_default();
+        let purpose = Purpose { is_local: true, insecure: self.insecure };
+        let mut checked = Config::check(&document, &variables, &flags, purpose);
         let warnings = std::mem::take(&mut checked.warnings);
         let mut config = checked.accept()?;
         config.insecure = self.insecure;
         config.file.without_disks = self.without_disk.clone();
+        // A quota that was raised must hold before the disks' values are counted against it.
+        config.resume(&crate::kept::read_disks(&config.file.paths).0.changes);
         Ok((config, warnings))
     }
 }

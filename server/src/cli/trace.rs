@@ -1,18 +1,27 @@
 //! Traces of KV-cache requests: a sequence of JSON objects, usually one to a line, whose
 //! `hash_ids` name the request's blocks in order.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::{self, Deserialize, Deserializer};
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
-use tensortier_common::ByteSize;
+use std::sync::Arc;
 use tensortier_common::limits::{MAX_BATCH_KEYS, check_key};
+use tensortier_common::{ByteSize, text};
 
 const MAX_TRACE_BYTES: ByteSize = ByteSize(1 << 30);
+/// The memory that reading and replaying take for each byte of the file, each request, each block
+/// that a request names, and each distinct block beside its id.
+const TEXT_COST: usize = 3;
+const REQUEST_COST: usize = 96;
+const USE_COST: usize = 32;
+const BLOCK_COST: usize = 500;
 
 /// A block's key. The number 7 and the string "7" are the same block.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct BlockId(Box<str>);
+pub struct BlockId(Arc<str>);
 
 impl AsRef<[u8]> for BlockId {
     fn as_ref(&self) -> &[u8] {
@@ -56,43 +65,180 @@ struct Request {
     hash_ids: Vec<BlockId>,
 }
 
+/// Stops at the limit, since a long line would otherwise fill the memory before it is refused.
 fn one_batch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<BlockId>, D::Error> {
-    let blocks = Vec::deserialize(deserializer)?;
-    match blocks.len() <= MAX_BATCH_KEYS {
-        true => Ok(blocks),
-        false => Err(de::Error::custom(format!("it names more than {MAX_BATCH_KEYS} blocks"))),
+    let mut blocks = Vec::new();
+    deserializer.deserialize_seq(EachItem::of("a list of block ids", |block| {
+        ensure!(blocks.len() < MAX_BATCH_KEYS, "it names more than {MAX_BATCH_KEYS} blocks");
+        blocks.push(block);
+        Ok(())
+    }))?;
+    Ok(blocks)
+}
+
+/// Hands on each item of a list as soon as it has been read.
+struct EachItem<'a, T> {
+    expected: &'static str,
+    take: Box<dyn FnMut(T) -> Result<()> + 'a>,
+}
+
+impl<'a, T> EachItem<'a, T> {
+    fn of(expected: &'static str, take: impl FnMut(T) -> Result<()> + 'a) -> Self {
+        Self { expected, take: Box::new(take) }
     }
 }
 
-pub fn read(path: &Path) -> Result<Vec<Vec<BlockId>>> {
-    parse(&crate::text::read(path, MAX_TRACE_BYTES)?)
-        .with_context(|| format!("{path:?} is not a trace"))
-}
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for EachItem<'_, T> {
+    type Value = ();
 
-pub fn parse(text: &str) -> Result<Vec<Vec<BlockId>>> {
-    let requests: Vec<Request> = match text.trim_start().starts_with('[') {
-        true => serde_json::from_str(text)?,
-        false => parse_sequence(text)?,
-    };
-    ensure!(requests.iter().any(|request| !request.hash_ids.is_empty()), "it names no blocks");
-    Ok(requests.into_iter().map(|request| request.hash_ids).collect())
-}
-
-/// A line that is cut short shows only in the next, so an error names where its request begins.
-fn parse_sequence(text: &str) -> Result<Vec<Request>> {
-    let (mut stream, mut requests) =
-        (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    loop {
-        let start = text.len() - text[stream.byte_offset()..].trim_ascii_start().len();
-        let Some(request) = stream.next() else { return Ok(requests) };
-        let line = || text[..start].split('\n').count();
-        requests.push(request.with_context(|| format!("line {}", line()))?);
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.expected)
     }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while let Some(item) = items.next_element()? {
+            (self.take)(item).map_err(de::Error::custom)?;
+        }
+        Ok(())
+    }
+}
+
+/// The requests so far, and the memory that they will take.
+struct Trace {
+    requests: Vec<Vec<BlockId>>,
+    distinct: HashSet<BlockId>,
+    used_bytes: u64,
+    memory: ByteSize,
+}
+
+impl Trace {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.used_bytes += bytes as u64;
+        ensure!(
+            self.used_bytes <= self.memory.0,
+            "the trace needs more than the {} of memory that is available; replay a part of it",
+            self.memory
+        );
+        Ok(())
+    }
+
+    /// All uses of a block share one copy of its id.
+    fn add(&mut self, Request { hash_ids: mut blocks }: Request) -> Result<()> {
+        self.spend(REQUEST_COST + USE_COST * blocks.len())?;
+        for block in &mut blocks {
+            if let Some(known) = self.distinct.get(block) {
+                *block = known.clone();
+            } else {
+                self.spend(BLOCK_COST + 2 * block.0.len())?;
+                self.distinct.insert(block.clone());
+            }
+        }
+        blocks.shrink_to_fit();
+        self.requests.push(blocks);
+        Ok(())
+    }
+
+    /// A line that is cut short shows only in the next, so an error names where its request begins.
+    fn add_sequence(&mut self, text: &str) -> Result<()> {
+        let mut stream = serde_json::Deserializer::from_str(text).into_iter();
+        loop {
+            let start = text.len() - text[stream.byte_offset()..].trim_ascii_start().len();
+            let Some(request) = stream.next() else { return Ok(()) };
+            let added = request.map_err(|error| explain(text, &error)).and_then(|it| self.add(it));
+            added.with_context(|| format!("line {}", text[..start].split('\n').count()))?;
+        }
+    }
+
+    fn add_array(&mut self, text: &str) -> Result<()> {
+        let mut json = serde_json::Deserializer::from_str(text);
+        let added = json.deserialize_seq(EachItem::of("a list of requests", |it| self.add(it)));
+        added.and_then(|()| json.end()).map_err(|error| explain(text, &error))
+    }
+}
+
+/// The parser's own message says only where a syntax error is, and may quote any amount of text.
+fn explain(text: &str, error: &serde_json::Error) -> anyhow::Error {
+    let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+    match error.is_syntax() {
+        true => anyhow!("{:?} is not JSON: {error}", &rest[..rest.floor_char_boundary(40)]),
+        false => anyhow!("{:.300}", error.to_string()),
+    }
+}
+
+/// Python writes floats that are not finite as words that JSON lacks. They become null, which is
+/// harmless in a field that is ignored and is refused as a block's id.
+fn without_non_finite(text: &str) -> Cow<'_, str> {
+    const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+    if !WORDS.iter().any(|word| text.contains(word)) {
+        return text.into();
+    }
+    let mut json = String::with_capacity(text.len() + text.matches("NaN").count());
+    let mut rest = text;
+    let mut is_in_string = false;
+    while let Some(character) = rest.chars().next() {
+        if let Some(after) = WORDS.iter().find_map(|word| rest.strip_prefix(word))
+            && !is_in_string
+        {
+            json.push_str("null");
+            rest = after;
+            continue;
+        }
+        is_in_string ^= character == '"';
+        let escaped = usize::from(character == '\\');
+        let (taken, after) = rest.split_at(rest.ceil_char_boundary(1 + escaped));
+        json.push_str(taken);
+        rest = after;
+    }
+    json.into()
+}
+
+/// Refuses a trace that would take more than `memory`.
+pub fn read(path: &Path, memory: ByteSize) -> Result<Vec<Vec<BlockId>>> {
+    let bytes = crate::text::read_bytes(path, MAX_TRACE_BYTES)?;
+    parse(&bytes, memory).with_context(|| format!("cannot read {path:?} as a trace"))
+}
+
+pub fn parse(bytes: &[u8], memory: ByteSize) -> Result<Vec<Vec<BlockId>>> {
+    let mut trace = Trace { requests: Vec::new(), distinct: HashSet::new(), used_bytes: 0, memory };
+    trace.spend(TEXT_COST * bytes.len())?;
+    let text = text::decode(bytes)?;
+    let text = without_non_finite(&text);
+    match text.trim_start().starts_with('[') {
+        true => trace.add_array(&text)?,
+        false => trace.add_sequence(&text)?,
+    }
+    ensure!(!trace.distinct.is_empty(), "it names no blocks");
+    Ok(trace.requests)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(text: &str) -> Result<Vec<Vec<BlockId>>> {
+        super::parse(text.as_bytes(), ByteSize(1 << 20))
+    }
+
+    #[test]
+    fn floats_that_are_not_finite_matter_only_as_ids() {
+        let text = r#"{"a\\": NaN, "b": [-Infinity, Infinity], "hash_ids": ["NaN", "\"NaN"]}"#;
+        assert_eq!(parse(text).unwrap().concat(), ["NaN", "\"NaN"].map(|id| BlockId(id.into())));
+        let refusal = |text| format!("{:#}", parse(text).unwrap_err());
+        assert!(refusal(r#"{"hash_ids": [NaN]}"#).contains("expected a block id"));
+        assert!(refusal(r#"{"a": None, "hash_ids": [1]}"#).contains("\"None, "));
+    }
+
+    #[test]
+    fn a_trace_past_the_memory_is_refused() {
+        let lines = |id: fn(u32) -> u32| {
+            Vec::from_iter((0..3000).map(|at| format!("{{\"hash_ids\": [{}]}}", id(at))))
+        };
+        assert!(parse(&lines(|at| at % 10).join("\n")).is_ok());
+        for text in [lines(|at| at).join("\n"), format!("[{}]", lines(|at| at).join(","))] {
+            assert!(format!("{:#}", parse(&text).unwrap_err()).contains("1 MiB of memory"));
+        }
+    }
 
     #[test]
     fn reads_lines_or_an_array_with_any_spelling_of_ids() {

@@ -3,6 +3,8 @@
 mod etcd;
 mod peers;
 
+pub use etcd::Etcd;
+
 use crate::config::{ClusterConfig, Config};
 use crate::node::{Access, Credentials};
 use anyhow::{Context, Result};

@@ -2,6 +2,9 @@
 
 use super::settings;
 use super::{MAX_BYTES, Problem};
+use crate::text::is_hidden;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,6 +24,8 @@ pub struct Document {
     pub(super) sections: Vec<(String, Option<usize>)>,
     pub(super) fields: Vec<Field>,
     pub(super) syntax_errors: Vec<Problem>,
+    /// Whether it is a file with no text at all, as a failed export leaves.
+    pub(super) is_blank: bool,
 }
 
 /// The parser limits brackets and dots separately, so it nests 6,400 deep and recurses as far.
@@ -44,7 +49,11 @@ fn to_json(value: &DeValue<'_>, is_item: bool) -> Value {
 impl Document {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let text = crate::text::read(path, MAX_BYTES)?;
-        Ok(Self { path: Some(path.into()), ..Self::toml(&text) })
+        Ok(Self {
+            path: Some(path.into()),
+            is_blank: text.trim().is_empty(),
+            ..Self::toml_or_json(&text)
+        })
     }
 
     /// No TOML document begins with a brace, so it needs no content type.
@@ -70,11 +79,14 @@ impl Document {
         let line = |offset: usize| Some(ends.partition_point(|&end| end < offset) + 1);
         let (mut document, (sections, errors)) =
             (Self::default(), DeTable::parse_recoverable(text));
+        let lines: Vec<_> = text.lines().collect();
         let mut broken = BTreeSet::new();
         for error in errors {
             let line = line(error.span().map_or(0, |span| span.start));
             if broken.insert(line) {
-                document.syntax_errors.push(Problem { line, ..Problem::new(error.message()) });
+                let hint = line.and_then(|line| lines.get(line - 1)).map(|line| hint(line));
+                let message = format!("{}{}", error.message(), hint.unwrap_or_default());
+                document.syntax_errors.push(Problem { line, ..Problem::new(message) });
             }
         }
         let mut add = |name, line, value: &DeValue<'_>| {
@@ -101,23 +113,72 @@ impl Document {
 
     fn json(text: &str) -> Self {
         let mut document = Self::default();
-        let sections: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_else(|error| {
-            let problem = Problem::new(format_args!("this is not JSON: {error}"));
+        let Members(sections) = serde_json::from_str(text).unwrap_or_else(|error| {
+            let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+            let problem = Problem::new(format_args!("this is not JSON: {error}{}", hint(line)));
             document.syntax_errors.push(Problem { line: Some(error.line()), ..problem });
-            Default::default()
+            Members(Vec::new())
         });
         let mut add = |name, value| document.fields.push(Field { name, line: None, value });
         for (section, content) in sections {
             match content {
-                Value::Object(table) if settings::is_section(&section) => {
+                Content::Table(Members(table)) if settings::is_section(&section) => {
                     for (key, value) in table {
                         add(format!("{section}.{key}"), Some(value));
                     }
                     document.sections.push((section, None));
                 }
-                other => add(section, Some(other)),
+                Content::Table(_) => add(section, Some(Value::Object(Default::default()))),
+                Content::Other(value) => add(section, Some(value)),
             }
         }
         document
+    }
+}
+
+/// Names what a line has picked up from a web page or another format. It does not repeat the line,
+/// which may hold a secret.
+fn hint(line: &str) -> String {
+    let is_typographic =
+        |it: char| !it.is_ascii() && (it.is_whitespace() || is_hidden(it) || "“”‘’".contains(it));
+    let marker = ["```", "//", ";"].into_iter().find(|it| line.trim_start().starts_with(it));
+    let word = ["NaN", "Infinity"].into_iter().find(|it| line.contains(it));
+    match (line.chars().find(|&it| is_typographic(it)), marker.or(word)) {
+        (Some(found), _) => {
+            format!("; replace the character {} on this line", found.escape_default())
+        }
+        (None, Some(found)) => format!("; {found} is not allowed here"),
+        (None, None) => String::new(),
+    }
+}
+
+/// The members of a JSON object. A map would drop a repeated name in silence.
+struct Members<T>(Vec<(String, T)>);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Content {
+    Table(Members<Value>),
+    Other(Value),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Members<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Members<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some(member) = members.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
     }
 }

@@ -1,12 +1,14 @@
 //! The one validator: it applies a document, variables and flags, and collects every problem.
 
 use super::document::Document;
-use super::input::{Input, Written};
+use super::input::{Input, Written, unquote};
 use super::problem::shorten;
-use super::settings::{self, QUOTAS, SETTINGS, Setting};
-use super::{Config, Problem, Problems};
+use super::settings::{self, QUOTAS, SETTINGS};
+use super::shown::Show;
+use super::variables::{INSECURE, name_of};
+use super::{Config, Problem, Problems, Secret, Variables};
 use serde_json::Value;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::Path;
 
@@ -20,15 +22,12 @@ pub struct Flag<'a> {
     pub value: &'a str,
 }
 
-/// It decides what becomes of a problem that depends on the host or on `--insecure`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// It is an error.
-    Serve { insecure: bool },
-    /// It is a warning, since the file may be meant for another host.
-    Check,
-    /// The same, but no file is opened and no name is looked up.
-    Remote,
+pub struct Purpose {
+    /// Whether the configuration is for this host. Otherwise no file is opened and no name is looked up.
+    pub is_local: bool,
+    /// Whether the node may listen beyond loopback without a token.
+    pub insecure: bool,
 }
 
 /// A configuration, which may be used only if there are no errors.
@@ -45,20 +44,26 @@ impl Config {
     /// Flags override variables, which override the document.
     pub fn check(
         document: &Document,
-        variables: &BTreeMap<String, String>,
+        variables: &Variables,
         flags: &[Flag<'_>],
         purpose: Purpose,
     ) -> Checked {
         let mut checked = Checked::new(Self::default(), purpose);
         checked.take_document(document);
         checked.take_overrides(variables, flags);
+        checked.take_client_variables(variables);
+        match variables.read(INSECURE, Input::flag) {
+            Ok(insecure) => checked.purpose.insecure |= insecure == Some(true),
+            Err(why) => checked.report(Problem::new(why)),
+        }
+        checked.warnings.extend(variables.unknown());
         checked.check_rules();
         checked
     }
 
     /// Changes only what the document names, and only if all of that can change live.
     pub fn patch(&self, document: &Document) -> Result<Self, Problems> {
-        let mut checked = Checked::new(self.clone(), Purpose::Remote);
+        let mut checked = Checked::new(self.clone(), Purpose { is_local: false, insecure: false });
         checked.take_document(document);
         for setting in SETTINGS.iter().filter(|setting| !setting.is_live()) {
             if (setting.show)(self) != (setting.show)(&checked.config) {
@@ -66,13 +71,8 @@ impl Config {
                 checked.refuse(setting.name, format_args!("it needs a restart; {remedy}"));
             }
         }
+        checked.config.record_changes(self);
         checked.accept()
-    }
-
-    pub fn variables() -> BTreeMap<String, String> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let all = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        all.filter(|(name, value)| name.starts_with("TENSORTIER_") && !value.is_empty()).collect()
     }
 }
 
@@ -120,6 +120,10 @@ impl Checked {
             self.report(Problem { source: source.clone(), ..error.clone() });
         }
         self.given.extend(document.sections.iter().map(|(name, line)| (name.clone(), at(*line))));
+        if document.is_blank {
+            self.warnings.push(at(None).saying("it is empty, so it sets nothing"));
+        }
+        let mut seen = BTreeSet::new();
         for field in &document.fields {
             if self.errors.len() > MAX_ERRORS {
                 break;
@@ -129,36 +133,70 @@ impl Checked {
                 continue;
             };
             let place = Problem { value: quoted(&field.name, value), ..at(field.line) };
+            if !seen.insert(&field.name) {
+                let place = Problem { field: Some(shorten(&field.name)), ..place };
+                self.report(place.saying("it is given twice; remove one"));
+                continue;
+            }
             self.take(&field.name, Written::Data(value), directory, place);
         }
         self.errors.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
     }
 
-    fn take_overrides(&mut self, variables: &BTreeMap<String, String>, flags: &[Flag<'_>]) {
+    fn take_overrides(&mut self, variables: &Variables, flags: &[Flag<'_>]) {
         for setting in SETTINGS {
-            let flag = flags.iter().find(|flag| flag.setting == setting.name);
-            let from_variable = || {
-                setting.variables().find_map(|name| Some((variables.get(&name)?.as_str(), name)))
-            };
-            let given = flag.map(|flag| (flag.value, flag.name.into())).or_else(from_variable);
-            if let Some((text, source)) = given {
-                let value = quoted(setting.name, &text.into());
-                let place = Problem { source: Some(source), value, ..Problem::default() };
-                self.take(setting.name, Written::Text(text), Path::new(""), place);
-            }
-        }
-        // Only near misses, since clients and Kubernetes set such variables too.
-        let known: Vec<_> = SETTINGS.iter().flat_map(Setting::variables).collect();
-        for name in variables.keys().filter(|name| !known.contains(name)) {
-            if let Some(near) = known.iter().find(|it| strsim::osa_distance(it, name) <= 2) {
-                let problem = Problem::new(format_args!("ignored; did you mean {near}?"));
-                self.warnings.push(Problem { field: Some(name.clone()), ..problem });
+            let mut set = setting.variables().filter(|name| variables.get(name).is_some());
+            let first = set.next();
+            if let Some(flag) = flags.iter().find(|flag| flag.setting == setting.name) {
+                self.take_text(setting.name, flag.value, flag.name);
+            } else if let Some(first) = first {
+                self.take_text(setting.name, variables.get(&first).unwrap_or_default(), &first);
+                set.for_each(|other| self.ignore(other, format_args!("{first} is set")));
             }
         }
     }
 
+    /// The variables that tell a client its token and its authorities tell a node the same. A
+    /// node's own setting comes first, since the environment may be that of another node's client.
+    fn take_client_variables(&mut self, variables: &Variables) {
+        const TOKEN_FILE: &str = "security.token_file";
+        for (option, setting) in [("token_file", TOKEN_FILE), ("ca_file", "security.ca_file")] {
+            let name = name_of(option);
+            let Some(text) = variables.get(&name) else { continue };
+            let own = settings::find(setting).and_then(|setting| (setting.show)(&self.config));
+            if !self.has(setting) {
+                self.take_text(setting, text, &name);
+            } else if own != Input::from(text).path().ok().show() {
+                self.ignore(name, format_args!("{setting} is set"));
+            }
+        }
+        let name = name_of("token");
+        match variables.get(&name).map(|text| Secret::for_a_header(unquote(text))) {
+            None => {}
+            Some(_) if self.has(TOKEN_FILE) => self.ignore(name, "a token file is set"),
+            Some(Ok(token)) => self.config.token = Some(token),
+            Some(Err(why)) => self.report(Problem { field: Some(name), ..Problem::new(why) }),
+        }
+        let name = name_of("cert_file");
+        if variables.get(&name).is_some() && !self.has("security.tls_cert") {
+            self.ignore(name, "it is a client's; a node's certificate is security.tls_cert");
+        }
+    }
+
+    fn ignore(&mut self, variable: String, reason: impl Display) {
+        let problem = Problem::new(format_args!("ignored, since {reason}"));
+        self.warnings.push(Problem { field: Some(variable), ..problem });
+    }
+
+    /// `source` is a variable or a flag.
+    fn take_text(&mut self, name: &str, text: &str, source: &str) {
+        let value = quoted(name, &text.into());
+        let place = Problem { source: Some(source.into()), value, ..Problem::default() };
+        self.take(name, Written::Text(text), Path::new(""), place);
+    }
+
     fn take(&mut self, name: &str, written: Written<'_>, directory: &Path, place: Problem) {
-        let input = Input { written, directory, resolves: self.purpose != Purpose::Remote };
+        let input = Input { written, base: directory, is_local: self.purpose.is_local };
         let applied = match (settings::find(name), name.split_once('.')) {
             (Some(setting), _) => {
                 let section = Problem { value: None, ..place.clone() };

@@ -1,19 +1,29 @@
-//! A node's configuration, from its file, its environment and its flags.
+//! The configuration of a node or a client, from a file, the environment, flags and arguments.
 
+mod changes;
+mod client;
 mod document;
 mod input;
 mod load;
+mod paths;
 mod problem;
 mod reference;
 mod rules;
+mod secret;
 mod settings;
 mod shown;
 #[cfg(test)]
 mod tests;
+pub mod variables;
 
+pub use changes::Changes;
+pub use client::ClientConfig;
 pub use document::Document;
+pub use input::Input;
 pub use load::{Flag, Purpose};
 pub use problem::{Problem, Problems};
+pub use secret::Secret;
+pub use variables::Variables;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -56,6 +66,8 @@ pub struct Config {
     pub users: Vec<u32>,
     /// Set by `serve --insecure`: without a token, anybody is let in.
     pub insecure: bool,
+    /// From `TENSORTIER_TOKEN`, in place of a file.
+    pub token: Option<Secret>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub client_ca_file: Option<PathBuf>,
@@ -63,6 +75,8 @@ pub struct Config {
     pub log_level: LevelFilter,
     pub log_format: LogFormat,
     pub log_slow_request: Duration,
+    /// How the settings above differ from what the node was configured with.
+    pub changes: Changes,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -96,6 +110,7 @@ impl Default for Config {
             token_file: None,
             users: Vec::new(),
             insecure: false,
+            token: None,
             tls_cert: None,
             tls_key: None,
             client_ca_file: None,
@@ -103,6 +118,7 @@ impl Default for Config {
             log_level: LevelFilter::INFO,
             log_format: LogFormat::Text,
             log_slow_request: Duration::from_secs(1),
+            changes: Changes::new(),
         }
     }
 }

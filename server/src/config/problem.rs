@@ -1,6 +1,6 @@
 //! What is wrong with a configuration, or with a request to the admin port.
 
-use crate::text::printable;
+use crate::text::{escape_line, printable};
 use serde::Serialize;
 use std::fmt;
 
@@ -56,10 +56,10 @@ impl fmt::Display for Problem {
             f.write_str(&printable(field.as_bytes()))?;
             // Most messages begin by quoting it.
             if let Some(value) = self.value.as_ref().filter(|it| !self.message.starts_with(*it)) {
-                write!(f, " = {}", value.replace(char::is_control, " "))?;
+                write!(f, " = {}", escape_line(value))?;
             }
             f.write_str(": ")?;
         }
-        f.write_str(&self.message.replace(char::is_control, " "))
+        f.write_str(&escape_line(&self.message))
     }
 }

@@ -1,9 +1,7 @@
 //! What settings require of each other, and of the host.
 
-use super::load::{Checked, Purpose};
-use super::{Config, settings};
-use crate::node::Token;
-use std::fmt::Display;
+use super::load::Checked;
+use super::{Config, Secret, settings};
 use tensortier_common::ByteSize;
 use tensortier_storage::MIN_PATH_BYTES;
 use tensortier_transport::{Identity, Roots, Transport};
@@ -26,21 +24,13 @@ impl Checked {
         self.check_addresses(&config);
         self.check_tiers(&config);
         self.check_plaintext(&config);
-        if self.purpose != Purpose::Remote {
+        if self.purpose.is_local {
             self.check_files(&config);
         }
     }
 
-    fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.given.contains_key(name)
-    }
-
-    /// For what depends on the host or on `--insecure`.
-    fn doubt(&mut self, field: &str, message: impl Display) {
-        match self.purpose {
-            Purpose::Serve { .. } => self.refuse(field, message),
-            _ => self.warnings.push(self.about(field, message)),
-        }
     }
 
     fn check_presence(&mut self) {
@@ -76,16 +66,18 @@ impl Checked {
             let message = format_args!("missing; {listen} cannot be advertised, so {remedy}");
             self.refuse("node.advertise", message);
         }
-        if self.has("security.token_file") || self.purpose == (Purpose::Serve { insecure: true }) {
+        if self.has("security.token_file") || self.config.token.is_some() {
             return;
         }
         for (field, address) in [("node.listen", listen), ("node.admin", admin)] {
-            if !address.ip().to_canonical().is_loopback() {
-                let remedy = "set security.token_file, or pass --insecure to serve";
-                self.doubt(
-                    field,
-                    format_args!("anyone who reaches it could use the node; {remedy}"),
-                );
+            let danger = "anyone who reaches it could use the node";
+            match (address.ip().to_canonical().is_loopback(), self.purpose.insecure) {
+                (true, _) => {}
+                (false, true) => self.warnings.push(self.about(field, danger)),
+                (false, false) => {
+                    let remedy = "set security.token_file, or pass --insecure";
+                    self.refuse(field, format_args!("{danger}; {remedy}"));
+                }
             }
         }
     }
@@ -115,8 +107,8 @@ impl Checked {
     }
 
     fn check_files(&mut self, config: &Config) {
-        if let Some(Err(error)) = config.token_file.as_deref().map(Token::read) {
-            self.doubt("security.token_file", format_args!("{error:#}"));
+        if let Some(Err(error)) = config.token_file.as_deref().map(Secret::read) {
+            self.refuse("security.token_file", format_args!("{error:#}"));
         }
         let pairs = [
             ("security.tls_cert", &config.tls_cert, &config.tls_key),
@@ -126,7 +118,7 @@ impl Checked {
             if let Some((certificate, key)) = certificate.as_deref().zip(key.as_deref())
                 && let Err(error) = Identity::load(certificate, key)
             {
-                self.doubt(field, error);
+                self.refuse(field, error);
             }
         }
         let authorities = [
@@ -136,11 +128,12 @@ impl Checked {
         ];
         for (field, path) in authorities {
             if let Some(Err(error)) = path.as_deref().map(Roots::load) {
-                self.doubt(field, error);
+                self.refuse(field, error);
             }
         }
-        if let Some(Err(error)) = config.cluster.password_file.as_deref().map(crate::text::open) {
-            self.doubt("cluster.password_file", format_args!("{error:#}"));
+        let read = |path| crate::text::read(path, ByteSize(4 << 20));
+        if let Some(Err(error)) = config.cluster.password_file.as_deref().map(read) {
+            self.refuse("cluster.password_file", format_args!("{error:#}"));
         }
     }
 }

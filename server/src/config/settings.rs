@@ -1,6 +1,6 @@
 //! Every setting, once. The validator, `config default` and the reference all come from here.
 
-use super::input::{Input, Written};
+use super::input::{Input, Written, split_list, unquote};
 use super::shown::Show;
 use super::{Config, DEFAULT_ADMIN_PORT, LogFormat};
 use serde_json::Value;
@@ -47,7 +47,7 @@ impl Setting {
     /// `TENSORTIER_SECTION_FIELD`, and a shorter one named after the flag.
     pub fn variables(&self) -> impl Iterator<Item = String> {
         let names = [self.name].into_iter().chain(self.flag);
-        names.map(|name| format!("TENSORTIER_{}", name.replace('.', "_").to_uppercase()))
+        names.map(super::variables::name_of)
     }
 
     pub fn is_live(&self) -> bool {
@@ -143,11 +143,11 @@ pub const SETTINGS: &[Setting] = settings! {
     peer_address = |input| Some(input.reachable_address(DEFAULT_PORT)?);
     /// Holds the shared-memory socket. Clients must see it at the same path.
     "node.socket_dir" [means("`/tmp/tensortier-UID`", r#""/run/tensortier""#)]
-    socket_dir = |input| Some(input.path()?);
+    socket_dir = |input| Some(input.directory()?);
     /// Where the node records which disk each of `file.paths` has, so that it notices one
     /// that is not mounted. It must be on none of them.
     "node.state_dir" [means("`tensortier` in `XDG_STATE_HOME` or `~/.local/state`", r#""/var/lib/tensortier""#)]
-    state_dir = |input| Some(input.path()?);
+    state_dir = |input| Some(input.directory()?);
     /// A client uses one, one for each call in progress, and keeps up to two idle. At the limit,
     /// idle clients make room.
     "node.max_connections" [DEFAULT]
@@ -181,7 +181,7 @@ pub const SETTINGS: &[Setting] = settings! {
 
     /// One directory for each disk. Missing ones are created.
     "file.paths" [required(r#"["/mnt/nvme0/tensortier", "/mnt/nvme1/tensortier"]"#)]
-    file.paths = |input| input.list(1..=MAX_PATHS, Input::path)?;
+    file.paths = |input| input.directories(1..=MAX_PATHS)?;
     /// Over all paths, in equal shares. It is allocated at start.
     "file.capacity" [required(r#""100GiB""#)]
     file.capacity_bytes = |input| input.size(1..=1 << 50)?.0;
@@ -340,9 +340,13 @@ pub fn set_quota(config: &mut Config, namespace: &str, input: Input<'_>) -> Resu
 fn all_quotas(input: Input<'_>) -> Result<std::collections::BTreeMap<String, u64>, String> {
     let (mut config, form) = (Config::default(), "write NAMESPACE=SIZE for each quota");
     let Written::Text(text) = input.written else { return Err(format!("{form}, under [quotas]")) };
-    for quota in text.split(',') {
-        let (namespace, size) = quota.rsplit_once('=').ok_or(form)?;
-        set_quota(&mut config, namespace.trim(), input.with(Written::Text(size)))?;
+    for quota in split_list(text) {
+        let (namespace, size) = unquote(quota).rsplit_once('=').ok_or(form)?;
+        let namespace = Input::from(namespace).namespace()?;
+        if config.quotas.contains_key(&namespace) {
+            return Err(format!("{namespace:?} is named twice; remove one"));
+        }
+        set_quota(&mut config, &namespace, input.with(Written::Text(size)))?;
     }
     Ok(config.quotas)
 }

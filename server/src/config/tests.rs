@@ -1,11 +1,14 @@
 use super::settings::SETTINGS;
 use super::*;
 
+const LOCAL: Purpose = Purpose { is_local: true, insecure: false };
+const REMOTE: Purpose = Purpose { is_local: false, insecure: false };
+
 fn check(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> load::Checked {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, source).unwrap();
     let variables = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    Config::check(&Document::read(file.path()).unwrap(), &variables, flags, Purpose::Check)
+    Config::check(&Document::read(file.path()).unwrap(), &variables, flags, LOCAL)
 }
 
 fn load(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Result<Config, String> {
@@ -13,7 +16,7 @@ fn load(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Result<
 }
 
 fn remote(text: &str) -> load::Checked {
-    Config::check(&Document::toml_or_json(text), &BTreeMap::new(), &[], Purpose::Remote)
+    Config::check(&Document::toml_or_json(text), &Variables::default(), &[], REMOTE)
 }
 
 #[test]
@@ -35,7 +38,7 @@ fn flags_override_variables_which_override_the_file() {
 
 #[test]
 fn paths_start_from_the_file() {
-    let config = load("security.token_file = 'token'", &[], &[]).unwrap();
+    let config = check("security.token_file = 'token'", &[], &[]).config;
     assert_eq!(config.token_file, Some(std::env::temp_dir().join("token")));
 }
 
@@ -77,6 +80,9 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
         ("quotas.a.b = '1G'", "in quotes"),
         ("quotas = '1G'", "under [quotas]"),
         ("dram = '1G'", "write [dram]"),
+        (r#"{"quotas": {"a": 1}, "quotas": {"a": 2}}"#, "quotas.a = 2: it is given twice"),
+        ("node.id =\u{a0}'a'", "replace the character \\u{a0}"),
+        ("```toml\n[node]\n```", "``` is not allowed"),
     ];
     for (source, cause) in cases {
         let problems = load(source, &[], &[]).unwrap_err();
@@ -121,24 +127,84 @@ fn what_may_be_a_secret_is_not_repeated() {
 }
 
 #[test]
-fn what_depends_on_the_host_stops_only_a_start() {
+fn only_insecure_lets_a_node_without_a_token_listen_beyond_loopback() {
     let source = "node.listen = '0.0.0.0'\nsecurity.ca_file = '/no/such.pem'";
     let counts = |purpose| {
-        let found = Config::check(&Document::toml_or_json(source), &BTreeMap::new(), &[], purpose);
+        let document = Document::toml_or_json(source);
+        let found = Config::check(&document, &Variables::default(), &[], purpose);
         (found.errors.len(), found.warnings.len())
     };
-    assert_eq!(counts(Purpose::Serve { insecure: false }), (2, 0));
-    assert_eq!(counts(Purpose::Serve { insecure: true }), (1, 0));
-    assert_eq!(counts(Purpose::Check), (0, 2));
-    assert_eq!(counts(Purpose::Remote), (0, 1), "it must not look for the file");
-    assert_eq!(remote("node.listen = 'nowhere.invalid'").errors, [], "nor look the name up");
+    assert_eq!(counts(LOCAL), (2, 0));
+    assert_eq!(counts(Purpose { insecure: true, ..LOCAL }), (1, 1));
+    assert_eq!(counts(REMOTE), (1, 0), "it must not look for the file");
+    let unknown = "node.listen = 'nowhere.invalid'\nsecurity.token_file = 't'";
+    assert_eq!(remote(unknown).errors, [], "nor look the name up");
+
+    let with = |value| load("node.listen = '0.0.0.0'", &[("TENSORTIER_INSECURE", value)], &[]);
+    for value in ["\"false\"", "false\r", "OFF", "''", "disabled"] {
+        assert!(with(value).unwrap_err().contains("--insecure"), "{value:?}");
+    }
+    assert!(with("disabled").unwrap_err().contains("TENSORTIER_INSECURE: \"disabled\" is neither"));
+    assert!(with("\"true\"\r").is_ok());
 }
 
 #[test]
-fn a_misspelt_variable_is_pointed_out() {
-    let variables = [("TENSORTIER_DRAM_CAPACTY", "1G"), ("TENSORTIER_SERVICE_HOST", "10.0.0.1")];
-    let warnings = check("", &variables, &[]).warnings;
-    assert!(matches!(&warnings[..], [only] if only.message.contains("TENSORTIER_DRAM_CAPACITY")));
+fn an_empty_file_is_pointed_out() {
+    assert!(check("\r\n", &[], &[]).warnings[0].message.contains("empty"));
+    assert_eq!(check("# Nothing yet.", &[], &[]).warnings, []);
+}
+
+#[test]
+fn paths_in_a_variable_may_be_quoted_or_a_json_list() {
+    for paths in ["\"/a,/b\"\r", "[\"/a\", \"/b\"]", "['/a', '/b']", "\"/a\",\"/b\""] {
+        let config = load("file.capacity = '1G'", &[("TENSORTIER_FILE_PATHS", paths)], &[]);
+        assert_eq!(config.unwrap().file.paths, ["/a", "/b"].map(PathBuf::from), "{paths}");
+    }
+}
+
+#[test]
+fn a_variable_that_has_no_effect_is_pointed_out() {
+    let warnings = |name, value| {
+        let source = "security.token_file = '/own'";
+        let variables = [(name, value), ("TENSORTIER_DRAM_CAPACITY", "1G")];
+        Vec::from_iter(check(source, &variables, &[]).warnings.iter().map(Problem::to_string))
+    };
+    for (name, value, said) in [
+        ("TENSORTIER_DRAM_CAPACTY", "1G", "did you mean TENSORTIER_DRAM_CAPACITY?"),
+        ("\u{feff}TENSORTIER_LISTEN", "a", "did you mean TENSORTIER_LISTEN?"),
+        ("tensortier_ca_file", "a", "did you mean TENSORTIER_CA_FILE?"),
+        ("TENSORTIER_PORT", "7500", "nothing reads it"),
+        ("TENSORTIER_DRAM", "2G", "TENSORTIER_DRAM_CAPACITY is set"),
+        ("TENSORTIER_TOKEN_FILE", "/other", "security.token_file is set"),
+        ("TENSORTIER_TOKEN", "hunter2", "a token file is set"),
+        ("TENSORTIER_CERT_FILE", "/me.pem", "security.tls_cert"),
+    ] {
+        assert!(matches!(&warnings(name, value)[..], [only] if only.contains(said)), "{name}");
+    }
+    for (name, value) in [
+        ("TENSORTIER_TOKEN_FILE", "/own"),
+        ("TENSORTIER_ADDRESS", "a"),
+        ("TENSORTIER_SERVICE_HOST", "10.0.0.1"),
+        ("TENSORTIER_PORT", "tcp://10.0.0.1:7400"),
+        ("TENSORTIER_PORT_7400_TCP_PROTO", "tcp"),
+    ] {
+        assert_eq!(warnings(name, value), [""; 0]);
+    }
+}
+
+#[test]
+fn a_live_change_holds_until_its_setting_is_configured_anew() {
+    let config = load("[quotas]\na = 1\nb = 1\nc = 1\nd = 1", &[], &[]).unwrap();
+    let patch = |config: Config, text| config.patch(&Document::toml_or_json(text)).unwrap();
+    let config = patch(config, "log.level = 'warn'\n[quotas]\na = 2\nb = 2\nc = 'none'\nd = 2");
+    let config = patch(config, "[quotas]\na = 3\nd = 1\n'e.f' = 3");
+    let mut edited = load("[quotas]\na = 1\nb = 4\nc = 1\nd = 1", &[], &[]).unwrap();
+    edited.resume(&config.changes);
+    let quotas =
+        [("a", 3), ("b", 4), ("d", 1), ("e.f", 3)].map(|(name, bytes)| (name.into(), bytes));
+    assert_eq!((edited.quotas, edited.log_level), (quotas.into(), LevelFilter::WARN));
+    let kept = Vec::from_iter(edited.changes.into_keys());
+    assert_eq!(kept, ["log.level", "quotas.a", "quotas.c", "quotas.e.f"]);
 }
 
 #[test]

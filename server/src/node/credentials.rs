@@ -1,10 +1,8 @@
 //! What a node proves itself with, and demands of others.
 
-use crate::config::Config;
-use anyhow::{Context, Result, ensure};
+use crate::config::{Config, Secret};
+use anyhow::{Context, Result};
 use std::path::Path;
-use tensortier_common::ByteSize;
-use tensortier_common::limits::MAX_TOKEN_BYTES;
 use tensortier_transport::{Identity, Roots};
 
 #[derive(Clone)]
@@ -20,7 +18,7 @@ impl Credentials {
         let token = config.token_file.as_deref().map(Token::read).transpose();
         let pair = config.tls_cert.as_deref().zip(config.tls_key.as_deref());
         Ok(Self {
-            token: token.context("security.token_file")?,
+            token: token.context("security.token_file")?.or(config.token.clone().map(Token::from)),
             identity: pair
                 .map(|(certificate, key)| Identity::load(certificate, key))
                 .transpose()?,
@@ -33,16 +31,15 @@ impl Credentials {
 #[derive(Clone)]
 pub struct Token(String);
 
+impl From<Secret> for Token {
+    fn from(secret: Secret) -> Self {
+        Self(secret.into_text())
+    }
+}
+
 impl Token {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = crate::text::read(path, ByteSize(4 * MAX_TOKEN_BYTES as u64))?;
-        let token = text.trim();
-        let fits_a_header = token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            (1..=MAX_TOKEN_BYTES).contains(&token.len()) && fits_a_header,
-            "{path:?} must hold one token of 1 to {MAX_TOKEN_BYTES} ASCII characters, without spaces"
-        );
-        Ok(Self(token.into()))
+        Secret::read(path).map(Self::from)
     }
 
     pub fn into_secret(self) -> String {

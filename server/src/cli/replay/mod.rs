@@ -5,19 +5,21 @@ mod plot;
 mod sweep;
 
 use super::connect::Connect;
+use super::flags;
 use super::progress::Steps;
 use super::trace::{self, BlockId};
 use crate::config::Config;
 use crate::text::printable;
 use anyhow::{Context, Result, bail, ensure};
 use plot::Plot;
+use rustix::process::{Resource, getrlimit};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Instant;
 use sweep::Sweep;
 use tensortier_client::{Buffer, Client, PutOptions, Status, Value};
 use tensortier_common::ByteSize;
-use tensortier_platform::checksum;
+use tensortier_platform::{checksum, memory};
 use tensortier_storage::{PAGE_BYTES, Policy};
 
 /// A request's blocks move this much at a time, which bounds the memory of a replay.
@@ -31,19 +33,19 @@ pub struct Args {
     trace: PathBuf,
     /// The capacity, in blocks, of the node that is started [default: 10000]. A sweep takes
     /// several, separated by commas [default: round numbers, up to one that holds every block]
-    #[arg(long, value_delimiter = ',', conflicts_with = "address", value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
+    #[arg(long, value_delimiter = ',', conflicts_with = "address", value_parser = flags::count(1..=1_000_000_000))]
     blocks: Vec<u32>,
     /// The size of each block's value [default: 4KiB]. A sweep only shows capacities in it
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     block_size: Option<ByteSize>,
     /// The eviction policy of the node that is started: lru or adaptive
-    #[arg(long, default_value_t, conflicts_with_all = ["address", "sweep"])]
+    #[arg(long, default_value_t, value_parser = flags::keyword::<Policy>, conflicts_with_all = ["address", "sweep"])]
     policy: Policy,
     /// Compare both policies and the optimum at several capacities, moving no bytes
     #[arg(long, conflicts_with = "address")]
     sweep: bool,
     /// How many nodes share each capacity of a sweep
-    #[arg(long, default_value_t = 1, requires = "sweep", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(long, default_value_t = 1, requires = "sweep", value_parser = flags::count(1..=1000))]
     nodes: u32,
     /// Also draw the sweep, as SVG
     #[arg(long, value_name = "FILE", requires = "sweep")]
@@ -81,7 +83,7 @@ pub async fn run(args: Args) -> Result<()> {
         "--block-size must be from 8 B to {}",
         ByteSize(STEP_BYTES as u64)
     );
-    let requests = trace::read(&args.trace)?;
+    let requests = trace::read(&args.trace, usable_memory())?;
     let named: usize = requests.iter().map(Vec::len).sum();
     // With room to spare for a put in progress, the count alone decides what is evicted.
     let stored_bytes = (named as u64).min(blocks.into()) * block_size.next_multiple_of(PAGE_BYTES);
@@ -99,12 +101,19 @@ pub async fn run(args: Args) -> Result<()> {
     super::print_report(&report, args.json)
 }
 
+/// What a trace may take. A quarter of what the host and the process's limits allow is left for the rest.
+fn usable_memory() -> ByteSize {
+    let limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
+    let least = limits.into_iter().chain([memory::available_bytes()]).flatten().min();
+    ByteSize(least.unwrap_or(u64::MAX) / 4 * 3)
+}
+
 fn sweep(Args { trace, blocks, block_size, nodes, plot, json, .. }: Args) -> Result<()> {
     ensure!(blocks.len() <= MAX_CAPACITIES, "--blocks takes at most {MAX_CAPACITIES} capacities");
     if let Some(capacity) = blocks.iter().find(|&&capacity| capacity < nodes) {
         bail!("--blocks {capacity} is less than one for each of {nodes} nodes");
     }
-    let sweep = Sweep::run(&trace::read(&trace)?, blocks, nodes, block_size);
+    let sweep = Sweep::run(&trace::read(&trace, usable_memory())?, blocks, nodes, block_size);
     // Neither output is lost because the other fails.
     let drawn = plot.map_or(Ok(()), |path| {
         std::fs::write(&path, Plot(&sweep).to_string())

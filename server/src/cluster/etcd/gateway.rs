@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use std::time::Duration;
 use tensortier_common::ByteSize;
+use tensortier_transport::read_pem;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -110,7 +111,7 @@ impl Endpoint {
             base = "http://localhost";
         }
         if let Some(path) = &config.ca_file {
-            let roots = reqwest::Certificate::from_pem_bundle(read(path)?.as_bytes())
+            let roots = reqwest::Certificate::from_pem_bundle(&read_pem(path)?)
                 .ok()
                 .filter(|roots| !roots.is_empty());
             http =
@@ -122,9 +123,9 @@ impl Endpoint {
             http = http.tls_certs_only([]);
         }
         if let Some((certificate, key)) = config.tls_cert.as_ref().zip(config.tls_key.as_ref()) {
-            let pem = format!("{}\n{}", read(certificate)?, read(key)?);
+            let pem = [read_pem(certificate)?, read_pem(key)?].join(&b'\n');
             http = http.identity(
-                reqwest::Identity::from_pem(pem.as_bytes())
+                reqwest::Identity::from_pem(&pem)
                     .context("cluster.tls_cert and cluster.tls_key")?,
             );
         }
@@ -208,6 +209,16 @@ impl Gateway {
             }
         }
         answer
+    }
+
+    /// Tries each endpoint in turn, for a call that is harmless to repeat.
+    pub async fn call_any(&self, path: &str, body: Value) -> Result<Value> {
+        for _ in &self.endpoints {
+            if let Ok(answer) = self.call(path, body.clone()).await {
+                return Ok(answer);
+            }
+        }
+        self.call(path, body).await.context("cannot use etcd")
     }
 
     pub async fn open_stream(&self, path: &str, body: Value) -> Result<Stream> {

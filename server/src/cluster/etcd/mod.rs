@@ -7,6 +7,7 @@
 //! | `live/ID` | A node's registration, under its lease |
 //! | `log/EPOCH` | Each change since `map` was written |
 //! | `map` | The whole map |
+//! | `settings/ID` | What was changed live on a node that has no disk |
 //!
 //! Nodes watch only `latest` and `live/`, which are next to each other.
 
@@ -24,6 +25,8 @@ const LATEST: &str = "latest";
 const LIVE: &str = "live/";
 const LOG: &str = "log/";
 const MAP: &str = "map";
+/// It sorts after all other keys, so that a snapshot can end before it.
+const SETTINGS: &str = "settings/";
 
 pub struct Etcd {
     gateway: Gateway,
@@ -45,6 +48,20 @@ fn put(key: &str, value: &[u8], lease: i64) -> Value {
 impl Etcd {
     pub fn new(config: &ClusterConfig) -> Result<Self> {
         Ok(Self { gateway: Gateway::new(config)?, prefix: format!("/tensortier/{}/", config.name) })
+    }
+
+    pub async fn read_settings(&self, node: &str) -> Result<Option<Vec<u8>>> {
+        let request = json!({ "key": self.key(&format!("{SETTINGS}{node}")) });
+        let answer = self.gateway.call_any("kv/range", request).await?;
+        answer["kvs"].get(0).map(|row| decode(&row["value"])).transpose()
+    }
+
+    pub async fn write_settings(&self, node: &str, value: &[u8]) -> Result<()> {
+        let key = self.key(&format!("{SETTINGS}{node}"));
+        self.gateway
+            .call_any("kv/put", json!({ "key": key, "value": encode(value) }))
+            .await
+            .map(drop)
     }
 
     fn key(&self, name: &str) -> String {
@@ -77,7 +94,8 @@ impl MetadataStore for Etcd {
     type Watch = Stream;
 
     async fn snapshot(&self) -> Result<Snapshot> {
-        let answer = self.gateway.call("kv/range", self.range("")).await?;
+        let range = json!({ "key": self.key(""), "range_end": self.key(SETTINGS) });
+        let answer = self.gateway.call("kv/range", range).await?;
         let mut snapshot =
             Snapshot { revision: number(&answer["header"]["revision"]), ..Snapshot::default() };
         for row in answer["kvs"].as_array().into_iter().flatten() {

@@ -1,0 +1,90 @@
+//! The readers of tokens. No message repeats one.
+
+use super::input::{Input, trim, unquote};
+use anyhow::anyhow;
+use std::fmt;
+use std::path::Path;
+use tensortier_common::ByteSize;
+use tensortier_common::limits::MAX_TOKEN_BYTES;
+
+/// The text of a token.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+impl Secret {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let text = crate::text::read(path, ByteSize(4 * MAX_TOKEN_BYTES as u64))?;
+        Self::for_a_header(trim(&text)).map_err(|why| anyhow!("{path:?}: {why}"))
+    }
+
+    /// A node's token must also fit an HTTP header, for the admin port.
+    pub(super) fn for_a_header(token: &str) -> Result<Self, String> {
+        let found = match token.chars().find(|it| !it.is_ascii_graphic()) {
+            _ if token.is_empty() => "it is empty".into(),
+            _ if token.len() > MAX_TOKEN_BYTES => format!("it has {} bytes", token.len()),
+            _ if token.contains('\n') => "it has several lines".into(),
+            Some(' ') => "it has a space".into(),
+            Some(other) => format!("it has the character {}", other.escape_default()),
+            // Other programs send the file's content as it is, so the quotes cannot just be dropped.
+            None if unquote(token) != token => "it is in quotes".into(),
+            None => return Ok(Self(token.into())),
+        };
+        Err(format!(
+            "expected one token of 1 to {MAX_TOKEN_BYTES} ASCII characters, without spaces, but {found}"
+        ))
+    }
+
+    pub fn into_text(self) -> String {
+        self.0
+    }
+}
+
+impl Input<'_> {
+    /// A token that is given as text.
+    pub(super) fn token(self) -> Result<Secret, String> {
+        // YAML makes a number of a token of digits, and may change them as it does.
+        self.verbatim().ok_or("it must be text, so put it in quotes")?;
+        let token = self.text()?;
+        match token.len() {
+            1..=MAX_TOKEN_BYTES => Ok(Secret(token.into())),
+            bytes => Err(format!("it must have 1 to {MAX_TOKEN_BYTES} bytes, not {bytes}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<String, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Secret::read(file.path()).map(Secret::into_text).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn a_token_file_gives_the_token_or_the_cause() {
+        let wide: Vec<_> =
+            "\u{feff}hunter2\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [b"hunter2", "\u{feff} hunter2\r\n\r\n".as_bytes(), &wide] {
+            assert_eq!(read(bytes).unwrap(), "hunter2");
+        }
+        for (text, cause) in [
+            ("\n", "empty"),
+            ("# ours\nhunter2", "several lines"),
+            ("Bearer hunter2", "a space"),
+            ("\"hunter2\"", "in quotes"),
+            ("hunter2\u{200b}", "\\u{200b}"),
+            (&"hunter2".repeat(200), "1400 bytes"),
+        ] {
+            let message = read(text.as_bytes()).unwrap_err();
+            assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Where a node keeps the changes that were made while it ran: on its disks, or else in etcd.
+
+use crate::cluster::Etcd;
+use crate::config::{Changes, Config};
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use tensortier_common::ByteSize;
+
+/// In each of `file.paths`.
+const DIRECTORY: &str = "tensortier.settings";
+const FILE: &str = "changes.json";
+/// Twice the most quotas that there may be, with the longest names, fit this.
+const MAX_BYTES: ByteSize = ByteSize(256 << 20);
+
+#[derive(Default, Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// Rises with each write, which tells a disk that has missed one.
+    pub sequence: u64,
+    pub changes: Changes,
+}
+
+pub enum Store {
+    Disks(Vec<PathBuf>),
+    Etcd { etcd: Box<Etcd>, node: String },
+    Nowhere,
+}
+
+fn read_copy(path: &Path) -> Result<Record> {
+    let file = path.join(DIRECTORY).join(FILE);
+    if !file.exists() {
+        return Ok(Record::default());
+    }
+    let bytes = crate::text::read_bytes(&file, MAX_BYTES)?;
+    serde_json::from_slice(&bytes).with_context(|| format!("{file:?} is damaged"))
+}
+
+/// The newest record on the disks, and why any copy could not be read.
+pub fn read_disks(paths: &[PathBuf]) -> (Record, Vec<anyhow::Error>) {
+    let mut newest = Record::default();
+    let mut failures = Vec::new();
+    for path in paths {
+        match read_copy(path) {
+            Ok(record) if record.sequence > newest.sequence => newest = record,
+            Ok(_) => {}
+            Err(error) => failures.push(error),
+        }
+    }
+    (newest, failures)
+}
+
+fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let directory = path.join(DIRECTORY);
+    DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+    // A temporary file has the mode 0600.
+    let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
+    draft.write_all(bytes)?;
+    draft.as_file().sync_data()?;
+    draft.persist(directory.join(FILE))?;
+    File::open(directory)?.sync_all()?;
+    File::open(path)?.sync_all()
+}
+
+/// One disk that takes it is enough.
+fn write_disks(paths: &[PathBuf], bytes: &[u8]) -> Result<()> {
+    let write = |path: &PathBuf| {
+        write_copy(path, bytes).with_context(|| format!("cannot write to {path:?}"))
+    };
+    paths.iter().map(write).reduce(Result::or).unwrap_or(Ok(()))
+}
+
+impl Store {
+    pub fn of(config: &Config, node: &str) -> Result<Self> {
+        Ok(match (config.file(), config.cluster()) {
+            (Some(file), _) => Self::Disks(file.paths.clone()),
+            (None, Some(cluster)) => {
+                Self::Etcd { etcd: Box::new(Etcd::new(cluster)?), node: node.into() }
+            }
+            (None, None) => Self::Nowhere,
+        })
+    }
+
+    /// Fails only while etcd does not answer. A damaged record is logged, and counts as none.
+    pub async fn read(&self) -> Result<Record> {
+        let (record, failures) = match self {
+            Self::Disks(paths) => {
+                let paths = paths.clone();
+                tokio::task::spawn_blocking(move || read_disks(&paths)).await?
+            }
+            Self::Etcd { etcd, node } => match etcd.read_settings(node).await? {
+                None => Default::default(),
+                Some(bytes) => match serde_json::from_slice(&bytes) {
+                    Ok(record) => (record, Vec::new()),
+                    Err(error) => (Record::default(), vec![error.into()]),
+                },
+            },
+            Self::Nowhere => Default::default(),
+        };
+        for error in failures {
+            tracing::warn!("cannot read the settings that were changed live: {error:#}");
+        }
+        Ok(record)
+    }
+
+    pub async fn write(&self, record: &Record) -> Result<()> {
+        let bytes = serde_json::to_vec(record)?;
+        match self {
+            Self::Disks(paths) => {
+                let paths = paths.clone();
+                tokio::task::spawn_blocking(move || write_disks(&paths, &bytes)).await?
+            }
+            Self::Etcd { etcd, node } => etcd.write_settings(node, &bytes).await,
+            Self::Nowhere => bail!("the node has neither a [file] tier nor a [cluster]"),
+        }
+    }
+}
