@@ -5,16 +5,16 @@ use crate::call::{Call, Handle};
 use crate::errors::{bad_argument, raise};
 use crate::inputs::{each, seconds};
 use crate::memory::{Access, Exports, Kept, Streams};
+use crate::settings::{client_config, read};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 use std::collections::HashMap;
-use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use tensortier_client::agent::{self, Direction, Error, Options, Peer, Range, Transfer};
 use tensortier_platform::fork::Process;
-use tensortier_transport::Address;
+use tensortier_transport::Transport;
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -116,31 +116,23 @@ impl Agent {
 #[pymethods]
 impl Agent {
     #[new]
-    fn new(
-        name: Any,
-        listen: Any,
-        advertise: Any,
-        transport: Any,
-        timeout: Any,
-        rdma_devices: Any,
-        token: Any,
-    ) -> PyResult<Self> {
-        let (py, mut options) = (name.py(), Options::default());
-        let unusable = |why: String| bad_argument(py, format!("listen: {why}"));
-        let listen = Address::parse(&argument::<String>("listen", listen)?, 0);
-        let listen = listen.map_err(|error| unusable(error.to_string()))?.to_string();
-        let found =
-            py.detach(|| listen.to_socket_addrs()).map_err(|error| unusable(error.to_string()))?;
-        options.listen = found
-            .min_by_key(|address| address.is_ipv6())
-            .ok_or_else(|| unusable("it has no IP address".into()))?;
-        options.advertise = argument("advertise", advertise)?;
-        options.transport = argument::<String>("transport", transport)?
-            .parse()
-            .map_err(|why| bad_argument(py, why))?;
-        options.timeout = seconds("timeout", timeout)?;
-        options.rdma_devices = argument("rdma_devices", rdma_devices)?;
-        options.token = argument("token", token)?;
+    fn new(name: Any, listen: Any, advertise: Any, shared: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let py = name.py();
+        let client = client_config(shared)?.options;
+        let names_transport = shared.get_item("transport")?.is_some_and(|it| !it.is_none());
+        let mut options = Options::default();
+        options.listen = read("listen", listen, |input| input.socket_address(0))?;
+        if !advertise.is_none() {
+            options.advertise =
+                Some(read("advertise", advertise, |input| Ok(input.text()?.into()))?);
+        }
+        // Agents share no memory, so a variable that asks for it is meant for clients alone.
+        if names_transport || client.transport != Transport::Shm {
+            options.transport = client.transport;
+        }
+        options.timeout = client.timeout;
+        options.rdma_devices = client.rdma_devices;
+        options.token = client.token;
         let agent = block_on(py, agent::Agent::new(&argument::<String>("name", name)?, options))?;
         Ok(Self {
             agent: Some(checked(py, agent)?),

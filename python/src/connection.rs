@@ -7,12 +7,14 @@ use crate::inputs::{Keys, Truth, key_bytes, optional_seconds, seconds, type_name
 use crate::lease::Lease;
 use crate::memory::{Access, DeviceHeap, Exports, Identity, Kept, PythonHeap, view_object};
 use crate::results::{batch_list, stat_object, status_object, tensor_object, value_object};
+use crate::settings::client_config;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::collections::HashMap;
 use std::sync::Arc;
+use tensortier::ClientConfig;
 use tensortier_client::{Allocator, Batch, Client, Error, Options, PutOptions, Status};
 use tensortier_platform::fork::Process;
 
@@ -42,45 +44,6 @@ impl Drop for Inherited {
             std::mem::forget(self.client.take());
         }
     }
-}
-
-fn read_options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
-    let (py, mut options) = (settings.py(), Options::default());
-    for (name, value) in settings.iter().filter(|(_, value)| !value.is_none()) {
-        let mut set = || -> PyResult<()> {
-            match name.extract()? {
-                "namespace" => options.namespace = value.extract()?,
-                "kind" => {
-                    options.kind = Some(
-                        value
-                            .extract::<&str>()?
-                            .parse()
-                            .map_err(|error| bad_argument(py, error))?,
-                    )
-                }
-                "transport" => {
-                    options.transport =
-                        value.extract::<&str>()?.parse().map_err(|error| bad_argument(py, error))?
-                }
-                "timeout" => options.timeout = seconds("it", &value)?,
-                "verify" => options.verify = value.is_truthy()?,
-                "token" => options.token = value.extract()?,
-                "ca_file" => options.ca_file = value.extract()?,
-                "cert_file" => options.cert_file = value.extract()?,
-                "key_file" => options.key_file = value.extract()?,
-                "device" => options.device = value.extract()?,
-                "rdma_devices" => options.rdma_devices = value.extract()?,
-                "request_bytes" => options.request_bytes = value.extract()?,
-                "request_items" => options.request_items = value.extract()?,
-                "in_flight_bytes" => options.in_flight_bytes = value.extract()?,
-                "chunk_bytes" => options.chunk_bytes = value.extract()?,
-                _ => return Err(bad_argument(py, "there is no such option")),
-            }
-            Ok(())
-        };
-        set().map_err(|error| bad_argument(py, format!("{name}: {}", error.value(py))))?;
-    }
-    Ok(options)
 }
 
 fn put_options(
@@ -156,15 +119,17 @@ fn report<T: serde::Serialize + Send + 'static>(
 #[pymethods]
 impl Connection {
     #[new]
-    fn new(py: Python<'_>, addresses: Any, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
-        let wrong = |_| {
-            bad_argument(py, "address must be a str such as \"127.0.0.1:7400\", or a list of them")
-        };
-        let (addresses, options) = (addresses.extract().map_err(wrong)?, read_options(settings)?);
+    fn new(py: Python<'_>, arguments: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let ClientConfig { addresses, options, .. } = client_config(arguments)?;
         let connection =
             Self { addresses, options, client: Mutex::default(), registrations: Mutex::default() };
         connection.connect(py)?;
         Ok(connection)
+    }
+
+    #[getter]
+    fn namespace(&self) -> &str {
+        &self.options.namespace
     }
 
     #[getter]

@@ -1,6 +1,7 @@
 //! Keys, sequences and times, from Python's types.
 
 use crate::errors::bad_argument;
+use crate::settings::{read_duration, read_flag};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 use std::time::Duration;
@@ -49,7 +50,7 @@ pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     })
 }
 
-/// A flag, as Python's `if` takes it.
+/// A flag, as Python's `if` takes it. Text is read as a setting is, so that "false" is false.
 #[derive(Clone, Copy)]
 pub struct Truth(pub bool);
 
@@ -57,7 +58,10 @@ impl FromPyObject<'_, '_> for Truth {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        object.is_truthy().map(Self)
+        match object.is_instance_of::<PyString>() {
+            true => read_flag("a flag", &object).map(Self),
+            false => object.is_truthy().map(Self),
+        }
     }
 }
 
@@ -88,6 +92,9 @@ impl Keys {
 }
 
 pub fn seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    if value.is_instance_of::<PyString>() {
+        return read_duration(what, value);
+    }
     let duration =
         value.extract().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.ok_or_else(|| {

@@ -9,6 +9,7 @@ mod inputs;
 mod lease;
 mod memory;
 mod results;
+mod settings;
 
 use pyo3::prelude::*;
 
@@ -28,7 +29,7 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_export]
-    const DEFAULT_ADDRESS: &str = tensortier_client::DEFAULT_ADDRESS;
+    use super::settings::{read_flag, read_seconds, read_size, read_variable};
 
     /// Runs the `tensortier` command and returns its exit status.
     #[pyfunction]

@@ -1,12 +1,12 @@
 """Direct transfers between two processes, with no store between them."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from tensortier import _native
 from tensortier._native import Handle
-from tensortier._rdma import device_list, log_fallback
 from tensortier._types import Value
 
 # A loaded agent's name, or a file. A `str` is always a name.
@@ -24,6 +24,12 @@ class Range(NamedTuple):
         return Range(self.address + offset, size)
 
 
+def log_fallback(reason: str | None) -> str | None:
+    if reason is not None:
+        logging.getLogger("tensortier").info("using TCP, not RDMA: %r", reason)
+    return reason
+
+
 class Agent:
     """Reads and writes the registered memory of other agents. It is thread-safe."""
 
@@ -31,19 +37,28 @@ class Agent:
         self,
         name: str,
         listen: str = "127.0.0.1:0",
-        transport: Literal["auto", "rdma", "tcp", "quic"] = "auto",
-        timeout: float = 10.0,
+        transport: Literal["auto", "rdma", "tcp", "quic"] | None = None,
+        timeout: float | str | None = None,
         *,
         advertise: str | None = None,
         rdma_devices: str | Sequence[str] | None = None,
         token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
     ) -> None:
         """Other hosts reach it only if `listen`, or with a wildcard `advertise`, is one of this
-        host's addresses. `timeout` bounds a peer's silence, in seconds. With `token`, only agents
-        that have the same one get in.
+        host's addresses. `timeout` bounds a peer's silence, and is 10 seconds by default. With a
+        token, only agents that have the same one get in.
+
+        The arguments that `Client` has too are written in the same way, and have its variables.
         """
-        devices = device_list(rdma_devices)
-        self._agent = _native.Agent(name, listen, advertise, transport, timeout, devices, token)
+        shared = {
+            "transport": transport,
+            "timeout": timeout,
+            "rdma_devices": rdma_devices,
+            "token": token,
+            "token_file": token_file,
+        }
+        self._agent = _native.Agent(name, listen, advertise, shared)
         self._name = name
         self._fallback = log_fallback(self._agent.rdma_fallback)
 

@@ -7,7 +7,6 @@ from typing import Literal
 
 from tensortier import _native
 from tensortier._native import Handle, Lease
-from tensortier._rdma import device_list
 from tensortier._types import Keys, Seconds, Status, Value
 
 
@@ -15,55 +14,59 @@ class BaseClient:
     def __init__(
         self,
         address: str | Sequence[str] | None = None,
-        namespace: str = "default",
+        namespace: str | None = None,
         kind: Literal["cache", "retained"] | None = None,
-        transport: Literal["auto", "shm", "tcp", "quic", "rdma"] = "auto",
-        timeout: float = 10.0,
-        verify: bool = True,
+        transport: Literal["auto", "shm", "tcp", "quic", "rdma"] | None = None,
+        timeout: float | str | None = None,
+        verify: bool | str = True,
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         *,
+        token_file: str | os.PathLike[str] | None = None,
         cert_file: str | os.PathLike[str] | None = None,
         key_file: str | os.PathLike[str] | None = None,
-        device: int | None = None,
+        device: int | str | None = None,
         rdma_devices: str | Sequence[str] | None = None,
-        request_bytes: int | None = None,
-        request_items: int | None = None,
-        in_flight_bytes: int | None = None,
-        chunk_bytes: int | None = None,
+        request_bytes: int | str | None = None,
+        request_items: int | str | None = None,
+        in_flight_bytes: int | str | None = None,
+        chunk_bytes: int | str | None = None,
     ) -> None:
-        """Connect to the first node at `address` that answers; by default TENSORTIER_ADDRESS.
+        """Connect to the first node at `address` that answers.
 
-        `kind=None` takes the namespace's kind, or makes a cache. `timeout` bounds a node's
-        silence, in seconds. `verify` checks every get against its checksum. `device` is the
-        GPU that this client writes for, which `by_gpu` sharding picks a path from; by default
-        that of a put's first CUDA value. `cert_file` and `key_file` are for a node that demands
-        a client certificate.
+        Values may be written as in a node's configuration, such as "30s" or "64MiB". The address,
+        the namespace, the transport, the timeout, the token, the files and the RDMA devices default
+        to their variables, such as TENSORTIER_ADDRESS. An empty token or path means none.
+
+        `kind=None` takes the namespace's kind, and makes a cache at the first write if there is no
+        such namespace. `timeout` bounds a node's silence, and is 10 seconds by default.
+        `verify=False` turns off the checksums that go from the writer to the reader.
+        `device` is the GPU that this client writes for, which `by_gpu` sharding picks a path from;
+        by default that of a put's first CUDA value. `cert_file` and `key_file` are for a node that
+        demands a client certificate.
         """
-        if address is None:
-            address = os.environ.get("TENSORTIER_ADDRESS") or _native.DEFAULT_ADDRESS
-        options = {
+        arguments = {
+            "address": address,
             "namespace": namespace,
             "kind": kind,
             "transport": transport,
             "timeout": timeout,
             "verify": verify,
             "token": token,
+            "token_file": token_file,
             "ca_file": ca_file,
             "cert_file": cert_file,
             "key_file": key_file,
             "device": device,
-            "rdma_devices": device_list(rdma_devices),
+            "rdma_devices": rdma_devices,
             "request_bytes": request_bytes,
             "request_items": request_items,
             "in_flight_bytes": in_flight_bytes,
             "chunk_bytes": chunk_bytes,
         }
-        addresses = address.split(",") if isinstance(address, str) else address
-        self._connection = _native.Connection(addresses, options)
+        self._connection = _native.Connection(arguments)
         if fallback := self._connection.fallback:
             logging.getLogger("tensortier").info("%s", fallback)
-        self._namespace = namespace
         self._completions_by_process: dict[int, _native.Completions] = {}
 
     @property
@@ -72,7 +75,7 @@ class BaseClient:
 
     @property
     def namespace(self) -> str:
-        return self._namespace
+        return self._connection.namespace
 
     @property
     def kind(self) -> str:

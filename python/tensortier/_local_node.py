@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tensortier.__main__ import main
 from tensortier._errors import Error
@@ -48,6 +49,11 @@ class LocalNode:
                 self.stop()
                 raise
         threading.Thread(target=self._forward_log, name="tt-node-log", daemon=True).start()
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of a client of this node. The environment's credentials are for another."""
+        no_files = dict.fromkeys(("ca_file", "cert_file", "key_file"), "")
+        return {**no_files, **given, "address": self.address, "token": self.token, "token_file": ""}
 
     def _until_ready(self) -> str:
         said = ""

@@ -6,9 +6,12 @@ from tensortier._types import Key, Keys, Seconds, Stat, Status, Value
 _T = TypeVar("_T")
 
 VERSION: str
-DEFAULT_ADDRESS: str
 
 def main(args: Sequence[str]) -> int: ...
+def read_flag(name: str, value: object) -> bool: ...
+def read_seconds(name: str, value: object) -> float: ...
+def read_size(name: str, value: object) -> int: ...
+def read_variable(name: str) -> str | None: ...
 
 @final
 class Handle(Generic[_T]):
@@ -40,14 +43,7 @@ class Call(Generic[_T]):
 @final
 class Agent:
     def __new__(
-        cls,
-        name: str,
-        listen: str,
-        advertise: str | None,
-        transport: str,
-        timeout: float,
-        rdma_devices: Sequence[str],
-        token: str | None,
+        cls, name: str, listen: str, advertise: str | None, shared: Mapping[str, object]
     ) -> Agent: ...
     @property
     def rdma_fallback(self) -> str | None: ...
@@ -72,7 +68,9 @@ class Agent:
 
 @final
 class Connection:
-    def __new__(cls, addresses: Sequence[str], settings: Mapping[str, object]) -> Connection: ...
+    def __new__(cls, arguments: Mapping[str, object]) -> Connection: ...
+    @property
+    def namespace(self) -> str: ...
     @property
     def transport(self) -> str: ...
     @property

@@ -2,15 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
+from tensortier import _native
 from tensortier._client import Client
 from tensortier._errors import ArgumentError
 from tensortier._spelling import check_names
 
-# Frameworks log their configuration, so a token is better named by its file.
-OPTIONS = frozenset(inspect.signature(Client).parameters) - {"kind"} | {"token_file"}
+OPTIONS = frozenset(inspect.signature(Client).parameters) - {"kind"}
 
 
 def check_options(options: Mapping[str, Any], *others: str) -> None:
@@ -19,10 +18,18 @@ def check_options(options: Mapping[str, Any], *others: str) -> None:
 
 def connect(options: Mapping[str, Any], kind: Literal["cache", "retained"]) -> Client:
     check_options(options)
-    given = {name: value for name, value in options.items() if value is not None}
-    if "token_file" in given:
-        try:
-            given["token"] = Path(given.pop("token_file")).read_text().strip()
-        except (OSError, TypeError, UnicodeError) as error:
-            raise ArgumentError(f"token_file: {error}") from error
-    return Client(kind=kind, **given)
+    return Client(kind=kind, **{name: it for name, it in options.items() if it is not None})
+
+
+def default_address() -> str | None:
+    return _native.read_variable("TENSORTIER_ADDRESS")
+
+
+def default_namespace(adapter: str) -> str:
+    """The namespace of an adapter that was given none.
+
+    TENSORTIER_NAMESPACE goes in front of the adapter's own name, and does not replace it. The
+    clients and adapters of one process would otherwise share a namespace, whatever their kinds.
+    """
+    prefix = _native.read_variable("TENSORTIER_NAMESPACE")
+    return adapter if prefix is None else f"{prefix}-{adapter}"

@@ -1,0 +1,114 @@
+//! Options as Python programs and their YAML give them, read as a configuration's values are.
+
+use crate::errors::bad_argument;
+use crate::inputs::type_name;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PySequence, PyString};
+use serde_json::{Map, Value};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use tensortier::{ClientConfig, Input, Variables};
+use tensortier_common::limits::MAX_ADDRESSES;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+fn scalar(object: Any) -> PyResult<Value> {
+    if let Ok(text) = object.cast::<PyString>() {
+        return Ok(text.to_str()?.into());
+    }
+    if object.hasattr("__fspath__")? {
+        return scalar(&object.call_method0("__fspath__")?);
+    }
+    let flag = || object.extract::<bool>().map(Value::from);
+    let whole = |_| object.extract::<i64>().map(Value::from);
+    // JSON has no infinite number, so a float travels as its text.
+    let real = |_| object.extract::<f64>().map(|number| number.to_string().into());
+    flag().or_else(whole).or_else(real).map_err(|_| {
+        bad_argument(object.py(), format!("expected text or a number, not {}", type_name(object)))
+    })
+}
+
+fn to_value(object: Any) -> PyResult<Value> {
+    let is_text = object.is_instance_of::<PyString>()
+        || object.is_instance_of::<PyBytes>()
+        || object.is_instance_of::<PyByteArray>();
+    match object.cast::<PySequence>() {
+        // One item past the longest list is enough for its refusal.
+        Ok(items) if !is_text => {
+            items.try_iter()?.take(MAX_ADDRESSES + 1).map(|item| scalar(&item?)).collect()
+        }
+        _ if object.is_none() => Ok(Value::Null),
+        _ => scalar(object),
+    }
+}
+
+fn named_value(name: &str, object: Any) -> PyResult<Value> {
+    let py = object.py();
+    to_value(object).map_err(|error| bad_argument(py, format!("{name}: {}", error.value(py))))
+}
+
+/// Reads one argument. A refusal is an `ArgumentError` that names it.
+pub fn read<T: Send>(
+    name: &str,
+    object: Any,
+    read: impl FnOnce(Input<'_>) -> Result<T, String> + Send,
+) -> PyResult<T> {
+    let value = named_value(name, object)?;
+    // A reader may look a host's name up.
+    let outcome = object.py().detach(|| read(Input::from(&value)));
+    outcome.map_err(|why| bad_argument(object.py(), format!("{name}: {why}")))
+}
+
+/// Warns once in a process, and not once for each of its clients.
+fn warn_of_unknown(py: Python<'_>, variables: &Variables) -> PyResult<()> {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let unknown = variables.unknown();
+    if unknown.is_empty() || WARNED.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
+    let logger = py.import("logging")?.call_method1("getLogger", ("tensortier",))?;
+    for warning in unknown {
+        logger.call_method1("warning", ("%s", warning.to_string()))?;
+    }
+    Ok(())
+}
+
+/// Reads the arguments of a client or an agent, and takes those that are `None` from the environment.
+pub fn client_config(arguments: &Bound<'_, PyDict>) -> PyResult<ClientConfig> {
+    let py = arguments.py();
+    let mut values = Map::new();
+    for (name, object) in arguments {
+        let name: String = name.extract()?;
+        let value = named_value(&name, &object)?;
+        values.insert(name, value);
+    }
+    let variables = Variables::of_this_process();
+    warn_of_unknown(py, &variables)?;
+    py.detach(|| ClientConfig::read(&values, &variables)).map_err(|why| bad_argument(py, why))
+}
+
+/// The text of a `TENSORTIER_*` variable without its quotes and line end, or `None` if it is not set.
+#[pyfunction]
+pub fn read_variable(py: Python<'_>, name: &str) -> PyResult<Option<String>> {
+    let text = Variables::of_this_process().read(name, |input| Ok(input.text()?.into()));
+    text.map_err(|why| bad_argument(py, why))
+}
+
+#[pyfunction]
+pub fn read_flag(name: &str, value: Any) -> PyResult<bool> {
+    read(name, value, |input| input.flag())
+}
+
+#[pyfunction]
+pub fn read_size(name: &str, value: Any) -> PyResult<u64> {
+    read(name, value, |input| Ok(input.size(0..=u64::MAX)?.0))
+}
+
+pub fn read_duration(name: &str, value: Any) -> PyResult<Duration> {
+    read(name, value, |input| input.duration(Duration::ZERO..=Duration::MAX))
+}
+
+#[pyfunction]
+pub fn read_seconds(name: &str, value: Any) -> PyResult<f64> {
+    Ok(read_duration(name, value)?.as_secs_f64())
+}
