@@ -4,7 +4,7 @@ use crate::blocking::block_on;
 use crate::call::{Call, Handle};
 use crate::errors::{bad_argument, raise};
 use crate::inputs::{each, seconds};
-use crate::memory::{Access, Exports, Kept, Streams};
+use crate::memory::{Access, Exports, Kept, Streams, Tracked};
 use crate::settings::{client_config, read};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -28,12 +28,15 @@ pub struct Agent {
     kept: Mutex<HashMap<Range, Vec<Arc<Kept>>>>,
     /// The current stream of each GPU that it has had memory on.
     streams: Mutex<Streams>,
+    tracked: Arc<Tracked>,
     process: Process,
 }
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        if !self.process.is_current() {
+        if self.process.is_current() {
+            self.tracked.clear();
+        } else {
             std::mem::forget(self.agent.take());
         }
     }
@@ -69,11 +72,11 @@ fn numbers(item: Any) -> PyResult<Range> {
 }
 
 /// A pair of numbers, or the place of a buffer.
-fn local_range(item: Any, exports: &mut Exports) -> PyResult<Range> {
+fn local_range(item: Any, exports: &mut Exports, access: Access) -> PyResult<Range> {
     if item.is_instance_of::<PyTuple>() {
         return numbers(item);
     }
-    let place = exports.region(item, Access::Read)?.place();
+    let place = exports.region(item, access)?.place();
     let (address, len) = place.ok_or_else(|| bad_argument(item.py(), NOT_CONTIGUOUS))?;
     Ok(Range { address, len })
 }
@@ -133,11 +136,15 @@ impl Agent {
         options.timeout = client.timeout;
         options.rdma_devices = client.rdma_devices;
         options.token = client.token;
+        let tracked = Arc::<Tracked>::default();
+        let observer = tracked.clone();
+        options.on_write = Some(Arc::new(move |ranges| drop(observer.mark_written(ranges))));
         let agent = block_on(py, agent::Agent::new(&argument::<String>("name", name)?, options))?;
         Ok(Self {
             agent: Some(checked(py, agent)?),
             kept: Mutex::default(),
             streams: Mutex::default(),
+            tracked,
             process: Process::current(),
         })
     }
@@ -157,19 +164,21 @@ impl Agent {
         let memory = memory.ok_or_else(|| bad_argument(py, NOT_CONTIGUOUS))?;
         memory.device().inspect(|&device| self.streams.lock().add_current(device));
         let range = checked(py, py.detach(|| agent.register(memory)))?;
-        self.kept.lock().entry(range).or_default().push(kept);
+        self.kept.lock().entry(range).or_default().push(kept.clone());
+        kept.track(py, range, &self.tracked)?;
         Ok((range.address, range.len))
     }
 
     fn deregister(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
-        let range = local_range(buffer, &mut Exports::default())?;
+        let range = local_range(buffer, &mut Exports::default(), Access::Read)?;
         let released = checked(py, self.get(py)?.deregister(range))?;
         let mut all = self.kept.lock();
         let kept = all.get_mut(&range).and_then(Vec::pop);
-        if all.get(&range).is_some_and(Vec::is_empty) {
-            all.remove(&range);
-        }
+        let was_last = all.get(&range).is_some_and(Vec::is_empty) && all.remove(&range).is_some();
         drop(all);
+        if was_last {
+            self.tracked.remove(range);
+        }
         block_on(py, released).map(|()| drop(kept))
     }
 
@@ -205,7 +214,8 @@ impl Agent {
         };
         let mut exports = Exports::default();
         exports.streams = self.streams.lock().clone();
-        let local = ranges("local range", local, |item| local_range(item, &mut exports))?;
+        let access = if writes { Access::Read } else { Access::Write };
+        let local = ranges("local range", local, |item| local_range(item, &mut exports, access))?;
         let (remote, fences) =
             (ranges("remote range", remote, numbers)?, exports.streams.record(py)?);
         let direction = if writes { Direction::Write } else { Direction::Read };
@@ -214,7 +224,12 @@ impl Agent {
         if !notification.is_none() {
             transfer = transfer.notifying(bytes("a notification", notification)?);
         }
-        start(py, checked(py, self.get(py)?.prepare(transfer))?)
+        let work = checked(py, self.get(py)?.prepare(transfer))?;
+        if !writes {
+            self.tracked.mark_written(&local)?;
+            exports.mark_tensors_written(py)?;
+        }
+        start(py, work)
     }
 
     fn notify(&self, py: Python<'_>, name: Any, message: Any) -> PyResult<Handle> {
@@ -231,6 +246,7 @@ impl Agent {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Ok(agent) = self.get(py) else { return Ok(()) };
         let kept = std::mem::take(&mut *self.kept.lock());
+        self.tracked.clear();
         block_on(py, agent.close()).map(|()| drop(kept))
     }
 }

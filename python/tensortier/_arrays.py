@@ -4,14 +4,18 @@ import ast
 import functools
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from tensortier._errors import Error
+from tensortier._errors import ArgumentError, Error
 from tensortier._interchange import TORCH_STREAM, Description, describe_foreign
 
 
-def describe(value: Any, writing: bool) -> Description | None:
-    """Describe an array or a tensor. Anything else is plain bytes."""
+def describe(value: Any, writing: bool, lasting: bool) -> Description | None:
+    """Describe an array or a tensor. Anything else is plain bytes.
+
+    A copy may stand for it, unless it is for `writing` or for a `lasting` registration.
+    """
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         if isinstance(value, numpy.generic):
@@ -22,27 +26,60 @@ def describe(value: Any, writing: bool) -> Description | None:
             raise TypeError("a masked array would lose its mask; pass its data and mask apart")
         return value, _numpy_name(value.dtype), value.shape, None
     if torch is not None and isinstance(value, torch.Tensor):
-        return _describe_tensor(torch, value, writing)
-    return describe_foreign(value, writing)
+        return _describe_tensor(torch, value, writing or lasting)
+    return describe_foreign(value, writing, lasting)
 
 
-def _describe_tensor(torch: Any, tensor: Any, writing: bool) -> Description:
+def is_wrapper(torch: Any, tensor: Any) -> bool:
+    """Whether Python code decides what its items are, as for a DTensor or a fake tensor."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _describe_tensor(torch: Any, tensor: Any, in_place: bool) -> Description:
+    """The native module checks it against its storage, once that can no longer be resized."""
     is_cuda = not tensor.is_cpu
     if is_cuda and not tensor.is_cuda:
         raise TypeError(f"this tensor is on {tensor.device}; move it to the CPU or to CUDA")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("a sparse, quantized or nested tensor is not one array; pass its parts")
+        raise TypeError(
+            "a sparse, quantized, nested or mkldnn tensor is not one array; pass its parts"
+        )
+    if type(tensor) is not torch.Tensor and is_wrapper(torch, tensor):
+        raise TypeError(
+            f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that it "
+            "stands for, as from to_local() or full_tensor()"
+        )
     if tensor.is_conj() or tensor.is_neg():
-        if writing:
+        if in_place:
             raise TypeError("this tensor is a lazily conjugated or negated view")
-        tensor = tensor.resolve_conj().resolve_neg()
-    storage, address = tensor.untyped_storage(), tensor.data_ptr()
-    if tensor.numel() and not (address and storage.nbytes()):
-        raise TypeError("this tensor has no memory of its own")
+        tensor = resolved(tensor)
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError as error:
+        raise TypeError(f"this tensor has no memory of its own ({error})") from None
     item_bytes = tensor.element_size()
+    offset = tensor.storage_offset() * item_bytes
     gpu = (tensor.get_device(), TORCH_STREAM) if is_cuda else None
-    placement = address, tensor.stride(), item_bytes, item_bytes, True, gpu
+    placement = offset, tensor.stride(), item_bytes, item_bytes, True, True, gpu
     return storage, str(tensor.dtype).removeprefix("torch."), tensor.shape, placement
+
+
+def resolved(tensor: Any) -> Any:
+    """It with no lazy conjugation or negation, in a form that torch's kernels can safely read."""
+    try:
+        # Unlike the kernels, this checks the tensor against the size of its storage.
+        checked = tensor.detach().as_strided(tensor.shape, tensor.stride())
+    except RuntimeError as error:
+        raise ArgumentError(f"this tensor reaches past its storage ({error})") from None
+    return checked.resolve_conj().resolve_neg()
+
+
+def mark_written(tensors: Iterable[Any]) -> None:
+    increment_version = sys.modules["torch"].autograd.graph.increment_version
+    for tensor in tensors:
+        # Autograd never saves an inference tensor, so that has no version.
+        if not tensor.is_inference():
+            increment_version(tensor)
 
 
 @functools.lru_cache(maxsize=256)

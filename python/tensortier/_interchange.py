@@ -14,13 +14,14 @@ TORCH_STREAM = -1
 # whose work so far must end before the array is touched.
 Gpu: TypeAlias = tuple[int | None, int | None]
 # The first item's address, the strides, the bytes that a stride of 1 is, an item's size, whether
-# the value comes back as a torch tensor, and `None` in host memory.
-Placement: TypeAlias = tuple[int, Sequence[int], int, int, bool, Gpu | None]
+# the value comes back as a torch tensor, whether the owner is a torch storage from whose start the
+# address counts, and `None` in host memory.
+Placement: TypeAlias = tuple[int, Sequence[int], int, int, bool, bool, Gpu | None]
 # The memory's owner, the dtype's name, the shape and, for want of a buffer protocol, a placement.
 Description: TypeAlias = tuple[object, str, Sequence[int], Placement | None]
 
 
-def describe_foreign(value: Any, writing: bool) -> Description | None:
+def describe_foreign(value: Any, writing: bool, lasting: bool) -> Description | None:
     """`None` for what has neither interface, or should go by the buffer protocol."""
     has_dlpack = hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")
     try:
@@ -31,7 +32,7 @@ def describe_foreign(value: Any, writing: bool) -> Description | None:
         # It has no way to say bfloat16, for one.
         if not has_dlpack:
             raise
-    return _describe_dlpack(value, writing) if has_dlpack else None
+    return _describe_dlpack(value, writing, lasting) if has_dlpack else None
 
 
 def _row_major(shape: Sequence[int], item_bytes: int) -> list[int]:
@@ -62,7 +63,7 @@ def _describe_interface(value: object, interface: dict[str, Any], writing: bool)
     stream = interface.get("stream") if interface.get("version", 0) >= 3 else LEGACY_STREAM
     if len(strides) != len(shape) or (stream is not None and stream <= 0):
         raise TypeError("its __cuda_array_interface__ has invalid strides or an invalid stream")
-    return value, dtype, shape, (address or 0, strides, 1, item_bytes, False, (None, stream))
+    return value, dtype, shape, (address or 0, strides, 1, item_bytes, False, False, (None, stream))
 
 
 class _Tensor(ctypes.Structure):
@@ -121,7 +122,7 @@ def _dlpack_dtype(code: int, bits: int, lanes: int) -> str:
     raise TypeError(f"DLPack type {code} of {bits} bits and {lanes} lanes is not supported")
 
 
-def _describe_dlpack(value: Any, writing: bool) -> Description | None:
+def _describe_dlpack(value: Any, writing: bool, lasting: bool) -> Description | None:
     device_type = value.__dlpack_device__()[0]
     if device_type in (_CPU, _CUDA_HOST):
         return None
@@ -141,7 +142,8 @@ def _describe_dlpack(value: Any, writing: bool) -> Description | None:
         name == b"dltensor_versioned"
         and (versioned := _VersionedTensor.from_address(pointer)).major == 1
     ):
-        if writing and versioned.flags & (_READ_ONLY | _COPIED):
+        is_copy = versioned.flags & _COPIED
+        if (writing and versioned.flags & _READ_ONLY) or (is_copy and (writing or lasting)):
             raise TypeError("this array is read-only, or exports only a copy of itself")
         tensor = versioned.tensor
     else:
@@ -150,5 +152,5 @@ def _describe_dlpack(value: Any, writing: bool) -> Description | None:
     shape = tensor.shape[: tensor.ndim]
     strides = tensor.strides[: tensor.ndim] if tensor.strides else _row_major(shape, 1)
     address, is_torch = tensor.data + tensor.byte_offset, dtype in _TORCH_DTYPES.values()
-    placement = address, strides, item_bytes, item_bytes, is_torch, (None, LEGACY_STREAM)
+    placement = address, strides, item_bytes, item_bytes, is_torch, False, (None, LEGACY_STREAM)
     return capsule, dtype, shape, placement

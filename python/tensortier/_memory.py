@@ -4,6 +4,8 @@ import ctypes
 
 import torch
 
+from tensortier._arrays import is_wrapper, resolved
+
 
 def view_at(address: int, size: int) -> memoryview:
     """Host memory that a framework names by its address. The view does not keep it alive."""
@@ -11,7 +13,7 @@ def view_at(address: int, size: int) -> memoryview:
 
 
 def is_dense(value: object) -> bool:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or is_wrapper(torch, value):
         return False
     return value.layout is torch.strided and not (value.is_nested or value.is_quantized)
 
@@ -20,7 +22,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's items in order, on its device. It is a view if the tensor is contiguous."""
     if not tensor.numel():
         return torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    items = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    items = resolved(tensor).contiguous()
     # A lone item counts as contiguous whatever its stride.
     return items.as_strided((items.numel(),), (1,)).view(torch.uint8)
 

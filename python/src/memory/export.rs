@@ -1,9 +1,12 @@
 //! Finds the memory behind a Python object, and keeps it alive.
 
+use super::autograd::mark_written;
 use super::device::Streams;
 use super::region::{Part, Region};
+use super::storage::HeldStorage;
 use crate::errors::bad_argument;
 use crate::inputs::{each, type_name};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyTuple};
@@ -26,7 +29,10 @@ pub enum Access {
 struct Described<'py>(Bound<'py, PyAny>, pyo3::pybacked::PyBackedStr, Vec<u64>, Option<Placement>);
 
 /// `tensortier._interchange.Placement`.
-type Placement = (usize, Vec<isize>, isize, usize, bool, Option<(Option<usize>, Option<isize>)>);
+type Placement = (usize, Vec<isize>, isize, usize, bool, bool, Option<Gpu>);
+
+/// `tensortier._interchange.Gpu`.
+type Gpu = (Option<usize>, Option<isize>);
 
 /// What `describe` has said of a numpy array holds for all of its class and dtype.
 struct ArrayKind {
@@ -41,6 +47,11 @@ pub struct Exports {
     /// An exporter may point into its `Py_buffer`, so no inner list ever grows.
     buffers: Vec<Vec<ffi::Py_buffer>>,
     owners: Vec<Py<PyAny>>,
+    storages: Vec<HeldStorage>,
+    /// The torch tensors that may be written.
+    pub(super) targets: Vec<Py<PyAny>>,
+    /// Whether the memory outlasts the call, so that no copy of an array can stand for it.
+    pub(super) lasting: bool,
     last_array: Option<ArrayKind>,
     pub streams: Streams,
 }
@@ -50,19 +61,26 @@ unsafe impl Send for Exports {}
 
 impl Drop for Exports {
     fn drop(&mut self) {
-        if self.buffers.is_empty() && self.owners.is_empty() {
+        if self.buffers.is_empty() && self.owners.is_empty() && self.storages.is_empty() {
             return;
         }
         // While the interpreter shuts down, they are leaked instead.
-        Python::try_attach(|_| {
+        Python::try_attach(|py| {
             for buffer in self.buffers.iter_mut().flatten() {
                 // SAFETY: each was filled by `PyObject_GetBuffer`, and is released once.
                 unsafe { ffi::PyBuffer_Release(buffer) };
             }
+            self.storages.drain(..).for_each(|storage| storage.release(py));
+            self.targets.clear();
             self.owners.clear();
             self.last_array = None;
         });
     }
+}
+
+/// What a library raises about one of its arrays, as an `ArgumentError`.
+fn refusal(py: Python<'_>, error: PyErr) -> PyErr {
+    if error.is_instance_of::<PyException>(py) { bad_argument(py, error.value(py)) } else { error }
 }
 
 impl Exports {
@@ -76,7 +94,13 @@ impl Exports {
         each(what, objects, |object| {
             self.region(object, access).map(|region| regions.push(region))
         })?;
+        self.mark_tensors_written(objects.py())?;
         Ok(regions)
+    }
+
+    /// Tells autograd of the tensors that have been exported for writing.
+    pub fn mark_tensors_written(&self, py: Python<'_>) -> PyResult<()> {
+        mark_written(py, &self.targets)
     }
 
     /// One value or buffer. A list is the concatenation of its items.
@@ -93,6 +117,9 @@ impl Exports {
             common = Some(if differs { Layout::default() } else { layout });
             Ok(())
         })?;
+        if access == Access::Write && !self.lasting && Part::any_overlap(&parts) {
+            return Err(bad_argument(object.py(), "its segments share memory"));
+        }
         // A list has no shape to store, but as a buffer it can still insist on its dtype.
         let layout = common.filter(|_| access == Access::Write).unwrap_or_default();
         Ok(Region::new(parts, layout.without_shape()))
@@ -111,14 +138,17 @@ impl Exports {
             true => None,
             false => DESCRIBE
                 .import(py, "tensortier._arrays", "describe")?
-                .call1((object, access == Access::Write))?
+                .call1((object, access == Access::Write, self.lasting))
+                .map_err(|error| refusal(py, error))?
                 .extract()?,
         };
         let Some(Described(owner, dtype, shape, placement)) = described else {
             let part = self.export(object, access, ffi::PyBUF_RECORDS_RO, |_| {})?;
             return Ok((part, Layout::default()));
         };
-        let Some((address, strides, stride_bytes, item_bytes, is_torch, gpu)) = placement else {
+        let Some((offset, strides, stride_bytes, item_bytes, is_torch, in_storage, gpu)) =
+            placement
+        else {
             self.last_array = Some(ArrayKind {
                 class: owner.get_type().into_any().unbind(),
                 dtype: owner.getattr(intern!(py, "dtype"))?.unbind(),
@@ -129,15 +159,34 @@ impl Exports {
         let framework = if is_torch { Framework::Torch } else { Framework::Numpy };
         let layout =
             Layout::tensor(framework, &dtype, &shape).map_err(|error| bad_argument(py, error))?;
-        self.owners.push(owner.unbind());
+        if strides.len() != shape.len() {
+            return Err(bad_argument(py, "its shape does not fit its strides"));
+        }
+        let bounds = if in_storage {
+            self.hold(&owner)?
+        } else {
+            self.owners.push(owner.unbind());
+            0..usize::MAX
+        };
+        if in_storage && access == Access::Write {
+            self.targets.push(object.clone().unbind());
+        }
         let axes = shape
             .iter()
             .zip(strides)
             .map(|(&count, stride)| (count as usize, stride.saturating_mul(stride_bytes)));
-        // SAFETY: `describe` has found the array there, and `owner` keeps it. If it is CUDA's, the
-        // part is told so below, before any use.
-        let part = unsafe { Part::new(address as *mut u8, item_bytes, axes, access) };
+        let start = bounds.start.saturating_add(offset) as *mut u8;
+        // SAFETY: `owner` keeps the array there. Before any use, the part is checked against its
+        // storage or its CUDA allocation, and is told if it is CUDA's.
+        let part = unsafe { Part::new(start, item_bytes, axes, access) };
         let mut part = part.map_err(|problem| bad_argument(py, problem))?;
+        if in_storage && !part.lies_within(&bounds) {
+            let has = bounds.len();
+            let problem = format!(
+                "this tensor reaches past the {has} bytes of its storage, which was freed or resized"
+            );
+            return Err(bad_argument(py, problem));
+        }
         if let Some((ordinal, stream)) = gpu
             && let Some(device) =
                 part.move_to_gpu(ordinal).map_err(|error| bad_argument(py, error))?
@@ -145,6 +194,19 @@ impl Exports {
             stream.inspect(|&stream| self.streams.add(device, stream));
         }
         Ok((part, layout))
+    }
+
+    /// Keeps a torch storage in place, and returns the addresses of its bytes.
+    fn hold(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<std::ops::Range<usize>> {
+        let py = storage.py();
+        let no_memory = |error: PyErr| {
+            bad_argument(py, format!("this tensor has no memory of its own ({})", error.value(py)))
+        };
+        // A batch is often made of many views of one tensor.
+        if self.storages.last().is_none_or(|last| !last.is(storage)) {
+            self.storages.push(HeldStorage::new(storage).map_err(no_memory)?);
+        }
+        self.storages.last_mut().expect("there is one").bytes(py).map_err(no_memory)
     }
 
     fn is_like_last_array(&self, object: &Bound<'_, PyAny>) -> bool {

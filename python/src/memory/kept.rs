@@ -1,9 +1,10 @@
 //! Python's memory, kept alive for as long as other threads may use it.
 
-use super::{Access, Exports, Region};
+use super::{Access, Exports, Region, Tracked};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use std::sync::Arc;
+use tensortier_client::agent::Range;
 use tensortier_platform::Memory;
 
 /// Exports that any thread may be the last to let go of.
@@ -17,6 +18,7 @@ impl Kept {
     /// A buffer's memory, writable if it can be.
     pub fn region(buffer: &Bound<'_, PyAny>) -> PyResult<(Region, Arc<Self>)> {
         let mut exports = Exports::default();
+        exports.lasting = true;
         let region = exports
             .region(buffer, Access::Write)
             .or_else(|_| exports.region(buffer, Access::Read))?;
@@ -30,6 +32,12 @@ impl Kept {
             Memory::on_device(device, (start as u64, len), access == Access::Write, self.clone())
         };
         region.contiguous_parts().map(keep).collect()
+    }
+
+    /// Has `tracked` tell autograd of writes to the range, if this keeps a writable torch tensor.
+    pub fn track(&self, py: Python<'_>, range: Range, tracked: &Tracked) -> PyResult<()> {
+        let tensor = self.0.lock().as_ref().and_then(|it| Some(it.targets.first()?.clone_ref(py)));
+        tensor.map_or(Ok(()), |tensor| tracked.add(py, range, &tensor))
     }
 
     /// Releases the objects now. No [`Memory`] may have been made from them.

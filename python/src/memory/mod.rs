@@ -2,13 +2,16 @@
 
 #![allow(unsafe_code, reason = "the buffer protocol is raw pointers")]
 
+mod autograd;
 mod device;
 mod export;
 mod fresh;
 mod kept;
 mod region;
+mod storage;
 mod view;
 
+pub use autograd::Tracked;
 pub use device::{DeviceHeap, Streams};
 pub use export::{Access, Exports};
 pub use fresh::{Fresh, PythonHeap};

@@ -59,10 +59,41 @@ impl Part {
         if part.len == 0 {
             (part.run_bytes, part.outer) = (0, Vec::new());
         }
-        if access == Access::Write && part.outer.iter().any(|&(_, stride)| stride == 0) {
-            return Err("it is broadcast or expanded, so its items share memory");
+        if access == Access::Write && part.overlaps_itself() {
+            return Err("it is broadcast, expanded or unfolded, so its items share memory");
         }
         Ok(part)
+    }
+
+    /// Whether some axis steps by less than the axes with smaller strides span.
+    fn overlaps_itself(&self) -> bool {
+        let mut span = self.run_bytes;
+        self.sorted_axes().into_iter().any(|(stride, count)| {
+            let overlaps = stride < span;
+            span = span.saturating_add(stride.saturating_mul(count - 1));
+            overlaps
+        })
+    }
+
+    /// Whether two of them share memory. Of a strided one, only the first run is compared.
+    pub(super) fn any_overlap(parts: &[Self]) -> bool {
+        let filled = parts.iter().filter(|part| part.len > 0);
+        let mut runs: Vec<_> = filled.map(|part| (part.start.addr(), part.run_bytes)).collect();
+        runs.sort_unstable();
+        runs.windows(2).any(|pair| pair[1].0 - pair[0].0 < pair[0].1)
+    }
+
+    pub(super) fn lies_within(&self, addresses: &std::ops::Range<usize>) -> bool {
+        let (start, len) = self.hull();
+        self.len == 0 || (start >= addresses.start && start.saturating_add(len) <= addresses.end)
+    }
+
+    /// The length of each outer axis's stride, with its count, from the shortest.
+    fn sorted_axes(&self) -> SmallVec<[(usize, usize); 4]> {
+        let mut axes: SmallVec<_> =
+            self.outer.iter().map(|&(count, stride)| (stride.unsigned_abs(), count)).collect();
+        axes.sort_unstable();
+        axes
     }
 
     fn runs(&self) -> impl Iterator<Item = *mut u8> {
@@ -96,10 +127,8 @@ impl Part {
 
     /// Whether its items fill their hull, in some order.
     fn is_dense(&self) -> bool {
-        let mut axes: Vec<_> =
-            self.outer.iter().map(|&(count, stride)| (stride.unsigned_abs(), count)).collect();
-        axes.sort_unstable();
-        axes.iter()
+        self.sorted_axes()
+            .iter()
             .try_fold(self.run_bytes, |filled, &(stride, count)| {
                 (stride == filled).then(|| filled * count)
             })

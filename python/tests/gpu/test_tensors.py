@@ -154,3 +154,20 @@ def test_what_cannot_be_used_is_refused_with_its_cause(node, namespace, gpu):
         for device in "cuda:99", "meta", "no such", 1.5:
             with pytest.raises(ArgumentError, match="device"):
                 client.get("k", device=device)
+
+
+def test_a_storage_is_checked_and_held_as_on_the_host(node, namespace, gpu):
+    tensor = gpu.zeros(64)
+    with Client(node.address, namespace) as client:
+        client.register(tensor)
+        with pytest.raises(RuntimeError, match="tensortier uses it"):
+            tensor.untyped_storage().resize_(0)
+        client.unregister(tensor)
+        with pytest.raises(ArgumentError, match="only a copy"):
+            client.register(Packed(gpu, tensor, flags=2))
+        version = tensor._version
+        client.batch_get_into(["k"], [tensor])
+        assert tensor._version > version
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(ArgumentError, match="past the 0 bytes"):
+            client.put("k", tensor)

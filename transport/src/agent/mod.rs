@@ -90,7 +90,12 @@ pub struct Options {
     pub rdma_devices: Vec<String>,
     /// Two agents work together only if both have the same token, or neither has one.
     pub token: Option<String>,
+    /// It is told the ranges that a peer writes, before the peer learns that the write has ended. It
+    /// runs beside the transfer, on a thread that may block.
+    pub on_write: Option<WriteObserver>,
 }
+
+pub type WriteObserver = Arc<dyn Fn(&[Range]) + Send + Sync>;
 
 impl Default for Options {
     fn default() -> Self {
@@ -101,6 +106,7 @@ impl Default for Options {
             timeout: Duration::from_secs(10),
             rdma_devices: Vec::new(),
             token: None,
+            on_write: None,
         }
     }
 }

@@ -68,6 +68,10 @@ impl Held {
         Ok(Self(held))
     }
 
+    pub fn ranges(&self) -> Vec<Range> {
+        self.0.iter().map(|(range, _)| *range).collect()
+    }
+
     pub fn lens(&self) -> Vec<usize> {
         self.0.iter().map(|(range, _)| range.len as usize).collect()
     }

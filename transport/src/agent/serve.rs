@@ -167,6 +167,12 @@ impl Visit<'_, '_> {
         let mut slot = self.ends.activity.excuse(slot).await?;
         let mut ends = self.ends.with_stage(Stage::on(&mut slot));
         ends.send(&Answer::Moving(route).frame()).await?;
+        let observer =
+            self.agent.options.on_write.clone().filter(|_| direction == Direction::Write);
+        let observing = observer.map(|observer| {
+            let ranges = held.ranges();
+            tokio::task::spawn_blocking(move || observer(&ranges))
+        });
         let moved = match (direction, route) {
             (Direction::Read, Route::Rdma) => ends.push(route, self.rdma, &held.sources()).await,
             (Direction::Read, _) => held.send(&mut ends).await,
@@ -176,6 +182,9 @@ impl Visit<'_, '_> {
             (Direction::Write, _) => held.receive(&mut ends).await,
         };
         self.rdma.hold([].iter());
+        if let Some(observing) = observing.filter(|_| moved.is_ok()) {
+            drop(self.ends.activity.excuse(observing).await);
+        }
         moved
     }
 }
