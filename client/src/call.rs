@@ -321,6 +321,10 @@ impl Caller {
             true => connection.link.route(lane).await?,
             false => Route::Inline,
         };
+        let route = match operation.device() {
+            Some(_) => lane.route_for_gpu(route, self.options.timeout).await?,
+            None => route,
+        };
         // Taken for the whole call, since the node holds pages once a request has reached it.
         let device = operation.device().filter(|_| route == Route::Inline && !small);
         let (mut ring, terms) = (None, (&self.ring_share, self.options.timeout));

@@ -129,7 +129,7 @@ impl Client {
 
     /// The transport to the node that was first reached, which is never `Auto`.
     pub fn transport(&self) -> Transport {
-        self.router().seed.peer.terms().0
+        self.router().seed.peer.transport()
     }
 
     /// The size of the largest DRAM tier. A larger value is `TooLarge`.

@@ -201,6 +201,11 @@ impl Peer {
         *self.terms.lock()
     }
 
+    /// As of now, since a link leaves RDMA while its paths fail.
+    pub fn transport(&self) -> Transport {
+        self.current().ok().flatten().map_or_else(|| self.terms().0, |it| it.link.transport())
+    }
+
     pub fn close(&self) {
         *self.state.lock() = State::Closed;
     }

@@ -459,6 +459,9 @@ pub enum Request<'a> {
     Offer(Offer),
     /// For a transfer agent.
     Agent(Vec<u8>),
+    /// Only on the Unix socket, before a GPU copies mapped pages. After the answer, an empty
+    /// `Statuses`, the client sends one byte that carries a pidfd of its process.
+    Process,
 }
 
 impl Request<'_> {
@@ -488,6 +491,7 @@ impl Request<'_> {
             | Self::Copied { .. }
             | Self::Release { .. }
             | Self::Arena
+            | Self::Process
             | Self::Rdma(_)
             | Self::Offer(_)
             | Self::Agent(_)

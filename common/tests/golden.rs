@@ -76,6 +76,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("ask-rdma", Request::Rdma(vec![1, 2])),
         ("offer", Request::Offer(Offer { keys: vec![vec![5], vec![6]], ranges })),
         ("ask-agent", Request::Agent(vec![3])),
+        ("process", Request::Process),
     ]
 }
 

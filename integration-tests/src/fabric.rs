@@ -28,6 +28,14 @@ impl Impairment {
         Self(device)
     }
 
+    /// Loses the packets that are longer than 2,000 bytes, as a switch with a small MTU does.
+    pub fn small_mtu(device: u8) -> Self {
+        run(&format!(
+            "tc qdisc add dev roce{device} root tbf rate 100mbit burst 2000 limit 1000000"
+        ));
+        Self(device)
+    }
+
     pub fn held_packets(&self) -> usize {
         let report = run(&format!("tc -s qdisc show dev roce{}", self.0));
         let backlog = report.split_once("backlog ").unwrap().1.split(' ').nth(1).unwrap();

@@ -10,11 +10,20 @@ use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// From Linux 6.1; `libc` lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
+
+/// The size of a transparent huge page: 2 MiB with pages of 4 KiB, and 512 MiB with pages of 64 KiB.
+pub fn huge_page_bytes() -> usize {
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        let text = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+        let bytes = text.ok().and_then(|text| text.trim().parse::<usize>().ok());
+        bytes.filter(|bytes| bytes.is_power_of_two()).unwrap_or(2 << 20)
+    });
+    *BYTES
+}
 
 /// A memfd of fixed size, with all its pages allocated.
 #[derive(Debug)]
@@ -42,14 +51,14 @@ impl Arena {
     /// Collapsing works even where huge pages for shared memory are off, as they usually are.
     /// It needs one small page in each range. Returns whether every range got a huge page.
     fn allocate_huge_pages(&self) -> bool {
-        let count = self.mapping.len / HUGE_PAGE_BYTES;
+        let count = self.mapping.len / huge_page_bytes();
         let collapse = |offset: usize| {
             let start = self.mapping.start.wrapping_byte_add(offset);
             rustix::io::pwrite(&self.fd, &[0], offset as u64).is_ok()
                 // SAFETY: the range is within the mapping, and collapsing keeps its content.
-                && unsafe { libc::madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE) } == 0
+                && unsafe { libc::madvise(start, huge_page_bytes(), MADV_COLLAPSE) } == 0
         };
-        count > 0 && (0..count).all(|index| collapse(index * HUGE_PAGE_BYTES))
+        count > 0 && (0..count).all(|index| collapse(index * huge_page_bytes()))
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -89,12 +98,12 @@ impl Mapping {
         }
         let len = rustix::fs::fstat(fd)?.st_size as usize;
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let (process, reserved_len) = (Process::current(), len + HUGE_PAGE_BYTES);
+        let (process, reserved_len) = (Process::current(), len + huge_page_bytes());
         // SAFETY: the kernel picks the reserved range, and the fixed mapping lies inside it.
         fork::excluding_forks(|| unsafe {
             let (nowhere, flags) = (std::ptr::null_mut(), MapFlags::PRIVATE | MapFlags::NORESERVE);
             let reserved = mm::mmap_anonymous(nowhere, reserved_len, ProtFlags::empty(), flags)?;
-            let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
+            let start = reserved.map_addr(|address| address.next_multiple_of(huge_page_bytes()));
             let mapping =
                 Self { start, len, writable, reserved, process, pinning: OnceLock::new() };
             mm::mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0)?;
@@ -163,7 +172,7 @@ impl Drop for Mapping {
         // In a forked child the range is free, and may hold something else by now.
         if self.process.is_current() {
             // SAFETY: the range is ours, and no span outlives `self`.
-            let _ = unsafe { mm::munmap(self.reserved, self.len + HUGE_PAGE_BYTES) };
+            let _ = unsafe { mm::munmap(self.reserved, self.len + huge_page_bytes()) };
         }
     }
 }
@@ -174,7 +183,7 @@ mod tests {
 
     #[test]
     fn mappings_share_bytes_and_check_bounds() {
-        let len = 2 * HUGE_PAGE_BYTES as u64 + 4096;
+        let len = 2 * huge_page_bytes() as u64 + 4096;
         let arena = Arena::new(len as usize).unwrap();
         let reader = Mapping::new(arena.fd(), false).unwrap();
         crate::copy::copy(b"end"[..].into(), arena.mapping().span_mut(len - 3, 3).unwrap());

@@ -11,6 +11,7 @@ pub mod checksum;
 pub mod copy;
 pub mod cuda;
 pub mod disk;
+pub mod exit;
 pub mod fork;
 mod held;
 pub mod memory;
@@ -22,7 +23,7 @@ mod socket;
 mod span;
 mod spin;
 
-pub use arena::{Arena, Mapping};
+pub use arena::{Arena, Mapping, huge_page_bytes};
 pub use held::{Memory, Owned};
 pub use segment::{Segment, SegmentMut};
 pub use socket::Socket;

@@ -4,6 +4,7 @@ use crate::fork::PrivateFd;
 use crate::spin::Spinner;
 use crate::{Piece, Span, SpanMut};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
 use socket2::{SockAddr, SockRef};
@@ -128,8 +129,18 @@ impl Socket {
 
     /// Whether the peer has closed its end. It does not wait.
     pub fn is_closed(&self) -> bool {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        poll(&mut [PollFd::new(&self.fd, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+        !self.hang_ups().is_empty()
+    }
+
+    /// Whether the peer on a Unix socket has shut down its sending, and still has its end open.
+    pub fn is_half_closed(&self) -> bool {
+        self.hang_ups() == PollFlags::RDHUP
+    }
+
+    fn hang_ups(&self) -> PollFlags {
+        let mut polled = [PollFd::new(&self.fd, PollFlags::RDHUP)];
+        let _ = poll(&mut polled, Some(&Timespec::default()));
+        polled[0].revents()
     }
 
     /// Sends one byte that carries a descriptor.

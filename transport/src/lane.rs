@@ -1,6 +1,7 @@
 //! Frames and inline payloads on one ordered stream.
 
 use crate::checksums::Checksums;
+use crate::dma::HalfClose;
 use crate::rdma::Channel;
 use crate::stream::{Inlet, Outlet};
 use crate::{Activity, Error};
@@ -30,6 +31,7 @@ pub struct Lane {
     pub rdma: Channel,
     /// On QUIC, a secret that only the two ends of the TLS session share. Otherwise it is empty.
     pub(crate) session_key: Vec<u8>,
+    pub(crate) half_close: Option<HalfClose>,
 }
 
 impl Lane {
@@ -46,7 +48,7 @@ impl Lane {
             backlog: VecDeque::new(),
             pace: pace(),
         };
-        Self { sender, receiver, activity, rdma: Channel::default(), session_key: Vec::new() }
+        Self { sender, receiver, activity, rdma: Channel::default(), session_key: Vec::new(), half_close: None }
     }
 
     pub(crate) fn over_socket(socket: Socket) -> Self {
@@ -72,11 +74,13 @@ impl Lane {
         address.ok_or_else(|| Error::unexpected("a TCP connection"))
     }
 
+    pub(crate) fn socket(&self) -> Option<&Arc<Socket>> {
+        if let Inlet::Socket(socket) = &self.receiver.inlet { Some(socket) } else { None }
+    }
+
     /// The user at the other end of a Unix socket.
     pub fn peer_user(&self) -> Result<u32, Error> {
-        let Inlet::Socket(socket) = &self.receiver.inlet else {
-            return Err(Error::unexpected("a Unix socket"));
-        };
+        let socket = self.socket().ok_or_else(|| Error::unexpected("a Unix socket"))?;
         let credentials = rustix::net::sockopt::socket_peercred(&*socket.options());
         Ok(credentials.map_err(std::io::Error::from)?.uid.as_raw())
     }
@@ -365,7 +369,7 @@ impl Receiver {
         }
     }
 
-    pub(crate) async fn receive_fd(&mut self) -> Result<OwnedFd, Error> {
+    pub async fn receive_fd(&mut self) -> Result<OwnedFd, Error> {
         let Inlet::Socket(socket) = &self.inlet else {
             return Err(Error::unexpected("a Unix socket"));
         };

@@ -9,6 +9,7 @@ mod address;
 pub mod agent;
 mod checksums;
 mod dial;
+mod dma;
 mod ends;
 mod error;
 mod handshake;

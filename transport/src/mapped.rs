@@ -9,6 +9,7 @@ use tensortier_common::chunks;
 use tensortier_common::gpu::{GPU_OFFSET, GpuShare};
 use tensortier_common::wire::{Extent, Reply};
 use tensortier_platform::cuda::{Allocation, Device};
+use tensortier_platform::exit::own_pidfd;
 use tensortier_platform::fork::PerProcess;
 use tensortier_platform::{Mapping, SegmentMut};
 
@@ -62,6 +63,8 @@ impl SharedArena {
         device: Device,
         tier: Option<GpuShare>,
     ) -> Option<Arc<Allocation>> {
+        // Without a pidfd, no GPU copies the node's pages: see `Lane::route_for_gpu`.
+        own_pidfd().ok()?;
         if let Some(known) = self.tier_for(device) {
             return known;
         }

@@ -20,8 +20,11 @@ guest_tests!(
     late_packets_of_a_get_never_reach_a_reused_slot,
     a_batch_is_striped_and_outlives_one_device,
     auto_takes_rdma_and_falls_back_with_the_reason,
+    a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu,
+    a_call_outlives_the_last_path,
+    calls_with_a_short_deadline_leave_a_dead_path,
     a_tiny_memlock_limit_is_named_or_avoided,
-    replication_crosses_the_cable,
+    replication_crosses_the_cable_until_that_fails,
     the_benchmark_reports_the_cost_of_a_batch,
 );
 
@@ -232,6 +235,56 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
     }
 }
 
+async fn a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu() {
+    let _switch = [0, 1].map(Impairment::small_mtu);
+    for (mtu, transport) in [(4096, Tcp), (1024, Rdma)] {
+        let config = format!("dram.capacity = '4M'\nrdma = {{ devices = 'rxe0', mtu = {mtu} }}");
+        let node = Node::start(&config).await;
+        node.hide_socket();
+        let mut options = on(&["rxe1"], options(Auto, Retained));
+        options.timeout = 2 * short(Rdma);
+        let client = node.connect(options).await;
+        assert_eq!(client.transport(), transport);
+        assert_eq!(store(&client, &["k"], 1, 200 * KIB).await, [Status::Ok]);
+        assert_holds(&client, &["k"], 1).await;
+        assert_eq!(client.stats().rdma_failed_paths, u64::from(transport == Tcp));
+        assert_eq!(client.stats().rdma_bytes > 0, transport == Rdma);
+    }
+}
+
+/// A client whose idle lane has queue pairs that have worked, and the value `k`.
+async fn warm_client(node: &Node) -> Client {
+    node.hide_socket();
+    let mut options = on(&["rxe1"], options(Auto, Retained));
+    options.timeout = 2 * short(Rdma);
+    let client = node.connect(options).await;
+    assert_eq!(store(&client, &["k"], 1, 200 * KIB).await, [Status::Ok]);
+    assert_eq!(client.stats().rdma_bytes, 200 * KIB as u64);
+    client
+}
+
+async fn a_call_outlives_the_last_path() {
+    let node = node_on("'rxe0'", 4 * MIB).await;
+    let (reader, writer) = (warm_client(&node).await, warm_client(&node).await);
+    let _switch = [0, 1].map(Impairment::small_mtu);
+    let (stored, ()) =
+        tokio::join!(store(&writer, &["new"], 2, 200 * KIB), assert_holds(&reader, &["k"], 1));
+    assert_eq!(stored, [Status::Ok]);
+    for client in [reader, writer] {
+        assert_holds(&client, &["new"], 2).await;
+        assert!(client.transport() == Tcp && client.rdma_fallback().unwrap().contains("a payload"));
+        assert!(client.stats().rdma_failed_paths <= 1, "a path that has failed is not tried again");
+    }
+}
+
+async fn calls_with_a_short_deadline_leave_a_dead_path() {
+    let node = node_on("'rxe0'", 4 * MIB).await;
+    let hurried = warm_client(&node).await.with_deadline(SHORT / 2);
+    let _dead = Impairment::on(0, "loss 100%");
+    eventually("a get is answered", async || hurried.get("k").await.is_ok()).await;
+    assert_eq!(hurried.transport(), Tcp);
+}
+
 /// The command, with a memlock limit and no capability that lifts it.
 fn limited(plain: &Command) -> Command {
     let mut limited = Command::new("/usr/bin/prlimit");
@@ -260,7 +313,7 @@ async fn a_tiny_memlock_limit_is_named_or_avoided() {
     }
 }
 
-async fn replication_crosses_the_cable() {
+async fn replication_crosses_the_cable_until_that_fails() {
     let settings = "cluster.lease = '40s'\ndram.capacity = '16M'\nrdma.devices = 'rxe{index}'";
     let mut cluster = Cluster::start(2, settings).await;
     let (client, keys) = (cluster.connect(options(Tcp, Retained)).await, keys("k", 8));
@@ -269,9 +322,13 @@ async fn replication_crosses_the_cable() {
     assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 8]);
     assert!(sent() - before >= 8 * MIB / PACKET_BYTES);
     assert!(cluster.nodes.iter().all(|node| node.stats().counters.rdma_bytes == 8 * MIB as u64));
+    let switch = [0, 1].map(Impairment::small_mtu);
+    assert_eq!(store(&client, &keys, 2, 200 * KIB).await, [Status::Ok; 8]);
+    drop(switch);
+    assert!(cluster.nodes.iter().all(|node| !node.log().contains("cannot reach a peer")));
     assert!(cluster.nodes[1].terminate().await.success());
     let options = on(&["rxe1"], options(Rdma, Retained));
-    assert_holds(&cluster.nodes[0].connect(options).await, &keys, 1).await;
+    assert_holds(&cluster.nodes[0].connect(options).await, &keys, 2).await;
 }
 
 async fn the_benchmark_reports_the_cost_of_a_batch() {

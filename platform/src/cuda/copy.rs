@@ -1,6 +1,6 @@
 //! Copies to, from and between GPUs, which run while their caller does something else.
 
-use super::{Device, Error, Handle};
+use super::{Device, Error, Handle, library};
 use crate::{Cursor, Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys;
 use std::collections::BTreeMap;
@@ -105,22 +105,14 @@ impl Stream {
         };
         // SAFETY: each array has `count` items, and the caller vouches for what they point to.
         self.device.enter(|| unsafe {
-            if count > 1 && self.device.0.batches {
+            if let Some(batch) = library()?.cuMemcpyBatchAsync
+                && count > 1
+                && self.device.0.batches
+            {
                 let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
                 let (first, failed) = (&mut 0, &mut 0);
-                let batch = call!(cuMemcpyBatchAsync(
-                    to,
-                    from,
-                    lens,
-                    count,
-                    &mut attributes,
-                    first,
-                    1,
-                    failed,
-                    stream
-                ));
                 // A driver may have the call and still refuse it. Copying twice does no harm.
-                if batch.is_ok() {
+                if batch(to, from, lens, count, &mut attributes, first, 1, failed, stream) == 0 {
                     return Ok(());
                 }
             }

@@ -1,7 +1,8 @@
 //! Waiting for the work that a caller has queued on a stream of its own.
 
-use super::{Device, Error, Handle, check};
-use cudarc::driver::sys::{self, CUevent_flags as Flags, CUresult};
+use super::library::{NOT_READY, check, library};
+use super::{Device, Error, Handle};
+use cudarc::driver::sys::{self, CUevent_flags as Flags};
 use std::sync::Arc;
 
 /// A point in a stream. Clones share it.
@@ -46,8 +47,8 @@ impl Fence {
     pub async fn passed(&self) -> Result<(), Error> {
         let event = self.event.clone()?;
         // SAFETY: the event is live.
-        let query = || match unsafe { sys::cuEventQuery(event.handle.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        let query = || match unsafe { (library()?.cuEventQuery)(event.handle.0) } {
+            NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         };
         if self.device.enter(query)? {

@@ -1,6 +1,6 @@
 //! Device memory of our own, of another process and of a caller, and pinned host memory.
 
-use super::{Copying, Device, Error, driver};
+use super::{Copying, Device, Error, check, driver, library};
 use crate::{Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 use std::hash::{BuildHasher, RandomState};
@@ -197,11 +197,12 @@ pub fn prepare_for_rdma(segment: Segment<'_>) -> Option<DmaBuf> {
         let _ = call!(cuPointerSetAttribute((&raw const on).cast(), attribute, address as u64));
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
         call!(cuDeviceGetAttribute(&mut supported, attribute, device.0.device))?;
-        if supported == 0 || !device.0.driver.has_dmabuf {
+        let Some(export) = library()?.cuMemGetHandleForAddressRange.filter(|_| supported != 0)
+        else {
             return Ok(None);
-        }
+        };
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        call!(cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, len, kind, 0))?;
+        check("cuMemGetHandleForAddressRange", export((&raw mut fd).cast(), start, len, kind, 0))?;
         Ok(Some(OwnedFd::from_raw_fd(fd)))
     });
     Some(DmaBuf { fd: exported.ok()??, offset: offset as u64 })

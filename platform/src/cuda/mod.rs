@@ -6,35 +6,29 @@
 /// Calls the driver. The caller vouches for the arguments.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
-        $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::cuda::library().and_then(|library| {
+            $crate::cuda::check(stringify!($function), (library.$function)($($argument),*))
+        })
     };
 }
 
 mod copy;
 mod fence;
 pub mod file;
+mod library;
 mod memory;
 
 pub use copy::{Copying, Failures, Move, pair};
 pub use fence::Fence;
+pub use library::STUB_FOUND;
 pub(crate) use memory::Pinning;
 pub use memory::{Allocation, DmaBuf, IpcHandle, is_managed, locate, prepare_for_rdma};
 
 use crate::fork::{PerProcess, Process};
 use cudarc::driver::sys;
+use library::{check, library};
 use parking_lot::Mutex;
-use std::ffi::CStr;
 use std::sync::Arc;
-
-/// cudarc panics at the first use of a symbol that is missing, so these are looked up beforehand.
-/// Drivers have had them all since CUDA 11.1.
-const REQUIRED: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetAttribute \
-    cuDevicePrimaryCtxRetain cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuStreamCreate \
-    cuStreamSynchronize cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize \
-    cuEventDestroy_v2 cuMemcpyAsync cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 \
-    cuMemHostRegister_v2 cuMemHostUnregister cuIpcGetMemHandle cuIpcOpenMemHandle_v2 \
-    cuIpcCloseMemHandle cuPointerGetAttributes cuPointerSetAttribute \
-    cuThreadExchangeStreamCaptureMode";
 
 /// Its major compute capability.
 const BLACKWELL: i32 = 10;
@@ -57,47 +51,19 @@ impl std::fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-fn check(function: &str, result: sys::CUresult) -> Result<(), Error> {
-    if result == sys::CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
-    let mut name = std::ptr::null();
-    // SAFETY: the driver leaves null or a static C string. It knows codes that cudarc does not.
-    let name = unsafe {
-        sys::cuGetErrorName(result, &mut name);
-        if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
-    };
-    Err(Error::new(format!("{function} failed with {}", name.to_string_lossy())))
-}
-
 struct Driver {
     /// By ordinal. Each is retained at its first use, for the life of the process.
     contexts: Vec<Mutex<Option<Device>>>,
-    has_batch_copy: bool,
-    has_dmabuf: bool,
 }
 
 static DRIVER: PerProcess<Result<Driver, Error>> = PerProcess::new(|| {
-    // SAFETY: loading the driver runs only its initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::new("there is no CUDA driver (libcuda.so.1 cannot be loaded)"));
-    }
-    // SAFETY: the library is present, and the symbol is not used.
-    let has = |name: &str| unsafe { sys::culib().get::<*const ()>(name.as_bytes()).is_ok() };
-    if let Some(missing) = REQUIRED.split_whitespace().find(|name| !has(name)) {
-        return Err(Error::new(format!("the CUDA driver is too old: it lacks {missing}")));
-    }
     let mut count = 0;
     // SAFETY: the pointer is to a local.
     unsafe {
         call!(cuInit(0))?;
         call!(cuDeviceGetCount(&mut count))?;
     }
-    Ok(Driver {
-        contexts: (0..count).map(|_| Mutex::default()).collect(),
-        has_batch_copy: has("cuMemcpyBatchAsync"),
-        has_dmabuf: has("cuMemGetHandleForAddressRange"),
-    })
+    Ok(Driver { contexts: (0..count).map(|_| Mutex::default()).collect() })
 });
 
 fn driver() -> Result<&'static Driver, Error> {
@@ -118,7 +84,6 @@ struct Context {
     device: sys::CUdevice,
     handle: Handle<sys::CUctx_st>,
     idle_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
-    driver: &'static Driver,
     batches: bool,
     process: Process,
 }
@@ -156,10 +121,9 @@ impl Device {
             device,
             handle: Handle(handle),
             idle_streams: Mutex::default(),
-            driver,
             // A batch is known to fault on pinned memory that the device has at another address,
             // and to crash drivers on Blackwell.
-            batches: driver.has_batch_copy && same_addresses != 0 && generation < BLACKWELL,
+            batches: same_addresses != 0 && generation < BLACKWELL,
             process: Process::current(),
         })))))
     }

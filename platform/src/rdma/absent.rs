@@ -45,7 +45,7 @@ impl Region {
 pub struct QueuePair(Infallible);
 
 impl QueuePair {
-    pub fn new(device: &Arc<Device>, _: Role, _: u32) -> io::Result<Self> {
+    pub fn new(device: &Arc<Device>, _: Role, _: u32, _: u16) -> io::Result<Self> {
         match device.0 {}
     }
 

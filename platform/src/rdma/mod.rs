@@ -10,6 +10,7 @@ pub use backend::{Device, QueuePair, Region, ports};
 
 use crate::Segment;
 use bincode::{Decode, Encode};
+use rustix::mm::{self, MapFlags, MlockFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use std::net::Ipv6Addr;
 use std::time::Duration;
@@ -52,7 +53,20 @@ pub struct Endpoint {
     pub mtu: u8,
     /// How many READs it answers at once.
     pub reads: u8,
+    pub probe: Probe,
 }
+
+/// Memory of a device that holds nobody's data, for its peers to try a path and to flush with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Probe {
+    /// The address and key of zeros, which peers can only read.
+    pub source: (u64, u32),
+    /// The address and key of memory that peers can only write, and that nobody reads.
+    pub sink: (u64, u32),
+}
+
+/// The largest payload of one packet that verbs know, in bytes.
+pub const MAX_MTU: u16 = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -85,5 +99,21 @@ pub struct Work<'a> {
 
 /// The bytes that this process may register, if that is limited.
 pub fn lock_limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
+    let limit = getrlimit(Resource::Memlock).current?;
+    // CAP_IPC_LOCK lifts the limit, but not inside a user namespace, so only a try tells.
+    let beyond = (limit as usize).checked_add(rustix::param::page_size());
+    (!beyond.is_some_and(can_lock)).then_some(limit)
+}
+
+/// It allocates no memory, since pages are locked only once they are touched.
+fn can_lock(len: usize) -> bool {
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the kernel picks the range, and nothing else learns of it before it is unmapped.
+    unsafe {
+        mm::mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ, flags).is_ok_and(|start| {
+            let locked = mm::mlock_with(start, len, MlockFlags::ONFAULT);
+            let _ = mm::munmap(start, len);
+            locked.is_ok()
+        })
+    }
 }

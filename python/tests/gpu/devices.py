@@ -69,15 +69,12 @@ class Cuda:
 
 
 def build(directory, *flags):
-    """Make `directory` hold the stand-in libraries, under all the names that are looked for."""
+    """Make `directory` hold the stand-in libraries."""
     directory.mkdir(parents=True, exist_ok=True)
     compile = ["cc", "-std=gnu2x", "-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", *flags]
     driver, files = directory / "libcuda.so.1", directory / "libcufile.so.0"
-    # Under the name that is tried first, it wins over a real driver once it is loaded.
-    subprocess.run(
-        [*compile, "-Wl,-soname,libcuda.so", SOURCES / "cuda.c", "-o", driver], check=True
-    )
-    (directory / "libcuda.so").symlink_to(driver.name)
+    sources = [SOURCES / "cuda.c", SOURCES / "verbs.c"]
+    subprocess.run([*compile, f"-Wl,-soname,{driver.name}", *sources, "-o", driver], check=True)
     subprocess.run(
         [*compile, f"-Wl,-soname,{files.name}", SOURCES / "cufile.c", driver, "-o", files],
         check=True,
@@ -109,7 +106,9 @@ class Counters:
         return self._row(name)[1] - self.before.get(name, 0)
 
     def fail(self, name, times=1 << 40):
-        """Make the next calls fail. "copies" fail once they run; "intact copies" flip a bit."""
+        """Make the next calls fail. "copies" fail once they run, "intact copies" flip a bit, and
+        "timely copies" wait.
+        """
         offset, count = self._row(name)
         self.ROW.pack_into(self.table, offset, name.encode(), count, times)
 
@@ -153,7 +152,7 @@ class StandIn(Cuda):
     """It plays torch's part too: `patch` gives a CPU build what the client uses of `torch.cuda`."""
 
     def __init__(self, directory):
-        self.driver = ctypes.CDLL(directory / "libcuda.so.1")
+        self.driver = ctypes.CDLL(directory / "libcuda.so.1", ctypes.RTLD_GLOBAL)
         self.files = ctypes.CDLL(directory / "libcufile.so.0")
         self.counters, self.torch_empty = Counters(os.getpid()), torch.empty
         self.driver.cuInit(0)
@@ -219,6 +218,7 @@ class StandIn(Cuda):
                 raise torch.OutOfMemoryError("the stand-in is out of memory")
             weakref.finalize(storage, call, "cuMemFree_v2", address.value).atexit = False
         storage.address, storage.ordinal = address.value, ordinal
+        storage.data_ptr = lambda: address.value
         return tensor
 
     def _bytes_of(self, storage):

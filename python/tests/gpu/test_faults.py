@@ -1,7 +1,6 @@
 """Settings that cannot work, CUDA's errors, older drivers and processes that use no CUDA."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -88,22 +87,6 @@ def test_an_error_fails_only_the_keys_that_it_concerns(
         ] == list(map(bool, expected))
         client.drop()
         eventually(lambda: node.stats()["in_flight_bytes"] == 0)
-
-
-def test_the_pages_of_a_killed_put_are_not_handed_on_at_once(start, stand_in):
-    node = start("dram.capacity = '1MiB'")
-    script = (
-        "import os, pathlib, sys, devices, tensortier\n"
-        "gpu = devices.StandIn(pathlib.Path(os.environ['CUDA_STAND_IN_DIR']))\n"
-        "gpu.counters.fail('survived copies')\n"
-        "tensortier.Client(sys.argv[1]).put('k', gpu.zeros(1 << 20))\n"
-    )
-    command = [sys.executable, "-c", script, node.address]
-    assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL
-    eventually(lambda: node.stats()["clients"] == 0)
-    assert node.stats()["in_flight_bytes"] == MIB
-    with Client(node.address) as client:
-        assert client.put("k", bytes(MIB)) is Status.OK
 
 
 def test_a_tier_that_a_device_reaches_wrongly_is_not_used(start, stand_in):

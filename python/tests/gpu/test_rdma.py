@@ -1,8 +1,11 @@
 """CUDA memory over RDMA: directly where a card can reach it, and else through the staging ring."""
 
+import contextlib
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from devices import MIB, DeviceMemory, StandIn, noise, raw
 from letters import tiers
 from model import FILES, GPU, SEEDS, STEPS, Model, check_above_a_bucket
@@ -10,6 +13,7 @@ from model import FILES, GPU, SEEDS, STEPS, Model, check_above_a_bucket
 from tensortier import Agent, Client, Status
 
 SIZE = 2 * MIB + 100
+SMALL = 100_000
 WAIT = 120
 
 pytestmark = pytest.mark.skipif(
@@ -25,6 +29,15 @@ def reachable(request, gpu, monkeypatch):
     if request.param == "reachable":
         monkeypatch.setenv("CUDA_STAND_IN_PEER", "1")
     return request.param == "reachable"
+
+
+@contextlib.contextmanager
+def unreachable(stand_in, *places):
+    """Meanwhile, memory of "devices" or of "the host" registers, and every access to it fails."""
+    with contextlib.ExitStack() as faults:
+        for place in places:
+            faults.enter_context(stand_in.counters.failing(f"reach of {place}"))
+        yield
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -89,6 +102,62 @@ def test_agents_move_device_memory_directly_or_else_staged(gpu, reachable):
         assert gpu.read(back) == gpu.read(target) == gpu.read(source)
         if reachable is not None:
             assert (gpu.counters["copies"] == copies) == reachable
+
+
+@pytest.mark.parametrize("first", ["put", "get"])
+@pytest.mark.parametrize("failing", [["devices"], ["devices", "the host"]], ids=" and ".join)
+def test_memory_that_registers_and_then_fails_takes_the_next_way(
+    start, stand_in, monkeypatch, tmp_path, failing, first
+):
+    monkeypatch.setenv("CUDA_STAND_IN_PEER", "1")
+    source, target = stand_in.noise(SMALL), stand_in.zeros(SMALL)
+    node = start("dram.capacity = '8MiB'\nnode.socket_dir = 'sockets'")
+    if first == "get":
+        with Client(node.address) as client:
+            client.put("a", source)
+    shutil.rmtree(tmp_path / "sockets")
+    with unreachable(stand_in, *failing), Client(node.address, timeout=WAIT) as client:
+        client.register(source)
+        client.register(target)
+        assert client.transport == "rdma"
+        assert first == "get" or client.put("a", source) is Status.OK
+        assert client.batch_get_into(["a"], [target]) == [Status.OK]
+        assert stand_in.read(target) == stand_in.read(source)
+        stats = client.stats()
+        assert stats["rdma_failed_paths"] == len(failing)
+        assert stats["rdma_staged_bytes"] == stats["rdma_bytes"]
+        by_ring = failing == ["devices"]
+        assert (client.transport, stats["rdma_bytes"] > 0) == (
+            "rdma" if by_ring else "tcp",
+            by_ring,
+        )
+
+
+@pytest.mark.parametrize(
+    ("sides", "failing", "transport"),
+    [
+        ("cuda cpu", "devices", "rdma"),
+        ("cpu cuda", "devices", "rdma"),
+        ("cpu cpu", "the host", "tcp"),
+    ],
+)
+def test_so_does_that_of_either_agent(stand_in, monkeypatch, sides, failing, transport):
+    monkeypatch.setenv("CUDA_STAND_IN_PEER", "1")
+    content = noise(SMALL)
+    own, theirs = (stand_in.upload if side == "cuda" else torch.clone for side in sides.split())
+    source, target = own(content), theirs(torch.zeros_like(content))
+    with (
+        unreachable(stand_in, failing),
+        Agent("a", timeout=WAIT) as a,
+        Agent("b", timeout=WAIT) as b,
+    ):
+        remote, local = [b.register(target)], [a.register(source)]
+        assert a.transport_to(a.load(b.connection_info())) == "rdma"
+        with stand_in.counters.changes() as change:
+            a.write("b", local, remote).wait(WAIT)
+            assert (change("copies") > 0) == ("cuda" in sides)
+        assert (stand_in.read if target.is_cuda else raw)(target) == raw(content)
+        assert a.transport_to("b") == transport
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -9,7 +9,7 @@ use std::fmt::{self, Display};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
-use tensortier_platform::{Arena, cuda, disk, memory, rdma};
+use tensortier_platform::{Arena, cuda, disk, huge_page_bytes, memory, rdma};
 
 /// What QUIC asks for.
 const UDP_BUFFER: ByteSize = ByteSize(8 << 20);
@@ -79,9 +79,10 @@ fn with_direct_file(
 }
 
 fn huge_pages() -> Finding {
-    match Arena::new(4 << 20).map_err(text)?.has_huge_pages() {
-        true => Ok("the arena gets them".into()),
-        false => Err("the arena does not get them".into()),
+    let size = ByteSize(huge_page_bytes() as u64);
+    match Arena::new(huge_page_bytes()).map_err(text)?.has_huge_pages() {
+        true => Ok(format!("the arena gets them, of {size} each")),
+        false => Err(format!("the arena does not get them, of {size} each")),
     }
 }
 
@@ -113,17 +114,20 @@ fn udp_buffers() -> Finding {
 pub fn run(args: Args) -> Result<()> {
     let dir = args.path.unwrap_or_else(std::env::temp_dir);
     let register = |file| cuda::file::DirectFile::register(file, None).map(drop).map_err(text);
+    let gpu = gpu();
+    let gpu_remedy = match gpu.as_ref().is_err_and(|why| why == cuda::STUB_FOUND) {
+        true => "There is no GPU tier. Take the stubs directory off LD_LIBRARY_PATH.",
+        false => {
+            "There is no GPU tier. Install NVIDIA's driver, and start a container with --gpus."
+        }
+    };
     let findings = [
         (
             "RDMA",
             verbs(),
             "TCP is used. Install ibverbs-providers, and give a container /dev/infiniband.",
         ),
-        (
-            "CUDA",
-            gpu(),
-            "There is no GPU tier. Install NVIDIA's driver, and start a container with --gpus.",
-        ),
+        ("CUDA", gpu, gpu_remedy),
         (
             "GDS",
             with_direct_file(&dir, register),
@@ -148,7 +152,8 @@ pub fn run(args: Args) -> Result<()> {
         (
             "locked memory",
             locked_memory(),
-            "RDMA locks all of dram.capacity. Use ulimit -l unlimited, or give CAP_IPC_LOCK.",
+            "RDMA locks all of dram.capacity. Use ulimit -l unlimited, or Docker's --ulimit memlock=-1. \
+             On Kubernetes, set LimitMEMLOCK=infinity for containerd.",
         ),
         ("open files", open_files(), "Raise the hard limit with ulimit -n or LimitNOFILE."),
         (

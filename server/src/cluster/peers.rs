@@ -11,7 +11,7 @@ use tensortier_common::limits::{INLINE_BYTES, MAX_CONCURRENT_CALLS};
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_storage::{Block, Storage};
-use tensortier_transport::rdma::Fabric;
+use tensortier_transport::rdma::{self, Fabric};
 use tensortier_transport::{Dial, Ends, Error, Lane, Pool, Token, Transport, Trust, trailer};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -89,29 +89,36 @@ impl Peers {
             _ => None,
         };
         let limit = self.hello.timeout;
-        let connecting = async {
-            let peer = self.peer(cluster, to).await?;
-            peer.take().await.map(|lane| (peer, lane))
-        };
-        let (peer, mut lane) =
-            timeout(limit, connecting).await.unwrap_or(Err(Error::Silent(limit)))?;
         let body = wire::to_bytes(&message);
         let blocks: Vec<&Block> = message
             .writes_mut()
             .iter()
             .filter_map(|write| write.value.as_ref()?.pages.as_ref().ok())
             .collect();
-        let route = match blocks.iter().map(|block| block.size()).sum() {
-            ..=INLINE_BYTES => Route::Inline,
-            _ => peer.link.route(&mut lane).await?,
-        };
-        let activity = lane.activity.clone();
-        let delivering = self.deliver(&mut lane, route, &body, &blocks);
-        let Reply::Peer(answer) = activity.watch(limit, delivering).await? else {
-            return Err(Error::unexpected("a peer's answer"));
-        };
-        peer.put_back(lane);
-        Ok(wire::decode_large(&answer)?)
+        let mut attempts = 1..rdma::ATTEMPTS;
+        loop {
+            let connecting = async {
+                let peer = self.peer(cluster, to).await?;
+                peer.take().await.map(|lane| (peer, lane))
+            };
+            let (peer, mut lane) =
+                timeout(limit, connecting).await.unwrap_or(Err(Error::Silent(limit)))?;
+            let route = match blocks.iter().map(|block| block.size()).sum() {
+                ..=INLINE_BYTES => Route::Inline,
+                _ => peer.link.route(&mut lane).await?,
+            };
+            let activity = lane.activity.clone();
+            let delivering = self.deliver(&mut lane, route, &body, &blocks);
+            match activity.watch(limit, delivering).await {
+                Ok(Reply::Peer(answer)) => {
+                    peer.put_back(lane);
+                    return Ok(wire::decode_large(&answer)?);
+                }
+                Ok(_) => return Err(Error::unexpected("a peer's answer")),
+                Err(_) if lane.rdma.may_resend() && attempts.next().is_some() => {}
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     fn spans<'a>(&'a self, blocks: &[&'a Block]) -> Vec<Span<'a>> {

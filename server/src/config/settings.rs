@@ -7,7 +7,7 @@ use serde_json::Value;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_NAMESPACES, MAX_REPLICAS, check_namespace};
 use tensortier_storage::{Backend, MAX_PATHS, PAGE_BYTES, Policy, Sharding};
-use tensortier_transport::rdma::MAX_DEVICES;
+use tensortier_transport::rdma::{MAX_DEVICES, parse_mtu};
 use tensortier_transport::{DEFAULT_PORT, Transport};
 use tracing::level_filters::LevelFilter;
 
@@ -253,6 +253,9 @@ pub const SETTINGS: &[Setting] = settings! {
     /// For both ends. On lossless RoCE, the fabric's DSCP times four.
     "rdma.traffic_class" [DEFAULT]
     rdma.traffic_class = |input| input.count(0..=255)? as u8;
+    /// The most bytes in one packet, for both ends. Lower it if a switch takes less than the ports.
+    "rdma.mtu" [DEFAULT]
+    rdma.mtu = |input| parse_mtu(&input.text()?)?;
 
     /// http(s) URLs, tried in turn.
     "cluster.etcd" [required(r#"["http://127.0.0.1:2379"]"#)]

@@ -2,7 +2,7 @@
 
 use super::clustered::visible_part;
 use super::session::Session;
-use super::{Node, access, refusal};
+use super::{Node, access, dma, refusal};
 use crate::cluster::Cluster;
 use crate::metrics::Meter;
 use std::convert::Infallible;
@@ -27,7 +27,7 @@ const LEASE_TIMEOUTS: u32 = 3;
 #[derive(Default)]
 pub struct Exposed {
     pub blocks: Vec<Block>,
-    /// Whether a GPU may be filling them.
+    /// Whether a GPU may be copying them.
     pub by_dma: bool,
     /// Loans that the client may not have learnt of.
     pub loans: Vec<u64>,
@@ -122,7 +122,7 @@ impl<'a> Conversation<'a, '_> {
         access::check(self.rights, access::action_of(&request, self.namespace.name))?;
         self.meter.begin(&request);
         let local = self.transport == Transport::Shm;
-        self.exposed.by_dma = matches!(&request, Request::Put { items, .. } if items.iter().any(|item| item.placement != Placement::Host));
+        self.exposed.by_dma = dma::is_used_by(&request);
         match &request {
             Request::Put { .. } if !self.control => self.enter_cache().await,
             Request::Get { items, .. } => {
@@ -149,6 +149,7 @@ impl<'a> Conversation<'a, '_> {
             | Request::Get { route: Route::Mapped, .. }
             | Request::Peer { route: Route::Mapped, .. }
             | Request::Arena
+            | Request::Process
                 if !local =>
             {
                 return Err(Error::unexpected("no use of shared memory over the network"));
@@ -190,6 +191,7 @@ impl<'a> Conversation<'a, '_> {
             Request::Arena => {
                 return self.ends.sender.lock().await.send_fd(self.storage.arena().fd()).await;
             }
+            Request::Process => return self.session.process.learn(&mut self.ends).await,
             Request::Release { loans } => {
                 self.session.release(&loans);
                 return Ok(());

@@ -7,7 +7,7 @@ use super::session::Session;
 use super::{Node, refusal};
 use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::node::Rejection;
 use tensortier_common::NamespaceKind;
@@ -15,17 +15,14 @@ use tensortier_common::access::{Action, Rights};
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Hello, Refusal, Reply, Tls, Welcome};
 use tensortier_platform::owner::Connection;
-use tensortier_storage::{Block, Namespace};
+use tensortier_storage::Namespace;
 use tensortier_transport::{Accepted, Error, Lane, Transport, greet};
 use tokio::sync::SemaphorePermit;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a refused peer has to read why.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
-/// Generous bounds for a killed process: until all its lanes have closed, and until its GPU is idle.
-const LANES_CLOSE_WITHIN: Duration = Duration::from_millis(200);
-const DRIVER_STOPS_WITHIN: Duration = Duration::from_secs(5);
 
 /// A lane that has been let in.
 struct Guest<'a> {
@@ -119,11 +116,7 @@ impl Node {
             lane.receiver.closed().await;
         }
         let Exposed { blocks, by_dma, loans } = ManuallyDrop::into_inner(exposed);
-        if by_dma && !blocks.is_empty() {
-            tokio::spawn(outlast_dma(ManuallyDrop::new(blocks), Arc::downgrade(&session)));
-        } else {
-            drop(blocks);
-        }
+        session.process.free(blocks, by_dma, lane);
         session.release(&loans);
         if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {
             self.storage.with_store(|store| store.depart(session.owner));
@@ -205,16 +198,6 @@ impl Node {
         say_why(lane, &error).await;
         error
     }
-}
-
-/// A client that lives has waited for its copies before it closed the lane. One that was killed has
-/// not, and nothing tells when the driver has stopped them.
-async fn outlast_dma(blocks: ManuallyDrop<Vec<Block>>, session: Weak<Session>) {
-    sleep(LANES_CLOSE_WITHIN).await;
-    if session.strong_count() == 0 {
-        sleep(DRIVER_STOPS_WITHIN).await;
-    }
-    drop(ManuallyDrop::into_inner(blocks));
 }
 
 async fn say_why(lane: &mut Lane, error: &Error) {

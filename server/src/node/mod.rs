@@ -6,6 +6,7 @@ mod clear;
 mod clustered;
 mod conversation;
 mod credentials;
+mod dma;
 mod get;
 mod keys;
 mod lane;

@@ -1,6 +1,7 @@
 //! What the lanes of one client share. It ends with the client's last lane.
 
 use super::allowance::Allowance;
+use super::dma::ClientProcess;
 use super::ledger::Ledger;
 use super::presence::Presence;
 use foldhash::HashMap;
@@ -27,6 +28,7 @@ pub struct Session {
     pub ledger: Mutex<Ledger>,
     pub transfers: Allowance,
     pub presence: Presence,
+    pub process: ClientProcess,
     views: Allowance,
     loans: Mutex<Loans>,
 }
@@ -108,6 +110,7 @@ impl Sessions {
                 transfers: Allowance::new(self.capacity_bytes / TRANSFER_SHARE),
                 views: Allowance::new(self.capacity_bytes / VIEW_SHARE),
                 presence: Presence::default(),
+                process: ClientProcess::default(),
                 loans: Mutex::default(),
             };
             (Arc::new(session), 0)

@@ -3,7 +3,7 @@
 use super::ranges::{self, Held, Range};
 use super::wire::{Answer, Ask, Direction, Hello, Info};
 use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
-use crate::{Dial, Ends, Lane, Pool, Stage, Transport, background, trailer};
+use crate::{Dial, Ends, Lane, Pool, Stage, Transport, background, rdma, trailer};
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
@@ -129,15 +129,31 @@ impl Remote {
     /// Sends `ask` and its list. `payload` is moved if the answer calls for that.
     async fn exchange(
         &self,
+        ask: impl Fn(Route) -> Vec<u8>,
+        list: &[u8],
+        payload: Option<(&Shared, Direction, &Held)>,
+    ) -> Result<Answer, crate::Error> {
+        let mut attempts = 1..rdma::ATTEMPTS;
+        loop {
+            let (pool, mut lane) = self.lane().await?;
+            match self.exchange_on((&pool, &mut lane), &ask, list, payload).await {
+                Err(_) if lane.rdma.may_resend() && attempts.next().is_some() => {}
+                answer => return answer.inspect(|_| pool.put_back(lane)),
+            }
+        }
+    }
+
+    async fn exchange_on(
+        &self,
+        (pool, lane): (&Pool<Hello>, &mut Lane),
         ask: impl FnOnce(Route) -> Vec<u8>,
         list: &[u8],
         payload: Option<(&Shared, Direction, &Held)>,
     ) -> Result<Answer, crate::Error> {
-        let (pool, mut lane) = self.lane().await?;
         let lens = payload.map(|(.., held)| held.lens()).unwrap_or_default();
         let route = match lens.iter().sum::<usize>() as u64 {
             ..=INLINE_BYTES => Route::Inline,
-            _ => pool.link.route(&mut lane).await?,
+            _ => pool.link.route(lane).await?,
         };
         let (sender, activity) = (&tokio::sync::Mutex::new(&mut lane.sender), &lane.activity);
         let mut ends = Ends {
@@ -175,9 +191,7 @@ impl Remote {
             }
             Answer::read(ends.receiver.reply().await?)
         };
-        let answer = activity.watch::<_, crate::Error>(self.hello.timeout, conversation).await?;
-        pool.put_back(lane);
-        Ok(answer)
+        activity.watch(self.hello.timeout, conversation).await
     }
 
     fn conclude(&self, answer: Result<Answer, crate::Error>) -> Result<(), Error> {
@@ -217,20 +231,7 @@ impl Remote {
             let ask = |route| {
                 Ask::Transfer { direction, route, list_bytes: list.len() as u32 }.to_bytes()
             };
-            let exchange = || self.exchange(ask, &list, Some((agent, direction, local)));
-            let may_fall_back =
-                self.dial.transport == Transport::Auto && self.transport() == Transport::Rdma;
-            self.conclude(match exchange().await {
-                // The peer closes the lane when its last path fails. A new link then takes TCP.
-                Err(crate::Error::Closed | crate::Error::Io(_)) if may_fall_back => {
-                    async {
-                        self.reconnect().await?;
-                        exchange().await
-                    }
-                    .await
-                }
-                answer => answer,
-            })
+            self.conclude(self.exchange(ask, &list, Some((agent, direction, local))).await)
         };
         self.while_valid(moving).await
     }

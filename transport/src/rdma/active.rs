@@ -53,10 +53,15 @@ fn moves<'a>(
     if moves.is_empty() { Err(Error::unexpected("some ranges")) } else { Ok(moves) }
 }
 
+/// Over how many of these paths so many bytes are spread. They are the first ones.
+pub(super) fn stripe_count(bytes: usize, paths: usize) -> usize {
+    paths.clamp(1, (bytes / MIN_STRIPE_BYTES).max(1))
+}
+
 /// Cuts the moves into up to `paths` stripes of equal size.
 fn stripe(moves: Vec<Move<'_>>, paths: usize) -> Vec<Vec<Move<'_>>> {
     let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
-    let each = bytes.div_ceil(paths.clamp(1, (bytes / MIN_STRIPE_BYTES).max(1)));
+    let each = bytes.div_ceil(stripe_count(bytes, paths));
     let (mut stripes, mut room) = (Vec::new(), 0);
     for mut rest in moves {
         while !rest.local.is_empty() {
@@ -81,6 +86,21 @@ async fn next_offer(ends: &mut Ends<'_, '_>) -> Result<Offer, Error> {
     ends.receiver.interjection(pick).await
 }
 
+/// Tells the peer that no path is left, so that it sends its request again in another way.
+async fn give_up(fabric: &Fabric, on_gpu: bool, ends: &mut Ends<'_, '_>) -> Error {
+    let reply = if on_gpu {
+        fabric.gpu_failed();
+        Reply::Rdma(Err("its devices cannot reach its GPU memory".into()))
+    } else {
+        Reply::Transferred { paths: 0, work_requests: 0 }
+    };
+    // Closing with unread input would reset the connection, and lose the reply.
+    if ends.send(&reply).await.is_ok() {
+        ends.receiver.closed().await;
+    }
+    io::Error::other("every RDMA path has failed").into()
+}
+
 impl Channel {
     fn active(&self) -> Result<Arc<Fabric>, Error> {
         match &self.side {
@@ -93,8 +113,7 @@ impl Channel {
     pub(crate) fn hold<'p>(&mut self, memory: impl Iterator<Item = &'p Arc<Pinned>>) -> bool {
         let mut seen = std::collections::HashSet::new();
         self.held = memory.filter(|&pinned| seen.insert(Arc::as_ptr(pinned))).cloned().collect();
-        self.active()
-            .is_ok_and(|fabric| self.held.iter().all(|pinned| fabric.regions(pinned).is_ok()))
+        self.active().is_ok_and(|fabric| self.held.iter().all(|pinned| fabric.reaches(pinned)))
     }
 
     /// Writes the spans, which are registered, to the peer. If dropped, it has let go of them.
@@ -155,11 +174,12 @@ impl Channel {
         mut moves: Vec<Move<'_>>,
         ends: &mut Ends<'_, '_>,
     ) -> Result<u32, Error> {
+        let on_gpu = moves.iter().any(|it| it.local.device().is_some());
         let mut work_requests = 0;
         while !moves.is_empty() {
             let paths = self.paths.iter().flatten().count();
             if paths == 0 {
-                return Err(io::Error::other("every RDMA path has failed").into());
+                return Err(give_up(fabric, on_gpu, ends).await);
             }
             let stripes = stripe(std::mem::take(&mut moves), paths);
             let outcomes = self.run(fabric, direction, &stripes, Duration::MAX, ends).await?;
@@ -169,6 +189,9 @@ impl Channel {
                     None => moves.extend(stripe),
                 }
             }
+        }
+        if on_gpu {
+            fabric.gpu_worked();
         }
         Ok(work_requests)
     }
@@ -215,7 +238,7 @@ impl Channel {
         }
     }
 
-    /// Ends the set-up: drops the paths that carry no packet within `limit`, and tells the peer. Some
+    /// Ends the set-up: drops the paths that carry no probe within `limit`, and tells the peer. Some
     /// devices retry for seconds, whatever they are told.
     pub(super) async fn try_paths(
         &mut self,

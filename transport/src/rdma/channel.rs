@@ -18,6 +18,8 @@ use tokio::time::Instant;
 
 /// A path is given up within this part of the timeout, which leaves time to use another.
 const TIMEOUTS_PER_PATH: u32 = 3;
+/// A payload may fail in a GPU's memory and then in the ring, before it goes on the lane itself.
+pub const ATTEMPTS: usize = 3;
 
 /// One end of the path between two devices.
 #[derive(Debug)]
@@ -41,6 +43,7 @@ pub struct Channel {
     pub(super) side: Option<Side>,
     /// On the active side, memory that stays in use even if it is deregistered.
     pub(super) held: Vec<Arc<Pinned>>,
+    pub(super) may_resend: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -71,8 +74,8 @@ pub(crate) struct Crossing {
     pub(super) share: Share,
     pub(super) timeout: Duration,
     /// Never fall back to the lane itself.
-    required: bool,
-    rests: Mutex<Rests>,
+    pub(super) required: bool,
+    pub(super) rests: Mutex<Rests>,
 }
 
 impl Crossing {
@@ -106,25 +109,42 @@ impl Crossing {
     }
 
     pub fn is_working(&self) -> bool {
-        self.paths(Rests::is_working) != 0
+        self.required || self.paths(Rests::is_working) != 0
     }
 
     pub(super) fn rest(&self, device: usize) {
         self.rests.lock().failed(device, Instant::now());
     }
 
+    /// Has calls go on the lane itself for a while, unless RDMA is required.
+    pub(super) fn rest_all(&self, why: impl std::fmt::Display) {
+        (0..self.fabric.devices().len()).for_each(|device| self.rest(device));
+        if !self.required {
+            self.fabric.note_fallback(format_args!("it has failed on a payload ({why})"));
+        }
+    }
+
     /// Gives the lane every path that is worth trying, and returns whether it has one.
     pub async fn prepare(self: &Arc<Self>, lane: &mut Lane) -> Result<bool, Error> {
         let (had, now) = (mask(&lane.rdma.paths), Instant::now());
+        if !self.required && self.rests.lock().are_silent(now, self.timeout) {
+            self.rest_all("calls keep ending before a path answers");
+        }
         let mut wanted = self.paths(|rests, device| rests.is_worth_trying(device, now));
-        if wanted == 0 && had == 0 && self.required {
+        if wanted == 0 && !self.required {
+            return Ok(false);
+        }
+        if wanted == 0 && had == 0 {
             wanted = self.paths(|_, _| true);
         }
         if wanted & !had == 0 {
             return Ok(had != 0);
         }
         let activity = lane.activity.clone();
-        match activity.watch(self.timeout, Box::pin(self.set_up(lane, wanted | had))).await? {
+        self.rests.lock().began(now);
+        let outcome = activity.watch(self.timeout, Box::pin(self.set_up(lane, wanted | had))).await;
+        self.rests.lock().ended();
+        match outcome? {
             Ok(()) => Ok(true),
             Err(why) if self.required => Err(why.into()),
             Err(why) => {
@@ -141,12 +161,13 @@ impl Crossing {
     ) -> Result<io::Result<()>, Error> {
         lane.rdma = Channel { side: Some(Side::Passive(self.clone())), ..Channel::default() };
         let mut why = io::Error::other(format!(
-            "no RDMA packet gets through from {:?}; check the fabric, or name other devices",
+            "no RDMA packet gets through from {:?}; check the fabric and its MTU, or name other devices",
             self.fabric.devices()
         ));
+        let mtu = self.fabric.settings.mtu;
         let create = |(device, opened)| {
             let made = (wanted >> device & 1 == 1)
-                .then(|| QueuePair::new(opened, Role::Passive, random_id() as u32))?;
+                .then(|| QueuePair::new(opened, Role::Passive, random_id() as u32, mtu))?;
             Some(Path { queue_pair: made.map_err(|error| why = error).ok()?, device })
         };
         let mut paths: Paths = self.fabric.devices().iter().enumerate().map(create).collect();
@@ -195,8 +216,7 @@ impl Crossing {
                 self.rests.lock().unpaired(device);
             } else if paths[device].is_none() {
                 self.rest(device);
-            } else {
-                self.rests.lock().worked(device);
+                self.fabric.stats().failed_paths += 1;
             }
         }
         lane.rdma.paths = paths;
@@ -205,6 +225,11 @@ impl Crossing {
 }
 
 impl Channel {
+    /// Whether an offer has failed in a way that its next attempt, on another lane, will avoid.
+    pub fn may_resend(&self) -> bool {
+        self.may_resend
+    }
+
     /// Answers a [`Request::Rdma`]. `fabric` is open, or says why there is none.
     pub async fn accept(
         &mut self,
@@ -229,10 +254,12 @@ impl Channel {
         }
         let traffic_class = fabric.settings.traffic_class;
         let tuning = Tuning { traffic_class, patience: timeout / TIMEOUTS_PER_PATH };
+        let mtu = fabric.settings.mtu;
         let connect = |device: usize, theirs: Endpoint| {
             let opened = fabric.devices()[device].clone();
             off_thread(move || {
-                let mut queue_pair = QueuePair::new(&opened, Role::Active, random_id() as u32)?;
+                let mut queue_pair =
+                    QueuePair::new(&opened, Role::Active, random_id() as u32, mtu)?;
                 queue_pair.connect(&theirs, tuning).map(|()| Path { queue_pair, device })
             })
         };

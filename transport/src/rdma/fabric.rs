@@ -1,6 +1,7 @@
 //! One client's, node's or agent's devices, registered memory and staging ring.
 
 use super::choice::{Choice, MAX_DEVICES, choose};
+use super::rests::Rest;
 use crate::staging::{Ring, SLOT_BYTES, SLOTS, Share, Slot};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
@@ -12,8 +13,9 @@ use std::time::Duration;
 use tensortier_platform::rdma::{self, Device, Region, Role};
 use tensortier_platform::{Memory, cuda};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
     /// Empty chooses by the control address.
     pub devices: Vec<Choice>,
@@ -21,6 +23,29 @@ pub struct Settings {
     pub poll: Duration,
     /// The active side's holds for both.
     pub traffic_class: u8,
+    /// The most bytes in one packet. The lowest of the two sides' and their ports' holds.
+    pub mtu: u16,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { devices: Vec::new(), poll: Duration::ZERO, traffic_class: 0, mtu: rdma::MAX_MTU }
+    }
+}
+
+/// Reads [`Settings::mtu`].
+pub fn parse_mtu(text: &str) -> Result<u16, String> {
+    let is_known = |bytes: &u16| bytes.is_power_of_two() && (256..=rdma::MAX_MTU).contains(bytes);
+    let mtu = text.trim().parse().ok().filter(is_known);
+    mtu.ok_or_else(|| format!("{text:?} is not an RDMA MTU: 256, 512, 1024, 2048 or 4096"))
+}
+
+fn mtu_from_environment() -> Result<u16, String> {
+    const VARIABLE: &str = "TENSORTIER_RDMA_MTU";
+    match std::env::var(VARIABLE).unwrap_or_default().as_str() {
+        "" => Ok(rdma::MAX_MTU),
+        text => parse_mtu(text).map_err(|why| format!("{VARIABLE}: {why}")),
+    }
 }
 
 impl Settings {
@@ -36,7 +61,8 @@ impl Settings {
             return Err(format!("{origin} may name up to {MAX_DEVICES} devices"));
         }
         let devices: Result<_, String> = names.into_iter().map(str::parse).collect();
-        Ok(Self { devices: devices.map_err(|why| format!("{origin}: {why}"))?, ..Self::default() })
+        let devices = devices.map_err(|why| format!("{origin}: {why}"))?;
+        Ok(Self { devices, mtu: mtu_from_environment()?, ..Self::default() })
     }
 }
 
@@ -99,6 +125,9 @@ pub struct Fabric {
     closed: AtomicBool,
     stats: Mutex<Stats>,
     fallback: OnceLock<String>,
+    /// While it lasts, GPU memory is staged. With PCIe ACS or an IOMMU in the way, such memory
+    /// registers well, and every access fails.
+    gpu_rest: Mutex<Rest>,
 }
 
 impl Fabric {
@@ -169,6 +198,24 @@ impl Fabric {
         };
         let regions = pinned.regions.get_or_init(|| self.devices().iter().map(register).collect());
         regions.as_deref().map_err(|why| io::Error::other(why.clone()))
+    }
+
+    /// Whether a transfer may use the memory in place. The devices must be open.
+    pub(super) fn reaches(&self, pinned: &Pinned) -> bool {
+        let is_resting = || self.gpu_rest.lock().lasts(Instant::now());
+        (pinned.memory.device().is_none() || !is_resting()) && self.regions(pinned).is_ok()
+    }
+
+    /// Notes that every path has failed on GPU memory that was used in place.
+    pub(super) fn gpu_failed(&self) {
+        tracing::warn!(
+            "RDMA has failed on GPU memory, which is now staged; check ACS and the IOMMU"
+        );
+        self.gpu_rest.lock().begin(Instant::now());
+    }
+
+    pub(super) fn gpu_worked(&self) {
+        self.gpu_rest.lock().forget(Instant::now());
     }
 
     /// The ring, registered with the devices, which must be open.

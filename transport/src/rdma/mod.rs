@@ -10,8 +10,8 @@ mod fabric;
 mod passive;
 mod rests;
 
-pub use channel::Channel;
 pub(crate) use channel::Crossing;
+pub use channel::{ATTEMPTS, Channel};
 pub use choice::{Choice, MAX_DEVICES};
-pub use fabric::{Fabric, Pinned, Registration, Settings, Stats};
+pub use fabric::{Fabric, Pinned, Registration, Settings, Stats, parse_mtu};
 pub use tensortier_platform::rdma::Role;

@@ -1,16 +1,20 @@
 //! Offers a payload's memory to the peer: in place if it is registered, else through the ring.
 
+use super::active::stripe_count;
 use super::channel::{Channel, Crossing, Paths, Side, mask};
 use super::fabric::{Pinned, Staging};
 use crate::checksums::Checksums;
 use crate::staging::Slot;
 use crate::{Activity, Ends, Error, Transfer};
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use tensortier_common::limits::MAX_PENDING_OFFERS;
 use tensortier_common::wire::{Offer, RemoteRange, Reply, Request};
+use tensortier_platform::cuda::Device;
 use tensortier_platform::rdma::{Region, Role};
 use tensortier_platform::{Cursor, Piece, Segment, SegmentMut};
+use tokio::time::Instant;
 
 /// Of one offer, so that it fits a frame and its end shows progress.
 const OFFER_BYTES: usize = 16 << 20;
@@ -68,6 +72,11 @@ impl<'a> Pending<'a> {
         self.bytes += span.len();
     }
 
+    /// The GPU that the peer reaches in place. An offer's bytes are all on one, or all on the host.
+    fn gpu(&self) -> Option<Device> {
+        self.offered.first()?.device()
+    }
+
     /// Returns how many bytes it has copied.
     async fn copy(&self, ends: &Ends<'_, '_>) -> Result<u64, Error> {
         let lens = [self.from.iter().map(|span| span.len()).sum()];
@@ -93,7 +102,7 @@ impl Crossing {
             left_of_value = left_of_value.saturating_sub(span.len());
             let pinned = self.fabric.find(span.address(), span.len() as u64, targets.is_some());
             let pinned = pinned.filter(|pinned| {
-                pinned.role == Role::Passive && self.fabric.regions(pinned).is_ok()
+                pinned.role == Role::Passive && self.fabric.reaches(pinned)
             });
             let target = targets.map(|targets| targets[index]);
             parts.push_back(Part { span, target, pinned, starts_value });
@@ -114,6 +123,10 @@ impl Crossing {
             && next.offer.ranges.len() < OFFER_RANGES
             && let Some(part) = parts.front_mut()
         {
+            // The READ that follows the peer's WRITEs flushes only the memory that it reads.
+            if next.bytes > 0 && next.gpu() != part.pinned.as_ref().and(part.span.device()) {
+                break;
+            }
             let len = part.span.len().min(OFFER_BYTES - next.bytes);
             let (offered, pinned) = match (&part.pinned, staging) {
                 (Some(pinned), _) => (part.span.part(0, len), pinned),
@@ -144,6 +157,41 @@ impl Crossing {
         }
         Ok(next)
     }
+
+    /// Learns from the peer's answer to `offer`, and returns its work requests if the bytes have moved.
+    fn conclude(&self, offer: &Pending<'_>, paths: &mut Paths, reply: Reply) -> Result<u32, Error> {
+        let (alive, work_requests) = match reply {
+            Reply::Transferred { paths, work_requests } => (paths, work_requests),
+            Reply::Rdma(Err(why)) => {
+                return Err(io::Error::other(format!("RDMA has failed at the peer: {why}")).into());
+            }
+            _ => return Err(Error::unexpected("the end of a transfer")),
+        };
+        let had = mask(paths);
+        self.fabric.stats().failed_paths += u64::from((had & !alive).count_ones());
+        if had & alive == 0 {
+            let why = io::Error::other("every RDMA path has failed");
+            match offer.gpu() {
+                Some(_) => self.fabric.gpu_failed(),
+                None => self.rest_all(&why),
+            }
+            return Err(why.into());
+        }
+        let stripes = stripe_count(offer.bytes, had.count_ones() as usize);
+        for (stripe, device) in (0..paths.len()).filter(|at| had >> at & 1 == 1).enumerate() {
+            if alive >> device & 1 == 0 {
+                // A failed path's packets may still be on their way.
+                paths[device] = None;
+                self.rest(device);
+            } else if stripe < stripes {
+                self.rests.lock().worked(device, Instant::now());
+            }
+        }
+        if offer.gpu().is_some() {
+            self.fabric.gpu_worked();
+        }
+        Ok(work_requests)
+    }
 }
 
 impl Channel {
@@ -172,6 +220,15 @@ impl Channel {
         self.offer(&spans, Some(targets), (lens, summed), ends).await
     }
 
+    /// Leaves RDMA after an error that names no path. A peer whose devices retry for longer than it
+    /// bears a stalled request, for one, only closes the lane.
+    fn fall_back(&mut self, crossing: &Crossing, error: &Error) {
+        if !crossing.required && matches!(error, Error::Closed | Error::Io(_)) {
+            crossing.rest_all(error);
+            self.may_resend = true;
+        }
+    }
+
     async fn offer(
         &mut self,
         spans: &[Segment<'_>],
@@ -184,7 +241,8 @@ impl Channel {
         };
         let mut parts = crossing.parts(spans, targets, lens);
         let staged = parts.iter().any(|part| part.pinned.is_none());
-        let staging = staged.then(|| crossing.fabric.staging()).transpose()?;
+        let staging = staged.then(|| crossing.fabric.staging()).transpose().map_err(Error::from);
+        let staging = staging.inspect_err(|error| self.fall_back(&crossing, error))?;
         if let Some((staging, device)) =
             staging.as_ref().zip(spans.iter().find_map(|span| span.device()))
         {
@@ -194,6 +252,7 @@ impl Channel {
         sums.advance(Cursor::new(spans), 0);
         let mut exposure =
             Exposure { paths: std::mem::take(&mut self.paths), pending: VecDeque::new() };
+        crossing.rests.lock().began(Instant::now());
         loop {
             while exposure.pending.len() < MAX_PENDING_OFFERS && !parts.is_empty() {
                 let may_wait = exposure.pending.is_empty();
@@ -208,27 +267,23 @@ impl Channel {
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
-                ends.send(&offer).await?;
+                ends.send(&offer).await.inspect_err(|error| self.fall_back(&crossing, error))?;
             }
             let Some(oldest) = exposure.pending.front() else { break };
-            let Reply::Transferred { paths, work_requests } = ends.receiver.reply().await? else {
-                return Err(Error::unexpected("the end of a transfer"));
-            };
-            // A failed path's packets may still be on their way.
-            let failed = mask(&exposure.paths) & !paths;
-            for device in (0..exposure.paths.len()).filter(|device| failed >> device & 1 == 1) {
-                exposure.paths[device] = None;
-                crossing.rest(device);
-            }
+            let reply = ends.receiver.reply().await;
+            let reply = reply.inspect_err(|error| self.fall_back(&crossing, error))?;
+            let outcome = crossing.conclude(oldest, &mut exposure.paths, reply);
+            self.may_resend = matches!(outcome, Err(Error::Io(_)));
+            let work_requests = outcome?;
             let copied = if targets.is_some() { oldest.copy(ends).await? } else { 0 };
             sums.advance(Cursor::new(&oldest.offered), oldest.bytes);
             let mut stats = crossing.fabric.stats();
             stats.bytes += oldest.bytes as u64;
             stats.staged_bytes += copied;
             stats.work_requests += u64::from(work_requests);
-            stats.failed_paths += u64::from(failed.count_ones());
             exposure.pending.pop_front();
         }
+        crossing.rests.lock().ended();
         self.paths = std::mem::take(&mut exposure.paths);
         Ok(sums.finish())
     }

@@ -1,8 +1,9 @@
 //! Devices, their ports, and registered memory.
 
 use super::library::{Handle, Verbs, check, verbs};
+use super::work::PROBE_BYTES;
 use crate::cuda::{self, DmaBuf};
-use crate::rdma::{Network, Port, Role};
+use crate::rdma::{Direction, Network, Port, Probe, Role};
 use crate::{Arena, Memory};
 use ibverbs_sys::*;
 use std::ffi::CStr;
@@ -107,8 +108,9 @@ pub fn ports() -> io::Result<Vec<Port>> {
 pub struct Device {
     port: Port,
     pub(super) limits: ibv_device_attr,
-    /// Where the READ that ends a list of WRITEs lands.
-    pub(super) scratch: (Handle<ibv_mr>, Memory),
+    /// The two halves of its [`Probe`].
+    source: (Handle<ibv_mr>, Memory),
+    sink: (Handle<ibv_mr>, Memory),
     pub(super) domain: Handle<ibv_pd>,
     context: Context,
 }
@@ -117,13 +119,16 @@ fn register(
     verbs: &Verbs,
     domain: &Handle<ibv_pd>,
     memory: &Memory,
-    role: Role,
+    peer_may: &[Direction],
 ) -> io::Result<Handle<ibv_mr>> {
-    let (writable, remote) = (memory.segment_mut().is_some(), role == Role::Passive);
+    let writable = memory.segment_mut().is_some();
     let rights = [
         (writable, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
-        (remote, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
-        (remote && writable, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
+        (peer_may.contains(&Direction::Read), ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+        (
+            peer_may.contains(&Direction::Write) && writable,
+            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+        ),
     ];
     let access = rights.iter().filter(|(given, _)| *given).fold(0, |all, (_, flag)| all | flag.0);
     let (start, len) = (memory.address(), memory.size() as usize);
@@ -160,12 +165,32 @@ impl Device {
             let made = (verbs.ibv_alloc_pd)(context.handle.raw());
             Handle::new("allocate a protection domain", made, verbs.ibv_dealloc_pd)?
         };
-        // Before Linux 5.13, a forked child lacks the whole page of what is registered.
-        let page = Arc::new(Arena::new(4096)?);
-        let memory =
-            Memory::within(page, |page| page.mapping().span_mut(0, 8).expect("it is within"));
-        let scratch = (register(verbs, &domain, &memory, Role::Active)?, memory);
-        Ok(Arc::new(Self { port: port.clone(), limits, scratch, domain, context }))
+        // Before Linux 5.13, a forked child lacks the whole pages of what is registered.
+        let pages = Arc::new(Arena::new(2 * PROBE_BYTES as usize)?);
+        let half = |offset, peer_may| {
+            let memory = Memory::within(pages.clone(), |pages| {
+                pages.mapping().span_mut(offset, PROBE_BYTES).expect("it is within")
+            });
+            register(verbs, &domain, &memory, &[peer_may]).map(|handle| (handle, memory))
+        };
+        let source = half(0, Direction::Read)?;
+        let sink = half(PROBE_BYTES, Direction::Write)?;
+        Ok(Arc::new(Self { port: port.clone(), limits, source, sink, domain, context }))
+    }
+
+    /// Its probe, with the keys that this side's work requests use.
+    pub(super) fn local_probe(&self) -> Probe {
+        self.probe(local_key)
+    }
+
+    /// Its probe, with the keys that a peer's work requests use.
+    pub(super) fn remote_probe(&self) -> Probe {
+        self.probe(remote_key)
+    }
+
+    fn probe(&self, key: fn(&Handle<ibv_mr>) -> u32) -> Probe {
+        let place = |(handle, memory): &(Handle<ibv_mr>, Memory)| (memory.address(), key(handle));
+        Probe { source: place(&self.source), sink: place(&self.sink) }
     }
 
     pub fn port(&self) -> &Port {
@@ -225,13 +250,16 @@ pub struct Region {
 
 impl Region {
     pub fn new(device: &Arc<Device>, memory: Memory, role: Role) -> io::Result<Self> {
-        let handle = register(device.verbs(), &device.domain, &memory, role)?;
+        let peer_may: &[Direction] = match role {
+            Role::Active => &[],
+            Role::Passive => &[Direction::Read, Direction::Write],
+        };
+        let handle = register(device.verbs(), &device.domain, &memory, peer_may)?;
         Ok(Self { handle, memory, device: device.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
-        // SAFETY: the handle is live.
-        unsafe { (*self.handle.raw()).rkey }
+        remote_key(&self.handle)
     }
 
     pub(super) fn local_key(&self) -> u32 {
@@ -239,7 +267,12 @@ impl Region {
     }
 }
 
-pub(super) fn local_key(handle: &Handle<ibv_mr>) -> u32 {
+fn local_key(handle: &Handle<ibv_mr>) -> u32 {
     // SAFETY: the handle is live.
     unsafe { (*handle.raw()).lkey }
+}
+
+fn remote_key(handle: &Handle<ibv_mr>) -> u32 {
+    // SAFETY: the handle is live.
+    unsafe { (*handle.raw()).rkey }
 }

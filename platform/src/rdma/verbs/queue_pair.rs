@@ -1,10 +1,10 @@
 //! A reliable-connected queue pair. Dropping it ends every access that goes through it.
 
-use super::device::{Device, local_key};
+use super::device::Device;
 use super::library::{Handle, check};
 use super::work::{Request, WorkList};
 use crate::Piece;
-use crate::rdma::{Direction, Endpoint, Role, Tuning, Work};
+use crate::rdma::{Direction, Endpoint, Probe, Role, Tuning, Work};
 use ibverbs_sys::*;
 use std::ffi::CStr;
 use std::io;
@@ -34,6 +34,8 @@ pub struct QueuePair {
     channel: Option<Handle<ibv_comp_channel>>,
     device: Arc<Device>,
     endpoint: Endpoint,
+    /// It is known once the queue pair is connected.
+    peer_probe: Option<Probe>,
     gid_index: u8,
     depth: usize,
     max_entries: usize,
@@ -48,8 +50,8 @@ fn timeout_exponent(patience: Duration) -> u8 {
 }
 
 impl QueuePair {
-    /// `random` numbers its first packet.
-    pub fn new(device: &Arc<Device>, role: Role, random: u32) -> io::Result<Self> {
+    /// `random` numbers its first packet. No packet of either end carries more than `mtu` bytes.
+    pub fn new(device: &Arc<Device>, role: Role, random: u32, mtu: u16) -> io::Result<Self> {
         let (verbs, limits, (link, gid_index)) = (device.verbs(), &device.limits, device.link()?);
         let active = role == Role::Active;
         let depth = if active { MAX_DEPTH.min(limits.max_qp_wr).min(limits.max_cqe) } else { 1 };
@@ -94,8 +96,10 @@ impl QueuePair {
             // SAFETY: the handle is live.
             queue_pair: unsafe { (*handle.raw()).qp_num },
             first_packet: random & 0xff_ffff,
-            mtu: link.active_mtu as u8,
+            // Verbs number the sizes from 1, for 256 bytes.
+            mtu: (link.active_mtu as u8).min((mtu.max(256) / 128).ilog2() as u8),
             reads: limits.max_qp_rd_atom.min(MAX_READS) as u8,
+            probe: device.remote_probe(),
         };
         let pair = Self {
             handle,
@@ -104,6 +108,7 @@ impl QueuePair {
             channel,
             device: device.clone(),
             endpoint,
+            peer_probe: None,
             gid_index,
             depth: depth as usize,
             max_entries: max_entries as usize,
@@ -143,6 +148,7 @@ impl QueuePair {
     pub fn connect(&mut self, remote: &Endpoint, tuning: Tuning) -> io::Result<()> {
         use ibv_qp_attr_mask as Mask;
         let own = self.endpoint;
+        self.peer_probe = Some(remote.probe);
         let receiving = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTR,
             path_mtu: own.mtu.min(remote.mtu).into(),
@@ -190,35 +196,18 @@ impl QueuePair {
             assert!(
                 Arc::ptr_eq(&region.device, &self.device) && region.memory.contains(start, len)
             );
-            list.on_host &= local.device().is_none();
             list.add(direction, (start, region.local_key()), (address, key), len);
-        }
-        match list.requests.last() {
-            // An empty WRITE needs no region, and shows whether the peer answers.
-            None => list.requests.push(Request {
-                direction: Direction::Write,
-                entries: 0..0,
-                address: 0,
-                key: 0,
-                len: 0,
-            }),
-            // A WRITE is acknowledged before its bytes are in memory. A READ behind it is not.
-            Some(&Request { direction: Direction::Write, address, key, .. }) => {
-                let (handle, scratch) = &self.device.scratch;
-                list.add(
-                    Direction::Read,
-                    (scratch.address(), local_key(handle)),
-                    (address, key),
-                    1,
-                );
+            if let Some(gpu) = local.device() {
+                list.gpus.insert(gpu.ordinal(), (start + len - 1, region.local_key()));
             }
-            Some(_) => {}
         }
+        list.finish(self.device.local_probe(), self.peer_probe.expect("it is connected"));
         list
     }
 
-    /// Moves the segments, and returns how many work requests that took. It spins for `poll` before
-    /// each wait. On failure, or if dropped, the queue pair is gone and so touches nothing more.
+    /// Moves the segments, or with none probes the path, and returns how many work requests that
+    /// took. It spins for `poll` before each wait. On failure, or if dropped, the queue pair is gone
+    /// and so touches nothing more.
     pub async fn run(
         mut self,
         direction: Direction,
@@ -247,12 +236,13 @@ impl QueuePair {
     /// Each request's id is the number of requests up to and including it.
     fn post(&self, list: &WorkList, chain: std::ops::Range<usize>) -> io::Result<()> {
         let describe = |at: usize| {
-            let Request { direction, entries, address, key, len } = &list.requests[at];
+            let Request { direction, entries, address, key, len, fenced } = &list.requests[at];
             let writes = *direction == Direction::Write;
             let flags = [
                 (at + 1 == chain.end, ibv_send_flags::IBV_SEND_SIGNALED),
+                (*fenced, ibv_send_flags::IBV_SEND_FENCE),
                 (
-                    writes && list.on_host && (1..=self.inline_bytes).contains(len),
+                    writes && list.gpus.is_empty() && (1..=self.inline_bytes).contains(len),
                     ibv_send_flags::IBV_SEND_INLINE,
                 ),
             ];

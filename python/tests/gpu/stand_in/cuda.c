@@ -10,7 +10,6 @@
 #include "stand_in.h"
 #include <fcntl.h>
 #include <pthread.h>
-#include <signal.h>
 #include <sys/mman.h>
 
 enum { DEVICES = 2, DEVICE_BYTES = 1 << 30, PAGE = 4096, COUNTERS = 128, HANDLES = 4096 };
@@ -235,6 +234,12 @@ char *stand_in_resolve(uintptr_t address, size_t len) {
     return range->bytes + (address - range->start);
 }
 
+bool stand_in_is_device(uintptr_t address) {
+    LOCK;
+    Range *range = find(address, 1);
+    return range && range->kind != PINNED;
+}
+
 static const char *const GAUGES[] = {"allocations", "imports", "pinnings"};
 
 static uintptr_t add(Range range) {
@@ -409,10 +414,10 @@ static void run_to(Stream *stream, uint64_t position) {
         Work *work = stream->first;
         stream->pausing = true;
         if (work->pause_ms) sleep_unlocked(work->pause_ms);
+        while (work->len && stand_in_fails("timely copies")) sleep_unlocked(1);
         if (work->other) run_to(work->other, work->position);
         stream->pausing = false;
         if (work->len) {
-            if (stand_in_fails("survived copies")) raise(SIGKILL);
             char *to = use(work->to, work->len, -1), *from = use(work->from, work->len, -1);
             if (overlaps(&poisoned, work->to, work->len) || overlaps(&poisoned, work->from, work->len) ||
                 stand_in_fails("copies")) {

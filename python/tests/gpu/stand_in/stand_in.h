@@ -23,3 +23,5 @@ void stand_in_count(const char *name, int64_t change);
 bool stand_in_fails(const char *name);
 // Where the bytes of a range really are. It checks bounds, and for device memory the context.
 char *stand_in_resolve(uintptr_t address, size_t len);
+// Whether an address is in the memory of a device.
+bool stand_in_is_device(uintptr_t address);

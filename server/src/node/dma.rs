@@ -1,0 +1,47 @@
+//! Keeps pages that a client's GPU may be copying until there is proof that it has stopped.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, OnceLock};
+use tensortier_common::gpu::Placement;
+use tensortier_common::wire::{Reply, Request};
+use tensortier_platform::exit::ExitWatch;
+use tensortier_storage::Block;
+use tensortier_transport::{Ends, Error, Lane};
+
+/// Whether a GPU copies the pages that this request is shown.
+pub fn is_used_by(request: &Request<'_>) -> bool {
+    match request {
+        Request::Put { items, .. } => items.iter().any(|item| item.placement != Placement::Host),
+        Request::Get { items, .. } => items.iter().any(|item| item.placement != Placement::Host),
+        _ => false,
+    }
+}
+
+/// A client's process, which it names before its GPU copies any page.
+#[derive(Default)]
+pub struct ClientProcess(OnceLock<Arc<ExitWatch>>);
+
+impl ClientProcess {
+    /// Serves a [`Request::Process`].
+    pub async fn learn(&self, ends: &mut Ends<'_, '_>) -> Result<(), Error> {
+        ends.send(&Reply::Statuses(Vec::new())).await?;
+        let watch = ExitWatch::new(ends.receiver.receive_fd().await?)?;
+        // All the lanes of a client are in one process.
+        self.0.get_or_init(|| Arc::new(watch));
+        Ok(())
+    }
+
+    /// Frees the pages that were exposed on a lane which has ended. If a GPU was copying them and the
+    /// client has not ended the lane itself, that waits until its process has exited.
+    pub fn free(&self, blocks: Vec<Block>, by_dma: bool, lane: &Lane) {
+        let may_be_copying = by_dma && !blocks.is_empty() && !lane.was_ended_by_client();
+        let Some(watch) = self.0.get().filter(|_| may_be_copying).cloned() else { return };
+        // If the task is dropped, as at shutdown, leaking the pages keeps them from other lanes.
+        let blocks = ManuallyDrop::new(blocks);
+        tokio::spawn(async move {
+            if watch.exited().await.is_ok() {
+                drop(ManuallyDrop::into_inner(blocks));
+            }
+        });
+    }
+}
