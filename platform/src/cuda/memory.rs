@@ -210,10 +210,21 @@ pub fn prepare_for_rdma(segment: Segment<'_>) -> Option<DmaBuf> {
 
 /// The pages of managed memory migrate, so a network card would reach stale ones.
 pub fn is_managed(segment: Segment<'_>) -> bool {
-    let (mut managed, mut asked) = (0u32, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED);
-    let mut answer = (&raw mut managed).cast();
-    // SAFETY: the pointers are to locals, and the answer has room for a boolean.
+    attribute(segment, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED) != Ok(0)
+}
+
+/// Tells the memory at a device address from what was, or will be, mapped there. It is 0 on the host.
+pub fn buffer_id(segment: Segment<'_>) -> Result<u64, Error> {
+    attribute(segment, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID)
+}
+
+/// An attribute of up to 64 bits, or 0 for host memory.
+fn attribute(segment: Segment<'_>, mut asked: Attribute) -> Result<u64, Error> {
+    let Some(device) = segment.device() else { return Ok(0) };
+    let mut value = 0u64;
+    let mut answer = (&raw mut value).cast();
+    // SAFETY: the pointers are to locals, and the answer has room for the attribute.
     let ask =
         || unsafe { call!(cuPointerGetAttributes(1, &mut asked, &mut answer, segment.address())) };
-    segment.device().is_some_and(|device| device.enter(ask).is_err()) || managed != 0
+    device.enter(ask).map(|()| value)
 }

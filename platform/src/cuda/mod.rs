@@ -22,7 +22,7 @@ pub use copy::{Copying, Failures, Move, pair};
 pub use fence::Fence;
 pub use library::STUB_FOUND;
 pub(crate) use memory::Pinning;
-pub use memory::{Allocation, DmaBuf, IpcHandle, is_managed, locate, prepare_for_rdma};
+pub use memory::{Allocation, DmaBuf, IpcHandle, buffer_id, is_managed, locate, prepare_for_rdma};
 
 use crate::fork::{PerProcess, Process};
 use cudarc::driver::sys;

@@ -85,13 +85,23 @@ pub struct Pinned {
     regions: OnceLock<Result<Vec<Region>, String>>,
     pub memory: Memory,
     pub(super) role: Role,
+    /// As of its registration.
+    buffer_id: Option<u64>,
     /// It closes when all of the above has gone.
     gone: watch::Sender<()>,
 }
 
 impl Pinned {
     fn new(memory: Memory, role: Role) -> Arc<Self> {
-        Arc::new(Self { regions: OnceLock::new(), memory, role, gone: watch::Sender::new(()) })
+        let buffer_id = cuda::buffer_id(memory.segment()).ok();
+        let gone = watch::Sender::new(());
+        Arc::new(Self { regions: OnceLock::new(), memory, role, buffer_id, gone })
+    }
+
+    /// An allocator may map other GPU memory at the same address, as vLLM does when it wakes up. The
+    /// devices would still reach the pages that were registered.
+    fn is_remapped(&self) -> bool {
+        cuda::buffer_id(self.memory.segment()).ok().is_none_or(|id| Some(id) != self.buffer_id)
     }
 
     pub fn holds(&self, address: u64, len: u64, writable: bool) -> bool {
@@ -203,7 +213,8 @@ impl Fabric {
     /// Whether a transfer may use the memory in place. The devices must be open.
     pub(super) fn reaches(&self, pinned: &Pinned) -> bool {
         let is_resting = || self.gpu_rest.lock().lasts(Instant::now());
-        (pinned.memory.device().is_none() || !is_resting()) && self.regions(pinned).is_ok()
+        let is_staged = pinned.memory.device().is_some() && (is_resting() || pinned.is_remapped());
+        !is_staged && self.regions(pinned).is_ok()
     }
 
     /// Notes that every path has failed on GPU memory that was used in place.
