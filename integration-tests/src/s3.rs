@@ -41,7 +41,7 @@ impl S3 {
         output.stdout
     }
 
-    /// The objects that hold values.
+    /// The objects that hold values or tombstones.
     pub fn objects(&self) -> Vec<String> {
         let listing = String::from_utf8(self.curl("?list-type=2", &[])).unwrap();
         let names = listing.split("<Key>").skip(1).map(|rest| rest.split_once('<').unwrap().0);

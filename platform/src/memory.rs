@@ -1,12 +1,24 @@
 //! What the host and the process's control group leave to allocate.
 
 use crate::{Piece, SpanMut};
+use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
 
 /// Bytes that can be allocated without swapping or being killed, if the system says.
 pub fn available_bytes() -> Option<u64> {
     available_under(Path::new("/"))
+}
+
+/// What the heap can still grow by: [`available_bytes`], or less under `ulimit -d` or `ulimit -v`.
+pub fn heap_room_bytes() -> Option<u64> {
+    let limits = [(Resource::Data, "VmData:"), (Resource::As, "VmSize:")];
+    let rooms = limits.into_iter().filter_map(|(resource, usage)| {
+        let limit = getrlimit(resource).current?;
+        let used_kib = field(Path::new("/proc/self/status"), usage).unwrap_or(0);
+        Some(limit.saturating_sub(used_kib * 1024))
+    });
+    rooms.chain(available_bytes()).min()
 }
 
 fn available_under(root: &Path) -> Option<u64> {

@@ -61,8 +61,6 @@ class Model(ExitStack):
         self.random, self.memory = random.Random(self.namespace), memory or HostMemory()
         self.possible = {key: {None} for key in KEYS}
         self.pins, self.durable, self.generation = Counter(), set(), 0
-        # Versions whose upload a restart cut off. The bucket may still take them, after a remove.
-        self.stray = {}
         # Views, and buffers of cancelled gets, each with what it must go on holding.
         self.untouched, self.tiers_seen, self.verified = [], set(), 0
         self.start()
@@ -221,8 +219,10 @@ class Model(ExitStack):
             self.observe_presence(key, key in listed)
 
     def pin(self, keys):
-        for key, status in zip(keys[:2], self.client.batch_pin(keys[:2], 3600), strict=True):
-            self.observe_presence(key, bool(status))
+        statuses = self.client.batch_pin(keys[:2], 3600, check=False)
+        for key, status in zip(keys[:2], statuses, strict=True):
+            assert status in (Status.OK, Status.NOT_FOUND, Status.FULL)
+            self.observe_presence(key, status is not Status.NOT_FOUND)
             self.pins[key] += bool(status)
 
     def unpin(self, _):
@@ -238,14 +238,13 @@ class Model(ExitStack):
             self.forget(key)
 
     def forget(self, key):
-        self.possible[key] = {None} | self.stray.get(key, set())
+        self.possible[key] = {None}
         self.durable.discard(key)
         del self.pins[key]
 
     def clear(self, _):
         self.client.clear()
         self.generation += 1
-        self.stray.clear()
         for key in KEYS:
             self.forget(key)
 
@@ -275,8 +274,6 @@ class Model(ExitStack):
 
     def restart(self, _):
         crash = self.random.random() < 0.5
-        if "object" in self.pending_tiers():
-            self.stray = {key: self.possible[key] | self.stray.get(key, set()) for key in KEYS}
         self.node.process.kill() if crash else self.node.process.terminate()
         assert self.node.process.wait() == (-9 if crash else 0), self.node.log()
         self.close()

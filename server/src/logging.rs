@@ -4,8 +4,10 @@ use crate::config::LogFormat;
 use crate::text::{escape_json, escape_line};
 use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
@@ -45,7 +47,10 @@ pub fn start(level: LevelFilter, format: LogFormat) {
             .boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_writer(|| EscapedJson).boxed(),
     };
-    if tracing_subscriber::registry().with(filter).with(lines).try_init().is_ok() {
+    // object_store reports each retry, which under throttling is most requests.
+    let quiet =
+        filter_fn(|it| !it.target().starts_with("object_store") || *it.level() < Level::INFO);
+    if tracing_subscriber::registry().with(filter).with(quiet).with(lines).try_init().is_ok() {
         LEVEL.get_or_init(|| handle);
     }
 }

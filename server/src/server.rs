@@ -16,7 +16,7 @@ use tensortier_cluster::node::ClusterMarker;
 use tensortier_common::ByteSize;
 use tensortier_common::wire::{Capabilities, Tls};
 use tensortier_platform::{Arena, memory};
-use tensortier_storage::{FileSettings, PAGE_BYTES, Storage};
+use tensortier_storage::{FileSettings, PAGE_BYTES, Storage, create_private_dir};
 use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Token, Transport};
 
 pub struct Server {
@@ -207,8 +207,7 @@ fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
     let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
     let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
     // In a cluster, the map records the disks too, so a node does without this where it cannot write.
-    let is_usable =
-        |dir: &PathBuf| config.cluster().is_none() || std::fs::create_dir_all(dir).is_ok();
+    let is_usable = |dir: &PathBuf| config.cluster().is_none() || create_private_dir(dir).is_ok();
     let state_dir = config.file().and(config.state_dir()).filter(is_usable);
     let file = config.file().map(|file| FileSettings { state_dir, ..file.clone() });
     let storage = Storage::open(

@@ -1,7 +1,7 @@
 //! Finds a key's entry. Entries keep their id for life, so other structures refer to them by it.
 
 use crate::namespaces::GenerationId;
-use crate::{Block, Moment};
+use crate::{Block, Moment, heap};
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use slab::Slab;
@@ -113,6 +113,11 @@ impl Index {
         self.id_limit
     }
 
+    /// How many ids below the limit have no entry.
+    pub fn unused_ids(&self) -> u64 {
+        u64::from(self.id_limit) - self.entries.len() as u64
+    }
+
     pub fn get(&self, id: EntryId) -> Option<&Entry> {
         self.entries.get(id as usize)
     }
@@ -123,7 +128,7 @@ impl Index {
     }
 
     pub fn set_version(&mut self, id: EntryId, version: u64) {
-        self.versions.resize(self.versions.len().max(id as usize + 1), 0);
+        heap::extend_to(&mut self.versions, id, 0);
         self.versions[id as usize] = version;
     }
 
@@ -166,6 +171,9 @@ impl Index {
     /// The key must be absent.
     pub fn insert(&mut self, entry: Entry) -> EntryId {
         let (table, hash) = self.hash(entry.generation, entry.key());
+        if self.entries.len() == self.entries.capacity() {
+            self.entries.reserve_exact(heap::growth(self.entries.len()));
+        }
         let id = self.entries.insert(entry) as EntryId;
         self.id_limit = self.id_limit.max(id + 1);
         self.tables[table]

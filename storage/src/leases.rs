@@ -28,6 +28,10 @@ impl Leases {
         self.deadlines.is_empty() && self.ending.is_empty()
     }
 
+    pub fn count(&self) -> u64 {
+        self.deadlines.len() as u64
+    }
+
     /// Notes a value of the lease. The first one starts its ttl.
     pub fn attach(&mut self, lease: LeaseId) {
         if self.is_idle() {

@@ -6,8 +6,10 @@
 mod allocator;
 mod envelope;
 mod eviction;
+mod fair_share;
 mod file;
 mod gpu;
+mod heap;
 mod index;
 mod leases;
 mod lru;
@@ -18,15 +20,17 @@ mod pool;
 mod quota;
 mod storage;
 mod store;
+mod views;
 
 pub use allocator::PAGE_BYTES;
 pub use eviction::Policy;
+pub use fair_share::is_fair_share;
 #[cfg(feature = "simulation")]
 pub use file::fake::FakeDisk;
 pub use file::format::CrashFlags;
 #[cfg(feature = "fuzz")]
 pub use file::fuzz::fuzz_records;
-pub use file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, Sharding};
+pub use file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, Sharding, create_private_dir};
 pub use gpu::GpuSettings;
 pub use namespaces::{Namespace, NamespaceError};
 pub use object::{ObjectSettings, PresenceSettings};
@@ -35,6 +39,7 @@ pub use pool::{Block, Pool};
 pub use quota::Claim;
 pub use storage::{OpenError, Patience, Storage};
 pub use store::{Admission, Delay, Loading, Lookup, Move, RetainedKey, Store, Turn, Value};
+pub use views::View;
 
 use std::time::Duration;
 use tensortier_common::LeaseId;

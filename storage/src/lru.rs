@@ -3,6 +3,7 @@
 //! The links sit in one vector, at 8 bytes an entry. The `lru` crate would take about 70 of the
 //! 200 bytes that the index may spend on an object.
 
+use crate::heap;
 use crate::index::EntryId;
 use foldhash::HashMap;
 use std::collections::BTreeMap;
@@ -45,9 +46,7 @@ impl Lru {
             self.ends.resize(list + 1, Link { older: NONE, newer: NONE });
         }
         let link = Link { older: self.ends[list].older, newer: NONE };
-        if self.links.len() <= id as usize {
-            self.links.resize(id as usize + 1, link);
-        }
+        heap::extend_to(&mut self.links, id, link);
         self.links[id as usize] = link;
         self.link(list, link.older).newer = id;
         self.ends[list].older = id;

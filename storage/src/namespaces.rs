@@ -176,6 +176,10 @@ impl Namespaces {
         self.generations[id as usize].cleared
     }
 
+    pub fn objects(&self, id: GenerationId) -> u64 {
+        self.generations[id as usize].objects
+    }
+
     pub fn has_cleared_objects(&self) -> bool {
         self.cleared_objects > 0
     }

@@ -4,14 +4,17 @@ use crate::Moment;
 use crate::index::EntryId;
 use std::collections::BTreeSet;
 
+/// What a pin takes of the heap.
+pub const PIN_BYTES: u64 = 192;
+
 /// The client that a pin ends with.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner(pub u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pin {
     pub entry: EntryId,
-    owner: Owner,
+    pub owner: Owner,
     expiry: Moment,
     /// Tells equal pins apart.
     serial: u32,
@@ -65,10 +68,15 @@ impl Pins {
         first.map(|&(_, pin)| pin).filter(|pin| pin.owner == owner)
     }
 
+    /// In the order of their expiries.
+    pub fn of_owner_on(&self, entry: EntryId, owner: Owner) -> impl Iterator<Item = Pin> {
+        let from_first = self.by_entry.range(Pin::lowest(entry, owner)..).copied();
+        from_first.take_while(move |pin| (pin.entry, pin.owner) == (entry, owner))
+    }
+
     /// The owner's pin on the entry that would expire first, so that an unpin shortens no other.
     pub fn shortest(&self, entry: EntryId, owner: Owner) -> Option<Pin> {
-        let first = self.by_entry.range(Pin::lowest(entry, owner)..).next();
-        first.copied().filter(|pin| (pin.entry, pin.owner) == (entry, owner))
+        self.of_owner_on(entry, owner).next()
     }
 
     /// The owner's pin on the entry that expires last, but no later than `limit`.

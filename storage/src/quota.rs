@@ -9,6 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub struct Share {
     pub bytes: u64,
     pub pinned_bytes: u64,
+    /// What a cache's entries take of the heap, and those of them that may not be evicted.
+    pub index_bytes: u64,
+    pub held_index_bytes: u64,
     pub quota: Option<u64>,
     claimed_bytes: Arc<AtomicU64>,
 }
@@ -23,6 +26,10 @@ impl Share {
     /// Whether it would have, with only the pinned values left.
     pub fn could_take(&self, bytes: u64) -> bool {
         self.quota.is_none_or(|quota| self.pinned_bytes + bytes <= quota)
+    }
+
+    pub fn evictable_index_bytes(&self) -> u64 {
+        self.index_bytes - self.held_index_bytes
     }
 
     pub fn set_aside(&self, bytes: u64, claim: &Claim) {

@@ -6,6 +6,7 @@ mod simulated;
 
 use crate::file::{self, Medium, Volume, gds, transfer};
 use crate::gpu::GpuMemory;
+use crate::heap::HeapBudget;
 use crate::object::ObjectTier;
 use crate::store::Listed;
 use crate::{
@@ -38,6 +39,9 @@ const MOVER_PAUSE: Duration = Duration::from_millis(5);
 /// Transfers that hold space and do not end within this are taken to be waiting for each other.
 const STALL: Duration = Duration::from_millis(250);
 
+/// The most objects in DRAM, and the most bytes of the heap for the index.
+type IndexLimits = (u32, u64);
+
 /// Why a node's tiers cannot start.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -69,18 +73,21 @@ impl Storage {
         file: Option<&FileSettings>,
         object: Option<&ObjectSettings>,
     ) -> Result<Arc<Self>, OpenError> {
-        let object = object.map(ObjectTier::new).transpose()?;
         let gpu = gpu.map(GpuMemory::allocate).transpose()?;
+        let budget = HeapBudget::measure(file, object.is_some());
+        let object = object.map(|it| ObjectTier::new(it, budget.object_bytes)).transpose()?;
         let media = file
             .map(|settings| Ok((settings, file::open_paths(settings, gpu.as_ref())?)))
             .transpose()?;
-        Self::on_media(arena, max_objects, gpu, media, object)
+        let storage = Self::on_media(arena, (max_objects, budget.index_bytes), gpu, media, object)?;
+        tracing::debug!(bytes = budget.index_bytes, "the index's budget");
+        Ok(storage)
     }
 
     /// Recovers the file tier, and starts no thread.
     fn recover(
         arena: Arena,
-        max_objects: u32,
+        (max_objects, index_bytes): IndexLimits,
         gpu: Option<Arc<GpuMemory>>,
         media: Option<(&FileSettings, file::Media)>,
         since_epoch: Duration,
@@ -88,6 +95,7 @@ impl Storage {
         let started = (Instant::now(), Moment::default().after(since_epoch));
         let pool = Pool::new(arena.mapping().size() as u64);
         let mut store = Store::new(pool.clone(), max_objects);
+        store.set_index_budget(index_bytes);
         gpu.iter().for_each(|gpu| store.add_gpu(gpu.memory.size(), gpu.max_objects));
         let volumes = media.map_or(Ok(Vec::new()), |(settings, media)| {
             file::recover(&mut store, settings, media, started.1)
@@ -112,13 +120,13 @@ impl Storage {
 
     pub(crate) fn on_media(
         arena: Arena,
-        max_objects: u32,
+        limits: IndexLimits,
         gpu: Option<Arc<GpuMemory>>,
         media: Option<(&FileSettings, file::Media)>,
         object: Option<ObjectTier>,
     ) -> Result<Arc<Self>, OpenError> {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (storage, volumes) = Self::recover(arena, max_objects, gpu, media, since_epoch)?;
+        let (storage, volumes) = Self::recover(arena, limits, gpu, media, since_epoch)?;
         let storage = Arc::new(Self { object, ..storage });
         if let Some(gpu) = &storage.gpu {
             gpu.attach(storage.arena.mapping());

@@ -137,6 +137,17 @@ fn the_oldest_unpinned_value_is_demoted_and_a_device_get_promotes() {
 }
 
 #[test]
+fn pins_hold_at_most_half_of_the_gpu_and_lose_no_value() {
+    let mut bench = Bench::new(4, 12, 100);
+    bench.put("abcd", 1);
+    for key in [b"a", b"b", b"c", b"d"] {
+        assert_eq!(bench.turn().pin(key, ME, Duration::from_secs(1)), Status::Ok);
+    }
+    bench.put("efghijklmnopqrstuvwxyz", 1);
+    assert_eq!(bench.tiers("abcdyz"), "ddgggg");
+}
+
+#[test]
 fn a_get_is_a_miss_of_each_tier_above_its_value() {
     let mut bench = Bench::new(1, 3, 100);
     bench.put("ab", 1);

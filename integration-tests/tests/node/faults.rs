@@ -235,7 +235,7 @@ async fn killed_writers_leak_nothing(transport: Transport) {
 }
 
 async fn pins_end_with_killed_clients(transport: Transport) {
-    let node = Node::with_dram(2 * MIB).await;
+    let node = Node::with_dram(4 * MIB).await;
     let client = node.cache(transport).await;
     for round in keys("k", 4).chunks(2) {
         assert_eq!(store(&client, round, 1, MIB).await, [Status::Ok; 2]);

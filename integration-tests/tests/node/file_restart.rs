@@ -317,9 +317,10 @@ async fn values_written_while_paths_were_apart_are_not_confused() {
 async fn a_flush_writes_all_that_once_had_no_room_whatever_is_pinned() {
     let mut node = Node::start(&tiered("16M", "8M")).await;
     let (cache, pinned, kept) =
-        (node.cache(Transport::Shm).await, keys("pinned", 62), keys("k", 40_000));
-    assert_eq!(store_durably(&cache, &pinned[..60], 1, 128 * KIB).await, [OK; 60]);
-    cache.batch_pin(&pinned, MINUTE).await.unwrap().check().unwrap();
+        (node.cache(Transport::Shm).await, keys("pinned", 60), keys("k", 40_000));
+    assert_eq!(store_durably(&cache, &pinned, 1, 128 * KIB).await, [OK; 60]);
+    // This is about as much as one client may pin, and leaves too little for the retained values.
+    cache.batch_pin(&pinned[..28], MINUTE).await.unwrap().check().unwrap();
     assert!(store(&node.retained(Transport::Shm).await, &kept, 1, 100).await == vec![OK; 40_000]);
     assert!(node.terminate().await.success());
     node.restart().await;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
-async fn node_on(endpoints: &[SocketAddr], rest: &str) -> (Node, Client) {
+pub async fn node_on(endpoints: &[SocketAddr], rest: &str) -> (Node, Client) {
     let endpoints: Vec<_> = endpoints.iter().map(|address| format!("http://{address}")).collect();
     let node = Node::start(&format!(
         "dram.capacity = '32M'\n[object]\nendpoints = {endpoints:?}\nbucket = 'test'\n{rest}"
@@ -15,7 +15,7 @@ async fn node_on(endpoints: &[SocketAddr], rest: &str) -> (Node, Client) {
     (node, client)
 }
 
-const PATIENT: &str = "timeout = 30\n";
+pub const PATIENT: &str = "timeout = 30\n";
 
 #[tokio::test]
 async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
@@ -42,12 +42,11 @@ async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
     assert_eq!(reader.get("../odd key?").await.unwrap().unwrap().layout, layout);
     eventually("the ttl holds here too", async || fetch(&reader, &["brief"]).await == [None]).await;
 
-    let before = s3.objects().len();
     assert_eq!(
         reader.batch_remove(&["k2", "k2", "no"]).await.unwrap().check().unwrap(),
         [OK, Status::NotFound, Status::NotFound]
     );
-    assert_eq!((fetch(&reader, &["k2"]).await, s3.objects().len()), (vec![None], before - 1));
+    assert_eq!(fetch(&reader, &["k2"]).await, [None]);
     reader.clear().await.unwrap();
     let (_third, newcomer) = node_on(&[s3.address], PATIENT).await;
     for client in [&reader, &newcomer] {
@@ -60,18 +59,13 @@ async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
 }
 
 #[tokio::test]
-async fn an_upload_that_lands_late_can_undo_a_remove_but_not_a_clear() {
+async fn an_upload_that_lands_late_does_not_undo_a_clear() {
     let s3 = S3::start().await;
     let (mut node, client) = node_on(&[s3.address], PATIENT).await;
     store(&client, &["k"], 1, KIB).await;
     node.until_written().await;
     let name = s3.objects().remove(0);
     let upload = s3.read(&name);
-
-    client.remove("k").await.unwrap();
-    assert_eq!(fetch(&client, &["k"]).await, [None]);
-    s3.write(&name, &upload);
-    assert_eq!(fetch(&client, &["k"]).await, [Some(1)]);
 
     client.clear().await.unwrap();
     eventually("the old object is deleted", async || s3.objects().is_empty()).await;

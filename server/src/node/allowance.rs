@@ -1,30 +1,74 @@
-//! The cap on the bytes that one client holds, so that a stalled one cannot starve the rest.
+//! The cap on the bytes that transfers hold, so that stalled clients cannot starve the rest.
 
-use tensortier_storage::PAGE_BYTES;
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use tensortier_storage::{PAGE_BYTES, is_fair_share};
+use tokio::sync::Notify;
 
+/// The part of DRAM that all transfers may hold. It leaves a client that is alone an eighth.
+const TRANSFER_SHARE: u64 = 6;
+
+/// What the transfers of all clients hold.
+pub struct Transfers {
+    limit: u64,
+    bytes: AtomicU64,
+}
+
+impl Transfers {
+    pub fn new(dram_bytes: u64) -> Arc<Self> {
+        Arc::new(Self { limit: dram_bytes.div_ceil(TRANSFER_SHARE), bytes: AtomicU64::new(0) })
+    }
+}
+
+/// One client's part of them.
 pub struct Allowance {
-    free_pages: Semaphore,
-    pages: u32,
+    all: Arc<Transfers>,
+    bytes: Mutex<u64>,
+    /// The lanes that wait. While there are any, no other may take more, or a large value might starve.
+    waiting: AtomicU64,
+    /// Serves them in order.
+    queue: tokio::sync::Mutex<()>,
+    released: Notify,
+}
+
+struct Waiting<'a>(&'a AtomicU64);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 impl Allowance {
-    pub fn new(bytes: u64) -> Self {
-        let pages = (bytes / PAGE_BYTES).clamp(1, u32::MAX.into()) as u32;
-        Self { free_pages: Semaphore::new(pages as usize), pages }
+    pub fn new(all: Arc<Transfers>) -> Self {
+        Self {
+            all,
+            bytes: Mutex::new(0),
+            waiting: AtomicU64::new(0),
+            queue: tokio::sync::Mutex::new(()),
+            released: Notify::new(),
+        }
     }
 
-    /// A value over the cap costs all of it, so a client that holds nothing else can move it.
-    fn cost(&self, bytes: u64) -> u32 {
-        bytes.div_ceil(PAGE_BYTES).clamp(1, self.pages.into()) as u32
+    fn cost(&self, bytes: u64) -> u64 {
+        bytes.clamp(1, self.all.limit).next_multiple_of(PAGE_BYTES)
     }
 
-    pub fn try_take(&self, bytes: u64) -> bool {
-        self.free_pages.try_acquire_many(self.cost(bytes)).map(|pages| pages.forget()).is_ok()
+    /// A client that holds nothing may always move one value, so it never waits for another client.
+    fn try_take(&self, cost: u64) -> bool {
+        let mut own = self.bytes.lock();
+        let all = self.all.bytes.load(Ordering::Relaxed);
+        let allowed = *own == 0 || is_fair_share(*own + cost, all + cost, self.all.limit);
+        if allowed {
+            *own += cost;
+            self.all.bytes.fetch_add(cost, Ordering::Relaxed);
+        }
+        allowed
     }
 
-    pub fn give_back(&self, bytes: u64) {
-        self.free_pages.add_permits(self.cost(bytes) as usize);
+    fn has_waiters(&self) -> bool {
+        self.waiting.load(Ordering::SeqCst) > 0
     }
 
     pub fn hold(&self) -> Hold<'_> {
@@ -33,27 +77,31 @@ impl Allowance {
 
     /// Waits its turn for a hold that can spend `bytes`.
     pub async fn hold_for(&self, bytes: u64) -> Hold<'_> {
+        self.waiting.fetch_add(1, Ordering::SeqCst);
+        let _waiting = Waiting(&self.waiting);
+        let _first = self.queue.lock().await;
         let taken = self.cost(bytes);
-        self.free_pages.acquire_many(taken).await.expect("never closed").forget();
+        while !self.try_take(taken) {
+            self.released.notified().await;
+        }
         Hold { allowance: self, taken, spent: 0 }
     }
 }
 
-/// One window's part of an allowance, in pages.
+/// One window's part of an allowance.
 pub struct Hold<'a> {
     allowance: &'a Allowance,
-    taken: u32,
-    spent: u32,
+    taken: u64,
+    spent: u64,
 }
 
 impl Hold<'_> {
     pub fn try_spend(&mut self, bytes: u64) -> bool {
-        let Some(spent) = self.spent.checked_add(self.allowance.cost(bytes)) else { return false };
+        let spent = self.spent + self.allowance.cost(bytes);
         if spent > self.taken {
-            let Ok(pages) = self.allowance.free_pages.try_acquire_many(spent - self.taken) else {
+            if self.allowance.has_waiters() || !self.allowance.try_take(spent - self.taken) {
                 return false;
-            };
-            pages.forget();
+            }
             self.taken = spent;
         }
         self.spent = spent;
@@ -67,21 +115,41 @@ impl Hold<'_> {
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        self.allowance.free_pages.add_permits(self.taken as usize);
+        let allowance = self.allowance;
+        allowance.all.bytes.fetch_sub(self.taken, Ordering::Relaxed);
+        *allowance.bytes.lock() -= self.taken;
+        if allowance.has_waiters() {
+            allowance.released.notify_one();
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use futures_util::FutureExt;
 
     #[test]
     fn only_a_client_that_holds_nothing_may_exceed_its_cap() {
-        let allowance = Allowance::new(4 * PAGE_BYTES);
-        let (mut first, mut second) = (allowance.hold(), allowance.hold());
+        let allowance = Allowance::new(Transfers::new(32 * PAGE_BYTES));
+        let mut first = allowance.hold();
+        let mut second = allowance.hold();
         assert!(first.try_spend(3 * PAGE_BYTES) && first.try_spend(1) && !first.try_spend(1));
         assert!(!second.try_spend(u64::MAX));
         drop(first);
         assert!(second.try_spend(u64::MAX) && !second.try_spend(1));
+    }
+
+    #[test]
+    fn a_lane_that_waits_goes_before_later_ones() {
+        let allowance = Allowance::new(Transfers::new(32 * PAGE_BYTES));
+        let mut first = allowance.hold();
+        assert!(first.try_spend(1));
+        let mut large = Box::pin(allowance.hold_for(u64::MAX));
+        assert!(large.as_mut().now_or_never().is_none());
+        assert!(!first.try_spend(1));
+        drop(first);
+        assert!(large.now_or_never().is_some());
+        assert!(allowance.hold().try_spend(1));
     }
 }

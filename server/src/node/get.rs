@@ -178,8 +178,8 @@ impl<'a> Conversation<'a, '_> {
         }
         let (mut blocks, mut loans) = (Vec::with_capacity(values.len()), Vec::new());
         let mut describe = |Value { block, layout, checksum }| {
-            let loan =
-                (view && route == Route::Mapped).then(|| self.session.lend(&block)).flatten();
+            let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
+            let loan = (view && route == Route::Mapped).then(lend).flatten();
             let found = Found { len: block.size(), layout, checksum, loan };
             loans.extend(loan);
             blocks.push(block);

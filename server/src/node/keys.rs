@@ -166,6 +166,20 @@ impl Conversation<'_, '_> {
             )?);
             stamp.first += stage.len() as u32;
         }
+        if statuses.contains(&Status::Full) {
+            self.session.first_refused_pin.call_once(|| {
+                tracing::warn!(
+                    namespace = self.namespace.name,
+                    by = self.author(),
+                    "refused pins, since they would hold more than a client's share of the cache"
+                )
+            });
+        }
+        if prefix {
+            // A prefix ends where its pins do, which leaves an engine the blocks before.
+            let refused = statuses.iter_mut().filter(|status| **status == Status::Full);
+            refused.for_each(|status| *status = Status::NotFound);
+        }
         if prefix && self.storage.has_files() {
             let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
             self.with_turn(|turn| turn.promote(&keys[..pinned]))?;

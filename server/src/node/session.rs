@@ -1,19 +1,17 @@
 //! What the lanes of one client share. It ends with the client's last lane.
 
-use super::allowance::Allowance;
 use super::dma::ClientProcess;
+use super::allowance::{Allowance, Transfers};
 use super::ledger::Ledger;
 use super::presence::Presence;
 use foldhash::HashMap;
 use lru::LruCache;
 use parking_lot::Mutex;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
-use tensortier_storage::{Block, Moment, Owner};
+use tensortier_common::NamespaceKind;
+use tensortier_storage::{Block, Moment, Owner, Storage, View};
 
-/// The parts of the arena that one client's transfers, and its views, may hold.
-const TRANSFER_SHARE: u64 = 8;
-const VIEW_SHARE: u64 = 4;
 const REMEMBERED_CLIENTS: usize = 4096;
 const REMEMBERED_BYTES: usize = 16 << 20;
 
@@ -29,43 +27,43 @@ pub struct Session {
     pub transfers: Allowance,
     pub presence: Presence,
     pub process: ClientProcess,
-    views: Allowance,
+    /// Guards the one log line about pins that were refused.
+    pub first_refused_pin: Once,
     loans: Mutex<Loans>,
 }
 
 #[derive(Default)]
 struct Loans {
-    blocks: HashMap<u64, Block>,
+    views: HashMap<u64, View>,
+    bytes: u64,
     next_id: u64,
 }
 
 impl Session {
-    /// Keeps a block for a view, unless it is in pieces or the client's views are at their cap.
-    pub fn lend(&self, block: &Block) -> Option<u64> {
-        (block.extents().len() == 1 && self.views.try_take(block.size())).then(|| {
-            let mut loans = self.loans.lock();
-            loans.next_id += 1;
-            // With the owner in it, a loan of an earlier session cannot be taken for this one.
-            let id = (self.owner.0 << 40).wrapping_add(loans.next_id);
-            loans.blocks.insert(id, block.clone());
-            id
-        })
+    /// Keeps a block for a view, unless it is in pieces or views are at their cap.
+    pub fn lend(&self, storage: &Storage, block: &Block, kind: NamespaceKind) -> Option<u64> {
+        let mut loans = self.loans.lock();
+        let view = storage.with_store(|store| store.view(block, kind, loans.bytes))?;
+        loans.next_id += 1;
+        // With the owner in it, a loan of an earlier session cannot be taken for this one.
+        let id = (self.owner.0 << 40).wrapping_add(loans.next_id);
+        loans.bytes += view.bytes();
+        loans.views.insert(id, view);
+        Some(id)
     }
 
     pub fn has_loans(&self) -> bool {
-        !self.loans.lock().blocks.is_empty()
+        !self.loans.lock().views.is_empty()
     }
 
     pub fn release(&self, ids: &[u64]) {
-        let mut loans = self.loans.lock();
-        for block in ids.iter().filter_map(|id| loans.blocks.remove(id)) {
-            self.views.give_back(block.size());
-        }
+        let Loans { views, bytes, .. } = &mut *self.loans.lock();
+        *bytes -= ids.iter().filter_map(|id| views.remove(id)).map(|it| it.bytes()).sum::<u64>();
     }
 }
 
 pub struct Sessions {
-    capacity_bytes: u64,
+    transfers: Arc<Transfers>,
     /// Each with its number of lanes.
     live: HashMap<u128, (Arc<Session>, usize)>,
     /// The ledgers of clients that may reconnect and resend, each until it expires.
@@ -77,7 +75,7 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(capacity_bytes: u64) -> Self {
         Self {
-            capacity_bytes,
+            transfers: Transfers::new(capacity_bytes),
             live: HashMap::default(),
             departed: LruCache::unbounded(),
             departed_bytes: 0,
@@ -107,8 +105,8 @@ impl Sessions {
                 client,
                 owner: Owner(self.next_owner),
                 ledger: Mutex::new(ledger),
-                transfers: Allowance::new(self.capacity_bytes / TRANSFER_SHARE),
-                views: Allowance::new(self.capacity_bytes / VIEW_SHARE),
+                transfers: Allowance::new(self.transfers.clone()),
+                first_refused_pin: Once::new(),
                 presence: Presence::default(),
                 process: ClientProcess::default(),
                 loans: Mutex::default(),

@@ -4,6 +4,7 @@ use super::Policy;
 use super::adaptive::Adaptive;
 use super::recency::Recency;
 use super::rule::{CLASSES, KeyHash, Mark, Rule, Use};
+use crate::heap;
 use crate::index::EntryId;
 use crate::lru::Lru;
 
@@ -122,8 +123,8 @@ impl Order {
 
     #[inline]
     fn link(&mut self, scope: usize, id: EntryId, mark: Mark) {
-        if mark != Mark::PLAIN && self.marks.len() <= id as usize {
-            self.marks.resize(id as usize + 1, Mark::PLAIN);
+        if mark != Mark::PLAIN {
+            heap::extend_to(&mut self.marks, id, Mark::PLAIN);
         }
         if let Some(own) = self.marks.get_mut(id as usize) {
             *own = mark;

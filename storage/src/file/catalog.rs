@@ -4,6 +4,8 @@
 //! its digest, is thrown away. It may lack only an unsettled round whose intent is known.
 
 use super::format::{Intent, StoredGroup, Superblock};
+use super::private;
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +15,17 @@ use tensortier_platform::checksum;
 const CACHE_BYTES: u64 = 4 << 20;
 /// sled rewrites a row's neighbours with it, so rows stay small.
 const PIECE_BYTES: usize = 2048;
+/// sled has 256 lists of cached pages, and trims one only after this many uses of its pages.
+const USES_PER_TRIM: usize = 64;
+/// With a trim for this many bytes of rows, about 8 MiB of pages wait for theirs.
+const BYTES_PER_TRIM: usize = 32 << 10;
+/// What a row takes in the cache beside its bytes, with a share of its neighbours.
+const ROW_OVERHEAD: usize = 256;
+/// sled frees nothing during a batch, and copies a page's list of rows for each row that changes.
+const BATCH_ROW_OVERHEAD: u64 = 1024;
+const MIN_BATCH_BYTES: u64 = 2 << 20;
+/// A catalog with this round counts as out of date, unless its volume has had no round.
+pub const INCOMPLETE: u64 = 0;
 /// Exists while sled reads its files, which damage can make it abort in.
 const OPENING: &str = "opening";
 
@@ -27,6 +40,7 @@ pub struct Catalog {
     db: sled::Db,
     volume: u64,
     digest: u64,
+    bytes_since_trim: Cell<usize>,
 }
 
 #[derive(Default)]
@@ -40,7 +54,11 @@ pub struct Contents {
 
 /// The rows that one round changes. `None` deletes one.
 #[derive(Default)]
-pub struct Edits(BTreeMap<Vec<u8>, Option<Vec<u8>>>);
+pub struct Edits {
+    rows: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    /// About what they take of the heap.
+    pub bytes: usize,
+}
 
 fn key(kind: u8, offset: u64) -> Vec<u8> {
     [&[kind][..], &offset.to_be_bytes()].concat()
@@ -60,26 +78,66 @@ fn number(bytes: &[u8], at: usize) -> io::Result<u64> {
 }
 
 impl Edits {
+    fn insert(&mut self, key: Vec<u8>, value: Vec<u8>) {
+        self.bytes += ROW_OVERHEAD + value.len();
+        self.rows.insert(key, Some(value));
+    }
+
     pub fn add(&mut self, offset: u64, sealed: &[u8]) {
         for (number, piece) in (0u16..).zip(sealed.chunks(PIECE_BYTES)) {
-            self.0.insert(
-                [key(HEADER, offset), number.to_be_bytes().into()].concat(),
-                Some(piece.into()),
-            );
+            self.insert([key(HEADER, offset), number.to_be_bytes().into()].concat(), piece.into());
         }
     }
 
     /// No marks mean that the group is erased.
     pub fn mark(&mut self, offset: u64, round: u64, live: &[bool]) {
         let row = round.to_be_bytes().into_iter().chain(live.iter().map(|&live| live.into()));
-        self.0.insert(key(MARKS, offset), Some(row.collect()));
+        self.insert(key(MARKS, offset), row.collect());
     }
 }
 
 impl Catalog {
     fn open(dir: &Path, volume: u64) -> io::Result<Self> {
         let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        Ok(Self { db: config.open()?, volume, digest: 0 })
+        private::create_private_dir(dir)?;
+        let db = config.open();
+        // sled creates its files with the umask's mode, and all of them here, since rows are small.
+        private::restrict(dir);
+        Ok(Self { db: db?, volume, digest: 0, bytes_since_trim: Cell::new(0) })
+    }
+
+    /// Keeps sled's cache near its capacity after a row has been read or written. Left to itself, sled
+    /// keeps up to 16,384 pages that were used once, which at a start is the whole catalog.
+    fn trim_cache(&self, key: &[u8], row_bytes: usize) -> io::Result<()> {
+        self.bytes_since_trim.update(|bytes| bytes + ROW_OVERHEAD + row_bytes);
+        if self.bytes_since_trim.get() >= BYTES_PER_TRIM {
+            self.bytes_since_trim.set(0);
+            (0..USES_PER_TRIM).try_for_each(|_| self.db.contains_key(key).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// The offset and the value of each row, which it adds to `digest`.
+    fn rows<'a>(
+        &'a self,
+        rows: sled::Iter,
+        digest: &'a Cell<u64>,
+    ) -> impl Iterator<Item = io::Result<(u64, sled::IVec)>> {
+        rows.map(|row| {
+            let (key, value) = row?;
+            digest.update(|digest| digest.wrapping_add(row_digest(&key, &value)));
+            self.trim_cache(&key, value.len())?;
+            Ok((number(&key, 1)?, value))
+        })
+    }
+
+    /// The sealed header of the group at `offset`. It has not been verified.
+    pub fn header(&self, offset: u64) -> io::Result<Vec<u8>> {
+        let mut sealed = Vec::new();
+        for row in self.rows(self.db.scan_prefix(key(HEADER, offset)), &Cell::new(0)) {
+            sealed.extend_from_slice(&row?.1);
+        }
+        Ok(sealed)
     }
 
     /// Replaces whatever is in `dir`.
@@ -88,15 +146,17 @@ impl Catalog {
         Self::open(dir, volume)
     }
 
+    /// The groups keep their headers as far as those fit `header_room`.
     pub fn load(
         dir: &Path,
         state: &Superblock,
         intent: Option<Intent>,
+        header_room: u64,
     ) -> io::Result<(Self, Contents)> {
         std::fs::File::create_new(dir.join(OPENING))?;
         let load = || {
             let mut catalog = Self::open(dir, state.volume)?;
-            catalog.read(state, intent).map(|contents| (catalog, contents))
+            catalog.read(state, intent, header_room).map(|contents| (catalog, contents))
         };
         let loaded = catch_unwind(AssertUnwindSafe(load))
             .map_err(|_| io::Error::other("sled panicked"))??;
@@ -104,7 +164,12 @@ impl Catalog {
         Ok(loaded)
     }
 
-    fn read(&mut self, state: &Superblock, intent: Option<Intent>) -> io::Result<Contents> {
+    fn read(
+        &mut self,
+        state: &Superblock,
+        intent: Option<Intent>,
+        mut header_room: u64,
+    ) -> io::Result<Contents> {
         let summary = self.db.get(SUMMARY)?.unwrap_or_default();
         let mut contents = Contents { round: number(&summary, 8)?, ..Contents::default() };
         let is_next = |intent: &Intent| {
@@ -116,60 +181,81 @@ impl Catalog {
         if number(&summary, 0)? != state.volume || contents.round < state.round {
             return Err(io::Error::other("it is out of date"));
         }
-        let mut headers: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
-        // Headers sort before marks.
-        for row in self.db.range(..SUMMARY) {
-            let (key, value) = row?;
-            self.digest = self.digest.wrapping_add(row_digest(&key, &value));
-            let offset = number(&key, 1)?;
-            if key[0] == HEADER {
-                headers.entry(offset).or_default().extend_from_slice(&value);
-                continue;
+        let digest = Cell::new(0);
+        let mut pieces = self.rows(self.db.range(..[MARKS]), &digest).peekable();
+        for row in self.rows(self.db.range(&[MARKS][..]..SUMMARY), &digest) {
+            let (offset, value) = row?;
+            let mut sealed = Vec::new();
+            while let Some(piece) = pieces.next_if(|it| !matches!(it, Ok((at, _)) if *at > offset))
+            {
+                let (at, piece) = piece?;
+                if at == offset {
+                    sealed.extend_from_slice(&piece);
+                }
             }
-            let sealed = headers.remove(&offset).unwrap_or_default();
             if number(&value, 0)? > state.settled || contents.doubtful.contains(&offset) {
                 contents.doubtful.insert(offset);
             } else if value.len() == 8 {
                 contents.erased.push(offset);
             } else {
                 let live = value[8..].iter().map(|&mark| mark != 0).collect();
-                let group = StoredGroup::new(state.volume, offset, live, sealed);
-                contents
-                    .groups
-                    .push(group.ok_or_else(|| io::Error::other("a header is damaged"))?.0);
+                let (mut group, _) = StoredGroup::new(state.volume, offset, live, sealed)
+                    .ok_or_else(|| io::Error::other("a header is damaged"))?;
+                group.keep_header_within(&mut header_room);
+                contents.groups.push(group);
             }
         }
+        pieces.map(|piece| piece.map(drop)).collect::<io::Result<()>>()?;
+        self.digest = digest.get();
         match self.digest == number(&summary, 16)? {
             true => Ok(contents),
             false => Err(io::Error::other("rows are missing or damaged")),
         }
     }
 
-    /// Forgets some groups, then applies the edits, all at once.
+    /// Forgets some groups, then applies the edits. It does so all at once if that takes no more of the
+    /// heap than `room`. Otherwise a crash meanwhile leaves the catalog out of date.
     pub fn commit(
         &mut self,
         round: u64,
         forgotten: &[u64],
-        Edits(mut rows): Edits,
+        Edits { mut rows, .. }: Edits,
+        room: u64,
     ) -> io::Result<()> {
         for &offset in forgotten {
             rows.entry(key(MARKS, offset)).or_default();
-            for piece in self.db.scan_prefix(key(HEADER, offset)).keys() {
-                rows.entry(piece?.to_vec()).or_default();
+            for piece in self.db.scan_prefix(key(HEADER, offset)) {
+                let (key, value) = piece?;
+                self.trim_cache(&key, value.len())?;
+                rows.entry(key.to_vec()).or_default();
             }
         }
-        let mut batch = sled::Batch::default();
-        for (key, value) in rows {
-            let old = self.db.get(&key)?.map_or(0, |old| row_digest(&key, &old));
-            let new = value.as_ref().map_or(0, |new| row_digest(&key, new));
-            self.digest = self.digest.wrapping_sub(old).wrapping_add(new);
-            match value {
-                Some(value) => batch.insert(key, value),
-                None => batch.remove(key),
+        let mut rows = rows.into_iter().peekable();
+        loop {
+            let mut batch = sled::Batch::default();
+            let mut changed = Vec::new();
+            let mut left = room.max(MIN_BATCH_BYTES);
+            while let Some((key, value)) = rows.next_if(|_| left > 0) {
+                let old = self.db.get(&key)?;
+                let [old, new] = [old.as_deref(), value.as_deref()];
+                let digest = |row: Option<&[u8]>| row.map_or(0, |row| row_digest(&key, row));
+                self.digest = self.digest.wrapping_sub(digest(old)).wrapping_add(digest(new));
+                let bytes = old.map_or(0, <[u8]>::len).max(new.map_or(0, <[u8]>::len));
+                left = left.saturating_sub(BATCH_ROW_OVERHEAD + bytes as u64);
+                changed.push((key.clone(), bytes));
+                match value {
+                    Some(value) => batch.insert(key, value),
+                    None => batch.remove(key),
+                }
+            }
+            let is_last = rows.peek().is_none();
+            let summary = [self.volume, if is_last { round } else { INCOMPLETE }, self.digest];
+            batch.insert(SUMMARY, summary.map(u64::to_be_bytes).concat());
+            self.db.apply_batch(batch)?;
+            changed.into_iter().try_for_each(|(key, bytes)| self.trim_cache(&key, bytes))?;
+            if is_last {
+                return Ok(self.db.flush().map(drop)?);
             }
         }
-        batch.insert(SUMMARY, [self.volume, round, self.digest].map(u64::to_be_bytes).concat());
-        self.db.apply_batch(batch)?;
-        Ok(self.db.flush().map(drop)?)
     }
 }

@@ -304,6 +304,7 @@ pub fn claims_offset(bytes: &[u8], offset: u64) -> bool {
 pub struct StoredGroup {
     pub offset: u64,
     pub live: Vec<bool>,
+    /// Empty once [`StoredGroup::keep_header_within`] has dropped it.
     pub sealed: Vec<u8>,
     pub round: u64,
     pub first_version: u64,
@@ -342,6 +343,22 @@ impl StoredGroup {
             marks.iter().map(|mark| mark.count_ones() > 4).collect(),
             sealed.to_vec(),
         )
+    }
+
+    /// Takes the header's size from `room`, or drops the header, which then has to be read again.
+    pub fn keep_header_within(&mut self, room: &mut u64) {
+        match room.checked_sub(self.sealed.len() as u64) {
+            Some(left) => *room = left,
+            None => self.sealed = Vec::new(),
+        }
+        self.sealed.shrink_to_fit();
+    }
+
+    /// Takes back a header that was dropped. Returns false if `sealed` is not that one.
+    pub fn restore_header(&mut self, volume: u64, sealed: Vec<u8>) -> bool {
+        let found = Self::new(volume, self.offset, self.live.clone(), sealed);
+        let same = found.filter(|(group, _)| group.round == self.round);
+        same.map(|(group, _)| self.sealed = group.sealed).is_some()
     }
 
     pub fn header(&self) -> Header {

@@ -1,18 +1,21 @@
 //! One path's files, behind the few operations that a simulation has to imitate.
 
+use super::private;
 use super::registry::PathRecord;
 use crate::gpu::GpuMemory;
 use rustix::fs::{FallocateFlags, FlockOperation};
 use rustix::io::Errno;
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tensortier_platform::cuda::file::{DirectFile, PinnedForFiles};
 use tensortier_platform::disk::{DeviceIo, Disk, Io};
 
+/// The names of all the node's files in a path begin with this.
+const PREFIX: &str = "tensortier.";
 const DATA: &str = "tensortier.data";
 pub const NOTE: &str = "tensortier.cluster";
 const INDEX: &str = "tensortier.index";
@@ -74,21 +77,16 @@ fn lock(file: &File) -> io::Result<()> {
     }
 }
 
-fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).create(true).mode(0o600);
-    options
-}
-
 impl Directory {
     /// Fails with `WouldBlock` if another node has it.
     pub fn open(path: &Path, io_uring: bool, record: Option<PathRecord>) -> io::Result<Self> {
         let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
-        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        private::create_private_dir(path)?;
         let (path, handle) = (path.canonicalize()?, File::open(path)?);
         lock(&handle)?;
-        let data = private().open(path.join(DATA))?;
+        let data = private::open(&path.join(DATA), false)?;
         lock(&data)?;
+        private::restrict_own(&path, PREFIX);
         // A synced file is still lost if the entries that lead to it are not.
         path.ancestors().take(missing + 1).try_for_each(|dir| File::open(dir)?.sync_all())?;
         Ok(Self {
@@ -168,7 +166,7 @@ impl Medium for Directory {
 
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let draft = self.path.join(format!("{name}.new"));
-        let mut file = private().truncate(true).open(&draft)?;
+        let mut file = private::open(&draft, true)?;
         file.write_all(bytes)?;
         file.sync_data()?;
         fs::rename(draft, self.path.join(name))?;

@@ -8,6 +8,7 @@ pub mod format;
 pub mod fuzz;
 pub mod gds;
 mod medium;
+mod private;
 mod registry;
 mod scan;
 #[cfg(test)]
@@ -16,12 +17,13 @@ pub mod transfer;
 mod volume;
 
 pub use medium::Medium;
+pub use private::create_private_dir;
 pub use volume::Volume;
 
 use crate::envelope::{self, FORMAT};
 use crate::gpu::GpuMemory;
-use crate::{Moment, OpenError, PAGE_BYTES, Store};
-use format::{CrashFlags, Manifest};
+use crate::{Moment, OpenError, PAGE_BYTES, Store, heap};
+use format::{CrashFlags, Manifest, StoredGroup};
 use medium::Directory;
 use registry::PathRecord;
 use std::collections::BTreeMap;
@@ -29,6 +31,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::ByteSize;
 use tensortier_platform::disk::probe_io_uring;
 use volume::Survey;
 
@@ -36,6 +39,10 @@ pub const MAX_PATHS: usize = 64;
 pub const MIN_PATH_BYTES: u64 = 64 << 10;
 /// A header numbers pages in 32 bits.
 const MAX_PATH_BYTES: u64 = u32::MAX as u64 * PAGE_BYTES;
+/// A start keeps headers in this part of the index's budget, and reads the others twice.
+const HEADER_SHARE: u64 = 8;
+/// Past its budget, a start looks at the memory that is left whenever the index has grown by this.
+const BYTES_PER_MEMORY_CHECK: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Sharding {
@@ -109,6 +116,7 @@ pub fn open_paths(
         }
         (backend, probe) => backend != Backend::Posix && probe.is_ok(),
     };
+    settings.state_dir.iter().for_each(|dir| private::restrict_own(dir, registry::PREFIX));
     let open = |path: &PathBuf| match Directory::open(path, io_uring, settings.record_of(path)) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(OpenError(format!(
             "{path:?} is in use by another node, or is named twice in file.paths"
@@ -250,10 +258,11 @@ pub fn recover(
         store.counters().file_errors += 1;
         found.damaged = true;
     }
+    let header_room = store.index_budget() / HEADER_SHARE / surveys.len() as u64;
     let opened: Vec<_> = std::thread::scope(|scope| {
         let open = |survey: io::Result<Survey>| {
             let id = fastrand::u64(..);
-            scope.spawn(move || Volume::open(survey?, manifest.store, id, share))
+            scope.spawn(move || Volume::open(survey?, manifest.store, id, share, header_room))
         };
         let threads: Vec<_> = surveys.into_iter().map(open).collect();
         threads
@@ -279,6 +288,32 @@ pub fn recover(
         found.damaged = true;
     }
     store.counters().file_errors += failures.len() as u64;
-    store.restore(settings.clone(), manifest, recovered, found, now);
+    let mut checked_bytes = store.index_budget();
+    let complete = |store: &Store, at: usize, group: &mut StoredGroup| {
+        check_memory(store, &mut checked_bytes)?;
+        let volume: &Volume = &volumes[at];
+        volume
+            .complete(group)
+            .map_err(|error| OpenError(format!("cannot read {:?}: {error}", volume.medium)))
+    };
+    store.restore(settings.clone(), manifest, recovered, found, now, complete)?;
     Ok(volumes)
+}
+
+/// Retained keys may take the index past its budget, since none may be dropped. This refuses the
+/// start before they take it past the memory.
+fn check_memory(store: &Store, checked_bytes: &mut u64) -> Result<(), OpenError> {
+    let index_bytes = store.index_bytes();
+    if index_bytes.saturating_sub(*checked_bytes) < BYTES_PER_MEMORY_CHECK {
+        return Ok(());
+    }
+    *checked_bytes = index_bytes;
+    if heap::can_grow(index_bytes) {
+        return Ok(());
+    }
+    Err(OpenError(format!(
+        "the retained keys in file.paths need an index of more than {}, and no more memory is left; \
+         every value is still there, so raise the memory limit and start again",
+        ByteSize(index_bytes)
+    )))
 }

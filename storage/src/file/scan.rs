@@ -78,9 +78,9 @@ impl Scanner<'_> {
         Ok(())
     }
 
-    pub fn all_groups(&self) -> io::Result<Vec<StoredGroup>> {
+    pub fn visit_groups(&self, mut visit: impl FnMut(StoredGroup)) -> io::Result<()> {
         let end = self.state.high_water.min(self.file_bytes);
-        let (mut groups, mut known) = (Vec::new(), BTreeMap::<u64, u64>::new());
+        let mut known = BTreeMap::<u64, u64>::new();
         let (mut offset, mut window) = (RESERVED_BYTES, MIN_WINDOW_BYTES);
         while offset < end {
             let (start, bytes) = (offset, self.read(offset, window.min(end - offset))?);
@@ -90,7 +90,7 @@ impl Scanner<'_> {
             {
                 if let Some((group, header)) = self.group_in(offset, rest)? {
                     known.extend(header.extents().iter().map(|extent| (extent.offset, extent.len)));
-                    groups.push(group);
+                    visit(group);
                     window = MIN_WINDOW_BYTES;
                 } else if format::claims_offset(rest, offset) {
                     tracing::warn!(path = ?self.medium, offset, "a header is damaged, or was torn by a crash");
@@ -99,6 +99,6 @@ impl Scanner<'_> {
                 offset += known.remove(&offset).unwrap_or(0).max(PAGE_BYTES);
             }
         }
-        Ok(groups)
+        Ok(())
     }
 }

@@ -99,6 +99,8 @@ impl World {
             ..FileSettings::default()
         };
         self.store = Store::new(Pool::new(DRAM_BYTES as u64), self.rng.u32(5..40));
+        // The smaller budgets evict, refuse, merge groups and read headers twice.
+        self.store.set_index_budget(self.rng.choice([8 << 10, 32 << 10, u64::MAX]).unwrap());
         let media = self.disks.iter().map(|disk| Ok(disk.clone() as _)).collect();
         self.volumes = recover(&mut self.store, &settings, media, self.now)
             .unwrap()
@@ -354,7 +356,8 @@ fn on_hanging_disk() -> Arc<Storage> {
     };
     let media = Some((&settings, vec![Ok(disk.clone() as _)]));
     let storage =
-        Storage::on_media(Arena::new(DRAM_BYTES).unwrap(), 1000, None, media, None).unwrap();
+        Storage::on_media(Arena::new(DRAM_BYTES).unwrap(), (1000, u64::MAX), None, media, None)
+            .unwrap();
     std::mem::forget(disk.gate.write());
     storage
 }
@@ -396,7 +399,7 @@ async fn cache_puts_go_on_while_the_disk_hangs() {
 fn an_index_may_lack_only_an_unsettled_round_whose_intent_is_known() {
     use catalog::{Catalog, Edits};
     let dir = tempfile::tempdir().unwrap();
-    Catalog::create(dir.path(), 7).unwrap().commit(4, &[], Edits::default()).unwrap();
+    Catalog::create(dir.path(), 7).unwrap().commit(4, &[], Edits::default(), 0).unwrap();
     for (round, settled, known, usable) in
         [(5, 4, true, true), (5, 4, false, false), (5, 5, true, false), (6, 4, true, false)]
     {
@@ -406,7 +409,7 @@ fn an_index_may_lack_only_an_unsettled_round_whose_intent_is_known() {
         let _ = std::fs::remove_file(dir.path().join("opening"));
         // sled's threads may hold its lock for a moment after it is dropped.
         std::fs::File::open(dir.path().join("db")).unwrap().lock().unwrap();
-        let doubtful = Catalog::load(dir.path(), &state, intent).ok().map(|(_, it)| it.doubtful);
+        let doubtful = Catalog::load(dir.path(), &state, intent, 0).ok().map(|(_, it)| it.doubtful);
         assert_eq!(doubtful, usable.then(|| [8192].into()));
     }
 }

@@ -1,8 +1,9 @@
 //! One path: what it holds at the start, and the order in which a round changes it.
 
-use super::catalog::{Catalog, Contents, Edits};
+use super::catalog::{Catalog, Contents, Edits, INCOMPLETE};
 use super::format::{
-    self, Appendix, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, Superblock,
+    self, Appendix, Header, Intent, MANIFEST, Manifest, RESERVED_BYTES, SUPERBLOCK, StoredGroup,
+    Superblock,
 };
 use super::medium::{MANIFESTS, Medium};
 use super::scan::Scanner;
@@ -19,6 +20,8 @@ const FORMATTED: usize = 0;
 const BEFORE_ROUND: usize = 1;
 const AFTER_ROUND: usize = 2;
 const MARKS_PER_BATCH: usize = 1024;
+/// A start enters what it finds on the disk into the catalog in batches of this size.
+const FOUND_BYTES_PER_BATCH: usize = 1 << 20;
 
 /// What a path says about itself, before anything is written to it.
 pub struct Survey {
@@ -85,21 +88,53 @@ pub struct Volume {
     /// Changes to the catalog that wait for the next round.
     forgotten: Vec<u64>,
     edits: Edits,
+    /// What a commit to the catalog may take of the heap.
+    commit_room: u64,
+}
+
+fn log_catalog_failure(medium: &dyn Medium, error: &io::Error) {
+    tracing::warn!(path = ?medium, "the index has failed, so the next start will scan: {error}");
+}
+
+/// Commits to the catalog if there is one, and gives it up if that fails.
+fn commit(
+    catalog: &mut Option<Catalog>,
+    medium: &dyn Medium,
+    round: u64,
+    (forgotten, edits): (Vec<u64>, Edits),
+    room: u64,
+) {
+    if let Some(Err(error)) =
+        catalog.as_mut().map(|open| open.commit(round, &forgotten, edits, room))
+    {
+        log_catalog_failure(medium, &error);
+        *catalog = None;
+        // The disk may be full, and the manifest needs room too.
+        medium.index_dir().map(std::fs::remove_dir_all);
+    }
 }
 
 impl Volume {
-    /// Formats the path if it needs that. With a new volume, `id` is its identity.
+    /// Formats the path if it needs that. With a new volume, `id` is its identity. The groups that it
+    /// finds keep their headers as far as those fit `header_room`.
     pub fn open(
         survey: Survey,
         store: u128,
         id: u64,
         capacity_bytes: u64,
+        header_room: u64,
     ) -> io::Result<(Self, Recovered)> {
         let known = survey.identity().copied();
         let Survey { medium, file_bytes, superblocks, intent, appendix, .. } = survey;
         let state = known.unwrap_or(Superblock { store, volume: id, ..Superblock::default() });
-        let mut volume =
-            Self { medium, catalog: None, state, forgotten: Vec::new(), edits: Edits::default() };
+        let mut volume = Self {
+            medium,
+            catalog: None,
+            state,
+            forgotten: Vec::new(),
+            edits: Edits::default(),
+            commit_room: header_room,
+        };
         let mut recovered = Recovered {
             id: state.volume,
             capacity_bytes,
@@ -130,7 +165,7 @@ impl Volume {
             recovered.flags.unwritten = true;
             recovered.flags.unconfirmed = true;
         }
-        volume.recover(certain, intent, &mut recovered)?;
+        volume.recover(certain, intent, header_room, &mut recovered)?;
         // Without a count, a header that a crash has torn cannot be told from a damaged one.
         if let Some(Appendix { groups, round, .. }) = appendix {
             let found = recovered.groups.iter().filter(|group| group.round < round).count();
@@ -150,18 +185,16 @@ impl Volume {
 
     fn create_catalog(&mut self) {
         let created = self.medium.index_dir().map(|dir| Catalog::create(&dir, self.state.volume));
-        self.catalog = created
-            .and_then(|created| created.inspect_err(|error| self.log_catalog_failure(error)).ok());
-    }
-
-    fn log_catalog_failure(&self, error: &io::Error) {
-        tracing::warn!(path = ?self.medium, "the index has failed, so the next start will scan: {error}");
+        self.catalog = created.and_then(|created| {
+            created.inspect_err(|error| log_catalog_failure(&*self.medium, error)).ok()
+        });
     }
 
     fn recover(
         &mut self,
         certain: bool,
         intent: Option<Intent>,
+        mut header_room: u64,
         recovered: &mut Recovered,
     ) -> io::Result<()> {
         let medium = self.medium.clone();
@@ -175,32 +208,65 @@ impl Volume {
             .index_dir()
             .filter(|_| certain)
             .ok_or_else(|| io::Error::other("a superblock is damaged"));
-        let from_disk = match dir.and_then(|dir| Catalog::load(&dir, &self.state, intent)) {
+        match dir.and_then(|dir| Catalog::load(&dir, &self.state, intent, header_room)) {
             Ok((catalog, Contents { round, groups, doubtful, erased })) => {
+                header_room -= groups.iter().map(|group| group.sealed.len() as u64).sum::<u64>();
                 (self.catalog, self.state.round, recovered.groups) = (Some(catalog), round, groups);
                 self.forgotten = doubtful.iter().copied().chain(erased).collect();
-                let reread =
-                    doubtful.into_iter().filter_map(|offset| scanner.group_at(offset).transpose());
-                reread.collect::<io::Result<_>>()?
+                for offset in doubtful {
+                    let group = scanner.group_at(offset)?;
+                    recovered.groups.extend(group.map(|it| self.enter_found(it, &mut header_room)));
+                }
             }
             Err(error) => {
                 tracing::warn!(path = ?medium, "scanning, since the index cannot be used: {error}");
                 self.create_catalog();
-                let groups = scanner.all_groups()?;
+                scanner.visit_groups(|group| {
+                    recovered.groups.push(self.enter_found(group, &mut header_room))
+                })?;
                 if !certain {
-                    let rounds = groups.iter().map(|group| group.header().round);
+                    let rounds = recovered.groups.iter().map(|group| group.round);
                     self.state.round = rounds.fold(self.state.round + 1, u64::max);
                 }
-                groups
             }
-        };
-        recovered.damaged_groups = scanner.damaged.get();
-        for group in from_disk {
-            self.edits.add(group.offset, &group.sealed);
-            self.edits.mark(group.offset, self.state.round + 1, &group.live);
-            recovered.groups.push(group);
         }
+        recovered.damaged_groups = scanner.damaged.get();
         Ok(())
+    }
+
+    fn take_changes(&mut self) -> (Vec<u64>, Edits) {
+        (std::mem::take(&mut self.forgotten), std::mem::take(&mut self.edits))
+    }
+
+    /// Has a group that was read from the disk entered into the catalog.
+    fn enter_found(&mut self, mut group: StoredGroup, header_room: &mut u64) -> StoredGroup {
+        self.edits.add(group.offset, &group.sealed);
+        self.edits.mark(group.offset, self.state.round + 1, &group.live);
+        if self.edits.bytes >= FOUND_BYTES_PER_BATCH {
+            let changes = self.take_changes();
+            commit(&mut self.catalog, &*self.medium, INCOMPLETE, changes, self.commit_room);
+        }
+        group.keep_header_within(header_room);
+        group
+    }
+
+    /// Gives a group that [`Volume::open`] has found its header, if it has not kept that.
+    pub fn complete(&self, group: &mut StoredGroup) -> io::Result<()> {
+        if !group.sealed.is_empty() {
+            return Ok(());
+        }
+        let id = self.state.volume;
+        let from_catalog = self.catalog.as_ref().and_then(|it| it.header(group.offset).ok());
+        if from_catalog.is_some_and(|sealed| group.restore_header(id, sealed)) {
+            return Ok(());
+        }
+        let medium = &*self.medium;
+        let scanner =
+            Scanner { medium, state: self.state, file_bytes: medium.size()?, damaged: 0.into() };
+        match scanner.group_at(group.offset)? {
+            Some(found) if group.restore_header(id, found.sealed.clone()) => Ok(()),
+            _ => Err(io::Error::other("a header has changed since it was first read")),
+        }
     }
 
     fn write_state(&self, page: usize) -> io::Result<()> {
@@ -220,18 +286,10 @@ impl Volume {
             Appendix { flags: plan.flags, groups: plan.kept_groups, round: self.state.round };
         let has_catalog = self.catalog.is_some();
         let (round, mut catalog) = (self.state.round, self.catalog.take());
-        let (forgotten, edits) =
-            (std::mem::take(&mut self.forgotten), std::mem::take(&mut self.edits));
-        let enter = || {
-            if let Some(Err(error)) =
-                catalog.as_mut().map(|open| open.commit(round, &forgotten, edits))
-            {
-                self.log_catalog_failure(&error);
-                catalog = None;
-                // The disk may be full, and the manifest needs room too.
-                self.medium.index_dir().map(std::fs::remove_dir_all);
-            }
-        };
+        let changes = self.take_changes();
+        let medium = &*self.medium;
+        let room = self.commit_room;
+        let enter = || commit(&mut catalog, medium, round, changes, room);
         let changed = plan.groups.iter().map(|group| group.block.extents()[0].offset);
         let changed = changed.chain(plan.revisions.iter().map(|revision| revision.offset));
         let write = |page: &[u8]| self.write_round(page, plan, &starts, memory);

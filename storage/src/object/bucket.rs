@@ -1,21 +1,30 @@
-//! One bucket behind several endpoints. An endpoint that fails is left alone for a while.
+//! One bucket behind several endpoints. An endpoint that does not answer is left alone for a while.
 
 use super::ObjectSettings;
+use super::failure::{Backoff, Failure, is_missing_object};
 use crate::OpenError;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::client::{HttpClient, HttpConnector, ReqwestConnector};
 use object_store::{ClientOptions, Error, RetryConfig};
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 pub const REST: Duration = Duration::from_secs(2);
 /// An upload that is slower than this counts as stalled.
 const MIN_BYTES_PER_SECOND: u64 = 1 << 20;
+/// Errors that the service answers with are logged at most this often. The counter has them all.
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-struct Endpoint {
+pub struct Endpoint {
     url: String,
-    client: AmazonS3,
+    pub s3: AmazonS3,
+    /// What it takes to make another client cheaply.
+    pub builder: AmazonS3Builder,
+    pub options: ClientOptions,
+    pub connections: HttpClient,
     resting_until: Mutex<Option<Instant>>,
 }
 
@@ -23,11 +32,9 @@ pub struct Bucket {
     endpoints: Vec<Endpoint>,
     timeout: Duration,
     pub errors: AtomicU64,
+    pub has_conditions: OnceCell<bool>,
+    logged: Mutex<Option<Instant>>,
 }
-
-/// No endpoint could serve a request. That has been logged and counted.
-#[derive(Debug)]
-pub struct Unavailable;
 
 fn with_credentials(from_instance: bool) -> Result<AmazonS3Builder, OpenError> {
     // One that came from a file often ends in a newline.
@@ -75,18 +82,29 @@ impl Bucket {
                 // Some services lack it.
                 .with_disable_bulk_delete(true)
                 .with_bucket_name(&settings.bucket)
-                .with_client_options(options)
+                .with_client_options(options.clone())
                 .with_retry(RetryConfig { max_retries: 1, ..RetryConfig::default() });
             if let Some(region) = &settings.region {
                 builder = builder.with_region(region);
             }
-            let client = builder
-                .build()
-                .map_err(|error| OpenError(format!("object.endpoints: {url}: {error}")))?;
-            Ok(Endpoint { url: url.clone(), client, resting_until: Mutex::default() })
+            let refuse = |error| OpenError(format!("object.endpoints: {url}: {error}"));
+            Ok(Endpoint {
+                url: url.clone(),
+                s3: builder.clone().build().map_err(refuse)?,
+                connections: ReqwestConnector::default().connect(&options).map_err(refuse)?,
+                builder,
+                options,
+                resting_until: Mutex::default(),
+            })
         };
         let endpoints = settings.endpoints.iter().map(endpoint).collect::<Result<_, _>>()?;
-        Ok(Self { endpoints, timeout: settings.timeout, errors: 0.into() })
+        Ok(Self {
+            endpoints,
+            timeout: settings.timeout,
+            errors: 0.into(),
+            has_conditions: OnceCell::new(),
+            logged: Mutex::default(),
+        })
     }
 
     /// Bounds one step of a request, which sends `bytes`.
@@ -101,14 +119,33 @@ impl Bucket {
         tokio::time::timeout(limit, work).await.map_err(silent)?
     }
 
+    /// [`Bucket::step`], for a write. While that is throttled it is repeated, for up to the timeout.
+    pub async fn write_step<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        bytes: usize,
+        work: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let until = Instant::now() + self.timeout;
+        let mut backoff = Backoff::default();
+        loop {
+            match self.step(bytes, work()).await {
+                Err(error)
+                    if Failure::of(&error) == Failure::Throttled && Instant::now() < until => {}
+                outcome => return outcome,
+            }
+            backoff.pause().await;
+        }
+    }
+
     /// Tries the endpoints in order. `None` means that there is no such object.
     pub async fn request<'a, T, F>(
         &'a self,
-        mut attempt: impl FnMut(&'a AmazonS3) -> F,
-    ) -> Result<Option<T>, Unavailable>
+        mut attempt: impl FnMut(&'a Endpoint) -> F,
+    ) -> Result<Option<T>, Failure>
     where
         F: Future<Output = Result<T, Error>>,
     {
+        let mut failure = Failure::Unreachable;
         for endpoint in &self.endpoints {
             if let Some(until) = endpoint.resting_until.lock().as_mut() {
                 if Instant::now() < *until {
@@ -117,24 +154,48 @@ impl Bucket {
                 // This request alone finds out whether it is back.
                 *until = Instant::now() + self.timeout;
             }
-            let error = match attempt(&endpoint.client).await {
-                Err(error) if !is_missing_object(&error) => error,
+            match attempt(endpoint).await {
+                Err(error) if !is_missing_object(&error) => {
+                    failure = failure.max(self.note_error(endpoint, &error));
+                }
                 answer => {
-                    if endpoint.resting_until.lock().take().is_some() {
-                        tracing::info!(endpoint = endpoint.url, "the object store answers again");
-                    }
+                    endpoint.note_answer();
                     return Ok(answer.ok());
                 }
-            };
-            self.errors.fetch_add(1, Ordering::Relaxed);
-            if endpoint.resting_until.lock().replace(Instant::now() + REST).is_none() {
-                tracing::error!(endpoint = endpoint.url, error = ?error.to_string(), "the object store has failed");
             }
         }
-        Err(Unavailable)
+        Err(failure)
+    }
+
+    /// Rests an endpoint only if it gave no answer. Any other error fails one request.
+    fn note_error(&self, endpoint: &Endpoint, error: &Error) -> Failure {
+        self.errors.fetch_add(1, Ordering::Relaxed);
+        let failure = Failure::of(error);
+        let error = error.to_string();
+        if failure == Failure::Unreachable {
+            if endpoint.resting_until.lock().replace(Instant::now() + REST).is_none() {
+                tracing::error!(endpoint = endpoint.url, ?error, "the object store has failed");
+            }
+            return failure;
+        }
+        endpoint.note_answer();
+        let mut logged = self.logged.lock();
+        if logged.is_none_or(|logged| logged.elapsed() >= LOG_INTERVAL) {
+            *logged = Some(Instant::now());
+            tracing::error!(
+                endpoint = endpoint.url,
+                ?error,
+                "the object store has refused a request"
+            );
+        }
+        failure
     }
 }
 
-fn is_missing_object(error: &Error) -> bool {
-    matches!(error, Error::NotFound { source, .. } if !source.to_string().contains("NoSuchBucket"))
+impl Endpoint {
+    fn note_answer(&self) {
+        if self.resting_until.lock().take().is_some() {
+            tracing::info!(endpoint = self.url, "the object store answers again");
+        }
+    }
 }

@@ -1,12 +1,13 @@
 //! Asking the bucket about keys, and bringing their values back.
 
-use super::bucket::Unavailable;
+use super::bucket::Endpoint;
+use super::failure::Failure;
+use super::removal::{removed_at, wall_clock};
 use super::{CONCURRENCY, DOWNLOAD_SHARES, Description, OBJECT, ObjectTier, Target};
 use crate::envelope::{self, Unreadable};
 use crate::{Moment, Namespace, PAGE_BYTES, Storage, Value};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::AmazonS3;
-use object_store::{Error, ObjectStoreExt};
+use object_store::{Error, GetOptions, ObjectStore, ObjectStoreExt};
 use std::sync::atomic::Ordering;
 use tensortier_common::{Stat, Status};
 use tensortier_platform::{Cursor, Piece, checksum, copy};
@@ -14,20 +15,52 @@ use tensortier_platform::{Cursor, Piece, checksum, copy};
 /// Every description is shorter.
 const DESCRIPTION_BYTES: usize = PAGE_BYTES as usize / 2;
 
-/// The description that `bytes` begin with and its length, if it is this key's.
-fn describe(target: &Target<'_>, bytes: &[u8]) -> Result<(Description, usize), Unreadable> {
-    let found: Description = envelope::unseal(OBJECT, 0, bytes)?;
+/// What an object begins with.
+struct Start {
+    found: Description,
+    /// Only an object that was written without a condition has it.
+    put_at: Option<u64>,
+    len: usize,
+}
+
+/// The start of the object that `bytes` begin, if that is this key's.
+fn describe(target: &Target<'_>, bytes: &[u8]) -> Result<Start, Unreadable> {
+    let (found, put_at) = match envelope::unseal::<(Description, u64)>(OBJECT, 0, bytes) {
+        Ok((found, put_at)) => (found, Some(put_at)),
+        Err(_) => (envelope::unseal(OBJECT, 0, bytes)?, None),
+    };
     let own = found.namespace == target.namespace.name && found.key == target.key;
-    envelope::sealed_len(OBJECT, bytes)
-        .filter(|_| own)
-        .map(|len| (found, len))
-        .ok_or(Unreadable::Damaged)
+    let len = envelope::sealed_len(OBJECT, bytes).filter(|_| own).ok_or(Unreadable::Damaged)?;
+    Ok(Start { found, put_at, len })
+}
+
+/// The first bytes of an object, and its ETag.
+async fn read_start(
+    endpoint: &Endpoint,
+    target: &Target<'_>,
+) -> Result<(Vec<u8>, Option<String>), Error> {
+    let options = GetOptions::new().with_range(Some(0..DESCRIPTION_BYTES as u64));
+    let response = endpoint.s3.get_opts(&target.path, options).await?;
+    let e_tag = response.meta.e_tag.clone();
+    Ok((response.bytes().await?.into(), e_tag))
+}
+
+/// What the bucket has in a key's place.
+pub(super) enum Occupant {
+    Nothing,
+    Value(Description),
+    /// A tombstone, or a value that has expired or is damaged. A put from after `since` may replace it.
+    Void {
+        since: u64,
+        e_tag: Option<String>,
+    },
+    NewerFormat,
 }
 
 enum Download {
-    Whole(Description, Value),
+    Whole(Start, Value),
     Unreadable(Unreadable),
-    /// It has expired, or DRAM has no room for it.
+    /// It has expired or been removed, or DRAM has no room for it.
     Unwanted,
 }
 
@@ -36,23 +69,40 @@ impl Storage {
         Moment::from_stored(found.expiry) <= self.now()
     }
 
+    pub(super) async fn occupant(
+        &self,
+        tier: &ObjectTier,
+        target: &Target<'_>,
+    ) -> Result<Occupant, Failure> {
+        let get = |endpoint| tier.bucket.step(0, read_start(endpoint, target));
+        let Some((bytes, e_tag)) = tier.bucket.request(get).await? else {
+            return Ok(Occupant::Nothing);
+        };
+        let since = match describe(target, &bytes) {
+            Ok(Start { found, .. }) if self.is_expired(&found) => found.expiry,
+            Ok(Start { found, put_at, .. }) => match tier.later_removal(target, put_at).await? {
+                None => return Ok(Occupant::Value(found)),
+                removal => removal,
+            },
+            Err(Unreadable::Newer { .. }) => return Ok(Occupant::NewerFormat),
+            Err(Unreadable::Damaged) => removed_at(&bytes),
+        };
+        Ok(Occupant::Void { since: since.unwrap_or(0), e_tag })
+    }
+
     /// From memory, or else by a request.
     pub(super) async fn look_up(
         &self,
         tier: &ObjectTier,
         target: &Target<'_>,
-    ) -> Result<Option<Stat>, Unavailable> {
+    ) -> Result<Option<Stat>, Failure> {
         if let Some(stat) = tier.presence.lock().get(&target.id, self.now()) {
             return Ok(Some(stat));
         }
-        let get = |s3| {
-            tier.bucket
-                .step(0, ObjectStoreExt::get_range(s3, &target.path, 0..DESCRIPTION_BYTES as u64))
-        };
-        let found = tier.bucket.request(get).await?.and_then(|bytes| describe(target, &bytes).ok());
-        Ok(found
-            .filter(|(found, _)| !self.is_expired(found))
-            .map(|(found, _)| tier.note(target.id, &found, self.now())))
+        Ok(match self.occupant(tier, target).await? {
+            Occupant::Value(found) => Some(tier.note(target.id, &found, self.now())),
+            _ => None,
+        })
     }
 
     /// Fills in the gaps of `stats` from the object tier. With `leading`, only up to the first key
@@ -133,13 +183,17 @@ impl Storage {
         if self.with_turn(namespace, |turn| turn.exists(target.key)) != Ok(Status::NotFound) {
             return None;
         }
-        let (found, value) = match tier.bucket.request(|s3| self.download(tier, s3, &target)).await
+        let (found, value) = match tier.bucket.request(|it| self.download(tier, it, &target)).await
         {
-            Ok(Some(Download::Whole(found, value))) => (found, value),
+            Ok(Some(Download::Whole(Start { found, put_at, .. }, value)))
+                if tier.later_removal(&target, put_at).await == Ok(None) =>
+            {
+                (found, value)
+            }
             Ok(Some(Download::Unreadable(Unreadable::Damaged))) => {
-                tracing::error!(path = %target.path, "an object is damaged, and is being deleted");
+                tracing::error!(path = %target.path, "an object is damaged, and is being removed");
                 self.with_store(|store| store.counters().checksum_failures += 1);
-                return tier.delete(&target).await.ok().and(None);
+                return tier.write_tombstone(&target, wall_clock()).await.ok().and(None);
             }
             _ => {
                 tier.presence.lock().forget(&target.id);
@@ -163,20 +217,22 @@ impl Storage {
     async fn download(
         &self,
         tier: &ObjectTier,
-        s3: &AmazonS3,
+        endpoint: &Endpoint,
         target: &Target<'_>,
     ) -> Result<Download, Error> {
-        let response = tier.bucket.step(0, s3.get(&target.path)).await?;
+        let response = tier.bucket.step(0, endpoint.s3.get(&target.path)).await?;
         let (size, mut body, mut start) = (response.meta.size, response.into_stream(), Vec::new());
         while start.len() < DESCRIPTION_BYTES {
             let Some(chunk) = tier.bucket.step(0, body.try_next()).await? else { break };
             start.extend_from_slice(&chunk);
         }
-        let (found, skip) = match describe(target, &start) {
-            Ok((found, _)) if self.is_expired(&found) => return Ok(Download::Unwanted),
-            Ok((found, skip)) if found.len.checked_add(skip as u64) == Some(size) => (found, skip),
+        let described = match describe(target, &start) {
+            Err(_) if removed_at(&start).is_some() => return Ok(Download::Unwanted),
+            Ok(it) if self.is_expired(&it.found) => return Ok(Download::Unwanted),
+            Ok(it) if it.found.len.checked_add(it.len as u64) == Some(size) => it,
             other => return Ok(Download::Unreadable(other.err().unwrap_or(Unreadable::Damaged))),
         };
+        let found = &described.found;
         let shares = found
             .len
             .saturating_mul(4 * DOWNLOAD_SHARES)
@@ -206,7 +262,7 @@ impl Storage {
                 );
             }
         };
-        fill(&start[skip..]);
+        fill(&start[described.len..]);
         while let Some(chunk) = tier.bucket.step(0, body.try_next()).await? {
             fill(&chunk);
         }
@@ -214,6 +270,6 @@ impl Storage {
             return Ok(Download::Unreadable(Unreadable::Damaged));
         }
         let value = Value { block: block.clone(), layout: found.layout.clone(), checksum: sum };
-        Ok(Download::Whole(found, value))
+        Ok(Download::Whole(described, value))
     }
 }

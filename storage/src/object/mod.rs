@@ -4,15 +4,20 @@
 //! lacks is put back before it is looked up.
 
 mod bucket;
+mod conditional;
 mod download;
+mod failure;
 mod presence;
+mod removal;
 mod upload;
 
 use crate::envelope::Magic;
 use crate::store::Listed;
 use crate::{Moment, Namespace, OpenError, Storage};
 use bincode::{Decode, Encode};
-use bucket::{Bucket, Unavailable};
+use bucket::{Bucket, Endpoint};
+use conditional::Condition;
+use failure::Failure;
 use foldhash::HashMap;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
@@ -25,7 +30,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tensortier_common::cluster::first_generation;
 use tensortier_common::limits::MAX_NAMESPACES;
-use tensortier_common::{Layout, NamespaceKind, Stat, Status, Tier, TierStats};
+use tensortier_common::{Layout, NamespaceKind, Stat, Tier, TierStats};
 
 const OBJECT: &Magic = b"TTOBJECT";
 /// Requests that one call has at the object store at once.
@@ -74,7 +79,8 @@ impl Default for PresenceSettings {
     }
 }
 
-/// What an object begins with, sealed. Fields may never be reordered.
+/// What an object begins with, sealed. Fields may never be reordered. On a service without
+/// conditional writes, the time of the put follows it in the envelope.
 #[derive(Debug, Encode, Decode)]
 struct Description {
     namespace: String,
@@ -145,15 +151,16 @@ fn folder(namespace: &str) -> String {
 }
 
 impl ObjectTier {
-    pub fn new(settings: &ObjectSettings) -> Result<Self, OpenError> {
+    /// The presence cache and the queue of uploads may each take `heap_bytes`.
+    pub fn new(settings: &ObjectSettings, heap_bytes: u64) -> Result<Self, OpenError> {
         let capacity = MAX_NAMESPACES.try_into().expect("it is not zero");
         Ok(Self {
             bucket: Bucket::new(settings)?,
-            presence: Mutex::new(Presence::new(&settings.presence)),
+            presence: Mutex::new(Presence::new(&settings.presence, heap_bytes)),
             generations: Mutex::new(lru::LruCache::sparse(capacity)),
             listed: Mutex::default(),
             busy: Mutex::default(),
-            uploads: upload::Queue::default(),
+            uploads: upload::Queue::new(heap_bytes),
             typical_bytes: u64::MAX.into(),
             download_shares: tokio::sync::Semaphore::new(DOWNLOAD_SHARES as usize),
             settings: settings.clone(),
@@ -221,7 +228,7 @@ impl ObjectTier {
         }
     }
 
-    async fn generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
+    async fn generation(&self, namespace: &str, now: Moment) -> Result<u64, Failure> {
         if let Some(number) = self.listed_generation(namespace) {
             return Ok(number);
         }
@@ -235,7 +242,7 @@ impl ObjectTier {
         let mut generations = self.generations.lock();
         match generations.peek(namespace).copied() {
             // A clear has come in between, so what was read is out of date.
-            Some(Generation::Clearing) => Err(Unavailable),
+            Some(Generation::Clearing) => Err(Failure::Unreachable),
             Some(Generation::Known { number, until }) if now < until => Ok(number),
             _ => {
                 generations.put(
@@ -248,20 +255,20 @@ impl ObjectTier {
     }
 
     /// A namespace that has never been cleared has no marker, and is in generation 0.
-    async fn read_generation(&self, namespace: &str) -> Result<u64, Unavailable> {
+    async fn read_generation(&self, namespace: &str) -> Result<u64, Failure> {
         let path = self.marker(namespace);
         let marker =
-            self.bucket.request(|s3| self.bucket.step(0, s3.get_range(&path, 0..16))).await?;
+            self.bucket.request(|it| self.bucket.step(0, it.s3.get_range(&path, 0..16))).await?;
         let parse = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
         marker.map_or(Some(0), |digits| parse(&digits)).ok_or_else(|| {
             if self.bucket.errors.fetch_add(1, Ordering::Relaxed).is_multiple_of(1024) {
                 tracing::error!(%path, namespace, "a generation's marker is damaged; clear the namespace");
             }
-            Unavailable
+            Failure::Refused
         })
     }
 
-    async fn start_generation(&self, namespace: &str, now: Moment) -> Result<u64, Unavailable> {
+    async fn start_generation(&self, namespace: &str, now: Moment) -> Result<u64, Failure> {
         let (path, number) = (self.marker(namespace), fastrand::u64(1..));
         let _alone = self
             .exclusive(
@@ -271,10 +278,12 @@ impl ObjectTier {
         if let Some(started) = self.known_generation(namespace) {
             return Ok(started);
         }
-        let put = |s3| {
-            self.bucket.step(0, ObjectStoreExt::put(s3, &path, format!("{number:016x}").into()))
-        };
-        self.bucket.request(put).await?.ok_or(Unavailable)?;
+        let digits = format!("{number:016x}");
+        let put =
+            |endpoint| self.bucket.put(endpoint, &path, digits.clone().into(), &Condition::None);
+        if self.bucket.request(put).await? != Some(true) {
+            return Err(Failure::Refused);
+        }
         self.generations.lock().put(
             namespace.into(),
             Generation::Known { number, until: now.after(self.settings.presence.ttl) },
@@ -288,9 +297,9 @@ impl ObjectTier {
         stat
     }
 
-    async fn delete(&self, target: &Target<'_>) -> Result<(), Unavailable> {
-        self.presence.lock().forget(&target.id);
-        self.bucket.request(|s3| self.bucket.step(0, s3.delete(&target.path))).await.map(drop)
+    async fn has_conditions(&self) -> Result<bool, Failure> {
+        let probe = format!("{}.generations/probe", self.settings.prefix).into();
+        self.bucket.has_conditions(&probe).await
     }
 }
 
@@ -301,34 +310,6 @@ impl Storage {
 
     pub fn has_objects(&self, namespace: Namespace<'_>) -> bool {
         self.object_tier(namespace).is_some()
-    }
-
-    /// Removes keys that have just been removed here from the bucket too. `statuses` are the
-    /// node's own, and become those of both.
-    pub async fn remove_objects(
-        &self,
-        namespace: Namespace<'_>,
-        keys: &[&[u8]],
-        statuses: &mut [Status],
-    ) {
-        let Some(tier) = self.object_tier(namespace) else { return };
-        let generation = tier.generation(namespace.name, self.now()).await.ok();
-        let remove = async |key: &[u8], status: Status| {
-            let target = tier.target(namespace, generation.ok_or(Unavailable)?, key);
-            let _alone = tier.exclusive(target.id).await;
-            // A download that was under way may have brought it back.
-            let _ = self.with_turn(namespace, |turn| turn.remove(key));
-            let existed = status == Status::Ok || self.look_up(tier, &target).await?.is_some();
-            tier.delete(&target).await?;
-            Ok(if existed { Status::Ok } else { status })
-        };
-        let removals: Vec<_> =
-            keys.iter().zip(&*statuses).map(|(key, status)| remove(key, *status)).collect();
-        let outcomes: Vec<Result<_, Unavailable>> =
-            futures_util::stream::iter(removals).buffered(CONCURRENCY).collect().await;
-        for (status, outcome) in statuses.iter_mut().zip(outcomes) {
-            *status = outcome.unwrap_or(Status::Timeout);
-        }
     }
 
     /// Hides the namespace's objects, before it is cleared here. Returns their generation.
@@ -355,7 +336,7 @@ impl Storage {
             let (storage, folder) =
                 (self.clone(), tier.path(namespace.name, &format!("{old:016x}")));
             tokio::spawn(async move {
-                let sweep = |s3: &object_store::aws::AmazonS3| {
+                let sweep = |Endpoint { s3, .. }: &Endpoint| {
                     let paths = s3.list(Some(&folder)).map_ok(|object| object.location).boxed();
                     s3.delete_stream(paths).try_for_each(|_| std::future::ready(Ok(())))
                 };

@@ -10,16 +10,25 @@ use tensortier_common::Stat;
 /// An object's generation, and the digest of its namespace and key.
 pub type ObjectId = (u64, [u8; 32]);
 
+/// What an entry takes of the heap beside its layout.
+const ENTRY_BYTES: u64 = 176;
+
+fn heap_bytes((stat, _): &(Stat, Moment)) -> u64 {
+    ENTRY_BYTES + stat.layout.as_bytes().len() as u64
+}
+
 pub struct Presence {
     /// Each with when the knowledge expires.
     known: Option<LruCache<ObjectId, (Stat, Moment)>>,
     ttl: Duration,
+    bytes: u64,
+    max_bytes: u64,
 }
 
 impl Presence {
-    pub fn new(settings: &PresenceSettings) -> Self {
+    pub fn new(settings: &PresenceSettings, max_bytes: u64) -> Self {
         let capacity = NonZeroUsize::new(settings.max_keys as usize).filter(|_| settings.cache);
-        Self { known: capacity.map(LruCache::sparse), ttl: settings.ttl }
+        Self { known: capacity.map(LruCache::sparse), ttl: settings.ttl, bytes: 0, max_bytes }
     }
 
     pub fn count(&self) -> usize {
@@ -36,13 +45,20 @@ impl Presence {
 
     /// `expiry` is the value's.
     pub fn note(&mut self, id: ObjectId, stat: Stat, expiry: Moment, now: Moment) {
-        if let Some(known) = &mut self.known {
-            known.put(id, (stat, expiry.min(now.after(self.ttl))));
+        let Some(known) = &mut self.known else { return };
+        let entry = (stat, expiry.min(now.after(self.ttl)));
+        self.bytes += heap_bytes(&entry);
+        self.bytes -= known.push(id, entry).map_or(0, |(_, displaced)| heap_bytes(&displaced));
+        while self.bytes > self.max_bytes
+            && let Some((_, oldest)) = known.pop_lru()
+        {
+            self.bytes -= heap_bytes(&oldest);
         }
     }
 
     pub fn forget(&mut self, id: &ObjectId) {
-        self.known.as_mut().map(|known| known.pop(id));
+        let forgotten = self.known.as_mut().and_then(|known| known.pop(id));
+        self.bytes -= forgotten.as_ref().map_or(0, heap_bytes);
     }
 }
 
@@ -59,7 +75,7 @@ mod tests {
             ttl: Duration::from_secs(10),
             ..PresenceSettings::default()
         };
-        let mut presence = Presence::new(&settings);
+        let mut presence = Presence::new(&settings, u64::MAX);
         for (generation, expiry) in [(0, 99), (1, 99), (2, 5)] {
             presence.note(
                 (generation, [0; 32]),
@@ -75,5 +91,16 @@ mod tests {
             [known(4), known(5), known(10)],
             [[false, true, true], [false, true, false], [false; 3]]
         );
+    }
+
+    #[test]
+    fn knowledge_stays_within_its_bytes() {
+        let mut presence = Presence::new(&PresenceSettings::default(), 10 * ENTRY_BYTES);
+        for generation in (0..100).chain(95..100) {
+            let stat = Stat::new(1, Layout::default(), Tier::Object);
+            presence.note((generation, [0; 32]), stat, Moment::NEVER, Moment::default());
+        }
+        presence.forget(&(99, [0; 32]));
+        assert_eq!((presence.count(), presence.bytes), (9, 9 * ENTRY_BYTES));
     }
 }

@@ -22,7 +22,8 @@ impl Storage {
         latency: L,
     ) -> Result<(Arc<Self>, impl Future<Output = Infallible> + use<L>), OpenError> {
         let media = disk.map(|(settings, disk)| (settings, vec![Ok(disk as _)]));
-        let (storage, mut volumes) = Self::recover(arena, 1000, None, media, since_epoch)?;
+        let (storage, mut volumes) =
+            Self::recover(arena, (1000, u64::MAX), None, media, since_epoch)?;
         let storage = Arc::new(Self { disk_tasks: Some(Notify::new()), ..storage });
         let own = storage.clone();
         let work = async move {

@@ -99,10 +99,25 @@ impl Gpu {
         self.residents.get(&id).map(|resident| &resident.block)
     }
 
+    pub fn objects(&self) -> u64 {
+        self.residents.len() as u64
+    }
+
+    /// Pins keep values on the GPU only while they hold at most half of it. Past that, pinned values
+    /// are demoted like any others, so no pin has to be refused for the GPU's sake.
+    fn pins_hold(&self) -> bool {
+        self.pinned_bytes <= self.pool.capacity_bytes() / 2
+    }
+
+    /// What pins keep from demotion, at most.
+    fn held_bytes(&self) -> u64 {
+        self.pinned_bytes.min(self.pool.capacity_bytes() / 2)
+    }
+
     pub fn stats(&self) -> Option<TierStats> {
         let mut stats = TierStats::default();
         self.pool.add_to(&mut stats);
-        stats.objects = self.residents.len() as u64;
+        stats.objects = self.objects();
         (stats.capacity_bytes > 0).then_some(stats)
     }
 
@@ -234,7 +249,7 @@ impl Store {
     ) -> Result<Option<Block>, Delay> {
         let (bytes, capacity) = (footprint(len), self.gpu.pool.capacity_bytes());
         let enough = bytes.max(BATCH_BYTES.min(capacity / DEMOTION_SHARE));
-        if len == 0 || self.gpu.pinned_bytes + bytes > capacity {
+        if len == 0 || self.gpu.held_bytes() + bytes > capacity {
             return Ok(None);
         }
         loop {
@@ -249,7 +264,7 @@ impl Store {
                 continue;
             }
             let gpu = &self.gpu;
-            let crowded = gpu.pinned_bytes + gpu.in_flight_bytes() + bytes > capacity;
+            let crowded = gpu.held_bytes() + gpu.in_flight_bytes() + bytes > capacity;
             let wanted = !crowded && gpu.demoting_bytes < enough;
             let progressed = match gpu.order.candidate(ORDER).filter(|_| wanted) {
                 Some(id) => match self.demote(id) {
@@ -268,7 +283,8 @@ impl Store {
     /// Evicts the oldest copy, or passes over it while it is pinned or on its way to DRAM.
     fn demote(&mut self, id: EntryId) -> Result<(), Delay> {
         let given_up = self.gpu.residents[&id].demoted && !self.gpu.moving.contains_key(&id);
-        if self.index[id].pins > 0 {
+        let is_last_copy = given_up && !self.is_below_gpu(id);
+        if self.index[id].pins > 0 && (self.gpu.pins_hold() || is_last_copy) {
             self.gpu.order.pass_over(ORDER, id);
         } else if given_up || self.is_below_gpu(id) {
             self.evict_from_gpu(id);
@@ -402,8 +418,9 @@ impl Store {
     ) -> Result<Arrival, Status> {
         self.gpu.descending_bytes -= to.footprint();
         // Without a place in DRAM's index, the waiters still get their value.
-        let has_place =
-            self.is_moving_to(id, &to) && self.find_index_room(Need::Load, 0) == Ok(true);
+        let has_place = self.is_moving_to(id, &to)
+            && (self.index[id].pins == 0 || self.can_keep_pinned(to.size()))
+            && self.find_index_room(Need::Load, 0) == Ok(true);
         let current = self.end_move(id, &to);
         let Some(checksum) = sum else {
             match current {

@@ -3,6 +3,8 @@
 mod filer;
 mod gpu;
 mod hits;
+mod holds;
+mod index_budget;
 mod leased;
 mod quotas;
 mod room;
@@ -22,11 +24,14 @@ use crate::eviction::{Order, Use};
 use crate::index::{Entry, EntryId, Index};
 use crate::leases::Leases;
 use crate::namespaces::{GenerationId, Namespaces};
-use crate::pins::{Owner, Pin, Pins};
+use crate::pins::{Owner, Pins};
+use crate::views::Views;
 use crate::{Block, Moment, Namespace, NamespaceError, Policy, Pool};
 use filer::{Filer, Filing, State};
 use gpu::Gpu;
 use hits::Hits;
+use holds::PinTotals;
+use index_budget::IndexBudget;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tensortier_common::{Counters, Layout, NamespaceKind, NodeStats, Tier, TierStats};
@@ -54,6 +59,9 @@ struct Usage {
     /// Retained or pinned, and not on file.
     kept: u64,
     kept_objects: u64,
+    /// The pinned cache entries among those.
+    kept_by_pins: u64,
+    objects_kept_by_pins: u64,
     /// The whole pages that those are in. Only small values can use the rest of a slab.
     kept_pages: u64,
     /// How many of them each slab has, by page.
@@ -88,6 +96,7 @@ pub struct Store {
     pool: Arc<Pool>,
     max_objects: u64,
     index: Index,
+    budget: IndexBudget,
     namespaces: Namespaces,
     policy: Policy,
     order: Order,
@@ -98,6 +107,8 @@ pub struct Store {
     /// Caches that may be over their quota, and have something to evict.
     overfull: BTreeSet<GenerationId>,
     pins: Pins,
+    pin_totals: PinTotals,
+    views: Views,
     filer: Filer,
     gpu: Gpu,
     /// Clients that have gone, and may still have pins.
@@ -127,6 +138,7 @@ impl Store {
             pool,
             max_objects: max_objects.into(),
             index: Index::default(),
+            budget: IndexBudget::default(),
             namespaces: Namespaces::default(),
             policy: Policy::default(),
             order: Order::new(),
@@ -134,6 +146,8 @@ impl Store {
             cause: Use::ALONE,
             overfull: BTreeSet::new(),
             pins: Pins::default(),
+            pin_totals: PinTotals::default(),
+            views: Views::default(),
             filer: Filer::default(),
             gpu: Gpu::new(0, 0),
             departed: Vec::new(),
@@ -216,6 +230,7 @@ impl Store {
             file.pending_objects += self.gpu.pending() as u64;
             stats.tiers.insert(Tier::File, file);
         }
+        stats.warnings.extend(self.index_warning());
         self.hits.report(&mut stats);
         stats
     }
@@ -260,6 +275,8 @@ impl Store {
     #[inline(always)]
     fn tally(&mut self, id: EntryId, change: Change) -> Standing {
         let (standing, bytes) = (self.standing(id), footprint(self.size(id)));
+        let held_index_bytes =
+            if standing.held && !standing.retained { self.index_bytes_of(id) } else { 0 };
         let (entry, usage) = (&self.index[id], &mut self.usage);
         if self.filer.is_on() {
             self.filer.tally(id, entry, standing, change);
@@ -269,6 +286,7 @@ impl Store {
         }
         let share = self.namespaces.share_mut(entry.generation);
         share.bytes = change(share.bytes, bytes);
+        share.held_index_bytes = change(share.held_index_bytes, held_index_bytes);
         if entry.pins > 0 {
             share.pinned_bytes = change(share.pinned_bytes, bytes);
             usage.pinned = change(usage.pinned, bytes);
@@ -280,6 +298,10 @@ impl Store {
         } else if standing.residence == Residence::Kept {
             usage.kept = change(usage.kept, bytes);
             usage.kept_objects = change(usage.kept_objects, 1);
+            if entry.pins > 0 && !standing.retained {
+                usage.kept_by_pins = change(usage.kept_by_pins, bytes);
+                usage.objects_kept_by_pins = change(usage.objects_kept_by_pins, 1);
+            }
             let mut pages = bytes / PAGE_BYTES;
             if (1..PAGE_BYTES).contains(&bytes) {
                 let count =
@@ -327,6 +349,7 @@ impl Store {
         let generation = entry.generation;
         self.namespaces.count_added(generation);
         let id = self.index.insert(entry);
+        self.count_index_bytes(id, u64::strict_add);
         if self.is_cached(id) {
             self.choose_policy(generation);
             let key = || self.index.key_hash(id);
@@ -341,10 +364,12 @@ impl Store {
     /// Gives a key another description, for a new value. Its pins and its pages stay.
     fn relabel(&mut self, id: EntryId, mut entry: Entry) {
         self.expiries.remove(&(self.index[id].expiry, id));
+        self.count_index_bytes(id, u64::strict_sub);
         self.update(id, |old, _| {
             (entry.pins, entry.block) = (old.pins, old.block.take());
             *old = entry;
         });
+        self.count_index_bytes(id, u64::strict_add);
         self.schedule_expiry(id);
     }
 
@@ -360,7 +385,7 @@ impl Store {
 
     fn discard(&mut self, id: EntryId) {
         while let Some(pin) = self.pins.any_on(id) {
-            self.pins.remove(pin);
+            self.forget_pin(pin);
         }
         self.leave_gpu(id);
         self.abandon_write(id);
@@ -373,14 +398,9 @@ impl Store {
         } else if let Some(ordered) = &mut self.by_position {
             ordered.remove(&(shared::position(&self.namespaces, &self.index[id]), id));
         }
+        self.count_index_bytes(id, u64::strict_sub);
         let entry = self.index.remove(id);
         self.expiries.remove(&(entry.expiry, id));
         self.namespaces.count_removed(entry.generation);
-    }
-
-    fn unpin(&mut self, pin: Pin) {
-        self.pins.remove(pin);
-        self.update(pin.entry, |entry, _| entry.pins -= 1);
-        self.gpu.release(pin.entry);
     }
 }

@@ -89,21 +89,27 @@ impl Store {
         Ok(true)
     }
 
-    /// Evicts one of the namespace's entries from every tier, or passes over it.
+    /// Takes one step of eviction for a quota. Returns false if there is none to take.
     fn evict_own(&mut self, generation: GenerationId) -> bool {
-        let Some(id) = self.by_namespace.candidate(generation as usize, |_| false) else {
-            return false;
-        };
-        if self.index[id].used {
-            self.touch_in_namespace(id, Use::ALONE);
+        let evicted = self.evict_from_namespace(generation);
+        self.counters.quota_evictions += u64::from(evicted == Some(true));
+        evicted.is_some()
+    }
+
+    /// Evicts the cache's next entry from every tier, or passes over it, and says whether it evicted.
+    /// `None` if the cache has no next entry.
+    pub(super) fn evict_from_namespace(&mut self, generation: GenerationId) -> Option<bool> {
+        let id = self.by_namespace.candidate(generation as usize, |_| false)?;
+        if std::mem::take(&mut self.index[id].used) {
+            self.by_namespace.touch(generation as usize, id, Use::ALONE);
         } else if self.standing(id).held {
             self.by_namespace.pass_over(generation as usize, id);
         } else {
             self.by_namespace.condemn(id);
             self.discard(id);
             self.counters.evictions += 1;
-            self.counters.quota_evictions += 1;
+            return Some(true);
         }
-        true
+        Some(false)
     }
 }

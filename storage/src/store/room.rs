@@ -36,6 +36,7 @@ impl Store {
     pub(super) fn begin(&mut self, now: Moment) {
         self.now = self.now.max(now);
         self.steps_left = STEPS_PER_TURN;
+        self.budget.begin_turn();
         while self.steps_left > STEPS_PER_TURN / 2 && self.end_one_due() {
             self.steps_left -= 1;
         }
@@ -163,7 +164,7 @@ impl Store {
             self.discard(id);
             self.counters.expirations += 1;
         } else {
-            return self.end_one_leased() || self.trim_one();
+            return self.end_one_leased() || self.trim_one() || self.trim_index();
         }
         true
     }

@@ -1,5 +1,6 @@
 //! The store's decisions, under virtual time.
 
+mod holds;
 mod policies;
 mod quotas;
 mod workloads;
@@ -125,8 +126,11 @@ fn follows_a_plain_list_under_random_use_and_pins() {
                     at.into_iter().for_each(|at| oldest_first[at..].rotate_left(1));
                 }
                 (5 | 6, _) => {
-                    assert_eq!(bench.turn().pin(key.as_bytes(), ME, MINUTE), found);
-                    at.into_iter().for_each(|at| oldest_first[at].1 += 1);
+                    let pinned = oldest_first.iter().filter(|(_, pins)| *pins > 0).count();
+                    let refused = pinned == 3 && at.is_some_and(|at| oldest_first[at].1 == 0);
+                    let expected = if refused { Status::Full } else { found };
+                    assert_eq!(bench.turn().pin(key.as_bytes(), ME, MINUTE), expected);
+                    at.filter(|_| !refused).into_iter().for_each(|at| oldest_first[at].1 += 1);
                 }
                 (7 | 8, _) => {
                     let pinned = at.filter(|&at| oldest_first[at].1 > 0);
@@ -165,22 +169,23 @@ fn a_put_that_cannot_fit_is_refused_and_evicts_nothing() {
 
 #[test]
 fn pins_end_with_their_time_or_their_owner() {
-    let mut bench = Bench::new(PAGE, 100);
+    let mut bench = Bench::new(2 * PAGE, 100);
     bench.put("a", PAGE);
     bench.turn().pin(b"a", ME, MINUTE);
     bench.turn().pin(b"a", ME, 3 * MINUTE);
     assert_eq!(bench.turn().unpin(b"a", Owner(2)), Status::NotFound);
     assert_eq!(bench.turn().unpin(b"a", ME), Status::Ok);
     bench.now = bench.now.after(2 * MINUTE);
-    assert_eq!(bench.put("b", PAGE), Status::Full);
+    assert_eq!(bench.put("b", 2 * PAGE), Status::Full);
     let stats = bench.store.stats();
     assert_eq!((stats.pinned_bytes, stats.pins), (PAGE, 1));
     bench.now = bench.now.after(MINUTE);
-    assert_eq!(bench.put("b", PAGE), Status::Ok);
+    assert_eq!(bench.put("b", 2 * PAGE), Status::Ok);
 
-    bench.turn().pin(b"b", ME, MINUTE);
+    bench.put("c", PAGE);
+    assert_eq!(bench.turn().pin(b"c", ME, MINUTE), Status::Ok);
     bench.store.depart(ME);
-    assert_eq!(bench.put("c", PAGE), Status::Ok);
+    assert_eq!(bench.put("d", 2 * PAGE), Status::Ok);
     assert_eq!(bench.store.stats().pinned_bytes, 0);
 }
 

@@ -153,6 +153,9 @@ impl Model {
             }
             _ if growth > 0 && !self.takes(staying + growth) => return Status::Full,
             Some(at) => self.oldest_first[at].1 = bytes,
+            None if !cached && !self.takes(256 * (self.oldest_first.len() as u64 + 1)) => {
+                return Status::Full;
+            }
             None => {
                 if cached && bytes > 0 {
                     self.trim(bytes);
@@ -188,12 +191,12 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
                 }
                 (26..34, Some(at)) => {
                     let pinned = &mut model.oldest_first[at].2;
-                    *pinned = !*pinned;
-                    match *pinned {
-                        true => bench.turn().pin(key.as_bytes(), ME, MINUTE),
-                        false => bench.turn().unpin(key.as_bytes(), ME),
+                    let was_pinned = *pinned;
+                    *pinned = match was_pinned {
+                        false => bench.turn().pin(key.as_bytes(), ME, MINUTE) == Status::Ok,
+                        true => bench.turn().unpin(key.as_bytes(), ME) != Status::Ok,
                     };
-                    if cached && !*pinned {
+                    if cached && was_pinned {
                         model.trim(0);
                     }
                 }

@@ -181,9 +181,10 @@ impl Store {
     }
 
     pub(crate) fn take_reads(&mut self, volume: usize) -> Vec<Read> {
+        let limit = BATCH_BYTES.min(self.buffer_bytes());
         let (queue, mut bytes) = (&mut self.filer.volumes[volume].reads, 0);
         let fitting = queue.iter().take(BATCH_READS).take_while(|read| {
-            let room = bytes < BATCH_BYTES;
+            let room = bytes < limit;
             bytes += read.value.block.size();
             room
         });

@@ -20,7 +20,7 @@ use crate::file::format::{self, Member, record_cost};
 use crate::file::{FileSettings, Sharding};
 use crate::index::{Entry, EntryId};
 use crate::lru::Lru;
-use crate::{Block, Moment};
+use crate::{Block, Moment, heap};
 use foldhash::HashMap;
 use space::{Mobility, Place, Space};
 use std::task::Poll;
@@ -117,6 +117,8 @@ pub struct Filer {
     records: u64,
     /// Those of retained or pinned entries.
     protected_records: u64,
+    /// Those of pinned cache entries.
+    pinned_records: u64,
     largest_retained: u64,
     /// Someone is waiting for a write to make room in DRAM.
     pressed: bool,
@@ -165,6 +167,7 @@ impl Filer {
             urgent_records: 0,
             records: 0,
             protected_records: 0,
+            pinned_records: 0,
             largest_retained: 0,
             pressed: false,
             waiting_since: None,
@@ -193,7 +196,7 @@ impl Filer {
 
     pub fn set_filing(&mut self, id: EntryId, filing: Filing) {
         if self.is_on() {
-            self.filings.resize(self.filings.len().max(id as usize + 1), Filing::default());
+            heap::extend_to(&mut self.filings, id, Filing::default());
             self.filings[id as usize] = filing;
         }
     }
@@ -231,6 +234,10 @@ impl Filer {
             if standing.protected {
                 space.protected_bytes = change(space.protected_bytes, space.cost(place));
                 self.protected_records = change(self.protected_records, 1);
+                if !standing.retained {
+                    space.pinned_bytes = change(space.pinned_bytes, space.cost(place));
+                    self.pinned_records = change(self.pinned_records, 1);
+                }
             } else {
                 let bytes = space.cost(place) + crate::PAGE_BYTES;
                 space.evictable_bytes = change(space.evictable_bytes, bytes);
@@ -261,6 +268,20 @@ impl Filer {
     /// The DRAM that retained values which are not on file must leave to reads and cache puts.
     pub fn read_reserve(&self, dram_bytes: u64) -> u64 {
         if self.is_on() { self.largest_retained.max(dram_bytes / 8) } else { 0 }
+    }
+
+    /// The bytes and the number of cache entries that fit beside the retained values.
+    pub fn room_for_cache(&self) -> (u64, u64) {
+        let working = self.volumes.iter().filter(|space| !space.faulty);
+        let bytes: u64 = working.map(|space| space.reachable_bytes() + space.pinned_bytes).sum();
+        let retained_records = self.protected_records - self.pinned_records;
+        let records = u64::from(self.settings.max_objects).saturating_sub(retained_records);
+        (bytes, if bytes == 0 { 0 } else { records })
+    }
+
+    /// What the groups of records take of the heap.
+    pub fn index_bytes(&self) -> u64 {
+        self.volumes.iter().map(|space| space.index_bytes).sum()
     }
 
     /// Makes all that is queued due. Returns whether anything is on its way to a file.
@@ -310,6 +331,12 @@ impl Filer {
 }
 
 impl Store {
+    /// Bounds the keys of one round and the buffers of one batch of reads, which are on the heap. It
+    /// matters only where memory is short.
+    fn buffer_bytes(&self) -> u64 {
+        (self.index_budget() / 64 / self.filer.volumes.len() as u64).max(format::GROUP_BYTES)
+    }
+
     fn manifest_sequence(&self) -> u64 {
         self.filer.sequence_base + self.namespaces.revision()
     }
@@ -424,8 +451,13 @@ impl Store {
         let filing = self.filer.filing(id);
         match filing.list(true) {
             Some(list) => self.filer.lists.touch(list, id),
-            None if filing.state == State::Idle && self.filer.is_on() => self.enqueue(id),
-            None => {}
+            None => self.file_if_idle(id),
+        }
+    }
+
+    pub(super) fn file_if_idle(&mut self, id: EntryId) {
+        if self.filer.is_on() && self.filer.filing(id).state == State::Idle {
+            self.enqueue(id);
         }
     }
 
@@ -525,6 +557,9 @@ impl Store {
     /// About how many more bytes of retained values fit the largest tier. With `leave_headroom`, a tenth
     /// of it does not count.
     pub fn room_for_retained(&self, leave_headroom: bool) -> u64 {
+        if self.is_index_full() {
+            return 0;
+        }
         let dram_bytes = self.pool.capacity_bytes();
         let working = self.filer.volumes.iter().filter(|space| !space.faulty);
         let file_bytes: u64 = working.clone().map(|space| space.pool.capacity_bytes()).sum();

@@ -6,7 +6,7 @@ use crate::file::FileSettings;
 use crate::file::format::{self, CrashFlags, Header, Manifest, Member, Record, StoredGroup};
 use crate::index::Entry;
 use crate::namespaces::GenerationId;
-use crate::{Moment, Store};
+use crate::{Moment, OpenError, Store};
 use foldhash::HashMap;
 use tensortier_common::NamespaceKind;
 
@@ -26,6 +26,7 @@ pub struct Recovered {
 
 impl Store {
     /// Gives an empty store its file tier. `found` is what the start has found wrong so far.
+    /// `complete` is called before each group with the number of its volume, and gives it its header.
     pub(crate) fn restore(
         &mut self,
         settings: FileSettings,
@@ -33,7 +34,8 @@ impl Store {
         volumes: Vec<Recovered>,
         found: CrashFlags,
         now: Moment,
-    ) {
+        mut complete: impl FnMut(&Self, usize, &mut StoredGroup) -> Result<(), OpenError>,
+    ) -> Result<(), OpenError> {
         self.begin(now);
         let spaces = volumes.iter().map(|volume| {
             let mut space = Space::new(volume.id, volume.capacity_bytes);
@@ -106,15 +108,19 @@ impl Store {
             .flat_map(|(at, volume)| volume.groups.into_iter().map(move |group| (at, group)))
             .collect();
         // The order of use is not stored, so that of the puts stands in for it.
-        groups.sort_by_key(|(_, group)| group.first_version);
-        for (volume, group) in groups {
+        groups.sort_unstable_by_key(|(at, group)| (group.first_version, *at, group.offset));
+        for (volume, mut group) in groups {
+            complete(self, usize::from(volume), &mut group)?;
             self.restore_group(
                 volume,
                 &group,
                 &trusted[usize::from(volume)],
                 lengths[usize::from(volume)],
             );
+            self.budget.begin_turn();
+            while self.trim_index() {}
         }
+        Ok(())
     }
 
     fn restore_group(

@@ -173,6 +173,7 @@ impl Store {
             }
         } else if rested && !space.cleansing {
             self.move_stranded(volume);
+            self.compact_for_index(volume);
             groups = self.place_queued(volume);
         }
         if groups.is_empty() && !(if faulty { rested } else { self.has_chores(volume) }) {
@@ -246,12 +247,16 @@ impl Store {
         }
         // Taking entries must not make the rest of their queue wait again.
         let (queues, mut bytes) = (self.due_queues(volume).collect::<Vec<_>>(), 0);
+        let mut header_bytes = 0;
         for _ in 0..ROUND_RECORDS {
             let Some(id) = queues.iter().find_map(|&list| self.filer.lists.candidate(list)) else {
                 break;
             };
             let cost = record_cost(self.index[id].label_len(), self.size(id));
-            if bytes > 0 && bytes + cost > self.round_bytes() {
+            header_bytes += record_cost(self.index[id].label_len(), 0);
+            if bytes > 0
+                && (bytes + cost > self.round_bytes() || header_bytes > self.buffer_bytes())
+            {
                 self.pack(volume, &mut packing, &mut groups);
                 self.make_room_ahead(volume);
                 break;

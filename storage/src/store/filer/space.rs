@@ -13,6 +13,9 @@ use tensortier_common::wire::Extent;
 
 pub type GroupId = u32;
 
+/// What a group takes of the heap beside its slots, here and in sled's table of pages.
+const GROUP_INDEX_BYTES: u64 = 384;
+
 /// Where a record is.
 #[derive(Debug, Clone, Copy)]
 pub struct Place {
@@ -62,6 +65,10 @@ impl Group {
         self.extents.iter().map(|extent| extent.len).sum()
     }
 
+    fn index_bytes(&self) -> u64 {
+        GROUP_INDEX_BYTES + size_of_val(&*self.slots) as u64
+    }
+
     /// In thousandths.
     fn fullness(&self) -> u64 {
         self.live_bytes * 1000 / self.bytes()
@@ -96,7 +103,11 @@ pub struct Space {
     pub cut_short: bool,
     /// Of groups with no live record, which are free once erased.
     pub dying_bytes: u64,
+    /// What the other groups take of the heap.
+    pub index_bytes: u64,
     pub protected_bytes: u64,
+    /// The part of those that pinned cache entries have.
+    pub pinned_bytes: u64,
     /// The most that evicting all other records would free, with their groups' padding.
     pub evictable_bytes: u64,
     pub saved_sequence: u64,
@@ -143,7 +154,9 @@ impl Space {
             oversized: false,
             cut_short: false,
             dying_bytes: 0,
+            index_bytes: 0,
             protected_bytes: 0,
+            pinned_bytes: 0,
             evictable_bytes: 0,
             saved_sequence: 0,
             cleansing: true,
@@ -251,7 +264,10 @@ impl Space {
         let group = &self.groups[id as usize];
         if group.live_bytes == 0 {
             self.dying_bytes += group.block.size();
-        } else if group.block.size() < group.bytes() && group.mobility == Mobility::Free {
+            return;
+        }
+        self.index_bytes += group.index_bytes();
+        if group.block.size() < group.bytes() && group.mobility == Mobility::Free {
             self.stranded.insert(id);
             self.stranded_live_bytes += group.live_bytes;
         } else if !group.large && group.mobility == Mobility::Free {
@@ -264,7 +280,10 @@ impl Space {
         let group = &self.groups[id as usize];
         if group.live_bytes == 0 {
             self.dying_bytes -= group.block.size();
-        } else if self.stranded.remove(&id) {
+            return;
+        }
+        self.index_bytes -= group.index_bytes();
+        if self.stranded.remove(&id) {
             self.stranded_live_bytes -= group.live_bytes;
         } else if self.sparse.remove(&(group.fullness(), id)) {
             self.waste_bytes -= group.bytes().saturating_sub(group.live_bytes);

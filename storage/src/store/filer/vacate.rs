@@ -123,6 +123,21 @@ impl Store {
         helps
     }
 
+    /// Merges sparse groups if they take too much of the index's budget. A group keeps a slot for each
+    /// record that it was written with, and on a large disk nothing else would ever move its survivors.
+    pub(super) fn compact_for_index(&mut self, volume: usize) {
+        let filer = &self.filer;
+        let space = &filer.volumes[volume];
+        let is_mostly_dead = space.sparse.first().is_some_and(|&(fullness, _)| fullness < 250);
+        if is_mostly_dead
+            && space.index_bytes > self.index_budget() / 8 / filer.volumes.len() as u64
+            && filer.moving_loads == 0
+            && !self.closed
+        {
+            self.compact(volume);
+        }
+    }
+
     /// Brings groups back within a capacity that has shrunk, a round's worth at a time.
     pub(super) fn move_stranded(&mut self, volume: usize) {
         let filer = &self.filer;

@@ -13,7 +13,6 @@ use crate::namespaces::GenerationId;
 use crate::{Namespace, NamespaceError, Owner};
 use std::task::Poll;
 use std::time::Duration;
-use tensortier_common::limits::{MAX_BATCH_KEYS, MAX_PINS_PER_KEY};
 use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Status, Tier};
 
 /// With the longest keys and layouts, a page still fits a frame.
@@ -163,17 +162,22 @@ impl<'a> Turn<'a> {
         Status::Ok
     }
 
+    /// Evicts the value with this checksum, since the object tier has an earlier one of its key. A value
+    /// that is pinned or durable stays, as its client was promised.
+    pub(crate) fn give_way(&mut self, key: &[u8], checksum: u32) {
+        let Some(id) = self.find(key) else { return };
+        let entry = &self.store.index[id];
+        if entry.checksum == checksum && entry.pins == 0 && !self.store.filer.filing(id).durable {
+            self.store.discard(id);
+        }
+    }
+
     /// Keeps a value from eviction, but not from removal or its own expiry. It is not a use.
+    /// `Full` if the owner, or all clients together, would hold more than their share.
     pub fn pin(&mut self, key: &[u8], owner: Owner, ttl: Duration) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
-        if self.store.pins.count() >= self.store.max_objects.max(MAX_BATCH_KEYS as u64) as usize
-            || self.store.index[id].pins >= MAX_PINS_PER_KEY
-        {
-            return Status::Full;
-        }
-        self.store.pins.add(id, owner, self.store.now.after(ttl));
-        self.store.update(id, |entry, _| entry.pins += 1);
-        Status::Ok
+        let expiry = self.store.now.after(ttl);
+        if self.store.pin(id, owner, expiry) { Status::Ok } else { Status::Full }
     }
 
     /// `NotFound` if the owner has no pin on the key.

@@ -53,6 +53,15 @@ impl Turn<'_> {
         }
     }
 
+    /// Empty values take no bytes, and retained ones are never evicted. So that they cannot take every
+    /// place in the index, a quota allows only as many keys as it would values of one byte.
+    fn has_quota_for_key(&self) -> bool {
+        let Some(quota) = self.quota().filter(|_| !self.is_cache()) else { return true };
+        let keys =
+            self.generation.map_or(0, |generation| self.store.namespaces.objects(generation));
+        keys < quota / footprint(1)
+    }
+
     fn find_quota_room(&mut self, bytes: u64) -> Result<bool, Delay> {
         match self.generation {
             Some(generation) => self.store.find_quota_room(generation, bytes),
@@ -260,6 +269,19 @@ impl Turn<'_> {
             && self.quota().is_some()
             && !self.find_quota_room(self.growth(existing, value.block.size()))?
         {
+            return Ok(self.refuse());
+        }
+        if under_quota && existing.is_none() && !self.has_quota_for_key() {
+            return Ok(self.refuse());
+        }
+        let label_len = key.len() + value.layout.as_bytes().len();
+        let expires = terms.ttl.is_some() || terms.lease.is_some();
+        let entry_bytes = self.store.index_bytes_for(label_len, self.is_cache(), expires);
+        let index_growth = match self.surviving(existing) {
+            Some(id) => entry_bytes.saturating_sub(self.store.index_bytes_of(id)),
+            None => entry_bytes * (*promised + 1),
+        };
+        if !self.store.find_index_bytes(index_growth, self.need())? {
             return Ok(self.refuse());
         }
         let existing = self.surviving(existing);

@@ -1,0 +1,65 @@
+//! Keeps the node's files from other users, whatever the umask.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+const DIR_MODE: u32 = 0o700;
+const FILE_MODE: u32 = 0o600;
+const STICKY: u32 = 0o1000;
+
+/// Creates a directory and its missing parents, for this user alone.
+pub fn create_private_dir(dir: &Path) -> io::Result<()> {
+    let missing: Vec<_> =
+        dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
+    for dir in missing.into_iter().rev() {
+        DirBuilder::new().recursive(true).mode(DIR_MODE).create(dir)?;
+        restrict(dir);
+    }
+    Ok(())
+}
+
+/// Opens a file to read and write, and creates it if it is missing.
+pub fn open(path: &Path, truncate: bool) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).truncate(truncate).mode(FILE_MODE);
+    let file = options.open(path)?;
+    // A file system that refuses this has been reported at the start, by `restrict_own`.
+    let _ = file.set_permissions(Permissions::from_mode(FILE_MODE));
+    Ok(file)
+}
+
+/// Makes a file private, or a directory with all that is in it. It follows no links.
+pub fn restrict(path: &Path) {
+    let Ok(found) = path.symlink_metadata() else { return };
+    let mode = if found.is_dir() { DIR_MODE } else { FILE_MODE };
+    if !found.is_symlink()
+        && found.permissions().mode() & 0o777 != mode
+        && let Err(error) = fs::set_permissions(path, Permissions::from_mode(mode))
+    {
+        tracing::warn!(?path, "cannot make it private to this user: {error}");
+    }
+    if found.is_dir() {
+        fs::read_dir(path).into_iter().flatten().flatten().for_each(|it| restrict(&it.path()));
+    }
+}
+
+/// Makes the entries of `dir` private whose names begin with `prefix`, and `dir` too if it has no
+/// others. One that serves more than the node, such as `/tmp` or a home, is not the node's to close.
+pub fn restrict_own(dir: &Path, prefix: &str) {
+    let Ok(entries) = fs::read_dir(dir) else { return };
+    let mut is_shared = dir.metadata().is_ok_and(|it| it.permissions().mode() & STICKY != 0);
+    for entry in entries.flatten() {
+        if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
+            restrict(&entry.path());
+        } else {
+            is_shared = true;
+        }
+    }
+    if !is_shared {
+        // A volume's root often belongs to another user. The files in it are private all the same.
+        let _ = fs::set_permissions(dir, Permissions::from_mode(DIR_MODE));
+    }
+}

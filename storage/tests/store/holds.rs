@@ -1,0 +1,107 @@
+//! The caps on pins, and the index's budget.
+
+use super::*;
+use tensortier_common::limits::MAX_PINS_PER_KEY;
+
+const OTHER: Namespace = Namespace { name: "other", kind: NamespaceKind::Cache };
+
+impl Bench {
+    /// Returns how many of the keys were stored.
+    fn put_many(&mut self, prefix: &str, count: usize, len: u64) -> usize {
+        (0..count)
+            .filter(|number| self.put(&format!("{prefix}{number}"), len) == Status::Ok)
+            .count()
+    }
+
+    /// Returns how many keys of the namespace the owner could pin.
+    fn pin_all(&mut self, owner: u64) -> usize {
+        let keys = self.keys();
+        let mut pin = |key: &&String| self.turn().pin(key.as_bytes(), Owner(owner), MINUTE);
+        keys.iter().filter(|key| pin(key) == Status::Ok).count()
+    }
+}
+
+#[test]
+fn pins_take_a_share_of_whatever_bounds_the_cache() {
+    let by_bytes = Bench::new(120 * PAGE, 1000);
+    let by_objects = Bench::new(1000 * PAGE, 120);
+    let mut by_quota = Bench::new(1000 * PAGE, 1000);
+    by_quota.set_quotas(&[(CACHE, 120 * PAGE)]);
+    let beside_retained = [(1000 * PAGE, 10_000), (10_000 * PAGE, 1000)].map(|(bytes, objects)| {
+        let mut bench = Bench::new(bytes, objects);
+        bench.namespace = RETAINED;
+        bench.put_many("kept", 880, PAGE);
+        assert_eq!(bench.pin_all(9), 880, "a pin of a retained value holds nothing");
+        bench.namespace = CACHE;
+        bench
+    });
+    for mut bench in [by_bytes, by_objects, by_quota].into_iter().chain(beside_retained) {
+        for round in 0..2 {
+            bench.put_many(&format!("z{round}-"), 120, PAGE);
+            assert_eq!(bench.pin_all(1), 60);
+            // Each owner finds its own new keys first.
+            for owner in 2..8 {
+                assert_eq!(bench.put_many(&format!("{}{round}-", 9 - owner), 120, PAGE), 120);
+                bench.pin_all(owner);
+            }
+            let pinned = bench.turn().list(b"", 0).keys.iter().filter(|key| key.pins > 0).count();
+            assert!((75..=80).contains(&pinned), "{pinned}");
+            // All shares come back, whether the pins end or their values do.
+            (1..4).for_each(|owner| bench.store.depart(Owner(owner)));
+            bench.turn().clear(false);
+            bench.used_bytes();
+        }
+    }
+}
+
+#[test]
+fn empty_values_cannot_take_the_index_from_under_a_quota() {
+    let mut bench = Bench::new(100 * PAGE, 100);
+    bench.set_quotas(&[(RETAINED, PAGE)]);
+    bench.namespace = RETAINED;
+    assert_eq!(bench.put_many("empty", 100, 0), 16);
+    bench.namespace = CACHE;
+    assert_eq!(bench.put("k", PAGE), Status::Ok);
+}
+
+#[test]
+fn one_owner_cannot_take_all_pins_of_a_key() {
+    let mut bench = Bench::new(10 * PAGE, 10);
+    bench.put("shared", PAGE);
+    let mut count = |owner| {
+        let pins = std::iter::repeat_with(|| bench.turn().pin(b"shared", Owner(owner), MINUTE));
+        pins.take(100_000).take_while(|status| *status == Status::Ok).count()
+    };
+    assert_eq!([count(1), count(2)], [MAX_PINS_PER_KEY as usize, 256]);
+}
+
+#[test]
+fn a_flood_of_keys_or_pins_stays_within_the_budget_and_displaces_its_own() {
+    const BUDGET: u64 = 1 << 20;
+    let mut bench = Bench::new(1 << 30, 1_000_000);
+    bench.store.set_index_budget(BUDGET);
+    bench.namespace = OTHER;
+    bench.put_many("old", 100, 0);
+    bench.namespace = CACHE;
+    let long = "k".repeat(1000);
+    for round in 0..30 {
+        assert_eq!(bench.put_many(&format!("{long}{round}-"), 100, 0), 100);
+        assert!(bench.get(&format!("{long}0-0")).is_some(), "what is in use stays");
+    }
+    assert!((700..1000).contains(&bench.keys().len()));
+
+    let newest = format!("{long}29-99");
+    let pins = std::iter::repeat_with(|| bench.turn().pin(newest.as_bytes(), ME, MINUTE));
+    assert!((2000..3000).contains(&pins.take_while(|status| *status == Status::Ok).count()));
+    assert_eq!(bench.put_many("more", 3000, 0), 3000);
+    assert!(bench.store.index_bytes() <= BUDGET && bench.keys().contains(&newest));
+    bench.store.depart(ME);
+    bench.namespace = OTHER;
+    assert_eq!(bench.keys().len(), 100);
+
+    bench.namespace = RETAINED;
+    assert!((400..800).contains(&bench.put_many(&long, 3000, 0)));
+    bench.namespace = CACHE;
+    assert_eq!(bench.put_many("last", 3000, 0), 3000);
+    assert!(bench.store.index_bytes() <= BUDGET && bench.keys().len() > 300);
+}
