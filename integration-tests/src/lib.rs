@@ -9,8 +9,8 @@ mod node;
 mod process;
 mod relay;
 mod s3;
-mod users;
 mod s3_proxy;
+mod users;
 mod values;
 
 pub use cluster::{Cluster, FILES, LEASE};
@@ -21,8 +21,8 @@ pub use node::{Node, free_address, serve};
 pub use process::{Process, command};
 pub use relay::{Direction, Relay};
 pub use s3::S3;
-pub use users::{STRANGER, can_change_user, run_as_stranger};
 pub use s3_proxy::{S3Proxy, Treatment};
+pub use users::{STRANGER, can_change_user, run_as_stranger};
 pub use values::{
     assert_holds, content, fetch, keys, noise, store, store_durably, store_with, tiers, version_in,
 };

@@ -94,7 +94,6 @@ pub fn read_variable(py: Python<'_>, name: &str) -> PyResult<Option<String>> {
     text.map_err(|why| bad_argument(py, why))
 }
 
-#[pyfunction]
 pub fn read_flag(name: &str, value: Any) -> PyResult<bool> {
     read(name, value, |input| input.flag())
 }

@@ -21,6 +21,14 @@ def connect(options: Mapping[str, Any], kind: Literal["cache", "retained"]) -> C
     return Client(kind=kind, **{name: it for name, it in options.items() if it is not None})
 
 
+def read_seconds(name: str, value: object, least: float, most: float) -> float:
+    """A number of seconds, or a time with units such as "30s"."""
+    seconds = _native.read_seconds(name, value)
+    if not least <= seconds <= most:
+        raise ArgumentError(f"{name} must be from {least} to {most} s, not {value!r}")
+    return seconds
+
+
 def default_address() -> str | None:
     return _native.read_variable("TENSORTIER_ADDRESS")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tensortier._client import Client
 from tensortier._errors import BatchError, Error, UnreachableError
-from tensortier._options import connect
+from tensortier._options import connect, default_namespace
 from tensortier._types import Seconds, Stat, Status, Value
 
 T = TypeVar("T")
@@ -30,10 +30,10 @@ def _fit(key: str) -> bytes:
 class TolerantCache:
     """Only a wrong option, or a node that refuses the client at the start, raises."""
 
-    def __init__(self, options: Mapping[str, Any], namespace: str) -> None:
+    def __init__(self, options: Mapping[str, Any], adapter: str) -> None:
         self._options = dict(options)
         if options.get("namespace") is None:
-            self._options["namespace"] = namespace
+            self._options["namespace"] = default_namespace(adapter)
         self._client: Client | None = None
         self._buffers: list[Value] = []
         self._lock = threading.Lock()

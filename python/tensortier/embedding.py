@@ -16,7 +16,8 @@ import torch
 from tensortier._encoders import EncoderScopes
 from tensortier._errors import ArgumentError, BatchError
 from tensortier._memory import bytes_of, dtype_name, dtype_named, is_dense, tensor_of
-from tensortier._options import check_options
+from tensortier._native import read_size
+from tensortier._options import check_options, read_seconds
 from tensortier._scopes import read_label
 from tensortier._tolerant import TolerantCache
 from tensortier._types import Status
@@ -150,20 +151,18 @@ class EmbeddingCache:
         namespace: str | None = None,
         *,
         encoder: str | None = None,
-        local_bytes: int = 1 << 30,
+        local_bytes: int | str = 1 << 30,
         device: str | torch.device = "cpu",
-        claim_ttl: float = 30.0,
+        claim_ttl: float | str = 30.0,
         **options: Any,
     ) -> None:
         check_options(options, "encoder", "local_bytes", "claim_ttl")
-        _check_count("local_bytes", local_bytes, 0)
-        if not (isinstance(claim_ttl, int | float) and 0 <= claim_ttl <= 3600):
-            raise ArgumentError(f"claim_ttl must be from 0 to 3600 s, not {claim_ttl!r}")
+        self._capacity = read_size("local_bytes", local_bytes)
+        self._claim_ttl = read_seconds("claim_ttl", claim_ttl, 0, 3600)
         try:
             self._device = torch.empty(0, device=device).device
         except (AssertionError, RuntimeError, TypeError) as error:
             raise ArgumentError(f"device {device!r}: {error}") from error
-        self._capacity, self._claim_ttl = local_bytes, claim_ttl
         self._scopes = EncoderScopes(read_label("encoder", encoder), namespace)
         options |= {"address": address, "namespace": namespace}
         self._store = TolerantCache(options, "embeddings")

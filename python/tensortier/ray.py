@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import queue
 import threading
 import time
@@ -27,7 +26,7 @@ from tensortier._client import Client
 from tensortier._devices import gpu_in_use, wait_for_devices, with_current_index
 from tensortier._errors import ArgumentError, CancelledError, Error, WaitTimeout
 from tensortier._native import Handle, Lease
-from tensortier._options import check_options, connect
+from tensortier._options import check_options, connect, default_address, default_namespace, read_seconds
 from tensortier._types import Status
 
 __all__ = ["register"]
@@ -247,22 +246,22 @@ class _Transport(TensorTransportManager):
                 time.sleep(RETRY_SECONDS)
 
 
-def register(address: Any = None, *, lease_ttl: float = 30.0, **options: Any) -> None:
+def register(address: Any = None, *, lease_ttl: float | str = 30.0, **options: Any) -> None:
     """Make `tensor_transport="tensortier"` available, here and in actors that are created later.
 
     `options` are those of `Client`, and travel to the actors. The objects of an actor that dies
     are removed `lease_ttl` seconds later.
     """
     check_options(options, "lease_ttl")
-    if not (isinstance(lease_ttl, int | float) and 1 <= lease_ttl <= 3600):
-        raise ArgumentError(f"lease_ttl must be from 1 to 3600 s, not {lease_ttl!r}")
+    lease_ttl = read_seconds("lease_ttl", lease_ttl, 1, 3600)
     arguments = address, lease_ttl, options
     if (registered := transport_manager_info.get(NAME.upper())) is not None:
         if registered.transport_manager_class.arguments != arguments:
             raise ArgumentError("the transport is already registered, with other options")
         return
-    address = address or os.environ.get("TENSORTIER_ADDRESS")
-    options = {"namespace": "ray", "address": address, **options}
+    options = {**options, "address": address or default_address()}
+    if options.get("namespace") is None:
+        options["namespace"] = default_namespace("ray")
     settings = {"arguments": arguments, "options": options, "lease_ttl": lease_ttl}
     # Ray gives a transport no arguments, but pickles a class that no module names by value.
     transport = type("TensorTierTransport", (_Transport,), settings)

@@ -125,7 +125,7 @@ def test_a_misspelt_option_is_named(open_cache):
 
 
 def test_the_local_level_keeps_the_recent_within_its_bytes(open_cache):
-    cache, batch = open_cache(local_bytes=3500), torch.arange(1024.0).reshape(4, 256)
+    cache, batch = open_cache(local_bytes="3500B"), torch.arange(1024.0).reshape(4, 256)
     for key in range(3):
         cache.put(key, batch[key], 1100)
     cache.get(0)
@@ -219,7 +219,7 @@ def test_misuse_is_refused(open_cache, tmp_path):
         lambda: cache.get_or_compute([Item(1, -1)], Encoder()),
         lambda: cache.get_or_compute([1], Encoder()),
         lambda: cache.get_or_compute([], Encoder(), max_items=0),
-        lambda: open_cache(local_bytes="1GiB"),
+        lambda: open_cache(local_bytes="plenty"),
         lambda: open_cache(device="gpu"),
         lambda: open_cache(encoder=Encoder()),
         lambda: open_cache(adress="127.0.0.1:1"),

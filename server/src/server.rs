@@ -32,7 +32,7 @@ impl Server {
     /// Logs nothing until all that can fail has succeeded, so that a failure is one line.
     pub async fn start(config: &Config) -> Result<Self> {
         let credentials = Credentials::load(config)?;
-        let access = Arc::new(Access::new(config, &credentials)?);
+        let access = Arc::new(Access::new(config, &credentials));
         check_memory(config.dram_capacity)?;
         let (wanted, budget) = (config.max_connections, Budget::claim(config.max_connections));
         let config = &Config { max_connections: budget.lanes, ..config.clone() };

@@ -48,7 +48,14 @@ impl Lane {
             backlog: VecDeque::new(),
             pace: pace(),
         };
-        Self { sender, receiver, activity, rdma: Channel::default(), session_key: Vec::new(), half_close: None }
+        Self {
+            sender,
+            receiver,
+            activity,
+            rdma: Channel::default(),
+            session_key: Vec::new(),
+            half_close: None,
+        }
     }
 
     pub(crate) fn over_socket(socket: Socket) -> Self {

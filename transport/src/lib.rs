@@ -44,8 +44,8 @@ pub use listener::{
 pub use lobby::{Lobby, Seat};
 pub use pool::Pool;
 pub use stage::Stage;
-pub use token::{Token, TokenError};
 pub use tls::{Identity, Roots, TlsError, Trust, read_pem};
+pub use token::{Token, TokenError};
 pub use transfer::Transfer;
 
 use std::fmt;

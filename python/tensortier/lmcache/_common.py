@@ -7,8 +7,7 @@ import numpy
 import torch
 from lmcache.v1.memory_management import MemoryObj
 
-from tensortier._errors import ArgumentError
-from tensortier._options import check_options
+from tensortier._options import check_options, read_seconds
 from tensortier._scopes import digest_of, read_label
 from tensortier._tolerant import TolerantCache
 from tensortier._types import Value
@@ -30,9 +29,7 @@ class Settings:
     def read(cls, given: Mapping[str, Any]) -> Self:
         check_options(given, *OWN_OPTIONS)
         options = dict(given)
-        ttl = options.pop("pin_ttl", 60.0)
-        if not (isinstance(ttl, int | float) and 0 < ttl <= MAX_PIN_TTL):
-            raise ArgumentError(f"pin_ttl must be above 0 and up to {MAX_PIN_TTL} s, not {ttl!r}")
+        ttl = read_seconds("pin_ttl", options.pop("pin_ttl", 60.0), 0.001, MAX_PIN_TTL)
         shard = read_label("shard", options.pop("shard", None))
         kv_format = read_label("kv_format", options.pop("kv_format", None))
         return cls(ttl, shard, kv_format, options)

@@ -16,7 +16,7 @@ from tensortier._client import Client
 from tensortier._devices import read_device
 from tensortier._errors import ArgumentError, Error
 from tensortier._local_node import LocalNode
-from tensortier._options import OPTIONS, check_options, connect
+from tensortier._options import OPTIONS, check_options, connect, default_namespace
 from tensortier._spelling import SLIP_SIMILARITY, misspelt, nearest
 from tensortier._undertaker import dropped_if_killed
 from tensortier.transfer_queue._signing import SECRET_BYTES
@@ -90,13 +90,14 @@ def start_job(conf: DictConfig) -> object:
     options = {name: value for name, value in settings.items() if value is not None}
     output_device = read_device("output_device", options.pop("output_device", "cpu"))
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
-    options["namespace"] = f"{options.get('namespace', 'transfer-queue')}-{uuid.uuid4().hex}"
+    stem = options.get("namespace") or default_namespace("transfer-queue")
+    options["namespace"] = f"{stem}-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as resources:
         if not options.get("address"):
             host = ray.util.get_node_ip_address().strip("[]")
             node = LocalNode(host, flags or [f"--dram={DEFAULT_DRAM}"])
             resources.callback(node.stop)
-            options.update(address=node.address, token=node.token, token_file=None)
+            options = node.options(options)
         elif flags:
             raise ArgumentError("dram and config are for a local node, so leave out the address")
         else:

@@ -3,6 +3,7 @@
 use super::Shared;
 use super::failure::Failure;
 use super::port::Origin;
+use crate::config::Input;
 use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -38,7 +39,7 @@ pub async fn create(
     Extension(origin): Extension<Origin>,
     Query(Terms { namespace, role, ttl }): Query<Terms>,
 ) -> Result<Json<Created>, Failure> {
-    let lifetime = ttl.as_deref().map(humantime::parse_duration).transpose();
+    let lifetime = ttl.as_deref().map(|text| Input::from(text).ttl()).transpose();
     let lifetime = lifetime.map_err(|error| Failure::parameter("ttl", error))?;
     let grant = Grant::new(vec![namespace.clone()], role, lifetime, SystemTime::now());
     let grant = grant.map_err(|error| Failure::new(StatusCode::BAD_REQUEST, error))?;

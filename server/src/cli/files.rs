@@ -51,18 +51,18 @@ pub async fn put(args: PutArgs) -> Result<()> {
     let mut options = PutOptions::default();
     (options.ttl, options.durable) = (args.ttl, args.durable);
     let spinner = progress::spinner("storing");
-    let statuses =
-        client.batch_put(&[args.key.as_bytes()], &[Value::new(&bytes)], options).await?.check()?;
+    let batch = client.put_with(args.key.as_bytes(), Value::new(&bytes), options).await?;
     drop(spinner);
     let key = printable(args.key.as_bytes());
     let remedy = r#"use another namespace with --kind retained (in Python, kind="retained")"#;
-    if statuses[0] == Status::Exists {
+    if batch.results()[0] == Err(Status::Conflict) {
         bail!(
             "{key} was not stored: namespace {:?} is a cache, which keeps a key's first value; \
              remove the key first, or {remedy}",
             client.namespace()
         );
     }
+    batch.check()?;
     let size = ByteSize(bytes.len() as u64);
     match args.durable && client.kind() == NamespaceKind::Cache {
         true => writeln!(

@@ -7,14 +7,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 use tensortier_common::ByteSize;
-use tensortier_common::limits::MAX_TTL;
 
 pub fn size(text: &str) -> Result<ByteSize, String> {
     Input::from(text).size(1..=1 << 60)
 }
 
 pub fn ttl(text: &str) -> Result<Duration, String> {
-    Input::from(text).duration(Duration::from_nanos(1)..=MAX_TTL)
+    Input::from(text).ttl()
 }
 
 pub fn count(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String> + Clone {

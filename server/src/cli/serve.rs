@@ -1,5 +1,5 @@
 use super::flags;
-use crate::config::{Config, Document, Flag, Problem, Purpose, Variables, variables};
+use crate::config::{Checked, Config, Document, Flag, Problem, Purpose, Variables, variables};
 use crate::server::Server;
 use anyhow::Result;
 use std::path::PathBuf;
@@ -50,14 +50,7 @@ impl Args {
                 Some(Flag { name, setting, value: value.as_ref()? })
             })
             .collect();
-        let variables = Variables::of_this_process();
-        let path = match &self.config {
-            Some(path) => Some(path.clone()),
-            None => variables.read(variables::CONFIG, flags::file).map_err(anyhow::Error::msg)?,
-        };
-        let document = path.as_deref().map(Document::read).transpose()?.unwrap_or_default();
-        let purpose = Purpose { is_local: true, insecure: self.insecure };
-        let mut checked = Config::check(&document, &variables, &flags, purpose);
+        let mut checked = check_config(self.config.clone(), &flags, self.insecure)?;
         let warnings = std::mem::take(&mut checked.warnings);
         let mut config = checked.accept()?;
         config.insecure = self.insecure;
@@ -66,6 +59,17 @@ impl Args {
         config.resume(&crate::kept::read_disks(&config.file.paths).0.changes);
         Ok((config, warnings))
     }
+}
+
+/// Reads the configuration of a node on this host, from the file, the variables and the flags.
+pub fn check_config(file: Option<PathBuf>, flags: &[Flag<'_>], insecure: bool) -> Result<Checked> {
+    let variables = Variables::of_this_process();
+    let file = match file {
+        Some(file) => Some(file),
+        None => variables.read(variables::CONFIG, flags::file).map_err(anyhow::Error::msg)?,
+    };
+    let document = file.as_deref().map(Document::read).transpose()?.unwrap_or_default();
+    Ok(Config::check(&document, &variables, flags, Purpose { is_local: true, insecure }))
 }
 
 pub fn node_runtime() -> Result<Runtime> {

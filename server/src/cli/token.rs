@@ -1,12 +1,12 @@
 //! `token create`.
 
-use crate::node::Token as TokenFile;
-use anyhow::Result;
+use super::{flags, serve};
+use crate::config::{Flag, Input};
+use anyhow::{Context, Result};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 use tensortier_common::access::{Grant, Role};
-use tensortier_transport::Token;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -17,21 +17,29 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct CreateArgs {
     /// A namespace, in which * stands for any run of characters. It may be given several times
-    #[arg(long, value_name = "PATTERN", required = true)]
+    #[arg(long, value_name = "PATTERN", required = true, value_parser = |text: &str| Input::from(text).namespace())]
     namespace: Vec<String>,
     /// read, or write, which includes it
-    #[arg(long)]
+    #[arg(long, value_parser = flags::keyword::<Role>)]
     role: Role,
     /// How long it lasts, such as 12h [default: until the cluster's token changes]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = flags::ttl)]
     ttl: Option<Duration>,
-    /// The file with the cluster's token, as in security.token_file
-    #[arg(long, value_name = "FILE", env = "TENSORTIER_TOKEN_FILE")]
-    token_file: PathBuf,
+    /// The file with the cluster's token [default: as for serve]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<String>,
+    /// A node's configuration, whose security.token_file is used [env: TENSORTIER_CONFIG]
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| flags::file(text.into()))]
+    config: Option<PathBuf>,
 }
 
 pub fn run(Command::Create(args): Command) -> Result<()> {
     let grant = Grant::new(args.namespace, args.role, args.ttl, SystemTime::now())?;
-    let token = Token::parse(&TokenFile::read(&args.token_file)?.into_secret())?;
+    let flag = |value| Flag { name: "--token-file", setting: "security.token_file", value };
+    let flag = args.token_file.as_deref().map(flag);
+    let config = serve::check_config(args.config, flag.as_slice(), true)?.accept()?;
+    let token = config.node_token()?.context(
+        "a limited token is made from the cluster's; give that with --token-file or --config",
+    )?;
     Ok(writeln!(io::stdout(), "{}", token.limit(&grant)?)?)
 }

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
-use tensortier_common::limits::check_range;
+use tensortier_common::limits::{MAX_TTL, check_range};
 use tensortier_common::{ByteSize, parse_whole_number};
 use tensortier_transport::Address;
 
@@ -192,6 +192,11 @@ impl<'a> Input<'a> {
             .ok_or_else(|| format!("{text:?} is not a time such as 100ms, 5s or 2m"))?;
         check_range("the time", duration, *range.start(), *range.end()).map_err(describe)?;
         Ok(duration)
+    }
+
+    /// How long something lasts before it expires.
+    pub fn ttl(self) -> Result<Duration, String> {
+        self.duration(Duration::from_nanos(1)..=MAX_TTL)
     }
 
     /// The items of a list, of text with commas, or of a single value.

@@ -107,7 +107,7 @@ impl Checked {
     }
 
     fn check_files(&mut self, config: &Config) {
-        if let Some(Err(error)) = config.token_file.as_deref().map(Secret::read) {
+        if let Err(error) = config.node_token() {
             self.refuse("security.token_file", format_args!("{error:#}"));
         }
         let pairs = [

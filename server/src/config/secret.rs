@@ -1,11 +1,13 @@
 //! The readers of tokens. No message repeats one.
 
+use super::Config;
 use super::input::{Input, trim, unquote};
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use std::fmt;
 use std::path::Path;
 use tensortier_common::ByteSize;
 use tensortier_common::limits::MAX_TOKEN_BYTES;
+use tensortier_transport::Token;
 
 /// The text of a token.
 #[derive(Clone, PartialEq, Eq)]
@@ -42,6 +44,17 @@ impl Secret {
 
     pub fn into_text(self) -> String {
         self.0
+    }
+}
+
+impl Config {
+    /// The token that has every right, if the node has one.
+    pub fn node_token(&self) -> anyhow::Result<Option<Token>> {
+        let from_file = self.token_file.as_deref().map(Secret::read).transpose()?;
+        let Some(secret) = from_file.or_else(|| self.token.clone()) else { return Ok(None) };
+        let token = Token::parse(&secret.0)?;
+        ensure!(!token.is_limited(), "it is a limited token; give the one that it was made from");
+        Ok(Some(token))
     }
 }
 

@@ -257,7 +257,7 @@ pub const SETTINGS: &[Setting] = settings! {
     "rdma.mtu" [DEFAULT]
     rdma.mtu = |input| parse_mtu(&input.text()?)?;
 
-    /// http(s) URLs, tried in turn.
+    /// http(s) URLs, or `unix://` and the path of a socket. They are tried in turn.
     "cluster.etcd" [required(r#"["http://127.0.0.1:2379"]"#)]
     cluster.etcd = |input| input.list(1..=16, Input::etcd_url)?;
     /// Tells clusters on one etcd apart.

@@ -28,17 +28,12 @@ pub enum Origin {
 }
 
 impl Access {
-    pub fn new(config: &Config, credentials: &Credentials) -> Result<Self> {
-        let text = credentials.token.clone().map(super::Token::into_secret);
-        let token = text.as_deref().map(Token::parse).transpose().context("security.token_file")?;
-        ensure!(
-            !token.as_ref().is_some_and(Token::is_limited),
-            "security.token_file holds a limited token; a node needs the one that it was made from"
-        );
+    pub fn new(config: &Config, credentials: &Credentials) -> Self {
+        let token = credentials.token.clone();
         let own = [ROOT, rustix::process::geteuid().as_raw()];
         let users =
             (token.is_none() && !config.insecure).then(|| [&own[..], &config.users].concat());
-        Ok(Self { token, users, owners: SocketOwners::open() })
+        Self { token, users, owners: SocketOwners::open() }
     }
 
     /// Refuses other users, if the node has no token.

@@ -20,7 +20,7 @@ mod scrub;
 mod session;
 
 pub use access::{Access, Origin};
-pub use credentials::{Credentials, Token};
+pub use credentials::Credentials;
 pub use rdma::Rdma;
 
 use crate::cluster::Cluster;

@@ -1,7 +1,7 @@
 //! What the lanes of one client share. It ends with the client's last lane.
 
-use super::dma::ClientProcess;
 use super::allowance::{Allowance, Transfers};
+use super::dma::ClientProcess;
 use super::ledger::Ledger;
 use super::presence::Presence;
 use foldhash::HashMap;

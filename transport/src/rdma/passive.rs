@@ -101,9 +101,8 @@ impl Crossing {
             }
             left_of_value = left_of_value.saturating_sub(span.len());
             let pinned = self.fabric.find(span.address(), span.len() as u64, targets.is_some());
-            let pinned = pinned.filter(|pinned| {
-                pinned.role == Role::Passive && self.fabric.reaches(pinned)
-            });
+            let pinned =
+                pinned.filter(|pinned| pinned.role == Role::Passive && self.fabric.reaches(pinned));
             let target = targets.map(|targets| targets[index]);
             parts.push_back(Part { span, target, pinned, starts_value });
         }
