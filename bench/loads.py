@@ -263,6 +263,21 @@ def views(servers: Servers) -> Iterator[Row]:
         client.batch_remove(keys)
 
 
+def checksums(servers: Servers) -> Iterator[Row]:
+    """Gets that are checked, as by default, and gets with `verify=False`."""
+    node, src, dst = servers.node(GIB), noise(GIB // 4), noise(GIB // 4)
+    for transport in TRANSPORTS:
+        checked = Client(node.address, transport=transport)
+        unchecked = Client(node.address, transport=transport, verify=False)
+        with checked, unchecked:
+            for label, (size, batch, total) in WORKLOADS.items():
+                arrays, cut = (src[:total], dst[:total]), partial(slices, size)
+                trips = [partial(round_trip, c, arrays, cut, batch) for c in (checked, unchecked)]
+                rates = [row["get_GB/s"] for _ in range(5) for row in medians(*trips)]
+                ratio = median(np.divide(rates[::2], rates[1::2]))
+                yield {"transport": transport, "size": label, "of_unchecked": ratio}
+
+
 def replicas(servers: Servers) -> Iterator[Row]:
     """Three nodes: a cache keeps one copy, and a retained namespace two."""
     addresses = [node.address for node in servers.three_nodes(GIB)]
@@ -281,7 +296,8 @@ def replicas(servers: Servers) -> Iterator[Row]:
 
 
 BENCHMARKS = {
-    run.__name__: run for run in (eviction, clients, lookups, objects, segments, views, replicas)
+    run.__name__: run
+    for run in (eviction, clients, lookups, objects, segments, views, checksums, replicas)
 }
 
 

@@ -40,7 +40,7 @@ class BaseClient:
 
         `kind=None` takes the namespace's kind, and makes a cache at the first write if there is no
         such namespace. `timeout` bounds a node's silence, and is 10 seconds by default.
-        `verify=False` turns off the checksums that go from the writer to the reader.
+        With `verify=False`, gets are not checked against the checksum that the writer computed.
         `device` is the GPU that this client writes for, which `by_gpu` sharding picks a path from;
         by default that of a put's first CUDA value. `cert_file` and `key_file` are for a node that
         demands a client certificate.

@@ -70,9 +70,9 @@ def node(request, driver):
         yield node
 
 
-@pytest.fixture(params=["shm", "shm, verified", "tcp", "quic, verified"])
+@pytest.fixture(params=["shm", "shm, unverified", "tcp, unverified", "quic"])
 def client(request, node, namespace):
-    transport, _, verify = request.param.partition(",")
-    with Client(node.address, namespace, transport=transport, verify=bool(verify)) as client:
+    transport, _, unverified = request.param.partition(",")
+    with Client(node.address, namespace, transport=transport, verify=not unverified) as client:
         yield client
         client.drop()

@@ -128,7 +128,7 @@ def test_an_error_on_the_node_loses_only_what_was_nowhere_else(start, stand_in):
 
 def test_a_value_that_changed_on_the_gpu_is_found_out_once_it_has_a_checksum(start, stand_in):
     node = start("gpu.capacity = '8MiB'\ndram.capacity = '1MiB'")
-    with Client(node.address, verify=True) as client:
+    with Client(node.address, transport="tcp") as client:
         node.counters.fail("intact copies", 1)
         put(client, stand_in, "a")
         put(client, stand_in, "b")

@@ -41,7 +41,7 @@ def test_values_that_never_passed_the_cpu_reach_a_file_with_a_checksum(start, gp
         put(client, gpu, "abc", size)
     eventually(lambda: node.stats()["tiers"]["file"]["objects"] == 3)
     stop(node, signal.SIGKILL)
-    with Client(start(config(backend)).address, verify=True) as client:
+    with Client(start(config(backend)).address) as client:
         assert tiers(client, "abc") == "fff"
         check(client, gpu, "a", size)
         check(client, gpu, "b", size, device=None)

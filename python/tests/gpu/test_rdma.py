@@ -40,15 +40,13 @@ def unreachable(stand_in, *places):
         yield
 
 
-@pytest.mark.parametrize("verify", [False, True])
-def test_registered_tensors_move_directly_or_else_through_the_ring(start, gpu, reachable, verify):
+def test_registered_tensors_move_directly_or_else_through_the_ring(start, gpu, reachable):
     content = noise(SIZE)
     source, target, small = gpu.upload(content), gpu.zeros(SIZE), gpu.zeros(100)
     with Client(
         start("gpu.capacity = '8MiB'\ndram.capacity = '32MiB'").address,
         transport="rdma",
         timeout=WAIT,
-        verify=verify,
     ) as client:
         client.register(source)
         client.register(target)
@@ -59,12 +57,25 @@ def test_registered_tensors_move_directly_or_else_through_the_ring(start, gpu, r
         assert stats["rdma_bytes"] == 2 * SIZE
         print(f"{stats['rdma_staged_bytes']} of {2 * SIZE} bytes went through the ring")
         if reachable is not None:
-            assert stats["rdma_staged_bytes"] == (SIZE * verify if reachable else 2 * SIZE)
+            assert stats["rdma_staged_bytes"] == (0 if reachable else 2 * SIZE)
             assert gpu.counters["cuMemGetHandleForAddressRange"] > 0
         client.put("b", source[:100])
         client.batch_get_into(["b"], [small])
         assert gpu.read(small) == raw(content[:100])
         assert gpu.read(client.get("a", device="cuda")) == raw(content)
+
+
+def test_memory_that_was_mapped_anew_goes_through_the_ring(start, stand_in, monkeypatch):
+    monkeypatch.setenv("CUDA_STAND_IN_PEER", "1")
+    source = stand_in.noise(SMALL)
+    with Client(start("dram.capacity = '8MiB'").address, transport="rdma", timeout=WAIT) as client:
+        client.register(source)
+        client.put("a", source)
+        assert client.stats()["rdma_staged_bytes"] == 0
+        with stand_in.counters.failing("same mapping"):
+            client.put("b", source)
+        assert client.stats()["rdma_staged_bytes"] == SMALL
+        assert raw(client.get("b")) == stand_in.read(source)
 
 
 def test_managed_memory_goes_through_the_ring(start, stand_in, monkeypatch):

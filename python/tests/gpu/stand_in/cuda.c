@@ -351,6 +351,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint
     for (unsigned at = 0; at < count; at++) {
         switch (attributes[at]) {
         case 2: *(unsigned *)answers[at] = range == &none ? 0 : range->kind == PINNED ? 1 : 2; break;
+        case 7: *(uint64_t *)answers[at] = range->start + stand_in_fails("same mapping"); break;
         case 8: *(unsigned *)answers[at] = stand_in_fails("unmanaged"); break;
         case 9: *(int *)answers[at] = range == &none ? -2 : range->device; break;
         case 11: *(uintptr_t *)answers[at] = range->start; break;
