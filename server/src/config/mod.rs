@@ -20,7 +20,7 @@ pub use changes::Changes;
 pub use client::ClientConfig;
 pub use document::Document;
 pub use input::Input;
-pub use load::{Flag, Purpose};
+pub use load::{Checked, Flag, Purpose};
 pub use problem::{Problem, Problems};
 pub use secret::Secret;
 pub use variables::Variables;

@@ -1,7 +1,7 @@
 //! What settings require of each other, and of the host.
 
 use super::load::Checked;
-use super::{Config, Secret, settings};
+use super::{Config, settings};
 use tensortier_common::ByteSize;
 use tensortier_storage::MIN_PATH_BYTES;
 use tensortier_transport::{Identity, Roots, Transport};

@@ -2,7 +2,6 @@
 
 use super::Credentials;
 use crate::config::Config;
-use anyhow::{Context, Result, ensure};
 use std::time::SystemTime;
 use tensortier_common::access::{Action, Rights};
 use tensortier_common::wire::{Edit, Hello, Refusal, Request};
@@ -101,7 +100,7 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Map { .. }
         | Request::Rdma(_)
         | Request::Offer(_) => Action::Read { namespace },
-        Request::Arena => Action::Operate("use shared memory"),
+        Request::Arena | Request::Process => Action::Operate("use shared memory"),
         Request::Operate(_) => Action::Operate("drain nodes or change the cluster"),
         Request::Peer { .. } | Request::Agent(_) => Action::Operate("speak as a peer"),
     }

@@ -102,7 +102,6 @@ struct Endpoint {
 
 impl Endpoint {
     fn new(url: &str, config: &ClusterConfig) -> Result<Self> {
-        let read = |path| crate::text::read(path, MAX_FILE_BYTES);
         let mut http =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         let mut base = url;
