@@ -36,6 +36,23 @@ impl State {
     }
 }
 
+/// Which of the members that have lost their lease are sure to have stopped serving.
+enum Fenced {
+    All,
+    /// Each with the epoch at which it had joined.
+    Only(Vec<(NodeNumber, u64)>),
+}
+
+impl Fenced {
+    fn among_dead(&self, state: &State, map: &Map) -> Vec<NodeNumber> {
+        let is_fenced = |node: &NodeNumber| match self {
+            Self::All => true,
+            Self::Only(members) => members.contains(&(*node, map.nodes[node].since)),
+        };
+        state.dead_members(map).filter(is_fenced).collect()
+    }
+}
+
 impl<W: World> Replica<W> {
     pub(super) async fn hold_membership(&self) -> Error {
         // The map must never have a later start of this node than its disks do.
@@ -149,13 +166,30 @@ impl<W: World> Replica<W> {
         }
     }
 
+    /// A member whose lease etcd has ended early serves for up to one more lease.
+    async fn wait_for_fence(&self) -> Fenced {
+        if !self.metadata.may_end_leases_early().await {
+            return Fenced::All;
+        }
+        let dead = |state: &State| {
+            let map = state.mirror.map.as_ref()?;
+            Some(state.dead_members(map).map(|node| (node, map.nodes[&node].since)).collect())
+        };
+        let dead: Vec<_> = dead(&self.state()).unwrap_or_default();
+        if !dead.is_empty() {
+            sleep(self.settings.lease).await;
+        }
+        Fenced::Only(dead)
+    }
+
     /// Writing the map defeats any failover that was decided before this lease.
     async fn join(&self, registration: &[u8]) -> Result<(), Rejection> {
         let own = &self.settings.member;
+        let fenced = self.wait_for_fence().await;
         let join = |map: &mut Map| {
             let is_new = self.state().map.is_none();
             let continuity = if is_new { self.admit_self(map)? } else { Continuity::Whole };
-            let dead: Vec<_> = self.state().dead_members(map).collect();
+            let dead = fenced.among_dead(&self.state(), map);
             dead.into_iter().for_each(|node| map.mark_down(node));
             if let Some(other) = map.nodes.values().find(|it| it.up && self.has_another_token(it)) {
                 return Err(Rejection::Conflict(format!(
@@ -253,12 +287,12 @@ impl<W: World> Replica<W> {
         };
         loop {
             let (map, me) = self.until(has_dead).await;
+            let fenced = self.wait_for_fence().await;
             sleep(self.turn_delay(&map, me)).await;
             let Some((map, _)) = has_dead(&self.state()) else { continue };
             self.update_own(|map, me| {
-                let dead: Vec<_> =
-                    self.state().dead_members(map).filter(|&node| node != me).collect();
-                dead.into_iter().for_each(|node| map.mark_down(node));
+                let dead = fenced.among_dead(&self.state(), map);
+                dead.into_iter().filter(|&node| node != me).for_each(|node| map.mark_down(node));
             })
             .await;
             self.until_later(map.epoch, Some(RETRY)).await;

@@ -85,6 +85,8 @@ pub trait MetadataStore: Send + Sync + 'static {
     /// `false` if the lease has ended.
     fn keep_alive(&self, lease: i64) -> impl Future<Output = Result<bool>> + Send;
     fn revoke(&self, lease: i64) -> impl Future<Output = Result<()>> + Send;
+    /// Whether a lease may end while its holder still counts on it. `true` if that is unknown.
+    fn may_end_leases_early(&self) -> impl Future<Output = bool> + Send;
 }
 
 /// A registered value begins with the incarnation of its node.

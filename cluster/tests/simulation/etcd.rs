@@ -142,7 +142,8 @@ impl Sim {
     }
 
     fn lease_end(&self) -> Instant {
-        Instant::now() + self.shape.lease / if self.shape.flaw == Flaw::ShortLeases { 4 } else { 1 }
+        let is_short = matches!(self.shape.flaw, Flaw::ShortLeases | Flaw::KnownShortLeases);
+        Instant::now() + self.shape.lease / if is_short { 4 } else { 1 }
     }
 }
 
@@ -182,6 +183,10 @@ pub struct Watch {
 
 impl MetadataStore for Port {
     type Watch = Watch;
+
+    async fn may_end_leases_early(&self) -> bool {
+        self.sim.shape.flaw == Flaw::KnownShortLeases
+    }
 
     async fn snapshot(&self) -> Result<Snapshot> {
         let read = |_: &Sim, etcd: &mut Etcd| {

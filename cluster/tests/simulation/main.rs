@@ -98,10 +98,13 @@ fn a_seed_replays() {
 }
 
 #[test]
-fn a_primary_that_serves_past_its_lease_is_caught() {
+fn a_lease_that_ends_early_gives_a_stale_read_unless_the_nodes_expect_it() {
     let is_caught =
         |seed| matches!(run(seed, Flaw::ShortLeases).verdict, Err(Failure::NotLinearizable { .. }));
-    assert!((0..1000).any(is_caught));
+    let seed = (0..1000).find(|&seed| is_caught(seed)).expect("no seed has a stale read");
+    for seed in seed..seed + 20 {
+        assert_eq!(run(seed, Flaw::KnownShortLeases).verdict, Ok(()), "seed {seed}");
+    }
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub enum Flaw {
     None,
     /// etcd ends leases early, which breaks the fence.
     ShortLeases,
+    /// etcd ends leases early, and the nodes know that it may. The checks must find nothing.
+    KnownShortLeases,
     /// A node erases a copy as soon as the map stops counting it, as the first release did.
     EarlyErasure,
 }

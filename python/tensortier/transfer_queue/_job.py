@@ -16,7 +16,7 @@ from tensortier._client import Client
 from tensortier._devices import read_device
 from tensortier._errors import ArgumentError, Error
 from tensortier._local_node import LocalNode
-from tensortier._options import OPTIONS, check_options, connect, default_namespace
+from tensortier._options import OPTIONS, check_options, connect, default_address, default_namespace
 from tensortier._spelling import SLIP_SIMILARITY, misspelt, nearest
 from tensortier._undertaker import dropped_if_killed
 from tensortier.transfer_queue._signing import SECRET_BYTES
@@ -92,6 +92,8 @@ def start_job(conf: DictConfig) -> object:
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
     stem = options.get("namespace") or default_namespace("transfer-queue")
     options["namespace"] = f"{stem}-{uuid.uuid4().hex}"
+    if not flags:
+        options.setdefault("address", default_address())
     with contextlib.ExitStack() as resources:
         if not options.get("address"):
             host = ray.util.get_node_ip_address().strip("[]")

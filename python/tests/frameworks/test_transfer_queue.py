@@ -393,7 +393,8 @@ def local_nodes(parent):
     return [child for child in parent.children() if "tensortier._local_node" in child.cmdline()]
 
 
-def test_without_an_address_it_runs_a_node_until_close(ray_cluster):
+def test_without_an_address_it_runs_a_node_until_close(ray_cluster, monkeypatch):
+    monkeypatch.setenv("TENSORTIER_ADDRESS", "127.0.0.1:1")
     with running_job(dram="8MiB") as conf:
         [node] = local_nodes(psutil.Process())
         put("a", x=torch.ones(1, 2))
@@ -437,6 +438,14 @@ def test_wrong_settings_are_named(ray_cluster, settings, error, cause):
     start = tq.storage.bootstrap.StorageBootstrapProvider.get_provider("TensorTier")
     with pytest.raises(error, match=cause):
         start(OmegaConf.create({"backend": {"TensorTier": settings}}))
+
+
+def test_the_address_may_come_from_its_variable(ray_cluster, own_node, monkeypatch):
+    monkeypatch.setenv("TENSORTIER_ADDRESS", own_node.address)
+    start = tq.storage.bootstrap.StorageBootstrapProvider.get_provider("TensorTier")
+    conf = OmegaConf.create({"backend": {"TensorTier": {}}}, flags={"allow_objects": True})
+    start(conf)
+    assert conf.backend.TensorTier.job.options["address"] == own_node.address
 
 
 @pytest.mark.parametrize(

@@ -220,6 +220,15 @@ impl Gateway {
         self.call(path, body).await.context("cannot use etcd")
     }
 
+    /// The release of the endpoint in use, such as `3.5.30`.
+    pub async fn version(&self) -> Result<String> {
+        let endpoint = self.session.lock().endpoint;
+        let Endpoint { http, base, .. } = &self.endpoints[endpoint % self.endpoints.len()];
+        let request = http.get(format!("{base}/version")).timeout(self.lease / 4);
+        let answer = read_json(request.send().await?).await?;
+        Ok(answer["etcdserver"].as_str().context("it does not name its release")?.into())
+    }
+
     pub async fn open_stream(&self, path: &str, body: Value) -> Result<Stream> {
         let failovers = self.failovers.subscribe();
         let mut session = self.session.lock().clone();

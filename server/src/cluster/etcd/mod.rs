@@ -17,6 +17,7 @@ use crate::config::ClusterConfig;
 use anyhow::{Context, Result, ensure};
 use gateway::{Gateway, Stream, decode, encode, number};
 use serde_json::{Value, json};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
 
@@ -31,6 +32,16 @@ const SETTINGS: &str = "settings/";
 pub struct Etcd {
     gateway: Gateway,
     prefix: String,
+    /// Set once etcd has named a release that keeps leases, so that no failover waits for the question.
+    keeps_leases: AtomicBool,
+}
+
+/// In earlier releases, a leader that has stalled revokes leases that the new leader has renewed.
+fn keeps_leases(version: &str) -> bool {
+    let numbers: Vec<u32> =
+        version.split(['.', '-', '+']).map_while(|it| it.parse().ok()).collect();
+    let first_fixed = if numbers.starts_with(&[3, 4]) { [3, 4, 31] } else { [3, 5, 13] };
+    numbers[..] >= first_fixed[..]
 }
 
 fn unchanged_since(key: &str, revision: i64) -> Value {
@@ -47,7 +58,11 @@ fn put(key: &str, value: &[u8], lease: i64) -> Value {
 
 impl Etcd {
     pub fn new(config: &ClusterConfig) -> Result<Self> {
-        Ok(Self { gateway: Gateway::new(config)?, prefix: format!("/tensortier/{}/", config.name) })
+        Ok(Self {
+            gateway: Gateway::new(config)?,
+            prefix: format!("/tensortier/{}/", config.name),
+            keeps_leases: AtomicBool::new(false),
+        })
     }
 
     pub async fn read_settings(&self, node: &str) -> Result<Option<Vec<u8>>> {
@@ -202,5 +217,42 @@ impl MetadataStore for Etcd {
 
     async fn revoke(&self, lease: i64) -> Result<()> {
         self.gateway.call("lease/revoke", json!({ "ID": lease.to_string() })).await.map(drop)
+    }
+
+    async fn may_end_leases_early(&self) -> bool {
+        if self.keeps_leases.load(Relaxed) {
+            return false;
+        }
+        let version = self.gateway.version().await;
+        if version.as_deref().is_ok_and(keeps_leases) {
+            self.keeps_leases.store(true, Relaxed);
+            return false;
+        }
+        let answer = self.gateway.call("cluster/member/list", json!({})).await;
+        let members = answer.ok().and_then(|it| it["members"].as_array().map(Vec::len));
+        if members == Some(1) {
+            return false;
+        }
+        tracing::warn!(
+            version = version.unwrap_or_else(|error| format!("unknown: {error:#}")),
+            "this etcd may end a lease early, so a failover waits for one more lease; \
+             releases from 3.4.31 and 3.5.13 on need no such wait"
+        );
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::keeps_leases;
+
+    #[test]
+    fn only_releases_with_the_fix_are_trusted_to_keep_leases() {
+        for version in ["3.4.31", "3.5.13", "3.5.30", "3.6.0-rc.1", "3.10.0", "4.0.0"] {
+            assert!(keeps_leases(version), "{version}");
+        }
+        for version in ["3.3.27", "3.4.23", "3.4.30", "3.5.0", "3.5.12", "3.5", "", "main"] {
+            assert!(!keeps_leases(version), "{version}");
+        }
     }
 }
