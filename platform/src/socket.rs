@@ -137,6 +137,19 @@ impl Socket {
         self.hang_ups() == PollFlags::RDHUP
     }
 
+    /// The user at the other end of a Unix socket. A peer in another pid namespace has a pid of 0,
+    /// which rustix's type for these credentials cannot hold.
+    pub fn peer_user(&self) -> io::Result<u32> {
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (fd, to) = (self.fd.as_fd().as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
+        match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut len) } {
+            0 => Ok(peer.uid),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
     fn hang_ups(&self) -> PollFlags {
         let mut polled = [PollFd::new(&self.fd, PollFlags::RDHUP)];
         let _ = poll(&mut polled, Some(&Timespec::default()));

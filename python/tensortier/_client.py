@@ -112,7 +112,7 @@ class Client(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        """Unlike `batch_put`, it fails with `CONFLICT` if a cache has another value under the key."""
+        """Unlike `batch_put`, it fails with `CONFLICT` if a cache has another value there."""
         terms = (ttl, durable, lease)
         return self._connection.put([key], [value], terms, check, deadline, single=True).run()[0]
 

@@ -26,7 +26,13 @@ from tensortier._client import Client
 from tensortier._devices import gpu_in_use, wait_for_devices, with_current_index
 from tensortier._errors import ArgumentError, CancelledError, Error, WaitTimeout
 from tensortier._native import Handle, Lease
-from tensortier._options import check_options, connect, default_address, default_namespace, read_seconds
+from tensortier._options import (
+    check_options,
+    connect,
+    default_address,
+    default_namespace,
+    read_seconds,
+)
 from tensortier._types import Status
 
 __all__ = ["register"]

@@ -55,10 +55,12 @@ def test_a_single_put_fails_if_a_cache_keeps_another_value(client):
     assert asyncio.run(put_again()) is Status.CONFLICT
 
 
-def test_one_line_says_why_shared_memory_is_not_used(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("TENSORTIER_NODE_SOCKET_DIR", str(tmp_path))
+def test_one_line_says_why_shared_memory_is_not_used(tmp_path_factory, monkeypatch, caplog):
+    # A socket's path is limited to 107 bytes.
+    directory = tmp_path_factory.mktemp("s")
+    monkeypatch.setenv("TENSORTIER_NODE_SOCKET_DIR", str(directory))
     with Node("--dram", "1MiB") as node:
-        [path] = tmp_path.iterdir()
+        [path] = directory.iterdir()
         path.unlink()
         with caplog.at_level("INFO", "tensortier"), Client(node.address) as client:
             assert client.transport == "tcp"

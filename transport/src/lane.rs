@@ -88,8 +88,7 @@ impl Lane {
     /// The user at the other end of a Unix socket.
     pub fn peer_user(&self) -> Result<u32, Error> {
         let socket = self.socket().ok_or_else(|| Error::unexpected("a Unix socket"))?;
-        let credentials = rustix::net::sockopt::socket_peercred(&*socket.options());
-        Ok(credentials.map_err(std::io::Error::from)?.uid.as_raw())
+        Ok(socket.peer_user()?)
     }
 
     /// Whether the peer is known to have closed the lane. It does not wait.

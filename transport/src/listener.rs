@@ -140,7 +140,7 @@ impl Listener {
 
     /// If dropped, no lane is lost.
     pub async fn accept(&mut self) -> io::Result<Accepted> {
-        // A lane that has just lost its seat gives its descriptor back meanwhile.
+        // A crowd must not keep the lanes that were just accepted from running.
         tokio::task::yield_now().await;
         let local = async {
             match &self.unix {
@@ -150,8 +150,8 @@ impl Listener {
         };
         let (socket, transport, addresses) = tokio::select! {
             Some(accepted) = self.quic_lanes.recv() => return Ok(accepted),
-            accepted = local => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
-            accepted = self.tcp.accept() => {
+            accepted = self.lobby.when_clear(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
+            accepted = self.lobby.when_clear(self.tcp.accept()) => {
                 let (stream, peer) = accepted?;
                 let addresses = Connection { protocol: Protocol::Tcp, own: stream.local_addr()?, peer };
                 (tune_tcp(Socket::adopt(stream.into_std()?.into())?)?, Transport::Tcp, Some(addresses))

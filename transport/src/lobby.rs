@@ -4,7 +4,10 @@
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+
+/// How many connections that were turned away may still have their descriptors.
+const MAX_LEAVING: usize = 8;
 
 #[derive(Debug, Clone)]
 pub struct Lobby(Arc<Mutex<Seats>>);
@@ -15,6 +18,8 @@ struct Seats {
     next_number: u64,
     /// Dropping a sender tells its seat.
     taken: BTreeMap<u64, oneshot::Sender<()>>,
+    /// Counts the seats that are lost, and not dropped yet.
+    leaving: watch::Sender<usize>,
 }
 
 /// Dropping it leaves the lobby.
@@ -27,13 +32,21 @@ pub struct Seat {
 
 impl Lobby {
     pub fn new(capacity: usize) -> Self {
-        Self(Arc::new(Mutex::new(Seats { capacity, next_number: 0, taken: BTreeMap::new() })))
+        let (taken, leaving) = (BTreeMap::new(), watch::Sender::new(0));
+        Self(Arc::new(Mutex::new(Seats { capacity, next_number: 0, taken, leaving })))
+    }
+
+    /// Runs `accept` once those who were turned away have given their descriptors back.
+    pub async fn when_clear<T>(&self, accept: impl Future<Output = T>) -> T {
+        let mut leaving = self.0.lock().leaving.subscribe();
+        drop(leaving.wait_for(|&count| count < MAX_LEAVING).await);
+        accept.await
     }
 
     pub fn enter(&self) -> Seat {
         let (mut seats, (held, lost)) = (self.0.lock(), oneshot::channel());
-        if seats.taken.len() >= seats.capacity {
-            seats.taken.pop_first();
+        if seats.taken.len() >= seats.capacity && seats.taken.pop_first().is_some() {
+            seats.leaving.send_modify(|count| *count += 1);
         }
         let number = seats.next_number;
         seats.next_number += 1;
@@ -55,7 +68,10 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.lobby.0.lock().taken.remove(&self.number);
+        let mut seats = self.lobby.0.lock();
+        if seats.taken.remove(&self.number).is_none() {
+            seats.leaving.send_modify(|count| *count -= 1);
+        }
     }
 }
 
@@ -72,5 +88,14 @@ mod tests {
         let last = lobby.enter();
         let is_lost = |seat: Seat| seat.hold(std::future::pending::<()>()).now_or_never().is_some();
         assert_eq!([first, second, last].map(is_lost), [true, false, false]);
+    }
+
+    #[test]
+    fn nobody_is_accepted_while_too_many_are_leaving() {
+        let lobby = Lobby::new(1);
+        let mut seats: Vec<_> = (0..=MAX_LEAVING).map(|_| lobby.enter()).collect();
+        assert_eq!(lobby.when_clear(async {}).now_or_never(), None);
+        seats.remove(0);
+        assert_eq!(lobby.when_clear(async {}).now_or_never(), Some(()));
     }
 }

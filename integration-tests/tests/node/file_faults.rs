@@ -13,7 +13,8 @@ fn data_file(node: &Node) -> File {
 
 #[tokio::test]
 async fn a_flipped_bit_is_a_miss_or_corrupt() {
-    let mut node = Node::start(&tiered("4M", "8M")).await;
+    // The scrub would find the damage too, and count it.
+    let mut node = Node::start(&(tiered("4M", "8M") + "scrub_rate = 0")).await;
     for len in [100, MIB] {
         let (cache, retained) =
             (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
@@ -32,7 +33,8 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
             Err(Error::Failed { status: Status::Corrupt, .. })
         ));
         assert_holds(&retained, &kept[1..], 1).await;
-        assert!(node.stats().counters.checksum_failures == 2 && node.log().contains("checksum"));
+        assert_eq!(node.stats().counters.checksum_failures, 2);
+        node.until_logged("checksum").await;
         assert_eq!(store(&cache, &cached[..1], 2, len).await, [OK]);
     }
 }

@@ -39,7 +39,7 @@ async fn put_until_full(client: &Client, limit: usize, key_len: usize, durable: 
         let keys = numbered(first..limit.min(first + BATCH), key_len);
         let values: Vec<_> =
             keys.iter().map(|key| Value::new(&key.as_bytes()[key_len - 8..])).collect();
-        let batch = client.batch_put(&keys, &values, options.clone()).await.unwrap();
+        let batch = client.batch_put(&keys, &values, options).await.unwrap();
         if let Some(at) = batch.results().iter().position(Result::is_err) {
             assert_eq!(batch.results()[at], Err(Status::Full));
             return first + at;

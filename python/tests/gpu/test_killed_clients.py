@@ -14,7 +14,7 @@ from tensortier import Client, Status
 
 # It uses no torch, and so starts quickly. Its copy of the value waits while "timely copies" fail.
 CLIENT = """
-import ctypes, os, stat, struct, sys, tensortier
+import contextlib, ctypes, os, socket, struct, sys, tensortier
 
 address, call, *options = sys.argv[1:]
 if "no pidfd" in options:
@@ -43,8 +43,9 @@ if input() == "wait":
 else:
     # The kernel may do this to a killed process before the driver has stopped its copies.
     for fd in map(int, os.listdir("/proc/self/fd")):
-        if os.path.exists(f"/proc/self/fd/{fd}") and stat.S_ISSOCK(os.fstat(fd).st_mode):
-            os.dup2(0, fd)
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as copy:
+            if copy.getpeername():
+                os.dup2(0, fd)
 input()
 """
 

@@ -116,6 +116,7 @@ def test_a_cancelled_call_has_let_go_of_the_device_too(client, node, gpu):
 )
 def test_the_suite_fails_without_a_wait(stand_in, wait, test):
     """The stand-in turns the wait into nothing, which is what removing it from the code does."""
+    case = "dram-tcp, unverified-side"
     command = [
         sys.executable,
         "-m",
@@ -123,9 +124,9 @@ def test_the_suite_fails_without_a_wait(stand_in, wait, test):
         "-v",
         "-p",
         "no:cacheprovider",
-        f"{__file__}::{test.__name__}[dram-tcp-side]",
+        f"{__file__}::{test.__name__}[{case}]",
     ]
     # A failure must be reported in good time under CI too.
     environment = {**os.environ, "CUDA_STAND_IN_SKIP": wait, "CI": "true"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode != 0 and "[dram-tcp-side] FAILED" in run.stdout, run.stdout + run.stderr
+    assert run.returncode != 0 and f"[{case}] FAILED" in run.stdout, run.stdout + run.stderr

@@ -53,13 +53,13 @@ impl Port {
             credentials.identity.as_ref().map(|it| it.for_https(credentials.clients.as_ref()));
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
         loop {
-            match self.0.accept().await {
+            match lobby.when_clear(self.0.accept()).await {
                 Ok((stream, peer)) => {
                     let Ok(own) = stream.local_addr() else { continue };
                     let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer });
                     let connection = connect(stream, origin, tls.clone(), router.clone());
                     tokio::spawn(lobby.enter().hold(connection));
-                    // The connection that has lost its seat gives its descriptor back meanwhile.
+                    // A crowd must not keep the connection that was just accepted from running.
                     tokio::task::yield_now().await;
                 }
                 Err(_) => sleep(PAUSE_AFTER_ACCEPT_ERROR).await,

@@ -296,7 +296,7 @@ pub const SETTINGS: &[Setting] = settings! {
     token_file = |input| Some(input.path()?);
     /// The numeric ids of further users of this host whom a node without a token lets in.
     "security.users" [means("none", "[1000]")]
-    users = |input| input.list(0..=1024, |it| Ok(it.count(0..=u32::MAX.into())? as u32))?;
+    users = |input| input.list(0..=1024, |it| it.count(0..=u32::MAX))?;
     /// A certificate chain in PEM, for QUIC and the admin port. It closes TCP and RDMA.
     "security.tls_cert" [means("none", r#""node.pem""#)]
     tls_cert = |input| Some(input.path()?);

@@ -205,7 +205,9 @@ impl Catalog {
                 contents.groups.push(group);
             }
         }
-        pieces.map(|piece| piece.map(drop)).collect::<io::Result<()>>()?;
+        for piece in pieces {
+            piece?;
+        }
         self.digest = digest.get();
         match self.digest == number(&summary, 16)? {
             true => Ok(contents),
