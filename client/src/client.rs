@@ -166,11 +166,13 @@ impl Client {
     /// One line for a log, if `Auto` has taken a slower transport than it might have.
     #[doc(hidden)]
     pub fn describe_fallback(&self) -> Option<String> {
-        let (better, why) = match self.shm_fallback() {
-            Some(why) => ("shared memory", why),
-            None => ("RDMA", self.rdma_fallback()?),
-        };
-        Some(format!("using {}, not {better}: {why:?}", self.transport().name().to_uppercase()))
+        let better = [("shared memory", self.shm_fallback()), ("RDMA", self.rdma_fallback())];
+        let reasons: Vec<_> = better
+            .iter()
+            .filter_map(|(name, why)| why.map(|why| format!("not {name}: {why:?}")))
+            .collect();
+        let used = self.transport().name().to_uppercase();
+        (!reasons.is_empty()).then(|| format!("using {used}, {}", reasons.join(", and ")))
     }
 
     pub fn stats(&self) -> ClientStats {

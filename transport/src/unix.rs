@@ -9,6 +9,8 @@ use tokio::net::{UnixListener, UnixStream};
 
 const PREFIX: &str = "tensortier-";
 const SUFFIX: &str = ".sock";
+/// What `sockaddr_un` holds.
+const MAX_PATH_BYTES: usize = 107;
 /// A younger socket may belong to a node that has bound it and does not listen yet.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 
@@ -34,6 +36,13 @@ impl SocketFile {
         };
         remove_stale(&dir).await;
         let path = socket_path(&dir, incarnation);
+        let excess = path.as_os_str().len().saturating_sub(MAX_PATH_BYTES);
+        if excess > 0 {
+            let most = dir.as_os_str().len() - excess;
+            return Err(io::Error::other(format!(
+                "a socket's directory may have a path of at most {most} bytes"
+            )));
+        }
         let file = Self { listener: UnixListener::bind(&path)?, dir, path };
         fs::set_permissions(&file.path, Permissions::from_mode(0o660))?;
         Ok(file)
@@ -83,6 +92,16 @@ async fn remove_stale(dir: &Path) {
 mod tests {
     use super::*;
     use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+
+    #[tokio::test]
+    async fn a_directory_that_is_too_long_is_refused_with_the_limit() {
+        let root = tempfile::tempdir_in("/tmp").unwrap();
+        let dir =
+            |len: usize| root.path().join("d".repeat(len - root.path().as_os_str().len() - 1));
+        SocketFile::bind(Some(&dir(58)), 1).await.unwrap();
+        let error = SocketFile::bind(Some(&dir(59)), 1).await.unwrap_err();
+        assert!(error.to_string().contains("at most 58 bytes"), "{error}");
+    }
 
     #[tokio::test]
     async fn removes_only_the_sockets_of_dead_nodes() {

@@ -118,15 +118,16 @@ def test_agents_move_device_memory_directly_or_else_staged(gpu, reachable):
 @pytest.mark.parametrize("first", ["put", "get"])
 @pytest.mark.parametrize("failing", [["devices"], ["devices", "the host"]], ids=" and ".join)
 def test_memory_that_registers_and_then_fails_takes_the_next_way(
-    start, stand_in, monkeypatch, tmp_path, failing, first
+    start, stand_in, monkeypatch, tmp_path_factory, failing, first
 ):
     monkeypatch.setenv("CUDA_STAND_IN_PEER", "1")
     source, target = stand_in.noise(SMALL), stand_in.zeros(SMALL)
-    node = start("dram.capacity = '8MiB'\nnode.socket_dir = 'sockets'")
+    sockets = tmp_path_factory.mktemp("s")
+    node = start(f"dram.capacity = '8MiB'\nnode.socket_dir = '{sockets}'")
     if first == "get":
         with Client(node.address) as client:
             client.put("a", source)
-    shutil.rmtree(tmp_path / "sockets")
+    shutil.rmtree(sockets)
     with unreachable(stand_in, *failing), Client(node.address, timeout=WAIT) as client:
         client.register(source)
         client.register(target)

@@ -141,7 +141,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// What other nodes dial.
     "node.peer_address" [means("`node.advertise`", r#""10.0.0.1:7400""#)]
     peer_address = |input| Some(input.reachable_address(DEFAULT_PORT)?);
-    /// Holds the shared-memory socket. Clients must see it at the same path.
+    /// Holds the shared-memory socket. Clients must see it at the same path, of up to 58 bytes.
     "node.socket_dir" [means("`/tmp/tensortier-UID`", r#""/run/tensortier""#)]
     socket_dir = |input| Some(input.directory()?);
     /// Where the node records which disk each of `file.paths` has, so that it notices one

@@ -77,12 +77,15 @@ impl<'a> Pending<'a> {
         self.offered.first()?.device()
     }
 
-    /// Returns how many bytes it has copied.
-    async fn copy(&self, ends: &Ends<'_, '_>) -> Result<u64, Error> {
-        let lens = [self.from.iter().map(|span| span.len()).sum()];
+    fn staged_bytes(&self) -> usize {
+        self.from.iter().map(|span| span.len()).sum()
+    }
+
+    async fn copy(&self, ends: &Ends<'_, '_>) -> Result<(), Error> {
+        let lens = [self.staged_bytes()];
         let (from, to, chunk_bytes) = (&self.from[..], &self.to[..], ends.chunk_bytes);
         Transfer { from, to, lens: &lens, chunk_bytes, checksum: false }.run(ends.activity).await?;
-        Ok(lens[0] as u64)
+        Ok(())
     }
 }
 
@@ -261,8 +264,7 @@ impl Channel {
                     break;
                 }
                 if targets.is_none() {
-                    let copied = next.copy(ends).await?;
-                    crossing.fabric.stats().staged_bytes += copied;
+                    next.copy(ends).await?;
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
@@ -274,11 +276,13 @@ impl Channel {
             let outcome = crossing.conclude(oldest, &mut exposure.paths, reply);
             self.may_resend = matches!(outcome, Err(Error::Io(_)));
             let work_requests = outcome?;
-            let copied = if targets.is_some() { oldest.copy(ends).await? } else { 0 };
+            if targets.is_some() {
+                oldest.copy(ends).await?;
+            }
             sums.advance(Cursor::new(&oldest.offered), oldest.bytes);
             let mut stats = crossing.fabric.stats();
             stats.bytes += oldest.bytes as u64;
-            stats.staged_bytes += copied;
+            stats.staged_bytes += oldest.staged_bytes() as u64;
             stats.work_requests += u64::from(work_requests);
             exposure.pending.pop_front();
         }
