@@ -112,6 +112,7 @@ impl Options {
             session: None,
             control: false,
             capabilities: Capabilities::OWN,
+            store: None,
         };
         hello.check()?;
         Ok(hello)
@@ -126,6 +127,8 @@ pub struct PutOptions {
     /// Answer only once the values are synced to the node's file tier.
     pub durable: bool,
     pub(crate) lease: Option<LeaseId>,
+    /// Set by a single put, which must learn of any value that would win over its own.
+    pub(crate) asks_bucket: bool,
 }
 
 impl PutOptions {

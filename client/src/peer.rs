@@ -133,12 +133,15 @@ impl Peer {
     pub async fn connect(dial: Dial, hello: Hello) -> Result<Arc<Self>, Error> {
         let (link, anchor) = within(hello.timeout, Link::connect(&dial, &hello)).await?;
         let (cluster, node) = link.welcome().member.unzip();
+        let Welcome { kind, store, .. } = *link.welcome();
+        // Another node would report retained keys as missing, or have other values under them.
+        let store = store.filter(|_| kind == NamespaceKind::Retained && cluster.is_none());
         let peer = Arc::new(Self {
             address: dial.address.clone(),
             dials: Mutex::new(Dials { dial, advertised: None }),
             follows_kind: hello.kind.is_none(),
             // Later lanes must neither revive a dropped namespace nor accept another kind or node.
-            hello: Hello { kind: Some(link.welcome().kind), create: false, cluster, node, ..hello },
+            hello: Hello { kind: Some(kind), create: false, cluster, node, store, ..hello },
             state: Mutex::new(State::Disconnected),
             terms: Mutex::new((link.transport(), *link.welcome())),
             outdated: Arc::default(),

@@ -125,6 +125,7 @@ impl Seeds {
             kind: is_retained.then_some(NamespaceKind::Retained).or(self.hello.kind),
             create: false,
             cluster: old.cluster().filter(|_| is_retained),
+            store: old.seed.peer.hello().store,
             ..self.hello.clone()
         };
         let found = find(&self.dials, &hello, &self.options, &self.fabric).await?;

@@ -33,7 +33,8 @@ fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {
 }
 
 fn is_same(value: &Value<'_>, stored: &View) -> Result<bool, CudaError> {
-    if (value.len, &value.layout) != (stored.len(), stored.layout()) {
+    let (ours, theirs) = (&value.layout, stored.layout());
+    if (value.len, ours.dtype(), ours.shape()) != (stored.len(), theirs.dtype(), theirs.shape()) {
         return Ok(false);
     }
     let mut unread = Cursor::new(&value.segments);
@@ -62,7 +63,7 @@ impl Client {
     ) -> Result<Batch<Status>, Error> {
         check_pairing(keys.len(), values.len(), "values")?;
         options.ttl.map_or(Ok(()), limits::check_ttl)?;
-        let PutOptions { ttl, durable, lease } = options;
+        let PutOptions { ttl, durable, lease, .. } = options;
         if ttl.is_some() && lease.is_some() {
             return Err(Error::Invalid("a put takes a ttl or a lease, not both".into()));
         }
@@ -101,12 +102,12 @@ impl Client {
         &self,
         keys: &[&[u8]],
         values: &[Value<'_>],
-        PutOptions { ttl, durable, lease }: PutOptions,
+        PutOptions { ttl, durable, lease, asks_bucket }: PutOptions,
     ) -> Result<Batch<()>, Error> {
         let on_gpu = DeviceKeys::of(values, &self.unready);
         let device = self.options().device.or(on_gpu.device.map(Device::ordinal));
         let terms = PutTerms { ttl, durable, device: device.unwrap_or(0), lease };
-        let put = Put { keys, values, terms, on_gpu };
+        let put = Put { keys, values, terms, asks_bucket, on_gpu };
         let mut batch = self.run(&put).await?;
         put.on_gpu.report(&mut batch);
         Ok(batch)
@@ -126,6 +127,7 @@ impl Client {
         options: PutOptions,
     ) -> Result<Batch<Status>, Error> {
         let (keys, values) = ([key.as_ref()], [value]);
+        let options = PutOptions { asks_bucket: true, ..options };
         let start = Instant::now();
         // The value that was there may be evicted before it has been compared.
         for is_last_attempt in [false, true] {

@@ -7,6 +7,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
+pub const EXPIRED: &str = "the token has expired";
+
 /// What a limited token may do in its namespaces.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -106,11 +108,17 @@ impl Rights {
         }
     }
 
-    /// The error says why not. Only a token that can expire costs a call of `now`.
+    /// `None` for a token that does not expire. Only one that does costs a call of `now`.
+    pub fn time_left(&self, now: fn() -> SystemTime) -> Option<Duration> {
+        let Self::Limited(grant) = self else { return None };
+        grant.expiry.map(|expiry| expiry.saturating_sub(since_epoch(now())))
+    }
+
+    /// The error says why not.
     pub fn check(&self, action: Action<'_>, now: fn() -> SystemTime) -> Result<(), String> {
-        let Self::Limited(Grant { patterns, role, expiry }) = self else { return Ok(()) };
-        if expiry.is_some_and(|expiry| expiry <= since_epoch(now())) {
-            return Err("the token has expired".into());
+        let Self::Limited(Grant { patterns, role, .. }) = self else { return Ok(()) };
+        if self.time_left(now) == Some(Duration::ZERO) {
+            return Err(EXPIRED.into());
         }
         match action {
             Action::Operate(what) => Err(format!("a limited token cannot {what}")),

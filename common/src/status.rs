@@ -60,7 +60,8 @@ impl Status {
             Self::Exists => "the cache kept the value that it had",
             Self::NotFound => "there is no such key",
             Self::Full => {
-                "the node or the namespace's quota has no room, and nothing can be evicted"
+                "the node's tiers, its index or the namespace's quota have no room, and nothing can be \
+                 evicted; see `tensortier status`"
             }
             Self::TooLarge => "the value is larger than the node's DRAM tier",
             Self::Mismatch => "the buffer's size, dtype or shape differs from the value's",

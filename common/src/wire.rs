@@ -213,6 +213,8 @@ pub struct Hello {
     /// it waits for `cluster recover`.
     pub control: bool,
     pub capabilities: Capabilities,
+    /// The [`Welcome::store`] that the node must have.
+    pub store: Option<u128>,
 }
 
 impl Hello {
@@ -237,6 +239,8 @@ pub struct Welcome {
     pub gpu: Option<GpuShare>,
     /// Those of the client's that the node has too.
     pub capabilities: Capabilities,
+    /// Tells the node from others at any address and after a restart, if anything does.
+    pub store: Option<u128>,
 }
 
 /// Makes a write apply once, and never after a write that its client began later.
@@ -389,6 +393,8 @@ pub enum Request<'a> {
         route: Route,
         terms: PutTerms,
         items: Vec<PutItem<'a>>,
+        /// A key that only the object tier has counts as existing too.
+        asks_bucket: bool,
     },
     /// With `view`, the node lends the pages of contiguous values until `Release`.
     Get {
@@ -559,6 +565,9 @@ pub enum Refusal {
     NotMember(String),
     #[error("access is denied: {0}")]
     Denied(String),
+    /// The client takes it as [`WireError::Damaged`].
+    #[error("bytes were damaged on their way")]
+    Damaged,
 }
 
 /// A request's keys are answered in order, by one or more `Statuses` or `Values`.

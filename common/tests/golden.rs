@@ -32,6 +32,7 @@ fn hello() -> Hello {
         session: Some(4),
         control: false,
         capabilities: Capabilities(1),
+        store: Some(6),
     }
 }
 
@@ -47,7 +48,10 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
     let ranges = vec![RemoteRange { address: 1 << 40, len: 4096, region: 1 }];
     let items = placements.map(put).into();
     vec![
-        ("put", Request::Put { stamp: stamp(), route: Route::Mapped, terms, items }),
+        (
+            "put",
+            Request::Put { stamp: stamp(), route: Route::Mapped, terms, items, asks_bucket: true },
+        ),
         ("get", Request::Get { route: Route::Rdma, view: true, items: vec![get] }),
         ("remove", edit(Edit::Remove)),
         ("pin", edit(Edit::Pin { ttl: TTL })),
@@ -105,6 +109,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         member: Some((9, 1)),
         gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
         capabilities: Capabilities(1),
+        store: Some(6),
     };
     let statuses = vec![
         Ok,
@@ -132,6 +137,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("busy", Reply::Refused(Refusal::Busy("why".into()))),
         ("not-member", Reply::Refused(Refusal::NotMember("why".into()))),
         ("denied", Reply::Refused(Refusal::Denied("why".into()))),
+        ("damaged", Reply::Refused(Refusal::Damaged)),
         ("proof", Reply::Proof([8; 32])),
         ("greeting", greeting(Tls::Unverifiable)),
         ("greeting-required", greeting(Tls::Required)),

@@ -161,7 +161,7 @@ impl Handle {
         self.check_process(py)?;
         let done = *self.shared.done.borrow();
         if done {
-            self.shared.exports.release();
+            self.shared.exports.finish(py)?;
         }
         Ok(done)
     }

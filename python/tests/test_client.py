@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from nodes import COMMAND, Node, eventually
 
 import tensortier
@@ -38,6 +39,7 @@ def test_the_calls_on_keys(client, transport):
 def test_a_single_put_fails_if_a_cache_keeps_another_value(client):
     first = np.arange(400_000, dtype=np.float32)
     assert [client.put("k", first), client.put("k", first.copy())] == [Status.OK, Status.EXISTS]
+    assert client.put("k", torch.from_numpy(first)) is Status.EXISTS
     changed = first.copy()
     changed[-1] = 0
     with pytest.raises(BatchError, match=r'CONFLICT.*kind="retained"'):

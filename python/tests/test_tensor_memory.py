@@ -236,6 +236,11 @@ def test_autograd_notices_a_get(client, make):
     ):
         with between_forward_and_backward(tensor):
             get()
+    with between_forward_and_backward(tensor):
+        handle = client.submit_get_into(["k"], [tensor])
+    # This forward pass may have read the tensor before the get wrote it.
+    with between_forward_and_backward(tensor):
+        handle.wait(WAIT)
     with between_forward_and_backward(tensor, is_written=False):
         client.put("read", tensor)
         client.register(tensor)

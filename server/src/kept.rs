@@ -1,8 +1,8 @@
-//! Where a node keeps the changes that were made while it ran: on its disks, or else in etcd.
+//! Where a node keeps the changes that were made while it ran: on its disks and in etcd.
 
 use crate::cluster::Etcd;
 use crate::config::{Changes, Config};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -23,10 +23,11 @@ pub struct Record {
     pub changes: Changes,
 }
 
-pub enum Store {
-    Disks(Vec<PathBuf>),
-    Etcd { etcd: Box<Etcd>, node: String },
-    Nowhere,
+/// It uses both places, so that adding or removing one of them loses nothing.
+pub struct Store {
+    paths: Vec<PathBuf>,
+    etcd: Option<Etcd>,
+    node: String,
 }
 
 fn read_copy(path: &Path) -> Result<Record> {
@@ -74,46 +75,48 @@ fn write_disks(paths: &[PathBuf], bytes: &[u8]) -> Result<()> {
 
 impl Store {
     pub fn of(config: &Config, node: &str) -> Result<Self> {
-        Ok(match (config.file(), config.cluster()) {
-            (Some(file), _) => Self::Disks(file.paths.clone()),
-            (None, Some(cluster)) => {
-                Self::Etcd { etcd: Box::new(Etcd::new(cluster)?), node: node.into() }
-            }
-            (None, None) => Self::Nowhere,
+        Ok(Self {
+            paths: config.file().map(|file| file.paths.clone()).unwrap_or_default(),
+            etcd: config.cluster().map(Etcd::new).transpose()?,
+            node: node.into(),
         })
     }
 
-    /// Fails only while etcd does not answer. A damaged record is logged, and counts as none.
+    /// Fails only while etcd does not answer, and the disks have no record. A damaged record is logged,
+    /// and counts as none.
     pub async fn read(&self) -> Result<Record> {
-        let (record, failures) = match self {
-            Self::Disks(paths) => {
-                let paths = paths.clone();
-                tokio::task::spawn_blocking(move || read_disks(&paths)).await?
+        let paths = self.paths.clone();
+        let (mut record, mut failures) =
+            tokio::task::spawn_blocking(move || read_disks(&paths)).await?;
+        if let Some(etcd) = self.etcd.as_ref().filter(|_| record.sequence == 0)
+            && let Some(bytes) = etcd.read_settings(&self.node).await?
+        {
+            match serde_json::from_slice(&bytes) {
+                Ok(found) => record = found,
+                Err(error) => failures.push(error.into()),
             }
-            Self::Etcd { etcd, node } => match etcd.read_settings(node).await? {
-                None => Default::default(),
-                Some(bytes) => match serde_json::from_slice(&bytes) {
-                    Ok(record) => (record, Vec::new()),
-                    Err(error) => (Record::default(), vec![error.into()]),
-                },
-            },
-            Self::Nowhere => Default::default(),
-        };
+        }
         for error in failures {
             tracing::warn!("cannot read the settings that were changed live: {error:#}");
         }
         Ok(record)
     }
 
+    /// Where the node has disks, they decide whether it has worked.
     pub async fn write(&self, record: &Record) -> Result<()> {
         let bytes = serde_json::to_vec(record)?;
-        match self {
-            Self::Disks(paths) => {
-                let paths = paths.clone();
-                tokio::task::spawn_blocking(move || write_disks(&paths, &bytes)).await?
-            }
-            Self::Etcd { etcd, node } => etcd.write_settings(node, &bytes).await,
-            Self::Nowhere => bail!("the node has neither a [file] tier nor a [cluster]"),
+        let in_etcd = match &self.etcd {
+            Some(etcd) => etcd.write_settings(&self.node, &bytes).await,
+            None => Err(anyhow!("the node has neither a [file] tier nor a [cluster]")),
+        };
+        if self.paths.is_empty() {
+            return in_etcd;
         }
+        let paths = self.paths.clone();
+        tokio::task::spawn_blocking(move || write_disks(&paths, &bytes)).await?
+    }
+
+    pub fn is_nowhere(&self) -> bool {
+        self.paths.is_empty() && self.etcd.is_none()
     }
 }

@@ -6,12 +6,15 @@
 
 use crate::{Error, Lane, Token, random_id};
 use bincode::{BorrowDecode, Encode};
+use std::time::Duration;
 use subtle::ConstantTimeEq;
 use tensortier_common::access::Rights;
 use tensortier_common::wire::{self, Greeting, Mac, Opening, Proof, Refusal, Reply};
 
 const OF_DIALLER: &str = "dialling side";
 const OF_LISTENER: &str = "listening side";
+/// How long a refused peer has to read why.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What both proofs cover.
 struct Transcript<'a> {
@@ -85,6 +88,25 @@ impl Greeted {
     }
 }
 
+impl Lane {
+    /// On the listening side: tells the other why its lane ends, if it could not know.
+    pub async fn say_why(&mut self, error: &Error) {
+        let refusal = match error {
+            Error::Refused(refusal) => refusal.clone(),
+            Error::Wire(error) => Refusal::Invalid(error.to_string()),
+            _ if error.is_damage() => Refusal::Damaged,
+            _ => return,
+        };
+        let farewell = async {
+            // Closing with unread input would reset the connection, and lose the message.
+            if self.sender.send(&Reply::Refused(refusal)).await.is_ok() {
+                self.receiver.closed().await;
+            }
+        };
+        let _ = tokio::time::timeout(FAREWELL_TIMEOUT, farewell).await;
+    }
+}
+
 /// On the listening side: greets, and returns the other's hello and its rights. With a token, that
 /// has been proved, and this side's proof is queued.
 pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
@@ -113,7 +135,6 @@ pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
 mod tests {
     use super::*;
     use crate::{Dial, ListenOptions, Listener, Transport};
-    use std::time::Duration;
 
     fn token(text: &str) -> Token {
         Token::parse(text).unwrap()

@@ -12,7 +12,9 @@ use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use tensortier_common::limits::{MAX_PENDING_OFFERS, MAX_PIPELINED_REQUESTS};
-use tensortier_common::wire::{self, HEADER_BYTES, Header, PREAMBLE_BYTES, Reply, Request, Route};
+use tensortier_common::wire::{
+    self, HEADER_BYTES, Header, PREAMBLE_BYTES, Refusal, Reply, Request, Route, WireError,
+};
 use tensortier_platform::{Cursor, Piece, Socket, Span, SpanMut, copy};
 
 /// One read takes in a typical frame and a small value. Larger payloads bypass this buffer.
@@ -310,6 +312,7 @@ impl Receiver {
         loop {
             match wire::decode(&self.frame().await?)? {
                 Reply::Working => {}
+                Reply::Refused(Refusal::Damaged) => return Err(WireError::Damaged.into()),
                 Reply::Refused(refusal) => return Err(refusal.into()),
                 reply => return Ok(reply),
             }

@@ -10,6 +10,7 @@ pub struct Put<'a, 'b> {
     pub keys: &'a [&'a [u8]],
     pub values: &'a [Value<'b>],
     pub terms: PutTerms,
+    pub asks_bucket: bool,
     pub on_gpu: DeviceKeys,
 }
 
@@ -90,6 +91,7 @@ impl Operation for Put<'_, '_> {
             route: request.route,
             terms: self.terms,
             items,
+            asks_bucket: self.asks_bucket,
         });
         match request.route {
             Route::Inline => {

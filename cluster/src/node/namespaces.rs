@@ -18,13 +18,17 @@ use tokio::time::{sleep, timeout};
 
 /// How many nodes are told of a change at once.
 const TOLD_AT_ONCE: usize = 64;
+/// A cache that a full map has no place for still holds values. It is entered while they are cleared.
+const PLACES_FOR_CLEARS: usize = 64;
 
 fn enter(
     map: &mut Map,
     name: &str,
     kind: NamespaceKind,
+    extra_places: usize,
 ) -> Result<(NamespaceKind, u64), Rejection> {
-    if !map.namespaces.contains_key(name) && map.namespaces.len() >= MAX_CLUSTER_NAMESPACES {
+    let is_full = map.namespaces.len() >= MAX_CLUSTER_NAMESPACES + extra_places;
+    if is_full && !map.namespaces.contains_key(name) {
         return Err(Rejection::Conflict(format!(
             "the cluster has {MAX_CLUSTER_NAMESPACES} namespaces"
         )));
@@ -44,7 +48,7 @@ impl<W: World> Replica<W> {
         if let Some(known) = self.map().and_then(|map| map.namespaces.get(name).copied()) {
             return Ok(known);
         }
-        let entered = timeout(limit, self.update("", |map| enter(map, name, kind))).await;
+        let entered = timeout(limit, self.update("", |map| enter(map, name, kind, 0))).await;
         entered.unwrap_or(Err(Rejection::NoAnswer))
     }
 
@@ -54,7 +58,7 @@ impl<W: World> Replica<W> {
         // A ticket that this node still has in its map may have been used.
         self.until_caught_up().await;
         let begin = |map: &mut Map| {
-            let (kind, _) = enter(map, name, kind)?;
+            let (kind, _) = enter(map, name, kind, PLACES_FOR_CLEARS)?;
             Ok((kind, *map.clears.entry(name.into()).or_insert(fresh)))
         };
         let (kind, ticket) = self.update("", begin).await?;
@@ -85,7 +89,7 @@ impl<W: World> Replica<W> {
                 return Ok(generation == (!delete).then_some(ticket));
             }
             map.clears.remove(name);
-            if delete {
+            if delete || map.namespaces.len() > MAX_CLUSTER_NAMESPACES {
                 map.namespaces.remove(name);
                 map.drops += 1;
             } else if let Some((_, generation)) = map.namespaces.get_mut(name) {
@@ -134,7 +138,7 @@ mod tests {
     #[test]
     fn past_the_limit_only_new_namespaces_are_refused() {
         let mut map = Map::new(1, "test".into(), 1, 2);
-        let mut add = |number: usize| enter(&mut map, &number.to_string(), NamespaceKind::Cache);
+        let mut add = |number: usize| enter(&mut map, &number.to_string(), NamespaceKind::Cache, 0);
         assert!((0..MAX_CLUSTER_NAMESPACES).all(|number| add(number).is_ok()));
         let refusal = add(MAX_CLUSTER_NAMESPACES).unwrap_err();
         assert_eq!(refusal.to_string(), "the cluster has 1024 namespaces");

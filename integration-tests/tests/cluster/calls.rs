@@ -227,3 +227,25 @@ async fn a_node_whose_etcd_has_lost_the_cluster_saves_its_values_and_stops() {
     cluster.nodes[0].restart().await;
     assert_holds(&cluster.nodes[0].retained(Transport::Tcp).await, &["k"], 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_cache_works_in_a_cluster_that_has_no_place_for_another_namespace() {
+    let cluster = Cluster::start(1, "cluster.replicas = 1\ncluster.lease = 10").await;
+    let connect = async |name: &str, kind| {
+        let mut options = options(Transport::Tcp, kind);
+        options.namespace = name.into();
+        Client::connect(&[cluster.nodes[0].address.to_string()], options).await
+    };
+    for name in keys("n", tensortier_common::limits::MAX_CLUSTER_NAMESPACES) {
+        connect(&name, Cache).await.unwrap();
+    }
+    let cache = connect("one more", Cache).await.unwrap();
+    for drops in [false, true] {
+        assert_eq!(store(&cache, &["k"], 1, 9).await, [OK]);
+        assert_holds(&cache, &["k"], 1).await;
+        if drops { cache.drop_namespace().await } else { cache.clear().await }.unwrap();
+        assert_eq!(fetch(&cache, &["k"]).await, [None]);
+    }
+    let refusal = connect("retained", Retained).await.unwrap_err().to_string();
+    assert!(refusal.contains("1024 namespaces"), "{refusal}");
+}

@@ -166,16 +166,18 @@ async fn a_client_stays_with_its_node_among_several_that_are_in_no_cluster() {
     let client = connect(options(Transport::Tcp, Retained)).await;
     let keys = keys("k", 3);
     assert_eq!(store_durably(&client, &keys, 1, KIB).await, [Status::Ok; 3]);
-    resolve_to(&[1, 2]);
     own.kill();
-    let outcome = client.get(&keys[0]).await;
-    assert!(
-        matches!(outcome, Err(Error::Failed { status: Status::Unavailable, .. })),
-        "{outcome:?}"
-    );
+    for hosts in [&[1, 2][..], &[2]] {
+        resolve_to(hosts);
+        let outcome = client.get(&keys[0]).await;
+        assert!(
+            matches!(outcome, Err(Error::Failed { status: Status::Unavailable, .. })),
+            "{outcome:?}"
+        );
+    }
 
     own.address = address(3);
     own.restart().await;
-    resolve_to(&[3]);
+    resolve_to(&[2, 3]);
     assert_holds(&client, &keys, 1).await;
 }

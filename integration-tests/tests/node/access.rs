@@ -230,11 +230,11 @@ async fn a_limited_token_ends_with_its_ttl_also_on_an_open_connection() {
     let node = with_token().await;
     let token = create_token(&node, &["--namespace", "kv", "--role", "write", "--ttl", "3s"]);
     let client = node.connect(holding(&token, Transport::Tcp, "kv")).await;
-    eventually("it has expired", async || {
-        tokio::time::sleep(SHORT / 10).await;
-        client.get("k").await.is_err_and(|error| error.to_string().contains("expired"))
-    })
-    .await;
+    store(&client, &["k"], 1, 9).await;
+    client.batch_pin(&["k"], 100 * MINUTE).await.unwrap().check().unwrap();
+    let owner = node.connect(holding(TOKEN, Transport::Tcp, "kv")).await;
+    eventually("its pin has ended", async || owner.node_stats().await.unwrap().pins == 0).await;
+    assert!(refusal(client.get("k").await).contains("expired"));
     assert!(
         refusal(try_connect(&node, holding(&token, Transport::Tcp, "kv")).await)
             .contains("expired")

@@ -201,6 +201,14 @@ async fn a_node_without_disks_keeps_a_live_change_in_etcd_or_says_that_it_cannot
     cluster.nodes[0].restart().await;
     assert_eq!(quota(&cluster.nodes[0]), MIB);
 
+    let diskless = std::fs::read_to_string(cluster.nodes[0].path("node.toml")).unwrap();
+    for config in [format!("{diskless}\n{FILES}"), diskless] {
+        assert!(cluster.nodes[0].terminate().await.success());
+        cluster.nodes[0].configure(&config);
+        cluster.nodes[0].restart().await;
+        assert_eq!(quota(&cluster.nodes[0]), MIB, "a file tier has come or gone");
+    }
+
     cluster.etcd.process.kill();
     assert!(is_not_kept(warning(&cluster.nodes[0], "quotas.cache = '2M'")));
     assert_eq!(quota(&cluster.nodes[0]), 2 * MIB);

@@ -32,6 +32,7 @@ pub fn hello(kind: NamespaceKind) -> Hello {
         session: None,
         control: false,
         capabilities: Default::default(),
+        store: None,
     }
 }
 
@@ -61,7 +62,13 @@ fn framed(body: &[u8]) -> Vec<u8> {
 
 fn put_of(key: &[u8], len: u64) -> Request<'_> {
     let items = vec![PutItem { key, len, layout: Layout::default(), placement: Placement::Host }];
-    Request::Put { stamp: Stamp::default(), route: Route::Inline, terms: Default::default(), items }
+    Request::Put {
+        stamp: Stamp::default(),
+        route: Route::Inline,
+        terms: Default::default(),
+        items,
+        asks_bucket: false,
+    }
 }
 
 async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {

@@ -73,6 +73,11 @@ async fn a_value_that_is_always_damaged_is_neither_stored_nor_returned() {
         assert_eq!(client.get("bad").await.unwrap().unwrap().bytes, b"poison");
     }
     assert!(node.log().contains("damaged on their way"));
+
+    let client = relay.connect(options(Transport::Tcp, Retained)).await;
+    relay.tamper(Direction::ToNode, spoil);
+    let error = client.get("poison").await.unwrap_err().to_string();
+    assert!(error.contains("damaged on their way"), "{error}");
 }
 
 #[tokio::test]

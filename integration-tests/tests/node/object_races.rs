@@ -107,6 +107,13 @@ async fn of_two_nodes_the_first_put_wins_and_a_remove_beats_an_earlier_put(s3: &
         }
     }
 
+    // A single put learns of the first one at once.
+    first.put("single", Value::new(b"first")).await.unwrap();
+    first_node.until_written().await;
+    let outcome = second.put("single", Value::new(b"second")).await;
+    assert!(matches!(outcome, Err(Error::Failed { status: Status::Conflict, .. })), "{outcome:?}");
+    assert_eq!(reader.put("single", Value::new(b"first")).await, Ok(Status::Exists));
+
     // This upload begins only after the remove.
     proxy.treat(|_| Treatment::Hold);
     store(&second, &["queued"], 1, KIB).await;

@@ -40,11 +40,12 @@ impl Kept {
         tensor.map_or(Ok(()), |tensor| tracked.add(py, range, &tensor))
     }
 
-    /// Releases the objects now. No [`Memory`] may have been made from them.
-    pub fn release(&self) {
-        // Releasing may run Python code, so it happens outside the lock.
+    /// Ends a call that has run in the background, and releases its objects. Autograd is told again,
+    /// since a forward pass may have read them meanwhile. No [`Memory`] may have been made from them.
+    pub fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        // Both may run Python code, so they happen outside the lock.
         let exports = self.0.lock().take();
-        drop(exports);
+        exports.map_or(Ok(()), |exports| exports.mark_tensors_written(py))
     }
 }
 

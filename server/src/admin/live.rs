@@ -98,7 +98,7 @@ impl Admin {
             }
         };
         let is_current = kept.changes == config.changes && !keeper.is_in_doubt;
-        if is_current || matches!(store, Store::Nowhere) && config.changes.is_empty() {
+        if is_current || store.is_nowhere() && config.changes.is_empty() {
             return Ok(());
         }
         *kept = Record { sequence: kept.sequence + 1, changes: config.changes };

@@ -92,7 +92,7 @@ pub async fn get(args: GetArgs) -> Result<()> {
     let (key, stats) = (printable(args.key.as_bytes()), client.stats());
     let view = view.with_context(|| match (stats.unreachable_misses, stats.corrupt_misses) {
         (0, 0) => format!("{key} is not in namespace {:?}", client.namespace()),
-        (0, _) => format!("the cached copy of {key} is damaged"),
+        (0, _) => format!("{key} is damaged, on the node or on its way here"),
         _ => format!("node {} stopped answering", client.address()),
     })?;
     match args.output.filter(|path| path != Path::new("-")) {

@@ -17,7 +17,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct CreateArgs {
     /// A namespace, in which * stands for any run of characters. It may be given several times
-    #[arg(long, value_name = "PATTERN", required = true, value_parser = |text: &str| Input::from(text).namespace())]
+    #[arg(long, value_name = "PATTERN", required = true, value_parser = pattern)]
     namespace: Vec<String>,
     /// read, or write, which includes it
     #[arg(long, value_parser = flags::keyword::<Role>)]
@@ -31,6 +31,13 @@ pub struct CreateArgs {
     /// A node's configuration, whose security.token_file is used [env: TENSORTIER_CONFIG]
     #[arg(long, value_name = "FILE", value_parser = |text: &str| flags::file(text.into()))]
     config: Option<PathBuf>,
+}
+
+fn pattern(text: &str) -> Result<String, String> {
+    match text.contains(',') {
+        true => Err("give --namespace once for each; only * matches a comma in a name".into()),
+        false => Input::from(text).namespace(),
+    }
 }
 
 pub fn run(Command::Create(args): Command) -> Result<()> {

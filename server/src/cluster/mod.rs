@@ -72,6 +72,7 @@ pub fn open(
         session: None,
         control: true,
         capabilities: Capabilities::OWN,
+        store: None,
     };
     let trust = trust.transpose().context("security.ca_file")?;
     let peers = peers::Peers::new(storage.clone(), hello, trust, access.token.clone(), fabric);

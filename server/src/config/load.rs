@@ -3,6 +3,7 @@
 use super::document::Document;
 use super::input::{Input, Written, unquote};
 use super::problem::shorten;
+use super::secret::{looks_random, refuse_path};
 use super::settings::{self, QUOTAS, SETTINGS};
 use super::shown::Show;
 use super::variables::{INSECURE, name_of};
@@ -82,7 +83,9 @@ fn quoted(field: &str, value: &Value) -> Option<String> {
     // An unknown field may hold anything, unless it is only misspelt.
     let is_misspelt = || strsim::osa_distance(settings::nearest(field), &shorten(field)) <= 2;
     let is_known = settings::section_of(field) == QUOTAS || settings::find(field).is_some();
-    (!text.contains(['@', '{']) && (is_known || is_misspelt())).then(|| shorten(&text))
+    let may_be_secret =
+        text.contains(['@', '{']) || field.ends_with("_file") && looks_random(&text);
+    (!may_be_secret && (is_known || is_misspelt())).then(|| shorten(&text))
 }
 
 impl Checked {
@@ -171,7 +174,8 @@ impl Checked {
             }
         }
         let name = name_of("token");
-        match variables.get(&name).map(|text| Secret::for_a_header(unquote(text))) {
+        let read = |token| refuse_path(token).and_then(|()| Secret::for_a_header(token));
+        match variables.get(&name).map(unquote).map(read) {
             None => {}
             Some(_) if self.has(TOKEN_FILE) => self.ignore(name, "a token file is set"),
             Some(Ok(token)) => self.config.token = Some(token),

@@ -110,6 +110,8 @@ impl Checked {
         if let Err(error) = config.node_token() {
             self.refuse("security.token_file", format_args!("{error:#}"));
         }
+        let warning = config.token_warning().map(|why| self.about("security.token_file", why));
+        self.warnings.extend(warning);
         let pairs = [
             ("security.tls_cert", &config.tls_cert, &config.tls_key),
             ("cluster.tls_cert", &config.cluster.tls_cert, &config.cluster.tls_key),

@@ -4,6 +4,7 @@ use super::Config;
 use super::input::{Input, trim, unquote};
 use anyhow::{anyhow, ensure};
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use tensortier_common::ByteSize;
 use tensortier_common::limits::MAX_TOKEN_BYTES;
@@ -19,8 +20,30 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// Guessing a shorter token from a recorded proof may be feasible.
+const SAFE_TOKEN_BYTES: usize = 16;
+
+pub(super) fn looks_random(text: &str) -> bool {
+    let is_random = |run: &str| run.len() >= SAFE_TOKEN_BYTES && run.contains(char::is_numeric);
+    text.split(|it: char| !it.is_ascii_alphanumeric()).any(is_random)
+}
+
+/// A path that was taken for the token would be a secret that anyone can guess.
+pub(super) fn refuse_path(token: &str) -> Result<(), String> {
+    let starts_as_path = ["/", "./", "../", "~/"].iter().any(|start| token.starts_with(start));
+    // A token in base64 may start with a slash too, but it has capitals.
+    match Path::new(token).is_file() || starts_as_path && !token.contains(char::is_uppercase) {
+        true => Err("it is a path; give that as token_file or TENSORTIER_TOKEN_FILE".into()),
+        false => Ok(()),
+    }
+}
+
 impl Secret {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
+        ensure!(
+            path.exists() || !looks_random(&path.to_string_lossy()),
+            "there is no such file, and its name looks like a token; give the path of a file that holds it"
+        );
         let text = crate::text::read(path, ByteSize(4 * MAX_TOKEN_BYTES as u64))?;
         Self::for_a_header(trim(&text)).map_err(|why| anyhow!("{path:?}: {why}"))
     }
@@ -48,10 +71,28 @@ impl Secret {
 }
 
 impl Config {
+    /// Why the node's token protects less than it should.
+    pub(super) fn token_warning(&self) -> Option<&'static str> {
+        let is_public = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0);
+        if self.secret().ok()??.0.len() < SAFE_TOKEN_BYTES {
+            return Some(
+                "the token is short enough to guess; make one with `openssl rand -hex 32`",
+            );
+        }
+        self.token_file
+            .as_deref()
+            .is_some_and(is_public)
+            .then_some("every user may read it; run chmod 600 on it")
+    }
+
+    fn secret(&self) -> anyhow::Result<Option<Secret>> {
+        let from_file = self.token_file.as_deref().map(Secret::read).transpose()?;
+        Ok(from_file.or_else(|| self.token.clone()))
+    }
+
     /// The token that has every right, if the node has one.
     pub fn node_token(&self) -> anyhow::Result<Option<Token>> {
-        let from_file = self.token_file.as_deref().map(Secret::read).transpose()?;
-        let Some(secret) = from_file.or_else(|| self.token.clone()) else { return Ok(None) };
+        let Some(secret) = self.secret()? else { return Ok(None) };
         let token = Token::parse(&secret.0)?;
         ensure!(!token.is_limited(), "it is a limited token; give the one that it was made from");
         Ok(Some(token))
@@ -64,6 +105,7 @@ impl Input<'_> {
         // YAML makes a number of a token of digits, and may change them as it does.
         self.verbatim().ok_or("it must be text, so put it in quotes")?;
         let token = self.text()?;
+        refuse_path(&token)?;
         match token.len() {
             1..=MAX_TOKEN_BYTES => Ok(Secret(token.into())),
             bytes => Err(format!("it must have 1 to {MAX_TOKEN_BYTES} bytes, not {bytes}")),

@@ -327,6 +327,9 @@ pub const SETTINGS: &[Setting] = settings! {
 /// `none` or null removes it.
 pub fn set_quota(config: &mut Config, namespace: &str, input: Input<'_>) -> Result<(), String> {
     check_namespace(namespace).map_err(|error| error.to_string())?;
+    if namespace.contains('*') {
+        return Err("a quota is for one namespace, so it takes no pattern; name each".into());
+    }
     match input.written {
         Written::Data(Value::Object(_)) => return Err("put a name with a dot in quotes".into()),
         Written::Data(Value::Null) => config.quotas.remove(namespace),
@@ -345,6 +348,9 @@ fn all_quotas(input: Input<'_>) -> Result<std::collections::BTreeMap<String, u64
     let Written::Text(text) = input.written else { return Err(format!("{form}, under [quotas]")) };
     for quota in split_list(text) {
         let (namespace, size) = unquote(quota).rsplit_once('=').ok_or(form)?;
+        if namespace.contains('=') {
+            return Err(format!("{form}, and separate them with commas"));
+        }
         let namespace = Input::from(namespace).namespace()?;
         if config.quotas.contains_key(&namespace) {
             return Err(format!("{namespace:?} is named twice; remove one"));

@@ -37,6 +37,39 @@ fn flags_override_variables_which_override_the_file() {
 }
 
 #[test]
+fn a_variable_that_holds_something_else_is_refused() {
+    let token = "3f9a1c0e5b7d2468ace013579bdf2468";
+    for (name, value, cause) in [
+        ("TENSORTIER_QUOTAS", "a=1M b=1M", "with commas"),
+        ("TENSORTIER_QUOTAS", "a=1M;b=1M", "with commas"),
+        ("TENSORTIER_TOKEN", "/run/secrets/token", "it is a path"),
+        ("TENSORTIER_TOKEN", "Cargo.toml", "it is a path"),
+        ("TENSORTIER_TOKEN_FILE", token, "looks like a token"),
+    ] {
+        let message = load("", &[(name, value)], &[]).unwrap_err();
+        assert!(message.contains(cause) && !message.contains(token), "{message}");
+    }
+    assert!(load("", &[("TENSORTIER_TOKEN", "/k3Jx9Qm2/Zp0aL7vB5n+w==")], &[]).is_ok());
+}
+
+#[test]
+fn a_token_that_others_can_guess_or_read_gets_a_warning() {
+    use std::os::unix::fs::PermissionsExt;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let warnings = |token: &str, mode| {
+        std::fs::write(&file, token).unwrap();
+        std::fs::set_permissions(&file, PermissionsExt::from_mode(mode)).unwrap();
+        format!(
+            "{:?}",
+            check(&format!("security.token_file = {:?}", file.path()), &[], &[]).warnings
+        )
+    };
+    assert!(warnings("a", 0o600).contains("guess"));
+    assert!(warnings(&"a".repeat(32), 0o644).contains("chmod"));
+    assert_eq!(warnings(&"a".repeat(32), 0o640), "[]");
+}
+
+#[test]
 fn paths_start_from_the_file() {
     let config = check("security.token_file = 'token'", &[], &[]).config;
     assert_eq!(config.token_file, Some(std::env::temp_dir().join("token")));
@@ -77,6 +110,7 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
         ("node.peer_address = '255.255.255.255'", "cannot be advertised"),
         ("log.slow_request = '18446744073709551615s 1000000000ns'", "not a time"),
         ("quotas.a = 0", "quotas.a = 0: the size"),
+        ("quotas.'team-*' = '1G'", "no pattern"),
         ("quotas.a.b = '1G'", "in quotes"),
         ("quotas = '1G'", "under [quotas]"),
         ("dram = '1G'", "write [dram]"),

@@ -2,8 +2,8 @@
 
 use super::Credentials;
 use crate::config::Config;
-use std::time::SystemTime;
-use tensortier_common::access::{Action, Rights};
+use std::time::{Duration, SystemTime};
+use tensortier_common::access::{Action, EXPIRED, Rights};
 use tensortier_common::wire::{Edit, Hello, Refusal, Request};
 use tensortier_platform::owner::{Connection, SocketOwners};
 use tensortier_transport::Token;
@@ -75,6 +75,17 @@ impl Access {
 
 pub(super) fn check(rights: &Rights, action: Action<'_>) -> Result<(), Refusal> {
     rights.check(action, SystemTime::now).map_err(Refusal::Denied)
+}
+
+/// Ends a lane when its token does, so that an idle client keeps no pins or place past that.
+pub(super) async fn until_expired(rights: &Rights) -> Refusal {
+    loop {
+        match rights.time_left(SystemTime::now) {
+            None => std::future::pending().await,
+            Some(Duration::ZERO) => return Refusal::Denied(EXPIRED.into()),
+            Some(left) => tokio::time::sleep(left).await,
+        }
+    }
 }
 
 /// What a request on a lane of this namespace asks to do.

@@ -166,7 +166,11 @@ impl<'a> Conversation<'a, '_> {
             {
                 return Err(Error::unexpected("CUDA IPC only on the mapped route"));
             }
-            Request::Put { stamp, route, terms, items } => {
+            Request::Put { stamp, route, terms, items, asks_bucket } => {
+                if asks_bucket {
+                    let keys: Vec<_> = items.iter().map(|item| item.key).collect();
+                    self.storage.bring_back(self.namespace, &keys).await;
+                }
                 return self.put(stamp, route, terms, &items).await;
             }
             Request::Get { route, view, items } => return self.get(route, view, &items).await,

@@ -21,8 +21,6 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a refused peer has to read why.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A lane that has been let in.
 struct Guest<'a> {
@@ -102,12 +100,14 @@ impl Node {
             member: self.membership(),
             gpu,
             capabilities: hello.capabilities.agreed(),
+            store: self.store_id,
         };
         lane.sender.queue(&Reply::Welcome(welcome));
         let error = tokio::select! {
             biased;
             Err(error) = Conversation::run(self, &session, (&hello, &rights), kind, (transport, peer), lane, &mut exposed) => error,
             () = session.presence.until_dismissed() => Error::Closed,
+            refusal = access::until_expired(&rights) => refusal.into(),
         };
 
         let error = self.refuse(lane, error).await;
@@ -167,12 +167,18 @@ impl Node {
             let why = format!("node {:?} has the address of the one that was expected", self.id);
             return Err(Refusal::NotMember(why).into());
         }
+        if hello.store.is_some() && hello.store != self.store_id {
+            let why = "it is not the node that had this client's retained values, since its disks or \
+                       its node.id differ; connect again to use it";
+            return Err(Refusal::NotMember(why.into()).into());
+        }
         if let Some(cluster) = self.cluster.as_ref().filter(|_| hello.create) {
             let kind = hello.kind.unwrap_or(NamespaceKind::Cache);
             let limit = namespace_timeout(hello.timeout);
-            // Without an answer from etcd, a cache works all the same.
+            // A cache works all the same without a place in the map.
             if let Err(Rejection::Conflict(why)) =
                 cluster.namespace(&hello.namespace, kind, limit).await
+                && kind == NamespaceKind::Retained
             {
                 return Err(Refusal::Busy(why).into());
             }
@@ -195,22 +201,7 @@ impl Node {
         if matches!(error, Error::Wire(_)) {
             self.storage.with_store(|store| store.counters().protocol_errors += 1);
         }
-        say_why(lane, &error).await;
+        lane.say_why(&error).await;
         error
     }
-}
-
-async fn say_why(lane: &mut Lane, error: &Error) {
-    let refusal = match error {
-        Error::Refused(refusal) => refusal.clone(),
-        Error::Wire(error) => Refusal::Invalid(error.to_string()),
-        _ => return,
-    };
-    let farewell = async {
-        // Closing with unread input would reset the connection, and lose the message.
-        if lane.sender.send(&Reply::Refused(refusal)).await.is_ok() {
-            lane.receiver.closed().await;
-        }
-    };
-    let _ = timeout(FAREWELL_TIMEOUT, farewell).await;
 }

@@ -32,7 +32,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 use tensortier_common::NodeStats;
-use tensortier_common::cluster::ClusterReport;
+use tensortier_common::cluster::{ClusterReport, key_hash};
 use tensortier_common::limits::MAX_NAMESPACES;
 use tensortier_common::wire::{Greeting, Refusal};
 use tensortier_storage::{CrashFlags, NamespaceError, Storage};
@@ -41,6 +41,8 @@ use tokio::sync::Semaphore;
 
 pub struct Node {
     pub id: String,
+    /// See [`tensortier_common::wire::Welcome::store`].
+    store_id: Option<u128>,
     greeting: Greeting,
     access: Arc<Access>,
     /// Whether QUIC demands a client certificate.
@@ -78,7 +80,11 @@ impl Node {
         if cluster.is_none() {
             storage.with_store(|store| store.acknowledge_crash_flags());
         }
+        // An id that was not configured is only the address.
+        let store_id = storage.with_store(|store| store.id_on_disk());
+        let store_id = store_id.or(config.id.as_deref().map(|id| key_hash(id, b"").into()));
         Self {
+            store_id,
             crash_flags,
             damaged_values: 0.into(),
             id,

@@ -419,7 +419,7 @@ impl Store {
         self.gpu.descending_bytes -= to.footprint();
         // Without a place in DRAM's index, the waiters still get their value.
         let has_place = self.is_moving_to(id, &to)
-            && (self.index[id].pins == 0 || self.can_keep_pinned(to.size()))
+            && (self.index[id].pins == 0 || self.can_keep_pinned(&to))
             && self.find_index_room(Need::Load, 0) == Ok(true);
         let current = self.end_move(id, &to);
         let Some(checksum) = sum else {

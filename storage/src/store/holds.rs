@@ -100,17 +100,23 @@ impl Store {
     /// The bytes and the number of cache entries that DRAM could hold beside retained values and views.
     fn dram_room_for_pins(&self) -> (u64, u64) {
         let usage = &self.usage;
-        let bytes = self.pool.capacity_bytes() - (usage.kept - usage.kept_by_pins);
-        let objects = usage.kept_objects - usage.objects_kept_by_pins;
+        let retained = usage.kept_pages.bytes() - usage.pages_kept_by_pins.bytes();
+        let bytes = self.pool.capacity_bytes() - retained;
         // Any more than this are views of retained values, which have been subtracted already.
         let viewed = self.views.bytes().min(bytes / 3);
-        (bytes - viewed, self.max_objects.saturating_sub(objects))
+        (bytes - viewed, self.object_limit().saturating_sub(self.retained_objects()))
     }
 
-    /// Whether pins may keep one more value of this size in DRAM, for want of a copy on file.
-    pub(super) fn can_keep_pinned(&self, size: u64) -> bool {
-        let (bytes, objects) = self.dram_room_for_pins();
-        self.usage.kept_by_pins + footprint(size) <= pin_limit(bytes)
+    /// Whether pins may keep one more value in DRAM, for want of a copy on file.
+    pub(super) fn can_keep_pinned(&self, block: &Block) -> bool {
+        let (room, objects) = self.dram_room_for_pins();
+        let pages = &self.usage.pages_kept_by_pins;
+        let growth = pages.growth(block);
+        // A client's share counts bytes. So that scattered small values cannot take the pages of every
+        // client, they get no more than one client's share together.
+        let opens_slab = growth > block.footprint();
+        (!opens_slab || pages.slab_bytes() + growth <= room / 2)
+            && pages.bytes() + growth <= pin_limit(room)
             && self.usage.objects_kept_by_pins < pin_limit(objects)
     }
 
@@ -143,11 +149,11 @@ impl Store {
             let added = cost.quota_bytes;
             is_fair_share(own + added, share.pinned_bytes + added, pin_limit(quota))
         };
-        let stays_in_dram = entry.block.is_some() && self.filer.filing(id).state != State::Filed;
+        let unfiled = entry.block.as_ref().filter(|_| self.filer.filing(id).state != State::Filed);
         is_fair_share(own.bytes, all.bytes, pin_limit(dram_bytes.max(file_bytes)))
             && is_fair_share(own.entries, all.entries, pin_limit(dram_objects.max(file_objects)))
             && share.quota.is_none_or(fits_quota)
-            && (!stays_in_dram || self.can_keep_pinned(self.size(id)))
+            && unfiled.is_none_or(|block| self.can_keep_pinned(block))
     }
 
     /// Returns false if a cap forbids it.
@@ -185,8 +191,8 @@ impl Store {
         let capacity = self.pool.capacity_bytes();
         // A view of a retained value holds pages that eviction could not free anyway.
         let unevictable = match kind {
-            NamespaceKind::Cache => self.usage.kept,
-            _ => self.usage.kept_by_pins,
+            NamespaceKind::Cache => self.usage.kept_pages.bytes(),
+            _ => self.usage.pages_kept_by_pins.bytes(),
         };
         self.views.add(block, |bytes, new_total| match new_total {
             Some(all) => {

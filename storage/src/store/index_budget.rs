@@ -20,7 +20,7 @@ const TREE_BYTES: u64 = 32;
 const GPU_ENTRY_BYTES: u64 = 128;
 const LEASE_BYTES: u64 = 128;
 /// Retained keys leave this part of the budget to caches.
-const CACHE_SHARE: u64 = 8;
+pub(super) const CACHE_SHARE: u64 = 8;
 
 #[derive(Debug)]
 pub(super) struct IndexBudget {

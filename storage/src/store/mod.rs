@@ -2,6 +2,7 @@
 
 mod filer;
 mod gpu;
+mod held_pages;
 mod hits;
 mod holds;
 mod index_budget;
@@ -19,7 +20,7 @@ pub(crate) use shared::Listed;
 pub use shared::RetainedKey;
 pub use turn::{Admission, Lookup, Turn};
 
-use crate::allocator::{PAGE_BYTES, footprint};
+use crate::allocator::footprint;
 use crate::eviction::{Order, Use};
 use crate::index::{Entry, EntryId, Index};
 use crate::leases::Leases;
@@ -29,6 +30,7 @@ use crate::views::Views;
 use crate::{Block, Moment, Namespace, NamespaceError, Policy, Pool};
 use filer::{Filer, Filing, State};
 use gpu::Gpu;
+use held_pages::HeldPages;
 use hits::Hits;
 use holds::PinTotals;
 use index_budget::IndexBudget;
@@ -59,13 +61,10 @@ struct Usage {
     /// Retained or pinned, and not on file.
     kept: u64,
     kept_objects: u64,
+    kept_pages: HeldPages,
     /// The pinned cache entries among those.
-    kept_by_pins: u64,
     objects_kept_by_pins: u64,
-    /// The whole pages that those are in. Only small values can use the rest of a slab.
-    kept_pages: u64,
-    /// How many of them each slab has, by page.
-    kept_in_slab: Vec<u8>,
+    pages_kept_by_pins: HeldPages,
     pinned: u64,
 }
 
@@ -133,7 +132,7 @@ pub struct Store {
 
 impl Store {
     pub fn new(pool: Arc<Pool>, max_objects: u32) -> Self {
-        let kept_in_slab = vec![0; (pool.capacity_bytes() / PAGE_BYTES) as usize];
+        let [kept_pages, pages_kept_by_pins] = [pool.capacity_bytes(); 2].map(HeldPages::new);
         Self {
             pool,
             max_objects: max_objects.into(),
@@ -156,7 +155,7 @@ impl Store {
             by_position: None,
             next_version: 1,
             sweep_cursor: 0,
-            usage: Usage { kept_in_slab, ..Usage::default() },
+            usage: Usage { kept_pages, pages_kept_by_pins, ..Usage::default() },
             counters: Counters::default(),
             hits: Hits::default(),
             now: Moment::default(),
@@ -230,7 +229,7 @@ impl Store {
             file.pending_objects += self.gpu.pending() as u64;
             stats.tiers.insert(Tier::File, file);
         }
-        stats.warnings.extend(self.index_warning());
+        stats.warnings.extend(self.index_warning().or_else(|| self.objects_warning()));
         self.hits.report(&mut stats);
         stats
     }
@@ -299,18 +298,10 @@ impl Store {
             usage.kept = change(usage.kept, bytes);
             usage.kept_objects = change(usage.kept_objects, 1);
             if entry.pins > 0 && !standing.retained {
-                usage.kept_by_pins = change(usage.kept_by_pins, bytes);
+                usage.pages_kept_by_pins.count(block, change);
                 usage.objects_kept_by_pins = change(usage.objects_kept_by_pins, 1);
             }
-            let mut pages = bytes / PAGE_BYTES;
-            if (1..PAGE_BYTES).contains(&bytes) {
-                let count =
-                    &mut usage.kept_in_slab[(block.extents()[0].offset / PAGE_BYTES) as usize];
-                let before = *count;
-                *count = change(before.into(), 1) as u8;
-                pages = u64::from(before == 0 || *count == 0);
-            }
-            usage.kept_pages = change(usage.kept_pages, pages);
+            usage.kept_pages.count(block, change);
         }
         standing
     }

@@ -1,6 +1,7 @@
 //! Making room in DRAM: first from what has expired or been cleared, then by eviction.
 
 use super::filer::State;
+use super::index_budget::CACHE_SHARE;
 use super::{DRAM, Residence, Store};
 use crate::allocator::{PAGE_BYTES, footprint};
 use crate::{Block, Moment};
@@ -60,11 +61,8 @@ impl Store {
             let Store { usage, filer, .. } = &*self;
             // With a full file tier, DRAM must still have room to read from it.
             let reserve = if need == Need::RetainedPut { filer.read_reserve(capacity) } else { 0 };
-            let kept = if bytes + reserve < PAGE_BYTES {
-                usage.kept
-            } else {
-                usage.kept_pages * PAGE_BYTES
-            };
+            let kept =
+                if bytes + reserve < PAGE_BYTES { usage.kept } else { usage.kept_pages.bytes() };
             let fits = |held: u64| held + bytes + reserve <= capacity || held == 0;
             if (reserve == 0 || fits(kept + self.in_flight_bytes()))
                 && let Some(block) = self.pool.allocate(len)
@@ -95,15 +93,40 @@ impl Store {
         }
     }
 
+    /// The values that only their removal or a file can take out of DRAM.
+    pub(super) fn retained_objects(&self) -> u64 {
+        self.usage.kept_objects - self.usage.objects_kept_by_pins
+    }
+
+    /// Retained values may take all of `max_objects`, so caches always have a share beside them.
+    pub(super) fn object_limit(&self) -> u64 {
+        self.max_objects.max(self.retained_objects() + self.max_objects / CACHE_SHARE)
+    }
+
+    /// With a file tier, retained values reach the limit only until they have been written.
+    pub(super) fn objects_warning(&self) -> Option<String> {
+        (self.retained_objects() >= self.max_objects && !self.filer.is_on()).then(|| {
+            format!(
+                "retained keys have filled dram.max_objects of {}, so new ones get FULL; remove \
+                 keys, or start the node with a higher limit",
+                self.max_objects
+            )
+        })
+    }
+
     /// Whether DRAM can take one more entry, after `promised` others.
     pub(super) fn find_index_room(&mut self, need: Need, promised: u64) -> Result<bool, Delay> {
-        while self.usage.objects + promised >= self.max_objects {
+        loop {
+            let eviction_helps =
+                need != Need::RetainedPut || self.retained_objects() + promised < self.max_objects;
+            if eviction_helps && self.usage.objects + promised < self.object_limit() {
+                return Ok(true);
+            }
             self.spend_step()?;
-            if !self.reclaim_one() && !self.evict_one()? {
+            if !(self.reclaim_one() || eviction_helps && self.evict_one()?) {
                 return self.await_spill(need).map(|()| false);
             }
         }
-        Ok(true)
     }
 
     /// Waits if the file tier may yet make room. A cache put does so only briefly.

@@ -65,6 +65,30 @@ fn empty_values_cannot_take_the_index_from_under_a_quota() {
 }
 
 #[test]
+fn scattered_pins_of_small_values_leave_pages_to_puts_and_to_other_pins() {
+    let mut bench = Bench::new(120 * PAGE, 10_000);
+    assert_eq!(bench.put_many("small", 120 * 16, 256), 120 * 16);
+    let mut pin = |number| bench.turn().pin(format!("small{number}").as_bytes(), ME, MINUTE);
+    assert_eq!((0..120).filter(|page| pin(16 * page) == Status::Ok).count(), 60);
+    assert_eq!(pin(1), Status::Ok, "its page is held already");
+    assert_eq!(bench.put_many("large", 200, 2 * PAGE), 200);
+    assert_eq!(bench.turn().pin(b"large199", Owner(99), MINUTE), Status::Ok);
+}
+
+#[test]
+fn retained_keys_leave_caches_a_share_of_objects() {
+    let mut bench = Bench::new(100 * PAGE, 80);
+    bench.put_many("old", 80, 0);
+    bench.namespace = RETAINED;
+    assert_eq!(bench.put_many("empty", 100, 0), 80);
+    assert!(bench.store.stats().warnings[0].contains("dram.max_objects"));
+    bench.namespace = CACHE;
+    assert!((9..=10).contains(&bench.keys().len()), "a refused put evicts nothing");
+    assert_eq!(bench.put_many("new", 50, PAGE), 50);
+    assert_eq!(bench.keys().len(), 10);
+}
+
+#[test]
 fn one_owner_cannot_take_all_pins_of_a_key() {
     let mut bench = Bench::new(10 * PAGE, 10);
     bench.put("shared", PAGE);

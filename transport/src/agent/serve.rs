@@ -4,6 +4,7 @@ use super::ranges::{self, Held};
 use super::remote::CHUNK_BYTES;
 use super::wire::{Answer, Ask, Direction, Hello};
 use super::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Shared};
+use crate::lobby::Seat;
 use crate::rdma::Channel;
 use crate::{
     Accepted, Ends, Error, Lane, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Token, greet, pulse,
@@ -12,7 +13,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
-use tensortier_common::wire::{self, Greeting, Reply, Request, Route};
+use tensortier_common::wire::{self, Greeting, Request, Route};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -34,7 +35,9 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
             Ok(accepted) if lanes.len() < MAX_LANES => {
                 let (agent, greeting) = (agent.clone(), listener.greeting().clone());
                 lanes.spawn(async move {
-                    let Err(error) = converse(&agent, greeting, accepted).await;
+                    let Accepted { mut lane, seat, connection: _in_use, .. } = accepted;
+                    let Err(error) = converse(&agent, greeting, &mut lane, seat).await;
+                    lane.say_why(&error).await;
                     match (&agent.info.name, error) {
                         (name, Error::Device(error)) => {
                             tracing::error!("agent {name:?} cannot serve a transfer: {error}")
@@ -55,15 +58,7 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
 
 async fn handshake(agent: &Shared, greeting: Greeting, lane: &mut Lane) -> Result<Hello, Error> {
     let token = Token::joining(agent.info.secret, agent.token.as_ref());
-    let hello = match greet::<Hello>(lane, &greeting, Some(&token)).await {
-        Ok((hello, _)) => hello,
-        Err(Error::Refused(refusal)) => {
-            lane.sender.send(&Reply::Refused(refusal.clone())).await?;
-            lane.receiver.closed().await;
-            return Err(refusal.into());
-        }
-        Err(error) => return Err(error),
-    };
+    let (hello, _) = greet::<Hello>(lane, &greeting, Some(&token)).await?;
     check_range("a name's length in bytes", hello.name.len(), 1, MAX_NAME_BYTES)?;
     check_range("timeout", hello.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
     lane.sender.send(&Answer::Done.frame()).await.map(|()| hello)
@@ -72,10 +67,10 @@ async fn handshake(agent: &Shared, greeting: Greeting, lane: &mut Lane) -> Resul
 async fn converse(
     agent: &Shared,
     greeting: Greeting,
-    accepted: Accepted,
+    lane: &mut Lane,
+    seat: Seat,
 ) -> Result<Infallible, Error> {
-    let Accepted { mut lane, seat, connection: _in_use, .. } = accepted;
-    let hello = timeout(HANDSHAKE_TIMEOUT, handshake(agent, greeting, &mut lane));
+    let hello = timeout(HANDSHAKE_TIMEOUT, handshake(agent, greeting, lane));
     let hello = seat.hold(hello).await.ok_or(Error::Closed)?;
     let hello = hello.unwrap_or(Err(Error::Silent(HANDSHAKE_TIMEOUT)))?;
     let (sender, activity) = (&Mutex::new(&mut lane.sender), &lane.activity);

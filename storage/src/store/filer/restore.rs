@@ -25,6 +25,11 @@ pub struct Recovered {
 }
 
 impl Store {
+    /// What all of the node's paths are marked with, if it has a file tier.
+    pub fn id_on_disk(&self) -> Option<u128> {
+        self.filer.is_on().then_some(self.filer.store_id)
+    }
+
     /// Gives an empty store its file tier. `found` is what the start has found wrong so far.
     /// `complete` is called before each group with the number of its volume, and gives it its header.
     pub(crate) fn restore(

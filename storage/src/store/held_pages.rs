@@ -1,0 +1,53 @@
+//! Counting the whole pages that some values are in, since one small value keeps its slab from large ones.
+
+use super::Change;
+use crate::{Block, PAGE_BYTES};
+
+#[derive(Debug, Default)]
+pub(super) struct HeldPages {
+    /// Those of large values.
+    pages: u64,
+    slabs: u64,
+    /// How many of the values each slab has, by page.
+    in_slab: Vec<u8>,
+}
+
+fn slab_of(block: &Block) -> Option<usize> {
+    let is_small = (1..PAGE_BYTES).contains(&block.footprint());
+    is_small.then(|| (block.extents()[0].offset / PAGE_BYTES) as usize)
+}
+
+impl HeldPages {
+    pub fn new(capacity_bytes: u64) -> Self {
+        Self { pages: 0, slabs: 0, in_slab: vec![0; (capacity_bytes / PAGE_BYTES) as usize] }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.pages + self.slabs) * PAGE_BYTES
+    }
+
+    pub fn slab_bytes(&self) -> u64 {
+        self.slabs * PAGE_BYTES
+    }
+
+    /// What counting this block too would add to [`HeldPages::bytes`].
+    pub fn growth(&self, block: &Block) -> u64 {
+        match slab_of(block) {
+            Some(slab) if self.in_slab[slab] > 0 => 0,
+            Some(_) => PAGE_BYTES,
+            None => block.footprint(),
+        }
+    }
+
+    #[inline]
+    pub fn count(&mut self, block: &Block, change: Change) {
+        match slab_of(block) {
+            Some(slab) => {
+                let before = self.in_slab[slab];
+                self.in_slab[slab] = change(before.into(), 1) as u8;
+                self.slabs = change(self.slabs, u64::from(before == 0 || self.in_slab[slab] == 0));
+            }
+            None => self.pages = change(self.pages, block.footprint() / PAGE_BYTES),
+        }
+    }
+}
