@@ -33,7 +33,8 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
             Err(Error::Failed { status: Status::Corrupt, .. })
         ));
         assert_holds(&retained, &kept[1..], 1).await;
-        assert_eq!(node.stats().counters.checksum_failures, 2);
+        // The client asks once more for a damaged value, and by then the cache has dropped its own.
+        assert_eq!(node.stats().counters.checksum_failures, 3);
         node.until_logged("checksum").await;
         assert_eq!(store(&cache, &cached[..1], 2, len).await, [OK]);
     }

@@ -27,11 +27,11 @@ fn pins_take_a_share_of_whatever_bounds_the_cache() {
     let by_objects = Bench::new(1000 * PAGE, 120);
     let mut by_quota = Bench::new(1000 * PAGE, 1000);
     by_quota.set_quotas(&[(CACHE, 120 * PAGE)]);
-    let beside_retained = [(1000 * PAGE, 10_000), (10_000 * PAGE, 1000)].map(|(bytes, objects)| {
+    let beside_retained = [(900 * PAGE, 10_000), (10_000 * PAGE, 900)].map(|(bytes, objects)| {
         let mut bench = Bench::new(bytes, objects);
         bench.namespace = RETAINED;
-        bench.put_many("kept", 880, PAGE);
-        assert_eq!(bench.pin_all(9), 880, "a pin of a retained value holds nothing");
+        bench.put_many("kept", 780, PAGE);
+        assert_eq!(bench.pin_all(9), 780, "a pin of a retained value holds nothing");
         bench.namespace = CACHE;
         bench
     });
