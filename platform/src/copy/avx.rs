@@ -4,12 +4,12 @@
 //! multiplies them by x^1024, without carries, and adds the next 128 bytes.
 
 use super::copy_portable;
-use crate::checksum::{append_portable, combine, x_to_the};
+use crate::checksum::{append_portable, combine, pages, x_to_the};
 use crate::{Piece, Span, SpanMut};
 use std::arch::x86_64::*;
 
-const BLOCK_BYTES: usize = 128;
-const CACHE_LINE_BYTES: usize = 64;
+pub(crate) const BLOCK_BYTES: usize = 128;
+pub(crate) const CACHE_LINE_BYTES: usize = 64;
 /// Below this, setting up and reducing the registers costs more than it saves.
 const MIN_BYTES: usize = 4 * BLOCK_BYTES;
 const PREFETCH_BYTES: usize = 1024;
@@ -35,7 +35,13 @@ impl Kernel {
     }
 
     pub(crate) fn checksum(self, sum: u32, span: Span<'_>) -> u32 {
-        if !self.wide || span.len() < MIN_BYTES {
+        if !self.wide {
+            return append_portable(sum, span);
+        }
+        // SAFETY: the CPU has the features.
+        let sum = unsafe { pages::append(sum, span) };
+        let (_, span) = span.split_at(span.len() / pages::PAGE_BYTES * pages::PAGE_BYTES);
+        if span.len() < MIN_BYTES {
             return append_portable(sum, span);
         }
         let (body, tail) = span.split_at(span.len() / BLOCK_BYTES * BLOCK_BYTES);
@@ -160,7 +166,7 @@ folding_loop!(fold_narrow, "avx2,pclmulqdq", advance_narrow);
 
 #[target_feature(enable = "avx2,vpclmulqdq")]
 #[inline]
-fn advance_wide(lanes: __m256i) -> __m256i {
+pub(crate) fn advance_wide(lanes: __m256i) -> __m256i {
     let factors = _mm256_set_epi64x(FOLD_HIGH, FOLD_LOW, FOLD_HIGH, FOLD_LOW);
     let low = _mm256_clmulepi64_epi128::<0x00>(lanes, factors);
     _mm256_xor_si256(low, _mm256_clmulepi64_epi128::<0x11>(lanes, factors))
@@ -180,7 +186,7 @@ fn advance_narrow(lanes: __m256i) -> __m256i {
 
 #[target_feature(enable = "avx2")]
 #[inline]
-fn reduce(folded: [__m256i; 4]) -> u32 {
+pub(crate) fn reduce(folded: [__m256i; 4]) -> u32 {
     // SAFETY: both types are 128 bytes, and any bits are valid in either.
     let words = unsafe { std::mem::transmute::<[__m256i; 4], [u64; 16]>(folded) };
     let mut state = 0;

@@ -1,5 +1,8 @@
 //! CRC-32C, the checksum of every value. That of no bytes is 0.
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod pages;
+
 use crate::{Cursor, Piece, Span, parallel};
 
 /// Bit-reflected, as is every polynomial here: the top bit stands for x^0.
