@@ -234,6 +234,11 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
 
         // Nothing is awaited from here on: the node now expects each loan to be returned.
         let mut memory = memory.into_iter();
+        let lent = received.extents.iter().filter(|_| self.verify);
+        let lent: Vec<_> = lent
+            .map(|&extent| exchange.arena().lent_bytes(extent).unwrap_or_default().into())
+            .collect();
+        let mut lent_checksums = checksum::of_each(&lent).into_iter();
         let (mut checksums, mut extents) =
             (received.checksums.into_iter(), received.extents.into_iter());
         let mut finish = |found: Found| {
@@ -249,7 +254,7 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
             };
             let (arena, extent) =
                 (exchange.arena().clone(), extents.next().expect("one for each loan"));
-            let intact = !self.verify || checksum::of(arena.lent_bytes(extent)) == found.checksum;
+            let intact = lent_checksums.next().is_none_or(|sum| sum == found.checksum);
             let returns = Some(exchange.connection.returns.clone());
             intact.then_some(Got::Lent(
                 Loan { id, extent, arena, returns, process: Process::current() },

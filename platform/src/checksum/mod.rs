@@ -25,15 +25,26 @@ pub fn of<'a>(spans: impl IntoIterator<Item = impl Into<Span<'a>>>) -> u32 {
     spans.into_iter().fold(0, |checksum, span| append(checksum, span.into()))
 }
 
+/// The checksum of each span, with helper threads if they are large together.
+pub fn of_each(spans: &[Span<'_>]) -> Vec<u32> {
+    const STEP_BYTES: usize = 2 << 20;
+    let mut steps = Vec::with_capacity(spans.len());
+    for (index, span) in spans.iter().enumerate() {
+        let mut cursor = Cursor::new(std::slice::from_ref(span));
+        steps.extend(std::iter::from_fn(|| Some((index, cursor.next_piece(STEP_BYTES)?, 0))));
+    }
+    let helpers = spans.iter().map(|span| span.len()).sum::<usize>() / (2 * STEP_BYTES);
+    parallel::for_each(&mut steps, helpers, |(_, step, sum)| *sum = append(0, *step));
+    let mut sums = vec![0; spans.len()];
+    for (index, step, sum) in steps {
+        sums[index] = combine(sums[index], sum, step.len());
+    }
+    sums
+}
+
 /// [`of`], with helper threads if the spans are large.
 pub fn of_large(spans: &[Span<'_>]) -> u32 {
-    const STEP_BYTES: usize = 2 << 20;
-    let mut cursor = Cursor::new(spans);
-    let mut steps: Vec<_> =
-        std::iter::from_fn(|| cursor.next_piece(STEP_BYTES)).map(|span| (span, 0)).collect();
-    let helpers = spans.iter().map(|span| span.len()).sum::<usize>() / (2 * STEP_BYTES);
-    parallel::for_each(&mut steps, helpers, |(span, sum)| *sum = append(0, *span));
-    steps.into_iter().fold(0, |all, (span, sum)| combine(all, sum, span.len()))
+    of_each(spans).into_iter().zip(spans).fold(0, |all, (sum, span)| combine(all, sum, span.len()))
 }
 
 /// The checksum of two parts' concatenation. The `crc32c` crate's own builds matrices on every
