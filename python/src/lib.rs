@@ -29,7 +29,7 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_export]
-    use super::settings::{read_seconds, read_size, read_variable};
+    use super::settings::{check_option, read_seconds, read_size, read_variable};
 
     /// Runs the `tensortier` command and returns its exit status.
     #[pyfunction]

@@ -87,6 +87,13 @@ pub fn client_config(arguments: &Bound<'_, PyDict>) -> PyResult<ClientConfig> {
     py.detach(|| ClientConfig::read(&values, &variables)).map_err(|why| bad_argument(py, why))
 }
 
+/// Checks one argument of a client that is made later, or in another process.
+#[pyfunction]
+pub fn check_option(name: &str, value: Any) -> PyResult<()> {
+    let checked = ClientConfig::check(name, &named_value(name, value)?);
+    checked.map_err(|why| bad_argument(value.py(), format!("{name}: {why}")))
+}
+
 /// The text of a `TENSORTIER_*` variable without its quotes and line end, or `None` if it is not set.
 #[pyfunction]
 pub fn read_variable(py: Python<'_>, name: &str) -> PyResult<Option<String>> {

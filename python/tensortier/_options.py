@@ -14,6 +14,9 @@ OPTIONS = frozenset(inspect.signature(Client).parameters) - {"kind"}
 
 def check_options(options: Mapping[str, Any], *others: str) -> None:
     check_names(options, OPTIONS.union(others))
+    for name in OPTIONS.intersection(options):
+        if options[name] is not None:
+            _native.check_option(name, options[name])
 
 
 def connect(options: Mapping[str, Any], kind: Literal["cache", "retained"]) -> Client:

@@ -2,13 +2,14 @@
 
 import hashlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensortier._client import Client
-from tensortier._errors import BatchError, Error, UnreachableError
+from tensortier._errors import BatchError, Error, RefusedError, UnreachableError
 from tensortier._options import connect, default_namespace
 from tensortier._types import Seconds, Stat, Status, Value
 
@@ -40,14 +41,23 @@ class TolerantCache:
         self._closed = threading.Event()
         self._quiet_until = 0.0
         self._failures = 0
+        # The process in which a thread is dialling. A fork does not inherit that thread.
+        self._dialling_in: int | None = None
         try:
             self._client = connect(self._options, "cache")
         except UnreachableError as error:
             self._report(error)
-            threading.Thread(target=self._keep_dialling, name="tt-dial", daemon=True).start()
+            self._start_dialling()
+
+    def _start_dialling(self) -> None:
+        with self._lock:
+            if self._dialling_in == os.getpid() or self._closed.is_set():
+                return
+            self._dialling_in = os.getpid()
+        threading.Thread(target=self._keep_dialling, name="tt-dial", daemon=True).start()
 
     def _keep_dialling(self) -> None:
-        """Until the first connection. From then on the client reconnects by itself."""
+        """Until it has a new client, which then reconnects by itself while its token lasts."""
         while not self._closed.wait(RETRY_SECONDS):
             try:
                 client = connect(self._options, "cache")
@@ -57,21 +67,22 @@ class TolerantCache:
             with self._lock:
                 if self._closed.is_set():
                     return client.close()
-                self._client = client
-                self._register_waiting()
+                self._client, self._dialling_in = client, None
+                for buffer in self._buffers:
+                    self._register(buffer)
                 return None
 
-    def _register_waiting(self) -> None:
-        while self._client is not None and self._buffers:
-            try:
-                self._client.register(self._buffers.pop())
-            except Error as error:
-                logger.warning("tensortier goes on with unregistered memory: %s", error)
+    def _register(self, buffer: Value) -> None:
+        try:
+            if self._client is not None:
+                self._client.register(buffer)
+        except Error as error:
+            logger.warning("tensortier goes on with unregistered memory: %s", error)
 
     def register(self, buffer: Value) -> None:
         with self._lock:
             self._buffers.append(buffer)
-            self._register_waiting()
+            self._register(buffer)
 
     def _report(self, problem: object) -> None:
         self._failures += 1
@@ -80,10 +91,16 @@ class TolerantCache:
             logger.warning("tensortier treats a failure as a miss: %s", problem)
 
     def _try(self, call: Callable[[Client], T], otherwise: T) -> T:
+        if (client := self._client) is None:
+            self._start_dialling()
+            return otherwise
         try:
-            return otherwise if (client := self._client) is None else call(client)
+            return call(client)
         except Error as error:
             self._report(error)
+            if isinstance(error, RefusedError) and "token has expired" in str(error):
+                # A new client reads the token's file again.
+                self._start_dialling()
             return otherwise
 
     def _each(

@@ -265,8 +265,12 @@ class EmbeddingCache:
         return self._keep(dict(zip(batch, records, strict=True)))
 
     def _keep(self, records: dict[str, torch.Tensor], nbytes: int = 0) -> dict[str, Embedding]:
-        self._store.put(list(records), list(records.values()))
-        return {name: self._admit(name, record, nbytes) for name, record in records.items()}
+        """Where the store has an earlier value, that one is kept, so that all caches agree."""
+        statuses = self._store.put(list(records), list(records.values()))
+        taken = itertools.compress(records, (status is Status.EXISTS for status in statuses))
+        earlier = self._fetch(list(taken), nbytes)
+        own = (name for name in records if name not in earlier)
+        return earlier | {name: self._admit(name, records[name], nbytes) for name in own}
 
     def _look_up(self, names: list[str]) -> dict[str, Embedding]:
         with self._lock:
@@ -279,7 +283,7 @@ class EmbeddingCache:
             self._counts.update(local_hits=len(near), store_hits=len(far), misses=misses)
         return near | far
 
-    def _fetch(self, names: list[str]) -> dict[str, Embedding]:
+    def _fetch(self, names: list[str], nbytes: int = 0) -> dict[str, Embedding]:
         found = {}
         for name, record in zip(names, self._store.get(names) if names else [], strict=True):
             if record is None:
@@ -287,7 +291,7 @@ class EmbeddingCache:
             try:
                 if not isinstance(record, torch.Tensor) or record.dtype != torch.uint8:
                     raise TypeError("not a record")
-                found[name] = self._admit(name, record.to(self._device))
+                found[name] = self._admit(name, record.to(self._device), nbytes)
             except (TypeError, ValueError):
                 self._store.discard([name])
         return found

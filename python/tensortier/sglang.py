@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.fields.model import Model
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, HiCacheStorageConfig, PoolName
 from sglang.srt.runtime_context import get_context, get_model, get_serving, get_spec
 
@@ -25,11 +26,14 @@ SGLANG_OPTIONS = (
     *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
     *("hicache_storage_pass_prefix_keys", "tp_lcm_size", "allocator", "file_storage_path"),
 )
-# The server's settings that change a page's bytes. The name that SGLang passes on is an alias.
-MODEL_SETTINGS = (
-    *("revision", "json_model_override_args", "dtype", "kv_cache_dtype"),
-    *("quantization", "quantization_param_path", "modelopt_quant"),
+# How weights are fetched or saved changes no page's bytes. Any other of the model's settings may,
+# also one that a later SGLang adds. The model's name that SGLang passes on is only an alias.
+NEUTRAL_PREFIXES = (
+    *("weight_loader_", "weight_cache_", "remote_instance_", "checkpoint_engine_", "engine_info_"),
+    *("download_dir", "delete_ckpt_", "startup_weight_load_mode", "model_checksum"),
+    *("modelopt_checkpoint_save_path", "modelopt_export_path"),
 )
+MODEL_SETTINGS = [name for name in Model.__struct_fields__ if not name.startswith(NEUTRAL_PREFIXES)]
 
 
 def _in_server() -> bool:
@@ -39,7 +43,7 @@ def _in_server() -> bool:
 def _launch_settings() -> list[object]:
     if not _in_server():
         return []
-    settings = [getattr(get_model(), name) for name in MODEL_SETTINGS]
+    settings = [getattr(get_model(), name, None) for name in MODEL_SETTINGS]
     return [*settings, get_spec().speculative_draft_model_path]
 
 

@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 import subprocess
 import sys
 import threading
@@ -242,3 +243,45 @@ def test_a_token_can_come_from_a_file(tmp_path, monkeypatch):
 def test_the_package_alone_imports_no_framework():
     check = "import sys, tensortier; sys.exit(bool({'torch', 'ray', 'lmcache'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_put_leaves_the_value_that_another_cache_has_stored(open_cache):
+    first, second = open_cache(), open_cache()
+    first.put("k", torch.ones(1))
+    second.put("k", torch.zeros(1))
+    assert second.get("k").item() == 1
+
+
+def stores(cache, key):
+    cache.put(key, torch.ones(1))
+    return key in cache
+
+
+def test_a_fork_of_a_cache_that_has_no_node_yet_finds_it():
+    with Node("--dram", "1MiB") as node, node.paused():
+        cache = EmbeddingCache(node.address, "e", local_bytes=0, timeout=0.2)
+        context = multiprocessing.get_context("fork")
+        fork = context.Process(target=eventually, args=[lambda: stores(cache, "k")])
+        fork.start()
+        node.process.send_signal(signal.SIGCONT)
+        fork.join()
+        cache.close()
+    assert fork.exitcode == 0
+
+
+def test_a_cache_takes_a_renewed_token_once_its_own_has_expired(tmp_path, monkeypatch):
+    own, limited = tmp_path / "own", tmp_path / "limited"
+    own.write_text("a-long-secret-of-the-cluster")
+
+    def create(ttl):
+        terms = "--namespace", "e", "--role", "write", "--ttl", ttl, "--token-file", own
+        command = sys.executable, "-m", "tensortier", "token", "create", *terms
+        limited.write_bytes(subprocess.check_output(command))
+
+    monkeypatch.setenv("TENSORTIER_SECURITY_TOKEN_FILE", str(own))
+    with Node("--dram", "1MiB") as node:
+        create("3s")
+        with EmbeddingCache(node.address, "e", local_bytes=0, token_file=limited) as cache:
+            create("1h")
+            eventually(lambda: not stores(cache, "before"))
+            eventually(lambda: stores(cache, "after"))

@@ -27,6 +27,10 @@ def _vllm_facts(vllm: Any) -> list[object]:
         model.quantization,
         model.quantization_config,
         model.hf_overrides,
+        # Some kinds of RoPE scaling depend on it.
+        model.max_model_len,
+        vllm.load_config.load_format,
+        vllm.load_config.model_loader_extra_config,
         model.get_layers_start_end_indices(parallel),
         parallel.decode_context_parallel_size,
         parallel.prefill_context_parallel_size,

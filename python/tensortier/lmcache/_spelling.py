@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,10 +31,17 @@ def check_command_line(arguments: Sequence[str]) -> None:
 
 
 def check_extra_config(extra_config: Mapping[str, Any], prefix: str) -> None:
-    """Refuses a known option that follows a slip of this plugin's `prefix`, or only its end."""
+    """Refuses an option that follows a slip of this plugin's `prefix`, or only a part of it."""
+    plugins = [it.removesuffix("module_path") for it in extra_config if it.endswith(".module_path")]
+    section, _, own_name = prefix.partition(".")
     for name in extra_config:
-        head, dot, option = name.rpartition(".")
-        if not dot or option not in KNOWN or f"{head}.module_path" in extra_config:
+        if name == prefix.removesuffix("."):
+            raise ArgumentError(f"write each option of {name!r} as one entry, {prefix}OPTION")
+        if name.startswith((prefix, *plugins)):
             continue
-        if prefix.endswith(f".{head}.") or nearest(f"{head}.", [prefix], SLIP_SIMILARITY):
-            raise misspelt(name, prefix + option)
+        for separator in re.finditer("[._]", name):
+            head = name[: separator.start()] + "."
+            option = nearest(name[separator.end() :], KNOWN, SLIP_SIMILARITY)
+            is_slip = head in (f"{section}.", own_name) or nearest(head, [prefix], SLIP_SIMILARITY)
+            if option and is_slip:
+                raise misspelt(name, prefix + option)

@@ -140,12 +140,15 @@ def test_a_uint8_cache_is_shared_only_under_a_named_format(start, caplog):
 def start_in_vllm(start, monkeypatch):
     """vLLM is stood in for by the fields of its configuration that the plugin reads."""
 
-    def start_in_vllm(cache_dtype="fp8_e4m3", quantization=None, lora=None, first_layer=0):
+    def start_in_vllm(
+        cache_dtype="fp8_e4m3", quantization=None, lora=None, first_layer=0, load="auto"
+    ):
         model = dict.fromkeys(["revision", "model_weights", "quantization_config", "hf_overrides"])
         config = SimpleNamespace(
             model_config=SimpleNamespace(
                 **model,
                 dtype=torch.bfloat16,
+                max_model_len=4096,
                 quantization=quantization,
                 get_layers_start_end_indices=lambda parallel: (first_layer, first_layer + 4),
             ),
@@ -156,6 +159,7 @@ def start_in_vllm(start, monkeypatch):
             ),
             cache_config=SimpleNamespace(cache_dtype=cache_dtype, kv_cache_layout="LBNHC"),
             lora_config=lora,
+            load_config=SimpleNamespace(load_format=load, model_loader_extra_config={}),
         )
         module = SimpleNamespace(get_current_vllm_config=lambda: config)
         monkeypatch.setitem(sys.modules, "vllm.config", module)
@@ -166,8 +170,9 @@ def start_in_vllm(start, monkeypatch):
 
 def test_engines_share_only_if_vllm_has_the_same_settings(start_in_vllm):
     start_in_vllm().store_and_wait()
-    changes = {"cache_dtype": "fp8_e5m2"}, {"quantization": "awq"}, {"first_layer": 2}, {}
-    assert [start_in_vllm(**change).retrieved() for change in changes] == [0, 0, 0, 600]
+    changes = {"cache_dtype": "fp8_e5m2"}, {"quantization": "awq"}, {"first_layer": 2}
+    changes += {"load": "dummy"}, {}
+    assert [start_in_vllm(**change).retrieved() for change in changes] == [0, 0, 0, 0, 600]
 
 
 def test_with_lora_only_requests_that_name_their_adapter_hit(start_in_vllm):
@@ -241,6 +246,11 @@ def test_wrong_settings_are_named(own_node):
         ("storage_plugin.store.pin_ttl", "pin_ttl must"),
         ("storage_plugin.stoer.shard", "stoer.shard'; did you mean 'storage_plugin.store.shard'"),
         ("storage_plugins.store.shard", "did you mean 'storage_plugin.store.shard'"),
+        ("storage_plugin.store_shard", "did you mean 'storage_plugin.store.shard'"),
+        ("storage_plugin.shard", "did you mean 'storage_plugin.store.shard'"),
+        ("storage_plugins.store.shrad", "did you mean 'storage_plugin.store.shard'"),
+        ("storage_plugin.store", "as one entry"),
+        ("store_shard", "did you mean 'storage_plugin.store.shard'"),
         ("store.shard", "did you mean 'storage_plugin.store.shard'"),
     ):
         config = configured(own_node.address, "x")

@@ -185,6 +185,7 @@ def test_misuse_is_refused(store):
     for options, cause in (
         ({"lease_tll": 1}, "'lease_tll'; did you mean 'lease_ttl'"),
         ({"lease_ttl": 0}, "lease_ttl"),
+        ({"transport": "tpc"}, "transport: "),
         ({}, "already"),
     ):
         with pytest.raises(ArgumentError, match=cause):

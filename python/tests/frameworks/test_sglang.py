@@ -134,10 +134,11 @@ def test_servers_of_one_alias_share_only_if_their_models_are_the_same(attach, mo
     pool = host_pool()
     writer = attach(pool)
     writer.batch_set_v1(KEYS, indices(0, 1, 2))
-    for name in "model_path", "revision", "quantization", "json_model_override_args":
+    for name in "model_path", "revision", "quantization", "load_format", "training_free_loop":
         with monkeypatch.context() as patch:
             patch.setattr(sections["model"], name, "other")
             assert attach(pool).batch_exists(KEYS) == 0, name
+    sections["model"].download_dir = "other"
     assert attach(pool).batch_exists(KEYS) == 3
     sections["serving"].weight_version = "step 2"
     assert writer.batch_exists(KEYS) == 0

@@ -80,7 +80,7 @@ impl ClientConfig {
     }
 
     /// Checks one argument, and opens no file.
-    pub(crate) fn check(name: &str, value: &Value) -> Result<(), String> {
+    pub fn check(name: &str, value: &Value) -> Result<(), String> {
         Self::defaults().set(name, value.into())
     }
 
