@@ -91,25 +91,26 @@ async fn serve(client: TcpStream, server: SocketAddr, state: Arc<State>) -> io::
         server.write_all(head.as_bytes()).await?;
         // A server that refuses a write before it has read the body resets the connection.
         let _ = server.write_all(&body).await;
-        let mut answer = Vec::new();
-        let _ = server.read_to_end(&mut answer).await;
-        io::Result::Ok(answer)
+        let _ = server.peek(&mut [0]).await;
+        io::Result::Ok(server)
     };
     let treatment = state.rule.lock().unwrap()(&head);
-    let answer = match treatment {
+    let mut answering = match treatment {
         Treatment::Pass => forward().await?,
-        Treatment::Answer(status) => format!(
-            "HTTP/1.1 {status} Test\r\netag: \"0\"\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-        )
-        .into(),
+        Treatment::Answer(status) => {
+            let headers = "etag: \"0\"\r\ncontent-length: 0\r\nconnection: close";
+            let answer = format!("HTTP/1.1 {status} Test\r\n{headers}\r\n\r\n");
+            return client.write_all(answer.as_bytes()).await;
+        }
         Treatment::Hold => {
             let mut releases = state.releases.subscribe();
             state.held.fetch_add(1, Ordering::SeqCst);
             releases.changed().await.unwrap();
-            let answer = forward().await.unwrap();
+            let answering = forward().await.unwrap();
             state.held.fetch_sub(1, Ordering::SeqCst);
-            answer
+            answering
         }
     };
-    client.write_all(&answer).await
+    // The answer is passed on as it comes, since SeaweedFS sometimes stays connected after it.
+    tokio::io::copy(&mut answering, &mut client).await.map(drop)
 }
