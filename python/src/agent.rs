@@ -3,7 +3,7 @@
 use crate::blocking::block_on;
 use crate::call::{Call, Handle};
 use crate::errors::{bad_argument, raise};
-use crate::inputs::{each, seconds};
+use crate::inputs::{Any, each, seconds};
 use crate::memory::{Access, Exports, Kept, Streams, Tracked};
 use crate::settings::{client_config, read};
 use parking_lot::Mutex;
@@ -15,8 +15,6 @@ use std::sync::Arc;
 use tensortier_client::agent::{self, Direction, Error, Options, Peer, Range, Transfer};
 use tensortier_platform::fork::Process;
 use tensortier_transport::Transport;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 const NOT_CONTIGUOUS: &str = "it is not contiguous";
 

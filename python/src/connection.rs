@@ -3,7 +3,7 @@
 use crate::blocking::block_on;
 use crate::call::Call;
 use crate::errors::{bad_argument, convert};
-use crate::inputs::{Keys, Truth, key_bytes, optional_seconds, seconds, type_name};
+use crate::inputs::{Any, Keys, Truth, key_bytes, optional_seconds, seconds, type_name};
 use crate::lease::Lease;
 use crate::memory::{Access, DeviceHeap, Exports, Identity, Kept, PythonHeap, view_object};
 use crate::results::{batch_list, stat_object, status_object, tensor_object, value_object};
@@ -17,8 +17,6 @@ use std::sync::Arc;
 use tensortier::ClientConfig;
 use tensortier_client::{Allocator, Batch, Client, Error, Options, PutOptions, Status};
 use tensortier_platform::fork::Process;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// In this order, so that memory is unregistered before it is released.
 type Registration = (Vec<tensortier_client::Registration>, Arc<Kept>);

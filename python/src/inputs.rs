@@ -50,6 +50,8 @@ pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     })
 }
 
+pub type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
 /// A flag, as Python's `if` takes it. Text is read as a setting is, so that "false" is false.
 #[derive(Clone, Copy)]
 pub struct Truth(pub bool);

@@ -1,7 +1,7 @@
 //! Options as Python programs and their YAML give them, read as a configuration's values are.
 
 use crate::errors::bad_argument;
-use crate::inputs::type_name;
+use crate::inputs::{Any, type_name};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PySequence, PyString};
 use serde_json::{Map, Value};
@@ -9,8 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tensortier::{ClientConfig, Input, Variables};
 use tensortier_common::limits::MAX_ADDRESSES;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 fn scalar(object: Any) -> PyResult<Value> {
     if let Ok(text) = object.cast::<PyString>() {

@@ -20,7 +20,7 @@ def check_options(options: Mapping[str, Any], *others: str) -> None:
 
 
 def connect(options: Mapping[str, Any], kind: Literal["cache", "retained"]) -> Client:
-    check_options(options)
+    check_names(options, OPTIONS)
     return Client(kind=kind, **{name: it for name, it in options.items() if it is not None})
 
 

@@ -4,11 +4,11 @@ use crate::cluster::Etcd;
 use crate::config::{Changes, Config};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
+use tensortier_storage::create_private_dir;
 
 /// In each of `file.paths`.
 const DIRECTORY: &str = "tensortier.settings";
@@ -55,7 +55,7 @@ pub fn read_disks(paths: &[PathBuf]) -> (Record, Vec<anyhow::Error>) {
 
 fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let directory = path.join(DIRECTORY);
-    DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+    create_private_dir(&directory)?;
     // A temporary file has the mode 0600.
     let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
     draft.write_all(bytes)?;

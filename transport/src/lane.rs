@@ -76,11 +76,8 @@ impl Lane {
     }
 
     pub(crate) fn local_address(&self) -> Result<SocketAddr, Error> {
-        let address = match &self.receiver.inlet {
-            Inlet::Socket(socket) => socket.options().local_addr()?.as_socket(),
-            Inlet::Quic(_) => None,
-        };
-        address.ok_or_else(|| Error::unexpected("a TCP connection"))
+        let address = self.socket().map(|socket| socket.options().local_addr()).transpose()?;
+        address.and_then(|it| it.as_socket()).ok_or_else(|| Error::unexpected("a TCP connection"))
     }
 
     pub(crate) fn socket(&self) -> Option<&Arc<Socket>> {
@@ -95,7 +92,7 @@ impl Lane {
 
     /// Whether the peer is known to have closed the lane. It does not wait.
     pub fn is_closed(&self) -> bool {
-        matches!(&self.receiver.inlet, Inlet::Socket(socket) if socket.is_closed())
+        self.socket().is_some_and(|socket| socket.is_closed())
     }
 }
 

@@ -82,7 +82,7 @@ pub async fn validate(terms: Query<Terms>, body: Bytes) -> Result<Json<Verdict>,
 /// Change this node's log level, eviction policy or quotas
 ///
 /// What is not named stays. A quota of null or "none" is removed. The change is kept across a
-/// restart, on the node's disks or else in etcd, until the node is configured with another value.
+/// restart, on the node's disks and in etcd, until the node is configured with another value.
 #[utoipa::path(patch, path = "/v1/config",
     request_body(content(
         (Object = "application/json", example = json!({"quotas": {"experiments": "10GiB"}})),

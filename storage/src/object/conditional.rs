@@ -57,6 +57,12 @@ impl Bucket {
         is_written(self.write_step(payload.content_length(), put).await)
     }
 
+    /// Writes a small object whatever is in its place, at the first endpoint that takes it.
+    pub async fn overwrite(&self, path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+        let put = |endpoint| self.put(endpoint, path, bytes.into(), &Condition::None);
+        if self.request(put).await? == Some(true) { Ok(()) } else { Err(Failure::Refused) }
+    }
+
     /// [`Bucket::put`], for an object in `count` parts, which `part` makes one at a time. It also
     /// returns false if `part` gives none.
     pub async fn put_in_parts<F: Future<Output = Option<Vec<u8>>>>(

@@ -16,7 +16,6 @@ use crate::store::Listed;
 use crate::{Moment, Namespace, OpenError, Storage};
 use bincode::{Decode, Encode};
 use bucket::{Bucket, Endpoint};
-use conditional::Condition;
 use failure::Failure;
 use foldhash::HashMap;
 use futures_util::{StreamExt, TryStreamExt};
@@ -278,12 +277,7 @@ impl ObjectTier {
         if let Some(started) = self.known_generation(namespace) {
             return Ok(started);
         }
-        let digits = format!("{number:016x}");
-        let put =
-            |endpoint| self.bucket.put(endpoint, &path, digits.clone().into(), &Condition::None);
-        if self.bucket.request(put).await? != Some(true) {
-            return Err(Failure::Refused);
-        }
+        self.bucket.overwrite(&path, format!("{number:016x}").as_bytes()).await?;
         self.generations.lock().put(
             namespace.into(),
             Generation::Known { number, until: now.after(self.settings.presence.ttl) },

@@ -6,7 +6,6 @@
 //! A service without conditions lets a late upload overwrite the tombstone. There a removal leaves a
 //! second one beside the object, and an object carries the time of its put, for readers to compare.
 
-use super::conditional::Condition;
 use super::failure::Failure;
 use super::{CONCURRENCY, ObjectTier, Target};
 use crate::envelope::{self, Magic};
@@ -46,10 +45,7 @@ impl ObjectTier {
         let bytes = envelope::seal(TOMBSTONE, 0, &(at, fastrand::u64(..)));
         let second = (!self.has_conditions().await?).then(|| beside(&target.path));
         for path in second.into_iter().chain([target.path.clone()]) {
-            let put = |endpoint| self.bucket.put(endpoint, &path, bytes.clone(), &Condition::None);
-            if self.bucket.request(put).await? != Some(true) {
-                return Err(Failure::Refused);
-            }
+            self.bucket.overwrite(&path, &bytes).await?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@
 //! | `live/ID` | A node's registration, under its lease |
 //! | `log/EPOCH` | Each change since `map` was written |
 //! | `map` | The whole map |
-//! | `settings/ID` | What was changed live on a node that has no disk |
+//! | `settings/ID` | What was changed live on a node |
 //!
 //! Nodes watch only `latest` and `live/`, which are next to each other.
 
