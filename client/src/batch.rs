@@ -29,7 +29,8 @@ impl<T> Batch<T> {
     /// Fails one key, as when a step after the call has.
     #[doc(hidden)]
     pub fn fail(&mut self, index: usize, status: Status, cause: impl ToString) {
-        (self.results[index], self.cause) = (Err(status), Some(cause.to_string()));
+        self.results[index] = Err(status);
+        self.cause = Some(cause.to_string());
     }
 
     pub fn results(&self) -> &[Result<T, Status>] {

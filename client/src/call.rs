@@ -13,16 +13,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{INLINE_BYTES, MAX_PIPELINED_REQUESTS};
-use tensortier_common::wire::{Origin, Reply, Request, Route, Stamp};
+use tensortier_common::wire::{Origin, Reply, Request, RequestId, Route};
 use tensortier_platform::cuda::Allocation;
 use tensortier_platform::fork::Process;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::staging::Share;
-use tensortier_transport::{self as transport, Ends, Lane, Stage};
+use tensortier_transport::{self as transport, Stage, Stream, StreamHalves};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-/// Lanes that may break, with no key answered in between, before a call gives up.
+/// Streams that may break, with no key answered in between, before a call gives up.
 const ATTEMPTS: u32 = 3;
 /// Device-to-device copies are about this much faster, so requests may be this much larger.
 const IPC_SPEEDUP: u64 = 16;
@@ -50,7 +50,7 @@ pub struct Part<'a> {
     /// `None` stands for all.
     pub indices: Option<&'a [u32]>,
     /// The whole call's stamp, if its writes are replicated.
-    pub origin: Option<&'a Stamp>,
+    pub origin: Option<&'a RequestId>,
     /// Of the map that split it, or 0.
     pub epoch: u64,
     /// Of the map by which the call first sent a write that may have applied.
@@ -69,7 +69,7 @@ pub struct Attempt<T> {
 }
 
 impl<T> Attempt<T> {
-    /// The writes that went out on a lane which broke. Whatever their second answer, they may apply.
+    /// The writes that went out on a stream which broke. Whatever their second answer, they may apply.
     pub fn resent(&self) -> &[u32] {
         self.progress.as_ref().map_or(&[], |progress| &progress.resent)
     }
@@ -102,7 +102,8 @@ impl Caller {
         fabric: Arc<Fabric>,
         turns: Arc<Turns>,
     ) -> Result<Self, Error> {
-        let (budget, process) = (options.budget()?, Process::current());
+        let budget = options.budget()?;
+        let process = Process::current();
         Ok(Self {
             peer,
             fabric,
@@ -159,7 +160,8 @@ impl Caller {
         replaced: impl Future<Output = ()>,
     ) -> Result<Attempt<O::Output>, Error> {
         self.check_usable()?;
-        let (mut progress, start) = (None, Instant::now());
+        let mut progress = None;
+        let start = Instant::now();
         let expired = async {
             match deadline {
                 Some(limit) => tokio::time::sleep(limit).await,
@@ -188,13 +190,14 @@ impl Caller {
         progress: &mut Option<Progress<O::Output>>,
     ) -> Result<Option<Interruption>, Error> {
         let turn = self.turns.take::<O>(operation.writes()).await;
-        let (mut attempts, mut answered) = (0, 0);
+        let mut attempts = 0;
+        let mut answered = 0;
         let count_withdrawn = || operation.on_gpu().map_or(0, DeviceKeys::count_withdrawn);
         loop {
             let withdrawn = count_withdrawn();
-            let error = match self.peer.lane(operation.writes()).await {
+            let error = match self.peer.stream(operation.writes()).await {
                 Err(error) => return self.give_up(error).map(Some),
-                Ok((connection, mut lane)) => {
+                Ok((connection, mut stream)) => {
                     let tier = match operation.device() {
                         Some(device) => Box::pin(connection.attach(device)).await,
                         None => None,
@@ -205,18 +208,18 @@ impl Caller {
                     });
                     let stamps = (turn.stamp.as_ref(), part);
                     if part.epoch > 0 {
-                        lane.sender.queue(&Request::Epoch(part.epoch));
+                        stream.sender.queue(&Request::Epoch(part.epoch));
                     }
                     match self
-                        .converse(operation, progress, stamps, (&connection, tier), &mut lane)
+                        .converse(operation, progress, stamps, (&connection, tier), &mut stream)
                         .await
                     {
                         Ok(()) => {
-                            connection.put_back(lane);
+                            connection.put_back(stream);
                             return Ok(None);
                         }
                         Err(Fault::Call(error)) => return Err(error),
-                        Err(Fault::Lane(error)) => error,
+                        Err(Fault::Stream(error)) => error,
                     }
                 }
             };
@@ -285,10 +288,8 @@ impl Caller {
         if !groups.iter().flat_map(|group| &group.indices).is_sorted() && has_repeats(own_keys) {
             groups = pack(sizes, budget, true);
         }
-        let (mut order, mut requests) = (
-            Vec::with_capacity(indices.map_or(keys.len(), <[u32]>::len)),
-            Vec::with_capacity(groups.len()),
-        );
+        let mut order = Vec::with_capacity(indices.map_or(keys.len(), <[u32]>::len));
+        let mut requests = Vec::with_capacity(groups.len());
         for group in groups {
             requests.push((order.len()..order.len() + group.indices.len(), group.bytes));
             order.extend(group.indices);
@@ -308,9 +309,9 @@ impl Caller {
         &self,
         operation: &O,
         progress: &mut Progress<O::Output>,
-        (stamp, part): (Option<&Stamp>, Part<'_>),
+        (stamp, part): (Option<&RequestId>, Part<'_>),
         (connection, tier): (&Connection, Option<&Allocation>),
-        lane: &mut Lane,
+        stream: &mut Stream,
     ) -> Result<(), Fault> {
         let Progress { order, requests, answers, sent, .. } = progress;
         let resume_at = answers.len();
@@ -318,23 +319,24 @@ impl Caller {
             && operation.size(0).is_some()
             && tier.is_none();
         let route = match O::MOVES_PAYLOAD && !small && !requests.is_empty() {
-            true => connection.link.route(lane).await?,
+            true => connection.link.route(stream).await?,
             false => Route::Inline,
         };
         let route = match operation.device() {
-            Some(_) => lane.route_for_gpu(route, self.options.timeout).await?,
+            Some(_) => stream.route_for_gpu(route, self.options.timeout).await?,
             None => route,
         };
         // Taken for the whole call, since the node holds pages once a request has reached it.
         let device = operation.device().filter(|_| route == Route::Inline && !small);
-        let (mut ring, terms) = (None, (&self.ring_share, self.options.timeout));
+        let mut ring = None;
+        let terms = (&self.ring_share, self.options.timeout);
         let mut slot = self.fabric.slot_for(device, terms, &mut ring).await?;
         let stage = Stage::on(&mut slot);
         let requests =
             &requests[requests.partition_point(|(positions, _)| positions.end <= resume_at)..];
         let chunk_bytes =
             NonZeroUsize::new(self.options.chunk_bytes).expect("checked on connecting");
-        let sender = tokio::sync::Mutex::new(&mut lane.sender);
+        let sender = tokio::sync::Mutex::new(&mut stream.sender);
         let window = Semaphore::new(WINDOW_PARTS as usize);
 
         let send = async {
@@ -353,7 +355,7 @@ impl Caller {
                     indices: indices.into(),
                 });
                 let stamp =
-                    Stamp { first: first as u32, origin, ..stamp.cloned().unwrap_or_default() };
+                    RequestId { first: first as u32, origin, ..stamp.cloned().unwrap_or_default() };
                 let request = Outgoing { indices, stamp, route, chunk_bytes, stage, tier };
                 *sent = positions.end.max(*sent);
                 match operation.send(request, *sender.lock().await).await {
@@ -365,9 +367,11 @@ impl Caller {
             }
             std::future::pending().await
         };
-        let (receiver, activity, rdma) = (&mut lane.receiver, &lane.activity, &mut lane.rdma);
+        let receiver = &mut stream.receiver;
+        let activity = &stream.activity;
+        let rdma = &mut stream.rdma;
         let receive = async {
-            let ends = Ends { receiver, sender: &sender, activity, chunk_bytes, stage };
+            let ends = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
             let mut exchange = Exchange { ends, rdma, connection, route, tier };
             for (positions, bytes) in requests {
                 while answers.len() < positions.end {
@@ -405,7 +409,8 @@ impl Caller {
         deadline: Option<Duration>,
         batch: &mut Batch<O::Output>,
     ) {
-        let (address, all) = (self.peer.address(), each_index(indices, operation.keys().len()));
+        let address = self.peer.address();
+        let all = each_index(indices, operation.keys().len());
         match attempt.stopped {
             None => {}
             Some(Interruption::Deadline) => batch.expire(all, deadline),

@@ -321,7 +321,8 @@ impl Client {
         keys: &[impl Key],
         pin_ttl: Option<Duration>,
     ) -> Result<usize, Error> {
-        let (keys, start) = (check_keys(keys)?, Instant::now());
+        let keys = check_keys(keys)?;
+        let start = Instant::now();
         pin_ttl.map_or(Ok(()), limits::check_ttl)?;
         let request = pin_ttl.map_or(KeyRequest::Prefix(&keys), |ttl| {
             KeyRequest::Edit(&keys, Edit::PinPrefix { ttl })
@@ -357,7 +358,9 @@ impl Client {
 
     /// Every key that starts with `prefix`, sorted.
     pub async fn list_keys(&self, prefix: impl Key) -> Result<Vec<KeyInfo>, Error> {
-        let (mut keys, mut cursor, start) = (Vec::new(), None, Instant::now());
+        let mut keys = Vec::new();
+        let mut cursor = None;
+        let start = Instant::now();
         loop {
             let page = self.continuing(start).list(&prefix, cursor).await?;
             keys.extend(page.keys);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::wire::{self, Reply, Request, Stamp};
+use tensortier_common::wire::{self, Reply, Request, RequestId};
 use tokio::time::Instant;
 
 /// A cursor is a node's number, above the node's own cursor.
@@ -91,7 +91,7 @@ impl Client {
         let start = Instant::now();
         loop {
             let ask = |ticket| async move {
-                let request = Request::Clear { stamp: Stamp::default(), delete, ticket };
+                let request = Request::Clear { stamp: RequestId::default(), delete, ticket };
                 self.continuing(start).ask(Asked::Any, request).await
             };
             let outcome = match ask(None).await {

@@ -48,7 +48,7 @@ impl Client {
 
 /// The GPU's side of one put or get.
 ///
-/// A failed copy ends its lane, since half a payload may have gone. The call then goes on with the
+/// A failed copy ends its stream, since half a payload may have gone. The call then goes on with the
 /// keys that it concerns withdrawn, which keeps the positions that stamps refer to.
 #[derive(Default)]
 pub struct DeviceKeys {
@@ -112,7 +112,7 @@ impl DeviceKeys {
         }
     }
 
-    /// Gives the withdrawn keys their statuses. One that an earlier lane has answered keeps that.
+    /// Gives the withdrawn keys their statuses. One that an earlier stream has answered keeps that.
     pub fn report<T>(&self, batch: &mut Batch<T>) {
         for (&index, (status, error)) in self.withdrawn.lock().iter().rev() {
             if matches!(batch.results[index as usize], Err(Status::Unavailable | Status::NotFound))

@@ -48,7 +48,8 @@ impl Lease {
     /// Removes its values now. A node that does not answer removes them within the ttl.
     pub fn end(&self) -> impl Future<Output = ()> + Send + use<> {
         self.state.end();
-        let (state, client) = (self.state.clone(), self.client.upgrade());
+        let state = self.state.clone();
+        let client = self.client.upgrade();
         async move {
             if let Some(client) = client {
                 client.tell_nodes(&state, true).await;
@@ -118,7 +119,8 @@ impl Client {
 
     /// Any node may have copies, and each keeps its own count.
     async fn tell_nodes(&self, state: &State, end: bool) {
-        let (router, start) = (self.router(), Instant::now());
+        let router = self.router();
+        let start = Instant::now();
         let nodes: Vec<_> = match router.routes() {
             None => vec![(Ok(router.seed.clone()), true)],
             Some(routes) => (routes.map.nodes.iter())

@@ -1,4 +1,4 @@
-//! A client's standing with one node: its lanes, reconnection, and failing fast after silence.
+//! A client's standing with one node: its streams, reconnection, and failing fast after silence.
 
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
@@ -10,7 +10,9 @@ use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
-use tensortier_transport::{Address, Dial, Error, Lane, Link, Reach, Transport, background};
+use tensortier_transport::{
+    Address, ConnectOptions, Error, Link, Reach, Stream, Transport, background,
+};
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -20,28 +22,29 @@ const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
 const REDIAL_TIMEOUT: Duration = Duration::from_millis(400);
 /// How long a node's advertised address is tried before the one that the user gave is too.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// A burst of calls opens many lanes. Beyond these few, they close once they have gone unused.
-const LASTING_LANES: usize = 2;
-const IDLE_LANE_LIFE: Duration = Duration::from_secs(1);
+/// A burst of calls opens many streams. Beyond these few, they close once they have gone unused.
+const LASTING_STREAMS: usize = 2;
+const IDLE_STREAM_LIFE: Duration = Duration::from_secs(1);
 
-/// The lanes to one incarnation of a node.
+/// The streams to one incarnation of a node.
 ///
-/// A call has a lane to itself, so a lookup never queues behind a transfer, and cancelling is just
-/// closing it. One more lane, the anchor, outlives all calls and keeps pins and views alive.
+/// A call has a stream to itself, so a lookup never queues behind a transfer, and cancelling is just
+/// closing it. One more stream, the anchor, outlives all calls and keeps pins and views alive.
 #[derive(Debug)]
 pub struct Connection {
     pub link: Link,
     /// The loans of views that have ended, on their way to the anchor.
     pub returns: mpsc::UnboundedSender<u64>,
     /// Each with where and when it was last used, oldest first.
-    idle: Mutex<Vec<(runtime::Id, Instant, Lane)>>,
+    idle: Mutex<Vec<(runtime::Id, Instant, Stream)>>,
     trimming: AtomicBool,
 }
 
 impl Connection {
-    fn take_idle(&self) -> Option<Lane> {
-        let (mut idle, here) = (self.idle.lock(), Handle::current().id());
-        // Moving a lane to another runtime costs two system calls.
+    fn take_idle(&self) -> Option<Stream> {
+        let mut idle = self.idle.lock();
+        let here = Handle::current().id();
+        // Moving a stream to another runtime costs two system calls.
         let at = idle
             .iter()
             .rposition(|(runtime, ..)| *runtime == here)
@@ -49,25 +52,25 @@ impl Connection {
         Some(idle.remove(at).2)
     }
 
-    /// Takes back a lane whose requests have all been answered.
-    pub fn put_back(self: &Arc<Self>, lane: Lane) {
+    /// Takes back a stream whose requests have all been answered.
+    pub fn put_back(self: &Arc<Self>, stream: Stream) {
         let mut idle = self.idle.lock();
-        idle.push((Handle::current().id(), Instant::now(), lane));
-        if idle.len() > LASTING_LANES && !self.trimming.swap(true, Ordering::Relaxed) {
+        idle.push((Handle::current().id(), Instant::now(), stream));
+        if idle.len() > LASTING_STREAMS && !self.trimming.swap(true, Ordering::Relaxed) {
             let connection = Arc::downgrade(self);
             background().spawn(async move {
                 while connection.upgrade().is_some_and(|connection| connection.trim()) {
-                    tokio::time::sleep(IDLE_LANE_LIFE).await;
+                    tokio::time::sleep(IDLE_STREAM_LIFE).await;
                 }
             });
         }
     }
 
-    /// Returns whether there are still lanes to spare.
+    /// Returns whether there are still streams to spare.
     fn trim(&self) -> bool {
         let mut idle = self.idle.lock();
-        let spare = idle.len().saturating_sub(LASTING_LANES);
-        let unused = idle.partition_point(|(_, used, _)| used.elapsed() >= IDLE_LANE_LIFE);
+        let spare = idle.len().saturating_sub(LASTING_STREAMS);
+        let unused = idle.partition_point(|(_, used, _)| used.elapsed() >= IDLE_STREAM_LIFE);
         idle.drain(..unused.min(spare));
         self.trimming.store(unused < spare, Ordering::Relaxed);
         unused < spare
@@ -102,14 +105,14 @@ pub struct Peer {
 /// The ways to one node.
 #[derive(Clone)]
 struct Dials {
-    dial: Dial,
+    dial: ConnectOptions,
     /// For the node that was first reached, its address in the map. It comes first, since the address
     /// that the user gave may be a load balancer's.
-    advertised: Option<Dial>,
+    advertised: Option<ConnectOptions>,
 }
 
 impl Dials {
-    async fn connect(self, hello: &Hello) -> Result<(Link, Lane), Error> {
+    async fn connect(self, hello: &Hello) -> Result<(Link, Stream), Error> {
         let given = Box::pin(Link::connect(&self.dial, hello));
         let Some(advertised) = &self.advertised else { return given.await };
         let mut advertised = Box::pin(Link::connect(advertised, hello));
@@ -130,7 +133,7 @@ async fn within<T>(
 }
 
 impl Peer {
-    pub async fn connect(dial: Dial, hello: Hello) -> Result<Arc<Self>, Error> {
+    pub async fn connect(dial: ConnectOptions, hello: Hello) -> Result<Arc<Self>, Error> {
         let (link, anchor) = within(hello.timeout, Link::connect(&dial, &hello)).await?;
         let (cluster, node) = link.welcome().member.unzip();
         let Welcome { kind, store, .. } = *link.welcome();
@@ -140,7 +143,7 @@ impl Peer {
             address: dial.address.clone(),
             dials: Mutex::new(Dials { dial, advertised: None }),
             follows_kind: hello.kind.is_none(),
-            // Later lanes must neither revive a dropped namespace nor accept another kind or node.
+            // Later streams must neither revive a dropped namespace nor accept another kind or node.
             hello: Hello { kind: Some(kind), create: false, cluster, node, store, ..hello },
             state: Mutex::new(State::Disconnected),
             terms: Mutex::new((link.transport(), *link.welcome())),
@@ -157,7 +160,8 @@ impl Peer {
 
     /// Another node of the same cluster. It is reached over shared memory only if that works.
     pub fn sibling(&self, node: NodeNumber, address: Address) -> Arc<Self> {
-        let mut dial = Dial { address, reach: Reach::Any, ..self.dials.lock().dial.clone() };
+        let mut dial =
+            ConnectOptions { address, reach: Reach::Any, ..self.dials.lock().dial.clone() };
         if dial.transport == Transport::Shm {
             dial.transport = Transport::Auto;
         }
@@ -178,7 +182,8 @@ impl Peer {
     pub fn set_advertised(&self, address: Address) {
         let mut dials = self.dials.lock();
         if !matches!(dials.dial.reach, Reach::Only(reached) if Address::from(reached) == address) {
-            dials.advertised = Some(Dial { address, reach: Reach::Any, ..dials.dial.clone() });
+            dials.advertised =
+                Some(ConnectOptions { address, reach: Reach::Any, ..dials.dial.clone() });
         }
     }
 
@@ -221,7 +226,7 @@ impl Peer {
         self.dials.lock().clone()
     }
 
-    fn install(self: &Arc<Self>, link: Link, anchor: Lane) -> Arc<Connection> {
+    fn install(self: &Arc<Self>, link: Link, anchor: Stream) -> Arc<Connection> {
         *self.terms.lock() = (link.transport(), *link.welcome());
         if self.hello.cluster.is_none() {
             self.dials.lock().dial.reach = Reach::Prefer(link.address());
@@ -235,7 +240,8 @@ impl Peer {
         if !matches!(*state, State::Closed) {
             *state = State::Connected(connection.clone());
         }
-        let (peer, weak) = (Arc::downgrade(self), Arc::downgrade(&connection));
+        let peer = Arc::downgrade(self);
+        let weak = Arc::downgrade(&connection);
         background().spawn(async move {
             hold_anchor(anchor, returned).await;
             // Lets go of a dead node's arena, whose memory its successor needs.
@@ -270,29 +276,32 @@ impl Peer {
         }
     }
 
-    /// A lane for one call. With `checked`, one that the node has already closed is passed over,
+    /// A stream for one call. With `checked`, one that the node has already closed is passed over,
     /// so that a write to a stopped node is known not to have happened.
-    pub async fn lane(self: &Arc<Self>, checked: bool) -> Result<(Arc<Connection>, Lane), Error> {
+    pub async fn stream(
+        self: &Arc<Self>,
+        checked: bool,
+    ) -> Result<(Arc<Connection>, Stream), Error> {
         let old = self.current()?;
         if let Some(connection) = &old {
             let mut idle = std::iter::from_fn(|| connection.take_idle());
-            if let Some(lane) = idle.find(|lane| !checked || !lane.is_closed()) {
-                return Ok((connection.clone(), lane));
+            if let Some(stream) = idle.find(|stream| !checked || !stream.is_closed()) {
+                return Ok((connection.clone(), stream));
             }
-            match self.open_lane(connection).await {
+            match self.open_stream(connection).await {
                 Err(Error::Closed | Error::Io(_)) => self.forget(connection),
                 opened => return Ok((connection.clone(), opened?)),
             }
         }
         // `old` lives until here, so that if the node has not restarted its pins carry over.
         let connection = self.reconnect().await?;
-        let lane = self.open_lane(&connection).await?;
-        Ok((connection, lane))
+        let stream = self.open_stream(&connection).await?;
+        Ok((connection, stream))
     }
 
-    async fn open_lane(&self, Connection { link, .. }: &Connection) -> Result<Lane, Error> {
+    async fn open_stream(&self, Connection { link, .. }: &Connection) -> Result<Stream, Error> {
         let hello = Hello { session: Some(link.welcome().session), ..self.hello.clone() };
-        within(self.hello.timeout, link.open_lane(&hello)).await
+        within(self.hello.timeout, link.open_stream(&hello)).await
     }
 
     async fn reconnect(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
@@ -325,7 +334,7 @@ impl Peer {
         });
     }
 
-    /// Learns from a lane that failed.
+    /// Learns from a stream that failed.
     pub fn note_failure(self: &Arc<Self>, error: &Error) {
         if self.follows_kind
             && matches!(error, Error::Refused(Refusal::Kind(NamespaceKind::Retained)))
@@ -339,7 +348,7 @@ impl Peer {
             State::Disconnected => None,
             State::Silent(_) | State::Closed => return,
         };
-        // What broke one lane has probably broken the idle ones.
+        // What broke one stream has probably broken the idle ones.
         connection.iter().for_each(|connection| connection.idle.lock().clear());
         if matches!(error, Error::Silent(_)) {
             *state = State::Silent(connection);
@@ -369,7 +378,7 @@ async fn probe(peer: Weak<Peer>, dials: Dials, hello: Hello) {
 }
 
 /// Ends when the node closes the anchor, or the connection and all its views are gone.
-async fn hold_anchor(mut anchor: Lane, mut returned: mpsc::UnboundedReceiver<u64>) {
+async fn hold_anchor(mut anchor: Stream, mut returned: mpsc::UnboundedReceiver<u64>) {
     loop {
         let mut loans = Vec::new();
         let count = tokio::select! {

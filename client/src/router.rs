@@ -115,7 +115,8 @@ impl Router {
 
     /// It connects at its first call.
     pub fn caller(&self, map: &Map, node: NodeNumber) -> Result<Arc<Caller>, Error> {
-        let (member, mut callers) = (&map.nodes[&node], self.callers.lock());
+        let member = &map.nodes[&node];
+        let mut callers = self.callers.lock();
         let is_current =
             |known: &&Contact| known.incarnation == member.incarnation || known.epoch > map.epoch;
         if let Some(known) = callers.get(&member.id).filter(is_current) {

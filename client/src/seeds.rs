@@ -14,7 +14,7 @@ use tensortier_cluster::map::Map;
 use tensortier_common::limits;
 use tensortier_common::wire::Hello;
 use tensortier_transport::rdma::Fabric;
-use tensortier_transport::{Address, Dial, background, random_id};
+use tensortier_transport::{Address, ConnectOptions, background, random_id};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
@@ -23,7 +23,7 @@ const PAUSE_BETWEEN_SEARCHES: Duration = Duration::from_millis(200);
 const DOUBT: Duration = Duration::from_secs(2);
 
 pub struct Seeds {
-    dials: Vec<Dial>,
+    dials: Vec<ConnectOptions>,
     hello: Hello,
     pub options: Options,
     pub fabric: Arc<Fabric>,
@@ -56,11 +56,11 @@ impl Seeds {
         let token = options.token()?;
         let fabric = Fabric::new(options.rdma()?);
         let tries_rdma = !matches!(options.transport, Transport::Tcp | Transport::Quic);
-        let dial = |address: Address| Dial {
+        let dial = |address: Address| ConnectOptions {
             trust: trust.clone(),
             token: token.clone(),
             fabric: tries_rdma.then(|| fabric.clone()),
-            ..Dial::new(address, options.transport)
+            ..ConnectOptions::new(address, options.transport)
         };
         let dials: Result<Vec<_>, _> =
             addresses.iter().map(|text| text.as_ref().parse().map(dial)).collect();
@@ -143,7 +143,7 @@ impl Seeds {
 
 /// Tries the addresses in order.
 async fn find(
-    dials: &[Dial],
+    dials: &[ConnectOptions],
     hello: &Hello,
     options: &Options,
     fabric: &Arc<Fabric>,

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::routing::{self, Call, Delivery, Finished, Nodes, Results, Routes};
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::wire::Stamp;
+use tensortier_common::wire::RequestId;
 use tokio::time::{Instant, timeout};
 
 struct Split<'a, O> {
     router: &'a Router,
     operation: &'a O,
     /// The whole call's stamp, if its writes are replicated.
-    origin: Option<&'a Stamp>,
+    origin: Option<&'a RequestId>,
     start: Instant,
     deadline: Option<Duration>,
 }

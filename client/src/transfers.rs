@@ -7,7 +7,7 @@ use crate::ops::{Get, Got, KeyRequest, Put, Target};
 use crate::view::Bytes;
 use crate::*;
 use tensortier_common::limits;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_platform::Cursor;
 use tensortier_platform::cuda::Copying;
 use tokio::time::Instant;
@@ -33,7 +33,8 @@ fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {
 }
 
 fn is_same(value: &Value<'_>, stored: &View) -> Result<bool, CudaError> {
-    let (ours, theirs) = (&value.layout, stored.layout());
+    let ours = &value.layout;
+    let theirs = stored.layout();
     if (value.len, ours.dtype(), ours.shape()) != (stored.len(), theirs.dtype(), theirs.shape()) {
         return Ok(false);
     }
@@ -87,7 +88,8 @@ impl Client {
         if !again.is_empty() {
             let last: foldhash::HashMap<_, _> = keys.iter().zip(0..).collect();
             again.retain(|&index| last[&keys[index]] == index);
-            let (keys, values) = (pick(&keys, &again), pick(values, &again));
+            let keys = pick(&keys, &again);
+            let values = pick(values, &again);
             if let Ok(second) =
                 Box::pin(self.continuing(start).store(&keys, &values, options)).await
             {
@@ -106,7 +108,7 @@ impl Client {
     ) -> Result<Batch<()>, Error> {
         let on_gpu = DeviceKeys::of(values, &self.unready);
         let device = self.options().device.or(on_gpu.device.map(Device::ordinal));
-        let terms = PutTerms { ttl, durable, device: device.unwrap_or(0), lease };
+        let terms = WriteOptions { ttl, durable, device: device.unwrap_or(0), lease };
         let put = Put { keys, values, terms, asks_bucket, on_gpu };
         let mut batch = self.run(&put).await?;
         put.on_gpu.report(&mut batch);
@@ -126,7 +128,8 @@ impl Client {
         value: Value<'_>,
         options: PutOptions,
     ) -> Result<Batch<Status>, Error> {
-        let (keys, values) = ([key.as_ref()], [value]);
+        let keys = [key.as_ref()];
+        let values = [value];
         let options = PutOptions { asks_bucket: true, ..options };
         let start = Instant::now();
         // The value that was there may be evicted before it has been compared.

@@ -3,14 +3,14 @@
 use crate::ops::Operation;
 use parking_lot::Mutex;
 use tensortier_common::limits::{MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS};
-use tensortier_common::wire::Stamp;
+use tensortier_common::wire::RequestId;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub struct Turns {
     transfers: Semaphore,
     /// Apart, so that lookups do not queue behind transfers.
     others: Semaphore,
-    next_stamp: Mutex<Stamp>,
+    next_stamp: Mutex<RequestId>,
 }
 
 impl Default for Turns {
@@ -26,7 +26,7 @@ impl Default for Turns {
 
 /// A call that is in progress.
 pub struct Turn<'a> {
-    pub stamp: Option<Stamp>,
+    pub stamp: Option<RequestId>,
     turns: &'a Turns,
     _permit: SemaphorePermit<'a>,
 }

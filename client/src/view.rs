@@ -16,13 +16,13 @@ pub struct View {
 
 #[derive(Debug)]
 pub(crate) enum Bytes {
-    Lent(Loan),
+    Lent(ViewHandle),
     Copied(Vec<u8>),
 }
 
 /// Pages that the node keeps until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Loan {
+pub(crate) struct ViewHandle {
     pub id: u64,
     pub extent: Extent,
     pub arena: Arc<SharedArena>,
@@ -31,7 +31,7 @@ pub(crate) struct Loan {
     pub process: Process,
 }
 
-impl Drop for Loan {
+impl Drop for ViewHandle {
     fn drop(&mut self) {
         match self.returns.take() {
             Some(returns) if self.process.is_current() => drop(returns.send(self.id)),

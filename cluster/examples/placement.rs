@@ -12,7 +12,8 @@ const KEYS: u32 = 5_000_000;
 
 fn member(number: u16, weight: u64) -> Member {
     let address = format!("10.0.{}.{}:7400", number / 250, number % 250);
-    let (id, peer_address) = (format!("tensortier-{number}"), address.clone());
+    let id = format!("tensortier-{number}");
+    let peer_address = address.clone();
     Member {
         id,
         address,

@@ -45,17 +45,19 @@ impl Rendezvous {
 
     fn lowest_below(&self, hash: u64, mut ceiling: f64) -> Option<NodeNumber> {
         // A score is at least its draw over its weight, so few need the logarithm.
-        let (mut best, bound) = (None, (ceiling * self.heaviest * RANGE * 1.001) as u64);
+        let mut best = None;
+        let bound = (ceiling * self.heaviest * RANGE * 1.001) as u64;
         let mut score = |at: usize| {
-            let ((node, weight), draw) =
-                (self.nodes[at], hash.wrapping_mul(self.seeds[at]) as f64 / RANGE);
+            let (node, weight) = self.nodes[at];
+            let draw = hash.wrapping_mul(self.seeds[at]) as f64 / RANGE;
             let score = if draw > ceiling * weight * 1.001 {
                 ceiling
             } else {
                 -libm::log1p(-draw) / weight
             };
             if score < ceiling {
-                (best, ceiling) = (Some(node), score);
+                best = Some(node);
+                ceiling = score;
             }
         };
         let (groups, rest) = self.seeds.as_chunks::<8>();
@@ -105,8 +107,8 @@ mod tests {
 
     #[test]
     fn load_follows_weight_and_a_join_moves_keys_only_to_the_newcomer() {
-        let (before, after) =
-            (owners(&weighted(&[1, 1, 2]), 40_000), owners(&weighted(&[1, 1, 2, 4]), 40_000));
+        let before = owners(&weighted(&[1, 1, 2]), 40_000);
+        let after = owners(&weighted(&[1, 1, 2, 4]), 40_000);
         for (node, share) in (0..).zip([5000, 5000, 10_000, 20_000]) {
             assert!(
                 after.iter().filter(|owner| **owner == node).count().abs_diff(share) < share / 20

@@ -157,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_grant_ends_at_its_expiry() {
-        let (start, ttl) = (SystemTime::UNIX_EPOCH, Some(Duration::from_secs(5)));
+        let start = SystemTime::UNIX_EPOCH;
+        let ttl = Some(Duration::from_secs(5));
         let rights = Rights::Limited(Grant::new(vec!["*".into()], Role::Read, ttl, start).unwrap());
         let check = |now| rights.check(Action::Read { namespace: "kv" }, now);
         assert_eq!(check(|| SystemTime::UNIX_EPOCH + Duration::from_millis(4999)), Ok(()));

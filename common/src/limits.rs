@@ -26,11 +26,11 @@ pub const MAX_BATCH_KEYS: usize = 1 << 20;
 pub const MAX_REQUEST_KEYS: usize = 1024;
 /// Of a control frame. Payloads follow their frame and do not count.
 pub const MAX_FRAME_BYTES: usize = 512 << 10;
-/// Requests that may be unanswered on one lane.
+/// Requests that may be unanswered on one stream.
 pub const MAX_PIPELINED_REQUESTS: usize = 16;
-/// Offers of memory that may be unanswered on one lane.
+/// Offers of memory that may be unanswered on one stream.
 pub const MAX_PENDING_OFFERS: usize = 3;
-/// Up to this, sending a payload on the lane beats a second exchange about where it is.
+/// Up to this, sending a payload on the stream beats a second exchange about where it is.
 pub const INLINE_BYTES: u64 = 32 << 10;
 /// Calls that one client has in progress at one node; further calls wait.
 pub const MAX_CONCURRENT_CALLS: usize = 80;

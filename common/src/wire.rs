@@ -146,7 +146,7 @@ impl Capabilities {
     }
 }
 
-/// The node's first frame on a lane.
+/// The node's first frame on a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Greeting {
     /// Random, and new at each start of the node.
@@ -154,14 +154,14 @@ pub struct Greeting {
     /// Where the node's Unix socket is, if it has one.
     pub socket_dir: Option<String>,
     pub tls: Tls,
-    /// Random, and new on each lane. It is set if the node has a token.
+    /// Random, and new on each stream. It is set if the node has a token.
     pub challenge: Option<u128>,
 }
 
 /// An HMAC-SHA-256.
 pub type Mac = [u8; 32];
 
-/// The dialling side's first frame on a lane.
+/// The dialling side's first frame on a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub struct Opening<'a> {
     pub proof: Option<Proof<'a>>,
@@ -184,16 +184,16 @@ pub struct Proof<'a> {
 pub enum Tls {
     /// A generated certificate.
     Unverifiable,
-    /// A configured one, and TCP lanes are refused.
+    /// A configured one, and TCP streams are refused.
     Required,
     /// A configured one, beside TCP.
     Offered,
 }
 
-/// What a client wants of a lane.
+/// What a client wants of a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Hello {
-    /// Random. Lanes with the same identity share pins, views and a cap on held bytes.
+    /// Random. Streams with the same identity share pins, views and a cap on held bytes.
     pub client: u128,
     pub namespace: String,
     pub kind: Option<NamespaceKind>,
@@ -206,10 +206,10 @@ pub struct Hello {
     pub cluster: Option<u128>,
     /// The number that it must have there.
     pub node: Option<NodeNumber>,
-    /// The session that the lane must join. If that has ended, the lane is closed, since views and
-    /// pins in a new one would have no lane that outlives the call.
+    /// The session that the stream must join. If that has ended, the stream is closed, since views and
+    /// pins in a new one would have no stream that outlives the call.
     pub session: Option<u64>,
-    /// The lane is only for operators' commands and peers' messages, which a node also takes while
+    /// The stream is only for operators' commands and peers' messages, which a node also takes while
     /// it waits for `cluster recover`.
     pub control: bool,
     pub capabilities: Capabilities,
@@ -245,7 +245,7 @@ pub struct Welcome {
 
 /// Makes a write apply once, and never after a write that its client began later.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
-pub struct Stamp {
+pub struct RequestId {
     /// Numbers the client's writing calls.
     pub call: u64,
     /// Earlier calls that were still in progress when this one began. All others are over.
@@ -301,7 +301,7 @@ pub enum Outcome {
 
 /// What holds for all the values of a put.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
-pub struct PutTerms {
+pub struct WriteOptions {
     pub ttl: Option<Duration>,
     /// Answer only once they are synced to disk.
     pub durable: bool,
@@ -338,7 +338,7 @@ impl<'a> GetItem<'a> {
 /// How a request's payload moves.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub enum Route {
-    /// On the lane, after its frame.
+    /// On the stream, after its frame.
     Inline,
     /// The client copies it through its mapping of the arena.
     Mapped,
@@ -389,9 +389,9 @@ pub enum Edit {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub enum Request<'a> {
     Put {
-        stamp: Stamp,
+        stamp: RequestId,
         route: Route,
-        terms: PutTerms,
+        terms: WriteOptions,
         items: Vec<PutItem<'a>>,
         /// A key that only the object tier has counts as existing too.
         asks_bucket: bool,
@@ -403,7 +403,7 @@ pub enum Request<'a> {
         items: Vec<GetItem<'a>>,
     },
     Edit {
-        stamp: Stamp,
+        stamp: RequestId,
         edit: Edit,
         keys: Vec<&'a [u8]>,
     },
@@ -421,7 +421,7 @@ pub enum Request<'a> {
     },
     /// Empties the namespace, and with `delete` forgets its kind too.
     Clear {
-        stamp: Stamp,
+        stamp: RequestId,
         delete: bool,
         /// A cluster answers a request without one with a `Ticket`, and clears only when that comes
         /// back in time. So a request that arrives late deletes nothing.
@@ -460,7 +460,7 @@ pub enum Request<'a> {
         lease: LeaseId,
         end: bool,
     },
-    /// Proposes queue pairs for this lane.
+    /// Proposes queue pairs for this stream.
     Rdma(Vec<u8>),
     Offer(Offer),
     /// For a transfer agent.
@@ -518,7 +518,7 @@ fn check_keys<'a>(mut keys: impl ExactSizeIterator<Item = &'a [u8]>) -> Result<(
     keys.try_for_each(limits::check_key)
 }
 
-impl Stamp {
+impl RequestId {
     fn check(&self, keys: usize) -> Result<(), LimitError> {
         let end = self.first as usize + keys;
         check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
@@ -548,7 +548,7 @@ pub struct Extent {
     pub len: u64,
 }
 
-/// Why a node turns down a whole lane. It closes the lane afterwards.
+/// Why a node turns down a whole stream. It closes the stream afterwards.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode, thiserror::Error)]
 pub enum Refusal {
     #[error("the node refused the request: {0}")]

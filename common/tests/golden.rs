@@ -38,10 +38,10 @@ fn hello() -> Hello {
 
 fn requests() -> Vec<(&'static str, Request<'static>)> {
     let origin = Some(Origin { call: 5, running: vec![2], epoch: 8, indices: vec![300] });
-    let stamp = || Stamp { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
+    let stamp = || RequestId { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
     let keys = || vec![&b"a"[..], b"key"];
-    let edit = |edit| Request::Edit { stamp: Stamp::default(), edit, keys: keys() };
-    let terms = PutTerms { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };
+    let edit = |edit| Request::Edit { stamp: RequestId::default(), edit, keys: keys() };
+    let terms = WriteOptions { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };
     let placements = [Placement::Host, Placement::Device, Placement::Ipc, Placement::Withdrawn];
     let put = |placement| PutItem { key: b"k", len: 1200, layout: layout(), placement };
     let get = GetItem { key: b"k", len: Some(8), layout: layout(), placement: Placement::Host };
@@ -86,8 +86,11 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
 
 fn loss() -> LossReport {
     let mut report = LossReport::default();
-    (report.slots, report.total_slots, report.recoverable_slots) = (2, 4, 1);
-    (report.absent_nodes, report.namespaces) = (vec!["a".into()], vec!["kv".into()]);
+    report.slots = 2;
+    report.total_slots = 4;
+    report.recoverable_slots = 1;
+    report.absent_nodes = vec!["a".into()];
+    report.namespaces = vec!["kv".into()];
     report
 }
 
@@ -128,7 +131,8 @@ fn replies() -> Vec<(&'static str, Reply)> {
     let stat = |tier| Stat::new(1200, layout(), tier);
     let stats = [Tier::Gpu, Tier::Dram, Tier::File, Tier::Object].map(stat).map(Result::Ok);
     let mut page = KeyPage::default();
-    (page.keys, page.next) = (vec![KeyInfo::new(b"k".into(), stat(Tier::Dram), 2)], Some(3));
+    page.keys = vec![KeyInfo::new(b"k".into(), stat(Tier::Dram), 2)];
+    page.next = Some(3);
     vec![
         ("invalid", Reply::Refused(Refusal::Invalid("why".into()))),
         ("token", Reply::Refused(Refusal::Token)),

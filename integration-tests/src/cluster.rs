@@ -59,7 +59,8 @@ impl Cluster {
     /// Its id is `n` and its index.
     pub async fn spawn(&mut self, dir: TempDir) -> &mut Node {
         let address = free_address();
-        let (etcd, peers) = (Relay::to(self.etcd.address).await, Relay::to(address).await);
+        let etcd = Relay::to(self.etcd.address).await;
+        let peers = Relay::to(address).await;
         let own = format!(
             "node.id = 'n{}'\nnode.peer_address = '{}'\ncluster.etcd = 'http://{}'",
             self.nodes.len(),

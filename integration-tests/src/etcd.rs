@@ -38,7 +38,8 @@ impl Etcd {
             !version.starts_with(b"etcd Version: 3.4"),
             "put the etcd of `make test-servers` on PATH"
         );
-        let (address, dir) = (free_address(), tempfile::tempdir().unwrap());
+        let address = free_address();
+        let dir = tempfile::tempdir().unwrap();
         let clients = format!("{scheme}://{address}");
         let peers = format!("http://{}", members[own]);
         let all: Vec<_> =
@@ -56,8 +57,8 @@ impl Etcd {
             .args(["--name", &format!("m{own}"), "--initial-cluster", &all.join(","), "--data-dir"])
             .arg(dir.path().join("data"))
             .args(flags);
-        let (process, access) =
-            (Process::spawn(&mut command), vec![format!("--endpoints={clients}")]);
+        let process = Process::spawn(&mut command);
+        let access = vec![format!("--endpoints={clients}")];
         Self { address, process, access, command, dir }
     }
 

@@ -31,7 +31,9 @@ fn logged<T>(batch: Result<Batch<T>, Error>) -> Batch<T> {
 }
 
 async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
-    let (mut rng, all, mut failures) = (fastrand::Rng::with_seed(seed), keys("history", KEYS), 0);
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let all = keys("history", KEYS);
+    let mut failures = 0;
     loop {
         let last = shared.stop.load(SeqCst);
         let picked = rng.choose_multiple(0..KEYS, if last { KEYS } else { 3 });

@@ -92,7 +92,8 @@ macro_rules! transport_tests {
 /// For the namespace that is named after its kind.
 pub fn options(transport: Transport, kind: NamespaceKind) -> Options {
     let mut options = Options::default();
-    (options.transport, options.kind) = (transport, Some(kind));
+    options.transport = transport;
+    options.kind = Some(kind);
     options.namespace = kind.to_string();
     options.timeout = MINUTE;
     options

@@ -71,7 +71,8 @@ fn fail_system_calls(calls: &[libc::c_long], error: libc::c_int) {
 #[tokio::main(flavor = "current_thread")]
 async fn target_agent(address: &str, transport: &str, file: &str) -> ! {
     let mut options = agent::Options::default();
-    (options.listen, options.transport) = (address.parse().unwrap(), transport.parse().unwrap());
+    options.listen = address.parse().unwrap();
+    options.transport = transport.parse().unwrap();
     let agent = agent::Agent::new("target", options).await.unwrap();
     let range = agent.register(Memory::new(content("k", 1, MIB))).unwrap();
     std::fs::write(file, serde_json::to_vec(&(agent.connection_info(), range.address)).unwrap())

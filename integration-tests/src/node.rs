@@ -156,7 +156,8 @@ impl Node {
     }
 
     fn exchange(&self, request: &str) -> (u16, String) {
-        let (mut stream, mut response) = (TcpStream::connect(self.admin).unwrap(), String::new());
+        let mut stream = TcpStream::connect(self.admin).unwrap();
+        let mut response = String::new();
         stream.write_all(request.as_bytes()).unwrap();
         stream.read_to_string(&mut response).unwrap();
         (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())

@@ -123,7 +123,8 @@ async fn relay_tcp(listener: TcpListener, node: SocketAddr, gates: Arc<Gates>) -
         connections.spawn(async move {
             let mut node = TcpStream::connect(node).await?;
             client.set_nodelay(true).and(node.set_nodelay(true))?;
-            let ((from_client, to_client), (from_node, to_node)) = (client.split(), node.split());
+            let (from_client, to_client) = client.split();
+            let (from_node, to_node) = node.split();
             let up = pump(from_client, to_node, &gates, Direction::ToNode);
             let down = pump(from_node, to_client, &gates, Direction::ToClient);
             tokio::select! {
@@ -175,7 +176,9 @@ async fn pump(
 }
 
 async fn relay_udp(front: UdpSocket, node: SocketAddr, gates: Arc<Gates>) -> io::Result<()> {
-    let (front, mut backs, mut returns) = (Arc::new(front), HashMap::new(), JoinSet::new());
+    let front = Arc::new(front);
+    let mut backs = HashMap::new();
+    let mut returns = JoinSet::new();
     let mut buffer = vec![0; BUFFER_BYTES];
     loop {
         let (len, client) = front.recv_from(&mut buffer).await?;

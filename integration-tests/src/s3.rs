@@ -16,7 +16,8 @@ pub struct S3 {
 
 impl S3 {
     pub async fn start() -> Self {
-        let (address, dir) = (free_addresses(10), tempfile::tempdir().unwrap());
+        let address = free_addresses(10);
+        let dir = tempfile::tempdir().unwrap();
         let mut command = Command::new("setpriv");
         command
             .args(["--pdeathsig=KILL", concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/s3-server")]);

@@ -98,10 +98,12 @@ impl Mapping {
         }
         let len = rustix::fs::fstat(fd)?.st_size as usize;
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let (process, reserved_len) = (Process::current(), len + huge_page_bytes());
+        let process = Process::current();
+        let reserved_len = len + huge_page_bytes();
         // SAFETY: the kernel picks the reserved range, and the fixed mapping lies inside it.
         fork::excluding_forks(|| unsafe {
-            let (nowhere, flags) = (std::ptr::null_mut(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+            let nowhere = std::ptr::null_mut();
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
             let reserved = mm::mmap_anonymous(nowhere, reserved_len, ProtFlags::empty(), flags)?;
             let start = reserved.map_addr(|address| address.next_multiple_of(huge_page_bytes()));
             let mapping =

@@ -147,7 +147,8 @@ impl Disk {
 
     /// Has cuFile move device memory, and with `for_host` all other too. `gds` is the same file.
     pub fn use_gds(&mut self, gds: DirectFile, for_host: bool) {
-        (self.gds, self.gds_for_host) = (Some(gds), for_host);
+        self.gds = Some(gds);
+        self.gds_for_host = for_host;
     }
 
     pub fn file(&self) -> &File {
@@ -215,8 +216,9 @@ impl Disk {
     fn through_ring(&self, batch: &[Io<'_>], results: &mut [io::Result<()>]) -> bool {
         let ring = || RING.take().or_else(|| IoUring::new(DEPTH as u32).ok());
         let Some(mut ring) = self.io_uring.then(ring).flatten() else { return false };
-        let (fd, mut unsent, mut in_flight) =
-            (types::Fd(self.file.as_raw_fd()), (0..).zip(batch), 0);
+        let fd = types::Fd(self.file.as_raw_fd());
+        let mut unsent = (0..).zip(batch);
+        let mut in_flight = 0;
         loop {
             for (index, io) in unsent.by_ref().take(DEPTH - in_flight) {
                 let entry = match *io {
@@ -248,7 +250,8 @@ impl Disk {
             }
             for completion in ring.completion() {
                 // A second, plain attempt finishes a short transfer, or says what is wrong.
-                let (index, done) = (completion.user_data() as usize, completion.result().max(0));
+                let index = completion.user_data() as usize;
+                let done = completion.result().max(0);
                 results[index] = self.positional(batch[index], done as usize);
                 in_flight -= 1;
             }
@@ -282,8 +285,8 @@ mod tests {
     fn both_backends_move_a_batch_and_fail_only_what_is_past_the_end() {
         for io_uring in [false, probe_io_uring().is_ok()] {
             let disk = Disk::new(tempfile::tempfile().unwrap(), io_uring);
-            let (mut source, mut target) =
-                (Blocks::new(100 * BLOCK_BYTES), Blocks::new(101 * BLOCK_BYTES));
+            let mut source = Blocks::new(100 * BLOCK_BYTES);
+            let mut target = Blocks::new(101 * BLOCK_BYTES);
             fastrand::Rng::with_seed(1).fill(&mut source);
             let offsets = || (0..).step_by(BLOCK_BYTES);
             let writes: Vec<_> = offsets()

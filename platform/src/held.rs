@@ -27,7 +27,8 @@ impl Memory {
         part: impl FnOnce(&T) -> SpanMut<'_>,
     ) -> Self {
         let span = part(&owner);
-        let (start, len) = (span.as_ptr(), span.len());
+        let start = span.as_ptr();
+        let len = span.len();
         // SAFETY: the span is valid while `owner` is borrowed, and a shared `Arc` is such a borrow.
         unsafe { Self::from_raw(start, len, true, owner) }
     }
@@ -156,7 +157,8 @@ mod tests {
     fn bytes_stay_in_place_and_come_back() {
         let mut owned = Owned::new([0u8; 4]);
         owned[1] = 7;
-        let (memory, at) = (owned.memory().clone(), owned.as_ptr().addr() as u64);
+        let memory = owned.memory().clone();
+        let at = owned.as_ptr().addr() as u64;
         assert!(memory.contains(at, 4) && memory.contains(at + 4, 0));
         assert!(!memory.contains(at + 1, 4) && !memory.contains(at - 1, 1));
         assert!(!memory.contains(at + 1, u64::MAX));

@@ -56,7 +56,8 @@ pub struct SocketOwners {
 
 impl SocketOwners {
     pub fn open() -> Self {
-        let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+        let family = AddressFamily::NETLINK;
+        let protocol = Some(netlink::SOCK_DIAG);
         let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol);
         Self { diagnostics: socket.ok().map(Mutex::new) }
     }
@@ -109,7 +110,9 @@ fn request(Connection { protocol, own, peer }: Connection) -> Vec<u8> {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
         IpAddr::V6(ip) => ip.octets().into(),
     };
-    let (any_state, any_interface, no_cookie) = ([0xff; 4], [0; 4], [0xff; 8]);
+    let any_state = [0xff; 4];
+    let any_interface = [0; 4];
+    let no_cookie = [0xff; 8];
     [
         &REQUEST_BYTES.to_ne_bytes()[..],
         &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
@@ -150,7 +153,8 @@ fn search_tables(connection: Connection) -> io::Result<Option<u32>> {
 fn read_row(row: &str, Connection { protocol, own, peer }: Connection) -> Option<Entry> {
     let fields: Vec<_> = row.split_whitespace().collect();
     let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
-    let (local, remote) = (read_address(local)?, read_address(remote)?);
+    let local = read_address(local)?;
+    let remote = read_address(remote)?;
     let is_peer = match protocol {
         Protocol::Tcp => (local, remote) == (peer, own),
         Protocol::Udp => {

@@ -120,8 +120,10 @@ impl Socket {
     /// Sets how much must have arrived before a waiting reader is woken.
     fn wake_after(&self, bytes: usize) {
         if self.wake_bytes.swap(bytes, Ordering::Relaxed) != bytes {
-            let (fd, bytes) = (self.fd.as_fd().as_raw_fd(), bytes as libc::c_int);
-            let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+            let fd = self.fd.as_fd().as_raw_fd();
+            let bytes = bytes as libc::c_int;
+            let value = (&raw const bytes).cast();
+            let len = size_of_val(&bytes) as libc::socklen_t;
             // SAFETY: the option takes an int, which `value` points to.
             unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
         }
@@ -142,7 +144,8 @@ impl Socket {
     pub fn peer_user(&self) -> io::Result<u32> {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
         let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, to) = (self.fd.as_fd().as_raw_fd(), (&raw mut peer).cast());
+        let fd = self.fd.as_fd().as_raw_fd();
+        let to = (&raw mut peer).cast();
         // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
         match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut len) } {
             0 => Ok(peer.uid),
@@ -159,7 +162,8 @@ impl Socket {
     /// Sends one byte that carries a descriptor.
     pub async fn send_fd(&self, passed: BorrowedFd<'_>) -> io::Result<()> {
         self.when_ready(Interest::WRITABLE, |fd| {
-            let (passed, mut space) = ([passed], [MaybeUninit::uninit(); ONE_FD_BYTES]);
+            let passed = [passed];
+            let mut space = [MaybeUninit::uninit(); ONE_FD_BYTES];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&passed));
             net::sendmsg(fd, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;

@@ -145,7 +145,8 @@ impl<'s, P: Piece> Cursor<'s, P> {
     /// The next contiguous piece, of 1 to `max_bytes` bytes.
     pub fn next_piece(&mut self, max_bytes: usize) -> Option<P> {
         while self.spans.first()?.len() == self.taken {
-            (self.spans, self.taken) = (&self.spans[1..], 0);
+            self.spans = &self.spans[1..];
+            self.taken = 0;
         }
         let rest = self.spans[0].split_at(self.taken).1;
         let piece = rest.split_at(rest.len().min(max_bytes)).0;

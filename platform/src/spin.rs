@@ -45,7 +45,8 @@ pub(crate) struct Spinner(Mutex<History>);
 impl Spinner {
     /// It spins by yielding, so the thread's other tasks and sockets are served meanwhile.
     pub(crate) async fn wait<T>(&self, event: impl Future<Output = T>) -> T {
-        let (mut event, mut since) = (pin!(event), None::<Instant>);
+        let mut event = pin!(event);
+        let mut since = None::<Instant>;
         let spins = self.0.lock().favours_spinning();
         let output = poll_fn(|cx| {
             let polled = event.as_mut().poll(cx);
@@ -90,7 +91,8 @@ mod tests {
     #[tokio::test]
     async fn a_long_wait_ends_in_sleep() {
         let spinner = Spinner(Mutex::new(History { short_waits: PROOF[1], proof: PROOF[0] }));
-        let (mut pause, mut late_polls) = (pin!(tokio::time::sleep(250 * LIMIT)), 0);
+        let mut pause = pin!(tokio::time::sleep(250 * LIMIT));
+        let mut late_polls = 0;
         let mut since = None;
         let counted = poll_fn(|cx| {
             late_polls += u32::from(since.get_or_insert_with(Instant::now).elapsed() > 100 * LIMIT);

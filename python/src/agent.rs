@@ -157,7 +157,8 @@ impl Agent {
     }
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<(u64, u64)> {
-        let (agent, (region, kept)) = (self.get(py)?, Kept::region(buffer)?);
+        let agent = self.get(py)?;
+        let (region, kept) = Kept::region(buffer)?;
         let memory = region.place().and_then(|_| kept.memories(&region).pop());
         let memory = memory.ok_or_else(|| bad_argument(py, NOT_CONTIGUOUS))?;
         memory.device().inspect(|&device| self.streams.lock().add_current(device));
@@ -193,7 +194,8 @@ impl Agent {
     }
 
     fn is_registered(&self, py: Python<'_>, name: Any, remote: Any) -> PyResult<bool> {
-        let (name, remote) = (argument::<String>("name", name)?, ranges("range", remote, numbers)?);
+        let name = argument::<String>("name", name)?;
+        let remote = ranges("range", remote, numbers)?;
         checked(py, block_on(py, self.get(py)?.is_registered(&name, &remote))?)
     }
 
@@ -205,7 +207,8 @@ impl Agent {
         remote: Any,
         notification: Any,
     ) -> PyResult<Handle> {
-        let (py, path) = (peer.py(), argument::<PathBuf>("peer", peer)?);
+        let py = peer.py();
+        let path = argument::<PathBuf>("peer", peer)?;
         let peer = match peer.cast::<PyString>() {
             Ok(name) => Peer::Agent(name.to_str()?),
             Err(_) => Peer::File(&path),
@@ -214,8 +217,8 @@ impl Agent {
         exports.streams = self.streams.lock().clone();
         let access = if writes { Access::Read } else { Access::Write };
         let local = ranges("local range", local, |item| local_range(item, &mut exports, access))?;
-        let (remote, fences) =
-            (ranges("remote range", remote, numbers)?, exports.streams.record(py)?);
+        let remote = ranges("remote range", remote, numbers)?;
+        let fences = exports.streams.record(py)?;
         let direction = if writes { Direction::Write } else { Direction::Read };
         let mut transfer = Transfer::new(direction, peer, &local, &remote);
         transfer.after = &fences;
@@ -231,8 +234,8 @@ impl Agent {
     }
 
     fn notify(&self, py: Python<'_>, name: Any, message: Any) -> PyResult<Handle> {
-        let (name, message) =
-            (argument::<String>("name", name)?, bytes("a notification", message)?);
+        let name = argument::<String>("name", name)?;
+        let message = bytes("a notification", message)?;
         start(py, checked(py, self.get(py)?.notify(&name, message))?)
     }
 

@@ -135,8 +135,9 @@ impl Handle {
         completions: Option<Arc<Events>>,
         ticket: Option<u64>,
     ) -> Self {
-        let (done, finish, exports) =
-            (watch::Sender::new(false), Mutex::default(), Kept::new(exports));
+        let done = watch::Sender::new(false);
+        let finish = Mutex::default();
+        let exports = Kept::new(exports);
         let shared = Arc::new(Submitted { done, finish, exports });
         completions.iter().for_each(|events| events.running.send_modify(|count| *count += 1));
         let job =

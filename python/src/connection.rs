@@ -48,7 +48,8 @@ fn put_options(
     (ttl, durable, lease): (Bound<'_, PyAny>, Truth, Bound<'_, PyAny>),
 ) -> PyResult<PutOptions> {
     let mut options = PutOptions::default();
-    (options.ttl, options.durable) = (optional_seconds("ttl", &ttl)?, durable.0);
+    options.ttl = optional_seconds("ttl", &ttl)?;
+    options.durable = durable.0;
     match lease.cast::<Lease>() {
         Ok(lease) => Ok(options.lease(&lease.get().inner)),
         Err(_) if lease.is_none() => Ok(options),
@@ -181,8 +182,10 @@ impl Connection {
     }
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
-        let (client, (region, kept)) = (self.client(py)?, Kept::region(buffer)?);
-        let (identity, memories) = (region.identity(), kept.memories(&region));
+        let client = self.client(py)?;
+        let (region, kept) = Kept::region(buffer)?;
+        let identity = region.identity();
+        let memories = kept.memories(&region);
         let registered: Result<_, _> = py
             .detach(|| memories.into_iter().map(|memory| client.register_shared(memory)).collect());
         let registration = (registered.map_err(|error| convert(py, error))?, kept);
@@ -213,10 +216,12 @@ impl Connection {
         deadline: Any,
         single: bool,
     ) -> PyResult<Call> {
-        let (client, keys, mut exports) =
-            (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
+        let client = self.timed(deadline)?;
+        let keys = Keys::read(keys)?;
+        let mut exports = Exports::default();
         let mut regions = exports.batch("value", values, Access::Read)?;
-        let (options, fences) = (put_options(terms)?, exports.streams.record(values.py())?);
+        let options = put_options(terms)?;
+        let fences = exports.streams.record(values.py())?;
         let work = async move {
             let client = client.after(&fences).await;
             let limit = client.max_value_bytes();
@@ -233,8 +238,9 @@ impl Connection {
     }
 
     fn get_into(&self, keys: Any, buffers: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        let (client, keys, mut exports) =
-            (self.timed(deadline)?, Keys::read(keys)?, Exports::default());
+        let client = self.timed(deadline)?;
+        let keys = Keys::read(keys)?;
+        let mut exports = Exports::default();
         let mut regions = exports.batch("buffer", buffers, Access::Write)?;
         let fences = exports.streams.record(buffers.py())?;
         let work = async move {
@@ -327,8 +333,9 @@ impl Connection {
     }
 
     fn match_prefix(&self, keys: Any, pin_ttl: Any, deadline: Any) -> PyResult<Call> {
-        let (client, keys, pin_ttl) =
-            (self.timed(deadline)?, Keys::read(keys)?, optional_seconds("pin_ttl", pin_ttl)?);
+        let client = self.timed(deadline)?;
+        let keys = Keys::read(keys)?;
+        let pin_ttl = optional_seconds("pin_ttl", pin_ttl)?;
         Ok(plain(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
     }
 
@@ -341,7 +348,8 @@ impl Connection {
     }
 
     fn list_keys(&self, prefix: Any, deadline: Any) -> PyResult<Call> {
-        let (client, prefix) = (self.timed(deadline)?, key_bytes(prefix)?.to_vec());
+        let client = self.timed(deadline)?;
+        let prefix = key_bytes(prefix)?.to_vec();
         Ok(plain(async move {
             Ok(client
                 .list_keys(&prefix)

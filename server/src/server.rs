@@ -34,8 +34,9 @@ impl Server {
         let credentials = Credentials::load(config)?;
         let access = Arc::new(Access::new(config, &credentials));
         check_memory(config.dram_capacity)?;
-        let (wanted, budget) = (config.max_connections, Budget::claim(config.max_connections));
-        let config = &Config { max_connections: budget.lanes, ..config.clone() };
+        let wanted = config.max_connections;
+        let budget = Budget::claim(config.max_connections);
+        let config = &Config { max_connections: budget.streams, ..config.clone() };
 
         let listener = Listener::bind(ListenOptions {
             address: config.listen,
@@ -48,7 +49,8 @@ impl Server {
         })
         .await?;
         let admin_port = Port::bind(config.admin)?;
-        let (listen, admin_address) = (listener.address()?, admin_port.address()?);
+        let listen = listener.address()?;
+        let admin_address = admin_port.address()?;
         let admin = Admin::new(config.clone(), credentials.clone(), access.clone());
         tokio::spawn(admin_port.serve(admin.clone(), budget.admin));
 
@@ -84,10 +86,10 @@ impl Server {
             })
             .transpose()?;
         rdma.log();
-        if budget.lanes < wanted {
+        if budget.streams < wanted {
             tracing::warn!(
                 "the limit on open files allows {} of node.max_connections; raise it with ulimit -n",
-                budget.lanes
+                budget.streams
             );
         }
         if greeting.tls == Tls::Unverifiable && access.token.is_none() {
@@ -95,8 +97,8 @@ impl Server {
                 "QUIC has a generated certificate: it encrypts, but does not authenticate this node"
             );
         }
-        let (socket_dir, huge_pages) =
-            (greeting.socket_dir.clone().unwrap_or_default(), storage.arena().has_huge_pages());
+        let socket_dir = greeting.socket_dir.clone().unwrap_or_default();
+        let huge_pages = storage.arena().has_huge_pages();
         let summary = format!(
             "id={id} listen={listen} admin={admin_address} socket_dir={socket_dir:?} dram=\"{}\" huge_pages={huge_pages}",
             config.dram_capacity
@@ -118,12 +120,12 @@ impl Server {
         Ok(self.listener.address()?)
     }
 
-    /// The lanes that are still open end with the runtime.
+    /// The streams that are still open end with the runtime.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let accepting = async {
             loop {
                 match self.listener.accept().await {
-                    Ok(accepted) => drop(tokio::spawn(self.node.clone().serve_lane(accepted))),
+                    Ok(accepted) => drop(tokio::spawn(self.node.clone().serve_stream(accepted))),
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");
                         tokio::time::sleep(PAUSE_AFTER_ACCEPT_ERROR).await;

@@ -61,7 +61,8 @@ impl Allocator {
         if len.div_ceil(PAGE_BYTES) > self.runs.pages {
             return None;
         }
-        let (mut extents, mut left) = (Extents::new(), len);
+        let mut extents = Extents::new();
+        let mut left = len;
         while left > 0 {
             let (start, pages) = self.runs.take(left.div_ceil(PAGE_BYTES))?;
             let len = left.min(pages * PAGE_BYTES);
@@ -143,7 +144,8 @@ impl FreeRuns {
             assert!(before + length <= start, "pages were freed twice");
             if before + length == start {
                 self.remove(before, length);
-                (start, pages) = (before, pages + length);
+                start = before;
+                pages += length;
             }
         }
         self.insert(start, pages);
@@ -288,7 +290,8 @@ mod tests {
 
     #[test]
     fn lmcache_values_fill_the_space() {
-        let (mut allocator, len) = (Allocator::new(2 << 30), (32 << 20) + 28);
+        let mut allocator = Allocator::new(2 << 30);
+        let len = (32 << 20) + 28;
         assert_eq!(std::iter::from_fn(|| allocator.allocate(len)).count(), 63);
     }
 }

@@ -39,8 +39,8 @@ impl GpuMemory {
         let GpuSettings { device: ordinal, capacity_bytes, max_objects } = *settings;
         let unusable = |error| OpenError(format!("cannot use gpu.device {ordinal}: {error}"));
         let device = Device::open(ordinal.into()).map_err(unusable)?;
-        let (capacity, free) =
-            (ByteSize(capacity_bytes), ByteSize(device.free_bytes().map_err(unusable)?));
+        let capacity = ByteSize(capacity_bytes);
+        let free = ByteSize(device.free_bytes().map_err(unusable)?);
         if capacity > free {
             return Err(OpenError(format!(
                 "gpu.capacity is {capacity}, but only {free} is free on device {ordinal}; lower it"
@@ -56,7 +56,8 @@ impl GpuMemory {
 
     /// Pins the arena, and says what does not work. Both only cost speed.
     pub fn attach(&self, arena: &Mapping) {
-        let (device, capacity) = (self.memory.device(), ByteSize(self.memory.size()));
+        let device = self.memory.device();
+        let capacity = ByteSize(self.memory.size());
         tracing::info!(?device, %capacity, "GPU tier");
         if let Err(error) = arena.pin(device) {
             tracing::warn!("DRAM is not pinned, so copies to and from the GPU are slower: {error}");

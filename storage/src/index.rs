@@ -1,7 +1,7 @@
 //! Finds a key's entry. Entries keep their id for life, so other structures refer to them by it.
 
 use crate::namespaces::GenerationId;
-use crate::{Block, Moment, heap};
+use crate::{Block, Timestamp, heap};
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use slab::Slab;
@@ -26,7 +26,7 @@ pub struct Entry {
     /// Its copy in DRAM.
     pub block: Option<Block>,
     pub checksum: u32,
-    pub expiry: Moment,
+    pub expiry: Timestamp,
     pub pins: u32,
     /// It has come from the object tier, and no get has had it yet.
     pub downloaded: bool,
@@ -40,7 +40,7 @@ impl Entry {
         key: &[u8],
         layout: &Layout,
         checksum: u32,
-        expiry: Moment,
+        expiry: Timestamp,
     ) -> Self {
         let label = [key, layout.as_bytes()].concat().into();
         Self {
@@ -216,14 +216,16 @@ mod tests {
 
     #[test]
     fn stale_buckets_neither_revive_nor_hide_a_key() {
-        let (mut index, mut model) = (Index::default(), HashMap::new());
-        let (mut rng, keys) = (fastrand::Rng::with_seed(1), [[0], [1], [2], [3], [4], [5]]);
+        let mut index = Index::default();
+        let mut model = HashMap::new();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let keys = [[0], [1], [2], [3], [4], [5]];
         for _ in 0..5000 {
             let key = &keys[rng.usize(..keys.len())];
             if let Some(id) = model.remove(key) {
                 index.remove(id);
             } else {
-                let entry = Entry::new(0, key, &Layout::default(), 0, Moment::NEVER);
+                let entry = Entry::new(0, key, &Layout::default(), 0, Timestamp::NEVER);
                 model.insert(key, index.insert(entry));
             }
             index.prefetch(0, keys.iter().map(|key| &key[..]));

@@ -37,8 +37,10 @@ pub use object::{ObjectSettings, PresenceSettings};
 pub use pins::Owner;
 pub use pool::{Block, Pool};
 pub use quota::Claim;
-pub use storage::{OpenError, Patience, Storage};
-pub use store::{Admission, Delay, Loading, Lookup, Move, RetainedKey, Store, Turn, Value};
+pub use storage::{OpenError, StallTimeout, Storage};
+pub use store::{
+    Admission, Loading, Lookup, Move, RetainedKey, Store, StoreGuard, Value, WouldBlock,
+};
 pub use views::View;
 
 use std::time::Duration;
@@ -49,9 +51,9 @@ use tensortier_common::LeaseId;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 // Unpadded beside an entry id, which the index has one of for every value with a ttl.
 #[repr(Rust, packed(4))]
-pub struct Moment(u64);
+pub struct Timestamp(u64);
 
-impl Moment {
+impl Timestamp {
     const NEVER: Self = Self(u64::MAX);
 
     #[must_use]

@@ -72,7 +72,8 @@ impl Namespaces {
         if self.current.len() >= MAX_NAMESPACES {
             return Err(NamespaceError::TooMany);
         }
-        let (name, kind) = (namespace.name.into(), namespace.kind);
+        let name = namespace.name.into();
+        let kind = namespace.kind;
         Ok(self.restore(&StoredNamespace {
             name,
             kind,
@@ -111,7 +112,9 @@ impl Namespaces {
     pub fn report(&self) -> Vec<NamespaceInfo> {
         let report = |id: GenerationId| {
             let Generation { name, kind, objects, share, .. } = &self.generations[id as usize];
-            let (name, kind, objects) = (name.to_string(), *kind, *objects);
+            let name = name.to_string();
+            let kind = *kind;
+            let objects = *objects;
             NamespaceInfo { name, kind, objects, bytes: share.bytes, quota_bytes: share.quota }
         };
         self.current().map(report).collect()

@@ -1,6 +1,6 @@
 //! Counted pins, each with an owner and an expiry.
 
-use crate::Moment;
+use crate::Timestamp;
 use crate::index::EntryId;
 use std::collections::BTreeSet;
 
@@ -15,14 +15,14 @@ pub struct Owner(pub u64);
 pub struct Pin {
     pub entry: EntryId,
     pub owner: Owner,
-    expiry: Moment,
+    expiry: Timestamp,
     /// Tells equal pins apart.
     serial: u32,
 }
 
 impl Pin {
     fn lowest(entry: EntryId, owner: Owner) -> Self {
-        Self { entry, owner, expiry: Moment::default(), serial: 0 }
+        Self { entry, owner, expiry: Timestamp::default(), serial: 0 }
     }
 }
 
@@ -30,7 +30,7 @@ impl Pin {
 pub struct Pins {
     by_entry: BTreeSet<Pin>,
     by_owner: BTreeSet<(Owner, Pin)>,
-    by_expiry: BTreeSet<(Moment, Pin)>,
+    by_expiry: BTreeSet<(Timestamp, Pin)>,
     next_serial: u32,
 }
 
@@ -39,7 +39,7 @@ impl Pins {
         self.by_entry.len()
     }
 
-    pub fn add(&mut self, entry: EntryId, owner: Owner, expiry: Moment) {
+    pub fn add(&mut self, entry: EntryId, owner: Owner, expiry: Timestamp) {
         let mut pin = Pin { entry, owner, expiry, serial: self.next_serial };
         while !self.by_entry.insert(pin) {
             pin.serial = pin.serial.wrapping_add(1);
@@ -80,12 +80,12 @@ impl Pins {
     }
 
     /// The owner's pin on the entry that expires last, but no later than `limit`.
-    pub fn longest(&self, entry: EntryId, owner: Owner, limit: Moment) -> Option<Pin> {
+    pub fn longest(&self, entry: EntryId, owner: Owner, limit: Timestamp) -> Option<Pin> {
         let highest = Pin { entry, owner, expiry: limit, serial: u32::MAX };
         self.by_entry.range(Pin::lowest(entry, owner)..=highest).next_back().copied()
     }
 
-    pub fn any_expired(&self, now: Moment) -> Option<Pin> {
+    pub fn any_expired(&self, now: Timestamp) -> Option<Pin> {
         self.by_expiry.first().map(|&(_, pin)| pin).filter(|pin| pin.expiry <= now)
     }
 }

@@ -10,8 +10,8 @@ use crate::heap::HeapBudget;
 use crate::object::ObjectTier;
 use crate::store::Listed;
 use crate::{
-    Admission, Block, Delay, FileSettings, Moment, Namespace, NamespaceError, ObjectSettings,
-    Policy, Pool, Store, Turn,
+    Admission, Block, FileSettings, Namespace, NamespaceError, ObjectSettings, Policy, Pool, Store,
+    StoreGuard, Timestamp, WouldBlock,
 };
 use crate::{GpuSettings, Loading, Lookup, Value};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 use tensortier_common::gpu::GpuShare;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_common::{NamespaceInfo, NodeStats, Status};
 use tensortier_platform::{Arena, SpanMut};
 use tokio::sync::Notify;
@@ -61,7 +61,7 @@ pub struct Storage {
     media: Vec<Arc<dyn Medium>>,
     writing_note: Mutex<()>,
     pub(crate) object: Option<ObjectTier>,
-    started: (Instant, Moment),
+    started: (Instant, Timestamp),
 }
 
 impl Storage {
@@ -92,7 +92,7 @@ impl Storage {
         media: Option<(&FileSettings, file::Media)>,
         since_epoch: Duration,
     ) -> Result<(Self, Vec<Volume>), OpenError> {
-        let started = (Instant::now(), Moment::default().after(since_epoch));
+        let started = (Instant::now(), Timestamp::default().after(since_epoch));
         let pool = Pool::new(arena.mapping().size() as u64);
         let mut store = Store::new(pool.clone(), max_objects);
         store.set_index_budget(index_bytes);
@@ -138,7 +138,8 @@ impl Storage {
             tracing::info!(path = ?volume.medium, method = volume.medium.method(), "file tier");
             let large_turn = Arc::new(Mutex::new(()));
             for _ in 0..READERS {
-                let (medium, large_turn) = (volume.medium.clone(), large_turn.clone());
+                let medium = volume.medium.clone();
+                let large_turn = large_turn.clone();
                 storage.spawn("tt-read", move |storage| {
                     storage.read_forever(at, &*medium, &large_turn)
                 })?;
@@ -160,7 +161,8 @@ impl Storage {
     }
 
     fn write_forever(&self, at: usize, mut volume: Volume) {
-        let (mut store, mut last) = (self.store.lock(), io::Result::Ok(()));
+        let mut store = self.store.lock();
+        let mut last = io::Result::Ok(());
         loop {
             let planned = store.plan_round(at, self.now());
             self.wake_threads(&store);
@@ -200,7 +202,8 @@ impl Storage {
                 // One after the other, each is verified and delivered while the next is read.
                 let bytes: u64 = reads.iter().map(|read| read.value.block.size()).sum();
                 let turn = (bytes >= LARGE_READ_BYTES).then(|| large_turn.lock());
-                let (memory, disk_done) = (self.arena.mapping(), || drop(turn));
+                let memory = self.arena.mapping();
+                let disk_done = || drop(turn);
                 match &self.gpu {
                     Some(gpu) => gds::read(medium, (memory, gpu), &mut reads, disk_done),
                     None => transfer::read(medium, memory, &reads, disk_done),
@@ -248,7 +251,7 @@ impl Storage {
         }
     }
 
-    pub fn now(&self) -> Moment {
+    pub fn now(&self) -> Timestamp {
         self.started.1.after(self.started.0.elapsed())
     }
 
@@ -304,7 +307,7 @@ impl Storage {
     pub fn with_turn<R>(
         &self,
         namespace: Namespace<'_>,
-        work: impl FnOnce(&mut Turn<'_>) -> R,
+        work: impl FnOnce(&mut StoreGuard<'_>) -> R,
     ) -> Result<R, NamespaceError> {
         let now = self.now();
         self.with_store(|store| Ok(work(&mut store.turn(namespace, now)?)))
@@ -315,9 +318,9 @@ impl Storage {
         &self,
         namespace: Namespace<'_>,
         limit: Duration,
-        mut attempt: impl FnMut(&mut Turn<'_>) -> Result<R, Delay>,
+        mut attempt: impl FnMut(&mut StoreGuard<'_>) -> Result<R, WouldBlock>,
     ) -> Result<Option<R>, NamespaceError> {
-        let mut patience = Patience::new(limit);
+        let mut patience = StallTimeout::new(limit);
         while !patience.is_spent() {
             let change = self.pool.change();
             match self.with_turn(namespace, &mut attempt)? {
@@ -374,7 +377,7 @@ impl Storage {
             return;
         }
         let mut rising = Vec::new();
-        let start = |turn: &mut Turn<'_>| {
+        let start = |turn: &mut StoreGuard<'_>| {
             while let [key, rest @ ..] = keys {
                 rising.extend(turn.raise(key)?);
                 keys = rest;
@@ -392,7 +395,7 @@ impl Storage {
         namespace: Namespace<'_>,
         key: &[u8],
         limit: Duration,
-    ) -> Result<Option<(Value, PutTerms)>, Status> {
+    ) -> Result<Option<(Value, WriteOptions)>, Status> {
         let found = self.persist(namespace, limit, |turn| turn.borrow(key)).await;
         let (lookup, terms) = found.ok().flatten().ok_or(Status::Timeout)?;
         let value = match lookup {
@@ -435,11 +438,13 @@ impl Storage {
         keys: &[&[u8]],
         limit: Duration,
     ) -> Vec<bool> {
-        let (mut settled, mut patience, mut rounds) =
-            (Vec::with_capacity(keys.len()), Patience::new(limit), 0);
+        let mut settled = Vec::with_capacity(keys.len());
+        let mut patience = StallTimeout::new(limit);
+        let mut rounds = 0;
         loop {
-            let (change, spent) = (self.pool.change(), patience.is_spent());
-            let decide = |turn: &mut Turn<'_>, key| match turn.durability(key) {
+            let change = self.pool.change();
+            let spent = patience.is_spent();
+            let decide = |turn: &mut StoreGuard<'_>, key| match turn.durability(key) {
                 Poll::Ready(safe) => Some(safe),
                 Poll::Pending => spent.then_some(false),
             };
@@ -457,7 +462,7 @@ impl Storage {
             if std::mem::replace(&mut rounds, latest) != latest {
                 patience.renew();
             }
-            patience.wait(Delay::Transfers, change).await;
+            patience.wait(WouldBlock::Transfers, change).await;
         }
     }
 
@@ -481,25 +486,25 @@ impl Storage {
     /// retained values have not reached it.
     pub async fn flush(&self, limit: Duration) -> usize {
         self.with_store(Store::close);
-        let mut patience = Patience::new(limit);
+        let mut patience = StallTimeout::new(limit);
         loop {
             let change = self.pool.change();
             if self.store.lock().is_flushed() || patience.is_spent() {
                 return self.store.lock().unsaved_retained();
             }
-            patience.wait(Delay::Transfers, change).await;
+            patience.wait(WouldBlock::Transfers, change).await;
         }
     }
 }
 
 /// How long a request waits for space or a disk, counted from its first wait.
 #[derive(Debug)]
-pub struct Patience {
+pub struct StallTimeout {
     limit: Duration,
     until: Option<Instant>,
 }
 
-impl Patience {
+impl StallTimeout {
     pub fn new(limit: Duration) -> Self {
         Self { limit, until: None }
     }
@@ -514,11 +519,11 @@ impl Patience {
     }
 
     /// `change` is what ends the delay.
-    pub async fn wait(&mut self, delay: Delay, change: impl Future<Output = ()>) {
+    pub async fn wait(&mut self, delay: WouldBlock, change: impl Future<Output = ()>) {
         let longest = match delay {
-            Delay::Yield => return tokio::task::yield_now().await,
-            Delay::Transfers => self.limit,
-            Delay::Disk(longest) => longest,
+            WouldBlock::Yield => return tokio::task::yield_now().await,
+            WouldBlock::Transfers => self.limit,
+            WouldBlock::Disk(longest) => longest,
         };
         let until = *self.until.get_or_insert_with(|| Instant::now() + self.limit);
         let _ = timeout_at(until.min(Instant::now() + longest), change).await;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status, Tier};
 use tensortier_storage::*;
 
@@ -34,8 +34,8 @@ impl Bench {
         Self { store, namespace: CACHE, memory: HashMap::new(), failing: false }
     }
 
-    fn turn(&mut self) -> Turn<'_> {
-        self.store.turn(self.namespace, Moment::default()).unwrap()
+    fn turn(&mut self) -> StoreGuard<'_> {
+        self.store.turn(self.namespace, Timestamp::default()).unwrap()
     }
 
     fn fill(&mut self, block: &Block, content: u32) {
@@ -55,17 +55,17 @@ impl Bench {
             content
         };
         let results = moves.iter().map(copy).collect();
-        self.store.finish_moves(moves, results, Moment::default());
+        self.store.finish_moves(moves, results, Timestamp::default());
     }
 
     fn settle(&mut self) {
         while self.store.has_moves() {
-            let moves = self.store.take_moves(Moment::default());
+            let moves = self.store.take_moves(Timestamp::default());
             self.run(moves);
         }
     }
 
-    fn try_put(&mut self, key: &str, len: u64, content: u32) -> Result<Status, Delay> {
+    fn try_put(&mut self, key: &str, len: u64, content: u32) -> Result<Status, WouldBlock> {
         let block = match self.turn().admit_to_gpu(key.as_bytes(), len, false)? {
             Admission::Reserved(block) => block,
             Admission::Settled(status) => return Ok(status),
@@ -73,10 +73,10 @@ impl Bench {
         self.fill(&block, content);
         let checksum = if block.is_on_gpu() { 0 } else { content };
         let value = Value { block, layout: Layout::default(), checksum };
-        self.turn().commit(key.as_bytes(), value, PutTerms::default())
+        self.turn().commit(key.as_bytes(), value, WriteOptions::default())
     }
 
-    fn try_get(&mut self, key: &str, placement: Placement) -> Result<Lookup, Delay> {
+    fn try_get(&mut self, key: &str, placement: Placement) -> Result<Lookup, WouldBlock> {
         let item = GetItem { placement, ..GetItem::any(key.as_bytes()) };
         let lookup = self.turn().get(&item, |_| true)?.unwrap();
         if placement != Placement::Host {
@@ -86,7 +86,7 @@ impl Bench {
     }
 
     /// Only the node's own copies may put a call off.
-    fn persist<R>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<R, Delay>) -> R {
+    fn persist<R>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<R, WouldBlock>) -> R {
         (0..100).find_map(|_| attempt(self).inspect_err(|_| self.settle()).ok()).unwrap()
     }
 
@@ -213,7 +213,9 @@ fn no_order_of_calls_and_copies_gives_a_wrong_value_or_leaks() {
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut bench = Bench::new(rng.u64(1..40), rng.u64(4..40), rng.u32(2..20));
-        let (mut model, mut lookups, mut batches) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut model = HashMap::new();
+        let mut lookups = Vec::new();
+        let mut batches = Vec::new();
         for content in 1..400 {
             bench.namespace = if rng.u8(..4) == 0 { RETAINED } else { CACHE };
             bench.failing = rng.u8(..20) == 0;
@@ -236,7 +238,7 @@ fn no_order_of_calls_and_copies_gives_a_wrong_value_or_leaks() {
                 10 => _ = (bench.turn().remove(key.as_bytes()), model.remove(&name)),
                 11 => _ = bench.turn().pin(key.as_bytes(), ME, Duration::from_secs(1)),
                 12 | 13 => _ = bench.turn().unpin(key.as_bytes(), ME),
-                14..16 => batches.push(bench.store.take_moves(Moment::default())),
+                14..16 => batches.push(bench.store.take_moves(Timestamp::default())),
                 16..19 if !batches.is_empty() => {
                     bench.run(batches.swap_remove(rng.usize(..batches.len())))
                 }
@@ -272,7 +274,7 @@ fn no_order_of_calls_and_copies_gives_a_wrong_value_or_leaks() {
             bench.namespace = namespace;
             bench.turn().clear(false);
         }
-        while !bench.store.tidy(Moment::default()) {}
+        while !bench.store.tidy(Timestamp::default()) {}
         let stats = bench.store.stats();
         assert!(stats.tiers.values().all(|tier| tier.used_bytes + tier.objects == 0), "{seed}");
         bench.put("a", 1);

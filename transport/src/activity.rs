@@ -1,4 +1,4 @@
-//! When a lane last moved a byte. Deadlines count from there, so a slow transfer is not a dead one.
+//! When a stream last moved a byte. Deadlines count from there, so a slow transfer is not a dead one.
 
 use crate::Error;
 use std::sync::Arc;
@@ -81,8 +81,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_silence_counts() {
-        let (activity, second, start) =
-            (Activity::default(), Duration::from_secs(1), Instant::now());
+        let activity = Activity::default();
+        let second = Duration::from_secs(1);
+        let start = Instant::now();
         let moves_then_stalls = async {
             for _ in 0..100 {
                 tokio::time::sleep(second).await;

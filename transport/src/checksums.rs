@@ -1,9 +1,9 @@
-//! The checksums of a payload's values, and the trailers that carry them on a lane.
+//! The checksums of a payload's values, and the trailers that carry them on a stream.
 //!
 //! A writer that sends values inline follows each with its checksum, in little endian. It can so sum
 //! a chunk just before the kernel copies it, and the bytes come from memory only once.
 
-use crate::{Ends, Error, Sender};
+use crate::{Error, Sender, StreamHalves};
 use std::num::NonZeroUsize;
 use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, Span, checksum};
 
@@ -91,7 +91,7 @@ impl<'a> Checksums<'a> {
     }
 }
 
-impl Ends<'_, '_> {
+impl StreamHalves<'_, '_> {
     /// Sends the values that `lens` cuts the segments into, each with its trailer.
     pub async fn send_summed(
         &mut self,
@@ -101,7 +101,7 @@ impl Ends<'_, '_> {
         self.stage.send(*self.sender.lock().await, segments, Some(lens), self.chunk_bytes).await
     }
 
-    /// Receives what [`Ends::send_summed`] sent. Returns each value's checksum, or `None` if the value
+    /// Receives what [`StreamHalves::send_summed`] sent. Returns each value's checksum, or `None` if the value
     /// does not match its trailer.
     pub async fn receive_checked(
         &mut self,

@@ -1,9 +1,9 @@
 //! Choosing an address and a transport for a node or an agent.
 
+use crate::halves::tune_tcp;
 use crate::handshake::Greeted;
 use crate::rdma::Fabric;
-use crate::stream::tune_tcp;
-use crate::{Address, Error, Lane, Token, Transport, Trust, quic, unix};
+use crate::{Address, Error, Stream, Token, Transport, Trust, quic, unix};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use tensortier_platform::Socket;
 
 /// Which node to reach, and how.
 #[derive(Debug, Clone)]
-pub struct Dial {
+pub struct ConnectOptions {
     pub address: Address,
     pub reach: Reach,
     pub transport: Transport,
@@ -24,7 +24,7 @@ pub struct Dial {
     pub token: Option<Token>,
     /// If set, only this start of a node or an agent is taken.
     pub incarnation: Option<u128>,
-    /// If set, payloads beside a TCP lane go by RDMA where that works.
+    /// If set, payloads beside a TCP stream go by RDMA where that works.
     pub fabric: Option<Arc<Fabric>>,
 }
 
@@ -45,7 +45,7 @@ pub(crate) enum Path {
     Quic(quic::Connection),
 }
 
-/// A first lane, and the way to more of them.
+/// A first stream, and the way to more of them.
 pub(crate) struct Reached {
     pub path: Path,
     pub greeted: Greeted,
@@ -57,18 +57,18 @@ pub(crate) struct Reached {
 
 impl Path {
     pub async fn greet(&self) -> Result<Greeted, Error> {
-        let lane = match self {
+        let stream = match self {
             Self::Unix(path) => {
-                Lane::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
+                Stream::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
             }
             Self::Tcp(address) => {
-                Lane::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
+                Stream::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
             }
             Self::Quic(quic::Connection(connection)) => {
-                Lane::over_quic(connection, connection.open_bi().await.map_err(io::Error::from)?)
+                Stream::over_quic(connection, connection.open_bi().await.map_err(io::Error::from)?)
             }
         };
-        Greeted::on(lane).await
+        Greeted::on(stream).await
     }
 
     async fn reach(self, address: SocketAddr) -> Result<Reached, Error> {
@@ -80,7 +80,7 @@ impl Path {
     }
 }
 
-impl Dial {
+impl ConnectOptions {
     /// For any node at the address, with no certificate, token or RDMA.
     pub fn new(address: Address, transport: Transport) -> Self {
         let reach = Reach::Any;
@@ -148,7 +148,8 @@ impl Dial {
         mut network: Reached,
         timeout: Duration,
     ) -> Result<Reached, Error> {
-        let (address, tls) = (network.address, network.greeted.greeting.tls);
+        let address = network.address;
+        let tls = network.greeted.greeting.tls;
         let mut shm_fallback = None;
         if matches!(self.transport, Transport::Auto | Transport::Shm) {
             match self.over_unix_socket(&network.greeted.greeting, address).await {
@@ -195,6 +196,6 @@ impl Dial {
 impl Reached {
     fn is_on_this_host(&self) -> bool {
         let ip = self.address.ip().to_canonical();
-        ip.is_loopback() || self.greeted.lane.local_address().is_ok_and(|own| own.ip() == ip)
+        ip.is_loopback() || self.greeted.stream.local_address().is_ok_and(|own| own.ip() == ip)
     }
 }

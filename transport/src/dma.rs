@@ -4,7 +4,7 @@
 //! driver has ended its copies. So a client that lives shuts down only its sending, which a dying
 //! process never does, and for its death the node has a pidfd.
 
-use crate::{Error, Lane, background};
+use crate::{Error, Stream, background};
 use std::net::Shutdown;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -29,9 +29,9 @@ impl Drop for HalfClose {
     }
 }
 
-impl Lane {
-    /// Prepares the lane for a payload in GPU memory that would take `route`, and says how it moves.
-    /// The caller must wait for its copies before it drops the lane.
+impl Stream {
+    /// Prepares the stream for a payload in GPU memory that would take `route`, and says how it moves.
+    /// The caller must wait for its copies before it drops the stream.
     pub async fn route_for_gpu(&mut self, route: Route, timeout: Duration) -> Result<Route, Error> {
         if route != Route::Mapped || self.half_close.is_some() {
             return Ok(route);
@@ -59,7 +59,7 @@ impl Lane {
         Ok(route)
     }
 
-    /// On the node: whether the client has ended the lane itself, and so has waited for its copies.
+    /// On the node: whether the client has ended the stream itself, and so has waited for its copies.
     pub fn was_ended_by_client(&self) -> bool {
         self.socket().is_some_and(|socket| socket.is_half_closed())
     }

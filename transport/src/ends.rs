@@ -1,4 +1,4 @@
-//! A lane whose two directions are in use at once.
+//! A stream whose two directions are in use at once.
 
 use crate::rdma::Channel;
 use crate::{Activity, Error, Receiver, Sender, Stage, TRAILER_BYTES, trailer};
@@ -10,19 +10,19 @@ use tensortier_common::wire::{Route, WireError};
 use tensortier_platform::{Segment, SegmentMut};
 use tokio::sync::Mutex;
 
-const PULSES_PER_TIMEOUT: u32 = 4;
+const HEARTBEATS_PER_TIMEOUT: u32 = 4;
 
-pub struct Ends<'a, 'lane> {
+pub struct StreamHalves<'a, 'stream> {
     pub receiver: &'a mut Receiver,
-    pub sender: &'a Mutex<&'lane mut Sender>,
+    pub sender: &'a Mutex<&'stream mut Sender>,
     pub activity: &'a Activity,
     pub chunk_bytes: NonZeroUsize,
     pub stage: Stage<'a>,
 }
 
-impl<'lane> Ends<'_, 'lane> {
-    pub fn with_stage<'s>(&'s mut self, stage: Stage<'s>) -> Ends<'s, 'lane> {
-        Ends { receiver: self.receiver, stage, ..*self }
+impl<'stream> StreamHalves<'_, 'stream> {
+    pub fn with_stage<'s>(&'s mut self, stage: Stage<'s>) -> StreamHalves<'s, 'stream> {
+        StreamHalves { receiver: self.receiver, stage, ..*self }
     }
 
     pub async fn send(&mut self, message: &impl Encode) -> Result<(), Error> {
@@ -41,7 +41,7 @@ impl<'lane> Ends<'_, 'lane> {
         self.stage.receive(self.receiver, segments, lens, self.chunk_bytes).await
     }
 
-    /// On the side that accepted the lane: sends what is queued, then the spans.
+    /// On the side that accepted the stream: sends what is queued, then the spans.
     pub async fn push(
         &mut self,
         route: Route,
@@ -88,12 +88,12 @@ impl<'lane> Ends<'_, 'lane> {
 }
 
 /// Keeps a peer that bears `timeout` of silence from taking a busy side for a dead one.
-pub async fn pulse(sender: &Mutex<&mut Sender>, timeout: Duration) -> Error {
+pub async fn heartbeat(sender: &Mutex<&mut Sender>, timeout: Duration) -> Error {
     loop {
-        tokio::time::sleep(timeout / PULSES_PER_TIMEOUT).await;
+        tokio::time::sleep(timeout / HEARTBEATS_PER_TIMEOUT).await;
         // Whoever has the sender is sending, which breaks the silence too.
         if let Ok(mut sender) = sender.try_lock()
-            && let Err(error) = sender.pulse().await
+            && let Err(error) = sender.heartbeat().await
         {
             return error;
         }

@@ -4,7 +4,7 @@ use tensortier_common::limits::LimitError;
 use tensortier_common::wire::{Refusal, WireError};
 use tensortier_platform::cuda::Failures;
 
-/// Why a lane ended, or could not be opened.
+/// Why a stream ended, or could not be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the connection was closed")]
@@ -38,14 +38,14 @@ impl Error {
         }
     }
 
-    /// Whether the lane has changed bytes on their way.
+    /// Whether the stream has changed bytes on their way.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Io(error) if error.get_ref().is_some_and(|it| it.is::<WireError>()))
     }
 }
 
 impl From<WireError> for Error {
-    /// Damage is the fault of the link and not of the peer, so another lane may do better.
+    /// Damage is the fault of the link and not of the peer, so another stream may do better.
     fn from(error: WireError) -> Self {
         match error {
             WireError::Damaged => Self::Io(io::Error::new(io::ErrorKind::InvalidData, error)),

@@ -1,10 +1,10 @@
-//! The opening of a lane, in which each side proves that it has the token, and neither sends it.
+//! The opening of a stream, in which each side proves that it has the token, and neither sends it.
 //!
 //! A proof is a MAC of both sides' challenges and frames. On QUIC it also covers the TLS session, so
 //! whoever ends that session in the middle cannot pass the proof on. The dialling side goes first, so
 //! that a stranger who dials gets nothing to test guesses against.
 
-use crate::{Error, Lane, Token, random_id};
+use crate::{Error, Stream, Token, random_id};
 use bincode::{BorrowDecode, Encode};
 use std::time::Duration;
 use subtle::ConstantTimeEq;
@@ -35,21 +35,21 @@ impl Transcript<'_> {
     }
 }
 
-/// A lane of the dialling side on which the other has greeted.
+/// A stream of the dialling side on which the other has greeted.
 pub(crate) struct Greeted {
-    pub lane: Lane,
+    pub stream: Stream,
     pub greeting: Greeting,
     /// The greeting as it came, with any fields of a later release.
     frame: Vec<u8>,
 }
 
 impl Greeted {
-    pub async fn on(mut lane: Lane) -> Result<Self, Error> {
-        lane.sender.flush().await?;
-        lane.receiver.preamble().await?;
-        let frame = lane.receiver.frame().await?;
+    pub async fn on(mut stream: Stream) -> Result<Self, Error> {
+        stream.sender.flush().await?;
+        stream.receiver.preamble().await?;
+        let frame = stream.receiver.frame().await?;
         match wire::decode(&frame)? {
-            Reply::Greeting(greeting) => Ok(Self { lane, greeting, frame }),
+            Reply::Greeting(greeting) => Ok(Self { stream, greeting, frame }),
             Reply::Refused(refusal) => Err(refusal.into()),
             _ => Err(Error::unexpected("a greeting")),
         }
@@ -61,7 +61,7 @@ impl Greeted {
         hello: &impl Encode,
         token: Option<&Token>,
     ) -> Result<Reply, Error> {
-        let Lane { sender, receiver, session_key, .. } = &mut self.lane;
+        let Stream { sender, receiver, session_key, .. } = &mut self.stream;
         let hello = &wire::to_bytes(hello);
         let Some(token) = token else {
             sender.send(&Opening { proof: None, hello }).await?;
@@ -88,8 +88,8 @@ impl Greeted {
     }
 }
 
-impl Lane {
-    /// On the listening side: tells the other why its lane ends, if it could not know.
+impl Stream {
+    /// On the listening side: tells the other why its stream ends, if it could not know.
     pub async fn say_why(&mut self, error: &Error) {
         let refusal = match error {
             Error::Refused(refusal) => refusal.clone(),
@@ -110,31 +110,31 @@ impl Lane {
 /// On the listening side: greets, and returns the other's hello and its rights. With a token, that
 /// has been proved, and this side's proof is queued.
 pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
-    lane: &mut Lane,
+    stream: &mut Stream,
     greeting: &Greeting,
     token: Option<&Token>,
 ) -> Result<(H, Rights), Error> {
-    lane.receiver.preamble().await?;
+    stream.receiver.preamble().await?;
     let challenge = token.map(|_| random_id());
     let greeting = Reply::Greeting(Greeting { challenge, ..greeting.clone() });
-    lane.sender.send(&greeting).await?;
-    let frame = lane.receiver.frame().await?;
+    stream.sender.send(&greeting).await?;
+    let frame = stream.receiver.frame().await?;
     let Opening { proof, hello } = wire::decode(&frame)?;
     let Some(token) = token else { return Ok((wire::decode(hello)?, Rights::All)) };
     let Proof { challenge, terms, mac } = proof.ok_or(Refusal::Token)?;
     let greeting = &wire::to_bytes(&greeting);
-    let transcript = Transcript { session_key: &lane.session_key, greeting, challenge, hello };
+    let transcript = Transcript { session_key: &stream.session_key, greeting, challenge, hello };
     let token = token.with_terms(terms);
     let rights = transcript.is_proved(&token, OF_DIALLER, &mac).then(|| token.rights());
     let rights = rights.flatten().ok_or(Refusal::Token)?;
-    lane.sender.queue(&Reply::Proof(transcript.proof(&token, OF_LISTENER)));
+    stream.sender.queue(&Reply::Proof(transcript.proof(&token, OF_LISTENER)));
     Ok((wire::decode(hello)?, rights))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Dial, ListenOptions, Listener, Transport};
+    use crate::{ConnectOptions, ListenOptions, Listener, Transport};
 
     fn token(text: &str) -> Token {
         Token::parse(text).unwrap()
@@ -154,9 +154,9 @@ mod tests {
     }
 
     async fn dial(listener: std::net::SocketAddr, transport: Transport) -> Greeted {
-        let dial = Dial::new(listener.into(), transport);
+        let dial = ConnectOptions::new(listener.into(), transport);
         let reached = dial.greet(listener, Duration::from_secs(60)).await.unwrap();
-        // The lane outlives the test's use of its connection.
+        // The stream outlives the test's use of its connection.
         std::mem::forget(reached.path);
         reached.greeted
     }
@@ -170,8 +170,8 @@ mod tests {
                 let pretend = async {
                     let mut accepted = listener.accept().await.unwrap();
                     let greeting = Greeting { challenge: Some(1), ..listener.greeting().clone() };
-                    accepted.lane.sender.queue(&Reply::Greeting(greeting));
-                    accepted.lane.sender.send(&answer).await.unwrap();
+                    accepted.stream.sender.queue(&Reply::Greeting(greeting));
+                    accepted.stream.sender.send(&answer).await.unwrap();
                     accepted
                 };
                 let client =
@@ -184,22 +184,24 @@ mod tests {
 
     /// Whether a node lets in a client whose frames are passed on by someone who is dialled in its place.
     async fn is_let_in_through_a_middleman(transport: Transport) -> bool {
-        let (mut node, mut middleman) = (listen().await, listen().await);
-        let (node_address, address) = (node.address().unwrap(), middleman.address().unwrap());
+        let mut node = listen().await;
+        let mut middleman = listen().await;
+        let node_address = node.address().unwrap();
+        let address = middleman.address().unwrap();
         let client =
             async { dial(address, transport).await.introduce(&7u8, Some(&token("a"))).await };
         let pass_on = async {
             let mut front = middleman.accept().await.unwrap();
             let mut back = dial(node_address, transport).await;
-            front.lane.sender.send(&Reply::Greeting(back.greeting.clone())).await.unwrap();
-            front.lane.receiver.preamble().await.unwrap();
-            let frame = front.lane.receiver.frame().await.unwrap();
-            back.lane.sender.send(&wire::decode::<Opening>(&frame).unwrap()).await.unwrap();
+            front.stream.sender.send(&Reply::Greeting(back.greeting.clone())).await.unwrap();
+            front.stream.receiver.preamble().await.unwrap();
+            let frame = front.stream.receiver.frame().await.unwrap();
+            back.stream.sender.send(&wire::decode::<Opening>(&frame).unwrap()).await.unwrap();
             std::future::pending::<()>().await
         };
         let serve = async {
             let mut accepted = node.accept().await.unwrap();
-            greet::<u8>(&mut accepted.lane, node.greeting(), Some(&token("a"))).await
+            greet::<u8>(&mut accepted.stream, node.greeting(), Some(&token("a"))).await
         };
         tokio::select! {
             served = serve => served.is_ok(),

@@ -1,7 +1,7 @@
 //! Shared memory, RDMA, TCP and QUIC behind one interface.
 //!
-//! Each is a source of [`Lane`]s: ordered byte streams that carry the same frames. A client gets
-//! them from a [`Link`] and a node from a [`Listener`]. Payloads follow their frames on the lane,
+//! Each is a source of [`Stream`]s: ordered byte streams that carry the same frames. A client gets
+//! them from a [`Link`] and a node from a [`Listener`]. Payloads follow their frames on the stream,
 //! are copied by the client on shared memory (see [`mapped`]), or go by [`rdma`].
 
 mod activity;
@@ -12,8 +12,8 @@ mod dial;
 mod dma;
 mod ends;
 mod error;
+mod halves;
 mod handshake;
-mod lane;
 mod link;
 mod listener;
 mod lobby;
@@ -32,18 +32,18 @@ mod unix;
 pub use activity::Activity;
 pub use address::{Address, AddressError, DEFAULT_ADDRESS, DEFAULT_PORT};
 pub use checksums::{TRAILER_BYTES, trailer};
-pub use dial::{Dial, Reach};
-pub use ends::{Ends, pulse};
+pub use dial::{ConnectOptions, Reach};
+pub use ends::{StreamHalves, heartbeat};
 pub use error::Error;
 pub use handshake::greet;
-pub use lane::{Lane, Receiver, Sender};
 pub use link::Link;
 pub use listener::{
-    Accepted, LOBBY_SEATS, ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, listen_tcp,
+    Accepted, ListenOptions, Listener, MAX_PENDING_HANDSHAKES, PAUSE_AFTER_ACCEPT_ERROR, listen_tcp,
 };
-pub use lobby::{Lobby, Seat};
+pub use lobby::{HandshakeLimiter, HandshakePermit};
 pub use pool::Pool;
 pub use stage::Stage;
+pub use stream::{Receiver, Sender, Stream};
 pub use tls::{Identity, Roots, TlsError, Trust, read_pem};
 pub use token::{Token, TokenError};
 pub use transfer::Transfer;

@@ -1,10 +1,10 @@
-//! The dialling side's way to one node or agent, on which it opens lanes.
+//! The dialling side's way to one node or agent, on which it opens streams.
 
 use crate::dial::{Path, Reached};
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
-use crate::rdma::Crossing;
-use crate::{Dial, Error, Lane, Token, Transport};
+use crate::rdma::RdmaPeer;
+use crate::{ConnectOptions, Error, Stream, Token, Transport};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::{Hello, Reply, Request, Route, Welcome};
 
-/// The first frame that the dialling side sends on each lane.
+/// The first frame that the dialling side sends on each stream.
 pub trait Introduction: bincode::Encode + Sync {
     type Welcome;
 
@@ -39,9 +39,9 @@ async fn introduce<I: Introduction>(
     mut greeted: Greeted,
     hello: &I,
     token: Option<&Token>,
-) -> Result<(I::Welcome, Lane), Error> {
+) -> Result<(I::Welcome, Stream), Error> {
     let welcome = I::welcome(greeted.introduce(hello, token).await?);
-    Ok((welcome.ok_or_else(|| Error::unexpected("a welcome"))?, greeted.lane))
+    Ok((welcome.ok_or_else(|| Error::unexpected("a welcome"))?, greeted.stream))
 }
 
 /// A way to one incarnation of one node or agent.
@@ -53,7 +53,7 @@ pub struct Link<I: Introduction = Hello> {
     welcome: I::Welcome,
     shm_fallback: Option<String>,
     arena: Option<Arc<SharedArena>>,
-    crossing: Option<Arc<Crossing>>,
+    crossing: Option<Arc<RdmaPeer>>,
 }
 
 impl<I: Introduction> std::fmt::Debug for Link<I> {
@@ -63,11 +63,11 @@ impl<I: Introduction> std::fmt::Debug for Link<I> {
 }
 
 impl<I: Introduction> Link<I> {
-    /// Returns the link and its first lane. It has no timeout of its own.
+    /// Returns the link and its first stream. It has no timeout of its own.
     ///
     /// All the name's addresses are tried at once, since a wrong one may only stay silent. Those that
-    /// greet are then taken in turn, until one lets the lane in.
-    pub async fn connect(dial: &Dial, hello: &I) -> Result<(Self, Lane), Error> {
+    /// greet are then taken in turn, until one lets the stream in.
+    pub async fn connect(dial: &ConnectOptions, hello: &I) -> Result<(Self, Stream), Error> {
         let timeout = hello.timeout();
         let addresses = dial.resolve().await?.into_iter();
         let mut greetings: FuturesUnordered<_> =
@@ -84,11 +84,16 @@ impl<I: Introduction> Link<I> {
         }
     }
 
-    async fn establish(dial: &Dial, hello: &I, network: Reached) -> Result<(Self, Lane), Error> {
+    async fn establish(
+        dial: &ConnectOptions,
+        hello: &I,
+        network: Reached,
+    ) -> Result<(Self, Stream), Error> {
         let Reached { path, greeted, address, shm_fallback } =
             dial.upgrade(network, hello.timeout()).await?;
-        let (incarnation, token) = (greeted.greeting.incarnation, dial.token.clone());
-        let (welcome, mut lane) = introduce(greeted, hello, token.as_ref()).await?;
+        let incarnation = greeted.greeting.incarnation;
+        let token = dial.token.clone();
+        let (welcome, mut stream) = introduce(greeted, hello, token.as_ref()).await?;
         let mut link = Self {
             path,
             address,
@@ -101,24 +106,24 @@ impl<I: Introduction> Link<I> {
         };
         if let (Some(fabric), Path::Tcp(_)) = (&dial.fabric, &link.path) {
             let required = dial.transport == Transport::Rdma;
-            match Crossing::open(fabric, &mut lane, hello.timeout(), required).await? {
+            match RdmaPeer::open(fabric, &mut stream, hello.timeout(), required).await? {
                 Ok(crossing) => link.crossing = Some(crossing),
                 Err(why) if required => return Err(Error::Unusable(why.to_string())),
                 Err(why) => fabric.note_fallback(why),
             }
         }
         if link.transport() == Transport::Shm {
-            lane.sender.send(&Request::Arena).await?;
+            stream.sender.send(&Request::Arena).await?;
             link.arena = Some(SharedArena::map(
                 link.incarnation,
-                lane.receiver.receive_fd().await?.as_fd(),
+                stream.receiver.receive_fd().await?.as_fd(),
             )?);
         }
-        Ok((link, lane))
+        Ok((link, stream))
     }
 
     /// Fails if the node has restarted. It has no timeout of its own.
-    pub async fn open_lane(&self, hello: &I) -> Result<Lane, Error> {
+    pub async fn open_stream(&self, hello: &I) -> Result<Stream, Error> {
         let greeted = self.path.greet().await?;
         if greeted.greeting.incarnation != self.incarnation {
             return Err(Error::Closed);
@@ -126,10 +131,10 @@ impl<I: Introduction> Link<I> {
         Ok(introduce(greeted, hello, self.token.as_ref()).await?.1)
     }
 
-    /// Prepares the lane for a large payload, and says how that moves.
-    pub async fn route(&self, lane: &mut Lane) -> Result<Route, Error> {
+    /// Prepares the stream for a large payload, and says how that moves.
+    pub async fn route(&self, stream: &mut Stream) -> Result<Route, Error> {
         Ok(match &self.crossing {
-            Some(crossing) if crossing.prepare(lane).await? => Route::Rdma,
+            Some(crossing) if crossing.prepare(stream).await? => Route::Rdma,
             _ if self.arena.is_some() => Route::Mapped,
             _ => Route::Inline,
         })

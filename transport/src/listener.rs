@@ -1,8 +1,8 @@
-//! The node's side: lanes from TCP, QUIC and the Unix socket, as one sequence.
+//! The node's side: streams from TCP, QUIC and the Unix socket, as one sequence.
 
-use crate::stream::tune_tcp;
+use crate::halves::tune_tcp;
 use crate::unix::SocketFile;
-use crate::{Identity, Lane, Lobby, Roots, Seat, Transport, quic};
+use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport, quic};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,8 +13,8 @@ use tensortier_platform::owner::{Connection, Protocol};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, watch};
 
-/// For lanes in their handshake, and again for QUIC connections without a lane.
-pub const LOBBY_SEATS: usize = 1024;
+/// For streams in their handshake, and again for QUIC connections without a stream.
+pub const MAX_PENDING_HANDSHAKES: usize = 1024;
 /// Accepting fails when descriptors run out, and would fail again at once.
 pub const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 const BACKLOG: u32 = 4096;
@@ -34,23 +34,23 @@ pub struct ListenOptions {
     pub shared_memory: bool,
     /// By default a directory that only this user can enter.
     pub socket_dir: Option<PathBuf>,
-    /// Lanes that may be in their handshake.
+    /// Streams that may be in their handshake.
     pub lobby_seats: usize,
 }
 
 #[derive(Debug)]
 pub struct Accepted {
-    pub lane: Lane,
+    pub stream: Stream,
     pub transport: Transport,
     /// `None` on the Unix socket.
     pub addresses: Option<Connection>,
-    /// To be held until the lane has been let in.
-    pub seat: Seat,
-    /// To be kept as long as the lane.
+    /// To be held until the stream has been let in.
+    pub seat: HandshakePermit,
+    /// To be kept as long as the stream.
     pub connection: InUse,
 }
 
-/// Marks the QUIC connection under a lane as in use.
+/// Marks the QUIC connection under a stream as in use.
 #[derive(Debug)]
 pub struct InUse {
     _user: Option<watch::Receiver<()>>,
@@ -60,10 +60,10 @@ pub struct InUse {
 pub struct Listener {
     tcp: TcpListener,
     quic: quinn::Endpoint,
-    quic_lanes: mpsc::Receiver<Accepted>,
+    quic_streams: mpsc::Receiver<Accepted>,
     unix: Option<SocketFile>,
     greeting: Greeting,
-    lobby: Lobby,
+    lobby: HandshakeLimiter,
 }
 
 fn explain(error: io::Error, what: impl std::fmt::Display) -> io::Error {
@@ -117,13 +117,13 @@ impl Listener {
             }
         };
         let socket_dir = unix.as_ref().map(|file| file.dir.to_string_lossy().into_owned());
-        let (lanes, quic_lanes) = mpsc::channel(1);
-        let lobby = Lobby::new(options.lobby_seats);
-        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, lanes, lobby.clone()));
+        let (streams, quic_streams) = mpsc::channel(1);
+        let lobby = HandshakeLimiter::new(options.lobby_seats);
+        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, lobby.clone()));
         Ok(Self {
             tcp,
             quic,
-            quic_lanes,
+            quic_streams,
             unix,
             greeting: Greeting { incarnation, socket_dir, tls, challenge: None },
             lobby,
@@ -138,9 +138,9 @@ impl Listener {
         &self.greeting
     }
 
-    /// If dropped, no lane is lost.
+    /// If dropped, no stream is lost.
     pub async fn accept(&mut self) -> io::Result<Accepted> {
-        // A crowd must not keep the lanes that were just accepted from running.
+        // A crowd must not keep the streams that were just accepted from running.
         tokio::task::yield_now().await;
         let local = async {
             match &self.unix {
@@ -149,16 +149,17 @@ impl Listener {
             }
         };
         let (socket, transport, addresses) = tokio::select! {
-            Some(accepted) = self.quic_lanes.recv() => return Ok(accepted),
+            Some(accepted) = self.quic_streams.recv() => return Ok(accepted),
             accepted = self.lobby.when_clear(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
             accepted = self.lobby.when_clear(self.tcp.accept()) => {
-                let (stream, peer) = accepted?;
-                let addresses = Connection { protocol: Protocol::Tcp, own: stream.local_addr()?, peer };
-                (tune_tcp(Socket::adopt(stream.into_std()?.into())?)?, Transport::Tcp, Some(addresses))
+                let (socket, peer) = accepted?;
+                let addresses = Connection { protocol: Protocol::Tcp, own: socket.local_addr()?, peer };
+                (tune_tcp(Socket::adopt(socket.into_std()?.into())?)?, Transport::Tcp, Some(addresses))
             }
         };
-        let (seat, connection) = (self.lobby.enter(), InUse { _user: None });
-        Ok(Accepted { lane: Lane::over_socket(socket), transport, addresses, seat, connection })
+        let seat = self.lobby.enter();
+        let connection = InUse { _user: None };
+        Ok(Accepted { stream: Stream::over_socket(socket), transport, addresses, seat, connection })
     }
 
     /// Tells QUIC clients, which would otherwise learn of it only by a timeout.
@@ -171,27 +172,27 @@ impl Listener {
 async fn accept_connections(
     endpoint: quinn::Endpoint,
     own: SocketAddr,
-    lanes: mpsc::Sender<Accepted>,
-    lobby: Lobby,
+    streams: mpsc::Sender<Accepted>,
+    lobby: HandshakeLimiter,
 ) {
-    let unused = Lobby::new(LOBBY_SEATS);
+    let unused = HandshakeLimiter::new(MAX_PENDING_HANDSHAKES);
     loop {
         let incoming = tokio::select! {
             incoming = endpoint.accept() => incoming,
-            () = lanes.closed() => None,
+            () = streams.closed() => None,
         };
         let Some(incoming) = incoming else { return };
-        tokio::spawn(accept_streams(incoming, own, lanes.clone(), lobby.clone(), unused.clone()));
+        tokio::spawn(accept_streams(incoming, own, streams.clone(), lobby.clone(), unused.clone()));
     }
 }
 
-/// A connection sits in `unused` whenever it has no lane, so the lanes' limits bound connections.
+/// A connection sits in `unused` whenever it has no stream, so the streams' limits bound connections.
 async fn accept_streams(
     incoming: quinn::Incoming,
     own: SocketAddr,
-    lanes: mpsc::Sender<Accepted>,
-    lobby: Lobby,
-    unused: Lobby,
+    streams: mpsc::Sender<Accepted>,
+    lobby: HandshakeLimiter,
+    unused: HandshakeLimiter,
 ) -> Option<()> {
     let connection = unused.enter().hold(incoming.into_future()).await?.ok()?;
     let users = watch::Sender::new(());
@@ -200,12 +201,12 @@ async fn accept_streams(
             users.closed().await;
             unused.enter().hold(std::future::pending::<()>()).await
         };
-        let streams = tokio::select! {
-            streams = connection.accept_bi() => streams.ok()?,
+        let halves = tokio::select! {
+            halves = connection.accept_bi() => halves.ok()?,
             _ = turned_away => return None,
         };
         let accepted = Accepted {
-            lane: Lane::over_quic(&connection, streams),
+            stream: Stream::over_quic(&connection, halves),
             transport: Transport::Quic,
             addresses: Some(Connection {
                 protocol: Protocol::Udp,
@@ -215,6 +216,6 @@ async fn accept_streams(
             seat: lobby.enter(),
             connection: InUse { _user: Some(users.subscribe()) },
         };
-        lanes.send(accepted).await.ok()?;
+        streams.send(accepted).await.ok()?;
     }
 }

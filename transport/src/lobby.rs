@@ -10,7 +10,7 @@ use tokio::sync::{oneshot, watch};
 const MAX_LEAVING: usize = 8;
 
 #[derive(Debug, Clone)]
-pub struct Lobby(Arc<Mutex<Seats>>);
+pub struct HandshakeLimiter(Arc<Mutex<Seats>>);
 
 #[derive(Debug)]
 struct Seats {
@@ -24,15 +24,16 @@ struct Seats {
 
 /// Dropping it leaves the lobby.
 #[derive(Debug)]
-pub struct Seat {
-    lobby: Lobby,
+pub struct HandshakePermit {
+    lobby: HandshakeLimiter,
     number: u64,
     lost: oneshot::Receiver<()>,
 }
 
-impl Lobby {
+impl HandshakeLimiter {
     pub fn new(capacity: usize) -> Self {
-        let (taken, leaving) = (BTreeMap::new(), watch::Sender::new(0));
+        let taken = BTreeMap::new();
+        let leaving = watch::Sender::new(0);
         Self(Arc::new(Mutex::new(Seats { capacity, next_number: 0, taken, leaving })))
     }
 
@@ -43,19 +44,20 @@ impl Lobby {
         accept.await
     }
 
-    pub fn enter(&self) -> Seat {
-        let (mut seats, (held, lost)) = (self.0.lock(), oneshot::channel());
+    pub fn enter(&self) -> HandshakePermit {
+        let mut seats = self.0.lock();
+        let (held, lost) = oneshot::channel();
         if seats.taken.len() >= seats.capacity && seats.taken.pop_first().is_some() {
             seats.leaving.send_modify(|count| *count += 1);
         }
         let number = seats.next_number;
         seats.next_number += 1;
         seats.taken.insert(number, held);
-        Seat { lobby: self.clone(), number, lost }
+        HandshakePermit { lobby: self.clone(), number, lost }
     }
 }
 
-impl Seat {
+impl HandshakePermit {
     /// Runs `work`, unless a newcomer needs the seat first.
     pub async fn hold<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
@@ -66,7 +68,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for HandshakePermit {
     fn drop(&mut self) {
         let mut seats = self.lobby.0.lock();
         if seats.taken.remove(&self.number).is_none() {
@@ -82,17 +84,20 @@ mod tests {
 
     #[test]
     fn only_the_oldest_that_still_waits_is_turned_away() {
-        let lobby = Lobby::new(2);
-        let (first, second) = (lobby.enter(), lobby.enter());
+        let lobby = HandshakeLimiter::new(2);
+        let first = lobby.enter();
+        let second = lobby.enter();
         drop(lobby.enter());
         let last = lobby.enter();
-        let is_lost = |seat: Seat| seat.hold(std::future::pending::<()>()).now_or_never().is_some();
+        let is_lost = |seat: HandshakePermit| {
+            seat.hold(std::future::pending::<()>()).now_or_never().is_some()
+        };
         assert_eq!([first, second, last].map(is_lost), [true, false, false]);
     }
 
     #[test]
     fn nobody_is_accepted_while_too_many_are_leaving() {
-        let lobby = Lobby::new(1);
+        let lobby = HandshakeLimiter::new(1);
         let mut seats: Vec<_> = (0..=MAX_LEAVING).map(|_| lobby.enter()).collect();
         assert_eq!(lobby.when_clear(async {}).now_or_never(), None);
         seats.remove(0);

@@ -48,7 +48,8 @@ impl SharedArena {
             attached: Mutex::default(),
             attaching: Mutex::default(),
         });
-        let (weak, size) = (Arc::downgrade(&arena), arena.writable.size());
+        let weak = Arc::downgrade(&arena);
+        let size = arena.writable.size();
         arenas.push(weak.clone());
         crate::background().spawn_blocking(move || {
             chunks(size, NonZeroUsize::new(POPULATE_BYTES)?)
@@ -63,7 +64,7 @@ impl SharedArena {
         device: Device,
         tier: Option<GpuShare>,
     ) -> Option<Arc<Allocation>> {
-        // Without a pidfd, no GPU copies the node's pages: see `Lane::route_for_gpu`.
+        // Without a pidfd, no GPU copies the node's pages: see `Stream::route_for_gpu`.
         own_pidfd().ok()?;
         if let Some(known) = self.tier_for(device) {
             return known;

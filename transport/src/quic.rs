@@ -1,4 +1,4 @@
-//! QUIC endpoints. A client has one connection to a node, and each lane is a stream of it.
+//! QUIC endpoints. A client has one connection to a node, and each stream is a stream of it.
 
 use crate::{Error, Trust, tls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -19,13 +19,13 @@ const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_secs(1);
 const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
 
-fn transport_config(incoming_lanes: u32, idle_timeout: Duration) -> TransportConfig {
+fn transport_config(incoming_streams: u32, idle_timeout: Duration) -> TransportConfig {
     let mut discovery = quinn::MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_DATAGRAM_BYTES);
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .max_concurrent_bidi_streams(incoming_lanes.into())
+        .max_concurrent_bidi_streams(incoming_streams.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
@@ -47,7 +47,7 @@ fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> io::Res
 pub fn listen(address: SocketAddr, tls: rustls::ServerConfig) -> io::Result<Endpoint> {
     let crypto = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
-    // Twice the calls, since the lanes of cancelled ones take a moment to close.
+    // Twice the calls, since the streams of cancelled ones take a moment to close.
     config.transport_config(Arc::new(transport_config(
         2 * MAX_CONCURRENT_CALLS as u32,
         MAX_IDLE_TIMEOUT,
@@ -73,7 +73,7 @@ impl Connection {
 
 impl Drop for Connection {
     /// quinn sends its close at most once, and not at all behind a full congestion window. The
-    /// ends of the lanes are retransmitted, so they get time to arrive first.
+    /// ends of the streams are retransmitted, so they get time to arrive first.
     fn drop(&mut self) {
         let connection = self.0.clone();
         crate::background()

@@ -1,4 +1,4 @@
-//! Inline payloads with bytes on a GPU. They pass through two buffers, so that one is on the lane
+//! Inline payloads with bytes on a GPU. They pass through two buffers, so that one is on the stream
 //! while the device copies the other.
 
 use crate::checksums::Checksums;
@@ -51,7 +51,8 @@ impl<'a> Stage<'a> {
         {
             return send_spans(sender, &spans, sums.as_mut(), chunk_bytes).await;
         }
-        let (mut heap, mut unread) = (Vec::new(), Cursor::new(segments));
+        let mut heap = Vec::new();
+        let mut unread = Cursor::new(segments);
         let mut buffers =
             self.buffers(&mut heap, segments.iter().map(|segment| segment.len()).sum());
         let mut fill = || {
@@ -83,8 +84,10 @@ impl<'a> Stage<'a> {
         {
             return receiver.receive_payload(&spans, lens, chunk_bytes).await;
         }
-        let (mut heap, mut unfilled) = (Vec::new(), Cursor::new(segments));
-        let (mut sums, mut copying) = (Checksums::new(lens), None);
+        let mut heap = Vec::new();
+        let mut unfilled = Cursor::new(segments);
+        let mut sums = Checksums::new(lens);
+        let mut copying = None;
         for buffer in self.buffers(&mut heap, segments.iter().map(|segment| segment.len()).sum()) {
             receiver.receive_payload(&[buffer], &[], chunk_bytes).await?;
             let next =

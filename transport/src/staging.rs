@@ -39,7 +39,8 @@ impl Ring {
         let memory = Memory::within(arena.clone(), |arena| {
             arena.mapping().span_mut(0, len as u64).expect("it has this size")
         });
-        let (free, turns) = (Mutex::new((0..slots).collect()), Semaphore::new(slots));
+        let free = Mutex::new((0..slots).collect());
+        let turns = Semaphore::new(slots);
         Ok(Self { arena, memory, slot_bytes, free, turns })
     }
 
@@ -113,7 +114,8 @@ mod tests {
 
     #[test]
     fn values_are_packed_at_256_bytes_and_cut_at_the_end() {
-        let (ring, share) = (Ring::new(1, 4096).unwrap(), Share::default());
+        let ring = Ring::new(1, 4096).unwrap();
+        let share = Share::default();
         let mut slot = ring.try_take(&share).unwrap();
         let start = ring.memory().address() as usize;
         let place = |slot: &mut Slot<'_>, len, starts_value| {
@@ -129,7 +131,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_slot_is_reused_only_once_dropped_and_waiting_has_a_deadline() {
         let ring = Ring::new(SLOTS / 2 + 1, 4096).unwrap();
-        let (frozen, other, second) = (Share::default(), Share::default(), Duration::from_secs(1));
+        let frozen = Share::default();
+        let other = Share::default();
+        let second = Duration::from_secs(1);
         let mut held: Vec<_> = std::iter::from_fn(|| ring.try_take(&frozen)).collect();
         assert_eq!(held.len(), SLOTS / 2);
         let last = ring.take(&other, second).await.unwrap();

@@ -1,110 +1,384 @@
-//! The two directions of a lane, as vectored reads and writes. This is all that differs between
-//! transports once a lane is open.
+//! Frames and inline payloads on one ordered stream.
 
-use std::future::poll_fn;
-use std::io;
-use std::pin::Pin;
+use crate::checksums::Checksums;
+use crate::dma::HalfClose;
+use crate::halves::{ReadHalf, WriteHalf};
+use crate::rdma::Channel;
+use crate::{Activity, Error};
+use bincode::Encode;
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::task::{Poll, ready};
-use tensortier_platform::{Piece, Socket, Span, SpanMut};
+use tensortier_common::limits::{MAX_PENDING_OFFERS, MAX_PIPELINED_REQUESTS};
+use tensortier_common::wire::{
+    self, HEADER_BYTES, Header, PREAMBLE_BYTES, Refusal, Reply, Request, Route, WireError,
+};
+use tensortier_platform::{Cursor, Piece, Socket, Span, SpanMut, copy};
 
+/// One read takes in a typical frame and a small value. Larger payloads bypass this buffer.
+const READ_AHEAD_BYTES: usize = 16 << 10;
+const SESSION_KEY_LABEL: &[u8] = b"EXPORTER-tensortier-token";
+const DISCARD_BYTES: usize = 256 << 10;
+/// After this much, a transfer lets the other tasks of its thread run.
+const BYTES_BETWEEN_YIELDS: usize = 1 << 20;
+
+/// One conversation between a client and a node. Dropping it closes it.
 #[derive(Debug)]
-pub enum Outlet {
-    Socket(Arc<Socket>),
-    Quic(quinn::SendStream),
+pub struct Stream {
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub activity: Activity,
+    pub rdma: Channel,
+    /// On QUIC, a secret that only the two ends of the TLS session share. Otherwise it is empty.
+    pub(crate) session_key: Vec<u8>,
+    pub(crate) half_close: Option<HalfClose>,
+}
+
+impl Stream {
+    fn new(outlet: WriteHalf, inlet: ReadHalf) -> Self {
+        let activity = Activity::default();
+        let pace = || Pace { activity: activity.clone(), unyielded_bytes: 0 };
+        let sender = Sender { outlet, queued: wire::preamble().to_vec(), pace: pace() };
+        let ahead = vec![0; READ_AHEAD_BYTES].into();
+        let receiver = Receiver {
+            inlet,
+            ahead,
+            unread: 0..0,
+            partial: Vec::new(),
+            backlog: VecDeque::new(),
+            pace: pace(),
+        };
+        Self {
+            sender,
+            receiver,
+            activity,
+            rdma: Channel::default(),
+            session_key: Vec::new(),
+            half_close: None,
+        }
+    }
+
+    pub(crate) fn over_socket(socket: Socket) -> Self {
+        let socket = Arc::new(socket);
+        Self::new(WriteHalf::Socket(socket.clone()), ReadHalf::Socket(socket))
+    }
+
+    pub(crate) fn over_quic(
+        connection: &quinn::Connection,
+        (send, receive): (quinn::SendStream, quinn::RecvStream),
+    ) -> Self {
+        let mut session_key = vec![0; 32];
+        let exported = connection.export_keying_material(&mut session_key, SESSION_KEY_LABEL, &[]);
+        exported.expect("the handshake is over, and the key is short");
+        Self { session_key, ..Self::new(WriteHalf::Quic(send), ReadHalf::Quic(receive)) }
+    }
+
+    pub(crate) fn local_address(&self) -> Result<SocketAddr, Error> {
+        let address = self.socket().map(|socket| socket.options().local_addr()).transpose()?;
+        address.and_then(|it| it.as_socket()).ok_or_else(|| Error::unexpected("a TCP connection"))
+    }
+
+    pub(crate) fn socket(&self) -> Option<&Arc<Socket>> {
+        if let ReadHalf::Socket(socket) = &self.receiver.inlet { Some(socket) } else { None }
+    }
+
+    /// The user at the other end of a Unix socket.
+    pub fn peer_user(&self) -> Result<u32, Error> {
+        let socket = self.socket().ok_or_else(|| Error::unexpected("a Unix socket"))?;
+        Ok(socket.peer_user()?)
+    }
+
+    /// Whether the peer is known to have closed the stream. It does not wait.
+    pub fn is_closed(&self) -> bool {
+        self.socket().is_some_and(|socket| socket.is_closed())
+    }
 }
 
 #[derive(Debug)]
-pub enum Inlet {
-    Socket(Arc<Socket>),
-    Quic(quinn::RecvStream),
+struct Pace {
+    activity: Activity,
+    unyielded_bytes: usize,
 }
 
-impl Outlet {
-    /// Sends a prefix of the spans and returns its length. If dropped, it has sent nothing.
-    pub async fn write(&mut self, spans: &[Span<'_>]) -> io::Result<usize> {
-        match self {
-            Self::Socket(socket) => socket.write(spans).await,
-            Self::Quic(stream) => {
-                poll_fn(|cx| {
-                    poll_each(spans, |span| {
-                        span.with_slice(|bytes| Pin::new(&mut *stream).poll_write(cx, bytes))
-                            .map_err(Into::into)
-                    })
-                })
-                .await
+impl Pace {
+    async fn moved(&mut self, bytes: usize) {
+        self.activity.note();
+        self.unyielded_bytes += bytes;
+        if self.unyielded_bytes >= BYTES_BETWEEN_YIELDS {
+            self.unyielded_bytes = 0;
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Sender {
+    outlet: WriteHalf,
+    /// Encoded and not yet sent. On a new stream it starts with the preamble.
+    queued: Vec<u8>,
+    pace: Pace,
+}
+
+impl Sender {
+    /// The frame leaves with the next flush or payload.
+    pub fn queue(&mut self, message: &impl Encode) {
+        wire::encode(message, &mut self.queued);
+    }
+
+    pub async fn send(&mut self, message: &impl Encode) -> Result<(), Error> {
+        self.queue(message);
+        self.flush().await
+    }
+
+    /// If dropped, the rest stays queued.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        while self.write_queued().await? {
+            self.pace.activity.note();
+        }
+        self.queued.shrink_to(READ_AHEAD_BYTES);
+        Ok(())
+    }
+
+    /// Tells the client that the node is alive, which says nothing of the client and so does not
+    /// count as activity. If dropped, the rest stays queued.
+    pub async fn heartbeat(&mut self) -> Result<(), Error> {
+        self.queue(&Reply::Working);
+        while self.write_queued().await? {}
+        Ok(())
+    }
+
+    async fn write_queued(&mut self) -> Result<bool, Error> {
+        if self.queued.is_empty() {
+            return Ok(false);
+        }
+        let sent = self.outlet.write(&[self.queued.as_slice().into()]).await?;
+        self.queued.drain(..sent);
+        Ok(true)
+    }
+
+    /// Sends what is queued, then the spans, a chunk at a time. If dropped, the stream is unusable.
+    pub async fn send_payload(
+        &mut self,
+        spans: &[Span<'_>],
+        chunk_bytes: NonZeroUsize,
+    ) -> Result<(), Error> {
+        let mut unsent = Cursor::new(spans);
+        loop {
+            let mut batch = Vec::with_capacity(Socket::MAX_SPANS.min(spans.len() + 1));
+            batch.extend((!self.queued.is_empty()).then(|| Span::from(self.queued.as_slice())));
+            batch.extend(unsent.clone().pieces(chunk_bytes.get()).take(Socket::MAX_SPANS - 1));
+            if batch.is_empty() {
+                return self.flush().await;
+            }
+            let sent = self.outlet.write(&batch).await?;
+            let of_frames = self.queued.drain(..sent.min(self.queued.len())).len();
+            unsent.advance(sent - of_frames);
+            self.pace.moved(sent).await;
+        }
+    }
+
+    pub async fn send_fd(&mut self, fd: BorrowedFd<'_>) -> Result<(), Error> {
+        let WriteHalf::Socket(socket) = &self.outlet else {
+            return Err(Error::unexpected("a Unix socket"));
+        };
+        Ok(socket.send_fd(fd).await?)
+    }
+}
+
+#[derive(Debug)]
+pub struct Receiver {
+    inlet: ReadHalf,
+    ahead: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    /// What has arrived of the next frame. It grows with the bytes, not with the claimed length.
+    partial: Vec<u8>,
+    /// Frames that arrived while the request before them was still being served.
+    backlog: VecDeque<Vec<u8>>,
+    pace: Pace,
+}
+
+impl Receiver {
+    /// Waits until a byte has arrived. If dropped, nothing is lost.
+    pub async fn readable(&mut self) -> Result<(), Error> {
+        if self.backlog.is_empty() { self.fill_ahead().await } else { Ok(()) }
+    }
+
+    async fn fill_ahead(&mut self) -> Result<(), Error> {
+        if self.unread.is_empty() {
+            match self.inlet.read(&[(&mut *self.ahead).into()], false).await? {
+                0 => return Err(Error::Closed),
+                len => self.unread = 0..len,
+            }
+            self.pace.activity.note();
+        }
+        Ok(())
+    }
+
+    /// Whether more has arrived than has been read.
+    pub fn has_buffered(&self) -> bool {
+        !self.unread.is_empty() || !self.backlog.is_empty()
+    }
+
+    fn take_ahead(&mut self, max_bytes: usize) -> std::ops::Range<usize> {
+        let start = self.unread.start;
+        self.unread.start += self.unread.len().min(max_bytes);
+        start..self.unread.start
+    }
+
+    async fn gather(&mut self, len: usize) -> Result<(), Error> {
+        while self.partial.len() < len {
+            self.fill_ahead().await?;
+            let arrived = self.take_ahead(len - self.partial.len());
+            self.partial.extend_from_slice(&self.ahead[arrived]);
+        }
+        Ok(())
+    }
+
+    /// Reads and checks what the peer sends before its first frame.
+    pub async fn preamble(&mut self) -> Result<(), Error> {
+        self.gather(PREAMBLE_BYTES).await?;
+        let bytes = std::mem::take(&mut self.partial).try_into().expect("gathered");
+        Ok(wire::check_preamble(bytes)?)
+    }
+
+    /// The next frame's body. If dropped, nothing is lost.
+    pub async fn frame(&mut self) -> Result<Vec<u8>, Error> {
+        match self.backlog.pop_front() {
+            Some(frame) => Ok(frame),
+            None => self.read_frame().await,
+        }
+    }
+
+    /// The first frame that `pick` takes. The requests that came before it keep their turn.
+    pub async fn interjection<T>(
+        &mut self,
+        pick: impl Fn(Request<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
+        let mut at = 0;
+        loop {
+            if at == self.backlog.len() {
+                self.extend_backlog().await?;
+            }
+            if let Some(picked) = pick(wire::decode(&self.backlog[at])?) {
+                self.backlog.remove(at);
+                return Ok(picked);
+            }
+            at += 1;
+        }
+    }
+
+    /// Takes in frames for later until the stream ends. If dropped, nothing is lost.
+    pub(crate) async fn read_ahead(&mut self) -> Error {
+        loop {
+            if let Err(error) = self.extend_backlog().await {
+                return error;
             }
         }
     }
-}
 
-impl Inlet {
-    /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// `owed` says that enough is coming to fill them all. If dropped, it has read nothing.
-    pub async fn read(&mut self, spans: &[SpanMut<'_>], owed: bool) -> io::Result<usize> {
-        match self {
-            Self::Socket(socket) => socket.read(spans, owed).await,
-            Self::Quic(stream) => {
-                poll_fn(|cx| {
-                    poll_each(spans, |span| {
-                        span.with_buffer(|buffer| {
-                            ready!(stream.poll_read_buf(cx, buffer))?;
-                            Poll::Ready(Ok(buffer.filled().len()))
-                        })
-                    })
-                })
-                .await
+    async fn extend_backlog(&mut self) -> Result<(), Error> {
+        let frame = self.read_frame().await?;
+        // An inline payload would be taken for frames.
+        if self.backlog.len() > MAX_PIPELINED_REQUESTS + MAX_PENDING_OFFERS
+            || matches!(
+                wire::decode(&frame)?,
+                Request::Put { route: Route::Inline, .. }
+                    | Request::Peer { .. }
+                    | Request::Agent(_)
+            )
+        {
+            return Err(Error::unexpected("the end of the window"));
+        }
+        self.backlog.push_back(frame);
+        Ok(())
+    }
+
+    async fn read_frame(&mut self) -> Result<Vec<u8>, Error> {
+        self.gather(HEADER_BYTES).await?;
+        let header = Header::from_bytes(*self.partial.first_chunk().expect("gathered"))?;
+        self.gather(HEADER_BYTES + header.len).await?;
+        header.check(&self.partial[HEADER_BYTES..])?;
+        self.partial.drain(..HEADER_BYTES);
+        Ok(std::mem::take(&mut self.partial))
+    }
+
+    /// The node's next answer, with a refusal as an error. If dropped, nothing is lost.
+    pub async fn reply(&mut self) -> Result<Reply, Error> {
+        loop {
+            match wire::decode(&self.frame().await?)? {
+                Reply::Working => {}
+                Reply::Refused(Refusal::Damaged) => return Err(WireError::Damaged.into()),
+                Reply::Refused(refusal) => return Err(refusal.into()),
+                reply => return Ok(reply),
             }
         }
     }
-}
 
-/// Makes a vectored call out of single ones. An error after some bytes shows at the next call.
-fn poll_each<P: Piece>(
-    spans: &[P],
-    mut poll: impl FnMut(P) -> Poll<io::Result<usize>>,
-) -> Poll<io::Result<usize>> {
-    let mut total = 0;
-    for &span in spans {
-        match poll(span) {
-            Poll::Ready(Ok(moved)) if moved == span.len() => total += moved,
-            Poll::Ready(Ok(moved)) => return Poll::Ready(Ok(total + moved)),
-            stopped if total == 0 => return stopped,
-            _ => break,
+    /// Fills the spans, a chunk at a time. `lens` cuts them into the values whose checksums are
+    /// returned; leave it empty for none. If dropped, the stream is unusable.
+    pub async fn receive_payload(
+        &mut self,
+        spans: &[SpanMut<'_>],
+        lens: &[usize],
+        chunk_bytes: NonZeroUsize,
+    ) -> Result<Vec<u32>, Error> {
+        let mut unfilled = Cursor::new(spans);
+        let mut sums = Checksums::new(lens);
+        let mut batch = Vec::with_capacity(Socket::MAX_SPANS.min(spans.len()));
+        sums.advance(unfilled.clone(), 0);
+        loop {
+            batch.clear();
+            batch.extend(unfilled.clone().pieces(chunk_bytes.get()).take(Socket::MAX_SPANS));
+            if batch.is_empty() {
+                return Ok(sums.done);
+            }
+            let filled = self.fill_some(&batch).await?;
+            sums.advance(unfilled.clone(), filled);
+            unfilled.advance(filled);
+            self.pace.moved(filled).await;
         }
     }
-    Poll::Ready(Ok(total))
-}
 
-/// Sends small frames at once, and notices within a minute that the peer's host is gone.
-pub fn tune_tcp(socket: Socket) -> io::Result<Socket> {
-    let ten_seconds = std::time::Duration::from_secs(10);
-    let probes = socket2::TcpKeepalive::new()
-        .with_time(3 * ten_seconds)
-        .with_interval(ten_seconds)
-        .with_retries(3);
-    socket.options().set_tcp_nodelay(true)?;
-    socket.options().set_tcp_keepalive(&probes)?;
-    let ip = |address: io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip());
-    let (near, far) = (ip(socket.options().local_addr()), ip(socket.options().peer_addr()));
-    if near == far || far.is_some_and(|far| far.to_canonical().is_loopback()) {
-        // Within a host nothing is congested, and BBR's pacing would halve the rate.
-        let _ = socket.options().set_tcp_congestion(b"reno");
-    }
-    Ok(socket)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_connection_within_the_host_is_not_paced() {
-        let listener = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
-        let dialled = Socket::connect(&listener.local_addr().unwrap().into()).await.unwrap();
-        for socket in [dialled, Socket::adopt(listener.accept().unwrap().0.into()).unwrap()] {
-            let name = tune_tcp(socket).unwrap().options().tcp_congestion().unwrap();
-            assert!(name.starts_with(b"reno"), "{name:?}");
+    async fn fill_some(&mut self, spans: &[SpanMut<'_>]) -> Result<usize, Error> {
+        if self.unread.is_empty() {
+            return Some(self.inlet.read(spans, true).await?)
+                .filter(|&len| len > 0)
+                .ok_or(Error::Closed);
         }
+        let mut filled = 0;
+        for span in Cursor::new(spans).pieces(self.unread.len()) {
+            let arrived = self.take_ahead(span.len());
+            copy::copy(self.ahead[arrived].into(), span);
+            filled += span.len();
+        }
+        Ok(filled)
+    }
+
+    /// Reads past a payload that nobody wants. If dropped, the stream is unusable.
+    pub async fn discard(&mut self, mut bytes: usize) -> Result<(), Error> {
+        let mut scratch = vec![0; bytes.min(DISCARD_BYTES)];
+        while bytes > 0 {
+            let filled =
+                self.fill_some(&[(&mut scratch[..bytes.min(DISCARD_BYTES)]).into()]).await?;
+            bytes -= filled;
+            self.pace.moved(filled).await;
+        }
+        Ok(())
+    }
+
+    /// Resolves once the peer has closed the stream, ignoring whatever it sends.
+    pub async fn closed(&mut self) {
+        while self.fill_ahead().await.is_ok() {
+            self.unread = 0..0;
+        }
+    }
+
+    pub async fn receive_fd(&mut self) -> Result<OwnedFd, Error> {
+        let ReadHalf::Socket(socket) = &self.inlet else {
+            return Err(Error::unexpected("a Unix socket"));
+        };
+        Ok(socket.receive_fd().await?)
     }
 }

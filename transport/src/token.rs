@@ -129,7 +129,8 @@ mod tests {
 
     #[test]
     fn only_the_whole_token_matches() {
-        let (token, long) = (Token::parse("abc").unwrap(), "x".repeat(MAX_TOKEN_BYTES + 1));
+        let token = Token::parse("abc").unwrap();
+        let long = "x".repeat(MAX_TOKEN_BYTES + 1);
         for wrong in ["", "ab", "abc\0", "abcd", &long] {
             assert_eq!(token.rights_of(wrong), None, "{wrong:?}");
         }
@@ -145,8 +146,8 @@ mod tests {
         assert_eq!(reading, "tt1.AQRrdi0qAAE8AA.1zUFP7cJ5u4XFN8Yenwg2Willz5OQBKy6V-qmwFOGNk");
         assert_eq!(token.rights_of(&reading), Some(Rights::Limited(grant(Role::Read))));
         assert_eq!(Token::parse("abd").unwrap().rights_of(&reading), None);
-        let (terms, secret) =
-            (writing.rsplit_once('.').unwrap().0, reading.rsplit_once('.').unwrap().1);
+        let terms = writing.rsplit_once('.').unwrap().0;
+        let secret = reading.rsplit_once('.').unwrap().1;
         assert_eq!(token.rights_of(&format!("{terms}.{secret}")), None);
         assert!(Token::parse(&reading[..reading.len() - 1]).is_err());
         assert!(Token::parse(&writing).unwrap().limit(&grant(Role::Read)).is_err());

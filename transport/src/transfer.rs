@@ -48,13 +48,16 @@ impl Transfer<'_, '_> {
     /// The device has the next step to do while the CPU waits for one, and sums it.
     async fn by_dma(self, activity: &Activity) -> Result<Vec<u32>, Error> {
         let mut sums = vec![0; if self.checksum { self.lens.len() } else { 0 }];
-        let (mut from, mut to) = (Cursor::new(self.from), Cursor::new(self.to));
+        let mut from = Cursor::new(self.from);
+        let mut to = Cursor::new(self.to);
         let step_bytes = NonZeroUsize::new(STEP_BYTES).expect("it is not");
         let parts = self.lens.iter().enumerate();
         let mut parts = parts
             .flat_map(|(value, &len)| chunks(len, step_bytes).map(move |part| (value, part.len())));
         let mut start_step = || {
-            let (mut moves, mut unsummed, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let mut moves = Vec::new();
+            let mut unsummed = Vec::new();
+            let mut bytes = 0;
             while bytes < STEP_BYTES
                 && let Some((value, len)) = parts.next()
             {
@@ -99,7 +102,8 @@ impl Transfer<'_, '_> {
         let mut sums = vec![0; if self.checksum { self.lens.len() } else { 0 }];
         let mut step = Vec::with_capacity(self.lens.len());
         let mut step_bytes = 0;
-        let (mut from, mut to) = (Cursor::new(from), Cursor::new(to));
+        let mut from = Cursor::new(from);
+        let mut to = Cursor::new(to);
         for (value, &len) in self.lens.iter().enumerate() {
             for range in chunks(len, self.chunk_bytes) {
                 if step_bytes >= STEP_BYTES {

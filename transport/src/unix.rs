@@ -107,7 +107,8 @@ mod tests {
     async fn removes_only_the_sockets_of_dead_nodes() {
         let dir = tempfile::tempdir().unwrap();
         let live = SocketFile::bind(Some(dir.path()), 1).await.unwrap();
-        let (dead, foreign) = (socket_path(dir.path(), 2), dir.path().join("other.sock"));
+        let dead = socket_path(dir.path(), 2);
+        let foreign = dir.path().join("other.sock");
         for path in [&dead, &foreign] {
             UnixListener::bind(path).unwrap();
         }

@@ -1,6 +1,6 @@
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count};
 use crate::device::DeviceKeys;
-use crate::view::Loan;
+use crate::view::ViewHandle;
 use crate::{Allocator, Buffer, Layout, Status};
 use tensortier_common::gpu::GPU_OFFSET;
 use tensortier_common::wire::{Extent, Found, GetItem, Reply, Request, Route};
@@ -21,7 +21,7 @@ pub enum Target<'a, 'b> {
 pub enum Got<M> {
     InBuffer,
     Allocated(M, Layout),
-    Lent(Loan, Layout),
+    Lent(ViewHandle, Layout),
 }
 
 pub struct Get<'a, 'b, A> {
@@ -106,7 +106,8 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
         let lens: Vec<usize> = copied.map(|(_, found)| found.len as usize).collect();
         let chunk_bytes = exchange.ends.chunk_bytes;
         let total = hits.iter().fold(0, |total: u64, (_, found)| total.saturating_add(found.len));
-        let (route, ends) = (exchange.route.for_window(total), &mut exchange.ends);
+        let route = exchange.route.for_window(total);
+        let ends = &mut exchange.ends;
         if route != Route::Mapped || hits.is_empty() {
             let summed = if self.verify { &lens[..] } else { &[] };
             let checksums = match route {
@@ -143,7 +144,8 @@ struct Placed {
 }
 
 fn split_off_loans(hits: &[(u32, &Found)], extents: Vec<Extent>) -> Result<Placed, Error> {
-    let (mut copied, mut lent) = (Vec::with_capacity(extents.len()), Vec::new());
+    let mut copied = Vec::with_capacity(extents.len());
+    let mut lent = Vec::new();
     let mut extents = extents.into_iter().peekable();
     let mut on_gpu = Vec::with_capacity(hits.len());
     for (_, found) in hits {
@@ -239,8 +241,8 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
             .map(|&extent| exchange.arena().lent_bytes(extent).unwrap_or_default().into())
             .collect();
         let mut lent_checksums = checksum::of_each(&lent).into_iter();
-        let (mut checksums, mut extents) =
-            (received.checksums.into_iter(), received.extents.into_iter());
+        let mut checksums = received.checksums.into_iter();
+        let mut extents = received.extents.into_iter();
         let mut finish = |found: Found| {
             let Some(id) = found.loan else {
                 let got = memory
@@ -252,12 +254,12 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
                     .is_none_or(|sum| sum == found.checksum)
                     .then_some(got);
             };
-            let (arena, extent) =
-                (exchange.arena().clone(), extents.next().expect("one for each loan"));
+            let arena = exchange.arena().clone();
+            let extent = extents.next().expect("one for each loan");
             let intact = lent_checksums.next().is_none_or(|sum| sum == found.checksum);
             let returns = Some(exchange.connection.returns.clone());
             intact.then_some(Got::Lent(
-                Loan { id, extent, arena, returns, process: Process::current() },
+                ViewHandle { id, extent, arena, returns, process: Process::current() },
                 found.layout,
             ))
         };

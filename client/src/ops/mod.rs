@@ -12,31 +12,31 @@ use crate::device::DeviceKeys;
 use crate::peer::Connection;
 use crate::{Error, Status};
 use std::num::NonZeroUsize;
-use tensortier_common::wire::{Reply, Request, Route, Stamp};
+use tensortier_common::wire::{Reply, Request, RequestId, Route};
 use tensortier_platform::cuda::{Allocation, Device};
 use tensortier_transport::mapped::SharedArena;
 use tensortier_transport::rdma::Channel;
-use tensortier_transport::{self as transport, Ends, Sender, Stage};
+use tensortier_transport::{self as transport, Sender, Stage, StreamHalves};
 
 /// Results for the next keys of a request. Any status but `Ok` is an `Err` here.
 pub type Answers<T> = Vec<Result<T, Status>>;
 
 pub enum Fault {
-    /// Another lane may do better.
-    Lane(transport::Error),
+    /// Another stream may do better.
+    Stream(transport::Error),
     Call(Error),
 }
 
 impl From<transport::Error> for Fault {
     fn from(error: transport::Error) -> Self {
-        Self::Lane(error)
+        Self::Stream(error)
     }
 }
 
 pub struct Outgoing<'a> {
     /// Of the request's keys in the batch.
     pub indices: &'a [u32],
-    pub stamp: Stamp,
+    pub stamp: RequestId,
     pub route: Route,
     pub chunk_bytes: NonZeroUsize,
     pub stage: Stage<'a>,
@@ -50,9 +50,9 @@ impl Outgoing<'_> {
     }
 }
 
-/// A lane, as the reader of answers has it.
-pub struct Exchange<'a, 'lane> {
-    pub ends: Ends<'a, 'lane>,
+/// A stream, as the reader of answers has it.
+pub struct Exchange<'a, 'stream> {
+    pub ends: StreamHalves<'a, 'stream>,
     pub rdma: &'a mut Channel,
     pub connection: &'a Connection,
     pub tier: Option<&'a Allocation>,

@@ -2,14 +2,14 @@ use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses
 use crate::Value;
 use crate::device::DeviceKeys;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{PutItem, PutTerms, Reply, Request, Route};
+use tensortier_common::wire::{PutItem, Reply, Request, Route, WriteOptions};
 use tensortier_platform::Segment;
 use tensortier_transport::{Error, Sender, Transfer, mapped};
 
 pub struct Put<'a, 'b> {
     pub keys: &'a [&'a [u8]],
     pub values: &'a [Value<'b>],
-    pub terms: PutTerms,
+    pub terms: WriteOptions,
     pub asks_bucket: bool,
     pub on_gpu: DeviceKeys,
 }

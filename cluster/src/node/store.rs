@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 use tensortier_common::cluster::{key_hash, key_position};
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
-use tensortier_storage::{Block, Claim, Namespace, RetainedKey, Storage, Turn, Value};
+use tensortier_storage::{Block, Claim, Namespace, RetainedKey, Storage, StoreGuard, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 /// A key, in one generation of its namespace.
@@ -58,13 +58,13 @@ pub struct PayloadInfo {
     pub len: u64,
     layout: Layout,
     pub checksum: u32,
-    pub(super) terms: PutTerms,
+    pub(super) terms: WriteOptions,
     pub(super) version: u64,
 }
 
 impl Payload {
     /// Its primary gives it a version.
-    pub fn new(Value { block, layout, checksum }: Value, terms: PutTerms) -> Self {
+    pub fn new(Value { block, layout, checksum }: Value, terms: WriteOptions) -> Self {
         let info = PayloadInfo { len: block.size(), layout, checksum, terms, version: 0 };
         Self { info, pages: Ok(block), claim: Some(Claim::default()) }
     }
@@ -106,9 +106,10 @@ fn by_generation(writes: &[Write]) -> Vec<&[Write]> {
 
 impl ReplicaStore {
     /// `None` if the key's generation has been cleared.
-    fn with_key<R>(&self, name: &Name, work: impl FnOnce(&mut Turn<'_>) -> R) -> Option<R> {
-        let current =
-            |turn: &mut Turn<'_>| (turn.generation() == Some(name.generation)).then(|| work(turn));
+    fn with_key<R>(&self, name: &Name, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Option<R> {
+        let current = |turn: &mut StoreGuard<'_>| {
+            (turn.generation() == Some(name.generation)).then(|| work(turn))
+        };
         self.storage.with_turn(name.retained(), current).ok().flatten()
     }
 
@@ -118,7 +119,7 @@ impl ReplicaStore {
         for run in by_generation(writes) {
             let first = statuses.len();
             let mut added = 0;
-            let prepare = |turn: &mut Turn<'_>| {
+            let prepare = |turn: &mut StoreGuard<'_>| {
                 for Write { name, value, .. } in &run[statuses.len() - first..] {
                     statuses.push(match value.as_ref().map(|payload| (payload, payload.value())) {
                         None => turn.prepare_removal(&name.key),
@@ -148,7 +149,7 @@ impl ReplicaStore {
     /// one's status, and whether a crash would already keep it.
     pub(super) fn apply(&self, writes: &[Write]) -> Vec<(Status, bool)> {
         let has_files = self.storage.has_files();
-        let apply_one = |turn: &mut Turn<'_>, Write { name, value, .. }: &Write| {
+        let apply_one = |turn: &mut StoreGuard<'_>, Write { name, value, .. }: &Write| {
             let status = match value {
                 None => turn.apply_removal(&name.key),
                 Some(payload @ Payload { info, claim, .. }) => {

@@ -11,7 +11,7 @@ use tensortier_cluster::Map;
 use tensortier_cluster::node::{Caller, Name, Payload, Sequence, Write};
 use tensortier_cluster::routing::{self, Call, Delivery, Nodes, Part, Results, Routes};
 use tensortier_common::cluster::{NodeNumber, key_hash};
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status};
 use tensortier_platform::checksum;
 use tensortier_storage::{Lookup, Namespace, Value};
@@ -117,7 +117,7 @@ async fn serve(
                     layout: Layout::default(),
                     checksum: checksum::of([&bytes[..]]),
                 };
-                Some(Payload::new(value, PutTerms { durable, ..PutTerms::default() }))
+                Some(Payload::new(value, WriteOptions { durable, ..WriteOptions::default() }))
             }
         };
         writes.push(Write { name: name_in(&map, key), value, index: Some(*index) });

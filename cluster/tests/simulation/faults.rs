@@ -18,7 +18,8 @@ impl Sim {
         for &host in hosts {
             let changes = self.draw(6) as usize;
             let mut state = self.host(host);
-            (state.unplugged, state.held_down) = (true, true);
+            state.unplugged = true;
+            state.held_down = true;
             state.disk.iter().for_each(|disk| disk.fail_after(Some(changes)));
         }
         sleep(Duration::from_millis(10)).await;

@@ -110,7 +110,7 @@ impl Sim {
     }
 }
 
-/// Gives a message's values pages at the receiver, as its lane would.
+/// Gives a message's values pages at the receiver, as its stream would.
 async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
     let mut message: Message = wire::decode_large(&body).unwrap();
     let values = message

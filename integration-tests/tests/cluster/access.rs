@@ -52,7 +52,8 @@ async fn only_a_write_or_a_stated_kind_creates_a_namespace() {
     for addresses in [cluster.addresses(), vec![alone.address.to_string()]] {
         let connect = async |namespace: &str, kind| {
             let mut options = options(Transport::Auto, Cache);
-            (options.namespace, options.kind) = (namespace.into(), kind);
+            options.namespace = namespace.into();
+            options.kind = kind;
             Client::connect(&addresses, options).await
         };
         let keys = keys("k", 30);

@@ -18,10 +18,8 @@ async fn every_call_covers_the_whole_cluster() {
     };
     let keys = keys("k", 3000);
     for (kind, copies) in [(Cache, 1), (Retained, 2)] {
-        let (client, other) = (
-            cluster.connect(options(Transport::Auto, kind)).await,
-            cluster.nodes[2].connect(options(Transport::Tcp, kind)).await,
-        );
+        let client = cluster.connect(options(Transport::Auto, kind)).await;
+        let other = cluster.nodes[2].connect(options(Transport::Tcp, kind)).await;
         assert!(store(&client, &keys, 1, 100).await == [OK; 3000]);
         assert!(
             objects().iter().all(|count| count.abs_diff(1000 * copies) < 200)
@@ -68,8 +66,8 @@ async fn every_call_covers_the_whole_cluster() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_full_cluster_refuses_and_keeps_both_copies() {
     let mut cluster = Cluster::start(3, "dram.capacity = '4M'").await;
-    let (client, keys) =
-        (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 100));
+    let client = cluster.connect(options(Transport::Auto, Retained)).await;
+    let keys = keys("k", 100);
     let mut stored = Vec::new();
     for key in keys.chunks(1) {
         let status = store(&client, key, 1, 100 * KIB).await[0];
@@ -84,8 +82,8 @@ async fn a_full_cluster_refuses_and_keeps_both_copies() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() {
     let cluster = Cluster::start(3, "cluster.lease = 60").await;
-    let (client, keys) =
-        (cluster.connect(impatient(Transport::Auto, Cache)).await, keys("k", 3000));
+    let client = cluster.connect(impatient(Transport::Auto, Cache)).await;
+    let keys = keys("k", 3000);
     eventually("all is stored", async || {
         store(&client, &keys, 1, 100).await.iter().all(|status| !status.is_failure())
     })
@@ -102,8 +100,8 @@ async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn one_loaded_node_stops_and_the_others_keep_answering() {
     let mut cluster = Cluster::start(3, "dram.capacity = '256M'\ncluster.lease = 10").await;
-    let (client, keys) =
-        (cluster.connect(options(Transport::Auto, Cache)).await, keys("k", 2_000_000));
+    let client = cluster.connect(options(Transport::Auto, Cache)).await;
+    let keys = keys("k", 2_000_000);
     for some in keys.chunks(500_000) {
         assert!(store(&client, some, 1, 4).await.iter().all(|status| *status == OK));
     }
@@ -123,8 +121,8 @@ async fn one_loaded_node_stops_and_the_others_keep_answering() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn without_etcd_the_cache_goes_on_and_retained_keys_wait_for_it() {
     let mut cluster = Cluster::start(2, "").await;
-    let (retained, keys) =
-        (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 50));
+    let retained = cluster.connect(options(Transport::Auto, Retained)).await;
+    let keys = keys("k", 50);
     store(&retained, &keys, 1, 100).await;
     cluster.etcd.process.kill();
     let results = async || retained.batch_exists(&keys).await.unwrap().into_results();
@@ -143,7 +141,8 @@ async fn without_etcd_the_cache_goes_on_and_retained_keys_wait_for_it() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_lost_slot_is_unavailable_until_its_loss_is_accepted() {
     let mut cluster = Cluster::start(2, "cluster.replicas = 1").await;
-    let (client, keys) = (cluster.connect(options(Transport::Auto, Retained)).await, keys("k", 50));
+    let client = cluster.connect(options(Transport::Auto, Retained)).await;
+    let keys = keys("k", 50);
     store(&client, &keys, 1, 100).await;
     let unavailable = async || {
         client
@@ -175,10 +174,8 @@ async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
     let mut cluster = Cluster::start(3, FILES).await;
     let keys = keys("k", 500);
     for (version, etcd_stops_first) in [(1, false), (2, true)] {
-        let (cache, retained) = (
-            cluster.connect(options(Transport::Auto, Cache)).await,
-            cluster.connect(options(Transport::Auto, Retained)).await,
-        );
+        let cache = cluster.connect(options(Transport::Auto, Cache)).await;
+        let retained = cluster.connect(options(Transport::Auto, Retained)).await;
         store(&cache, &keys, 1, 1000).await;
         assert!(store(&retained, &keys, version, 1000).await == [OK; 500]);
         if etcd_stops_first {
@@ -201,11 +198,10 @@ async fn everything_is_there_after_a_clean_stop_of_the_whole_cluster() {
 async fn a_clear_that_arrives_late_deletes_nothing() {
     let cluster = Cluster::start(2, "").await;
     let relay = Relay::to(cluster.nodes[0].address).await;
-    let (late, other) = (
-        relay.connect(options(Transport::Tcp, Retained)).await,
-        cluster.connect(options(Transport::Tcp, Retained)).await,
-    );
-    let (keys, connections) = (keys("k", 20), || cluster.nodes[0].stats().connections);
+    let late = relay.connect(options(Transport::Tcp, Retained)).await;
+    let other = cluster.connect(options(Transport::Tcp, Retained)).await;
+    let keys = keys("k", 20);
+    let connections = || cluster.nodes[0].stats().connections;
     relay.allow(Direction::ToNode, 0);
     assert!(late.with_deadline(SHORT / 5).clear().await.is_err());
     store(&other, &keys, 1, 10).await;

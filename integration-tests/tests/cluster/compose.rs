@@ -92,7 +92,8 @@ async fn only_the_owner_of_the_file_gets_in_and_the_data_outlives_the_containers
     )
     .unwrap();
     project.up().await;
-    let (retained, keys) = (project.connect(Transport::Auto, Retained).await, keys("k", 100));
+    let retained = project.connect(Transport::Auto, Retained).await;
+    let keys = keys("k", 100);
     assert_eq!(retained.transport(), Transport::Tcp);
     assert_eq!(store(&retained, &keys, 1, 50 * KIB).await, [Status::Ok; 100]);
     assert_eq!(

@@ -71,7 +71,8 @@ async fn a_node_without_its_disk_is_refused_until_that_is_mounted_or_given_up() 
     let client = cluster.retained().await;
     let keys = keys("k", 200);
     store_durably(&client, &keys, 1, 3000).await;
-    let (mounted, unmounted) = (cluster.nodes[1].path("a"), cluster.nodes[1].path("elsewhere"));
+    let mounted = cluster.nodes[1].path("a");
+    let unmounted = cluster.nodes[1].path("elsewhere");
     assert!(cluster.nodes[1].terminate().await.success());
     std::fs::rename(&mounted, &unmounted).unwrap();
     assert!(cluster.nodes[1].refusal().await.contains("lack a disk"));
@@ -97,7 +98,8 @@ async fn a_disk_that_is_restored_from_a_backup_does_not_count_as_complete() {
     let mut cluster = Cluster::start(2, FILES).await;
     let client = cluster.retained().await;
     let keys = keys("k", 100);
-    let (disk, backup) = (cluster.nodes[1].path("a"), cluster.nodes[1].path("backup"));
+    let disk = cluster.nodes[1].path("a");
+    let backup = cluster.nodes[1].path("backup");
     for (version, from, to) in [(1, &disk, &backup), (2, &backup, &disk)] {
         store_durably(&client, &keys, version, 3000).await;
         assert!(cluster.nodes[1].terminate().await.success());

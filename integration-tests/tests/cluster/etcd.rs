@@ -7,7 +7,8 @@ use tensortier_integration_tests::*;
 async fn after_etcd_is_set_back_or_lost_the_nodes_wait_for_cluster_recover() {
     let mut cluster = Cluster::start(3, FILES).await;
     assert!(cluster.run(&["cluster", "recover"]).await.unwrap_err().contains("no node is waiting"));
-    let (old, new) = (keys("old", 200), keys("new", 1000));
+    let old = keys("old", 200);
+    let new = keys("new", 1000);
     store_durably(&cluster.retained().await, &old, 1, 3000).await;
     cluster.etcd.back_up().await;
     // The backup has the generation that this ends.
@@ -117,7 +118,8 @@ async fn one_crash_and_return_among_32_nodes_takes_a_handful_of_small_writes() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_node_without_files_waits_for_a_slow_etcd_before_it_stops_with_the_only_copy() {
     let mut cluster = Cluster::start(2, "cluster.replicas = 1\ncluster.lease = 30").await;
-    let (client, keys) = (cluster.retained().await, keys("k", 200));
+    let client = cluster.retained().await;
+    let keys = keys("k", 200);
     assert!(store(&client, &keys, 1, 1000).await == [Status::Ok; 200]);
     cluster.link_to_etcd(1, false);
     cluster.nodes[1].signal(rustix::process::Signal::TERM);

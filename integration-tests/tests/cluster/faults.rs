@@ -13,7 +13,8 @@ async fn survive(settings: &str, up: usize, fault: impl AsyncFnOnce(&mut Cluster
         options.timeout = 10 * LEASE;
         clients.push(cluster.connect(options).await);
     }
-    let (resting, workload) = (keys("resting", 3000), Workload::start(clients.clone()));
+    let resting = keys("resting", 3000);
+    let workload = Workload::start(clients.clone());
     assert!(store(&clients[0], &resting, 1, 2000).await == [Status::Ok; 3000]);
     workload.advance().await;
     fault(&mut cluster, &workload).await;
@@ -123,7 +124,8 @@ async fn a_rolling_restart_that_does_not_wait_for_repair() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_late_removal_misses_the_key_that_was_put_again() {
     let cluster = Cluster::start(2, "").await;
-    let (client, keys) = (cluster.connect(options(Transport::Tcp, Retained)).await, keys("k", 20));
+    let client = cluster.connect(options(Transport::Tcp, Retained)).await;
+    let keys = keys("k", 20);
     for version in 0..3 {
         store(&client, &keys, 100, 100).await;
         cluster.link_peers(false);

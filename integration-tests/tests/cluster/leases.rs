@@ -13,8 +13,10 @@ async fn values_follow_failovers_and_new_nodes_and_every_copy_goes_with_the_hold
     let mut cluster = Cluster::start(3, "").await;
     let holder = cluster.connect(options(Transport::Auto, Retained)).await;
     let reader = cluster.connect(options(Transport::Tcp, Retained)).await;
-    let (kept, ended) = (holder.lease(2 * LEASE).unwrap(), holder.lease(MINUTE).unwrap());
-    let (held, under) = (keys("held", 300), |lease| PutOptions::default().lease(lease));
+    let kept = holder.lease(2 * LEASE).unwrap();
+    let ended = holder.lease(MINUTE).unwrap();
+    let held = keys("held", 300);
+    let under = |lease| PutOptions::default().lease(lease);
     store_with(&holder, &held, 1, 1000, under(&kept)).await;
     store_with(&holder, &keys("ended", 300), 1, 1000, under(&ended)).await;
     store(&holder, &["plain"], 1, 1000).await;

@@ -75,8 +75,9 @@ async fn a_full_etcd_keeps_its_members_and_admits_more_once_it_has_room() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn files_of_another_cluster_or_of_none_are_refused_and_kept() {
-    let (first, second, files) =
-        (Etcd::start().await, Etcd::start().await, "file.paths = 'data'\nfile.capacity = '4M'");
+    let first = Etcd::start().await;
+    let second = Etcd::start().await;
+    let files = "file.paths = 'data'\nfile.capacity = '4M'";
     let _founder = Node::start(&member(&second, "")).await;
     for (own, cause) in [
         (member(&first, files), "has the identity"),
@@ -96,7 +97,8 @@ async fn files_of_another_cluster_or_of_none_are_refused_and_kept() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn clients_use_the_advertised_address() {
     let etcd = Etcd::start().await;
-    let (seed, bound) = (Node::start(&member(&etcd, "cluster.replicas = 1")).await, free_address());
+    let seed = Node::start(&member(&etcd, "cluster.replicas = 1")).await;
+    let bound = free_address();
     let forwarded = Relay::to(bound).await;
     let config = member(
         &etcd,
@@ -107,8 +109,8 @@ async fn clients_use_the_advertised_address() {
     );
     let mut node = Node::spawn(tempfile::tempdir().unwrap(), bound, &config);
     node.until_logged("ready").await;
-    let (client, keys) =
-        (seed.connect(impatient(Transport::Tcp, NamespaceKind::Cache)).await, keys("k", 100));
+    let client = seed.connect(impatient(Transport::Tcp, NamespaceKind::Cache)).await;
+    let keys = keys("k", 100);
     eventually("both have keys", async || {
         !store(&client, &keys, 1, 10).await.is_empty() && node.stats().counters.puts > 0
     })
@@ -143,8 +145,10 @@ async fn etcd_and_peers_take_tls_a_password_and_a_token() {
     );
     let nodes = [Node::start(&config).await, Node::start(&config).await];
     let mut options = options(Transport::Quic, Retained);
-    (options.token, options.ca_file) = (Some("s3cret".into()), Some(cert.clone().into()));
-    (options.cert_file, options.key_file) = (Some(cert.into()), Some(key.into()));
+    options.token = Some("s3cret".into());
+    options.ca_file = Some(cert.clone().into());
+    options.cert_file = Some(cert.into());
+    options.key_file = Some(key.into());
     let client = nodes[0].connect(options).await;
     assert_eq!(store(&client, &keys("k", 20), 1, MIB / 20).await, [Status::Ok; 20]);
     eventually("both have every slot", async || {
@@ -156,14 +160,16 @@ async fn etcd_and_peers_take_tls_a_password_and_a_token() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
-    let (etcd, dir) = (Etcd::start().await, certificate());
+    let etcd = Etcd::start().await;
+    let dir = certificate();
     let [cert, key] = ["cert", "key"].map(|name| dir.path().join(name));
     let config = format!(
         "dram.capacity = '32M'\ncluster = {{ etcd = 'http://{}', lease = 60 }}\n\
          security = {{ tls_cert = {cert:?}, tls_key = {key:?}, ca_file = {cert:?} }}",
         etcd.address
     );
-    let (primary, backup) = (Node::start(&config).await, Node::start(&config).await);
+    let primary = Node::start(&config).await;
+    let backup = Node::start(&config).await;
     let mut options = options(Transport::Shm, Retained);
     options.ca_file = Some(cert);
     let clients = join_all((0..8).map(|_| primary.connect(options.clone()))).await;
@@ -188,7 +194,8 @@ async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
 async fn the_admin_port_of_any_node_clears_and_deletes_on_all() {
     let cluster = Cluster::start(2, "").await;
     for kind in [NamespaceKind::Cache, Retained] {
-        let (client, keys) = (cluster.connect(options(Transport::Tcp, kind)).await, keys("k", 20));
+        let client = cluster.connect(options(Transport::Tcp, kind)).await;
+        let keys = keys("k", 20);
         for (node, request) in
             ["POST /v1/namespaces/{}/clear", "DELETE /v1/namespaces/{}"].iter().enumerate()
         {

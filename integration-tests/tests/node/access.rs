@@ -7,7 +7,7 @@ use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::*;
 use tensortier_common::wire::{Hello, Request, Route};
 use tensortier_integration_tests::*;
-use tensortier_transport::{Dial, Link, Token};
+use tensortier_transport::{ConnectOptions, Link, Token};
 
 const TOKEN: &str = "a-long-secret-of-the-cluster";
 
@@ -66,7 +66,8 @@ async fn with_token() -> Node {
 
 fn holding(token: &str, transport: Transport, namespace: &str) -> Options {
     let mut options = options(transport, Retained);
-    (options.token, options.namespace) = (Some(token.into()), namespace.into());
+    options.token = Some(token.into());
+    options.namespace = namespace.into();
     options
 }
 
@@ -119,7 +120,7 @@ async fn no_secret_crosses_the_data_port_and_a_recording_opens_nothing() {
     let sent = Arc::new(Mutex::new(Vec::new()));
     let copy = sent.clone();
     relay.tamper(Direction::ToNode, move |bytes| copy.lock().unwrap().extend_from_slice(bytes));
-    let _first_lane = relay.connect(holding(TOKEN, Transport::Tcp, "kv")).await;
+    let _first_stream = relay.connect(holding(TOKEN, Transport::Tcp, "kv")).await;
     let mut replay = std::net::TcpStream::connect(node.address).unwrap();
     std::io::Write::write_all(&mut replay, &sent.lock().unwrap()).unwrap();
     eventually("the replay is refused", async || node.log().contains("a wrong one was given"))
@@ -142,11 +143,13 @@ async fn agents_prove_their_secret_and_their_token_and_send_neither() {
     let seen = record(&relay);
     let with = |token: Option<&str>| {
         let mut options = agent::Options::default();
-        (options.transport, options.token) = (Transport::Tcp, token.map(Into::into));
+        options.transport = Transport::Tcp;
+        options.token = token.map(Into::into);
         options
     };
     let mut options = with(Some(TOKEN));
-    (options.listen, options.advertise) = (address, Some(relay.address.to_string()));
+    options.listen = address;
+    options.advertise = Some(relay.address.to_string());
     let far = agent::Agent::new("far", options).await.unwrap();
     let info = far.connection_info();
     let near = agent::Agent::new("a-name", with(Some(TOKEN))).await.unwrap();
@@ -213,12 +216,12 @@ async fn a_limited_token_gets_no_shared_memory_and_cannot_speak_as_a_peer() {
     );
 
     let token = Some(Token::parse(&token).unwrap());
-    let dial = Dial { token, ..Dial::new(node.address.into(), Transport::Tcp) };
+    let dial = ConnectOptions { token, ..ConnectOptions::new(node.address.into(), Transport::Tcp) };
     let hello = crate::bad_input::hello(Cache);
     for request in [Request::Peer { len: 1, route: Route::Inline }, Request::Arena] {
-        let (_link, mut lane) = Link::connect(&dial, &hello).await.unwrap();
-        lane.sender.send(&request).await.unwrap();
-        let error = lane.receiver.reply().await.unwrap_err().to_string();
+        let (_link, mut stream) = Link::connect(&dial, &hello).await.unwrap();
+        stream.sender.send(&request).await.unwrap();
+        let error = stream.receiver.reply().await.unwrap_err().to_string();
         assert!(error.contains("a limited token cannot"), "{error}");
     }
     let error = Link::connect(&dial, &Hello { control: true, ..hello }).await.unwrap_err();

@@ -9,7 +9,8 @@ use tensortier_integration_tests::*;
 
 /// One field of every item, over all pages.
 fn pages(node: &Node, route: &str, items: &str, field: &str) -> Vec<String> {
-    let (mut found, mut cursor) = (Vec::new(), Some(String::new()));
+    let mut found = Vec::new();
+    let mut cursor = Some(String::new());
     while let Some(at) = cursor {
         let at: String = at.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let (status, page) = node.rest(&format!("GET {route}&limit=3&cursor={at}"), "");
@@ -59,8 +60,8 @@ async fn namespaces_and_keys_are_paged_cleared_and_deleted() {
 async fn every_error_has_one_shape() {
     let node = Node::with_dram(MIB).await;
     node.cache(Transport::Tcp).await;
-    let (oversized, long_prefix) =
-        ("#".repeat(MIB + 1), format!("GET /v1/namespaces/cache/keys?prefix={}", "p".repeat(1025)));
+    let oversized = "#".repeat(MIB + 1);
+    let long_prefix = format!("GET /v1/namespaces/cache/keys?prefix={}", "p".repeat(1025));
     for (request, body, status, cause) in [
         ("GET /v2", "", 404, "no such route"),
         ("PUT /v1/config", "", 405, "other methods"),
@@ -106,7 +107,8 @@ async fn validating_opens_nothing_that_the_body_names() {
 #[tokio::test]
 async fn quotas_and_the_policy_change_live_and_all_or_nothing() {
     let node = Node::start("dram.capacity = '4M'\nquotas.retained = '64K'").await;
-    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+    let cache = node.cache(Transport::Shm).await;
+    let retained = node.retained(Transport::Shm).await;
     let put = async |key| store(&retained, &[key], 1, 64 * KIB).await[0];
     assert_eq!([put("a").await, put("b").await], [Status::Ok, Status::Full]);
 
@@ -137,7 +139,7 @@ async fn the_log_can_be_json_and_its_level_changes_live() {
     let mut node = Node::start("dram.capacity = '1M'\nlog.format = 'json'").await;
     node.rest("PATCH /v1/config", "log.level = 'trace'");
     drop(node.cache(Transport::Tcp).await);
-    node.until_logged("lane ended").await;
+    node.until_logged("stream ended").await;
     node.rest("PATCH /v1/config", "log.level = 'error'");
     assert!(node.terminate().await.success());
     let lines: Vec<Value> =

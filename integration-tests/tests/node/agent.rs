@@ -26,7 +26,8 @@ async fn agent(name: &str, transport: Transport) -> Agent {
 async fn agent_with(name: &str, transport: Transport, token: Option<&str>) -> Agent {
     let mut options = Options::default();
     options.token = token.map(Into::into);
-    (options.transport, options.timeout) = (transport, MINUTE);
+    options.transport = transport;
+    options.timeout = MINUTE;
     if transport == Transport::Rdma {
         options.rdma_devices = vec![if name == "target" { "rxe0" } else { "rxe1" }.into()];
     }
@@ -46,7 +47,8 @@ async fn a_token_is_required_besides_the_connection_info(transport: Transport) {
 
 /// The first has loaded the second.
 async fn pair(transport: Transport) -> (Agent, Agent) {
-    let (source, target) = (agent("source", transport).await, agent("target", transport).await);
+    let source = agent("source", transport).await;
+    let target = agent("target", transport).await;
     assert_eq!(source.load(&target.connection_info()).await.unwrap(), "target");
     assert_eq!(source.transport_to("target"), Ok(transport));
     (source, target)
@@ -76,7 +78,9 @@ async fn scattered_ranges_move_both_ways(transport: Transport) {
     let (sent, from) = register(&source, content("k", 1, total));
     let (back, to) = register(&source, vec![0; total]);
     let (held, there) = register(&target, vec![0; total]);
-    let (mut lists, mut expected, mut at) = ([vec![], vec![], vec![]], vec![0; total], 0);
+    let mut lists = [vec![], vec![], vec![]];
+    let mut expected = vec![0; total];
+    let mut at = 0;
     let original = bytes(&sent);
     for &len in &lens {
         let mirrored = total - at - len;
@@ -127,7 +131,9 @@ async fn notifications_arrive_once_in_order_and_after_their_bytes(transport: Tra
     target.load(&source.connection_info()).await.unwrap();
     let (_, from) = register(&source, content("k", 1, 4 * MIB));
     let (held, there) = register(&target, vec![0; 4 * MIB]);
-    let (from, there, nowhere) = ([from], [there], [there.part(1, there.len)]);
+    let nowhere = [there.part(1, there.len)];
+    let from = [from];
+    let there = [there];
     let written = source.submit(with_target(Write, &from, &there).notifying(b"\0\xff written"));
     let failed = source.submit(with_target(Write, &from, &nowhere).notifying(b"never"));
     let mut expected = vec![b"\0\xff written".to_vec(), Vec::new(), vec![7; 64 * KIB]];
@@ -206,7 +212,8 @@ async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport)
 }
 
 async fn a_frozen_peer_times_out_and_a_dead_one_fails(transport: Transport) {
-    let (dir, address) = (tempfile::tempdir().unwrap(), free_address().to_string());
+    let dir = tempfile::tempdir().unwrap();
+    let address = free_address().to_string();
     let file = dir.path().join("info");
     let serving = async || {
         let process =
@@ -215,7 +222,8 @@ async fn a_frozen_peer_times_out_and_a_dead_one_fails(transport: Transport) {
     };
     let (mut peer, (info, start)) = serving().await;
     let mut options = Options::default();
-    (options.transport, options.timeout) = (transport, 2 * short(transport));
+    options.transport = transport;
+    options.timeout = 2 * short(transport);
     let source = Agent::new("source", options).await.unwrap();
     source.load(&info).await.unwrap();
     let (memory, local) = register(&source, vec![0; MIB]);
@@ -228,7 +236,8 @@ async fn a_frozen_peer_times_out_and_a_dead_one_fails(transport: Transport) {
     };
 
     peer.pause().await;
-    let (cancelled, timed_out) = (read().unwrap(), read());
+    let cancelled = read().unwrap();
+    let timed_out = read();
     assert_eq!(cancelled.wait(Duration::from_millis(10)).await, None);
     cancelled.cancel().await;
     assert_eq!(cancelled.poll(), Some(Err(Error::Cancelled)));
@@ -263,7 +272,8 @@ async fn late_packets_of_a_cancelled_read_never_land() {
 
 #[tokio::test]
 async fn files_are_written_and_read_at_any_size() {
-    let (agent, dir) = (agent("source", Transport::Tcp).await, tempfile::tempdir().unwrap());
+    let agent = agent("source", Transport::Tcp).await;
+    let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("blocks");
     let run = async |direction, path: &std::path::Path, local: Range, offset| {
         let remote = [Range { address: offset, len: local.len }];

@@ -7,11 +7,11 @@ use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::*;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{
-    self, GetItem, Header, Hello, PutItem, Reply, Request, Route, Stamp,
+    self, GetItem, Header, Hello, PutItem, Reply, Request, RequestId, Route,
 };
 use tensortier_integration_tests::*;
 use tensortier_platform::copy;
-use tensortier_transport::{Dial, Lane, Link, mapped};
+use tensortier_transport::{ConnectOptions, Link, Stream, mapped};
 
 transport_tests!(
     bad_frames_are_refused_and_harm_nobody,
@@ -36,18 +36,18 @@ pub fn hello(kind: NamespaceKind) -> Hello {
     }
 }
 
-pub fn dial(node: &Node, transport: Transport) -> Dial {
+pub fn dial(node: &Node, transport: Transport) -> ConnectOptions {
     let fabric = (transport == Transport::Rdma).then(Default::default);
-    Dial { fabric, ..Dial::new(node.address.into(), transport) }
+    ConnectOptions { fabric, ..ConnectOptions::new(node.address.into(), transport) }
 }
 
-async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Lane) {
+async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Stream) {
     Link::connect(&dial(node, transport), &hello(kind)).await.unwrap()
 }
 
-async fn send_raw(lane: &mut Lane, bytes: &[u8]) {
-    // The node may close the lane before it has read everything.
-    let _ = lane.sender.send_payload(&[bytes.into()], NonZeroUsize::MAX).await;
+async fn send_raw(stream: &mut Stream, bytes: &[u8]) {
+    // The node may close the stream before it has read everything.
+    let _ = stream.sender.send_payload(&[bytes.into()], NonZeroUsize::MAX).await;
 }
 
 fn frame(request: &Request<'_>) -> Vec<u8> {
@@ -63,7 +63,7 @@ fn framed(body: &[u8]) -> Vec<u8> {
 fn put_of(key: &[u8], len: u64) -> Request<'_> {
     let items = vec![PutItem { key, len, layout: Layout::default(), placement: Placement::Host }];
     Request::Put {
-        stamp: Stamp::default(),
+        stamp: RequestId::default(),
         route: Route::Inline,
         terms: Default::default(),
         items,
@@ -94,9 +94,9 @@ async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
         (frame(&Request::Rdma(vec![1, 1])), "malformed"),
     ];
     for (bytes, cause) in &cases {
-        let (_link, mut lane) = open(&node, transport, Cache).await;
-        send_raw(&mut lane, bytes).await;
-        let error = lane.receiver.reply().await.unwrap_err().to_string();
+        let (_link, mut stream) = open(&node, transport, Cache).await;
+        send_raw(&mut stream, bytes).await;
+        let error = stream.receiver.reply().await.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
     let cut_short = [
@@ -105,8 +105,8 @@ async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
         framed(&[0; 100])[..50].to_vec(),
     ];
     for bytes in cut_short {
-        let (_link, mut lane) = open(&node, transport, Cache).await;
-        send_raw(&mut lane, &[&bytes[..], &[0; 10]].concat()).await;
+        let (_link, mut stream) = open(&node, transport, Cache).await;
+        send_raw(&mut stream, &[&bytes[..], &[0; 10]].concat()).await;
     }
     node.until("they have gone", |stats| stats.clients == 1 && stats.in_flight_bytes == 0).await;
     assert_eq!(node.stats().counters.protocol_errors, cases.len() as u64);
@@ -124,7 +124,7 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
     let samples = [
         put_of(b"k", 3),
         Request::Get { route: Route::Mapped, view: true, items },
-        Request::Edit { stamp: Stamp::default(), edit, keys: vec![b"k"] },
+        Request::Edit { stamp: RequestId::default(), edit, keys: vec![b"k"] },
         Request::List { prefix: b"k", cursor: u64::MAX },
         Request::Release { loans: vec![1, u64::MAX] },
     ];
@@ -137,8 +137,8 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
             1 => body[at] = rng.u8(..12),
             _ => drop(body.splice(at..=at, [253, 255, 255, 255, 255, 255, 255, 255, 255])),
         }
-        let (_link, mut lane) = open(&node, transport, Cache).await;
-        send_raw(&mut lane, &[framed(&body), vec![0; 3]].concat()).await;
+        let (_link, mut stream) = open(&node, transport, Cache).await;
+        send_raw(&mut stream, &[framed(&body), vec![0; 3]].concat()).await;
     }
     node.until("they have gone", |stats| stats.clients == 1 && stats.in_flight_bytes == 0).await;
     assert_holds(&bystander, &["k"], 1).await;
@@ -146,12 +146,12 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
 
 /// Changes a value in place, as a stray write of a shared-memory client would.
 async fn damage(node: &Node, kind: NamespaceKind, key: &str) {
-    let (link, mut lane) = open(node, Transport::Shm, kind).await;
+    let (link, mut stream) = open(node, Transport::Shm, kind).await;
     let items = vec![GetItem::any(key.as_bytes())];
-    lane.sender.send(&Request::Get { route: Route::Mapped, view: false, items }).await.unwrap();
-    let Ok(Reply::Values(values)) = lane.receiver.reply().await else { panic!("no values") };
+    stream.sender.send(&Request::Get { route: Route::Mapped, view: false, items }).await.unwrap();
+    let Ok(Reply::Values(values)) = stream.receiver.reply().await else { panic!("no values") };
     let len = values[0].as_ref().unwrap().len;
-    let extent = mapped::receive_extents(&mut lane.receiver, len).await.unwrap()[0];
+    let extent = mapped::receive_extents(&mut stream.receiver, len).await.unwrap()[0];
     let start = link.arena().unwrap().segments(&[wire::Extent { len: 1, ..extent }], None).unwrap()
         [0]
     .host()
@@ -183,7 +183,8 @@ async fn strangers_and_unknown_versions_are_told_why() {
     let cases =
         [(&b"TTIER\0\x63\0"[..], "version 99"), (b"GET / HTTP/1.1\r\n\r\n", "does not speak")];
     for (opening, cause) in cases {
-        let (mut stream, mut answer) = (TcpStream::connect(node.address).unwrap(), Vec::new());
+        let mut stream = TcpStream::connect(node.address).unwrap();
+        let mut answer = Vec::new();
         stream.write_all(opening).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
         stream.read_to_end(&mut answer).unwrap();

@@ -34,7 +34,8 @@ async fn sizes_around_every_boundary_round_trip(transport: Transport) {
     let node = Node::with_dram(64 * MIB).await;
     for chunk_bytes in [KIB, Options::default().chunk_bytes] {
         let mut options = options(transport, Cache);
-        (options.chunk_bytes, options.verify) = (chunk_bytes, true);
+        options.chunk_bytes = chunk_bytes;
+        options.verify = true;
         let client = node.connect(options).await;
         assert_eq!(client.transport(), transport);
         let edges = [1, 256, 4 * KIB, 32 * KIB, chunk_bytes, 2 * chunk_bytes, 3 * MIB];
@@ -69,7 +70,8 @@ async fn segments_are_cut_independently(transport: Transport) {
     let odd: Vec<_> = fillers.iter().step_by(2).collect();
     client.batch_remove(&odd).await.unwrap().check().unwrap();
 
-    let (source, mut target) = (content("k", 1, 5 * MIB), vec![0; 5 * MIB]);
+    let source = content("k", 1, 5 * MIB);
+    let mut target = vec![0; 5 * MIB];
     client.put("k", Value::from_segments(source.chunks(3001))).await.unwrap();
     let buffer = Buffer::from_segments(target.chunks_mut(777));
     client.batch_get_into(&["k"], &mut [buffer]).await.unwrap().check().unwrap();
@@ -148,12 +150,14 @@ async fn eviction_is_lru_with_pins(transport: Transport) {
 
 async fn a_full_store_refuses_and_loses_nothing(transport: Transport) {
     let node = Node::with_dram(2 * MIB + 4 * KIB).await;
-    let (cache, retained) = (node.cache(transport).await, node.retained(transport).await);
+    let cache = node.cache(transport).await;
+    let retained = node.retained(transport).await;
     store(&cache, &["pinned"], 1, MIB).await;
     cache.batch_pin(&["pinned"], MINUTE).await.unwrap().check().unwrap();
     assert_eq!(store(&retained, &["kept", "more", "kept"], 1, MIB).await, [OK, Full, Full]);
 
-    let (large, small) = (content("large", 1, MIB), content("small", 1, 10));
+    let large = content("large", 1, MIB);
+    let small = content("small", 1, 10);
     let values = [Value::new(&large), Value::new(&small)];
     let batch = cache.batch_put(&["large", "small"], &values, PutOptions::default()).await.unwrap();
     assert_eq!(batch.results(), [Err(Full), Ok(OK)]);
@@ -174,7 +178,8 @@ async fn too_large_needs_no_answer_from_the_node(transport: Transport) {
 
 async fn a_batch_larger_than_the_store_moves_in_windows(transport: Transport) {
     let node = Node::with_dram(8 * MIB).await;
-    let (client, keys) = (node.cache(transport).await, keys("k", 100));
+    let client = node.cache(transport).await;
+    let keys = keys("k", 100);
     assert_eq!(store(&client, &keys, 1, 256 * KIB).await, [OK; 100]);
     assert_eq!(fetch(&client, &keys).await, [&[None; 68][..], &[Some(1); 32]].concat());
 }
@@ -182,7 +187,9 @@ async fn a_batch_larger_than_the_store_moves_in_windows(transport: Transport) {
 async fn small_budgets_keep_the_order_of_results_and_repeats(transport: Transport) {
     let node = Node::with_dram(16 * MIB).await;
     let mut options = options(transport, Retained);
-    (options.request_bytes, options.request_items, options.in_flight_bytes) = (1024, 3, 4096);
+    options.request_bytes = 1024;
+    options.request_items = 3;
+    options.in_flight_bytes = 4096;
     let client = node.connect(options).await;
     for distinct in [300, 7] {
         let mut rng = fastrand::Rng::with_seed(distinct);
@@ -198,7 +205,8 @@ async fn small_budgets_keep_the_order_of_results_and_repeats(transport: Transpor
 
 async fn match_prefix_pins_exactly_the_leading_keys(transport: Transport) {
     let node = Node::with_dram(MIB).await;
-    let (client, other) = (node.cache(transport).await, node.cache(transport).await);
+    let client = node.cache(transport).await;
+    let other = node.cache(transport).await;
     store(&client, &["a", "b", "d"], 1, 4 * KIB).await;
     let prompt = ["a", "b", "c", "d"];
     assert_eq!(client.match_prefix(&prompt, None).await.unwrap(), 2);
@@ -223,7 +231,8 @@ async fn match_prefix_pins_exactly_the_leading_keys(transport: Transport) {
 
 async fn values_and_pins_expire(transport: Transport) {
     let node = Node::with_dram(MIB).await;
-    let (client, brief) = (node.retained(transport).await, Duration::from_millis(20));
+    let client = node.retained(transport).await;
+    let brief = Duration::from_millis(20);
     for (key, ttl) in [("brief", brief), ("lasting", 60 * MINUTE)] {
         let options = PutOptions::default().ttl(ttl);
         client.batch_put(&[key], &[Value::new(b"x")], options).await.unwrap().check().unwrap();
@@ -235,7 +244,8 @@ async fn values_and_pins_expire(transport: Transport) {
 
 async fn views_outlive_their_key_and_their_client(transport: Transport) {
     let node = Node::with_dram(8 * MIB).await;
-    let (client, other) = (node.retained(transport).await, node.cache(transport).await);
+    let client = node.retained(transport).await;
+    let other = node.cache(transport).await;
     store(&client, &["k"], 1, MIB).await;
     let mut views = client.batch_view(&["no", "k"]).await.unwrap().check().unwrap();
     let view = views.pop().flatten().unwrap();
@@ -250,7 +260,8 @@ async fn views_outlive_their_key_and_their_client(transport: Transport) {
 
 async fn namespaces_are_listed_cleared_and_dropped(transport: Transport) {
     let node = Node::with_dram(4 * MIB).await;
-    let (cache, retained) = (node.cache(transport).await, node.retained(transport).await);
+    let cache = node.cache(transport).await;
+    let retained = node.retained(transport).await;
     store(&cache, &keys("k", 1000), 1, 10).await;
     store(&retained, &["k1"], 2, 10).await;
     assert_eq!(cache.list_keys("k1").await.unwrap().len(), 111);

@@ -10,7 +10,7 @@ use tensortier_client::NamespaceKind::Cache;
 use tensortier_client::{Client, Status, Transport};
 use tensortier_common::wire::{self, Hello};
 use tensortier_integration_tests::*;
-use tensortier_transport::{LOBBY_SEATS, Link};
+use tensortier_transport::{Link, MAX_PENDING_HANDSHAKES};
 
 transport_tests!(idle_clients_make_room_and_lose_nothing);
 
@@ -33,17 +33,18 @@ fn crowd(address: SocketAddr, count: usize, greeting: &[u8]) -> Vec<TcpStream> {
 
 async fn assert_serves(node: &Node) {
     for transport in [Transport::Shm, Transport::Tcp, Transport::Quic] {
-        let (client, key) = (node.cache(transport).await, [transport.name()]);
+        let client = node.cache(transport).await;
+        let key = [transport.name()];
         assert!(!store(&client, &key, 1, 100 * KIB).await[0].is_failure());
         assert_holds(&client, &key, 1).await;
     }
     assert_eq!(["/healthz", "/readyz"].map(|path| node.http_get(path, "").0), [200; 2]);
 }
 
-async fn serves_beside_crowds(node: &Node, lanes: usize, requests: usize) {
+async fn serves_beside_crowds(node: &Node, streams: usize, requests: usize) {
     let half_a_hello = [&wire::preamble()[..], &[200, 0, 0, 0, 1]].concat();
     let mut crowds = [
-        crowd(node.address, lanes, &half_a_hello),
+        crowd(node.address, streams, &half_a_hello),
         crowd(node.admin, requests, b"GET /healthz HTTP/1.1\r\nHost: "),
         crowd(
             node.admin,
@@ -61,7 +62,7 @@ async fn serves_beside_crowds(node: &Node, lanes: usize, requests: usize) {
 #[tokio::test]
 async fn strangers_past_every_limit_stop_no_client_and_no_health_check() {
     let node = Node::start("dram.capacity = '4M'\nnode.max_connections = 16").await;
-    serves_beside_crowds(&node, LOBBY_SEATS + 300, 400).await;
+    serves_beside_crowds(&node, MAX_PENDING_HANDSHAKES + 300, 400).await;
 }
 
 #[tokio::test]
@@ -78,7 +79,7 @@ async fn strangers_cannot_take_all_descriptors() {
 }
 
 #[tokio::test]
-async fn quic_connections_without_a_lane_stop_no_client() {
+async fn quic_connections_without_a_stream_stop_no_client() {
     let dir = tempfile::tempdir().unwrap();
     let made = rcgen::generate_simple_self_signed([free_address().ip().to_string()]).unwrap();
     std::fs::write(dir.path().join("pem"), made.cert.pem() + &made.signing_key.serialize_pem())
@@ -103,8 +104,9 @@ async fn quic_connections_without_a_lane_stop_no_client() {
     let tls = quinn::crypto::rustls::QuicClientConfig::try_from(tls).unwrap();
     let mut endpoint = quinn::Endpoint::client(free_address()).unwrap();
     endpoint.set_default_client_config(quinn::ClientConfig::new(Arc::new(tls)));
-    let (mut idle, host) = (Vec::new(), node.address.ip().to_string());
-    for _ in 0..LOBBY_SEATS + 10 {
+    let mut idle = Vec::new();
+    let host = node.address.ip().to_string();
+    for _ in 0..MAX_PENDING_HANDSHAKES + 10 {
         idle.push(endpoint.connect(node.address, &host).unwrap().await.unwrap());
     }
 
@@ -132,7 +134,8 @@ async fn idle_clients_make_room_and_lose_nothing(transport: Transport) {
 #[tokio::test]
 async fn clients_with_pins_or_views_keep_their_places() {
     let node = Node::start("dram.capacity = '4M'\nnode.max_connections = 4").await;
-    let (viewing, pinning) = (node.cache(Transport::Shm).await, node.cache(Transport::Tcp).await);
+    let viewing = node.cache(Transport::Shm).await;
+    let pinning = node.cache(Transport::Tcp).await;
     store(&viewing, &["k"], 1, 100 * KIB).await;
     let views = viewing.batch_view(&["k"]).await.unwrap();
     pinning.batch_pin(&["k"], 10 * MINUTE).await.unwrap().check().unwrap();
@@ -143,17 +146,18 @@ async fn clients_with_pins_or_views_keep_their_places() {
     eventually("there is room", async || connect().await.is_ok()).await;
 }
 
-/// A view in a session without the client's first lane would lose its pages with the call.
+/// A view in a session without the client's first stream would lose its pages with the call.
 #[tokio::test]
-async fn a_later_lane_joins_the_session_of_the_first_or_none() {
+async fn a_later_stream_joins_the_session_of_the_first_or_none() {
     let node = Node::start("dram.capacity = '1M'\nnode.max_connections = 2").await;
-    let (dial, hello) = (dial(&node, Transport::Shm), hello(Cache));
+    let dial = dial(&node, Transport::Shm);
+    let hello = hello(Cache);
     let (link, mut first) = Link::connect(&dial, &hello).await.unwrap();
     let later = Hello { session: Some(link.welcome().session), ..hello.clone() };
-    let second = link.open_lane(&later).await.unwrap();
+    let second = link.open_stream(&later).await.unwrap();
     drop(node.cache(Transport::Tcp).await);
     first.receiver.closed().await;
-    assert!(link.open_lane(&later).await.is_err());
+    assert!(link.open_stream(&later).await.is_err());
     let _anew = Link::connect(&dial, &hello).await.unwrap();
-    assert!(link.open_lane(&later).await.is_err() && second.is_closed());
+    assert!(link.open_stream(&later).await.is_err() && second.is_closed());
 }

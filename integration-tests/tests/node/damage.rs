@@ -32,7 +32,7 @@ async fn a_flipped_bit_anywhere_in_a_call_changes_no_result() {
     for direction in [Direction::ToNode, Direction::ToClient] {
         for (len, step) in [(40, 1), (MIB, 400_009)] {
             for offset in (0..).step_by(step) {
-                // Opens a lane, so that the offset is one in the calls.
+                // Opens a stream, so that the offset is one in the calls.
                 client.batch_exists(&names).await.unwrap().check().unwrap();
                 version += 1;
                 let flipped = flip_once(&relay, direction, offset);
@@ -55,7 +55,8 @@ async fn a_value_that_is_always_damaged_is_neither_stored_nor_returned() {
     let node = Node::with_dram(4 * MIB).await;
     let relay = Relay::to(node.address).await;
     let spoil = |bytes: &mut [u8]| find(bytes, b"poison").into_iter().for_each(|at| bytes[at] ^= 1);
-    let (keys, values) = (["bad", "good"], [Value::new(b"poison"), Value::new(b"fine")]);
+    let keys = ["bad", "good"];
+    let values = [Value::new(b"poison"), Value::new(b"fine")];
     for kind in [Cache, Retained] {
         let client = relay.connect(options(Transport::Tcp, kind)).await;
         let put = async || client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
@@ -87,13 +88,15 @@ async fn a_transfer_between_agents_that_is_damaged_fails() {
     let mut options = agent::Options::default();
     options.transport = Transport::Tcp;
     let near = agent::Agent::new("near", options.clone()).await.unwrap();
-    (options.listen, options.advertise) = (address, Some(relay.address.to_string()));
+    options.listen = address;
+    options.advertise = Some(relay.address.to_string());
     let far = agent::Agent::new("far", options).await.unwrap();
     let register = |agent: &agent::Agent| {
         let bytes = tensortier_platform::Owned::new(vec![7; 4 * KIB]);
         [agent.register(bytes.memory().clone()).unwrap()]
     };
-    let (local, remote) = (register(&near), register(&far));
+    let local = register(&near);
+    let remote = register(&far);
     near.load(&far.connection_info()).await.unwrap();
     for (way, direction) in [
         (agent::Direction::Write, Direction::ToNode),

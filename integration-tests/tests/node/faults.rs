@@ -40,8 +40,8 @@ async fn churn(client: &Client, transport: Transport) -> Vec<String> {
 async fn a_paused_reader_gets_right_bytes_or_an_error(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let other = node.cache(Transport::Shm).await;
-    let (reader, mut bytes) =
-        (node.connect(impatient(transport, Cache)).await, vec![0; large(transport)]);
+    let reader = node.connect(impatient(transport, Cache)).await;
+    let mut bytes = vec![0; large(transport)];
     store(&other, &["k"], 1, large(transport)).await;
     let mut buffers = [Buffer::new(&mut bytes)];
     let get = reader.batch_get_into(&["k"], &mut buffers);
@@ -78,7 +78,8 @@ async fn a_slow_batch_finishes_while_it_moves(transport: Transport) {
     let relay = Relay::to(node.address).await;
     let mut options = options(transport, Retained);
     options.timeout = 2 * SHORT;
-    let (client, keys) = (relay.connect(options).await, keys("k", 8));
+    let client = relay.connect(options).await;
+    let keys = keys("k", 8);
     // At this rate each direction takes over three timeouts, which is the node's lease.
     let trickle = async {
         let mut ticks = tokio::time::interval(Duration::from_millis(25));
@@ -121,8 +122,8 @@ async fn a_put_that_arrives_late_overwrites_nothing(transport: Transport) {
 async fn a_timed_out_get_never_touches_its_buffer_again(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let other = node.retained(Transport::Shm).await;
-    let (reader, mut bytes) =
-        (node.connect(impatient(transport, Retained)).await, vec![0; large(transport)]);
+    let reader = node.connect(impatient(transport, Retained)).await;
+    let mut bytes = vec![0; large(transport)];
     store(&other, &["k"], 1, large(transport)).await;
     reader.batch_exists(&["k"]).await.unwrap().check().unwrap();
     node.pause().await;
@@ -161,14 +162,17 @@ async fn deadline_and_silence_are_told_apart_and_silence_fails_fast(transport: T
 
 async fn cancelled_calls_leave_nothing_behind(transport: Transport) {
     let node = Node::with_dram(16 * MIB).await;
-    let (client, keys) = (node.retained(transport).await, keys("k", 4));
+    let client = node.retained(transport).await;
+    let keys = keys("k", 4);
     let descriptors = node.descriptors();
     let contents: Vec<_> = keys.iter().map(|key| content(key, 1, 100 * KIB)).collect();
     let values: Vec<_> = contents.iter().map(Value::new).collect();
     let cancel_many = async |seed| {
-        let (mut rng, mut cancelled) = (fastrand::Rng::with_seed(seed), 0);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut cancelled = 0;
         for _ in 0..if transport == Transport::Rdma { 500 } else { 1000 } {
-            let (which, turns) = (rng.u8(..8), rng.u32(..1 << rng.clone().u32(1..12)));
+            let which = rng.u8(..8);
+            let turns = rng.u32(..1 << rng.clone().u32(1..12));
             let call = async {
                 match which {
                     0..3 => drop(client.batch_put(&keys, &values, PutOptions::default()).await),
@@ -268,14 +272,15 @@ async fn a_client_outlives_a_restart_with_no_false_success(transport: Transport)
 
 async fn lookups_do_not_wait_for_a_stalled_transfer(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
-    let (client, bytes) = (node.cache(transport).await, content("k", 1, large(transport)));
+    let client = node.cache(transport).await;
+    let bytes = content("k", 1, large(transport));
     let put = start(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
     // These take every turn, and wait for the bytes that the first holds.
     let queued = join_all((0..100).map(|_| client.put("more", Value::new(b"x"))));
     let queued = start(queued, &client, |s| s.connections > 64).await;
     assert_eq!(client.batch_exists(&["k"]).await.unwrap().check().unwrap(), [false]);
     assert_eq!(tokio::join!(put, queued).0.unwrap(), Status::Ok);
-    node.until("the burst's lanes have closed", |stats| stats.connections <= 3).await;
+    node.until("the burst's streams have closed", |stats| stats.connections <= 3).await;
 }
 
 #[tokio::test]

@@ -16,8 +16,8 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
     // The scrub would find the damage too, and count it.
     let mut node = Node::start(&(tiered("4M", "8M") + "scrub_rate = 0")).await;
     for len in [100, MIB] {
-        let (cache, retained) =
-            (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+        let cache = node.cache(Transport::Shm).await;
+        let retained = node.retained(Transport::Shm).await;
         let [cached, kept] = ["cached", "kept"].map(|kind| keys(&format!("{kind} {len} "), 2));
         store_durably(&cache, &cached, 1, len).await;
         store_durably(&retained, &kept, 1, len).await;
@@ -25,8 +25,8 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
         assert!([&cached[0], &kept[0]].iter().all(|key| node.flip_bit_in(key, len)));
         node.restart().await;
 
-        let (cache, retained) =
-            (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+        let cache = node.cache(Transport::Shm).await;
+        let retained = node.retained(Transport::Shm).await;
         assert_eq!(fetch(&cache, &cached).await, [None, Some(1)]);
         assert!(matches!(
             retained.get(&kept[0]).await,
@@ -109,7 +109,8 @@ async fn what_is_listed_is_readable_after_a_clear_and_after_the_file_is_lost() {
 #[tokio::test]
 async fn a_file_that_is_cut_short_under_the_node_gives_misses_and_statuses() {
     let node = Node::start(&tiered("2M", "16M")).await;
-    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+    let cache = node.cache(Transport::Shm).await;
+    let retained = node.retained(Transport::Shm).await;
     store_durably(&retained, &["k"], 1, 200 * KIB).await;
     store_durably(&cache, &keys("k", 20), 1, 200 * KIB).await;
     data_file(&node).set_len(0).unwrap();
@@ -126,8 +127,9 @@ async fn one_failed_path_leaves_the_others_serving() {
     let config = "dram.capacity = '2M'\nfile = { paths = ['file/below', 'a', 'b'], capacity = '48M', put_wait = 60 }";
     let node = Node::start_in(dir, config).await;
     assert!(node.stats().counters.file_errors == 1 && node.log().contains("file/below"));
-    let (client, before, after) =
-        (node.retained(Transport::Shm).await, keys("old", 10), keys("new", 40));
+    let client = node.retained(Transport::Shm).await;
+    let before = keys("old", 10);
+    let after = keys("new", 40);
     store_durably(&client, &before, 1, 200 * KIB).await;
 
     fs::remove_dir_all(node.path("a")).unwrap();
@@ -148,7 +150,8 @@ fn serve_on(file_system: &str, capacity: &str, dir: &std::path::Path) -> (Proces
     fs::create_dir_all(dir.join("a")).unwrap();
     fs::write(dir.join("node.toml"), tiered("2M", capacity)).unwrap();
     let address = free_address();
-    let (node, mut unshare) = (serve(dir, address, free_address()), Command::new("unshare"));
+    let node = serve(dir, address, free_address());
+    let mut unshare = Command::new("unshare");
     let script = format!("mount -t {file_system} none a && exec \"$@\"");
     unshare.args(["--mount", "--map-root-user", "sh", "-c", &script, "sh"]).current_dir(dir);
     unshare.arg(node.get_program()).args(node.get_args()).env("TENSORTIER_NODE_SOCKET_DIR", dir);
@@ -178,7 +181,8 @@ async fn a_small_disk_is_named_and_one_without_direct_io_works() {
 
 #[tokio::test]
 async fn where_io_uring_is_blocked_auto_falls_back_and_asking_for_it_fails() {
-    let (dir, address) = (tempfile::tempdir().unwrap(), free_address());
+    let dir = tempfile::tempdir().unwrap();
+    let address = free_address();
     fs::write(dir.path().join("node.toml"), tiered("1M", "8M")).unwrap();
     let mut blocked = serve(dir.path(), address, free_address());
     let process = Process::ready(blocked.env("BLOCK_IO_URING", "1")).await;

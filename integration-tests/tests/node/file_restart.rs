@@ -10,11 +10,14 @@ use tensortier_integration_tests::*;
 #[tokio::test]
 async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_the_index() {
     let mut node = Node::start(&tiered("4M", "64M")).await;
-    let (index, old_index) = (node.path("a/tensortier.index"), node.path("old"));
+    let index = node.path("a/tensortier.index");
+    let old_index = node.path("old");
     let mut other = options(Transport::Shm, Retained);
     other.namespace = "cleared".into();
-    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
-    let (cleared, cached) = (node.connect(other.clone()).await, keys("cached", 500));
+    let cache = node.cache(Transport::Shm).await;
+    let retained = node.retained(Transport::Shm).await;
+    let cleared = node.connect(other.clone()).await;
+    let cached = keys("cached", 500);
     let names = ["kept", "removed", "overwritten"];
     let [small, large] = ["small", "large"].map(|size| names.map(|name| format!("{size} {name}")));
     for client in [&retained, &cleared] {
@@ -71,7 +74,8 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
 #[tokio::test]
 async fn sigterm_flushes_retained_values_first_and_says_what_it_could_not() {
     let mut node = Node::start(&tiered("32M", "8M")).await;
-    let (kept, cached) = (keys("k", 30), keys("c", 100));
+    let kept = keys("k", 30);
+    let cached = keys("c", 100);
     store(&node.retained(Transport::Shm).await, &kept, 1, 200 * KIB).await;
     store(&node.cache(Transport::Shm).await, &cached, 1, 1000).await;
     assert!(node.terminate().await.success());
@@ -96,8 +100,11 @@ async fn a_changed_capacity_or_list_of_paths_loses_nothing_that_fits() {
         format!("dram.capacity = '4M'\nfile = {{ paths = {paths}, capacity = '{capacity}M' }}")
     };
     let mut node = Node::start(&config("['a', 'b']", 64)).await;
-    let (fillers, small, large) = (keys("filler", 40), keys("small", 2000), keys("large", 8));
-    let (cache, retained) = (node.cache(Transport::Shm).await, node.retained(Transport::Shm).await);
+    let fillers = keys("filler", 40);
+    let small = keys("small", 2000);
+    let large = keys("large", 8);
+    let cache = node.cache(Transport::Shm).await;
+    let retained = node.retained(Transport::Shm).await;
     store_durably(&retained, &fillers, 1, MIB).await;
     store_durably(&cache, &small, 1, 2000).await;
     store_durably(&retained, &large, 1, MIB).await;
@@ -126,7 +133,8 @@ async fn a_missing_disk_is_never_taken_for_an_empty_one() {
         let mut node = Node::start(&config).await;
         let keys = keys("k", 20);
         store_durably(&node.retained(Transport::Shm).await, &keys, 1, 100).await;
-        let (mounted, unmounted) = (node.path(missing), node.path("unmounted"));
+        let mounted = node.path(missing);
+        let unmounted = node.path("unmounted");
         node.kill();
         fs::rename(&mounted, &unmounted).unwrap();
         assert!(node.refusal().await.contains("lack a disk") && !mounted.exists());
@@ -241,8 +249,8 @@ async fn the_paths_and_the_objects_of_a_format_1_node_open_whole() {
 
 #[tokio::test]
 async fn paths_that_are_not_this_nodes_to_use_are_refused_and_left_untouched() {
-    let (mut node, mut stranger) =
-        (Node::start(&tiered("1M", "1M")).await, Node::start(&tiered("1M", "1M")).await);
+    let mut node = Node::start(&tiered("1M", "1M")).await;
+    let mut stranger = Node::start(&tiered("1M", "1M")).await;
     store_durably(&node.retained(Transport::Shm).await, &["k"], 1, 100).await;
     assert!(node.refusal().await.contains("in use by another node"));
     node.kill();
@@ -316,8 +324,9 @@ async fn values_written_while_paths_were_apart_are_not_confused() {
 #[tokio::test]
 async fn a_flush_writes_all_that_once_had_no_room_whatever_is_pinned() {
     let mut node = Node::start(&tiered("16M", "8M")).await;
-    let (cache, pinned, kept) =
-        (node.cache(Transport::Shm).await, keys("pinned", 60), keys("k", 40_000));
+    let cache = node.cache(Transport::Shm).await;
+    let pinned = keys("pinned", 60);
+    let kept = keys("k", 40_000);
     assert_eq!(store_durably(&cache, &pinned, 1, 128 * KIB).await, [OK; 60]);
     // This is about as much as one client may pin, and leaves too little for the retained values.
     cache.batch_pin(&pinned[..28], MINUTE).await.unwrap().check().unwrap();

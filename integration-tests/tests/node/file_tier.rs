@@ -44,7 +44,8 @@ async fn far_more_than_dram_spills_and_comes_back(transport: Transport) {
         assert_eq!(tiers(client, &["4-0"]).await, [Some(Tier::Dram)]);
     }
     let stats = node.stats();
-    let (counters, file) = (&stats.counters, &stats.tiers[&Tier::File]);
+    let counters = &stats.counters;
+    let file = &stats.tiers[&Tier::File];
     let dram = &stats.tiers[&Tier::Dram];
     assert!(file.hits > 1000 && (dram.hits + file.hits, dram.misses) == (counters.hits, file.hits));
     assert_eq!(
@@ -61,7 +62,8 @@ async fn far_more_than_dram_spills_and_comes_back(transport: Transport) {
 #[tokio::test]
 async fn a_put_spills_and_does_not_wait_for_a_view() {
     let node = Node::start(&tiered("4M", "32M")).await;
-    let (client, len) = (node.retained(Transport::Shm).await, 1100 * KIB);
+    let client = node.retained(Transport::Shm).await;
+    let len = 1100 * KIB;
     store(&client, &["viewed"], 1, len).await;
     let _view = client.batch_view(&["viewed"]).await.unwrap();
     client.remove("viewed").await.unwrap();
@@ -93,7 +95,8 @@ async fn lru_and_pins_hold_across_tiers() {
 #[tokio::test]
 async fn a_cold_key_is_read_once_and_a_pinned_prefix_is_promoted() {
     let node = Node::start(&tiered("16M", "64M")).await;
-    let (client, keys) = (node.cache(Transport::Shm).await, keys("k", 40));
+    let client = node.cache(Transport::Shm).await;
+    let keys = keys("k", 40);
     store(&client, &keys, 1, MIB).await;
     assert_eq!(client.match_prefix(&keys, None).await.unwrap(), 40);
     assert_eq!(client.batch_exists(&keys).await.unwrap().check().unwrap(), [true; 40]);
@@ -114,7 +117,8 @@ async fn a_cold_key_is_read_once_and_a_pinned_prefix_is_promoted() {
 #[tokio::test]
 async fn a_full_file_tier_refuses_retained_values_and_stalls_no_cache_put() {
     let node = Node::start(&tiered("4M", "8M")).await;
-    let (retained, cache) = (node.retained(Transport::Shm).await, node.cache(Transport::Shm).await);
+    let retained = node.retained(Transport::Shm).await;
+    let cache = node.cache(Transport::Shm).await;
     store(&cache, &keys("old", 100), 1, 200 * KIB).await;
     let mut kept = keys("k", 100);
     let statuses = store(&retained, &kept, 1, 200 * KIB).await;

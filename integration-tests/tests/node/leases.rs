@@ -21,10 +21,12 @@ async fn outlast_ttl(client: &Client) {
 #[tokio::test]
 async fn values_outlast_restarts_and_stalls_of_their_node_but_not_their_holder() {
     let mut node = Node::start(&tiered("4M", "64M")).await;
-    let (holder, reader) =
-        (node.retained(Transport::Shm).await, node.retained(Transport::Tcp).await);
-    let (kept, dropped) = (holder.lease(TTL).unwrap(), holder.lease(TTL).unwrap());
-    let (held, orphans) = (keys("held", 40), keys("orphan", 10));
+    let holder = node.retained(Transport::Shm).await;
+    let reader = node.retained(Transport::Tcp).await;
+    let kept = holder.lease(TTL).unwrap();
+    let dropped = holder.lease(TTL).unwrap();
+    let held = keys("held", 40);
+    let orphans = keys("orphan", 10);
     store_with(&holder, &held, 1, 200 * KIB, under(&kept).durable()).await;
     store_with(&holder, &orphans, 1, 200 * KIB, under(&dropped).durable()).await;
     store_with(&holder, &["plain"], 1, 100, PutOptions::default().durable()).await;

@@ -9,7 +9,8 @@ const GIB: usize = 1 << 30;
 #[tokio::test]
 async fn lmcache_values_fill_the_arena_within_the_memory_bound() {
     let node = Node::with_dram(2 * GIB).await;
-    let (client, bytes) = (node.retained(Transport::Shm).await, vec![1; 32 * MIB + 28]);
+    let client = node.retained(Transport::Shm).await;
+    let bytes = vec![1; 32 * MIB + 28];
     let values = vec![Value::new(&bytes); 70];
     let batch = client.batch_put(&keys("k", 70), &values, PutOptions::default()).await.unwrap();
     let stored = batch.results().iter().filter(|result| result.is_ok()).count();
@@ -49,8 +50,10 @@ transport_tests!(mixed_sizes_are_not_refused_below_95_percent);
 async fn mixed_sizes_are_not_refused_below_95_percent(transport: Transport) {
     const CAPACITY: usize = 128 * MIB;
     let node = Node::with_dram(CAPACITY).await;
-    let (client, mut rng) = (node.retained(transport).await, fastrand::Rng::with_seed(12));
-    let (mut live, mut live_bytes) = (Vec::<(String, usize)>::new(), 0);
+    let client = node.retained(transport).await;
+    let mut rng = fastrand::Rng::with_seed(12);
+    let mut live = Vec::<(String, usize)>::new();
+    let mut live_bytes = 0;
     for key in keys("k", 400) {
         let len = if rng.u8(..100) < 91 { 4..16 * KIB } else { 10 * MIB..12 * MIB };
         let len = rng.usize(len);
@@ -70,7 +73,8 @@ async fn mixed_sizes_are_not_refused_below_95_percent(transport: Transport) {
 async fn round_trip_huge(node: &Node, transport: Transport, len: usize) {
     let mut options = options(transport, Retained);
     options.verify = true;
-    let (client, unit) = (node.connect(options).await, content("k", 1, 64 * MIB + 1));
+    let client = node.connect(options).await;
+    let unit = content("k", 1, 64 * MIB + 1);
     let pieces = (0..len).step_by(unit.len()).map(|at| &unit[..unit.len().min(len - at)]);
     assert_eq!(client.put("k", Value::from_segments(pieces)).await.unwrap(), Status::Ok);
     let bytes = client.get("k").await.unwrap().unwrap().bytes;

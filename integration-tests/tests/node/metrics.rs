@@ -50,7 +50,8 @@ async fn a_slow_request_is_logged_on_one_line_whatever_its_namespace() {
     let mut node = Node::start("dram.capacity = '128M'\nlog.slow_request = '50ms'").await;
     let mut options = options(Transport::Tcp, Cache);
     options.namespace = "a\nWARN \x1b[2J\"".into();
-    let (client, bytes) = (node.connect(options).await, vec![0; large(Transport::Tcp)]);
+    let client = node.connect(options).await;
+    let bytes = vec![0; large(Transport::Tcp)];
     let put = start(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
     tokio::time::sleep(Duration::from_millis(60)).await;
     drop(put);

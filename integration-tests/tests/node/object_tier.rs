@@ -26,7 +26,8 @@ async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
     )
     .await;
     let (_second, reader) = node_on(&[free_address(), s3.address], PATIENT).await;
-    let (many, layout) = (keys("k", 60), Layout::tensor(Framework::Numpy, "int8", &[0]).unwrap());
+    let many = keys("k", 60);
+    let layout = Layout::tensor(Framework::Numpy, "int8", &[0]).unwrap();
     store(&writer, &["parts"], 1, 17 * MIB).await;
     store(&writer, &many, 1, 700 * KIB).await;
     writer.put("../odd key?", Value::new(b"").with_layout(layout.clone())).await.unwrap();
@@ -78,8 +79,8 @@ async fn an_upload_that_lands_late_does_not_undo_a_clear() {
 #[tokio::test]
 async fn the_presence_cache_saves_requests_and_damage_is_a_miss() {
     let s3 = S3::start().await;
-    let (relay, (writer_node, writer)) =
-        (Relay::to(s3.address).await, node_on(&[s3.address], PATIENT).await);
+    let relay = Relay::to(s3.address).await;
+    let (writer_node, writer) = node_on(&[s3.address], PATIENT).await;
     let upload = async |key: &str| {
         let before = s3.objects();
         store(&writer, &[key], 1, 5000).await;

@@ -78,12 +78,14 @@ async fn registered_memory_is_neither_copied_nor_registered_again() {
     let part = |offset, len| {
         Memory::within(arena.clone(), |arena| arena.mapping().span_mut(offset, len).unwrap())
     };
-    let (whole, half) = (part(0, 2 * MIB as u64), part(MIB as u64, MIB as u64));
+    let whole = part(0, 2 * MIB as u64);
+    let half = part(MIB as u64, MIB as u64);
     let mut held = [&whole, &whole, &half].map(|it| client.register_shared(it.clone()).ok());
     assert_eq!(client.stats().rdma_registrations, 4);
     for (ended, staged_bytes) in [0, MIB, 2 * MIB].into_iter().enumerate() {
         held[ended] = None;
-        let (before, (first, second)) = (client.stats(), whole.segment().split_at(MIB));
+        let before = client.stats();
+        let (first, second) = whole.segment().split_at(MIB);
         client.put("parts", Value::from_segments([first, second])).await.unwrap();
         assert_eq!(
             client.stats().rdma_staged_bytes - before.rdma_staged_bytes,
@@ -99,13 +101,15 @@ async fn the_ring_is_registered_once_and_released_at_close() {
         kib.parse::<usize>().unwrap() * KIB
     };
     let node = Node::with_dram(16 * MIB).await;
-    let (client, keys) = (node.cache(Rdma).await, keys("k", 300));
+    let client = node.cache(Rdma).await;
+    let keys = keys("k", 300);
     assert_eq!(client.stats().rdma_registrations, 0);
     for (some, len) in keys.chunks(100).zip([1000, 30 * KIB, 50 * KIB + 1]) {
         assert_eq!(store(&client, some, 1, len).await, [Status::Ok; 100]);
     }
     assert_holds(&client, &keys, 1).await;
-    let (stats, with_ring) = (client.stats(), pinned());
+    let stats = client.stats();
+    let with_ring = pinned();
     assert!(stats.rdma_registrations == 1 && stats.rdma_staged_bytes == stats.rdma_bytes);
     client.close();
     assert!(pinned() + 32 * MIB <= with_ring);
@@ -116,7 +120,8 @@ async fn a_slow_batch_finishes_while_it_moves() {
     let mut options = on(&["rxe1"], options(Rdma, Retained));
     // With less, the device resends whenever the emulated machine pauses, and floods the slow link.
     options.timeout = 2 * short(Rdma);
-    let (client, keys) = (node.connect(options).await, keys("k", 24));
+    let client = node.connect(options).await;
+    let keys = keys("k", 24);
     // At this rate each direction takes over three timeouts, which is the node's lease.
     let _slow = [0, 1].map(|device| Impairment::on(device, "rate 20mbit"));
     assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 24]);
@@ -126,8 +131,8 @@ async fn a_slow_batch_finishes_while_it_moves() {
 
 async fn late_packets_of_a_put_overwrite_nothing() {
     let node = node_on("'rxe0'", MIB).await;
-    let (late, other) =
-        (node.connect(on(&["rxe1"], options(Rdma, Cache))).await, node.cache(Tcp).await);
+    let late = node.connect(on(&["rxe1"], options(Rdma, Cache))).await;
+    let other = node.cache(Tcp).await;
     store(&late, &["first"], 1, MIB).await;
     let stall = Impairment::on(1, "delay 4s");
     assert_eq!(store(&late.with_deadline(2 * SHORT), &["late"], 1, MIB).await, [Status::Timeout]);
@@ -160,7 +165,7 @@ async fn late_packets_of_a_get_never_reach_its_buffer() {
 async fn late_packets_of_a_get_never_reach_a_reused_slot() {
     let node = node_on("'rxe0'", 16 * MIB).await;
     let client = node.connect(on(&["rxe1"], options(Rdma, Retained))).await;
-    // This leaves two lanes with queue pairs, so that the put below is staged at once.
+    // This leaves two streams with queue pairs, so that the put below is staged at once.
     tokio::join!(store(&client, &["old"], 1, 64 * KIB), store(&client, &["other"], 1, 64 * KIB));
     let stall = Impairment::on(0, "delay 3s");
     assert!(client.with_deadline(SHORT).get("old").await.is_err() && stall.held_packets() > 0);
@@ -174,7 +179,8 @@ async fn a_batch_is_striped_and_outlives_one_device() {
     let mut both = on(&["rxe3", "rxe1"], options(Rdma, Retained));
     both.timeout = 12 * SHORT;
     let both = || both.clone();
-    let (observer, keys) = (node.retained(Tcp).await, keys("k", 12));
+    let observer = node.retained(Tcp).await;
+    let keys = keys("k", 12);
     let before = [1, 3].map(packets_sent);
     assert_eq!(store(&node.connect(both()).await, &keys, 1, MIB).await, [Status::Ok; 12]);
     assert!(packets_sent(1) - before[0] > 1400 && packets_sent(3) - before[1] > 1400);
@@ -192,7 +198,8 @@ async fn a_batch_is_striped_and_outlives_one_device() {
             found.is_some()
         })
         .await;
-        let (client, moved) = (found.unwrap(), node.stats().counters.rdma_bytes);
+        let client = found.unwrap();
+        let moved = node.stats().counters.rdma_bytes;
         let call = async {
             if putting {
                 assert_eq!(store(&client, &keys, 2, MIB).await, [Status::Ok; 12]);
@@ -252,7 +259,7 @@ async fn a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu() {
     }
 }
 
-/// A client whose idle lane has queue pairs that have worked, and the value `k`.
+/// A client whose idle stream has queue pairs that have worked, and the value `k`.
 async fn warm_client(node: &Node) -> Client {
     node.hide_socket();
     let mut options = on(&["rxe1"], options(Auto, Retained));
@@ -265,7 +272,8 @@ async fn warm_client(node: &Node) -> Client {
 
 async fn a_call_outlives_the_last_path() {
     let node = node_on("'rxe0'", 4 * MIB).await;
-    let (reader, writer) = (warm_client(&node).await, warm_client(&node).await);
+    let reader = warm_client(&node).await;
+    let writer = warm_client(&node).await;
     let _switch = [0, 1].map(Impairment::small_mtu);
     let (stored, ()) =
         tokio::join!(store(&writer, &["new"], 2, 200 * KIB), assert_holds(&reader, &["k"], 1));
@@ -316,7 +324,8 @@ async fn a_tiny_memlock_limit_is_named_or_avoided() {
 async fn replication_crosses_the_cable_until_that_fails() {
     let settings = "cluster.lease = '40s'\ndram.capacity = '16M'\nrdma.devices = 'rxe{index}'";
     let mut cluster = Cluster::start(2, settings).await;
-    let (client, keys) = (cluster.connect(options(Tcp, Retained)).await, keys("k", 8));
+    let client = cluster.connect(options(Tcp, Retained)).await;
+    let keys = keys("k", 8);
     let sent = || packets_sent(0) + packets_sent(1);
     let before = sent();
     assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 8]);
@@ -336,7 +345,8 @@ async fn the_benchmark_reports_the_cost_of_a_batch() {
         let line = "bench --transport rdma --sizes 1M --total 2M --rounds 1 --json";
         let output = command().args(line.split(' ')).arg(flag).output().unwrap();
         let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-        let (row, cost) = (&report["rows"][0], &report["rows"][0]["rdma_per_batch"]);
+        let row = &report["rows"][0];
+        let cost = &report["rows"][0]["rdma_per_batch"];
         assert!(report["transport"] == "rdma" && row["get_gb_per_second"].as_f64() > Some(0.0));
         assert!(
             cost["registrations"] == 0.0 && cost["staged_bytes"] == staged_bytes as f64,

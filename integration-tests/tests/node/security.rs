@@ -51,7 +51,8 @@ async fn every_route_but_the_health_checks_needs_the_token() {
     let node = secured("token_file = 'token'").await;
     let api: serde_json::Value =
         serde_json::from_str(&node.http_get("/openapi.json", BEARER).1).unwrap();
-    let (mut open, mut guarded) = (Vec::new(), 0);
+    let mut open = Vec::new();
+    let mut guarded = 0;
     for (route, methods) in api["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
             let path = route.replace(['{', '}'], "");
@@ -162,7 +163,8 @@ async fn client_certificates_are_demanded_of_all_but_health_checks() {
     let showing = |own: Option<&str>| {
         let mut options = trusting(&node, Transport::Quic, Some("node.pem"));
         let file = |part| own.map(|own| node.path(&format!("{own}.{part}")));
-        (options.cert_file, options.key_file) = (file("pem"), file("key"));
+        options.cert_file = file("pem");
+        options.key_file = file("key");
         options
     };
     for wrong in [None, Some("other")] {

@@ -35,7 +35,8 @@ pub fn append(checksum: u32, span: Span<'_>) -> u32 {
         let block = |at| unsafe { page.add(at).cast::<[__m256i; 4]>().read_unaligned() };
         // SAFETY: as for a block.
         let word = |at| unsafe { page.add(at).cast::<u64>().read_unaligned() };
-        let (mut front, mut runs) = (block(0), [0; 3]);
+        let mut front = block(0);
+        let mut runs = [0; 3];
         for step in 0..STEPS {
             for line in step * LINES_PER_STEP..(step + 1) * LINES_PER_STEP {
                 let ahead = page.wrapping_add(PAGE_BYTES + line * CACHE_LINE_BYTES);

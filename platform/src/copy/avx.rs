@@ -69,9 +69,10 @@ impl Kernel {
     ) -> u32 {
         let head_len = to.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
         let body_len = (from.len() - head_len) / (PARTS * BLOCK_BYTES) * (PARTS * BLOCK_BYTES);
-        let ((from_head, from), (to_head, to)) = (from.split_at(head_len), to.split_at(head_len));
-        let ((body, from_tail), (to_body, to_tail)) =
-            (from.split_at(body_len), to.split_at(body_len));
+        let (from_head, from) = from.split_at(head_len);
+        let (to_head, to) = to.split_at(head_len);
+        let (body, from_tail) = from.split_at(body_len);
+        let (to_body, to_tail) = to.split_at(body_len);
 
         let head_sum = copy_portable(from_head, to_head, sum);
         // SAFETY: the CPU has the features, each part of `body` is whole blocks, and `to_body` is

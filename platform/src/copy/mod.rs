@@ -31,7 +31,8 @@ pub fn copy_next(
     len: usize,
     mode: Mode,
 ) -> u32 {
-    let (mut sum, mut copied) = (0, 0);
+    let mut sum = 0;
+    let mut copied = 0;
     for mut source in from.pieces(len) {
         for target in to.pieces(source.len()) {
             let (now, later) = source.split_at(target.len());
@@ -86,7 +87,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(7);
         let source: Vec<u8> = (0..600_000).map(|_| rng.u8(..)).collect();
         for len in (0..700).chain([4095, 4096, 4097, 40_001, 262_143, 262_144, 524_288, 555_555]) {
-            let (from, at) = (&source[rng.usize(..64)..][..len], rng.usize(..64));
+            let from = &source[rng.usize(..64)..][..len];
+            let at = rng.usize(..64);
             for sum in [None, Some(rng.u32(..))] {
                 let mut target = vec![0xaa; len + 128];
                 let result = kernel(from.into(), (&mut target[at..at + len]).into(), sum);

@@ -92,7 +92,8 @@ impl Stream {
         let mut to: Vec<_> = own().map(|copy| copy.to.address()).collect();
         let mut from: Vec<_> = own().map(|copy| copy.from.address()).collect();
         let mut lens: Vec<_> = own().map(|copy| copy.to.len()).collect();
-        let (count, stream) = (lens.len(), self.handle.0);
+        let count = lens.len();
+        let stream = self.handle.0;
         let nowhere = sys::CUmemLocation {
             type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID,
             id: 0,
@@ -109,8 +110,11 @@ impl Stream {
                 && count > 1
                 && self.device.0.batches
             {
-                let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
-                let (first, failed) = (&mut 0, &mut 0);
+                let to = to.as_mut_ptr();
+                let from = from.as_mut_ptr();
+                let lens = lens.as_mut_ptr();
+                let first = &mut 0;
+                let failed = &mut 0;
                 // A driver may have the call and still refuse it. Copying twice does no harm.
                 if batch(to, from, lens, count, &mut attributes, first, 1, failed, stream) == 0 {
                     return Ok(());

@@ -71,7 +71,8 @@ pub struct PinnedForFiles(Arc<Allocation>);
 impl PinnedForFiles {
     /// It fails if the device's BAR1 window is smaller than the memory.
     pub fn new(memory: Arc<Allocation>) -> Result<Self, Error> {
-        let (register, whole) = (library()?.register_memory, whole(&memory));
+        let register = library()?.register_memory;
+        let whole = whole(&memory);
         let pin = || {
             // SAFETY: the allocation lives until it has been deregistered.
             check("cuFileBufRegister", unsafe { register(whole.address() as _, whole.len(), 0) })
@@ -103,7 +104,8 @@ pub struct DirectFile {
 impl DirectFile {
     /// This is also the probe: it fails where the file system has no GPUDirect Storage.
     pub fn register(file: File, pinned: Option<Arc<PinnedForFiles>>) -> Result<Self, Error> {
-        let (library, mut handle) = (library()?, std::ptr::null_mut());
+        let library = library()?;
+        let mut handle = std::ptr::null_mut();
         let mut description = CUfileDescr_t {
             type_: CUfileFileHandleType::CU_FILE_HANDLE_TYPE_OPAQUE_FD,
             handle: CUfileDescr_t__bindgen_ty_1 { handle: std::ptr::null_mut() },
@@ -143,7 +145,8 @@ impl DirectFile {
                 (all.address()..all.address() + all.len() as u64).contains(&segment.address())
             })
             .map_or(segment.address(), SegmentMut::address);
-        let (len, skip) = (segment.len(), (segment.address() - base) as i64);
+        let len = segment.len();
+        let skip = (segment.address() - base) as i64;
         // SAFETY: base and skip add up to the segment, and the call is over when it returns.
         let run = || match unsafe { function(self.handle.0, base as _, len, offset as i64, skip) } {
             -1 => Ok(Err(io::Error::last_os_error())),

@@ -40,7 +40,8 @@ impl Allocation {
     /// Opens another process's memory for `device`, which must be its device or a peer of that.
     pub fn import(device: Device, handle: &IpcHandle, len: u64) -> Result<Self, Error> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
-        let (flags, mut address) = (sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 0);
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+        let mut address = 0;
         // SAFETY: the pointer is to a local. The driver checks the handle, and each copy's bounds.
         device.enter(|| unsafe {
             call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags as u32))
@@ -132,7 +133,8 @@ impl Pinning {
     /// # Safety
     /// The span must stay mapped, and writable, until this is dropped.
     pub(crate) unsafe fn new(device: Device, span: Span<'_>) -> Result<Self, Error> {
-        let (start, flags) = (span.as_ptr().cast_mut(), sys::CU_MEMHOSTREGISTER_PORTABLE);
+        let start = span.as_ptr().cast_mut();
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller vouches for the range.
         device.enter(|| unsafe { call!(cuMemHostRegister_v2(start.cast(), span.len(), flags)) })?;
         Ok(Self { device, address: start as usize })
@@ -149,7 +151,10 @@ impl Drop for Pinning {
 /// The device that a foreign range is on. It fails unless all of it lies in one allocation.
 pub fn locate(address: usize, len: usize) -> Result<Device, Error> {
     driver()?;
-    let (mut kind, mut ordinal, mut start, mut size) = (0u32, 0i32, 0usize, 0usize);
+    let mut kind = 0u32;
+    let mut ordinal = 0i32;
+    let mut start = 0usize;
+    let mut size = 0usize;
     let mut asked = [
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -185,15 +190,20 @@ pub struct DmaBuf {
 
 /// Readies device memory for a network card. `None` leaves only the peer-memory module to try.
 pub fn prepare_for_rdma(segment: Segment<'_>) -> Option<DmaBuf> {
-    let (device, address) = (segment.device()?, segment.address() as usize);
+    let device = segment.device()?;
+    let address = segment.address() as usize;
     let page = rustix::param::page_size();
-    let (offset, mut supported, mut fd) = (address % page, 0, -1);
-    let (start, len) = ((address - offset) as u64, (offset + segment.len()).next_multiple_of(page));
+    let offset = address % page;
+    let mut supported = 0;
+    let mut fd = -1;
+    let start = (address - offset) as u64;
+    let len = (offset + segment.len()).next_multiple_of(page);
     // SAFETY: the pointers are to locals of the documented types, and a new descriptor is ours.
     let exported = device.enter(|| unsafe {
         // Otherwise the caller's blocking copies may return before the card can see their bytes.
         // Memory from the virtual memory API has no such attribute.
-        let (on, attribute) = (1u32, Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        let on = 1u32;
+        let attribute = Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
         let _ = call!(cuPointerSetAttribute((&raw const on).cast(), attribute, address as u64));
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
         call!(cuDeviceGetAttribute(&mut supported, attribute, device.0.device))?;

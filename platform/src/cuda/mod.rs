@@ -106,8 +106,10 @@ impl Device {
             return Ok(device);
         }
         use sys::CUdevice_attribute::*;
-        let (mut device, mut handle) = (0, std::ptr::null_mut());
-        let (mut same_addresses, mut generation) = (0, 0);
+        let mut device = 0;
+        let mut handle = std::ptr::null_mut();
+        let mut same_addresses = 0;
+        let mut generation = 0;
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -134,7 +136,8 @@ impl Device {
 
     #[doc(hidden)]
     pub fn free_bytes(self) -> Result<u64, Error> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
         Ok(free as u64)

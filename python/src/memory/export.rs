@@ -109,7 +109,8 @@ impl Exports {
             let (part, layout) = self.part(object, access)?;
             return Ok(Region::new([part], layout));
         }
-        let (mut parts, mut common) = (Vec::new(), None::<Layout>);
+        let mut parts = Vec::new();
+        let mut common = None::<Layout>;
         each("segment", object, |segment| {
             let (part, layout) = self.part(segment, access)?;
             parts.push(part);

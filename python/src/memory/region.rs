@@ -57,7 +57,8 @@ impl Part {
             }
         }
         if part.len == 0 {
-            (part.run_bytes, part.outer) = (0, Vec::new());
+            part.run_bytes = 0;
+            part.outer = Vec::new();
         }
         if access == Access::Write && part.overlaps_itself() {
             return Err("it is broadcast, expanded or unfolded, so its items share memory");
@@ -97,7 +98,8 @@ impl Part {
     }
 
     fn runs(&self) -> impl Iterator<Item = *mut u8> {
-        let (mut position, mut next) = (vec![0; self.outer.len()], Some(self.start));
+        let mut position = vec![0; self.outer.len()];
+        let mut next = Some(self.start);
         std::iter::from_fn(move || {
             let run = next.take()?;
             let mut rewound = run;
@@ -116,7 +118,8 @@ impl Part {
 
     /// The lowest address of any item, and the bytes from there to the end of the highest.
     fn hull(&self) -> (usize, usize) {
-        let (mut start, mut len) = (self.start.addr(), self.run_bytes);
+        let mut start = self.start.addr();
+        let mut len = self.run_bytes;
         for &(count, stride) in &self.outer {
             let reach = stride.unsigned_abs().saturating_mul(count - 1);
             start = start.saturating_sub(if stride < 0 { reach } else { 0 });
@@ -177,7 +180,8 @@ impl Part {
     }
 
     fn exchange(&self, packed: &mut [u8]) -> Result<(), cuda::Failures> {
-        let (reading, (lowest, hull_bytes)) = (self.access == Access::Read, self.hull());
+        let reading = self.access == Access::Read;
+        let (lowest, hull_bytes) = self.hull();
         let by_hull =
             || if reading { hull_bytes / MAX_SPARSENESS <= self.len } else { self.is_dense() };
         if self.device.is_none() {
@@ -245,7 +249,8 @@ impl Region {
         if len > limit && self.parts.iter().any(|part| !part.outer.is_empty()) {
             return Ok(Value::too_large());
         }
-        let (mut segments, mut gathered) = (SmallVec::<[Segment; 1]>::new(), Ok(()));
+        let mut segments = SmallVec::<[Segment; 1]>::new();
+        let mut gathered = Ok(());
         let device = self.device(client);
         for part in &mut self.parts {
             part.prepare_bounce()?;
@@ -263,7 +268,8 @@ impl Region {
 
     /// After a hit, call [`Region::scatter`].
     pub fn as_buffer(&mut self, client: &Client) -> Result<Buffer<'_>, Error> {
-        let (device, mut segments) = (self.device(client), SmallVec::<[SegmentMut; 1]>::new());
+        let device = self.device(client);
+        let mut segments = SmallVec::<[SegmentMut; 1]>::new();
         for part in &mut self.parts {
             part.prepare_bounce()?;
             match part {

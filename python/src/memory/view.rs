@@ -19,7 +19,8 @@ impl Pages {
         flags: i32,
     ) -> PyResult<()> {
         let bytes: &[u8] = &this.get().0;
-        let (start, len) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as isize);
+        let start = bytes.as_ptr().cast_mut().cast();
+        let len = bytes.len() as isize;
         // SAFETY: the buffer is marked read-only, and holds a reference to the bytes' owner.
         match unsafe { ffi::PyBuffer_FillInfo(buffer, this.as_ptr(), start, len, 1, flags) } {
             0 => Ok(()),

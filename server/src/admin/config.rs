@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 
 type Sections = Json<Map<String, Value>>;
 
-/// A megabyte of text takes long enough to delay the lanes of a thread, and takes memory too.
+/// A megabyte of text takes long enough to delay the streams of a thread, and takes memory too.
 async fn with_document<T: Send + 'static>(
     body: Bytes,
     work: impl FnOnce(Document) -> Result<T, Failure> + Send + 'static,

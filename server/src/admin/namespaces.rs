@@ -97,7 +97,8 @@ pub async fn list(
     admin: Shared,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Namespaces>, Failure> {
-    let (limit, mut namespaces) = (paging.limit()?, admin.node()?.storage.namespaces());
+    let limit = paging.limit()?;
+    let mut namespaces = admin.node()?.storage.namespaces();
     namespaces.retain(|namespace| Some(namespace.name.as_str()) > paging.cursor());
     namespaces.sort_unstable_by(|first, second| first.name.cmp(&second.name));
     let next = (namespaces.len() > limit).then(|| namespaces[limit - 1].name.clone());
@@ -205,15 +206,18 @@ pub async fn keys(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Keys>, Failure> {
-    let (node, limit, prefix) = (admin.node()?, paging.limit()?, filter.prefix.unwrap_or_default());
+    let node = admin.node()?;
+    let limit = paging.limit()?;
+    let prefix = filter.prefix.unwrap_or_default();
     wire::check_prefix(prefix.as_bytes()).map_err(|error| Failure::parameter("prefix", error))?;
     let first = paging.cursor().map_or(Ok(0), str::parse);
     let first =
         first.map_err(|_| Failure::parameter("cursor", "give the `next` of the page before"))?;
-    let (mut keys, mut next) = (Vec::new(), Some(first));
+    let mut keys = Vec::new();
+    let mut next = Some(first);
     for _ in 0..TURNS_PER_PAGE {
         let Some(cursor) = next.filter(|_| keys.len() < limit) else { break };
-        let list = |turn: &mut tensortier_storage::Turn<'_>| {
+        let list = |turn: &mut tensortier_storage::StoreGuard<'_>| {
             turn.list_up_to(prefix.as_bytes(), cursor, limit - keys.len())
         };
         let page = node.storage.with_turn(named.find(node)?, list).map_err(|_| {

@@ -18,7 +18,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_platform::owner::{Connection, Protocol};
-use tensortier_transport::{Lobby, PAUSE_AFTER_ACCEPT_ERROR};
+use tensortier_transport::{HandshakeLimiter, PAUSE_AFTER_ACCEPT_ERROR};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
@@ -47,8 +47,9 @@ impl Port {
 
     /// Past `connections`, the oldest is closed, so that a health check always gets in.
     pub async fn serve(self, admin: Arc<Admin>, connections: usize) {
-        let (router, lobby, credentials) =
-            (admin.router(), Lobby::new(connections), &admin.credentials);
+        let router = admin.router();
+        let lobby = HandshakeLimiter::new(connections);
+        let credentials = &admin.credentials;
         let tls =
             credentials.identity.as_ref().map(|it| it.for_https(credentials.clients.as_ref()));
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
@@ -125,7 +126,8 @@ mod tests {
         let own = ([127, 0, 0, 1], 1).into();
         let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer: own });
         tokio::spawn(converse(server, origin, None, router));
-        let (began, mut told) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut told = String::new();
         client.write_all(sent.as_bytes()).await.unwrap();
         client.read_to_string(&mut told).await.unwrap();
         (told, began.elapsed())

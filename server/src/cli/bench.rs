@@ -124,8 +124,8 @@ pub async fn run(args: Args) -> Result<()> {
     let config =
         Config { dram_capacity: ByteSize(stored.max().unwrap_or(PAGE_BYTES)), ..Config::default() };
     let measure_all = async |client: &Client| {
-        let (progress, mut rows) =
-            (Steps::new(args.sizes.len() * (args.rounds as usize + 1)), Vec::new());
+        let progress = Steps::new(args.sizes.len() * (args.rounds as usize + 1));
+        let mut rows = Vec::new();
         for size in &args.sizes {
             let value_bytes = size.0 as usize;
             let batch = args
@@ -196,14 +196,17 @@ impl<'a> Workload<'a> {
     }
 
     async fn round(&mut self) -> Result<Round> {
-        let (source, target) = (self.source.get(), self.target.get());
+        let source = self.source.get();
+        let target = self.target.get();
         // Fresh bytes, so that those of an earlier round fail the comparison.
         fastrand::fill(source);
-        let (client, batch) = (self.client, self.batch);
+        let client = self.client;
+        let batch = self.batch;
         let values: Vec<_> = source.chunks(self.value_bytes).map(Value::new).collect();
         let mut buffers: Vec<_> = target.chunks_mut(self.value_bytes).map(Buffer::new).collect();
 
-        let (before, start) = (client.stats(), Instant::now());
+        let before = client.stats();
+        let start = Instant::now();
         for (keys, values) in self.keys.chunks(batch).zip(values.chunks(batch)) {
             client.batch_put(keys, values, PutOptions::default()).await?.check()?;
         }
@@ -248,7 +251,8 @@ impl fmt::Display for Report {
             self.transport
         )?;
         for row in &self.rows {
-            let (size, batch) = (ByteSize(row.value_bytes as u64), row.batch);
+            let size = ByteSize(row.value_bytes as u64);
+            let batch = row.batch;
             write!(
                 f,
                 "{size:>9}{batch:7}{:10.2}{:10.2}",
@@ -261,7 +265,8 @@ impl fmt::Display for Report {
             else {
                 continue;
             };
-            let (size, staged) = (ByteSize(row.value_bytes as u64), ByteSize(staged_bytes as u64));
+            let size = ByteSize(row.value_bytes as u64);
+            let staged = ByteSize(staged_bytes as u64);
             writeln!(
                 f,
                 "{size:>9}  per batch: {work_requests:.1} work requests, {registrations:.1} registrations, {staged} staged"

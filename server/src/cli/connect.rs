@@ -66,7 +66,8 @@ impl Connect {
     /// A client that verifies what it gets.
     pub async fn client(&self, kind: Option<NamespaceKind>) -> Result<Client> {
         let ClientConfig { addresses, mut options, .. } = self.config()?;
-        (options.kind, options.verify) = (kind, true);
+        options.kind = kind;
+        options.verify = true;
         let client = Client::connect(&addresses, options).await?;
         if let Some(line) = client.describe_fallback() {
             eprintln!("{line}");
@@ -85,7 +86,8 @@ impl Connect {
         let ClientConfig { mut addresses, mut options, names_namespace, .. } = self.config()?;
         let prefix = if names_namespace { &options.namespace } else { "scratch" };
         options.namespace = format!("{prefix}-{:016x}", tensortier_transport::random_id() as u64);
-        (options.kind, options.verify) = (Some(NamespaceKind::Cache), verify);
+        options.kind = Some(NamespaceKind::Cache);
+        options.verify = verify;
         let mut own = None;
         if self.address.is_empty() {
             // The credentials of the environment are for another node.

@@ -98,8 +98,8 @@ fn locked_memory() -> Finding {
 
 fn open_files() -> Finding {
     let wanted = Config::default().max_connections;
-    let lanes = Budget::claim(wanted).lanes;
-    finding(lanes == wanted, format!("enough for {lanes} connections"))
+    let streams = Budget::claim(wanted).streams;
+    finding(streams == wanted, format!("enough for {streams} connections"))
 }
 
 fn udp_buffers() -> Finding {

@@ -49,7 +49,8 @@ pub async fn put(args: PutArgs) -> Result<()> {
         );
     }
     let mut options = PutOptions::default();
-    (options.ttl, options.durable) = (args.ttl, args.durable);
+    options.ttl = args.ttl;
+    options.durable = args.durable;
     let spinner = progress::spinner("storing");
     let batch = client.put_with(args.key.as_bytes(), Value::new(&bytes), options).await?;
     drop(spinner);
@@ -89,7 +90,8 @@ pub async fn get(args: GetArgs) -> Result<()> {
     let spinner = progress::spinner("fetching");
     let view = client.batch_view(&[args.key.as_bytes()]).await?.check()?.pop().flatten();
     drop(spinner);
-    let (key, stats) = (printable(args.key.as_bytes()), client.stats());
+    let key = printable(args.key.as_bytes());
+    let stats = client.stats();
     let view = view.with_context(|| match (stats.unreachable_misses, stats.corrupt_misses) {
         (0, 0) => format!("{key} is not in namespace {:?}", client.namespace()),
         (0, _) => format!("{key} is damaged, on the node or on its way here"),

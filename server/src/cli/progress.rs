@@ -43,7 +43,8 @@ impl Steps {
 
     pub fn advance(&self, state: impl FnOnce() -> String) {
         self.bar.inc(1);
-        let (done, total) = (self.bar.position(), self.total);
+        let done = self.bar.position();
+        let total = self.total;
         if !self.bar.is_hidden() {
             self.bar.set_message(state());
         } else if done * 10 / total > (done - 1) * 10 / total {

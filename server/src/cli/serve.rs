@@ -93,8 +93,8 @@ pub fn run(args: Args) -> Result<()> {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = node_runtime()?;
     let served = runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let mut stop = std::pin::pin!(async move {
             tokio::select! {
                 _ = terminate.recv() => {}

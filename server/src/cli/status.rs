@@ -42,7 +42,8 @@ impl serde::Serialize for Report {
 
 pub async fn run(args: Args) -> Result<()> {
     let client = args.connect.client(None).await?;
-    let (cluster, hurried) = (client.cluster().await?, client.with_deadline(STATS_TIMEOUT));
+    let cluster = client.cluster().await?;
+    let hurried = client.with_deadline(STATS_TIMEOUT);
     let ask = async |node: &NodeReport| {
         if node.state == NodeState::Down { None } else { hurried.stats_of(&node.id).await.ok() }
     };
@@ -128,7 +129,8 @@ impl fmt::Display for Report {
                     writeln!(f, "  object {} objects known{waiting}", held.objects)?;
                     continue;
                 }
-                let (used, capacity) = (ByteSize(held.used_bytes), ByteSize(held.capacity_bytes));
+                let used = ByteSize(held.used_bytes);
+                let capacity = ByteSize(held.capacity_bytes);
                 writeln!(
                     f,
                     "  {:7}{used} of {capacity}, {} objects{waiting}",

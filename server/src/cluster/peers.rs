@@ -1,4 +1,4 @@
-//! Messages to other nodes, on lanes like a client's. Over RDMA their payloads are staged,
+//! Messages to other nodes, on streams like a client's. Over RDMA their payloads are staged,
 //! since the arena is not remotely accessible.
 
 use foldhash::HashMap;
@@ -12,7 +12,9 @@ use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_storage::{Block, Storage};
 use tensortier_transport::rdma::{self, Fabric};
-use tensortier_transport::{Dial, Ends, Error, Lane, Pool, Token, Transport, Trust, trailer};
+use tensortier_transport::{
+    ConnectOptions, Error, Pool, Stream, StreamHalves, Token, Transport, Trust, trailer,
+};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -26,7 +28,7 @@ pub struct Peers {
     token: Option<Token>,
     fabric: Option<Arc<Fabric>>,
     by_id: Mutex<HashMap<String, Arc<Peer>>>,
-    /// All clients' writes to a node share one connection, and QUIC bounds its lanes.
+    /// All clients' writes to a node share one connection, and QUIC bounds its streams.
     turns: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// The incarnation of each node that a failure has last been logged for.
     complaints: Mutex<HashMap<String, u128>>,
@@ -60,12 +62,12 @@ impl Peers {
         let address =
             to.peer_address.parse().map_err(|error| Error::Unusable(format!("{error}")))?;
         let transport = if self.trust.is_some() { Transport::Quic } else { Transport::Tcp };
-        let dial = Dial {
+        let dial = ConnectOptions {
             trust: self.trust.clone(),
             token: self.token.clone(),
             incarnation: Some(to.incarnation),
             fabric: self.fabric.clone(),
-            ..Dial::new(address, transport)
+            ..ConnectOptions::new(address, transport)
         };
         let peer =
             Pool::connect(&dial, Hello { cluster: Some(cluster), ..self.hello.clone() }).await?;
@@ -99,23 +101,23 @@ impl Peers {
         loop {
             let connecting = async {
                 let peer = self.peer(cluster, to).await?;
-                peer.take().await.map(|lane| (peer, lane))
+                peer.take().await.map(|stream| (peer, stream))
             };
-            let (peer, mut lane) =
+            let (peer, mut stream) =
                 timeout(limit, connecting).await.unwrap_or(Err(Error::Silent(limit)))?;
             let route = match blocks.iter().map(|block| block.size()).sum() {
                 ..=INLINE_BYTES => Route::Inline,
-                _ => peer.link.route(&mut lane).await?,
+                _ => peer.link.route(&mut stream).await?,
             };
-            let activity = lane.activity.clone();
-            let delivering = self.deliver(&mut lane, route, &body, &blocks);
+            let activity = stream.activity.clone();
+            let delivering = self.deliver(&mut stream, route, &body, &blocks);
             match activity.watch(limit, delivering).await {
                 Ok(Reply::Peer(answer)) => {
-                    peer.put_back(lane);
+                    peer.put_back(stream);
                     return Ok(wire::decode_large(&answer)?);
                 }
                 Ok(_) => return Err(Error::unexpected("a peer's answer")),
-                Err(_) if lane.rdma.may_resend() && attempts.next().is_some() => {}
+                Err(_) if stream.rdma.may_resend() && attempts.next().is_some() => {}
                 Err(error) => return Err(error),
             }
         }
@@ -127,7 +129,7 @@ impl Peers {
 
     async fn deliver(
         &self,
-        lane: &mut Lane,
+        stream: &mut Stream,
         route: Route,
         body: &[u8],
         blocks: &[&Block],
@@ -137,10 +139,10 @@ impl Peers {
         let inline = if route == Route::Inline { blocks } else { &[] };
         let trailer = trailer(body);
         let spans = [vec![body.into(), trailer[..].into()], self.spans(inline)].concat();
-        lane.sender.queue(&Request::Peer { len: body.len() as u64, route });
-        // The other side may pulse while it waits for room, and must be heard then.
-        let sending = lane.sender.send_payload(&spans, chunk_bytes);
-        let granted = match tokio::try_join!(sending, lane.receiver.reply())?.1 {
+        stream.sender.queue(&Request::Peer { len: body.len() as u64, route });
+        // The other side may heartbeat while it waits for room, and must be heard then.
+        let sending = stream.sender.send_payload(&spans, chunk_bytes);
+        let granted = match tokio::try_join!(sending, stream.receiver.reply())?.1 {
             Reply::Granted(granted) if granted.len() == blocks.len() => granted,
             reply => return Ok(reply),
         };
@@ -150,17 +152,17 @@ impl Peers {
             .filter_map(|(&block, granted)| granted.then_some(block))
             .collect();
         let lens: Vec<_> = wanted.iter().map(|block| block.size() as usize).collect();
-        let sender = &tokio::sync::Mutex::new(&mut lane.sender);
-        let mut ends = Ends {
+        let sender = &tokio::sync::Mutex::new(&mut stream.sender);
+        let mut ends = StreamHalves {
             stage: Default::default(),
-            receiver: &mut lane.receiver,
+            receiver: &mut stream.receiver,
             sender,
-            activity: &lane.activity,
+            activity: &stream.activity,
             chunk_bytes,
         };
         let segments: Vec<_> = self.spans(&wanted).into_iter().map(Into::into).collect();
-        lane.rdma.offer_source(&segments, &lens, false, &mut ends).await?;
-        lane.receiver.reply().await
+        stream.rdma.offer_source(&segments, &lens, false, &mut ends).await?;
+        stream.receiver.reply().await
     }
 }
 

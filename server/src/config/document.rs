@@ -77,8 +77,8 @@ impl Document {
     fn parse_toml(text: &str) -> Self {
         let ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
         let line = |offset: usize| Some(ends.partition_point(|&end| end < offset) + 1);
-        let (mut document, (sections, errors)) =
-            (Self::default(), DeTable::parse_recoverable(text));
+        let mut document = Self::default();
+        let (sections, errors) = DeTable::parse_recoverable(text);
         let lines: Vec<_> = text.lines().collect();
         let mut broken = BTreeSet::new();
         for error in errors {

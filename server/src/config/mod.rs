@@ -139,7 +139,8 @@ pub struct ClusterConfig {
 
 impl Default for ClusterConfig {
     fn default() -> Self {
-        let (name, lease) = ("default".into(), Duration::from_secs(5));
+        let name = "default".into();
+        let lease = Duration::from_secs(5);
         Self {
             name,
             etcd: Vec::new(),

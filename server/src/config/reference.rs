@@ -69,7 +69,8 @@ impl Config {
 
     /// Prose begins with two hashes, and what may be uncommented with one.
     pub fn commented_default() -> String {
-        let (mut text, mut current) = (String::new(), "");
+        let mut text = String::new();
+        let mut current = "";
         comment(
             &mut text,
             "A tensortier node. Uncomment what you want to change, with its section.",

@@ -344,7 +344,8 @@ pub fn set_quota(config: &mut Config, namespace: &str, input: Input<'_>) -> Resu
 
 /// As a variable gives them.
 fn all_quotas(input: Input<'_>) -> Result<std::collections::BTreeMap<String, u64>, String> {
-    let (mut config, form) = (Config::default(), "write NAMESPACE=SIZE for each quota");
+    let mut config = Config::default();
+    let form = "write NAMESPACE=SIZE for each quota";
     let Written::Text(text) = input.written else { return Err(format!("{form}, under [quotas]")) };
     for quota in split_list(text) {
         let (namespace, size) = unquote(quota).rsplit_once('=').ok_or(form)?;

@@ -130,7 +130,7 @@ impl Requests {
     }
 }
 
-/// Measures the requests of one lane, one at a time.
+/// Measures the requests of one stream, one at a time.
 pub struct Meter<'a> {
     requests: &'a Requests,
     transport: Transport,
@@ -157,7 +157,7 @@ impl Meter<'_> {
         });
     }
 
-    /// An RDMA client's lane is TCP, so only the route tells the two apart.
+    /// An RDMA client's stream is TCP, so only the route tells the two apart.
     pub fn carry(&mut self, route: Route, blocks: &[Block]) {
         let Some(running) = &mut self.running else { return };
         running.bytes += blocks.iter().map(Block::size).sum::<u64>();
@@ -170,7 +170,8 @@ impl Meter<'_> {
         let Some(Running { operation, transport, keys, bytes, began }) = self.running.take() else {
             return;
         };
-        let (requests, took) = (self.requests, began.elapsed());
+        let requests = self.requests;
+        let took = began.elapsed();
         requests.seconds.observe(operation, transport, took.as_secs_f64());
         if answered {
             requests.bytes.observe(operation, transport, bytes as f64);

@@ -33,7 +33,8 @@ mod tests {
 
     #[test]
     fn writes_a_line_a_second_and_counts_the_rest() {
-        let (log, start) = (SlowLog::default(), Instant::now());
+        let log = SlowLog::default();
+        let start = Instant::now();
         let admitted = [0, 1, 999, 1000, 1500, 9000, 10_000]
             .map(|at| log.admit(start + Duration::from_millis(at)));
         assert_eq!(admitted, [Some(0), None, None, Some(2), None, Some(1), Some(0)]);

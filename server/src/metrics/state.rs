@@ -165,7 +165,8 @@ impl Scrape {
         labels: [&str; LABELS],
         samples: impl IntoIterator<Item = ([&'a str; LABELS], f64)>,
     ) {
-        let (options, samples) = (Opts::new(name, help), samples.into_iter());
+        let options = Opts::new(name, help);
+        let samples = samples.into_iter();
         if name.ends_with("_total") {
             let counters = CounterVec::new(options, &labels).expect("valid names");
             samples.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
@@ -204,7 +205,9 @@ mod tests {
     fn fragmentation_is_the_free_space_outside_the_longest_run() {
         let ratios = [(0, 100), (60, 10), (100, 0)].map(|(used, largest)| {
             let mut tier = TierStats::default();
-            (tier.capacity_bytes, tier.used_bytes, tier.largest_free_bytes) = (100, used, largest);
+            tier.capacity_bytes = 100;
+            tier.used_bytes = used;
+            tier.largest_free_bytes = largest;
             fragmentation(&tier)
         });
         assert_eq!(ratios, [0.0, 0.75, 0.0]);
@@ -212,7 +215,8 @@ mod tests {
 
     #[test]
     fn every_figure_of_the_statistics_is_a_metric_of_its_name() {
-        let (mut stats, mut numbered) = (json!(NodeStats::default()), Vec::new());
+        let mut stats = json!(NodeStats::default());
+        let mut numbered = Vec::new();
         stats["tiers"] = json!({ "dram": TierStats::default() });
         number(&mut stats, "", &mut numbered);
         let stats = serde_json::from_value(stats).unwrap();

@@ -56,7 +56,7 @@ impl Access {
         )))
     }
 
-    /// Checks that the rights allow the lane, and takes from `hello` what they do not allow.
+    /// Checks that the rights allow the stream, and takes from `hello` what they do not allow.
     pub(super) fn restrict(&self, hello: &mut Hello, rights: &Rights) -> Result<(), Refusal> {
         let (Rights::Limited(grant), Some(token)) = (rights, &self.token) else { return Ok(()) };
         let namespace = &hello.namespace;
@@ -65,7 +65,7 @@ impl Access {
             check(rights, Action::Operate("operate the cluster"))?;
         }
         hello.create &= check(rights, Action::Write { namespace }).is_ok();
-        // Lanes of one identity share a session, and the map shows the identities of the nodes.
+        // Streams of one identity share a session, and the map shows the identities of the nodes.
         let terms = tensortier_common::wire::to_bytes(grant);
         let identity = token.sign("identity", &[&terms, &hello.client.to_le_bytes()]);
         hello.client = u128::from_le_bytes(*identity.first_chunk().expect("it is longer"));
@@ -77,7 +77,7 @@ pub(super) fn check(rights: &Rights, action: Action<'_>) -> Result<(), Refusal> 
     rights.check(action, SystemTime::now).map_err(Refusal::Denied)
 }
 
-/// Ends a lane when its token does, so that an idle client keeps no pins or place past that.
+/// Ends a stream when its token does, so that an idle client keeps no pins or place past that.
 pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     loop {
         match rights.time_left(SystemTime::now) {
@@ -88,7 +88,7 @@ pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     }
 }
 
-/// What a request on a lane of this namespace asks to do.
+/// What a request on a stream of this namespace asks to do.
 pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action<'a> {
     match request {
         Request::Put { .. }

@@ -22,10 +22,10 @@ impl Transfers {
 }
 
 /// One client's part of them.
-pub struct Allowance {
+pub struct ByteBudget {
     all: Arc<Transfers>,
     bytes: Mutex<u64>,
-    /// The lanes that wait. While there are any, no other may take more, or a large value might starve.
+    /// The streams that wait. While there are any, no other may take more, or a large value might starve.
     waiting: AtomicU64,
     /// Serves them in order.
     queue: tokio::sync::Mutex<()>,
@@ -40,7 +40,7 @@ impl Drop for Waiting<'_> {
     }
 }
 
-impl Allowance {
+impl ByteBudget {
     pub fn new(all: Arc<Transfers>) -> Self {
         Self {
             all,
@@ -71,12 +71,12 @@ impl Allowance {
         self.waiting.load(Ordering::SeqCst) > 0
     }
 
-    pub fn hold(&self) -> Hold<'_> {
-        Hold { allowance: self, taken: 0, spent: 0 }
+    pub fn hold(&self) -> BytePermit<'_> {
+        BytePermit { allowance: self, taken: 0, spent: 0 }
     }
 
     /// Waits its turn for a hold that can spend `bytes`.
-    pub async fn hold_for(&self, bytes: u64) -> Hold<'_> {
+    pub async fn hold_for(&self, bytes: u64) -> BytePermit<'_> {
         self.waiting.fetch_add(1, Ordering::SeqCst);
         let _waiting = Waiting(&self.waiting);
         let _first = self.queue.lock().await;
@@ -84,18 +84,18 @@ impl Allowance {
         while !self.try_take(taken) {
             self.released.notified().await;
         }
-        Hold { allowance: self, taken, spent: 0 }
+        BytePermit { allowance: self, taken, spent: 0 }
     }
 }
 
 /// One window's part of an allowance.
-pub struct Hold<'a> {
-    allowance: &'a Allowance,
+pub struct BytePermit<'a> {
+    allowance: &'a ByteBudget,
     taken: u64,
     spent: u64,
 }
 
-impl Hold<'_> {
+impl BytePermit<'_> {
     pub fn try_spend(&mut self, bytes: u64) -> bool {
         let spent = self.spent + self.allowance.cost(bytes);
         if spent > self.taken {
@@ -113,7 +113,7 @@ impl Hold<'_> {
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for BytePermit<'_> {
     fn drop(&mut self) {
         let allowance = self.allowance;
         allowance.all.bytes.fetch_sub(self.taken, Ordering::Relaxed);
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn only_a_client_that_holds_nothing_may_exceed_its_cap() {
-        let allowance = Allowance::new(Transfers::new(32 * PAGE_BYTES));
+        let allowance = ByteBudget::new(Transfers::new(32 * PAGE_BYTES));
         let mut first = allowance.hold();
         let mut second = allowance.hold();
         assert!(first.try_spend(3 * PAGE_BYTES) && first.try_spend(1) && !first.try_spend(1));
@@ -141,8 +141,8 @@ mod tests {
     }
 
     #[test]
-    fn a_lane_that_waits_goes_before_later_ones() {
-        let allowance = Allowance::new(Transfers::new(32 * PAGE_BYTES));
+    fn a_stream_that_waits_goes_before_later_ones() {
+        let allowance = ByteBudget::new(Transfers::new(32 * PAGE_BYTES));
         let mut first = allowance.hold();
         assert!(first.try_spend(1));
         let mut large = Box::pin(allowance.hold_for(u64::MAX));

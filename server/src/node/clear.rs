@@ -4,7 +4,7 @@ use super::{Node, refusal};
 use crate::cluster::Cluster;
 use std::time::Duration;
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Namespace, Turn};
+use tensortier_storage::{Namespace, StoreGuard};
 use tensortier_transport::Error;
 use tokio::time::timeout;
 
@@ -42,9 +42,10 @@ impl Node {
     pub(super) async fn clear(
         &self,
         Clearing { namespace, delete, ticket, author, patience }: Clearing<'_>,
-        in_turn: impl FnOnce(&mut dyn FnMut(&mut Turn<'_>)) -> Result<Status, Error>,
+        in_turn: impl FnOnce(&mut dyn FnMut(&mut StoreGuard<'_>)) -> Result<Status, Error>,
     ) -> Result<Status, Error> {
-        let (storage, mut objects) = (&self.storage, None);
+        let storage = &self.storage;
+        let mut objects = None;
         let status = match self.cluster.as_ref().zip(ticket) {
             None => in_turn(&mut |turn| {
                 let what = if delete { "a namespace is dropped" } else { "a namespace is cleared" };

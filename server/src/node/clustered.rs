@@ -1,6 +1,6 @@
-//! What a lane does differently in a cluster.
+//! What a stream does differently in a cluster.
 
-use super::conversation::Conversation;
+use super::conversation::RequestHandler;
 use super::put::Writer;
 use crate::cluster::Cluster;
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use tensortier_cluster::node::{Caller, Message, Name, Payload, Sequence, Write};
 use tensortier_common::access::Rights;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
-use tensortier_common::wire::{self, Operation, Refusal, Reply, Route, Stamp};
+use tensortier_common::wire::{self, Operation, Refusal, Reply, RequestId, Route};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Namespace, Turn};
+use tensortier_storage::{Namespace, StoreGuard};
 use tensortier_transport::Error;
 use tokio::time::{Instant, timeout};
 
@@ -37,8 +37,8 @@ pub fn visible_part(mut map: Arc<Map>, rights: &Rights) -> Arc<Map> {
     map
 }
 
-impl<'a> Conversation<'a, '_> {
-    /// The cluster, if this lane's cache is not in its map and etcd is worth asking about that.
+impl<'a> RequestHandler<'a, '_> {
+    /// The cluster, if this stream's cache is not in its map and etcd is worth asking about that.
     fn lacking_cache(&self) -> Option<&'a Arc<Cluster>> {
         let is_cache = self.namespace.kind == NamespaceKind::Cache && !self.etcd_has_failed;
         let cluster = self.cluster.filter(|_| is_cache)?;
@@ -56,7 +56,7 @@ impl<'a> Conversation<'a, '_> {
         }
     }
 
-    /// The cluster, if this lane's writes have to be replicated.
+    /// The cluster, if this stream's writes have to be replicated.
     pub fn replicating(&self) -> Option<&'a Arc<Cluster>> {
         self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Retained)
     }
@@ -92,12 +92,13 @@ impl<'a> Conversation<'a, '_> {
     /// A turn during which the gate's answers hold.
     pub fn with_keys<R>(
         &self,
-        work: impl FnOnce(&mut Turn<'_>, Gate<'_>) -> R,
+        work: impl FnOnce(&mut StoreGuard<'_>, Gate<'_>) -> R,
     ) -> Result<R, Error> {
         let Some(cluster) = self.cluster else {
             return self.with_turn(|turn| work(turn, &|_| Ok(())));
         };
-        let (state, now) = (cluster.state(), Instant::now());
+        let state = cluster.state();
+        let now = Instant::now();
         // A cache takes any key from a client whose map is as good as this node's.
         let outdated = state.map().is_some_and(|map| self.client_epoch < map.owners_epoch);
         let gate = |key: &[u8]| match self.namespace.kind {
@@ -114,7 +115,7 @@ impl<'a> Conversation<'a, '_> {
     /// A turn in which a put is admitted. A key that is not readable yet may still be written.
     pub fn with_keys_to_write<R>(
         &self,
-        work: impl FnOnce(&mut Turn<'_>, Gate<'_>) -> R,
+        work: impl FnOnce(&mut StoreGuard<'_>, Gate<'_>) -> R,
     ) -> Result<R, Error> {
         let Some(cluster) = self.replicating() else { return self.with_keys(work) };
         let state = cluster.state();
@@ -127,7 +128,7 @@ impl<'a> Conversation<'a, '_> {
     pub async fn replicate(
         &mut self,
         cluster: &Arc<Cluster>,
-        stamp: &Stamp,
+        stamp: &RequestId,
         writes: Vec<(&[u8], Change)>,
     ) -> Result<Vec<Status>, Error> {
         let origin = stamp.origin.as_ref().filter(|origin| origin.indices.len() >= writes.len());
@@ -140,7 +141,8 @@ impl<'a> Conversation<'a, '_> {
             Ok((kind, _)) => return Err(Refusal::Kind(kind).into()),
             Err(_) => return Ok(vec![Status::Unavailable; writes.len()]),
         };
-        let (mut decided, mut open) = (Vec::with_capacity(writes.len()), Vec::new());
+        let mut decided = Vec::with_capacity(writes.len());
+        let mut open = Vec::new();
         for ((key, value), &index) in writes.into_iter().zip(&origin.indices) {
             let name = Name { namespace: self.namespace.name.into(), generation, key: key.into() };
             decided.push(
@@ -172,7 +174,8 @@ impl<'a> Conversation<'a, '_> {
         let cluster = self.cluster.ok_or_else(|| Error::unexpected("no peer outside a cluster"))?;
         limits::check_range("a peer's message", len, 1, MAX_PEER_MESSAGE_BYTES as u64)?;
         let mut message: Message = wire::decode_large(&self.receive_bytes(len as usize).await?)?;
-        let (mut patience, mut payloads) = (4 * self.timeout, Vec::new());
+        let mut patience = 4 * self.timeout;
+        let mut payloads = Vec::new();
         for Write { name, value, .. } in message.writes_mut() {
             limits::check_namespace(&name.namespace).and(limits::check_key(&name.key))?;
             let Some(Payload { info, pages, .. }) = value else { continue };

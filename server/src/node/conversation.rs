@@ -1,4 +1,4 @@
-//! Takes a lane's requests in order, and moves their payloads by any route.
+//! Takes a stream's requests in order, and moves their payloads by any route.
 
 use super::clustered::visible_part;
 use super::session::Session;
@@ -15,15 +15,17 @@ use tensortier_common::access::Rights;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
 use tensortier_platform::{Segment, SegmentMut};
-use tensortier_storage::{Block, Namespace, Storage, Turn};
+use tensortier_storage::{Block, Namespace, Storage, StoreGuard};
 use tensortier_transport::rdma::Channel;
-use tensortier_transport::{Activity, Ends, Error, Lane, Stage, Transport, mapped, pulse};
+use tensortier_transport::{
+    Activity, Error, Stage, Stream, StreamHalves, Transport, heartbeat, mapped,
+};
 use tokio::sync::Mutex;
 
 /// A network client may stall in a request for this many of its own timeouts.
 const LEASE_TIMEOUTS: u32 = 3;
 
-/// What a shared-memory client may be touching, until it says otherwise or closes the lane.
+/// What a shared-memory client may be touching, until it says otherwise or closes the stream.
 #[derive(Default)]
 pub struct Exposed {
     pub blocks: Vec<Block>,
@@ -33,7 +35,7 @@ pub struct Exposed {
     pub loans: Vec<u64>,
 }
 
-pub struct Conversation<'a, 'lane> {
+pub struct RequestHandler<'a, 'stream> {
     pub node: &'a Node,
     pub storage: &'a Arc<Storage>,
     pub cluster: Option<&'a Arc<Cluster>>,
@@ -41,11 +43,11 @@ pub struct Conversation<'a, 'lane> {
     pub client_epoch: u64,
     /// False if the node could not learn from etcd whether the retained namespace exists.
     pub map_is_current: bool,
-    /// etcd has not answered about the cache's namespace, so this lane does not ask again.
+    /// etcd has not answered about the cache's namespace, so this stream does not ask again.
     pub etcd_has_failed: bool,
     /// The client's address, unless it is on the Unix socket.
     pub peer: Option<SocketAddr>,
-    /// The lane may not touch keys.
+    /// The stream may not touch keys.
     control: bool,
     rights: &'a Rights,
     pub session: &'a Session,
@@ -53,25 +55,25 @@ pub struct Conversation<'a, 'lane> {
     /// The client's.
     pub timeout: Duration,
     transport: Transport,
-    ends: Ends<'a, 'lane>,
+    ends: StreamHalves<'a, 'stream>,
     rdma: &'a mut Channel,
     exposed: &'a mut Exposed,
     meter: Meter<'a>,
 }
 
-impl<'a> Conversation<'a, '_> {
+impl<'a> RequestHandler<'a, '_> {
     pub async fn run(
         node: &Node,
         session: &Session,
         (hello, rights): (&Hello, &Rights),
         kind: NamespaceKind,
         (transport, peer): (Transport, Option<SocketAddr>),
-        lane: &mut Lane,
+        stream: &mut Stream,
         exposed: &mut Exposed,
     ) -> Result<Infallible, Error> {
-        lane.sender.flush().await?;
-        let sender = Mutex::new(&mut lane.sender);
-        let mut conversation = Conversation {
+        stream.sender.flush().await?;
+        let sender = Mutex::new(&mut stream.sender);
+        let mut conversation = RequestHandler {
             node,
             storage: &node.storage,
             cluster: node.cluster.as_ref(),
@@ -85,30 +87,30 @@ impl<'a> Conversation<'a, '_> {
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
             transport,
-            ends: Ends {
-                receiver: &mut lane.receiver,
+            ends: StreamHalves {
+                receiver: &mut stream.receiver,
                 sender: &sender,
-                activity: &lane.activity,
+                activity: &stream.activity,
                 stage: Stage::default(),
                 chunk_bytes: NonZeroUsize::new(hello.chunk_bytes as usize)
                     .expect("checked in the handshake"),
             },
-            rdma: &mut lane.rdma,
+            rdma: &mut stream.rdma,
             exposed,
             meter: node.requests.meter(transport, &hello.namespace),
         };
         loop {
-            // An idle lane has no timer.
+            // An idle stream has no timer.
             conversation.ends.receiver.readable().await?;
             let handled = tokio::select! {
                 biased;
                 handled = conversation.handle_next() => handled,
-                error = pulse(&sender, hello.timeout) => Err(error),
+                error = heartbeat(&sender, hello.timeout) => Err(error),
             };
             conversation.meter.end(handled.is_ok());
             handled?;
             if conversation.ends.receiver.has_buffered() {
-                // A long pipeline must not keep other lanes of this thread waiting.
+                // A long pipeline must not keep other streams of this thread waiting.
                 tokio::task::yield_now().await;
             }
         }
@@ -143,7 +145,7 @@ impl<'a> Conversation<'a, '_> {
             | Request::Clear { .. }
                 if self.control =>
             {
-                return Err(Error::unexpected("no use of keys on a control lane"));
+                return Err(Error::unexpected("no use of keys on a control stream"));
             }
             Request::Put { route: Route::Mapped, .. }
             | Request::Get { route: Route::Mapped, .. }
@@ -212,7 +214,8 @@ impl<'a> Conversation<'a, '_> {
             Request::Operate(operation) => self.operate(&operation).await,
             Request::Peer { len, route } => self.hear_peer(len, route).await?,
             Request::Rdma(proposal) => {
-                let (lease, fabric) = (self.lease(), self.node.rdma.fabric());
+                let lease = self.lease();
+                let fabric = self.node.rdma.fabric();
                 let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.ends);
                 return lease.bound(Box::pin(accepting)).await;
             }
@@ -224,12 +227,12 @@ impl<'a> Conversation<'a, '_> {
         self.answer(&reply).await
     }
 
-    pub fn with_turn<R>(&self, work: impl FnOnce(&mut Turn<'_>) -> R) -> Result<R, Error> {
+    pub fn with_turn<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
         self.storage.with_turn(self.namespace, work).map_err(refusal)
     }
 
     fn lease(&self) -> Lease<'a> {
-        // Closing a shared-memory lane would free nothing: the client could still touch its pages.
+        // Closing a shared-memory stream would free nothing: the client could still touch its pages.
         let limit = (self.transport != Transport::Shm).then_some(LEASE_TIMEOUTS * self.timeout);
         Lease { activity: self.ends.activity, limit }
     }
@@ -254,7 +257,8 @@ impl<'a> Conversation<'a, '_> {
         blocks: &[Block],
     ) -> Result<(), Error> {
         self.meter.carry(route, blocks);
-        let (lease, spans) = (self.lease(), self.spans(blocks));
+        let lease = self.lease();
+        let spans = self.spans(blocks);
         let spans: Vec<_> = spans.into_iter().map(Segment::from).collect();
         self.ends.sender.lock().await.queue(reply);
         lease.bound(self.ends.push(route, self.rdma, &spans)).await
@@ -263,7 +267,8 @@ impl<'a> Conversation<'a, '_> {
     /// Fills `blocks` by a route that the node drives, and returns their checksums.
     pub async fn receive(&mut self, route: Route, blocks: &[Block]) -> Result<Vec<u32>, Error> {
         self.meter.carry(route, blocks);
-        let (lease, spans) = (self.lease(), self.spans(blocks));
+        let lease = self.lease();
+        let spans = self.spans(blocks);
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         lease.bound(self.ends.pull(route, self.rdma, &spans, &lens)).await
     }
@@ -272,7 +277,8 @@ impl<'a> Conversation<'a, '_> {
     /// the value does not match it.
     pub async fn receive_checked(&mut self, blocks: &[Block]) -> Result<Vec<Option<u32>>, Error> {
         self.meter.carry(Route::Inline, blocks);
-        let (lease, spans) = (self.lease(), self.spans(blocks));
+        let lease = self.lease();
+        let spans = self.spans(blocks);
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         lease.bound(self.ends.receive_checked(&spans, &lens)).await
     }
@@ -299,7 +305,8 @@ impl<'a> Conversation<'a, '_> {
         loans: Vec<u64>,
     ) -> Result<Vec<Option<u32>>, Error> {
         self.meter.carry(Route::Mapped, &blocks);
-        (self.exposed.blocks, self.exposed.loans) = (blocks, loans);
+        self.exposed.blocks = blocks;
+        self.exposed.loans = loans;
         let sending = async {
             let mut sender = self.ends.sender.lock().await;
             sender.queue(reply);
@@ -321,7 +328,7 @@ fn checksums_in(request: Request<'_>) -> Option<Vec<Option<u32>>> {
     if let Request::Copied { checksums } = request { Some(checksums) } else { None }
 }
 
-/// Ends a lane whose client has stalled in the middle of a request.
+/// Ends a stream whose client has stalled in the middle of a request.
 struct Lease<'a> {
     activity: &'a Activity,
     limit: Option<Duration>,

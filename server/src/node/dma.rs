@@ -6,7 +6,7 @@ use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{Reply, Request};
 use tensortier_platform::exit::ExitWatch;
 use tensortier_storage::Block;
-use tensortier_transport::{Ends, Error, Lane};
+use tensortier_transport::{Error, Stream, StreamHalves};
 
 /// Whether a GPU copies the pages that this request is shown.
 pub fn is_used_by(request: &Request<'_>) -> bool {
@@ -23,20 +23,20 @@ pub struct ClientProcess(OnceLock<Arc<ExitWatch>>);
 
 impl ClientProcess {
     /// Serves a [`Request::Process`].
-    pub async fn learn(&self, ends: &mut Ends<'_, '_>) -> Result<(), Error> {
+    pub async fn learn(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), Error> {
         ends.send(&Reply::Statuses(Vec::new())).await?;
         let watch = ExitWatch::new(ends.receiver.receive_fd().await?)?;
-        // All the lanes of a client are in one process.
+        // All the streams of a client are in one process.
         self.0.get_or_init(|| Arc::new(watch));
         Ok(())
     }
 
-    /// Frees the pages that were exposed on a lane which has ended. If a GPU was copying them and the
-    /// client has not ended the lane itself, that waits until its process has exited.
-    pub fn free(&self, blocks: Vec<Block>, by_dma: bool, lane: &Lane) {
-        let may_be_copying = by_dma && !blocks.is_empty() && !lane.was_ended_by_client();
+    /// Frees the pages that were exposed on a stream which has ended. If a GPU was copying them and the
+    /// client has not ended the stream itself, that waits until its process has exited.
+    pub fn free(&self, blocks: Vec<Block>, by_dma: bool, stream: &Stream) {
+        let may_be_copying = by_dma && !blocks.is_empty() && !stream.was_ended_by_client();
         let Some(watch) = self.0.get().filter(|_| may_be_copying).cloned() else { return };
-        // If the task is dropped, as at shutdown, leaking the pages keeps them from other lanes.
+        // If the task is dropped, as at shutdown, leaking the pages keeps them from other streams.
         let blocks = ManuallyDrop::new(blocks);
         tokio::spawn(async move {
             if watch.exited().await.is_ok() {

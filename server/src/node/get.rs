@@ -1,27 +1,28 @@
 //! A get, in windows that keep the client within its allowance.
 
-use super::allowance::Hold;
+use super::allowance::BytePermit;
 use super::clustered::Gate;
-use super::conversation::Conversation;
+use super::conversation::RequestHandler;
 use std::collections::VecDeque;
 use std::time::Duration;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Block, Delay, Lookup, Patience, Turn, Value};
+use tensortier_storage::{Block, Lookup, StallTimeout, StoreGuard, Value, WouldBlock};
 use tensortier_transport::Error;
 
-/// Promoting is optional, so a GPU that hangs holds a lane up for no longer than this.
+/// Promoting is optional, so a GPU that hangs holds a stream up for no longer than this.
 const PROMOTION_WAIT: Duration = Duration::from_secs(1);
 
-impl<'a> Conversation<'a, '_> {
+impl<'a> RequestHandler<'a, '_> {
     pub async fn get(
         &mut self,
         route: Route,
         view: bool,
         all: &[GetItem<'_>],
     ) -> Result<(), Error> {
-        let (mut items, mut patience) = (all, Patience::new(self.timeout));
+        let mut items = all;
+        let mut patience = StallTimeout::new(self.timeout);
         while !items.is_empty() {
             let mut count = items.len();
             if self.storage.has_objects(self.namespace) {
@@ -80,7 +81,8 @@ impl<'a> Conversation<'a, '_> {
         &self,
         items: impl Iterator<Item = (&'k [u8], Placement)>,
     ) -> impl Future<Output = ()> {
-        let (storage, namespace) = (self.storage, self.namespace);
+        let storage = self.storage;
+        let namespace = self.namespace;
         let in_cuda = items
             .take_while(|_| storage.has_gpu())
             .filter(|(_, placement)| matches!(placement, Placement::Device | Placement::Ipc));
@@ -99,15 +101,16 @@ impl<'a> Conversation<'a, '_> {
         &mut self,
         items: &[GetItem<'_>],
         unseen: &mut &[GetItem<'_>],
-        patience: &mut Patience,
-    ) -> Result<(VecDeque<Lookup>, Hold<'a>), Error> {
+        patience: &mut StallTimeout,
+    ) -> Result<(VecDeque<Lookup>, BytePermit<'a>), Error> {
         let mut hold = self.session.transfers.hold();
         loop {
-            let (change, overdue) =
-                (self.storage.pool().change(), patience.is_spent().then(|| self.overdue()));
-            let (mut window, mut wanted, mut delay) =
-                (VecDeque::with_capacity(items.len()), 0, None);
-            let mut look_up = |turn: &mut Turn<'_>, gate: Gate<'_>, item: &GetItem<'_>| {
+            let change = self.storage.pool().change();
+            let overdue = patience.is_spent().then(|| self.overdue());
+            let mut window = VecDeque::with_capacity(items.len());
+            let mut wanted = 0;
+            let mut delay = None;
+            let mut look_up = |turn: &mut StoreGuard<'_>, gate: Gate<'_>, item: &GetItem<'_>| {
                 if let Err(status) = item.placement.check().and_then(|()| gate(item.key)) {
                     return Some(Lookup::Ready(Err(status)));
                 }
@@ -118,7 +121,7 @@ impl<'a> Conversation<'a, '_> {
                 turn.get(item, may_hold).unwrap_or_else(|put_off| {
                     delay = Some(put_off);
                     overdue
-                        .filter(|_| put_off != Delay::Yield)
+                        .filter(|_| put_off != WouldBlock::Yield)
                         .map(|status| Lookup::Ready(Err(status)))
                 })
             };
@@ -142,12 +145,13 @@ impl<'a> Conversation<'a, '_> {
     async fn take_ready(
         &mut self,
         window: &mut VecDeque<Lookup>,
-        patience: &mut Patience,
+        patience: &mut StallTimeout,
     ) -> Vec<Result<Value, Status>> {
         if let Some(Lookup::Cold(loading)) = window.front_mut() {
-            patience.wait(Delay::Transfers, loading.finished()).await;
+            patience.wait(WouldBlock::Transfers, loading.finished()).await;
         }
-        let (mut values, spent) = (Vec::with_capacity(window.len()), patience.is_spent());
+        let mut values = Vec::with_capacity(window.len());
+        let spent = patience.is_spent();
         while let Some(lookup) = window.pop_front() {
             values.push(match lookup {
                 Lookup::Ready(value) => value,
@@ -176,7 +180,8 @@ impl<'a> Conversation<'a, '_> {
         if values.is_empty() {
             return Ok(());
         }
-        let (mut blocks, mut loans) = (Vec::with_capacity(values.len()), Vec::new());
+        let mut blocks = Vec::with_capacity(values.len());
+        let mut loans = Vec::new();
         let mut describe = |Value { block, layout, checksum }| {
             let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
             let loan = (view && route == Route::Mapped).then(lend).flatten();

@@ -2,19 +2,19 @@
 
 use super::clear::{Clearing, begin_clear};
 use super::clustered::Gate;
-use super::conversation::Conversation;
+use super::conversation::RequestHandler;
 use std::convert::Infallible;
 use std::time::Duration;
-use tensortier_common::wire::{Edit, Reply, Stamp};
+use tensortier_common::wire::{Edit, Reply, RequestId};
 use tensortier_common::{Stat, Status, Tier};
-use tensortier_storage::Turn;
+use tensortier_storage::StoreGuard;
 use tensortier_transport::Error;
 
-impl Conversation<'_, '_> {
+impl RequestHandler<'_, '_> {
     fn each<T>(
         &self,
         keys: &[&[u8]],
-        mut ask: impl FnMut(&mut Turn<'_>, &[u8]) -> T,
+        mut ask: impl FnMut(&mut StoreGuard<'_>, &[u8]) -> T,
     ) -> Result<Vec<Result<T, Status>>, Error> {
         self.with_keys(|turn, gate| {
             turn.prefetch(keys.iter().copied());
@@ -26,9 +26,9 @@ impl Conversation<'_, '_> {
     /// It stops at the first that `apply` puts off, and returns the statuses so far.
     pub fn write_once<E>(
         &self,
-        stamp: &Stamp,
+        stamp: &RequestId,
         count: usize,
-        mut apply: impl FnMut(&mut Turn<'_>, Gate<'_>, usize) -> Result<Status, E>,
+        mut apply: impl FnMut(&mut StoreGuard<'_>, Gate<'_>, usize) -> Result<Status, E>,
     ) -> Result<Vec<Status>, Error> {
         // The ledger stays locked, so that no later call slips in between the check and the write.
         let mut ledger = self.session.ledger.lock();
@@ -89,12 +89,12 @@ impl Conversation<'_, '_> {
 
     pub async fn edit(
         &mut self,
-        stamp: &Stamp,
+        stamp: &RequestId,
         edit: Edit,
         keys: &[&[u8]],
     ) -> Result<Vec<Status>, Error> {
         let owner = self.session.owner;
-        let each = |apply: &dyn Fn(&mut Turn<'_>, &[u8]) -> Status| {
+        let each = |apply: &dyn Fn(&mut StoreGuard<'_>, &[u8]) -> Status| {
             self.write_once::<Infallible>(stamp, keys.len(), |turn, gate, at| {
                 Ok(gate(keys[at]).err().unwrap_or_else(|| apply(turn, keys[at])))
             })
@@ -128,7 +128,7 @@ impl Conversation<'_, '_> {
     /// Only what the node holds can be pinned, so keys of the object tier are brought back first.
     async fn pin(
         &mut self,
-        mut stamp: Stamp,
+        mut stamp: RequestId,
         keys: &[&[u8]],
         ttl: Duration,
         prefix: bool,
@@ -141,7 +141,8 @@ impl Conversation<'_, '_> {
         stats.truncate(stats.iter().take_while(|stat| stat.is_ok() || !prefix).count());
         let is_remote =
             |&at: &usize| stats[at].as_ref().is_ok_and(|stat| stat.tier == Tier::Object);
-        let (mut statuses, mut unbroken) = (Vec::with_capacity(keys.len()), true);
+        let mut statuses = Vec::with_capacity(keys.len());
+        let mut unbroken = true;
         while statuses.len() < keys.len() {
             let remote: Vec<usize> =
                 (statuses.len()..stats.len()).filter(is_remote).filter(|_| unbroken).collect();
@@ -189,7 +190,7 @@ impl Conversation<'_, '_> {
 
     pub async fn clear(
         &mut self,
-        stamp: &Stamp,
+        stamp: &RequestId,
         delete: bool,
         ticket: Option<u64>,
     ) -> Result<Reply, Error> {
@@ -200,7 +201,7 @@ impl Conversation<'_, '_> {
         let author = &self.author();
         let clearing =
             Clearing { namespace: self.namespace, delete, ticket, author, patience: self.timeout };
-        let once = |step: &mut dyn FnMut(&mut Turn<'_>)| {
+        let once = |step: &mut dyn FnMut(&mut StoreGuard<'_>)| {
             let statuses = self.write_once::<Infallible>(stamp, 1, |turn, _, _| {
                 step(turn);
                 Ok(Status::Ok)

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 use tensortier_common::Status;
-use tensortier_common::wire::Stamp;
+use tensortier_common::wire::RequestId;
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// The stamp with the highest call.
-    latest: Stamp,
+    latest: RequestId,
     calls: BTreeMap<u64, Outcomes>,
 }
 
@@ -26,7 +26,7 @@ impl Ledger {
     }
 
     /// The outcomes of the stamp's call, or `None` if its client has since given up on it.
-    pub fn call(&mut self, stamp: &Stamp) -> Option<&mut Outcomes> {
+    pub fn call(&mut self, stamp: &RequestId) -> Option<&mut Outcomes> {
         if stamp.call > self.latest.call {
             self.latest = stamp.clone();
             self.calls.retain(|call, _| stamp.running.contains(call));
@@ -59,8 +59,8 @@ impl Outcomes {
 mod tests {
     use super::*;
 
-    fn stamp(call: u64, running: &[u64]) -> Stamp {
-        Stamp { call, running: running.into(), ..Stamp::default() }
+    fn stamp(call: u64, running: &[u64]) -> RequestId {
+        RequestId { call, running: running.into(), ..RequestId::default() }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One node: its store, its clients, and the conversation on each of their lanes.
+//! One node: its store, its clients, and the conversation on each of their streams.
 
 mod access;
 mod allowance;
@@ -9,7 +9,6 @@ mod credentials;
 mod dma;
 mod get;
 mod keys;
-mod lane;
 mod leases;
 mod ledger;
 mod places;
@@ -18,6 +17,7 @@ mod put;
 mod rdma;
 mod scrub;
 mod session;
+mod stream;
 
 pub use access::{Access, Origin};
 pub use credentials::Credentials;
@@ -52,9 +52,9 @@ pub struct Node {
     pub rdma: Rdma,
     address: String,
     sessions: Mutex<Sessions>,
-    max_lanes: usize,
+    max_streams: usize,
     no_idle_client_until: Mutex<Instant>,
-    free_lanes: Semaphore,
+    free_streams: Semaphore,
     started: Instant,
     requests: Requests,
     /// How the previous run ended.
@@ -96,9 +96,9 @@ impl Node {
             certifies_clients: config.client_ca_file.is_some(),
             sessions: Mutex::new(Sessions::new(storage.pool().capacity_bytes())),
             storage,
-            max_lanes: config.max_connections as usize,
+            max_streams: config.max_connections as usize,
             no_idle_client_until: Mutex::new(Instant::now()),
-            free_lanes: Semaphore::new(config.max_connections as usize),
+            free_streams: Semaphore::new(config.max_connections as usize),
             started: Instant::now(),
             requests: Requests::new(config.log_slow_request),
         }
@@ -125,7 +125,7 @@ impl Node {
         stats.version = env!("CARGO_PKG_VERSION").into();
         stats.uptime_seconds = self.started.elapsed().as_secs();
         stats.clients = self.sessions.lock().count() as u64;
-        stats.connections = (self.max_lanes - self.free_lanes.available_permits()) as u64;
+        stats.connections = (self.max_streams - self.free_streams.available_permits()) as u64;
         let loss = describe_loss(self.crash_flags, self.cluster.is_some());
         stats.counters.lossy_restarts = loss.is_some().into();
         stats.counters.lost_values = self.crash_flags.lost_values;
@@ -144,8 +144,10 @@ impl Node {
         }
         stats.warnings.extend(self.cluster.iter().flat_map(|cluster| cluster.warnings()));
         if let Ok(fabric) = self.rdma.fabric() {
-            let (rdma, counters) = (*fabric.stats(), &mut stats.counters);
-            (counters.rdma_bytes, counters.rdma_failed_paths) = (rdma.bytes, rdma.failed_paths);
+            let rdma = *fabric.stats();
+            let counters = &mut stats.counters;
+            counters.rdma_bytes = rdma.bytes;
+            counters.rdma_failed_paths = rdma.failed_paths;
             counters.rdma_work_requests = rdma.work_requests;
         }
         stats
@@ -153,10 +155,11 @@ impl Node {
 
     /// In Prometheus's text format.
     pub async fn metrics_text(&self) -> String {
-        let (stats, cluster) = (self.stats().await, self.cluster_report().await);
+        let stats = self.stats().await;
+        let cluster = self.cluster_report().await;
         let now = tokio::time::Instant::now();
         let has_lease = self.cluster.as_ref().map(|cluster| cluster.state().has_lease(now));
-        let state = State { stats, max_connections: self.max_lanes as u64, cluster, has_lease };
+        let state = State { stats, max_connections: self.max_streams as u64, cluster, has_lease };
         metrics::text(&self.requests, &state)
     }
 }

@@ -1,4 +1,4 @@
-//! A place for each lane, under `node.max_connections`. At the limit, idle clients make room: they
+//! A place for each stream, under `node.max_connections`. At the limit, idle clients make room: they
 //! lose nothing, and connect again at their next call.
 
 use super::Node;
@@ -28,7 +28,7 @@ impl Node {
         // A client that waits for a place is not idle.
         let _busy = own.as_ref().map(|session| session.presence.begin()).transpose()?;
         loop {
-            match self.free_lanes.try_acquire() {
+            match self.free_streams.try_acquire() {
                 Ok(place) => {
                     let mut sessions = self.sessions.lock();
                     named(&sessions)?;
@@ -40,7 +40,7 @@ impl Node {
             }
             if Instant::now() >= deadline {
                 let why =
-                    format!("node.max_connections is {}, and no client is idle", self.max_lanes);
+                    format!("node.max_connections is {}, and no client is idle", self.max_streams);
                 return Err(Refusal::Busy(why).into());
             }
             tokio::time::sleep(PAUSE).await;

@@ -41,7 +41,7 @@ impl Presence {
         (state.requests == 0 && !state.dismissed).then_some(state.last_seen)
     }
 
-    /// Ends all the client's lanes, if it is idle and `holds_nothing`. No request begins meanwhile.
+    /// Ends all the client's streams, if it is idle and `holds_nothing`. No request begins meanwhile.
     pub fn dismiss(&self, holds_nothing: impl FnOnce() -> bool) -> bool {
         let mut state = self.state.lock();
         let may_go = state.requests == 0 && !state.dismissed && holds_nothing();

@@ -1,13 +1,13 @@
 //! A put, in windows: reserve pages, fill them, commit.
 
-use super::allowance::Hold;
+use super::allowance::BytePermit;
 use super::clustered::Gate;
-use super::conversation::Conversation;
+use super::conversation::RequestHandler;
 use tensortier_cluster::node::Payload;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{PutItem, PutTerms, Reply, Route, Stamp};
+use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Admission, Block, Delay, Patience, Turn, Value};
+use tensortier_storage::{Admission, Block, StallTimeout, StoreGuard, Value, WouldBlock};
 use tensortier_transport::{Error, TRAILER_BYTES};
 
 /// Who sends a payload, which says where its checksums come from.
@@ -25,16 +25,16 @@ fn reserved(values: &[(u64, Option<&Block>)]) -> Vec<Block> {
 
 /// Why a window ends before the request does.
 enum Obstacle {
-    Allowance,
-    Store(Delay),
+    ByteBudget,
+    Store(WouldBlock),
 }
 
 /// Admits leading items until one has to wait. With `patient` off, none waits for transfers.
 fn admit(
-    turn: &mut Turn<'_>,
+    turn: &mut StoreGuard<'_>,
     gate: Gate<'_>,
     items: &[PutItem<'_>],
-    hold: &mut Hold<'_>,
+    hold: &mut BytePermit<'_>,
     (patient, durable): (bool, bool),
     window: &mut Vec<Admission>,
 ) -> Result<(), Obstacle> {
@@ -45,7 +45,7 @@ fn admit(
             continue;
         }
         if !hold.try_spend(item.len) {
-            return Err(Obstacle::Allowance);
+            return Err(Obstacle::ByteBudget);
         }
         let admission = match item.placement {
             // What has to reach a file at once needs DRAM anyway.
@@ -58,7 +58,7 @@ fn admit(
         let admission = match admission {
             // Committing this window may free the space, by overwriting.
             Ok(Admission::Settled(Status::Full)) if has_pages => break,
-            Err(Delay::Transfers | Delay::Disk(_)) if !patient && !has_pages => {
+            Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if !patient && !has_pages => {
                 Admission::Settled(Status::Timeout)
             }
             other => other.map_err(Obstacle::Store)?,
@@ -69,15 +69,16 @@ fn admit(
     Ok(())
 }
 
-impl<'a> Conversation<'a, '_> {
+impl<'a> RequestHandler<'a, '_> {
     pub async fn put(
         &mut self,
-        mut stamp: Stamp,
+        mut stamp: RequestId,
         route: Route,
-        terms: PutTerms,
+        terms: WriteOptions,
         mut items: &[PutItem<'_>],
     ) -> Result<(), Error> {
-        let (mut unseen, mut patience) = (items, Patience::new(self.timeout));
+        let mut unseen = items;
+        let mut patience = StallTimeout::new(self.timeout);
         while !items.is_empty() {
             let (window, hold) =
                 self.admit_window(items, &mut unseen, terms.durable, &mut patience).await?;
@@ -112,10 +113,12 @@ impl<'a> Conversation<'a, '_> {
         items: &[PutItem<'_>],
         unseen: &mut &[PutItem<'_>],
         durable: bool,
-        patience: &mut Patience,
-    ) -> Result<(Vec<Admission>, Hold<'a>), Error> {
-        let (storage, allowance) = (self.storage, &self.session.transfers);
-        let (mut window, mut hold) = (Vec::with_capacity(items.len()), allowance.hold());
+        patience: &mut StallTimeout,
+    ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
+        let storage = self.storage;
+        let allowance = &self.session.transfers;
+        let mut window = Vec::with_capacity(items.len());
+        let mut hold = allowance.hold();
         loop {
             let patient = !patience.is_spent();
             let change = storage.pool().change();
@@ -211,8 +214,8 @@ impl<'a> Conversation<'a, '_> {
     /// Advances `stamp` past the window.
     async fn commit<'k>(
         &mut self,
-        stamp: &mut Stamp,
-        terms: PutTerms,
+        stamp: &mut RequestId,
+        terms: WriteOptions,
         items: &[PutItem<'k>],
         window: Vec<Admission>,
         checksums: Vec<Option<u32>>,
@@ -238,13 +241,15 @@ impl<'a> Conversation<'a, '_> {
             return Ok(statuses);
         }
         let mut statuses = Vec::with_capacity(items.len());
-        let mut patience = Patience::new(self.timeout);
+        let mut patience = StallTimeout::new(self.timeout);
         loop {
-            let (items, values) = (&items[statuses.len()..], &values[statuses.len()..]);
-            let (change, mut delay) = (self.storage.pool().change(), None);
+            let items = &items[statuses.len()..];
+            let values = &values[statuses.len()..];
+            let change = self.storage.pool().change();
+            let mut delay = None;
             let done = self.write_once(stamp, items.len(), |turn, _, at| match &values[at] {
                 Ok(value) => match turn.commit(items[at].key, value.clone(), terms) {
-                    Err(Delay::Transfers | Delay::Disk(_)) if patience.is_spent() => {
+                    Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if patience.is_spent() => {
                         Ok(Status::Timeout)
                     }
                     outcome => outcome.map_err(|put_off| delay = Some(put_off)),

@@ -1,6 +1,6 @@
-//! What the lanes of one client share. It ends with the client's last lane.
+//! What the streams of one client share. It ends with the client's last stream.
 
-use super::allowance::{Allowance, Transfers};
+use super::allowance::{ByteBudget, Transfers};
 use super::dma::ClientProcess;
 use super::ledger::Ledger;
 use super::presence::Presence;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
-use tensortier_storage::{Block, Moment, Owner, Storage, View};
+use tensortier_storage::{Block, Owner, Storage, Timestamp, View};
 
 const REMEMBERED_CLIENTS: usize = 4096;
 const REMEMBERED_BYTES: usize = 16 << 20;
@@ -24,7 +24,7 @@ pub struct Session {
     pub client: u128,
     pub owner: Owner,
     pub ledger: Mutex<Ledger>,
-    pub transfers: Allowance,
+    pub transfers: ByteBudget,
     pub presence: Presence,
     pub process: ClientProcess,
     /// Guards the one log line about pins that were refused.
@@ -64,10 +64,10 @@ impl Session {
 
 pub struct Sessions {
     transfers: Arc<Transfers>,
-    /// Each with its number of lanes.
+    /// Each with its number of streams.
     live: HashMap<u128, (Arc<Session>, usize)>,
     /// The ledgers of clients that may reconnect and resend, each until it expires.
-    departed: LruCache<u128, (Ledger, Moment)>,
+    departed: LruCache<u128, (Ledger, Timestamp)>,
     departed_bytes: usize,
     next_owner: u64,
 }
@@ -95,9 +95,9 @@ impl Sessions {
         self.live.values().map(|(session, _)| session.clone()).collect()
     }
 
-    /// Counts a lane, until [`Sessions::leave`]. `None` while a dismissed session's lanes close.
+    /// Counts a stream, until [`Sessions::leave`]. `None` while a dismissed session's streams close.
     pub fn join(&mut self, client: u128) -> Option<Arc<Session>> {
-        let (session, lanes) = self.live.entry(client).or_insert_with(|| {
+        let (session, streams) = self.live.entry(client).or_insert_with(|| {
             self.next_owner += 1;
             let (ledger, _) = self.departed.pop(&client).unwrap_or_default();
             self.departed_bytes -= ledger.bytes();
@@ -105,7 +105,7 @@ impl Sessions {
                 client,
                 owner: Owner(self.next_owner),
                 ledger: Mutex::new(ledger),
-                transfers: Allowance::new(self.transfers.clone()),
+                transfers: ByteBudget::new(self.transfers.clone()),
                 first_refused_pin: Once::new(),
                 presence: Presence::default(),
                 process: ClientProcess::default(),
@@ -114,15 +114,15 @@ impl Sessions {
             (Arc::new(session), 0)
         });
         session.presence.begin().ok()?;
-        *lanes += 1;
+        *streams += 1;
         Some(session.clone())
     }
 
-    /// Returns whether that was the client's last lane. `timeout` is the client's.
-    pub fn leave(&mut self, session: &Session, now: Moment, timeout: Duration) -> bool {
-        let (_, lanes) = self.live.get_mut(&session.client).expect("joined before");
-        *lanes -= 1;
-        if *lanes > 0 {
+    /// Returns whether that was the client's last stream. `timeout` is the client's.
+    pub fn leave(&mut self, session: &Session, now: Timestamp, timeout: Duration) -> bool {
+        let (_, streams) = self.live.get_mut(&session.client).expect("joined before");
+        *streams -= 1;
+        if *streams > 0 {
             return false;
         }
         self.live.remove(&session.client);

@@ -76,7 +76,8 @@ impl Order {
     }
 
     pub fn remove(&mut self, scope: usize, id: EntryId, key: KeyHash<'_>) {
-        let (mark, evicted) = (self.unlink(scope, id), self.victim.take() == Some(id));
+        let mark = self.unlink(scope, id);
+        let evicted = self.victim.take() == Some(id);
         let Scope { rule, len, .. } = &mut self.scopes[scope];
         *len -= 1;
         rule.remove(id, mark, evicted.then_some(key));
@@ -89,7 +90,8 @@ impl Order {
         scope: usize,
         unready: impl Fn(EntryId) -> bool,
     ) -> Option<EntryId> {
-        let (mut left, mut best) = (self.scopes[scope].occupied, None);
+        let mut left = self.scopes[scope].occupied;
+        let mut best = None;
         if left == 1 {
             return self.lists.candidate(list(scope, 0));
         }

@@ -176,7 +176,8 @@ impl Catalog {
             intent.round.checked_sub(1) == Some(contents.round) && intent.round > state.settled
         };
         if let Some(intent) = intent.filter(is_next) {
-            (contents.round, contents.doubtful) = (intent.round, intent.offsets);
+            contents.round = intent.round;
+            contents.doubtful = intent.offsets;
         }
         if number(&summary, 0)? != state.volume || contents.round < state.round {
             return Err(io::Error::other("it is out of date"));

@@ -102,7 +102,8 @@ impl std::fmt::Debug for FakeDisk {
 
 impl Medium for FakeDisk {
     fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
-        let (_open, mut platter) = (self.gate.read(), self.platter.lock());
+        let _open = self.gate.read();
+        let mut platter = self.platter.lock();
         let one = |io: &Io<'_>| {
             let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
             let span = match *io {

@@ -37,7 +37,8 @@ fn read_group(bytes: &[u8], offset: u64) {
     let Some((group, header)) = start.and_then(|start| StoredGroup::parse(0, offset, start)) else {
         return;
     };
-    let (extents, offsets) = (header.extents(), header.payload_offsets(group.sealed.len()));
+    let extents = header.extents();
+    let offsets = header.payload_offsets(group.sealed.len());
     assert!(extents.iter().all(|extent| extent.len >= PAGE_BYTES));
     for (record, offset) in header.records.iter().zip(offsets) {
         let pieces = locate(&extents, offset, record.len, u64::MAX);

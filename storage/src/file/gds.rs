@@ -74,7 +74,8 @@ pub fn read(
         medium.gpu().is_some() && read.on_gpu.is_some() && is_large(read.value.block.size())
     };
     let direct: Vec<_> = reads.extract_if(.., is_direct).collect();
-    let (verified, mut done) = (read_directly(medium, memory, gpu, &direct), Vec::new());
+    let verified = read_directly(medium, memory, gpu, &direct);
+    let mut done = Vec::new();
     for (read, verified) in direct.into_iter().zip(verified) {
         // A plain read tells a damaged file from a failure of cuFile or the GPU.
         if verified { &mut done } else { &mut *reads }.push(read);

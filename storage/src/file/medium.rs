@@ -82,7 +82,8 @@ impl Directory {
     pub fn open(path: &Path, io_uring: bool, record: Option<PathRecord>) -> io::Result<Self> {
         let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
         private::create_private_dir(path)?;
-        let (path, handle) = (path.canonicalize()?, File::open(path)?);
+        let path = path.canonicalize()?;
+        let handle = File::open(&path)?;
         lock(&handle)?;
         let data = private::open(&path.join(DATA), false)?;
         lock(&data)?;
@@ -148,7 +149,8 @@ impl Medium for Directory {
     }
 
     fn resize(&self, len: u64) -> io::Result<()> {
-        let (file, before) = (self.disk.file(), self.size()?);
+        let file = self.disk.file();
+        let before = self.size()?;
         match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, len) {
             Ok(()) | Err(Errno::OPNOTSUPP) => file.set_len(len),
             // What it did get would leave the disk full.

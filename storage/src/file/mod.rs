@@ -22,7 +22,7 @@ pub use volume::Volume;
 
 use crate::envelope::{self, FORMAT};
 use crate::gpu::GpuMemory;
-use crate::{Moment, OpenError, PAGE_BYTES, Store, heap};
+use crate::{OpenError, PAGE_BYTES, Store, Timestamp, heap};
 use format::{CrashFlags, Manifest, StoredGroup};
 use medium::Directory;
 use registry::PathRecord;
@@ -237,7 +237,7 @@ pub fn recover(
     store: &mut Store,
     settings: &FileSettings,
     media: Media,
-    now: Moment,
+    now: Timestamp,
 ) -> Result<Vec<Volume>, OpenError> {
     let share = (settings.capacity_bytes / media.len() as u64).min(MAX_PATH_BYTES) / PAGE_BYTES
         * PAGE_BYTES;

@@ -53,7 +53,8 @@ impl Scanner<'_> {
 
     /// A header may have reached the disk without its payloads.
     fn drop_torn(&self, group: &mut StoredGroup, header: &Header) -> io::Result<()> {
-        let (extents, offsets) = (header.extents(), header.payload_offsets(group.sealed.len()));
+        let extents = header.extents();
+        let offsets = header.payload_offsets(group.sealed.len());
         let small = (!format::is_large(header.records[0].len))
             .then(|| self.read(group.offset, extents[0].len))
             .transpose()?;
@@ -81,9 +82,11 @@ impl Scanner<'_> {
     pub fn visit_groups(&self, mut visit: impl FnMut(StoredGroup)) -> io::Result<()> {
         let end = self.state.high_water.min(self.file_bytes);
         let mut known = BTreeMap::<u64, u64>::new();
-        let (mut offset, mut window) = (RESERVED_BYTES, MIN_WINDOW_BYTES);
+        let mut offset = RESERVED_BYTES;
+        let mut window = MIN_WINDOW_BYTES;
         while offset < end {
-            let (start, bytes) = (offset, self.read(offset, window.min(end - offset))?);
+            let start = offset;
+            let bytes = self.read(offset, window.min(end - offset))?;
             window = (2 * window).min(MAX_WINDOW_BYTES);
             while let Some(rest) =
                 bytes.get((offset - start) as usize..).filter(|rest| !rest.is_empty())

@@ -4,11 +4,11 @@ use super::fake::FakeDisk;
 use super::*;
 use crate::allocator::footprint;
 use crate::store::Plan;
-use crate::{Admission, Lookup, Namespace, Policy, Pool, Storage, Turn, Value};
+use crate::{Admission, Lookup, Namespace, Policy, Pool, Storage, StoreGuard, Value};
 use fastrand::Rng;
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status};
 use tensortier_platform::{Arena, Piece, checksum, copy};
 
@@ -44,7 +44,7 @@ struct World {
     sector_bytes: usize,
     store: Store,
     volumes: Vec<(Volume, Option<Plan>)>,
-    now: Moment,
+    now: Timestamp,
     /// By namespace, retained or not, and key.
     model: BTreeMap<(bool, u8), Expectation>,
     writes: u32,
@@ -72,7 +72,8 @@ impl World {
         let disks = (0..rng.usize(1..=3)).map(disk).map(Arc::new).collect();
         let blank = Expectation { after_crash: [None].into(), ..Expectation::default() };
         let model = (0..80).map(|key| ((key < 50, key), blank.clone())).collect();
-        let (arena, store) = (Arena::new(DRAM_BYTES).unwrap(), Store::new(Pool::new(0), 1));
+        let arena = Arena::new(DRAM_BYTES).unwrap();
+        let store = Store::new(Pool::new(0), 1);
         Self {
             rng,
             arena,
@@ -80,7 +81,7 @@ impl World {
             sector_bytes: if seed.is_multiple_of(3) { 512 } else { 1 },
             store,
             volumes: Vec::new(),
-            now: Moment(1),
+            now: Timestamp(1),
             model,
             writes: 0,
             survivors: 0,
@@ -90,8 +91,8 @@ impl World {
     fn start(&mut self) {
         self.volumes.clear();
         self.rng.shuffle(&mut self.disks);
-        let (paths, capacity_bytes) =
-            (vec![PathBuf::new(); self.disks.len()], self.rng.u64(900..2000) << 10);
+        let paths = vec![PathBuf::new(); self.disks.len()];
+        let capacity_bytes = self.rng.u64(900..2000) << 10;
         let settings = FileSettings {
             paths,
             capacity_bytes,
@@ -165,7 +166,7 @@ impl World {
     fn persist<R, E>(
         &mut self,
         retained: bool,
-        mut attempt: impl FnMut(&mut Turn<'_>) -> Result<R, E>,
+        mut attempt: impl FnMut(&mut StoreGuard<'_>) -> Result<R, E>,
     ) -> R {
         for _ in 0..5000 {
             let outcome = attempt(&mut self.store.turn(namespace(retained), self.now).unwrap());
@@ -181,7 +182,8 @@ impl World {
         let len =
             [4..100, 4..3000, 4000..40_000, 120_000..200_000][self.rng.usize(..7) / 2].clone();
         self.writes += 1;
-        let (bytes, write) = (content(self.writes, self.rng.usize(len)), Some(self.writes));
+        let bytes = content(self.writes, self.rng.usize(len));
+        let write = Some(self.writes);
         let Admission::Reserved(block) =
             self.persist(retained, |turn| turn.admit(&[key], bytes.len() as u64))
         else {
@@ -193,10 +195,12 @@ impl World {
             .for_each(|span| copy::copy(rest.split_off(..span.len()).unwrap().into(), span));
         let value =
             Value { block, layout: Layout::default(), checksum: checksum::of([&bytes[..]]) };
-        let terms = PutTerms { durable: self.rng.bool() && retained, ..PutTerms::default() };
+        let terms =
+            WriteOptions { durable: self.rng.bool() && retained, ..WriteOptions::default() };
         if self.persist(retained, |turn| turn.commit(&[key], value.clone(), terms)) == Status::Ok {
             let expected = self.model.get_mut(&(retained, key)).unwrap();
-            (expected.now, expected.durable) = (write, expected.durable || terms.durable);
+            expected.now = write;
+            expected.durable = expected.durable || terms.durable;
             let possible =
                 BTreeSet::from_iter([write].into_iter().chain((!expected.durable).then_some(None)));
             expected.after_crash.extend(&possible);
@@ -206,8 +210,9 @@ impl World {
 
     fn expect_gone(expected: &mut Expectation) {
         expected.after_crash.insert(None);
-        (expected.now, expected.durable, expected.once_settled) =
-            (None, false, Some([None].into()));
+        expected.now = None;
+        expected.durable = false;
+        expected.once_settled = Some([None].into());
     }
 
     /// The write whose bytes the key has.
@@ -249,7 +254,8 @@ impl World {
                 }
             }
             170..220 => {
-                let (found, expected) = (self.get(retained, key), self.model[&(retained, key)].now);
+                let found = self.get(retained, key);
+                let expected = self.model[&(retained, key)].now;
                 assert!(
                     found == Ok(expected) || (found == Ok(None) && !retained),
                     "{found:?} for {expected:?}"
@@ -366,7 +372,7 @@ async fn put(storage: &Storage, namespace: Namespace<'_>, key: &[u8], durable: b
     let minute = Duration::from_secs(60);
     let block = storage.reserve(namespace, key, 128 << 10, minute).await.unwrap();
     let value = Value { block, layout: Layout::default(), checksum: 0 };
-    let terms = PutTerms { durable, ..PutTerms::default() };
+    let terms = WriteOptions { durable, ..WriteOptions::default() };
     let commit = storage.persist(namespace, minute, |turn| turn.commit(key, value.clone(), terms));
     assert_eq!(commit.await, Ok(Some(Status::Ok)));
 }

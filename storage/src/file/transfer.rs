@@ -30,7 +30,8 @@ pub fn locate(extents: &[Extent], mut skip: u64, mut len: u64, max_len: u64) -> 
         while at < extent.len && len > 0 {
             let step = (extent.len - at).min(len).min(max_len);
             pieces.push(Extent { offset: extent.offset + at, len: step });
-            (at, len) = (at + step, len - step);
+            at += step;
+            len -= step;
         }
     }
     pieces
@@ -45,7 +46,8 @@ pub fn pair<P: Piece>(
     let whole =
         |extent: &Extent| Extent { len: extent.len.next_multiple_of(PAGE_BYTES), ..*extent };
     let spans: Vec<_> = value.extents().iter().map(whole).map(pages).collect();
-    let (mut unpaired, mut pairs) = (Cursor::new(&spans), Vec::new());
+    let mut unpaired = Cursor::new(&spans);
+    let mut pairs = Vec::new();
     for Extent { mut offset, len } in locate(group, PAGE_BYTES, value.footprint(), PIECE_BYTES) {
         for span in unpaired.pieces(len as usize) {
             pairs.push((offset, span));
@@ -69,7 +71,8 @@ pub fn write(
     let written_from_gpu = gds::write(medium, groups);
     let mut groups = groups.iter().zip(starts).peekable();
     while groups.peek().is_some() {
-        let (mut assembled, mut bytes) = (Vec::new(), 0);
+        let mut assembled = Vec::new();
+        let mut bytes = 0;
         while let Some((group, start)) = groups.next_if(|_| bytes < ASSEMBLY_BYTES) {
             let blocks = assemble(memory, group, start);
             bytes += blocks.len();
@@ -94,7 +97,8 @@ fn assemble(memory: &Mapping, group: &NewGroup, start: &[u8]) -> Blocks {
     if is_large(group.records[0].len) {
         return Blocks::holding(start, 0);
     }
-    let (mut blocks, mut at) = (Blocks::holding(start, group.block.size() as usize), start.len());
+    let mut blocks = Blocks::holding(start, group.block.size() as usize);
+    let mut at = start.len();
     for span in group.sources.iter().flat_map(|(_, value)| value.spans(memory)) {
         copy::copy(span.into(), (&mut blocks[at..at + span.len()]).into());
         at += span.len();
@@ -115,7 +119,8 @@ pub fn read(
     reads: &[Read],
     disk_done: impl FnOnce(),
 ) -> Vec<Result<(), Status>> {
-    let (mut batch, mut stretches) = (Vec::new(), Vec::<Range<u64>>::new());
+    let mut batch = Vec::new();
+    let mut stretches = Vec::<Range<u64>>::new();
     // For each read, its part of the batch if it is large, or else its stretch.
     let mut parts = Vec::with_capacity(reads.len());
     for read in reads {

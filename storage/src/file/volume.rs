@@ -35,7 +35,8 @@ pub struct Survey {
 
 impl Survey {
     pub fn new(medium: Arc<dyn Medium>) -> io::Result<Self> {
-        let (file_bytes, mut pages) = (medium.size()?, Blocks::new(RESERVED_BYTES as usize));
+        let file_bytes = medium.size()?;
+        let mut pages = Blocks::new(RESERVED_BYTES as usize);
         let present = file_bytes.min(RESERVED_BYTES) / PAGE_BYTES * PAGE_BYTES;
         medium.run_all(&[Io::Read(0, (&mut pages[..present as usize]).into())])?;
         let superblocks =
@@ -211,7 +212,9 @@ impl Volume {
         match dir.and_then(|dir| Catalog::load(&dir, &self.state, intent, header_room)) {
             Ok((catalog, Contents { round, groups, doubtful, erased })) => {
                 header_room -= groups.iter().map(|group| group.sealed.len() as u64).sum::<u64>();
-                (self.catalog, self.state.round, recovered.groups) = (Some(catalog), round, groups);
+                self.catalog = Some(catalog);
+                self.state.round = round;
+                recovered.groups = groups;
                 self.forgotten = doubtful.iter().copied().chain(erased).collect();
                 for offset in doubtful {
                     let group = scanner.group_at(offset)?;
@@ -285,7 +288,8 @@ impl Volume {
         let before =
             Appendix { flags: plan.flags, groups: plan.kept_groups, round: self.state.round };
         let has_catalog = self.catalog.is_some();
-        let (round, mut catalog) = (self.state.round, self.catalog.take());
+        let round = self.state.round;
+        let mut catalog = self.catalog.take();
         let changes = self.take_changes();
         let medium = &*self.medium;
         let room = self.commit_room;
@@ -342,10 +346,12 @@ impl Volume {
 
     /// Notes the plan's rows for the catalog. Returns each new group's marks and header.
     fn seal(&mut self, plan: &mut Plan) -> Vec<Vec<u8>> {
-        let (round, edits) = (self.state.round, &mut self.edits);
+        let round = self.state.round;
+        let edits = &mut self.edits;
         let mut starts = Vec::with_capacity(plan.groups.len());
         for group in &mut plan.groups {
-            let (offset, count) = (group.block.extents()[0].offset, group.records.len());
+            let offset = group.block.extents()[0].offset;
+            let count = group.records.len();
             let header =
                 Header::new(round, group.block.extents(), std::mem::take(&mut group.records));
             let sealed = header.seal(self.state.volume);

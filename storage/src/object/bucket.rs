@@ -167,7 +167,7 @@ impl Bucket {
         Err(failure)
     }
 
-    /// Rests an endpoint only if it gave no answer. Any other error fails one request.
+    /// PathBackoff an endpoint only if it gave no answer. Any other error fails one request.
     fn note_error(&self, endpoint: &Endpoint, error: &Error) -> Failure {
         self.errors.fetch_add(1, Ordering::Relaxed);
         let failure = Failure::of(error);

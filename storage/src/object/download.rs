@@ -5,7 +5,7 @@ use super::failure::Failure;
 use super::removal::{removed_at, wall_clock};
 use super::{CONCURRENCY, DOWNLOAD_SHARES, Description, OBJECT, ObjectTier, Target};
 use crate::envelope::{self, Unreadable};
-use crate::{Moment, Namespace, PAGE_BYTES, Storage, Value};
+use crate::{Namespace, PAGE_BYTES, Storage, Timestamp, Value};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{Error, GetOptions, ObjectStore, ObjectStoreExt};
 use std::sync::atomic::Ordering;
@@ -66,7 +66,7 @@ enum Download {
 
 impl Storage {
     fn is_expired(&self, found: &Description) -> bool {
-        Moment::from_stored(found.expiry) <= self.now()
+        Timestamp::from_stored(found.expiry) <= self.now()
     }
 
     pub(super) async fn occupant(
@@ -157,7 +157,8 @@ impl Storage {
         };
         let quota = self.with_turn(namespace, |turn| turn.quota()).ok().flatten();
         let bytes = self.pool().capacity_bytes().min(quota.unwrap_or(u64::MAX));
-        let (mut room, mut gaps) = (bytes.div_ceil(4).max(1), &gaps[..]);
+        let mut room = bytes.div_ceil(4).max(1);
+        let mut gaps = &gaps[..];
         let mut width = room / tier.typical_bytes.load(Ordering::Relaxed).max(1);
         while room > 0 && !gaps.is_empty() {
             let wave = gaps
@@ -179,7 +180,8 @@ impl Storage {
 
     /// Returns the size of what it has put back.
     async fn fetch(&self, tier: &ObjectTier, target: Target<'_>) -> Option<u64> {
-        let (namespace, _alone) = (target.namespace, tier.exclusive(target.id).await);
+        let namespace = target.namespace;
+        let _alone = tier.exclusive(target.id).await;
         if self.with_turn(namespace, |turn| turn.exists(target.key)) != Ok(Status::NotFound) {
             return None;
         }
@@ -203,7 +205,7 @@ impl Storage {
         tier.note(target.id, &found, self.now());
         tier.typical_bytes.store(found.len, Ordering::Relaxed);
         self.with_store(|store| store.counters().object_reads += 1);
-        let ttl = found.expiry.map(|expiry| Moment(expiry).since(self.now()));
+        let ttl = found.expiry.map(|expiry| Timestamp(expiry).since(self.now()));
         let commit = self.persist(namespace, tier.settings.timeout, |turn| {
             // Under the store's lock, so that a clear comes wholly before this or after it.
             match tier.known_generation(namespace.name) == Some(target.id.0) {
@@ -221,7 +223,9 @@ impl Storage {
         target: &Target<'_>,
     ) -> Result<Download, Error> {
         let response = tier.bucket.step(0, endpoint.s3.get(&target.path)).await?;
-        let (size, mut body, mut start) = (response.meta.size, response.into_stream(), Vec::new());
+        let size = response.meta.size;
+        let mut body = response.into_stream();
+        let mut start = Vec::new();
         while start.len() < DESCRIPTION_BYTES {
             let Some(chunk) = tier.bucket.step(0, body.try_next()).await? else { break };
             start.extend_from_slice(&chunk);
@@ -252,9 +256,12 @@ impl Storage {
             return Ok(Download::Unwanted);
         };
         let spans: Vec<_> = self.spans(&block).collect();
-        let (mut unfilled, mut sum, mut received) = (Cursor::new(&spans), 0, 0);
+        let mut unfilled = Cursor::new(&spans);
+        let mut sum = 0;
+        let mut received = 0;
         let mut fill = |mut bytes: &[u8]| {
-            (sum, received) = (checksum::append(sum, bytes.into()), received + bytes.len() as u64);
+            sum = checksum::append(sum, bytes.into());
+            received += bytes.len() as u64;
             for span in unfilled.pieces(bytes.len()) {
                 copy::copy(
                     bytes.split_off(..span.len()).expect("as long as the pieces").into(),

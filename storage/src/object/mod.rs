@@ -13,7 +13,7 @@ mod upload;
 
 use crate::envelope::Magic;
 use crate::store::Listed;
-use crate::{Moment, Namespace, OpenError, Storage};
+use crate::{Namespace, OpenError, Storage, Timestamp};
 use bincode::{Decode, Encode};
 use bucket::{Bucket, Endpoint};
 use failure::Failure;
@@ -95,7 +95,7 @@ struct Description {
 enum Generation {
     Known {
         number: u64,
-        until: Moment,
+        until: Timestamp,
     },
     /// A clear has begun and has not reached the bucket, so nothing there may be used.
     Clearing,
@@ -169,8 +169,8 @@ impl ObjectTier {
     /// Its objects are those that the presence cache knows of.
     pub fn stats(&self) -> (Tier, TierStats) {
         let mut stats = TierStats::default();
-        (stats.objects, stats.pending_objects) =
-            (self.presence.lock().count() as u64, self.uploads.pending());
+        stats.objects = self.presence.lock().count() as u64;
+        stats.pending_objects = self.uploads.pending();
         (Tier::Object, stats)
     }
 
@@ -227,7 +227,7 @@ impl ObjectTier {
         }
     }
 
-    async fn generation(&self, namespace: &str, now: Moment) -> Result<u64, Failure> {
+    async fn generation(&self, namespace: &str, now: Timestamp) -> Result<u64, Failure> {
         if let Some(number) = self.listed_generation(namespace) {
             return Ok(number);
         }
@@ -267,8 +267,9 @@ impl ObjectTier {
         })
     }
 
-    async fn start_generation(&self, namespace: &str, now: Moment) -> Result<u64, Failure> {
-        let (path, number) = (self.marker(namespace), fastrand::u64(1..));
+    async fn start_generation(&self, namespace: &str, now: Timestamp) -> Result<u64, Failure> {
+        let path = self.marker(namespace);
+        let number = fastrand::u64(1..);
         let _alone = self
             .exclusive(
                 self.target(Namespace { name: namespace, kind: NamespaceKind::Cache }, 0, b"").id,
@@ -285,9 +286,9 @@ impl ObjectTier {
         Ok(number)
     }
 
-    fn note(&self, id: ObjectId, found: &Description, now: Moment) -> Stat {
+    fn note(&self, id: ObjectId, found: &Description, now: Timestamp) -> Stat {
         let stat = Stat::new(found.len, found.layout.clone(), Tier::Object);
-        self.presence.lock().note(id, stat.clone(), Moment::from_stored(found.expiry), now);
+        self.presence.lock().note(id, stat.clone(), Timestamp::from_stored(found.expiry), now);
         stat
     }
 
@@ -327,8 +328,8 @@ impl Storage {
         };
         let Ok(new) = tier.generation(namespace.name, self.now()).await else { return false };
         if let Some(old) = old.filter(|&old| old != new) {
-            let (storage, folder) =
-                (self.clone(), tier.path(namespace.name, &format!("{old:016x}")));
+            let storage = self.clone();
+            let folder = tier.path(namespace.name, &format!("{old:016x}"));
             tokio::spawn(async move {
                 let sweep = |Endpoint { s3, .. }: &Endpoint| {
                     let paths = s3.list(Some(&folder)).map_ok(|object| object.location).boxed();

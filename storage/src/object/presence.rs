@@ -1,7 +1,7 @@
 //! Which objects are known to exist, so that repeated lookups send no request.
 
 use super::PresenceSettings;
-use crate::Moment;
+use crate::Timestamp;
 use lru::LruCache;
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -13,13 +13,13 @@ pub type ObjectId = (u64, [u8; 32]);
 /// What an entry takes of the heap beside its layout.
 const ENTRY_BYTES: u64 = 176;
 
-fn heap_bytes((stat, _): &(Stat, Moment)) -> u64 {
+fn heap_bytes((stat, _): &(Stat, Timestamp)) -> u64 {
     ENTRY_BYTES + stat.layout.as_bytes().len() as u64
 }
 
 pub struct Presence {
     /// Each with when the knowledge expires.
-    known: Option<LruCache<ObjectId, (Stat, Moment)>>,
+    known: Option<LruCache<ObjectId, (Stat, Timestamp)>>,
     ttl: Duration,
     bytes: u64,
     max_bytes: u64,
@@ -35,7 +35,7 @@ impl Presence {
         self.known.as_ref().map_or(0, LruCache::len)
     }
 
-    pub fn get(&mut self, id: &ObjectId, now: Moment) -> Option<Stat> {
+    pub fn get(&mut self, id: &ObjectId, now: Timestamp) -> Option<Stat> {
         let (stat, until) = self.known.as_mut()?.get(id)?.clone();
         if until <= now {
             self.forget(id);
@@ -44,7 +44,7 @@ impl Presence {
     }
 
     /// `expiry` is the value's.
-    pub fn note(&mut self, id: ObjectId, stat: Stat, expiry: Moment, now: Moment) {
+    pub fn note(&mut self, id: ObjectId, stat: Stat, expiry: Timestamp, now: Timestamp) {
         let Some(known) = &mut self.known else { return };
         let entry = (stat, expiry.min(now.after(self.ttl)));
         self.bytes += heap_bytes(&entry);
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn knowledge_is_bounded_and_ends_with_its_time_or_its_value() {
-        let at = |seconds| Moment::default().after(Duration::from_secs(seconds));
+        let at = |seconds| Timestamp::default().after(Duration::from_secs(seconds));
         let settings = PresenceSettings {
             max_keys: 2,
             ttl: Duration::from_secs(10),
@@ -98,7 +98,7 @@ mod tests {
         let mut presence = Presence::new(&PresenceSettings::default(), 10 * ENTRY_BYTES);
         for generation in (0..100).chain(95..100) {
             let stat = Stat::new(1, Layout::default(), Tier::Object);
-            presence.note((generation, [0; 32]), stat, Moment::NEVER, Moment::default());
+            presence.note((generation, [0; 32]), stat, Timestamp::NEVER, Timestamp::default());
         }
         presence.forget(&(99, [0; 32]));
         assert_eq!((presence.count(), presence.bytes), (9, 9 * ENTRY_BYTES));

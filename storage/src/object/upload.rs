@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_platform::{Cursor, Piece};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -198,7 +198,7 @@ impl Storage {
         &self,
         tier: &ObjectTier,
         target: &Target<'_>,
-    ) -> Option<(Value, PutTerms)> {
+    ) -> Option<(Value, WriteOptions)> {
         self.borrow(target.namespace, target.key, tier.settings.timeout).await.ok()?
     }
 
@@ -278,7 +278,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_key_is_charged_only_for_failures_since_it_was_queued() {
-        let (queue, old, minute) = (Queue::new(0), Instant::now(), Duration::from_secs(60));
+        let queue = Queue::new(0);
+        let old = Instant::now();
+        let minute = Duration::from_secs(60);
         tokio::time::advance(minute).await;
         assert_eq!(queue.time_failing(old), Duration::ZERO);
         tokio::time::advance(minute).await;

@@ -5,16 +5,16 @@
 
 use super::filer::{Arrival, Filing, Outcome, State};
 use super::room::Need;
-use super::{Change, DRAM, Delay, Loading, Store, Value};
+use super::{Change, DRAM, Loading, Store, Value, WouldBlock};
 use crate::allocator::footprint;
 use crate::eviction::Use;
 use crate::index::EntryId;
 use crate::lru::Lru;
-use crate::{Block, Moment, Pool};
+use crate::{Block, Pool, Timestamp};
 use foldhash::HashMap;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Status, TierStats};
 use tokio::sync::watch;
 
@@ -190,7 +190,7 @@ impl Store {
     }
 
     /// Makes a new cache entry of pages that a client has filled from its own GPU.
-    pub(super) fn install_on_gpu(&mut self, id: EntryId, block: Block, terms: PutTerms) {
+    pub(super) fn install_on_gpu(&mut self, id: EntryId, block: Block, terms: WriteOptions) {
         let writer = terms.device;
         self.set_resident(id, Some(Resident { block, summed: false, writer, demoted: false }));
         if self.filer.is_on() {
@@ -246,8 +246,9 @@ impl Store {
         &mut self,
         len: u64,
         yielding: bool,
-    ) -> Result<Option<Block>, Delay> {
-        let (bytes, capacity) = (footprint(len), self.gpu.pool.capacity_bytes());
+    ) -> Result<Option<Block>, WouldBlock> {
+        let bytes = footprint(len);
+        let capacity = self.gpu.pool.capacity_bytes();
         let enough = bytes.max(BATCH_BYTES.min(capacity / DEMOTION_SHARE));
         if len == 0 || self.gpu.held_bytes() + bytes > capacity {
             return Ok(None);
@@ -268,20 +269,20 @@ impl Store {
             let wanted = !crowded && gpu.demoting_bytes < enough;
             let progressed = match gpu.order.candidate(ORDER).filter(|_| wanted) {
                 Some(id) => match self.demote(id) {
-                    Err(Delay::Transfers) => false,
+                    Err(WouldBlock::Transfers) => false,
                     demoted => demoted.map(|()| true)?,
                 },
                 None => false,
             };
             if !progressed {
                 let waits = self.gpu.demoting_bytes > 0 || (crowded && yielding);
-                return if waits { Err(Delay::Transfers) } else { Ok(None) };
+                return if waits { Err(WouldBlock::Transfers) } else { Ok(None) };
             }
         }
     }
 
     /// Evicts the oldest copy, or passes over it while it is pinned or on its way to DRAM.
-    fn demote(&mut self, id: EntryId) -> Result<(), Delay> {
+    fn demote(&mut self, id: EntryId) -> Result<(), WouldBlock> {
         let given_up = self.gpu.residents[&id].demoted && !self.gpu.moving.contains_key(&id);
         let is_last_copy = given_up && !self.is_below_gpu(id);
         if self.index[id].pins > 0 && (self.gpu.pins_hold() || is_last_copy) {
@@ -302,7 +303,8 @@ impl Store {
     }
 
     fn start_move(&mut self, id: EntryId, from: Block, to: Block) {
-        let (entry, (outcome, receiver)) = (&self.index[id], watch::channel(None));
+        let entry = &self.index[id];
+        let (outcome, receiver) = watch::channel(None);
         let summed = self.gpu.residents.get(&id).is_none_or(|resident| resident.summed);
         self.gpu.descending_bytes += if from.is_on_gpu() { to.footprint() } else { 0 };
         self.gpu.moving.insert(id, Moving { to: to.clone(), outcome: receiver, demotes: false });
@@ -316,7 +318,11 @@ impl Store {
 
     /// Starts to copy an entry from the GPU to DRAM, unless that has begun. `None` means that DRAM
     /// has no room for it, or that it has expired meanwhile.
-    pub(super) fn descend(&mut self, id: EntryId, need: Need) -> Result<Option<Loading>, Delay> {
+    pub(super) fn descend(
+        &mut self,
+        id: EntryId,
+        need: Need,
+    ) -> Result<Option<Loading>, WouldBlock> {
         let from = self.gpu.residents[&id].block.clone();
         if !self.gpu.moving.contains_key(&id) {
             let to = self.find_space(from.size(), need)?;
@@ -329,7 +335,7 @@ impl Store {
     }
 
     /// Starts to copy an entry from DRAM to the GPU, unless that has begun or it cannot go there.
-    pub(super) fn ascend(&mut self, id: EntryId) -> Result<Option<Loading>, Delay> {
+    pub(super) fn ascend(&mut self, id: EntryId) -> Result<Option<Loading>, WouldBlock> {
         let from = self.index[id].block.clone().filter(|_| self.gpu.block(id).is_none());
         let Some(from) = from else { return Ok(None) };
         if !self.gpu.moving.contains_key(&id) {
@@ -356,7 +362,7 @@ impl Store {
     }
 
     /// The next copies to make, which [`Store::finish_moves`] ends.
-    pub fn take_moves(&mut self, now: Moment) -> Vec<Move> {
+    pub fn take_moves(&mut self, now: Timestamp) -> Vec<Move> {
         self.begin(now);
         let share = (2 * BATCH_BYTES).min(self.pool.capacity_bytes() / 4);
         while let Some(&id) = self.gpu.unfiled.first().filter(|_| self.gpu.descending_bytes < share)
@@ -381,7 +387,7 @@ impl Store {
     }
 
     /// Each result is the checksum of the value's bytes in DRAM, or `None` if the copy failed.
-    pub fn finish_moves(&mut self, moves: Vec<Move>, results: Vec<Option<u32>>, now: Moment) {
+    pub fn finish_moves(&mut self, moves: Vec<Move>, results: Vec<Option<u32>>, now: Timestamp) {
         self.begin(now);
         for (Move { id, from, to, summed, outcome }, sum) in moves.into_iter().zip(results) {
             self.counters.gpu_errors += u64::from(sum.is_none());
@@ -432,8 +438,9 @@ impl Store {
         };
         if current {
             let resident = self.gpu.residents.get_mut(&id).expect("its move would have gone too");
-            let terms = PutTerms { device: resident.writer, ..PutTerms::default() };
-            (resident.summed, self.index[id].checksum) = (true, checksum);
+            let terms = WriteOptions { device: resident.writer, ..WriteOptions::default() };
+            resident.summed = true;
+            self.index[id].checksum = checksum;
             if has_place && self.is_below_gpu(id) {
                 self.update(id, |entry, _| _ = entry.block.get_or_insert(to.clone()));
             } else if has_place {

@@ -11,7 +11,7 @@ use crate::file::format::record_cost;
 use crate::index::EntryId;
 use crate::namespaces::GenerationId;
 use crate::pins::{Owner, PIN_BYTES, Pin};
-use crate::{Block, Moment, View};
+use crate::{Block, Timestamp, View};
 use foldhash::HashMap;
 use tensortier_common::NamespaceKind;
 use tensortier_common::limits::{MAX_BATCH_KEYS, MAX_PINS_PER_KEY};
@@ -157,7 +157,7 @@ impl Store {
     }
 
     /// Returns false if a cap forbids it.
-    pub(super) fn pin(&mut self, id: EntryId, owner: Owner, expiry: Moment) -> bool {
+    pub(super) fn pin(&mut self, id: EntryId, owner: Owner, expiry: Timestamp) -> bool {
         let cost = self.pin_cost(id, owner);
         if !self.allows_pin(id, owner, &cost) {
             return false;

@@ -4,7 +4,7 @@
 //! really takes.
 
 use super::room::Need;
-use super::{Change, Delay, Store};
+use super::{Change, Store, WouldBlock};
 use crate::index::EntryId;
 use crate::namespaces::GenerationId;
 use crate::pins::PIN_BYTES;
@@ -128,7 +128,7 @@ impl Store {
     }
 
     /// Whether the index may grow by `bytes`, after evicting cache entries for them.
-    pub(super) fn find_index_bytes(&mut self, bytes: u64, need: Need) -> Result<bool, Delay> {
+    pub(super) fn find_index_bytes(&mut self, bytes: u64, need: Need) -> Result<bool, WouldBlock> {
         loop {
             let kept = if need == Need::RetainedPut { self.kept_for_caches() } else { 0 };
             if bytes == 0 || self.index_bytes() + bytes + kept <= self.budget.limit {

@@ -1,7 +1,7 @@
 //! Values that last as long as a lease.
 
 use super::Store;
-use crate::Moment;
+use crate::Timestamp;
 use crate::index::EntryId;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +33,7 @@ impl Store {
     /// One step of clean-up. Returns false if there is none to take.
     pub(super) fn end_one_leased(&mut self) -> bool {
         if let Some(&lease) = self.leases.ending.first() {
-            let expiry = Moment::of_lease(lease);
+            let expiry = Timestamp::of_lease(lease);
             match self.expiries.range((expiry, 0)..=(expiry, EntryId::MAX)).next() {
                 Some(&(_, id)) => {
                     self.discard(id);

@@ -15,10 +15,10 @@ mod turn;
 pub use filer::Loading;
 pub(crate) use filer::{NewGroup, Plan, Read, Recovered};
 pub use gpu::Move;
-pub use room::Delay;
+pub use room::WouldBlock;
 pub(crate) use shared::Listed;
 pub use shared::RetainedKey;
-pub use turn::{Admission, Lookup, Turn};
+pub use turn::{Admission, Lookup, StoreGuard};
 
 use crate::allocator::footprint;
 use crate::eviction::{Order, Use};
@@ -27,7 +27,7 @@ use crate::leases::Leases;
 use crate::namespaces::{GenerationId, Namespaces};
 use crate::pins::{Owner, Pins};
 use crate::views::Views;
-use crate::{Block, Moment, Namespace, NamespaceError, Policy, Pool};
+use crate::{Block, Namespace, NamespaceError, Policy, Pool, Timestamp};
 use filer::{Filer, Filing, State};
 use gpu::Gpu;
 use held_pages::HeldPages;
@@ -113,7 +113,7 @@ pub struct Store {
     /// Clients that have gone, and may still have pins.
     departed: Vec<Owner>,
     /// It also finds a lease's values.
-    expiries: BTreeSet<(Moment, EntryId)>,
+    expiries: BTreeSet<(Timestamp, EntryId)>,
     leases: Leases,
     /// The retained entries by the position of their key, once the node is in a cluster.
     by_position: Option<BTreeSet<(u64, EntryId)>>,
@@ -124,7 +124,7 @@ pub struct Store {
     usage: Usage,
     counters: Counters,
     hits: Hits,
-    now: Moment,
+    now: Timestamp,
     /// What is left of this turn's allowance of evictions and clean-up.
     steps_left: u32,
     closed: bool,
@@ -158,7 +158,7 @@ impl Store {
             usage: Usage { kept_pages, pages_kept_by_pins, ..Usage::default() },
             counters: Counters::default(),
             hits: Hits::default(),
-            now: Moment::default(),
+            now: Timestamp::default(),
             steps_left: 0,
             closed: false,
         }
@@ -182,13 +182,13 @@ impl Store {
     pub fn turn<'a>(
         &'a mut self,
         namespace: Namespace<'a>,
-        now: Moment,
-    ) -> Result<Turn<'a>, NamespaceError> {
+        now: Timestamp,
+    ) -> Result<StoreGuard<'a>, NamespaceError> {
         if self.closed {
             return Err(NamespaceError::Closed);
         }
         self.begin(now);
-        Turn::new(self, namespace)
+        StoreGuard::new(self, namespace)
     }
 
     /// Refuses all further turns, and makes everything in DRAM due for the file tier.
@@ -255,7 +255,9 @@ impl Store {
 
     #[inline]
     fn standing(&self, id: EntryId) -> Standing {
-        let (entry, filing, cached) = (&self.index[id], self.filer.filing(id), self.is_cached(id));
+        let entry = &self.index[id];
+        let filing = self.filer.filing(id);
+        let cached = self.is_cached(id);
         let protected = !cached || entry.pins > 0;
         let held = protected || filing.urgent;
         let residence = match filing.state {
@@ -273,10 +275,12 @@ impl Store {
     /// Applies `change` to each total that the entry belongs to, and returns its standing.
     #[inline(always)]
     fn tally(&mut self, id: EntryId, change: Change) -> Standing {
-        let (standing, bytes) = (self.standing(id), footprint(self.size(id)));
+        let standing = self.standing(id);
+        let bytes = footprint(self.size(id));
         let held_index_bytes =
             if standing.held && !standing.retained { self.index_bytes_of(id) } else { 0 };
-        let (entry, usage) = (&self.index[id], &mut self.usage);
+        let entry = &self.index[id];
+        let usage = &mut self.usage;
         if self.filer.is_on() {
             self.filer.tally(id, entry, standing, change);
         }
@@ -357,7 +361,8 @@ impl Store {
         self.expiries.remove(&(self.index[id].expiry, id));
         self.count_index_bytes(id, u64::strict_sub);
         self.update(id, |old, _| {
-            (entry.pins, entry.block) = (old.pins, old.block.take());
+            entry.pins = old.pins;
+            entry.block = old.block.take();
             *old = entry;
         });
         self.count_index_bytes(id, u64::strict_add);
@@ -366,7 +371,7 @@ impl Store {
 
     fn schedule_expiry(&mut self, id: EntryId) {
         let expiry = self.index[id].expiry;
-        if expiry != Moment::NEVER {
+        if expiry != Timestamp::NEVER {
             self.expiries.insert((expiry, id));
         }
         if let Some(lease) = expiry.lease() {
@@ -381,7 +386,9 @@ impl Store {
         self.leave_gpu(id);
         self.abandon_write(id);
         self.unfile(id, |entry, filing| {
-            (entry.block, entry.pins, *filing) = (None, 0, Filing::default());
+            entry.block = None;
+            entry.pins = 0;
+            *filing = Filing::default();
         });
         if self.is_cached(id) {
             let key = || self.index.key_hash(id);

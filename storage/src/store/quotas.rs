@@ -1,6 +1,6 @@
 //! Keeping namespaces within their quotas. `docs/eviction.md` gives the rules.
 
-use super::{Delay, Store};
+use super::{Store, WouldBlock};
 use crate::Policy;
 use crate::eviction::Use;
 use crate::index::EntryId;
@@ -70,7 +70,7 @@ impl Store {
         &mut self,
         generation: GenerationId,
         bytes: u64,
-    ) -> Result<bool, Delay> {
+    ) -> Result<bool, WouldBlock> {
         while bytes > 0 && !self.namespaces.share(generation).takes(bytes) {
             self.spend_step()?;
             if self.end_one_due() {
@@ -83,7 +83,7 @@ impl Store {
             }
             if !self.evict_own(generation) {
                 // What is left and not pinned is on its way to a file, for a durable put.
-                return Err(Delay::Transfers);
+                return Err(WouldBlock::Transfers);
             }
         }
         Ok(true)

@@ -4,7 +4,7 @@ use super::filer::State;
 use super::index_budget::CACHE_SHARE;
 use super::{DRAM, Residence, Store};
 use crate::allocator::{PAGE_BYTES, footprint};
-use crate::{Block, Moment};
+use crate::{Block, Timestamp};
 use std::time::Duration;
 
 /// Evictions and clean-ups in one turn: about a millisecond of them.
@@ -14,7 +14,7 @@ const ENTRIES_PER_STEP: u32 = 32;
 
 /// Why a call cannot go on in this turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Delay {
+pub enum WouldBlock {
     /// The turn's work is spent. Let others at the store, then try again.
     Yield,
     /// Transfers, or values on their way to a file, hold the space. Try again after
@@ -34,7 +34,7 @@ pub(super) enum Need {
 
 impl Store {
     /// There are no timers: each turn first ends what is due, so an idle store does no work.
-    pub(super) fn begin(&mut self, now: Moment) {
+    pub(super) fn begin(&mut self, now: Timestamp) {
         self.now = self.now.max(now);
         self.steps_left = STEPS_PER_TURN;
         self.budget.begin_turn();
@@ -44,7 +44,7 @@ impl Store {
     }
 
     /// Does one turn of clean-up. Returns whether none is left.
-    pub fn tidy(&mut self, now: Moment) -> bool {
+    pub fn tidy(&mut self, now: Timestamp) -> bool {
         self.begin(now);
         while self.spend_step().is_ok() {
             if !self.reclaim_one() {
@@ -55,8 +55,9 @@ impl Store {
     }
 
     /// `None` means that the store is full, and then nothing has been evicted.
-    pub(super) fn find_space(&mut self, len: u64, need: Need) -> Result<Option<Block>, Delay> {
-        let (bytes, capacity) = (footprint(len), self.pool.capacity_bytes());
+    pub(super) fn find_space(&mut self, len: u64, need: Need) -> Result<Option<Block>, WouldBlock> {
+        let bytes = footprint(len);
+        let capacity = self.pool.capacity_bytes();
         loop {
             let Store { usage, filer, .. } = &*self;
             // With a full file tier, DRAM must still have room to read from it.
@@ -83,7 +84,7 @@ impl Store {
             if in_flight > 0 {
                 // A view may hold its pages for long, while spilling makes room as well.
                 self.filer.press();
-                return Err(Delay::Transfers);
+                return Err(WouldBlock::Transfers);
             }
             // A reader may have let go since the attempt above.
             return self
@@ -115,7 +116,11 @@ impl Store {
     }
 
     /// Whether DRAM can take one more entry, after `promised` others.
-    pub(super) fn find_index_room(&mut self, need: Need, promised: u64) -> Result<bool, Delay> {
+    pub(super) fn find_index_room(
+        &mut self,
+        need: Need,
+        promised: u64,
+    ) -> Result<bool, WouldBlock> {
         loop {
             let eviction_helps =
                 need != Need::RetainedPut || self.retained_objects() + promised < self.max_objects;
@@ -130,23 +135,24 @@ impl Store {
     }
 
     /// Waits if the file tier may yet make room. A cache put does so only briefly.
-    fn await_spill(&mut self, need: Need) -> Result<(), Delay> {
+    fn await_spill(&mut self, need: Need) -> Result<(), WouldBlock> {
         match self.filer.press() {
             false => Ok(()),
             true if need == Need::CachePut => self.filer.brief_wait(self.now),
-            true => Err(Delay::Transfers),
+            true => Err(WouldBlock::Transfers),
         }
     }
 
-    pub(super) fn spend_step(&mut self) -> Result<(), Delay> {
-        self.steps_left = self.steps_left.checked_sub(1).ok_or(Delay::Yield)?;
+    pub(super) fn spend_step(&mut self) -> Result<(), WouldBlock> {
+        self.steps_left = self.steps_left.checked_sub(1).ok_or(WouldBlock::Yield)?;
         Ok(())
     }
 
-    fn evict_one(&mut self) -> Result<bool, Delay> {
+    fn evict_one(&mut self) -> Result<bool, WouldBlock> {
         let unwritten = |id| matches!(self.filer.filing(id).state, State::Queued | State::Writing);
         let Some(id) = self.order.candidate(DRAM, unwritten) else { return Ok(false) };
-        let (residence, state) = (self.standing(id).residence, self.filer.filing(id).state);
+        let residence = self.standing(id).residence;
+        let state = self.filer.filing(id).state;
         if residence != Residence::Kept && unwritten(id) {
             self.filer.press();
             self.filer.brief_wait(self.now)?;

@@ -6,7 +6,7 @@ mod quotas;
 mod workloads;
 
 use std::time::Duration;
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, LeaseId, NamespaceKind, Status, Tier};
 use tensortier_storage::*;
 
@@ -18,7 +18,7 @@ const PAGE: u64 = PAGE_BYTES;
 
 struct Bench {
     store: Store,
-    now: Moment,
+    now: Timestamp,
     namespace: Namespace<'static>,
 }
 
@@ -26,30 +26,35 @@ impl Bench {
     fn new(capacity: u64, max_objects: u32) -> Self {
         Self {
             store: Store::new(Pool::new(capacity), max_objects),
-            now: Moment::default(),
+            now: Timestamp::default(),
             namespace: CACHE,
         }
     }
 
-    fn turn(&mut self) -> Turn<'_> {
+    fn turn(&mut self) -> StoreGuard<'_> {
         self.store.turn(self.namespace, self.now).unwrap()
     }
 
-    fn try_put(&mut self, key: &str, len: u64, ttl: Option<Duration>) -> Result<Status, Delay> {
+    fn try_put(
+        &mut self,
+        key: &str,
+        len: u64,
+        ttl: Option<Duration>,
+    ) -> Result<Status, WouldBlock> {
         let mut turn = self.turn();
         match turn.admit(key.as_bytes(), len)? {
             Admission::Settled(status) => Ok(status),
             Admission::Reserved(block) => turn.commit(
                 key.as_bytes(),
                 Value { block, layout: Layout::default(), checksum: 0 },
-                PutTerms { ttl, ..PutTerms::default() },
+                WriteOptions { ttl, ..WriteOptions::default() },
             ),
         }
     }
 
     fn put(&mut self, key: &str, len: u64) -> Status {
         let attempts = std::iter::repeat_with(|| self.try_put(key, len, None));
-        attempts.take(1000).find(|result| *result != Err(Delay::Yield)).unwrap().unwrap()
+        attempts.take(1000).find(|result| *result != Err(WouldBlock::Yield)).unwrap().unwrap()
     }
 
     fn get(&mut self, key: &str) -> Option<Value> {
@@ -60,7 +65,8 @@ impl Bench {
     }
 
     fn keys(&mut self) -> Vec<String> {
-        let (mut keys, mut cursor) = (Vec::new(), Some(0));
+        let mut keys = Vec::new();
+        let mut cursor = Some(0);
         while let Some(page) = cursor.map(|cursor| self.turn().list_up_to(b"", cursor, 5)) {
             assert!(page.keys.len() <= 5);
             keys.extend(page.keys.into_iter().map(|info| String::from_utf8(info.key).unwrap()));
@@ -212,7 +218,7 @@ fn readers_keep_pages_but_not_keys_and_puts_wait_for_them() {
     let reader = bench.get("read").unwrap();
     assert_eq!(bench.turn().remove(b"read"), Status::Ok);
     bench.now = bench.now.after(1000 * MINUTE);
-    assert_eq!(bench.try_put("new", 2 * PAGE, None), Err(Delay::Transfers));
+    assert_eq!(bench.try_put("new", 2 * PAGE, None), Err(WouldBlock::Transfers));
     assert_eq!(bench.keys(), ["other"]);
     drop(reader);
     assert_eq!(bench.put("new", 2 * PAGE), Status::Ok);
@@ -235,7 +241,7 @@ fn one_turn_evicts_a_bounded_number() {
     for key in 0..10_000 {
         bench.put(&key.to_string(), PAGE);
     }
-    assert_eq!(bench.try_put("all", 10_000 * PAGE, None), Err(Delay::Yield));
+    assert_eq!(bench.try_put("all", 10_000 * PAGE, None), Err(WouldBlock::Yield));
     assert!(bench.keys().len() > 7000);
     assert_eq!(bench.put("all", 10_000 * PAGE), Status::Ok);
 }
@@ -264,10 +270,13 @@ fn clearing_hides_at_once_and_frees_before_anything_is_evicted() {
 
 #[test]
 fn mixed_sizes_are_not_refused_below_95_percent() {
-    let (capacity, mut rng) = (1 << 30, fastrand::Rng::with_seed(12));
+    let capacity = 1 << 30;
+    let mut rng = fastrand::Rng::with_seed(12);
     let mut bench = Bench::new(capacity, 1_000_000);
     bench.namespace = RETAINED;
-    let (mut live, mut stored, mut refusals) = (Vec::new(), 0, 0);
+    let mut live = Vec::new();
+    let mut stored = 0;
+    let mut refusals = 0;
     for key in (0..100_000).map(|key| key.to_string()) {
         let len =
             if rng.u8(..100) < 91 { rng.u64(1..16 << 10) } else { rng.u64(10 << 20..12 << 20) };
@@ -275,7 +284,8 @@ fn mixed_sizes_are_not_refused_below_95_percent() {
             assert!(stored as f64 >= 0.95 * capacity as f64, "refused with {stored} bytes stored");
             let (victim, len): (String, u64) = live.swap_remove(rng.usize(..live.len()));
             bench.turn().remove(victim.as_bytes());
-            (stored, refusals) = (stored - len, refusals + 1);
+            stored -= len;
+            refusals += 1;
         }
         live.push((key, len));
         stored += len;
@@ -305,7 +315,7 @@ fn a_lease_takes_its_values_with_it_a_ttl_after_its_last_renewal() {
         let mut turn = bench.turn();
         let block = turn.admit(key.as_bytes(), PAGE).unwrap().block().unwrap().clone();
         let value = Value { block, layout: Layout::default(), checksum: 0 };
-        let terms = PutTerms { lease, ..PutTerms::default() };
+        let terms = WriteOptions { lease, ..WriteOptions::default() };
         assert_eq!(turn.commit(key.as_bytes(), value, terms), Ok(Status::Ok));
     };
     // More than one turn removes.

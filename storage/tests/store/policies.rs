@@ -44,7 +44,9 @@ impl Cluster {
 
     /// Gets each request's leading keys and puts the rest, in a batch for each node.
     fn hits(&mut self, requests: &[Request]) -> f64 {
-        let (count, limit, mut hits) = (self.nodes.len(), self.limit, 0);
+        let count = self.nodes.len();
+        let limit = self.limit;
+        let mut hits = 0;
         let owner = |key: u64| (scramble(key) >> 32) as usize % count;
         let pages = |key| if let Limit::Bytes = limit { 1 + scramble(key) % 15 } else { 1 };
         for request in requests {
@@ -75,7 +77,8 @@ impl Bench {
     fn put_batch(&mut self, values: &[(u64, u64)]) {
         let mut turn = self.turn();
         let admit = |(key, len): &(u64, u64)| turn.admit(&key.to_le_bytes(), *len).unwrap();
-        let (admissions, terms) = (Vec::from_iter(values.iter().map(admit)), PutTerms::default());
+        let admissions = Vec::from_iter(values.iter().map(admit));
+        let terms = WriteOptions::default();
         let mut turn = self.turn();
         for (key, admission) in values.iter().map(|(key, _)| key.to_le_bytes()).zip(admissions) {
             let status = match admission {

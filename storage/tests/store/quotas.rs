@@ -38,7 +38,7 @@ fn a_cache_at_its_quota_takes_no_page_from_the_others() {
         assert!(matches!(admissions[4], Admission::Settled(Status::Full)), "the window ends");
         for (key, block) in keys.iter().zip(admissions.iter().filter_map(Admission::block)) {
             let value = Value { block: block.clone(), layout: Layout::default(), checksum: 0 };
-            assert_eq!(turn.commit(key, value, PutTerms::default()), Ok(Status::Ok));
+            assert_eq!(turn.commit(key, value, WriteOptions::default()), Ok(Status::Ok));
         }
     }
     bench.namespace = OTHER;
@@ -54,8 +54,9 @@ fn puts_that_race_do_not_overshoot() {
         bench.namespace = namespace;
         bench.set_quotas(&[(namespace, 2 * PAGE)]);
         let racing = ["a", "b", "c"].map(|key| (key, bench.filled(key, PAGE)));
-        let statuses = racing
-            .map(|(key, value)| bench.turn().commit(key.as_bytes(), value, PutTerms::default()));
+        let statuses = racing.map(|(key, value)| {
+            bench.turn().commit(key.as_bytes(), value, WriteOptions::default())
+        });
         assert_eq!(statuses, [Status::Ok, Status::Ok, last].map(Ok));
         assert_eq!(bench.bytes(), 2 * PAGE);
     }
@@ -63,7 +64,8 @@ fn puts_that_race_do_not_overshoot() {
 
 #[test]
 fn a_prepared_write_keeps_its_room_and_a_copy_needs_none() {
-    let (mut bench, terms) = (Bench::new(100 * PAGE, 100), PutTerms::default());
+    let mut bench = Bench::new(100 * PAGE, 100);
+    let terms = WriteOptions::default();
     bench.namespace = RETAINED;
     bench.turn().create_namespace().unwrap();
     bench.set_quotas(&[(RETAINED, 2 * PAGE)]);
@@ -91,7 +93,7 @@ fn a_lower_quota_trims_a_cache_in_bounded_turns() {
     bench.get("5");
     bench.turn().pin(b"7", ME, MINUTE);
     bench.set_quotas(&[(CACHE, 3 * PAGE)]);
-    assert_eq!(bench.try_put("new", PAGE, None), Err(Delay::Yield));
+    assert_eq!(bench.try_put("new", PAGE, None), Err(WouldBlock::Yield));
     assert!(bench.bytes() > 7000 * PAGE);
     assert_eq!(bench.used_bytes(), 3 * PAGE);
     assert_eq!(bench.keys(), ["5", "7", "9999"]);
@@ -169,15 +171,20 @@ impl Model {
 
 #[test]
 fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
-    let (all, mut tight, mut evictions) = ([CACHE, OTHER, RETAINED], 0, 0);
+    let all = [CACHE, OTHER, RETAINED];
+    let mut tight = 0;
+    let mut evictions = 0;
     for seed in 0..40 {
-        let (mut rng, mut bench) = (fastrand::Rng::with_seed(seed), Bench::new(1000 * PAGE, 1000));
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut bench = Bench::new(1000 * PAGE, 1000);
         let mut models = all.map(|_| Model { quota: Some(u64::MAX), ..Model::default() });
         bench.set_quotas(&all.map(|namespace| (namespace, u64::MAX)));
         for _ in 0..1000 {
-            let (which, key) = (rng.usize(..all.len()), rng.u8(..12).to_string());
+            let which = rng.usize(..all.len());
+            let key = rng.u8(..12).to_string();
             bench.namespace = all[which];
-            let (model, cached) = (&mut models[which], all[which].kind == NamespaceKind::Cache);
+            let model = &mut models[which];
+            let cached = all[which].kind == NamespaceKind::Cache;
             let at = model.oldest_first.iter().position(|held| held.0 == key);
             match (rng.u8(..40), at) {
                 (0..20, _) => {

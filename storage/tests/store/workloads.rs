@@ -36,7 +36,9 @@ fn zipf(rng: &mut Rng, keys: u64) -> u64 {
 /// and each takes eight.
 fn sessions(rng: &mut Rng, scale: u64, leaving: f64, agents: bool) -> Vec<Request> {
     let mut open = vec![(Request::new(), 0); (scale as usize / 20).max(2)];
-    let (mut requests, mut named, mut fresh) = (Vec::new(), 0, 1000..);
+    let mut requests = Vec::new();
+    let mut named = 0;
+    let mut fresh = 1000..;
     while named < LENGTH * scale {
         let at = if agents { requests.len() % open.len() } else { rng.usize(..open.len()) };
         let (blocks, turns) = &mut open[at];
@@ -60,7 +62,8 @@ fn scans(rng: &mut Rng, scale: u64) -> Vec<Request> {
 
 /// The chance of a use depends on the time since the last, and on nothing else.
 fn recency(rng: &mut Rng, scale: u64) -> Vec<Request> {
-    let (mut stack, mut fresh) = (Vec::new(), 0..);
+    let mut stack = Vec::new();
+    let mut fresh = 0..;
     singles(scale, |_| {
         let depth = (-(1.0 - rng.f64()).ln() * scale as f64 / 2.0) as usize;
         let known = depth < stack.len() && rng.u8(..10) < 7;

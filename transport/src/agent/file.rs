@@ -85,14 +85,16 @@ pub async fn transfer(
     let mut direct = gpu
         .filter(|_| is_large() && is_safe())
         .and_then(|_| blocking(|| open_direct(&file, writes)));
-    let (disk, mut rest) = (Disk::buffered(file), &batch[..]);
+    let disk = Disk::buffered(file);
+    let mut rest = &batch[..];
     while !rest.is_empty() {
         let step = &rest[..rest.len().min(STEP_PIECES)];
         direct.take_if(|direct| blocking(|| direct.run_gds(step).iter().any(Result::is_err)));
         let done = if direct.is_some() {
             step.len()
         } else {
-            let (mut ring, terms) = (None, (&agent.own_share, agent.options.timeout));
+            let mut ring = None;
+            let terms = (&agent.own_share, agent.options.timeout);
             let slot = agent.fabric.slot_for(gpu, terms, &mut ring).await;
             let slot = slot.map_err(|error| Error::Device(error.to_string()))?;
             blocking(|| run_staged(&disk, step, slot, failed))?
@@ -122,7 +124,8 @@ fn run_staged<'a>(
     mut slot: Option<Slot<'a>>,
     failed: impl Fn(io::Error) -> Error,
 ) -> Result<usize, Error> {
-    let (mut from, mut to) = (Vec::<Segment>::new(), Vec::<SegmentMut>::new());
+    let mut from = Vec::<Segment>::new();
+    let mut to = Vec::<SegmentMut>::new();
     let mut room = |len| slot.as_mut()?.place(len, true).filter(|place| place.len() == len);
     let on_host = |&io: &DeviceIo<'a>| match io {
         DeviceIo::Read(at, target) => target

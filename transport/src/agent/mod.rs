@@ -1,7 +1,7 @@
 //! The transfer agent: moves bytes between two processes' registered memory, with no store between.
 //!
 //! An agent dials each agent that it has loaded, as a client dials a node. The dialled side checks
-//! a transfer's ranges, then moves the bytes: by RDMA if both have it, else on the lane.
+//! a transfer's ranges, then moves the bytes: by RDMA if both have it, else on the stream.
 
 mod file;
 mod inbox;
@@ -24,7 +24,9 @@ pub use crate::rdma::Stats;
 
 use crate::rdma::{Fabric, Registration, Role, Settings};
 use crate::staging::Share;
-use crate::{Address, Dial, ListenOptions, Listener, Token, Transport, background, random_id};
+use crate::{
+    Address, ConnectOptions, ListenOptions, Listener, Token, Transport, background, random_id,
+};
 use inbox::Inbox;
 use parking_lot::Mutex;
 use remote::Remote;
@@ -170,7 +172,7 @@ impl Agent {
             clients: None,
             shared_memory: false,
             socket_dir: None,
-            lobby_seats: crate::LOBBY_SEATS,
+            lobby_seats: crate::MAX_PENDING_HANDSHAKES,
         });
         let refused = |error: std::io::Error| Error::Refused(error.to_string());
         let listener = background().spawn(binding).await.expect("it runs on").map_err(refused)?;
@@ -269,20 +271,22 @@ impl Agent {
     /// of another agent of that name.
     pub async fn load(&self, connection_info: &[u8]) -> Result<String, Error> {
         self.check_open()?;
-        let (info, shared) = (Info::from_bytes(connection_info)?, &self.shared);
+        let info = Info::from_bytes(connection_info)?;
+        let shared = &self.shared;
         let address = info.address.parse().map_err(|_| wire::not_info())?;
-        let dial = Dial {
+        let dial = ConnectOptions {
             token: Some(Token::joining(info.secret, shared.token.as_ref())),
             incarnation: Some(info.incarnation),
             fabric: shared.no_rdma.is_none().then(|| shared.fabric.clone()),
-            ..Dial::new(address, shared.options.transport)
+            ..ConnectOptions::new(address, shared.options.transport)
         };
         let hello = Hello {
             sender: shared.id,
             name: shared.info.name.clone(),
             timeout: shared.options.timeout,
         };
-        let (name, remote) = (info.name.clone(), Remote::connect(info, dial, hello).await?);
+        let name = info.name.clone();
+        let remote = Remote::connect(info, dial, hello).await?;
         let mut remotes = self.remotes.lock();
         self.check_open()?;
         match remotes.get(&name) {

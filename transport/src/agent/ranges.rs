@@ -1,7 +1,7 @@
 //! Ranges of addresses, and the registered memory behind them.
 
 use super::MAX_RANGES;
-use crate::Ends;
+use crate::StreamHalves;
 use crate::rdma::{Fabric, Pinned};
 use std::sync::Arc;
 use tensortier_common::limits::check_range;
@@ -106,13 +106,13 @@ impl Held {
         self.cut(|pinned| pinned.memory.segment_mut().expect("they were held as writable"))
     }
 
-    /// Sends all the ranges on the lane, and one checksum of them.
-    pub async fn send(&self, ends: &mut Ends<'_, '_>) -> Result<(), crate::Error> {
+    /// Sends all the ranges on the stream, and one checksum of them.
+    pub async fn send(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
         ends.send_summed(&self.sources(), &[self.lens().iter().sum()]).await
     }
 
     /// Fills the ranges with what [`Held::send`] sent.
-    pub async fn receive(&self, ends: &mut Ends<'_, '_>) -> Result<(), crate::Error> {
+    pub async fn receive(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
         let sums = ends.receive_checked(&self.targets(), &[self.lens().iter().sum()]).await?;
         sums[0].map(drop).ok_or(WireError::Damaged.into())
     }

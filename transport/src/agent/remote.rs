@@ -1,9 +1,11 @@
-//! The dialling side: a loaded agent, its lanes, and the notifications on their way to it.
+//! The dialling side: a loaded agent, its streams, and the notifications on their way to it.
 
 use super::ranges::{self, Held, Range};
 use super::wire::{Answer, Ask, Direction, Hello, Info};
 use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
-use crate::{Dial, Ends, Lane, Pool, Stage, Transport, background, rdma, trailer};
+use crate::{
+    ConnectOptions, Pool, Stage, Stream, StreamHalves, Transport, background, rdma, trailer,
+};
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
@@ -17,12 +19,12 @@ pub const CHUNK_BYTES: NonZeroUsize = NonZeroUsize::new(512 << 10).unwrap();
 /// Transfers that move at once. Further ones wait their turn.
 const MOVING_TRANSFERS: usize = 8;
 pub const MAX_UNSENT_NOTIFICATIONS: usize = 65_536;
-/// Lanes that may break under one notification. The receiver drops repeats.
+/// Streams that may break under one notification. The receiver drops repeats.
 const ATTEMPTS: usize = 3;
 
 pub struct Remote {
     pub info: Info,
-    dial: Dial,
+    dial: ConnectOptions,
     hello: Hello,
     pool: Mutex<Arc<Pool<Hello>>>,
     turns: Semaphore,
@@ -75,11 +77,16 @@ async fn within<T>(
 }
 
 impl Remote {
-    pub async fn connect(info: Info, dial: Dial, hello: Hello) -> Result<Arc<Self>, Error> {
+    pub async fn connect(
+        info: Info,
+        dial: ConnectOptions,
+        hello: Hello,
+    ) -> Result<Arc<Self>, Error> {
         let pool = within(&hello, Pool::connect(&dial, hello.clone())).await;
         let pool = Mutex::new(pool.map_err(|error| failure(&info, error))?);
         let (outbox, letters) = mpsc::channel(MAX_UNSENT_NOTIFICATIONS);
-        let (turns, invalidated) = (Semaphore::new(MOVING_TRANSFERS), watch::Sender::new(false));
+        let turns = Semaphore::new(MOVING_TRANSFERS);
+        let invalidated = watch::Sender::new(false);
         let remote =
             Arc::new(Self { info, dial, hello, pool, turns, outbox: outbox.into(), invalidated });
         background().spawn(post(Arc::downgrade(&remote), letters));
@@ -116,14 +123,14 @@ impl Remote {
         Ok(pool)
     }
 
-    async fn lane(&self) -> Result<(Arc<Pool<Hello>>, Lane), crate::Error> {
+    async fn stream(&self) -> Result<(Arc<Pool<Hello>>, Stream), crate::Error> {
         let pool = self.pool.lock().clone();
         let pool = match within(&self.hello, pool.take()).await {
             // A QUIC connection ends when either process has been paused for long.
             Err(crate::Error::Closed | crate::Error::Io(_)) => self.reconnect().await?,
             taken => return Ok((pool, taken?)),
         };
-        within(&self.hello, pool.take()).await.map(|lane| (pool, lane))
+        within(&self.hello, pool.take()).await.map(|stream| (pool, stream))
     }
 
     /// Sends `ask` and its list. `payload` is moved if the answer calls for that.
@@ -135,17 +142,17 @@ impl Remote {
     ) -> Result<Answer, crate::Error> {
         let mut attempts = 1..rdma::ATTEMPTS;
         loop {
-            let (pool, mut lane) = self.lane().await?;
-            match self.exchange_on((&pool, &mut lane), &ask, list, payload).await {
-                Err(_) if lane.rdma.may_resend() && attempts.next().is_some() => {}
-                answer => return answer.inspect(|_| pool.put_back(lane)),
+            let (pool, mut stream) = self.stream().await?;
+            match self.exchange_on((&pool, &mut stream), &ask, list, payload).await {
+                Err(_) if stream.rdma.may_resend() && attempts.next().is_some() => {}
+                answer => return answer.inspect(|_| pool.put_back(stream)),
             }
         }
     }
 
     async fn exchange_on(
         &self,
-        (pool, lane): (&Pool<Hello>, &mut Lane),
+        (pool, stream): (&Pool<Hello>, &mut Stream),
         ask: impl FnOnce(Route) -> Vec<u8>,
         list: &[u8],
         payload: Option<(&Shared, Direction, &Held)>,
@@ -153,11 +160,12 @@ impl Remote {
         let lens = payload.map(|(.., held)| held.lens()).unwrap_or_default();
         let route = match lens.iter().sum::<usize>() as u64 {
             ..=INLINE_BYTES => Route::Inline,
-            _ => pool.link.route(lane).await?,
+            _ => pool.link.route(stream).await?,
         };
-        let (sender, activity) = (&tokio::sync::Mutex::new(&mut lane.sender), &lane.activity);
-        let mut ends = Ends {
-            receiver: &mut lane.receiver,
+        let sender = &tokio::sync::Mutex::new(&mut stream.sender);
+        let activity = &stream.activity;
+        let mut ends = StreamHalves {
+            receiver: &mut stream.receiver,
             sender,
             activity,
             chunk_bytes: CHUNK_BYTES,
@@ -175,17 +183,18 @@ impl Remote {
             else {
                 return Ok(answer);
             };
-            let (mut ring, terms) = (None, (&agent.own_share, self.hello.timeout));
+            let mut ring = None;
+            let terms = (&agent.own_share, self.hello.timeout);
             let slot = agent.fabric.slot_for(held.staged_device(route), terms, &mut ring);
             let mut slot = activity.excuse(slot).await?;
             let mut ends = ends.with_stage(Stage::on(&mut slot));
             match (direction, route) {
                 (Direction::Write, Route::Rdma) => {
-                    drop(lane.rdma.offer_source(&held.sources(), &lens, false, &mut ends).await?)
+                    drop(stream.rdma.offer_source(&held.sources(), &lens, false, &mut ends).await?)
                 }
                 (Direction::Write, _) => held.send(&mut ends).await?,
                 (Direction::Read, Route::Rdma) => {
-                    drop(lane.rdma.offer_target(&held.targets(), &lens, false, &mut ends).await?)
+                    drop(stream.rdma.offer_target(&held.targets(), &lens, false, &mut ends).await?)
                 }
                 (Direction::Read, _) => held.receive(&mut ends).await?,
             }
@@ -242,7 +251,8 @@ impl Remote {
         message: Vec<u8>,
     ) -> Result<Reservation, Error> {
         check_range("a notification in bytes", message.len(), 0, MAX_NOTIFICATION_BYTES)?;
-        let ((make_due, due), (report, outcome)) = (oneshot::channel(), oneshot::channel());
+        let (make_due, due) = oneshot::channel();
+        let (report, outcome) = oneshot::channel();
         // Under the lock, the numbers are in the order of the queue.
         let outbox = self.outbox.lock();
         let number = agent.next_notification.fetch_add(1, Ordering::Relaxed);

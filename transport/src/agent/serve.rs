@@ -4,10 +4,11 @@ use super::ranges::{self, Held};
 use super::remote::CHUNK_BYTES;
 use super::wire::{Answer, Ask, Direction, Hello};
 use super::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Shared};
-use crate::lobby::Seat;
+use crate::lobby::HandshakePermit;
 use crate::rdma::Channel;
 use crate::{
-    Accepted, Ends, Error, Lane, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Token, greet, pulse,
+    Accepted, Error, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Stream, StreamHalves, Token, greet,
+    heartbeat,
 };
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,84 +19,90 @@ use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub const MAX_LANES: usize = 8192;
+pub const MAX_STREAMS: usize = 8192;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer may stall in a request for this many of this agent's timeouts.
 const LEASE_TIMEOUTS: u32 = 3;
 
 pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
-    let mut lanes = JoinSet::new();
+    let mut streams = JoinSet::new();
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
-            Some(_) = lanes.join_next() => continue,
+            Some(_) = streams.join_next() => continue,
             () = agent.until_closed() => break,
         };
         match accepted {
-            Ok(accepted) if lanes.len() < MAX_LANES => {
-                let (agent, greeting) = (agent.clone(), listener.greeting().clone());
-                lanes.spawn(async move {
-                    let Accepted { mut lane, seat, connection: _in_use, .. } = accepted;
-                    let Err(error) = converse(&agent, greeting, &mut lane, seat).await;
-                    lane.say_why(&error).await;
+            Ok(accepted) if streams.len() < MAX_STREAMS => {
+                let agent = agent.clone();
+                let greeting = listener.greeting().clone();
+                streams.spawn(async move {
+                    let Accepted { mut stream, seat, connection: _in_use, .. } = accepted;
+                    let Err(error) = converse(&agent, greeting, &mut stream, seat).await;
+                    stream.say_why(&error).await;
                     match (&agent.info.name, error) {
                         (name, Error::Device(error)) => {
                             tracing::error!("agent {name:?} cannot serve a transfer: {error}")
                         }
                         (name, error) => {
-                            tracing::debug!("a lane to agent {name:?} has ended: {error}")
+                            tracing::debug!("a stream to agent {name:?} has ended: {error}")
                         }
                     }
                 });
             }
-            Ok(_) => tracing::warn!("an agent has {MAX_LANES} connections, and refuses another"),
+            Ok(_) => tracing::warn!("an agent has {MAX_STREAMS} connections, and refuses another"),
             Err(_) => sleep(PAUSE_AFTER_ACCEPT_ERROR).await,
         }
     }
-    lanes.shutdown().await;
+    streams.shutdown().await;
     listener.close().await;
 }
 
-async fn handshake(agent: &Shared, greeting: Greeting, lane: &mut Lane) -> Result<Hello, Error> {
+async fn handshake(
+    agent: &Shared,
+    greeting: Greeting,
+    stream: &mut Stream,
+) -> Result<Hello, Error> {
     let token = Token::joining(agent.info.secret, agent.token.as_ref());
-    let (hello, _) = greet::<Hello>(lane, &greeting, Some(&token)).await?;
+    let (hello, _) = greet::<Hello>(stream, &greeting, Some(&token)).await?;
     check_range("a name's length in bytes", hello.name.len(), 1, MAX_NAME_BYTES)?;
     check_range("timeout", hello.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
-    lane.sender.send(&Answer::Done.frame()).await.map(|()| hello)
+    stream.sender.send(&Answer::Done.frame()).await.map(|()| hello)
 }
 
 async fn converse(
     agent: &Shared,
     greeting: Greeting,
-    lane: &mut Lane,
-    seat: Seat,
+    stream: &mut Stream,
+    seat: HandshakePermit,
 ) -> Result<Infallible, Error> {
-    let hello = timeout(HANDSHAKE_TIMEOUT, handshake(agent, greeting, lane));
+    let hello = timeout(HANDSHAKE_TIMEOUT, handshake(agent, greeting, stream));
     let hello = seat.hold(hello).await.ok_or(Error::Closed)?;
     let hello = hello.unwrap_or(Err(Error::Silent(HANDSHAKE_TIMEOUT)))?;
-    let (sender, activity) = (&Mutex::new(&mut lane.sender), &lane.activity);
-    let ends = Ends {
-        receiver: &mut lane.receiver,
+    let sender = &Mutex::new(&mut stream.sender);
+    let activity = &stream.activity;
+    let ends = StreamHalves {
+        receiver: &mut stream.receiver,
         sender,
         activity,
         chunk_bytes: CHUNK_BYTES,
         stage: Stage::default(),
     };
-    let mut visit = Visit { agent, hello: &hello, ends, rdma: &mut lane.rdma };
+    let mut visit = Visit { agent, hello: &hello, ends, rdma: &mut stream.rdma };
     loop {
         visit.ends.receiver.readable().await?;
         tokio::select! {
             biased;
             served = activity.watch(LEASE_TIMEOUTS * agent.options.timeout, visit.serve_next()) => served?,
-            error = pulse(sender, hello.timeout) => return Err(error),
+            error = heartbeat(sender, hello.timeout) => return Err(error),
         }
     }
 }
 
-struct Visit<'a, 'lane> {
+struct Visit<'a, 'stream> {
     agent: &'a Shared,
     hello: &'a Hello,
-    ends: Ends<'a, 'lane>,
+    ends: StreamHalves<'a, 'stream>,
     rdma: &'a mut Channel,
 }
 
@@ -153,7 +160,8 @@ impl Visit<'_, '_> {
     ) -> Result<(), Error> {
         let by_rdma = route == Route::Rdma && self.rdma.hold(held.pinned());
         let route = if by_rdma { Route::Rdma } else { Route::Inline };
-        let (Shared { fabric, served_share, .. }, mut ring) = (self.agent, None);
+        let Shared { fabric, served_share, .. } = self.agent;
+        let mut ring = None;
         let slot = fabric.slot_for(
             held.staged_device(route),
             (served_share, self.hello.timeout),

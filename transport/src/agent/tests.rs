@@ -1,26 +1,28 @@
 //! The limits that take thousands of peers or messages to reach.
 
 use super::remote::MAX_UNSENT_NOTIFICATIONS;
-use super::serve::MAX_LANES;
+use super::serve::MAX_STREAMS;
 use super::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 async fn agent(name: &str) -> Agent {
-    let (transport, timeout) = (Transport::Tcp, Duration::from_secs(60));
+    let transport = Transport::Tcp;
+    let timeout = Duration::from_secs(60);
     Agent::new(name, Options { transport, timeout, ..Options::default() }).await.unwrap()
 }
 
 #[tokio::test]
 async fn loaded_agents_and_connections_are_limited() {
     let limit = getrlimit(Resource::Nofile).maximum;
-    if limit.is_some_and(|limit| limit < 2 * MAX_LANES as u64 + 1024) {
-        return eprintln!("skipped: both ends of {MAX_LANES} connections need more open files");
+    if limit.is_some_and(|limit| limit < 2 * MAX_STREAMS as u64 + 1024) {
+        return eprintln!("skipped: both ends of {MAX_STREAMS} connections need more open files");
     }
     setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
-    let (target, other) = (agent("target").await, agent("other").await);
+    let target = agent("target").await;
+    let other = agent("other").await;
     let alias = |number: usize| Info { name: number.to_string(), ..target.shared.info.clone() };
     let mut sources = Vec::new();
-    for _ in 0..MAX_LANES / MAX_REMOTES {
+    for _ in 0..MAX_STREAMS / MAX_REMOTES {
         let source = agent("source").await;
         for number in 0..MAX_REMOTES {
             source.load(&alias(number).to_bytes()).await.unwrap();
@@ -35,7 +37,8 @@ async fn loaded_agents_and_connections_are_limited() {
 
 #[tokio::test]
 async fn unsent_notifications_are_limited() {
-    let (source, target) = (agent("source").await, agent("target").await);
+    let source = agent("source").await;
+    let target = agent("target").await;
     let name = source.load(&target.connection_info()).await.unwrap();
     let remote = source.remote(&name).unwrap();
     // As one that is attached to a slow transfer, it holds up all that follow.

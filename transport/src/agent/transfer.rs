@@ -49,7 +49,8 @@ impl<'a> Transfer<'a> {
     }
 
     fn check(&self) -> Result<(), Error> {
-        let (local, remote) = (self.local.len(), self.remote.len());
+        let local = self.local.len();
+        let remote = self.remote.len();
         check_range("the number of ranges", local.max(remote), 0, MAX_RANGES)?;
         if local != remote {
             return Err(Error::Invalid(format!(
@@ -91,7 +92,8 @@ impl Agent {
                 return Err(Error::Invalid("a file takes no notification".into()));
             }
         };
-        let (ranges, shared) = (ranges.to_vec(), self.shared.clone());
+        let ranges = ranges.to_vec();
+        let shared = self.shared.clone();
         let concerns = |fence: &&Fence| held.devices().any(|device| device == fence.device());
         let fences: Vec<_> = after.iter().filter(concerns).cloned().collect();
         Ok(async move {

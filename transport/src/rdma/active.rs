@@ -3,7 +3,7 @@
 use super::channel::{Channel, Path, Side, mask};
 use super::fabric::{Fabric, Pinned};
 use crate::checksums::Checksums;
-use crate::{Ends, Error};
+use crate::{Error, StreamHalves};
 use futures_util::future::join_all;
 use std::io;
 use std::sync::Arc;
@@ -32,13 +32,15 @@ fn moves<'a>(
     unmoved: &mut Cursor<'_, Segment<'a>>,
     (direction, paths): (Direction, usize),
 ) -> Result<Vec<Move<'a>>, Error> {
-    let (mut moves, writable) = (Vec::<Move>::new(), direction == Direction::Read);
+    let mut moves = Vec::<Move>::new();
+    let writable = direction == Direction::Read;
     for range in &offer.ranges {
         let keys = offer.keys.get(usize::from(range.region)).filter(|keys| keys.len() == paths);
         let keys = keys.ok_or_else(|| Error::unexpected("a key for each path"))?;
         let mut done = 0;
         for local in unmoved.pieces(range.len as usize) {
-            let (start, len) = (local.address(), local.len() as u64);
+            let start = local.address();
+            let len = local.len() as u64;
             let mut known = moves.last().map(|last| &last.pinned).into_iter().chain(held);
             let near = known.find(|pinned| pinned.holds(start, len, writable));
             let pinned = fabric.find_near(near, start, len, writable);
@@ -62,7 +64,8 @@ pub(super) fn stripe_count(bytes: usize, paths: usize) -> usize {
 fn stripe(moves: Vec<Move<'_>>, paths: usize) -> Vec<Vec<Move<'_>>> {
     let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
     let each = bytes.div_ceil(stripe_count(bytes, paths));
-    let (mut stripes, mut room) = (Vec::new(), 0);
+    let mut stripes = Vec::new();
+    let mut room = 0;
     for mut rest in moves {
         while !rest.local.is_empty() {
             if room == 0 {
@@ -71,14 +74,15 @@ fn stripe(moves: Vec<Move<'_>>, paths: usize) -> Vec<Vec<Move<'_>>> {
             }
             let (now, later) = rest.local.split_at(rest.local.len().min(room));
             stripes.last_mut().expect("there is one").push(Move { local: now, ..rest.clone() });
-            (rest.local, rest.address) = (later, rest.address.wrapping_add(now.len() as u64));
+            rest.local = later;
+            rest.address = rest.address.wrapping_add(now.len() as u64);
             room -= now.len();
         }
     }
     stripes
 }
 
-async fn next_offer(ends: &mut Ends<'_, '_>) -> Result<Offer, Error> {
+async fn next_offer(ends: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
     let pick = |request: Request<'_>| match request {
         Request::Offer(offer) => Some(offer),
         _ => None,
@@ -87,7 +91,7 @@ async fn next_offer(ends: &mut Ends<'_, '_>) -> Result<Offer, Error> {
 }
 
 /// Tells the peer that no path is left, so that it sends its request again in another way.
-async fn give_up(fabric: &Fabric, on_gpu: bool, ends: &mut Ends<'_, '_>) -> Error {
+async fn give_up(fabric: &Fabric, on_gpu: bool, ends: &mut StreamHalves<'_, '_>) -> Error {
     let reply = if on_gpu {
         fabric.gpu_failed();
         Reply::Rdma(Err("its devices cannot reach its GPU memory".into()))
@@ -120,7 +124,7 @@ impl Channel {
     pub(crate) async fn push(
         &mut self,
         spans: &[Segment<'_>],
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
         self.transfer(Direction::Write, spans, &[], ends).await.map(drop)
     }
@@ -130,7 +134,7 @@ impl Channel {
         &mut self,
         spans: &[SegmentMut<'_>],
         lens: &[usize],
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
         let spans: Vec<Segment> = spans.iter().map(|&span| span.into()).collect();
         self.transfer(Direction::Read, &spans, lens, ends).await
@@ -141,10 +145,12 @@ impl Channel {
         direction: Direction,
         spans: &[Segment<'_>],
         lens: &[usize],
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
-        let (fabric, mut sums) = (self.active()?, Checksums::new(lens));
-        let (mut unsummed, mut unsummed_bytes) = (Cursor::new(spans), 0);
+        let fabric = self.active()?;
+        let mut sums = Checksums::new(lens);
+        let mut unsummed = Cursor::new(spans);
+        let mut unsummed_bytes = 0;
         let mut left: usize = spans.iter().map(|span| span.len()).sum();
         while left > 0 {
             let offer = next_offer(ends).await?;
@@ -172,7 +178,7 @@ impl Channel {
         fabric: &Fabric,
         direction: Direction,
         mut moves: Vec<Move<'_>>,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<u32, Error> {
         let on_gpu = moves.iter().any(|it| it.local.device().is_some());
         let mut work_requests = 0;
@@ -203,9 +209,10 @@ impl Channel {
         direction: Direction,
         stripes: &[Vec<Move<'_>>],
         limit: Duration,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<usize>>, Error> {
-        let (mut runs, activity) = (Vec::new(), ends.activity);
+        let mut runs = Vec::new();
+        let activity = ends.activity;
         let paths = self.paths.iter_mut().enumerate().filter(|(_, path)| path.is_some());
         for (stripe, (index, slot)) in stripes.iter().zip(paths) {
             let Path { queue_pair, device } = slot.take().expect("filtered");
@@ -230,7 +237,7 @@ impl Channel {
                 Some(count)
             });
         }
-        // A peer that has given up closes the lane long before the device's retries end.
+        // A peer that has given up closes the stream long before the device's retries end.
         tokio::select! {
             biased;
             error = ends.receiver.read_ahead() => Err(error),
@@ -243,7 +250,7 @@ impl Channel {
     pub(super) async fn try_paths(
         &mut self,
         limit: Duration,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
         next_offer(ends).await?;
         let nothing = vec![Vec::new(); self.paths.len()];

@@ -1,10 +1,10 @@
-//! A lane's queue pairs, and how the two ends set them up.
+//! A stream's queue pairs, and how the two ends set them up.
 
 use super::choice::{MAX_DEVICES, pair};
 use super::fabric::{Fabric, Pinned};
-use super::rests::Rests;
+use super::rests::PathBackoff;
 use crate::staging::Share;
-use crate::{Ends, Error, Lane, background, random_id};
+use crate::{Error, Stream, StreamHalves, background, random_id};
 use bincode::{Decode, Encode};
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 /// A path is given up within this part of the timeout, which leaves time to use another.
 const TIMEOUTS_PER_PATH: u32 = 3;
-/// A payload may fail in a GPU's memory and then in the ring, before it goes on the lane itself.
+/// A payload may fail in a GPU's memory and then in the ring, before it goes on the stream itself.
 pub const ATTEMPTS: usize = 3;
 
 /// One end of the path between two devices.
@@ -36,7 +36,7 @@ pub(super) fn mask<T>(paths: &[Option<T>]) -> u8 {
     paths.iter().rev().fold(0, |mask, path| mask << 1 | u8::from(path.is_some()))
 }
 
-/// It is empty until the lane first moves a large payload.
+/// It is empty until the stream first moves a large payload.
 #[derive(Debug, Default)]
 pub struct Channel {
     pub(super) paths: Paths,
@@ -48,7 +48,7 @@ pub struct Channel {
 
 #[derive(Debug, Clone)]
 pub(super) enum Side {
-    Passive(Arc<Crossing>),
+    Passive(Arc<RdmaPeer>),
     Active(Arc<Fabric>),
 }
 
@@ -67,33 +67,35 @@ fn off_thread(
     async { task.await? }
 }
 
-/// What the passive side's lanes to one peer share.
+/// What the passive side's streams to one peer share.
 #[derive(Debug)]
-pub(crate) struct Crossing {
+pub(crate) struct RdmaPeer {
     pub(super) fabric: Arc<Fabric>,
     pub(super) share: Share,
     pub(super) timeout: Duration,
-    /// Never fall back to the lane itself.
+    /// Never fall back to the stream itself.
     pub(super) required: bool,
-    pub(super) rests: Mutex<Rests>,
+    pub(super) rests: Mutex<PathBackoff>,
 }
 
-impl Crossing {
-    /// Tries RDMA on `lane`. The inner error says why it never will work, or if it is `required`,
+impl RdmaPeer {
+    /// Tries RDMA on `stream`. The inner error says why it never will work, or if it is `required`,
     /// why it does not now.
     pub async fn open(
         fabric: &Arc<Fabric>,
-        lane: &mut Lane,
+        stream: &mut Stream,
         timeout: Duration,
         required: bool,
     ) -> Result<io::Result<Arc<Self>>, Error> {
-        if let Err(why) = fabric.open(lane.local_address()?.ip()) {
+        if let Err(why) = fabric.open(stream.local_address()?.ip()) {
             return Ok(Err(why));
         }
-        let (fabric, share, rests) = (fabric.clone(), Share::default(), Mutex::default());
+        let fabric = fabric.clone();
+        let share = Share::default();
+        let rests = Mutex::default();
         let crossing = Arc::new(Self { fabric, share, timeout, required, rests });
-        if let Err(why) = crossing.set_up(lane, crossing.paths(|_, _| true)).await? {
-            if required || crossing.paths(Rests::is_paired) == 0 {
+        if let Err(why) = crossing.set_up(stream, crossing.paths(|_, _| true)).await? {
+            if required || crossing.paths(PathBackoff::is_paired) == 0 {
                 return Ok(Err(why));
             }
             crossing.fabric.note_fallback(why);
@@ -103,20 +105,21 @@ impl Crossing {
     }
 
     /// A bit for each device that `is_so`.
-    fn paths(&self, is_so: impl Fn(&Rests, usize) -> bool) -> u8 {
-        let (rests, devices) = (self.rests.lock(), 0..self.fabric.devices().len());
+    fn paths(&self, is_so: impl Fn(&PathBackoff, usize) -> bool) -> u8 {
+        let rests = self.rests.lock();
+        let devices = 0..self.fabric.devices().len();
         devices.filter(|&device| is_so(&rests, device)).map(|device| 1 << device).sum()
     }
 
     pub fn is_working(&self) -> bool {
-        self.required || self.paths(Rests::is_working) != 0
+        self.required || self.paths(PathBackoff::is_working) != 0
     }
 
     pub(super) fn rest(&self, device: usize) {
         self.rests.lock().failed(device, Instant::now());
     }
 
-    /// Has calls go on the lane itself for a while, unless RDMA is required.
+    /// Has calls go on the stream itself for a while, unless RDMA is required.
     pub(super) fn rest_all(&self, why: impl std::fmt::Display) {
         (0..self.fabric.devices().len()).for_each(|device| self.rest(device));
         if !self.required {
@@ -124,9 +127,10 @@ impl Crossing {
         }
     }
 
-    /// Gives the lane every path that is worth trying, and returns whether it has one.
-    pub async fn prepare(self: &Arc<Self>, lane: &mut Lane) -> Result<bool, Error> {
-        let (had, now) = (mask(&lane.rdma.paths), Instant::now());
+    /// Gives the stream every path that is worth trying, and returns whether it has one.
+    pub async fn prepare(self: &Arc<Self>, stream: &mut Stream) -> Result<bool, Error> {
+        let had = mask(&stream.rdma.paths);
+        let now = Instant::now();
         if !self.required && self.rests.lock().are_silent(now, self.timeout) {
             self.rest_all("calls keep ending before a path answers");
         }
@@ -140,9 +144,10 @@ impl Crossing {
         if wanted & !had == 0 {
             return Ok(had != 0);
         }
-        let activity = lane.activity.clone();
+        let activity = stream.activity.clone();
         self.rests.lock().began(now);
-        let outcome = activity.watch(self.timeout, Box::pin(self.set_up(lane, wanted | had))).await;
+        let outcome =
+            activity.watch(self.timeout, Box::pin(self.set_up(stream, wanted | had))).await;
         self.rests.lock().ended();
         match outcome? {
             Ok(()) => Ok(true),
@@ -156,10 +161,10 @@ impl Crossing {
 
     async fn set_up(
         self: &Arc<Self>,
-        lane: &mut Lane,
+        stream: &mut Stream,
         wanted: u8,
     ) -> Result<io::Result<()>, Error> {
-        lane.rdma = Channel { side: Some(Side::Passive(self.clone())), ..Channel::default() };
+        stream.rdma = Channel { side: Some(Side::Passive(self.clone())), ..Channel::default() };
         let mut why = io::Error::other(format!(
             "no RDMA packet gets through from {:?}; check the fabric and its MTU, or name other devices",
             self.fabric.devices()
@@ -173,8 +178,8 @@ impl Crossing {
         let mut paths: Paths = self.fabric.devices().iter().enumerate().map(create).collect();
         let proposal: Vec<_> =
             paths.iter().map(|path| Some(path.as_ref()?.queue_pair.endpoint())).collect();
-        lane.sender.send(&Request::Rdma(wire::to_bytes(&proposal))).await?;
-        let Reply::Rdma(answer) = lane.receiver.reply().await? else {
+        stream.sender.send(&Request::Rdma(wire::to_bytes(&proposal))).await?;
+        let Reply::Rdma(answer) = stream.receiver.reply().await? else {
             return Err(Error::unexpected("queue pairs"));
         };
         let unpaired;
@@ -203,8 +208,8 @@ impl Crossing {
                         .and_then(|path| path.map_err(|error| why = error).ok());
                 }
                 // An empty offer has the peer try each path.
-                lane.sender.send(&Request::Offer(Offer::default())).await?;
-                let Reply::Transferred { paths, .. } = lane.receiver.reply().await? else {
+                stream.sender.send(&Request::Offer(Offer::default())).await?;
+                let Reply::Transferred { paths, .. } = stream.receiver.reply().await? else {
                     return Err(Error::unexpected("the paths that work"));
                 };
                 alive = paths;
@@ -219,13 +224,13 @@ impl Crossing {
                 self.fabric.stats().failed_paths += 1;
             }
         }
-        lane.rdma.paths = paths;
-        Ok(if mask(&lane.rdma.paths) == 0 { Err(why) } else { Ok(()) })
+        stream.rdma.paths = paths;
+        Ok(if mask(&stream.rdma.paths) == 0 { Err(why) } else { Ok(()) })
     }
 }
 
 impl Channel {
-    /// Whether an offer has failed in a way that its next attempt, on another lane, will avoid.
+    /// Whether an offer has failed in a way that its next attempt, on another stream, will avoid.
     pub fn may_resend(&self) -> bool {
         self.may_resend
     }
@@ -236,7 +241,7 @@ impl Channel {
         fabric: Result<&Arc<Fabric>, &str>,
         proposal: &[u8],
         timeout: Duration,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
         *self = Self::default();
         let proposal: Vec<Option<Endpoint>> = wire::decode(proposal)?;

@@ -353,8 +353,8 @@ mod tests {
 
     #[test]
     fn repeated_and_overlapping_ranges_are_counted_apart() {
-        let (fabric, arena) =
-            (Fabric::new(Settings::default()), Arc::new(Arena::new(4096).unwrap()));
+        let fabric = Fabric::new(Settings::default());
+        let arena = Arc::new(Arena::new(4096).unwrap());
         let register = |offset, len| {
             let memory = Memory::within(arena.clone(), |arena| {
                 arena.mapping().span_mut(0, 4096).unwrap().part(offset, len)

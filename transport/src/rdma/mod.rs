@@ -1,6 +1,6 @@
-//! Payloads over RDMA, beside a TCP lane that carries the frames.
+//! Payloads over RDMA, beside a TCP stream that carries the frames.
 //!
-//! The side that opened the lane is passive: it offers ranges of its memory. The other side posts
+//! The side that opened the stream is passive: it offers ranges of its memory. The other side posts
 //! READs and WRITEs against them, and its own memory need not be remotely accessible.
 
 mod active;
@@ -10,7 +10,7 @@ mod fabric;
 mod passive;
 mod rests;
 
-pub(crate) use channel::Crossing;
+pub(crate) use channel::RdmaPeer;
 pub use channel::{ATTEMPTS, Channel};
 pub use choice::{Choice, MAX_DEVICES};
 pub use fabric::{Fabric, Pinned, Registration, Settings, Stats, parse_mtu};

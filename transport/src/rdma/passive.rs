@@ -1,11 +1,11 @@
 //! Offers a payload's memory to the peer: in place if it is registered, else through the ring.
 
 use super::active::stripe_count;
-use super::channel::{Channel, Crossing, Paths, Side, mask};
+use super::channel::{Channel, Paths, RdmaPeer, Side, mask};
 use super::fabric::{Pinned, Staging};
 use crate::checksums::Checksums;
 use crate::staging::Slot;
-use crate::{Activity, Ends, Error, Transfer};
+use crate::{Activity, Error, StreamHalves, Transfer};
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
@@ -59,7 +59,8 @@ impl<'a> Pending<'a> {
             self.offer.keys.push(regions.iter().map(Region::remote_key).collect());
             self.pinned.len() - 1
         }) as u16;
-        let (address, len) = (span.address(), span.len() as u32);
+        let address = span.address();
+        let len = span.len() as u32;
         match self.offer.ranges.last_mut() {
             Some(last)
                 if (last.region, last.address + u64::from(last.len)) == (region, address) =>
@@ -81,22 +82,26 @@ impl<'a> Pending<'a> {
         self.from.iter().map(|span| span.len()).sum()
     }
 
-    async fn copy(&self, ends: &Ends<'_, '_>) -> Result<(), Error> {
+    async fn copy(&self, ends: &StreamHalves<'_, '_>) -> Result<(), Error> {
         let lens = [self.staged_bytes()];
-        let (from, to, chunk_bytes) = (&self.from[..], &self.to[..], ends.chunk_bytes);
+        let from = &self.from[..];
+        let to = &self.to[..];
+        let chunk_bytes = ends.chunk_bytes;
         Transfer { from, to, lens: &lens, chunk_bytes, checksum: false }.run(ends.activity).await?;
         Ok(())
     }
 }
 
-impl Crossing {
+impl RdmaPeer {
     fn parts<'a>(
         &self,
         spans: &[Segment<'a>],
         targets: Option<&[SegmentMut<'a>]>,
         lens: &[usize],
     ) -> VecDeque<Part<'a>> {
-        let (mut parts, mut lens, mut left_of_value) = (VecDeque::new(), lens.iter(), 0usize);
+        let mut parts = VecDeque::new();
+        let mut lens = lens.iter();
+        let mut left_of_value = 0usize;
         for (index, &span) in spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
             let starts_value = left_of_value == 0;
             if starts_value {
@@ -205,7 +210,7 @@ impl Channel {
         spans: &[Segment<'_>],
         lens: &[usize],
         summed: bool,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         self.offer(spans, None, (lens, summed), ends).await
     }
@@ -216,15 +221,15 @@ impl Channel {
         targets: &[SegmentMut<'_>],
         lens: &[usize],
         summed: bool,
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         let spans: Vec<Segment> = targets.iter().map(|&span| span.into()).collect();
         self.offer(&spans, Some(targets), (lens, summed), ends).await
     }
 
     /// Leaves RDMA after an error that names no path. A peer whose devices retry for longer than it
-    /// bears a stalled request, for one, only closes the lane.
-    fn fall_back(&mut self, crossing: &Crossing, error: &Error) {
+    /// bears a stalled request, for one, only closes the stream.
+    fn fall_back(&mut self, crossing: &RdmaPeer, error: &Error) {
         if !crossing.required && matches!(error, Error::Closed | Error::Io(_)) {
             crossing.rest_all(error);
             self.may_resend = true;
@@ -236,7 +241,7 @@ impl Channel {
         spans: &[Segment<'_>],
         targets: Option<&[SegmentMut<'_>]>,
         (lens, summed): (&[usize], bool),
-        ends: &mut Ends<'_, '_>,
+        ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         let Some(Side::Passive(crossing)) = self.side.clone() else {
             return Err(Error::unexpected("queue pairs before their use"));

@@ -1,4 +1,4 @@
-//! Which paths new lanes leave out, since trying one that is broken costs a call seconds.
+//! Which paths new streams leave out, since trying one that is broken costs a call seconds.
 
 use super::MAX_DEVICES;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Rest {
 
 impl Rest {
     pub fn begin(&mut self, now: Instant) {
-        // Each lane finds the same failure.
+        // Each stream finds the same failure.
         if !self.lasts(now) {
             let length = self.latest.map_or(FIRST, |(_, length)| (2 * length).min(LONGEST));
             self.latest = Some((now + length, length));
@@ -38,7 +38,7 @@ impl Rest {
 }
 
 #[derive(Debug)]
-pub struct Rests {
+pub struct PathBackoff {
     /// By device, or `None` if the peer has no device for it.
     paths: [Option<Rest>; MAX_DEVICES],
     /// The uses of RDMA that have begun since bytes last moved, and have not come to their end.
@@ -47,13 +47,13 @@ pub struct Rests {
     unfinished_since: Option<Instant>,
 }
 
-impl Default for Rests {
+impl Default for PathBackoff {
     fn default() -> Self {
         Self { paths: [Some(Rest::default()); MAX_DEVICES], unfinished: 0, unfinished_since: None }
     }
 }
 
-impl Rests {
+impl PathBackoff {
     /// Notes that the path has moved a payload. A probe proves less, and does not count.
     pub fn worked(&mut self, device: usize, now: Instant) {
         self.paths[device].get_or_insert_default().forget(now);
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn rests_double_up_to_an_hour_and_start_again_after_success() {
-        let mut rests = Rests::default();
+        let mut rests = PathBackoff::default();
         let mut now = Instant::now();
         rests.unpaired(1);
         for seconds in [30, 60, 120, 240, 480, 960, 1920, 3600, 3600, 30] {
@@ -128,7 +128,7 @@ mod tests {
 
     #[test]
     fn only_a_run_of_abandoned_calls_is_silence() {
-        let mut rests = Rests::default();
+        let mut rests = PathBackoff::default();
         let start = Instant::now();
         let later = start + SECOND;
         for _ in 0..ABANDONED_CALLS {

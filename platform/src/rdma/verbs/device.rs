@@ -21,7 +21,8 @@ struct Context {
 impl Context {
     /// The outcome of opening each device whose name is `wanted`.
     fn open_all(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<io::Result<Self>>> {
-        let (verbs, mut count) = (verbs()?, 0);
+        let verbs = verbs()?;
+        let mut count = 0;
         // SAFETY: the list has `count` devices, each with a name, until it is freed.
         unsafe {
             let list = (verbs.ibv_get_device_list)(&mut count);
@@ -60,8 +61,10 @@ impl Context {
     }
 
     fn port(&self, number: u8, gid_index: u8) -> Option<Port> {
-        let (mut entry, query) = (ibv_gid_entry::default(), self.verbs._ibv_query_gid_ex);
-        let (context, size) = (self.handle.raw(), size_of_val(&entry));
+        let mut entry = ibv_gid_entry::default();
+        let query = self.verbs._ibv_query_gid_ex;
+        let context = self.handle.raw();
+        let size = size_of_val(&entry);
         // SAFETY: the context is open, the call fills the struct, and any bytes are a GID.
         let (status, gid) = unsafe {
             (query(context, number.into(), gid_index.into(), &mut entry, 0, size), entry.gid.raw)
@@ -131,7 +134,8 @@ fn register(
         ),
     ];
     let access = rights.iter().filter(|(given, _)| *given).fold(0, |all, (_, flag)| all | flag.0);
-    let (start, len) = (memory.address(), memory.size() as usize);
+    let start = memory.address();
+    let len = memory.size() as usize;
     let what = match memory.device() {
         Some(gpu) => {
             format!("register {len} bytes of {gpu:?} for RDMA, by dmabuf or nvidia-peermem")
@@ -159,7 +163,8 @@ impl Device {
     pub fn open(port: &Port) -> io::Result<Arc<Self>> {
         let gone = || io::Error::other(format!("{} has gone", port.device));
         let context = Context::open_all(|name| name == port.device)?.pop().ok_or_else(gone)??;
-        let (verbs, limits) = (context.verbs, context.attributes()?);
+        let verbs = context.verbs;
+        let limits = context.attributes()?;
         // SAFETY: the context is open, and outlives the domain.
         let domain = unsafe {
             let made = (verbs.ibv_alloc_pd)(context.handle.raw());
@@ -209,7 +214,8 @@ impl Device {
     pub(super) fn partition_index(&self, link: &ibv_port_attr) -> u16 {
         const FULL_MEMBER: u16 = 0x8000;
         let is_full = |&index: &u16| {
-            let (mut key, query) = (0, self.verbs().ibv_query_pkey);
+            let mut key = 0;
+            let query = self.verbs().ibv_query_pkey;
             // SAFETY: the context is open, and the call fills the local.
             let status = unsafe { query(self.context(), self.port.number, index.into(), &mut key) };
             status == 0 && u16::from_be(key) > FULL_MEMBER

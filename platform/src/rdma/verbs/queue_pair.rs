@@ -52,7 +52,9 @@ fn timeout_exponent(patience: Duration) -> u8 {
 impl QueuePair {
     /// `random` numbers its first packet. No packet of either end carries more than `mtu` bytes.
     pub fn new(device: &Arc<Device>, role: Role, random: u32, mtu: u16) -> io::Result<Self> {
-        let (verbs, limits, (link, gid_index)) = (device.verbs(), &device.limits, device.link()?);
+        let verbs = device.verbs();
+        let limits = &device.limits;
+        let (link, gid_index) = device.link()?;
         let active = role == Role::Active;
         let depth = if active { MAX_DEPTH.min(limits.max_qp_wr).min(limits.max_cqe) } else { 1 };
         // Some drivers leave the limit for READs at 0.
@@ -137,8 +139,8 @@ impl QueuePair {
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
-        let (modify, mask) =
-            (self.device.verbs().ibv_modify_qp, mask | ibv_qp_attr_mask::IBV_QP_STATE);
+        let modify = self.device.verbs().ibv_modify_qp;
+        let mask = mask | ibv_qp_attr_mask::IBV_QP_STATE;
         // SAFETY: the handle is live, and the call only reads the struct.
         check("connect a queue pair", unsafe {
             modify(self.handle.raw(), &mut attributes, mask.0 as i32)
@@ -192,7 +194,8 @@ impl QueuePair {
     fn plan(&self, direction: Direction, segments: &[Work<'_>]) -> WorkList {
         let mut list = WorkList::new(self.message_bytes, self.max_entries);
         for &Work { local, region, address, key } in segments {
-            let (start, len) = (local.address(), local.len() as u64);
+            let start = local.address();
+            let len = local.len() as u64;
             assert!(
                 Arc::ptr_eq(&region.device, &self.device) && region.memory.contains(start, len)
             );
@@ -215,7 +218,9 @@ impl QueuePair {
         poll: Duration,
         progress: impl Fn(),
     ) -> io::Result<(Self, usize)> {
-        let (list, mut posted, mut completed) = (self.plan(direction, segments), 0, 0);
+        let list = self.plan(direction, segments);
+        let mut posted = 0;
+        let mut completed = 0;
         while completed < list.requests.len() {
             let longest = self.depth.div_ceil(4);
             while posted < list.requests.len() && posted - completed + longest <= self.depth {
@@ -257,7 +262,8 @@ impl QueuePair {
                 send_flags: flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag.0).sum(),
                 ..Default::default()
             };
-            (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (*address, *key);
+            request.wr.rdma.remote_addr = *address;
+            request.wr.rdma.rkey = *key;
             request
         };
         let mut requests: Vec<_> = chain.clone().map(describe).collect();
@@ -293,7 +299,8 @@ impl QueuePair {
     }
 
     async fn next_completion(&mut self, poll: Duration) -> io::Result<usize> {
-        let (start, mut armed) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut armed = false;
         loop {
             if let Some(completed) = self.take_completion()? {
                 return Ok(completed);
@@ -326,7 +333,8 @@ impl QueuePair {
         }
         let verbs = self.device.verbs();
         let take = |_: &RawFd| {
-            let (mut queue, mut context) = (null_mut(), null_mut());
+            let mut queue = null_mut();
+            let mut context = null_mut();
             // SAFETY: the channel is live, and on success the event names its only queue.
             unsafe {
                 match (verbs.ibv_get_cq_event)(channel.raw(), &mut queue, &mut context) {

@@ -44,7 +44,8 @@ impl WorkList {
     pub fn add(&mut self, direction: Direction, local: (u64, u32), remote: (u64, u32), len: u64) {
         let mut done = 0;
         while done < len {
-            let (address, key) = (remote.0.wrapping_add(done), remote.1);
+            let address = remote.0.wrapping_add(done);
+            let key = remote.1;
             let joins = self.requests.last().is_some_and(|last| {
                 (last.direction, last.key) == (direction, key)
                     && last.address.wrapping_add(last.len.into()) == address
@@ -65,7 +66,8 @@ impl WorkList {
             let last = self.requests.last_mut().expect("there is one");
             let length = (len - done).min((self.max_len - last.len).into()) as u32;
             self.entries.push(ibv_sge { addr: local.0 + done, length, lkey: local.1 });
-            (last.entries.end, last.len) = (self.entries.len(), last.len + length);
+            last.entries.end = self.entries.len();
+            last.len += length;
             done += u64::from(length);
         }
     }

@@ -124,7 +124,8 @@ fn sweep(Args { trace, blocks, block_size, nodes, plot, json, .. }: Args) -> Res
 
 async fn replay(client: &Client, requests: &[Vec<BlockId>], block_bytes: usize) -> Result<Report> {
     let mut report = Report { transport: client.transport().name(), ..Report::default() };
-    let (progress, start) = (Steps::new(requests.len()), Instant::now());
+    let progress = Steps::new(requests.len());
+    let start = Instant::now();
     for blocks in requests {
         let stored = client.match_prefix(blocks, None).await?;
         let hits = fetch(client, &blocks[..stored], block_bytes).await?;
@@ -155,8 +156,8 @@ async fn replay(client: &Client, requests: &[Vec<BlockId>], block_bytes: usize) 
 async fn fetch(client: &Client, blocks: &[BlockId], block_bytes: usize) -> Result<usize> {
     let mut hits = 0;
     for step in blocks.chunks(STEP_BYTES / block_bytes) {
-        let (expected, mut bytes) =
-            (contents(step, block_bytes), vec![0; step.len() * block_bytes]);
+        let expected = contents(step, block_bytes);
+        let mut bytes = vec![0; step.len() * block_bytes];
         let mut buffers: Vec<_> = bytes.chunks_mut(block_bytes).map(Buffer::new).collect();
         let statuses = client.batch_get_into(step, &mut buffers).await?.check()?;
         drop(buffers);

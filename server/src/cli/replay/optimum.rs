@@ -12,7 +12,8 @@ pub struct Optimum {
 impl Optimum {
     pub fn of<K: Hash + Eq>(uses: impl Iterator<Item = K> + Clone) -> Self {
         let count = uses.clone().count();
-        let (mut next_uses, mut latest) = (Vec::from_iter(count..2 * count), HashMap::new());
+        let mut next_uses = Vec::from_iter(count..2 * count);
+        let mut latest = HashMap::new();
         for (at, key) in uses.enumerate() {
             latest.insert(key, at).inspect(|&before| next_uses[before] = at);
         }
@@ -24,7 +25,8 @@ impl Optimum {
     }
 
     pub fn hits(&self, capacity: usize) -> usize {
-        let (mut held, mut hits) = (BTreeSet::new(), 0);
+        let mut held = BTreeSet::new();
+        let mut hits = 0;
         for (at, &next) in self.next_uses.iter().enumerate() {
             hits += usize::from(held.remove(&at));
             if held.len() == capacity {

@@ -31,7 +31,8 @@ impl Plot<'_> {
     fn x(&self, row: &Row) -> f64 {
         let place = |row: &Row| f64::from(row.capacity_blocks).ln();
         let rows = &self.0.rows;
-        let (first, last) = (place(&rows[0]), place(&rows[rows.len() - 1]));
+        let first = place(&rows[0]);
+        let last = place(&rows[rows.len() - 1]);
         let share = if last > first { (place(row) - first) / (last - first) } else { 0.5 };
         LEFT + share * (RIGHT - LEFT)
     }
@@ -74,7 +75,8 @@ impl Plot<'_> {
         let Series { name, colour, dashes, ratio } = series;
         let mut path = String::new();
         for row in &self.0.rows {
-            let (x, y) = (self.x(row), self.y(100.0 * ratio(row)));
+            let x = self.x(row);
+            let y = self.y(100.0 * ratio(row));
             path += &format!("{}{x:.1} {y:.1}", if path.is_empty() { 'M' } else { 'L' });
             writeln!(f, r#"<circle cx="{x:.1}" cy="{y:.1}" r="3" fill="{colour}"/>"#)?;
         }

@@ -6,9 +6,9 @@ use crate::cli::trace::BlockId;
 use std::fmt;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{ByteSize, Layout, NamespaceKind, Status};
-use tensortier_storage::{Admission, Moment, Namespace, Policy, Pool, Store, Turn, Value};
+use tensortier_storage::{Admission, Namespace, Policy, Pool, Store, StoreGuard, Timestamp, Value};
 
 const CACHE: Namespace = Namespace { name: "sweep", kind: NamespaceKind::Cache };
 const WITHIN_A_TURN: &str = "a turn has room for a request's keys";
@@ -47,7 +47,8 @@ impl Sweep {
         }
         capacities.sort_unstable();
         capacities.dedup();
-        let (progress, ratio) = (Steps::new(capacities.len()), |hits| hits as f64 / blocks as f64);
+        let progress = Steps::new(capacities.len());
+        let ratio = |hits| hits as f64 / blocks as f64;
         let row = |capacity: u32| {
             let [lru, adaptive] = [Policy::Lru, Policy::Adaptive]
                 .map(|policy| ratio(count_hits(requests, policy, capacity, nodes)));
@@ -101,8 +102,8 @@ fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u
     requests.iter().map(&mut replay).sum()
 }
 
-fn turn(store: &mut Store) -> Turn<'_> {
-    store.turn(CACHE, Moment::default()).expect("it is open and has no other namespace")
+fn turn(store: &mut Store) -> StoreGuard<'_> {
+    store.turn(CACHE, Timestamp::default()).expect("it is open and has no other namespace")
 }
 
 fn get(store: &mut Store, keys: &[&[u8]]) {
@@ -114,7 +115,8 @@ fn get(store: &mut Store, keys: &[&[u8]]) {
 }
 
 fn put(store: &mut Store, keys: &[&[u8]]) {
-    let (mut turn, terms) = (turn(store), PutTerms::default());
+    let mut turn = turn(store);
+    let terms = WriteOptions::default();
     let window: Vec<_> = keys.iter().map(|key| turn.admit(key, 0).expect(WITHIN_A_TURN)).collect();
     for (key, admission) in keys.iter().zip(window) {
         match admission {

@@ -71,7 +71,8 @@ pub fn number(field: &Value) -> i64 {
 }
 
 async fn read_json(mut response: reqwest::Response) -> Result<Value> {
-    let (status, mut body) = (response.status(), Vec::new());
+    let status = response.status();
+    let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
         ensure!(body.len() <= MAX_RESPONSE_BYTES, "its answer is too long");
@@ -186,13 +187,14 @@ impl Gateway {
     pub async fn call(&self, path: &str, body: Value) -> Result<Value> {
         let writes = path == "lease/grant" || !body["compare"].is_null();
         // Two endpoints may hang, and the third still renew the lease in time.
-        let (mut used, limit) = (self.session.lock().clone(), self.lease / 4);
+        let mut used = self.session.lock().clone();
+        let limit = self.lease / 4;
         let answer =
             timeout(limit, async { read_json(self.send(&mut used, path, &body).await?).await })
                 .await;
         let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
-        let (mut session, endpoint) =
-            (self.session.lock(), &self.endpoints[used.endpoint % self.endpoints.len()].url);
+        let mut session = self.session.lock();
+        let endpoint = &self.endpoints[used.endpoint % self.endpoints.len()].url;
         let failing = &mut session.failing[usize::from(writes)];
         match (&answer, std::mem::replace(failing, answer.is_err())) {
             (Err(error), false) => {
@@ -202,7 +204,8 @@ impl Gateway {
             _ => {}
         }
         if answer.is_err() && session.endpoint == used.endpoint {
-            (session.endpoint, session.token) = (used.endpoint + 1, None);
+            session.endpoint = used.endpoint + 1;
+            session.token = None;
             if self.endpoints.len() > 1 {
                 self.failovers.send_replace(());
             }

@@ -62,7 +62,8 @@ impl Guard {
         let orphaned = resident && self.putting && departed;
         let trial = if orphaned { 0.0 } else { self.prefix.trial.into() };
         let real = f64::from((resident && !self.putting) || (self.prefix.lru && !departed));
-        let (lru, len) = (f64::from(self.prefix.lru), len as f64);
+        let lru = f64::from(self.prefix.lru);
+        let len = len as f64;
         self.lead =
             (self.lead + trial - lru * (1.0 + MARGIN)).clamp(LEAD.start * len, LEAD.end * len);
         self.balance = (self.balance + real - lru * (1.0 - ALLOWANCE)).min(BALANCE.end * len);

@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn stays_bounded_and_keeps_the_latest() {
-        let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(1));
+        let mut history = History::default();
+        let mut rng = fastrand::Rng::with_seed(1);
         let keys: Vec<u64> = (0..100_000).map(|_| rng.u64(..)).collect();
         let mark = |key| Mark::new(3, key);
         keys.iter().for_each(|&key| history.record(key, mark(key), 100));

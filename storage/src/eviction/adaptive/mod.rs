@@ -60,8 +60,10 @@ impl Adaptive {
     }
 
     fn count_new_entry(&mut self) {
-        let (parts, len) = (self.fraction + TICKS_PER_TURNOVER, self.len.max(LEAST_LEN));
-        (self.now, self.fraction) = (self.now + (parts / len).min(TICKS_PER_EPOCH), parts % len);
+        let parts = self.fraction + TICKS_PER_TURNOVER;
+        let len = self.len.max(LEAST_LEN);
+        self.now += (parts / len).min(TICKS_PER_EPOCH);
+        self.fraction = parts % len;
         if self.reuse.epoch() < self.now / TICKS_PER_EPOCH {
             self.reuse.next_epoch();
             self.trial.start_epoch(self.reuse.epoch());
@@ -97,7 +99,8 @@ impl Adaptive {
 
     fn end(&mut self, mark: Mark, used: bool, resident: bool) -> Option<Held> {
         let time = self.last_use(mark)?;
-        let (class, epoch) = (mark.class(), time / TICKS_PER_EPOCH);
+        let class = mark.class();
+        let epoch = time / TICKS_PER_EPOCH;
         let waiting = self.reuse.end(class, epoch, used);
         self.shadow.end(time, !resident);
         Some(Held { lru: self.shadow.holds(time), trial: self.trial.end(class, epoch, waiting) })

@@ -38,7 +38,8 @@ pub struct Reuse {
 
 impl Reuse {
     pub fn new(epoch: u64) -> Self {
-        let (waiting, none) = (vec![[0; LEARNED.end]; EPOCHS as usize], [NONE; BANDS]);
+        let waiting = vec![[0; LEARNED.end]; EPOCHS as usize];
+        let none = [NONE; BANDS];
         Self { epoch, since: u64::MAX, waiting, uses: none, exposure: none, density: none }
     }
 
@@ -60,7 +61,8 @@ impl Reuse {
 
     /// Ends the wait of a key that was last used in `epoch`. Returns how many such were waiting.
     pub fn end(&mut self, class: usize, epoch: u64, used: bool) -> u32 {
-        let (age, cohort) = (self.epoch - epoch, &mut self.waiting[slot(epoch)][class]);
+        let age = self.epoch - epoch;
+        let cohort = &mut self.waiting[slot(epoch)][class];
         if age >= EPOCHS || *cohort == 0 {
             return 0;
         }
@@ -99,7 +101,8 @@ impl Reuse {
 
     /// Uses for each key and epoch.
     fn rates(&self, band: usize) -> ByClass {
-        let (uses, exposure) = (self.uses[band], self.exposure[band]);
+        let uses = self.uses[band];
+        let exposure = self.exposure[band];
         let pooled = uses.iter().sum::<f32>() / (exposure.iter().sum::<f32>() + 1.0);
         std::array::from_fn(|class| {
             pooled * (uses[class] + PRIOR_USES) / (pooled * exposure[class] + PRIOR_USES)
@@ -109,7 +112,9 @@ impl Reuse {
 
 /// Of a key that is about to go through bands with these rates and widths.
 fn best_density(rates: &[ByClass], widths: &[f32]) -> ByClass {
-    let (mut hits, mut time, mut best) = (NONE, NONE, NONE);
+    let mut hits = NONE;
+    let mut time = NONE;
+    let mut best = NONE;
     for (rates, width) in rates.iter().zip(widths) {
         for class in LEARNED {
             let stay = (1.0 - hits[class]) * width / (1.0 + rates[class] * width);

@@ -6,7 +6,7 @@
 use super::rounds::NOW;
 use crate::file::format::CrashFlags;
 use crate::index::EntryId;
-use crate::{Moment, Store};
+use crate::{Store, Timestamp};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -17,20 +17,20 @@ pub const QUIET: Duration = Duration::from_secs(1);
 pub struct FlagState {
     /// Retained values that are not durable, and have no record yet.
     pub unwritten_values: u64,
-    unwritten_until: Moment,
-    unconfirmed_until: Moment,
+    unwritten_until: Timestamp,
+    unconfirmed_until: Timestamp,
     /// What the previous run left. It stays on disk until someone has acted on it.
     pub inherited: CrashFlags,
 }
 
 impl FlagState {
-    pub fn note_unwritten(&mut self, now: Moment) {
+    pub fn note_unwritten(&mut self, now: Timestamp) {
         self.unwritten_until = now.after(QUIET);
     }
 
     /// The flags at `time`, if no write comes before.
-    fn at(&self, time: Moment, closed: bool) -> CrashFlags {
-        let lasts = |until: Moment| until == Moment::NEVER || (time < until && !closed);
+    fn at(&self, time: Timestamp, closed: bool) -> CrashFlags {
+        let lasts = |until: Timestamp| until == Timestamp::NEVER || (time < until && !closed);
         CrashFlags {
             unwritten: self.unwritten_values > 0 || lasts(self.unwritten_until),
             unconfirmed: lasts(self.unconfirmed_until),
@@ -53,9 +53,9 @@ impl Store {
     }
 
     /// Says whether the store has writes that other copies may lack. Set it before such a write.
-    pub fn set_unconfirmed(&mut self, unconfirmed: bool, now: Moment) {
+    pub fn set_unconfirmed(&mut self, unconfirmed: bool, now: Timestamp) {
         let until = &mut self.filer.flags.unconfirmed_until;
-        *until = if unconfirmed { Moment::NEVER } else { now.after(QUIET).min(*until) };
+        *until = if unconfirmed { Timestamp::NEVER } else { now.after(QUIET).min(*until) };
     }
 
     pub(super) fn current_flags(&self) -> CrashFlags {
@@ -63,18 +63,18 @@ impl Store {
     }
 
     /// When a volume needs a round only for the sake of its superblock.
-    pub(super) fn superblock_due(&self, volume: usize) -> Moment {
+    pub(super) fn superblock_due(&self, volume: usize) -> Timestamp {
         let space = &self.filer.volumes[volume];
         let state = &self.filer.flags;
         if space.flags != self.current_flags() {
             return NOW;
         }
         if self.closed {
-            return Moment::NEVER;
+            return Timestamp::NEVER;
         }
-        let changes = |&time: &Moment| time > self.now && state.at(time, false) != space.flags;
+        let changes = |&time: &Timestamp| time > self.now && state.at(time, false) != space.flags;
         let ends = [state.unwritten_until, state.unconfirmed_until].into_iter();
-        ends.filter(changes).fold(space.settle_at, Moment::min)
+        ends.filter(changes).fold(space.settle_at, Timestamp::min)
     }
 
     /// Whether a crash that loses the entry's value would be noticed.

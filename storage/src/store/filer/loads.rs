@@ -4,7 +4,7 @@ use super::State;
 use crate::allocator::{Extents, footprint};
 use crate::index::EntryId;
 use crate::store::room::Need;
-use crate::{Block, Delay, Moment, Store, Value};
+use crate::{Block, Store, Timestamp, Value, WouldBlock};
 use tensortier_common::{Status, Tier};
 use tokio::sync::watch;
 
@@ -83,7 +83,7 @@ impl Store {
         &mut self,
         id: EntryId,
         move_to: Option<u8>,
-    ) -> Result<Result<Loading, Status>, Delay> {
+    ) -> Result<Result<Loading, Status>, WouldBlock> {
         self.load_to(id, move_to, false)
     }
 
@@ -93,8 +93,9 @@ impl Store {
         id: EntryId,
         move_to: Option<u8>,
         promote: bool,
-    ) -> Result<Result<Loading, Status>, Delay> {
-        let (filing, cached) = (self.filer.filing(id), self.is_cached(id));
+    ) -> Result<Result<Loading, Status>, WouldBlock> {
+        let filing = self.filer.filing(id);
+        let cached = self.is_cached(id);
         let failure = |status| Ok(Err(if cached { Status::NotFound } else { status }));
         let mut stranded = false;
         if !self.filer.loads.contains_key(&(id, filing.serial)) {
@@ -106,7 +107,7 @@ impl Store {
             if self.filer.loading_bytes > 0
                 && self.filer.loading_bytes + footprint(filing.size) > capacity / 4
             {
-                return Err(Delay::Transfers);
+                return Err(WouldBlock::Transfers);
             }
             let promote = promote && self.gpu.block(id).is_none();
             // A read never waits for room there. Its value can still be promoted afterwards.
@@ -117,7 +118,8 @@ impl Store {
             if self.filer.filing(id).serial != filing.serial {
                 return Ok(Err(Status::NotFound));
             }
-            let (entry, place) = (&self.index[id], filing.place.expect("it is on file"));
+            let entry = &self.index[id];
+            let place = filing.place.expect("it is on file");
             let space = &mut self.filer.volumes[usize::from(place.volume)];
             let group = &space.groups[place.group as usize];
             stranded = group.block.size() < group.bytes();
@@ -152,7 +154,7 @@ impl Store {
     pub(in crate::store) fn verify_record(
         &mut self,
         id: EntryId,
-    ) -> Result<Option<Loading>, Delay> {
+    ) -> Result<Option<Loading>, WouldBlock> {
         let filing = self.filer.filing(id);
         if filing.state != State::Filed {
             return Ok(None);
@@ -182,7 +184,8 @@ impl Store {
 
     pub(crate) fn take_reads(&mut self, volume: usize) -> Vec<Read> {
         let limit = BATCH_BYTES.min(self.buffer_bytes());
-        let (queue, mut bytes) = (&mut self.filer.volumes[volume].reads, 0);
+        let queue = &mut self.filer.volumes[volume].reads;
+        let mut bytes = 0;
         let fitting = queue.iter().take(BATCH_READS).take_while(|read| {
             let room = bytes < limit;
             bytes += read.value.block.size();
@@ -197,7 +200,7 @@ impl Store {
         &mut self,
         reads: Vec<Read>,
         results: Vec<Result<(), Status>>,
-        now: Moment,
+        now: Timestamp,
     ) {
         self.begin(now);
         for (Read { id, serial, cached, volume, value, on_gpu, .. }, result) in

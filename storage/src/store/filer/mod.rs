@@ -15,17 +15,17 @@ pub use loads::{Loading, Read};
 pub use restore::Recovered;
 pub use rounds::{NewGroup, Plan};
 
-use super::{Change, Delay, Standing, Store};
+use super::{Change, Standing, Store, WouldBlock};
 use crate::file::format::{self, Member, record_cost};
 use crate::file::{FileSettings, Sharding};
 use crate::index::{Entry, EntryId};
 use crate::lru::Lru;
-use crate::{Block, Moment, heap};
+use crate::{Block, Timestamp, heap};
 use foldhash::HashMap;
 use space::{Mobility, Place, Space};
 use std::task::Poll;
 use std::time::Duration;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Status, TierStats};
 use tensortier_platform::checksum;
 
@@ -123,7 +123,7 @@ pub struct Filer {
     /// Someone is waiting for a write to make room in DRAM.
     pressed: bool,
     /// Since when, if that is for a cache entry and no write has ended since.
-    waiting_since: Option<Moment>,
+    waiting_since: Option<Timestamp>,
     /// Room has come free, so the stuck entries get another try.
     retry_stuck: bool,
     /// How many of them have yet to have it.
@@ -204,7 +204,8 @@ impl Filer {
     pub fn stats(&self) -> Option<TierStats> {
         let mut stats = TierStats::default();
         self.volumes.iter().for_each(|space| space.pool.add_to(&mut stats));
-        (stats.objects, stats.pending_objects) = (self.records, self.pending);
+        stats.objects = self.records;
+        stats.pending_objects = self.pending;
         self.is_on().then_some(stats)
     }
 
@@ -245,7 +246,13 @@ impl Filer {
         }
     }
 
-    pub(super) fn relist(&mut self, id: EntryId, before: Standing, after: Standing, now: Moment) {
+    pub(super) fn relist(
+        &mut self,
+        id: EntryId,
+        before: Standing,
+        after: Standing,
+        now: Timestamp,
+    ) {
         if before.file_list != after.file_list {
             before.file_list.inspect(|&list| self.lists.remove(list, id));
             if let Some(list) = after.file_list {
@@ -295,9 +302,9 @@ impl Filer {
     }
 
     /// Waits for a disk that is keeping up, and for no other.
-    pub fn brief_wait(&mut self, now: Moment) -> Result<(), Delay> {
+    pub fn brief_wait(&mut self, now: Timestamp) -> Result<(), WouldBlock> {
         let until = self.waiting_since.get_or_insert(now).after(self.settings.put_wait);
-        if now < until { Err(Delay::Disk(until.since(now))) } else { Ok(()) }
+        if now < until { Err(WouldBlock::Disk(until.since(now))) } else { Ok(()) }
     }
 
     /// The first volume from `start` on that takes writes.
@@ -347,12 +354,13 @@ impl Store {
     }
 
     /// Gives an entry its value, and sends that on its way to a file.
-    pub(super) fn install(&mut self, id: EntryId, block: Block, terms: PutTerms) {
+    pub(super) fn install(&mut self, id: EntryId, block: Block, terms: WriteOptions) {
         if !self.filer.is_on() {
             return self.update(id, |entry, _| entry.block = Some(block));
         }
         self.abandon_write(id);
-        let (old, size) = (self.filer.filing(id), block.size());
+        let old = self.filer.filing(id);
+        let size = block.size();
         let serial = self.filer.next_serial;
         let durable = terms.durable || old.durable;
         self.filer.next_serial += 1;
@@ -363,7 +371,8 @@ impl Store {
         let volume = (home as usize % self.filer.volumes.len()) as u8;
         let fresh = Filing { size, serial, volume, durable, urgent: durable, ..Filing::default() };
         let change = |entry: &mut Entry, filing: &mut Filing| {
-            (entry.block, *filing) = (Some(block), Filing { place: filing.place, ..fresh });
+            entry.block = Some(block);
+            *filing = Filing { place: filing.place, ..fresh };
         };
         // A crash must leave a durable key one of its values.
         if durable {
@@ -409,7 +418,9 @@ impl Store {
         }
         match self.filer.healthy_from(self.filer.filing(id).volume.into()) {
             Some(volume) => self.update(id, |_, filing| {
-                (filing.state, filing.volume, filing.refusals) = (State::Queued, volume, 0);
+                filing.state = State::Queued;
+                filing.volume = volume;
+                filing.refusals = 0;
             }),
             None => self.give_up(id),
         }
@@ -421,8 +432,9 @@ impl Store {
         let next = self.filer.healthy_from(usize::from(volume) + 1);
         match next.filter(|_| usize::from(refusals) + 1 < self.filer.volumes.len()) {
             Some(next) => self.update(id, |_, filing| {
-                (filing.state, filing.volume, filing.refusals) =
-                    (State::Queued, next, refusals + 1);
+                filing.state = State::Queued;
+                filing.volume = next;
+                filing.refusals = refusals + 1;
             }),
             None => self.give_up(id),
         }
@@ -432,8 +444,10 @@ impl Store {
         let cached = self.is_cached(id);
         self.update(id, |_, filing| match filing.place.filter(|_| filing.moving) {
             Some(place) => {
-                (filing.state, filing.volume) = (State::Filed, place.volume);
-                (filing.urgent, filing.moving) = (false, false);
+                filing.state = State::Filed;
+                filing.volume = place.volume;
+                filing.urgent = false;
+                filing.moving = false;
             }
             None if cached => (filing.state, filing.urgent) = (State::Idle, false),
             None => filing.state = State::Stuck,
@@ -525,7 +539,7 @@ impl Store {
 
     /// Pins end with the node, and must not keep retained values off the disk.
     pub(super) fn prepare_flush(&mut self) {
-        while let Some(pin) = self.pins.any_expired(Moment::NEVER) {
+        while let Some(pin) = self.pins.any_expired(Timestamp::NEVER) {
             self.unpin(pin);
         }
         self.filer.retry_stuck = true;
@@ -544,7 +558,7 @@ impl Store {
     }
 
     /// Whether a disk has failed its latest round, or has been at one for longer than `limit`.
-    pub fn has_failed_disk(&self, now: Moment, limit: Duration) -> bool {
+    pub fn has_failed_disk(&self, now: Timestamp, limit: Duration) -> bool {
         let hangs = |space: &Space| space.busy_since.is_some_and(|since| now.since(since) > limit);
         self.filer.volumes.iter().any(|space| space.faulty || hangs(space))
     }

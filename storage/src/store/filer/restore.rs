@@ -6,7 +6,7 @@ use crate::file::FileSettings;
 use crate::file::format::{self, CrashFlags, Header, Manifest, Member, Record, StoredGroup};
 use crate::index::Entry;
 use crate::namespaces::GenerationId;
-use crate::{Moment, OpenError, Store};
+use crate::{OpenError, Store, Timestamp};
 use foldhash::HashMap;
 use tensortier_common::NamespaceKind;
 
@@ -38,7 +38,7 @@ impl Store {
         manifest: Manifest,
         volumes: Vec<Recovered>,
         found: CrashFlags,
-        now: Moment,
+        now: Timestamp,
         mut complete: impl FnMut(&Self, usize, &mut StoredGroup) -> Result<(), OpenError>,
     ) -> Result<(), OpenError> {
         self.begin(now);
@@ -136,7 +136,8 @@ impl Store {
         file_bytes: u64,
     ) {
         let header = stored.header();
-        let (extents, offsets) = (header.extents(), header.payload_offsets(stored.sealed.len()));
+        let extents = header.extents();
+        let offsets = header.payload_offsets(stored.sealed.len());
         let Header { records, .. } = header;
         let space = &mut self.filer.volumes[usize::from(volume)];
         // Space is erased before it is reused, so groups overlap only if the disk has lied.
@@ -165,7 +166,7 @@ impl Store {
             let generation = trusted.get(&record.namespace).copied().filter(|&generation| {
                 // A retained key stays, so that its get says what happened to it.
                 let readable = whole || self.namespaces.kind(generation) == NamespaceKind::Retained;
-                live && readable && Moment::from_stored(record.expiry) > self.now
+                live && readable && Timestamp::from_stored(record.expiry) > self.now
             });
             if !generation.is_some_and(|generation| self.restore_record(generation, record, place))
             {
@@ -193,7 +194,7 @@ impl Store {
             }
             self.discard(other);
         }
-        let expiry = Moment::from_stored(record.expiry);
+        let expiry = Timestamp::from_stored(record.expiry);
         let id = self.insert(Entry::new(
             generation,
             &record.key,
@@ -208,7 +209,8 @@ impl Store {
         group.slots[usize::from(place.slot)].entry = id;
         self.update(id, |_, filing| {
             let &Record { len: size, durable, .. } = record;
-            let (state, volume) = (State::Filed, place.volume);
+            let state = State::Filed;
+            let volume = place.volume;
             *filing =
                 Filing { size, serial, place: Some(place), volume, state, durable, ..*filing };
         });

@@ -8,7 +8,7 @@ use crate::file::format::{
     self, CrashFlags, GROUP_OVERHEAD, MAX_EXTENTS, MAX_RECORDS, Manifest, Record, record_cost,
 };
 use crate::index::EntryId;
-use crate::{Block, Moment, PAGE_BYTES, Store};
+use crate::{Block, PAGE_BYTES, Store, Timestamp};
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 
@@ -24,7 +24,7 @@ const RETAINED_LINGER: Duration = Duration::from_millis(400);
 /// Before a volume that is waiting for room looks again.
 pub const PAUSE: Duration = Duration::from_millis(2);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
-pub const NOW: Moment = Moment(0);
+pub const NOW: Timestamp = Timestamp(0);
 
 #[derive(Debug)]
 pub struct NewGroup {
@@ -80,14 +80,14 @@ impl Store {
     }
 
     /// When a queue should be written.
-    fn due(&self, volume: usize, list: List) -> Moment {
+    fn due(&self, volume: usize, list: List) -> Timestamp {
         let Filer { lists, queued_bytes, volumes, pressed, .. } = &self.filer;
         let crowded = || {
             2 * self.usage.kept > self.pool.capacity_bytes()
                 || 2 * self.usage.kept_objects > self.max_objects
         };
         match list {
-            _ if lists.candidate(list.of(volume)).is_none() => Moment::NEVER,
+            _ if lists.candidate(list.of(volume)).is_none() => Timestamp::NEVER,
             _ if *pressed || self.closed || volumes[volume].faulty => NOW,
             List::Retained if !crowded() => {
                 volumes[volume].retained_queued_since.after(RETAINED_LINGER)
@@ -126,7 +126,7 @@ impl Store {
     }
 
     /// When the volume next has work.
-    pub(crate) fn agenda(&self, volume: usize) -> Moment {
+    pub(crate) fn agenda(&self, volume: usize) -> Timestamp {
         let space = &self.filer.volumes[volume];
         let queues = [List::Urgent, List::Retained, List::Cache].map(|list| self.due(volume, list));
         let writes = queues.into_iter().min().expect("there are queues");
@@ -134,12 +134,12 @@ impl Store {
             return NOW;
         }
         if space.faulty {
-            return writes.min(if self.closed { Moment::NEVER } else { space.paused_until });
+            return writes.min(if self.closed { Timestamp::NEVER } else { space.paused_until });
         }
         if self.has_chores(volume) {
             return NOW;
         }
-        let moves = if space.stranded.is_empty() || self.closed { Moment::NEVER } else { NOW };
+        let moves = if space.stranded.is_empty() || self.closed { Timestamp::NEVER } else { NOW };
         writes.min(moves).max(space.paused_until).min(self.superblock_due(volume))
     }
 
@@ -155,16 +155,17 @@ impl Store {
         let mut volumes = self.filer.volumes.iter().enumerate();
         self.gpu.pending() == 0
             && volumes.all(|(volume, space)| {
-                space.asleep_until.is_some() && self.agenda(volume) == Moment::NEVER
+                space.asleep_until.is_some() && self.agenda(volume) == Timestamp::NEVER
             })
     }
 
     /// The volume's next round, to be ended with [`Store::finish_round`], or when to ask again.
-    pub(crate) fn plan_round(&mut self, volume: usize, now: Moment) -> Result<Plan, Moment> {
+    pub(crate) fn plan_round(&mut self, volume: usize, now: Timestamp) -> Result<Plan, Timestamp> {
         self.begin(now);
         self.requeue_stuck();
         let space = &self.filer.volumes[volume];
-        let (faulty, rested) = (space.faulty, space.paused_until <= self.now);
+        let faulty = space.faulty;
+        let rested = space.paused_until <= self.now;
         let mut groups = Vec::new();
         if faulty {
             for _ in 0..ROUND_RECORDS {
@@ -185,7 +186,8 @@ impl Store {
             return Err(until);
         }
         let unsaved = self.filer.volumes[volume].saved_sequence < self.manifest_sequence();
-        let (manifest, shrink_to) = (unsaved.then(|| self.manifest()), self.shrink_to(volume));
+        let manifest = unsaved.then(|| self.manifest());
+        let shrink_to = self.shrink_to(volume);
         let flags = self.current_flags();
         let space = &mut self.filer.volumes[volume];
         let probe = std::mem::take(&mut space.read_failed) || faulty;
@@ -217,7 +219,8 @@ impl Store {
                 member.stale.extend(retained.clone().map(|namespace| namespace.uid));
             }
         }
-        let (store, members) = (self.filer.store_id, self.filer.members.clone());
+        let store = self.filer.store_id;
+        let members = self.filer.members.clone();
         Manifest { store, sequence: self.manifest_sequence(), namespaces, members }
     }
 
@@ -240,13 +243,15 @@ impl Store {
 
     /// Finds space for a round's worth of the queues, and has room made for the next.
     fn place_queued(&mut self, volume: usize) -> Vec<NewGroup> {
-        let (mut groups, mut packing) = (Vec::new(), Packing::default());
+        let mut groups = Vec::new();
+        let mut packing = Packing::default();
         // Records that move together must land together, or nothing is gained.
         if self.filer.moving_loads > 0 {
             return groups;
         }
         // Taking entries must not make the rest of their queue wait again.
-        let (queues, mut bytes) = (self.due_queues(volume).collect::<Vec<_>>(), 0);
+        let queues = self.due_queues(volume).collect::<Vec<_>>();
+        let mut bytes = 0;
         let mut header_bytes = 0;
         for _ in 0..ROUND_RECORDS {
             let Some(id) = queues.iter().find_map(|&list| self.filer.lists.candidate(list)) else {
@@ -303,7 +308,8 @@ impl Store {
             if GROUP_OVERHEAD + cost > limit {
                 return false;
             }
-            (packing.bytes, packing.limit) = (GROUP_OVERHEAD, limit);
+            packing.bytes = GROUP_OVERHEAD;
+            packing.limit = limit;
         }
         packing.entries.push(id);
         packing.bytes += cost;
@@ -321,7 +327,8 @@ impl Store {
 
     fn new_group(&self, block: Block, entries: &[EntryId]) -> NewGroup {
         let describe = |&id: &EntryId| {
-            let (entry, filing) = (&self.index[id], self.filer.filing(id));
+            let entry = &self.index[id];
+            let filing = self.filer.filing(id);
             let record = Record {
                 namespace: self.namespaces.uid(entry.generation),
                 key: entry.key().to_vec(),
@@ -342,7 +349,13 @@ impl Store {
     }
 
     /// After a failure, any part of the plan may be on disk.
-    pub(crate) fn finish_round(&mut self, volume: usize, plan: Plan, succeeded: bool, now: Moment) {
+    pub(crate) fn finish_round(
+        &mut self,
+        volume: usize,
+        plan: Plan,
+        succeeded: bool,
+        now: Timestamp,
+    ) {
         self.begin(now);
         let filer = &mut self.filer;
         let space = &mut filer.volumes[volume];
@@ -353,7 +366,7 @@ impl Store {
         if succeeded {
             space.flags = plan.flags;
             let durable = plan.groups.iter().flat_map(|it| &it.records).any(|it| it.durable);
-            space.settle_at = if durable { self.now.after(QUIET) } else { Moment::NEVER };
+            space.settle_at = if durable { self.now.after(QUIET) } else { Timestamp::NEVER };
             for revision in plan.revisions.iter().filter(|revision| revision.live.is_empty()) {
                 space.free(revision.group);
             }
@@ -373,7 +386,8 @@ impl Store {
             self.counters.file_errors += 1;
         }
         if !plan.groups.is_empty() {
-            (filer.pressed, filer.waiting_since) = (false, None);
+            filer.pressed = false;
+            filer.waiting_since = None;
         }
         for group in plan.groups {
             self.finish_group(volume, group, succeeded);
@@ -388,7 +402,8 @@ impl Store {
             .iter()
             .zip(&sources)
             .map(|(record, &(entry, _))| Slot { entry, cost: record.cost() as u32 });
-        let (extents, large) = (block.extents().into(), format::is_large(records[0].len));
+        let extents = block.extents().into();
+        let large = format::is_large(records[0].len);
         let group = self.filer.volumes[volume].add(extents, block, slots.collect(), large);
         if sources.iter().any(|&(id, _)| self.filer.filing(id).moving) {
             self.filer.volumes[volume].set_mobility(group, Mobility::Settled);
@@ -401,8 +416,10 @@ impl Store {
             let current = self.filer.filing(id).serial == serials[usize::from(slot)];
             if current && succeeded {
                 self.unfile(id, |_, filing| {
-                    (filing.state, filing.place) = (State::Filed, Some(place));
-                    (filing.urgent, filing.moving) = (false, false);
+                    filing.state = State::Filed;
+                    filing.place = Some(place);
+                    filing.urgent = false;
+                    filing.moving = false;
                 });
                 self.counters.file_writes += 1;
                 self.counters.file_written_bytes += record.len;

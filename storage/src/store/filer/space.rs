@@ -4,7 +4,7 @@ use super::loads::Read;
 use crate::allocator::Extents;
 use crate::file::format::{CrashFlags, GROUP_BYTES, RESERVED_BYTES};
 use crate::index::EntryId;
-use crate::{Block, Moment, PAGE_BYTES, Pool};
+use crate::{Block, PAGE_BYTES, Pool, Timestamp};
 use foldhash::HashSet;
 use slab::Slab;
 use std::collections::{BTreeSet, VecDeque};
@@ -115,21 +115,21 @@ pub struct Space {
     pub cleansing: bool,
     pub faulty: bool,
     /// No records are placed before this. A faulty volume is left alone until then.
-    pub paused_until: Moment,
+    pub paused_until: Timestamp,
     /// When its queues last stopped being empty.
-    pub cache_queued_since: Moment,
-    pub retained_queued_since: Moment,
+    pub cache_queued_since: Timestamp,
+    pub retained_queued_since: Timestamp,
     /// When the round in progress began.
-    pub busy_since: Option<Moment>,
+    pub busy_since: Option<Timestamp>,
     /// When it needs an empty round. Until one has followed a durable record, a start that finds the
     /// record damaged takes it for torn, and drops it in silence.
-    pub settle_at: Moment,
+    pub settle_at: Timestamp,
     /// A read has failed, so the next round tests whether the whole disk has.
     pub read_failed: bool,
     /// The flags that a crash at this moment is sure to leave on the disk.
     pub flags: CrashFlags,
     /// When its writer will look again unless woken. `None` while that is at work.
-    pub asleep_until: Option<Moment>,
+    pub asleep_until: Option<Timestamp>,
     pub reads: VecDeque<Read>,
 }
 
@@ -161,11 +161,11 @@ impl Space {
             saved_sequence: 0,
             cleansing: true,
             faulty: false,
-            paused_until: Moment::default(),
-            cache_queued_since: Moment::default(),
-            retained_queued_since: Moment::default(),
+            paused_until: Timestamp::default(),
+            cache_queued_since: Timestamp::default(),
+            retained_queued_since: Timestamp::default(),
             busy_since: None,
-            settle_at: Moment::NEVER,
+            settle_at: Timestamp::NEVER,
             read_failed: false,
             flags: CrashFlags::default(),
             asleep_until: None,

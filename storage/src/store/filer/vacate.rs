@@ -51,7 +51,8 @@ impl Store {
 
     /// For an entry that could not be placed.
     pub(super) fn make_room(&mut self, volume: usize, id: EntryId, cost: u64) -> Room {
-        let (filer, moving) = (&self.filer, self.filer.filing(id).moving);
+        let filer = &self.filer;
+        let moving = self.filer.filing(id).moving;
         let space = &filer.volumes[volume];
         let too_many = filer.records + filer.writing >= filer.settings.max_objects.into();
         if too_many && filer.filing(id).place.is_none() {
@@ -62,7 +63,8 @@ impl Store {
             return Room::Never;
         }
         // If the bytes are free already, they are in too many pieces.
-        let (needed, free) = (bytes + space.spare_bytes(), space.free_bytes());
+        let needed = bytes + space.spare_bytes();
+        let free = space.free_bytes();
         let wanted = if needed > free { needed } else { free + bytes };
         let coming = self.free_up(volume, wanted.max(self.backlog(volume)), !moving);
         if coming { Room::Coming } else { Room::Never }
@@ -103,11 +105,14 @@ impl Store {
     fn compact(&mut self, volume: usize) -> bool {
         let space = &self.filer.volumes[volume];
         let limit = space.max_group_bytes().min(self.round_bytes());
-        let (mut chosen, mut best) = (Vec::new(), (0, 0));
-        let (mut live, mut held) = (GROUP_OVERHEAD, 0);
+        let mut chosen = Vec::new();
+        let mut best = (0, 0);
+        let mut live = GROUP_OVERHEAD;
+        let mut held = 0;
         for &(_, id) in space.sparse.iter().take(MAX_GROUPS) {
             let group = &space.groups[id as usize];
-            (live, held) = (live + group.live_bytes, held + group.bytes());
+            live += group.live_bytes;
+            held += group.bytes();
             if live > space.free_bytes() || (live > limit && best.0 > 0) {
                 break;
             }
@@ -197,8 +202,11 @@ impl Store {
 
     pub(super) fn start_moving(&mut self, id: EntryId, volume: u8) {
         self.update(id, |_, filing| {
-            (filing.state, filing.volume, filing.refusals) = (State::Queued, volume, 0);
-            (filing.urgent, filing.moving) = (true, true);
+            filing.state = State::Queued;
+            filing.volume = volume;
+            filing.refusals = 0;
+            filing.urgent = true;
+            filing.moving = true;
         });
     }
 }

@@ -1,14 +1,14 @@
 //! Finding a value to read, and bringing it up from a lower tier.
 
-use super::Turn;
-use crate::Moment;
+use super::StoreGuard;
+use crate::Timestamp;
 use crate::eviction::Use;
 use crate::index::{Entry, EntryId};
 use crate::store::filer::State;
 use crate::store::room::Need;
-use crate::store::{DRAM, Delay, Loading, Value};
+use crate::store::{DRAM, Loading, Value, WouldBlock};
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{GetItem, PutTerms};
+use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Status, Tier};
 
 /// What a get finds.
@@ -18,24 +18,25 @@ pub enum Lookup {
     Cold(Loading),
 }
 
-impl Turn<'_> {
+impl StoreGuard<'_> {
     /// Looks a value up for reading, which counts as a use. `may_hold` is asked first with the
     /// value's size, scaled if it is on the GPU; if it declines, nothing is counted and the result is `None`.
     pub fn get(
         &mut self,
         item: &GetItem<'_>,
         may_hold: impl FnOnce(u64) -> bool,
-    ) -> Result<Option<Lookup>, Delay> {
+    ) -> Result<Option<Lookup>, WouldBlock> {
         let Some(id) = self.find(item.key) else {
             self.store.counters.misses += 1;
             return Ok(Some(Lookup::Ready(Err(Status::NotFound))));
         };
-        let (size, layout) = (self.store.size(id), self.store.index[id].layout());
+        let size = self.store.size(id);
+        let layout = self.store.index[id].layout();
         if item.len.is_some_and(|len| len != size) || !layout.accepts(&item.layout) {
             return Ok(Some(Lookup::Ready(Err(Status::Mismatch))));
         }
-        let (shared, promote) =
-            (item.placement == Placement::Ipc, item.placement != Placement::Host);
+        let shared = item.placement == Placement::Ipc;
+        let promote = item.placement != Placement::Host;
         let on_gpu = self.store.gpu.block(id).filter(|_| shared).cloned();
         let dram_bytes = self.store.pool.capacity_bytes();
         if !may_hold(on_gpu.as_ref().map_or(size, |_| self.store.gpu.weigh(size, dram_bytes))) {
@@ -74,7 +75,7 @@ impl Turn<'_> {
     }
 
     /// Starts to bring an entry into DRAM. A retained one comes from its file, which is the master.
-    fn fetch(&mut self, id: EntryId, promote: bool) -> Result<Result<Loading, Status>, Delay> {
+    fn fetch(&mut self, id: EntryId, promote: bool) -> Result<Result<Loading, Status>, WouldBlock> {
         match self.is_cache() && self.store.gpu.block(id).is_some() {
             true => Ok(self.store.descend(id, Need::Load)?.ok_or(Status::NotFound)),
             false => self.store.load_to(id, None, promote),
@@ -82,7 +83,7 @@ impl Turn<'_> {
     }
 
     /// Starts to copy a value from DRAM to the GPU tier, if that has room. It is not a use.
-    pub fn raise(&mut self, key: &[u8]) -> Result<Option<Loading>, Delay> {
+    pub fn raise(&mut self, key: &[u8]) -> Result<Option<Loading>, WouldBlock> {
         self.find(key).map_or(Ok(None), |id| self.store.ascend(id))
     }
 
@@ -105,7 +106,7 @@ impl Turn<'_> {
     }
 
     /// Starts to read a value's record only to verify it. `None` if there is none to read.
-    pub(crate) fn verify_record(&mut self, key: &[u8]) -> Result<Option<Loading>, Delay> {
+    pub(crate) fn verify_record(&mut self, key: &[u8]) -> Result<Option<Loading>, WouldBlock> {
         self.find(key).map_or(Ok(None), |id| self.store.verify_record(id))
     }
 
@@ -121,15 +122,16 @@ impl Turn<'_> {
     }
 
     /// A value from any of the node's tiers, and the terms that would store it again. It is not a use.
-    pub(crate) fn borrow(&mut self, key: &[u8]) -> Result<(Lookup, PutTerms), Delay> {
+    pub(crate) fn borrow(&mut self, key: &[u8]) -> Result<(Lookup, WriteOptions), WouldBlock> {
         let Some(id) = self.find(key) else {
-            return Ok((Lookup::Ready(Err(Status::NotFound)), PutTerms::default()));
+            return Ok((Lookup::Ready(Err(Status::NotFound)), WriteOptions::default()));
         };
-        let (expiry, durable) = (self.store.index[id].expiry, self.store.filer.filing(id).durable);
+        let expiry = self.store.index[id].expiry;
+        let durable = self.store.filer.filing(id).durable;
         let lease = expiry.lease();
         let ttl =
-            (expiry != Moment::NEVER && lease.is_none()).then(|| expiry.since(self.store.now));
-        let terms = PutTerms { ttl, durable, device: 0, lease };
+            (expiry != Timestamp::NEVER && lease.is_none()).then(|| expiry.since(self.store.now));
+        let terms = WriteOptions { ttl, durable, device: 0, lease };
         let lookup = match self.peek(key) {
             Some(value) => Lookup::Ready(Ok(value)),
             None => self

@@ -21,7 +21,7 @@ const ENTRIES_SEEN_PER_PAGE: u64 = 65_536;
 
 /// Exclusive use of the store, for one namespace, at one moment, for a bounded amount of work.
 #[derive(Debug)]
-pub struct Turn<'a> {
+pub struct StoreGuard<'a> {
     store: &'a mut Store,
     namespace: Namespace<'a>,
     /// `None` while the namespace does not exist.
@@ -32,7 +32,7 @@ pub struct Turn<'a> {
     uses: u32,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> StoreGuard<'a> {
     pub(super) fn new(
         store: &'a mut Store,
         namespace: Namespace<'a>,
@@ -209,7 +209,7 @@ impl<'a> Turn<'a> {
         self.list_up_to(prefix, cursor, KEYS_PER_PAGE)
     }
 
-    /// [`Turn::list`], with a page of at most `limit` keys, and room for at least one.
+    /// [`StoreGuard::list`], with a page of at most `limit` keys, and room for at least one.
     pub fn list_up_to(&self, prefix: &[u8], cursor: u64, limit: usize) -> KeyPage {
         let limit = limit.clamp(1, KEYS_PER_PAGE);
         let mut page = KeyPage::default();

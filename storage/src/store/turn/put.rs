@@ -1,20 +1,20 @@
 //! The two halves of a put: reserving pages, and making the filled ones visible.
 
-use super::Turn;
+use super::StoreGuard;
 use crate::allocator::footprint;
 use crate::eviction::Use;
 use crate::index::{Entry, EntryId};
 use crate::store::room::Need;
-use crate::store::{Delay, Value};
-use crate::{Block, Claim, Moment};
+use crate::store::{Value, WouldBlock};
+use crate::{Block, Claim, Timestamp};
 use std::time::Duration;
 use tensortier_common::Status;
-use tensortier_common::wire::PutTerms;
+use tensortier_common::wire::WriteOptions;
 
 /// The answer to the first half of a put.
 #[derive(Debug)]
 pub enum Admission {
-    /// Fill these pages, then [`Turn::commit`]. Dropping them abandons the put.
+    /// Fill these pages, then [`StoreGuard::commit`]. Dropping them abandons the put.
     Reserved(Block),
     /// The put needs no payload.
     Settled(Status),
@@ -26,7 +26,7 @@ impl Admission {
     }
 }
 
-impl Turn<'_> {
+impl StoreGuard<'_> {
     fn need(&self) -> Need {
         if self.is_cache() { Need::CachePut } else { Need::RetainedPut }
     }
@@ -62,7 +62,7 @@ impl Turn<'_> {
         keys < quota / footprint(1)
     }
 
-    fn find_quota_room(&mut self, bytes: u64) -> Result<bool, Delay> {
+    fn find_quota_room(&mut self, bytes: u64) -> Result<bool, WouldBlock> {
         match self.generation {
             Some(generation) => self.store.find_quota_room(generation, bytes),
             None => Ok(self.quota().is_none_or(|quota| bytes <= quota)),
@@ -75,8 +75,8 @@ impl Turn<'_> {
         &mut self,
         key: &[u8],
         len: u64,
-        reserve: impl FnOnce(&mut Self) -> Result<Admission, Delay>,
-    ) -> Result<Admission, Delay> {
+        reserve: impl FnOnce(&mut Self) -> Result<Admission, WouldBlock>,
+    ) -> Result<Admission, WouldBlock> {
         if self.quota().is_none() || len > self.store.pool.capacity_bytes() {
             return reserve(self);
         }
@@ -92,12 +92,12 @@ impl Turn<'_> {
 
     /// Reserves pages for a value. Nothing is visible, and the key is not locked. `Full` may
     /// change once the others that this turn has admitted are committed.
-    pub fn admit(&mut self, key: &[u8], len: u64) -> Result<Admission, Delay> {
+    pub fn admit(&mut self, key: &[u8], len: u64) -> Result<Admission, WouldBlock> {
         self.within_quota(key, len, |turn| turn.reserve(key, len))
     }
 
-    /// [`Turn::admit`], whatever the quota.
-    pub(crate) fn reserve(&mut self, key: &[u8], len: u64) -> Result<Admission, Delay> {
+    /// [`StoreGuard::admit`], whatever the quota.
+    pub(crate) fn reserve(&mut self, key: &[u8], len: u64) -> Result<Admission, WouldBlock> {
         if len > self.store.pool.capacity_bytes() {
             return Ok(Admission::Settled(Status::TooLarge));
         }
@@ -110,14 +110,14 @@ impl Turn<'_> {
         })
     }
 
-    /// [`Turn::admit`], but with pages on the GPU if the value may be only there and they can be
+    /// [`StoreGuard::admit`], but with pages on the GPU if the value may be only there and they can be
     /// had. With `yielding`, space there that transfers hold is worth a delay.
     pub fn admit_to_gpu(
         &mut self,
         key: &[u8],
         len: u64,
         yielding: bool,
-    ) -> Result<Admission, Delay> {
+    ) -> Result<Admission, WouldBlock> {
         self.within_quota(key, len, |turn| {
             if turn.is_cache()
                 && len <= turn.store.pool.capacity_bytes()
@@ -132,7 +132,7 @@ impl Turn<'_> {
 
     /// Ends a put that was settled at admission, in its place among the batch's commits, so that
     /// the order of use is the batch's.
-    pub fn settle(&mut self, key: &[u8], status: Status, terms: PutTerms) -> Status {
+    pub fn settle(&mut self, key: &[u8], status: Status, terms: WriteOptions) -> Status {
         match (status, self.find(key)) {
             (Status::Full, _) => self.refuse(),
             (Status::Exists, Some(id)) => self.keep_existing(id, terms),
@@ -142,7 +142,7 @@ impl Turn<'_> {
         }
     }
 
-    fn keep_existing(&mut self, id: EntryId, terms: PutTerms) -> Status {
+    fn keep_existing(&mut self, id: EntryId, terms: WriteOptions) -> Status {
         let cause = self.next_use(Use::Put);
         self.count_use(id, cause);
         if terms.durable && !self.store.filer.is_on() {
@@ -155,7 +155,12 @@ impl Turn<'_> {
 
     /// Makes a filled value visible. Of racing puts, a cache keeps the first to get here and a
     /// retained namespace the last.
-    pub fn commit(&mut self, key: &[u8], value: Value, terms: PutTerms) -> Result<Status, Delay> {
+    pub fn commit(
+        &mut self,
+        key: &[u8],
+        value: Value,
+        terms: WriteOptions,
+    ) -> Result<Status, WouldBlock> {
         let existing = self.find(key);
         if let Some(id) = existing.filter(|_| self.is_cache()) {
             return Ok(self.keep_existing(id, terms));
@@ -179,8 +184,8 @@ impl Turn<'_> {
         key: &[u8],
         value: Value,
         ttl: Option<Duration>,
-    ) -> Result<Status, Delay> {
-        let status = self.commit(key, value, PutTerms { ttl, ..PutTerms::default() })?;
+    ) -> Result<Status, WouldBlock> {
+        let status = self.commit(key, value, WriteOptions { ttl, ..WriteOptions::default() })?;
         if let Some(id) = self.find(key).filter(|_| status == Status::Ok) {
             self.store.index[id].downloaded = true;
             self.count_use(id, Use::Notice);
@@ -195,10 +200,10 @@ impl Turn<'_> {
         &mut self,
         key: &[u8],
         value: &Value,
-        terms: PutTerms,
+        terms: WriteOptions,
         claim: Option<&Claim>,
         promised: &mut u64,
-    ) -> Result<Status, Delay> {
+    ) -> Result<Status, WouldBlock> {
         let existing = self.find(key);
         let growth = self.growth(existing, value.block.size());
         let status = self.make_way(key, existing, value, terms, claim.is_some(), promised)?;
@@ -213,7 +218,7 @@ impl Turn<'_> {
         &mut self,
         key: &[u8],
         value: Value,
-        terms: PutTerms,
+        terms: WriteOptions,
         version: u64,
         claim: Option<&Claim>,
     ) -> Status {
@@ -232,7 +237,7 @@ impl Turn<'_> {
         let found = self.generation.and_then(|generation| self.store.index.find(generation, key));
         let Some(id) = found.filter(same) else { return false };
         self.store.leave_gpu(id);
-        self.store.install(id, good.block, PutTerms::default());
+        self.store.install(id, good.block, WriteOptions::default());
         self.store.counters.mended_values += 1;
         true
     }
@@ -247,10 +252,10 @@ impl Turn<'_> {
         key: &[u8],
         existing: Option<EntryId>,
         value: &Value,
-        terms: PutTerms,
+        terms: WriteOptions,
         under_quota: bool,
         promised: &mut u64,
-    ) -> Result<Status, Delay> {
+    ) -> Result<Status, WouldBlock> {
         if terms.durable || existing.is_some_and(|id| self.store.filer.filing(id).durable) {
             match self
                 .store
@@ -301,16 +306,16 @@ impl Turn<'_> {
         key: &[u8],
         existing: Option<EntryId>,
         value: Value,
-        terms: PutTerms,
+        terms: WriteOptions,
         version: u64,
     ) -> Status {
-        let (Value { block, layout, checksum }, generation) =
-            (value, self.generation.expect("it has been created"));
+        let Value { block, layout, checksum } = value;
+        let generation = self.generation.expect("it has been created");
         self.store.counters.puts += 1;
         self.store.counters.put_bytes += block.size();
         let expiry = match terms.lease {
-            Some(lease) => Moment::of_lease(lease),
-            None => terms.ttl.map_or(Moment::NEVER, |ttl| self.store.now.after(ttl)),
+            Some(lease) => Timestamp::of_lease(lease),
+            None => terms.ttl.map_or(Timestamp::NEVER, |ttl| self.store.now.after(ttl)),
         };
         let entry = Entry::new(generation, key, &layout, checksum, expiry);
         self.store.cause = self.next_use(Use::Put);

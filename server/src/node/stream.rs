@@ -1,8 +1,8 @@
-//! A lane's life on the node: handshake, conversation and clean-up.
+//! A stream's life on the node: handshake, conversation and clean-up.
 
 use super::access::{self, Origin};
 use super::clustered::namespace_timeout;
-use super::conversation::{Conversation, Exposed};
+use super::conversation::{Exposed, RequestHandler};
 use super::session::Session;
 use super::{Node, refusal};
 use std::mem::ManuallyDrop;
@@ -16,14 +16,14 @@ use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Hello, Refusal, Reply, Tls, Welcome};
 use tensortier_platform::owner::Connection;
 use tensortier_storage::Namespace;
-use tensortier_transport::{Accepted, Error, Lane, Transport, greet};
+use tensortier_transport::{Accepted, Error, Stream, Transport, greet};
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A lane that has been let in.
-struct Guest<'a> {
+/// A stream that has been let in.
+struct AcceptedStream<'a> {
     hello: Hello,
     rights: Rights,
     kind: NamespaceKind,
@@ -32,11 +32,11 @@ struct Guest<'a> {
 }
 
 impl Node {
-    pub async fn serve_lane(self: Arc<Self>, accepted: Accepted) {
-        let Accepted { mut lane, transport, addresses, seat, connection: _in_use } = accepted;
+    pub async fn serve_stream(self: Arc<Self>, accepted: Accepted) {
+        let Accepted { mut stream, transport, addresses, seat, connection: _in_use } = accepted;
         let peer = addresses.map(|connection| connection.peer);
-        let error = match seat.hold(self.receive(&mut lane, (transport, addresses))).await {
-            Some(Ok(guest)) => self.converse(guest, &mut lane, transport, peer).await,
+        let error = match seat.hold(self.receive(&mut stream, (transport, addresses))).await {
+            Some(Ok(guest)) => self.converse(guest, &mut stream, transport, peer).await,
             Some(Err(error)) => error,
             None => Error::Closed,
         };
@@ -46,7 +46,7 @@ impl Node {
                 tracing::warn!(%transport, ?peer, "closed a connection: {error}")
             }
             Error::Closed | Error::Io(_) | Error::Refused(Refusal::NotMember(_)) => {
-                tracing::trace!(%transport, ?peer, "lane ended: {error}")
+                tracing::trace!(%transport, ?peer, "stream ended: {error}")
             }
             _ => tracing::warn!(%transport, ?peer, "closed a connection: {error}"),
         }
@@ -57,40 +57,40 @@ impl Node {
         state.cluster().zip(state.me()).filter(|_| state.refusal().is_none())
     }
 
-    /// Lets a lane in, or tells it why not.
+    /// Lets a stream in, or tells it why not.
     async fn receive(
         &self,
-        lane: &mut Lane,
+        stream: &mut Stream,
         path: (Transport, Option<Connection>),
-    ) -> Result<Guest<'_>, Error> {
+    ) -> Result<AcceptedStream<'_>, Error> {
         let admit = async {
-            let (hello, rights, kind) = self.handshake(lane, path).await?;
+            let (hello, rights, kind) = self.handshake(stream, path).await?;
             let (place, session) = self.find_place(&hello).await?;
-            Ok(Guest { hello, rights, kind, session, _place: place })
+            Ok(AcceptedStream { hello, rights, kind, session, _place: place })
         };
         match timeout(HANDSHAKE_TIMEOUT, admit)
             .await
             .unwrap_or(Err(Error::Silent(HANDSHAKE_TIMEOUT)))
         {
             Ok(guest) => Ok(guest),
-            Err(error) => Err(self.refuse(lane, error).await),
+            Err(error) => Err(self.refuse(stream, error).await),
         }
     }
 
-    /// Returns why the lane ended.
+    /// Returns why the stream ended.
     async fn converse(
         &self,
-        guest: Guest<'_>,
-        lane: &mut Lane,
+        guest: AcceptedStream<'_>,
+        stream: &mut Stream,
         transport: Transport,
         peer: Option<SocketAddr>,
     ) -> Error {
-        let Guest { hello, rights, kind, session, _place } = guest;
+        let AcceptedStream { hello, rights, kind, session, _place } = guest;
         // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
-        // pages keeps another lane from being handed them.
+        // pages keeps another stream from being handed them.
         let mut exposed = ManuallyDrop::new(Exposed::default());
-        let (max_value_bytes, durable) =
-            (self.storage.pool().capacity_bytes(), self.storage.has_files());
+        let max_value_bytes = self.storage.pool().capacity_bytes();
+        let durable = self.storage.has_files();
         let gpu = self.storage.gpu_share().filter(|_| transport == Transport::Shm);
         let welcome = Welcome {
             session: session.owner.0,
@@ -102,21 +102,21 @@ impl Node {
             capabilities: hello.capabilities.agreed(),
             store: self.store_id,
         };
-        lane.sender.queue(&Reply::Welcome(welcome));
+        stream.sender.queue(&Reply::Welcome(welcome));
         let error = tokio::select! {
             biased;
-            Err(error) = Conversation::run(self, &session, (&hello, &rights), kind, (transport, peer), lane, &mut exposed) => error,
+            Err(error) = RequestHandler::run(self, &session, (&hello, &rights), kind, (transport, peer), stream, &mut exposed) => error,
             () = session.presence.until_dismissed() => Error::Closed,
             refusal = access::until_expired(&rights) => refusal.into(),
         };
 
-        let error = self.refuse(lane, error).await;
+        let error = self.refuse(stream, error).await;
         if transport == Transport::Shm && !session.presence.is_dismissed() {
             // Only the end of the stream says that the client has let go of the arena.
-            lane.receiver.closed().await;
+            stream.receiver.closed().await;
         }
         let Exposed { blocks, by_dma, loans } = ManuallyDrop::into_inner(exposed);
-        session.process.free(blocks, by_dma, lane);
+        session.process.free(blocks, by_dma, stream);
         session.release(&loans);
         if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {
             self.storage.with_store(|store| store.depart(session.owner));
@@ -126,17 +126,17 @@ impl Node {
 
     async fn handshake(
         &self,
-        lane: &mut Lane,
+        stream: &mut Stream,
         (transport, connection): (Transport, Option<Connection>),
     ) -> Result<(Hello, Rights, NamespaceKind), Error> {
         let (mut hello, rights) =
-            greet::<Hello>(lane, &self.greeting, self.access.token.as_ref()).await?;
+            greet::<Hello>(stream, &self.greeting, self.access.token.as_ref()).await?;
         hello.check()?;
         if self.greeting.tls == Tls::Required && transport == Transport::Tcp {
             return Err(Refusal::NeedsTls.into());
         }
         let origin = match connection {
-            None => Origin::User(lane.peer_user()?),
+            None => Origin::User(stream.peer_user()?),
             Some(_) if transport == Transport::Quic && self.certifies_clients => Origin::Certified,
             Some(connection) => Origin::Network(connection),
         };
@@ -183,7 +183,8 @@ impl Node {
                 return Err(Refusal::Busy(why).into());
             }
         }
-        let (name, now) = (&hello.namespace, self.storage.now());
+        let name = &hello.namespace;
+        let now = self.storage.now();
         let kind = self.storage.with_store(|store| {
             let kind = hello.kind.or(store.namespace_kind(name)).unwrap_or(NamespaceKind::Cache);
             let mut turn = store.turn(Namespace { name, kind }, now)?;
@@ -197,11 +198,11 @@ impl Node {
         Ok((hello, rights, kind))
     }
 
-    async fn refuse(&self, lane: &mut Lane, error: Error) -> Error {
+    async fn refuse(&self, stream: &mut Stream, error: Error) -> Error {
         if matches!(error, Error::Wire(_)) {
             self.storage.with_store(|store| store.counters().protocol_errors += 1);
         }
-        lane.say_why(&error).await;
+        stream.say_why(&error).await;
         error
     }
 }
