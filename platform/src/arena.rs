@@ -1,8 +1,8 @@
 //! The DRAM tier's memory: one memfd, mapped by the node and by its local clients.
 
+use crate::Memory;
 use crate::cuda::{self, Device, Pinning};
 use crate::fork::{self, Process};
-use crate::{Span, SpanMut};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 /// From Linux 6.1; `libc` lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
@@ -25,7 +25,8 @@ pub fn huge_page_bytes() -> usize {
     *BYTES
 }
 
-/// A memfd of fixed size, with all its pages allocated.
+/// A memfd of fixed size, with all its pages allocated. Its bytes are reached through a
+/// [`crate::pages::Pool`], or in another process through a [`crate::SharedMapping`].
 #[derive(Debug)]
 pub struct Arena {
     fd: OwnedFd,
@@ -65,8 +66,23 @@ impl Arena {
         self.fd.as_fd()
     }
 
-    pub fn mapping(&self) -> &Mapping {
-        &self.mapping
+    /// Registers the arena with CUDA, so that every device copies it by DMA. Only the first call
+    /// tries, which may take seconds.
+    pub fn pin(&self, device: Device) -> Result<(), cuda::Error> {
+        self.mapping.pin(device)
+    }
+
+    /// False in a forked child.
+    #[inline]
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.mapping.process.is_current()
+    }
+
+    /// The place of all its bytes, which gives no access to them.
+    pub(crate) fn memory(self: &Arc<Self>) -> Memory {
+        let Mapping { start, len, .. } = self.mapping;
+        // SAFETY: the mapping is writable and lives as long as the arena. No claim is ever granted.
+        unsafe { Memory::from_raw(start.cast(), len, true, self.clone()) }.unclaimable()
     }
 
     pub fn has_huge_pages(&self) -> bool {
@@ -76,7 +92,7 @@ impl Arena {
 
 /// A shared mapping of a whole arena. A forked child does not inherit it.
 #[derive(Debug)]
-pub struct Mapping {
+pub(crate) struct Mapping {
     start: *mut c_void,
     len: usize,
     writable: bool,
@@ -121,8 +137,8 @@ impl Mapping {
 
     /// Fills in page tables, so that first accesses do not fault. Before Linux 5.14 it does nothing.
     pub fn populate(&self, range: Range<usize>) -> io::Result<()> {
-        let span = self.span(range.start as u64, range.len() as u64).ok_or(Errno::FAULT)?;
-        let start = span.as_ptr().cast_mut().cast();
+        self.locate(range.start as u64, range.len() as u64).ok_or(Errno::FAULT)?;
+        let start = self.start.wrapping_byte_add(range.start);
         // SAFETY: the range is within the mapping, and populating changes no byte.
         match unsafe { mm::madvise(start, range.len(), Advice::LinuxPopulateRead) } {
             Ok(()) | Err(Errno::INVAL) => Ok(()),
@@ -134,37 +150,20 @@ impl Mapping {
     /// first call tries, which may take seconds.
     pub fn pin(&self, device: Device) -> Result<(), cuda::Error> {
         let pin = || {
-            let whole = self.span_mut(0, self.len as u64);
-            let whole = whole.ok_or_else(|| cuda::Error::new("the mapping is not writable"))?;
+            if !self.writable || !self.process.is_current() {
+                return Err(cuda::Error::new("the mapping is not writable"));
+            }
             // SAFETY: `drop` ends the pinning before the mapping.
-            unsafe { Pinning::new(device, whole.into()) }
+            unsafe { Pinning::new(device, self.start, self.len) }
         };
         self.pinning.get_or_init(pin).as_ref().map(drop).map_err(Clone::clone)
     }
 
-    fn locate(&self, offset: u64, len: u64) -> Option<*mut u8> {
+    /// The address of a range. `None` if the range is outside the arena, or in a forked child.
+    #[inline]
+    pub fn locate(&self, offset: u64, len: u64) -> Option<u64> {
         let inside = offset.checked_add(len)? <= self.len as u64 && self.process.is_current();
-        inside.then(|| self.start.cast::<u8>().wrapping_add(offset as usize))
-    }
-
-    /// `None` if the range is outside the arena, or in a forked child.
-    pub fn span(&self, offset: u64, len: u64) -> Option<Span<'_>> {
-        // SAFETY: the range is mapped for as long as `self` lives.
-        self.locate(offset, len).map(|start| unsafe { Span::from_raw(start, len as usize) })
-    }
-
-    /// `None` as for [`Mapping::span`], or if the mapping is read-only.
-    pub fn span_mut(&self, offset: u64, len: u64) -> Option<SpanMut<'_>> {
-        let start = self.locate(offset, len).filter(|_| self.writable)?;
-        // SAFETY: the range is mapped writable for as long as `self` lives.
-        Some(unsafe { SpanMut::from_raw(start, len as usize) })
-    }
-
-    /// The bytes of a value that the node has lent, and so keeps unchanged.
-    pub fn lent_bytes(&self, offset: u64, len: u64) -> Option<&[u8]> {
-        let start = self.locate(offset, len).filter(|_| !self.writable)?;
-        // SAFETY: the range is mapped for as long as `self` lives, and nothing writes through it.
-        Some(unsafe { std::slice::from_raw_parts(start, len as usize) })
+        inside.then(|| self.start.expose_provenance() as u64 + offset)
     }
 }
 
@@ -176,22 +175,5 @@ impl Drop for Mapping {
             // SAFETY: the range is ours, and no span outlives `self`.
             let _ = unsafe { mm::munmap(self.reserved, self.len + huge_page_bytes()) };
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn mappings_share_bytes_and_check_bounds() {
-        let len = 2 * huge_page_bytes() as u64 + 4096;
-        let arena = Arena::new(len as usize).unwrap();
-        let reader = Mapping::new(arena.fd(), false).unwrap();
-        crate::copy::copy(b"end"[..].into(), arena.mapping().span_mut(len - 3, 3).unwrap());
-        assert_eq!(reader.lent_bytes(len - 3, 3).unwrap(), b"end");
-        assert!(reader.span(len - 3, 4).is_none() && reader.span(u64::MAX, 2).is_none());
-        assert!(reader.span_mut(0, 1).is_none());
-        assert!(rustix::fs::ftruncate(arena.fd(), 0).is_err());
     }
 }

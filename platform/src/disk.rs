@@ -57,7 +57,7 @@ impl std::ops::DerefMut for Blocks {
 }
 
 /// One transfer of less than 2 GiB, at an offset in the file.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub enum Transfer<Target, Source> {
     Read(u64, Target),
     Write(u64, Source),
@@ -68,10 +68,21 @@ pub type Io<'a> = Transfer<SpanMut<'a>, Span<'a>>;
 pub type DeviceIo<'a> = Transfer<SegmentMut<'a>, Segment<'a>>;
 
 impl<Target: Piece, Source: Piece> Transfer<Target, Source> {
-    /// Repeats `step` on what is left, until nothing is.
-    fn complete(self, mut done: usize, step: impl Fn(Self) -> io::Result<usize>) -> io::Result<()> {
-        while let Some(rest) = self.after(done) {
-            match step(rest) {
+    fn len(&self) -> usize {
+        match self {
+            Self::Read(_, to) => to.len(),
+            Self::Write(_, from) => from.len(),
+        }
+    }
+
+    /// Calls `step` with the number of bytes that are done, until all are.
+    fn complete(
+        &mut self,
+        mut done: usize,
+        step: impl Fn(&mut Self, usize) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        while done < self.len() {
+            match step(self, done) {
                 Ok(0) => {
                     return Err(io::Error::new(
                         io::ErrorKind::UnexpectedEof,
@@ -84,18 +95,6 @@ impl<Target: Piece, Source: Piece> Transfer<Target, Source> {
             }
         }
         Ok(())
-    }
-
-    /// What is left after `done` bytes.
-    fn after(self, done: usize) -> Option<Self> {
-        match self {
-            Self::Read(at, to) => {
-                (done < to.len()).then(|| Self::Read(at + done as u64, to.split_at(done).1))
-            }
-            Self::Write(at, from) => {
-                (done < from.len()).then(|| Self::Write(at + done as u64, from.split_at(done).1))
-            }
-        }
     }
 }
 
@@ -166,17 +165,17 @@ impl Disk {
     }
 
     /// Does them all, in any order, and returns once the kernel has let go of every span.
-    pub fn run<'a>(&self, batch: &[Io<'a>]) -> Vec<io::Result<()>> {
+    pub fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
         if self.gds_for_host {
-            let widen = |io: &Io<'a>| match *io {
-                Io::Read(at, to) => DeviceIo::Read(at, to.into()),
-                Io::Write(at, from) => DeviceIo::Write(at, from.into()),
-            };
-            return self.run_gds(&batch.iter().map(widen).collect::<Vec<_>>());
+            let widened = batch.iter_mut().map(|io| match io {
+                Io::Read(at, to) => DeviceIo::Read(*at, to.reborrow().into()),
+                Io::Write(at, from) => DeviceIo::Write(*at, (*from).into()),
+            });
+            return self.run_gds(&mut widened.collect::<Vec<_>>());
         }
         let mut results: Vec<_> = batch.iter().map(|_| Ok(())).collect();
-        if let ([only], [result]) = (batch, &mut results[..]) {
-            *result = self.positional(*only, 0);
+        if let ([only], [result]) = (&mut *batch, &mut results[..]) {
+            *result = self.positional(only, 0);
         } else if !self.through_ring(batch, &mut results) {
             on_threads(batch, &mut results, |io| self.positional(io, 0));
         }
@@ -184,27 +183,32 @@ impl Disk {
     }
 
     /// [`Disk::run`] through cuFile, from several threads.
-    pub fn run_gds(&self, batch: &[DeviceIo<'_>]) -> Vec<io::Result<()>> {
+    pub fn run_gds(&self, batch: &mut [DeviceIo<'_>]) -> Vec<io::Result<()>> {
         let mut results: Vec<_> = batch.iter().map(|_| Ok(())).collect();
         on_threads(batch, &mut results, |io| {
             let gds = self.gds.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-            io.complete(0, |rest| match rest {
-                DeviceIo::Read(at, to) => gds.read_at(at, to),
-                DeviceIo::Write(at, from) => gds.write_at(at, from),
+            io.complete(0, |io, done| match io {
+                DeviceIo::Read(at, to) => {
+                    gds.read_at(*at + done as u64, to.reborrow().split_at(done).1)
+                }
+                DeviceIo::Write(at, from) => gds.write_at(*at + done as u64, from.split_at(done).1),
             })
         });
         results
     }
 
-    fn positional(&self, io: Io<'_>, done: usize) -> io::Result<()> {
+    fn positional(&self, io: &mut Io<'_>, done: usize) -> io::Result<()> {
         let fd = self.file.as_raw_fd();
-        io.complete(done, |rest| {
-            // SAFETY: a span is valid for its length, and writable where it is read into.
+        io.complete(done, |io, done| {
+            let left = io.len() - done;
+            let (Io::Read(at, _) | Io::Write(at, _)) = *io;
+            let at = (at + done as u64) as i64;
+            // SAFETY: `done` is within the span, which is borrowed exclusively if it is read into.
             let moved = unsafe {
-                match rest {
-                    Io::Read(at, to) => libc::pread(fd, to.as_ptr().cast(), to.len(), at as i64),
-                    Io::Write(at, from) => {
-                        libc::pwrite(fd, from.as_ptr().cast(), from.len(), at as i64)
+                match io {
+                    Io::Read(_, to) => libc::pread(fd, to.as_ptr().add(done).cast(), left, at),
+                    Io::Write(_, from) => {
+                        libc::pwrite(fd, from.as_ptr().add(done).cast(), left, at)
                     }
                 }
             };
@@ -213,16 +217,16 @@ impl Disk {
     }
 
     /// Returns false, having done nothing, if this thread cannot have a ring.
-    fn through_ring(&self, batch: &[Io<'_>], results: &mut [io::Result<()>]) -> bool {
+    fn through_ring(&self, batch: &mut [Io<'_>], results: &mut [io::Result<()>]) -> bool {
         let ring = || RING.take().or_else(|| IoUring::new(DEPTH as u32).ok());
         let Some(mut ring) = self.io_uring.then(ring).flatten() else { return false };
         let fd = types::Fd(self.file.as_raw_fd());
-        let mut unsent = (0..).zip(batch);
+        let mut unsent = 0..batch.len();
         let mut in_flight = 0;
         loop {
-            for (index, io) in unsent.by_ref().take(DEPTH - in_flight) {
-                let entry = match *io {
-                    Io::Read(at, to) => {
+            for index in unsent.by_ref().take(DEPTH - in_flight) {
+                let entry = match batch[index] {
+                    Io::Read(at, ref to) => {
                         opcode::Read::new(fd, to.as_ptr(), to.len() as u32).offset(at).build()
                     }
                     Io::Write(at, from) => {
@@ -230,9 +234,9 @@ impl Disk {
                     }
                 };
                 // SAFETY: the spans outlive this function, which returns only with nothing in flight.
-                let pushed = unsafe { ring.submission().push(&entry.user_data(index)) };
+                let pushed = unsafe { ring.submission().push(&entry.user_data(index as u64)) };
                 in_flight += usize::from(pushed.is_ok());
-                results[index as usize] = pushed.map_err(io::Error::other);
+                results[index] = pushed.map_err(io::Error::other);
             }
             if in_flight == 0 {
                 RING.set(Some(ring));
@@ -252,27 +256,28 @@ impl Disk {
                 // A second, plain attempt finishes a short transfer, or says what is wrong.
                 let index = completion.user_data() as usize;
                 let done = completion.result().max(0);
-                results[index] = self.positional(batch[index], done as usize);
+                results[index] = self.positional(&mut batch[index], done as usize);
                 in_flight -= 1;
             }
         }
     }
 }
 
-fn on_threads<T: Copy + Sync>(
-    batch: &[T],
+fn on_threads<T: Send>(
+    batch: &mut [T],
     results: &mut [io::Result<()>],
-    run: impl Fn(T) -> io::Result<()> + Sync,
+    run: impl Fn(&mut T) -> io::Result<()> + Sync,
 ) {
-    let queue = parking_lot::Mutex::new(batch.iter().zip(results));
+    let thread_count = batch.len().min(THREAD_DEPTH);
+    let queue = parking_lot::Mutex::new(batch.iter_mut().zip(results));
     let drain = || {
         for (io, result) in std::iter::from_fn(|| queue.lock().next()) {
-            *result = run(*io);
+            *result = run(io);
         }
     };
     let Some(threads) = THREADS.as_ref() else { return drain() };
     threads.in_place_scope(|scope| {
-        (1..batch.len().min(THREAD_DEPTH)).for_each(|_| scope.spawn(|_| drain()));
+        (1..thread_count).for_each(|_| scope.spawn(|_| drain()));
         drain();
     });
 }
@@ -289,16 +294,16 @@ mod tests {
             let mut target = Blocks::new(101 * BLOCK_BYTES);
             fastrand::Rng::with_seed(1).fill(&mut source);
             let offsets = || (0..).step_by(BLOCK_BYTES);
-            let writes: Vec<_> = offsets()
+            let mut writes: Vec<_> = offsets()
                 .zip(source.chunks(BLOCK_BYTES))
                 .map(|(at, from)| Io::Write(at, from.into()))
                 .collect();
-            assert!(disk.run(&writes).iter().all(Result::is_ok));
-            let reads: Vec<_> = offsets()
+            assert!(disk.run(&mut writes).iter().all(Result::is_ok));
+            let mut reads: Vec<_> = offsets()
                 .zip(target.chunks_mut(BLOCK_BYTES))
                 .map(|(at, to)| Io::Read(at, to.into()))
                 .collect();
-            assert_eq!(disk.run(&reads).iter().position(Result::is_err), Some(100));
+            assert_eq!(disk.run(&mut reads).iter().position(Result::is_err), Some(100));
             assert!(target.starts_with(&source));
         }
     }

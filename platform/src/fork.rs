@@ -51,13 +51,17 @@ pub struct Process(u64);
 impl Process {
     pub fn current() -> Self {
         static WATCH: Once = Once::new();
-        // SAFETY: the handlers take only a lock that no holder keeps across a fork.
-        WATCH.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
+        // Miri cannot fork.
+        if !cfg!(miri) {
+            // SAFETY: the handlers take only a lock that no holder keeps across a fork.
+            WATCH.call_once(|| unsafe {
+                libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+            });
+        }
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }

@@ -1,40 +1,56 @@
 //! Memory that stays in place for as long as a device or a peer may reach it.
 
+use crate::claims::{Access, ClaimError, Claims, Conflict, List, Ticket};
 use crate::cuda::Device;
-use crate::{Piece, Segment, SegmentMut, SpanMut};
+use crate::fork::PerProcess;
+use crate::segment::DeviceWrites;
+use crate::{Piece, Segment, SegmentMut};
 use parking_lot::Mutex;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+/// By address, which hosts and GPUs draw from one space. So two `Memory` values that cover the same
+/// bytes exclude each other too.
+static CLAIMS: PerProcess<Arc<Claims>> = PerProcess::new(Claims::new);
+
+type Owner = Arc<dyn Send + Sync>;
+
 /// Bytes of the host or of a GPU that live as long as any clone does.
+///
+/// A `Memory` gives no access to its bytes. A [`Claim`] does, and an agent's transfers take claims
+/// too, so the bytes never change under a reader.
+///
+/// ```
+/// # use tensortier_platform::{Access, ClaimError, Memory};
+/// let memory = Memory::new(vec![0; 8]);
+/// let mut claim = memory.try_claim(Access::Write)?;
+/// claim.bytes_mut().unwrap().fill(7);
+/// assert_eq!(memory.try_claim(Access::Read).err(), Some(ClaimError::Busy));
+/// # Ok::<(), ClaimError>(())
+/// ```
+///
+/// An RDMA peer gets a key to the whole of a registered `Memory`. It is trusted to touch only the
+/// ranges that it is offered, and only until it has answered.
 #[derive(Clone)]
 pub struct Memory {
-    /// It is lent out only for as long as `self` is borrowed.
-    segment: Segment<'static>,
+    /// Holds only the place of the bytes. Reading through it needs a claim, or the owner's consent.
+    place: Segment<'static>,
     writable: bool,
-    _owner: Arc<dyn Send + Sync>,
+    /// False if an owner hands out the bytes by rules of its own.
+    claimable: bool,
+    owner: Owner,
 }
 
 impl Memory {
     pub fn new(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
-        Owned::new(owner).memory
-    }
-
-    /// The part of `owner` that `part` picks.
-    #[doc(hidden)]
-    pub fn within<T: Send + Sync + 'static>(
-        owner: Arc<T>,
-        part: impl FnOnce(&T) -> SpanMut<'_>,
-    ) -> Self {
-        let span = part(&owner);
-        let start = span.as_ptr();
-        let len = span.len();
-        // SAFETY: the span is valid while `owner` is borrowed, and a shared `Arc` is such a borrow.
-        unsafe { Self::from_raw(start, len, true, owner) }
+        Self { claimable: true, ..Owned::new(owner).memory }
     }
 
     /// # Safety
     /// `len` bytes at `start` must stay readable, and writable if so declared, while a clone lives.
+    /// While a range is claimed, as it is during a transfer, other code must not write to it, nor
+    /// read it if the claim is for writing.
     pub unsafe fn from_raw(
         start: *mut u8,
         len: usize,
@@ -54,32 +70,41 @@ impl Memory {
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         // SAFETY: as the caller promises.
-        let segment = unsafe { Segment::from_raw(address, len, device) };
-        Self { segment, writable, _owner: owner }
+        let place = unsafe { Segment::from_raw(address, len, device) };
+        Self { place, writable, claimable: true, owner }
     }
 
-    pub fn segment(&self) -> Segment<'_> {
-        self.segment
+    /// The same memory, for an owner that alone hands out its bytes. It can still be registered.
+    pub(crate) fn unclaimable(self) -> Self {
+        Self { claimable: false, ..self }
     }
 
-    /// `None` if it is read-only.
-    pub fn segment_mut(&self) -> Option<SegmentMut<'_>> {
-        // SAFETY: it is valid while `self` lives, and was declared writable.
-        self.writable.then(|| unsafe {
-            SegmentMut::from_raw(self.address(), self.segment.len(), self.device())
-        })
+    /// `len` bytes from `offset`, which keep all of the memory alive. Panics past the end.
+    #[must_use]
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        Self { place: self.place.part(offset, len), ..self.clone() }
+    }
+
+    /// # Safety
+    /// The caller must have the right to read every part of the segment that it uses.
+    pub(crate) unsafe fn segment(&self) -> Segment<'_> {
+        self.place
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 
     pub fn device(&self) -> Option<Device> {
-        self.segment.device()
+        self.place.device()
     }
 
     pub fn address(&self) -> u64 {
-        self.segment.address()
+        self.place.address()
     }
 
     pub fn size(&self) -> u64 {
-        self.segment.len() as u64
+        self.place.len() as u64
     }
 
     /// Whether `len` bytes from `address` lie inside it.
@@ -87,6 +112,20 @@ impl Memory {
     pub fn contains(&self, address: u64, len: u64) -> bool {
         let offset = address.checked_sub(self.address());
         offset.and_then(|offset| offset.checked_add(len)).is_some_and(|end| end <= self.size())
+    }
+
+    fn whole(&self) -> [MemoryRange<'_>; 1] {
+        [MemoryRange { memory: self, address: self.address(), len: self.size() }]
+    }
+
+    /// Claims all of the memory, once the claims and transfers that conflict with that have ended.
+    pub async fn claim(&self, access: Access) -> Result<Claim, ClaimError> {
+        Claim::of_ranges(&self.whole(), access).await
+    }
+
+    /// [`Memory::claim`], but it fails with [`ClaimError::Busy`] instead of waiting.
+    pub fn try_claim(&self, access: Access) -> Result<Claim, ClaimError> {
+        Claim::attempt(&self.whole(), access)?.map_err(|_| ClaimError::Busy)
     }
 }
 
@@ -96,34 +135,158 @@ impl std::fmt::Debug for Memory {
     }
 }
 
+/// Bytes to claim, and the memory that they lie in.
+#[derive(Debug, Clone, Copy)]
+pub struct MemoryRange<'a> {
+    pub memory: &'a Memory,
+    pub address: u64,
+    pub len: u64,
+}
+
+/// The right to read ranges of [`Memory`], or the sole right to read and write them.
+///
+/// A transfer that conflicts with a claim waits until the claim is dropped. Every method panics
+/// once a transfer into the claim's segments has been leaked.
+pub struct Claim {
+    /// Lent out only for as long as `self` is borrowed.
+    segments: Vec<Segment<'static>>,
+    device_writes: DeviceWrites,
+    held: ManuallyDrop<(Ticket, Vec<Owner>)>,
+}
+
+impl Claim {
+    /// Claims all of the ranges at once, and holds none of them while it waits.
+    #[doc(hidden)]
+    pub async fn of_ranges(ranges: &[MemoryRange<'_>], access: Access) -> Result<Self, ClaimError> {
+        loop {
+            match Self::attempt(ranges, access)? {
+                Ok(claim) => return Ok(claim),
+                Err(conflict) => conflict.ended().await,
+            }
+        }
+    }
+
+    fn attempt(
+        ranges: &[MemoryRange<'_>],
+        access: Access,
+    ) -> Result<Result<Self, Conflict>, ClaimError> {
+        let mut segments = Vec::with_capacity(ranges.len());
+        let mut owners = Vec::<Owner>::new();
+        for &MemoryRange { memory, address, len } in ranges {
+            if !memory.contains(address, len) {
+                return Err(ClaimError::OutOfBounds);
+            } else if !memory.claimable {
+                return Err(ClaimError::NotShared);
+            } else if access == Access::Write && !memory.writable {
+                return Err(ClaimError::ReadOnly);
+            }
+            segments.push(memory.place.part((address - memory.address()) as usize, len as usize));
+            if owners.last().is_none_or(|last| !Arc::ptr_eq(last, &memory.owner)) {
+                owners.push(memory.owner.clone());
+            }
+        }
+        let list = List::new(ranges.iter().map(|it| it.address..it.address + it.len), access)?;
+        Ok(CLAIMS.get().add(list).map(|ticket| Self {
+            segments,
+            device_writes: DeviceWrites::default(),
+            held: ManuallyDrop::new((ticket, owners)),
+        }))
+    }
+
+    /// One segment for each range that was claimed.
+    pub fn segments(&self) -> &[Segment<'_>] {
+        self.device_writes.assert_none_leaked();
+        &self.segments
+    }
+
+    /// Panics if the claim is only for reading.
+    pub fn segments_mut(&mut self) -> Vec<SegmentMut<'_>> {
+        assert!(self.held.0.access() == Access::Write, "the claim is only for reading");
+        let segments = self.segments().iter();
+        // SAFETY: the ticket excludes all other access, the ranges of a claim for writing are
+        // disjoint, and every use of `self`, its drop included, checks the counter.
+        segments.map(|&it| unsafe { SegmentMut::of_owner(it, &self.device_writes) }).collect()
+    }
+
+    /// `None` unless the claim is of one range on the host.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let [segment] = self.segments() else { return None };
+        let span = segment.host()?;
+        // SAFETY: the ticket excludes other writers, and this claim writes only through `&mut self`.
+        Some(unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len()) })
+    }
+
+    /// `None` as for [`Claim::bytes`]. Panics if the claim is only for reading.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let [segment] = <[_; 1]>::try_from(self.segments_mut()).ok()?;
+        let span = segment.host()?;
+        // SAFETY: the span is exclusive, and borrows `self` for as long as the slice does.
+        Some(unsafe { std::slice::from_raw_parts_mut(span.as_ptr(), span.len()) })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.device_writes.has_leaked() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.held) };
+        }
+    }
+}
+
+impl std::fmt::Debug for Claim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Claim({:?} of {} ranges)", self.held.0.access(), self.segments.len())
+    }
+}
+
 /// [`Memory`] whose owner still uses it as a slice, and can have it back.
+///
+/// Every access panics once a transfer into [`Owned::segment_mut`] has been leaked. That transfer
+/// keeps the memory allocated, through its registration.
 #[derive(Debug)]
 pub struct Owned<M> {
     memory: Memory,
-    /// Never locked: the mutex only makes it shareable.
+    device_writes: DeviceWrites,
+    /// Never locked after the start: the mutex only makes it shareable.
     owner: Arc<Mutex<M>>,
 }
 
 impl<M: AsMut<[u8]> + Send + 'static> Owned<M> {
     pub fn new(owner: M) -> Self {
         let owner = Arc::new(Mutex::new(owner));
-        let bytes: *mut [u8] = owner.lock().as_mut();
+        // SAFETY: nothing else has the owner yet. A lock guard would borrow it again when dropped.
+        let bytes: *mut [u8] = unsafe { &mut *owner.data_ptr() }.as_mut();
         // SAFETY: the owner is on the heap, and nothing touches it until every clone has gone.
         let memory = unsafe { Memory::from_raw(bytes.cast(), bytes.len(), true, owner.clone()) };
-        Self { memory, owner }
+        Self { memory: memory.unclaimable(), device_writes: DeviceWrites::default(), owner }
     }
 }
 
 impl<M> Owned<M> {
-    /// Its spans may be used only for what a borrow of `self` has lent.
+    /// For registration. It cannot be claimed, so it gives no access beside that of `self`.
     pub fn memory(&self) -> &Memory {
         &self.memory
     }
 
-    /// `None` while a clone of the memory lives.
+    /// Unlike the slice, this allows RDMA writes.
+    pub fn segment_mut(&mut self) -> SegmentMut<'_> {
+        self.device_writes.assert_none_leaked();
+        // SAFETY: all access goes through `self`, and checks the counter.
+        unsafe { SegmentMut::of_owner(self.memory.place, &self.device_writes) }
+    }
+
+    /// `None` while a clone of the memory lives, or if a transfer into it has been leaked.
     pub fn into_inner(self) -> Option<M> {
         drop(self.memory);
-        Arc::into_inner(self.owner).map(Mutex::into_inner)
+        let owner = Arc::into_inner(self.owner).filter(|_| !self.device_writes.has_leaked());
+        owner.map(Mutex::into_inner)
+    }
+
+    fn bytes(&self) -> *mut [u8] {
+        self.device_writes.assert_none_leaked();
+        let span = self.memory.place.host().expect("a slice is on the host");
+        std::ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
     }
 }
 
@@ -131,27 +294,23 @@ impl<M> Deref for Owned<M> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes live as long as `self`, and are written only through a borrow of it.
-        unsafe {
-            std::slice::from_raw_parts(
-                self.memory.address() as *const u8,
-                self.memory.segment.len(),
-            )
-        }
+        // SAFETY: the bytes live as long as `self`, and are written only through `&mut self`.
+        unsafe { &*self.bytes() }
     }
 }
 
 impl<M> DerefMut for Owned<M> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        let segment = self.memory.segment;
-        // SAFETY: as for `deref`, and they came from an exclusive borrow.
-        unsafe { std::slice::from_raw_parts_mut(segment.address() as *mut u8, segment.len()) }
+        // SAFETY: as for `deref`, and the bytes came from an exclusive borrow.
+        unsafe { &mut *self.bytes() }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::InFlight;
+    use std::task::{Context, Poll, Waker};
 
     #[test]
     fn bytes_stay_in_place_and_come_back() {
@@ -164,5 +323,40 @@ mod tests {
         assert!(!memory.contains(at + 1, u64::MAX));
         drop(memory);
         assert_eq!(owned.into_inner(), Some([0, 7, 0, 0]));
+    }
+
+    #[test]
+    fn owned_memory_is_reached_only_through_its_owner() {
+        let owned = Owned::new([0u8; 4]);
+        let claim = owned.memory().part(0, 1).try_claim(Access::Read);
+        assert_eq!(claim.err(), Some(ClaimError::NotShared));
+    }
+
+    #[test]
+    fn a_claim_waits_only_for_those_that_overlap_it() {
+        let memory = Memory::new([0u8; 4]);
+        let mut head = memory.part(0, 2).try_claim(Access::Write).unwrap();
+        let mut tail = memory.part(2, 2).try_claim(Access::Write).unwrap();
+        let mut waiting = std::pin::pin!(memory.claim(Access::Read));
+        let mut poll = || waiting.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        assert!(poll().is_pending());
+        head.bytes_mut().unwrap().fill(1);
+        tail.bytes_mut().unwrap().fill(2);
+        drop(head);
+        assert!(poll().is_pending());
+        drop(tail);
+        let Poll::Ready(Ok(whole)) = poll() else { panic!("nothing is in its way") };
+        assert_eq!(whole.bytes().unwrap(), [1, 1, 2, 2]);
+        assert_eq!(memory.try_claim(Access::Write).err(), Some(ClaimError::Busy));
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it leaks on purpose")]
+    fn memory_stays_claimed_after_a_leaked_transfer() {
+        let memory = Memory::new([0u8; 4]);
+        let mut claim = memory.try_claim(Access::Write).unwrap();
+        std::mem::forget(InFlight::new(&mut claim.segments_mut()));
+        drop(claim);
+        assert_eq!(memory.try_claim(Access::Read).err(), Some(ClaimError::Busy));
     }
 }

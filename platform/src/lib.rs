@@ -1,5 +1,11 @@
-//! The unsafe code of tensortier, behind safe interfaces: mappings, sockets, disks, CUDA, verbs, and
-//! the copy and checksum kernels.
+//! The unsafe code of tensortier, behind safe interfaces: mappings, pages, sockets, disks, CUDA,
+//! verbs, and the copy and checksum kernels.
+//!
+//! Bytes are reached through spans and segments, which follow the rules of Rust's references. They
+//! come from a slice, from a block of a [`pages::Pool`], or from a claim that is checked at run time.
+//!
+//! Safety never depends on a destructor running. Disk operations and GPU copies block until the
+//! device has finished, and RDMA writes hold their segments in an [`InFlight`].
 
 #![allow(unsafe_code, reason = "this crate is where it is confined")]
 
@@ -8,6 +14,7 @@ compile_error!("tensortier needs 64-bit Linux");
 
 mod arena;
 pub mod checksum;
+mod claims;
 pub mod copy;
 pub mod cuda;
 pub mod disk;
@@ -16,15 +23,19 @@ pub mod fork;
 mod held;
 pub mod memory;
 pub mod owner;
+pub mod pages;
 pub mod parallel;
 pub mod rdma;
 mod segment;
+mod shared;
 mod socket;
 mod span;
 mod spin;
 
-pub use arena::{Arena, Mapping, huge_page_bytes};
-pub use held::{Memory, Owned};
-pub use segment::{Segment, SegmentMut};
+pub use arena::{Arena, huge_page_bytes};
+pub use claims::{Access, ClaimError};
+pub use held::{Claim, Memory, MemoryRange, Owned};
+pub use segment::{InFlight, Segment, SegmentMut};
+pub use shared::{SharedMapping, SharedPages, SharedView};
 pub use socket::Socket;
-pub use span::{Cursor, Piece, Span, SpanMut};
+pub use span::{Cursor, CursorMut, Piece, Span, SpanMut};

@@ -1,6 +1,6 @@
 //! What the host and the process's control group leave to allocate.
 
-use crate::{Piece, SpanMut};
+use crate::{Memory, Piece, SpanMut};
 use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
@@ -56,22 +56,23 @@ fn field(file: &Path, label: &str) -> Option<u64> {
 /// Asks for huge pages under a fresh buffer, which makes its first fill several times faster.
 pub fn prefer_huge_pages(span: SpanMut<'_>) {
     if span.len() >= 4 << 20 {
-        advise(span, rustix::mm::Advice::LinuxHugepage);
+        advise(span.address(), span.len(), rustix::mm::Advice::LinuxHugepage);
     }
 }
 
-/// Allocates a buffer's pages now, so that no transfer pays for their faults.
-pub fn fault_in(span: SpanMut<'_>) {
-    advise(span, rustix::mm::Advice::LinuxPopulateWrite);
+/// Allocates the pages of writable host memory now, so that no transfer pays for their faults.
+pub fn fault_in(memory: &Memory) {
+    if memory.is_writable() && memory.device().is_none() {
+        advise(memory.address(), memory.size() as usize, rustix::mm::Advice::LinuxPopulateWrite);
+    }
 }
 
 /// Both hints only affect speed, so a kernel that lacks them is no error.
-fn advise(span: SpanMut<'_>, advice: rustix::mm::Advice) {
-    let skip = span.as_ptr().addr() % rustix::param::page_size();
-    // SAFETY: the pages under a span are mapped, and neither hint changes a byte.
-    let _ = unsafe {
-        rustix::mm::madvise(span.as_ptr().wrapping_sub(skip).cast(), skip + span.len(), advice)
-    };
+fn advise(address: u64, len: usize, advice: rustix::mm::Advice) {
+    let skip = address as usize % rustix::param::page_size();
+    let start = std::ptr::with_exposed_provenance_mut(address as usize - skip);
+    // SAFETY: neither hint changes a byte, whatever the range.
+    let _ = unsafe { rustix::mm::madvise(start, skip + len, advice) };
 }
 
 /// Makes all threads allocate from one heap. With glibc's heap for each thread, an index whose

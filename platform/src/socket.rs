@@ -100,11 +100,12 @@ impl Socket {
 
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
     /// The peer must owe at least the spans' bytes if `owed`. If dropped, it has read nothing.
-    pub async fn read(&self, spans: &[SpanMut<'_>], owed: bool) -> io::Result<usize> {
+    pub async fn read(&self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
+        let spans = &*spans;
         let attempt = |wake_bytes| {
             self.wake_after(wake_bytes);
             self.reads.wait(self.when_ready(Interest::READABLE, move |fd| {
-                // SAFETY: spans are laid out as iovecs, and point to writable memory.
+                // SAFETY: spans are laid out as iovecs, and this call has borrowed them exclusively.
                 byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
             }))
         };

@@ -30,7 +30,7 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq"))
+        (!cfg!(miri) && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq"))
             .then(|| Self { wide: is_x86_feature_detected!("vpclmulqdq") })
     }
 

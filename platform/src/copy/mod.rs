@@ -3,7 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx;
 
-use crate::{Cursor, Piece, Span, SpanMut, checksum};
+use crate::{Piece, Span, SpanMut, checksum};
 
 /// How a copy treats the CPU's caches, and whether it sums what it copies.
 #[derive(Debug, Clone, Copy)]
@@ -19,35 +19,37 @@ const PORTABLE_STEP_BYTES: usize = 16 << 10;
 /// Copies between spans of one length.
 pub fn copy(from: Span<'_>, to: SpanMut<'_>) {
     assert_eq!(from.len(), to.len());
-    // SAFETY: both spans are valid for this length, and `copy` allows overlap.
+    // SAFETY: both spans are valid for this length. `copy` also bears an overlap, which Python's
+    // callers can bring about.
     unsafe { std::ptr::copy(from.as_ptr(), to.as_ptr(), from.len()) }
 }
 
-/// Copies the next `len` bytes and returns their checksum, or 0 if `mode` asks for none.
-/// Call [`publish`] before anything else reads the target. Panics if either side is short.
-pub fn copy_next(
-    from: &mut Cursor<'_, Span<'_>>,
-    to: &mut Cursor<'_, SpanMut<'_>>,
-    len: usize,
-    mode: Mode,
-) -> u32 {
+/// One copy between spans of one length, as a part of [`copy_runs`].
+#[derive(Debug)]
+pub struct Run<'a> {
+    pub from: Span<'a>,
+    pub to: SpanMut<'a>,
+    /// Whether the next run starts a new checksum.
+    pub ends_checksum: bool,
+    /// Set by the copy: the checksum of this run and of those before it that it continues.
+    pub checksum: u32,
+}
+
+/// Copies each run. Every checksum is 0 if `mode` asks for none.
+pub fn copy_runs(runs: &mut [Run<'_>], mode: Mode) {
+    // Checked first, so that no panic can come between a streaming store and its fence.
+    assert!(runs.iter().all(|run| run.from.len() == run.to.len()));
     let mut sum = 0;
-    let mut copied = 0;
-    for mut source in from.pieces(len) {
-        for target in to.pieces(source.len()) {
-            let (now, later) = source.split_at(target.len());
-            sum = copy_piece(now, target, sum, mode);
-            copied += now.len();
-            source = later;
-        }
+    for run in runs {
+        run.checksum = copy_piece(run.from, run.to.reborrow(), sum, mode);
+        sum = if run.ends_checksum { 0 } else { run.checksum };
     }
-    assert_eq!(copied, len);
-    sum
+    publish();
 }
 
 /// Orders this thread's streaming stores before its later writes.
-pub fn publish() {
-    #[cfg(target_arch = "x86_64")]
+fn publish() {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: SSE is part of x86-64.
     unsafe {
         std::arch::x86_64::_mm_sfence();
@@ -69,10 +71,8 @@ fn copy_portable(mut from: Span<'_>, mut to: SpanMut<'_>, sum: Option<u32>) -> u
     };
     while !from.is_empty() {
         let step = from.len().min(PORTABLE_STEP_BYTES);
-        let (source, target);
-        (source, from) = from.split_at(step);
-        (target, to) = to.split_at(step);
-        copy(source, target);
+        let mut target = to.take_front(step);
+        copy(from.take_front(step), target.reborrow());
         sum = checksum::append(sum, target.into());
     }
     sum
@@ -106,15 +106,21 @@ mod tests {
     }
 
     #[test]
-    fn copies_between_differently_cut_lists() {
+    fn a_checksum_continues_across_runs() {
         let source: Vec<u8> = (0..9000u32).map(|n| (n % 251) as u8).collect();
         for streaming in [false, true] {
             let mut target = vec![0; source.len()];
-            let from: Vec<Span> = source.chunks(1300).map(Into::into).collect();
-            let to: Vec<SpanMut> = target.chunks_mut(777).map(Into::into).collect();
-            let mode = Mode { streaming, checksum: true };
-            let sum = copy_next(&mut Cursor::new(&from), &mut Cursor::new(&to), 9000, mode);
-            publish();
+            let pairs = source.chunks(1300).zip(target.chunks_mut(1300));
+            let mut runs: Vec<_> = pairs
+                .map(|(from, to)| Run {
+                    from: from.into(),
+                    to: to.into(),
+                    ends_checksum: false,
+                    checksum: 0,
+                })
+                .collect();
+            copy_runs(&mut runs, Mode { streaming, checksum: true });
+            let sum = runs.last().unwrap().checksum;
             assert_eq!((sum, &target), (crc32c::crc32c(&source), &source));
         }
     }

@@ -1,21 +1,24 @@
-//! Copies to, from and between GPUs, which run while their caller does something else.
+//! Copies to, from and between GPUs, which can run while their caller does something else.
+//!
+//! Every function returns only once the devices have finished. No handle to a running copy leaves
+//! this module, because leaking one would end the borrows that the copy relies on.
 
 use super::{Device, Error, Handle, library};
-use crate::{Cursor, Piece, Segment, SegmentMut, Span};
+use crate::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys;
 use std::collections::BTreeMap;
 
 /// A copy between two segments of one length.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub struct Move<'a> {
     from: Segment<'a>,
     to: SegmentMut<'a>,
 }
 
-impl<'a> Move<'a> {
-    /// Its bytes where the CPU can read them once it has ended, if it can.
-    pub fn on_host(&self) -> Option<Span<'a>> {
-        Segment::from(self.to).host().or(self.from.host())
+impl Move<'_> {
+    /// The copied bytes, if either end is on the host.
+    pub fn on_host(&self) -> Option<Span<'_>> {
+        self.to.as_segment().host().or(self.from.host())
     }
 
     fn device(&self) -> Option<Device> {
@@ -26,16 +29,14 @@ impl<'a> Move<'a> {
 /// Adds the moves that copy the next `len` bytes. Panics if either side is short.
 pub fn pair<'a>(
     from: &mut Cursor<'_, Segment<'a>>,
-    to: &mut Cursor<'_, SegmentMut<'a>>,
+    to: &mut CursorMut<SegmentMut<'a>>,
     mut len: usize,
     moves: &mut Vec<Move<'a>>,
 ) {
     for mut source in from.pieces(len) {
         for to in to.pieces(source.len()) {
-            let from;
-            (from, source) = source.split_at(to.len());
-            moves.push(Move { from, to });
             len -= to.len();
+            moves.push(Move { from: source.take_front(to.len()), to });
         }
     }
     assert_eq!(len, 0);
@@ -132,21 +133,20 @@ impl Stream {
     }
 }
 
-/// Moves in progress, in no particular order. Dropping it waits for them, so it must not be leaked.
-#[must_use = "only `finish` says whether they succeeded"]
-pub struct Copying<'a> {
-    moves: Vec<Move<'a>>,
+/// Moves in progress, in no particular order. Dropping it waits for them, also during a panic.
+struct Copying<'s, 'a> {
+    moves: &'s mut [Move<'a>],
     streams: Vec<Stream>,
     outcome: Result<(), Error>,
 }
 
-impl<'a> Copying<'a> {
+impl<'s, 'a> Copying<'s, 'a> {
     /// The CPU does those moves that are within the host, before this returns.
-    pub fn start(moves: Vec<Move<'a>>) -> Self {
+    fn start(moves: &'s mut [Move<'a>]) -> Self {
         let mut copying = Self { moves, streams: Vec::new(), outcome: Ok(()) };
         copying.outcome = copying.queue();
-        for copy in &copying.moves {
-            if let Some((from, to)) = copy.from.host().zip(copy.to.host()) {
+        for copy in copying.moves.iter_mut() {
+            if let Some((from, to)) = copy.from.host().zip(copy.to.reborrow().host()) {
                 crate::copy::copy(from, to);
             }
         }
@@ -158,7 +158,7 @@ impl<'a> Copying<'a> {
             if self.streams.iter().all(|stream| stream.device != device) {
                 let stream = self.streams.push_mut(Stream::take(device)?);
                 // SAFETY: `self` borrows the segments, and drains its streams before it ends.
-                unsafe { stream.queue(&self.moves)? };
+                unsafe { stream.queue(self.moves)? };
             }
         }
         Ok(())
@@ -168,43 +168,43 @@ impl<'a> Copying<'a> {
         self.streams.drain(..).map(Stream::drain).fold(self.outcome.clone(), Result::and)
     }
 
-    /// Starts to copy the next `len` bytes. Panics if either side is short.
-    pub fn next(
-        from: &mut Cursor<'_, Segment<'a>>,
-        to: &mut Cursor<'_, SegmentMut<'a>>,
-        len: usize,
-    ) -> Self {
-        let mut moves = Vec::new();
-        pair(from, to, len, &mut moves);
-        Self::start(moves)
-    }
-
-    /// Blocks until all have ended.
-    pub fn finish(mut self) -> Result<(), Failures> {
+    /// Blocks until all moves have ended.
+    fn finish(mut self) -> Result<(), Failures> {
         if self.drain().is_ok() {
             return Ok(());
         }
         // The driver does not say which move was at fault, so each gets a try of its own.
         let mut failures = Failures::default();
-        for &copy in &self.moves {
-            if let Err(error) = Self::start(vec![copy]).drain() {
-                failures
-                    .0
-                    .extend([copy.from.address(), copy.to.address()].map(|at| (at, error.clone())));
+        for copy in self.moves.iter_mut() {
+            let ends = [copy.from.address(), copy.to.address()];
+            if let Err(error) = Copying::start(std::slice::from_mut(copy)).drain() {
+                failures.0.extend(ends.map(|address| (address, error.clone())));
             }
         }
         if failures.0.is_empty() { Ok(()) } else { Err(failures) }
     }
-
-    /// Copies one list of segments to the start of another, and blocks meanwhile.
-    pub fn run(from: &[Segment<'a>], to: &[SegmentMut<'a>]) -> Result<(), Failures> {
-        let len = from.iter().map(|segment| segment.len()).sum();
-        Self::next(&mut Cursor::new(from), &mut Cursor::new(to), len).finish()
-    }
 }
 
-impl Drop for Copying<'_> {
+impl Drop for Copying<'_, '_> {
     fn drop(&mut self) {
         let _ = self.drain();
     }
+}
+
+/// Has the devices make the moves while this thread runs `work`, and returns once both have ended.
+pub fn copy_while<R>(moves: &mut [Move<'_>], work: impl FnOnce() -> R) -> Result<R, Failures> {
+    let copying = Copying::start(moves);
+    let result = work();
+    copying.finish().map(|()| result)
+}
+
+/// Copies one list of segments to the start of another. Panics if the targets are too short.
+pub fn copy_all<'a>(
+    from: &[Segment<'a>],
+    to: impl IntoIterator<Item = SegmentMut<'a>>,
+) -> Result<(), Failures> {
+    let len = from.iter().map(Piece::len).sum();
+    let mut moves = Vec::new();
+    pair(&mut Cursor::new(from), &mut CursorMut::new(to), len, &mut moves);
+    copy_while(&mut moves, || ())
 }

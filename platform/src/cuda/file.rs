@@ -72,22 +72,18 @@ impl PinnedForFiles {
     /// It fails if the device's BAR1 window is smaller than the memory.
     pub fn new(memory: Arc<Allocation>) -> Result<Self, Error> {
         let register = library()?.register_memory;
-        let whole = whole(&memory);
+        let len = memory.size() as usize;
         let pin = || {
             // SAFETY: the allocation lives until it has been deregistered.
-            check("cuFileBufRegister", unsafe { register(whole.address() as _, whole.len(), 0) })
+            check("cuFileBufRegister", unsafe { register(memory.address() as _, len, 0) })
         };
         memory.device().enter(pin).map(|()| Self(memory))
     }
 }
 
-fn whole(memory: &Allocation) -> SegmentMut<'_> {
-    memory.segment(0, memory.size()).expect("it is within itself")
-}
-
 impl Drop for PinnedForFiles {
     fn drop(&mut self) {
-        let start = whole(&self.0).address();
+        let start = self.0.address();
         // SAFETY: it is the address that was registered.
         let _ = self.0.device().enter(|| Ok(unsafe { (library()?.deregister_memory)(start as _) }));
     }
@@ -139,12 +135,10 @@ impl DirectFile {
         segment: Segment<'_>,
     ) -> io::Result<usize> {
         // cuFile knows pinned memory only by the address that it was registered with.
-        let pinned = self.pinned.as_ref().map(|pinned| whole(&pinned.0));
+        let pinned = self.pinned.as_ref().map(|pinned| &pinned.0);
         let base = pinned
-            .filter(|all| {
-                (all.address()..all.address() + all.len() as u64).contains(&segment.address())
-            })
-            .map_or(segment.address(), SegmentMut::address);
+            .filter(|all| (all.address()..all.address() + all.size()).contains(&segment.address()))
+            .map_or(segment.address(), |all| all.address());
         let len = segment.len();
         let skip = (segment.address() - base) as i64;
         // SAFETY: base and skip add up to the segment, and the call is over when it returns.

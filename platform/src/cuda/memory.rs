@@ -1,10 +1,12 @@
 //! Device memory of our own, of another process and of a caller, and pinned host memory.
 
-use super::{Copying, Device, Error, check, driver, library};
-use crate::{Piece, Segment, SegmentMut, Span};
+use super::{Device, Error, check, copy_all, driver, library};
+use crate::{Memory, Piece, Segment, SegmentMut};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
+use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::Arc;
 
 /// What another process on this host needs to open a [`Allocation`].
 pub type IpcHandle = [u8; 64];
@@ -13,7 +15,8 @@ pub type IpcHandle = [u8; 64];
 const PROBE_BYTES: u64 = 1 << 16;
 const SLOT_BYTES: u64 = size_of::<IpcHandle>() as u64;
 
-/// One allocation on a device.
+/// One allocation on a device. Its bytes are reached through a [`crate::pages::Pool`], or if it is
+/// imported, through a [`crate::SharedMapping`].
 #[derive(Debug)]
 pub struct Allocation {
     device: Device,
@@ -46,12 +49,12 @@ impl Allocation {
         device.enter(|| unsafe {
             call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags as u32))
         })?;
-        let imported = Self { device, address, len, imported: true };
+        let mut imported = Self { device, address, len, imported: true };
         imported.probe(&handle.reserved.map(|byte| byte as _)).map(|()| imported)
     }
 
     /// It must come from [`Allocation::allocate_shared`].
-    pub fn export(&self) -> Result<IpcHandle, Error> {
+    pub fn export(&mut self) -> Result<IpcHandle, Error> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the pointer is to a local.
         self.device.enter(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
@@ -59,7 +62,7 @@ impl Allocation {
         copy(handle[..].into(), self.probe_slot(0)).map(|()| handle)
     }
 
-    fn probe_slot(&self, index: u64) -> SegmentMut<'_> {
+    fn probe_slot(&mut self, index: u64) -> SegmentMut<'_> {
         let address = self.address + self.len + index * SLOT_BYTES;
         // SAFETY: the probe's page lives as long as `self`, and the driver checks each copy's bounds.
         unsafe { SegmentMut::from_raw(address, SLOT_BYTES as usize, Some(self.device)) }
@@ -67,26 +70,28 @@ impl Allocation {
 
     /// Some hosts grant access between two GPUs, and then move wrong bytes. So it reads what the
     /// exporter has written, then writes and reads bytes of its own, each from device to device.
-    fn probe(&self, handle: &IpcHandle) -> Result<(), Error> {
+    fn probe(&mut self, handle: &IpcHandle) -> Result<(), Error> {
         let scratch = Self::allocate(self.device, 2 * SLOT_BYTES)?;
-        let [inbound, outbound] =
-            [0, SLOT_BYTES].map(|at| scratch.segment(at, SLOT_BYTES).expect("within"));
-        let holds = |slot: SegmentMut<'_>, expected: &IpcHandle| {
+        let len = SLOT_BYTES as usize;
+        // SAFETY: the allocation has this size, outlives both halves, and is used by nothing else.
+        let both = unsafe { SegmentMut::from_raw(scratch.address, 2 * len, Some(self.device)) };
+        let (mut inbound, mut outbound) = both.split_at(len);
+        let mut holds = |slot: Segment<'_>, expected: &IpcHandle| {
             let mut found = [0; SLOT_BYTES as usize];
-            copy(slot.into(), inbound)?;
-            copy(inbound.into(), (&mut found[..]).into())?;
+            copy(slot, inbound.reborrow())?;
+            copy(inbound.as_segment(), (&mut found[..]).into())?;
             (found == *expected)
                 .then_some(())
                 .ok_or_else(|| Error::new("copies from or to it change the bytes"))
         };
-        holds(self.probe_slot(0), handle)?;
+        holds(self.probe_slot(0).into(), handle)?;
         // Importers that meet in one slot only lose speed.
         let random = RandomState::new();
         let own: IpcHandle = std::array::from_fn(|at| random.hash_one(at) as u8);
-        let slot = self.probe_slot(1 + random.hash_one(()) % (PROBE_BYTES / SLOT_BYTES - 1));
-        copy(own[..].into(), outbound)?;
-        copy(outbound.into(), slot)?;
-        holds(slot, &own)
+        let mut slot = self.probe_slot(1 + random.hash_one(()) % (PROBE_BYTES / SLOT_BYTES - 1));
+        copy(own[..].into(), outbound.reborrow())?;
+        copy(outbound.into(), slot.reborrow())?;
+        holds(slot.into(), &own)
     }
 
     pub fn device(&self) -> Device {
@@ -97,17 +102,26 @@ impl Allocation {
         self.len
     }
 
-    /// `None` if the range is outside the allocation.
-    pub fn segment(&self, offset: u64, len: u64) -> Option<SegmentMut<'_>> {
-        // SAFETY: the range is allocated for as long as `self` lives.
-        (offset.checked_add(len)? <= self.len).then(|| unsafe {
-            SegmentMut::from_raw(self.address + offset, len as usize, Some(self.device))
-        })
+    pub(super) fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The address of a range of another process's memory. `None` if the range is outside the
+    /// allocation, or if that is this process's own.
+    pub(crate) fn locate_import(&self, offset: u64, len: u64) -> Option<u64> {
+        (self.imported && offset.checked_add(len)? <= self.len).then(|| self.address + offset)
+    }
+
+    /// The place of all its bytes, which gives no access to them.
+    pub(crate) fn memory(self: &Arc<Self>) -> Memory {
+        let place = (self.address, self.len as usize);
+        // SAFETY: the range is allocated for as long as `self` lives. No claim is ever granted.
+        unsafe { Memory::on_device(Some(self.device), place, true, self.clone()) }.unclaimable()
     }
 }
 
 fn copy<'a>(from: Segment<'a>, to: SegmentMut<'a>) -> Result<(), Error> {
-    Copying::run(&[from], &[to]).map_err(|failures| Error::new(failures.to_string()))
+    copy_all(&[from], [to]).map_err(|failures| Error::new(failures.to_string()))
 }
 
 impl Drop for Allocation {
@@ -131,12 +145,15 @@ pub(crate) struct Pinning {
 
 impl Pinning {
     /// # Safety
-    /// The span must stay mapped, and writable, until this is dropped.
-    pub(crate) unsafe fn new(device: Device, span: Span<'_>) -> Result<Self, Error> {
-        let start = span.as_ptr().cast_mut();
+    /// The range must stay mapped, and writable, until this is dropped.
+    pub(crate) unsafe fn new(
+        device: Device,
+        start: *mut c_void,
+        len: usize,
+    ) -> Result<Self, Error> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller vouches for the range.
-        device.enter(|| unsafe { call!(cuMemHostRegister_v2(start.cast(), span.len(), flags)) })?;
+        device.enter(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) })?;
         Ok(Self { device, address: start as usize })
     }
 }
@@ -180,24 +197,24 @@ pub fn locate(address: usize, len: usize) -> Result<Device, Error> {
     }
 }
 
-/// The whole host pages around a segment, as a file that a network card's driver can map.
+/// The whole host pages around GPU memory, as a file that a network card's driver can map.
 #[derive(Debug)]
 pub struct DmaBuf {
     pub fd: OwnedFd,
-    /// Of the segment in the file.
+    /// Of the memory in the file.
     pub offset: u64,
 }
 
 /// Readies device memory for a network card. `None` leaves only the peer-memory module to try.
-pub fn prepare_for_rdma(segment: Segment<'_>) -> Option<DmaBuf> {
-    let device = segment.device()?;
-    let address = segment.address() as usize;
+pub fn prepare_for_rdma(memory: &Memory) -> Option<DmaBuf> {
+    let device = memory.device()?;
+    let address = memory.address() as usize;
     let page = rustix::param::page_size();
     let offset = address % page;
     let mut supported = 0;
     let mut fd = -1;
     let start = (address - offset) as u64;
-    let len = (offset + segment.len()).next_multiple_of(page);
+    let len = (offset + memory.size() as usize).next_multiple_of(page);
     // SAFETY: the pointers are to locals of the documented types, and a new descriptor is ours.
     let exported = device.enter(|| unsafe {
         // Otherwise the caller's blocking copies may return before the card can see their bytes.
@@ -219,22 +236,22 @@ pub fn prepare_for_rdma(segment: Segment<'_>) -> Option<DmaBuf> {
 }
 
 /// The pages of managed memory migrate, so a network card would reach stale ones.
-pub fn is_managed(segment: Segment<'_>) -> bool {
-    attribute(segment, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED) != Ok(0)
+pub fn is_managed(memory: &Memory) -> bool {
+    attribute(memory, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED) != Ok(0)
 }
 
 /// Tells the memory at a device address from what was, or will be, mapped there. It is 0 on the host.
-pub fn buffer_id(segment: Segment<'_>) -> Result<u64, Error> {
-    attribute(segment, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID)
+pub fn buffer_id(memory: &Memory) -> Result<u64, Error> {
+    attribute(memory, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID)
 }
 
 /// An attribute of up to 64 bits, or 0 for host memory.
-fn attribute(segment: Segment<'_>, mut asked: Attribute) -> Result<u64, Error> {
-    let Some(device) = segment.device() else { return Ok(0) };
+fn attribute(memory: &Memory, mut asked: Attribute) -> Result<u64, Error> {
+    let Some(device) = memory.device() else { return Ok(0) };
     let mut value = 0u64;
     let mut answer = (&raw mut value).cast();
     // SAFETY: the pointers are to locals, and the answer has room for the attribute.
     let ask =
-        || unsafe { call!(cuPointerGetAttributes(1, &mut asked, &mut answer, segment.address())) };
+        || unsafe { call!(cuPointerGetAttributes(1, &mut asked, &mut answer, memory.address())) };
     device.enter(ask).map(|()| value)
 }

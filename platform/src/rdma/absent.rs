@@ -1,6 +1,6 @@
 //! A build without the `rdma` feature. None of these types has a value.
 
-use super::{Direction, Endpoint, Port, Role, Tuning, Work};
+use super::{Endpoint, Local, Port, Role, Tuning, Work};
 use crate::Memory;
 use std::convert::Infallible;
 use std::io;
@@ -59,7 +59,7 @@ impl QueuePair {
 
     pub async fn run(
         self,
-        _: Direction,
+        _: Local<'_, '_>,
         _: &[Work<'_>],
         _: Duration,
         _: impl Fn(),

@@ -8,7 +8,7 @@ mod backend;
 
 pub use backend::{Device, QueuePair, Region, ports};
 
-use crate::Segment;
+use crate::{Segment, SegmentMut};
 use bincode::{Decode, Encode};
 use rustix::mm::{self, MapFlags, MlockFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -88,10 +88,18 @@ pub struct Tuning {
     pub patience: Duration,
 }
 
-/// Local bytes, and their counterpart at the peer.
+/// The local side of a transfer.
+#[derive(Debug)]
+pub enum Local<'s, 'a> {
+    /// The segments are written to the peer.
+    Sources(&'s [Segment<'a>]),
+    /// The segments are filled from the peer. Each must allow RDMA writes.
+    Targets(&'s mut [SegmentMut<'a>]),
+}
+
+/// The region that a local segment lies in, and the segment's counterpart at the peer.
 #[derive(Debug, Clone, Copy)]
 pub struct Work<'a> {
-    pub local: Segment<'a>,
     pub region: &'a Region,
     pub address: u64,
     pub key: u32,

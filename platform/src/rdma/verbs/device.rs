@@ -124,7 +124,7 @@ fn register(
     memory: &Memory,
     peer_may: &[Direction],
 ) -> io::Result<Handle<ibv_mr>> {
-    let writable = memory.segment_mut().is_some();
+    let writable = memory.is_writable();
     let rights = [
         (writable, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
         (peer_may.contains(&Direction::Read), ibv_access_flags::IBV_ACCESS_REMOTE_READ),
@@ -142,10 +142,10 @@ fn register(
         }
         None => format!("register {len} bytes for RDMA"),
     };
-    if cuda::is_managed(memory.segment()) {
+    if cuda::is_managed(memory) {
         return Err(io::Error::other(format!("cannot {what}: it is managed memory")));
     }
-    let dmabuf = verbs.register_dmabuf().zip(cuda::prepare_for_rdma(memory.segment()));
+    let dmabuf = verbs.register_dmabuf().zip(cuda::prepare_for_rdma(memory));
     // SAFETY: the memory allows these rights, and both callers keep it beside the handle. The
     // kernel holds a dmabuf by itself once it is registered.
     unsafe {
@@ -155,7 +155,7 @@ fn register(
         // The peer-memory module lets the plain call take a GPU's address too.
         let plain = || (verbs.ibv_reg_mr)(domain.raw(), start as *mut _, len, access as i32);
         let made = by_dmabuf.filter(|made| !made.is_null()).unwrap_or_else(plain);
-        Handle::new(&what, made, verbs.ibv_dereg_mr)
+        Handle::new(&what, made, verbs.ibv_dereg_mr).map(Handle::guarding_memory)
     }
 }
 
@@ -171,11 +171,9 @@ impl Device {
             Handle::new("allocate a protection domain", made, verbs.ibv_dealloc_pd)?
         };
         // Before Linux 5.13, a forked child lacks the whole pages of what is registered.
-        let pages = Arc::new(Arena::new(2 * PROBE_BYTES as usize)?);
+        let pages = Arc::new(Arena::new(2 * PROBE_BYTES as usize)?).memory();
         let half = |offset, peer_may| {
-            let memory = Memory::within(pages.clone(), |pages| {
-                pages.mapping().span_mut(offset, PROBE_BYTES).expect("it is within")
-            });
+            let memory = pages.part(offset as usize, PROBE_BYTES as usize);
             register(verbs, &domain, &memory, &[peer_may]).map(|handle| (handle, memory))
         };
         let source = half(0, Direction::Read)?;
@@ -246,7 +244,8 @@ impl std::fmt::Debug for Device {
     }
 }
 
-/// Registered memory. Only that of the passive role is remotely accessible.
+/// Registered memory. Only that of the passive role is remotely accessible, under the protocol that
+/// [`Memory`] describes.
 #[derive(Debug)]
 pub struct Region {
     handle: Handle<ibv_mr>,

@@ -110,6 +110,8 @@ pub struct Handle<T> {
     pointer: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     process: Process,
+    /// Whether its owner takes its destruction as proof that the device has stopped using memory.
+    guards_memory: bool,
 }
 
 // SAFETY: libibverbs may be called from any thread, and from several at once.
@@ -127,7 +129,13 @@ impl<T> Handle<T> {
     ) -> io::Result<Self> {
         let pointer =
             NonNull::new(made).ok_or_else(|| failure(what, io::Error::last_os_error()))?;
-        Ok(Self { pointer, destroy, process: Process::current() })
+        Ok(Self { pointer, destroy, process: Process::current(), guards_memory: false })
+    }
+
+    /// Makes the process abort if the object cannot be destroyed while its device still works.
+    pub fn guarding_memory(mut self) -> Self {
+        self.guards_memory = true;
+        self
     }
 
     pub fn raw(&self) -> *mut T {
@@ -144,10 +152,55 @@ impl<T> std::fmt::Debug for Handle<T> {
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         // A forked child would destroy its parent's object.
-        if self.process.is_current() {
-            // SAFETY: it is live, and nothing that depends on it is. This fails only once the
-            // device has gone, and with it every access to memory.
-            unsafe { (self.destroy)(self.raw()) };
+        if !self.process.is_current() {
+            return;
         }
+        // SAFETY: the object is live, and nothing that depends on it is.
+        let error = match unsafe { (self.destroy)(self.raw()) } {
+            0 => return,
+            ..0 => io::Error::last_os_error(),
+            number => io::Error::from_raw_os_error(number),
+        };
+        if self.guards_memory && !means_device_is_gone(&error) {
+            // Going on, or unwinding, would reuse memory that the device may still write to.
+            eprintln!("cannot revoke an RDMA device's access to memory: {error}");
+            std::process::abort();
+        }
+    }
+}
+
+/// Once a device has been removed or reset, the kernel has destroyed its objects, and fails every
+/// command with one of these errors.
+fn means_device_is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::process::ExitStatusExt;
+
+    /// Drops a handle whose destruction fails with this error number.
+    fn drop_failing(mut number: c_int) {
+        unsafe extern "C" fn destroy(number: *mut c_int) -> c_int {
+            // SAFETY: the pointer is to the local of `drop_failing`.
+            unsafe { *number }
+        }
+        // SAFETY: `destroy` only reads the number, which outlives the handle.
+        drop(unsafe { Handle::new("test", &raw mut number, destroy) }.unwrap().guarding_memory());
+    }
+
+    #[test]
+    fn a_failed_revocation_aborts_unless_the_device_is_gone() {
+        const CHILD: &str = "TENSORTIER_TEST_FAILED_REVOCATION";
+        drop_failing(libc::EIO);
+        if std::env::var_os(CHILD).is_some() {
+            let no_core = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+            rustix::process::setrlimit(rustix::process::Resource::Core, no_core).unwrap();
+            return drop_failing(libc::EBUSY);
+        }
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.arg("a_failed_revocation").env(CHILD, "1").output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
     }
 }

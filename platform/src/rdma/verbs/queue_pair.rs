@@ -3,8 +3,8 @@
 use super::device::Device;
 use super::library::{Handle, check};
 use super::work::{Request, WorkList};
-use crate::Piece;
-use crate::rdma::{Direction, Endpoint, Probe, Role, Tuning, Work};
+use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning, Work};
+use crate::{InFlight, Piece};
 use ibverbs_sys::*;
 use std::ffi::CStr;
 use std::io;
@@ -84,8 +84,9 @@ impl QueuePair {
                     ..Default::default()
                 };
                 let made = (verbs.ibv_create_qp)(device.domain.raw(), &mut wanted);
-                Handle::new("create a queue pair", made, verbs.ibv_destroy_qp)
-                    .map(|handle| (handle, wanted.cap.max_inline_data.min(max_inline_data)))
+                Handle::new("create a queue pair", made, verbs.ibv_destroy_qp).map(|handle| {
+                    (handle.guarding_memory(), wanted.cap.max_inline_data.min(max_inline_data))
+                })
             };
             // No query tells how much a device takes inline.
             let (handle, inline_bytes) = create(INLINE_BYTES).or_else(|_| create(0))?;
@@ -191,9 +192,10 @@ impl QueuePair {
         self.modify(sending, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
-    fn plan(&self, direction: Direction, segments: &[Work<'_>]) -> WorkList {
+    fn plan(&self, direction: Direction, locals: &[impl Piece], work: &[Work<'_>]) -> WorkList {
+        assert_eq!(locals.len(), work.len());
         let mut list = WorkList::new(self.message_bytes, self.max_entries);
-        for &Work { local, region, address, key } in segments {
+        for (local, &Work { region, address, key }) in locals.iter().zip(work) {
             let start = local.address();
             let len = local.len() as u64;
             assert!(
@@ -211,14 +213,37 @@ impl QueuePair {
     /// Moves the segments, or with none probes the path, and returns how many work requests that
     /// took. It spins for `poll` before each wait. On failure, or if dropped, the queue pair is gone
     /// and so touches nothing more.
+    ///
+    /// If the future is leaked, its targets stay [`InFlight`] for ever. The card may also go on
+    /// reading sources, which is harmless: their region keeps them allocated, or has lost its key.
     pub async fn run(
-        mut self,
-        direction: Direction,
-        segments: &[Work<'_>],
+        self,
+        local: Local<'_, '_>,
+        work: &[Work<'_>],
         poll: Duration,
         progress: impl Fn(),
     ) -> io::Result<(Self, usize)> {
-        let list = self.plan(direction, segments);
+        match local {
+            Local::Sources(sources) => {
+                let list = self.plan(Direction::Write, sources, work);
+                self.complete(list, poll, progress).await
+            }
+            Local::Targets(targets) => {
+                assert!(targets.iter().all(|target| target.allows_rdma_writes()));
+                let list = self.plan(Direction::Read, targets, work);
+                // The queue pair moves into the inner future, and so is destroyed before this.
+                let _in_flight = InFlight::new(targets);
+                self.complete(list, poll, progress).await
+            }
+        }
+    }
+
+    async fn complete(
+        mut self,
+        list: WorkList,
+        poll: Duration,
+        progress: impl Fn(),
+    ) -> io::Result<(Self, usize)> {
         let mut posted = 0;
         let mut completed = 0;
         while completed < list.requests.len() {

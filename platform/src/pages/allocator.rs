@@ -16,6 +16,7 @@ const SLOTS_PER_SLAB: u32 = (PAGE_BYTES / ALIGNMENT) as u32;
 pub type Extents = SmallVec<[Extent; 1]>;
 
 /// The space that a value of `len` bytes takes.
+#[inline]
 pub fn footprint(len: u64) -> u64 {
     if len < PAGE_BYTES {
         aligned(len)
@@ -237,6 +238,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..Default::default() })]
 
         #[test]
+        #[cfg_attr(miri, ignore = "it is slow, and the allocator has no unsafe code")]
         fn never_overlaps_refuses_needlessly_or_leaks(
             steps in prop::collection::vec((sizes(), any::<Option<prop::sample::Index>>()), 0..200),
         ) {
