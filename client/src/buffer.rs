@@ -10,6 +10,14 @@ use tensortier_transport::rdma::Registration;
 /// Bytes to put: the concatenation of one or more segments.
 pub type Value<'a> = Segments<Segment<'a>>;
 /// Room for one value, of exactly its size: the concatenation of one or more segments.
+///
+/// A buffer cannot be cloned, so no two calls can fill the same bytes:
+///
+/// ```compile_fail,E0599
+/// # use tensortier_client::Buffer;
+/// let mut bytes = [0; 4];
+/// let _second = Buffer::new(&mut bytes).clone();
+/// ```
 pub type Buffer<'a> = Segments<SegmentMut<'a>>;
 
 /// A [`Value`] or a [`Buffer`].
@@ -23,12 +31,12 @@ pub struct Segments<S> {
     pub(crate) failure: Option<cuda::Error>,
 }
 
-impl<'a, S: Piece + Into<Segment<'a>>> Segments<S> {
+impl<S: Piece> Segments<S> {
     pub fn from_segments(segments: impl IntoIterator<Item = impl Into<S>>) -> Self {
         let segments: SmallVec<[S; 1]> = segments.into_iter().map(Into::into).collect();
         Self {
-            len: segments.iter().map(|segment| segment.len()).sum(),
-            device: segments.iter().find_map(|&segment| segment.into().device()),
+            len: segments.iter().map(Piece::len).sum(),
+            device: segments.iter().find_map(Piece::device),
             segments,
             layout: Layout::default(),
             failure: None,
@@ -52,9 +60,7 @@ impl<'a, S: Piece + Into<Segment<'a>>> Segments<S> {
 
     pub(crate) fn devices(&self) -> impl Iterator<Item = Device> {
         let segments = if self.device.is_some() { &self.segments[..] } else { &[] };
-        self.device
-            .into_iter()
-            .chain(segments.iter().filter_map(|&segment| segment.into().device()))
+        self.device.into_iter().chain(segments.iter().filter_map(Piece::device))
     }
 }
 
@@ -127,6 +133,14 @@ pub struct Registered<M> {
 }
 
 impl<M> Registered<M> {
+    /// All of the memory, for [`Buffer::from_segments`]. [`Piece::split_at`] cuts it into several.
+    ///
+    /// RDMA writes straight to such a segment. A buffer that is made from a plain slice of the
+    /// memory is staged, since nothing could keep that slice from being used if the call was leaked.
+    pub fn segment_mut(&mut self) -> SegmentMut<'_> {
+        self.bytes.segment_mut()
+    }
+
     /// Panics if a call that used it was leaked, since a device may then still reach it.
     pub fn unregister(self) -> M {
         drop(self.registration);

@@ -331,7 +331,11 @@ impl Caller {
         let mut ring = None;
         let terms = (&self.ring_share, self.options.timeout);
         let mut slot = self.fabric.slot_for(device, terms, &mut ring).await?;
-        let stage = Stage::on(&mut slot);
+        // A payload goes one way, so only one direction needs the slot.
+        let mut send_stage = Stage::default();
+        let mut receive_stage = Stage::default();
+        *if operation.writes() { &mut send_stage } else { &mut receive_stage } =
+            Stage::on(&mut slot);
         let requests =
             &requests[requests.partition_point(|(positions, _)| positions.end <= resume_at)..];
         let chunk_bytes =
@@ -356,6 +360,7 @@ impl Caller {
                 });
                 let stamp =
                     RequestId { first: first as u32, origin, ..stamp.cloned().unwrap_or_default() };
+                let stage = send_stage.reborrow();
                 let request = Outgoing { indices, stamp, route, chunk_bytes, stage, tier };
                 *sent = positions.end.max(*sent);
                 match operation.send(request, *sender.lock().await).await {
@@ -371,6 +376,7 @@ impl Caller {
         let activity = &stream.activity;
         let rdma = &mut stream.rdma;
         let receive = async {
+            let stage = receive_stage;
             let ends = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
             let mut exchange = Exchange { ends, rdma, connection, route, tier };
             for (positions, bytes) in requests {

@@ -195,7 +195,7 @@ impl Client {
     }
 
     /// Prepares memory that many calls will use. Its pages are faulted in, and RDMA moves payloads
-    /// straight to and from it.
+    /// straight from it, and straight to [`Registered::segment_mut`].
     pub fn register<M: AsMut<[u8]> + Send + 'static>(
         &self,
         memory: M,
@@ -205,9 +205,10 @@ impl Client {
     }
 
     /// [`Client::register`], for memory that others hold too. Ranges may repeat and overlap.
+    /// Values and buffers in it come from a [`Claim`].
     pub fn register_shared(&self, memory: Memory) -> Result<Registration, Error> {
         self.router().seed.check_usable()?;
-        memory.segment_mut().and_then(SegmentMut::host).into_iter().for_each(memory::fault_in);
+        memory::fault_in(&memory);
         let on_host = memory.device().is_none();
         let registration = self.shared.seeds.fabric.register(memory, Role::Passive);
         match registration.pin() {

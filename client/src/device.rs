@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tensortier_common::gpu::Placement;
+use tensortier_platform::Piece;
 use tensortier_platform::cuda::{self, Allocation, Device, Fence};
-use tensortier_platform::{Piece, Segment};
 use tokio::time::{Instant, timeout_at};
 
 /// A GPU whose memory a call must leave alone, and the status of the keys that have bytes on it.
@@ -58,10 +58,7 @@ pub struct DeviceKeys {
 }
 
 impl DeviceKeys {
-    pub fn of<'a, S: Piece + Into<Segment<'a>>>(
-        items: &[Segments<S>],
-        unready: &[Unready],
-    ) -> Self {
+    pub fn of<S: Piece>(items: &[Segments<S>], unready: &[Unready]) -> Self {
         let failure = |item: &Segments<S>| {
             let waited = unready
                 .iter()

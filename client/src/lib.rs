@@ -20,6 +20,9 @@
 //! the node frees what the call held. A dropped write may or may not apply, but never after a
 //! write that this client starts later.
 //!
+//! Leaking a future, as with `mem::forget`, is safe too. The buffers that it was filling are then
+//! unusable, and so is registered memory that a device may still write to.
+//!
 //! # Stability
 //!
 //! What these pages show keeps working in later releases, apart from the traits of bincode and
@@ -57,7 +60,7 @@ pub use tensortier_common::{
     Status, Tier, TierStats,
 };
 pub use tensortier_platform::cuda::{Device, Error as CudaError, Fence};
-pub use tensortier_platform::{Memory, Piece, Segment, SegmentMut};
+pub use tensortier_platform::{Access, Claim, ClaimError, Memory, Piece, Segment, SegmentMut};
 pub use tensortier_transport::rdma::Registration;
 pub use tensortier_transport::{DEFAULT_ADDRESS, Transport, agent};
 pub use view::View;

@@ -3,13 +3,13 @@
 use crate::buffer::Heap;
 use crate::client::check_keys;
 use crate::device::DeviceKeys;
-use crate::ops::{Get, Got, KeyRequest, Put, Target};
+use crate::ops::{Buffers, Get, Got, KeyRequest, Put, Target};
 use crate::view::Bytes;
 use crate::*;
 use tensortier_common::limits;
 use tensortier_common::wire::WriteOptions;
 use tensortier_platform::Cursor;
-use tensortier_platform::cuda::Copying;
+use tensortier_platform::cuda::copy_all;
 use tokio::time::Instant;
 
 /// A value is compared with a stored one in pieces of this size, since it may be on a GPU.
@@ -32,6 +32,29 @@ fn pick<T: Clone>(items: &[T], indices: &[usize]) -> Vec<T> {
     indices.iter().map(|&index| items[index].clone()).collect()
 }
 
+/// Some of a call's buffers, moved into a list of their own until this is dropped.
+struct Gathered<'a, 'b> {
+    home: &'a mut [Buffer<'b>],
+    indices: &'a [usize],
+    buffers: Vec<Buffer<'b>>,
+}
+
+impl<'a, 'b> Gathered<'a, 'b> {
+    fn new(home: &'a mut [Buffer<'b>], indices: &'a [usize]) -> Self {
+        let empty = || Buffer::from_segments(None::<SegmentMut<'b>>);
+        let buffers = indices.iter().map(|&at| std::mem::replace(&mut home[at], empty())).collect();
+        Self { home, indices, buffers }
+    }
+}
+
+impl Drop for Gathered<'_, '_> {
+    fn drop(&mut self) {
+        for (&at, buffer) in self.indices.iter().zip(self.buffers.drain(..)) {
+            self.home[at] = buffer;
+        }
+    }
+}
+
 fn is_same(value: &Value<'_>, stored: &View) -> Result<bool, CudaError> {
     let ours = &value.layout;
     let theirs = stored.layout();
@@ -43,9 +66,7 @@ fn is_same(value: &Value<'_>, stored: &View) -> Result<bool, CudaError> {
     for expected in stored.chunks(COMPARED_BYTES) {
         let piece = &mut scratch[..expected.len()];
         let from: Vec<_> = unread.pieces(piece.len()).collect();
-        let to = [SegmentMut::from(&mut *piece)];
-        let copied =
-            Copying::next(&mut Cursor::new(&from), &mut Cursor::new(&to), expected.len()).finish();
+        let copied = copy_all(&from, [SegmentMut::from(&mut *piece)]);
         copied.map_err(|failures| CudaError::new(failures.to_string()))?;
         if piece != expected {
             return Ok(false);
@@ -154,12 +175,12 @@ impl Client {
     async fn fetch<A: Allocator>(
         &self,
         keys: &[impl Key],
-        target: Target<'_, '_>,
+        mut target: Target<'_, '_>,
         allocator: &A,
     ) -> Result<Batch<Got<A::Memory>>, Error> {
         let keys = check_keys(keys)?;
         let start = Instant::now();
-        let mut batch = self.fetch_once(&keys, target, allocator).await?;
+        let mut batch = self.fetch_once(&keys, target.reborrow(), allocator).await?;
         let again = damaged(&batch);
         if again.is_empty() {
             return Ok(batch);
@@ -168,16 +189,16 @@ impl Client {
         // write-once, would keep them. The rest were damaged on their way.
         let keys = pick(&keys, &again);
         let _ = Box::pin(self.continuing(start).run(&KeyRequest::Scrub(&keys))).await;
-        let buffers;
+        let mut gathered;
         let target = match target {
             Target::Buffers(all) => {
-                buffers = pick(all, &again);
-                Target::Buffers(&buffers)
+                gathered = Gathered::new(all, &again);
+                Target::Buffers(&mut gathered.buffers)
             }
             other => other,
         };
         let second = Box::pin(self.continuing(start).fetch_once(&keys, target, allocator)).await;
-        let results = again.into_iter().zip(second.into_iter().flat_map(Batch::into_results));
+        let results = again.iter().copied().zip(second.into_iter().flat_map(Batch::into_results));
         results.filter(|(_, it)| it.is_ok()).for_each(|(at, it)| batch.results[at] = it);
         self.count_corrupt_as_misses(&mut batch);
         Ok(batch)
@@ -189,11 +210,15 @@ impl Client {
         target: Target<'_, '_>,
         allocator: &A,
     ) -> Result<Batch<Got<A::Memory>>, Error> {
-        let on_gpu = match target {
+        let on_gpu = match &target {
             Target::Buffers(buffers) => DeviceKeys::of(buffers, &self.unready),
             _ => DeviceKeys::allocating(allocator.device(), keys.len(), &self.unready),
         };
-        let get = Get { keys, target, allocator, verify: self.options().verify, on_gpu };
+        let wants_views = matches!(target, Target::Views);
+        let buffers =
+            if let Target::Buffers(all) = target { Some(Buffers::new(all)) } else { None };
+        let verify = self.options().verify;
+        let get = Get { keys, buffers, wants_views, allocator, verify, on_gpu };
         let mut batch = self.look_up(&get).await?;
         get.on_gpu.report(&mut batch);
         Ok(batch)

@@ -1,7 +1,7 @@
 use crate::Layout;
 use std::ops::Deref;
 use std::sync::Arc;
-use tensortier_common::wire::Extent;
+use tensortier_platform::SharedView;
 use tensortier_platform::fork::Process;
 use tensortier_transport::mapped::SharedArena;
 use tokio::sync::mpsc::UnboundedSender;
@@ -24,8 +24,10 @@ pub(crate) enum Bytes {
 #[derive(Debug)]
 pub(crate) struct ViewHandle {
     pub id: u64,
-    pub extent: Extent,
-    pub arena: Arc<SharedArena>,
+    /// `None` only during the drop.
+    pub pages: Option<SharedView>,
+    /// Keeps later clients on the same mapping, where they see this view's claim.
+    pub _arena: Arc<SharedArena>,
     /// Also keeps the connection open, whose end would free the pages.
     pub returns: Option<UnboundedSender<u64>>,
     pub process: Process,
@@ -33,6 +35,8 @@ pub(crate) struct ViewHandle {
 
 impl Drop for ViewHandle {
     fn drop(&mut self) {
+        // The node may give the pages to a put as soon as it has the view back.
+        self.pages = None;
         match self.returns.take() {
             Some(returns) if self.process.is_current() => drop(returns.send(self.id)),
             // The channel's other end stayed in the parent.
@@ -57,9 +61,11 @@ impl Deref for View {
 
     fn deref(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Lent(loan) => {
-                loan.arena.lent_bytes(loan.extent).expect("a forked child has no views")
-            }
+            Bytes::Lent(loan) => loan
+                .pages
+                .as_ref()
+                .and_then(SharedView::bytes)
+                .expect("a forked child has no views"),
             Bytes::Copied(bytes) => bytes,
         }
     }

@@ -4,8 +4,9 @@
 //! Bytes are reached through spans and segments, which follow the rules of Rust's references. They
 //! come from a slice, from a block of a [`pages::Pool`], or from a claim that is checked at run time.
 //!
-//! Safety never depends on a destructor running. Disk operations and GPU copies block until the
-//! device has finished, and RDMA writes hold their segments in an [`InFlight`].
+//! Safety never depends on a destructor running. A disk operation blocks until the device has
+//! finished. A GPU copy or an RDMA transfer that outlasts its call takes its targets by value, and
+//! tells their owner: see [`InFlight`].
 
 #![allow(unsafe_code, reason = "this crate is where it is confined")]
 

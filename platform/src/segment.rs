@@ -1,7 +1,7 @@
 //! Spans that may lie in a GPU's memory, which the CPU must not touch.
 //!
-//! Segments follow the same rules as spans. A network card writes to a segment while a future is
-//! pending, and safe code can leak that future. [`InFlight`] makes such a leak harmless.
+//! Segments follow the same rules as spans. A network card or a GPU writes to a segment while a
+//! future is pending, and safe code can leak that future. [`InFlight`] makes such a leak harmless.
 
 use crate::cuda::Device;
 use crate::{Piece, Span, SpanMut};
@@ -30,10 +30,10 @@ pub struct SegmentMut<'a> {
     device_writes: Option<&'a DeviceWrites>,
 }
 
-/// How many [`InFlight`] lists hold segments of one owner.
+/// How many operations in flight hold segments of one owner.
 ///
-/// The segments borrow their owner. So if the owner is usable again and the count is not zero, a
-/// list has been leaked, and a network card may write to the memory at any later time.
+/// The segments borrow their owner. So if the owner is usable again and the count is not zero, an
+/// operation has been leaked, and a device may write to the memory at any later time.
 #[derive(Debug, Default)]
 pub(crate) struct DeviceWrites(AtomicUsize);
 
@@ -41,6 +41,14 @@ pub(crate) struct DeviceWrites(AtomicUsize);
 static UNCHECKED: DeviceWrites = DeviceWrites(AtomicUsize::new(0));
 
 impl DeviceWrites {
+    pub(crate) fn begin(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
+
     #[inline]
     pub(crate) fn has_leaked(&self) -> bool {
         self.0.load(Ordering::Acquire) != 0
@@ -125,6 +133,10 @@ impl<'a> SegmentMut<'a> {
         SegmentMut { segment: self.segment, device_writes: None }
     }
 
+    pub(crate) fn device_writes(&self) -> Option<&'a DeviceWrites> {
+        self.device_writes
+    }
+
     /// Whether a network card may write to the segment. A plain `&mut [u8]` does not allow that,
     /// since its owner cannot learn that a transfer was leaked.
     #[doc(hidden)]
@@ -202,24 +214,27 @@ impl Piece for SegmentMut<'_> {
     }
 }
 
-/// Segments that a network card may be writing to.
+/// Segments that a device may be writing to.
 ///
 /// This takes the segments out of the caller's list, and puts them back when it is dropped. Drop it
-/// only once the card can write no more. If it is leaked instead, the caller's list stays empty, and
-/// the segments' owners refuse every later access and never free the memory.
+/// only once the device can write no more. If it is leaked instead, the caller's list stays empty,
+/// and the segments' owners refuse every later access and never free the memory.
+///
+/// It also stands in for those owners: if an operation on a part of its segments is leaked, it acts
+/// as if it had been leaked itself.
 #[derive(Debug)]
 pub struct InFlight<'s, 'a> {
     home: &'s mut [SegmentMut<'a>],
     segments: Vec<SegmentMut<'a>>,
+    /// Counts the operations on what [`InFlight::segments_mut`] has lent.
+    device_writes: DeviceWrites,
 }
 
 impl<'s, 'a> InFlight<'s, 'a> {
     pub fn new(home: &'s mut [SegmentMut<'a>]) -> Self {
         let segments = home.iter_mut().map(std::mem::take).collect();
-        let in_flight = Self { home, segments };
-        for counter in in_flight.counters() {
-            counter.0.fetch_add(1, Ordering::Relaxed);
-        }
+        let in_flight = Self { home, segments, device_writes: DeviceWrites::default() };
+        in_flight.counters().for_each(DeviceWrites::begin);
         in_flight
     }
 
@@ -230,22 +245,23 @@ impl<'s, 'a> InFlight<'s, 'a> {
         runs.filter_map(|run| run[0].device_writes)
     }
 
-    pub fn segments(&self) -> &[SegmentMut<'a>] {
-        &self.segments
-    }
-
-    /// For the bytes that the card has finished with, or is never told about.
-    pub fn segments_mut(&mut self) -> impl Iterator<Item = SegmentMut<'_>> {
-        self.segments.iter_mut().map(SegmentMut::reborrow)
+    /// Lends the segments. Unlike [`SegmentMut::reborrow`], this keeps the right to device writes.
+    pub fn segments_mut(&mut self) -> Vec<SegmentMut<'_>> {
+        self.device_writes.assert_none_leaked();
+        let lend = |it: &SegmentMut<'a>| SegmentMut {
+            segment: it.segment,
+            device_writes: it.device_writes.and(Some(&self.device_writes)),
+        };
+        self.segments.iter().map(lend).collect()
     }
 }
 
 impl Drop for InFlight<'_, '_> {
     fn drop(&mut self) {
-        for counter in self.counters() {
-            counter.0.fetch_sub(1, Ordering::Release);
+        if !self.device_writes.has_leaked() {
+            self.counters().for_each(DeviceWrites::end);
+            self.home.swap_with_slice(&mut self.segments);
         }
-        self.home.swap_with_slice(&mut self.segments);
     }
 }
 
@@ -268,7 +284,7 @@ mod tests {
         let mut owned = Owned::new([0; 4]);
         let mut segments: [_; 2] = owned.segment_mut().split_at(1).into();
         let mut in_flight = InFlight::new(&mut segments);
-        let last = in_flight.segments_mut().last().unwrap();
+        let last = in_flight.segments_mut().pop().unwrap();
         crate::copy::copy(b"abc"[..].into(), last.host().unwrap());
         drop(in_flight);
         assert_eq!(segments.each_ref().map(Piece::len), [1, 3]);
@@ -282,6 +298,19 @@ mod tests {
         let mut owned = Owned::new([0; 4]);
         let mut segments = [owned.segment_mut()];
         std::mem::forget(InFlight::new(&mut segments));
+        assert!(segments[0].is_empty());
+        owned[0] = 1;
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it leaks on purpose")]
+    #[should_panic(expected = "a leaked transfer")]
+    fn a_leaked_part_of_a_transfer_counts_against_the_whole() {
+        let mut owned = Owned::new([0; 4]);
+        let mut segments = [owned.segment_mut()];
+        let mut whole = InFlight::new(&mut segments);
+        std::mem::forget(InFlight::new(&mut whole.segments_mut()));
+        drop(whole);
         assert!(segments[0].is_empty());
         owned[0] = 1;
     }

@@ -4,7 +4,7 @@ use crate::blocking::block_on;
 use crate::call::{Call, Handle};
 use crate::errors::{bad_argument, raise};
 use crate::inputs::{Any, each, seconds};
-use crate::memory::{Access, Exports, Kept, Streams, Tracked};
+use crate::memory::{Exports, Kept, Regions, Streams, Tracked};
 use crate::settings::{client_config, read};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -12,6 +12,7 @@ use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use tensortier_client::Access;
 use tensortier_client::agent::{self, Direction, Error, Options, Peer, Range, Transfer};
 use tensortier_platform::fork::Process;
 use tensortier_transport::Transport;
@@ -59,7 +60,7 @@ fn start(
     work: impl Future<Output = Result<(), Error>> + Send + 'static,
 ) -> PyResult<Handle> {
     let finish = |py: Python<'_>, outcome| checked(py, outcome).map(|()| py.None());
-    Call::new(Exports::default(), async { Ok(work.await) }, finish).spawn(py)
+    Call::new(None, async { Ok(work.await) }, finish).spawn(py)
 }
 
 fn numbers(item: Any) -> PyResult<Range> {
@@ -74,7 +75,7 @@ fn local_range(item: Any, exports: &mut Exports, access: Access) -> PyResult<Ran
     if item.is_instance_of::<PyTuple>() {
         return numbers(item);
     }
-    let place = exports.region(item, access)?.place();
+    let place = exports.place(item, access)?;
     let (address, len) = place.ok_or_else(|| bad_argument(item.py(), NOT_CONTIGUOUS))?;
     Ok(Range { address, len })
 }
@@ -102,6 +103,31 @@ fn bytes<'a>(what: &str, value: Any<'a, '_>) -> PyResult<&'a [u8]> {
 }
 
 impl Agent {
+    /// Refuses ranges in a registered tensor whose memory has moved, since they name freed memory.
+    fn check_in_place(&self, py: Python<'_>, local: &[Range]) -> PyResult<()> {
+        let lowest = local.iter().map(|range| range.address).min().unwrap_or(u64::MAX);
+        let highest = local.iter().map(|range| range.address).max().unwrap_or(0);
+        let mut near = Vec::new();
+        for (&whole, kept) in self.kept.lock().iter() {
+            if whole.address <= highest && lowest < whole.address + whole.len {
+                near.extend(kept.iter().map(|kept| (whole, kept.clone())));
+            }
+        }
+        // Asking torch runs Python code, so it happens outside the lock.
+        let is_used = |whole: Range| {
+            local.iter().any(|range| range.address.wrapping_sub(whole.address) < whole.len)
+        };
+        match near.iter().find(|(whole, kept)| kept.has_moved(py) && is_used(*whole)) {
+            Some((whole, _)) => Err(bad_argument(
+                py,
+                format!(
+                    "the tensor that was registered as {whole} has moved; deregister that range"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn get(&self, py: Python<'_>) -> PyResult<&agent::Agent> {
         let own = self.agent.as_ref().filter(|_| self.process.is_current());
         own.ok_or_else(|| {
@@ -158,8 +184,9 @@ impl Agent {
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<(u64, u64)> {
         let agent = self.get(py)?;
-        let (region, kept) = Kept::region(buffer)?;
-        let memory = region.place().and_then(|_| kept.memories(&region).pop());
+        let regions = Regions::to_register(buffer)?;
+        let kept = regions.owner();
+        let memory = regions.is_contiguous().then(|| regions.into_memories().pop()).flatten();
         let memory = memory.ok_or_else(|| bad_argument(py, NOT_CONTIGUOUS))?;
         memory.device().inspect(|&device| self.streams.lock().add_current(device));
         let range = checked(py, py.detach(|| agent.register(memory)))?;
@@ -218,6 +245,7 @@ impl Agent {
         let access = if writes { Access::Read } else { Access::Write };
         let local = ranges("local range", local, |item| local_range(item, &mut exports, access))?;
         let remote = ranges("remote range", remote, numbers)?;
+        self.check_in_place(py, &local)?;
         let fences = exports.streams.record(py)?;
         let direction = if writes { Direction::Write } else { Direction::Read };
         let mut transfer = Transfer::new(direction, peer, &local, &remote);

@@ -3,7 +3,7 @@
 use crate::blocking::{block_briefly, block_on};
 use crate::errors::{convert, raise};
 use crate::inputs::optional_seconds;
-use crate::memory::{Exports, Kept};
+use crate::memory::Kept;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -18,17 +18,16 @@ use tokio::sync::watch;
 /// Turns a call's output into Python objects.
 type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Work = Pin<Box<dyn Future<Output = Finish> + Send>>;
+/// The objects behind a call's buffers, if it has any. The work keeps them alive by itself. This second
+/// reference has them released on the caller's thread, by the time that it sees the call's end.
+type Objects = Option<Arc<Kept>>;
 
 #[pyclass(frozen, generic, module = "tensortier._native")]
-pub struct Call(
-    /// In this order, so that the work has let go before its memory is released.
-    Mutex<Option<(Work, Exports)>>,
-);
+pub struct Call(Mutex<Option<(Work, Objects)>>);
 
 impl Call {
-    /// `exports` must keep alive all Python memory that `work` touches.
     pub fn new<T: Send + 'static>(
-        exports: Exports,
+        objects: Objects,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
         finish: impl FnOnce(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
     ) -> Self {
@@ -37,7 +36,7 @@ impl Call {
             Box::new(move |py: Python<'_>| finish(py, output.map_err(|error| convert(py, error))?))
                 as Finish
         };
-        Self(Mutex::new(Some((Box::pin(work), exports))))
+        Self(Mutex::new(Some((Box::pin(work), objects))))
     }
 
     /// Runs it in the background, with nobody but its handle told of its end.
@@ -45,7 +44,7 @@ impl Call {
         Ok(Handle::spawn(self.take(py)?, None, None))
     }
 
-    fn take(&self, py: Python<'_>) -> PyResult<(Work, Exports)> {
+    fn take(&self, py: Python<'_>) -> PyResult<(Work, Objects)> {
         let taken = self.0.lock().take();
         taken.ok_or_else(|| raise(py, "Error", ("a call runs only once",)))
     }
@@ -80,7 +79,7 @@ struct Submitted {
     done: watch::Sender<bool>,
     /// Empty after a cancellation.
     finish: Mutex<Option<Finish>>,
-    exports: Kept,
+    objects: Mutex<Objects>,
 }
 
 /// Finished or aborted, it drops its fields in order: `done` means that the work has let go.
@@ -131,14 +130,14 @@ fn unraised(py: Python<'_>, error: &PyErr) -> PyErr {
 
 impl Handle {
     fn spawn(
-        (work, exports): (Work, Exports),
+        (work, objects): (Work, Objects),
         completions: Option<Arc<Events>>,
         ticket: Option<u64>,
     ) -> Self {
         let done = watch::Sender::new(false);
         let finish = Mutex::default();
-        let exports = Kept::new(exports);
-        let shared = Arc::new(Submitted { done, finish, exports });
+        let objects = Mutex::new(objects);
+        let shared = Arc::new(Submitted { done, finish, objects });
         completions.iter().for_each(|events| events.running.send_modify(|count| *count += 1));
         let job =
             Job { work, announcer: Announcer { shared: shared.clone(), completions, ticket } };
@@ -162,7 +161,10 @@ impl Handle {
         self.check_process(py)?;
         let done = *self.shared.done.borrow();
         if done {
-            self.shared.exports.finish(py)?;
+            // Marking and releasing may run Python code, so they happen outside the lock. Autograd is
+            // told again, since a forward pass may have read the tensors meanwhile.
+            let objects = self.shared.objects.lock().take();
+            objects.map_or(Ok(()), |objects| objects.mark_tensors_written(py))?;
         }
         Ok(done)
     }

@@ -5,7 +5,7 @@ use crate::call::Call;
 use crate::errors::{bad_argument, convert};
 use crate::inputs::{Any, Keys, Truth, key_bytes, optional_seconds, seconds, type_name};
 use crate::lease::Lease;
-use crate::memory::{Access, DeviceHeap, Exports, Identity, Kept, PythonHeap, view_object};
+use crate::memory::{DeviceHeap, Identity, Kept, PythonHeap, Regions, view_object};
 use crate::results::{batch_list, stat_object, status_object, tensor_object, value_object};
 use crate::settings::client_config;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use pyo3::types::PyDict;
 use std::collections::HashMap;
 use std::sync::Arc;
 use tensortier::ClientConfig;
-use tensortier_client::{Allocator, Batch, Client, Error, Options, PutOptions, Status};
+use tensortier_client::{Access, Allocator, Batch, Client, Error, Options, PutOptions, Status};
 use tensortier_platform::fork::Process;
 
 /// In this order, so that memory is unregistered before it is released.
@@ -86,6 +86,32 @@ impl Connection {
         })
     }
 
+    /// Ends each registration near these regions whose tensor has moved. Other memory may have its
+    /// addresses by now, and RDMA would still reach the pages that were registered.
+    fn end_moved_registrations(&self, py: Python<'_>, client: &Client, regions: &Regions) {
+        let mut near = Vec::new();
+        let registrations = self.registrations.lock();
+        if registrations.is_empty() || client.stats().rdma_registrations == 0 {
+            return;
+        }
+        let used = regions.starts();
+        for (identity, counts) in registrations.iter() {
+            if identity.iter().any(|&(start, len)| start < used.end && used.start < start + len) {
+                near.extend(counts.iter().map(|(_, kept)| kept.clone()));
+            }
+        }
+        // Asking torch and releasing run Python code, so they happen outside the lock.
+        drop(registrations);
+        near.retain(|kept| kept.has_moved(py));
+        if !near.is_empty() {
+            let has_moved = |(_, kept): &Registration| near.iter().any(|it| Arc::ptr_eq(it, kept));
+            self.registrations.lock().retain(|_, counts| {
+                counts.retain(|registration| !has_moved(registration));
+                !counts.is_empty()
+            });
+        }
+    }
+
     /// A call on keys alone, whose results `item` converts.
     fn on_keys<T: Send + 'static, F: Future<Output = Result<Batch<T>, Error>> + Send + 'static>(
         &self,
@@ -94,22 +120,20 @@ impl Connection {
         item: impl Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
     ) -> PyResult<Call> {
         let work = work(self.timed(deadline)?, Keys::read(keys)?);
-        Ok(Call::new(Exports::default(), work, move |py, batch| {
-            batch_list(py, batch, check.0, item)
-        }))
+        Ok(Call::new(None, work, move |py, batch| batch_list(py, batch, check.0, item)))
     }
 }
 
 fn plain<T: for<'py> IntoPyObject<'py> + Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Call {
-    Call::new(Exports::default(), work, |py, output| output.into_py_any(py))
+    Call::new(None, work, |py, output| output.into_py_any(py))
 }
 
 fn report<T: serde::Serialize + Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Call {
-    Call::new(Exports::default(), work, |py, report| {
+    Call::new(None, work, |py, report| {
         let json = serde_json::to_string(&report).expect("plain data");
         Ok(py.import("json")?.call_method1("loads", (json,))?.unbind())
     })
@@ -183,9 +207,10 @@ impl Connection {
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
         let client = self.client(py)?;
-        let (region, kept) = Kept::region(buffer)?;
-        let identity = region.identity();
-        let memories = kept.memories(&region);
+        let regions = Regions::to_register(buffer)?;
+        let identity = regions.identity();
+        let kept = regions.owner();
+        let memories = regions.into_memories();
         let registered: Result<_, _> = py
             .detach(|| memories.into_iter().map(|memory| client.register_shared(memory)).collect());
         let registration = (registered.map_err(|error| convert(py, error))?, kept);
@@ -194,7 +219,7 @@ impl Connection {
     }
 
     fn unregister(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
-        let identity = Kept::region(buffer)?.0.identity();
+        let identity = Regions::to_register(buffer)?.identity();
         let mut registrations = self.registrations.lock();
         let undone = registrations.get_mut(&identity).and_then(Vec::pop);
         if registrations.get(&identity).is_some_and(Vec::is_empty) {
@@ -218,49 +243,44 @@ impl Connection {
     ) -> PyResult<Call> {
         let client = self.timed(deadline)?;
         let keys = Keys::read(keys)?;
-        let mut exports = Exports::default();
-        let mut regions = exports.batch("value", values, Access::Read)?;
+        let (mut regions, streams) = Regions::of_batch("value", values, Access::Read)?;
+        self.end_moved_registrations(values.py(), &client, &regions);
+        let objects = Some(regions.owner());
         let options = put_options(terms)?;
-        let fences = exports.streams.record(values.py())?;
+        let fences = streams.record(values.py())?;
         let work = async move {
             let client = client.after(&fences).await;
-            let limit = client.max_value_bytes();
-            let values = regions
-                .iter_mut()
-                .map(|region| region.as_value(&client, limit))
-                .collect::<Result<Vec<_>, _>>()?;
+            let values = regions.values(&client)?;
             match (&keys.slices()[..], &values[..]) {
                 ([key], [value]) if single => client.put_with(key, value.clone(), options).await,
                 (keys, values) => client.batch_put(keys, values, options).await,
             }
         };
-        Ok(Call::new(exports, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
+        Ok(Call::new(objects, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }
 
     fn get_into(&self, keys: Any, buffers: Any, check: Truth, deadline: Any) -> PyResult<Call> {
         let client = self.timed(deadline)?;
         let keys = Keys::read(keys)?;
-        let mut exports = Exports::default();
-        let mut regions = exports.batch("buffer", buffers, Access::Write)?;
-        let fences = exports.streams.record(buffers.py())?;
+        let (mut regions, streams) = Regions::of_batch("buffer", buffers, Access::Write)?;
+        self.end_moved_registrations(buffers.py(), &client, &regions);
+        let objects = Some(regions.owner());
+        let fences = streams.record(buffers.py())?;
         let work = async move {
             let client = client.after(&fences).await;
-            let mut buffers = regions
-                .iter_mut()
-                .map(|region| region.as_buffer(&client))
-                .collect::<Result<Vec<_>, _>>()?;
+            let mut buffers = regions.buffers(&client)?;
             let mut batch = client.batch_get_into(&keys.slices(), &mut buffers).await?;
             drop(buffers);
-            for (index, region) in regions.iter_mut().enumerate() {
+            for index in 0..batch.results().len() {
                 if batch.results()[index] == Ok(Status::Ok)
-                    && let Err(error) = region.scatter()
+                    && let Err(error) = regions.scatter(index)
                 {
                     batch.fail(index, Status::Unavailable, error);
                 }
             }
             Ok(batch)
         };
-        Ok(Call::new(exports, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
+        Ok(Call::new(objects, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }
 
     fn get(&self, keys: Any, device: Any, check: Truth, deadline: Any) -> PyResult<Call> {
@@ -344,7 +364,7 @@ impl Connection {
         let work = async move {
             if delete { client.drop_namespace().await } else { client.clear().await }
         };
-        Ok(Call::new(Exports::default(), work, |py, ()| Ok(py.None())))
+        Ok(Call::new(None, work, |py, ()| Ok(py.None())))
     }
 
     fn list_keys(&self, prefix: Any, deadline: Any) -> PyResult<Call> {

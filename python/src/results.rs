@@ -50,10 +50,10 @@ pub fn tensor_object(
 ) -> PyResult<Py<PyAny>> {
     static TYPED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let Some(Fetched { bytes, layout, .. }) = fetched else { return Ok(py.None()) };
-    let Some(dtype) = layout.dtype() else { return Ok(bytes.object) };
+    let Some(dtype) = layout.dtype() else { return Ok(bytes.into_object()) };
     Ok(TYPED
         .import(py, "tensortier._cuda", "as_typed")?
-        .call1((bytes.object, dtype, layout.shape()))?
+        .call1((bytes.into_object(), dtype, layout.shape()))?
         .unbind())
 }
 
@@ -68,7 +68,7 @@ pub fn value_object(
     let wrap = match layout.framework() {
         Some(Framework::Numpy) => NDARRAY.import(py, "tensortier._arrays", "as_ndarray")?,
         Some(Framework::Torch) => TENSOR.import(py, "tensortier._arrays", "as_tensor")?,
-        _ => return Ok(bytes.object),
+        _ => return Ok(bytes.into_object()),
     };
-    Ok(wrap.call1((bytes.object, layout.dtype(), layout.shape()))?.unbind())
+    Ok(wrap.call1((bytes.into_object(), layout.dtype(), layout.shape()))?.unbind())
 }

@@ -202,6 +202,18 @@ def test_a_storage_stays_in_place_until_its_last_registration_has_ended(client, 
     assert_free(tensor)
 
 
+def test_a_registered_tensor_that_has_moved_in_spite_of_its_hold_is_refused(agents, tmp_path):
+    tensor, path = torch.ones(1 << 10), tmp_path / "file"
+    whole = agents[0].register(tensor)
+    agents[0].write(path, [whole], [(0, whole.size)]).wait(WAIT)
+    
+    torch._C.StorageBase._share_fd_cpu_(tensor.untyped_storage())
+    assert tensor.data_ptr() != whole.address
+    with pytest.raises(ArgumentError, match="has moved"):
+        agents[0].read(path, [whole], [(0, whole.size)])
+    agents[0].deregister(whole)
+
+
 def test_a_hold_changes_nothing_about_a_storage_that_could_not_move(client):
     shared, viewed = torch.ones(4).share_memory_(), torch.ones(4)
     viewed.numpy()

@@ -1,14 +1,14 @@
 //! The GPU tier's memory, and the copies between it and DRAM. The store decides which are made.
 
 use crate::store::Move;
-use crate::{Block, OpenError, PAGE_BYTES};
+use crate::{BlockMut, OpenError, PAGE_BYTES, Pool};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tensortier_common::ByteSize;
 use tensortier_common::gpu::GpuShare;
-use tensortier_common::wire::Extent;
-use tensortier_platform::cuda::{self, Allocation, Copying, Device};
-use tensortier_platform::{Mapping, Segment, SegmentMut, checksum, parallel};
+
+use tensortier_platform::cuda::{self, Allocation, Device};
+use tensortier_platform::{Arena, Segment, checksum, parallel};
 
 /// `docs/configuration.md` describes each field.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,7 +27,7 @@ impl Default for GpuSettings {
 
 #[derive(Debug)]
 pub struct GpuMemory {
-    pub memory: Arc<Allocation>,
+    pub pool: Arc<Pool>,
     pub max_objects: u32,
     /// What a client on this host needs to map it, or why none can.
     pub share: Result<GpuShare, cuda::Error>,
@@ -47,17 +47,21 @@ impl GpuMemory {
             )));
         }
         let bytes = capacity_bytes / PAGE_BYTES * PAGE_BYTES;
-        let memory = Allocation::allocate_shared(device, bytes).map_err(|error| {
+        let mut memory = Allocation::allocate_shared(device, bytes).map_err(|error| {
             OpenError(format!("cannot allocate {capacity} for gpu.capacity: {error}"))
         })?;
         let share = memory.export().map(|handle| GpuShare { handle, bytes });
-        Ok(Arc::new(Self { memory: Arc::new(memory), max_objects, share, failing: false.into() }))
+        Ok(Arc::new(Self { pool: Pool::on_gpu(memory), max_objects, share, failing: false.into() }))
+    }
+
+    pub fn memory(&self) -> &Arc<Allocation> {
+        self.pool.gpu_allocation().expect("the pool is on the GPU")
     }
 
     /// Pins the arena, and says what does not work. Both only cost speed.
-    pub fn attach(&self, arena: &Mapping) {
-        let device = self.memory.device();
-        let capacity = ByteSize(self.memory.size());
+    pub fn attach(&self, arena: &Arena) {
+        let device = self.memory().device();
+        let capacity = ByteSize(self.memory().size());
         tracing::info!(?device, %capacity, "GPU tier");
         if let Err(error) = arena.pin(device) {
             tracing::warn!("DRAM is not pinned, so copies to and from the GPU are slower: {error}");
@@ -67,41 +71,31 @@ impl GpuMemory {
         }
     }
 
-    pub fn segment(&self, extent: Extent) -> SegmentMut<'_> {
-        self.memory.segment(extent.offset, extent.len).expect("the pool is the allocation's size")
-    }
-
-    /// Copies each pair's first block to its second, and says for which that worked.
+    /// Copies each pair's segments to its block, and says for which that worked.
     pub fn copy<'a>(
-        &'a self,
-        arena: &'a Mapping,
-        pairs: impl Iterator<Item = (&'a Block, &'a Block)>,
+        &self,
+        pairs: impl Iterator<Item = (impl Iterator<Item = Segment<'a>>, &'a mut BlockMut)>,
     ) -> Vec<bool> {
-        let segments = |block: &'a Block| -> Vec<SegmentMut<'a>> {
-            match block.is_on_gpu() {
-                true => block.extents().iter().map(|&extent| self.segment(extent)).collect(),
-                false => block.spans(arena).map(Into::into).collect(),
-            }
-        };
-        let (sources, targets): (Vec<_>, Vec<_>) = pairs.unzip();
+        let (sources, mut targets): (Vec<_>, Vec<_>) = pairs.unzip();
         if sources.is_empty() {
             return Vec::new();
         }
-        let from: Vec<Segment> = sources.into_iter().flat_map(segments).map(Into::into).collect();
-        let to: Vec<_> = targets.iter().copied().flat_map(segments).collect();
-        let failures = Copying::run(&from, &to).err();
+        let from: Vec<_> = sources.into_iter().flatten().collect();
+        let to = targets.iter_mut().flat_map(|block| block.segments_mut());
+        let failures = cuda::copy_all(&from, to).err();
         // A GPU that has failed for good would fill the log.
         let was_failing = self.failing.swap(failures.is_some(), Ordering::Relaxed);
         if let Some(failures) = failures.as_ref().filter(|_| !was_failing) {
             tracing::error!("cannot copy between DRAM and the GPU: {failures}");
         }
         let failures = failures.unwrap_or_default();
-        targets.into_iter().map(|block| failures.concerning(segments(block)).is_none()).collect()
+        targets.into_iter().map(|block| failures.concerning(block.segments()).is_none()).collect()
     }
 
     /// The results that [`crate::Store::finish_moves`] takes.
-    pub fn run(&self, arena: &Mapping, moves: &[Move]) -> Vec<Option<u32>> {
-        let copied = self.copy(arena, moves.iter().map(|next| (&next.from.block, &next.to)));
+    pub fn run(&self, moves: &mut [Move]) -> Vec<Option<u32>> {
+        let copied =
+            self.copy(moves.iter_mut().map(|next| (next.from.block.segments(), &mut next.to)));
         let mut results: Vec<_> = moves
             .iter()
             .zip(copied)
@@ -111,7 +105,7 @@ impl GpuMemory {
         let helpers = descended.map(|next| next.to.size()).sum::<u64>() >> 20;
         parallel::for_each(&mut results, helpers as usize, |(next, sum)| {
             if !next.to.is_on_gpu() {
-                *sum = sum.map(|_| checksum::of(next.to.spans(arena)));
+                *sum = sum.map(|_| checksum::of(next.to.spans()));
             }
         });
         results.into_iter().map(|(_, sum)| sum).collect()

@@ -3,7 +3,6 @@
 //! [`Store`] decides. It is handed the time and does no I/O, so tests drive it with virtual time.
 //! [`Storage`] gives it memory, disks, an object store and a clock.
 
-mod allocator;
 mod envelope;
 mod eviction;
 mod fair_share;
@@ -16,13 +15,12 @@ mod lru;
 mod namespaces;
 mod object;
 mod pins;
-mod pool;
+
 mod quota;
 mod storage;
 mod store;
 mod views;
 
-pub use allocator::PAGE_BYTES;
 pub use eviction::Policy;
 pub use fair_share::is_fair_share;
 #[cfg(feature = "simulation")]
@@ -35,12 +33,12 @@ pub use gpu::GpuSettings;
 pub use namespaces::{Namespace, NamespaceError};
 pub use object::{ObjectSettings, PresenceSettings};
 pub use pins::Owner;
-pub use pool::{Block, Pool};
 pub use quota::Claim;
 pub use storage::{OpenError, StallTimeout, Storage};
 pub use store::{
     Admission, Loading, Lookup, Move, RetainedKey, Store, StoreGuard, Value, WouldBlock,
 };
+pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool};
 pub use views::View;
 
 use std::time::Duration;

@@ -10,8 +10,8 @@ use crate::heap::HeapBudget;
 use crate::object::ObjectTier;
 use crate::store::Listed;
 use crate::{
-    Admission, Block, FileSettings, Namespace, NamespaceError, ObjectSettings, Policy, Pool, Store,
-    StoreGuard, Timestamp, WouldBlock,
+    Admission, BlockMut, FileSettings, Namespace, NamespaceError, ObjectSettings, Policy, Pool,
+    Store, StoreGuard, Timestamp, WouldBlock,
 };
 use crate::{GpuSettings, Loading, Lookup, Value};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -23,7 +23,7 @@ use std::time::{Duration, SystemTime};
 use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{NamespaceInfo, NodeStats, Status};
-use tensortier_platform::{Arena, SpanMut};
+use tensortier_platform::Arena;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -48,7 +48,6 @@ type IndexLimits = (u32, u64);
 pub struct OpenError(pub(crate) String);
 
 pub struct Storage {
-    arena: Arena,
     gpu: Option<Arc<GpuMemory>>,
     pool: Arc<Pool>,
     store: Mutex<Store>,
@@ -93,16 +92,15 @@ impl Storage {
         since_epoch: Duration,
     ) -> Result<(Self, Vec<Volume>), OpenError> {
         let started = (Instant::now(), Timestamp::default().after(since_epoch));
-        let pool = Pool::new(arena.mapping().size() as u64);
+        let pool = Pool::on_arena(arena);
         let mut store = Store::new(pool.clone(), max_objects);
         store.set_index_budget(index_bytes);
-        gpu.iter().for_each(|gpu| store.add_gpu(gpu.memory.size(), gpu.max_objects));
+        gpu.iter().for_each(|gpu| store.add_gpu(gpu.pool.clone(), gpu.max_objects));
         let volumes = media.map_or(Ok(Vec::new()), |(settings, media)| {
             file::recover(&mut store, settings, media, started.1)
         })?;
         let readers = volumes.iter().map(|_| Condvar::new()).collect();
         let storage = Self {
-            arena,
             gpu,
             pool,
             store: Mutex::new(store),
@@ -129,7 +127,7 @@ impl Storage {
         let (storage, volumes) = Self::recover(arena, limits, gpu, media, since_epoch)?;
         let storage = Arc::new(Self { object, ..storage });
         if let Some(gpu) = &storage.gpu {
-            gpu.attach(storage.arena.mapping());
+            gpu.attach(storage.arena());
             for gpu in std::iter::repeat_n(gpu.clone(), MOVERS) {
                 storage.spawn("tt-gpu", move |storage| storage.move_forever(&gpu))?;
             }
@@ -175,8 +173,7 @@ impl Storage {
                     continue;
                 }
             };
-            let result =
-                MutexGuard::unlocked(&mut store, || volume.run(&mut plan, self.arena.mapping()));
+            let result = MutexGuard::unlocked(&mut store, || volume.run(&mut plan));
             match (&last, &result) {
                 (Ok(()), Err(error)) => {
                     tracing::error!(path = ?volume.medium, "cannot write, and will try again each second: {error}")
@@ -200,13 +197,13 @@ impl Storage {
             }
             let results = MutexGuard::unlocked(&mut store, || {
                 // One after the other, each is verified and delivered while the next is read.
-                let bytes: u64 = reads.iter().map(|read| read.value.block.size()).sum();
+                let bytes: u64 = reads.iter().map(|read| read.block.size()).sum();
                 let turn = (bytes >= LARGE_READ_BYTES).then(|| large_turn.lock());
-                let memory = self.arena.mapping();
+
                 let disk_done = || drop(turn);
                 match &self.gpu {
-                    Some(gpu) => gds::read(medium, (memory, gpu), &mut reads, disk_done),
-                    None => transfer::read(medium, memory, &reads, disk_done),
+                    Some(gpu) => gds::read(medium, gpu, &mut reads, disk_done),
+                    None => transfer::read(medium, &mut reads, disk_done),
                 }
             });
             store.finish_reads(reads, results, self.now());
@@ -216,7 +213,7 @@ impl Storage {
     fn move_forever(&self, gpu: &GpuMemory) {
         let mut store = self.store.lock();
         loop {
-            let moves = store.take_moves(self.now());
+            let mut moves = store.take_moves(self.now());
             if moves.is_empty() {
                 self.wake_disk_threads(&store);
                 let pause = if store.has_moves() { MOVER_PAUSE } else { Duration::MAX };
@@ -224,8 +221,7 @@ impl Storage {
                 continue;
             }
             self.wake_threads(&store);
-            let results =
-                MutexGuard::unlocked(&mut store, || gpu.run(self.arena.mapping(), &moves));
+            let results = MutexGuard::unlocked(&mut store, || gpu.run(&mut moves));
             store.finish_moves(moves, results, self.now());
         }
     }
@@ -256,7 +252,7 @@ impl Storage {
     }
 
     pub fn arena(&self) -> &Arena {
-        &self.arena
+        self.pool.arena().expect("the pool is on the arena")
     }
 
     pub fn pool(&self) -> &Pool {
@@ -273,10 +269,6 @@ impl Storage {
 
     pub fn has_files(&self) -> bool {
         !self.readers.is_empty()
-    }
-
-    pub fn spans<'a>(&'a self, block: &'a Block) -> impl Iterator<Item = SpanMut<'a>> {
-        block.spans(self.arena.mapping())
     }
 
     pub fn with_store<R>(&self, work: impl FnOnce(&mut Store) -> R) -> R {
@@ -338,7 +330,7 @@ impl Storage {
         key: &[u8],
         len: u64,
         limit: Duration,
-    ) -> Result<Block, Status> {
+    ) -> Result<BlockMut, Status> {
         match self.persist(namespace, limit, |turn| turn.reserve(key, len)).await {
             Ok(Some(Admission::Reserved(block))) => Ok(block),
             Ok(Some(Admission::Settled(status))) => Err(status),
@@ -356,7 +348,7 @@ impl Storage {
         key: &[u8],
         len: u64,
         limit: Duration,
-    ) -> Result<Block, Status> {
+    ) -> Result<BlockMut, Status> {
         let start = Instant::now();
         loop {
             let used_bytes = self.pool.used_bytes();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{GetItem, WriteOptions};
+use tensortier_common::wire::{Extent, GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status, Tier};
 use tensortier_storage::*;
 
@@ -21,16 +21,14 @@ struct Bench {
     failing: bool,
 }
 
-fn slots(block: &Block) -> impl Iterator<Item = u64> {
-    block
-        .shared_extents()
-        .flat_map(|extent| (extent.offset..extent.offset + extent.len).step_by(256))
+fn slots(extents: impl Iterator<Item = Extent>) -> impl Iterator<Item = u64> {
+    extents.flat_map(|extent| (extent.offset..extent.offset + extent.len).step_by(256))
 }
 
 impl Bench {
     fn new(gpu_pages: u64, dram_pages: u64, max_objects: u32) -> Self {
         let mut store = Store::new(Pool::new(dram_pages * PAGE), max_objects);
-        store.add_gpu(gpu_pages * PAGE, max_objects);
+        store.add_gpu(Pool::on_simulated_gpu(gpu_pages * PAGE), max_objects);
         Self { store, namespace: CACHE, memory: HashMap::new(), failing: false }
     }
 
@@ -38,20 +36,20 @@ impl Bench {
         self.store.turn(self.namespace, Timestamp::default()).unwrap()
     }
 
-    fn fill(&mut self, block: &Block, content: u32) {
-        self.memory.extend(slots(block).map(|slot| (slot, content)));
+    fn fill(&mut self, extents: impl Iterator<Item = Extent>, content: u32) {
+        self.memory.extend(slots(extents).map(|slot| (slot, content)));
     }
 
     fn content(&self, block: &Block) -> u32 {
-        let content = self.memory[&slots(block).next().unwrap()];
-        assert!(slots(block).all(|slot| self.memory[&slot] == content));
+        let content = self.memory[&slots(block.shared_extents()).next().unwrap()];
+        assert!(slots(block.shared_extents()).all(|slot| self.memory[&slot] == content));
         content
     }
 
     fn run(&mut self, moves: Vec<Move>) {
         let copy = |next: &Move| {
             let content = Some(self.content(&next.from.block)).filter(|_| !self.failing);
-            self.fill(&next.to, content.unwrap_or(0));
+            self.fill(next.to.shared_extents(), content.unwrap_or(0));
             content
         };
         let results = moves.iter().map(copy).collect();
@@ -70,9 +68,9 @@ impl Bench {
             Admission::Reserved(block) => block,
             Admission::Settled(status) => return Ok(status),
         };
-        self.fill(&block, content);
+        self.fill(block.shared_extents(), content);
         let checksum = if block.is_on_gpu() { 0 } else { content };
-        let value = Value { block, layout: Layout::default(), checksum };
+        let value = Value { block: block.freeze(), layout: Layout::default(), checksum };
         self.turn().commit(key.as_bytes(), value, WriteOptions::default())
     }
 
@@ -199,7 +197,7 @@ fn a_copy_that_fails_or_has_changed_is_a_miss() {
     bench.get("a", Placement::Host).unwrap();
     bench.get("b", Placement::Host).unwrap();
     let damaged = bench.get("a", Placement::Ipc).unwrap().block;
-    bench.fill(&damaged, 7);
+    bench.fill(damaged.shared_extents(), 7);
     assert!(bench.get("a", Placement::Host).is_none());
     bench.failing = true;
     assert!(bench.get("c", Placement::Device).is_none());

@@ -5,7 +5,7 @@
 
 use crate::{Error, Sender, StreamHalves};
 use std::num::NonZeroUsize;
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, Span, checksum};
+use tensortier_platform::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span, checksum};
 
 pub const TRAILER_BYTES: usize = 4;
 
@@ -17,7 +17,7 @@ pub fn trailer(message: &[u8]) -> Vec<u8> {
 /// Sums consecutive values as their bytes pass, while those are still in the CPU's cache.
 pub(crate) struct Checksums<'a> {
     lens: &'a [usize],
-    pub done: Vec<u32>,
+    done: Vec<u32>,
     /// The values that had bytes on a GPU, which the CPU cannot sum.
     incomplete: Vec<usize>,
     sum: u32,
@@ -30,31 +30,42 @@ impl<'a> Checksums<'a> {
         Self { done, lens, incomplete: Vec::new(), sum: 0, summed_bytes: 0 }
     }
 
-    pub fn advance<'s>(
-        &mut self,
-        mut at: Cursor<'_, impl Piece + Into<Segment<'s>>>,
-        mut bytes: usize,
-    ) {
-        while let Some(&len) = self.lens.get(self.done.len()) {
-            let step = bytes.min(len - self.summed_bytes);
-            for piece in at.pieces(step) {
-                match piece.into().host() {
+    /// Sums the next bytes. Those past the last value are ignored.
+    pub fn add<'s>(&mut self, pieces: impl IntoIterator<Item = impl Into<Segment<'s>>>) {
+        self.end_whole_values();
+        for piece in pieces {
+            let mut rest: Segment<'s> = piece.into();
+            while !rest.is_empty()
+                && let Some(&len) = self.lens.get(self.done.len())
+            {
+                let step = rest.take_front(rest.len().min(len - self.summed_bytes));
+                match step.host() {
                     Some(span) => self.sum = checksum::append(self.sum, span),
                     None => self.incomplete.push(self.done.len()),
                 }
+                self.summed_bytes += step.len();
+                self.end_whole_values();
             }
-            self.summed_bytes += step;
-            bytes -= step;
-            if self.summed_bytes < len {
-                return;
-            }
+        }
+    }
+
+    /// Ends the current value if all of it has been summed, and the empty ones behind it.
+    fn end_whole_values(&mut self) {
+        while self.lens.get(self.done.len()) == Some(&self.summed_bytes) {
             self.done.push(std::mem::take(&mut self.sum));
             self.summed_bytes = 0;
         }
     }
 
+    /// Each value's checksum, for a payload that was all on the host.
+    pub fn into_sums(mut self) -> Vec<u32> {
+        self.end_whole_values();
+        self.done
+    }
+
     /// `None` for each value that had bytes on a GPU.
-    pub fn finish(self) -> Vec<Option<u32>> {
+    pub fn finish(mut self) -> Vec<Option<u32>> {
+        self.end_whole_values();
         let mut sums: Vec<_> = self.done.into_iter().map(Some).collect();
         self.incomplete.into_iter().for_each(|value| sums[value] = None);
         sums
@@ -69,11 +80,11 @@ impl<'a> Checksums<'a> {
     ) -> Result<(), Error> {
         let mut unsent = Cursor::new(spans);
         loop {
-            let mut left: usize = unsent.clone().pieces(chunk_bytes.get()).map(Piece::len).sum();
+            let mut left: usize = unsent.clone().pieces(chunk_bytes.get()).map(|it| it.len()).sum();
             let is_last = left < chunk_bytes.get();
             let first = self.done.len();
             let mut sent_of_first = self.summed_bytes;
-            self.advance(unsent.clone(), left);
+            self.add(unsent.clone().pieces(left));
             let trailers: Vec<_> = self.done[first..].iter().map(|sum| sum.to_le_bytes()).collect();
             let mut chunk = Vec::with_capacity(2 * trailers.len() + 1);
             for (trailer, len) in trailers.iter().zip(&self.lens[first..]) {
@@ -105,18 +116,18 @@ impl StreamHalves<'_, '_> {
     /// does not match its trailer.
     pub async fn receive_checked(
         &mut self,
-        segments: &[SegmentMut<'_>],
+        segments: Vec<SegmentMut<'_>>,
         lens: &[usize],
     ) -> Result<Vec<Option<u32>>, Error> {
         let mut trailers = vec![[0; TRAILER_BYTES]; lens.len()];
-        let mut unfilled = Cursor::new(segments);
         let mut targets = Vec::with_capacity(segments.len() + lens.len());
+        let mut unfilled = CursorMut::new(segments);
         for (&len, trailer) in lens.iter().zip(&mut trailers) {
             targets.extend(unfilled.pieces(len));
             targets.push(SegmentMut::from(&mut trailer[..]));
         }
         let cuts: Vec<_> = lens.iter().flat_map(|&len| [len, TRAILER_BYTES]).collect();
-        let sums = self.receive_inline(&targets, &cuts).await?;
+        let sums = self.receive_inline(&mut targets, &cuts).await?;
         let pairs = sums.into_iter().step_by(2).zip(trailers);
         Ok(pairs.map(|(sum, trailer)| (sum.to_le_bytes() == trailer).then_some(sum)).collect())
     }

@@ -24,7 +24,7 @@ impl Drop for HalfClose {
         let socket = self.0.clone();
         background().spawn(async move {
             let mut unwanted = [0; 4096];
-            while let Ok(1..) = socket.read(&[(&mut unwanted[..]).into()], false).await {}
+            while let Ok(1..) = socket.read(&mut [(&mut unwanted[..]).into()], false).await {}
         });
     }
 }

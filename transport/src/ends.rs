@@ -35,7 +35,7 @@ impl<'stream> StreamHalves<'_, 'stream> {
 
     pub async fn receive_inline(
         &mut self,
-        segments: &[SegmentMut<'_>],
+        segments: &mut [SegmentMut<'_>],
         lens: &[usize],
     ) -> Result<Vec<u32>, Error> {
         self.stage.receive(self.receiver, segments, lens, self.chunk_bytes).await
@@ -60,7 +60,7 @@ impl<'stream> StreamHalves<'_, 'stream> {
         &mut self,
         route: Route,
         rdma: &mut Channel,
-        spans: &[SegmentMut<'_>],
+        spans: &mut [SegmentMut<'_>],
         lens: &[usize],
     ) -> Result<Vec<u32>, Error> {
         match route {
@@ -76,8 +76,8 @@ impl<'stream> StreamHalves<'_, 'stream> {
         let trailer_bytes = if len == 0 { 0 } else { TRAILER_BYTES };
         for step in chunks(len + trailer_bytes, self.chunk_bytes) {
             bytes.resize(step.end, 0);
-            let spans = [(&mut bytes[step]).into()];
-            self.receiver.receive_payload(&spans, &[], self.chunk_bytes).await?;
+            let spans = vec![(&mut bytes[step]).into()];
+            self.receiver.receive_payload(spans, &[], self.chunk_bytes).await?;
         }
         if bytes.split_off(len) == trailer(&bytes) {
             Ok(bytes)

@@ -27,7 +27,7 @@ impl WriteHalf {
             Self::Socket(socket) => socket.write(spans).await,
             Self::Quic(stream) => {
                 poll_fn(|cx| {
-                    poll_each(spans, |span| {
+                    poll_each(spans.iter().copied(), |span| {
                         span.with_slice(|bytes| Pin::new(&mut *stream).poll_write(cx, bytes))
                             .map_err(Into::into)
                     })
@@ -41,12 +41,12 @@ impl WriteHalf {
 impl ReadHalf {
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
     /// `owed` says that enough is coming to fill them all. If dropped, it has read nothing.
-    pub async fn read(&mut self, spans: &[SpanMut<'_>], owed: bool) -> io::Result<usize> {
+    pub async fn read(&mut self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
         match self {
             Self::Socket(socket) => socket.read(spans, owed).await,
             Self::Quic(stream) => {
                 poll_fn(|cx| {
-                    poll_each(spans, |span| {
+                    poll_each(spans.iter_mut().map(SpanMut::reborrow), |mut span| {
                         span.with_buffer(|buffer| {
                             ready!(stream.poll_read_buf(cx, buffer))?;
                             Poll::Ready(Ok(buffer.filled().len()))
@@ -61,13 +61,14 @@ impl ReadHalf {
 
 /// Makes a vectored call out of single ones. An error after some bytes shows at the next call.
 fn poll_each<P: Piece>(
-    spans: &[P],
+    spans: impl Iterator<Item = P>,
     mut poll: impl FnMut(P) -> Poll<io::Result<usize>>,
 ) -> Poll<io::Result<usize>> {
     let mut total = 0;
-    for &span in spans {
+    for span in spans {
+        let len = span.len();
         match poll(span) {
-            Poll::Ready(Ok(moved)) if moved == span.len() => total += moved,
+            Poll::Ready(Ok(moved)) if moved == len => total += moved,
             Poll::Ready(Ok(moved)) => return Poll::Ready(Ok(total + moved)),
             stopped if total == 0 => return stopped,
             _ => break,

@@ -6,12 +6,12 @@ use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use tensortier_common::chunks;
-use tensortier_common::gpu::{GPU_OFFSET, GpuShare};
+use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::{Extent, Reply};
 use tensortier_platform::cuda::{Allocation, Device};
 use tensortier_platform::exit::own_pidfd;
 use tensortier_platform::fork::PerProcess;
-use tensortier_platform::{Mapping, SegmentMut};
+use tensortier_platform::{Access, ClaimError, SharedMapping, SharedPages, SharedView};
 
 const EXTENTS_PER_FRAME: usize = 16_384;
 /// Populating holds a lock of the whole process, so it goes in pieces.
@@ -21,9 +21,7 @@ const POPULATE_BYTES: usize = 32 << 20;
 #[derive(Debug)]
 pub struct SharedArena {
     incarnation: u128,
-    writable: Mapping,
-    /// For views, so that a stray write faults and cannot change a stored value.
-    read_only: Mapping,
+    mapping: Arc<SharedMapping>,
     /// The devices that have used it, each with the node's GPU tier if it could open that.
     attached: Mutex<Vec<(Device, Option<Arc<Allocation>>)>>,
     attaching: Mutex<()>,
@@ -32,7 +30,7 @@ pub struct SharedArena {
 static ARENAS: PerProcess<Mutex<Vec<Weak<SharedArena>>>> = PerProcess::new(Mutex::default);
 
 impl SharedArena {
-    /// Clients in one process share a mapping, and with it the page tables.
+    /// Clients in one process share a mapping, and with it the page tables and the claims.
     pub(crate) fn map(incarnation: u128, fd: BorrowedFd<'_>) -> Result<Arc<Self>, Error> {
         let mut arenas = ARENAS.get().lock();
         arenas.retain(|arena| arena.strong_count() > 0);
@@ -43,17 +41,16 @@ impl SharedArena {
         }
         let arena = Arc::new(Self {
             incarnation,
-            writable: Mapping::new(fd, true)?,
-            read_only: Mapping::new(fd, false)?,
+            mapping: SharedMapping::new(fd)?,
             attached: Mutex::default(),
             attaching: Mutex::default(),
         });
         let weak = Arc::downgrade(&arena);
-        let size = arena.writable.size();
+        let size = arena.mapping.size();
         arenas.push(weak.clone());
         crate::background().spawn_blocking(move || {
             chunks(size, NonZeroUsize::new(POPULATE_BYTES)?)
-                .try_for_each(|range| weak.upgrade()?.writable.populate(range).ok())
+                .try_for_each(|range| weak.upgrade()?.mapping.populate(range).ok())
         });
         Ok(arena)
     }
@@ -73,7 +70,7 @@ impl SharedArena {
         let attach = move || {
             let _alone = arena.attaching.lock();
             arena.tier_for(device).unwrap_or_else(|| {
-                if let Err(error) = arena.writable.pin(device) {
+                if let Err(error) = arena.mapping.pin(device) {
                     tracing::warn!(
                         "the arena is not pinned, so copies to and from the GPU are slower: {error}"
                     );
@@ -103,24 +100,28 @@ impl SharedArena {
             .map(|(_, tier)| tier.clone())
     }
 
-    /// Fails if an extent is neither in the arena nor in `tier`.
-    pub fn segments<'a>(
+    /// Fails if an extent is neither in the arena nor in `tier`, or if its use would race with another
+    /// in this process. Drop the result before telling the node that the extents have been copied.
+    pub fn claim<'a>(
         &'a self,
         extents: &[Extent],
         tier: Option<&'a Allocation>,
-    ) -> Result<Vec<SegmentMut<'a>>, Error> {
-        let segment = |&Extent { offset, len }| match offset.checked_sub(GPU_OFFSET) {
-            Some(offset) => tier?.segment(offset, len),
-            None => self.writable.span_mut(offset, len).map(Into::into),
-        };
-        let segments: Option<_> = extents.iter().map(segment).collect();
-        segments.ok_or_else(|| Error::unexpected("extents in the arena"))
+        access: Access,
+    ) -> Result<SharedPages<'a>, Error> {
+        self.mapping.claim(extents, tier, access).map_err(wrong_extents)
     }
 
-    /// `None` if the extent is outside the arena, or in a forked child.
-    pub fn lent_bytes(&self, extent: Extent) -> Option<&[u8]> {
-        self.read_only.lent_bytes(extent.offset, extent.len)
+    /// Fails as [`SharedArena::claim`] does. Drop the result before returning the view to the node.
+    pub fn view(&self, extent: Extent) -> Result<SharedView, Error> {
+        self.mapping.view(extent).map_err(wrong_extents)
     }
+}
+
+fn wrong_extents(error: ClaimError) -> Error {
+    Error::unexpected(match error {
+        ClaimError::OutOfBounds => "extents in the arena",
+        _ => "extents that nothing else uses",
+    })
 }
 
 pub fn queue_extents(sender: &mut Sender, extents: impl Iterator<Item = Extent>) {

@@ -5,41 +5,42 @@ use crate::checksums::Checksums;
 use crate::staging::Slot;
 use crate::{Error, Receiver, Sender};
 use std::num::NonZeroUsize;
-use tensortier_platform::cuda::Copying;
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, Span, SpanMut};
+use tensortier_platform::cuda::{self, Copying};
+use tensortier_platform::pages::BlockMut;
+use tensortier_platform::{Cursor, CursorMut, InFlight, Piece, Segment, SegmentMut, Span, SpanMut};
 
 const HEAP_BYTES: usize = 64 << 10;
 
 /// A pinned slot of the staging ring. The default has none, and is for small payloads and the host's.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Stage<'a>(Option<SpanMut<'a>>);
+#[derive(Debug, Default)]
+pub struct Stage<'a>(Option<&'a mut BlockMut>);
 
 impl<'a> Stage<'a> {
     pub fn on(slot: &'a mut Option<Slot<'_>>) -> Self {
-        Self(slot.as_mut().and_then(|slot| slot.place(usize::MAX, true)))
+        Self(slot.as_mut().map(|slot| &mut slot.block))
     }
 
-    /// The buffer for each part of a payload, in turn.
-    fn buffers<'b>(
-        self,
-        heap: &'b mut Vec<u8>,
-        bytes: usize,
-    ) -> impl Iterator<Item = SpanMut<'b>> + Send + use<'b>
-    where
-        'a: 'b,
-    {
-        let slot = self.0.unwrap_or_else(|| {
-            heap.resize(HEAP_BYTES, 0);
-            heap.as_mut_slice().into()
-        });
-        let half = slot.len() / 2;
-        (0..bytes).step_by(half).map(move |at| slot.part(at % (2 * half), half.min(bytes - at)))
+    pub fn reborrow(&mut self) -> Stage<'_> {
+        Stage(self.0.as_deref_mut())
+    }
+
+    /// The two halves of the slot, or without one of `heap`.
+    fn buffers<'b>(&'b mut self, heap: &'b mut Vec<u8>) -> [SegmentMut<'b>; 2] {
+        let whole = match &mut self.0 {
+            Some(block) => block.segments_mut().next().expect("a slot is not empty"),
+            None => {
+                heap.resize(HEAP_BYTES, 0);
+                heap.as_mut_slice().into()
+            }
+        };
+        let half = whole.len() / 2;
+        whole.split_at(half).into()
     }
 
     /// [`Sender::send_payload`], from anywhere. With `lens`, each of the values that those cut the
     /// segments into is followed by its checksum.
     pub async fn send(
-        self,
+        &mut self,
         sender: &mut Sender,
         segments: &[Segment<'_>],
         lens: Option<&[usize]>,
@@ -52,51 +53,99 @@ impl<'a> Stage<'a> {
             return send_spans(sender, &spans, sums.as_mut(), chunk_bytes).await;
         }
         let mut heap = Vec::new();
+        let [mut first, mut second] = self.buffers(&mut heap).map(|buffer| [buffer]);
+        let mut first = InFlight::new(&mut first);
+        let mut second = InFlight::new(&mut second);
         let mut unread = Cursor::new(segments);
-        let mut buffers =
-            self.buffers(&mut heap, segments.iter().map(|segment| segment.len()).sum());
-        let mut fill = || {
-            let buffer = buffers.next()?;
-            Some((
-                Copying::next(&mut unread, &mut Cursor::new(&[buffer.into()]), buffer.len()),
-                buffer,
-            ))
-        };
-        let mut next = fill();
-        while let Some((copying, buffer)) = next {
-            next = fill();
-            copying.finish()?;
-            send_spans(sender, &[buffer.into()], sums.as_mut(), chunk_bytes).await?;
+        let (mut to_first, mut first_len) = start_filling(&mut first, &mut unread);
+        while first_len > 0 {
+            let (to_second, second_len) = start_filling(&mut second, &mut unread);
+            to_first.finish()?;
+            let filled = [front(&mut first, first_len)];
+            send_spans(sender, &filled, sums.as_mut(), chunk_bytes).await?;
+            if second_len == 0 {
+                break;
+            }
+            (to_first, first_len) = start_filling(&mut first, &mut unread);
+            to_second.finish()?;
+            let filled = [front(&mut second, second_len)];
+            send_spans(sender, &filled, sums.as_mut(), chunk_bytes).await?;
         }
         Ok(())
     }
 
     /// [`Receiver::receive_payload`], to anywhere.
     pub async fn receive(
-        self,
+        &mut self,
         receiver: &mut Receiver,
-        segments: &[SegmentMut<'_>],
+        segments: &mut [SegmentMut<'_>],
         lens: &[usize],
         chunk_bytes: NonZeroUsize,
     ) -> Result<Vec<u32>, Error> {
-        if let Some(spans) =
-            segments.iter().map(|segment| segment.host()).collect::<Option<Vec<_>>>()
-        {
-            return receiver.receive_payload(&spans, lens, chunk_bytes).await;
+        if let Some(spans) = crate::transfer::on_host(segments) {
+            return receiver.receive_payload(spans, lens, chunk_bytes).await;
         }
         let mut heap = Vec::new();
-        let mut unfilled = Cursor::new(segments);
-        let mut sums = Checksums::new(lens);
-        let mut copying = None;
-        for buffer in self.buffers(&mut heap, segments.iter().map(|segment| segment.len()).sum()) {
-            receiver.receive_payload(&[buffer], &[], chunk_bytes).await?;
-            let next =
-                Copying::next(&mut Cursor::new(&[buffer.into()]), &mut unfilled, buffer.len());
-            sums.advance(Cursor::new(&[buffer]), buffer.len());
-            copying.replace(next).map_or(Ok(()), Copying::finish)?;
+        let buffers = self.buffers(&mut heap);
+        let [mut first, mut second] = buffers.map(|it| it.host().expect("a buffer is the host's"));
+        let left = segments.iter().map(Piece::len).sum();
+        let mut targets = InFlight::new(segments);
+        let unfilled = CursorMut::new(targets.segments_mut());
+        let sums = Checksums::new(lens);
+        let mut incoming = Incoming { receiver, chunk_bytes, unfilled, left, sums };
+        let mut from_second = Copying::start(Vec::new());
+        while incoming.left > 0 {
+            let from_first = incoming.pass_through(&mut first).await?;
+            from_second.finish()?;
+            from_second = incoming.pass_through(&mut second).await?;
+            from_first.finish()?;
         }
-        copying.map_or(Ok(()), Copying::finish)?;
-        Ok(sums.done)
+        from_second.finish()?;
+        Ok(incoming.sums.into_sums())
+    }
+}
+
+/// Starts to copy as many of the next bytes as fit into the buffer, and says how many that is.
+fn start_filling<'b, 'from: 'b>(
+    buffer: &'b mut InFlight<'_, '_>,
+    unread: &mut Cursor<'_, Segment<'from>>,
+) -> (Copying<'b>, usize) {
+    let buffer = buffer.segments_mut();
+    let len = unread.clone().pieces(buffer[0].len()).map(|piece| piece.len()).sum();
+    let mut moves = Vec::new();
+    cuda::pair(unread, &mut CursorMut::new(buffer), len, &mut moves);
+    (Copying::start(moves), len)
+}
+
+fn front<'b>(buffer: &'b mut InFlight<'_, '_>, len: usize) -> Span<'b> {
+    buffer.segments_mut().remove(0).part(0, len).host().expect("a buffer is the host's").into()
+}
+
+/// A payload that is being received through the buffers.
+struct Incoming<'a, 'to> {
+    receiver: &'a mut Receiver,
+    chunk_bytes: NonZeroUsize,
+    unfilled: CursorMut<SegmentMut<'to>>,
+    left: usize,
+    sums: Checksums<'a>,
+}
+
+impl<'to> Incoming<'_, 'to> {
+    /// Receives the next bytes into the buffer, and starts to copy them to their targets.
+    async fn pass_through<'b>(&mut self, buffer: &'b mut SpanMut<'_>) -> Result<Copying<'b>, Error>
+    where
+        'to: 'b,
+    {
+        let len = buffer.len().min(self.left);
+        let room = vec![buffer.reborrow().part(0, len)];
+        self.receiver.receive_payload(room, &[], self.chunk_bytes).await?;
+        self.left -= len;
+        let received = [Segment::from(buffer.as_span().part(0, len))];
+        let mut moves = Vec::new();
+        cuda::pair(&mut Cursor::new(&received), &mut self.unfilled, len, &mut moves);
+        let copying = Copying::start(moves);
+        self.sums.add(received);
+        Ok(copying)
     }
 }
 

@@ -1,13 +1,15 @@
 //! The staging ring: a fixed set of slots for bytes that a device cannot reach where they are.
 
 use crate::Error;
-use parking_lot::Mutex;
+
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::ALIGNMENT;
 use tensortier_platform::cuda::Device;
-use tensortier_platform::{Arena, Memory, SpanMut};
+use tensortier_platform::pages::{BlockMut, PAGE_BYTES, Pool};
+use tensortier_platform::{Arena, Memory, Piece, Segment, SegmentMut};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub const SLOTS: usize = 16;
@@ -15,10 +17,9 @@ pub const SLOT_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 pub struct Ring {
-    arena: Arc<Arena>,
-    memory: Memory,
+    /// Its blocks all have one size, so each is contiguous.
+    pool: Arc<Pool>,
     slot_bytes: usize,
-    free: Mutex<Vec<usize>>,
     turns: Semaphore,
 }
 
@@ -34,24 +35,19 @@ impl Default for Share {
 
 impl Ring {
     pub fn new(slots: usize, slot_bytes: usize) -> io::Result<Self> {
-        let len = slots * slot_bytes;
-        let arena = Arc::new(Arena::new(len)?);
-        let memory = Memory::within(arena.clone(), |arena| {
-            arena.mapping().span_mut(0, len as u64).expect("it has this size")
-        });
-        let free = Mutex::new((0..slots).collect());
-        let turns = Semaphore::new(slots);
-        Ok(Self { arena, memory, slot_bytes, free, turns })
+        assert!((slot_bytes as u64).is_multiple_of(PAGE_BYTES));
+        let pool = Pool::on_arena(Arena::new(slots * slot_bytes)?);
+        Ok(Self { pool, slot_bytes, turns: Semaphore::new(slots) })
     }
 
     /// All its slots.
     pub fn memory(&self) -> &Memory {
-        &self.memory
+        self.pool.memory().expect("the pool is on an arena")
     }
 
     /// Has GPUs copy to and from it by DMA, if they can.
     pub fn pin(&self, device: Device) {
-        let _ = self.arena.mapping().pin(device);
+        let _ = self.pool.arena().expect("the pool is on an arena").pin(device);
     }
 
     /// Whoever holds a slot must not wait for another, or two holders could wait for each other.
@@ -70,30 +66,43 @@ impl Ring {
     }
 
     fn slot<'r>(&'r self, permits: [SemaphorePermit<'r>; 2]) -> Slot<'r> {
-        let index = self.free.lock().pop().expect("a permit stands for a slot");
-        Slot { ring: self, index, used: 0, _permits: permits }
+        let block = self.pool.allocate(self.slot_bytes as u64).expect("a permit stands for a slot");
+        Slot { block, used: 0, _permits: permits }
     }
 }
 
 /// It is reused once dropped, so drop it only when nothing can touch it any more.
 #[derive(Debug)]
 pub struct Slot<'r> {
-    ring: &'r Ring,
-    index: usize,
+    /// Declared first, so that it is free by the time that the permits are.
+    pub(crate) block: BlockMut,
     used: usize,
     _permits: [SemaphorePermit<'r>; 2],
 }
 
-impl<'r> Slot<'r> {
+impl Slot<'_> {
     /// Room for as much of `len` bytes as fits, or `None` if nothing does.
-    pub fn place(&mut self, len: usize, starts_value: bool) -> Option<SpanMut<'r>> {
+    pub fn place(&mut self, len: usize, starts_value: bool) -> Option<Range<usize>> {
         let start = if starts_value { self.footprint() } else { self.used };
-        let len = Some(len.min(self.ring.slot_bytes - start)).filter(|&len| len > 0)?;
+        let len = Some(len.min(self.block.size() as usize - start)).filter(|&len| len > 0)?;
         self.used = start + len;
-        self.ring
-            .arena
-            .mapping()
-            .span_mut((self.index * self.ring.slot_bytes + start) as u64, len as u64)
+        Some(start..self.used)
+    }
+
+    pub fn segment(&self, place: &Range<usize>) -> Segment<'_> {
+        self.block.segments().next().expect("a slot is not empty").part(place.start, place.len())
+    }
+
+    /// The places must be in the order in which [`Slot::place`] gave them.
+    pub fn segments_mut(&mut self, places: &[Range<usize>]) -> Vec<SegmentMut<'_>> {
+        let mut rest = self.block.segments_mut().next().expect("a slot is not empty");
+        let mut passed = 0;
+        let cut = |place: &Range<usize>| {
+            rest.take_front(place.start - passed);
+            passed = place.end;
+            rest.take_front(place.len())
+        };
+        places.iter().map(cut).collect()
     }
 
     fn footprint(&self) -> usize {
@@ -101,25 +110,22 @@ impl<'r> Slot<'r> {
     }
 }
 
-impl Drop for Slot<'_> {
-    fn drop(&mut self) {
-        self.ring.free.lock().push(self.index);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tensortier_platform::Piece;
+
+    fn address(slot: &Slot<'_>) -> u64 {
+        slot.segment(&(0..1)).address()
+    }
 
     #[test]
     fn values_are_packed_at_256_bytes_and_cut_at_the_end() {
         let ring = Ring::new(1, 4096).unwrap();
         let share = Share::default();
         let mut slot = ring.try_take(&share).unwrap();
-        let start = ring.memory().address() as usize;
+
         let place = |slot: &mut Slot<'_>, len, starts_value| {
-            slot.place(len, starts_value).map(|span| (span.as_ptr().addr() - start, span.len()))
+            slot.place(len, starts_value).map(|place| (place.start, place.len()))
         };
         let placed = [100, 200, 300].map(|len| place(&mut slot, len, true).unwrap());
         assert_eq!((placed, slot.footprint()), ([(0, 100), (256, 200), (512, 300)], 1024));
@@ -137,11 +143,11 @@ mod tests {
         let mut held: Vec<_> = std::iter::from_fn(|| ring.try_take(&frozen)).collect();
         assert_eq!(held.len(), SLOTS / 2);
         let last = ring.take(&other, second).await.unwrap();
-        assert!(held.iter().all(|slot| slot.index != last.index));
+        assert!(held.iter().all(|slot| address(slot) != address(&last)));
         assert!(
             ring.take(&other, second).await.unwrap_err().to_string().contains("no staging slot")
         );
-        let freed = held.pop().unwrap().index;
-        assert_eq!(ring.take(&other, second).await.unwrap().index, freed);
+        let freed = address(&held.pop().unwrap());
+        assert_eq!(address(&ring.take(&other, second).await.unwrap()), freed);
     }
 }

@@ -15,7 +15,7 @@ use tensortier_common::limits::{MAX_PENDING_OFFERS, MAX_PIPELINED_REQUESTS};
 use tensortier_common::wire::{
     self, HEADER_BYTES, Header, PREAMBLE_BYTES, Refusal, Reply, Request, Route, WireError,
 };
-use tensortier_platform::{Cursor, Piece, Socket, Span, SpanMut, copy};
+use tensortier_platform::{Cursor, CursorMut, Piece, Socket, Span, SpanMut, copy};
 
 /// One read takes in a typical frame and a small value. Larger payloads bypass this buffer.
 const READ_AHEAD_BYTES: usize = 16 << 10;
@@ -207,7 +207,7 @@ impl Receiver {
 
     async fn fill_ahead(&mut self) -> Result<(), Error> {
         if self.unread.is_empty() {
-            match self.inlet.read(&[(&mut *self.ahead).into()], false).await? {
+            match self.inlet.read(&mut [(&mut *self.ahead).into()], false).await? {
                 0 => return Err(Error::Closed),
                 len => self.unread = 0..len,
             }
@@ -320,38 +320,38 @@ impl Receiver {
     /// returned; leave it empty for none. If dropped, the stream is unusable.
     pub async fn receive_payload(
         &mut self,
-        spans: &[SpanMut<'_>],
+        spans: Vec<SpanMut<'_>>,
         lens: &[usize],
         chunk_bytes: NonZeroUsize,
     ) -> Result<Vec<u32>, Error> {
-        let mut unfilled = Cursor::new(spans);
+        let mut unfilled = CursorMut::new(spans);
         let mut sums = Checksums::new(lens);
-        let mut batch = Vec::with_capacity(Socket::MAX_SPANS.min(spans.len()));
-        sums.advance(unfilled.clone(), 0);
         loop {
-            batch.clear();
-            batch.extend(unfilled.clone().pieces(chunk_bytes.get()).take(Socket::MAX_SPANS));
+            let mut batch = unfilled.peek(chunk_bytes.get(), Socket::MAX_SPANS);
             if batch.is_empty() {
-                return Ok(sums.done);
+                return Ok(sums.into_sums());
             }
-            let filled = self.fill_some(&batch).await?;
-            sums.advance(unfilled.clone(), filled);
-            unfilled.advance(filled);
+            let filled = self.fill_some(&mut batch).await?;
+            sums.add(unfilled.pieces(filled));
             self.pace.moved(filled).await;
         }
     }
 
-    async fn fill_some(&mut self, spans: &[SpanMut<'_>]) -> Result<usize, Error> {
+    async fn fill_some(&mut self, spans: &mut [SpanMut<'_>]) -> Result<usize, Error> {
         if self.unread.is_empty() {
             return Some(self.inlet.read(spans, true).await?)
                 .filter(|&len| len > 0)
                 .ok_or(Error::Closed);
         }
         let mut filled = 0;
-        for span in Cursor::new(spans).pieces(self.unread.len()) {
+        for span in spans {
             let arrived = self.take_ahead(span.len());
-            copy::copy(self.ahead[arrived].into(), span);
-            filled += span.len();
+            let len = arrived.len();
+            copy::copy(self.ahead[arrived].into(), span.reborrow().part(0, len));
+            filled += len;
+            if self.unread.is_empty() {
+                break;
+            }
         }
         Ok(filled)
     }
@@ -361,7 +361,7 @@ impl Receiver {
         let mut scratch = vec![0; bytes.min(DISCARD_BYTES)];
         while bytes > 0 {
             let filled =
-                self.fill_some(&[(&mut scratch[..bytes.min(DISCARD_BYTES)]).into()]).await?;
+                self.fill_some(&mut [(&mut scratch[..bytes.min(DISCARD_BYTES)]).into()]).await?;
             bytes -= filled;
             self.pace.moved(filled).await;
         }

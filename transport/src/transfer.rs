@@ -3,9 +3,11 @@
 use crate::{Activity, Error};
 use std::num::NonZeroUsize;
 use tensortier_common::chunks;
-use tensortier_platform::copy::{self, Mode};
-use tensortier_platform::cuda::{self, Copying};
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut, Span, SpanMut, checksum, parallel};
+use tensortier_platform::copy::{self, Mode, Run};
+use tensortier_platform::cuda::{self, Move};
+use tensortier_platform::{
+    Cursor, CursorMut, Piece, Segment, SegmentMut, Span, SpanMut, checksum, parallel,
+};
 
 /// A copy blocks its task for this much at a time: a few milliseconds.
 const STEP_BYTES: usize = 32 << 20;
@@ -18,19 +20,20 @@ const STREAMING_BYTES: usize = 256 << 10;
 
 /// Consecutive values, and the two lists of segments that they are copied between.
 pub struct Transfer<'s, 'a> {
-    pub from: &'s [Segment<'a>],
-    pub to: &'s [SegmentMut<'a>],
+    pub from: &'s [Segment<'s>],
+    pub to: &'s mut [SegmentMut<'a>],
     pub lens: &'s [usize],
     pub chunk_bytes: NonZeroUsize,
     pub checksum: bool,
 }
 
-struct Chunk<'s, 'a> {
-    from: Cursor<'s, Span<'a>>,
-    to: Cursor<'s, SpanMut<'a>>,
-    len: usize,
-    value: usize,
-    sum: u32,
+/// The segments as spans, or `None` if one is on a GPU.
+pub(crate) fn on_host<'s>(segments: &'s mut [SegmentMut<'_>]) -> Option<Vec<SpanMut<'s>>> {
+    let mut spans = Vec::with_capacity(segments.len());
+    for segment in segments {
+        spans.push(segment.reborrow().host()?);
+    }
+    Some(spans)
 }
 
 impl Transfer<'_, '_> {
@@ -38,112 +41,149 @@ impl Transfer<'_, '_> {
     /// out of it. Once it has ended or been dropped, nothing touches the segments.
     pub async fn run(self, activity: &Activity) -> Result<Vec<u32>, Error> {
         let from: Option<Vec<_>> = self.from.iter().map(|segment| segment.host()).collect();
-        let to: Option<Vec<_>> = self.to.iter().map(|segment| segment.host()).collect();
-        match from.zip(to) {
-            Some((from, to)) => Ok(self.by_cpu(&from, &to, activity).await),
-            None => Box::pin(self.by_dma(activity)).await,
-        }
+        let Some((from, to)) = from.zip(on_host(self.to)) else {
+            return Box::pin(self.by_dma(activity)).await;
+        };
+        let streaming = self.lens.iter().sum::<usize>() >= STREAMING_BYTES;
+        let mode = Mode { streaming, checksum: self.checksum };
+        Ok(by_cpu(&from, to, self.lens, self.chunk_bytes, mode, activity).await)
     }
 
-    /// The device has the next step to do while the CPU waits for one, and sums it.
+    /// The CPU sums each step while the device copies the next.
     async fn by_dma(self, activity: &Activity) -> Result<Vec<u32>, Error> {
         let mut sums = vec![0; if self.checksum { self.lens.len() } else { 0 }];
         let mut from = Cursor::new(self.from);
-        let mut to = Cursor::new(self.to);
-        let step_bytes = NonZeroUsize::new(STEP_BYTES).expect("it is not");
-        let parts = self.lens.iter().enumerate();
-        let mut parts = parts
-            .flat_map(|(value, &len)| chunks(len, step_bytes).map(move |part| (value, part.len())));
-        let mut start_step = || {
-            let mut moves = Vec::new();
-            let mut unsummed = Vec::new();
-            let mut bytes = 0;
-            while bytes < STEP_BYTES
-                && let Some((value, len)) = parts.next()
-            {
-                let first = moves.len();
-                cuda::pair(&mut from, &mut to, len, &mut moves);
-                let spans = moves[first..]
-                    .iter()
-                    .filter(|_| self.checksum)
-                    .filter_map(|copy| copy.on_host());
-                for span in spans {
-                    let chunks = chunks(span.len(), self.chunk_bytes);
-                    unsummed.extend(chunks.map(|at| (value, span.part(at.start, at.len()), 0)));
-                }
-                bytes += len;
-            }
-            (bytes > 0).then(|| (Copying::start(moves), unsummed, bytes))
-        };
-        let mut next = start_step();
-        while let Some((copying, mut unsummed, bytes)) = next {
-            next = start_step();
-            copying.finish()?;
-            parallel::for_each(&mut unsummed, bytes / BYTES_PER_THREAD, |(_, span, sum)| {
-                *sum = checksum::of([*span])
-            });
-            for (value, span, sum) in unsummed {
-                sums[value] = checksum::combine(sums[value], sum, span.len());
-            }
-            activity.note();
-            if next.is_some() {
-                tokio::task::yield_now().await;
-            }
-        }
-        Ok(sums)
-    }
-
-    /// Helper threads work only while this is being polled.
-    async fn by_cpu(&self, from: &[Span<'_>], to: &[SpanMut<'_>], activity: &Activity) -> Vec<u32> {
-        let mode = Mode {
-            streaming: self.lens.iter().sum::<usize>() >= STREAMING_BYTES,
-            checksum: self.checksum,
-        };
-        let mut sums = vec![0; if self.checksum { self.lens.len() } else { 0 }];
-        let mut step = Vec::with_capacity(self.lens.len());
-        let mut step_bytes = 0;
-        let mut from = Cursor::new(from);
-        let mut to = Cursor::new(to);
+        let mut to = CursorMut::new(self.to.iter_mut().map(SegmentMut::reborrow));
+        let step_bytes = NonZeroUsize::new(STEP_BYTES).expect("it is not zero");
+        let mut step = DmaStep::default();
+        let mut unsummed = DmaStep::default();
         for (value, &len) in self.lens.iter().enumerate() {
-            for range in chunks(len, self.chunk_bytes) {
-                if step_bytes >= STEP_BYTES {
-                    copy_step(&mut step, std::mem::take(&mut step_bytes), mode, &mut sums);
+            for part in chunks(len, step_bytes) {
+                if step.bytes >= STEP_BYTES {
+                    cuda::copy_while(&mut step.moves, || {
+                        unsummed.sum(self.chunk_bytes, &mut sums)
+                    })?;
+                    unsummed = std::mem::take(&mut step);
                     activity.note();
                     tokio::task::yield_now().await;
                 }
-                step.push(Chunk {
-                    from: from.clone(),
-                    to: to.clone(),
-                    len: range.len(),
-                    value,
-                    sum: 0,
-                });
-                from.advance(range.len());
-                to.advance(range.len());
-                step_bytes += range.len();
+                cuda::pair(&mut from, &mut to, part.len(), &mut step.moves);
+                step.values.resize(step.moves.len(), value);
+                step.bytes += part.len();
             }
         }
-        copy_step(&mut step, step_bytes, mode, &mut sums);
+        cuda::copy_while(&mut step.moves, || unsummed.sum(self.chunk_bytes, &mut sums))?;
+        step.sum(self.chunk_bytes, &mut sums);
         activity.note();
-        sums
+        Ok(sums)
     }
 }
 
-fn copy_step(step: &mut Vec<Chunk<'_, '_>>, bytes: usize, mode: Mode, sums: &mut [u32]) {
-    let mut bundle_bytes = 0;
-    let mut bundles: Vec<_> = step
-        .split_inclusive_mut(|chunk| {
-            bundle_bytes += chunk.len;
-            (bundle_bytes >= BUNDLE_BYTES).then(|| bundle_bytes = 0).is_some()
-        })
-        .collect();
-    parallel::for_each(&mut bundles, bytes / BYTES_PER_THREAD, |bundle| {
-        for chunk in bundle.iter_mut() {
-            chunk.sum = copy::copy_next(&mut chunk.from, &mut chunk.to, chunk.len, mode);
+/// The moves that the devices are given at once.
+#[derive(Default)]
+struct DmaStep<'a> {
+    moves: Vec<Move<'a>>,
+    /// The value that each move is a part of.
+    values: Vec<usize>,
+    bytes: usize,
+}
+
+impl DmaStep<'_> {
+    /// Extends the values' checksums, if there are any, by the copied bytes that the host has.
+    fn sum(&self, chunk_bytes: NonZeroUsize, sums: &mut [u32]) {
+        if sums.is_empty() {
+            return;
         }
-        copy::publish();
-    });
-    for chunk in step.drain(..).filter(|_| mode.checksum) {
-        sums[chunk.value] = checksum::combine(sums[chunk.value], chunk.sum, chunk.len);
+        let mut parts = Vec::new();
+        for (copy, &value) in self.moves.iter().zip(&self.values) {
+            let Some(span) = copy.on_host() else { continue };
+            let chunks = chunks(span.len(), chunk_bytes);
+            parts.extend(chunks.map(|at| (value, span.part(at.start, at.len()), 0)));
+        }
+        parallel::for_each(&mut parts, self.bytes / BYTES_PER_THREAD, |(_, span, sum)| {
+            *sum = checksum::of([*span])
+        });
+        for (value, span, sum) in parts {
+            sums[value] = checksum::combine(sums[value], sum, span.len());
+        }
+    }
+}
+
+/// Helper threads work only while this is being polled.
+async fn by_cpu<'a>(
+    from: &[Span<'a>],
+    to: Vec<SpanMut<'a>>,
+    lens: &[usize],
+    chunk_bytes: NonZeroUsize,
+    mode: Mode,
+    activity: &Activity,
+) -> Vec<u32> {
+    let mut sums = vec![0; if mode.checksum { lens.len() } else { 0 }];
+    let mut step = CpuStep {
+        runs: Vec::with_capacity(from.len().max(to.len())),
+        chunks: Vec::with_capacity(lens.len()),
+        bytes: 0,
+    };
+    let mut from = Cursor::new(from);
+    let mut to = CursorMut::new(to);
+    for (value, &len) in lens.iter().enumerate() {
+        for chunk in chunks(len, chunk_bytes) {
+            if step.bytes >= STEP_BYTES {
+                step.copy(mode, &mut sums);
+                activity.note();
+                tokio::task::yield_now().await;
+            }
+            step.add_chunk(value, chunk.len(), &mut from, &mut to);
+        }
+    }
+    step.copy(mode, &mut sums);
+    activity.note();
+    sums
+}
+
+/// What the CPU copies without yielding. Each chunk is summed by itself, so any thread can take it.
+struct CpuStep<'a> {
+    runs: Vec<Run<'a>>,
+    /// Each chunk's value and length. Its last run ends a checksum.
+    chunks: Vec<(usize, usize)>,
+    bytes: usize,
+}
+
+impl<'a> CpuStep<'a> {
+    /// Panics if either side is short.
+    fn add_chunk(
+        &mut self,
+        value: usize,
+        len: usize,
+        from: &mut Cursor<'_, Span<'a>>,
+        to: &mut CursorMut<SpanMut<'a>>,
+    ) {
+        let mut left = len;
+        for mut source in from.pieces(len) {
+            for to in to.pieces(source.len()) {
+                left -= to.len();
+                let from = source.take_front(to.len());
+                self.runs.push(Run { from, to, ends_checksum: left == 0, checksum: 0 });
+            }
+        }
+        assert_eq!(left, 0);
+        self.chunks.push((value, len));
+        self.bytes += len;
+    }
+
+    /// Leaves the step empty.
+    fn copy(&mut self, mode: Mode, sums: &mut [u32]) {
+        let mut bundle_bytes = 0;
+        let ends_bundle = |run: &Run<'_>| {
+            bundle_bytes += run.from.len();
+            (run.ends_checksum && bundle_bytes >= BUNDLE_BYTES).then(|| bundle_bytes = 0).is_some()
+        };
+        let mut bundles: Vec<_> = self.runs.split_inclusive_mut(ends_bundle).collect();
+        let helpers = std::mem::take(&mut self.bytes) / BYTES_PER_THREAD;
+        parallel::for_each(&mut bundles, helpers, |bundle| copy::copy_runs(bundle, mode));
+        let last_runs = self.runs.drain(..).filter(|run| mode.checksum && run.ends_checksum);
+        for (run, (value, len)) in last_runs.zip(self.chunks.drain(..)) {
+            sums[value] = checksum::combine(sums[value], run.checksum, len);
+        }
     }
 }

@@ -1,21 +1,30 @@
-use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count};
+use super::{Answers, Buffers, Exchange, Fault, Operation, Outgoing, check_count};
 use crate::device::DeviceKeys;
 use crate::view::ViewHandle;
-use crate::{Allocator, Buffer, Layout, Status};
+use crate::{Allocator, Layout, Status};
 use tensortier_common::gpu::GPU_OFFSET;
 use tensortier_common::wire::{Extent, Found, GetItem, Reply, Request, Route};
 use tensortier_platform::cuda::Failures;
 use tensortier_platform::fork::Process;
-use tensortier_platform::{Segment, SegmentMut, checksum};
+use tensortier_platform::{Access, SegmentMut, SharedView, checksum};
 use tensortier_transport::{Activity, Error, Sender, Transfer, mapped};
 
 /// Where a get leaves its values.
-#[derive(Clone, Copy)]
 pub enum Target<'a, 'b> {
-    Buffers(&'a [Buffer<'b>]),
+    Buffers(&'a mut [crate::Buffer<'b>]),
     Allocated,
     /// In place where the node agrees, else allocated.
     Views,
+}
+
+impl<'b> Target<'_, 'b> {
+    pub fn reborrow(&mut self) -> Target<'_, 'b> {
+        match self {
+            Self::Buffers(buffers) => Target::Buffers(buffers),
+            Self::Allocated => Target::Allocated,
+            Self::Views => Target::Views,
+        }
+    }
 }
 
 pub enum Got<M> {
@@ -26,7 +35,9 @@ pub enum Got<M> {
 
 pub struct Get<'a, 'b, A> {
     pub keys: &'a [&'a [u8]],
-    pub target: Target<'a, 'b>,
+    /// `None` if the values are allocated or viewed.
+    pub buffers: Option<Buffers<'a, 'b>>,
+    pub wants_views: bool,
     pub allocator: &'a A,
     pub verify: bool,
     pub on_gpu: DeviceKeys,
@@ -36,19 +47,13 @@ pub struct Get<'a, 'b, A> {
 struct Received {
     /// Of the copied values, if they are to be verified. One that passed no CPU has none.
     checksums: Vec<Option<u32>>,
-    /// Of the lent values.
-    extents: Vec<Extent>,
+    views: Vec<SharedView>,
 }
 
-impl<'b, A: Allocator> Get<'_, 'b, A> {
-    fn buffer(&self, index: usize) -> Option<&Buffer<'b>> {
-        if let Target::Buffers(buffers) = self.target { Some(&buffers[index]) } else { None }
-    }
-
+impl<A: Allocator> Get<'_, '_, A> {
     fn check(&self, index: u32, found: &Found, route: Route) -> Result<(), Error> {
-        let may_lend =
-            matches!(self.target, Target::Views) && route == Route::Mapped && found.len > 0;
-        let fits = self.buffer(index as usize).is_none_or(|buffer| buffer.len as u64 == found.len);
+        let may_lend = self.wants_views && route == Route::Mapped && found.len > 0;
+        let fits = self.size(index as usize).is_none_or(|len| len == found.len);
         if fits && (may_lend || found.loan.is_none()) {
             Ok(())
         } else {
@@ -56,8 +61,25 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
         }
     }
 
+    fn items(&self, request: &Outgoing<'_>) -> Vec<GetItem<'_>> {
+        let buffers = self.buffers.as_ref().map(Buffers::lock);
+        request.pick(|index| {
+            let buffer = buffers.as_ref().map(|buffers| &buffers[index]);
+            let on_gpu = &self.on_gpu;
+            GetItem {
+                key: self.keys[index],
+                len: self.size(index),
+                layout: buffer.map(|buffer| buffer.layout.clone()).unwrap_or_default(),
+                placement: match buffer {
+                    Some(buffer) => on_gpu.placement(index as u32, buffer.devices(), request.tier),
+                    None => on_gpu.placement(index as u32, on_gpu.device.into_iter(), request.tier),
+                },
+            }
+        })
+    }
+
     fn allocate(&self, copied: &[(u32, &Found)]) -> Result<Vec<A::Memory>, Fault> {
-        if copied.is_empty() || matches!(self.target, Target::Buffers(_)) {
+        if copied.is_empty() || self.buffers.is_some() {
             return Ok(Vec::new());
         }
         let values: Vec<_> =
@@ -87,9 +109,13 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
     /// Withdraws the keys that a CUDA error concerns.
     fn blame(&self, copied: &[(u32, &Found)], memory: &mut [A::Memory], error: &Error) {
         let Error::Device(failures) = error else { return };
+        let buffers = self.buffers.as_ref().map(Buffers::lock);
         for (at, &(index, _)) in copied.iter().enumerate() {
-            let concerned = match self.buffer(index as usize) {
-                Some(buffer) => failures.concerning(buffer.segments.iter().copied()),
+            let concerned = match &buffers {
+                Some(buffers) => {
+                    let segments = buffers[index as usize].segments.iter();
+                    failures.concerning(segments.map(SegmentMut::as_segment))
+                }
                 None => failures.concerning([A::segment(&mut memory[at])]),
             };
             concerned.inspect(|error| self.on_gpu.withdraw(index, error));
@@ -99,7 +125,7 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
     async fn transfer(
         &self,
         hits: &[(u32, &Found)],
-        to: &[SegmentMut<'_>],
+        to: &mut [SegmentMut<'_>],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Received, Error> {
         let copied = hits.iter().filter(|(_, found)| found.loan.is_none());
@@ -114,23 +140,24 @@ impl<'b, A: Allocator> Get<'_, 'b, A> {
                 Route::Rdma => exchange.rdma.offer_target(to, &lens, self.verify, ends).await?,
                 _ => ends.receive_inline(to, summed).await?.into_iter().map(Some).collect(),
             };
-            return Ok(Received { checksums, extents: Vec::new() });
+            return Ok(Received { checksums, views: Vec::new() });
         }
         let Placed { of_copies, extents, on_gpu } =
             split_off_loans(hits, mapped::receive_extents(exchange.ends.receiver, total).await?)?;
-        exchange.arena().segments(&extents, None)?;
-        let from = exchange.arena().segments(&of_copies, exchange.tier)?;
-        let from: Vec<_> = from.into_iter().map(Segment::from).collect();
-        let transfer =
-            Transfer { from: &from, to, lens: &lens, chunk_bytes, checksum: self.verify };
+        let arena = exchange.arena();
+        let views = extents.into_iter().map(|it| arena.view(it)).collect::<Result<_, _>>()?;
+        let pages = arena.claim(&of_copies, exchange.tier, Access::Read)?;
+        let from = pages.segments();
+        let transfer = Transfer { from, to, lens: &lens, chunk_bytes, checksum: self.verify };
         let checksums = transfer.run(exchange.ends.activity).await?;
+        drop(pages);
         exchange.acknowledge(Vec::new()).await?;
         let checksums = checksums
             .into_iter()
             .zip(on_gpu)
             .map(|(sum, on_gpu)| (!on_gpu).then_some(sum))
             .collect();
-        Ok(Received { checksums, extents })
+        Ok(Received { checksums, views })
     }
 }
 
@@ -180,30 +207,12 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
     }
 
     fn size(&self, index: usize) -> Option<u64> {
-        self.buffer(index).map(|buffer| buffer.len as u64)
+        self.buffers.as_ref().map(|buffers| buffers.len_of(index) as u64)
     }
 
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
-        let items = request.pick(|index| GetItem {
-            key: self.keys[index],
-            len: self.size(index),
-            layout: self.buffer(index).map(|buffer| buffer.layout.clone()).unwrap_or_default(),
-            placement: match self.buffer(index) {
-                Some(buffer) => self.on_gpu.placement(index as u32, buffer.devices(), request.tier),
-                None => self.on_gpu.placement(
-                    index as u32,
-                    self.on_gpu.device.into_iter(),
-                    request.tier,
-                ),
-            },
-        });
-        sender
-            .send(&Request::Get {
-                route: request.route,
-                view: matches!(self.target, Target::Views),
-                items,
-            })
-            .await
+        let items = self.items(&request);
+        sender.send(&Request::Get { route: request.route, view: self.wants_views, items }).await
     }
 
     async fn receive(
@@ -227,22 +236,25 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         if self.allocator.device().is_some() {
             Box::pin(self.await_allocation(&copied, exchange.ends.activity)).await?;
         }
-        let buffers = copied.iter().filter_map(|(index, _)| self.buffer(*index as usize));
-        let mut to: Vec<SegmentMut> =
-            buffers.flat_map(|buffer| buffer.segments.iter().copied()).collect();
-        to.extend(memory.iter_mut().map(A::segment));
-        let received = self.transfer(&hits, &to, exchange).await;
+        let received = match &self.buffers {
+            Some(buffers) => {
+                let mut taken = buffers.take(copied.iter().map(|(index, _)| *index).collect());
+                self.transfer(&hits, taken.segments(), exchange).await
+            }
+            None => {
+                let mut to: Vec<_> = memory.iter_mut().map(A::segment).collect();
+                self.transfer(&hits, &mut to, exchange).await
+            }
+        };
         let received = received.inspect_err(|error| self.blame(&copied, &mut memory, error))?;
 
         // Nothing is awaited from here on: the node now expects each loan to be returned.
         let mut memory = memory.into_iter();
-        let lent = received.extents.iter().filter(|_| self.verify);
-        let lent: Vec<_> = lent
-            .map(|&extent| exchange.arena().lent_bytes(extent).unwrap_or_default().into())
-            .collect();
+        let lent = received.views.iter().filter(|_| self.verify);
+        let lent: Vec<_> = lent.map(|view| view.bytes().unwrap_or_default().into()).collect();
         let mut lent_checksums = checksum::of_each(&lent).into_iter();
         let mut checksums = received.checksums.into_iter();
-        let mut extents = received.extents.into_iter();
+        let mut views = received.views.into_iter();
         let mut finish = |found: Found| {
             let Some(id) = found.loan else {
                 let got = memory
@@ -254,12 +266,12 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
                     .is_none_or(|sum| sum == found.checksum)
                     .then_some(got);
             };
-            let arena = exchange.arena().clone();
-            let extent = extents.next().expect("one for each loan");
+            let _arena = exchange.arena().clone();
+            let pages = Some(views.next().expect("one for each loan"));
             let intact = lent_checksums.next().is_none_or(|sum| sum == found.checksum);
             let returns = Some(exchange.connection.returns.clone());
             intact.then_some(Got::Lent(
-                ViewHandle { id, extent, arena, returns, process: Process::current() },
+                ViewHandle { id, pages, _arena, returns, process: Process::current() },
                 found.layout,
             ))
         };

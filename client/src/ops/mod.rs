@@ -1,9 +1,11 @@
 //! What each kind of call says to a node, and how it reads the answers.
 
+mod buffers;
 mod get;
 mod keys;
 mod put;
 
+pub use buffers::Buffers;
 pub use get::{Get, Got, Target};
 pub use keys::{KeyRequest, Single, StatKeys};
 pub use put::Put;

@@ -3,7 +3,7 @@ use crate::Value;
 use crate::device::DeviceKeys;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, Request, Route, WriteOptions};
-use tensortier_platform::Segment;
+use tensortier_platform::{Access, Segment};
 use tensortier_transport::{Error, Sender, Transfer, mapped};
 
 pub struct Put<'a, 'b> {
@@ -45,15 +45,16 @@ impl<'b> Put<'_, 'b> {
         let extents =
             mapped::receive_extents(exchange.ends.receiver, lens.iter().sum::<usize>() as u64)
                 .await?;
-        let to = exchange.arena().segments(&extents, exchange.tier)?;
+        let mut pages = exchange.arena().claim(&extents, exchange.tier, Access::Write)?;
         let transfer = Transfer {
             from: &from,
-            to: &to,
+            to: &mut pages.segments_mut(),
             lens: &lens,
             chunk_bytes: exchange.ends.chunk_bytes,
             checksum: true,
         };
         let checksums = transfer.run(exchange.ends.activity).await?;
+        drop(pages);
         exchange.acknowledge(checksums.into_iter().map(Some).collect()).await
     }
 }
@@ -95,7 +96,7 @@ impl Operation for Put<'_, '_> {
         });
         match request.route {
             Route::Inline => {
-                let Outgoing { indices, stage, chunk_bytes, .. } = request;
+                let Outgoing { indices, mut stage, chunk_bytes, .. } = request;
                 let sent = stage.send(sender, &self.spans(indices), Some(&lens), chunk_bytes).await;
                 sent.inspect_err(|error| self.blame(indices, error))
             }

@@ -73,7 +73,7 @@ async fn read(node: &Node, key: &[u8]) -> Found {
     }
     let bytes = match found {
         Err(Status::NotFound) => return Ok(None),
-        found => read_block(node.storage(), &found?.block),
+        found => read_block(&found?.block),
     };
     let value = u32::from_le_bytes(*bytes.first_chunk().unwrap());
     assert!(bytes == content(value), "wrong bytes");
@@ -111,7 +111,7 @@ async fn serve(
                 else {
                     return vec![Err(Status::Full); keys.len()];
                 };
-                fill_block(node.storage(), &block, &bytes);
+                let block = fill_block(block, &bytes);
                 let value = Value {
                     block,
                     layout: Layout::default(),

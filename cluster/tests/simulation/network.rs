@@ -7,22 +7,23 @@ use std::time::Duration;
 use tensortier_cluster::map::Member;
 use tensortier_cluster::node::{Answer, Message, Network};
 use tensortier_common::wire;
-use tensortier_platform::{Piece, Span, copy};
-use tensortier_storage::{Block, Storage};
+use tensortier_platform::{Piece, copy};
+use tensortier_storage::{Block, BlockMut};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 /// How long a node waits for an answer that nothing is coming for.
 pub const PATIENCE: Duration = Duration::from_secs(1);
 
-pub fn read_block(storage: &Storage, block: &Block) -> Vec<u8> {
-    storage.spans(block).flat_map(|span| Span::from(span).with_slice(<[u8]>::to_vec)).collect()
+pub fn read_block(block: &Block) -> Vec<u8> {
+    block.spans().flat_map(|span| span.with_slice(<[u8]>::to_vec)).collect()
 }
 
-pub fn fill_block(storage: &Storage, block: &Block, mut bytes: &[u8]) {
-    storage
-        .spans(block)
+pub fn fill_block(mut block: BlockMut, mut bytes: &[u8]) -> Block {
+    block
+        .spans_mut()
         .for_each(|span| copy::copy(bytes.split_off(..span.len()).unwrap().into(), span));
+    block.freeze()
 }
 
 /// What became of a request.
@@ -119,9 +120,9 @@ async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
         .filter_map(|write| Some((&write.name, write.value.as_mut()?)));
     for ((name, value), bytes) in values.collect::<Vec<_>>().into_iter().zip(payloads) {
         let storage = node.storage();
-        value.pages =
+        let reserved =
             storage.reserve_for_copy(name.retained(), &name.key, value.info.len, PATIENCE).await;
-        value.pages.iter().for_each(|block| fill_block(storage, block, &bytes));
+        value.pages = reserved.map(|block| fill_block(block, &bytes));
     }
     wire::to_bytes(&node.receive(message).await)
 }
@@ -139,8 +140,7 @@ impl Network for Port {
     async fn call(&self, _: u128, to: &Member, mut message: Message) -> Option<Answer> {
         let body = wire::to_bytes(&message);
         let values = message.writes_mut().iter().filter_map(|write| write.value.as_ref());
-        let payloads: Vec<_> =
-            values.map(|it| read_block(&self.storage, it.pages.as_ref().unwrap())).collect();
+        let payloads: Vec<_> = values.map(|it| read_block(it.pages.as_ref().unwrap())).collect();
         let copies = 1 + u32::from(self.sim.is_unlucky());
         match self
             .sim

@@ -3,15 +3,15 @@
 use std::time::Duration;
 use tensortier_client::agent::Direction::{Read, Write};
 use tensortier_client::agent::{Agent, Direction, Error, Handle, Options, Peer, Range, Transfer};
-use tensortier_client::{Memory, Transport};
+use tensortier_client::{Access, Memory, Transport};
 use tensortier_integration_tests::*;
-use tensortier_platform::copy;
 
 transport_tests!(
     agents: scattered_ranges_move_both_ways,
     many_transfers_of_several_agents_share_one_target,
     notifications_arrive_once_in_order_and_after_their_bytes,
     bad_requests_touch_nothing,
+    no_transfer_changes_memory_that_is_claimed,
     a_token_is_required_besides_the_connection_info,
     deregistering_waits_for_a_transfer_that_has_begun,
     a_frozen_peer_times_out_and_a_dead_one_fails,
@@ -60,7 +60,7 @@ fn register(agent: &Agent, bytes: Vec<u8>) -> (Memory, Range) {
 }
 
 fn bytes(memory: &Memory) -> Vec<u8> {
-    memory.segment().host().unwrap().with_slice(<[u8]>::to_vec)
+    memory.try_claim(Access::Read).unwrap().bytes().unwrap().to_vec()
 }
 
 fn with_target<'a>(direction: Direction, local: &'a [Range], remote: &'a [Range]) -> Transfer<'a> {
@@ -196,6 +196,27 @@ async fn bad_requests_touch_nothing(transport: Transport) {
     assert!(bytes(&theirs) == [1; 128 * KIB]);
 }
 
+async fn no_transfer_changes_memory_that_is_claimed(transport: Transport) {
+    let (source, target) = pair(transport).await;
+    for direction in [Read, Write] {
+        let (ours, local) = register(&source, vec![1; 128 * KIB]);
+        let (theirs, remote) = register(&target, vec![2; 128 * KIB]);
+        let twice = source.submit(with_target(direction, &[local; 2], &[remote; 2]));
+        let error = outcome(twice).await;
+        assert!(matches!(&error, Err(Error::Invalid(why)) if why.contains("overlap")), "{error:?}");
+
+        let written = if direction == Read { &ours } else { &theirs };
+        let before = bytes(written);
+        let claim = written.try_claim(Access::Read).unwrap();
+        let handle = source.submit(with_target(direction, &[local], &[remote])).unwrap();
+        assert_eq!(handle.wait(Duration::from_millis(100)).await, None);
+        assert!(claim.bytes().unwrap() == before);
+        drop(claim);
+        outcome(Ok(handle)).await.unwrap();
+        assert!(bytes(&ours) == bytes(&theirs));
+    }
+}
+
 async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport) {
     let (source, target) = pair(transport).await;
     let len = large(transport) + 2 * MIB;
@@ -203,7 +224,7 @@ async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport)
     let (held, there) = register(&target, vec![0; len]);
     let handle = source.submit(with_target(Write, &[from], &[there]));
     eventually("it has begun", async || {
-        held.segment().host().unwrap().with_slice(|bytes| bytes[0] == 1)
+        held.try_claim(Access::Read).map_or(true, |claim| claim.bytes().unwrap()[0] == 1)
     })
     .await;
     target.deregister(there).unwrap().await;
@@ -248,7 +269,7 @@ async fn a_frozen_peer_times_out_and_a_dead_one_fails(transport: Transport) {
     outcome(read()).await.unwrap();
     assert_eq!(version_in("k", &bytes(&memory)), 1);
 
-    copy::copy([0; MIB][..].into(), memory.segment_mut().unwrap().host().unwrap());
+    memory.try_claim(Access::Write).unwrap().bytes_mut().unwrap().fill(0);
     peer.kill();
     unreachable(outcome(read()).await, "agent \"target\"");
     let (_successor, (new_info, _)) = serving().await;

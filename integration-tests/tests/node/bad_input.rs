@@ -152,11 +152,9 @@ async fn damage(node: &Node, kind: NamespaceKind, key: &str) {
     let Ok(Reply::Values(values)) = stream.receiver.reply().await else { panic!("no values") };
     let len = values[0].as_ref().unwrap().len;
     let extent = mapped::receive_extents(&mut stream.receiver, len).await.unwrap()[0];
-    let start = link.arena().unwrap().segments(&[wire::Extent { len: 1, ..extent }], None).unwrap()
-        [0]
-    .host()
-    .unwrap();
-    copy::copy([0xff][..].into(), start);
+    let first_byte = [wire::Extent { len: 1, ..extent }];
+    let mut pages = link.arena().unwrap().claim(&first_byte, None, Access::Write).unwrap();
+    copy::copy([0xff][..].into(), pages.segments_mut().remove(0).host().unwrap());
 }
 
 async fn damage_in_memory_is_caught(transport: Transport) {

@@ -13,6 +13,7 @@ transport_tests!(
     segments_are_cut_independently,
     a_cache_keeps_the_first_value_and_a_retained_namespace_the_last,
     a_mismatch_leaves_the_buffer_untouched,
+    a_buffer_is_usable_again_after_a_cancelled_get,
     eviction_is_lru_with_pins,
     a_full_store_refuses_and_loses_nothing,
     too_large_needs_no_answer_from_the_node,
@@ -96,6 +97,28 @@ async fn a_cache_keeps_the_first_value_and_a_retained_namespace_the_last(transpo
             assert_eq!(removed, [OK, NotFound]);
         }
     }
+}
+
+async fn a_buffer_is_usable_again_after_a_cancelled_get(transport: Transport) {
+    let node = Node::with_dram(64 * MIB).await;
+    let client = node.retained(transport).await;
+    let len = large(transport).min(40 * MIB);
+    store(&client, &["k"], 1, len).await;
+    let mut memory = client.register(vec![0; len]).unwrap();
+    let halves: [_; 2] = memory.segment_mut().split_at(len / 2).into();
+    let mut buffers = [Buffer::from_segments(halves)];
+    for mut polls in 1..6 {
+        let mut get = std::pin::pin!(client.batch_get_into(&["k"], &mut buffers));
+        std::future::poll_fn(|context| {
+            polls -= 1;
+            let has_ended = get.as_mut().poll(context).is_ready() || polls == 0;
+            if has_ended { std::task::Poll::Ready(()) } else { std::task::Poll::Pending }
+        })
+        .await;
+    }
+    assert_eq!(client.batch_get_into(&["k"], &mut buffers).await.unwrap().check().unwrap(), [OK]);
+    drop(buffers);
+    assert_eq!(version_in("k", &memory.unregister()), 1);
 }
 
 async fn a_mismatch_leaves_the_buffer_untouched(transport: Transport) {

@@ -92,8 +92,7 @@ async fn a_transfer_between_agents_that_is_damaged_fails() {
     options.advertise = Some(relay.address.to_string());
     let far = agent::Agent::new("far", options).await.unwrap();
     let register = |agent: &agent::Agent| {
-        let bytes = tensortier_platform::Owned::new(vec![7; 4 * KIB]);
-        [agent.register(bytes.memory().clone()).unwrap()]
+        [agent.register(tensortier_client::Memory::new(vec![7; 4 * KIB])).unwrap()]
     };
     let local = register(&near);
     let remote = register(&far);

@@ -1,12 +1,11 @@
 //! What only RDMA has. In the guest, cables join rxe0 to rxe1 and rxe2 to rxe3.
 
 use std::process::Command;
-use std::sync::Arc;
+
 use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::Transport::{Auto, Rdma, Tcp};
 use tensortier_client::*;
 use tensortier_integration_tests::*;
-use tensortier_platform::{Arena, Piece};
 
 const PACKET_BYTES: usize = 4 * KIB;
 
@@ -37,8 +36,8 @@ fn on(devices: &[&str], mut options: Options) -> Options {
     options
 }
 
-async fn get_into(client: &Client, key: &str, bytes: &mut [u8]) -> Result<Status, Status> {
-    client.batch_get_into(&[key], &mut [Buffer::new(bytes)]).await.unwrap().results()[0]
+async fn get_into(client: &Client, key: &str, bytes: SegmentMut<'_>) -> Result<Status, Status> {
+    client.batch_get_into(&[key], &mut [Buffer::from_segments([bytes])]).await.unwrap().results()[0]
 }
 
 async fn payloads_cross_the_cable_and_small_ones_do_not() {
@@ -68,24 +67,21 @@ async fn registered_memory_is_neither_copied_nor_registered_again() {
     let source = client.register(content("k", 1, 17 * MIB)).unwrap();
     let mut target = client.register(vec![0; 17 * MIB]).unwrap();
     client.put("k", Value::new(&source[..])).await.unwrap();
-    assert_eq!(get_into(&client, "k", &mut target).await, Ok(Status::Ok));
+    assert_eq!(get_into(&client, "k", target.segment_mut()).await, Ok(Status::Ok));
     assert_eq!(version_in("k", &target.unregister()), 1);
     let stats = client.stats();
     assert_eq!((stats.rdma_registrations, stats.rdma_staged_bytes), (2, 0));
     assert!(stats.rdma_bytes == 34 * MIB as u64 && stats.rdma_work_requests < 40, "{stats:?}");
 
-    let arena = Arc::new(Arena::new(2 * MIB).unwrap());
-    let part = |offset, len| {
-        Memory::within(arena.clone(), |arena| arena.mapping().span_mut(offset, len).unwrap())
-    };
-    let whole = part(0, 2 * MIB as u64);
-    let half = part(MIB as u64, MIB as u64);
+    let whole = Memory::new(vec![0; 2 * MIB]);
+    let half = whole.part(MIB, MIB);
+    let claim = whole.try_claim(Access::Read).unwrap();
     let mut held = [&whole, &whole, &half].map(|it| client.register_shared(it.clone()).ok());
     assert_eq!(client.stats().rdma_registrations, 4);
     for (ended, staged_bytes) in [0, MIB, 2 * MIB].into_iter().enumerate() {
         held[ended] = None;
         let before = client.stats();
-        let (first, second) = whole.segment().split_at(MIB);
+        let (first, second) = claim.segments()[0].split_at(MIB);
         client.put("parts", Value::from_segments([first, second])).await.unwrap();
         assert_eq!(
             client.stats().rdma_staged_bytes - before.rdma_staged_bytes,
@@ -152,7 +148,7 @@ async fn late_packets_of_a_get_never_reach_its_buffer() {
     store(&client, &["k"], 1, MIB).await;
     let stall = Impairment::on(0, "delay 3s");
     assert_eq!(
-        get_into(&client.with_deadline(2 * SHORT), "k", &mut bytes).await,
+        get_into(&client.with_deadline(2 * SHORT), "k", bytes.segment_mut()).await,
         Err(Status::Timeout)
     );
     bytes.fill(0x5a);

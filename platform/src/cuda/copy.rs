@@ -1,9 +1,10 @@
 //! Copies to, from and between GPUs, which can run while their caller does something else.
 //!
-//! Every function returns only once the devices have finished. No handle to a running copy leaves
-//! this module, because leaking one would end the borrows that the copy relies on.
+//! [`copy_all`] and [`copy_while`] return only once the devices have finished. A [`Copying`] runs on,
+//! and so owns its targets.
 
 use super::{Device, Error, Handle, library};
+use crate::segment::DeviceWrites;
 use crate::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys;
 use std::collections::BTreeMap;
@@ -27,9 +28,9 @@ impl Move<'_> {
 }
 
 /// Adds the moves that copy the next `len` bytes. Panics if either side is short.
-pub fn pair<'a>(
-    from: &mut Cursor<'_, Segment<'a>>,
-    to: &mut CursorMut<SegmentMut<'a>>,
+pub fn pair<'a, 'from: 'a, 'to: 'a>(
+    from: &mut Cursor<'_, Segment<'from>>,
+    to: &mut CursorMut<SegmentMut<'to>>,
     mut len: usize,
     moves: &mut Vec<Move<'a>>,
 ) {
@@ -134,18 +135,41 @@ impl Stream {
 }
 
 /// Moves in progress, in no particular order. Dropping it waits for them, also during a panic.
-struct Copying<'s, 'a> {
-    moves: &'s mut [Move<'a>],
+///
+/// If it is leaked, its targets count as [`crate::InFlight`] for ever. A device may also go on
+/// reading its sources, which changes only bytes that nobody can reach.
+#[must_use = "only `finish` says whether the moves succeeded"]
+pub struct Copying<'a> {
+    moves: Vec<Move<'a>>,
     streams: Vec<Stream>,
     outcome: Result<(), Error>,
+    /// The owners of the targets, which have been told of the copy.
+    owners: Vec<&'a DeviceWrites>,
 }
 
-impl<'s, 'a> Copying<'s, 'a> {
-    /// The CPU does those moves that are within the host, before this returns.
-    fn start(moves: &'s mut [Move<'a>]) -> Self {
-        let mut copying = Self { moves, streams: Vec::new(), outcome: Ok(()) };
+impl<'a> Copying<'a> {
+    /// The CPU does the moves within the host before this returns. So do the devices, if they have
+    /// a target whose owner could not learn of a leak, such as a plain slice.
+    pub fn start(moves: Vec<Move<'a>>) -> Self {
+        let by_device = moves.iter().filter(|copy| copy.device().is_some());
+        let owners: Option<Vec<_>> = by_device.map(|copy| copy.to.device_writes()).collect();
+        let mut copying = Self::start_unguarded(moves);
+        match owners {
+            Some(mut owners) => {
+                owners.dedup_by(|next, kept| std::ptr::eq(*next, *kept));
+                owners.iter().for_each(|owner| owner.begin());
+                copying.owners = owners;
+            }
+            None => copying.outcome = copying.drain(),
+        }
+        copying
+    }
+
+    /// The caller must not let the result be leaked.
+    fn start_unguarded(moves: Vec<Move<'a>>) -> Self {
+        let mut copying = Self { moves, streams: Vec::new(), outcome: Ok(()), owners: Vec::new() };
         copying.outcome = copying.queue();
-        for copy in copying.moves.iter_mut() {
+        for copy in &mut copying.moves {
             if let Some((from, to)) = copy.from.host().zip(copy.to.reborrow().host()) {
                 crate::copy::copy(from, to);
             }
@@ -157,8 +181,8 @@ impl<'s, 'a> Copying<'s, 'a> {
         for device in self.moves.iter().filter_map(Move::device) {
             if self.streams.iter().all(|stream| stream.device != device) {
                 let stream = self.streams.push_mut(Stream::take(device)?);
-                // SAFETY: `self` borrows the segments, and drains its streams before it ends.
-                unsafe { stream.queue(self.moves)? };
+                // SAFETY: `self` has the segments, and drains its streams before it gives them up.
+                unsafe { stream.queue(&self.moves)? };
             }
         }
         Ok(())
@@ -169,15 +193,15 @@ impl<'s, 'a> Copying<'s, 'a> {
     }
 
     /// Blocks until all moves have ended.
-    fn finish(mut self) -> Result<(), Failures> {
+    pub fn finish(mut self) -> Result<(), Failures> {
         if self.drain().is_ok() {
             return Ok(());
         }
         // The driver does not say which move was at fault, so each gets a try of its own.
         let mut failures = Failures::default();
-        for copy in self.moves.iter_mut() {
+        for copy in std::mem::take(&mut self.moves) {
             let ends = [copy.from.address(), copy.to.address()];
-            if let Err(error) = Copying::start(std::slice::from_mut(copy)).drain() {
+            if let Err(error) = Self::start_unguarded(vec![copy]).drain() {
                 failures.0.extend(ends.map(|address| (address, error.clone())));
             }
         }
@@ -185,26 +209,28 @@ impl<'s, 'a> Copying<'s, 'a> {
     }
 }
 
-impl Drop for Copying<'_, '_> {
+impl Drop for Copying<'_> {
     fn drop(&mut self) {
         let _ = self.drain();
+        self.owners.iter().for_each(|owner| owner.end());
     }
 }
 
 /// Has the devices make the moves while this thread runs `work`, and returns once both have ended.
 pub fn copy_while<R>(moves: &mut [Move<'_>], work: impl FnOnce() -> R) -> Result<R, Failures> {
-    let copying = Copying::start(moves);
+    let lent = moves.iter_mut().map(|copy| Move { from: copy.from, to: copy.to.reborrow() });
+    let copying = Copying::start_unguarded(lent.collect());
     let result = work();
     copying.finish().map(|()| result)
 }
 
 /// Copies one list of segments to the start of another. Panics if the targets are too short.
 pub fn copy_all<'a>(
-    from: &[Segment<'a>],
+    from: &[Segment<'_>],
     to: impl IntoIterator<Item = SegmentMut<'a>>,
 ) -> Result<(), Failures> {
     let len = from.iter().map(Piece::len).sum();
     let mut moves = Vec::new();
     pair(&mut Cursor::new(from), &mut CursorMut::new(to), len, &mut moves);
-    copy_while(&mut moves, || ())
+    Copying::start_unguarded(moves).finish()
 }

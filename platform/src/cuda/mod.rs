@@ -18,7 +18,7 @@ pub mod file;
 mod library;
 mod memory;
 
-pub use copy::{Failures, Move, copy_all, copy_while, pair};
+pub use copy::{Copying, Failures, Move, copy_all, copy_while, pair};
 pub use fence::Fence;
 pub use library::STUB_FOUND;
 pub(crate) use memory::Pinning;

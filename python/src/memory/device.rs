@@ -1,6 +1,6 @@
 //! The streams that a call waits for, and the CUDA tensors that a get allocates.
 
-use super::Fresh;
+use super::fresh::Fresh;
 use crate::errors::bad_argument;
 use pyo3::prelude::*;
 use tensortier_client::{Allocator, Device, Fence, Layout, SegmentMut};
@@ -73,16 +73,15 @@ impl Allocator for DeviceHeap {
         let tensors: Vec<(Py<PyAny>, u64)> = Python::try_attach(|py| {
             self.heap.call_method1(py, "allocate", (&lens,)).ok()?.extract(py).ok()
         })??;
-        let fresh = |((object, address), len)| Fresh {
-            object,
-            // SAFETY: the tensor is new, has this size, and is kept beside its segment.
-            content: unsafe { SegmentMut::from_raw(address, len, Some(self.device)) },
+        // SAFETY: the tensor is new, and has this size.
+        let fresh = |((object, address), len)| unsafe {
+            Fresh::from_raw(object, address, len, Some(self.device))
         };
         Some(tensors.into_iter().zip(lens).map(fresh).collect())
     }
 
     fn segment(memory: &mut Fresh) -> SegmentMut<'_> {
-        memory.content
+        memory.content()
     }
 
     fn device(&self) -> Option<Device> {

@@ -13,16 +13,10 @@ use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyTuple};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 use std::ffi::CStr;
-use tensortier_client::{Framework, Layout};
+use tensortier_client::{Access, Framework, Layout};
 
 /// Few enough for malloc's per-thread cache.
 const BUFFERS_PER_LIST: usize = 12;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
 
 /// `tensortier._interchange.Description`.
 #[derive(FromPyObject)]
@@ -41,7 +35,7 @@ struct ArrayKind {
     name: String,
 }
 
-/// The Python objects behind some regions. The regions must not outlive this.
+/// The Python objects behind some regions. Dropping this releases them.
 #[derive(Default)]
 pub struct Exports {
     /// An exporter may point into its `Py_buffer`, so no inner list ever grows.
@@ -58,6 +52,8 @@ pub struct Exports {
 
 // SAFETY: the buffers are only released, which happens with the GIL.
 unsafe impl Send for Exports {}
+// SAFETY: no method that takes `&self` touches the buffers.
+unsafe impl Sync for Exports {}
 
 impl Drop for Exports {
     fn drop(&mut self) {
@@ -84,7 +80,9 @@ fn refusal(py: Python<'_>, error: PyErr) -> PyErr {
 }
 
 impl Exports {
-    pub fn batch(
+    /// # Safety
+    /// As for [`Exports::region`].
+    pub(super) unsafe fn batch(
         &mut self,
         what: &str,
         objects: &Bound<'_, PyAny>,
@@ -92,7 +90,8 @@ impl Exports {
     ) -> PyResult<Vec<Region>> {
         let mut regions = Vec::with_capacity(objects.cast::<PyList>().map_or(0, |list| list.len()));
         each(what, objects, |object| {
-            self.region(object, access).map(|region| regions.push(region))
+            // SAFETY: as the caller promises.
+            unsafe { self.region(object, access) }.map(|region| regions.push(region))
         })?;
         self.mark_tensors_written(objects.py())?;
         Ok(regions)
@@ -103,8 +102,30 @@ impl Exports {
         mark_written(py, &self.targets)
     }
 
+    /// Whether torch has moved the memory of an exported tensor, in spite of the hold on it.
+    pub(super) fn has_moved(&self, py: Python<'_>) -> bool {
+        self.storages.iter().any(|storage| storage.has_moved(py))
+    }
+
+    /// An object's address and size, if it is contiguous.
+    pub fn place(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Option<(u64, u64)>> {
+        // SAFETY: the region ends here.
+        Ok(unsafe { self.region(object, access) }?.place())
+    }
+
     /// One value or buffer. A list is the concatenation of its items.
-    pub fn region(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Region> {
+    ///
+    /// # Safety
+    /// The region must not be used after `self` has been dropped.
+    pub(super) unsafe fn region(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Region> {
         if !object.is_instance_of::<PyList>() && !object.is_instance_of::<PyTuple>() {
             let (part, layout) = self.part(object, access)?;
             return Ok(Region::new([part], layout));

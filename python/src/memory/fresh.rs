@@ -2,22 +2,45 @@
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use tensortier_client::{Allocator, Layout, SegmentMut};
-use tensortier_platform::SpanMut;
+use tensortier_client::{Allocator, Device, Layout, SegmentMut};
+
 use tensortier_platform::memory;
 
 /// A `bytes`, a `bytearray` or a tensor that no Python code has seen yet.
 pub struct Fresh {
-    pub object: Py<PyAny>,
-    pub(super) content: SegmentMut<'static>,
+    object: Py<PyAny>,
+    address: u64,
+    len: usize,
+    device: Option<Device>,
 }
 
 impl Fresh {
+    /// # Safety
+    /// `object` must own `len` writable bytes at `address`, and nothing else may have it.
+    pub(super) unsafe fn from_raw(
+        object: Py<PyAny>,
+        address: u64,
+        len: usize,
+        device: Option<Device>,
+    ) -> Self {
+        Self { object, address, len, device }
+    }
+
+    pub fn into_object(self) -> Py<PyAny> {
+        self.object
+    }
+
+    pub(super) fn content(&mut self) -> SegmentMut<'_> {
+        // SAFETY: the object is alive and unshared, and no call of this module is ever leaked while
+        // it runs.
+        unsafe { SegmentMut::from_raw(self.address, self.len, self.device) }
+    }
+
     fn new(py: Python<'_>, len: usize, mutable: bool) -> Option<Self> {
         let size = isize::try_from(len).ok()?;
         // SAFETY: with a null source, both constructors allocate `len` bytes for the caller to
         // fill, which stay in place while `object` lives and nobody resizes it.
-        let (object, content) = unsafe {
+        let mut fresh = unsafe {
             let object = match mutable {
                 true => ffi::PyByteArray_FromStringAndSize(std::ptr::null(), size),
                 false => ffi::PyBytes_FromStringAndSize(std::ptr::null(), size),
@@ -28,10 +51,10 @@ impl Fresh {
             } else {
                 ffi::PyBytes_AsString(object.as_ptr())
             };
-            (object.unbind(), SpanMut::from_raw(start.cast(), len))
+            Self::from_raw(object.unbind(), start.expose_provenance() as u64, len, None)
         };
-        memory::prefer_huge_pages(content);
-        Some(Self { object, content: content.into() })
+        memory::prefer_huge_pages(fresh.content().host()?);
+        Some(fresh)
     }
 }
 
@@ -51,6 +74,6 @@ impl Allocator for PythonHeap {
     }
 
     fn segment(memory: &mut Fresh) -> SegmentMut<'_> {
-        memory.content
+        memory.content()
     }
 }

@@ -1,58 +1,45 @@
 //! Python's memory, kept alive for as long as other threads may use it.
 
-use super::{Access, Exports, Region, Tracked};
-use parking_lot::Mutex;
+use super::autograd::Tracked;
+use super::export::Exports;
 use pyo3::prelude::*;
-use std::sync::Arc;
 use tensortier_client::agent::Range;
-use tensortier_platform::Memory;
 
-/// Exports that any thread may be the last to let go of.
-pub struct Kept(Mutex<Option<Exports>>);
+/// Exports that any thread may be the last to drop. Nothing releases them before that.
+pub struct Kept(
+    /// `None` only during the drop.
+    Option<Exports>,
+);
 
 impl Kept {
-    pub fn new(exports: Exports) -> Self {
-        Self(Mutex::new(Some(exports)))
+    pub(super) fn new(exports: Exports) -> Self {
+        Self(Some(exports))
     }
 
-    /// A buffer's memory, writable if it can be.
-    pub fn region(buffer: &Bound<'_, PyAny>) -> PyResult<(Region, Arc<Self>)> {
-        let mut exports = Exports::default();
-        exports.lasting = true;
-        let region = exports
-            .region(buffer, Access::Write)
-            .or_else(|_| exports.region(buffer, Access::Read))?;
-        Ok((region, Arc::new(Self::new(exports))))
-    }
-
-    /// The contiguous parts of the region that came with this.
-    pub fn memories(self: &Arc<Self>, region: &Region) -> Vec<Memory> {
-        // SAFETY: the exports keep each part valid for its access, and the memory keeps them.
-        let keep = |(start, len, access, device): (*mut u8, _, _, _)| unsafe {
-            Memory::on_device(device, (start as u64, len), access == Access::Write, self.clone())
-        };
-        region.contiguous_parts().map(keep).collect()
+    fn exports(&self) -> &Exports {
+        self.0.as_ref().expect("it is not being dropped")
     }
 
     /// Has `tracked` tell autograd of writes to the range, if this keeps a writable torch tensor.
     pub fn track(&self, py: Python<'_>, range: Range, tracked: &Tracked) -> PyResult<()> {
-        let tensor = self.0.lock().as_ref().and_then(|it| Some(it.targets.first()?.clone_ref(py)));
-        tensor.map_or(Ok(()), |tensor| tracked.add(py, range, &tensor))
+        self.exports().targets.first().map_or(Ok(()), |tensor| tracked.add(py, range, tensor))
     }
 
-    /// Ends a call that has run in the background, and releases its objects. Autograd is told again,
-    /// since a forward pass may have read them meanwhile. No [`Memory`] may have been made from them.
-    pub fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        // Both may run Python code, so they happen outside the lock.
-        let exports = self.0.lock().take();
-        exports.map_or(Ok(()), |exports| exports.mark_tensors_written(py))
+    /// Tells autograd of the tensors that have been exported for writing.
+    pub fn mark_tensors_written(&self, py: Python<'_>) -> PyResult<()> {
+        self.exports().mark_tensors_written(py)
+    }
+
+    /// Whether a tensor's memory has moved, so that a registration of it names freed memory.
+    pub fn has_moved(&self, py: Python<'_>) -> bool {
+        self.exports().has_moved(py)
     }
 }
 
 impl Drop for Kept {
     fn drop(&mut self) {
         // Releasing may run Python code that uses the client, which would block a worker.
-        if let Some(exports) = self.0.get_mut().take()
+        if let Some(exports) = self.0.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn_blocking(move || drop(exports));

@@ -1,10 +1,11 @@
 //! A value's memory, possibly strided, as contiguous runs in row-major order.
 
-use super::Access;
 use smallvec::SmallVec;
-use tensortier_client::{Buffer, Client, Device, Error, Layout, Segment, SegmentMut, Value};
-use tensortier_platform::SpanMut;
-use tensortier_platform::cuda::{self, Copying};
+use tensortier_client::{
+    Access, Buffer, Client, Device, Error, Layout, Segment, SegmentMut, Value,
+};
+use tensortier_platform::cuda::{self, copy_all};
+use tensortier_platform::{Span, SpanMut};
 use tensortier_platform::{copy, memory};
 
 /// Shorter runs cost more to list than to copy, so they pass through a contiguous buffer.
@@ -15,7 +16,7 @@ const RUNS_PER_COPY: usize = 1 << 16;
 const MAX_SPARSENESS: usize = 16;
 
 /// One array: `run_bytes` contiguous bytes at every combination of the outer axes.
-pub struct Part {
+pub(super) struct Part {
     start: *mut u8,
     run_bytes: usize,
     /// Each one's count and stride in bytes, innermost first.
@@ -186,43 +187,42 @@ impl Part {
             || if reading { hull_bytes / MAX_SPARSENESS <= self.len } else { self.is_dense() };
         if self.device.is_none() {
             for (run, place) in self.runs().zip(packed.chunks_mut(self.run_bytes)) {
-                // SAFETY: the run is written only if the part may be, as promised to `new`.
-                let run = unsafe { SpanMut::from_raw(run, self.run_bytes) };
-                match reading {
-                    true => copy::copy(run.into(), place.into()),
-                    false => copy::copy((&*place).into(), run),
+                // SAFETY: the run allows the part's access, as promised to `new`.
+                unsafe {
+                    match reading {
+                        true => copy::copy(Span::from_raw(run, self.run_bytes), place.into()),
+                        false => {
+                            copy::copy((&*place).into(), SpanMut::from_raw(run, self.run_bytes))
+                        }
+                    }
                 }
             }
         } else if let Some(mut image) = by_hull().then(|| memory::zeroed(hull_bytes)).flatten() {
             // The hull crosses in one copy, and the CPU does the rest on that image of it.
-            let image = SpanMut::from(image.as_mut_slice());
-            let start = image.as_ptr().wrapping_add(self.start.addr() - lowest);
-            let twin =
-                Self { start, outer: self.outer.clone(), device: None, bounce: None, ..*self };
-            // SAFETY: the hull lies in the array's allocation, and is written only if the array fills it.
-            let hull = unsafe { SegmentMut::from_raw(lowest as u64, hull_bytes, self.device) };
+            let twin = |image: &mut [u8]| {
+                let start = image.as_mut_ptr().wrapping_add(self.start.addr() - lowest);
+                Self { start, outer: self.outer.clone(), device: None, bounce: None, ..*self }
+            };
             if reading {
-                Copying::run(&[hull.into()], &[image.into()])?;
-                twin.exchange(packed)?;
+                // SAFETY: the hull lies in the array's allocation.
+                let hull = unsafe { Segment::from_raw(lowest as u64, hull_bytes, self.device) };
+                copy_all(&[hull], [image.as_mut_slice().into()])?;
+                twin(&mut image).exchange(packed)?;
             } else {
-                twin.exchange(packed)?;
-                Copying::run(&[image.into()], &[hull])?;
+                twin(&mut image).exchange(packed)?;
+                // SAFETY: the array is writable, and fills its hull.
+                let hull = unsafe { SegmentMut::from_raw(lowest as u64, hull_bytes, self.device) };
+                copy_all(&[image.as_slice().into()], [hull])?;
             }
         } else if reading {
             let mut runs = self.sources();
             for places in packed.chunks_mut(RUNS_PER_COPY * self.run_bytes) {
-                Copying::run(
-                    &runs.by_ref().take(RUNS_PER_COPY).collect::<Vec<_>>(),
-                    &[places.into()],
-                )?;
+                copy_all(&runs.by_ref().take(RUNS_PER_COPY).collect::<Vec<_>>(), [places.into()])?;
             }
         } else {
             let mut runs = self.targets();
             for places in packed.chunks(RUNS_PER_COPY * self.run_bytes) {
-                Copying::run(
-                    &[places.into()],
-                    &runs.by_ref().take(RUNS_PER_COPY).collect::<Vec<_>>(),
-                )?;
+                copy_all(&[places.into()], runs.by_ref().take(RUNS_PER_COPY))?;
             }
         }
         Ok(())
@@ -233,7 +233,7 @@ impl Part {
 pub type Identity = Vec<(usize, usize)>;
 
 /// One value or buffer of a call.
-pub struct Region {
+pub(super) struct Region {
     parts: SmallVec<[Part; 1]>,
     layout: Layout,
 }
@@ -294,8 +294,8 @@ impl Region {
         self.parts.iter_mut().try_for_each(Part::copy_bounce)
     }
 
-    pub fn identity(&self) -> Identity {
-        self.parts.iter().map(|part| (part.start.addr(), part.len)).collect()
+    pub fn identity(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.parts.iter().map(|part| (part.start.addr(), part.len))
     }
 
     pub(super) fn contiguous_parts(

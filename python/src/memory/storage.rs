@@ -81,6 +81,16 @@ impl HeldStorage {
         Ok(self.bytes.insert(start..start.saturating_add(len)).clone())
     }
 
+    /// Whether its bytes are no longer where [`HeldStorage::bytes`] found them. Native code, and
+    /// torch's private methods, can move them in spite of the hold.
+    pub fn has_moved(&self, py: Python<'_>) -> bool {
+        let Some(known) = self.bytes.as_ref().filter(|known| !known.is_empty()) else {
+            return false;
+        };
+        let start = self.storage.call_method0(py, intern!(py, "data_ptr"));
+        start.and_then(|start| start.extract::<usize>(py)).ok() != Some(known.start)
+    }
+
     /// Ends the hold. Dropping it instead, as when the interpreter shuts down, leaves it held.
     pub fn release(self, py: Python<'_>) {
         let mut held = HELD.lock();

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use std::fmt;
 use std::time::Instant;
 use tensortier_client::{
-    Buffer, Client, ClientStats, PutOptions, Registered, Status, Transport, Value,
+    Buffer, Client, ClientStats, Piece, PutOptions, Registered, SegmentMut, Status, Transport,
+    Value,
 };
 use tensortier_common::ByteSize;
 use tensortier_platform::memory;
@@ -107,6 +108,15 @@ impl Bytes {
             Self::Registered(bytes) => bytes,
         }
     }
+
+    /// One buffer for each `len` bytes. RDMA fills registered ones in place.
+    fn buffers(&mut self, len: usize) -> Vec<Buffer<'_>> {
+        let mut rest = match self {
+            Self::Plain(bytes) => SegmentMut::from(&mut bytes[..]),
+            Self::Registered(bytes) => bytes.segment_mut(),
+        };
+        (0..rest.len() / len).map(|_| Buffer::from_segments([rest.take_front(len)])).collect()
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -197,13 +207,13 @@ impl<'a> Workload<'a> {
 
     async fn round(&mut self) -> Result<Round> {
         let source = self.source.get();
-        let target = self.target.get();
+
         // Fresh bytes, so that those of an earlier round fail the comparison.
         fastrand::fill(source);
         let client = self.client;
         let batch = self.batch;
         let values: Vec<_> = source.chunks(self.value_bytes).map(Value::new).collect();
-        let mut buffers: Vec<_> = target.chunks_mut(self.value_bytes).map(Buffer::new).collect();
+        let mut buffers = self.target.buffers(self.value_bytes);
 
         let before = client.stats();
         let start = Instant::now();
@@ -231,7 +241,7 @@ impl<'a> Workload<'a> {
             singles.push(start.elapsed().as_secs_f64());
         }
         drop(buffers);
-        ensure!(source == target, "values came back with wrong bytes");
+        ensure!(source == self.target.get(), "values came back with wrong bytes");
         client.clear().await?;
         let seconds = [
             put.as_secs_f64(),

@@ -75,7 +75,7 @@ pub fn open(
         store: None,
     };
     let trust = trust.transpose().context("security.ca_file")?;
-    let peers = peers::Peers::new(storage.clone(), hello, trust, access.token.clone(), fabric);
+    let peers = peers::Peers::new(hello, trust, access.token.clone(), fabric);
     let ports = (etcd::Etcd::new(cluster)?, peers, Disks(storage.clone()));
     Ok(Cluster::new(settings, ports, storage.clone(), marker))
 }

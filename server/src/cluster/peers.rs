@@ -10,7 +10,7 @@ use tensortier_cluster::node::{Answer, Message, Network};
 use tensortier_common::limits::{INLINE_BYTES, MAX_CONCURRENT_CALLS};
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
-use tensortier_storage::{Block, Storage};
+use tensortier_storage::Block;
 use tensortier_transport::rdma::{self, Fabric};
 use tensortier_transport::{
     ConnectOptions, Error, Pool, Stream, StreamHalves, Token, Transport, Trust, trailer,
@@ -21,7 +21,6 @@ use tokio::time::timeout;
 type Peer = Pool<Hello>;
 
 pub struct Peers {
-    storage: Arc<Storage>,
     hello: Hello,
     /// Set if the cluster requires TLS.
     trust: Option<Trust>,
@@ -36,14 +35,12 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(
-        storage: Arc<Storage>,
         hello: Hello,
         trust: Option<Trust>,
         token: Option<Token>,
         fabric: Option<Arc<Fabric>>,
     ) -> Self {
         Self {
-            storage,
             hello,
             trust,
             token,
@@ -123,10 +120,6 @@ impl Peers {
         }
     }
 
-    fn spans<'a>(&'a self, blocks: &[&'a Block]) -> Vec<Span<'a>> {
-        blocks.iter().flat_map(|block| self.storage.spans(block)).map(Span::from).collect()
-    }
-
     async fn deliver(
         &self,
         stream: &mut Stream,
@@ -138,7 +131,8 @@ impl Peers {
             NonZeroUsize::new(self.hello.chunk_bytes as usize).expect("it is not zero");
         let inline = if route == Route::Inline { blocks } else { &[] };
         let trailer = trailer(body);
-        let spans = [vec![body.into(), trailer[..].into()], self.spans(inline)].concat();
+        let mut spans: Vec<Span> = vec![body.into(), trailer[..].into()];
+        spans.extend(inline.iter().flat_map(|block| block.spans()));
         stream.sender.queue(&Request::Peer { len: body.len() as u64, route });
         // The other side may heartbeat while it waits for room, and must be heard then.
         let sending = stream.sender.send_payload(&spans, chunk_bytes);
@@ -160,7 +154,7 @@ impl Peers {
             activity: &stream.activity,
             chunk_bytes,
         };
-        let segments: Vec<_> = self.spans(&wanted).into_iter().map(Into::into).collect();
+        let segments: Vec<_> = wanted.iter().flat_map(|block| block.segments()).collect();
         stream.rdma.offer_source(&segments, &lens, false, &mut ends).await?;
         stream.receiver.reply().await
     }

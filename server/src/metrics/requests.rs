@@ -5,7 +5,7 @@ use super::slow::SlowLog;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, exponential_buckets};
 use std::time::{Duration, Instant};
 use tensortier_common::wire::{Edit, Request, Route};
-use tensortier_storage::Block;
+
 use tensortier_transport::Transport;
 
 const SECONDS: [f64; 21] = [
@@ -158,9 +158,9 @@ impl Meter<'_> {
     }
 
     /// An RDMA client's stream is TCP, so only the route tells the two apart.
-    pub fn carry(&mut self, route: Route, blocks: &[Block]) {
+    pub fn carry(&mut self, route: Route, bytes: u64) {
         let Some(running) = &mut self.running else { return };
-        running.bytes += blocks.iter().map(Block::size).sum::<u64>();
+        running.bytes += bytes;
         if route == Route::Rdma {
             running.transport = Transport::Rdma;
         }

@@ -175,29 +175,34 @@ impl<'a> RequestHandler<'a, '_> {
         limits::check_range("a peer's message", len, 1, MAX_PEER_MESSAGE_BYTES as u64)?;
         let mut message: Message = wire::decode_large(&self.receive_bytes(len as usize).await?)?;
         let mut patience = 4 * self.timeout;
-        let mut payloads = Vec::new();
+        let mut places = Vec::new();
+        let mut blocks = Vec::new();
+        // For each block, where it goes in the message and the checksum that it must have.
+        let mut destinations = Vec::new();
+        let mut expected = Vec::new();
         for Write { name, value, .. } in message.writes_mut() {
             limits::check_namespace(&name.namespace).and(limits::check_key(&name.key))?;
             let Some(Payload { info, pages, .. }) = value else { continue };
-            *pages =
+            let reserved =
                 self.storage.reserve_for_copy(name.retained(), &name.key, info.len, patience).await;
             // This message's own values may be what holds the room.
-            if matches!(pages, Err(Status::Full)) {
+            if matches!(reserved, Err(Status::Full)) {
                 patience = Duration::ZERO;
             }
-            payloads.push((&*info, pages));
-        }
-        let places = payloads.iter().map(|(info, pages)| (info.len, pages.as_ref().ok()));
-        let placed = payloads.iter().filter(|(_, pages)| pages.is_ok());
-        let expected: Vec<_> = placed.map(|(info, _)| info.checksum).collect();
-        let checksums =
-            self.fill(route, &places.collect::<Vec<_>>(), Writer::Peer(&expected)).await?;
-        self.report_damage(&checksums);
-        payloads.retain(|(_, pages)| pages.is_ok());
-        for ((_, pages), checksum) in payloads.into_iter().zip(checksums) {
-            if checksum.is_none() {
-                *pages = Err(Status::Corrupt);
+            places.push((info.len, reserved.is_ok()));
+            match reserved {
+                Ok(block) => {
+                    blocks.push(block);
+                    destinations.push(pages);
+                    expected.push(info.checksum);
+                }
+                Err(status) => *pages = Err(status),
             }
+        }
+        let checksums = self.fill(route, &places, &mut blocks, Writer::Peer(&expected)).await?;
+        self.report_damage(&checksums);
+        for ((pages, block), checksum) in destinations.into_iter().zip(blocks).zip(checksums) {
+            *pages = checksum.map(|_| block.freeze()).ok_or(Status::Corrupt);
         }
         Ok(Reply::Peer(wire::to_bytes(&cluster.receive(message).await)))
     }

@@ -14,8 +14,8 @@ use tensortier_common::NamespaceKind;
 use tensortier_common::access::Rights;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
-use tensortier_platform::{Segment, SegmentMut};
-use tensortier_storage::{Block, Namespace, Storage, StoreGuard};
+use tensortier_platform::SegmentMut;
+use tensortier_storage::{Block, BlockMut, Namespace, Storage, StoreGuard};
 use tensortier_transport::rdma::Channel;
 use tensortier_transport::{
     Activity, Error, Stage, Stream, StreamHalves, Transport, heartbeat, mapped,
@@ -28,7 +28,10 @@ const LEASE_TIMEOUTS: u32 = 3;
 /// What a shared-memory client may be touching, until it says otherwise or closes the stream.
 #[derive(Default)]
 pub struct Exposed {
+    /// The values of a get.
     pub blocks: Vec<Block>,
+    /// The pages of a put.
+    pub unfilled: Vec<BlockMut>,
     /// Whether a GPU may be copying them.
     pub by_dma: bool,
     /// Loans that the client may not have learnt of.
@@ -237,14 +240,6 @@ impl<'a> RequestHandler<'a, '_> {
         Lease { activity: self.ends.activity, limit }
     }
 
-    fn spans<'b>(&self, blocks: &'b [Block]) -> Vec<SegmentMut<'b>>
-    where
-        'a: 'b,
-    {
-        let arena = self.storage.arena().mapping();
-        blocks.iter().flat_map(|block| block.spans(arena)).map(Into::into).collect()
-    }
-
     pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {
         self.lease().bound(self.ends.send(reply)).await
     }
@@ -256,31 +251,42 @@ impl<'a> RequestHandler<'a, '_> {
         reply: &Reply,
         blocks: &[Block],
     ) -> Result<(), Error> {
-        self.meter.carry(route, blocks);
+        self.meter.carry(route, blocks.iter().map(Block::size).sum());
         let lease = self.lease();
-        let spans = self.spans(blocks);
-        let spans: Vec<_> = spans.into_iter().map(Segment::from).collect();
+        let spans: Vec<_> = blocks.iter().flat_map(Block::segments).collect();
         self.ends.sender.lock().await.queue(reply);
         lease.bound(self.ends.push(route, self.rdma, &spans)).await
     }
 
     /// Fills `blocks` by a route that the node drives, and returns their checksums.
-    pub async fn receive(&mut self, route: Route, blocks: &[Block]) -> Result<Vec<u32>, Error> {
-        self.meter.carry(route, blocks);
-        let lease = self.lease();
-        let spans = self.spans(blocks);
+    pub async fn receive(
+        &mut self,
+        route: Route,
+        blocks: &mut [BlockMut],
+    ) -> Result<Vec<u32>, Error> {
+        let (mut targets, lens) = self.begin_receiving(route, blocks);
+        self.lease().bound(self.ends.pull(route, self.rdma, &mut targets, &lens)).await
+    }
+
+    /// Meters the payload, and returns the blocks' segments and each block's length.
+    fn begin_receiving<'b>(
+        &mut self,
+        route: Route,
+        blocks: &'b mut [BlockMut],
+    ) -> (Vec<SegmentMut<'b>>, Vec<usize>) {
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
-        lease.bound(self.ends.pull(route, self.rdma, &spans, &lens)).await
+        self.meter.carry(route, lens.iter().sum::<usize>() as u64);
+        (blocks.iter_mut().flat_map(BlockMut::segments_mut).collect(), lens)
     }
 
     /// Fills `blocks` with values that are each followed by their checksum. Returns that, or `None` if
     /// the value does not match it.
-    pub async fn receive_checked(&mut self, blocks: &[Block]) -> Result<Vec<Option<u32>>, Error> {
-        self.meter.carry(Route::Inline, blocks);
-        let lease = self.lease();
-        let spans = self.spans(blocks);
-        let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
-        lease.bound(self.ends.receive_checked(&spans, &lens)).await
+    pub async fn receive_checked(
+        &mut self,
+        blocks: &mut [BlockMut],
+    ) -> Result<Vec<Option<u32>>, Error> {
+        let (targets, lens) = self.begin_receiving(Route::Inline, blocks);
+        self.lease().bound(self.ends.receive_checked(targets, &lens)).await
     }
 
     /// The checksums that the client reports after a put's window has come over RDMA.
@@ -297,29 +303,49 @@ impl<'a> RequestHandler<'a, '_> {
     }
 
     /// Sends a reply and the extents of `blocks`, and waits until the client has copied them.
-    /// Returns the checksums that it reports.
-    pub async fn expose(
+    pub async fn expose_to_read(
         &mut self,
         reply: &Reply,
         blocks: Vec<Block>,
         loans: Vec<u64>,
-    ) -> Result<Vec<Option<u32>>, Error> {
-        self.meter.carry(Route::Mapped, &blocks);
+    ) -> Result<(), Error> {
+        self.meter.carry(Route::Mapped, blocks.iter().map(Block::size).sum());
         self.exposed.blocks = blocks;
         self.exposed.loans = loans;
+        self.show_exposed(reply).await?;
+        self.exposed.blocks = Vec::new();
+        self.exposed.loans = Vec::new();
+        Ok(())
+    }
+
+    /// Sends a reply and the extents of `blocks`, and waits until the client has filled them. Returns
+    /// the checksums that it reports. Until then the blocks are in [`Exposed`], and stay there if this
+    /// fails or is dropped.
+    pub async fn expose_to_fill(
+        &mut self,
+        reply: &Reply,
+        blocks: &mut Vec<BlockMut>,
+    ) -> Result<Vec<Option<u32>>, Error> {
+        self.meter.carry(Route::Mapped, blocks.iter().map(BlockMut::size).sum());
+        self.exposed.unfilled = std::mem::take(blocks);
+        let checksums = self.show_exposed(reply).await?;
+        *blocks = std::mem::take(&mut self.exposed.unfilled);
+        Ok(checksums)
+    }
+
+    async fn show_exposed(&mut self, reply: &Reply) -> Result<Vec<Option<u32>>, Error> {
         let sending = async {
             let mut sender = self.ends.sender.lock().await;
             sender.queue(reply);
-            mapped::queue_extents(
-                &mut sender,
-                self.exposed.blocks.iter().flat_map(Block::shared_extents),
-            );
+            let Exposed { blocks, unfilled, .. } = &*self.exposed;
+            mapped::queue_extents(&mut sender, blocks.iter().flat_map(Block::shared_extents));
+            mapped::queue_extents(&mut sender, unfilled.iter().flat_map(BlockMut::shared_extents));
             sender.flush().await
         };
         // The client sends its requests before it reads, so both directions must keep moving.
         let acknowledged = self.ends.receiver.interjection(checksums_in);
         let ((), checksums) = tokio::try_join!(biased; sending, acknowledged)?;
-        (self.exposed.blocks, self.exposed.loans) = Default::default();
+
         Ok(checksums)
     }
 }

@@ -196,7 +196,7 @@ impl<'a> RequestHandler<'a, '_> {
             let bytes = blocks.iter().map(Block::size).sum();
             self.send(route.for_window(bytes), &reply, &blocks).await
         } else {
-            self.expose(&reply, blocks, loans).await.map(drop)
+            self.expose_to_read(&reply, blocks, loans).await
         }
     }
 }

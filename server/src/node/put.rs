@@ -7,7 +7,7 @@ use tensortier_cluster::node::Payload;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Admission, Block, StallTimeout, StoreGuard, Value, WouldBlock};
+use tensortier_storage::{Admission, BlockMut, StallTimeout, StoreGuard, Value, WouldBlock};
 use tensortier_transport::{Error, TRAILER_BYTES};
 
 /// Who sends a payload, which says where its checksums come from.
@@ -19,8 +19,35 @@ pub enum Writer<'a> {
     Peer(&'a [u32]),
 }
 
-fn reserved(values: &[(u64, Option<&Block>)]) -> Vec<Block> {
-    values.iter().filter_map(|(_, block)| block.cloned()).collect()
+/// Separates a window into the pages to fill, and for each item the status that it has if it has none.
+fn split_window(window: Vec<Admission>) -> (Vec<BlockMut>, Vec<Option<Status>>) {
+    let mut blocks = Vec::with_capacity(window.len());
+    let status = |admission| match admission {
+        Admission::Reserved(block) => {
+            blocks.push(block);
+            None
+        }
+        Admission::Settled(status) => Some(status),
+    };
+    let settled = window.into_iter().map(status).collect();
+    (blocks, settled)
+}
+
+/// Each item's filled value, or else its status.
+fn filled_values(
+    items: &[PutItem<'_>],
+    settled: Vec<Option<Status>>,
+    blocks: Vec<BlockMut>,
+    checksums: Vec<Option<u32>>,
+) -> Vec<Result<Value, Status>> {
+    let mut filled = blocks.into_iter().zip(checksums);
+    let value = |(item, settled): (&PutItem<'_>, Option<Status>)| {
+        settled.map_or(Ok(()), Err)?;
+        let (block, checksum) = filled.next().expect("each item without a status has pages");
+        let checksum = checksum.ok_or(Status::Corrupt)?;
+        Ok(Value { block: block.freeze(), layout: item.layout.clone(), checksum })
+    };
+    items.iter().zip(settled).map(value).collect()
 }
 
 /// Why a window ends before the request does.
@@ -84,10 +111,13 @@ impl<'a> RequestHandler<'a, '_> {
                 self.admit_window(items, &mut unseen, terms.durable, &mut patience).await?;
             let admitted;
             (admitted, items) = items.split_at(window.len());
-            let places = admitted.iter().zip(&window).map(|(item, at)| (item.len, at.block()));
-            let checksums = self.fill(route, &places.collect::<Vec<_>>(), Writer::Client).await?;
+            let (mut blocks, settled) = split_window(window);
+            let places = admitted.iter().zip(&settled).map(|(item, it)| (item.len, it.is_none()));
+            let places: Vec<_> = places.collect();
+            let checksums = self.fill(route, &places, &mut blocks, Writer::Client).await?;
             self.report_damage(&checksums);
-            let mut statuses = self.commit(&mut stamp, terms, admitted, window, checksums).await?;
+            let values = filled_values(admitted, settled, blocks, checksums);
+            let mut statuses = self.commit(&mut stamp, terms, admitted, values).await?;
             drop(hold);
             let stored =
                 admitted.iter().zip(&statuses).filter(|(_, status)| **status == Status::Ok);
@@ -142,30 +172,30 @@ impl<'a> RequestHandler<'a, '_> {
         }
     }
 
-    /// Takes in the values of these lengths that have pages. Returns each one's checksum, or `None` if
-    /// it differs from its writer's.
+    /// Receives a window. `values` has each one's length, and whether the next of `blocks` is for it.
+    /// Returns each block's checksum, or `None` if it differs from its writer's.
     pub async fn fill(
         &mut self,
         route: Route,
-        values: &[(u64, Option<&Block>)],
+        values: &[(u64, bool)],
+        blocks: &mut Vec<BlockMut>,
         writer: Writer<'_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        let blocks = reserved(values);
         let count = blocks.len();
-        let granted = || Reply::Granted(values.iter().map(|(_, block)| block.is_some()).collect());
+        let granted = || Reply::Granted(values.iter().map(|&(_, has_block)| has_block).collect());
         let one_each = |checksums: Vec<Option<u32>>| match checksums.len() == count {
             true => Ok(checksums),
             false => Err(Error::unexpected("one checksum for each value")),
         };
         let own = match route {
-            Route::Inline => self.fill_inline(values, writer).await?,
+            Route::Inline => self.fill_inline(values, blocks, writer).await?,
             _ if count == 0 => return Ok(Vec::new()),
             // The client sums as it copies. Reading the pages again here would halve the rate, so
             // their readers check them.
-            Route::Mapped => one_each(self.expose(&granted(), blocks, Vec::new()).await?)?,
+            Route::Mapped => one_each(self.expose_to_fill(&granted(), blocks).await?)?,
             Route::Rdma => {
                 self.answer(&granted()).await?;
-                self.receive(route, &blocks).await?.into_iter().map(Some).collect()
+                self.receive(route, blocks).await?.into_iter().map(Some).collect()
             }
         };
         let theirs = match (writer, route) {
@@ -181,23 +211,25 @@ impl<'a> RequestHandler<'a, '_> {
 
     async fn fill_inline(
         &mut self,
-        values: &[(u64, Option<&Block>)],
+        values: &[(u64, bool)],
+        mut unfilled: &mut [BlockMut],
         writer: Writer<'_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         let trailer_bytes = if matches!(writer, Writer::Client) { TRAILER_BYTES as u64 } else { 0 };
         let mut checksums = Vec::with_capacity(values.len());
-        let stretches: Vec<_> = values.chunk_by(|a, b| a.1.is_some() == b.1.is_some()).collect();
+        let stretches: Vec<_> = values.chunk_by(|a, b| a.1 == b.1).collect();
         for stretch in stretches {
-            let blocks = reserved(stretch);
+            let count = if stretch[0].1 { stretch.len() } else { 0 };
+            let blocks = unfilled.split_off_mut(..count).expect("there is a block for each");
             match writer {
                 _ if blocks.is_empty() => {
                     let lens = stretch.iter().map(|(len, _)| len.saturating_add(trailer_bytes));
                     let bytes = lens.fold(0, u64::saturating_add);
                     self.discard(bytes).await?
                 }
-                Writer::Client => checksums.extend(self.receive_checked(&blocks).await?),
+                Writer::Client => checksums.extend(self.receive_checked(blocks).await?),
                 Writer::Peer(_) => checksums
-                    .extend(self.receive(Route::Inline, &blocks).await?.into_iter().map(Some)),
+                    .extend(self.receive(Route::Inline, blocks).await?.into_iter().map(Some)),
             }
         }
         Ok(checksums)
@@ -217,19 +249,8 @@ impl<'a> RequestHandler<'a, '_> {
         stamp: &mut RequestId,
         terms: WriteOptions,
         items: &[PutItem<'k>],
-        window: Vec<Admission>,
-        checksums: Vec<Option<u32>>,
+        values: Vec<Result<Value, Status>>,
     ) -> Result<Vec<Status>, Error> {
-        let mut checksums = checksums.into_iter();
-        let filled = |(item, admission): (&PutItem<'_>, _)| match admission {
-            Admission::Reserved(block) => Ok(Value {
-                block,
-                layout: item.layout.clone(),
-                checksum: checksums.next().expect("one each").ok_or(Status::Corrupt)?,
-            }),
-            Admission::Settled(status) => Err(status),
-        };
-        let values: Vec<Result<Value, Status>> = items.iter().zip(window).map(filled).collect();
         if let Some(cluster) = self.replicating() {
             let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
                 (item.key, value.map(|value| Some(Payload::new(value, terms))))

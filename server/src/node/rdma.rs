@@ -4,7 +4,7 @@ use crate::config::Config;
 use anyhow::{Result, bail};
 use std::io;
 use std::sync::Arc;
-use tensortier_platform::Memory;
+
 use tensortier_storage::Storage;
 use tensortier_transport::rdma::{Fabric, Registration, Role};
 use tensortier_transport::{Address, Transport};
@@ -49,10 +49,7 @@ fn register(config: &Config, storage: &Arc<Storage>) -> io::Result<(Arc<Fabric>,
         .and_then(|address| address.host().parse().ok());
     let fabric = Fabric::new(config.rdma.clone());
     fabric.open(control.unwrap_or(config.listen.ip()))?;
-    let arena = Memory::within(storage.clone(), |storage| {
-        let mapping = storage.arena().mapping();
-        mapping.span_mut(0, mapping.size() as u64).expect("the node maps it writable")
-    });
+    let arena = storage.pool().memory().expect("the pool is on the arena").clone();
     let registration = fabric.register(arena, Role::Active);
     registration.pin().map(|()| (fabric, registration))
 }

@@ -115,7 +115,8 @@ impl Node {
             // Only the end of the stream says that the client has let go of the arena.
             stream.receiver.closed().await;
         }
-        let Exposed { blocks, by_dma, loans } = ManuallyDrop::into_inner(exposed);
+        let Exposed { mut blocks, unfilled, by_dma, loans } = ManuallyDrop::into_inner(exposed);
+        blocks.extend(unfilled.into_iter().map(tensortier_storage::BlockMut::freeze));
         session.process.free(blocks, by_dma, stream);
         session.release(&loans);
         if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {

@@ -101,14 +101,14 @@ impl std::fmt::Debug for FakeDisk {
 }
 
 impl Medium for FakeDisk {
-    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
+    fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
         let _open = self.gate.read();
         let mut platter = self.platter.lock();
-        let one = |io: &Io<'_>| {
+        let one = |io: &mut Io<'_>| {
             let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
-            let span = match *io {
-                Io::Read(_, to) => to.into(),
-                Io::Write(_, from) => from,
+            let span = match &*io {
+                Io::Read(_, to) => to.as_span(),
+                Io::Write(_, from) => *from,
             };
             let range = offset as usize..offset as usize + span.len();
             assert!(
@@ -118,9 +118,9 @@ impl Medium for FakeDisk {
                     || span.is_empty()
             );
             match *io {
-                Io::Read(_, to) => {
+                Io::Read(_, ref mut to) => {
                     platter.check_alive()?;
-                    copy::copy(platter.cached[range].into(), to);
+                    copy::copy(platter.cached[range].into(), to.reborrow());
                 }
                 Io::Write(_, from) => {
                     platter.change()?;
@@ -130,7 +130,7 @@ impl Medium for FakeDisk {
             }
             Ok(())
         };
-        batch.iter().map(one).collect()
+        batch.iter_mut().map(one).collect()
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -1,12 +1,12 @@
 //! Format 1 of a path's files. `docs/tiers.md` describes it. Fields may never be reordered.
 
 use crate::PAGE_BYTES;
-use crate::allocator::Extents;
 use crate::envelope::{self, Magic};
 use bincode::{Decode, Encode};
 use std::collections::BTreeSet;
 use tensortier_common::wire::Extent;
 use tensortier_common::{Layout, NamespaceKind};
+use tensortier_platform::pages::Extents;
 
 pub const SUPERBLOCK: &Magic = b"TTVOLUME";
 pub const MANIFEST: &Magic = b"TTNAMESP";

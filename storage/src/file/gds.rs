@@ -4,15 +4,15 @@ use super::Backend;
 use super::format::is_large;
 use super::medium::{Directory, Medium};
 use super::transfer::{self, pair};
+use crate::OpenError;
 use crate::gpu::GpuMemory;
 use crate::store::{NewGroup, Read};
-use crate::{Block, OpenError};
 use std::sync::Arc;
 use tensortier_common::Status;
-use tensortier_common::wire::Extent;
+
+use tensortier_platform::checksum;
 use tensortier_platform::cuda::file::PinnedForFiles;
 use tensortier_platform::disk::DeviceIo;
-use tensortier_platform::{Mapping, SegmentMut, checksum};
 
 /// Registers each data file with cuFile, as far as the backend calls for that.
 pub fn enable<'a>(
@@ -25,7 +25,7 @@ pub fn enable<'a>(
         return Ok(());
     }
     // Without this, cuFile goes through device buffers of its own.
-    let pinned = gpu.and_then(|gpu| PinnedForFiles::new(gpu.memory.clone()).ok().map(Arc::new));
+    let pinned = gpu.and_then(|gpu| PinnedForFiles::new(gpu.memory().clone()).ok().map(Arc::new));
     for directory in directories {
         match directory.use_gds(gpu.cloned(), pinned.clone(), required) {
             Err(error) if required => {
@@ -42,22 +42,19 @@ pub fn enable<'a>(
     Ok(())
 }
 
-/// A large value's pages on the GPU, each piece with its offset in the file.
-fn pieces<'a>(gpu: &'a GpuMemory, value: &Block, group: &[Extent]) -> Vec<(u64, SegmentMut<'a>)> {
-    pair(|extent| gpu.segment(extent), value, group)
-}
-
 /// Writes the payloads that are on the GPU. If it returns false, DRAM has to supply them too.
-pub fn write(medium: &dyn Medium, groups: &[NewGroup]) -> bool {
-    let Some(gpu) = medium.gpu() else { return false };
+pub fn write<'a>(medium: &dyn Medium, groups: &'a [NewGroup]) -> bool {
+    if medium.gpu().is_none() {
+        return false;
+    }
     let of_group =
-        |group: &NewGroup| Some(pieces(gpu, group.on_gpu.as_ref()?, group.block.extents()));
+        |group: &'a NewGroup| Some(pair(group.on_gpu.as_ref()?.pages(), group.block.extents()));
     let batch = groups.iter().filter_map(of_group).flatten();
-    let batch: Vec<_> = batch.map(|(offset, from)| DeviceIo::Write(offset, from.into())).collect();
-    run(medium, &batch)
+    let mut batch: Vec<_> = batch.map(|(offset, from)| DeviceIo::Write(offset, from)).collect();
+    run(medium, &mut batch)
 }
 
-fn run(medium: &dyn Medium, batch: &[DeviceIo<'_>]) -> bool {
+fn run(medium: &dyn Medium, batch: &mut [DeviceIo<'_>]) -> bool {
     let warn = |error: &_| tracing::warn!(path = ?medium, "going through DRAM, since cuFile failed: {error}");
     batch.is_empty() || medium.run_on_gpu(batch).inspect_err(warn).is_ok()
 }
@@ -66,28 +63,29 @@ fn run(medium: &dyn Medium, batch: &[DeviceIo<'_>]) -> bool {
 /// copy to the GPU fails loses those. The results are in the order in which it leaves `reads`.
 pub fn read(
     medium: &dyn Medium,
-    (memory, gpu): (&Mapping, &GpuMemory),
+    gpu: &GpuMemory,
     reads: &mut Vec<Read>,
     disk_done: impl FnOnce(),
 ) -> Vec<Result<(), Status>> {
     let is_direct = |read: &mut Read| {
-        medium.gpu().is_some() && read.on_gpu.is_some() && is_large(read.value.block.size())
+        medium.gpu().is_some() && read.on_gpu.is_some() && is_large(read.block.size())
     };
-    let direct: Vec<_> = reads.extract_if(.., is_direct).collect();
-    let verified = read_directly(medium, memory, gpu, &direct);
+    let mut direct: Vec<_> = reads.extract_if(.., is_direct).collect();
+    let verified = read_directly(medium, gpu, &mut direct);
     let mut done = Vec::new();
     for (read, verified) in direct.into_iter().zip(verified) {
         // A plain read tells a damaged file from a failure of cuFile or the GPU.
         if verified { &mut done } else { &mut *reads }.push(read);
     }
-    let mut results = transfer::read(medium, memory, reads, disk_done);
+    let mut results = transfer::read(medium, reads, disk_done);
     let mut rising: Vec<_> = reads
         .iter_mut()
         .zip(&results)
         .filter_map(|(read, result)| (result.is_ok() && read.on_gpu.is_some()).then_some(read))
         .collect();
-    let pairs = rising.iter().filter_map(|read| Some((&read.value.block, read.on_gpu.as_ref()?)));
-    for (copied, read) in gpu.copy(memory, pairs).into_iter().zip(&mut rising) {
+    let pairs =
+        rising.iter_mut().filter_map(|read| Some((read.block.segments(), read.on_gpu.as_mut()?)));
+    for (copied, read) in gpu.copy(pairs).into_iter().zip(&mut rising) {
         read.on_gpu.take_if(|_| !copied);
     }
     reads.append(&mut done);
@@ -96,24 +94,19 @@ pub fn read(
 }
 
 /// Only the CPU computes checksums, so what has reached the GPU is copied to DRAM for that.
-fn read_directly(
-    medium: &dyn Medium,
-    memory: &Mapping,
-    gpu: &GpuMemory,
-    reads: &[Read],
-) -> Vec<bool> {
-    let blocks =
-        || reads.iter().filter_map(|read| Some((read.on_gpu.as_ref()?, &read.value.block)));
-    let batch =
-        blocks().zip(reads).flat_map(|((block, _), read)| pieces(gpu, block, &read.extents));
-    let batch: Vec<_> = batch.map(|(offset, to)| DeviceIo::Read(offset, to)).collect();
-    if !run(medium, &batch) {
+fn read_directly(medium: &dyn Medium, gpu: &GpuMemory, reads: &mut [Read]) -> Vec<bool> {
+    let pages = reads
+        .iter_mut()
+        .filter_map(|read| Some(pair(read.on_gpu.as_mut()?.pages_mut(), &read.extents)));
+    let mut batch: Vec<_> =
+        pages.flatten().map(|(offset, to)| DeviceIo::Read(offset, to)).collect();
+    if !run(medium, &mut batch) {
         return vec![false; reads.len()];
     }
-    let intact = |read: &Read| checksum::of(read.value.block.spans(memory)) == read.value.checksum;
-    gpu.copy(memory, blocks())
-        .into_iter()
-        .zip(reads)
-        .map(|(copied, read)| copied && intact(read))
-        .collect()
+    let pairs = reads
+        .iter_mut()
+        .filter_map(|read| Some((read.on_gpu.as_ref()?.segments(), &mut read.block)));
+    let copied = gpu.copy(pairs);
+    let intact = |read: &Read| checksum::of(read.block.spans()) == read.checksum;
+    copied.into_iter().zip(reads).map(|(copied, read)| copied && intact(read)).collect()
 }

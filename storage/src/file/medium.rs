@@ -26,7 +26,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub trait Medium: Send + Sync + std::fmt::Debug {
     /// Transfers to and from the data file, in any order.
-    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>>;
+    fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>>;
     fn sync(&self) -> io::Result<()>;
     fn size(&self) -> io::Result<u64>;
     fn resize(&self, len: u64) -> io::Result<()>;
@@ -40,7 +40,7 @@ pub trait Medium: Send + Sync + std::fmt::Debug {
     /// Records, away from this disk, that the path has this volume and that the node needs it.
     fn record_in_use(&self, _volume: Option<u64>) {}
 
-    fn run_all(&self, batch: &[Io<'_>]) -> io::Result<()> {
+    fn run_all(&self, batch: &mut [Io<'_>]) -> io::Result<()> {
         self.run(batch).into_iter().collect()
     }
 
@@ -49,7 +49,7 @@ pub trait Medium: Send + Sync + std::fmt::Debug {
         None
     }
 
-    fn run_on_gpu(&self, _batch: &[DeviceIo<'_>]) -> io::Result<()> {
+    fn run_on_gpu(&self, _batch: &mut [DeviceIo<'_>]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }
@@ -132,7 +132,7 @@ impl std::fmt::Debug for Directory {
 }
 
 impl Medium for Directory {
-    fn run(&self, batch: &[Io<'_>]) -> Vec<io::Result<()>> {
+    fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
         self.disk.run(batch)
     }
 
@@ -196,7 +196,7 @@ impl Medium for Directory {
         self.gpu.as_deref()
     }
 
-    fn run_on_gpu(&self, batch: &[DeviceIo<'_>]) -> io::Result<()> {
+    fn run_on_gpu(&self, batch: &mut [DeviceIo<'_>]) -> io::Result<()> {
         self.disk.run_gds(batch).into_iter().collect()
     }
 }

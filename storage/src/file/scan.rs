@@ -29,7 +29,7 @@ impl Scanner<'_> {
         let present = (self.file_bytes / PAGE_BYTES * PAGE_BYTES)
             .saturating_sub(offset)
             .min(bytes.len() as u64);
-        self.medium.run_all(&[Io::Read(offset, (&mut bytes[..present as usize]).into())])?;
+        self.medium.run_all(&mut [Io::Read(offset, (&mut bytes[..present as usize]).into())])?;
         Ok(bytes)
     }
 

@@ -2,7 +2,6 @@
 
 use super::fake::FakeDisk;
 use super::*;
-use crate::allocator::footprint;
 use crate::store::Plan;
 use crate::{Admission, Lookup, Namespace, Policy, Pool, Storage, StoreGuard, Value};
 use fastrand::Rng;
@@ -10,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status};
+use tensortier_platform::pages::footprint;
 use tensortier_platform::{Arena, Piece, checksum, copy};
 
 const CACHE: Namespace = Namespace { name: "cache", kind: NamespaceKind::Cache };
@@ -38,7 +38,7 @@ struct Expectation {
 /// A node whose threads are replaced by the seed's choices.
 struct World {
     rng: Rng,
-    arena: Arena,
+
     disks: Vec<Arc<FakeDisk>>,
     /// What the disks write whole or not at all.
     sector_bytes: usize,
@@ -72,11 +72,10 @@ impl World {
         let disks = (0..rng.usize(1..=3)).map(disk).map(Arc::new).collect();
         let blank = Expectation { after_crash: [None].into(), ..Expectation::default() };
         let model = (0..80).map(|key| ((key < 50, key), blank.clone())).collect();
-        let arena = Arena::new(DRAM_BYTES).unwrap();
+
         let store = Store::new(Pool::new(0), 1);
         Self {
             rng,
-            arena,
             disks,
             sector_bytes: if seed.is_multiple_of(3) { 512 } else { 1 },
             store,
@@ -99,7 +98,8 @@ impl World {
             max_objects: self.rng.u32(40..200),
             ..FileSettings::default()
         };
-        self.store = Store::new(Pool::new(DRAM_BYTES as u64), self.rng.u32(5..40));
+        self.store =
+            Store::new(Pool::on_arena(Arena::new(DRAM_BYTES).unwrap()), self.rng.u32(5..40));
         // The smaller budgets evict, refuse, merge groups and read headers twice.
         self.store.set_index_budget(self.rng.choice([8 << 10, 32 << 10, u64::MAX]).unwrap());
         let media = self.disks.iter().map(|disk| Ok(disk.clone() as _)).collect();
@@ -139,12 +139,12 @@ impl World {
         let at = self.rng.usize(..self.volumes.len());
         let (volume, plan) = &mut self.volumes[at];
         if self.rng.bool() {
-            let reads = self.store.take_reads(at);
-            let results = transfer::read(&*volume.medium, self.arena.mapping(), &reads, || {});
+            let mut reads = self.store.take_reads(at);
+            let results = transfer::read(&*volume.medium, &mut reads, || {});
             assert!(results.iter().all(Result::is_ok), "{results:?}");
             self.store.finish_reads(reads, results, self.now);
         } else if let Some(mut plan) = plan.take() {
-            let succeeded = volume.run(&mut plan, self.arena.mapping()).is_ok();
+            let succeeded = volume.run(&mut plan).is_ok();
             self.store.finish_round(at, plan, succeeded, self.now);
         } else {
             *plan = self.store.plan_round(at, self.now).ok();
@@ -184,17 +184,20 @@ impl World {
         self.writes += 1;
         let bytes = content(self.writes, self.rng.usize(len));
         let write = Some(self.writes);
-        let Admission::Reserved(block) =
+        let Admission::Reserved(mut block) =
             self.persist(retained, |turn| turn.admit(&[key], bytes.len() as u64))
         else {
             return;
         };
         let mut rest = &bytes[..];
         block
-            .spans(self.arena.mapping())
+            .spans_mut()
             .for_each(|span| copy::copy(rest.split_off(..span.len()).unwrap().into(), span));
-        let value =
-            Value { block, layout: Layout::default(), checksum: checksum::of([&bytes[..]]) };
+        let value = Value {
+            block: block.freeze(),
+            layout: Layout::default(),
+            checksum: checksum::of([&bytes[..]]),
+        };
         let terms =
             WriteOptions { durable: self.rng.bool() && retained, ..WriteOptions::default() };
         if self.persist(retained, |turn| turn.commit(&[key], value.clone(), terms)) == Status::Ok {
@@ -228,11 +231,8 @@ impl World {
         else {
             return Ok(None);
         };
-        let bytes: Vec<u8> = value
-            .block
-            .spans(self.arena.mapping())
-            .flat_map(|span| tensortier_platform::Span::from(span).with_slice(<[u8]>::to_vec))
-            .collect();
+        let bytes: Vec<u8> =
+            value.block.spans().flat_map(|span| span.with_slice(<[u8]>::to_vec)).collect();
         let write = u32::from_le_bytes(*bytes.first_chunk().unwrap());
         assert!(bytes == content(write, bytes.len()), "wrong bytes");
         Ok(Some(write))
@@ -291,7 +291,7 @@ impl World {
                 // The crash may come before the index has this round.
                 let index = volume.medium.index_dir().filter(|_| self.rng.bool());
                 earlier_files.extend(index.iter().flat_map(|dir| files_under(dir)));
-                let _ = volume.run(&mut plan, self.arena.mapping());
+                let _ = volume.run(&mut plan);
             }
         }
         self.volumes.clear();
@@ -371,7 +371,7 @@ fn on_hanging_disk() -> Arc<Storage> {
 async fn put(storage: &Storage, namespace: Namespace<'_>, key: &[u8], durable: bool) {
     let minute = Duration::from_secs(60);
     let block = storage.reserve(namespace, key, 128 << 10, minute).await.unwrap();
-    let value = Value { block, layout: Layout::default(), checksum: 0 };
+    let value = Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
     let terms = WriteOptions { durable, ..WriteOptions::default() };
     let commit = storage.persist(namespace, minute, |turn| turn.commit(key, value.clone(), terms));
     assert_eq!(commit.await, Ok(Some(Status::Ok)));

@@ -3,8 +3,8 @@
 use super::format::is_large;
 use super::gds;
 use super::medium::Medium;
+use crate::PAGE_BYTES;
 use crate::store::{NewGroup, Read};
-use crate::{Block, PAGE_BYTES};
 use parking_lot::Mutex;
 use std::io;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use tensortier_common::Status;
 use tensortier_common::wire::Extent;
 use tensortier_platform::disk::{Blocks, Io};
-use tensortier_platform::{Cursor, Mapping, Piece, Span, SpanMut, checksum, copy};
+use tensortier_platform::{CursorMut, Piece, Span, checksum, copy};
 
 /// A large value moves in pieces of this size, all at once.
 const PIECE_BYTES: u64 = 1 << 20;
@@ -38,43 +38,30 @@ pub fn locate(extents: &[Extent], mut skip: u64, mut len: u64, max_len: u64) -> 
 }
 
 /// A large value's pages, whole, each piece with its offset in the file.
-pub fn pair<P: Piece>(
-    pages: impl Fn(Extent) -> P,
-    value: &Block,
-    group: &[Extent],
-) -> Vec<(u64, P)> {
-    let whole =
-        |extent: &Extent| Extent { len: extent.len.next_multiple_of(PAGE_BYTES), ..*extent };
-    let spans: Vec<_> = value.extents().iter().map(whole).map(pages).collect();
-    let mut unpaired = Cursor::new(&spans);
+pub fn pair<P: Piece>(pages: impl Iterator<Item = P>, group: &[Extent]) -> Vec<(u64, P)> {
+    let pages: Vec<_> = pages.collect();
+    let bytes = pages.iter().map(|page| page.len() as u64).sum();
+    let mut unpaired = CursorMut::new(pages);
     let mut pairs = Vec::new();
-    for Extent { mut offset, len } in locate(group, PAGE_BYTES, value.footprint(), PIECE_BYTES) {
+    for Extent { mut offset, len } in locate(group, PAGE_BYTES, bytes, PIECE_BYTES) {
         for span in unpaired.pieces(len as usize) {
+            let end = offset + span.len() as u64;
             pairs.push((offset, span));
-            offset += span.len() as u64;
+            offset = end;
         }
     }
     pairs
 }
 
-fn in_dram<'a>(memory: &'a Mapping) -> impl Fn(Extent) -> SpanMut<'a> {
-    |extent| memory.span_mut(extent.offset, extent.len).expect("it has whole pages")
-}
-
 /// `starts` has each group's marks and header.
-pub fn write(
-    medium: &dyn Medium,
-    memory: &Mapping,
-    groups: &[NewGroup],
-    starts: &[Vec<u8>],
-) -> io::Result<()> {
+pub fn write(medium: &dyn Medium, groups: &[NewGroup], starts: &[Vec<u8>]) -> io::Result<()> {
     let written_from_gpu = gds::write(medium, groups);
     let mut groups = groups.iter().zip(starts).peekable();
     while groups.peek().is_some() {
         let mut assembled = Vec::new();
         let mut bytes = 0;
         while let Some((group, start)) = groups.next_if(|_| bytes < ASSEMBLY_BYTES) {
-            let blocks = assemble(memory, group, start);
+            let blocks = assemble(group, start);
             bytes += blocks.len();
             assembled.push((group, blocks));
         }
@@ -82,25 +69,25 @@ pub fn write(
         for (group, blocks) in &assembled {
             batch.push(Io::Write(group.block.extents()[0].offset, blocks[..].into()));
             if is_large(group.records[0].len) && !(written_from_gpu && group.on_gpu.is_some()) {
-                let pairs = pair(in_dram(memory), &group.sources[0].1, group.block.extents());
-                batch
-                    .extend(pairs.into_iter().map(|(offset, span)| Io::Write(offset, span.into())));
+                let pages = group.sources[0].1.pages().map(|it| it.host().expect("it is in DRAM"));
+                let pairs = pair(pages, group.block.extents());
+                batch.extend(pairs.into_iter().map(|(offset, span)| Io::Write(offset, span)));
             }
         }
-        medium.run_all(&batch)?;
+        medium.run_all(&mut batch)?;
     }
     Ok(())
 }
 
 /// A whole group of small values, or the first page of a large one.
-fn assemble(memory: &Mapping, group: &NewGroup, start: &[u8]) -> Blocks {
+fn assemble(group: &NewGroup, start: &[u8]) -> Blocks {
     if is_large(group.records[0].len) {
         return Blocks::holding(start, 0);
     }
     let mut blocks = Blocks::holding(start, group.block.size() as usize);
     let mut at = start.len();
-    for span in group.sources.iter().flat_map(|(_, value)| value.spans(memory)) {
-        copy::copy(span.into(), (&mut blocks[at..at + span.len()]).into());
+    for span in group.sources.iter().flat_map(|(_, value)| value.spans()) {
+        copy::copy(span, (&mut blocks[at..at + span.len()]).into());
         at += span.len();
     }
     blocks
@@ -109,24 +96,24 @@ fn assemble(memory: &Mapping, group: &NewGroup, start: &[u8]) -> Blocks {
 /// Where a small value is in the file.
 fn position(read: &Read) -> Range<u64> {
     let start = read.extents[0].offset + read.offset;
-    start..start + read.value.block.size()
+    start..start + read.block.size()
 }
 
 /// Fills each value's pages, and verifies them.
 pub fn read(
     medium: &dyn Medium,
-    memory: &Mapping,
-    reads: &[Read],
+    reads: &mut [Read],
     disk_done: impl FnOnce(),
 ) -> Vec<Result<(), Status>> {
     let mut batch = Vec::new();
     let mut stretches = Vec::<Range<u64>>::new();
     // For each read, its part of the batch if it is large, or else its stretch.
     let mut parts = Vec::with_capacity(reads.len());
-    for read in reads {
+    for read in reads.iter_mut() {
         let first = batch.len();
-        if is_large(read.value.block.size()) {
-            let pairs = pair(in_dram(memory), &read.value.block, &read.extents);
+        if is_large(read.block.size()) {
+            let pages = read.block.pages_mut().map(|it| it.host().expect("it is in DRAM"));
+            let pairs = pair(pages, &read.extents);
             batch.extend(pairs.into_iter().map(|(offset, span)| Io::Read(offset, span)));
             parts.push(Ok(first..batch.len()));
             continue;
@@ -151,10 +138,10 @@ pub fn read(
             .zip(&mut buffers)
             .map(|(stretch, buffer)| Io::Read(stretch.start, (&mut buffer[..]).into())),
     );
-    let results = medium.run(&batch);
+    let results = medium.run(&mut batch);
     disk_done();
 
-    let finish = |(read, part): (&Read, Result<Range<usize>, usize>)| {
+    let finish = |(read, part): (&mut Read, Result<Range<usize>, usize>)| {
         let own = part.clone().unwrap_or_else(|stretch| of_large + stretch..of_large + stretch + 1);
         if let Some(error) = results[own].iter().find_map(|result| result.as_ref().err()) {
             return Err((Status::Unavailable, error.to_string()));
@@ -162,17 +149,17 @@ pub fn read(
         if let Err(stretch) = part {
             let mut rest =
                 &buffers[stretch][(position(read).start - stretches[stretch].start) as usize..];
-            for span in read.value.block.spans(memory) {
+            for span in read.block.spans_mut() {
                 copy::copy(rest.split_off(..span.len()).expect("it was read").into(), span);
             }
         }
-        let spans: Vec<Span> = read.value.block.spans(memory).map(Into::into).collect();
-        match checksum::of_large(&spans) == read.value.checksum {
+        let spans: Vec<Span> = read.block.spans().collect();
+        match checksum::of_large(&spans) == read.checksum {
             true => Ok(()),
             false => Err((Status::Corrupt, "it does not match its checksum".into())),
         }
     };
-    let outcomes: Vec<_> = reads.iter().zip(parts).map(finish).collect();
+    let outcomes: Vec<_> = reads.iter_mut().zip(parts).map(finish).collect();
     if let Some((_, why)) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
         let count = outcomes.iter().filter(|outcome| outcome.is_err()).count();
         log_failure(medium, count, why);

@@ -14,7 +14,7 @@ use crate::store::{Plan, Recovered};
 use std::io;
 use std::sync::Arc;
 use tensortier_platform::disk::{BLOCK_BYTES, Blocks, Io};
-use tensortier_platform::{Mapping, parallel};
+use tensortier_platform::parallel;
 
 const FORMATTED: usize = 0;
 const BEFORE_ROUND: usize = 1;
@@ -38,7 +38,7 @@ impl Survey {
         let file_bytes = medium.size()?;
         let mut pages = Blocks::new(RESERVED_BYTES as usize);
         let present = file_bytes.min(RESERVED_BYTES) / PAGE_BYTES * PAGE_BYTES;
-        medium.run_all(&[Io::Read(0, (&mut pages[..present as usize]).into())])?;
+        medium.run_all(&mut [Io::Read(0, (&mut pages[..present as usize]).into())])?;
         let superblocks =
             std::array::from_fn(|at| envelope::unseal(SUPERBLOCK, 0, &pages[at * BLOCK_BYTES..]));
         let [first, second] = MANIFESTS.map(|name| match medium.read_file(name) {
@@ -278,11 +278,11 @@ impl Volume {
 
     fn write_page(&self, page: usize, bytes: &[u8]) -> io::Result<()> {
         let bytes = Blocks::holding(bytes, 0);
-        self.medium.run_all(&[Io::Write((page * BLOCK_BYTES) as u64, bytes[..].into())])
+        self.medium.run_all(&mut [Io::Write((page * BLOCK_BYTES) as u64, bytes[..].into())])
     }
 
     /// Carries out a plan, and syncs it.
-    pub fn run(&mut self, plan: &mut Plan, memory: &Mapping) -> io::Result<()> {
+    pub fn run(&mut self, plan: &mut Plan) -> io::Result<()> {
         self.state.round += 1;
         let starts = self.seal(plan);
         let before =
@@ -296,7 +296,7 @@ impl Volume {
         let enter = || commit(&mut catalog, medium, round, changes, room);
         let changed = plan.groups.iter().map(|group| group.block.extents()[0].offset);
         let changed = changed.chain(plan.revisions.iter().map(|revision| revision.offset));
-        let write = |page: &[u8]| self.write_round(page, plan, &starts, memory);
+        let write = |page: &[u8]| self.write_round(page, plan, &starts);
         // With the intent on disk, a start can do without this round's rows, so the disk need
         // not idle while sled writes them.
         let with_intent = self.state.with_intent(before, changed);
@@ -320,13 +320,7 @@ impl Volume {
         Ok(())
     }
 
-    fn write_round(
-        &self,
-        superblock: &[u8],
-        plan: &Plan,
-        starts: &[Vec<u8>],
-        memory: &Mapping,
-    ) -> io::Result<()> {
+    fn write_round(&self, superblock: &[u8], plan: &Plan, starts: &[Vec<u8>]) -> io::Result<()> {
         if let Some(manifest) = &plan.manifest {
             let bytes = envelope::seal(MANIFEST, 0, manifest);
             MANIFESTS.iter().try_for_each(|name| self.medium.replace_file(name, &bytes))?;
@@ -335,11 +329,11 @@ impl Volume {
         self.write_page(BEFORE_ROUND, superblock)?;
         self.medium.sync()?;
         if plan.probe {
-            self.medium.run_all(&[Io::Read(0, (&mut Blocks::new(BLOCK_BYTES)[..]).into())])?;
+            self.medium.run_all(&mut [Io::Read(0, (&mut Blocks::new(BLOCK_BYTES)[..]).into())])?;
         }
 
         self.revise(plan)?;
-        transfer::write(&*self.medium, memory, &plan.groups, starts)?;
+        transfer::write(&*self.medium, &plan.groups, starts)?;
         plan.shrink_to.map_or(Ok(()), |len| self.medium.resize(len))?;
         self.medium.sync()
     }
@@ -378,7 +372,7 @@ impl Volume {
                 .iter()
                 .zip(pages.chunks_mut(BLOCK_BYTES))
                 .map(|(revision, page)| Io::Read(revision.offset, page.into()));
-            for result in self.medium.run(&reads.collect::<Vec<_>>()) {
+            for result in self.medium.run(&mut reads.collect::<Vec<_>>()) {
                 // A group that has been cut off has no marks left to keep.
                 result.or_else(|error| {
                     if error.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) }
@@ -392,7 +386,7 @@ impl Volume {
                 format::set_marks(page, &revision.live);
                 writes.push(Io::Write(revision.offset, (&*page).into()));
             }
-            self.medium.run_all(&writes)?;
+            self.medium.run_all(&mut writes)?;
         }
         Ok(())
     }

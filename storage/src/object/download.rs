@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{Error, GetOptions, ObjectStore, ObjectStoreExt};
 use std::sync::atomic::Ordering;
 use tensortier_common::{Stat, Status};
-use tensortier_platform::{Cursor, Piece, checksum, copy};
+use tensortier_platform::{CursorMut, Piece, checksum, copy};
 
 /// Every description is shorter.
 const DESCRIPTION_BYTES: usize = PAGE_BYTES as usize / 2;
@@ -250,13 +250,12 @@ impl Storage {
         else {
             return Ok(Download::Unwanted);
         };
-        let Ok(block) =
+        let Ok(mut block) =
             self.reserve(target.namespace, target.key, found.len, tier.settings.timeout).await
         else {
             return Ok(Download::Unwanted);
         };
-        let spans: Vec<_> = self.spans(&block).collect();
-        let mut unfilled = Cursor::new(&spans);
+        let mut unfilled = CursorMut::new(block.spans_mut());
         let mut sum = 0;
         let mut received = 0;
         let mut fill = |mut bytes: &[u8]| {
@@ -276,7 +275,7 @@ impl Storage {
         if (sum, received) != (found.checksum, found.len) {
             return Ok(Download::Unreadable(Unreadable::Damaged));
         }
-        let value = Value { block: block.clone(), layout: found.layout.clone(), checksum: sum };
+        let value = Value { block: block.freeze(), layout: found.layout.clone(), checksum: sum };
         Ok(Download::Whole(described, value))
     }
 }

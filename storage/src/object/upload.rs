@@ -252,8 +252,7 @@ impl Storage {
             if (value.checksum, value.block.size()) != (description.checksum, description.len) {
                 return None;
             }
-            let spans: Vec<_> =
-                self.spans(&value.block).map(tensortier_platform::Span::from).collect();
+            let spans: Vec<_> = value.block.spans().collect();
             let mut unread = Cursor::new(&spans);
             unread.advance((number * part_bytes).saturating_sub(start.len()));
             let mut bytes = if number == 0 { start.to_vec() } else { Vec::new() };

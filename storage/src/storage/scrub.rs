@@ -13,11 +13,11 @@ const STEP_BYTES: NonZeroUsize = NonZeroUsize::new(8 << 20).unwrap();
 impl Storage {
     /// Whether a value in DRAM matches its checksum.
     pub async fn is_intact(&self, value: &Value) -> bool {
-        let spans: Vec<_> = self.spans(&value.block).collect();
+        let spans: Vec<_> = value.block.spans().collect();
         let mut unread = Cursor::new(&spans);
         let mut sum = 0;
         for step in chunks(value.block.size() as usize, STEP_BYTES) {
-            sum = unread.pieces(step.len()).fold(sum, |sum, it| checksum::append(sum, it.into()));
+            sum = unread.pieces(step.len()).fold(sum, checksum::append);
             tokio::task::yield_now().await;
         }
         sum == value.checksum

@@ -36,13 +36,12 @@ impl Storage {
     }
 
     async fn run_disk(&self, mut volume: Volume, latency: impl Fn() -> Duration) -> Infallible {
-        let memory = self.arena.mapping();
         loop {
             let woken = self.disk_tasks.as_ref().expect("it is simulated").notified();
-            let reads = self.store.lock().take_reads(0);
+            let mut reads = self.store.lock().take_reads(0);
             if !reads.is_empty() {
                 sleep(latency()).await;
-                let results = transfer::read(&*volume.medium, memory, &reads, || {});
+                let results = transfer::read(&*volume.medium, &mut reads, || {});
                 self.store.lock().finish_reads(reads, results, self.now());
                 continue;
             }
@@ -50,7 +49,7 @@ impl Storage {
             match planned {
                 Ok(mut plan) => {
                     sleep(latency()).await;
-                    let succeeded = volume.run(&mut plan, memory).is_ok();
+                    let succeeded = volume.run(&mut plan).is_ok();
                     self.store.lock().finish_round(0, plan, succeeded, self.now());
                 }
                 Err(until) => {

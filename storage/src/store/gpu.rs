@@ -6,16 +6,16 @@
 use super::filer::{Arrival, Filing, Outcome, State};
 use super::room::Need;
 use super::{Change, DRAM, Loading, Store, Value, WouldBlock};
-use crate::allocator::footprint;
 use crate::eviction::Use;
 use crate::index::EntryId;
 use crate::lru::Lru;
-use crate::{Block, Pool, Timestamp};
+use crate::{Block, BlockMut, Pool, Timestamp};
 use foldhash::HashMap;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Status, TierStats};
+use tensortier_platform::pages::footprint;
 use tokio::sync::watch;
 
 /// The only list of the tier's order.
@@ -42,7 +42,7 @@ struct Resident {
 pub struct Move {
     id: EntryId,
     pub from: Value,
-    pub to: Block,
+    pub to: BlockMut,
     /// Whether `from` has a checksum.
     summed: bool,
     outcome: watch::Sender<Outcome>,
@@ -51,7 +51,9 @@ pub struct Move {
 /// An entry's move, while that is queued or under way.
 #[derive(Debug)]
 struct Moving {
-    to: Block,
+    /// Of the block that it fills.
+    footprint: u64,
+    /// It also tells this move from a later one of the same entry.
     outcome: watch::Receiver<Outcome>,
     /// A need for room on the GPU waits for it.
     demotes: bool,
@@ -75,9 +77,9 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub fn new(capacity_bytes: u64, max_objects: u32) -> Self {
+    pub fn new(pool: Arc<Pool>, max_objects: u32) -> Self {
         Self {
-            pool: Pool::on_gpu(capacity_bytes),
+            pool,
             max_objects: max_objects as usize,
             residents: HashMap::default(),
             order: Lru::new(1),
@@ -158,8 +160,8 @@ impl Gpu {
     }
 
     fn forget_move(&mut self, id: EntryId) {
-        if let Some(Moving { to, demotes: true, .. }) = self.moving.remove(&id) {
-            self.demoting_bytes -= to.footprint();
+        if let Some(Moving { footprint, demotes: true, .. }) = self.moving.remove(&id) {
+            self.demoting_bytes -= footprint;
             self.release(id);
         }
     }
@@ -173,8 +175,8 @@ impl Gpu {
 
 impl Store {
     /// Gives a store that is still empty a GPU tier.
-    pub fn add_gpu(&mut self, capacity_bytes: u64, max_objects: u32) {
-        self.gpu = Gpu::new(capacity_bytes, max_objects);
+    pub fn add_gpu(&mut self, pool: Arc<Pool>, max_objects: u32) {
+        self.gpu = Gpu::new(pool, max_objects);
     }
 
     fn set_resident(&mut self, id: EntryId, resident: Option<Resident>) {
@@ -246,7 +248,7 @@ impl Store {
         &mut self,
         len: u64,
         yielding: bool,
-    ) -> Result<Option<Block>, WouldBlock> {
+    ) -> Result<Option<BlockMut>, WouldBlock> {
         let bytes = footprint(len);
         let capacity = self.gpu.pool.capacity_bytes();
         let enough = bytes.max(BATCH_BYTES.min(capacity / DEMOTION_SHARE));
@@ -293,21 +295,22 @@ impl Store {
             self.descend(id, Need::CachePut)?;
             let Gpu { residents, moving, order, demoting_bytes, .. } = &mut self.gpu;
             residents.entry(id).and_modify(|resident| resident.demoted = true);
-            if let Some(Moving { to, demotes, .. }) = moving.get_mut(&id) {
-                *demoting_bytes +=
-                    if std::mem::replace(demotes, true) { 0 } else { to.footprint() };
+            if let Some(Moving { footprint, demotes, .. }) = moving.get_mut(&id) {
+                *demoting_bytes += if std::mem::replace(demotes, true) { 0 } else { *footprint };
                 order.pass_over(ORDER, id);
             }
         }
         Ok(())
     }
 
-    fn start_move(&mut self, id: EntryId, from: Block, to: Block) {
+    fn start_move(&mut self, id: EntryId, from: Block, to: BlockMut) {
         let entry = &self.index[id];
         let (outcome, receiver) = watch::channel(None);
         let summed = self.gpu.residents.get(&id).is_none_or(|resident| resident.summed);
         self.gpu.descending_bytes += if from.is_on_gpu() { to.footprint() } else { 0 };
-        self.gpu.moving.insert(id, Moving { to: to.clone(), outcome: receiver, demotes: false });
+        self.gpu
+            .moving
+            .insert(id, Moving { footprint: to.footprint(), outcome: receiver, demotes: false });
         let from = Value { block: from, layout: entry.layout(), checksum: entry.checksum };
         self.gpu.queue.push_back(Move { id, from, to, summed, outcome });
     }
@@ -391,43 +394,48 @@ impl Store {
         self.begin(now);
         for (Move { id, from, to, summed, outcome }, sum) in moves.into_iter().zip(results) {
             self.counters.gpu_errors += u64::from(sum.is_none());
+            let to = to.freeze();
             let arrival = if to.is_on_gpu() {
-                if self.end_move(id, &to) && sum.is_some() {
+                if self.end_move(id, &outcome) && sum.is_some() {
                     self.promoted(id, to.clone());
                 }
                 Ok(Arrival { value: from, on_gpu: sum.and(Some(to)) })
             } else {
                 let damaged = summed && sum.is_some_and(|sum| sum != from.checksum);
                 self.counters.checksum_failures += u64::from(damaged);
-                self.finish_descent(id, from, to, sum.filter(|_| !damaged))
+                self.finish_descent(id, &outcome, from, to, sum.filter(|_| !damaged))
             };
             outcome.send_replace(Some(arrival));
         }
         self.pool.announce_change();
     }
 
-    fn is_moving_to(&self, id: EntryId, to: &Block) -> bool {
-        self.gpu.moving.get(&id).is_some_and(|moving| moving.to == *to)
+    fn is_current_move(&self, id: EntryId, outcome: &watch::Sender<Outcome>) -> bool {
+        self.gpu
+            .moving
+            .get(&id)
+            .is_some_and(|moving| moving.outcome.same_channel(&outcome.subscribe()))
     }
 
     /// Returns false if the entry has gone or changed since the move began.
-    fn end_move(&mut self, id: EntryId, to: &Block) -> bool {
-        self.is_moving_to(id, to).then(|| self.gpu.forget_move(id)).is_some()
+    fn end_move(&mut self, id: EntryId, outcome: &watch::Sender<Outcome>) -> bool {
+        self.is_current_move(id, outcome).then(|| self.gpu.forget_move(id)).is_some()
     }
 
     fn finish_descent(
         &mut self,
         id: EntryId,
+        outcome: &watch::Sender<Outcome>,
         from: Value,
         to: Block,
         sum: Option<u32>,
     ) -> Result<Arrival, Status> {
         self.gpu.descending_bytes -= to.footprint();
         // Without a place in DRAM's index, the waiters still get their value.
-        let has_place = self.is_moving_to(id, &to)
+        let has_place = self.is_current_move(id, outcome)
             && (self.index[id].pins == 0 || self.can_keep_pinned(&to))
             && self.find_index_room(Need::Load, 0) == Ok(true);
-        let current = self.end_move(id, &to);
+        let current = self.end_move(id, outcome);
         let Some(checksum) = sum else {
             match current {
                 true if self.is_below_gpu(id) => self.leave_gpu(id),

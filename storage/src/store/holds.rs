@@ -5,7 +5,6 @@
 
 use super::filer::State;
 use super::{Change, Store};
-use crate::allocator::footprint;
 use crate::fair_share::is_fair_share;
 use crate::file::format::record_cost;
 use crate::index::EntryId;
@@ -15,6 +14,7 @@ use crate::{Block, Timestamp, View};
 use foldhash::HashMap;
 use tensortier_common::NamespaceKind;
 use tensortier_common::limits::{MAX_BATCH_KEYS, MAX_PINS_PER_KEY};
+use tensortier_platform::pages::footprint;
 
 /// What each client may still have on a key whose pins others have used up.
 const OWN_PINS_PER_KEY: usize = 256;

@@ -20,7 +20,6 @@ pub(crate) use shared::Listed;
 pub use shared::RetainedKey;
 pub use turn::{Admission, Lookup, StoreGuard};
 
-use crate::allocator::footprint;
 use crate::eviction::{Order, Use};
 use crate::index::{Entry, EntryId, Index};
 use crate::leases::Leases;
@@ -37,6 +36,7 @@ use index_budget::IndexBudget;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tensortier_common::{Counters, Layout, NamespaceKind, NodeStats, Tier, TierStats};
+use tensortier_platform::pages::footprint;
 
 /// The only scope of the DRAM tier's order.
 const DRAM: usize = 0;
@@ -148,7 +148,7 @@ impl Store {
             pin_totals: PinTotals::default(),
             views: Views::default(),
             filer: Filer::default(),
-            gpu: Gpu::new(0, 0),
+            gpu: Gpu::new(Pool::on_simulated_gpu(0), 0),
             departed: Vec::new(),
             expiries: BTreeSet::new(),
             leases: Leases::default(),

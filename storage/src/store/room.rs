@@ -3,9 +3,9 @@
 use super::filer::State;
 use super::index_budget::CACHE_SHARE;
 use super::{DRAM, Residence, Store};
-use crate::allocator::{PAGE_BYTES, footprint};
-use crate::{Block, Timestamp};
+use crate::{BlockMut, Timestamp};
 use std::time::Duration;
+use tensortier_platform::pages::{PAGE_BYTES, footprint};
 
 /// Evictions and clean-ups in one turn: about a millisecond of them.
 const STEPS_PER_TURN: u32 = 2048;
@@ -55,7 +55,11 @@ impl Store {
     }
 
     /// `None` means that the store is full, and then nothing has been evicted.
-    pub(super) fn find_space(&mut self, len: u64, need: Need) -> Result<Option<Block>, WouldBlock> {
+    pub(super) fn find_space(
+        &mut self,
+        len: u64,
+        need: Need,
+    ) -> Result<Option<BlockMut>, WouldBlock> {
         let bytes = footprint(len);
         let capacity = self.pool.capacity_bytes();
         loop {

@@ -22,6 +22,11 @@ struct Bench {
     namespace: Namespace<'static>,
 }
 
+fn reserved(admission: Admission) -> tensortier_storage::Block {
+    let Admission::Reserved(block) = admission else { panic!("no pages: {admission:?}") };
+    block.freeze()
+}
+
 impl Bench {
     fn new(capacity: u64, max_objects: u32) -> Self {
         Self {
@@ -46,7 +51,7 @@ impl Bench {
             Admission::Settled(status) => Ok(status),
             Admission::Reserved(block) => turn.commit(
                 key.as_bytes(),
-                Value { block, layout: Layout::default(), checksum: 0 },
+                Value { block: block.freeze(), layout: Layout::default(), checksum: 0 },
                 WriteOptions { ttl, ..WriteOptions::default() },
             ),
         }
@@ -313,7 +318,7 @@ fn a_lease_takes_its_values_with_it_a_ttl_after_its_last_renewal() {
     let [short, long] = [MINUTE, 2 * MINUTE].map(|ttl| LeaseId::new(ttl, 7).unwrap());
     let put = |bench: &mut Bench, key: &str, lease| {
         let mut turn = bench.turn();
-        let block = turn.admit(key.as_bytes(), PAGE).unwrap().block().unwrap().clone();
+        let block = reserved(turn.admit(key.as_bytes(), PAGE).unwrap());
         let value = Value { block, layout: Layout::default(), checksum: 0 };
         let terms = WriteOptions { lease, ..WriteOptions::default() };
         assert_eq!(turn.commit(key.as_bytes(), value, terms), Ok(Status::Ok));

@@ -84,7 +84,8 @@ impl Bench {
             let status = match admission {
                 Admission::Settled(status) => turn.settle(&key, status, terms),
                 Admission::Reserved(block) => {
-                    let value = Value { block, layout: Layout::default(), checksum: 0 };
+                    let value =
+                        Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
                     turn.commit(&key, value, terms).unwrap()
                 }
             };

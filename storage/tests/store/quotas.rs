@@ -19,7 +19,7 @@ impl Bench {
 
     /// A value that has been admitted in a turn of its own.
     fn filled(&mut self, key: &str, len: u64) -> Value {
-        let block = self.turn().admit(key.as_bytes(), len).unwrap().block().unwrap().clone();
+        let block = crate::reserved(self.turn().admit(key.as_bytes(), len).unwrap());
         Value { block, layout: Layout::default(), checksum: 0 }
     }
 }
@@ -36,8 +36,8 @@ fn a_cache_at_its_quota_takes_no_page_from_the_others() {
         let mut turn = bench.turn();
         let admissions = keys.map(|key| turn.admit(&key, PAGE).unwrap());
         assert!(matches!(admissions[4], Admission::Settled(Status::Full)), "the window ends");
-        for (key, block) in keys.iter().zip(admissions.iter().filter_map(Admission::block)) {
-            let value = Value { block: block.clone(), layout: Layout::default(), checksum: 0 };
+        for (key, block) in keys.iter().zip(admissions.into_iter().take(4).map(crate::reserved)) {
+            let value = Value { block, layout: Layout::default(), checksum: 0 };
             assert_eq!(turn.commit(key, value, WriteOptions::default()), Ok(Status::Ok));
         }
     }

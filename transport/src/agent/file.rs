@@ -1,23 +1,23 @@
 //! Loopback transfers: between registered memory and a file.
 
-use super::ranges::{Held, Range};
+use super::ranges::{Held, Range, claim_local};
 use super::{Direction, Error, Shared};
 use crate::staging::Slot;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::num::NonZeroUsize;
+
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use tensortier_common::chunks;
+
 use tensortier_common::wire::Route;
-use tensortier_platform::cuda::Copying;
 use tensortier_platform::cuda::file::DirectFile;
+use tensortier_platform::cuda::{Failures, copy_all};
 use tensortier_platform::disk::{BLOCK_BYTES, DeviceIo, Disk, Io};
 use tensortier_platform::{Piece, Segment, SegmentMut};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-const PIECE_BYTES: NonZeroUsize = NonZeroUsize::new(1 << 20).unwrap();
+const PIECE_BYTES: usize = 1 << 20;
 /// A transfer can be cancelled after each this many pieces.
 const STEP_PIECES: usize = 32;
 /// Less than this is not worth registering the file with cuFile.
@@ -31,13 +31,16 @@ fn blocking<R>(work: impl FnOnce() -> R) -> R {
     }
 }
 
-fn pieces<P: Piece>(spans: Vec<P>, ranges: &[Range]) -> impl Iterator<Item = (u64, P)> {
-    spans.into_iter().zip(ranges.iter().filter(|range| range.len > 0)).flat_map(|(span, range)| {
-        let piece = move |at: std::ops::Range<usize>| {
-            (range.address + at.start as u64, span.part(at.start, at.len()))
-        };
-        chunks(span.len(), PIECE_BYTES).map(piece)
-    })
+/// Cuts the spans into pieces, each with its offset in the file.
+fn pieces<P: Piece>(spans: Vec<P>, ranges: &[Range]) -> Vec<(u64, P)> {
+    let mut pieces = Vec::with_capacity(spans.len());
+    for (mut rest, range) in spans.into_iter().zip(ranges.iter().filter(|range| range.len > 0)) {
+        while !rest.is_empty() {
+            let offset = range.address + range.len - rest.len() as u64;
+            pieces.push((offset, rest.take_front(rest.len().min(PIECE_BYTES))));
+        }
+    }
+    pieces
 }
 
 pub async fn transfer(
@@ -59,6 +62,7 @@ pub async fn transfer(
         })
     };
     check(i64::MAX as u64)?;
+    let mut claim = claim_local(local, direction).await?;
     let mut options = OpenOptions::new();
     // Opening a pipe would otherwise wait for its other end.
     options
@@ -71,11 +75,13 @@ pub async fn transfer(
     if !found.is_file() {
         return Err(Error::File(format!("{path:?} is not a regular file")));
     }
-    let batch: Vec<_> = if writes {
-        pieces(local.sources(), ranges).map(|(at, from)| DeviceIo::Write(at, from)).collect()
+    let mut batch: Vec<_> = if writes {
+        let pieces = pieces(claim.segments().to_vec(), ranges);
+        pieces.into_iter().map(|(at, from)| DeviceIo::Write(at, from)).collect()
     } else {
         check(found.len())?;
-        pieces(local.targets(), ranges).map(|(at, to)| DeviceIo::Read(at, to)).collect()
+        let pieces = pieces(claim.segments_mut(), ranges);
+        pieces.into_iter().map(|(at, to)| DeviceIo::Read(at, to)).collect()
     };
     let gpu = local.staged_device(Route::Inline);
     let is_large = || local.lens().iter().sum::<usize>() >= MIN_GDS_BYTES;
@@ -86,9 +92,10 @@ pub async fn transfer(
         .filter(|_| is_large() && is_safe())
         .and_then(|_| blocking(|| open_direct(&file, writes)));
     let disk = Disk::buffered(file);
-    let mut rest = &batch[..];
+    let mut rest = &mut batch[..];
     while !rest.is_empty() {
-        let step = &rest[..rest.len().min(STEP_PIECES)];
+        let count = rest.len().min(STEP_PIECES);
+        let step = &mut rest[..count];
         direct.take_if(|direct| blocking(|| direct.run_gds(step).iter().any(Result::is_err)));
         let done = if direct.is_some() {
             step.len()
@@ -99,7 +106,7 @@ pub async fn transfer(
             let slot = slot.map_err(|error| Error::Device(error.to_string()))?;
             blocking(|| run_staged(&disk, step, slot, failed))?
         };
-        rest = &rest[done..];
+        rest = &mut rest[done..];
         tokio::task::yield_now().await;
     }
     Ok(())
@@ -118,41 +125,59 @@ fn open_direct(file: &File, writes: bool) -> Option<Disk> {
 }
 
 /// Does as many leading transfers as have room for their GPU's bytes in `slot`, and says how many.
-fn run_staged<'a>(
+fn run_staged(
     disk: &Disk,
-    step: &[DeviceIo<'a>],
-    mut slot: Option<Slot<'a>>,
+    step: &mut [DeviceIo<'_>],
+    mut slot: Option<Slot<'_>>,
     failed: impl Fn(io::Error) -> Error,
 ) -> Result<usize, Error> {
-    let mut from = Vec::<Segment>::new();
-    let mut to = Vec::<SegmentMut>::new();
-    let mut room = |len| slot.as_mut()?.place(len, true).filter(|place| place.len() == len);
-    let on_host = |&io: &DeviceIo<'a>| match io {
-        DeviceIo::Read(at, target) => target
-            .host()
-            .or_else(|| {
-                let place = room(target.len())?;
-                from.push(place.into());
-                to.push(target);
-                Some(place)
-            })
-            .map(|span| Io::Read(at, span)),
-        DeviceIo::Write(at, source) => source
-            .host()
-            .or_else(|| {
-                let place = room(source.len())?;
-                from.push(source);
-                to.push(place.into());
-                Some(place.into())
-            })
-            .map(|span| Io::Write(at, span)),
+    let mut places = Vec::new();
+    let mut has_room = |len| {
+        let place = slot.as_mut().and_then(|slot| slot.place(len, true));
+        place.filter(|place| place.len() == len).map(|place| places.push(place)).is_some()
     };
-    let batch: Vec<_> = step.iter().map_while(on_host).collect();
-    let copy = || Copying::run(&from, &to).map_err(|error| Error::Device(error.to_string()));
-    let run = || disk.run(&batch).into_iter().collect::<io::Result<()>>().map_err(&failed);
-    match step[0] {
-        DeviceIo::Read(..) => run().and_then(|()| copy()),
-        DeviceIo::Write(..) => copy().and_then(|()| run()),
+    let fitting = step.iter().map(memory_of);
+    let count = fitting.take_while(|it| it.device().is_none() || has_room(it.len())).count();
+    let step = &mut step[..count];
+    let mut staged = slot.as_mut().map(|slot| slot.segments_mut(&places)).unwrap_or_default();
+    let copy_failed = |error: Failures| Error::Device(error.to_string());
+    let writes = matches!(step[0], DeviceIo::Write(..));
+    if writes {
+        let on_gpu = step.iter().map(memory_of).filter(|it| it.device().is_some());
+        let to = staged.iter_mut().map(SegmentMut::reborrow);
+        copy_all(&on_gpu.collect::<Vec<_>>(), to).map_err(copy_failed)?;
     }
-    .map(|()| batch.len())
+    let mut batch = through_host(step, &mut staged);
+    disk.run(&mut batch).into_iter().collect::<io::Result<()>>().map_err(failed)?;
+    if !writes {
+        let from: Vec<_> = staged.iter().map(SegmentMut::as_segment).collect();
+        let on_gpu = step.iter_mut().filter_map(|io| match io {
+            DeviceIo::Read(_, target) if target.device().is_some() => Some(target.reborrow()),
+            _ => None,
+        });
+        copy_all(&from, on_gpu).map_err(copy_failed)?;
+    }
+    Ok(count)
+}
+
+fn memory_of<'a>(io: &'a DeviceIo<'_>) -> Segment<'a> {
+    match io {
+        DeviceIo::Read(_, target) => target.as_segment(),
+        DeviceIo::Write(_, source) => *source,
+    }
+}
+
+/// The transfers, with the next of `staged` in place of each segment that is on a GPU.
+fn through_host<'a>(step: &'a mut [DeviceIo<'_>], staged: &'a mut [SegmentMut<'_>]) -> Vec<Io<'a>> {
+    let mut staged = staged.iter_mut().filter_map(|place| place.reborrow().host());
+    let mut next_place = || staged.next().expect("each segment on a GPU has a place");
+    let on_host = step.iter_mut().map(|io| match io {
+        DeviceIo::Read(at, to) => {
+            Io::Read(*at, to.reborrow().host().unwrap_or_else(&mut next_place))
+        }
+        DeviceIo::Write(at, from) => {
+            Io::Write(*at, from.host().unwrap_or_else(|| next_place().into()))
+        }
+    });
+    on_host.collect()
 }

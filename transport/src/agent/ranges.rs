@@ -1,13 +1,13 @@
 //! Ranges of addresses, and the registered memory behind them.
 
-use super::MAX_RANGES;
+use super::{Direction, Error, MAX_RANGES};
 use crate::StreamHalves;
 use crate::rdma::{Fabric, Pinned};
 use std::sync::Arc;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::{Route, WireError};
 use tensortier_platform::cuda::Device;
-use tensortier_platform::{Piece, Segment, SegmentMut};
+use tensortier_platform::{Access, Claim, ClaimError, MemoryRange, Piece};
 
 const ENCODED_BYTES: usize = 16;
 
@@ -47,7 +47,7 @@ pub fn decode(bytes: &[u8]) -> Vec<Range> {
     pairs.map(|pair| Range { address: pair as u64, len: (pair >> 64) as u64 }).collect()
 }
 
-/// Ranges that stay registered while this lives.
+/// Ranges that stay registered while this lives. Their bytes are reached through [`Held::claim`].
 pub struct Held(Vec<(Range, Arc<Pinned>)>);
 
 impl Held {
@@ -90,30 +90,35 @@ impl Held {
         self.devices().next().filter(|_| route == Route::Inline)
     }
 
-    fn cut<'a, P: Piece>(&'a self, whole: impl Fn(&'a Pinned) -> P) -> Vec<P> {
-        let part = |(range, pinned): &'a (Range, Arc<Pinned>)| {
-            whole(pinned)
-                .part((range.address - pinned.memory.address()) as usize, range.len as usize)
-        };
-        self.0.iter().map(part).collect()
+    /// Waits until no transfer or claim in this process conflicts with this access to the ranges.
+    /// Drop the claim before `self`, since a deregistration waits only for that.
+    pub async fn claim(&self, access: Access) -> Result<Claim, ClaimError> {
+        let mut ranges = Vec::with_capacity(self.0.len());
+        for (Range { address, len }, pinned) in &self.0 {
+            ranges.push(MemoryRange { memory: &pinned.memory, address: *address, len: *len });
+        }
+        Claim::of_ranges(&ranges, access).await
     }
+}
 
-    pub fn sources(&self) -> Vec<Segment<'_>> {
-        self.cut(|pinned| pinned.memory.segment())
-    }
+/// Claims the local ranges of a transfer that this agent has started.
+pub async fn claim_local(local: &Held, direction: Direction) -> Result<Claim, Error> {
+    let access = if direction == Direction::Read { Access::Write } else { Access::Read };
+    local.claim(access).await.map_err(|error| Error::Invalid(format!("locally, {error}")))
+}
 
-    pub fn targets(&self) -> Vec<SegmentMut<'_>> {
-        self.cut(|pinned| pinned.memory.segment_mut().expect("they were held as writable"))
-    }
+/// Sends all the claimed bytes on the stream, and one checksum of them.
+pub async fn send(claim: &Claim, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
+    let len = claim.segments().iter().map(Piece::len).sum();
+    ends.send_summed(claim.segments(), &[len]).await
+}
 
-    /// Sends all the ranges on the stream, and one checksum of them.
-    pub async fn send(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
-        ends.send_summed(&self.sources(), &[self.lens().iter().sum()]).await
-    }
-
-    /// Fills the ranges with what [`Held::send`] sent.
-    pub async fn receive(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
-        let sums = ends.receive_checked(&self.targets(), &[self.lens().iter().sum()]).await?;
-        sums[0].map(drop).ok_or(WireError::Damaged.into())
-    }
+/// Fills the claimed bytes with what [`send`] sent.
+pub async fn receive(
+    claim: &mut Claim,
+    ends: &mut StreamHalves<'_, '_>,
+) -> Result<(), crate::Error> {
+    let len = claim.segments().iter().map(Piece::len).sum();
+    let sums = ends.receive_checked(claim.segments_mut(), &[len]).await?;
+    sums[0].map(drop).ok_or(WireError::Damaged.into())
 }

@@ -1,6 +1,6 @@
 //! The dialling side: a loaded agent, its streams, and the notifications on their way to it.
 
-use super::ranges::{self, Held, Range};
+use super::ranges::{self, Held, Range, claim_local};
 use super::wire::{Answer, Ask, Direction, Hello, Info};
 use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
 use crate::{
@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use tensortier_common::limits::{INLINE_BYTES, check_range};
 use tensortier_common::wire::{Refusal, Request, Route};
+use tensortier_platform::Claim;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
@@ -30,6 +31,14 @@ pub struct Remote {
     turns: Semaphore,
     outbox: Mutex<mpsc::Sender<Letter>>,
     invalidated: watch::Sender<bool>,
+}
+
+/// The local side of a transfer.
+struct Payload<'a> {
+    agent: &'a Shared,
+    direction: Direction,
+    held: &'a Held,
+    claim: Claim,
 }
 
 struct Letter {
@@ -138,12 +147,12 @@ impl Remote {
         &self,
         ask: impl Fn(Route) -> Vec<u8>,
         list: &[u8],
-        payload: Option<(&Shared, Direction, &Held)>,
+        mut payload: Option<Payload<'_>>,
     ) -> Result<Answer, crate::Error> {
         let mut attempts = 1..rdma::ATTEMPTS;
         loop {
             let (pool, mut stream) = self.stream().await?;
-            match self.exchange_on((&pool, &mut stream), &ask, list, payload).await {
+            match self.exchange_on((&pool, &mut stream), &ask, list, payload.as_mut()).await {
                 Err(_) if stream.rdma.may_resend() && attempts.next().is_some() => {}
                 answer => return answer.inspect(|_| pool.put_back(stream)),
             }
@@ -155,9 +164,9 @@ impl Remote {
         (pool, stream): (&Pool<Hello>, &mut Stream),
         ask: impl FnOnce(Route) -> Vec<u8>,
         list: &[u8],
-        payload: Option<(&Shared, Direction, &Held)>,
+        payload: Option<&mut Payload<'_>>,
     ) -> Result<Answer, crate::Error> {
-        let lens = payload.map(|(.., held)| held.lens()).unwrap_or_default();
+        let lens = payload.as_ref().map(|payload| payload.held.lens()).unwrap_or_default();
         let route = match lens.iter().sum::<usize>() as u64 {
             ..=INLINE_BYTES => Route::Inline,
             _ => pool.link.route(stream).await?,
@@ -179,7 +188,8 @@ impl Remote {
                 .send_payload(&[list.into(), trailer(list)[..].into()], CHUNK_BYTES)
                 .await?;
             let answer = Answer::read(ends.receiver.reply().await?)?;
-            let (&Answer::Moving(route), Some((agent, direction, held))) = (&answer, payload)
+            let (&Answer::Moving(route), Some(Payload { agent, direction, held, claim })) =
+                (&answer, payload)
             else {
                 return Ok(answer);
             };
@@ -188,15 +198,16 @@ impl Remote {
             let slot = agent.fabric.slot_for(held.staged_device(route), terms, &mut ring);
             let mut slot = activity.excuse(slot).await?;
             let mut ends = ends.with_stage(Stage::on(&mut slot));
-            match (direction, route) {
+            match (*direction, route) {
                 (Direction::Write, Route::Rdma) => {
-                    drop(stream.rdma.offer_source(&held.sources(), &lens, false, &mut ends).await?)
+                    drop(stream.rdma.offer_source(claim.segments(), &lens, false, &mut ends).await?)
                 }
-                (Direction::Write, _) => held.send(&mut ends).await?,
+                (Direction::Write, _) => ranges::send(claim, &mut ends).await?,
                 (Direction::Read, Route::Rdma) => {
-                    drop(stream.rdma.offer_target(&held.targets(), &lens, false, &mut ends).await?)
+                    let mut targets = claim.segments_mut();
+                    drop(stream.rdma.offer_target(&mut targets, &lens, false, &mut ends).await?)
                 }
-                (Direction::Read, _) => held.receive(&mut ends).await?,
+                (Direction::Read, _) => ranges::receive(claim, &mut ends).await?,
             }
             Answer::read(ends.receiver.reply().await?)
         };
@@ -236,11 +247,13 @@ impl Remote {
     ) -> Result<(), Error> {
         let moving = async {
             let _turn = self.turns.acquire().await;
+            let claim = claim_local(local, direction).await?;
+            let payload = Payload { agent, direction, held: local, claim };
             let list = ranges::encode(remote);
             let ask = |route| {
                 Ask::Transfer { direction, route, list_bytes: list.len() as u32 }.to_bytes()
             };
-            self.conclude(self.exchange(ask, &list, Some((agent, direction, local))).await)
+            self.conclude(self.exchange(ask, &list, Some(payload)).await)
         };
         self.while_valid(moving).await
     }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
 use tensortier_common::wire::{self, Greeting, Request, Route};
+use tensortier_platform::Access;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -133,9 +134,7 @@ impl Visit<'_, '_> {
             }
             Ask::Transfer { direction, route, list_bytes } => {
                 match self.hold(list_bytes, direction == Direction::Write).await? {
-                    Ok(held) => {
-                        self.transfer(direction, route, &held).await.map(|()| Answer::Done)?
-                    }
+                    Ok(held) => self.transfer(direction, route, &held).await?,
                     Err(why) => Answer::Invalid(why),
                 }
             }
@@ -157,7 +156,14 @@ impl Visit<'_, '_> {
         direction: Direction,
         route: Route,
         held: &Held,
-    ) -> Result<(), Error> {
+    ) -> Result<Answer, Error> {
+        // The wait counts as a stall, so two transfers that each claim the other's target do not
+        // wait for ever.
+        let access = if direction == Direction::Write { Access::Write } else { Access::Read };
+        let mut claim = match held.claim(access).await {
+            Ok(claim) => claim,
+            Err(error) => return Ok(Answer::Invalid(error.to_string())),
+        };
         let by_rdma = route == Route::Rdma && self.rdma.hold(held.pinned());
         let route = if by_rdma { Route::Rdma } else { Route::Inline };
         let Shared { fabric, served_share, .. } = self.agent;
@@ -177,17 +183,18 @@ impl Visit<'_, '_> {
             tokio::task::spawn_blocking(move || observer(&ranges))
         });
         let moved = match (direction, route) {
-            (Direction::Read, Route::Rdma) => ends.push(route, self.rdma, &held.sources()).await,
-            (Direction::Read, _) => held.send(&mut ends).await,
+            (Direction::Read, Route::Rdma) => ends.push(route, self.rdma, claim.segments()).await,
+            (Direction::Read, _) => ranges::send(&claim, &mut ends).await,
             (Direction::Write, Route::Rdma) => {
-                ends.pull(route, self.rdma, &held.targets(), &[]).await.map(drop)
+                ends.pull(route, self.rdma, &mut claim.segments_mut(), &[]).await.map(drop)
             }
-            (Direction::Write, _) => held.receive(&mut ends).await,
+            (Direction::Write, _) => ranges::receive(&mut claim, &mut ends).await,
         };
+        drop(claim);
         self.rdma.hold([].iter());
         if let Some(observing) = observing.filter(|_| moved.is_ok()) {
             drop(self.ends.activity.excuse(observing).await);
         }
-        moved
+        moved.map(|()| Answer::Done)
     }
 }

@@ -2,38 +2,51 @@
 
 use super::channel::{Channel, Path, Side, mask};
 use super::fabric::{Fabric, Pinned};
+use super::local::LocalBytes;
 use crate::checksums::Checksums;
-use crate::{Error, StreamHalves};
+use crate::{Activity, Error, StreamHalves};
 use futures_util::future::join_all;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::{Offer, Reply, Request};
-use tensortier_platform::rdma::{Direction, Work};
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut};
+use tensortier_platform::rdma::{Local, QueuePair, Work};
+use tensortier_platform::{CursorMut, InFlight, Piece, Segment, SegmentMut};
 
 /// Less than this on a device costs more in requests than it gains.
 const MIN_STRIPE_BYTES: usize = 256 << 10;
 
 /// Local bytes and their place at the peer, on any path.
-#[derive(Clone)]
-struct Move<'a> {
-    local: Segment<'a>,
+struct Move<'a, 'o> {
+    local: LocalBytes<'a>,
+    /// How many of the offer's bytes come before these.
+    position: usize,
     pinned: Arc<Pinned>,
     address: u64,
     /// By path.
-    keys: &'a [u32],
+    keys: &'o [u32],
+}
+
+impl Move<'_, '_> {
+    /// Removes the first `len` bytes and returns them.
+    fn take_front(&mut self, len: usize) -> Self {
+        let front =
+            Self { local: self.local.take_front(len), pinned: self.pinned.clone(), ..*self };
+        self.position += len;
+        self.address = self.address.wrapping_add(len as u64);
+        front
+    }
 }
 
 /// Pairs the offer's ranges with the next local bytes.
-fn moves<'a>(
+fn moves<'a, 'o>(
     (fabric, held): (&Fabric, &[Arc<Pinned>]),
-    offer: &'a Offer,
-    unmoved: &mut Cursor<'_, Segment<'a>>,
-    (direction, paths): (Direction, usize),
-) -> Result<Vec<Move<'a>>, Error> {
+    offer: &'o Offer,
+    unmoved: &mut CursorMut<LocalBytes<'a>>,
+    paths: usize,
+) -> Result<Vec<Move<'a, 'o>>, Error> {
     let mut moves = Vec::<Move>::new();
-    let writable = direction == Direction::Read;
+    let mut position = 0;
     for range in &offer.ranges {
         let keys = offer.keys.get(usize::from(range.region)).filter(|keys| keys.len() == paths);
         let keys = keys.ok_or_else(|| Error::unexpected("a key for each path"))?;
@@ -41,11 +54,14 @@ fn moves<'a>(
         for local in unmoved.pieces(range.len as usize) {
             let start = local.address();
             let len = local.len() as u64;
+            let writable = local.is_target();
             let mut known = moves.last().map(|last| &last.pinned).into_iter().chain(held);
             let near = known.find(|pinned| pinned.holds(start, len, writable));
             let pinned = fabric.find_near(near, start, len, writable);
             let pinned = pinned.ok_or_else(|| io::Error::other("the memory is not registered"))?;
-            moves.push(Move { local, pinned, address: range.address.wrapping_add(done), keys });
+            let address = range.address.wrapping_add(done);
+            moves.push(Move { local, position, pinned, address, keys });
+            position += len as usize;
             done += len;
         }
         if done != u64::from(range.len) {
@@ -61,7 +77,7 @@ pub(super) fn stripe_count(bytes: usize, paths: usize) -> usize {
 }
 
 /// Cuts the moves into up to `paths` stripes of equal size.
-fn stripe(moves: Vec<Move<'_>>, paths: usize) -> Vec<Vec<Move<'_>>> {
+fn stripe<'a, 'o>(moves: Vec<Move<'a, 'o>>, paths: usize) -> Vec<Vec<Move<'a, 'o>>> {
     let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
     let each = bytes.div_ceil(stripe_count(bytes, paths));
     let mut stripes = Vec::new();
@@ -72,14 +88,38 @@ fn stripe(moves: Vec<Move<'_>>, paths: usize) -> Vec<Vec<Move<'_>>> {
                 stripes.push(Vec::new());
                 room = each;
             }
-            let (now, later) = rest.local.split_at(rest.local.len().min(room));
-            stripes.last_mut().expect("there is one").push(Move { local: now, ..rest.clone() });
-            rest.local = later;
-            rest.address = rest.address.wrapping_add(now.len() as u64);
-            room -= now.len();
+            let len = rest.local.len().min(room);
+            stripes.last_mut().expect("there is one").push(rest.take_front(len));
+            room -= len;
         }
     }
     stripes
+}
+
+/// Moves a stripe on one queue pair. The stripe has its bytes back afterwards, also after a failure.
+async fn run_stripe(
+    queue_pair: QueuePair,
+    stripe: &mut [Move<'_, '_>],
+    work: &[Work<'_>],
+    (poll, limit): (Duration, Duration),
+    activity: &Activity,
+) -> io::Result<(QueuePair, usize)> {
+    let mut sources = Vec::new();
+    let mut targets = Vec::new();
+    for next in stripe.iter_mut() {
+        match &mut next.local {
+            LocalBytes::Source(source) => sources.push(*source),
+            LocalBytes::Target(target) => targets.push(std::mem::take(target)),
+        }
+    }
+    let local =
+        if targets.is_empty() { Local::Sources(&sources) } else { Local::Targets(&mut targets) };
+    let run = queue_pair.run(local, work, poll, || activity.note());
+    let outcome = tokio::time::timeout(limit, run).await;
+    for (next, target) in stripe.iter_mut().zip(targets) {
+        next.local = LocalBytes::Target(target);
+    }
+    outcome.unwrap_or_else(|_| Err(io::Error::other(format!("no answer in {limit:?}"))))
 }
 
 async fn next_offer(ends: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
@@ -126,107 +166,104 @@ impl Channel {
         spans: &[Segment<'_>],
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
-        self.transfer(Direction::Write, spans, &[], ends).await.map(drop)
+        self.transfer(LocalBytes::sources(spans), &[], ends).await.map(drop)
     }
 
-    /// Fills the spans from the peer. `lens` cuts them into the values whose checksums are returned.
+    /// Fills the spans, which must allow RDMA writes, from the peer. `lens` cuts them into the values
+    /// whose checksums are returned.
     pub(crate) async fn pull(
         &mut self,
-        spans: &[SegmentMut<'_>],
+        spans: &mut [SegmentMut<'_>],
         lens: &[usize],
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
-        let spans: Vec<Segment> = spans.iter().map(|&span| span.into()).collect();
-        self.transfer(Direction::Read, &spans, lens, ends).await
+        let mut targets = InFlight::new(spans);
+        self.transfer(LocalBytes::targets(targets.segments_mut()), lens, ends).await
     }
 
     async fn transfer(
         &mut self,
-        direction: Direction,
-        spans: &[Segment<'_>],
+        local: Vec<LocalBytes<'_>>,
         lens: &[usize],
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
         let fabric = self.active()?;
         let mut sums = Checksums::new(lens);
-        let mut unsummed = Cursor::new(spans);
-        let mut unsummed_bytes = 0;
-        let mut left: usize = spans.iter().map(|span| span.len()).sum();
+        let mut left: usize = local.iter().map(Piece::len).sum();
+        let mut unmoved = CursorMut::new(local);
+        let mut unsummed = Vec::new();
         while left > 0 {
             let offer = next_offer(ends).await?;
-            let mut unmoved = unsummed.clone();
-            unmoved.advance(unsummed_bytes);
-            let moves =
-                moves((&fabric, &self.held), &offer, &mut unmoved, (direction, self.paths.len()))?;
+            let moves = moves((&fabric, &self.held), &offer, &mut unmoved, self.paths.len())?;
             let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
             // The last offer's bytes are summed while the devices move this one's.
-            let sum = async { sums.advance(unsummed.clone(), unsummed_bytes) };
-            let moving = self.move_all(&fabric, direction, moves, ends);
-            let work_requests = tokio::join!(biased; moving, sum).0?;
-            unsummed.advance(std::mem::replace(&mut unsummed_bytes, bytes));
+            let sum = async { sums.add(unsummed.iter().map(LocalBytes::as_segment)) };
+            let moving = self.move_all(&fabric, moves, ends);
+            let (moved, work_requests) = tokio::join!(biased; moving, sum).0?;
+            unsummed = moved;
             left -= bytes;
             fabric.stats().bytes += bytes as u64;
             ends.send(&Reply::Transferred { paths: mask(&self.paths), work_requests }).await?;
         }
-        sums.advance(unsummed, unsummed_bytes);
-        Ok(sums.done)
+        sums.add(unsummed.iter().map(LocalBytes::as_segment));
+        Ok(sums.into_sums())
     }
 
-    /// What a failed path had is moved again by the others.
-    async fn move_all(
+    /// Returns the local bytes in their order, and the work requests that moving them took. What a
+    /// failed path had is moved again by the others.
+    async fn move_all<'a>(
         &mut self,
         fabric: &Fabric,
-        direction: Direction,
-        mut moves: Vec<Move<'_>>,
+        mut moves: Vec<Move<'a, '_>>,
         ends: &mut StreamHalves<'_, '_>,
-    ) -> Result<u32, Error> {
+    ) -> Result<(Vec<LocalBytes<'a>>, u32), Error> {
         let on_gpu = moves.iter().any(|it| it.local.device().is_some());
+        let mut moved = Vec::with_capacity(moves.len());
         let mut work_requests = 0;
         while !moves.is_empty() {
             let paths = self.paths.iter().flatten().count();
             if paths == 0 {
                 return Err(give_up(fabric, on_gpu, ends).await);
             }
-            let stripes = stripe(std::mem::take(&mut moves), paths);
-            let outcomes = self.run(fabric, direction, &stripes, Duration::MAX, ends).await?;
+            let mut stripes = stripe(std::mem::take(&mut moves), paths);
+            let outcomes = self.run(fabric, &mut stripes, Duration::MAX, ends).await?;
             for (stripe, outcome) in stripes.into_iter().zip(outcomes) {
-                match outcome {
-                    Some(count) => work_requests += count as u32,
-                    None => moves.extend(stripe),
-                }
+                work_requests += outcome.unwrap_or(0) as u32;
+                if outcome.is_some() { &mut moved } else { &mut moves }.extend(stripe);
             }
         }
         if on_gpu {
             fabric.gpu_worked();
         }
-        Ok(work_requests)
+        moved.sort_unstable_by_key(|it| it.position);
+        Ok((moved.into_iter().map(|it| it.local).collect(), work_requests))
     }
 
     /// Gives each stripe a path, and returns its work requests, or `None` if the path has failed.
     async fn run(
         &mut self,
         fabric: &Fabric,
-        direction: Direction,
-        stripes: &[Vec<Move<'_>>],
+        stripes: &mut [Vec<Move<'_, '_>>],
         limit: Duration,
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<usize>>, Error> {
+        // The work borrows its regions from here, since the stripes are borrowed exclusively.
+        let memory: Vec<_> = stripes.iter().flatten().map(|it| it.pinned.clone()).collect();
+        let mut memory = memory.iter();
         let mut runs = Vec::new();
         let activity = ends.activity;
         let paths = self.paths.iter_mut().enumerate().filter(|(_, path)| path.is_some());
-        for (stripe, (index, slot)) in stripes.iter().zip(paths) {
+        for (stripe, (index, slot)) in stripes.iter_mut().zip(paths) {
             let Path { queue_pair, device } = slot.take().expect("filtered");
-            let mut segments = Vec::with_capacity(stripe.len());
-            for Move { local, pinned, address, keys } in stripe {
+            let mut work = Vec::with_capacity(stripe.len());
+            for (Move { address, keys, .. }, pinned) in stripe.iter().zip(&mut memory) {
                 let region = &fabric.regions(pinned)?[device];
-                segments.push(Work { local: *local, region, address: *address, key: keys[index] });
+                work.push(Work { region, address: *address, key: keys[index] });
             }
             runs.push(async move {
-                let run =
-                    queue_pair.run(direction, &segments, fabric.settings.poll, || activity.note());
-                let silent = |_| Err(io::Error::other(format!("no answer in {limit:?}")));
-                let outcome = tokio::time::timeout(limit, run).await.unwrap_or_else(silent);
-                let (queue_pair, count) = outcome
+                let times = (fabric.settings.poll, limit);
+                let (queue_pair, count) = run_stripe(queue_pair, stripe, &work, times, activity)
+                    .await
                     .map_err(|error| {
                         tracing::warn!("an RDMA path has failed: {error}");
                         fabric.stats().failed_paths += 1;
@@ -253,8 +290,8 @@ impl Channel {
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
         next_offer(ends).await?;
-        let nothing = vec![Vec::new(); self.paths.len()];
-        self.run(&*self.active()?, Direction::Write, &nothing, limit, ends).await?;
+        let mut nothing: Vec<_> = self.paths.iter().map(|_| Vec::new()).collect();
+        self.run(&*self.active()?, &mut nothing, limit, ends).await?;
         ends.send(&Reply::Transferred { paths: mask(&self.paths), work_requests: 0 }).await
     }
 }

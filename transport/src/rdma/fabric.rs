@@ -93,7 +93,7 @@ pub struct Pinned {
 
 impl Pinned {
     fn new(memory: Memory, role: Role) -> Arc<Self> {
-        let buffer_id = cuda::buffer_id(memory.segment()).ok();
+        let buffer_id = cuda::buffer_id(&memory).ok();
         let gone = watch::Sender::new(());
         Arc::new(Self { regions: OnceLock::new(), memory, role, buffer_id, gone })
     }
@@ -101,11 +101,11 @@ impl Pinned {
     /// An allocator may map other GPU memory at the same address, as vLLM does when it wakes up. The
     /// devices would still reach the pages that were registered.
     fn is_remapped(&self) -> bool {
-        cuda::buffer_id(self.memory.segment()).ok().is_none_or(|id| Some(id) != self.buffer_id)
+        cuda::buffer_id(&self.memory).ok().is_none_or(|id| Some(id) != self.buffer_id)
     }
 
     pub fn holds(&self, address: u64, len: u64, writable: bool) -> bool {
-        self.memory.contains(address, len) && (!writable || self.memory.segment_mut().is_some())
+        self.memory.contains(address, len) && (!writable || self.memory.is_writable())
     }
 }
 
@@ -162,7 +162,7 @@ impl Fabric {
 
     /// Memory for the passive role is remotely accessible, and serves the active role too.
     pub fn register(self: &Arc<Self>, memory: Memory, role: Role) -> Registration {
-        let key = (memory.address(), memory.size(), memory.segment_mut().is_some());
+        let key = (memory.address(), memory.size(), memory.is_writable());
         if key.1 == 0 {
             // Empty ranges of different owners have one address, and no transfer looks for them.
             return Registration {
@@ -338,7 +338,6 @@ impl Drop for Registration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tensortier_platform::{Arena, Piece};
 
     #[test]
     fn an_empty_range_is_its_owners_alone() {
@@ -354,14 +353,9 @@ mod tests {
     #[test]
     fn repeated_and_overlapping_ranges_are_counted_apart() {
         let fabric = Fabric::new(Settings::default());
-        let arena = Arc::new(Arena::new(4096).unwrap());
-        let register = |offset, len| {
-            let memory = Memory::within(arena.clone(), |arena| {
-                arena.mapping().span_mut(0, 4096).unwrap().part(offset, len)
-            });
-            Some(fabric.register(memory, Role::Passive))
-        };
-        let start = arena.mapping().span(0, 1).unwrap().address();
+        let memory = Memory::new(vec![0; 4096]);
+        let register = |offset, len| Some(fabric.register(memory.part(offset, len), Role::Passive));
+        let start = memory.address();
         let found = || {
             [(0, 1000), (150, 10), (900, 200), (0, 1001)]
                 .map(|(at, len)| fabric.find(start + at, len, true).is_some())

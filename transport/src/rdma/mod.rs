@@ -7,6 +7,7 @@ mod active;
 mod channel;
 mod choice;
 mod fabric;
+mod local;
 mod passive;
 mod rests;
 

@@ -3,17 +3,19 @@
 use super::active::stripe_count;
 use super::channel::{Channel, Paths, RdmaPeer, Side, mask};
 use super::fabric::{Pinned, Staging};
+use super::local::LocalBytes;
 use crate::checksums::Checksums;
 use crate::staging::Slot;
 use crate::{Activity, Error, StreamHalves, Transfer};
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use tensortier_common::limits::MAX_PENDING_OFFERS;
 use tensortier_common::wire::{Offer, RemoteRange, Reply, Request};
 use tensortier_platform::cuda::Device;
 use tensortier_platform::rdma::{Region, Role};
-use tensortier_platform::{Cursor, Piece, Segment, SegmentMut};
+use tensortier_platform::{InFlight, Piece, Segment, SegmentMut};
 use tokio::time::Instant;
 
 /// Of one offer, so that it fits a frame and its end shows progress.
@@ -22,9 +24,7 @@ const OFFER_RANGES: usize = 4096;
 
 /// Contiguous bytes of one value.
 struct Part<'a> {
-    span: Segment<'a>,
-    /// The same bytes, if they are to be filled.
-    target: Option<SegmentMut<'a>>,
+    bytes: LocalBytes<'a>,
     /// Set if the peer can reach them in place.
     pinned: Option<Arc<Pinned>>,
     starts_value: bool,
@@ -32,35 +32,48 @@ struct Part<'a> {
 
 /// An offer that the peer has not finished with.
 #[derive(Default)]
-struct Pending<'a> {
+struct Pending<'a, 'r> {
     offer: Offer,
     /// By the offer's region.
     pinned: Vec<Arc<Pinned>>,
-    slot: Option<Slot<'a>>,
-    /// The copies into the slot before the offer, or out of it afterwards.
-    from: Vec<Segment<'a>>,
-    to: Vec<SegmentMut<'a>>,
-    /// What the peer reaches: parts of the slot, or of the payload itself.
-    offered: Vec<Segment<'a>>,
+    slot: Option<Slot<'r>>,
+    /// Each piece of the payload, with its place in the slot if it is staged.
+    pieces: Vec<(LocalBytes<'a>, Option<Range<usize>>)>,
     bytes: usize,
 }
 
 /// Its fields drop in order, so access is revoked before a slot or a buffer is let go.
-struct Exposure<'a> {
+struct Exposure<'a, 'r> {
     paths: Paths,
-    pending: VecDeque<Pending<'a>>,
+    pending: VecDeque<Pending<'a, 'r>>,
 }
 
-impl<'a> Pending<'a> {
-    fn add(&mut self, span: Segment<'a>, pinned: &Arc<Pinned>, regions: &[Region]) {
+impl<'a> Pending<'a, '_> {
+    /// What the peer reaches for a piece: its place in the slot, or the piece itself.
+    fn offered<'s>(
+        &'s self,
+        (piece, place): &'s (LocalBytes<'a>, Option<Range<usize>>),
+    ) -> Segment<'s> {
+        match place {
+            Some(place) => self.slot.as_ref().expect("the place is in it").segment(place),
+            None => piece.as_segment(),
+        }
+    }
+
+    fn add(
+        &mut self,
+        piece: (LocalBytes<'a>, Option<Range<usize>>),
+        pinned: &Arc<Pinned>,
+        regions: &[Region],
+    ) {
         let known = self.pinned.iter().rposition(|known| Arc::ptr_eq(known, pinned));
         let region = known.unwrap_or_else(|| {
             self.pinned.push(pinned.clone());
             self.offer.keys.push(regions.iter().map(Region::remote_key).collect());
             self.pinned.len() - 1
         }) as u16;
-        let address = span.address();
-        let len = span.len() as u32;
+        let address = self.offered(&piece).address();
+        let len = piece.0.len() as u32;
         match self.offer.ranges.last_mut() {
             Some(last)
                 if (last.region, last.address + u64::from(last.len)) == (region, address) =>
@@ -69,74 +82,90 @@ impl<'a> Pending<'a> {
             }
             _ => self.offer.ranges.push(RemoteRange { address, len, region }),
         }
-        self.offered.push(span);
-        self.bytes += span.len();
+        self.pieces.push(piece);
+        self.bytes += len as usize;
     }
 
     /// The GPU that the peer reaches in place. An offer's bytes are all on one, or all on the host.
     fn gpu(&self) -> Option<Device> {
-        self.offered.first()?.device()
+        self.offered(self.pieces.first()?).device()
     }
 
     fn staged_bytes(&self) -> usize {
-        self.from.iter().map(|span| span.len()).sum()
+        self.pieces.iter().filter_map(|(_, place)| place.as_ref()).map(Range::len).sum()
     }
 
-    async fn copy(&self, ends: &StreamHalves<'_, '_>) -> Result<(), Error> {
+    /// Copies staged sources into the slot, or staged targets out of it.
+    async fn copy(&mut self, ends: &StreamHalves<'_, '_>) -> Result<(), Error> {
         let lens = [self.staged_bytes()];
-        let from = &self.from[..];
-        let to = &self.to[..];
+        let Some(slot) = &mut self.slot else { return Ok(()) };
+        let mut places = Vec::new();
+        let mut from = Vec::new();
+        let mut to = Vec::new();
+        for (piece, place) in &mut self.pieces {
+            let Some(place) = place else { continue };
+            places.push(place.clone());
+            match piece {
+                LocalBytes::Source(source) => from.push(*source),
+                LocalBytes::Target(target) => to.push(target.reborrow()),
+            }
+        }
+        if to.is_empty() {
+            to = slot.segments_mut(&places);
+        } else {
+            from.extend(places.iter().map(|place| slot.segment(place)));
+        }
         let chunk_bytes = ends.chunk_bytes;
-        Transfer { from, to, lens: &lens, chunk_bytes, checksum: false }.run(ends.activity).await?;
-        Ok(())
+        let transfer =
+            Transfer { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: false };
+        transfer.run(ends.activity).await.map(drop)
+    }
+
+    fn sum(&self, sums: &mut Checksums<'_>) {
+        sums.add(self.pieces.iter().map(|piece| self.offered(piece)));
     }
 }
 
 impl RdmaPeer {
-    fn parts<'a>(
-        &self,
-        spans: &[Segment<'a>],
-        targets: Option<&[SegmentMut<'a>]>,
-        lens: &[usize],
-    ) -> VecDeque<Part<'a>> {
+    fn parts<'a>(&self, local: Vec<LocalBytes<'a>>, lens: &[usize]) -> VecDeque<Part<'a>> {
         let mut parts = VecDeque::new();
         let mut lens = lens.iter();
         let mut left_of_value = 0usize;
-        for (index, &span) in spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
+        for bytes in local.into_iter().filter(|bytes| !bytes.is_empty()) {
             let starts_value = left_of_value == 0;
             if starts_value {
                 left_of_value = lens.find(|&&len| len > 0).copied().unwrap_or(0);
             }
-            left_of_value = left_of_value.saturating_sub(span.len());
-            let pinned = self.fabric.find(span.address(), span.len() as u64, targets.is_some());
-            let pinned =
-                pinned.filter(|pinned| pinned.role == Role::Passive && self.fabric.reaches(pinned));
-            let target = targets.map(|targets| targets[index]);
-            parts.push_back(Part { span, target, pinned, starts_value });
+            left_of_value = left_of_value.saturating_sub(bytes.len());
+            let pinned = self.fabric.find(bytes.address(), bytes.len() as u64, bytes.is_target());
+            let pinned = pinned.filter(|pinned| {
+                bytes.allows_rdma() && pinned.role == Role::Passive && self.fabric.reaches(pinned)
+            });
+            parts.push_back(Part { bytes, pinned, starts_value });
         }
         parts
     }
 
     /// Takes leading parts for one offer. It is empty if no slot is free and it may not wait.
-    async fn fill<'a>(
-        &'a self,
+    async fn fill<'a, 'r>(
+        &'r self,
         parts: &mut VecDeque<Part<'a>>,
-        staging: Option<&'a Staging>,
+        staging: Option<&'r Staging>,
         may_wait: bool,
         activity: &Activity,
-    ) -> Result<Pending<'a>, Error> {
+    ) -> Result<Pending<'a, 'r>, Error> {
         let mut next = Pending::default();
         while next.bytes < OFFER_BYTES
             && next.offer.ranges.len() < OFFER_RANGES
             && let Some(part) = parts.front_mut()
         {
             // The READ that follows the peer's WRITEs flushes only the memory that it reads.
-            if next.bytes > 0 && next.gpu() != part.pinned.as_ref().and(part.span.device()) {
+            if next.bytes > 0 && next.gpu() != part.pinned.as_ref().and(part.bytes.device()) {
                 break;
             }
-            let len = part.span.len().min(OFFER_BYTES - next.bytes);
-            let (offered, pinned) = match (&part.pinned, staging) {
-                (Some(pinned), _) => (part.span.part(0, len), pinned),
+            let len = part.bytes.len().min(OFFER_BYTES - next.bytes);
+            let (place, pinned) = match (&part.pinned, staging) {
+                (Some(pinned), _) => (None, pinned),
                 (None, staging) => {
                     let Staging { ring, pinned } = staging.expect("made for such parts");
                     next.slot = match next.slot.take().or_else(|| ring.try_take(&self.share)) {
@@ -148,25 +177,23 @@ impl RdmaPeer {
                     let place =
                         next.slot.as_mut().and_then(|slot| slot.place(len, part.starts_value));
                     let Some(place) = place else { break };
-                    let (from, to) = match part.target {
-                        Some(target) => (place.into(), target.part(0, place.len())),
-                        None => (part.span.part(0, place.len()), place.into()),
-                    };
-                    next.from.push(from);
-                    next.to.push(to);
-                    (place.into(), pinned)
+                    (Some(place), pinned)
                 }
             };
-            next.add(offered, pinned, self.fabric.regions(pinned)?);
-            part.span = part.span.split_at(offered.len()).1;
-            part.target = part.target.map(|target| target.split_at(offered.len()).1);
-            parts.pop_front_if(|part| part.span.is_empty());
+            let piece = part.bytes.take_front(place.as_ref().map_or(len, Range::len));
+            next.add((piece, place), pinned, self.fabric.regions(pinned)?);
+            parts.pop_front_if(|part| part.bytes.is_empty());
         }
         Ok(next)
     }
 
     /// Learns from the peer's answer to `offer`, and returns its work requests if the bytes have moved.
-    fn conclude(&self, offer: &Pending<'_>, paths: &mut Paths, reply: Reply) -> Result<u32, Error> {
+    fn conclude(
+        &self,
+        offer: &Pending<'_, '_>,
+        paths: &mut Paths,
+        reply: Reply,
+    ) -> Result<u32, Error> {
         let (alive, work_requests) = match reply {
             Reply::Transferred { paths, work_requests } => (paths, work_requests),
             Reply::Rdma(Err(why)) => {
@@ -212,19 +239,20 @@ impl Channel {
         summed: bool,
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        self.offer(spans, None, (lens, summed), ends).await
+        self.offer(LocalBytes::sources(spans), (lens, summed), ends).await
     }
 
-    /// Has the peer fill the spans, in the same way.
+    /// Has the peer fill the spans, in the same way. Those that do not allow RDMA writes are staged.
     pub async fn offer_target(
         &mut self,
-        targets: &[SegmentMut<'_>],
+        targets: &mut [SegmentMut<'_>],
         lens: &[usize],
         summed: bool,
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        let spans: Vec<Segment> = targets.iter().map(|&span| span.into()).collect();
-        self.offer(&spans, Some(targets), (lens, summed), ends).await
+        // The queue pairs are in the inner future, and so are destroyed before this is dropped.
+        let mut targets = InFlight::new(targets);
+        self.offer(LocalBytes::targets(targets.segments_mut()), (lens, summed), ends).await
     }
 
     /// Leaves RDMA after an error that names no path. A peer whose devices retry for longer than it
@@ -238,25 +266,24 @@ impl Channel {
 
     async fn offer(
         &mut self,
-        spans: &[Segment<'_>],
-        targets: Option<&[SegmentMut<'_>]>,
+        local: Vec<LocalBytes<'_>>,
         (lens, summed): (&[usize], bool),
         ends: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         let Some(Side::Passive(crossing)) = self.side.clone() else {
             return Err(Error::unexpected("queue pairs before their use"));
         };
-        let mut parts = crossing.parts(spans, targets, lens);
+        let is_filled = local.iter().any(LocalBytes::is_target);
+        let device = local.iter().find_map(Piece::device);
+        let mut parts = crossing.parts(local, lens);
         let staged = parts.iter().any(|part| part.pinned.is_none());
         let staging = staged.then(|| crossing.fabric.staging()).transpose().map_err(Error::from);
         let staging = staging.inspect_err(|error| self.fall_back(&crossing, error))?;
-        if let Some((staging, device)) =
-            staging.as_ref().zip(spans.iter().find_map(|span| span.device()))
-        {
+        if let Some((staging, device)) = staging.as_ref().zip(device) {
             staging.ring.pin(device);
         }
         let mut sums = Checksums::new(if summed { lens } else { &[] });
-        sums.advance(Cursor::new(spans), 0);
+
         let mut exposure =
             Exposure { paths: std::mem::take(&mut self.paths), pending: VecDeque::new() };
         crossing.rests.lock().began(Instant::now());
@@ -268,23 +295,23 @@ impl Channel {
                 if next.bytes == 0 {
                     break;
                 }
-                if targets.is_none() {
+                if !is_filled {
                     next.copy(ends).await?;
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
                 ends.send(&offer).await.inspect_err(|error| self.fall_back(&crossing, error))?;
             }
-            let Some(oldest) = exposure.pending.front() else { break };
+            let Some(oldest) = exposure.pending.front_mut() else { break };
             let reply = ends.receiver.reply().await;
             let reply = reply.inspect_err(|error| self.fall_back(&crossing, error))?;
             let outcome = crossing.conclude(oldest, &mut exposure.paths, reply);
             self.may_resend = matches!(outcome, Err(Error::Io(_)));
             let work_requests = outcome?;
-            if targets.is_some() {
+            if is_filled {
                 oldest.copy(ends).await?;
             }
-            sums.advance(Cursor::new(&oldest.offered), oldest.bytes);
+            oldest.sum(&mut sums);
             let mut stats = crossing.fabric.stats();
             stats.bytes += oldest.bytes as u64;
             stats.staged_bytes += oldest.staged_bytes() as u64;

@@ -122,7 +122,7 @@ fn put(store: &mut Store, keys: &[&[u8]]) {
         match admission {
             Admission::Settled(status) => turn.settle(key, status, terms),
             Admission::Reserved(block) => {
-                let value = Value { block, layout: Layout::default(), checksum: 0 };
+                let value = Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
                 turn.commit(key, value, terms).expect(WITHIN_A_TURN)
             }
         };

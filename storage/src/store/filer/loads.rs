@@ -1,11 +1,11 @@
 //! Bringing values back from a file. Everyone who wants one shares a single read.
 
 use super::State;
-use crate::allocator::{Extents, footprint};
 use crate::index::EntryId;
 use crate::store::room::Need;
-use crate::{Block, Store, Timestamp, Value, WouldBlock};
-use tensortier_common::{Status, Tier};
+use crate::{Block, BlockMut, Store, Timestamp, Value, WouldBlock};
+use tensortier_common::{Layout, Status, Tier};
+use tensortier_platform::pages::{Extents, footprint};
 use tokio::sync::watch;
 
 /// One reader takes this much at a time, so that the first values arrive while others are read.
@@ -72,9 +72,11 @@ pub struct Read {
     pub extents: Extents,
     /// Of the payload in the group.
     pub offset: u64,
-    pub value: Value,
+    pub block: BlockMut,
+    layout: Layout,
+    pub checksum: u32,
     /// Pages of the GPU tier to fill as well.
-    pub on_gpu: Option<Block>,
+    pub on_gpu: Option<BlockMut>,
 }
 
 impl Store {
@@ -132,7 +134,9 @@ impl Store {
                 _group: group.block.clone(),
                 extents: group.extents.clone(),
                 offset: place.offset.into(),
-                value: Value { block, layout: entry.layout(), checksum: entry.checksum },
+                block,
+                layout: entry.layout(),
+                checksum: entry.checksum,
                 on_gpu,
             });
         }
@@ -188,7 +192,7 @@ impl Store {
         let mut bytes = 0;
         let fitting = queue.iter().take(BATCH_READS).take_while(|read| {
             let room = bytes < limit;
-            bytes += read.value.block.size();
+            bytes += read.block.size();
             room
         });
         let count = fitting.count();
@@ -203,9 +207,11 @@ impl Store {
         now: Timestamp,
     ) {
         self.begin(now);
-        for (Read { id, serial, cached, volume, value, on_gpu, .. }, result) in
+        for (Read { id, serial, cached, volume, block, layout, checksum, on_gpu, .. }, result) in
             reads.into_iter().zip(results)
         {
+            let value = Value { block: block.freeze(), layout, checksum };
+            let on_gpu = on_gpu.map(BlockMut::freeze);
             let load = self.filer.loads.remove(&(id, serial)).expect("every read has a load");
             self.filer.loading_bytes -= value.block.footprint();
             self.filer.moving_loads -= u64::from(load.move_to.is_some());

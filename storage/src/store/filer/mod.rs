@@ -394,7 +394,7 @@ impl Store {
         if self.filer.protected_records + self.usage.kept_objects <= 1 {
             self.filer.largest_retained = 0;
         }
-        let bytes = crate::allocator::footprint(self.size(id));
+        let bytes = tensortier_platform::pages::footprint(self.size(id));
         if bytes <= self.pool.capacity_bytes() {
             self.filer.largest_retained = self.filer.largest_retained.max(bytes);
         }

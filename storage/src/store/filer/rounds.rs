@@ -300,7 +300,9 @@ impl Store {
             if large {
                 let block = (cost <= usable).then(|| space.pool.allocate(cost)).flatten();
                 let block = block.filter(|block| block.extents().len() <= MAX_EXTENTS);
-                return block.map(|block| groups.push(self.new_group(block, &[id]))).is_some();
+                return block
+                    .map(|block| groups.push(self.new_group(block.freeze(), &[id])))
+                    .is_some();
             }
             let wanted =
                 space.max_group_bytes().max((GROUP_OVERHEAD + cost).next_multiple_of(PAGE_BYTES));
@@ -321,7 +323,8 @@ impl Store {
         if !entries.is_empty() {
             let block =
                 self.filer.volumes[volume].pool.allocate(bytes.next_multiple_of(PAGE_BYTES));
-            groups.push(self.new_group(block.expect("the limit was a free run"), &entries));
+            groups
+                .push(self.new_group(block.expect("the limit was a free run").freeze(), &entries));
         }
     }
 

@@ -1,7 +1,6 @@
 //! One volume's groups of records, and what its disk has yet to be told.
 
 use super::loads::Read;
-use crate::allocator::Extents;
 use crate::file::format::{CrashFlags, GROUP_BYTES, RESERVED_BYTES};
 use crate::index::EntryId;
 use crate::{Block, PAGE_BYTES, Pool, Timestamp};
@@ -10,6 +9,7 @@ use slab::Slab;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tensortier_common::wire::Extent;
+use tensortier_platform::pages::Extents;
 
 pub type GroupId = u32;
 

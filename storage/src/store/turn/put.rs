@@ -1,27 +1,27 @@
 //! The two halves of a put: reserving pages, and making the filled ones visible.
 
 use super::StoreGuard;
-use crate::allocator::footprint;
 use crate::eviction::Use;
 use crate::index::{Entry, EntryId};
 use crate::store::room::Need;
 use crate::store::{Value, WouldBlock};
-use crate::{Block, Claim, Timestamp};
+use crate::{BlockMut, Claim, Timestamp};
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::wire::WriteOptions;
+use tensortier_platform::pages::footprint;
 
 /// The answer to the first half of a put.
 #[derive(Debug)]
 pub enum Admission {
-    /// Fill these pages, then [`StoreGuard::commit`]. Dropping them abandons the put.
-    Reserved(Block),
+    /// Fill and freeze these pages, then [`StoreGuard::commit`]. Dropping them abandons the put.
+    Reserved(BlockMut),
     /// The put needs no payload.
     Settled(Status),
 }
 
 impl Admission {
-    pub fn block(&self) -> Option<&Block> {
+    pub fn block(&self) -> Option<&BlockMut> {
         if let Self::Reserved(block) = self { Some(block) } else { None }
     }
 }
