@@ -44,7 +44,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
-        Self { claimable: true, ..Owned::new(owner).memory }
+        Self { claimable: true, ..Owned::new(owner).memory().clone() }
     }
 
     /// # Safety
@@ -242,14 +242,28 @@ impl std::fmt::Debug for Claim {
 
 /// [`Memory`] whose owner still uses it as a slice, and can have it back.
 ///
-/// Every access panics once a transfer into [`Owned::segment_mut`] has been leaked. That transfer
-/// keeps the memory allocated, through its registration.
+/// Every access panics once a transfer into [`Owned::segment_mut`] has been leaked, and the memory
+/// is then never freed.
 #[derive(Debug)]
 pub struct Owned<M> {
-    memory: Memory,
-    device_writes: DeviceWrites,
+    memory: GuardedMemory,
     /// Never locked after the start: the mutex only makes it shareable.
     owner: Arc<Mutex<M>>,
+}
+
+/// Memory that stays allocated for ever if a transfer into it has been leaked.
+#[derive(Debug)]
+struct GuardedMemory {
+    bytes: Memory,
+    device_writes: DeviceWrites,
+}
+
+impl Drop for GuardedMemory {
+    fn drop(&mut self) {
+        if self.device_writes.has_leaked() {
+            std::mem::forget(self.bytes.clone());
+        }
+    }
 }
 
 impl<M: AsMut<[u8]> + Send + 'static> Owned<M> {
@@ -259,33 +273,33 @@ impl<M: AsMut<[u8]> + Send + 'static> Owned<M> {
         let bytes: *mut [u8] = unsafe { &mut *owner.data_ptr() }.as_mut();
         // SAFETY: the owner is on the heap, and nothing touches it until every clone has gone.
         let memory = unsafe { Memory::from_raw(bytes.cast(), bytes.len(), true, owner.clone()) };
-        Self { memory: memory.unclaimable(), device_writes: DeviceWrites::default(), owner }
+        let bytes = memory.unclaimable();
+        Self { memory: GuardedMemory { bytes, device_writes: DeviceWrites::default() }, owner }
     }
 }
 
 impl<M> Owned<M> {
     /// For registration. It cannot be claimed, so it gives no access beside that of `self`.
     pub fn memory(&self) -> &Memory {
-        &self.memory
+        &self.memory.bytes
     }
 
     /// Unlike the slice, this allows RDMA writes.
     pub fn segment_mut(&mut self) -> SegmentMut<'_> {
-        self.device_writes.assert_none_leaked();
+        self.memory.device_writes.assert_none_leaked();
         // SAFETY: all access goes through `self`, and checks the counter.
-        unsafe { SegmentMut::of_owner(self.memory.place, &self.device_writes) }
+        unsafe { SegmentMut::of_owner(self.memory.bytes.place, &self.memory.device_writes) }
     }
 
     /// `None` while a clone of the memory lives, or if a transfer into it has been leaked.
     pub fn into_inner(self) -> Option<M> {
         drop(self.memory);
-        let owner = Arc::into_inner(self.owner).filter(|_| !self.device_writes.has_leaked());
-        owner.map(Mutex::into_inner)
+        Arc::into_inner(self.owner).map(Mutex::into_inner)
     }
 
     fn bytes(&self) -> *mut [u8] {
-        self.device_writes.assert_none_leaked();
-        let span = self.memory.place.host().expect("a slice is on the host");
+        self.memory.device_writes.assert_none_leaked();
+        let span = self.memory.bytes.place.host().expect("a slice is on the host");
         std::ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
     }
 }
@@ -323,6 +337,16 @@ mod tests {
         assert!(!memory.contains(at + 1, u64::MAX));
         drop(memory);
         assert_eq!(owned.into_inner(), Some([0, 7, 0, 0]));
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it leaks on purpose")]
+    fn owned_memory_stays_allocated_after_a_leaked_transfer() {
+        let mut owned = Owned::new([0u8; 4]);
+        let owner = Arc::downgrade(&owned.owner);
+        std::mem::forget(InFlight::new(&mut [owned.segment_mut()]));
+        assert_eq!(owned.into_inner(), None);
+        assert!(owner.upgrade().is_some());
     }
 
     #[test]

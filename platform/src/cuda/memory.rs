@@ -23,6 +23,8 @@ pub struct Allocation {
     address: u64,
     len: u64,
     imported: bool,
+    /// Whether [`PROBE_BYTES`] follow its end.
+    has_probe: bool,
 }
 
 impl Allocation {
@@ -30,13 +32,14 @@ impl Allocation {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         device.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, len as usize)) })?;
-        Ok(Self { device, address, len, imported: false })
+        Ok(Self { device, address, len, imported: false, has_probe: false })
     }
 
     /// [`Allocation::allocate`], for memory that is to be exported.
     pub fn allocate_shared(device: Device, len: u64) -> Result<Self, Error> {
-        let mut allocation = Self::allocate(device, len + PROBE_BYTES)?;
+        let mut allocation = Self::allocate(device, len.saturating_add(PROBE_BYTES))?;
         allocation.len = len;
+        allocation.has_probe = true;
         Ok(allocation)
     }
 
@@ -49,11 +52,11 @@ impl Allocation {
         device.enter(|| unsafe {
             call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags as u32))
         })?;
-        let mut imported = Self { device, address, len, imported: true };
+        let mut imported = Self { device, address, len, imported: true, has_probe: true };
         imported.probe(&handle.reserved.map(|byte| byte as _)).map(|()| imported)
     }
 
-    /// It must come from [`Allocation::allocate_shared`].
+    /// Panics unless the memory comes from [`Allocation::allocate_shared`].
     pub fn export(&mut self) -> Result<IpcHandle, Error> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the pointer is to a local.
@@ -63,6 +66,7 @@ impl Allocation {
     }
 
     fn probe_slot(&mut self, index: u64) -> SegmentMut<'_> {
+        assert!(self.has_probe, "the memory was not allocated for sharing");
         let address = self.address + self.len + index * SLOT_BYTES;
         // SAFETY: the probe's page lives as long as `self`, and the driver checks each copy's bounds.
         unsafe { SegmentMut::from_raw(address, SLOT_BYTES as usize, Some(self.device)) }
