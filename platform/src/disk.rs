@@ -64,7 +64,7 @@ pub enum Transfer<Target, Source> {
 }
 
 pub type Io<'a> = Transfer<SpanMut<'a>, Span<'a>>;
-/// Its memory may be a GPU's.
+/// An [`Io`] whose memory may be a GPU's.
 pub type DeviceIo<'a> = Transfer<SegmentMut<'a>, Segment<'a>>;
 
 impl<Target: Piece, Source: Piece> Transfer<Target, Source> {
@@ -139,7 +139,7 @@ impl Disk {
         Self { io_uring, direct, ..Self::buffered(file) }
     }
 
-    /// It takes any offset, length and address.
+    /// A disk that goes through the page cache, and so takes any offset, length and address.
     pub fn buffered(file: File) -> Self {
         Self { file, io_uring: false, direct: false, gds: None, gds_for_host: false }
     }
@@ -164,7 +164,8 @@ impl Disk {
         }
     }
 
-    /// Does them all, in any order, and returns once the kernel has let go of every span.
+    /// Runs every transfer, in any order. It blocks until the kernel has finished with every span, so
+    /// no operation can outlive its buffer.
     pub fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
         if self.gds_for_host {
             let widened = batch.iter_mut().map(|io| match io {

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// It fails before Linux 5.3, and where a seccomp profile forbids it.
+/// This process's pidfd. Opening it fails before Linux 5.3, and where a seccomp profile forbids it.
 pub fn own_pidfd() -> io::Result<BorrowedFd<'static>> {
     static OWN: PerProcess<rustix::io::Result<OwnedFd>> =
         PerProcess::new(|| pidfd_open(getpid(), PidfdFlags::empty()));

@@ -14,6 +14,7 @@
 compile_error!("tensortier needs 64-bit Linux");
 
 mod arena;
+mod buffers;
 pub mod checksum;
 mod claims;
 pub mod copy;
@@ -21,7 +22,6 @@ pub mod cuda;
 pub mod disk;
 pub mod exit;
 pub mod fork;
-mod held;
 pub mod memory;
 pub mod owner;
 pub mod pages;
@@ -34,8 +34,8 @@ mod span;
 mod spin;
 
 pub use arena::{Arena, huge_page_bytes};
+pub use buffers::{Claim, Memory, MemoryRange, Owned};
 pub use claims::{Access, ClaimError};
-pub use held::{Claim, Memory, MemoryRange, Owned};
 pub use segment::{InFlight, Segment, SegmentMut};
 pub use shared::{SharedMapping, SharedPages, SharedView};
 pub use socket::Socket;

@@ -30,12 +30,12 @@ pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut
     let Some(helpers) = (wanted > 0).then(|| HELPERS.get().as_ref()).flatten() else {
         return tasks.iter_mut().for_each(work);
     };
-    let hire = |idle: usize| idle.saturating_sub(wanted);
-    let hired = helpers.idle.update(Ordering::Relaxed, Ordering::Relaxed, hire).min(wanted);
+    let take = |idle: usize| idle.saturating_sub(wanted);
+    let taken = helpers.idle.update(Ordering::Relaxed, Ordering::Relaxed, take).min(wanted);
     let queue = Mutex::new(tasks.iter_mut());
     let drain = || std::iter::from_fn(|| queue.lock().next()).for_each(&work);
     helpers.pool.in_place_scope(|scope| {
-        for _ in 0..hired {
+        for _ in 0..taken {
             scope.spawn(|_| {
                 drain();
                 helpers.idle.fetch_add(1, Ordering::Relaxed);
@@ -45,7 +45,8 @@ pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut
     });
 }
 
-/// Runs `aside` on a thread of its own while this one runs `main`, or first if there is none to be had.
+/// Runs `aside` on a thread of its own while this one runs `main`, or before `main` if no thread can
+/// be started.
 pub fn beside<A: Send, B>(aside: impl FnOnce() -> A + Send, main: impl FnOnce() -> B) -> (A, B) {
     let aside = Mutex::new(Some(aside));
     let run = || aside.lock().take().expect("it runs once")();

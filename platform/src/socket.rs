@@ -20,8 +20,8 @@ use tokio::runtime::{Handle, Id};
 
 /// Waking a reader for every packet of a large payload costs as much as copying the packet.
 const BULK_WAKE_BYTES: usize = 512 << 10;
-/// On a slow link the reader then takes what there is, so that progress shows.
-const BULK_PATIENCE: Duration = Duration::from_millis(4);
+/// After this long, the reader takes what has arrived, so that a slow link does not look silent.
+const BULK_TIMEOUT: Duration = Duration::from_millis(4);
 
 /// A connected stream, which a forked child does not inherit.
 ///
@@ -99,7 +99,8 @@ impl Socket {
     }
 
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// The peer must owe at least the spans' bytes if `owed`. If dropped, it has read nothing.
+    /// `owed` says that the peer will send enough to fill them all, so the reader need not be woken
+    /// for each packet. If the future is dropped, it has read nothing.
     pub async fn read(&self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
         let spans = &*spans;
         let attempt = |wake_bytes| {
@@ -111,7 +112,7 @@ impl Socket {
         };
         if owed
             && spans.iter().map(|span| span.len()).sum::<usize>() >= BULK_WAKE_BYTES
-            && let Ok(read) = tokio::time::timeout(BULK_PATIENCE, attempt(BULK_WAKE_BYTES)).await
+            && let Ok(read) = tokio::time::timeout(BULK_TIMEOUT, attempt(BULK_WAKE_BYTES)).await
         {
             return read;
         }

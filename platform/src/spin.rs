@@ -9,30 +9,32 @@ use std::time::{Duration, Instant};
 
 /// A wait up to this long is short, and none is spun for longer.
 const LIMIT: Duration = Duration::from_micros(500);
-/// How many short waits in a row it takes to spin. A spin in vain doubles that.
-const PROOF: [u32; 2] = [2, 16];
+/// The bounds on how many short waits in a row it takes to spin. A wasted spin doubles that number.
+const MIN_REQUIRED_WAITS: u32 = 2;
+const MAX_REQUIRED_WAITS: u32 = 16;
 
 #[derive(Debug)]
 struct History {
     short_waits: u32,
-    proof: u32,
+    required_waits: u32,
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { short_waits: 0, proof: PROOF[0] }
+        Self { short_waits: 0, required_waits: MIN_REQUIRED_WAITS }
     }
 }
 
 impl History {
     fn favours_spinning(&self) -> bool {
-        self.short_waits >= self.proof
+        self.short_waits >= self.required_waits
     }
 
     fn note(&mut self, short: bool) {
         if self.favours_spinning() {
-            let proof = if short { self.proof - 1 } else { 2 * self.proof };
-            self.proof = proof.clamp(PROOF[0], PROOF[1]);
+            let required_waits =
+                if short { self.required_waits - 1 } else { 2 * self.required_waits };
+            self.required_waits = required_waits.clamp(MIN_REQUIRED_WAITS, MAX_REQUIRED_WAITS);
         }
         self.short_waits = if short { self.short_waits.saturating_add(1) } else { 0 };
     }
@@ -90,7 +92,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_long_wait_ends_in_sleep() {
-        let spinner = Spinner(Mutex::new(History { short_waits: PROOF[1], proof: PROOF[0] }));
+        let spinner = Spinner(Mutex::new(History {
+            short_waits: MAX_REQUIRED_WAITS,
+            required_waits: MIN_REQUIRED_WAITS,
+        }));
         let mut pause = pin!(tokio::time::sleep(250 * LIMIT));
         let mut late_polls = 0;
         let mut since = None;

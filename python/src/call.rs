@@ -82,26 +82,27 @@ struct Submitted {
     objects: Mutex<Objects>,
 }
 
-/// Finished or aborted, it drops its fields in order: `done` means that the work has let go.
+/// Whether it finishes or is aborted, its fields drop in order. So by the time that `done` is
+/// announced, the work has stopped using its buffers.
 struct Job {
     work: Work,
-    announcer: Announcer,
+    signal: DoneSignal,
 }
 
 impl Job {
     async fn run(mut self) {
         let finish = self.work.as_mut().await;
-        *self.announcer.shared.finish.lock() = Some(finish);
+        *self.signal.shared.finish.lock() = Some(finish);
     }
 }
 
-struct Announcer {
+struct DoneSignal {
     shared: Arc<Submitted>,
     completions: Option<Arc<Events>>,
     ticket: Option<u64>,
 }
 
-impl Drop for Announcer {
+impl Drop for DoneSignal {
     fn drop(&mut self) {
         self.shared.done.send_replace(true);
         let Some(completions) = &self.completions else { return };
@@ -139,8 +140,7 @@ impl Handle {
         let objects = Mutex::new(objects);
         let shared = Arc::new(Submitted { done, finish, objects });
         completions.iter().for_each(|events| events.running.send_modify(|count| *count += 1));
-        let job =
-            Job { work, announcer: Announcer { shared: shared.clone(), completions, ticket } };
+        let job = Job { work, signal: DoneSignal { shared: shared.clone(), completions, ticket } };
         let task = tensortier_transport::background().spawn(job.run()).abort_handle();
         Self { shared, task, result: PyOnceLock::new(), process: Process::current() }
     }
@@ -156,7 +156,7 @@ impl Handle {
 
 #[pymethods]
 impl Handle {
-    /// Whether the call has ended, and so has let go of its buffers.
+    /// Whether the call has ended, and so has released its buffers.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         self.check_process(py)?;
         let done = *self.shared.done.borrow();
@@ -193,7 +193,7 @@ impl Handle {
         result.as_ref().map(|value| value.clone_ref(py)).map_err(|error| unraised(py, error))
     }
 
-    /// Ends the call, and returns once it has let go of its buffers. A write may have applied.
+    /// Ends the call, and returns once it has released its buffers. A write may have applied.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         self.check_process(py)?;
         self.task.abort();

@@ -26,17 +26,18 @@ pub struct Connection {
     addresses: Vec<String>,
     options: Options,
     /// `None` once closed. A forked child makes its own at first use.
-    client: Mutex<Option<Inherited>>,
+    client: Mutex<Option<ProcessClient>>,
     registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
 }
 
-/// A client that a forked child leaks, since its locks and threads are the parent's.
-struct Inherited {
+/// A client, and the process that made it. A forked child leaks the client, since its locks and
+/// threads are the parent's.
+struct ProcessClient {
     client: Option<Client>,
     process: Process,
 }
 
-impl Drop for Inherited {
+impl Drop for ProcessClient {
     fn drop(&mut self) {
         if !self.process.is_current() {
             std::mem::forget(self.client.take());
@@ -65,7 +66,7 @@ impl Connection {
         let client = block_on(py, Client::connect(&self.addresses, self.options.clone()))?
             .map_err(|error| convert(py, error))?;
         *self.client.lock() =
-            Some(Inherited { client: Some(client.clone()), process: Process::current() });
+            Some(ProcessClient { client: Some(client.clone()), process: Process::current() });
         Ok(client)
     }
 

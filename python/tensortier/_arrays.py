@@ -36,7 +36,11 @@ def is_wrapper(torch: Any, tensor: Any) -> bool:
 
 
 def _describe_tensor(torch: Any, tensor: Any, in_place: bool) -> Description:
-    """The native module checks it against its storage, once that can no longer be resized."""
+    """Describe a tensor by its storage and its offset there, and not by an address.
+
+    The native module first keeps the storage from being resized. Only then does it read the
+    address, and check the tensor's bounds.
+    """
     is_cuda = not tensor.is_cpu
     if is_cuda and not tensor.is_cuda:
         raise TypeError(f"this tensor is on {tensor.device}; move it to the CPU or to CUDA")
@@ -65,7 +69,7 @@ def _describe_tensor(torch: Any, tensor: Any, in_place: bool) -> Description:
 
 
 def resolved(tensor: Any) -> Any:
-    """It with no lazy conjugation or negation, in a form that torch's kernels can safely read."""
+    """The tensor with any lazy conjugation or negation applied, once its bounds are checked."""
     try:
         # Unlike the kernels, this checks the tensor against the size of its storage.
         checked = tensor.detach().as_strided(tensor.shape, tensor.stride())

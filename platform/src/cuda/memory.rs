@@ -8,12 +8,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-/// What another process on this host needs to open a [`Allocation`].
+/// What another process on this host needs to open an [`Allocation`].
 pub type IpcHandle = [u8; 64];
 
 /// Past the end of shared memory: its handle, then room for importers to try a write.
 const PROBE_BYTES: u64 = 1 << 16;
-const SLOT_BYTES: u64 = size_of::<IpcHandle>() as u64;
+const CELL_BYTES: u64 = size_of::<IpcHandle>() as u64;
 
 /// One allocation on a device. Its bytes are reached through a [`crate::pages::Pool`], or if it is
 /// imported, through a [`crate::SharedMapping`].
@@ -62,40 +62,40 @@ impl Allocation {
         // SAFETY: the pointer is to a local.
         self.device.enter(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
         let handle: IpcHandle = handle.reserved.map(|byte| byte as _);
-        copy(handle[..].into(), self.probe_slot(0)).map(|()| handle)
+        copy(handle[..].into(), self.probe_cell(0)).map(|()| handle)
     }
 
-    fn probe_slot(&mut self, index: u64) -> SegmentMut<'_> {
+    fn probe_cell(&mut self, index: u64) -> SegmentMut<'_> {
         assert!(self.has_probe, "the memory was not allocated for sharing");
-        let address = self.address + self.len + index * SLOT_BYTES;
+        let address = self.address + self.len + index * CELL_BYTES;
         // SAFETY: the probe's page lives as long as `self`, and the driver checks each copy's bounds.
-        unsafe { SegmentMut::from_raw(address, SLOT_BYTES as usize, Some(self.device)) }
+        unsafe { SegmentMut::from_raw(address, CELL_BYTES as usize, Some(self.device)) }
     }
 
     /// Some hosts grant access between two GPUs, and then move wrong bytes. So it reads what the
     /// exporter has written, then writes and reads bytes of its own, each from device to device.
     fn probe(&mut self, handle: &IpcHandle) -> Result<(), Error> {
-        let scratch = Self::allocate(self.device, 2 * SLOT_BYTES)?;
-        let len = SLOT_BYTES as usize;
+        let scratch = Self::allocate(self.device, 2 * CELL_BYTES)?;
+        let len = CELL_BYTES as usize;
         // SAFETY: the allocation has this size, outlives both halves, and is used by nothing else.
         let both = unsafe { SegmentMut::from_raw(scratch.address, 2 * len, Some(self.device)) };
         let (mut inbound, mut outbound) = both.split_at(len);
-        let mut holds = |slot: Segment<'_>, expected: &IpcHandle| {
-            let mut found = [0; SLOT_BYTES as usize];
-            copy(slot, inbound.reborrow())?;
+        let mut holds = |cell: Segment<'_>, expected: &IpcHandle| {
+            let mut found = [0; CELL_BYTES as usize];
+            copy(cell, inbound.reborrow())?;
             copy(inbound.as_segment(), (&mut found[..]).into())?;
             (found == *expected)
                 .then_some(())
                 .ok_or_else(|| Error::new("copies from or to it change the bytes"))
         };
-        holds(self.probe_slot(0).into(), handle)?;
-        // Importers that meet in one slot only lose speed.
+        holds(self.probe_cell(0).into(), handle)?;
+        // Importers that meet in one cell only lose speed.
         let random = RandomState::new();
         let own: IpcHandle = std::array::from_fn(|at| random.hash_one(at) as u8);
-        let mut slot = self.probe_slot(1 + random.hash_one(()) % (PROBE_BYTES / SLOT_BYTES - 1));
+        let mut cell = self.probe_cell(1 + random.hash_one(()) % (PROBE_BYTES / CELL_BYTES - 1));
         copy(own[..].into(), outbound.reborrow())?;
-        copy(outbound.into(), slot.reborrow())?;
-        holds(slot.into(), &own)
+        copy(outbound.into(), cell.reborrow())?;
+        holds(cell.into(), &own)
     }
 
     pub fn device(&self) -> Device {

@@ -30,7 +30,7 @@ use library::{check, library};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-/// Its major compute capability.
+/// The major compute capability of Blackwell GPUs.
 const BLACKWELL: i32 = 10;
 
 /// What went wrong, in one line.
@@ -84,6 +84,7 @@ struct Context {
     device: sys::CUdevice,
     handle: Handle<sys::CUctx_st>,
     idle_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
+    /// Whether `cuMemcpyBatchAsync` may be used on this device.
     batches: bool,
     process: Process,
 }

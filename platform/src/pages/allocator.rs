@@ -10,7 +10,7 @@ use tensortier_common::limits::{ALIGNMENT, aligned};
 use tensortier_common::wire::Extent;
 
 pub const PAGE_BYTES: u64 = 4096;
-const SLOTS_PER_SLAB: u32 = (PAGE_BYTES / ALIGNMENT) as u32;
+const CELLS_PER_SLAB: u32 = (PAGE_BYTES / ALIGNMENT) as u32;
 
 /// The parts of one value, in order. Their lengths add up to the value's.
 pub type Extents = SmallVec<[Extent; 1]>;
@@ -167,32 +167,32 @@ impl FreeRuns {
     }
 }
 
-/// Pages cut into 256-byte slots. Sizes mix in a slab, so evicting any value can serve any other.
+/// Pages cut into 256-byte cells. Sizes mix in a slab, so evicting any value can serve any other.
 #[derive(Debug, Default)]
 struct Slabs {
-    /// The used slots of each slab that is partly full. A full slab needs no record.
+    /// The used cells of each slab that is partly full. A full slab needs no record.
     partial: HashMap<u64, u16>,
     /// Those slabs by their longest gap, then by page.
     by_gap: BTreeSet<(u32, u64)>,
 }
 
 impl Slabs {
-    fn take(&mut self, slots: u32, runs: &mut FreeRuns) -> Option<u64> {
-        let (page, used) = match self.by_gap.range((slots, 0)..).next() {
+    fn take(&mut self, cells: u32, runs: &mut FreeRuns) -> Option<u64> {
+        let (page, used) = match self.by_gap.range((cells, 0)..).next() {
             Some(&(_, page)) => (page, self.unlist(page)),
             None => (runs.take(1)?.0, 0),
         };
-        let first = (0..=SLOTS_PER_SLAB - slots).find(|&first| used & mask(first, slots) == 0);
+        let first = (0..=CELLS_PER_SLAB - cells).find(|&first| used & mask(first, cells) == 0);
         let first = first.expect("the slab was listed with such a gap");
-        self.list(page, used | mask(first, slots));
+        self.list(page, used | mask(first, cells));
         Some(page * PAGE_BYTES + u64::from(first) * ALIGNMENT)
     }
 
-    fn give_back(&mut self, offset: u64, slots: u32, runs: &mut FreeRuns) {
+    fn give_back(&mut self, offset: u64, cells: u32, runs: &mut FreeRuns) {
         let page = offset / PAGE_BYTES;
-        let freed = mask((offset % PAGE_BYTES / ALIGNMENT) as u32, slots);
+        let freed = mask((offset % PAGE_BYTES / ALIGNMENT) as u32, cells);
         let used = self.unlist(page);
-        assert!(used & freed == freed, "slots were freed twice");
+        assert!(used & freed == freed, "cells were freed twice");
         match used & !freed {
             0 => runs.give_back(page, 1),
             used => self.list(page, used),
@@ -213,8 +213,8 @@ impl Slabs {
     }
 }
 
-fn mask(first: u32, slots: u32) -> u16 {
-    (((1u32 << slots) - 1) << first) as u16
+fn mask(first: u32, cells: u32) -> u16 {
+    (((1u32 << cells) - 1) << first) as u16
 }
 
 fn longest_gap(used: u16) -> u32 {
@@ -243,38 +243,38 @@ mod tests {
             steps in prop::collection::vec((sizes(), any::<Option<prop::sample::Index>>()), 0..200),
         ) {
             let mut allocator = Allocator::new(CAPACITY);
-            let mut slots = vec![false; (CAPACITY / ALIGNMENT) as usize];
+            let mut cells = vec![false; (CAPACITY / ALIGNMENT) as usize];
             let mut live: Vec<Extents> = Vec::new();
-            let flip = |slots: &mut [bool], extents: &[Extent], to: bool| {
+            let flip = |cells: &mut [bool], extents: &[Extent], to: bool| {
                 let whole_pages = footprint(extents.iter().map(|e| e.len).sum()) >= PAGE_BYTES;
                 let unit = if whole_pages { PAGE_BYTES } else { ALIGNMENT };
                 for extent in extents {
                     assert_eq!(extent.offset % unit, 0);
                     let end = extent.offset + extent.len.next_multiple_of(unit);
-                    for slot in extent.offset / ALIGNMENT..end / ALIGNMENT {
-                        assert_eq!(std::mem::replace(&mut slots[slot as usize], to), !to);
+                    for cell in extent.offset / ALIGNMENT..end / ALIGNMENT {
+                        assert_eq!(std::mem::replace(&mut cells[cell as usize], to), !to);
                     }
                 }
             };
             for (len, victim) in steps {
                 if let Some(victim) = victim.filter(|_| !live.is_empty()) {
                     let extents = live.swap_remove(victim.index(live.len()));
-                    flip(&mut slots, &extents, false);
+                    flip(&mut cells, &extents, false);
                     allocator.free(&extents);
                 }
-                let free: Vec<bool> = slots.chunks(16).map(|page| !page.contains(&true)).collect();
+                let free: Vec<bool> = cells.chunks(16).map(|page| !page.contains(&true)).collect();
                 let pages = len.div_ceil(PAGE_BYTES) as usize;
                 match allocator.allocate(len) {
                     Some(extents) => {
                         prop_assert_eq!(extents.iter().map(|e| e.len).sum::<u64>(), len);
                         let had_run = free.split(|free| !free).any(|run| run.len() >= pages);
                         prop_assert!(extents.len() <= 1 || !had_run);
-                        flip(&mut slots, &extents, true);
+                        flip(&mut cells, &extents, true);
                         live.push(extents);
                     }
                     None => prop_assert!(free.iter().filter(|free| **free).count() < pages),
                 }
-                let used = slots.iter().filter(|used| **used).count() as u64 * ALIGNMENT;
+                let used = cells.iter().filter(|used| **used).count() as u64 * ALIGNMENT;
                 prop_assert_eq!(allocator.used_bytes(), used);
             }
             live.iter().for_each(|extents| allocator.free(extents));

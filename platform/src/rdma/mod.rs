@@ -85,7 +85,7 @@ pub enum Direction {
 pub struct Tuning {
     pub traffic_class: u8,
     /// About how long a peer may leave a packet unanswered, over all retries.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// The local side of a transfer.

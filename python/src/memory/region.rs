@@ -77,7 +77,7 @@ impl Part {
         })
     }
 
-    /// Whether two of them share memory. Of a strided one, only the first run is compared.
+    /// Whether two of the parts share memory. Of a strided one, only the first run is compared.
     pub(super) fn any_overlap(parts: &[Self]) -> bool {
         let filled = parts.iter().filter(|part| part.len > 0);
         let mut runs: Vec<_> = filled.map(|part| (part.start.addr(), part.run_bytes)).collect();
@@ -139,7 +139,7 @@ impl Part {
             .is_some()
     }
 
-    /// Declares it CUDA's memory. Without an ordinal the driver is asked, and checks its bounds.
+    /// Marks the part as CUDA memory. Without an ordinal the driver is asked, and checks its bounds.
     pub(super) fn move_to_gpu(
         &mut self,
         ordinal: Option<usize>,
@@ -163,7 +163,7 @@ impl Part {
             .map(|run| unsafe { SegmentMut::from_raw(run as u64, self.run_bytes, self.device) })
     }
 
-    /// Gives the part a contiguous stand-in in host memory, if it needs one.
+    /// Gives the part a contiguous bounce buffer in host memory, if its runs are short.
     fn prepare_bounce(&mut self) -> Result<(), Error> {
         if !self.outer.is_empty() && self.run_bytes < MIN_RUN_BYTES {
             self.bounce =
@@ -172,7 +172,7 @@ impl Part {
         Ok(())
     }
 
-    /// Copies a source to its stand-in, or a stand-in to its target.
+    /// Copies a source to its bounce buffer, or a bounce buffer to its target.
     fn copy_bounce(&mut self) -> Result<(), cuda::Error> {
         let Some(mut bounce) = self.bounce.take() else { return Ok(()) };
         let copied = self.exchange(&mut bounce);
@@ -199,7 +199,7 @@ impl Part {
             }
         } else if let Some(mut image) = by_hull().then(|| memory::zeroed(hull_bytes)).flatten() {
             // The hull crosses in one copy, and the CPU does the rest on that image of it.
-            let twin = |image: &mut [u8]| {
+            let part_in = |image: &mut [u8]| {
                 let start = image.as_mut_ptr().wrapping_add(self.start.addr() - lowest);
                 Self { start, outer: self.outer.clone(), device: None, bounce: None, ..*self }
             };
@@ -207,9 +207,9 @@ impl Part {
                 // SAFETY: the hull lies in the array's allocation.
                 let hull = unsafe { Segment::from_raw(lowest as u64, hull_bytes, self.device) };
                 copy_all(&[hull], [image.as_mut_slice().into()])?;
-                twin(&mut image).exchange(packed)?;
+                part_in(&mut image).exchange(packed)?;
             } else {
-                twin(&mut image).exchange(packed)?;
+                part_in(&mut image).exchange(packed)?;
                 // SAFETY: the array is writable, and fills its hull.
                 let hull = unsafe { SegmentMut::from_raw(lowest as u64, hull_bytes, self.device) };
                 copy_all(&[image.as_slice().into()], [hull])?;

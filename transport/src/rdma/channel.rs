@@ -191,7 +191,7 @@ impl RdmaPeer {
             }
             Ok(agreement) => {
                 let Agreement { endpoints, traffic_class } = wire::decode(&agreement)?;
-                let tuning = Tuning { traffic_class, patience: self.timeout };
+                let tuning = Tuning { traffic_class, timeout: self.timeout };
                 unpaired = mask(&paths) & !mask(&endpoints);
                 let connect = |(slot, theirs): (&mut Option<Path>, Option<Result<_, String>>)| {
                     let (mut path, theirs) = slot.take().zip(theirs)?;
@@ -258,7 +258,7 @@ impl Channel {
             return ends.send(&Reply::Rdma(Err(why))).await;
         }
         let traffic_class = fabric.settings.traffic_class;
-        let tuning = Tuning { traffic_class, patience: timeout / TIMEOUTS_PER_PATH };
+        let tuning = Tuning { traffic_class, timeout: timeout / TIMEOUTS_PER_PATH };
         let mtu = fabric.settings.mtu;
         let connect = |device: usize, theirs: Endpoint| {
             let opened = fabric.devices()[device].clone();
@@ -284,6 +284,6 @@ impl Channel {
         self.side = Some(Side::Active(fabric.clone()));
         ends.send(&Reply::Rdma(Ok(wire::to_bytes(&Agreement { endpoints, traffic_class }))))
             .await?;
-        self.try_paths(tuning.patience, ends).await
+        self.try_paths(tuning.timeout, ends).await
     }
 }

@@ -44,8 +44,8 @@ pub struct QueuePair {
 }
 
 /// A try waits for 4.096 µs times two to this power.
-fn timeout_exponent(patience: Duration) -> u8 {
-    let ticks = patience.as_nanos() / (4096 * u128::from(RETRIES + 1));
+fn timeout_exponent(timeout: Duration) -> u8 {
+    let ticks = timeout.as_nanos() / (4096 * u128::from(RETRIES + 1));
     ticks.max(1).ilog2().clamp(14, 18) as u8
 }
 
@@ -181,7 +181,7 @@ impl QueuePair {
         let own_reads = self.device.limits.max_qp_init_rd_atom.min(MAX_READS) as u8;
         let sending = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTS,
-            timeout: timeout_exponent(tuning.patience),
+            timeout: timeout_exponent(tuning.timeout),
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
             sq_psn: own.first_packet,
