@@ -127,7 +127,8 @@ async fn by_cpu<'a>(
     let mut from = Cursor::new(from);
     let mut to = CursorMut::new(to);
     for (value, &len) in lens.iter().enumerate() {
-        for chunk in chunks(len, chunk_bytes) {
+        // An empty value has no run, and keeps its checksum of 0.
+        for chunk in chunks(len, chunk_bytes).filter(|chunk| !chunk.is_empty()) {
             if step.bytes >= STEP_BYTES {
                 step.copy(mode, &mut sums);
                 activity.note();
@@ -185,5 +186,26 @@ impl<'a> CpuStep<'a> {
         for (run, (value, len)) in last_runs.zip(self.chunks.drain(..)) {
             sums[value] = checksum::combine(sums[value], run.checksum, len);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn values_are_copied_and_summed_between_differently_cut_lists() {
+        let lens = [0, 1, 0, 5000, 300_000, 0];
+        let source: Vec<u8> = (0..lens.iter().sum()).map(|at: usize| (at % 251) as u8).collect();
+        let mut target = vec![0; source.len()];
+        let from: Vec<Segment> = source.chunks(1300).map(Into::into).collect();
+        let mut to: Vec<SegmentMut> = target.chunks_mut(777).map(Into::into).collect();
+        let chunk_bytes = NonZeroUsize::new(4096).unwrap();
+        let transfer =
+            Transfer { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: true };
+        let sums = transfer.run(&Activity::default()).await.unwrap();
+        let mut rest = &source[..];
+        assert_eq!(sums, lens.map(|len| checksum::of(rest.split_off(..len))));
+        assert!(target == source);
     }
 }
