@@ -206,7 +206,7 @@ def test_a_registered_tensor_that_has_moved_in_spite_of_its_hold_is_refused(agen
     tensor, path = torch.ones(1 << 10), tmp_path / "file"
     whole = agents[0].register(tensor)
     agents[0].write(path, [whole], [(0, whole.size)]).wait(WAIT)
-    
+
     torch._C.StorageBase._share_fd_cpu_(tensor.untyped_storage())
     assert tensor.data_ptr() != whole.address
     with pytest.raises(ArgumentError, match="has moved"):
