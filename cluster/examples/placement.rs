@@ -1,10 +1,11 @@
-//! Placement at 1,000 nodes: balance, movement, the map's size and the time to route a batch.
+//! Measures placement on 1,000 nodes: the balance of keys and slots, the keys that a join moves,
+//! the map's size, and the time to route a batch.
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::time::Instant;
 use tensortier_cluster::Rendezvous;
-use tensortier_cluster::map::{Continuity, Map, Member, SLOTS};
+use tensortier_cluster::map::{Map, Member, SLOTS, SurvivingData};
 use tensortier_common::cluster::{NodeNumber, key_hash};
 
 const NODES: u16 = 1000;
@@ -26,10 +27,12 @@ fn member(number: u16, weight: u64) -> Member {
     }
 }
 
-/// The least and the most that any node has, relative to its share by weight.
+/// The lowest and the highest load of any node, relative to its fair share by weight.
 fn spread(map: &Map, owners: impl Iterator<Item = NodeNumber>) -> String {
     let mut counts: BTreeMap<_, _> = map.nodes.keys().map(|&node| (node, 0.0)).collect();
-    owners.for_each(|node| *counts.get_mut(&node).unwrap() += 1.0);
+    for node in owners {
+        *counts.get_mut(&node).unwrap() += 1.0;
+    }
     let per_weight = counts.values().sum::<f64>()
         / map.nodes.values().map(|node| node.weight as f64).sum::<f64>();
     let loads =
@@ -40,16 +43,17 @@ fn spread(map: &Map, owners: impl Iterator<Item = NodeNumber>) -> String {
 fn join(map: &mut Map, member: Member) {
     let before = map.clone();
     map.epoch += 1;
-    map.join(member, Continuity::Empty);
-    map.settle(&before);
+    map.join(member, SurvivingData::Empty);
+    map.reconcile(&before);
 }
 
 fn main() {
     let keys: Vec<_> = (0..KEYS).map(|key| format!("{key:064x}")).collect();
     for (label, sizes) in [("equal", 1), ("1 to 4", 4)] {
         let mut map = Map::new(1, "simulated".into(), SLOTS, 2);
-        (0..NODES)
-            .for_each(|number| join(&mut map, member(number, u64::from(1 + number % sizes) << 36)));
+        for number in 0..NODES {
+            join(&mut map, member(number, u64::from(1 + number % sizes) << 36));
+        }
         let hashing = Rendezvous::of(&map);
         let route = |hashing: &Rendezvous, keys: &[String]| -> Vec<_> {
             keys.iter()

@@ -1,8 +1,9 @@
-//! What one retained key must behave as. The simulation and the tests of real clusters both check
-//! their histories against it.
+//! The model of one retained key: a register, whose reads return the latest write. The simulation
+//! and the tests of real clusters both check the operations that they record against it.
 
 use porcupine_rs::Model;
 
+/// An operation on the key. `None` is an absent key: a read that missed, or a removal.
 #[derive(Debug, Clone)]
 pub enum Access {
     Read(Option<u32>),

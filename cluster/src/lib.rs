@@ -1,15 +1,18 @@
-//! The cluster's logic: its map, where keys go, how a client routes a call, and how nodes replicate.
+//! The logic of a cluster, without any I/O.
 //!
-//! Nothing here does I/O or has a clock other than tokio's, so the tests run all of it under virtual
-//! time. `docs/replication.md` explains the design.
+//! - [`map`] is the shared record of members, namespaces and the nodes that hold each key.
+//! - [`routing`] is the client's side: it splits a call among nodes, and retries after a failover.
+//! - `node` (feature `node`) is the node's side: membership, replication and repair.
+//! - `history` (feature `history`) is the model that tests check linearizability against.
+//!
+//! The only clock is tokio's, so the simulation in `tests/simulation` runs all of this under
+//! virtual time. `docs/internals/replication.md` explains the design.
 
 #[cfg(feature = "history")]
 pub mod history;
 pub mod map;
 #[cfg(feature = "node")]
 pub mod node;
-mod rendezvous;
 pub mod routing;
 
-pub use map::Map;
-pub use rendezvous::Rendezvous;
+pub use map::{Map, Rendezvous};

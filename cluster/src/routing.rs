@@ -1,6 +1,14 @@
-//! A client's call in a cluster: sends each node its keys, and sends again those that were not settled.
+//! The client's side of a call in a cluster. [`run`] splits the call's keys by owner, sends all
+//! parts at once, and retries the keys that a failover or a newer map may still answer.
+//!
+//! This module makes the decisions and does no I/O. The real client and the simulation each supply
+//! the I/O as an implementation of [`Nodes`]. A write that may have been applied, and that got no
+//! successful answer, always ends as `Timeout`.
+//!
+//! The module keeps no state between calls. Dropping the future of [`run`] drops the requests in
+//! flight, and a write among them may still be applied.
 
-use crate::{Map, Rendezvous};
+use crate::map::{Map, Rendezvous};
 use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 use std::collections::BTreeMap;
@@ -10,13 +18,15 @@ use tensortier_common::cluster::{NodeNumber, key_hash};
 use tensortier_common::{NamespaceKind, Status};
 use tokio::time::{Instant, sleep, timeout};
 
-const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
+/// While the map stays the same, the pause between retries doubles from the first to the maximum.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 const NO_COPY: &str =
     "no node that is up has a complete copy; start one that has, or run `tensortier accept-loss`";
-const STILL_MOVING: &str =
+const NOT_SERVED: &str =
     "its primary has no lease from etcd, cannot reach a node for a second copy, or is changing";
 
-/// A map, ready to route by.
+/// A map, together with the table for looking up the owners of cache keys in it.
 pub struct Routes {
     pub map: Map,
     owners: Rendezvous,
@@ -27,6 +37,8 @@ impl Routes {
         Arc::new(Self { owners: Rendezvous::of(&map), map })
     }
 
+    /// The node that serves a key: the primary of its slot if it is retained, or else its owner by
+    /// rendezvous hashing.
     pub fn owner(&self, namespace: &str, kind: NamespaceKind, key: &[u8]) -> Option<NodeNumber> {
         let hash = key_hash(namespace, key);
         match kind {
@@ -36,13 +48,14 @@ impl Routes {
     }
 }
 
-/// What is being asked for.
+/// What routing needs to know about a client's call.
 pub struct Call<'a> {
     pub namespace: &'a str,
     pub kind: NamespaceKind,
     pub keys: &'a [&'a [u8]],
+    /// Whether the call changes its keys.
     pub writes: bool,
-    /// How long the call goes on without any key being settled.
+    /// For how long the call keeps retrying while no key gets a final result.
     pub timeout: Duration,
     /// When the caller stops waiting.
     pub deadline: Option<Instant>,
@@ -53,8 +66,11 @@ pub struct Call<'a> {
 pub struct Part<'a> {
     pub map: &'a Map,
     pub node: NodeNumber,
+    /// Indices into [`Call::keys`].
     pub indices: &'a [u32],
-    /// Of the map by which the call first sent a write that may have applied.
+    /// The epoch of the map under which the call first sent a write that may have been applied. A
+    /// node that has lost its deduplication table uses this to recognise writes that it cannot
+    /// deduplicate.
     pub first_epoch: u64,
 }
 
@@ -65,110 +81,119 @@ pub struct Results<T> {
     pub cause: Option<String>,
 }
 
-/// How sending a part went.
+/// What happened to one [`Part`], apart from its keys' results.
 #[derive(Default)]
 pub struct Delivery {
-    /// Writes that went out twice. Whatever their second answer, they may have applied.
+    /// The indices of writes that were sent twice. Whatever the second answer says, they may have
+    /// been applied.
     pub resent: Vec<u32>,
     pub deadline_passed: bool,
-    /// If the node did not answer, for how long its calls have been failing.
+    /// Set if the node did not answer: for how long calls to it have been failing.
     pub failing_for: Option<Duration>,
 }
 
-/// How one call reaches the nodes.
+/// The I/O of one call.
 pub trait Nodes {
+    /// The result of one key that succeeds.
     type Output;
+    /// What [`Nodes::send`] got from one node, for [`Nodes::conclude`] to interpret.
     type Attempt;
     type Error;
 
+    /// The newest routes that the client has.
     fn routes(&self) -> Arc<Routes>;
-    /// Looks for a later map: at a node that has spoken of one, and at any but the failing.
+    /// Looks for a newer map. `has_newer_map` is a node that has indicated that it has one, and
+    /// `failing` are the nodes that should not be asked.
     fn refresh(
         &self,
-        knowing: Option<NodeNumber>,
+        has_newer_map: Option<NodeNumber>,
         failing: &[NodeNumber],
     ) -> impl Future<Output = ()> + Send;
     fn send(
         &self,
         part: Part<'_>,
     ) -> impl Future<Output = Result<Self::Attempt, Self::Error>> + Send;
-    /// Enters the results of the keys at `indices`.
+    /// Stores the results of the keys at `indices`.
     fn conclude(
         &self,
         attempt: Self::Attempt,
         indices: &[u32],
         results: &mut Results<Self::Output>,
     ) -> Delivery;
-    /// The reason, if the error is one node's refusal and need not fail the whole call.
+    /// The reason, if the error is only one node's refusal, which need not fail the whole call.
     fn refusal(error: &Self::Error) -> Option<String>;
 }
 
 pub struct Finished<T> {
     pub results: Results<T>,
-    /// Keys that were still open when the deadline passed. The caller gives them their status.
+    /// The indices of keys that were waiting for a retry when the deadline passed. They are marked
+    /// `Timeout`, and the caller decides their final status.
     pub overdue: Vec<u32>,
     pub deadline_passed: bool,
 }
 
-/// A key that a later map may send elsewhere.
-struct OpenKey {
+/// A key without a final result, which a newer map may send to another node.
+struct PendingKey {
     index: u32,
+    /// The node that the key was sent to, if it had an owner.
     node: Option<NodeNumber>,
-    /// Whether to try the same node again, if the map stays.
+    /// Whether to retry the same node if the key's owner stays the same.
     worth_waiting: bool,
 }
 
-/// What one round of requests has left open.
+/// The keys that one round of requests has left without a final result.
 #[derive(Default)]
 struct Round {
-    open: Vec<OpenKey>,
-    /// A node that has spoken of a later map.
-    knowing: Option<NodeNumber>,
+    open: Vec<PendingKey>,
+    /// A node that answered `Moved`, and so may have a newer map.
+    has_newer_map: Option<NodeNumber>,
     failing: Vec<NodeNumber>,
 }
 
-struct Split<'a, N: Nodes> {
+/// The state of one call across its retries.
+struct RoutedCall<'a, N: Nodes> {
     nodes: &'a N,
     call: Call<'a>,
     routes: Arc<Routes>,
     first_epoch: u64,
     deadline_passed: bool,
-    /// When a key was last settled.
-    progressed: Instant,
+    /// When a key last got a final result.
+    last_progress: Instant,
     pause: Duration,
     results: Results<N::Output>,
-    /// Writes that may have applied, whatever they are answered later.
+    /// The indices of writes that may have been applied, whatever later answers say.
     uncertain: HashSet<u32>,
-    /// Writes that were not sent again, each with the later one whose fate it shares.
+    /// Writes that were not retried, each with the index of the later write to the same key whose
+    /// result it takes.
     superseded: Vec<(usize, usize)>,
 }
 
-/// Runs a call until every key has an answer, or is not worth waiting for any longer.
+/// Runs a call until every key has a final result, or is not worth waiting for any longer.
 pub async fn run<N: Nodes>(nodes: &N, call: Call<'_>) -> Result<Finished<N::Output>, N::Error> {
     let each = call.keys.iter().map(|_| Err(Status::Unavailable)).collect();
-    let split = Split {
+    let routed = RoutedCall {
         nodes,
         call,
         routes: nodes.routes(),
         first_epoch: 0,
         deadline_passed: false,
-        progressed: Instant::now(),
-        pause: PAUSES[0],
+        last_progress: Instant::now(),
+        pause: FIRST_PAUSE,
         results: Results { each, cause: None },
         uncertain: HashSet::default(),
         superseded: Vec::new(),
     };
-    split.run().await
+    routed.run().await
 }
 
-impl<N: Nodes> Split<'_, N> {
+impl<N: Nodes> RoutedCall<'_, N> {
     async fn run(mut self) -> Result<Finished<N::Output>, N::Error> {
         let mut pending: Vec<u32> = (0..self.call.keys.len() as u32).collect();
         let mut overdue = Vec::new();
         while !pending.is_empty() {
             let round = self.send(&pending).await?;
             if round.open.len() < pending.len() {
-                self.progressed = Instant::now();
+                self.last_progress = Instant::now();
             }
             if round.open.is_empty() || self.deadline_passed {
                 break;
@@ -176,15 +201,15 @@ impl<N: Nodes> Split<'_, N> {
             let left = self.call.deadline.map_or(Duration::MAX, |it| it - Instant::now());
             let Ok(again) = timeout(left, self.reroute(&round)).await else {
                 overdue.extend(round.open.iter().map(|key| key.index));
-                overdue
-                    .iter()
-                    .for_each(|&it| self.results.each[it as usize] = Err(Status::Timeout));
+                for &index in &overdue {
+                    self.results.each[index as usize] = Err(Status::Timeout);
+                }
                 self.deadline_passed = true;
                 break;
             };
             pending = again;
             if self.is_retained() && self.call.writes && !pending.is_empty() {
-                self.take_superseded(&mut pending);
+                self.remove_superseded(&mut pending);
             }
         }
         self.finish();
@@ -206,7 +231,7 @@ impl<N: Nodes> Split<'_, N> {
         for &index in pending {
             match self.owner(index) {
                 Some(node) => parts.entry(node).or_default().push(index),
-                None => round.open.push(OpenKey { index, node: None, worth_waiting: false }),
+                None => round.open.push(PendingKey { index, node: None, worth_waiting: false }),
             }
         }
         if !round.open.is_empty() {
@@ -222,14 +247,16 @@ impl<N: Nodes> Split<'_, N> {
             sending.push(self.nodes.send(Part { map, node, indices, first_epoch }));
         }
         let attempts = join_all(sending).await;
-        let some_agreed = attempts.iter().any(Result::is_ok);
+        let some_accepted = attempts.iter().any(Result::is_ok);
         for ((&node, indices), attempt) in parts.iter().zip(attempts) {
             match attempt {
-                Ok(attempt) => self.enter(node, indices, attempt, &mut round),
+                Ok(attempt) => self.record_answers(node, indices, attempt, &mut round),
                 Err(error) => {
                     // One node's refusal must not discard what the others have done.
-                    self.results.cause =
-                        Some(N::refusal(&error).filter(|_| some_agreed).ok_or(error)?);
+                    match N::refusal(&error) {
+                        Some(reason) if some_accepted => self.results.cause = Some(reason),
+                        _ => return Err(error),
+                    }
                     for &index in indices {
                         self.results.each[index as usize] = Err(Status::Unavailable);
                     }
@@ -239,59 +266,78 @@ impl<N: Nodes> Split<'_, N> {
         Ok(round)
     }
 
-    /// Takes one node's answers.
-    fn enter(&mut self, node: NodeNumber, indices: &[u32], attempt: N::Attempt, round: &mut Round) {
+    /// Records one node's answers, and adds the keys that have no final result to `round`.
+    fn record_answers(
+        &mut self,
+        node: NodeNumber,
+        indices: &[u32],
+        attempt: N::Attempt,
+        round: &mut Round,
+    ) {
         let retained = self.is_retained();
         let delivery = self.nodes.conclude(attempt, indices, &mut self.results);
-        self.uncertain.extend(delivery.resent.iter().filter(|_| retained));
+        if retained {
+            self.uncertain.extend(&delivery.resent);
+        }
         self.deadline_passed |= delivery.deadline_passed;
         let failed = delivery.failing_for.is_some();
-        round.failing.extend(failed.then_some(node));
-        // A failover takes a lease. Once a node has failed for a timeout, calls fail fast.
+        if failed {
+            round.failing.push(node);
+        }
+        // A failover takes about one membership lease, so a failing primary is worth waiting for.
+        // Once it has been failing for a whole timeout, calls fail at once.
         let may_fail_over =
             retained && delivery.failing_for.is_some_and(|it| it < self.call.timeout);
         for &index in indices {
             let worth_waiting = match self.results.each[index as usize] {
                 Err(Status::Moved) => {
-                    round.knowing.get_or_insert(node);
+                    round.has_newer_map.get_or_insert(node);
                     true
                 }
                 Err(Status::Unavailable) => may_fail_over,
                 Err(Status::Timeout) => {
-                    self.uncertain.extend(self.call.writes.then_some(index));
-                    // A primary that is stepping down says TIMEOUT before the map names the next.
+                    if self.call.writes {
+                        self.uncertain.insert(index);
+                    }
+                    // A primary that is stepping down answers `Timeout` before the map names its
+                    // successor.
                     may_fail_over || (retained && !failed)
                 }
                 _ => continue,
             };
-            round.open.push(OpenKey { index, node: Some(node), worth_waiting });
+            round.open.push(PendingKey { index, node: Some(node), worth_waiting });
         }
     }
 
     /// Looks for a later map, and returns the keys to send again, in order.
     async fn reroute(&mut self, round: &Round) -> Vec<u32> {
         let before = self.routes.clone();
-        self.nodes.refresh(round.knowing, &round.failing).await;
+        self.nodes.refresh(round.has_newer_map, &round.failing).await;
         self.routes = self.nodes.routes();
-        let patient = self.progressed.elapsed() < self.call.timeout;
-        let again = round.open.iter();
+        let may_wait = self.last_progress.elapsed() < self.call.timeout;
+        // A node that has restarted counts as another owner.
         let process =
             |routes: &Routes, node| Some((node?, routes.map.nodes.get(&node?)?.incarnation));
-        let has_moved = |key: &OpenKey| {
-            process(&self.routes, self.owner(key.index)) != process(&before, key.node)
-        };
-        let again = again.filter(|key| has_moved(key) || (key.worth_waiting && patient));
-        let mut again: Vec<_> = again.map(|key| key.index).collect();
+        let mut again = Vec::new();
+        for key in &round.open {
+            let has_moved =
+                process(&self.routes, self.owner(key.index)) != process(&before, key.node);
+            if has_moved || (key.worth_waiting && may_wait) {
+                again.push(key.index);
+            }
+        }
         again.sort_unstable();
         if self.routes.map.epoch == before.map.epoch && !again.is_empty() {
             sleep(self.pause).await;
-            self.pause = (2 * self.pause).min(PAUSES[1]);
+            self.pause = (2 * self.pause).min(MAX_PAUSE);
         }
         again
     }
 
-    /// A write that is sent again must not land on a later one of its own batch.
-    fn take_superseded(&mut self, pending: &mut Vec<u32>) {
+    /// Removes from `pending` each write whose key has a later write in the same call that is
+    /// pending or has succeeded. A retry of the earlier write could otherwise overwrite the later
+    /// one.
+    fn remove_superseded(&mut self, pending: &mut Vec<u32>) {
         let keys = self.call.keys;
         let mut latest: HashMap<&[u8], usize> =
             pending.iter().map(|&index| (keys[index as usize], index as usize)).collect();
@@ -305,11 +351,14 @@ impl<N: Nodes> Split<'_, N> {
         self.superseded.extend(earlier.map(|index| (index as usize, later(index))));
     }
 
+    /// Gives superseded, uncertain and `Moved` keys their final statuses.
     fn finish(&mut self) {
         let Self { results: Results { each, cause }, uncertain, superseded, .. } = self;
         for &(index, later) in superseded.iter().rev() {
             each[index] = Err(each[later].as_ref().err().copied().unwrap_or(Status::Ok));
-            uncertain.extend(uncertain.contains(&(later as u32)).then_some(index as u32));
+            if uncertain.contains(&(later as u32)) {
+                uncertain.insert(index as u32);
+            }
         }
         for (index, result) in (0..).zip(each) {
             match result {
@@ -318,7 +367,7 @@ impl<N: Nodes> Split<'_, N> {
                 }
                 Err(status @ Status::Moved) => {
                     *status = Status::Unavailable;
-                    cause.get_or_insert_with(|| STILL_MOVING.into());
+                    cause.get_or_insert_with(|| NOT_SERVED.into());
                 }
                 _ => {}
             }

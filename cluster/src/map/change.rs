@@ -1,6 +1,10 @@
-//! The map as etcd holds it: a whole one now and then, and the differences since.
+//! How the map is stored in etcd: a checkpoint of the whole map, and one [`Change`] for each epoch
+//! since the checkpoint.
 
-use super::{Map, Member, Slot, SlotId, format_1};
+use super::cluster_map::Map;
+use super::format_1;
+use super::member::Member;
+use super::slot::{Slot, SlotId};
 use bincode::{Decode, Encode};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,12 +15,12 @@ use tensortier_common::wire::{self, WireError};
 /// The first byte of a stored map or change.
 const FORMAT: u8 = 2;
 
-/// What differs between a map and the one before it. It holds results and no decisions, so nodes of
-/// different releases arrive at the same map.
+/// The difference between a map and the one before it. A change holds the resulting values and not
+/// the operation that produced them, so nodes of different releases arrive at the same map.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Change {
     pub epoch: u64,
-    /// Who asked for it, for the log.
+    /// Who asked for the change. Every node logs this.
     pub author: String,
     owners_epoch: u64,
     replicas: u8,
@@ -27,6 +31,7 @@ pub struct Change {
     clears: Vec<(String, Option<u64>)>,
 }
 
+/// The entries that differ in `new`, with `None` for each that was removed.
 fn differences<K: Ord + Clone, V: PartialEq + Clone>(
     old: &BTreeMap<K, V>,
     new: &BTreeMap<K, V>,
@@ -45,11 +50,13 @@ fn patch<K: Ord, V>(map: &mut BTreeMap<K, V>, differences: Vec<(K, Option<V>)>) 
     }
 }
 
-fn stored(value: &impl Encode) -> Vec<u8> {
+/// Encodes a value behind the format byte.
+fn encode_stored(value: &impl Encode) -> Vec<u8> {
     [&[FORMAT][..], &wire::to_bytes(value)].concat()
 }
 
-fn body(stored: &[u8]) -> Result<&[u8], WireError> {
+/// Checks and strips the format byte.
+fn strip_format(stored: &[u8]) -> Result<&[u8], WireError> {
     let later = || WireError::Malformed("it is in a later format; upgrade this node".into());
     stored.strip_prefix(&[FORMAT]).ok_or_else(later)
 }
@@ -72,11 +79,11 @@ impl Change {
     }
 
     pub fn to_stored(&self) -> Vec<u8> {
-        stored(self)
+        encode_stored(self)
     }
 
     pub fn from_stored(bytes: &[u8]) -> Result<Self, WireError> {
-        wire::decode(body(bytes)?)
+        wire::decode(strip_format(bytes)?)
     }
 }
 
@@ -84,25 +91,26 @@ impl Change {
 #[derive(Debug)]
 pub struct StoredMap {
     pub map: Map,
-    /// It was in format 1, so the next change must write it whole.
-    pub migrated: bool,
+    /// etcd held the map in format 1, so the next change must write a checkpoint.
+    pub is_format_1: bool,
 }
 
 impl Map {
     pub fn to_stored(&self) -> Vec<u8> {
-        stored(self)
+        encode_stored(self)
     }
 
     pub fn from_stored(bytes: &[u8]) -> Result<StoredMap, WireError> {
         match bytes {
             [1, body @ ..] => {
-                Ok(StoredMap { map: format_1::migrate(body)?.checked()?, migrated: true })
+                Ok(StoredMap { map: format_1::migrate(body)?.validated()?, is_format_1: true })
             }
-            _ => Ok(StoredMap { map: Self::from_bytes(body(bytes)?)?, migrated: false }),
+            _ => Ok(StoredMap { map: Self::from_bytes(strip_format(bytes)?)?, is_format_1: false }),
         }
     }
 
-    /// The map after these changes, the first of which must follow this epoch.
+    /// The map that results from `changes`, which must have consecutive epochs, starting with the
+    /// one after this map's.
     pub fn after(&self, changes: impl IntoIterator<Item = Change>) -> Result<Self, WireError> {
         let mut map = self.clone();
         for change in changes {
@@ -121,6 +129,6 @@ impl Map {
                 *place.ok_or(WireError::Unexpected("a slot of the map"))? = slot;
             }
         }
-        map.checked()
+        map.validated()
     }
 }

@@ -1,9 +1,11 @@
-//! What a primary may change about its own slots.
+//! The changes that a primary may request for its own slots.
 //!
-//! Each edit names the term that it was decided in, and does nothing in another. So any node may write
-//! it for the primary, in a batch with others, and at any later time.
+//! Each edit names the term in which it was decided, and does nothing in any other term. So it is
+//! safe for any node to write it on the primary's behalf, in a batch with other edits, at any later
+//! time.
 
-use super::{Map, Slot, SlotId, SyncState};
+use super::cluster_map::Map;
+use super::slot::{Slot, SlotId, SyncState};
 use bincode::{Decode, Encode};
 use tensortier_common::cluster::NodeNumber;
 
@@ -15,21 +17,23 @@ pub struct Edit {
     pub kind: EditKind,
 }
 
-/// An epoch in here is the [`Map::copy_epoch`] that the node's copy must still have.
+/// What an [`Edit`] does to its node's copy. A `u64` here is the [`Map::copy_epoch`] that the
+/// primary saw. The edit does nothing if the copy has another by then.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub enum EditKind {
-    /// The node gets every write from now on.
-    Admit,
-    /// A write is about to be acknowledged without the node.
-    PassBy(u64),
-    /// The node has caught up.
-    Promote(u64),
-    /// The node was only standing in, and is not needed any more.
-    Release,
-    /// The node becomes the primary, if it can. The term ends either way.
+    /// Sends the node every write from now on.
+    AddFollower,
+    /// Marks the copy `Stale`, so that the primary can go on without it.
+    MarkStale(u64),
+    /// Marks the copy `InSync`, because it has caught up.
+    MarkInSync(u64),
+    /// Removes the copy of a substitute: a follower that was added only while the slot's targets
+    /// were out of reach.
+    RemoveSubstitute,
+    /// Makes the node the primary, if it is healthy and in sync. The term ends either way.
     HandOver,
-    /// The primary has collected what survived.
-    Salvaged,
+    /// Reopens the slot after `accept-loss`, because the primary has collected what survived.
+    FinishSalvage,
 }
 
 impl Map {
@@ -38,6 +42,7 @@ impl Map {
         Edit { slot, term: self.slot(slot).term, node, kind }
     }
 
+    /// Applies an edit, unless the map has changed in a way that makes it obsolete.
     pub fn apply(&mut self, Edit { slot: id, term, node, kind }: Edit) {
         let Some(slot) = self.slots.get(usize::from(id)).filter(|slot| slot.term == term) else {
             return;
@@ -47,38 +52,45 @@ impl Map {
         let copy_epoch = follower.map(|copy| self.copy_epoch(copy));
         let epoch = self.epoch;
         match kind {
-            EditKind::Admit if self.is_healthy(node) => self.slot_mut(id).admit(node, epoch),
-            EditKind::PassBy(seen) if copy_epoch == Some(seen) => {
+            EditKind::AddFollower if self.is_healthy(node) => {
+                self.slot_mut(id).add_follower(node, epoch)
+            }
+            EditKind::MarkStale(seen) if copy_epoch == Some(seen) => {
                 self.set_state(id, node, SyncState::Stale);
             }
-            EditKind::Promote(seen) if copy_epoch == Some(seen) => {
+            EditKind::MarkInSync(seen) if copy_epoch == Some(seen) => {
                 self.set_state(id, node, SyncState::InSync);
             }
-            EditKind::Release if follower.is_some() && self.can_spare(slot, node) => {
+            EditKind::RemoveSubstitute if follower.is_some() && self.can_spare(slot, node) => {
                 self.slot_mut(id).copies.retain(|copy| copy.node != node);
             }
             EditKind::HandOver => {
                 let next = if self.is_ready(slot, node) { node } else { primary };
                 self.slot_mut(id).start_term(next, epoch);
             }
-            EditKind::Salvaged => self.slot_mut(id).salvaging = false,
+            EditKind::FinishSalvage => self.slot_mut(id).salvaging = false,
             _ => {}
         }
     }
 
     fn set_state(&mut self, slot: SlotId, node: NodeNumber, state: SyncState) {
-        self.slot_mut(slot).copy_mut(node).expect("it is a follower").state = state;
+        self.slot_mut(slot).copy_mut(node).expect("the node is a follower").state = state;
     }
 
-    /// The node that should take over from the slot's primary, if one should and could now.
+    /// The node to which the slot's primary should hand over, if there is one that is ready.
     pub fn preferred_primary(&self, slot: &Slot) -> Option<NodeNumber> {
         let primary = slot.primary.filter(|_| !slot.salvaging)?;
-        let holders = slot.copies.iter().map(|copy| &copy.node);
-        let considered = match (self.is_healthy(primary), slot.targets.contains(&primary)) {
-            (true, true) => 1,
-            (true, false) => slot.targets.len(),
-            (false, _) => usize::MAX,
+        // Candidates are the targets in order, and then all other holders. A healthy target yields
+        // only to the first target, another healthy node to any target, and an unhealthy node to
+        // anyone.
+        let considered = if !self.is_healthy(primary) {
+            usize::MAX
+        } else if slot.targets.contains(&primary) {
+            1
+        } else {
+            slot.targets.len()
         };
+        let holders = slot.copies.iter().map(|copy| &copy.node);
         let mut candidates = slot.targets.iter().chain(holders).take(considered).copied();
         candidates.find(|&node| node != primary && self.is_ready(slot, node))
     }

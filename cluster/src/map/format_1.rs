@@ -1,6 +1,8 @@
-//! Reads the map that the first release left in etcd.
+//! Converts a map that etcd holds in format 1, the format of the first release.
 
-use super::{Drain, Map, Member, Slot, SlotReplica, SyncState};
+use super::cluster_map::Map;
+use super::member::{Drain, Member};
+use super::slot::{Slot, SlotReplica, SyncState};
 use bincode::Decode;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,14 +38,17 @@ struct OldMember {
 #[derive(Decode)]
 struct OldSlot {
     term: u64,
-    /// Each copy's node, the epoch at which it began, and how complete it is. The first leads.
+    /// Each copy's node, the epoch at which it began, and how complete it is. The first copy is the
+    /// primary.
     chain: Vec<(NodeNumber, u64, OldState)>,
-    /// Its last copy was on a node that had crashed, and may have started without a disk since.
+    /// The slot's last copy was on a node that had crashed, and that may have started without a
+    /// disk since.
     lost: bool,
 }
 
 #[derive(Decode, PartialEq)]
 enum OldState {
+    /// The copy is incomplete. The other two states are complete copies.
     Learning,
     Exact,
     Ahead,
@@ -72,9 +77,9 @@ fn slot(old: &OldSlot, is_up: impl Fn(NodeNumber) -> bool) -> Slot {
         SlotReplica { node: *node, since: *since, state }
     };
     let copies: Vec<_> = old.chain.iter().map(copy).collect();
-    let leader = copies.first().filter(|copy| copy.is_usable() && is_up(copy.node));
+    let primary = copies.first().filter(|copy| copy.is_usable() && is_up(copy.node));
     Slot {
-        primary: leader.map(|copy| copy.node),
+        primary: primary.map(|copy| copy.node),
         term: old.term,
         targets: copies.iter().map(|copy| copy.node).collect(),
         copies,

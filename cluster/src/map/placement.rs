@@ -1,38 +1,44 @@
-//! Chooses each slot's targets: in proportion to the nodes' capacities, and changing as few as it can.
+//! Chooses each slot's targets in proportion to the nodes' capacities, and moves as few slots as it
+//! can.
 //!
-//! Hashing would need no state, but with a few slots for each of 1,000 nodes it leaves some nodes
-//! twice their share and others none.
+//! Hashing would need no state in the map. But with only a few slots for each of 1,000 nodes, it
+//! gives some nodes twice their share and others none.
 
-use super::{Drain, Map, Member, SlotId};
+use super::cluster_map::Map;
+use super::member::{Drain, Member};
+use super::slot::SlotId;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tensortier_common::cluster::NodeNumber;
 use xxhash_rust::xxh3::xxh3_64;
 
-/// A node that slots may go to. Others refer to it by its index.
+/// A node that may be given slots. A [`Plan`] refers to it by its index in `candidates`.
 struct Candidate {
     node: NodeNumber,
     weight: f64,
     slots: Vec<usize>,
-    /// How many of them have it as their first target.
-    leads: usize,
+    /// How many of those slots have this node as their first target.
+    primaries: usize,
 }
 
 impl Candidate {
+    /// Slots per byte of capacity, if the node had `more` additional slots.
     fn load(&self, more: usize) -> f64 {
         (self.slots.len() + more) as f64 / self.weight
     }
 }
 
+/// An assignment of slots to candidates, which the methods improve step by step.
 struct Plan {
     candidates: Vec<Candidate>,
-    /// By slot.
+    /// For each slot, the candidates that it is assigned to.
     targets: Vec<Vec<usize>>,
-    /// By slot, the candidates that have some of its data already.
+    /// For each slot, the candidates that already have some of its data.
     holders: Vec<Vec<usize>>,
 }
 
-/// Mixes slots and nodes, so that a node shares its slots with many others and repairs from all.
+/// A pseudo-random number that breaks ties. It makes a node share its slots with many other nodes,
+/// so that a repair draws on all of them.
 fn scatter(slot: usize, node: NodeNumber) -> u64 {
     xxh3_64(&((slot as u64) << 16 | u64::from(node)).to_le_bytes())
 }
@@ -44,11 +50,16 @@ impl Plan {
     }
 
     fn reassign(&mut self, slot: usize, from: usize, to: usize) {
-        self.targets[slot].iter_mut().filter(|it| **it == from).for_each(|it| *it = to);
+        for target in &mut self.targets[slot] {
+            if *target == from {
+                *target = to;
+            }
+        }
         self.candidates[from].slots.retain(|&other| other != slot);
         self.candidates[to].slots.push(slot);
     }
 
+    /// Whether moving one slot would lower the higher of the two nodes' loads.
     fn evens_out(&self, from: usize, to: usize) -> bool {
         self.candidates[to].load(1) < self.candidates[from].load(0)
     }
@@ -64,7 +75,7 @@ impl Plan {
         for slot in 0..self.targets.len() {
             while self.targets[slot].len() > copies {
                 let busiest = self.targets[slot].iter().max_by(|&&a, &&b| self.by_load(a, b, 0));
-                let busiest = *busiest.expect("there are some");
+                let busiest = *busiest.expect("the slot has too many targets");
                 self.targets[slot].retain(|&other| other != busiest);
                 self.candidates[busiest].slots.retain(|&other| other != slot);
             }
@@ -72,11 +83,11 @@ impl Plan {
                 let is_free = |it: &usize| !self.targets[slot].contains(it);
                 let mut holders = self.holders[slot].iter().copied().filter(is_free);
                 let holder = holders.find(|&it| self.candidates[it].load(0) < even_load);
-                let mixed = |it: usize| scatter(slot, self.candidates[it].node);
+                let tie_breaker = |it: usize| scatter(slot, self.candidates[it].node);
                 let emptiest = || {
                     let free = (0..self.candidates.len()).filter(is_free);
                     free.min_by(|&a, &b| {
-                        self.by_load(a, b, 1).then_with(|| mixed(a).cmp(&mixed(b)))
+                        self.by_load(a, b, 1).then_with(|| tie_breaker(a).cmp(&tie_breaker(b)))
                     })
                 };
                 self.assign(slot, holder.or_else(emptiest).expect("there are enough candidates"));
@@ -88,7 +99,7 @@ impl Plan {
     fn return_to_holders(&mut self) {
         for slot in 0..self.targets.len() {
             for holder in self.holders[slot].clone() {
-                // The latest target is the one that replaced it.
+                // The most recently added target is the one that replaced the holder.
                 let mut targets = self.targets[slot].iter().rev().copied();
                 let donor = targets.find(|&donor| self.evens_out(donor, holder));
                 if let Some(donor) = donor.filter(|_| !self.targets[slot].contains(&holder)) {
@@ -98,10 +109,10 @@ impl Plan {
         }
     }
 
-    /// Moves slots from the fullest nodes to the emptiest, for as long as that helps.
+    /// Moves slots from the most loaded nodes to the least loaded, for as long as that helps.
     fn even_out(&mut self) {
-        let mut takers: Vec<usize> = (0..self.candidates.len()).collect();
-        while let Some(&to) = takers.iter().min_by(|&&a, &&b| self.by_load(a, b, 1)) {
+        let mut receivers: Vec<usize> = (0..self.candidates.len()).collect();
+        while let Some(&to) = receivers.iter().min_by(|&&a, &&b| self.by_load(a, b, 1)) {
             let mut donors: Vec<_> =
                 (0..self.candidates.len()).filter(|&from| self.evens_out(from, to)).collect();
             if donors.is_empty() {
@@ -112,13 +123,13 @@ impl Plan {
             let movable = |&from: &usize| {
                 let slots = &self.candidates[from].slots;
                 let start = scatter(slots.len(), node) as usize % slots.len();
-                let mut in_turn = slots[start..].iter().chain(&slots[..start]);
-                in_turn.find(|&&slot| !self.targets[slot].contains(&to)).map(|&slot| (slot, from))
+                let mut rotated = slots[start..].iter().chain(&slots[..start]);
+                rotated.find(|&&slot| !self.targets[slot].contains(&to)).map(|&slot| (slot, from))
             };
             match donors.iter().find_map(movable) {
                 Some((slot, from)) => self.reassign(slot, from, to),
-                // It has every slot that the others could give.
-                None => takers.retain(|&other| other != to),
+                // This node already has every slot that the others could give it.
+                None => receivers.retain(|&other| other != to),
             }
         }
     }
@@ -126,17 +137,20 @@ impl Plan {
     /// Reorders each slot's targets, so that the primaries are spread too.
     fn spread_primaries(&mut self) {
         for first in self.targets.iter().filter_map(|targets| targets.first()) {
-            self.candidates[*first].leads += 1;
+            self.candidates[*first].primaries += 1;
         }
         let mut changed = true;
-        while std::mem::take(&mut changed) {
+        while changed {
+            changed = false;
             for targets in &mut self.targets {
                 for place in 1..targets.len() {
                     let first = &self.candidates[targets[0]];
                     let other = &self.candidates[targets[place]];
-                    if (other.leads + 1) as f64 / other.weight < first.leads as f64 / first.weight {
-                        self.candidates[targets[0]].leads -= 1;
-                        self.candidates[targets[place]].leads += 1;
+                    if (other.primaries + 1) as f64 / other.weight
+                        < first.primaries as f64 / first.weight
+                    {
+                        self.candidates[targets[0]].primaries -= 1;
+                        self.candidates[targets[place]].primaries += 1;
                         targets.swap(0, place);
                         changed = true;
                     }
@@ -147,26 +161,27 @@ impl Plan {
 }
 
 impl Map {
-    /// The nodes that slots may go to. Draining ones count only where there are too few others.
+    /// The nodes that may be given slots. Draining nodes count only if there are too few others.
     fn candidates(&self) -> Vec<Candidate> {
-        let pick = |admits: &dyn Fn(&Member) -> bool| -> Vec<_> {
-            let members = self.nodes.iter().filter(|(_, member)| admits(member));
+        let select = |is_eligible: &dyn Fn(&Member) -> bool| -> Vec<_> {
+            let members = self.nodes.iter().filter(|(_, member)| is_eligible(member));
             let describe = |(&node, member): (&NodeNumber, &Arc<Member>)| Candidate {
                 node,
                 weight: member.weight.max(1) as f64,
                 slots: Vec::new(),
-                leads: 0,
+                primaries: 0,
             };
             members.map(describe).collect()
         };
-        let staying = pick(&|member| !member.replaced && member.drain == Drain::No);
+        let staying = select(&|member| !member.replaced && member.drain == Drain::No);
         if staying.len() >= self.replicas.into() {
             return staying;
         }
-        let unforced = pick(&|member| !member.replaced && member.drain != Drain::Forced);
-        if unforced.is_empty() { pick(&|member| member.up) } else { unforced }
+        let unforced = select(&|member| !member.replaced && member.drain != Drain::Forced);
+        if unforced.is_empty() { select(&|member| member.up) } else { unforced }
     }
 
+    /// Recomputes the targets of all slots, starting from the current ones.
     pub(super) fn place_slots(&mut self) {
         let candidates = self.candidates();
         let index: BTreeMap<NodeNumber, usize> =
@@ -178,10 +193,9 @@ impl Map {
         let targets = vec![Vec::new(); self.slots.len()];
         let mut plan = Plan { candidates, targets, holders: holders.collect() };
         for (id, slot) in self.slots.iter().enumerate() {
-            slot.targets
-                .iter()
-                .filter_map(|node| index.get(node))
-                .for_each(|&it| plan.assign(id, it));
+            for &candidate in slot.targets.iter().filter_map(|node| index.get(node)) {
+                plan.assign(id, candidate);
+            }
         }
         plan.fill(copies);
         plan.return_to_holders();

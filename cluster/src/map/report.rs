@@ -1,6 +1,8 @@
-//! The map, as operators see it.
+//! Summaries of the map for operators: what `tensortier status` and `tensortier accept-loss` print.
 
-use super::{Condition, Drain, Map, Member, Slot, SyncState};
+use super::cluster_map::Map;
+use super::member::{Condition, Drain, Member};
+use super::slot::{Slot, SyncState};
 use std::collections::{BTreeMap, BTreeSet};
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::{ClusterReport, LossReport, NodeNumber, NodeReport, NodeState};
@@ -17,8 +19,9 @@ fn state_of(member: &Member, report: &NodeReport) -> NodeState {
 }
 
 impl Map {
-    /// Whether just its targets have the slot, each whole, and the first of them leads.
-    fn is_at_rest(&self, slot: &Slot) -> bool {
+    /// Whether the slot is where it should be: all its targets are in sync, the first is the
+    /// primary, and no other healthy node has a copy.
+    fn is_in_place(&self, slot: &Slot) -> bool {
         let is_surplus = |node: NodeNumber| self.is_healthy(node) && !slot.targets.contains(&node);
         slot.primary == slot.targets.first().copied()
             && slot.targets.iter().all(|&node| self.is_ready(slot, node))
@@ -39,7 +42,7 @@ impl Map {
                 || slot.copies.iter().any(|it| it.is_usable() && self.is_up(it.node));
             report.waiting_slots += u64::from(slot.primary.is_none() && has_successor());
             report.under_replicated_slots += u64::from(!available || copies < self.replicas.into());
-            report.moving_slots += u64::from(available && !self.is_at_rest(slot));
+            report.moving_slots += u64::from(available && !self.is_in_place(slot));
             for copy in &slot.copies {
                 let node = nodes.entry(copy.node).or_default();
                 node.primary_slots += u64::from(slot.primary == Some(copy.node));

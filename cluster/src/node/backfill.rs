@@ -1,25 +1,24 @@
-//! Making a follower's copy of some slots equal to the primary's, by sending only what differs.
+//! Backfill: making a follower's copy of some slots equal to the primary's, by sending only the
+//! keys that differ.
 //!
-//! The follower gets every new write meanwhile, so one pass is enough.
+//! The follower gets every new write meanwhile, so one pass is enough. Each batch of keys is locked
+//! while it is read and sent, so it cannot overwrite a newer write. A backfill that is dropped
+//! leaves the follower partly updated, and the next one continues from the differences that remain.
 
-use super::Replica;
-use super::compare::{Comparison, Difference};
+use super::compare::{Comparison, batches};
+use super::io::World;
 use super::messages::{Answer, Content};
-use super::ports::World;
+use super::replica::Replica;
 use super::store::Name;
-use crate::map::{Map, SlotId};
+use crate::map::{Edit, EditKind, Map, SlotId, SyncState};
 use futures_util::future::join_all;
 use std::collections::BTreeSet;
 use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
 
-/// Of one message, during which writes to its keys wait.
-const BATCH_BYTES: u64 = 8 << 20;
-const BATCH_KEYS: usize = 1024;
-
 /// Why a copy could not be completed.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Obstacle {
+pub(super) enum BackfillFailure {
     /// The follower did not answer, or the map has changed.
     Interrupted,
     NoRoom,
@@ -27,54 +26,47 @@ pub(super) enum Obstacle {
     Damaged(Name),
 }
 
-/// The slots that one follower is being given.
+/// A backfill of some slots on one follower.
 pub(super) struct Backfill<'a> {
-    /// In which this node is their primary.
+    /// A map in which this node is the primary of the slots.
     pub map: &'a Map,
     pub node: NodeNumber,
-    /// Once it has run, those that are complete.
+    /// The slots that have not failed. After the backfill, these are complete on the follower.
     pub slots: BTreeSet<SlotId>,
-    pub obstacle: Option<Obstacle>,
+    /// The latest failure, if there was any.
+    pub failure: Option<BackfillFailure>,
 }
 
 impl Backfill<'_> {
-    fn fail(&mut self, slot: SlotId, obstacle: Obstacle, comparison: &mut Comparison) {
+    /// The edits that mark the completed copies as in sync.
+    pub(super) fn in_sync_edits(&self) -> impl Iterator<Item = Edit> {
+        self.slots.iter().filter_map(|&slot| {
+            let copy =
+                self.map.slot(slot).copy(self.node).filter(|it| it.state != SyncState::InSync)?;
+            Some(self.map.edit(slot, self.node, EditKind::MarkInSync(self.map.copy_epoch(copy))))
+        })
+    }
+
+    /// Gives up on one slot, and continues with the others.
+    fn fail(&mut self, slot: SlotId, failure: BackfillFailure, comparison: &mut Comparison) {
         self.slots.remove(&slot);
-        self.obstacle = Some(obstacle);
+        self.failure = Some(failure);
         comparison.skip(slot);
     }
 
-    /// Whether the slot still has the same term in `latest`, and the follower the same copy.
-    fn holds(&self, latest: &Map, id: SlotId) -> bool {
-        let tenure = |map: &Map| {
+    /// Whether the slot has the same primary and term in `latest`, and the follower the same copy.
+    fn is_current(&self, latest: &Map, id: SlotId) -> bool {
+        let identity = |map: &Map| {
             let slot = map.slot(id);
             let copy = slot.followers().find(|copy| copy.node == self.node);
             (slot.primary, slot.term, copy.map(|copy| map.copy_epoch(copy)))
         };
-        tenure(self.map) == tenure(latest)
+        identity(self.map) == identity(latest)
     }
-}
-
-/// Cuts keys into messages.
-pub(super) fn batches(differences: Vec<Difference>, max_value_bytes: u64) -> Vec<Vec<Name>> {
-    let mut batches = Vec::<Vec<Name>>::new();
-    let mut bytes = 0;
-    for Difference { name, own, theirs, .. } in differences {
-        let size = own.iter().chain(&theirs).map(|key| key.size).max().unwrap_or(0);
-        bytes += size;
-        let is_full = |batch: &Vec<Name>| {
-            batch.len() == BATCH_KEYS || bytes > BATCH_BYTES.min(max_value_bytes / 16)
-        };
-        if batches.last().is_none_or(is_full) {
-            batches.push(Vec::new());
-            bytes = size;
-        }
-        batches.last_mut().expect("just added").push(name);
-    }
-    batches
 }
 
 impl<W: World> Replica<W> {
+    /// Runs a backfill. The caller then has the completed copies marked in sync.
     pub(super) async fn backfill<'a>(
         &self,
         map: &'a Map,
@@ -82,16 +74,17 @@ impl<W: World> Replica<W> {
         slots: &[SlotId],
     ) -> Backfill<'a> {
         let mut backfill =
-            Backfill { map, node, slots: slots.iter().copied().collect(), obstacle: None };
+            Backfill { map, node, slots: slots.iter().copied().collect(), failure: None };
         if self.send_differences(&mut backfill).await.is_none()
             || !self.complete(&mut backfill).await
         {
             backfill.slots.clear();
-            backfill.obstacle = Some(Obstacle::Interrupted);
+            backfill.failure = Some(BackfillFailure::Interrupted);
         }
         backfill
     }
 
+    /// Returns `None` if the whole backfill was interrupted.
     async fn send_differences(&self, backfill: &mut Backfill<'_>) -> Option<()> {
         let map = backfill.map;
         let mut comparison = Comparison::of(map, backfill.slots.iter().copied());
@@ -100,37 +93,40 @@ impl<W: World> Replica<W> {
         while !comparison.is_done() {
             let (mut differences, mut room_bytes) =
                 self.compare(backfill.node, &mut comparison).await?;
-            // A slot that does not fit is not begun, since part of one is of no use.
+            // A slot that does not fit is skipped, because part of a slot is of no use.
             for of_slot in differences.chunk_by(|a, b| a.slot == b.slot) {
                 let added: u64 = of_slot.iter().filter_map(|it| Some(it.own.as_ref()?.size)).sum();
                 let freed: u64 =
                     of_slot.iter().filter_map(|it| Some(it.theirs.as_ref()?.size)).sum();
                 match (room_bytes + freed).checked_sub(added) {
                     Some(left) => room_bytes = left,
-                    None => backfill.fail(of_slot[0].slot, Obstacle::NoRoom, &mut comparison),
+                    None => {
+                        backfill.fail(of_slot[0].slot, BackfillFailure::NoRoom, &mut comparison)
+                    }
                 }
             }
             // Removals go first, and make room for the rest.
             differences.sort_by_key(|difference| difference.own.is_some());
             for mut names in batches(differences, max_value_bytes) {
                 names.retain(|name| backfill.slots.contains(&map.slot_of(name.hash())));
-                for (name, obstacle) in self.copy(backfill, names).await? {
-                    backfill.fail(map.slot_of(name.hash()), obstacle, &mut comparison);
+                for (name, failure) in self.copy(backfill, names).await? {
+                    backfill.fail(map.slot_of(name.hash()), failure, &mut comparison);
                 }
             }
         }
         Some(())
     }
 
-    /// Gives the follower these keys as they are here. Returns those that it did not get.
+    /// Sends the follower the current values of these keys, or their removals. Returns the keys
+    /// that failed, or `None` if the whole backfill was interrupted.
     async fn copy(
         &self,
         backfill: &mut Backfill<'_>,
         names: Vec<Name>,
-    ) -> Option<Vec<(Name, Obstacle)>> {
+    ) -> Option<Vec<(Name, BackfillFailure)>> {
         let _keys = self.lock_keys(names.iter().map(Name::position).collect()).await;
         let export = async |name: &Name| match self.store.export(name).await {
-            Err(Status::Corrupt | Status::Unavailable) if self.mend(name).await => {
+            Err(Status::Corrupt | Status::Unavailable) if self.repair_value(name).await => {
                 self.store.export(name).await
             }
             exported => exported,
@@ -142,9 +138,9 @@ impl<W: World> Replica<W> {
             match write {
                 Ok(write) => writes.push(write),
                 Err(Status::Corrupt | Status::Unavailable) => {
-                    failed.push((name.clone(), Obstacle::Damaged(name)))
+                    failed.push((name.clone(), BackfillFailure::Damaged(name)))
                 }
-                Err(_) => failed.push((name, Obstacle::Interrupted)),
+                Err(_) => failed.push((name, BackfillFailure::Interrupted)),
             }
         }
         let map = backfill.map;
@@ -155,26 +151,25 @@ impl<W: World> Replica<W> {
             })
             .await?;
         for (write, status) in writes.into_iter().zip(statuses) {
-            let obstacle = match status {
-                Status::Full | Status::TooLarge => Obstacle::NoRoom,
+            let failure = match status {
+                Status::Full | Status::TooLarge => BackfillFailure::NoRoom,
+                // The bytes were damaged either here or in transit. The scrub tells which.
                 Status::Corrupt if !self.scrub(&write.name).await => {
-                    Obstacle::Damaged(write.name.clone())
+                    BackfillFailure::Damaged(write.name.clone())
                 }
-                status if status.is_failure() => Obstacle::Interrupted,
+                status if status.is_failure() => BackfillFailure::Interrupted,
                 _ => {
-                    self.storage().with_store(|store| {
-                        store.counters().repair_values += 1;
-                        store.counters().repair_bytes += write.value.map_or(0, |it| it.info.len);
-                    });
+                    self.store.count_backfilled(write.value.map_or(0, |it| it.info.len));
                     continue;
                 }
             };
-            failed.push((write.name, obstacle));
+            failed.push((write.name, failure));
         }
         Some(failed)
     }
 
-    /// Tells the follower what clients' recent writes came to, and waits until its disks have it all.
+    /// Sends the follower the deduplication entries of the slots, and waits until its disks have
+    /// all their writes. Returns whether that succeeded.
     pub(super) async fn complete(&self, backfill: &mut Backfill<'_>) -> bool {
         let map = backfill.map;
         let content = |slots: &BTreeSet<SlotId>| {
@@ -187,7 +182,8 @@ impl<W: World> Replica<W> {
         self.send_while_current(backfill, content).await.is_some()
     }
 
-    /// Sends what `content` makes of the slots that have not changed, and drops the others from the backfill.
+    /// Drops the slots that a newer map has changed from the backfill, and sends the message that
+    /// `content` builds for the rest. Repeats if the follower has a newer map.
     async fn send_while_current(
         &self,
         backfill: &mut Backfill<'_>,
@@ -196,7 +192,7 @@ impl<W: World> Replica<W> {
         loop {
             let latest = self.map()?;
             let current =
-                backfill.slots.iter().copied().filter(|&slot| backfill.holds(&latest, slot));
+                backfill.slots.iter().copied().filter(|&slot| backfill.is_current(&latest, slot));
             backfill.slots = current.collect();
             let Some(content) = content(&backfill.slots) else { return Some(Vec::new()) };
             match self.send(&latest, backfill.node, content).await? {

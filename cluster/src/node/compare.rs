@@ -1,9 +1,12 @@
-//! Finding the keys in which two copies of some slots differ, by digests of keys and versions.
+//! Finding the keys in which two nodes' copies of some slots differ.
+//!
+//! The primary sends a digest for each range of keys. The other node lists its keys only for the
+//! ranges whose digest differs from its own, so equal copies cost little to compare.
 
-use super::Replica;
-use super::messages::{Answer, Content, KeyVersion, Listing, RangeDigest};
-use super::ports::World;
-use super::store::Name;
+use super::io::World;
+use super::messages::{Answer, Content, Listing, RangeDigest};
+use super::replica::Replica;
+use super::store::{KeyVersion, Name};
 use crate::map::{Map, SlotId};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -12,9 +15,9 @@ use tensortier_common::cluster::NodeNumber;
 /// One message compares up to this many ranges and keys.
 const RANGES_PER_MESSAGE: usize = 512;
 const KEYS_PER_MESSAGE: usize = 16_384;
-/// Of the listings in one answer, which has to fit a frame.
+/// The limit on the listings in one answer, which has to fit in a frame.
 const LISTING_BYTES: usize = 256 << 10;
-/// The most that a listed key takes beside its name.
+/// The most bytes that a listed key takes, apart from its name.
 const BYTES_PER_KEY: usize = 40;
 
 /// A key that two copies do not agree on.
@@ -25,7 +28,7 @@ pub(super) struct Difference {
     pub theirs: Option<KeyVersion>,
 }
 
-/// The positions that have yet to be compared.
+/// The ranges of positions that have yet to be compared, each with its slot.
 pub(super) struct Comparison(VecDeque<(SlotId, RangeInclusive<u64>)>);
 
 impl Comparison {
@@ -41,7 +44,7 @@ impl Comparison {
         self.0.retain(|(other, _)| *other != slot);
     }
 
-    /// Puts back what follows `covered` in a range that ends at `last`.
+    /// Queues the rest of a range that ends at `last`, and has been handled up to `covered`.
     fn resume(&mut self, slot: SlotId, covered: u64, last: u64) {
         if covered < last {
             self.0.push_front((slot, covered + 1..=last));
@@ -68,9 +71,33 @@ fn differences(slot: SlotId, own: Vec<KeyVersion>, theirs: Vec<KeyVersion>) -> V
     found
 }
 
+/// The limits of one message of values. In a backfill, clients' writes to its keys wait for it.
+const BATCH_BYTES: u64 = 8 << 20;
+const BATCH_KEYS: usize = 1024;
+
+/// Groups the keys that differ into batches that each fit one message.
+pub(super) fn batches(differences: Vec<Difference>, max_value_bytes: u64) -> Vec<Vec<Name>> {
+    let mut batches = Vec::<Vec<Name>>::new();
+    let mut bytes = 0;
+    for Difference { name, own, theirs, .. } in differences {
+        let size = own.iter().chain(&theirs).map(|key| key.size).max().unwrap_or(0);
+        bytes += size;
+        let is_full = |batch: &Vec<Name>| {
+            batch.len() == BATCH_KEYS || bytes > BATCH_BYTES.min(max_value_bytes / 16)
+        };
+        if batches.last().is_none_or(is_full) {
+            batches.push(Vec::new());
+            bytes = size;
+        }
+        batches.last_mut().expect("just added").push(name);
+    }
+    batches
+}
+
 impl<W: World> Replica<W> {
-    /// Compares the next ranges with a node. Returns the differences, and how many bytes it has room
-    /// for. A key that is written meanwhile may be among them, or not.
+    /// Compares the next ranges with a node. Returns the differences, and how many bytes the node
+    /// has room for, or `None` if it does not answer. A key that is written meanwhile may or may
+    /// not be reported.
     pub(super) async fn compare(
         &self,
         node: NodeNumber,
@@ -91,6 +118,7 @@ impl<W: World> Replica<W> {
         else {
             return None;
         };
+        // The ranges that did not fit in the answer are asked again next time.
         for (slot, range) in asked.drain(listings.len().min(asked.len())..).rev() {
             comparison.0.push_front((slot, range.first..=range.last));
         }
@@ -105,6 +133,7 @@ impl<W: World> Replica<W> {
         Some((found, room_bytes))
     }
 
+    /// Handles [`Content::Compare`].
     pub(super) async fn answer_comparison(&self, map: &Map, ranges: &[RangeDigest]) -> Answer {
         let mut listings = Vec::new();
         let mut budget = LISTING_BYTES;
@@ -117,7 +146,7 @@ impl<W: World> Replica<W> {
         }
         // Replacing a lost node must leave room for cache entries and for new values.
         let is_replacing = map.nodes.values().any(|member| member.replaced);
-        let room_bytes = self.storage().with_store(|store| store.room_for_retained(is_replacing));
+        let room_bytes = self.store.room_bytes(is_replacing);
         Answer::Compared { listings, room_bytes }
     }
 
@@ -134,7 +163,7 @@ impl<W: World> Replica<W> {
         }
     }
 
-    /// Lists a range's keys until `budget` is spent. Keys of one position stay together.
+    /// Lists a range's keys until `budget` is used up. Keys at the same position are never split.
     fn listing(&self, range: &RangeDigest, budget: &mut usize) -> Listing {
         let (mut keys, mut last) = self.store.list(range.first..=range.last);
         for KeyVersion { name, .. } in &keys {

@@ -1,24 +1,30 @@
-//! Failures that leave a node its lease: it finds them out by itself, and says so in the map.
+//! Failures that do not end a node's membership lease: being cut off from its peers, and a failed
+//! disk. The node detects these itself, and records its condition in the map.
+//!
+//! The loop that does so also makes the other changes of the map that fall due with time.
 
+use super::io::World;
 use super::messages::{Answer, Message};
-use super::ports::World;
-use super::{Replica, TICK};
+use super::replica::Replica;
+use super::settings::TICK;
 use crate::map::{Condition, Map};
 use futures_util::future::join_all;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::{Instant, sleep};
 
-/// Once a probe has failed, this many nodes are tried at once.
+/// After a probe has failed, this many nodes are probed at once.
 const PROBED_AFTER_FAILURE: usize = 3;
-/// A disk that takes longer for one round has failed.
+/// A disk that takes longer than this for one flush counts as failed.
 const DISK_HANG: Duration = Duration::from_secs(20);
-/// A clear that has not been completed in this time is called off, since keys are waiting for it.
-const TICKET_LIFE: Duration = Duration::from_secs(2);
+/// A clear that is not finished within this time is cancelled, because it holds back keys.
+const CLEAR_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl<W: World> Replica<W> {
-    /// Finds out whether this node and some other can reach each other, in both directions.
+    /// Keeps checking that this node and at least one other can reach each other, in both
+    /// directions.
     pub(super) async fn probe_forever(&self) -> Infallible {
         let lease = self.settings.lease;
         // While probes succeed, they go to the same node and need no new connection.
@@ -28,18 +34,20 @@ impl<W: World> Replica<W> {
             sleep(if failures == 0 { lease / 4 } else { TICK }).await;
             let (map, me) = self.until_serving().await;
             let started = Instant::now();
-            let others = map.nodes.range(me..).skip(1).chain(map.nodes.range(..me));
+            let others = map.members_after(me);
             let others = others.filter(|(_, member)| member.is_reachable()).map(|(&node, _)| node);
             let count =
                 if failures == 0 { 1 } else { PROBED_AFTER_FAILURE.min(map.nodes.len() - 1) };
             let probed: Vec<_> = others.cycle().skip(offset).take(count).collect();
             let probes =
                 probed.iter().map(|&node| self.call(&map, node, Message::Probe { from: me }));
-            let (answers, ()) = tokio::join!(biased; join_all(probes), self.retry_silent(&map));
+            let (answers, ()) =
+                tokio::join!(biased; join_all(probes), self.ping_unresponsive(&map));
             let working = answers.iter().position(|answer| matches!(answer, Some(Answer::Done(_))));
             offset = (offset + working.unwrap_or(count)) % map.nodes.len();
 
             let mut state = self.state.write();
+            // A probe proves nothing if this node lost its membership while the probe ran.
             let lapsed = state.joined.is_none_or(|joined| joined > started);
             if working.is_some() || probed.is_empty() || lapsed {
                 failures = 0;
@@ -48,22 +56,23 @@ impl<W: World> Replica<W> {
                 continue;
             }
             failures += 1;
-            // Silence may also mean that the others have died, which their leases have to show first.
-            let is_told = answers.iter().any(Option::is_some);
-            let limit = if is_told { lease * 3 / 4 } else { lease * 3 / 2 };
-            state.unreachable |=
-                state.probes_failing.get_or_insert(started).elapsed() >= limit && failures > 1;
+            // No answer at all may also mean that the probed nodes have died. In that case, wait
+            // long enough for their membership leases to end.
+            let got_answer = answers.iter().any(Option::is_some);
+            let limit = if got_answer { lease * 3 / 4 } else { lease * 3 / 2 };
+            let failing_for = state.probes_failing.get_or_insert(started).elapsed();
+            state.unreachable |= failing_for >= limit && failures > 1;
         }
     }
 
-    async fn retry_silent(&self, map: &Map) {
-        let silent: Vec<_> = self.state().silent.iter().copied().collect();
+    async fn ping_unresponsive(&self, map: &Map) {
+        let unresponsive: Vec<_> = self.state().unresponsive.iter().copied().collect();
         let retry = async |node: NodeNumber| {
             if self.ping(map, node).await {
-                self.state.write().silent.remove(&node);
+                self.state.write().unresponsive.remove(&node);
             }
         };
-        join_all(silent.into_iter().map(retry)).await;
+        join_all(unresponsive.into_iter().map(retry)).await;
     }
 
     pub(super) async fn answer_probe(&self, from: NodeNumber) -> Answer {
@@ -74,14 +83,12 @@ impl<W: World> Replica<W> {
     }
 
     pub(super) fn has_failed_disk(&self) -> bool {
-        let storage = self.storage();
-        let now = storage.now();
         let cannot_record = self.state().cannot_record;
-        storage.has_files()
-            && (cannot_record || storage.with_store(|store| store.has_failed_disk(now, DISK_HANG)))
+        self.store.has_disks() && (cannot_record || self.store.has_failed_disk(DISK_HANG))
     }
 
-    /// The last healthy node stays in service, whoever cannot reach it.
+    /// The condition that the map should show for this node. A node reports itself unreachable only
+    /// if another healthy node can take over.
     fn own_condition(&self, map: &Map, me: NodeNumber) -> Condition {
         let has_successor =
             || map.nodes.iter().any(|(&node, member)| node != me && member.is_healthy());
@@ -95,25 +102,29 @@ impl<W: World> Replica<W> {
         }
     }
 
-    /// Makes the changes that time has made due: this node's condition, the replacement of nodes that
-    /// stay away, and the end of clears that were never completed.
+    /// The keys whose start time is more than `limit` ago, plus this node's stagger delay.
+    fn overdue<K: Copy>(
+        &self,
+        starts: &BTreeMap<K, Instant>,
+        limit: Duration,
+        map: &Map,
+        me: NodeNumber,
+    ) -> Vec<K> {
+        // The first comparison usually saves computing the delay.
+        let is_overdue = |start: &Instant| {
+            start.elapsed() >= limit && start.elapsed() >= limit + self.stagger_delay(map, me)
+        };
+        starts.iter().filter(|(_, start)| is_overdue(start)).map(|(&key, _)| key).collect()
+    }
+
+    /// Makes the changes that fall due with time: updates this node's condition, replaces nodes
+    /// that have been absent for `repair_delay`, and cancels clears that were never finished.
     pub(super) async fn keep_map_current_forever(&self) -> Infallible {
         loop {
             sleep(TICK).await;
             let (map, me) = self.until_serving().await;
-            let (overdue, expired): (Vec<_>, Vec<_>) = {
-                let state = self.state();
-                let is_past = |since: &Instant, limit| {
-                    since.elapsed() >= limit && since.elapsed() >= limit + self.turn_delay(&map, me)
-                };
-                let absent =
-                    state.absent.iter().filter(|(_, it)| is_past(it, self.settings.repair_delay));
-                let tickets = state.tickets.iter().filter(|(_, it)| is_past(it, TICKET_LIFE));
-                (
-                    absent.map(|(&node, _)| node).collect(),
-                    tickets.map(|(&ticket, _)| ticket).collect(),
-                )
-            };
+            let overdue = self.overdue(&self.state().absent, self.settings.repair_delay, &map, me);
+            let expired = self.overdue(&self.state().tickets, CLEAR_TIMEOUT, &map, me);
             if overdue.is_empty()
                 && expired.is_empty()
                 && map.nodes[&me].condition == self.own_condition(&map, me)

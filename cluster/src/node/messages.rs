@@ -1,70 +1,30 @@
-//! What nodes say to each other. It grows by the rules of `tensortier_common::wire`.
+//! The messages between nodes. Their encoding may change only by the rules of
+//! `tensortier_common::wire`.
 
-use super::dedup::DedupTable;
-use super::store::{Name, Payload};
+use super::dedup::{Caller, DedupTable, Sequence};
+use super::store::{KeyVersion, Name, Write};
 use crate::map::{Edit, SlotId};
 use bincode::{Decode, Encode};
-use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
 
-#[derive(Debug, Clone, Encode, Decode)]
-pub struct Write {
-    pub name: Name,
-    /// `None` removes the key.
-    pub value: Option<Payload>,
-    /// In its caller's batch. `None` for a copy of a value that the primary already has.
-    pub index: Option<u32>,
-}
-
-/// Numbers a sender's calls. Those before `call` that are not `running` are over.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
-pub struct Sequence {
-    pub call: u64,
-    pub running: Vec<u64>,
-}
-
-impl Sequence {
-    pub fn is_over(&self, call: u64) -> bool {
-        call < self.call && !self.running.contains(&call)
-    }
-}
-
-/// The client's call that some writes belong to.
-#[derive(Debug, Clone, Encode, Decode)]
-pub struct Caller {
-    pub client: u128,
-    pub sequence: Sequence,
-    /// Of the client's map when it first sent a write that may have applied.
-    pub first_epoch: u64,
-    /// For how long it may resend.
-    pub memory: Duration,
-}
-
-/// Who sends a message as a primary.
+/// Identifies the primary that sends a message.
 #[derive(Debug, Clone, Encode, Decode)]
 pub struct Header {
     pub from: NodeNumber,
     pub incarnation: u128,
-    /// Of the map in which the sender is the primary of every slot that the message concerns.
+    /// The epoch of a map in which the sender is the primary of every slot that the message
+    /// concerns.
     pub epoch: u64,
     pub sequence: Sequence,
 }
 
-/// A range of positions, and the digest of the sender's keys and versions in it.
+/// A range of positions, and the digest of the sender's keys, versions and checksums in it.
 #[derive(Debug, Clone, Copy, Encode, Decode)]
 pub struct RangeDigest {
     pub first: u64,
     pub last: u64,
     pub digest: u128,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
-pub struct KeyVersion {
-    pub name: Name,
-    pub version: u64,
-    pub checksum: u32,
-    pub size: u64,
 }
 
 /// A node's keys in a range whose digest differs, up to the position `last`.
@@ -77,55 +37,59 @@ pub struct Listing {
 /// What a primary sends.
 #[derive(Debug, Clone, Encode, Decode)]
 pub enum Content {
+    /// A client's writes.
     Writes(Caller, Vec<Write>),
+    /// Asks for the receiver's keys in each range whose digest differs from its own.
     Compare(Vec<RangeDigest>),
     /// Writes that make the receiver's copy equal to the primary's.
     Backfill(Vec<Write>),
-    /// Ends a backfill, or precedes a hand-over, with what clients' writes to these slots came to.
+    /// Ends a backfill of these slots, or precedes their hand-over. It carries the primary's
+    /// deduplication entries for them, and is answered once the receiver's writes are on disk.
     Complete(Vec<SlotId>, DedupTable),
-    /// All copies have what the primary has sent for these slots, up to its message `last_call`.
-    Confirm {
-        slots: Vec<SlotId>,
-        last_call: u64,
-    },
+    /// Confirms the writes to these slots, up to the primary's message `last_call`: none of them is
+    /// still in progress.
+    Confirm { slots: Vec<SlotId>, last_call: u64 },
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
 pub enum Message {
     Ping,
-    /// Asks to be pinged, to learn whether the sender's data port works.
+    /// Asks the receiver to ping the sender, which tests the network in both directions.
     Probe {
         from: NodeNumber,
     },
-    /// Is answered once the receiver's map has this epoch.
+    /// Asks the receiver to answer once its map has reached this epoch.
     Sync {
         epoch: u64,
     },
-    /// Asks the receiver to write these to the map, together with those of other nodes.
+    /// Asks the receiver to write these edits to the map, in one change with those of other nodes.
     Propose(Vec<Edit>),
-    /// Asks for an `Offer` of these keys.
+    /// Asks the receiver to send these keys in an `Offer`.
     Fetch {
         from: NodeNumber,
         names: Vec<Name>,
     },
-    /// Values that may replace damaged ones, or that have survived a loss.
+    /// Values that may replace damaged ones, or that have survived an accepted loss.
     Offer(Vec<Write>),
-    /// Asks for the newest map that the receiver has recorded.
+    /// Asks for the map in the receiver's marker.
     RecordedMap,
     FromPrimary(Header, Content),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
 pub enum Answer {
-    /// With one status for each write or key. A failure has changed nothing.
+    /// The message was handled, with one status for each write or key. A write with a failure
+    /// status has changed nothing.
     Done(Vec<Status>),
-    /// The receiver has not got the sender's epoch, and has changed nothing.
+    /// The receiver's map has not reached the sender's epoch, and nothing was changed.
     Behind,
-    /// The map of this epoch makes the message void, or has its edits.
+    /// The epoch of the receiver's map. To a primary's message, this says that the message is
+    /// obsolete in that map. To `Propose`, it says where to look for the edits.
     Epoch(u64),
-    /// It may have been applied.
+    /// The message failed, but may have been applied.
     Failed,
-    /// For the first ranges of a `Compare`, with `None` where the digests are equal.
+    /// Answers the first ranges of a `Compare`, with `None` where the digests are equal.
+    /// `room_bytes` is how many more bytes of retained values the receiver can take.
     Compared {
         listings: Vec<Option<Listing>>,
         room_bytes: u64,
@@ -134,7 +98,7 @@ pub enum Answer {
 }
 
 impl Message {
-    /// Their payloads follow the message, in this order.
+    /// The message's writes. Their payloads follow the message on the stream, in this order.
     pub fn writes_mut(&mut self) -> &mut [Write] {
         match self {
             Self::Offer(writes)
@@ -149,9 +113,10 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::time::Duration;
     use tensortier_common::wire::to_bytes;
 
-    /// Nodes of other releases send and expect these.
+    /// Nodes of other releases send and expect exactly these bytes.
     #[test]
     fn messages_keep_their_bytes() {
         let sequence = Sequence { call: 4, running: vec![5] };

@@ -1,14 +1,17 @@
-//! Entering, clearing and dropping the namespaces of a cluster.
+//! Creating, clearing and dropping the namespaces of a cluster.
 //!
-//! A write to etcd may land long after its caller has given up, so a clear takes two. The first only
-//! puts a ticket in the map, which holds back the namespace's retained keys. The second clears, and is
-//! void once the ticket has been withdrawn. So no write is acknowledged while a clear could still land.
+//! A write to etcd may take effect long after its caller has given up. A clear made in one write
+//! could then erase values that were acknowledged later. So a clear takes two writes. The first
+//! only puts a *ticket*, a random number, in the map, which holds back the namespace's retained
+//! keys. The second clears, but only if the ticket is still there. So no write is acknowledged
+//! while a clear could still take effect.
 
+use super::error::Rejection;
+use super::io::World;
 use super::messages::{Answer, Message};
-use super::ports::World;
-use super::update::Rejection;
-use super::{RETRY, Replica};
-use crate::Map;
+use super::replica::Replica;
+use super::settings::RETRY;
+use crate::map::Map;
 use futures_util::future::join_all;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
@@ -17,17 +20,19 @@ use tensortier_common::limits::MAX_CLUSTER_NAMESPACES;
 use tokio::time::{sleep, timeout};
 
 /// How many nodes are told of a change at once.
-const TOLD_AT_ONCE: usize = 64;
-/// A cache that a full map has no place for still holds values. It is entered while they are cleared.
-const PLACES_FOR_CLEARS: usize = 64;
+const NODES_PER_BROADCAST_BATCH: usize = 64;
+/// Extra entries beyond the limit on namespaces. A cache works without an entry in the map, but
+/// needs one while it is being cleared.
+const ENTRIES_FOR_CLEARS: usize = 64;
 
-fn enter(
+/// Adds the namespace to the map unless it is there, and returns its kind and generation.
+fn find_or_add(
     map: &mut Map,
     name: &str,
     kind: NamespaceKind,
-    extra_places: usize,
+    extra_entries: usize,
 ) -> Result<(NamespaceKind, u64), Rejection> {
-    let is_full = map.namespaces.len() >= MAX_CLUSTER_NAMESPACES + extra_places;
+    let is_full = map.namespaces.len() >= MAX_CLUSTER_NAMESPACES + extra_entries;
     if is_full && !map.namespaces.contains_key(name) {
         return Err(Rejection::Conflict(format!(
             "the cluster has {MAX_CLUSTER_NAMESPACES} namespaces"
@@ -38,7 +43,8 @@ fn enter(
 }
 
 impl<W: World> Replica<W> {
-    /// A namespace's kind and generation. It is entered in the map if need be.
+    /// Returns a namespace's kind and generation. If the map lacks the namespace, this adds it with
+    /// `kind`.
     pub async fn namespace(
         &self,
         name: &str,
@@ -48,28 +54,30 @@ impl<W: World> Replica<W> {
         if let Some(known) = self.map().and_then(|map| map.namespaces.get(name).copied()) {
             return Ok(known);
         }
-        let entered = timeout(limit, self.update("", |map| enter(map, name, kind, 0))).await;
-        entered.unwrap_or(Err(Rejection::NoAnswer))
+        let added = timeout(limit, self.update("", |map| find_or_add(map, name, kind, 0))).await;
+        added.unwrap_or(Err(Rejection::NoAnswer))
     }
 
-    /// Returns a ticket for [`Replica::finish_clear`], once every node holds the retained keys back.
+    /// Starts a clear, and returns the ticket for [`Replica::finish_clear`]. For a retained
+    /// namespace, it returns once every node holds the keys back.
     pub async fn begin_clear(&self, name: &str, kind: NamespaceKind) -> Result<u64, Rejection> {
         let fresh = self.rng.lock().u64(..);
-        // A ticket that this node still has in its map may have been used.
+        // A ticket in an outdated map may have been used already, and must not be returned again.
         self.until_caught_up().await;
         let begin = |map: &mut Map| {
-            let (kind, _) = enter(map, name, kind, PLACES_FOR_CLEARS)?;
+            let (kind, _) = find_or_add(map, name, kind, ENTRIES_FOR_CLEARS)?;
             Ok((kind, *map.clears.entry(name.into()).or_insert(fresh)))
         };
         let (kind, ticket) = self.update("", begin).await?;
         if kind == NamespaceKind::Retained {
-            self.spread().await;
+            self.broadcast_epoch().await;
         }
         Ok(ticket)
     }
 
-    /// Empties or deletes the namespace, or returns false if the ticket has been withdrawn. It is final
-    /// once every node that is up knows of it.
+    /// Empties the namespace, or with `delete` drops it, and waits until every node that may serve
+    /// keys knows. The ticket becomes the new generation. Returns false if the clear has been
+    /// cancelled.
     pub async fn finish_clear(
         &self,
         name: &str,
@@ -84,7 +92,7 @@ impl<W: World> Replica<W> {
         }
         let finish = |map: &mut Map| {
             if map.clears.get(name) != Some(&ticket) {
-                // This request may be a repeat.
+                // The ticket is gone. If this request is a repeat, the clear has succeeded already.
                 let generation = map.namespaces.get(name).map(|&(_, generation)| generation);
                 return Ok(generation == (!delete).then_some(ticket));
             }
@@ -99,18 +107,18 @@ impl<W: World> Replica<W> {
         };
         let cleared = self.update(author, finish).await?;
         if cleared {
-            self.spread().await;
+            self.broadcast_epoch().await;
             self.until_recorded(u64::MAX).await;
         }
         Ok(cleared)
     }
 
-    /// Waits until every node that may serve keys has the map as it is now.
-    pub(super) async fn spread(&self) {
-        let Some((map, me)) = self.state().place() else { return };
+    /// Waits until every node that may serve keys has this node's current map, or a newer one.
+    pub(super) async fn broadcast_epoch(&self) {
+        let Some((map, me)) = self.state().map_and_me() else { return };
         let may_serve = |node: NodeNumber| {
             let Some(latest) = self.map() else { return false };
-            // One that has joined since has a later map.
+            // A node that has joined since then has a newer map.
             let Some(member) = latest.nodes.get(&node).filter(|it| it.since <= map.epoch) else {
                 return false;
             };
@@ -125,7 +133,7 @@ impl<W: World> Replica<W> {
             }
         };
         let others: Vec<_> = map.nodes.keys().copied().filter(|&node| node != me).collect();
-        for some in others.chunks(TOLD_AT_ONCE) {
+        for some in others.chunks(NODES_PER_BROADCAST_BATCH) {
             join_all(some.iter().map(|&node| tell(node))).await;
         }
     }
@@ -138,7 +146,8 @@ mod tests {
     #[test]
     fn past_the_limit_only_new_namespaces_are_refused() {
         let mut map = Map::new(1, "test".into(), 1, 2);
-        let mut add = |number: usize| enter(&mut map, &number.to_string(), NamespaceKind::Cache, 0);
+        let mut add =
+            |number: usize| find_or_add(&mut map, &number.to_string(), NamespaceKind::Cache, 0);
         assert!((0..MAX_CLUSTER_NAMESPACES).all(|number| add(number).is_ok()));
         let refusal = add(MAX_CLUSTER_NAMESPACES).unwrap_err();
         assert_eq!(refusal.to_string(), "the cluster has 1024 namespaces");

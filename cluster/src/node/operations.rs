@@ -1,8 +1,9 @@
-//! What operators may change in the map, and what keeps them from losing data by accident.
+//! The operator's commands that change the map, and the checks that keep them from losing data by
+//! accident.
 
-use super::Replica;
-use super::ports::World;
-use super::update::Rejection;
+use super::error::Rejection;
+use super::io::World;
+use super::replica::Replica;
 use crate::map::{Drain, Map};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,8 @@ use tensortier_common::wire::{Operation, Outcome};
 use tokio::time::{Instant, timeout, timeout_at};
 
 impl<W: World> Replica<W> {
-    /// `author` says who asks, for the log of every node.
+    /// Runs an operator's command, within about `limit`. `author` says who asked, and appears in
+    /// every node's log.
     pub async fn operate(
         &self,
         operation: &Operation,
@@ -23,21 +25,22 @@ impl<W: World> Replica<W> {
             let recovered = timeout(limit, self.recover(force, author, limit * 4 / 5)).await;
             return recovered.unwrap_or(Err(Rejection::NoAnswer)).map(Outcome::Count);
         }
-        // A refusal must rest on the map as it is, and not on what this node last heard.
+        // A rejection must be based on the current map, and not on an older one in the mirror.
         let deadline = Instant::now() + limit;
         timeout_at(deadline, self.until_caught_up()).await.map_err(|_| Rejection::EtcdDown)?;
         let operate = async {
-            let mut first = None;
-            // If the change lands without an answer, the next attempt finds nothing left to do.
-            let apply = |map: &mut Map| match (apply(map, operation), &first) {
-                (Ok(outcome), None) => Ok(first.insert(outcome).clone()),
+            let mut first_outcome = None;
+            // If a transaction succeeds but its answer is lost, the retry finds nothing left to do.
+            // So the outcome of the first attempt is the one to report.
+            let attempt = |map: &mut Map| match (apply(map, operation), &first_outcome) {
+                (Ok(outcome), None) => Ok(first_outcome.insert(outcome).clone()),
                 (Ok(_) | Err(Rejection::UnknownNode(_)), Some(outcome)) => Ok(outcome.clone()),
                 (Err(rejection), _) => Err(rejection),
             };
-            self.update(author, apply).await
+            self.update(author, attempt).await
         };
         let outcome = timeout_at(deadline, operate).await.unwrap_or(Err(Rejection::NoAnswer))?;
-        let _ = timeout(limit / 10, self.spread()).await;
+        let _ = timeout(limit / 10, self.broadcast_epoch()).await;
         Ok(outcome)
     }
 }
@@ -59,7 +62,7 @@ fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
                 .map_err(|error| Rejection::Conflict(error.to_string()))?;
             Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
         }
-        Operation::Recover { .. } => unreachable!("it does not start from the map in etcd"),
+        Operation::Recover { .. } => unreachable!("`operate` handles a recovery itself"),
     }
 }
 
@@ -71,7 +74,8 @@ fn slots_on(map: &Map, node: NodeNumber) -> u64 {
     map.slots.iter().filter(|slot| slot.copy(node).is_some()).count() as u64
 }
 
-/// A node that is down has nothing to move, and is forgotten.
+/// Starts to drain a node, and returns how many slots it has. A node that is down has nothing to
+/// move, and is removed from the map.
 fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection> {
     let id = &map.nodes[&node].id;
     if !map.is_up(node) {
@@ -98,15 +102,19 @@ fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection>
         )));
     }
     let member = map.member_mut(node);
-    member.drain = if member.drain == Drain::No { Drain::Yes } else { member.drain };
+    if member.drain == Drain::No {
+        member.drain = Drain::Yes;
+    }
     if is_short || force {
         // Otherwise the nodes that were drained earlier would take this one's slots.
-        let draining = map.nodes.values_mut().filter(|member| member.drain == Drain::Yes);
-        draining.for_each(|member| Arc::make_mut(member).drain = Drain::Forced);
+        for member in map.nodes.values_mut().filter(|member| member.drain == Drain::Yes) {
+            Arc::make_mut(member).drain = Drain::Forced;
+        }
     }
     Ok(slots_on(map, node))
 }
 
+/// `at_most` is the number of slots that the operator has agreed to give up.
 fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Rejection> {
     let report = map.loss_report();
     if report.slots > at_most {

@@ -1,8 +1,7 @@
-//! All that a node knows about its cluster, under one lock.
+//! [`State`]: everything that a node knows about its cluster, under one lock.
 
-use super::dedup::DedupTable;
+use super::dedup::{DedupTable, Sequence};
 use super::marker::ClusterMarker;
-use super::messages::Sequence;
 use super::mirror::Mirror;
 use super::store::Name;
 use crate::map::{Edit, Map, SlotId};
@@ -13,88 +12,113 @@ use tensortier_common::Status;
 use tensortier_common::cluster::{NodeNumber, key_position};
 use tokio::time::Instant;
 
-/// After a node stops serving for want of a lease, about when others will have taken over.
+/// For this long after its membership lease has run out, a node tells clients to look for a new
+/// primary. After that it assumes that etcd is down, and answers `Unavailable`.
 const FAILOVER_GRACE: Duration = Duration::from_secs(2);
 
-/// The latest write to a slot that this node took as a follower, and that other copies may lack.
+/// Identifies the latest write to a slot that this node took as a follower, and that other copies
+/// may lack. A later write compares greater.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Unconfirmed {
     pub term: u64,
-    /// The number of the primary's message.
+    /// The sequence number of the primary's message.
     pub call: u64,
 }
 
-/// The latest message of one primary, and the earlier ones that may yet come.
+/// The duplicate filter for the messages of one primary.
 #[derive(Debug, Default)]
 pub(super) struct Received {
-    /// Of a map that had the primary's incarnation.
+    /// The epoch in the first message from this incarnation. A message from another incarnation is
+    /// accepted only with a higher epoch.
     pub epoch: u64,
     pub incarnation: u128,
+    /// The highest sequence number seen, and the lower ones that may still arrive.
     pub sequence: Sequence,
 }
 
+/// The mutable state of a [`Replica`](super::Replica), whose documentation gives the lock order.
+///
+/// A decision made from this state holds only while the lock does. So a request handler calls
+/// [`State::serves`] and looks the key up in the store under one guard.
+///
+/// The node has three versions of the map. `mirror.map` is the latest one seen in etcd. `map` is
+/// the one that the node acts on, and its epoch never falls. `marker.map` is the latest in which
+/// the node was up, and is copied to its disks.
 #[derive(Default)]
 pub struct State {
     pub(super) mirror: Mirror,
+    /// The marker as it will next be written to disk.
     pub(super) marker: ClusterMarker,
-    /// Of the marker that is on disk.
+    /// The epoch of the map in the marker that is on disk.
     pub(super) recorded_epoch: u64,
-    /// The latest attempt to write it has failed.
+    /// Whether the latest attempt to write the marker failed.
     pub(super) cannot_record: bool,
-    /// Why the node waits for `cluster recover`, if it does.
+    /// Set while the node refuses the contents of etcd as lost or rolled back, and waits for
+    /// `cluster recover`. It holds the explanation for the operator.
     pub(super) refusal: Option<String>,
-    /// The map that the node acts on: the mirror's, from when that first had this incarnation.
+    /// The map that the node acts on. It is `None` until a map lists this incarnation.
     pub(super) map: Option<Arc<Map>>,
-    /// Set if the map has this incarnation.
+    /// This node's number, if the map lists this incarnation.
     pub(super) me: Option<NodeNumber>,
-    /// The slots whose primary it is.
-    pub(super) led: Vec<SlotId>,
-    /// Since when each member has been down or unhealthy, until it is replaced.
+    /// The slots whose primary this node is. It is empty while there is no retained namespace.
+    pub(super) primary_slots: Vec<SlotId>,
+    /// When this node first saw each member down or unhealthy. A member that has been replaced is
+    /// not listed.
     pub(super) absent: BTreeMap<NodeNumber, Instant>,
-    /// Since when the map has had each ticket for a clear.
+    /// When this node first saw each clear's ticket in the map.
     pub(super) tickets: BTreeMap<u64, Instant>,
 
+    /// etcd's id of the membership lease.
     pub(super) lease: Option<i64>,
-    /// When the map was written under the current lease, after which no failover can be under way.
+    /// When this node wrote its join to the map under the current membership lease. That write
+    /// makes any failover fail that other nodes had decided on earlier.
     pub(super) joined: Option<Instant>,
-    /// Until when that lease is sure to last.
+    /// Until when the membership lease is certain to last.
     pub(super) valid_until: Option<Instant>,
-    /// It serves no client any more.
+    /// The node is shutting down, and serves no more clients.
     pub(super) stopping: bool,
-    /// It takes nothing from other nodes either.
+    /// The node has left, and accepts nothing from other nodes either.
     pub(super) stopped: bool,
 
-    /// Since when no probe of another node has succeeded.
+    /// When the current run of failed probes began.
     pub(super) probes_failing: Option<Instant>,
+    /// Probes have failed for so long that the node considers itself cut off from its peers.
     pub(super) unreachable: bool,
-    /// Nodes that are healthy in the map, and do not answer this one.
-    pub(super) silent: BTreeSet<NodeNumber>,
-    /// Why the copies on each node cannot be completed.
+    /// Nodes that are healthy in the map, but do not answer this one.
+    pub(super) unresponsive: BTreeSet<NodeNumber>,
+    /// For each node whose copies cannot be completed, the warning that `status` shows.
     pub(super) repair_problems: BTreeMap<NodeNumber, String>,
-    /// Edits that wait for the next change of the map.
+    /// Edits that are queued for this node's next change of the map.
     pub(super) edits: Vec<Edit>,
 
     /// Slots that are being handed over, each with the term that is ending.
     pub(super) paused: BTreeMap<SlotId, u64>,
-    /// The positions of the keys that are being written or copied.
+    /// The positions of the keys that are locked by a write or a backfill.
     pub(super) locked: BTreeSet<u64>,
-    /// By position, the keys whose latest write a crash could still undo.
-    pub(super) unsettled: BTreeMap<u64, Vec<Name>>,
+    /// The keys whose latest write a crash could still undo, by position. Reads of them are held
+    /// back.
+    pub(super) unsynced: BTreeMap<u64, Vec<Name>>,
+    /// The highest version that this process has given to a value.
     pub(super) last_version: u64,
     pub(super) dedup: DedupTable,
-    /// What a clean shutdown left, until the node has joined.
+    /// The deduplication table that a clean shutdown saved. It moves to `dedup` at the join.
     pub(super) saved_dedup: Option<DedupTable>,
-    /// Of the latest message to a follower.
+    /// The number of this node's latest message as a primary, and those still in flight.
     pub(super) sending: Sequence,
-    /// Slots with writes whose end the followers have not been told of.
+    /// Slots with writes that this primary has yet to confirm to its followers.
     pub(super) to_confirm: BTreeSet<SlotId>,
-    /// Followers that may differ from this primary, each with a number that tells a later reason for
-    /// that from an earlier one.
+    /// Followers' copies that may differ from this primary's, and must be compared with it. Each
+    /// has the number of its latest request, so that a request made during a comparison is not
+    /// lost.
     pub(super) unverified: BTreeMap<(SlotId, NodeNumber), u64>,
-    pub(super) verifications_asked: u64,
+    /// The number of the latest request for a verification.
+    pub(super) verification_requests: u64,
 
+    /// The duplicate filter for each primary that has sent this node messages.
     pub(super) received: BTreeMap<NodeNumber, Received>,
-    /// A slot in here is not served until the other copies have been brought into line or passed by.
+    /// Slots with writes that this node took as a follower, and that their primary has not
+    /// confirmed. If this node becomes the primary of one, it serves the slot only once every other
+    /// usable copy has been made equal to its own or marked `Stale`.
     pub(super) unconfirmed: BTreeMap<SlotId, Unconfirmed>,
 }
 
@@ -103,6 +127,7 @@ impl State {
         self.map.as_ref()
     }
 
+    /// The identity of the cluster that this node belongs to, if it has ever joined one.
     pub fn cluster(&self) -> Option<u128> {
         self.marker.cluster
     }
@@ -117,29 +142,32 @@ impl State {
     }
 
     /// The map and this node's number in it.
-    pub(super) fn place(&self) -> Option<(Arc<Map>, NodeNumber)> {
+    pub(super) fn map_and_me(&self) -> Option<(Arc<Map>, NodeNumber)> {
         self.map.clone().zip(self.me)
     }
 
-    /// Whether the map has this incarnation, and has it up.
+    /// Whether the map lists this incarnation as up.
     pub fn is_member(&self) -> bool {
         self.refusal.is_none() && self.me.zip(self.map()).is_some_and(|(me, map)| map.is_up(me))
     }
 
-    /// The fence: nobody else can be given this node's slots while it holds.
+    /// Whether the node has joined, and its membership lease is certain to be valid at `now`. While
+    /// that is so, no other node can be given its slots without its consent. A primary must check
+    /// this before it answers a read or commits a write.
     pub fn has_lease(&self, now: Instant) -> bool {
         self.joined.is_some() && !self.stopped && self.valid_until.is_some_and(|until| now < until)
     }
 
-    pub(super) fn leads(&self, slot: SlotId) -> bool {
+    pub(super) fn is_primary_of(&self, slot: SlotId) -> bool {
         self.me.is_some() && self.map().is_some_and(|map| map.primary(slot) == self.me)
     }
 
-    /// Whether this node may take a write to a key, while this state stays locked.
+    /// Checks that this node may accept a write to a retained key. `Moved` tells the client to
+    /// refresh its map and retry. The answer holds while the state stays locked.
     pub fn takes(&self, namespace: &str, key_hash: u64, now: Instant) -> Result<(), Status> {
         let map = self.map().ok_or(Status::Unavailable)?;
         let slot = map.slot_of(key_hash);
-        if !self.leads(slot)
+        if !self.is_primary_of(slot)
             || self.stopping
             || map.slot(slot).salvaging
             || map.clears.contains_key(namespace)
@@ -148,35 +176,39 @@ impl State {
         {
             return Err(Status::Moved);
         }
-        match self.valid_until {
-            _ if self.has_lease(now) => Ok(()),
-            Some(until) if now < until + FAILOVER_GRACE => Err(Status::Moved),
-            _ => Err(Status::Unavailable),
+        if self.has_lease(now) {
+            Ok(())
+        } else if self.valid_until.is_some_and(|until| now < until + FAILOVER_GRACE) {
+            Err(Status::Moved)
+        } else {
+            Err(Status::Unavailable)
         }
     }
 
-    /// Whether this node may answer a read of a retained key, while this state stays locked.
+    /// Checks that this node may answer a read of a retained key. The answer holds while the state
+    /// stays locked.
     pub fn serves(&self, namespace: &str, key_hash: u64, now: Instant) -> Result<(), Status> {
         self.takes(namespace, key_hash, now)?;
-        match self.unsettled.contains_key(&key_position(key_hash)) {
-            true => Err(Status::Moved),
-            false => Ok(()),
+        if self.unsynced.contains_key(&key_position(key_hash)) {
+            return Err(Status::Moved);
         }
+        Ok(())
     }
 
     /// Whether no write to the slot is in progress.
     pub(super) fn is_idle(&self, map: &Map, slot: SlotId) -> bool {
         self.locked.range(map.positions(slot)).next().is_none()
-            && self.unsettled.range(map.positions(slot)).next().is_none()
+            && self.unsynced.range(map.positions(slot)).next().is_none()
     }
 
-    /// Whether a write to the node has any prospect.
+    /// Whether a message to the node is worth trying.
     pub(super) fn can_reach(&self, map: &Map, node: NodeNumber) -> bool {
-        map.is_healthy(node) && !self.silent.contains(&node)
+        map.is_healthy(node) && !self.unresponsive.contains(&node)
     }
 
-    pub(super) fn ask_verification(&mut self, slot: SlotId, node: NodeNumber) {
-        self.verifications_asked += 1;
-        self.unverified.insert((slot, node), self.verifications_asked);
+    /// Schedules a comparison of a follower's copy with this primary's.
+    pub(super) fn request_verification(&mut self, slot: SlotId, node: NodeNumber) {
+        self.verification_requests += 1;
+        self.unverified.insert((slot, node), self.verification_requests);
     }
 }

@@ -1,8 +1,18 @@
-//! The store, as replication sees it.
+//! The node's local store, as replication sees it. This is the only file of the crate that calls
+//! into `tensortier_storage`.
+//!
+//! A write takes three calls. [`ReplicaStore::prepare`] makes room, and may wait or refuse.
+//! [`ReplicaStore::apply`] then changes the key without waiting, so it can run under the lock of the
+//! replica's state. [`ReplicaStore::wait_durable`] waits for the disks. A write that is dropped
+//! after `prepare` has not changed its key.
+//!
+//! Each method takes the store's lock, which comes last in the order of locks, and releases it
+//! before it waits or returns.
 
-use super::messages::{KeyVersion, Write};
+use crate::map::Map;
 use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
+use std::io;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::Poll;
@@ -10,13 +20,15 @@ use std::time::Duration;
 use tensortier_common::cluster::{key_hash, key_position};
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
-use tensortier_storage::{Block, Claim, Namespace, RetainedKey, Storage, StoreGuard, Value};
+pub(super) use tensortier_storage::Storage;
+use tensortier_storage::{Block, Claim, CrashFlags, Namespace, RetainedKey, StoreGuard, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-/// A key, in one generation of its namespace.
+/// The full name of a retained key.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Name {
     pub namespace: String,
+    /// Identifies the namespace's contents between two clears. A clear starts a new generation.
     pub generation: u64,
     pub key: Vec<u8>,
 }
@@ -34,22 +46,46 @@ impl Name {
         key_hash(&self.namespace, &self.key)
     }
 
+    /// The key's place in the store's order of retained keys: see [`Map::positions`].
     pub fn position(&self) -> u64 {
         key_position(self.hash())
     }
 
+    /// The key's namespace, in the form that the store takes.
     pub fn retained(&self) -> Namespace<'_> {
         Namespace { name: &self.namespace, kind: NamespaceKind::Retained }
     }
 }
 
-/// A value between nodes. Its bytes follow its message.
+/// A put or a removal of one key.
+#[derive(Debug, Clone, Encode, Decode)]
+pub struct Write {
+    pub name: Name,
+    /// `None` removes the key.
+    pub value: Option<Payload>,
+    /// The write's index in its client's call. It is `None` for a write that copies an existing
+    /// value.
+    pub index: Option<u32>,
+}
+
+/// What two copies compare about one key.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct KeyVersion {
+    pub name: Name,
+    pub version: u64,
+    pub checksum: u32,
+    pub size: u64,
+}
+
+/// The value of a put. Only `info` is encoded in a message. The bytes follow the message on its
+/// stream, and the receiver fills in `pages`.
 #[derive(Debug, Clone)]
 pub struct Payload {
     pub info: PayloadInfo,
-    /// Or why the receiver has none for it.
+    /// The value's bytes in this node's memory, or the reason why they could not be received.
     pub pages: Result<Block, Status>,
-    /// Only the primary has one. If a quota could refuse a copy, the slot would be left short of them.
+    /// The value's share of its namespace's quota. Only the primary has one: if a follower's quota
+    /// could refuse a value, the slot would be left with too few copies.
     claim: Option<Claim>,
 }
 
@@ -58,14 +94,14 @@ pub struct PayloadInfo {
     pub len: u64,
     layout: Layout,
     pub checksum: u32,
-    pub(super) terms: WriteOptions,
+    pub(super) options: WriteOptions,
+    /// Assigned by the primary when it admits the write, and 0 until then.
     pub(super) version: u64,
 }
 
 impl Payload {
-    /// Its primary gives it a version.
-    pub fn new(Value { block, layout, checksum }: Value, terms: WriteOptions) -> Self {
-        let info = PayloadInfo { len: block.size(), layout, checksum, terms, version: 0 };
+    pub fn new(Value { block, layout, checksum }: Value, options: WriteOptions) -> Self {
+        let info = PayloadInfo { len: block.size(), layout, checksum, options, version: 0 };
         Self { info, pages: Ok(block), claim: Some(Claim::default()) }
     }
 
@@ -90,52 +126,140 @@ impl<C> Decode<C> for Payload {
 
 bincode::impl_borrow_decode!(Payload);
 
-pub struct ReplicaStore {
-    pub storage: Arc<Storage>,
-    /// How long a step waits for room or a disk.
-    pub(super) patience: Duration,
+/// The encoded marker of each disk that has one.
+pub(super) fn read_markers(storage: &Storage) -> Vec<Vec<u8>> {
+    storage.read_notes()
+}
+
+/// Replaces the encoded marker on the disks, and blocks until that is durable.
+pub(super) fn write_marker(storage: &Storage, marker: &[u8]) -> io::Result<()> {
+    storage.write_note(marker)
 }
 
 fn is_same_generation(a: &Name, b: &Name) -> bool {
     (a.generation, &a.namespace) == (b.generation, &b.namespace)
 }
 
+/// Splits writes into runs of the same namespace and generation. One store guard serves each run.
 fn by_generation(writes: &[Write]) -> Vec<&[Write]> {
     writes.chunk_by(|a, b| is_same_generation(&a.name, &b.name)).collect()
 }
 
+pub(super) struct ReplicaStore {
+    pub storage: Arc<Storage>,
+    /// How long one call may wait for room or for a disk.
+    pub timeout: Duration,
+    /// What the disks said at startup about how the previous run ended.
+    pub crash_flags: CrashFlags,
+}
+
+/// The state of the store as a whole.
 impl ReplicaStore {
-    /// `None` if the key's generation has been cleared.
-    fn with_key<R>(&self, name: &Name, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Option<R> {
-        let current = |turn: &mut StoreGuard<'_>| {
-            (turn.generation() == Some(name.generation)).then(|| work(turn))
-        };
-        self.storage.with_turn(name.retained(), current).ok().flatten()
+    /// Makes the store keep its retained keys in the order of their positions.
+    pub fn new(storage: Arc<Storage>, timeout: Duration) -> Self {
+        let crash_flags = storage.with_store(|store| {
+            store.order_by_position();
+            store.crash_flags()
+        });
+        Self { storage, timeout, crash_flags }
     }
 
-    /// Makes room for the writes. Any status but `Ok` refuses one.
-    pub(super) async fn prepare(&self, writes: &[Write]) -> Vec<Status> {
+    /// Whether the node has a file tier.
+    pub fn has_disks(&self) -> bool {
+        self.storage.has_files()
+    }
+
+    pub fn disk_ids(&self) -> Vec<u64> {
+        self.storage.with_store(|store| store.disks())
+    }
+
+    /// Whether a disk has failed, or has been busy with one flush for longer than `hang`.
+    pub fn has_failed_disk(&self, hang: Duration) -> bool {
+        let now = self.storage.now();
+        self.storage.with_store(|store| store.has_failed_disk(now, hang))
+    }
+
+    pub fn has_retained_values(&self) -> bool {
+        self.storage.with_store(|store| store.has_retained())
+    }
+
+    /// About how many more bytes of retained values fit. With `leave_headroom`, a tenth of the
+    /// capacity does not count.
+    pub fn room_bytes(&self, leave_headroom: bool) -> u64 {
+        self.storage.with_store(|store| store.room_for_retained(leave_headroom))
+    }
+
+    /// Gives the store's namespaces the kinds and generations that they have in the map. This
+    /// empties each namespace that has been cleared or dropped.
+    pub fn update_namespaces(&self, map: &Map) {
+        self.storage.follow(&map.namespaces, map.salt());
+    }
+
+    /// Lets the store clear the previous run's crash flags on disk.
+    pub fn acknowledge_crash_flags(&self) {
+        self.storage.with_store(|store| store.acknowledge_crash_flags());
+    }
+
+    /// Sets or clears the crash flag `unconfirmed`. It must be set before such a write is applied.
+    pub fn set_unconfirmed_flag(&self, has_unconfirmed: bool) {
+        if self.has_disks() {
+            let now = self.storage.now();
+            self.storage.with_store(|store| store.set_unconfirmed(has_unconfirmed, now));
+        }
+    }
+
+    /// Counts one write that a backfill has sent, for the metrics.
+    pub fn count_backfilled(&self, bytes: u64) {
+        self.storage.with_store(|store| {
+            store.counters().repair_values += 1;
+            store.counters().repair_bytes += bytes;
+        });
+    }
+
+    /// How many damaged values this process has replaced with good bytes.
+    pub fn repaired_values(&self) -> u64 {
+        self.storage.with_store(|store| store.counters().mended_values)
+    }
+}
+
+/// Writes and reads of single keys.
+impl ReplicaStore {
+    /// Runs `work` under the store's lock. Returns `None` if the key's generation has been cleared.
+    fn with_key<R>(&self, name: &Name, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Option<R> {
+        let if_current = |guard: &mut StoreGuard<'_>| {
+            (guard.generation() == Some(name.generation)).then(|| work(guard))
+        };
+        self.storage.with_turn(name.retained(), if_current).ok().flatten()
+    }
+
+    /// Makes room for the writes, and returns a status for each. A write whose status is a failure
+    /// must not be applied.
+    pub async fn prepare(&self, writes: &[Write]) -> Vec<Status> {
         let mut statuses = Vec::with_capacity(writes.len());
         for run in by_generation(writes) {
             let first = statuses.len();
             let mut added = 0;
-            let prepare = |turn: &mut StoreGuard<'_>| {
+            // The store calls this again after each wait for room, and it continues with the first
+            // write that has no status.
+            let prepare = |guard: &mut StoreGuard<'_>| {
                 for Write { name, value, .. } in &run[statuses.len() - first..] {
                     statuses.push(match value.as_ref().map(|payload| (payload, payload.value())) {
-                        None => turn.prepare_removal(&name.key),
+                        None => guard.prepare_removal(&name.key),
                         Some((Payload { info, claim, .. }, Ok(value))) => {
-                            turn.prepare(&name.key, &value, info.terms, claim.as_ref(), &mut added)?
+                            let claim = claim.as_ref();
+                            guard.prepare(&name.key, &value, info.options, claim, &mut added)?
                         }
                         Some((_, Err(status))) => status,
                     });
                 }
                 Ok(())
             };
-            let outcome =
-                self.storage.persist(run[0].name.retained(), self.patience, prepare).await;
-            // If the namespace has become a cache, the writes are void, which is no refusal.
+            let outcome = self.storage.persist(run[0].name.retained(), self.timeout, prepare).await;
             let rest = run[statuses.len() - first..].iter().map(|write| match outcome {
+                // The wait for room has timed out.
                 Ok(_) => Status::Full,
+                // The namespace has been dropped and created again as a cache. The write belongs to
+                // a cleared generation, so it is accepted and `apply` ignores it.
                 Err(_) => {
                     write.value.as_ref().and_then(|it| it.value().err()).unwrap_or(Status::Ok)
                 }
@@ -145,58 +269,59 @@ impl ReplicaStore {
         statuses
     }
 
-    /// Carries out prepared writes. One to a generation that has been cleared does nothing. Returns each
-    /// one's status, and whether a crash would already keep it.
-    pub(super) fn apply(&self, writes: &[Write]) -> Vec<(Status, bool)> {
-        let has_files = self.storage.has_files();
-        let apply_one = |turn: &mut StoreGuard<'_>, Write { name, value, .. }: &Write| {
+    /// Applies prepared writes. A write to a generation that has been cleared does nothing. Returns
+    /// each write's status, and whether it is synced already: see [`ReplicaStore::is_synced`].
+    pub fn apply(&self, writes: &[Write]) -> Vec<(Status, bool)> {
+        let has_disks = self.has_disks();
+        let apply_one = |guard: &mut StoreGuard<'_>, Write { name, value, .. }: &Write| {
             let status = match value {
-                None => turn.apply_removal(&name.key),
+                None => guard.apply_removal(&name.key),
                 Some(payload @ Payload { info, claim, .. }) => {
-                    let value = payload.value().expect("it was prepared");
-                    turn.apply(&name.key, value, info.terms, info.version, claim.as_ref())
+                    let value = payload.value().expect("`prepare` refuses a value without bytes");
+                    guard.apply(&name.key, value, info.options, info.version, claim.as_ref())
                 }
             };
-            (status, !has_files || turn.durability(&name.key) == Poll::Ready(true))
+            (status, !has_disks || guard.durability(&name.key) == Poll::Ready(true))
         };
         let apply_run = |run: &[Write]| {
-            self.with_key(&run[0].name, |turn| run.iter().map(|it| apply_one(turn, it)).collect())
+            self.with_key(&run[0].name, |guard| run.iter().map(|it| apply_one(guard, it)).collect())
                 .unwrap_or_else(|| vec![(Status::Ok, true); run.len()])
         };
         by_generation(writes).into_iter().flat_map(apply_run).collect()
     }
 
-    /// Whether a crash would leave the key as its writes have promised.
-    pub(super) fn is_settled(&self, name: &Name) -> bool {
-        self.with_key(name, |turn| turn.durability(&name.key) == Poll::Ready(true)).unwrap_or(true)
+    /// Whether the disks have what the key's writes promise. For a durable put, that is the value.
+    /// For another put, it is the value or the crash flag `unwritten`. In every case, a value that
+    /// has been replaced or removed cannot come back after a crash.
+    pub fn is_synced(&self, name: &Name) -> bool {
+        self.with_key(name, |guard| guard.durability(&name.key) == Poll::Ready(true))
+            .unwrap_or(true)
     }
 
-    /// Waits until [`ReplicaStore::is_settled`], and says for which keys that came true in time.
-    pub(super) async fn wait_durable(&self, names: &[&Name]) -> Vec<bool> {
-        let mut settled = Vec::with_capacity(names.len());
+    /// Waits until the keys are synced. Returns for each key whether that happened in time.
+    pub async fn wait_durable(&self, names: &[&Name]) -> Vec<bool> {
+        let mut synced = Vec::with_capacity(names.len());
         for run in names.chunk_by(|a, b| is_same_generation(a, b)).collect::<Vec<_>>() {
             let keys: Vec<&[u8]> = run.iter().map(|name| &name.key[..]).collect();
-            settled
-                .extend(self.storage.wait_durable(run[0].retained(), &keys, self.patience).await);
+            synced.extend(self.storage.wait_durable(run[0].retained(), &keys, self.timeout).await);
         }
-        settled
+        synced
     }
 
-    /// The version of the key's value, and whether that is durable.
-    pub(super) fn describe(&self, name: &Name) -> Option<(u64, bool)> {
-        self.with_key(name, |turn| Some((turn.version(&name.key)?, turn.is_durable(&name.key))))?
+    /// The version of the key's value, and whether the value is durable. `None` if there is none.
+    pub fn describe(&self, name: &Name) -> Option<(u64, bool)> {
+        self.with_key(name, |guard| Some((guard.version(&name.key)?, guard.is_durable(&name.key))))?
     }
 
-    /// A write that gives another node the key as it is here.
-    pub(super) async fn export(&self, name: &Name) -> Result<Write, Status> {
-        let before = self.describe(name);
-        let found = self.storage.borrow(name.retained(), &name.key, self.patience).await?;
+    /// Builds the write that makes another node's key equal to this node's: a put of the current
+    /// value, or a removal.
+    pub async fn export(&self, name: &Name) -> Result<Write, Status> {
+        let version_before = self.describe(name).map(|(version, _)| version);
+        let found = self.storage.borrow(name.retained(), &name.key, self.timeout).await?;
         let value = match (found, self.describe(name)) {
             (_, None) => None,
-            (Some((value, terms)), Some((version, _)))
-                if before.map(|it| it.0) == Some(version) =>
-            {
-                let mut payload = Payload::new(value, terms);
+            (Some((value, options)), Some((version, _))) if version_before == Some(version) => {
+                let mut payload = Payload::new(value, options);
                 payload.info.version = version;
                 Some(payload)
             }
@@ -206,21 +331,36 @@ impl ReplicaStore {
         Ok(Write { name: name.clone(), value, index: None })
     }
 
-    /// Replaces the bytes of the key's value, if that has the same version.
-    pub(super) fn mend(&self, name: &Name, good: &Payload) -> bool {
-        let Ok(value) = good.value() else { return false };
-        self.with_key(name, |turn| turn.mend(&name.key, good.info.version, value)) == Some(true)
+    /// Checks the value's bytes against its checksum. Returns false if they are damaged.
+    pub async fn scrub(&self, name: &Name) -> bool {
+        self.storage.scrub(name.retained(), &name.key, self.timeout).await
     }
 
-    /// Visits as many of the range's keys as one step takes, and returns the last position covered.
+    /// Replaces the bytes of the key's value, if it has the same version as `good`. Returns whether
+    /// it did.
+    pub fn replace_bytes(&self, name: &Name, good: &Payload) -> bool {
+        let Ok(value) = good.value() else { return false };
+        self.with_key(name, |guard| guard.mend(&name.key, good.info.version, value)) == Some(true)
+    }
+}
+
+/// Scans in the order of positions. Each call covers a limited number of keys, so that it holds the
+/// store's lock only briefly. It returns the last position that it has covered, and the caller
+/// continues from the next.
+impl ReplicaStore {
+    /// The position of the first retained key at or after `from`.
+    pub fn next_position(&self, from: u64) -> Option<u64> {
+        self.storage.with_store(|store| store.next_position(from))
+    }
+
     fn scan(&self, range: RangeInclusive<u64>, visit: impl FnMut(RetainedKey<'_>)) -> u64 {
         let last = *range.end();
         let next = self.storage.with_store(|store| store.scan_positions(range, visit));
         next.map_or(last, |next| next - 1)
     }
 
-    /// The first keys of the range in order, and the last position that they cover.
-    pub(super) fn list(&self, range: RangeInclusive<u64>) -> (Vec<KeyVersion>, u64) {
+    /// The first keys of the range, and the last position that they cover.
+    pub fn list(&self, range: RangeInclusive<u64>) -> (Vec<KeyVersion>, u64) {
         let mut keys = Vec::new();
         let last = self.scan(range, |found| {
             let RetainedKey { version, checksum, size, .. } = found;
@@ -229,9 +369,9 @@ impl ReplicaStore {
         (keys, last)
     }
 
-    /// The digest of the range's first keys, their number, and the last position that they cover. The
-    /// digests of adjacent ranges add up.
-    pub(super) fn digest(&self, range: RangeInclusive<u64>) -> (u128, usize, u64) {
+    /// The digest of the range's first keys, their number, and the last position that they cover.
+    /// A digest is a sum over keys, so two nodes may split a range differently and get the same.
+    pub fn digest(&self, range: RangeInclusive<u64>) -> (u128, usize, u64) {
         let mut digest = 0u128;
         let mut count = 0;
         let last = self.scan(range, |found| {

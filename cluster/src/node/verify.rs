@@ -1,14 +1,19 @@
-//! Writes that a primary never finished, and which only some copies may have.
+//! Resolving writes that a primary never finished, and that only some copies have.
 //!
-//! A follower counts each write as unconfirmed until the primary says that it is over. If it becomes the
-//! primary before that, it serves the slot only once each other copy equals its own or is stale.
-//! Otherwise a reader could see a write, and lose it again in the next failover.
+//! A follower counts each write as *unconfirmed* until the primary *confirms* that it is no longer
+//! in progress. If the follower becomes the primary before that, it serves the slot only once each
+//! other usable copy is equal to its own or marked `Stale`. Otherwise a reader could see the write,
+//! and lose it again in the next failover.
+//!
+//! To *verify* a follower is to backfill a copy that is supposed to be complete. A primary does
+//! that at the start of its term, when a follower rejoins, and after giving up on a write.
 
+use super::backoff::Backoffs;
+use super::io::World;
 use super::messages::{Answer, Content};
-use super::ports::World;
-use super::repair::Resting;
+use super::replica::Replica;
+use super::settings::TICK;
 use super::state::State;
-use super::{Replica, TICK};
 use crate::map::{Edit, EditKind, Map, SlotId};
 use futures_util::future::join_all;
 use std::collections::BTreeMap;
@@ -17,18 +22,28 @@ use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::{sleep, timeout};
 
-/// By follower: the slots to verify, each with the number of the reason for it.
+/// For each follower, the slots to verify, each with the number of its request.
 type Due = BTreeMap<NodeNumber, BTreeMap<SlotId, u64>>;
+
+/// What the verification loop has to do next.
+struct Work {
+    due: Due,
+    /// Edits that mark `Stale` the followers which cannot be verified, and which keep a slot from
+    /// being served.
+    mark_stale: Vec<Edit>,
+    /// Whether some verification has to be tried again later.
+    is_deferred: bool,
+}
 
 impl<W: World> Replica<W> {
     pub(super) async fn verify_forever(&self) -> Infallible {
-        let mut resting = Resting::default();
+        let mut backoffs = Backoffs::default();
         loop {
             let (map, _) = self.until_serving().await;
-            let asked = self.state().verifications_asked;
-            let (due, passes, is_put_off) = self.find_due(&map, &resting);
-            if !passes.is_empty() {
-                self.submit(passes, Duration::ZERO).await;
+            let asked = self.state().verification_requests;
+            let Work { due, mark_stale, is_deferred } = self.find_due(&map, &backoffs);
+            if !mark_stale.is_empty() {
+                self.submit(mark_stale, Duration::ZERO).await;
             }
             let mut running = Vec::new();
             for (&node, slots) in &due {
@@ -37,10 +52,10 @@ impl<W: World> Replica<W> {
                     self.backfill(map, node, &slots.keys().copied().collect::<Vec<_>>()).await
                 });
             }
-            let mut promotions = Vec::new();
+            let mut in_sync_edits = Vec::new();
             for backfill in join_all(running).await {
-                self.note_outcome(&backfill, &mut resting);
-                promotions.extend(backfill.promotions());
+                self.back_off_if_failed(&backfill, &mut backoffs);
+                in_sync_edits.extend(backfill.in_sync_edits());
                 let mut state = self.state.write();
                 for &slot in &backfill.slots {
                     let key = (slot, backfill.node);
@@ -50,52 +65,55 @@ impl<W: World> Replica<W> {
                 }
             }
             self.resume_service(&mut self.state.write());
-            self.promote_verified(&map, promotions).await;
-            let has_news = |it: &State| {
-                it.verifications_asked > asked || it.map().is_some_and(|it| it.epoch > map.epoch)
+            self.mark_verified_in_sync(&map, in_sync_edits).await;
+            let has_new_work = |it: &State| {
+                it.verification_requests > asked || it.map().is_some_and(|it| it.epoch > map.epoch)
             };
-            let limit = if is_put_off || !due.is_empty() { TICK } else { Duration::MAX };
-            let _ = timeout(limit, self.until(|state| has_news(state).then_some(()))).await;
+            let limit = if is_deferred || !due.is_empty() { TICK } else { Duration::MAX };
+            let _ = timeout(limit, self.until(|state| has_new_work(state).then_some(()))).await;
         }
     }
 
-    /// Returns the followers to verify, the edits that pass by those which hold up a slot and cannot be
-    /// verified, and whether anything has to wait.
-    fn find_due(&self, map: &Map, resting: &Resting) -> (Due, Vec<Edit>, bool) {
+    /// Finds the verifications that can run. Those that keep a slot from being served go before all
+    /// others.
+    fn find_due(&self, map: &Map, backoffs: &Backoffs) -> Work {
         let state = &mut *self.state.write();
         self.resume_service(state);
-        // After a power cut, the others are about to return too.
+        // After a power cut, the other nodes are about to return too. So a node marks none of them
+        // `Stale` here during its first lease.
         let may_return = state.joined.is_some_and(|joined| joined.elapsed() < self.settings.lease);
         let mut urgent = Due::new();
         let mut rest = Due::new();
-        let mut passes = Vec::new();
-        let mut is_put_off = false;
-        for (&(slot, node), &reason) in &state.unverified {
+        let mut mark_stale = Vec::new();
+        let mut is_deferred = false;
+        for (&(slot, node), &request) in &state.unverified {
             let follower = map.slot(slot).followers().find(|copy| copy.node == node);
             let Some(copy) =
                 follower.filter(|copy| copy.is_usable() && map.primary(slot) == state.me)
             else {
                 continue;
             };
-            let holds_up = state.unconfirmed.contains_key(&slot);
-            if state.can_reach(map, node) && !resting.has(map, node) {
-                let due = if holds_up { &mut urgent } else { &mut rest };
-                due.entry(node).or_default().insert(slot, reason);
+            let blocks_service = state.unconfirmed.contains_key(&slot);
+            if state.can_reach(map, node) && !backoffs.has(map, node) {
+                let due = if blocks_service { &mut urgent } else { &mut rest };
+                due.entry(node).or_default().insert(slot, request);
                 continue;
             }
-            is_put_off |= holds_up || map.is_healthy(node);
+            is_deferred |= blocks_service || map.is_healthy(node);
             // A primary that may itself be cut off must not make the other copies stale.
             let is_connected = state.probes_failing.is_none() && !state.unreachable;
-            if holds_up && !may_return && (is_connected || !map.is_healthy(node)) {
-                passes.push(map.edit(slot, node, EditKind::PassBy(map.copy_epoch(copy))));
+            if blocks_service && !may_return && (is_connected || !map.is_healthy(node)) {
+                mark_stale.push(map.edit(slot, node, EditKind::MarkStale(map.copy_epoch(copy))));
             }
         }
-        (if urgent.is_empty() { rest } else { urgent }, passes, is_put_off)
+        let due = if urgent.is_empty() { rest } else { urgent };
+        Work { due, mark_stale, is_deferred }
     }
 
-    /// Serves the slots whose other copies now have all that this one has.
+    /// Clears the unconfirmed mark of each slot of this primary that has no usable follower left to
+    /// verify. Those slots are served again.
     fn resume_service(&self, state: &mut State) {
-        let Some((map, me)) = state.place() else { return };
+        let Some((map, me)) = state.map_and_me() else { return };
         let State { unconfirmed, unverified, .. } = state;
         unconfirmed.retain(|&id, _| {
             let slot = map.slot(id);
@@ -104,34 +122,37 @@ impl<W: World> Replica<W> {
                     .followers()
                     .any(|it| it.is_usable() && unverified.contains_key(&(id, it.node)))
         });
-        self.publish_unconfirmed(state);
+        self.update_unconfirmed_flag(state);
     }
 
-    /// A copy whose promotion does not reach the map is verified again, and proposed again.
-    async fn promote_verified(&self, map: &Map, promotions: Vec<Edit>) {
-        self.propose(map, promotions.clone()).await;
+    /// Has verified copies marked in sync. If that does not reach the map, the copy is verified
+    /// again.
+    async fn mark_verified_in_sync(&self, map: &Map, in_sync_edits: Vec<Edit>) {
+        self.propose(map, in_sync_edits.clone()).await;
         let mut state = self.state.write();
         let Some(latest) = state.map.clone() else { return };
-        for Edit { slot, node, .. } in promotions {
+        for Edit { slot, node, .. } in in_sync_edits {
             let is_behind = latest.slot(slot).copy(node).is_some_and(|it| it.is_usable())
                 && !latest.slot(slot).has_in_sync(node);
-            if is_behind && state.leads(slot) {
-                state.ask_verification(slot, node);
+            if is_behind && state.is_primary_of(slot) {
+                state.request_verification(slot, node);
             }
         }
     }
 
+    /// Regularly confirms finished writes to the followers.
     pub(super) async fn confirm_forever(&self) -> Infallible {
         loop {
             sleep(TICK).await;
-            // Their writers have stopped waiting for a disk that was slow or failing.
-            let unsettled: Vec<_> = self.state().unsettled.keys().copied().collect();
-            self.review_unsettled(unsettled.into_iter());
+            // If a disk was slow, the write that marked a key as unsynced may have stopped waiting
+            // for it. Nothing else would then release the key.
+            let unsynced: Vec<_> = self.state().unsynced.keys().copied().collect();
+            self.release_synced(unsynced.into_iter());
             self.confirm().await;
         }
     }
 
-    /// Tells the followers of the slots that have no write in progress.
+    /// Sends [`Content::Confirm`] for the slots that await it and have no write in progress.
     pub(super) async fn confirm(&self) {
         let mut by_follower = BTreeMap::<NodeNumber, Vec<SlotId>>::new();
         let (map, last_call) = {
@@ -139,16 +160,17 @@ impl<W: World> Replica<W> {
             let Some(map) = state.map.clone().filter(|_| !state.to_confirm.is_empty()) else {
                 return;
             };
-            let is_over = |&slot: &SlotId| {
-                state.leads(slot)
+            let can_confirm = |&slot: &SlotId| {
+                state.is_primary_of(slot)
                     && state.is_idle(&map, slot)
                     && !state.unconfirmed.contains_key(&slot)
             };
-            for slot in state.to_confirm.iter().copied().filter(is_over).collect::<Vec<_>>() {
+            for slot in state.to_confirm.iter().copied().filter(can_confirm).collect::<Vec<_>>() {
                 state.to_confirm.remove(&slot);
-                // One that is skipped here is confirmed after it has been verified.
+                // A follower that is down or unverified is skipped. Its verification puts the slot
+                // back in `to_confirm`.
                 for node in map.slot(slot).followers().map(|copy| copy.node) {
-                    if state.silent.contains(&node) {
+                    if state.unresponsive.contains(&node) {
                         state.to_confirm.insert(slot);
                     } else if map.is_up(node) && !state.unverified.contains_key(&(slot, node)) {
                         by_follower.entry(node).or_default().push(slot);

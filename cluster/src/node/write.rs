@@ -1,12 +1,26 @@
-//! A write at its primary: first to every follower, and last of all here.
+//! A client's write at its primary. [`Replica::write`] takes a batch through these steps:
 //!
-//! So whatever a primary has served, every copy that could take over has too.
+//! 1. Lock the keys, so that the writes to one key reach all copies in the same order.
+//! 2. `admit`: check that this node is the primary, look for resent writes, and assign versions.
+//! 3. `prepare`: make room in the local store, so that the commit cannot fail for lack of it.
+//! 4. `deliver`: send the writes to every follower. If none can be reached, add a substitute.
+//!    Followers that miss a write are marked `Stale`, but only once the write has enough copies.
+//! 5. `commit`: apply the writes locally, in the same hold of the state's lock as a last check of
+//!    the term and the membership lease.
+//! 6. Wait until the local disks have what the writes promise. Reads of the keys wait too.
+//!
+//! The primary applies a write last. So whatever it has served, every copy that could take over has
+//! too. `write_progress` decides what step 4 does next.
 
-use super::messages::{Answer, Caller, Content, Header, Message, Write};
-use super::ports::World;
+use super::dedup::Caller;
+use super::io::World;
+use super::messages::{Answer, Content};
+use super::replica::Replica;
+use super::settings::RETRY;
 use super::state::State;
-use super::{RETRY, Replica};
-use crate::map::{Drain, Edit, EditKind, Map, SlotId};
+use super::store::Write;
+use super::write_progress::{Needs, Progress, possible_substitutes, required_copies};
+use crate::map::{EditKind, Map, SlotId};
 use futures_util::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,111 +29,30 @@ use tensortier_common::cluster::NodeNumber;
 use tensortier_common::{NamespaceKind, Status};
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// A version has this bit, which no format-1 version has, then the epoch, then a count. So a later
-/// primary gives later versions, and no two give the same.
+/// A version consists of this bit, which no format-1 version has, then the epoch, and then a
+/// counter. So a later primary assigns higher versions, and no two primaries assign the same one.
 const VERSION_MARK: u64 = 1 << 63;
 const VERSION_COUNT_BITS: u32 = 35;
-/// Nodes that are asked at once whether they can stand in for a follower.
-const STAND_INS_ASKED: usize = 3;
+/// How many nodes one search for a substitute pings, one after another.
+const SUBSTITUTES_TRIED: usize = 3;
 
-/// Runs a closure on the state when it is dropped.
-pub(super) struct Undo<'a, W: World, F: FnMut(&mut State)>(&'a Replica<W>, F);
-
-impl<W: World, F: FnMut(&mut State)> Drop for Undo<'_, W, F> {
-    fn drop(&mut self) {
-        self.1(&mut self.0.state.write());
-        self.0.released.notify_waiters();
-    }
-}
-
-/// How far one write has come.
-#[derive(Default)]
-struct Progress {
-    slot: SlotId,
-    term: u64,
-    /// The followers that have it, each with its copy's epoch.
-    holders: Vec<(NodeNumber, u64)>,
-    refusals: Vec<(NodeNumber, Status)>,
-    /// Some follower may have it, so it can no longer be refused.
-    begun: bool,
-    /// It was applied before, with this status. The key is copied again, since the followers of that
-    /// time may be gone.
-    recalled: Option<Status>,
-    status: Option<Status>,
-}
-
-/// What a batch of writes needs next.
-#[derive(Default)]
-struct Needs {
-    /// The writes for each follower.
-    sends: BTreeMap<NodeNumber, Vec<usize>>,
-    /// Too few followers can be reached.
-    stand_in: bool,
-    passes: Vec<Edit>,
-}
-
-/// How many copies a write needs before it is acknowledged.
-fn required_copies(map: &Map, me: NodeNumber) -> usize {
-    match map.replicas > 1 && possible_stand_ins(map, me).next().is_some() {
-        true => 2,
-        false => 1,
-    }
-}
-
-/// The other healthy nodes, beginning after this one, so that primaries pick different ones.
-fn possible_stand_ins(map: &Map, me: NodeNumber) -> impl Iterator<Item = NodeNumber> {
-    let others = map.nodes.range(me..).skip(1).chain(map.nodes.range(..me));
-    others.filter(|(_, it)| it.is_healthy() && it.drain != Drain::Forced).map(|(&node, _)| node)
+/// What [`Replica::advance`] has found or done.
+enum Step {
+    /// Some writes cannot commit under this map yet. If they need nothing, they are waiting for the
+    /// membership lease or for a clear.
+    Continue(Arc<Map>, Needs),
+    /// Every write has its status. `epoch` is that of the map under which some were committed, or 0
+    /// if none was.
+    Finished { epoch: u64 },
 }
 
 impl<W: World> Replica<W> {
-    pub(super) async fn lock_keys(
-        &self,
-        positions: Vec<u64>,
-    ) -> Undo<'_, W, impl FnMut(&mut State)> {
-        loop {
-            let released = self.released.notified();
-            {
-                let mut state = self.state.write();
-                if !positions.iter().any(|position| state.locked.contains(position)) {
-                    state.locked.extend(&positions);
-                    break;
-                }
-            }
-            released.await;
-        }
-        Undo(self, move |state: &mut State| {
-            positions.iter().for_each(|it| _ = state.locked.remove(it))
-        })
-    }
-
-    /// Sends one message as a primary. The receiver refuses it once a later one says that it is over.
-    pub(super) async fn send(&self, map: &Map, to: NodeNumber, content: Content) -> Option<Answer> {
-        let (from, sequence) = {
-            let mut state = self.state.write();
-            let from = state.me?;
-            state.sending.call += 1;
-            let sequence = state.sending.clone();
-            state.sending.running.push(sequence.call);
-            (from, sequence)
-        };
-        let call = sequence.call;
-        let running =
-            Undo(self, |state: &mut State| state.sending.running.retain(|&it| it != call));
-        let incarnation = self.settings.member.incarnation;
-        let header = Header { from, incarnation, epoch: map.epoch, sequence };
-        let answer = self.call(map, to, Message::FromPrimary(header, content)).await;
-        drop(running);
-        match answer {
-            Some(Answer::Epoch(epoch)) if epoch <= map.epoch || !self.sync_to(epoch).await => {
-                Some(Answer::Behind)
-            }
-            answer => answer,
-        }
-    }
-
-    /// Replicates a client's writes. `Timeout` means that the outcome is unknown. It must not be
-    /// dropped while the node runs, so a caller that may give up spawns it.
+    /// Replicates and applies a client's writes, and returns a status for each. `Timeout` means
+    /// that the write may or may not have been applied.
+    ///
+    /// The future must not be dropped while the node runs: followers could be left with a write
+    /// that the primary lacks, and no verification would be scheduled. A caller that may give up
+    /// spawns it.
     pub async fn write(&self, caller: Caller, mut writes: Vec<Write>) -> Vec<Status> {
         let deadline = Instant::now() + 3 * self.settings.lease;
         let positions = writes.iter().map(|write| write.name.position()).collect();
@@ -129,25 +62,29 @@ impl<W: World> Replica<W> {
         let mut progress = self.admit(&caller, &mut writes);
         self.prepare(&mut writes, &mut progress).await;
         let mut failures = BTreeMap::new();
-        let mut epoch = 0;
-        while let Some((map, needs)) = self.advance(&caller, &writes, &mut progress, &mut epoch) {
+        let epoch = loop {
+            let (map, needs) = match self.advance(&caller, &writes, &mut progress) {
+                Step::Continue(map, needs) => (map, needs),
+                Step::Finished { epoch } => break epoch,
+            };
             if !needs.sends.is_empty() {
                 self.deliver(&map, &caller, &writes, needs.sends, &mut progress, &mut failures)
                     .await;
             } else if Instant::now() >= deadline {
                 let mut state = self.state.write();
-                let open = progress.iter_mut().filter(|it| it.status.is_none());
-                open.for_each(|it| self.give_up(&mut state, it, Status::Unavailable));
-            } else if needs.stand_in {
-                self.find_stand_in(&map, &progress).await;
-            } else if !needs.passes.is_empty() {
-                self.submit(needs.passes, Duration::ZERO).await;
+                for write in progress.iter_mut().filter(|it| it.status.is_none()) {
+                    self.give_up(&mut state, write, Status::Unavailable);
+                }
+            } else if needs.substitute {
+                self.add_substitute(&map, &progress).await;
+            } else if !needs.mark_stale.is_empty() {
+                self.submit(needs.mark_stale, Duration::ZERO).await;
             } else {
-                self.until_later(map.epoch, Some(RETRY)).await;
+                self.until_newer_map(map.epoch, Some(RETRY)).await;
             }
-        }
+        };
         let mut statuses: Vec<_> =
-            progress.iter().map(|it| it.status.expect("all are decided")).collect();
+            progress.iter().map(|it| it.status.expect("every write has a status")).collect();
         let done: Vec<_> = (0..writes.len()).filter(|&at| !statuses[at].is_failure()).collect();
         let names: Vec<_> = done.iter().map(|&at| &writes[at].name).collect();
         for (&at, durable) in done.iter().zip(self.wait_durable(&names, epoch).await) {
@@ -158,43 +95,53 @@ impl<W: World> Replica<W> {
         statuses
     }
 
-    /// Decides the writes that this node may not take, and gives the others their versions.
+    /// Refuses the writes that this node may not take, recognises resent ones, and assigns
+    /// versions.
     fn admit(&self, caller: &Caller, writes: &mut [Write]) -> Vec<Progress> {
         let state = &mut *self.state.write();
         let now = Instant::now();
-        state.dedup.note(caller);
+        state.dedup.observe_call(caller);
         let admit = |write: &mut Write| {
             let hash = write.name.hash();
-            let (Ok(()), Some(map)) = (state.takes(&write.name.namespace, hash, now), &state.map)
-            else {
-                let status = state.takes(&write.name.namespace, hash, now).err();
-                return Progress { status, ..Progress::default() };
-            };
+            if let Err(status) = state.takes(&write.name.namespace, hash, now) {
+                return Progress { status: Some(status), ..Progress::default() };
+            }
+            let map = state.map.as_ref().expect("a primary has a map");
             let slot = map.slot_of(hash);
-            let recalled = write.index.and_then(|index| state.dedup.recall(caller, index));
-            let status = state.dedup.objection(caller, slot).filter(|_| recalled.is_none());
+            let earlier_status = write.index.and_then(|index| state.dedup.result_of(caller, index));
+            let status =
+                state.dedup.reason_to_refuse(caller, slot).filter(|_| earlier_status.is_none());
             if let Some(payload) = &mut write.value {
                 let (version, durable) = self.store.describe(&write.name).unwrap_or_default();
                 let first_of_epoch = VERSION_MARK | map.epoch << VERSION_COUNT_BITS;
                 state.last_version = (state.last_version.max(version) + 1).max(first_of_epoch);
                 payload.info.version = state.last_version;
-                // A follower that lacks the old value cannot know that the new one inherits this.
-                payload.info.terms.durable |= durable;
+                // A value that replaces a durable one is durable too. A follower that lacks the old
+                // value could not know that by itself.
+                payload.info.options.durable |= durable;
             }
-            Progress { slot, term: map.slot(slot).term, recalled, status, ..Progress::default() }
+            Progress {
+                slot,
+                term: map.slot(slot).term,
+                earlier_status,
+                status,
+                ..Progress::default()
+            }
         };
         writes.iter_mut().map(admit).collect()
     }
 
-    /// Makes room here for new writes, and replaces recalled ones with their key as it is now.
+    /// Makes room in the local store for new writes. Replaces each resent write with one that
+    /// copies its key's current value.
     async fn prepare(&self, writes: &mut [Write], progress: &mut [Progress]) {
-        let is_new = |it: &Progress| it.status.is_none() && it.recalled.is_none();
+        let is_new = |it: &Progress| it.status.is_none() && it.earlier_status.is_none();
         let new: Vec<_> = (0..writes.len()).filter(|&at| is_new(&progress[at])).collect();
-        let recalled: Vec<_> =
-            (0..writes.len()).filter(|&at| progress[at].recalled.is_some()).collect();
-        for at in recalled {
+        let resent: Vec<_> =
+            (0..writes.len()).filter(|&at| progress[at].earlier_status.is_some()).collect();
+        for at in resent {
+            // A new write to the same key in this batch replicates the key anyway.
             if new.iter().any(|&other| writes[other].name == writes[at].name) {
-                progress[at].status = progress[at].recalled;
+                progress[at].status = progress[at].earlier_status;
                 continue;
             }
             match self.store.export(&writes[at].name).await {
@@ -202,7 +149,8 @@ impl<W: World> Replica<W> {
                 Err(_) => progress[at].status = Some(Status::Timeout),
             }
         }
-        for (&at, status) in new.iter().zip(self.store.prepare(&pick(writes, &new)).await) {
+        for (&at, status) in new.iter().zip(self.store.prepare(&select_writes(writes, &new)).await)
+        {
             let may_fail_over = || {
                 let has_successor = |map: Arc<Map>| {
                     map.slot(progress[at].slot).followers().any(|it| it.is_usable())
@@ -210,39 +158,37 @@ impl<W: World> Replica<W> {
                 self.has_failed_disk() && self.map().is_some_and(has_successor)
             };
             progress[at].status = match status {
+                // This node is about to hand the slot over, so the client should retry there.
                 Status::Unavailable if may_fail_over() => Some(Status::Moved),
                 status => Some(status).filter(|status| status.is_failure()),
             };
         }
     }
 
-    /// Ends a write without committing it.
+    /// Ends a write without committing it. Followers that may have applied it are verified later,
+    /// which undoes the write there.
     fn give_up(&self, state: &mut State, progress: &mut Progress, status: Status) {
-        let may_have_applied = progress.begun || progress.recalled.is_some();
+        let may_have_applied = progress.may_be_on_follower || progress.earlier_status.is_some();
         progress.status = Some(if may_have_applied { Status::Timeout } else { status });
-        if let Some(map) =
-            state.map.clone().filter(|_| progress.begun && state.leads(progress.slot))
+        if progress.may_be_on_follower
+            && state.is_primary_of(progress.slot)
+            && let Some(map) = state.map.clone()
         {
-            let followers = map.slot(progress.slot).followers();
-            followers.for_each(|copy| state.ask_verification(progress.slot, copy.node));
+            for copy in map.slot(progress.slot).followers() {
+                state.request_verification(progress.slot, copy.node);
+            }
             self.changed.notify_waiters();
         }
     }
 
-    /// Says what the open writes need next. Once that is nothing, it commits them, sets `epoch` to that
-    /// of the map, and returns `None`.
-    fn advance(
-        &self,
-        caller: &Caller,
-        writes: &[Write],
-        progress: &mut [Progress],
-        epoch: &mut u64,
-    ) -> Option<(Arc<Map>, Needs)> {
+    /// Works out what the undecided writes need under the current map, and commits them if that is
+    /// nothing.
+    fn advance(&self, caller: &Caller, writes: &[Write], progress: &mut [Progress]) -> Step {
         let state = &mut *self.state.write();
-        let map = state.map.clone()?;
+        let Some(map) = state.map.clone() else { return Step::Finished { epoch: 0 } };
         let required = state.me.map_or(1, |me| required_copies(&map, me));
         let mut needs = Needs::default();
-        let mut open = Vec::new();
+        let mut undecided = Vec::new();
         let mut is_clearing = false;
         for (at, progress) in progress.iter_mut().enumerate().filter(|(_, it)| it.status.is_none())
         {
@@ -250,10 +196,12 @@ impl<W: World> Replica<W> {
             if map.namespaces.get(&name.namespace)
                 != Some(&(NamespaceKind::Retained, name.generation))
             {
-                // Sent again, it lands after the clear, which its client may have given up on earlier.
+                // The namespace has been cleared. The client must send the write again, to the new
+                // generation: the clear may be one that timed out before this write began, and such
+                // a clear must not erase the write.
                 progress.status = Some(Status::Moved);
             } else if state.stopped
-                || !state.leads(progress.slot)
+                || !state.is_primary_of(progress.slot)
                 || map.slot(progress.slot).term != progress.term
             {
                 self.give_up(state, progress, Status::Moved);
@@ -261,40 +209,46 @@ impl<W: World> Replica<W> {
                 self.give_up(state, progress, refusal);
             } else {
                 is_clearing |= map.clears.contains_key(&name.namespace);
-                open.push(at);
+                undecided.push(at);
             }
         }
-        if open.is_empty() {
-            return None;
+        if undecided.is_empty() {
+            return Step::Finished { epoch: 0 };
         }
         if is_clearing || !state.has_lease(Instant::now()) {
-            return Some((map, Needs::default()));
+            return Step::Continue(map, Needs::default());
         }
-        if !needs.sends.is_empty() || needs.stand_in || !needs.passes.is_empty() {
-            return Some((map, needs));
+        if !needs.sends.is_empty() || needs.substitute || !needs.mark_stale.is_empty() {
+            return Step::Continue(map, needs);
         }
-        *epoch = map.epoch;
-        self.commit(state, caller, writes, &open, progress);
-        None
+        self.commit(state, caller, writes, &undecided, progress);
+        Step::Finished { epoch: map.epoch }
     }
 
+    /// Applies the writes at the indices `undecided` to the local store. A resent write only gets
+    /// its earlier status.
     fn commit(
         &self,
         state: &mut State,
         caller: &Caller,
         writes: &[Write],
-        open: &[usize],
+        undecided: &[usize],
         progress: &mut [Progress],
     ) {
-        state.to_confirm.extend(open.iter().map(|&at| progress[at].slot));
-        open.iter().for_each(|&at| progress[at].status = progress[at].recalled);
+        state.to_confirm.extend(undecided.iter().map(|&at| progress[at].slot));
+        for &at in undecided {
+            progress[at].status = progress[at].earlier_status;
+        }
         let new: Vec<_> =
-            open.iter().copied().filter(|&at| progress[at].status.is_none()).collect();
-        let statuses = self.apply(state, Some(caller), &pick(writes, &new));
-        new.into_iter().zip(statuses).for_each(|(at, status)| progress[at].status = Some(status));
+            undecided.iter().copied().filter(|&at| progress[at].status.is_none()).collect();
+        let statuses = self.apply(state, Some(caller), &select_writes(writes, &new));
+        for (at, status) in new.into_iter().zip(statuses) {
+            progress[at].status = Some(status);
+        }
     }
 
-    /// Sends each follower its writes, all at once. `failures` has when each began to fail.
+    /// Sends each follower its writes, all at once. `failures` records when each follower first
+    /// failed during this batch.
     async fn deliver(
         &self,
         map: &Map,
@@ -306,25 +260,35 @@ impl<W: World> Replica<W> {
     ) {
         let started = Instant::now();
         let mut sending = Vec::with_capacity(sends.len());
-        for (&node, some) in &sends {
-            sending.push(self.send(map, node, Content::Writes(caller.clone(), pick(writes, some))));
+        for (&node, indices) in &sends {
+            sending.push(self.send(
+                map,
+                node,
+                Content::Writes(caller.clone(), select_writes(writes, indices)),
+            ));
         }
         let mut must_pause = false;
-        for ((node, some), answer) in sends.into_iter().zip(join_all(sending).await) {
+        for ((node, indices), answer) in sends.into_iter().zip(join_all(sending).await) {
             match answer {
-                Some(Answer::Done(statuses)) if statuses.len() == some.len() => {
-                    for (at, status) in some.into_iter().zip(statuses) {
-                        progress[at].note_answer(map, node, status);
+                Some(Answer::Done(statuses)) if statuses.len() == indices.len() => {
+                    for (at, status) in indices.into_iter().zip(statuses) {
+                        progress[at].record_answer(map, node, status);
                     }
                 }
+                // This node has a newer map by now, and the next step uses it.
                 Some(Answer::Epoch(_)) => {}
                 failure => {
-                    let is_certain = matches!(failure, Some(Answer::Behind));
-                    some.into_iter().for_each(|at| progress[at].begun |= !is_certain);
-                    // In a power cut, nodes die moments apart. None must pass another by in between.
+                    if !matches!(failure, Some(Answer::Behind)) {
+                        for at in indices {
+                            progress[at].may_be_on_follower = true;
+                        }
+                    }
+                    // In a power cut, nodes die moments apart, and none must mark another `Stale`
+                    // in between. So a follower is given up only when it has failed more than once,
+                    // over a whole timeout.
                     let since = *failures.entry(node).or_insert(started);
-                    if since < started && since.elapsed() >= self.settings.patience() {
-                        self.note_silence(map, node);
+                    if since < started && since.elapsed() >= self.settings.call_timeout() {
+                        self.mark_unresponsive(map, node);
                     } else {
                         must_pause = true;
                     }
@@ -332,50 +296,38 @@ impl<W: World> Replica<W> {
             }
         }
         if must_pause {
-            self.until_later(map.epoch, Some(RETRY)).await;
+            self.until_newer_map(map.epoch, Some(RETRY)).await;
         }
     }
 
-    pub(super) fn note_silence(&self, map: &Map, node: NodeNumber) {
-        let mut state = self.state.write();
-        let since = |map: &Map| map.nodes.get(&node).map(|member| member.since);
-        if state.map().is_some_and(|latest| since(latest) == since(map))
-            && state.silent.insert(node)
-        {
-            tracing::warn!(
-                node = map.nodes[&node].id,
-                "going on without a follower that does not answer"
-            );
-        }
-    }
-
-    /// Has another node get the writes of every slot whose followers are all out of reach.
-    async fn find_stand_in(&self, map: &Map, progress: &[Progress]) {
+    /// Finds a node that answers, and adds it as a substitute to each of this primary's slots that
+    /// has no follower within reach.
+    async fn add_substitute(&self, map: &Map, progress: &[Progress]) {
         let refusing = progress.iter().flat_map(|it| &it.refusals).map(|(node, _)| *node);
         let refusing: BTreeSet<_> = refusing.collect();
         let is_usable =
             |state: &State, node| state.can_reach(map, node) && !refusing.contains(&node);
         let candidates: Vec<_> = {
             let state = self.state();
-            let others = state.me.into_iter().flat_map(|me| possible_stand_ins(map, me));
-            others.filter(|&node| is_usable(&state, node)).take(STAND_INS_ASKED).collect()
+            let others = state.me.into_iter().flat_map(|me| possible_substitutes(map, me));
+            others.filter(|&node| is_usable(&state, node)).take(SUBSTITUTES_TRIED).collect()
         };
         for node in candidates {
             if !self.ping(map, node).await {
-                self.note_silence(map, node);
+                self.mark_unresponsive(map, node);
                 continue;
             }
             let edits = {
                 let state = self.state();
-                let is_short = |slot: &&SlotId| {
+                let lacks_follower = |slot: &&SlotId| {
                     map.primary(**slot) == state.me
                         && !map.slot(**slot).followers().any(|copy| is_usable(&state, copy.node))
                 };
                 state
-                    .led
+                    .primary_slots
                     .iter()
-                    .filter(is_short)
-                    .map(|&slot| map.edit(slot, node, EditKind::Admit))
+                    .filter(lacks_follower)
+                    .map(|&slot| map.edit(slot, node, EditKind::AddFollower))
                     .collect()
             };
             self.submit(edits, Duration::ZERO).await;
@@ -387,59 +339,6 @@ impl<W: World> Replica<W> {
     }
 }
 
-fn pick(writes: &[Write], some: &[usize]) -> Vec<Write> {
-    some.iter().map(|&at| writes[at].clone()).collect()
-}
-
-impl Progress {
-    fn note_answer(&mut self, map: &Map, node: NodeNumber, status: Status) {
-        if status.is_failure() {
-            self.refusals.push((node, status));
-        } else {
-            let copy = map.slot(self.slot).copy(node).expect("it was picked from the slot");
-            self.holders.push((node, map.copy_epoch(copy)));
-            self.begun = true;
-        }
-    }
-}
-
-impl Needs {
-    /// Adds what one write needs. An error is the status of one that cannot get its copies.
-    fn add(
-        &mut self,
-        state: &State,
-        map: &Map,
-        required: usize,
-        at: usize,
-        progress: &Progress,
-    ) -> Result<(), Status> {
-        let mut copies = 1;
-        let mut is_sending = false;
-        let mut passes = Vec::new();
-        for copy in map.slot(progress.slot).followers() {
-            let epoch = map.copy_epoch(copy);
-            if progress.holders.contains(&(copy.node, epoch)) {
-                copies += 1;
-            } else if state.can_reach(map, copy.node)
-                && progress.refusals.iter().all(|it| it.0 != copy.node)
-            {
-                self.sends.entry(copy.node).or_default().push(at);
-                is_sending = true;
-            } else {
-                passes.push(map.edit(progress.slot, copy.node, EditKind::PassBy(epoch)));
-            }
-        }
-        if is_sending {
-            return Ok(());
-        }
-        let mut refusals = progress.refusals.iter().map(|&(_, status)| status);
-        let no_room = refusals.find(|status| matches!(status, Status::Full | Status::TooLarge));
-        match no_room {
-            // A full cluster refuses new values, and does not keep fewer copies of them.
-            Some(status) if copies < required || !progress.begun => return Err(status),
-            _ if copies < required => self.stand_in = true,
-            _ => self.passes.append(&mut passes),
-        }
-        Ok(())
-    }
+fn select_writes(writes: &[Write], indices: &[usize]) -> Vec<Write> {
+    indices.iter().map(|&at| writes[at].clone()).collect()
 }

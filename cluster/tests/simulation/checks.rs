@@ -1,4 +1,4 @@
-//! What clients have seen, and what must hold for it.
+//! The record of what clients have seen, and the checks that it must pass.
 
 use porcupine_rs::Operation;
 use std::collections::BTreeSet;
@@ -10,19 +10,22 @@ pub enum Failure {
     NotLinearizable {
         key: u8,
     },
-    /// A surviving disk has held this acknowledged durable value, and nothing has replaced it.
+    /// This acknowledged durable value is gone, although a surviving disk has held it and no later
+    /// write has replaced it.
     Lost {
         key: u8,
         value: u32,
     },
-    /// No disk was lost, and yet keys stayed unavailable.
+    /// Keys stayed unavailable although no disk was destroyed.
     NeedsOperator,
+    /// The cluster did not return to full health after the faults had ended.
     NotHealed,
 }
 
-/// Stands in for a client on the record of a clear.
+/// The client id in the records of a clear.
 pub const OPERATOR: u128 = u128::MAX;
 
+/// One client operation on one key. `called` and `returned` are ticks of the run's logical clock.
 #[derive(Debug, Clone)]
 pub struct Record {
     pub client: u128,
@@ -42,11 +45,12 @@ impl Record {
     }
 }
 
+/// All the records of one key.
 pub struct History<'a>(pub Vec<&'a Record>);
 
 impl History<'_> {
-    /// A write that has timed out may take effect until its client's next one is acknowledged. For a
-    /// clear, anyone's counts.
+    /// The last tick at which an operation may take effect. A write that has timed out may do so
+    /// until its client's next write is acknowledged. For a clear, any client's write counts.
     fn end_of(&self, record: &Record) -> i64 {
         let ends_it = |other: &&&Record| {
             other.acknowledged
@@ -62,7 +66,7 @@ impl History<'_> {
         let was_read = |value| {
             self.0.iter().any(|it| matches!(it.access, Access::Read(Some(read)) if read == value))
         };
-        // A put that nobody has seen may as well not have happened, and would only slow the search down.
+        // A put that timed out and was never read can be left out, and would only slow the search.
         let matters = |it: &&&Record| {
             it.acknowledged || !matches!(it.access, Access::Write(Some(put)) if !was_read(put))
         };
@@ -78,7 +82,9 @@ impl History<'_> {
         )
     }
 
-    /// A value that the key must still have, or a later one, and which `found` is not.
+    /// Returns an acknowledged durable value that has been lost: the final read `found` is
+    /// explained neither by that put nor by a later write, and `survives(host, value)` holds for a
+    /// disk that had it.
     pub fn lost_value(
         &self,
         found: Result<Option<u32>, Status>,

@@ -1,6 +1,7 @@
-//! Clients, which route their calls with the real client's logic, and the nodes' side of their requests.
+//! Simulated clients, which route their calls with the real client's logic, and a mock of the
+//! server's request handler, which passes each call to its node.
 
-use crate::network::{PATIENCE, Reply, fill_block, read_block};
+use crate::network::{CALL_TIMEOUT, Reply, fill_block, read_block};
 use crate::world::{Node, Sim};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -19,7 +20,7 @@ use tokio::time::{Instant, timeout};
 
 pub const NAMESPACE: Namespace = Namespace { name: "n", kind: NamespaceKind::Retained };
 
-/// Bytes that tell one value from all others, also on a disk.
+/// Bytes that occur only in this value, so a test can find the value on a simulated disk.
 pub fn signature(value: u32) -> Vec<u8> {
     format!("<value {value}>").into_bytes()
 }
@@ -34,14 +35,14 @@ fn content(value: u32) -> Vec<u8> {
 pub enum Action {
     Get,
     Remove,
-    /// The key at each index gets `first` plus that.
+    /// Puts the value `first + index` under the key at each index.
     Put {
         first: u32,
         durable: bool,
     },
 }
 
-/// What a key holds, or what a failure was.
+/// One key's result. A miss and a successful write are both `Ok(None)`.
 type Found = Result<Option<u32>, Status>;
 
 async fn read_once(node: &Node, key: &[u8]) -> Result<Value, Status> {
@@ -49,7 +50,7 @@ async fn read_once(node: &Node, key: &[u8]) -> Result<Value, Status> {
     let lookup = {
         let state = node.state();
         state.serves(NAMESPACE.name, key_hash(NAMESPACE.name, key), Instant::now())?;
-        node.storage().with_turn(NAMESPACE, |turn| turn.get(&item, |_| true))
+        node.storage().with_turn(NAMESPACE, |guard| guard.get(&item, |_| true))
     };
     match lookup {
         Ok(Ok(Some(Lookup::Ready(value)))) => value,
@@ -61,13 +62,14 @@ async fn read_once(node: &Node, key: &[u8]) -> Result<Value, Status> {
     }
 }
 
+/// Reads a key as the server does: a value that cannot be read is repaired, and read again.
 async fn read(node: &Node, key: &[u8]) -> Found {
     if !node.until_readable(NAMESPACE.name, &[key]).await {
         return Err(Status::Unavailable);
     }
     let mut found = read_once(node, key).await;
     if let (Err(Status::Corrupt | Status::Unavailable), Some(map)) = (&found, node.map())
-        && node.mend(&name_in(&map, key)).await
+        && node.repair_value(&name_in(&map, key)).await
     {
         found = read_once(node, key).await;
     }
@@ -76,7 +78,7 @@ async fn read(node: &Node, key: &[u8]) -> Found {
         found => read_block(node.storage(), &found?.block),
     };
     let value = u32::from_le_bytes(*bytes.first_chunk().unwrap());
-    assert!(bytes == content(value), "wrong bytes");
+    assert!(bytes == content(value), "a read has returned wrong bytes");
     Ok(Some(value))
 }
 
@@ -88,6 +90,7 @@ pub fn name_in(map: &Map, key: &[u8]) -> Name {
     }
 }
 
+/// Handles one request at a node. Each key comes with its index in the client's call.
 async fn serve(
     node: Node,
     caller: Caller,
@@ -107,7 +110,7 @@ async fn serve(
             Action::Put { first, durable } => {
                 let bytes = content(first + index);
                 let Ok(block) =
-                    node.storage().reserve(NAMESPACE, key, bytes.len() as u64, PATIENCE).await
+                    node.storage().reserve(NAMESPACE, key, bytes.len() as u64, CALL_TIMEOUT).await
                 else {
                     return vec![Err(Status::Full); keys.len()];
                 };
@@ -136,10 +139,11 @@ pub struct Client {
     pub id: u128,
     calls: Mutex<u64>,
     routes: Mutex<Arc<Routes>>,
-    /// When the unbroken run of failures of each node began.
+    /// For each incarnation whose latest call failed, when its calls began to fail.
     failing: Mutex<BTreeMap<u128, Instant>>,
 }
 
+/// One call of a client, as routing sees it.
 struct Request<'a> {
     client: &'a Client,
     call: u64,
@@ -183,7 +187,7 @@ impl Client {
 
 impl Nodes for Request<'_> {
     type Output = Option<u32>;
-    /// With the node's incarnation. `None` means that the deadline has passed.
+    /// The node's incarnation, and its reply. `None` means that the deadline has passed.
     type Attempt = (u128, Option<Reply<Vec<Found>>>);
     type Error = Infallible;
 
@@ -248,7 +252,9 @@ impl Nodes for Request<'_> {
                 vec![Err(status); indices.len()]
             }
         };
-        indices.iter().zip(found).for_each(|(&index, found)| results.each[index as usize] = found);
+        for (&index, found) in indices.iter().zip(found) {
+            results.each[index as usize] = found;
+        }
         delivery
     }
 

@@ -1,51 +1,24 @@
-//! etcd, whose calls may be lost or land late, and which counts its traffic.
+//! A mock of etcd, whose calls may be lost or take effect late. It counts the bytes that a real
+//! etcd would send and receive.
 
-use crate::world::{Flaw, Port, Sim};
+use crate::etcd_state::Etcd;
+use crate::world::{Flaw, NodeIo, Sim};
 use anyhow::{Context, Result, ensure};
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_cluster::map::{Change, Map, SlotId, SyncState};
+use tensortier_cluster::map::{Change, Map, SyncState};
 use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-/// What the JSON gateway adds, in both directions: to a call, to an answer of a watch, and to each key.
-/// These are rounded up from etcd 3.5.
+/// The overhead of etcd's JSON gateway, in both directions together: for a call, for an answer of a
+/// watch, and for each key. The figures are rounded up from etcd 3.5.
 const CALL_BYTES: u64 = 900;
 const WATCH_ANSWER_BYTES: u64 = 170;
 const KEY_BYTES: u64 = 170;
 
 fn row_bytes(value: &[u8]) -> u64 {
     KEY_BYTES + (value.len() as u64).div_ceil(3) * 4
-}
-
-#[derive(Debug, Default, Clone, Copy)]
-pub struct Traffic {
-    /// Renewals of leases and checks of watches, which go on whatever happens.
-    pub routine_bytes: u64,
-    pub other_bytes: u64,
-    pub changes: u64,
-}
-
-#[derive(Default, Clone)]
-pub struct Etcd {
-    pub data: Snapshot,
-    /// By id: the lease, and when it ends.
-    leases: BTreeMap<String, (i64, Instant)>,
-    next_lease: i64,
-    /// Each with its revision.
-    events: Vec<(i64, Event)>,
-    /// Watches from before this restart are broken.
-    restarts: u64,
-    /// Watches deliver nothing meanwhile.
-    pub holds_events: bool,
-    pub map: Option<Arc<Map>>,
-    /// Slots that have been reopened by accept-loss.
-    pub salvaged: BTreeSet<SlotId>,
-    /// Slots that a copy has taken over which had lost values that were not durable.
-    pub lossy: BTreeSet<SlotId>,
-    pub traffic: Traffic,
 }
 
 impl Etcd {
@@ -64,8 +37,8 @@ impl Etcd {
             .extract_if(.., |_, &mut (lease, until)| ended(lease, until))
             .collect::<Vec<_>>()
         {
-            self.data.live.remove(&id);
-            self.publish(sim, |_| Event::Live { id, value: None });
+            self.data.registrations.remove(&id);
+            self.publish(sim, |_| Event::Registration { id, value: None });
         }
     }
 
@@ -81,12 +54,13 @@ impl Etcd {
     }
 
     fn commit(&mut self, sim: &Sim, commit: Commit) -> Option<i64> {
-        let Commit { head, checks_epoch, holder, epoch, change, checkpoint } = commit;
+        let Commit { map_revision, checks_epoch, registration, epoch, change, checkpoint } = commit;
         let written = row_bytes(&change) + row_bytes(checkpoint.as_ref().unwrap_or(&change));
         self.traffic.other_bytes += CALL_BYTES + written;
-        if head != self.data.head
+        if map_revision != self.data.map_revision
             || (checks_epoch && self.map.as_ref().is_none_or(|map| map.epoch + 1 != epoch))
-            || holder.is_some_and(|(id, value)| self.data.live.get(&id) != Some(&value))
+            || registration
+                .is_some_and(|(id, value)| self.data.registrations.get(&id) != Some(&value))
         {
             return None;
         }
@@ -96,15 +70,19 @@ impl Etcd {
         };
         self.observe(sim, map);
         match checkpoint {
-            Some(map) => (self.data.checkpoint, self.data.changes) = (Some(map), Vec::new()),
+            Some(map) => {
+                self.data.checkpoint = Some(map);
+                self.data.changes.clear();
+            }
             None => self.data.changes.push(change.clone()),
         }
         self.traffic.changes += 1;
-        self.data.head = self.publish(sim, |revision| Event::Change { revision, change });
-        Some(self.data.head)
+        self.data.map_revision = self.publish(sim, |revision| Event::Change { revision, change });
+        Some(self.data.map_revision)
     }
 
-    /// Notes the losses that a new map accepts.
+    /// Takes a new map, and records the slots in which it accepts a loss, so that the checks can
+    /// allow for that.
     fn observe(&mut self, sim: &Sim, map: Map) {
         let old = self.map.replace(Arc::new(map));
         let map = self.map.as_ref().unwrap();
@@ -113,7 +91,9 @@ impl Etcd {
         {
             let slot = map.slot(id);
             sim.note(format_args!("epoch {} slot {id}: {slot:?}", map.epoch));
-            self.salvaged.extend(slot.salvaging.then_some(id));
+            if slot.salvaging {
+                self.salvaged.insert(id);
+            }
             let Some((old, primary)) =
                 old.as_ref().zip(slot.primary).filter(|_| slot.term == map.epoch)
             else {
@@ -125,10 +105,9 @@ impl Etcd {
                 .is_none_or(|it| it.incarnation != map.nodes[&primary].incarnation);
             let host = crate::world::host_of(&map.nodes[&primary]);
             let was_durable_only = old.slot(id).state_of(primary) == Some(SyncState::DurableOnly);
-            self.lossy.extend(
-                (was_durable_only || (has_restarted && sim.host(host).lost_unwritten))
-                    .then_some(id),
-            );
+            if was_durable_only || (has_restarted && sim.host(host).lost_unwritten) {
+                self.lossy.insert(id);
+            }
         }
     }
 }
@@ -147,30 +126,30 @@ impl Sim {
     }
 }
 
-impl Port {
+impl NodeIo {
     fn reaches_etcd(&self) -> bool {
         let host = self.sim.host(self.host);
         !host.cut_from_etcd && !host.unplugged
     }
 
+    /// Makes one call: `handle` runs in etcd when the request arrives, which may be after the
+    /// caller has timed out.
     async fn ask<T: Send + 'static>(
         &self,
         handle: impl FnOnce(&Sim, &mut Etcd) -> T + Send + 'static,
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
-        let port = self.clone();
+        let io = self.clone();
         let restarts = self.sim.etcd.lock().restarts;
         tokio::spawn(async move {
-            if port.sim.travel().await
-                && port.reaches_etcd()
-                && port.sim.etcd.lock().restarts == restarts
+            if io.sim.travel().await && io.reaches_etcd() && io.sim.etcd.lock().restarts == restarts
             {
-                let result = handle(&port.sim, &mut port.sim.etcd.lock());
-                if port.sim.travel().await && port.reaches_etcd() {
+                let result = handle(&io.sim, &mut io.sim.etcd.lock());
+                if io.sim.travel().await && io.reaches_etcd() {
                     return drop(answer.send(result));
                 }
             }
-            sleep(port.sim.shape.lease).await;
+            sleep(io.sim.shape.lease).await;
         });
         timeout(self.sim.shape.lease / 4, answered).await?.context("no answer")
     }
@@ -181,7 +160,7 @@ pub struct Watch {
     restarts: u64,
 }
 
-impl MetadataStore for Port {
+impl MetadataStore for NodeIo {
     type Watch = Watch;
 
     async fn may_end_leases_early(&self) -> bool {
@@ -190,8 +169,12 @@ impl MetadataStore for Port {
 
     async fn snapshot(&self) -> Result<Snapshot> {
         let read = |_: &Sim, etcd: &mut Etcd| {
-            let Snapshot { checkpoint, changes, live, .. } = &etcd.data;
-            let rows = checkpoint.iter().chain(changes).chain(changes.last()).chain(live.values());
+            let Snapshot { checkpoint, changes, registrations, .. } = &etcd.data;
+            let rows = checkpoint
+                .iter()
+                .chain(changes)
+                .chain(changes.last())
+                .chain(registrations.values());
             etcd.traffic.other_bytes += CALL_BYTES + rows.map(|row| row_bytes(row)).sum::<u64>();
             etcd.data.clone()
         };
@@ -201,8 +184,12 @@ impl MetadataStore for Port {
     async fn summary(&self) -> Result<Summary> {
         let read = |_: &Sim, etcd: &mut Etcd| {
             etcd.traffic.routine_bytes += CALL_BYTES + 3 * KEY_BYTES;
-            let Snapshot { head, checkpoint, live, .. } = &etcd.data;
-            Summary { head: *head, has_checkpoint: checkpoint.is_some(), live: live.len() }
+            let Snapshot { map_revision, checkpoint, registrations, .. } = &etcd.data;
+            Summary {
+                map_revision: *map_revision,
+                has_checkpoint: checkpoint.is_some(),
+                registrations: registrations.len(),
+            }
         };
         self.ask(read).await
     }
@@ -233,7 +220,7 @@ impl MetadataStore for Port {
                     etcd.traffic.other_bytes += WATCH_ANSWER_BYTES
                         + match event {
                             Event::Change { change, .. } => row_bytes(change),
-                            Event::Live { value, .. } => {
+                            Event::Registration { value, .. } => {
                                 row_bytes(value.as_deref().unwrap_or_default())
                             }
                         };
@@ -259,21 +246,27 @@ impl MetadataStore for Port {
         let key = id.clone();
         let look = move |_: &Sim, etcd: &mut Etcd| {
             etcd.traffic.other_bytes += CALL_BYTES + KEY_BYTES;
-            (etcd.leases.get(&key).map(|&(lease, _)| lease), etcd.data.live.get(&key).cloned())
+            (
+                etcd.leases.get(&key).map(|&(lease, _)| lease),
+                etcd.data.registrations.get(&key).cloned(),
+            )
         };
-        let (seen, holder) = self.ask(look).await?;
-        if holder.is_some_and(|holder| incarnation_in(&holder) != incarnation_in(&value)) {
+        let (seen, registration) = self.ask(look).await?;
+        if registration
+            .is_some_and(|registration| incarnation_in(&registration) != incarnation_in(&value))
+        {
             return Ok(None);
         }
         let take = move |sim: &Sim, etcd: &mut Etcd| {
             etcd.traffic.other_bytes += 2 * CALL_BYTES + row_bytes(&value);
-            (etcd.leases.get(&id).map(|&(lease, _)| lease) == seen).then(|| {
-                etcd.next_lease += 1;
-                etcd.leases.insert(id.clone(), (etcd.next_lease, sim.lease_end()));
-                etcd.data.live.insert(id.clone(), value.clone());
-                etcd.publish(sim, |_| Event::Live { id, value: Some(value) });
-                etcd.next_lease
-            })
+            if etcd.leases.get(&id).map(|&(lease, _)| lease) != seen {
+                return None;
+            }
+            etcd.next_lease += 1;
+            etcd.leases.insert(id.clone(), (etcd.next_lease, sim.lease_end()));
+            etcd.data.registrations.insert(id.clone(), value.clone());
+            etcd.publish(sim, |_| Event::Registration { id, value: Some(value) });
+            Some(etcd.next_lease)
         };
         self.ask(take).await
     }
@@ -283,7 +276,9 @@ impl MetadataStore for Port {
         let renew = move |sim: &Sim, etcd: &mut Etcd| {
             etcd.traffic.routine_bytes += CALL_BYTES;
             let held = etcd.leases.get_mut(&id).filter(|(held, _)| *held == lease);
-            held.map(|(_, until)| *until = sim.lease_end()).is_some()
+            let Some((_, until)) = held else { return false };
+            *until = sim.lease_end();
+            true
         };
         self.ask(renew).await
     }

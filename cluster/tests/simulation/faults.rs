@@ -1,7 +1,7 @@
-//! What goes wrong, and what operators do meanwhile.
+//! The faults that a run injects, and the operators' commands that it issues meanwhile.
 
 use crate::client::{NAMESPACE, name_in, signature};
-use crate::etcd::Etcd;
+use crate::etcd_state::Etcd;
 use crate::scenario::{KEYS, Run};
 use crate::world::Sim;
 use std::sync::Arc;
@@ -13,14 +13,17 @@ use tokio::time::{sleep, timeout};
 const SECTOR_BYTES: usize = 512;
 
 impl Sim {
-    /// Lets the disks stop in the middle of whatever they are doing, and ends the processes.
+    /// Stops the hosts' disks after a few more operations, kills their processes, and loses or
+    /// tears what was not synced.
     async fn cut_power(&self, hosts: &[usize]) {
         for &host in hosts {
             let changes = self.draw(6) as usize;
             let mut state = self.host(host);
             state.unplugged = true;
             state.held_down = true;
-            state.disk.iter().for_each(|disk| disk.fail_after(Some(changes)));
+            if let Some(disk) = &state.disk {
+                disk.fail_after(Some(changes));
+            }
         }
         sleep(Duration::from_millis(10)).await;
         for &host in hosts {
@@ -34,13 +37,14 @@ impl Sim {
         }
     }
 
+    /// Keeps the supervisor from restarting the host's node for `time`.
     async fn return_after(&self, host: usize, time: Duration) {
         self.host(host).held_down = true;
         sleep(time).await;
         self.host(host).held_down = false;
     }
 
-    /// Runs an operator's command at some node.
+    /// Runs an operator's command at a random node.
     pub async fn operate(self: &Arc<Self>, operation: Operation) -> Option<Outcome> {
         let limit = 2 * self.shape.lease;
         let done = self.on(self.any_host(), async move |node| {
@@ -55,96 +59,112 @@ impl Run {
     pub async fn fault(&self) {
         let sim = &self.sim;
         let host = sim.any_host();
-        let lasting = sim.millis(5000);
+        let duration = sim.millis(5000);
         let all: Vec<_> = (0..sim.shape.nodes).collect();
-        let name = |what: &'static str| {
+        let announce = |what: &'static str| {
             self.count(what);
-            sim.note(format_args!("FAULT at host {host} for {lasting:?}: {what}"));
+            sim.note(format_args!("FAULT at host {host} for {duration:?}: {what}"));
         };
         let disk = sim.host(host).disk.clone();
         match (sim.draw(19), disk) {
             (0, _) => {
-                name("stops");
+                announce("stops");
                 sim.host(host).stop.notify_one();
-                sim.return_after(host, lasting).await;
+                sim.return_after(host, duration).await;
             }
             (1, _) => {
-                name("kills");
+                announce("kills");
                 sim.kill(host);
-                sim.return_after(host, lasting).await;
+                sim.return_after(host, duration).await;
             }
             (2, _) => {
-                name("power cuts of one host");
+                announce("power cuts of one host");
                 sim.cut_power(&[host]).await;
-                sim.return_after(host, lasting).await;
+                sim.return_after(host, duration).await;
             }
             (3 | 4, Some(_)) => {
-                name("power cuts of all hosts");
+                announce("power cuts of all hosts");
                 sim.cut_power(&all).await;
                 let returns = all.iter().map(|&host| sim.return_after(host, sim.millis(3000)));
                 futures_util::future::join_all(returns).await;
             }
             (5, _) => {
-                name("pauses");
-                sim.host(host).paused_until = Some(tokio::time::Instant::now() + lasting);
-                sleep(lasting).await;
+                announce("pauses");
+                sim.host(host).paused_until = Some(tokio::time::Instant::now() + duration);
+                sleep(duration).await;
             }
             (6, _) => {
-                name("partitions from etcd");
+                announce("partitions from etcd");
                 sim.host(host).cut_from_etcd = true;
-                sleep(lasting).await;
+                sleep(duration).await;
                 sim.host(host).cut_from_etcd = false;
             }
             (7, _) => {
-                name("closed data ports");
+                announce("closed data ports");
                 sim.host(host).port_closed = true;
-                sleep(lasting).await;
+                sleep(duration).await;
                 sim.host(host).port_closed = false;
             }
             (kind @ 8..=10, _) => {
-                name(if kind == 8 { "partitions from all peers" } else { "one-way partitions" });
-                let others =
-                    all.iter().filter(|&&other| other != host && (kind == 8 || sim.draw(3) > 0));
-                let both_ways = |&other: &usize| {
-                    [(kind != 9).then_some((host, other)), (kind != 10).then_some((other, host))]
-                };
-                let links: Vec<_> = others.flat_map(both_ways).flatten().collect();
-                links.iter().for_each(|&(from, to)| _ = sim.host(from).cannot_reach.insert(to));
-                sleep(2 * lasting).await;
-                links.iter().for_each(|(from, to)| _ = sim.host(*from).cannot_reach.remove(to));
+                announce(if kind == 8 {
+                    "partitions from all peers"
+                } else {
+                    "one-way partitions"
+                });
+                let mut links = Vec::new();
+                for &other in all.iter().filter(|&&other| other != host) {
+                    // Kind 8 cuts the host from all peers both ways. Kind 9 drops only what some
+                    // peers send it, and kind 10 only what it sends them.
+                    if kind != 8 && sim.draw(3) == 0 {
+                        continue;
+                    }
+                    if kind != 9 {
+                        links.push((host, other));
+                    }
+                    if kind != 10 {
+                        links.push((other, host));
+                    }
+                }
+                for &(from, to) in &links {
+                    sim.host(from).cannot_reach.insert(to);
+                }
+                sleep(2 * duration).await;
+                for (from, to) in links {
+                    sim.host(from).cannot_reach.remove(&to);
+                }
             }
             (11, Some(disk)) => {
-                name("disks that fail for a while");
+                announce("disks that fail for a while");
                 disk.set_dead(true);
-                sleep(lasting).await;
+                sleep(duration).await;
                 disk.set_dead(false);
             }
-            (12 | 13, Some(disk)) if self.may_ruin(host, false) => {
-                name("disks that die for good");
-                self.note_holders();
+            (12 | 13, Some(disk)) if self.may_damage_disk(host, false) => {
+                announce("disks that die for good");
+                self.record_holders();
                 self.destroyed.lock().insert(host);
                 disk.set_dead(true);
-                sleep(lasting / 2).await;
+                sleep(duration / 2).await;
                 sim.kill(host);
                 {
                     let state = &mut *sim.host(host);
                     state.lost_disks.append(&mut state.disk_ids);
                     state.disk = Some(Arc::default());
                 }
-                sim.return_after(host, lasting).await;
+                sim.return_after(host, duration).await;
             }
-            (14, Some(disk)) if self.is_steady(host) && self.may_ruin(host, true) => {
-                name("rotten disks");
-                self.note_holders();
+            (14, Some(disk)) if self.is_steady(host) && self.may_damage_disk(host, true) => {
+                announce("corrupted disks");
+                self.record_holders();
                 for value in self
                     .values()
                     .into_iter()
                     .filter(|&it| sim.draw(2) == 0 && disk.holds(&signature(it)))
                 {
                     disk.rot(&signature(value));
-                    self.rotten.lock().insert((host, value));
+                    self.corrupted.lock().insert((host, value));
                 }
-                sleep(lasting).await;
+                sleep(duration).await;
                 let scrub = async move |node: crate::world::Node| {
                     for key in 0..KEYS {
                         node.scrub(&name_in(&*node.map()?, &[key])).await;
@@ -154,32 +174,33 @@ impl Run {
                 drop(sim.on(host, scrub));
             }
             (15, _) => {
-                name("drains");
+                announce("drains");
                 let node = format!("tensortier-{host}");
                 sim.operate(Operation::Drain { node: node.clone(), force: false }).await;
-                sleep(lasting).await;
+                sleep(duration).await;
                 sim.operate(Operation::Undrain { node }).await;
             }
             (16, _) if sim.draw(4) == 0 => {
-                name("accept-loss while nodes are away");
+                announce("accept-loss while nodes are away");
                 self.accept_loss_early().await;
             }
             (16, _) => {
-                name("set-replicas");
+                announce("set-replicas");
                 sim.operate(Operation::SetReplicas(2 + sim.draw(2) as u8)).await;
             }
             (17, _) => {
-                name("clears");
+                announce("clears");
                 self.clear().await;
             }
             (18, Some(_)) if self.may_lose_etcd() => {
                 let backup = sim.etcd.lock().clone();
-                sleep(lasting).await;
+                sleep(duration).await;
                 let epoch = backup.map.as_ref().map_or(0, |map| map.epoch);
-                // A node that has seen nothing since the backup cannot know that it is old.
-                let is_noticed = all.iter().all(|&host| sim.host(host).recorded_epoch > epoch);
-                name(if is_noticed { "restores of etcd" } else { "losses of etcd" });
-                sim.etcd.lock().restore(sim, if is_noticed { backup } else { Etcd::default() });
+                // A node that has recorded no map since the backup cannot know that the backup is
+                // old. So in that case etcd is emptied instead.
+                let is_detectable = all.iter().all(|&host| sim.host(host).recorded_epoch > epoch);
+                announce(if is_detectable { "restores of etcd" } else { "losses of etcd" });
+                sim.etcd.lock().restore(sim, if is_detectable { backup } else { Etcd::default() });
                 sleep(2 * sim.shape.lease).await;
                 sim.operate(Operation::Recover { force: false }).await;
             }
@@ -196,11 +217,12 @@ impl Run {
     }
 
     async fn accept_loss_early(&self) {
-        *self.gave_up.lock() = true;
+        *self.accepted_loss.lock() = true;
         self.sim.operate(Operation::AcceptLoss { at_most: u64::MAX }).await;
     }
 
-    /// Both halves may go to different nodes, and the client may give up at any point.
+    /// Clears the namespace. The two steps may go to different nodes, and the client may give up at
+    /// any point.
     async fn clear(&self) {
         let sim = &self.sim;
         let called = self.tick();

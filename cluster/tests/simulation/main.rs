@@ -1,11 +1,22 @@
-//! Whole clusters under virtual time: the real nodes, stores and client routing, on a simulated etcd,
-//! network and disks. A seed decides all that happens.
+//! Runs whole clusters under virtual time: the real nodes, stores and client routing, on a
+//! simulated etcd, network and disks.
 //!
-//! `TENSORTIER_TEST_SEEDS=N` runs that many, and `TENSORTIER_TEST_SEED=N` replays one with its log.
+//! A run has one thread and a paused clock, and takes every random choice from its seed. So a seed
+//! always replays the same run, provided that no code here or in the product depends on real time,
+//! on other threads, or on the order of a hash map.
+//!
+//! - `scenario` is one run: clients work while `faults` are injected, the cluster heals, and
+//!   `checks` judges the recorded history.
+//! - `world` has the hosts, and starts, pauses and kills their node processes.
+//! - `etcd`, `network` and `client` are the mocks that the nodes talk to.
+//! - `scale` is a separate test with 1,000 nodes.
+//!
+//! `TENSORTIER_TEST_SEEDS=N` runs N seeds, and `TENSORTIER_TEST_SEED=N` replays one with its log.
 
 mod checks;
 mod client;
 mod etcd;
+mod etcd_state;
 mod faults;
 mod network;
 mod scale;
@@ -21,12 +32,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use world::Flaw;
 
-fn number(variable: &str) -> Option<u64> {
+fn env_number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().unwrap())
 }
 
-/// Ends the process if neither a new seed nor the end follows a seed. A task that spins stops virtual
-/// time, so nothing inside the simulation can report it.
+/// Takes each seed as it starts, and ends the process if one runs for five minutes. A task that
+/// spins stops virtual time, so nothing inside the simulation could report it.
 fn watchdog() -> mpsc::Sender<u64> {
     let (sender, started) = mpsc::channel();
     std::thread::spawn(move || {
@@ -36,8 +47,9 @@ fn watchdog() -> mpsc::Sender<u64> {
                 Ok(next) => seed = next,
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {
-                    // The test harness would keep the output of `eprintln!` until a test ends.
-                    let _ = writeln!(std::io::stderr(), "seed {seed}: it does not end");
+                    // The test harness would hold back the output of `eprintln!` until the test
+                    // ends.
+                    let _ = writeln!(std::io::stderr(), "seed {seed}: the run does not end");
                     std::process::exit(1);
                 }
             }
@@ -48,7 +60,7 @@ fn watchdog() -> mpsc::Sender<u64> {
 
 #[test]
 fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
-    if let Some(seed) = number("TENSORTIER_TEST_SEED") {
+    if let Some(seed) = env_number("TENSORTIER_TEST_SEED") {
         tracing_subscriber::fmt()
             .without_time()
             .with_target(false)
@@ -56,7 +68,7 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
             .init();
         return run(seed, Flaw::None).verdict.unwrap();
     }
-    let seeds = number("TENSORTIER_TEST_SEEDS").unwrap_or(300);
+    let seeds = env_number("TENSORTIER_TEST_SEEDS").unwrap_or(300);
     let next = AtomicU64::new(0);
     let coverage = Mutex::new(Coverage::default());
     let failures = Mutex::new(Vec::new());
@@ -71,7 +83,7 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
                     coverage.lock().add(&outcome.coverage);
                     outcome.verdict.err().map(|failure| format!("{failure:?}"))
                 }
-                Err(_) => Some("it has panicked".into()),
+                Err(_) => Some("the run has panicked".into()),
             };
             if let Some(failure) = failure {
                 eprintln!("seed {seed}: {failure}");
@@ -80,16 +92,17 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get())
-            .for_each(|_| drop(scope.spawn(work)));
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
     });
     let coverage = coverage.into_inner();
     let failures = failures.into_inner();
     println!("{seeds} seeds: {coverage:#?}");
     assert!(failures.is_empty(), "these seeds have failed: {failures:?}");
-    let proves_much = coverage.get("acknowledged writes") > 30 * seeds
+    let checked_enough = coverage.get("acknowledged writes") > 30 * seeds
         && coverage.get("linearizable keys") > 3 * seeds;
-    assert!(proves_much, "too little was checked");
+    assert!(checked_enough, "too little was checked");
 }
 
 #[test]
@@ -108,7 +121,7 @@ fn a_lease_that_ends_early_gives_a_stale_read_unless_the_nodes_expect_it() {
 }
 
 #[test]
-fn erasing_a_copy_as_soon_as_the_map_stops_counting_it_is_caught() {
+fn erasing_a_copy_as_soon_as_it_is_stale_is_caught() {
     let is_caught =
         |seed| matches!(run(seed, Flaw::EarlyErasure).verdict, Err(Failure::Lost { .. }));
     let seed = (0..3000).find(|&seed| is_caught(seed)).expect("no seed loses a value");

@@ -1,6 +1,7 @@
-//! Messages that are late, lost, repeated, or stopped in one direction.
+//! A mock of the network, in which messages may be late, lost, repeated, or blocked in one
+//! direction.
 
-use crate::world::{Node, Port, Sim, host_of};
+use crate::world::{Node, NodeIo, Sim, host_of};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +13,8 @@ use tensortier_storage::{Block, Storage};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long a node waits for an answer that nothing is coming for.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+/// A call fails when its receiver has been silent for this long.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn read_block(storage: &Storage, block: &Block) -> Vec<u8> {
     storage.spans(block).flat_map(|span| Span::from(span).with_slice(<[u8]>::to_vec)).collect()
@@ -28,18 +29,20 @@ pub fn fill_block(storage: &Storage, block: &Block, mut bytes: &[u8]) {
 /// What became of a request.
 pub enum Reply<T> {
     Answered(T),
-    /// No process was there, so it has had no effect.
+    /// The addressed process was not running, so the request has had no effect.
     Refused,
+    /// No answer came. The request may have taken effect, or may still do so.
     Silent,
 }
 
 impl Sim {
+    /// Draws whether a message suffers a fault, with the probability [`Sim::loss`].
     pub fn is_unlucky(&self) -> bool {
         let loss = *self.loss.lock();
         loss > 0 && self.draw(100) < loss
     }
 
-    /// Takes the time of one message. Returns whether it arrives.
+    /// Waits for one message's latency. Returns whether it arrives.
     pub async fn travel(&self) -> bool {
         let usual = *self.max_latency.lock();
         let time = self.millis(if self.is_unlucky() { 3000 } else { usual });
@@ -49,14 +52,14 @@ impl Sim {
         !self.is_unlucky()
     }
 
-    /// `None` stands for a client.
+    /// Whether packets get from one host to another. `None` stands for a client.
     fn carries(&self, from: Option<usize>, to: Option<usize>) -> bool {
         [from, to].iter().flatten().all(|&host| !self.host(host).unplugged)
             && from.zip(to).is_none_or(|(from, to)| !self.host(from).cannot_reach.contains(&to))
     }
 
-    /// Sends a request to one incarnation of a node, `copies` times. As on a real connection, a node that
-    /// is at work keeps its caller waiting, and only silence ends the call.
+    /// Sends a request to one incarnation of a node, `copies` times. As on a real connection, the
+    /// node sends heartbeats while it works, and only silence ends the call.
     pub async fn request<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
         self: &Arc<Self>,
         from: Option<usize>,
@@ -86,7 +89,7 @@ impl Sim {
                 }
                 let mut working = std::pin::pin!(sim.on(host, handle));
                 let answer = loop {
-                    if let Ok(answer) = timeout(PATIENCE / 2, &mut working).await {
+                    if let Ok(answer) = timeout(CALL_TIMEOUT / 2, &mut working).await {
                         break answer;
                     }
                     let is_paused =
@@ -101,7 +104,7 @@ impl Sim {
             });
         }
         loop {
-            match timeout(PATIENCE, answered.recv()).await {
+            match timeout(CALL_TIMEOUT, answered.recv()).await {
                 Ok(Some(Some(answer))) => return Reply::Answered(answer),
                 Ok(_) => {}
                 Err(_) => return Reply::Silent,
@@ -110,7 +113,8 @@ impl Sim {
     }
 }
 
-/// Gives a message's values pages at the receiver, as its stream would.
+/// Decodes a message, copies its payloads into the receiver's memory as the server would, and
+/// returns the encoded answer.
 async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
     let mut message: Message = wire::decode_large(&body).unwrap();
     let values = message
@@ -119,14 +123,15 @@ async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
         .filter_map(|write| Some((&write.name, write.value.as_mut()?)));
     for ((name, value), bytes) in values.collect::<Vec<_>>().into_iter().zip(payloads) {
         let storage = node.storage();
-        value.pages =
-            storage.reserve_for_copy(name.retained(), &name.key, value.info.len, PATIENCE).await;
+        value.pages = storage
+            .reserve_for_copy(name.retained(), &name.key, value.info.len, CALL_TIMEOUT)
+            .await;
         value.pages.iter().for_each(|block| fill_block(storage, block, &bytes));
     }
     wire::to_bytes(&node.receive(message).await)
 }
 
-/// A receiver may make calls of its own, so the type of this future cannot be inferred.
+/// A receiver may make calls of its own. That makes the future's type recursive, so it is boxed.
 fn boxed_receive(
     node: Node,
     body: Vec<u8>,
@@ -135,7 +140,7 @@ fn boxed_receive(
     Box::pin(receive(node, body, payloads))
 }
 
-impl Network for Port {
+impl Network for NodeIo {
     async fn call(&self, _: u128, to: &Member, mut message: Message) -> Option<Answer> {
         let body = wire::to_bytes(&message);
         let values = message.writes_mut().iter().filter_map(|write| write.value.as_ref());

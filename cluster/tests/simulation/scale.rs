@@ -1,4 +1,5 @@
-//! A cluster of 1,000 real nodes: how even its slots are, and what one crash and return costs etcd.
+//! A cluster of 1,000 real nodes: how evenly its slots are spread, and how much etcd traffic one
+//! node's crash and return cause.
 
 use crate::client::NAMESPACE;
 use crate::world::{Flaw, Shape, Sim, simulate};
@@ -10,7 +11,8 @@ use tokio::time::sleep;
 const NODES: usize = 1000;
 const LEASE: Duration = Duration::from_secs(5);
 
-async fn until_at_rest(sim: &Sim, up: usize) -> ClusterReport {
+/// Waits until `up` nodes are up, and every slot is fully replicated on its targets.
+async fn until_stable(sim: &Sim, up: usize) -> ClusterReport {
     for _ in 0..600 {
         sleep(Duration::from_millis(100)).await;
         let report = sim.map().unwrap().report();
@@ -19,7 +21,7 @@ async fn until_at_rest(sim: &Sim, up: usize) -> ClusterReport {
             return report;
         }
     }
-    panic!("the cluster has not come to rest with {up} nodes");
+    panic!("the cluster has not become stable with {up} nodes");
 }
 
 fn assert_even(report: &ClusterReport) {
@@ -45,30 +47,32 @@ fn one_crash_and_return_among_a_thousand_nodes_costs_etcd_under_20_mb() {
         flaw: Flaw::None,
     };
     simulate(1, shape, async |sim| {
-        // Each node reads the finished map once, and not a thousand changes.
+        // To make the setup fast, watches deliver nothing while the nodes join. The restore below
+        // breaks the watches, so each node reads the finished map once, instead of a thousand
+        // changes.
         *sim.max_latency.lock() = 0;
         sim.etcd.lock().holds_events = true;
         for host in 0..NODES {
             sim.start(host);
             sim.on(host, async |node| node.until(|state| state.me()).await).await;
         }
-        let enter = async |node: crate::world::Node| {
+        let create_namespace = async |node: crate::world::Node| {
             node.namespace(NAMESPACE.name, NAMESPACE.kind, LEASE).await
         };
-        sim.on(NODES - 1, enter).await.unwrap().unwrap();
+        sim.on(NODES - 1, create_namespace).await.unwrap().unwrap();
         let formed = sim.etcd.lock().clone();
         sim.etcd.lock().holds_events = false;
         sim.etcd.lock().restore(sim, formed);
         *sim.max_latency.lock() = 3;
         sleep(Duration::from_secs(1)).await;
-        assert_even(&until_at_rest(sim, NODES).await);
+        assert_even(&until_stable(sim, NODES).await);
 
         sim.etcd.lock().traffic = Default::default();
         let start = tokio::time::Instant::now();
         sim.kill(NODES / 2);
-        assert_even(&until_at_rest(sim, NODES - 1).await);
+        assert_even(&until_stable(sim, NODES - 1).await);
         sim.start(NODES / 2);
-        assert_even(&until_at_rest(sim, NODES).await);
+        assert_even(&until_stable(sim, NODES).await);
         let traffic = sim.etcd.lock().traffic;
         let seconds = start.elapsed().as_secs_f64();
         let megabytes = |bytes: u64| bytes as f64 / 1e6;

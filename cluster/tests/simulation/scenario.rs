@@ -1,4 +1,5 @@
-//! One seed: clients work while faults happen, then all is mended, and the history is checked.
+//! One run: clients work while faults are injected, then the faults end, the cluster must heal, and
+//! the history is checked.
 
 use crate::checks::{Failure, History, OPERATOR, Record};
 use crate::client::{Action, Client, NAMESPACE, signature};
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::Map;
 use tensortier_cluster::history::Access;
 use tensortier_common::Status;
 use tensortier_common::cluster::key_hash;
@@ -16,16 +18,18 @@ use tokio::time::{Instant, sleep};
 
 const LEASE: Duration = Duration::from_secs(2);
 pub const KEYS: u8 = 10;
-/// These are put once, so that they test the copies that no later write refreshes.
-const RESTING_KEYS: std::ops::Range<u8> = 6..KEYS;
+/// These keys are put only once, so they test copies that no later write refreshes.
+const COLD_KEYS: std::ops::Range<u8> = 6..KEYS;
 
-/// How often each thing has happened.
+/// How often each kind of event has happened.
 #[derive(Debug, Default)]
 pub struct Coverage(BTreeMap<&'static str, u64>);
 
 impl Coverage {
     pub fn add(&mut self, other: &Self) {
-        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+        for (what, count) in &other.0 {
+            *self.0.entry(what).or_default() += count;
+        }
     }
 
     pub fn get(&self, what: &str) -> u64 {
@@ -36,10 +40,11 @@ impl Coverage {
 pub struct Outcome {
     pub verdict: Result<(), Failure>,
     pub coverage: Coverage,
-    /// It differs if anything happened differently.
+    /// The key and the two ticks of each record, for checking that a seed replays exactly.
     pub trace: Vec<(u8, i64, i64)>,
 }
 
+/// The state of one run, which its clients and faults share.
 pub struct Run {
     pub sim: Arc<Sim>,
     /// Keys below this are put without `durable`.
@@ -47,17 +52,21 @@ pub struct Run {
     clock: Mutex<i64>,
     records: Mutex<Vec<Record>>,
     coverage: Mutex<Coverage>,
-    /// The one host whose disk may be destroyed or rot. With two replicas, a second could take any value.
-    ruined: Mutex<Option<usize>>,
+    /// The one host whose disk may be destroyed or corrupted. With two replicas, a second such host
+    /// could lose any value.
+    damaged_host: Mutex<Option<usize>>,
     loses_etcd: Mutex<bool>,
+    /// The hosts whose disk has been destroyed.
     pub destroyed: Mutex<BTreeSet<usize>>,
-    /// Each a host and a value.
-    pub rotten: Mutex<BTreeSet<(usize, u32)>>,
-    /// An operator has accepted a loss while nodes were away.
-    pub gave_up: Mutex<bool>,
+    /// Each host and value for which the bytes on disk have been corrupted.
+    pub corrupted: Mutex<BTreeSet<(usize, u32)>>,
+    /// Whether an operator has run `accept-loss` while faults were still being injected.
+    pub accepted_loss: Mutex<bool>,
 }
 
 impl Run {
+    /// Advances the logical clock. Ticks also serve as unique values to put, and the step of four
+    /// leaves room for a batch.
     pub fn tick(&self) -> i64 {
         let mut clock = self.clock.lock();
         *clock += 4;
@@ -68,21 +77,24 @@ impl Run {
         *self.coverage.lock().0.entry(what).or_default() += 1;
     }
 
-    /// A node with a new disk would found a new cluster in an empty etcd, so a run has only one of the two.
-    pub fn may_ruin(&self, host: usize, again: bool) -> bool {
-        let mut ruined = self.ruined.lock();
-        let is_first = ruined.is_none();
+    /// Whether this host's disk may be destroyed or corrupted, and if so reserves that for it. With
+    /// `again`, an earlier corruption of the same disk is no obstacle. A run never has both this
+    /// and a loss of etcd, because a node with a new disk would found a new cluster in the empty
+    /// etcd.
+    pub fn may_damage_disk(&self, host: usize, again: bool) -> bool {
+        let mut damaged_host = self.damaged_host.lock();
+        let is_first = damaged_host.is_none();
         !*self.loses_etcd.lock()
-            && *ruined.get_or_insert(host) == host
+            && *damaged_host.get_or_insert(host) == host
             && (is_first || again)
             && self.destroyed.lock().is_empty()
     }
 
     pub fn may_lose_etcd(&self) -> bool {
-        self.ruined.lock().is_none() && !std::mem::replace(&mut self.loses_etcd.lock(), true)
+        self.damaged_host.lock().is_none() && !std::mem::replace(&mut self.loses_etcd.lock(), true)
     }
 
-    /// Those that have been put last, or might have been.
+    /// The values of each key's last two puts, including puts that timed out.
     pub fn values(&self) -> Vec<u32> {
         let records = self.records.lock();
         let put =
@@ -92,6 +104,7 @@ impl Run {
         (0..KEYS).flat_map(of_key).collect()
     }
 
+    /// The hosts whose disk holds the value.
     fn holders(&self, value: u32) -> impl Iterator<Item = usize> {
         let holds = move |&host: &usize| {
             self.sim.host(host).disk.as_ref().is_some_and(|it| it.holds(&signature(value)))
@@ -100,7 +113,7 @@ impl Run {
     }
 
     /// Notes which disks hold the latest values now.
-    pub fn note_holders(&self) {
+    pub fn record_holders(&self) {
         let values = self.values();
         for record in self.records.lock().iter_mut().filter(|it| it.key >= self.first_durable) {
             if let Access::Write(Some(value)) = record.access
@@ -129,6 +142,7 @@ impl Run {
         self.records.lock().extend((0..KEYS).map(record));
     }
 
+    /// Makes a client's call, and records each key's operation unless it certainly had no effect.
     async fn call(
         &self,
         client: &Client,
@@ -177,18 +191,19 @@ impl Run {
         Action::Put { first: self.tick() as u32, durable: key >= self.first_durable }
     }
 
+    /// One client's loop of random calls.
     async fn work(&self, id: u128, until: Instant) {
         let sim = &self.sim;
         let client = Client::new(sim, id);
         while Instant::now() < until {
             // Both keys of a pair are durable, or neither is.
-            let key = sim.draw(RESTING_KEYS.start.into()) as u8;
+            let key = sim.draw(COLD_KEYS.start.into()) as u8;
             let mut keys = if sim.draw(3) == 0 { vec![key, key ^ 1] } else { vec![key] };
             let action = match sim.draw(10) {
                 0..4 => self.put(key),
                 4 => Action::Remove,
                 5 => {
-                    keys = RESTING_KEYS.collect();
+                    keys = COLD_KEYS.collect();
                     Action::Get
                 }
                 _ => Action::Get,
@@ -200,25 +215,21 @@ impl Run {
     }
 
     /// Waits until all nodes are healthy members, and `is_done` holds.
-    async fn until_whole(
-        &self,
-        limit: Duration,
-        is_done: impl Fn(&tensortier_cluster::Map) -> bool,
-    ) -> bool {
+    async fn until_healthy(&self, limit: Duration, is_done: impl Fn(&Map) -> bool) -> bool {
         let deadline = Instant::now() + limit;
         let sim = &self.sim;
         while Instant::now() < deadline {
-            let is_current = |map: &tensortier_cluster::Map, host| {
+            let is_current = |map: &Map, host| {
                 sim.node(host).is_some_and(|it| {
                     it.state().is_member() && it.map().unwrap().epoch == map.epoch
                 })
             };
-            if sim.map().is_some_and(|map| {
-                (0..sim.shape.nodes).all(|host| is_current(&map, host))
-                    && map.nodes.values().all(|member| member.is_healthy())
-                    && map.clears.is_empty()
-                    && is_done(&map)
-            }) {
+            if let Some(map) = sim.map()
+                && (0..sim.shape.nodes).all(|host| is_current(&map, host))
+                && map.nodes.values().all(|member| member.is_healthy())
+                && map.clears.is_empty()
+                && is_done(&map)
+            {
                 return true;
             }
             if (0..sim.shape.nodes)
@@ -231,16 +242,16 @@ impl Run {
         false
     }
 
-    /// With every host running again, all keys must come back. That takes an operator only if copies have
+    /// Waits until all keys are available again. That may take `accept-loss` only if copies have
     /// been destroyed.
     async fn heal(&self) -> Result<(), Failure> {
-        let is_available = |map: &tensortier_cluster::Map| map.report().unavailable_slots == 0;
-        // Requests that are still on their way arrive within this.
+        let is_available = |map: &Map| map.report().unavailable_slots == 0;
+        // Messages that are still in flight arrive within this time.
         sleep(2 * LEASE).await;
-        if !self.until_whole(20 * LEASE, |_| true).await {
+        if !self.until_healthy(20 * LEASE, |_| true).await {
             return Err(Failure::NotHealed);
         }
-        if self.until_whole(3 * LEASE, is_available).await {
+        if self.until_healthy(3 * LEASE, is_available).await {
             return Ok(());
         }
         if self.sim.shape.has_disks && self.destroyed.lock().is_empty() {
@@ -248,11 +259,13 @@ impl Run {
         }
         self.count("runs that need accept-loss");
         self.sim.operate(Operation::AcceptLoss { at_most: u64::MAX }).await;
-        self.until_whole(10 * LEASE, is_available).await.then_some(()).ok_or(Failure::NotHealed)
+        self.until_healthy(10 * LEASE, is_available).await.then_some(()).ok_or(Failure::NotHealed)
     }
 
+    /// Heals the cluster, reads every key, and checks the histories. Last, the cluster must repair
+    /// all its slots.
     async fn check(&self) -> Result<(), Failure> {
-        let given_up = if *self.gave_up.lock() {
+        let given_up = if *self.accepted_loss.lock() {
             self.sim.etcd.lock().salvaged.clone()
         } else {
             BTreeSet::new()
@@ -263,7 +276,8 @@ impl Run {
         let found = self.call(&client, Action::Get, &keys, None).await;
         let map = self.sim.map().unwrap();
         let survives = |host, value| {
-            !self.destroyed.lock().contains(&host) && !self.rotten.lock().contains(&(host, value))
+            !self.destroyed.lock().contains(&host)
+                && !self.corrupted.lock().contains(&(host, value))
         };
         let mut broken = Vec::new();
         for (key, found) in (0..).zip(found) {
@@ -275,7 +289,8 @@ impl Run {
             {
                 return Err(Failure::Lost { key, value });
             }
-            if found.is_err_and(|status| status != Status::Corrupt || self.rotten.lock().is_empty())
+            if found
+                .is_err_and(|status| status != Status::Corrupt || self.corrupted.lock().is_empty())
             {
                 return Err(Failure::NotHealed);
             }
@@ -284,36 +299,41 @@ impl Run {
                 && (key >= self.first_durable || !etcd.lossy.contains(&slot))
             {
                 self.count("linearizable keys");
-                broken.extend(
-                    (!history.is_linearizable()).then_some(Failure::NotLinearizable { key }),
-                );
+                if !history.is_linearizable() {
+                    broken.push(Failure::NotLinearizable { key });
+                }
             }
         }
-        broken.pop().map_or(Ok(()), Err)?;
-        // A value whose only copy has rotted keeps its slot from being repaired.
+        if let Some(failure) = broken.pop() {
+            return Err(failure);
+        }
+        // A value whose only copy is corrupt keeps its slot from being repaired, so remove all
+        // keys.
         self.call(&client, Action::Remove, &keys, None).await;
-        let is_repaired = |map: &tensortier_cluster::Map| {
+        let is_repaired = |map: &Map| {
             let report = map.report();
             report.under_replicated_slots + report.moving_slots == 0
         };
-        self.until_whole(20 * LEASE, is_repaired).await.then_some(()).ok_or(Failure::NotHealed)
+        self.until_healthy(20 * LEASE, is_repaired).await.then_some(()).ok_or(Failure::NotHealed)
     }
 
     async fn play(&self) -> Result<(), Failure> {
         let sim = &self.sim;
-        (0..sim.shape.nodes).for_each(|host| sim.start(host));
+        for host in 0..sim.shape.nodes {
+            sim.start(host);
+        }
         tokio::spawn(sim.clone().supervise_forever());
-        assert!(self.until_whole(10 * LEASE, |_| true).await, "the cluster has not formed");
+        assert!(self.until_healthy(10 * LEASE, |_| true).await, "the cluster has not formed");
         sim.on(0, async |node| {
             node.namespace(NAMESPACE.name, NAMESPACE.kind, 5 * LEASE).await.unwrap()
         })
         .await;
-        let resting: Vec<_> = RESTING_KEYS.collect();
-        self.call(&Client::new(sim, 99), self.put(KEYS), &resting, None).await;
+        let cold_keys: Vec<_> = COLD_KEYS.collect();
+        self.call(&Client::new(sim, 99), self.put(KEYS), &cold_keys, None).await;
 
         *sim.loss.lock() = sim.draw(7).saturating_sub(2);
         let until = Instant::now() + 8 * LEASE;
-        let trouble = async || {
+        let inject_faults = async || {
             loop {
                 sleep(sim.millis(4000)).await;
                 if Instant::now() >= until {
@@ -323,8 +343,8 @@ impl Run {
             }
         };
         let clients = join_all((0..3).map(|id| self.work(id, until)));
-        let troubles = join_all((0..=sim.draw(3)).map(|_| trouble()));
-        tokio::join!(biased; clients, troubles);
+        let faults = join_all((0..=sim.draw(3)).map(|_| inject_faults()));
+        tokio::join!(biased; clients, faults);
         *sim.loss.lock() = 0;
         sim.note(format_args!("all faults are over"));
         self.check().await
@@ -349,11 +369,11 @@ pub fn run(seed: u64, flaw: Flaw) -> Outcome {
             clock: Mutex::default(),
             records: Mutex::default(),
             coverage: Mutex::default(),
-            ruined: Mutex::default(),
+            damaged_host: Mutex::default(),
             loses_etcd: Mutex::default(),
             destroyed: Mutex::default(),
-            rotten: Mutex::default(),
-            gave_up: Mutex::default(),
+            corrupted: Mutex::default(),
+            accepted_loss: Mutex::default(),
         };
         let verdict = run.play().await;
         let trace = run.records.lock().iter().map(|it| (it.key, it.called, it.returned)).collect();

@@ -1,6 +1,6 @@
-//! Hosts, and the node processes that run on them.
+//! The simulated hosts, and the node processes that run on them.
 
-use crate::etcd::Etcd;
+use crate::etcd_state::Etcd;
 use parking_lot::{Mutex, MutexGuard};
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -20,18 +20,19 @@ use tracing::Instrument;
 const DRAM_BYTES: usize = 64 << 10;
 const DISK_BYTES: u64 = 192 << 10;
 
-/// A fault that is put into the product on purpose, to show that the checks find it.
+/// A defect that is introduced on purpose, to show that the checks find it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flaw {
     None,
-    /// etcd ends leases early, which breaks the fence.
+    /// etcd ends membership leases early, so a primary may still serve after its failover.
     ShortLeases,
     /// etcd ends leases early, and the nodes know that it may. The checks must find nothing.
     KnownShortLeases,
-    /// A node erases a copy as soon as the map stops counting it, as the first release did.
+    /// A node erases a copy as soon as the map marks it stale or drops it.
     EarlyErasure,
 }
 
+/// The parameters of a simulated cluster.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub nodes: usize,
@@ -45,6 +46,7 @@ pub struct Shape {
 
 pub type Node = Arc<Replica<Sim>>;
 
+/// A running node. Killing it aborts all its tasks.
 pub struct Process {
     pub node: Node,
     pub incarnation: u128,
@@ -52,31 +54,34 @@ pub struct Process {
     tasks: Vec<AbortHandle>,
 }
 
+/// A machine, whose disk and faults outlast the processes on it.
 #[derive(Default)]
 pub struct Host {
     pub process: Option<Process>,
-    /// Has the process stop cleanly.
+    /// Notified to stop the process cleanly, like SIGTERM.
     pub stop: Arc<Notify>,
     pub disk: Option<Arc<FakeDisk>>,
-    /// The disks that it has had, and that its operator has given up.
+    /// The ids of destroyed disks, which the node is told to start without.
     pub lost_disks: Vec<u64>,
     pub disk_ids: Vec<u64>,
-    /// It is down on purpose, so its supervisor does not start it.
+    /// Whether the supervisor must leave the node stopped.
     pub held_down: bool,
     pub paused_until: Option<Instant>,
     pub cut_from_etcd: bool,
-    /// Its data port takes no connections.
+    /// Whether the node's data port refuses connections.
     pub port_closed: bool,
-    /// Nothing gets in or out, as while its power is failing.
+    /// Whether all traffic in and out is dropped, as while the power is failing.
     pub unplugged: bool,
-    /// The hosts that its packets do not reach.
+    /// The hosts that this host's packets do not reach.
     pub cannot_reach: BTreeSet<usize>,
-    /// Its process has found that the one before it had values that were not on disk.
+    /// Whether the current process found that the previous one had values which were not on disk.
     pub lost_unwritten: bool,
-    /// Of the latest map that it has recorded.
+    /// The epoch of the latest map that the node has recorded on disk.
     pub recorded_epoch: u64,
 }
 
+/// The whole simulated world. Everything runs on one thread, so its locks only give shared
+/// mutability: never hold one across an `await`, or take it twice.
 pub struct Sim {
     pub shape: Shape,
     pub start: Instant,
@@ -84,35 +89,35 @@ pub struct Sim {
     pub hosts: Vec<Mutex<Host>>,
     pub etcd: Mutex<Etcd>,
     pub etcd_changed: Notify,
-    /// The share of messages that are lost, and of those that are late, in percent.
+    /// The percentage of messages that are lost. The same percentage are late.
     pub loss: Mutex<u32>,
-    /// Of a message that is not late, in milliseconds.
+    /// The highest latency of a message that is not late, in milliseconds.
     pub max_latency: Mutex<u32>,
 }
 
-/// One process's end of the world.
+/// One process's access to the simulated etcd, network and disk.
 #[derive(Clone)]
-pub struct Port {
+pub struct NodeIo {
     pub sim: Arc<Sim>,
     pub host: usize,
     pub storage: Arc<Storage>,
 }
 
 impl World for Sim {
-    type Metadata = Port;
-    type Network = Port;
-    type Marker = Port;
+    type Metadata = NodeIo;
+    type Network = NodeIo;
+    type Marker = NodeIo;
 }
 
-impl MarkerStore for Port {
-    async fn save(&self, note: Vec<u8>) -> io::Result<()> {
+impl MarkerStore for NodeIo {
+    async fn save(&self, marker: Vec<u8>) -> io::Result<()> {
         let node = self.sim.node(self.host);
         let epoch = node
             .filter(|it| it.state().is_member())
             .and_then(|it| it.map())
             .map_or(0, |it| it.epoch);
         sleep(self.sim.millis(5)).await;
-        self.storage.write_note(&note)?;
+        self.storage.write_note(&marker)?;
         let mut host = self.sim.host(self.host);
         host.recorded_epoch = host.recorded_epoch.max(epoch);
         Ok(())
@@ -121,7 +126,7 @@ impl MarkerStore for Port {
 
 impl Sim {
     pub fn new(seed: u64, shape: Shape) -> Arc<Self> {
-        // The store draws its identities from this.
+        // The store takes its random ids from the thread's generator.
         fastrand::seed(seed);
         let host = || Host { disk: shape.has_disks.then(Arc::default), ..Host::default() };
         let sim = Arc::new(Self {
@@ -138,10 +143,12 @@ impl Sim {
         sim
     }
 
+    /// A random number below `below`.
     pub fn draw(&self, below: u32) -> u32 {
         self.rng.lock().u32(..below.max(1))
     }
 
+    /// A random time of less than `below` milliseconds.
     pub fn millis(&self, below: u32) -> Duration {
         Duration::from_millis(self.draw(below).into())
     }
@@ -162,12 +169,14 @@ impl Sim {
         self.etcd.lock().map.clone()
     }
 
+    /// Logs a line with the virtual time.
     pub fn note(&self, what: std::fmt::Arguments<'_>) {
         tracing::debug!("{:?} {what}", self.start.elapsed());
     }
 
-    /// Runs work in a host's process, which may be paused or killed meanwhile. It goes on if the caller
-    /// stops waiting.
+    /// Spawns work in a host's process, where it is subject to pauses and kills. The work continues
+    /// if the returned future is dropped. The result is `None` if no process runs, or if it is
+    /// killed.
     pub fn on<T: Send + 'static, F: Future<Output = T> + Send + 'static, W: FnOnce(Node) -> F>(
         self: &Arc<Self>,
         host: usize,
@@ -176,25 +185,33 @@ impl Sim {
         let task = self.node(host).map(|node| {
             let sim = self.clone();
             let mut work = Box::pin(work(node).instrument(tracing::debug_span!("node", host)));
-            let mut nap = Box::pin(sleep(Duration::ZERO));
+            let mut pause = Box::pin(sleep(Duration::ZERO));
             let task = tokio::spawn(poll_fn(move |cx| {
                 let paused_until = sim.host(host).paused_until;
                 if let Some(until) = paused_until.filter(|until| Instant::now() < *until) {
-                    nap.as_mut().reset(until);
-                    std::task::ready!(nap.as_mut().poll(cx));
+                    pause.as_mut().reset(until);
+                    std::task::ready!(pause.as_mut().poll(cx));
                 }
                 work.as_mut().poll(cx)
             }));
             let mut host = self.host(host);
-            let tasks = &mut host.process.as_mut().expect("it runs").tasks;
+            let tasks = &mut host.process.as_mut().expect("the process is running").tasks;
             tasks.retain(|task| !task.is_finished());
             tasks.push(task.abort_handle());
             task
         });
-        async move { task?.await.map_err(|error| assert!(error.is_cancelled(), "{error}")).ok() }
+        async move {
+            match task?.await {
+                Ok(result) => Some(result),
+                Err(error) => {
+                    assert!(error.is_cancelled(), "{error}");
+                    None
+                }
+            }
+        }
     }
 
-    /// Starts a node, unless its disk does not let it.
+    /// Starts a node, unless its store cannot be opened.
     pub fn start(self: &Arc<Self>, host: usize) {
         let disk = self.host(host).disk.clone();
         let without_disks = self.host(host).lost_disks.clone();
@@ -226,11 +243,9 @@ impl Sim {
             ..Member::default()
         };
         let Shape { slots, lease, repair_delay, .. } = self.shape;
-        let replicas = self
-            .map()
-            .is_none()
-            .then_some(self.shape.replicas)
-            .filter(|_| self.host(host).recorded_epoch == 0);
+        // Only a founder states the number of replicas, since an operator may change it later.
+        let may_found = self.map().is_none() && self.host(host).recorded_epoch == 0;
+        let replicas = may_found.then_some(self.shape.replicas);
         let settings = Settings {
             name: "sim".into(),
             replicas,
@@ -240,10 +255,9 @@ impl Sim {
             without_disks,
             member,
         };
-        let port = Port { sim: self.clone(), host, storage: storage.clone() };
+        let io = NodeIo { sim: self.clone(), host, storage: storage.clone() };
         let marker = ClusterMarker::read(&storage).unwrap();
-        let node =
-            Replica::new(settings, (port.clone(), port.clone(), port), storage.clone(), marker);
+        let node = Replica::new(settings, (io.clone(), io.clone(), io), storage.clone(), marker);
         self.host(host).lost_unwritten = storage.with_store(|store| store.crash_flags().unwritten);
         self.host(host).disk_ids = storage.with_store(|store| store.disks());
         self.host(host).process =
@@ -290,7 +304,9 @@ impl Sim {
         state.paused_until = None;
         let process = state.process.take();
         drop(state);
-        process.iter().flat_map(|process| &process.tasks).for_each(AbortHandle::abort);
+        if let Some(process) = &process {
+            process.tasks.iter().for_each(AbortHandle::abort);
+        }
     }
 
     /// Starts the nodes that have exited, as a supervisor would.
@@ -309,6 +325,7 @@ impl Sim {
         }
     }
 
+    /// Implements [`Flaw::EarlyErasure`].
     async fn erase_early(&self, host: usize, node: Node) {
         loop {
             let mut names = Vec::new();
@@ -322,7 +339,7 @@ impl Sim {
                 {
                     let _ = node
                         .storage()
-                        .with_turn(name.retained(), |turn| turn.apply_removal(&name.key));
+                        .with_turn(name.retained(), |guard| guard.apply_removal(&name.key));
                 }
             }
             sleep(Duration::from_millis(50)).await;
@@ -338,8 +355,9 @@ thread_local! {
     static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// tokio catches the panic of a task, and most tasks have nobody who waits for them.
-fn note_panics() {
+/// Makes any panic on this thread set `HAS_PANICKED`. tokio catches the panics of tasks, and
+/// nothing waits for most of them.
+fn record_panics() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let report = std::panic::take_hook();
@@ -353,13 +371,15 @@ fn note_panics() {
 
 /// Runs a scenario under virtual time, and ends its processes.
 pub fn simulate<T>(seed: u64, shape: Shape, scenario: impl AsyncFnOnce(&Arc<Sim>) -> T) -> T {
-    note_panics();
+    record_panics();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let sim = Sim::new(seed, shape);
         let result = scenario(&sim).await;
-        (0..shape.nodes).for_each(|host| sim.kill(host));
+        for host in 0..shape.nodes {
+            sim.kill(host);
+        }
         assert!(!HAS_PANICKED.get(), "a task has panicked");
         result
     })

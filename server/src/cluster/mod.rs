@@ -65,7 +65,7 @@ pub fn open(
         namespace: "peer".into(),
         kind: None,
         create: false,
-        timeout: settings.patience(),
+        timeout: settings.call_timeout(),
         chunk_bytes: 512 << 10,
         cluster: None,
         node: None,

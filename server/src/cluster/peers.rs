@@ -1,5 +1,6 @@
-//! Messages to other nodes, on streams like a client's. Over RDMA their payloads are staged,
-//! since the arena is not remotely accessible.
+//! The cluster's [`Network`] on real connections. A node connects to another as a client would, and
+//! sends each message as one request. Over RDMA, payloads go through staging buffers, because other
+//! nodes cannot access the arena (the memory that holds this node's values).
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -18,8 +19,14 @@ use tensortier_transport::{
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+/// The pool of streams to one incarnation of a node.
 type Peer = Pool<Hello>;
 
+/// This node's connections to the other nodes.
+///
+/// A primary's message first takes a permit from its receiver's call limiter, and then a stream from
+/// the receiver's pool. Each mutex is held alone, and never across an `await`. A call that fails or
+/// is dropped closes its stream, and its message may still be delivered.
 pub struct Peers {
     storage: Arc<Storage>,
     hello: Hello,
@@ -27,11 +34,14 @@ pub struct Peers {
     trust: Option<Trust>,
     token: Option<Token>,
     fabric: Option<Arc<Fabric>>,
-    by_id: Mutex<HashMap<String, Arc<Peer>>>,
-    /// All clients' writes to a node share one connection, and QUIC bounds its streams.
-    turns: Mutex<HashMap<String, Arc<Semaphore>>>,
-    /// The incarnation of each node that a failure has last been logged for.
-    complaints: Mutex<HashMap<String, u128>>,
+    /// The pool for each node id. A failed call removes it, so the next call connects again.
+    pools: Mutex<HashMap<String, Arc<Peer>>>,
+    /// Limits the concurrent messages that this node sends to each other node as a primary. The
+    /// writes of all clients share one connection, and QUIC limits the streams on it.
+    call_limiters: Mutex<HashMap<String, Arc<Semaphore>>>,
+    /// For each node id, the incarnation that a failure was last logged for. It keeps a node that
+    /// stays unreachable from flooding the log.
+    logged_failures: Mutex<HashMap<String, u128>>,
 }
 
 impl Peers {
@@ -48,21 +58,22 @@ impl Peers {
             trust,
             token,
             fabric,
-            by_id: Mutex::default(),
-            turns: Mutex::default(),
-            complaints: Mutex::default(),
+            pools: Mutex::default(),
+            call_limiters: Mutex::default(),
+            logged_failures: Mutex::default(),
         }
     }
 
+    /// Returns the pool for this incarnation of the node, and connects if there is none.
     async fn peer(&self, cluster: u128, to: &Member) -> Result<Arc<Peer>, Error> {
         let is_current = |peer: &Arc<Peer>| peer.link.incarnation() == to.incarnation;
-        if let Some(peer) = self.by_id.lock().get(&to.id).cloned().filter(is_current) {
+        if let Some(peer) = self.pools.lock().get(&to.id).cloned().filter(is_current) {
             return Ok(peer);
         }
         let address =
             to.peer_address.parse().map_err(|error| Error::Unusable(format!("{error}")))?;
         let transport = if self.trust.is_some() { Transport::Quic } else { Transport::Tcp };
-        let dial = ConnectOptions {
+        let options = ConnectOptions {
             trust: self.trust.clone(),
             token: self.token.clone(),
             incarnation: Some(to.incarnation),
@@ -70,24 +81,26 @@ impl Peers {
             ..ConnectOptions::new(address, transport)
         };
         let peer =
-            Pool::connect(&dial, Hello { cluster: Some(cluster), ..self.hello.clone() }).await?;
-        self.by_id.lock().insert(to.id.clone(), peer.clone());
+            Pool::connect(&options, Hello { cluster: Some(cluster), ..self.hello.clone() }).await?;
+        self.pools.lock().insert(to.id.clone(), peer.clone());
         Ok(peer)
     }
 
-    fn turns_at(&self, to: &Member) -> Arc<Semaphore> {
+    fn call_limiter(&self, to: &Member) -> Arc<Semaphore> {
         let all_free = || Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
-        self.turns.lock().entry(to.id.clone()).or_insert_with(all_free).clone()
+        self.call_limiters.lock().entry(to.id.clone()).or_insert_with(all_free).clone()
     }
 
+    /// Sends one message and returns its answer. If an RDMA transfer fails in a way that allows it,
+    /// the message is sent again on another stream.
     async fn exchange(
         &self,
         cluster: u128,
         to: &Member,
         mut message: Message,
     ) -> Result<Answer, Error> {
-        let _turn = match message {
-            Message::FromPrimary(..) => self.turns_at(to).acquire_owned().await.ok(),
+        let _permit = match message {
+            Message::FromPrimary(..) => self.call_limiter(to).acquire_owned().await.ok(),
             _ => None,
         };
         let limit = self.hello.timeout;
@@ -127,6 +140,8 @@ impl Peers {
         blocks.iter().flat_map(|block| self.storage.spans(block)).map(Span::from).collect()
     }
 
+    /// Sends the encoded message `body`, and then its payloads. Inline payloads follow at once. Over
+    /// RDMA, the receiver first says which of them it has room for, and only those are transferred.
     async fn deliver(
         &self,
         stream: &mut Stream,
@@ -134,13 +149,14 @@ impl Peers {
         body: &[u8],
         blocks: &[&Block],
     ) -> Result<Reply, Error> {
-        let chunk_bytes =
-            NonZeroUsize::new(self.hello.chunk_bytes as usize).expect("it is not zero");
+        let chunk_bytes = NonZeroUsize::new(self.hello.chunk_bytes as usize)
+            .expect("`open` sets a chunk size above zero");
         let inline = if route == Route::Inline { blocks } else { &[] };
         let trailer = trailer(body);
         let spans = [vec![body.into(), trailer[..].into()], self.spans(inline)].concat();
         stream.sender.queue(&Request::Peer { len: body.len() as u64, route });
-        // The other side may heartbeat while it waits for room, and must be heard then.
+        // The receiver sends heartbeats while it waits for room. Reading while sending keeps the call
+        // from timing out then.
         let sending = stream.sender.send_payload(&spans, chunk_bytes);
         let granted = match tokio::try_join!(sending, stream.receiver.reply())?.1 {
             Reply::Granted(granted) if granted.len() == blocks.len() => granted,
@@ -153,7 +169,7 @@ impl Peers {
             .collect();
         let lens: Vec<_> = wanted.iter().map(|block| block.size() as usize).collect();
         let sender = &tokio::sync::Mutex::new(&mut stream.sender);
-        let mut ends = StreamHalves {
+        let mut halves = StreamHalves {
             stage: Default::default(),
             receiver: &mut stream.receiver,
             sender,
@@ -161,7 +177,7 @@ impl Peers {
             chunk_bytes,
         };
         let segments: Vec<_> = self.spans(&wanted).into_iter().map(Into::into).collect();
-        stream.rdma.offer_source(&segments, &lens, false, &mut ends).await?;
+        stream.rdma.offer_source(&segments, &lens, false, &mut halves).await?;
         stream.receiver.reply().await
     }
 }
@@ -172,10 +188,9 @@ impl Network for Peers {
             Ok(answer) => return Some(answer),
             Err(error) => error,
         };
-        let was_connected = self.by_id.lock().remove(&to.id).is_some();
-        if self.complaints.lock().insert(to.id.clone(), to.incarnation) != Some(to.incarnation)
-            || was_connected
-        {
+        let was_connected = self.pools.lock().remove(&to.id).is_some();
+        let last_logged = self.logged_failures.lock().insert(to.id.clone(), to.incarnation);
+        if was_connected || last_logged != Some(to.incarnation) {
             tracing::warn!(node = to.id, address = to.peer_address, "cannot reach a peer: {error}");
         }
         None

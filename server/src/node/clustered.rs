@@ -81,7 +81,7 @@ impl<'a> RequestHandler<'a, '_> {
         };
         let namespace = self.namespace.name;
         cluster
-            .mend(&Name {
+            .repair_value(&Name {
                 namespace: namespace.into(),
                 generation: map.generation(namespace),
                 key: key.into(),

@@ -1,4 +1,4 @@
-//! Calls to etcd through its JSON gateway, which needs no protoc.
+//! Calls to etcd through its JSON gateway. Unlike etcd's gRPC API, that needs no `protoc` to build.
 
 use crate::config::ClusterConfig;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -15,16 +15,20 @@ use tokio::time::timeout;
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const MAX_FILE_BYTES: ByteSize = ByteSize(4 << 20);
 
+/// A client of etcd's endpoints. All calls use one endpoint until a call fails, and then move on to
+/// the next. A call that fails or is dropped may still take effect.
 pub struct Gateway {
     endpoints: Vec<Endpoint>,
+    /// The user name and the password.
     login: Option<(String, String)>,
+    /// The length of the membership lease. A call times out after a quarter of it.
     lease: Duration,
     session: Mutex<Session>,
-    /// Signals that an endpoint has been given up, which ends the streams that are open on it.
+    /// Signals a move to the next endpoint, which ends the watches that are open.
     failovers: watch::Sender<()>,
 }
 
-/// The answers of a watch.
+/// The streamed answers of a watch.
 pub struct Stream {
     response: reqwest::Response,
     unread: Vec<u8>,
@@ -32,7 +36,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// The gateway writes one answer on each line.
+    /// Waits for the next answer. The gateway writes one on each line.
     pub async fn next(&mut self) -> Result<Value> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
@@ -48,15 +52,21 @@ impl Stream {
     }
 }
 
+/// Which endpoint is in use, and how calls to it have gone.
 #[derive(Default, Clone)]
 struct Session {
-    /// Counts failures. Each moves on to the next endpoint.
+    /// The number of moves to the next endpoint. Modulo their count, it is the index of the current
+    /// one.
     endpoint: usize,
+    /// The authentication token from the current endpoint.
     token: Option<String>,
-    /// Of reads and of writes, since a full etcd refuses only the latter.
-    failing: [bool; 2],
+    /// Whether the latest read failed. Only a change of this is logged.
+    reads_fail: bool,
+    /// The same for writes. An etcd that is at its quota refuses only those.
+    writes_fail: bool,
 }
 
+/// The gateway takes and returns keys and values in Base64.
 pub fn encode(bytes: impl AsRef<[u8]>) -> String {
     BASE64_STANDARD.encode(bytes)
 }
@@ -95,8 +105,9 @@ fn without_error(answer: Value) -> Result<Value> {
 }
 
 struct Endpoint {
-    /// As it is configured.
+    /// The URL as it is configured, for the log.
     url: String,
+    /// The URL that requests are sent to. It differs for a Unix socket.
     base: String,
     http: reqwest::Client,
 }
@@ -158,6 +169,7 @@ impl Gateway {
         })
     }
 
+    /// Posts a request to the session's endpoint, and logs in first if that is needed.
     async fn send(
         &self,
         session: &mut Session,
@@ -171,7 +183,7 @@ impl Gateway {
         let Some((name, password)) = &self.login else { return Ok(post(path, body).send().await?) };
         if let Some(token) = &session.token {
             let response = post(path, body).header("Authorization", token).send().await?;
-            // Tokens expire, and etcd has then done nothing. So that is no failure of the endpoint.
+            // Tokens expire. etcd has then done nothing, so log in again and repeat the request.
             if response.status() != reqwest::StatusCode::UNAUTHORIZED {
                 return Ok(response);
             }
@@ -184,10 +196,11 @@ impl Gateway {
         Ok(post(path, body).header("Authorization", token).send().await?)
     }
 
+    /// Makes one attempt at the current endpoint. A failure moves later calls to the next one.
     pub async fn call(&self, path: &str, body: Value) -> Result<Value> {
         let writes = path == "lease/grant" || !body["compare"].is_null();
-        // Two endpoints may hang, and the third still renew the lease in time.
         let mut used = self.session.lock().clone();
+        // With this limit, two endpoints may hang and the third can still renew the lease in time.
         let limit = self.lease / 4;
         let answer =
             timeout(limit, async { read_json(self.send(&mut used, path, &body).await?).await })
@@ -195,7 +208,7 @@ impl Gateway {
         let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
         let mut session = self.session.lock();
         let endpoint = &self.endpoints[used.endpoint % self.endpoints.len()].url;
-        let failing = &mut session.failing[usize::from(writes)];
+        let failing = if writes { &mut session.writes_fail } else { &mut session.reads_fail };
         match (&answer, std::mem::replace(failing, answer.is_err())) {
             (Err(error), false) => {
                 tracing::warn!(endpoint, "cannot use etcd, and will keep trying: {error:#}")
@@ -213,7 +226,7 @@ impl Gateway {
         answer
     }
 
-    /// Tries each endpoint in turn, for a call that is harmless to repeat.
+    /// Tries every endpoint until one answers. Only for calls that are harmless to repeat.
     pub async fn call_any(&self, path: &str, body: Value) -> Result<Value> {
         for _ in &self.endpoints {
             if let Ok(answer) = self.call(path, body.clone()).await {

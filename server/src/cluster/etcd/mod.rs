@@ -1,15 +1,15 @@
-//! The cluster's keys in etcd, under `/tensortier/NAME/`.
+//! The cluster's [`MetadataStore`] on a real etcd. Its keys are under `/tensortier/NAME/`:
 //!
 //! | Key | Holds |
 //! |---|---|
 //! | `epoch` | The map's epoch |
-//! | `latest` | The latest change of the map. Every change is a compare-and-swap on it. |
-//! | `live/ID` | A node's registration, under its lease |
+//! | `latest` | The latest change of the map. Every change is a compare-and-swap on this key. |
+//! | `live/ID` | A node's registration, under its membership lease |
 //! | `log/EPOCH` | Each change since `map` was written |
-//! | `map` | The whole map |
-//! | `settings/ID` | What was changed live on a node |
+//! | `map` | A checkpoint of the whole map |
+//! | `settings/ID` | The settings that were changed on a node while it was running |
 //!
-//! Nodes watch only `latest` and `live/`, which are next to each other.
+//! Nodes watch only `latest` and `live/`. These sort next to each other, so one range covers both.
 
 mod gateway;
 
@@ -26,17 +26,19 @@ const LATEST: &str = "latest";
 const LIVE: &str = "live/";
 const LOG: &str = "log/";
 const MAP: &str = "map";
-/// It sorts after all other keys, so that a snapshot can end before it.
+/// This prefix sorts after all the other keys, so a snapshot's range can end before it.
 const SETTINGS: &str = "settings/";
 
 pub struct Etcd {
     gateway: Gateway,
     prefix: String,
-    /// Set once etcd has named a release that keeps leases, so that no failover waits for the question.
+    /// Set once etcd has reported a release that never ends leases early, so that later failovers
+    /// need not ask again.
     keeps_leases: AtomicBool,
 }
 
-/// In earlier releases, a leader that has stalled revokes leases that the new leader has renewed.
+/// Whether this release of etcd never ends a lease early. In earlier releases, a leader that has
+/// stalled can revoke leases that the new leader has renewed.
 fn keeps_leases(version: &str) -> bool {
     let numbers: Vec<u32> =
         version.split(['.', '-', '+']).map_while(|it| it.parse().ok()).collect();
@@ -44,6 +46,7 @@ fn keeps_leases(version: &str) -> bool {
     numbers[..] >= first_fixed[..]
 }
 
+/// A transaction's condition: the key was last modified at `revision`, or is absent if that is 0.
 fn unchanged_since(key: &str, revision: i64) -> Value {
     json!({ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string() })
 }
@@ -52,6 +55,7 @@ fn has_value(key: &str, value: &[u8]) -> Value {
     json!({ "key": key, "target": "VALUE", "result": "EQUAL", "value": encode(value) })
 }
 
+/// A transaction's write. A `lease` of 0 means none.
 fn put(key: &str, value: &[u8], lease: i64) -> Value {
     json!({ "request_put": { "key": key, "value": encode(value), "lease": lease.to_string() } })
 }
@@ -79,14 +83,16 @@ impl Etcd {
             .map(drop)
     }
 
+    /// The full key for a name, encoded for the gateway.
     fn key(&self, name: &str) -> String {
         encode(format!("{}{name}", self.prefix))
     }
 
-    /// All keys under a folder, which ends in a slash. `0` is the character after that.
+    /// The range of all keys under a prefix that ends in a slash. The range ends at `0`, which is
+    /// the next character after the slash.
     fn range(&self, folder: &str) -> Value {
         let start = format!("{}{folder}", self.prefix);
-        let end = format!("{}0", start.strip_suffix('/').expect("it is a folder"));
+        let end = format!("{}0", start.strip_suffix('/').expect("the prefix ends in a slash"));
         json!({ "key": encode(&start), "range_end": encode(end) })
     }
 
@@ -116,36 +122,37 @@ impl MetadataStore for Etcd {
         for row in answer["kvs"].as_array().into_iter().flatten() {
             let (name, value) = self.read_row(row)?;
             if let Some(id) = name.strip_prefix(LIVE) {
-                snapshot.live.insert(id.into(), value);
+                snapshot.registrations.insert(id.into(), value);
             } else if name.starts_with(LOG) {
                 snapshot.changes.push(value);
             } else if name == MAP {
                 snapshot.checkpoint = Some(value);
             } else if name == LATEST {
-                snapshot.head = number(&row["mod_revision"]);
+                snapshot.map_revision = number(&row["mod_revision"]);
             }
         }
         Ok(snapshot)
     }
 
     async fn summary(&self) -> Result<Summary> {
-        let mut live = self.range(LIVE);
-        live["count_only"] = true.into();
+        let mut registrations = self.range(LIVE);
+        registrations["count_only"] = true.into();
         let latest = json!({ "key": self.key(LATEST), "keys_only": true });
         let map = json!({ "key": self.key(MAP), "count_only": true });
-        let reads = [latest, map, live].map(|read| json!({ "request_range": read }));
+        let reads = [latest, map, registrations].map(|read| json!({ "request_range": read }));
         let answer = self.gateway.call("kv/txn", json!({ "success": reads })).await?;
-        let [latest, map, live] = [0, 1, 2].map(|at| &answer["responses"][at]["response_range"]);
+        let [latest, map, registrations] =
+            [0, 1, 2].map(|at| &answer["responses"][at]["response_range"]);
         Ok(Summary {
-            head: number(&latest["kvs"][0]["mod_revision"]),
+            map_revision: number(&latest["kvs"][0]["mod_revision"]),
             has_checkpoint: number(&map["count"]) > 0,
-            live: number(&live["count"]) as usize,
+            registrations: number(&registrations["count"]) as usize,
         })
     }
 
     async fn commit(&self, commit: Commit) -> Result<Option<i64>> {
-        let mut compare = vec![unchanged_since(&self.key(LATEST), commit.head)];
-        if let Some((id, value)) = &commit.holder {
+        let mut compare = vec![unchanged_since(&self.key(LATEST), commit.map_revision)];
+        if let Some((id, value)) = &commit.registration {
             compare.push(has_value(&self.key(&format!("{LIVE}{id}")), value));
         }
         if commit.checks_epoch {
@@ -182,7 +189,7 @@ impl MetadataStore for Etcd {
         let read = |event: &Value| {
             let (name, value) = self.read_row(&event["kv"])?;
             Ok(match name.strip_prefix(LIVE) {
-                Some(id) => Event::Live {
+                Some(id) => Event::Registration {
                     id: id.into(),
                     value: (event["type"] != "DELETE").then_some(value),
                 },

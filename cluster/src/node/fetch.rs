@@ -1,27 +1,31 @@
-//! Getting values from other nodes' copies: in place of damaged ones, or after an accepted loss.
+//! Fetching values from other nodes' copies: to replace damaged ones, and to salvage what survives
+//! after `accept-loss`.
+//!
+//! Payloads travel only with requests. So the node that wants values sends [`Message::Fetch`], and
+//! the other node sends them in a [`Message::Offer`] before it answers.
 
-use super::Replica;
-use super::backfill::batches;
-use super::compare::{Comparison, Difference};
-use super::messages::{Answer, Message, Write};
-use super::ports::World;
+use super::compare::{Comparison, Difference, batches};
+use super::io::World;
+use super::messages::{Answer, Message};
+use super::replica::Replica;
 use super::state::State;
-use super::store::Name;
+use super::store::{Name, Write};
 use crate::map::{Map, SlotId};
 use futures_util::future::join_all;
 use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
 
 impl<W: World> Replica<W> {
-    /// Verifies this node's copy of a value, and mends it if need be. Returns whether it is good now.
+    /// Checks this node's copy of a value, and repairs it if it is damaged. Returns whether the
+    /// copy is good afterwards.
     pub async fn scrub(&self, name: &Name) -> bool {
-        self.storage().scrub(name.retained(), &name.key, self.store.patience).await
-            || self.mend(name).await
+        self.store.scrub(name).await || self.repair_value(name).await
     }
 
-    /// Replaces this node's bytes of a value with another node's. Returns whether that has worked.
-    pub async fn mend(&self, name: &Name) -> bool {
-        let Some((map, me)) = self.state().place() else { return false };
+    /// Replaces this node's bytes of a value with the same version from another copy. Returns
+    /// whether that succeeded.
+    pub async fn repair_value(&self, name: &Name) -> bool {
+        let Some((map, me)) = self.state().map_and_me() else { return false };
         let mut copies = map.slot(map.slot_of(name.hash())).copies.clone();
         copies.retain(|copy| copy.node != me && map.nodes[&copy.node].is_reachable());
         copies.sort_by_key(|copy| copy.state);
@@ -30,15 +34,15 @@ impl<W: World> Replica<W> {
                 .call(&map, copy.node, Message::Fetch { from: me, names: vec![name.clone()] })
                 .await;
             if matches!(answer, Some(Answer::Done(statuses)) if statuses == [Status::Ok]) {
-                // A dead disk has every value mended, which must not flood the log.
-                let so_far = self.storage().with_store(|store| store.counters().mended_values);
+                // With a dead disk every value is repaired, which must not flood the log.
+                let so_far = self.store.repaired_values();
                 if so_far < 32 || so_far.is_power_of_two() {
                     tracing::warn!(
                         namespace = name.namespace,
                         key = %name.key.escape_ascii(),
                         from = map.nodes[&copy.node].id,
                         so_far,
-                        "mended a value that could not be read"
+                        "repaired a value that could not be read"
                     );
                 }
                 return true;
@@ -47,7 +51,8 @@ impl<W: World> Replica<W> {
         false
     }
 
-    /// Collects from every other node the values of these slots that are newer than this node's.
+    /// Collects from every other reachable node the values of these slots that are newer than this
+    /// node's. Returns `None` if it has to be tried again.
     pub(super) async fn salvage(&self, map: &Map, me: NodeNumber, slots: &[SlotId]) -> Option<()> {
         self.state.write().dedup.open_gaps(slots.iter().copied(), map.epoch);
         let others =
@@ -69,26 +74,29 @@ impl<W: World> Replica<W> {
                         .iter()
                         .any(|status| matches!(status, Status::Full | Status::TooLarge))
                     {
-                        return self.note_no_room_to_salvage(me);
+                        self.warn_no_room_to_salvage(me);
+                        return None;
                     }
-                    // A value that its node cannot read has not survived there.
-                    statuses.iter().all(|status| *status != Status::Timeout).then_some(())?;
+                    // Only a timeout is retried. A value that its node cannot read has not survived
+                    // there.
+                    if statuses.contains(&Status::Timeout) {
+                        return None;
+                    }
                 }
             }
         }
         Some(())
     }
 
-    fn note_no_room_to_salvage(&self, me: NodeNumber) -> Option<()> {
+    fn warn_no_room_to_salvage(&self, me: NodeNumber) {
         let problem = "repair is resting: this node has no room for the values that have survived on others, so their slots stay unavailable";
         if self.state.write().repair_problems.insert(me, problem.into()).is_none() {
             tracing::error!("{problem}");
         }
-        None
     }
 
-    /// Sends a node the values that it has asked for. Each status is what became of one there, or why it
-    /// could not be sent.
+    /// Handles [`Message::Fetch`]. Each status in the answer is the one that the asking node gave
+    /// the value, or the reason why the value could not be read here.
     pub(super) async fn offer(&self, to: NodeNumber, names: Vec<Name>) -> Answer {
         let Some(map) = self.map() else { return Answer::Failed };
         let exported = join_all(names.iter().map(|name| self.store.export(name))).await;
@@ -103,11 +111,12 @@ impl<W: World> Replica<W> {
         Answer::Done(exported.into_iter().map(status).collect())
     }
 
+    /// Handles [`Message::Offer`].
     pub(super) async fn take_offer(&self, writes: Vec<Write>) -> Answer {
         let mut statuses = Vec::with_capacity(writes.len());
         for write in &writes {
             statuses.push(match &write.value {
-                Some(payload) if self.store.mend(&write.name, payload) => Status::Ok,
+                Some(payload) if self.store.replace_bytes(&write.name, payload) => Status::Ok,
                 Some(_) => self.take_salvaged(write).await,
                 None => Status::NotFound,
             });
@@ -124,9 +133,11 @@ impl<W: World> Replica<W> {
     fn is_salvaging(&self, state: &State, name: &Name) -> bool {
         let slot = state.map().map(|map| (map, map.slot_of(name.hash())));
         !state.stopped
-            && slot.is_some_and(|(map, slot)| state.leads(slot) && map.slot(slot).salvaging)
+            && slot.is_some_and(|(map, slot)| state.is_primary_of(slot) && map.slot(slot).salvaging)
     }
 
+    /// Stores an offered value if its slot is being salvaged and it is newer than this node's.
+    /// Otherwise returns `NotFound`.
     async fn take_salvaged(&self, write: &Write) -> Status {
         let is_wanted = |state: &State| {
             let own = self.store.describe(&write.name).map(|(version, _)| version);
@@ -142,7 +153,8 @@ impl<W: World> Replica<W> {
         match status {
             Status::Ok if is_wanted(state) => self.apply(state, None, writes)[0],
             Status::Ok => Status::NotFound,
-            // This node's disk has failed, which is no reason to give the value up.
+            // This node's disk has failed, which is no reason to give the value up. `Timeout` makes
+            // the salvage try again.
             Status::Unavailable => Status::Timeout,
             refusal => refusal,
         }

@@ -1,24 +1,32 @@
-//! Weighted rendezvous hashing, which gives each cache key its owner. `docs/cluster.md` defines it,
-//! and it may never change.
+//! Weighted rendezvous hashing, which gives each cache key its owner. Clients and nodes of all
+//! releases must agree on the result, so the definition under "Placement" in
+//! `docs/internals/replication.md` may never change.
 
-use crate::map::{Drain, Map};
+use super::cluster_map::Map;
+use super::member::Drain;
 use tensortier_common::cluster::NodeNumber;
 use xxhash_rust::xxh3::xxh3_64;
 
-/// The nodes that cache keys may go to.
+/// The nodes that may own cache keys. Each node has a pseudo-random score for each key, and the
+/// lowest score wins.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rendezvous {
-    /// Apart from the rest, since every key passes over all of them.
+    /// A hash of each node's id. These are stored apart from `nodes`, because every lookup scans
+    /// all of them.
     seeds: Vec<u64>,
+    /// Each node's number and weight, in the same order.
     nodes: Vec<(NodeNumber, f64)>,
+    /// The largest weight.
     heaviest: f64,
+    /// The sum of the weights.
     total: f64,
 }
 
+/// Dividing a `u64` by this gives a fraction between 0 and 1.
 const RANGE: f64 = u64::MAX as f64;
 
 impl Rendezvous {
-    /// Draining nodes count only if there are no others.
+    /// Takes the map's reachable nodes. Draining nodes count only if there are no others.
     pub fn of(map: &Map) -> Self {
         let reachable = map.nodes.iter().filter(|(_, member)| member.is_reachable());
         let all_draining = reachable.clone().all(|(_, member)| member.drain != Drain::No);
@@ -26,25 +34,31 @@ impl Rendezvous {
         Self::new(usable.map(|(&number, member)| (number, member.id.as_str(), member.weight)))
     }
 
-    /// From each node's number, id and weight.
+    /// Takes each node's number, id and weight.
     pub fn new<'a>(members: impl Iterator<Item = (NodeNumber, &'a str, u64)>) -> Self {
-        let describe = |(number, id, weight): (_, &str, u64)| {
-            (xxh3_64(id.as_bytes()) | 1, (number, weight.max(1) as f64))
-        };
-        let (seeds, nodes): (_, Vec<_>) = members.map(describe).unzip();
-        let weights = nodes.iter().map(|&(_, weight)| weight);
-        Self { seeds, heaviest: weights.clone().fold(0.0, f64::max), total: weights.sum(), nodes }
+        let mut hashing = Self::default();
+        for (number, id, weight) in members {
+            let weight = weight.max(1) as f64;
+            hashing.seeds.push(xxh3_64(id.as_bytes()) | 1);
+            hashing.nodes.push((number, weight));
+            hashing.heaviest = hashing.heaviest.max(weight);
+            hashing.total += weight;
+        }
+        hashing
     }
 
     /// A cache key's owner: the node with the lowest score.
     pub fn owner(&self, key_hash: u64) -> Option<NodeNumber> {
-        // Scores come at a rate of the total weight, so 98 times in 100 one is below this.
+        // The lowest score is exponentially distributed, with the total weight as its rate. So for
+        // 98% of keys it is below this ceiling, which lets the search skip most nodes.
         let likely = 4.0 / self.total;
         self.lowest_below(key_hash, likely).or_else(|| self.lowest_below(key_hash, f64::INFINITY))
     }
 
+    /// The node with the lowest score, if that score is below `ceiling`.
     fn lowest_below(&self, hash: u64, mut ceiling: f64) -> Option<NodeNumber> {
-        // A score is at least its draw over its weight, so few need the logarithm.
+        // A score is `-ln(1 - draw) / weight`, which is at least `draw / weight`. So most nodes are
+        // ruled out without the logarithm. The factor 1.001 allows for rounding.
         let mut best = None;
         let bound = (ceiling * self.heaviest * RANGE * 1.001) as u64;
         let mut score = |at: usize| {
@@ -95,7 +109,8 @@ mod tests {
             .collect()
     }
 
-    /// These come from a plain Python rendering of the definition, on the `xxhash` package.
+    /// The expected values come from a plain Python implementation of the definition, which uses
+    /// the `xxhash` package.
     #[test]
     fn golden_vectors() {
         assert_eq!(key_hash("default", b"key"), 0x7c32_92d3_457a_f19c);

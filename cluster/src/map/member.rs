@@ -1,0 +1,74 @@
+//! What the map records about one node.
+
+use bincode::{Decode, Encode};
+use tensortier_common::wire::Capabilities;
+
+/// A node, as the map records it. A node stays a member while it is down, until it is drained.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Member {
+    pub id: String,
+    /// Where clients connect.
+    pub address: String,
+    /// Where other nodes connect.
+    pub peer_address: String,
+    /// The node's capacity in bytes. Its share of the keys is proportional to this.
+    pub weight: u64,
+    pub max_value_bytes: u64,
+    /// The random id of the node's current process, or of its last one if it is down.
+    pub incarnation: u128,
+    pub capabilities: Capabilities,
+    /// A fingerprint of the node's token. Nodes with different tokens cannot talk to each other.
+    pub token_fingerprint: Option<u32>,
+    /// The ids of the disks in the node's file tier.
+    pub disks: Vec<u64>,
+    /// How often the node has started on these disks. It is 0 in a map that was converted from
+    /// format 1, which recorded no disks.
+    pub starts: u64,
+    /// The epoch at which the node last joined or was marked down.
+    pub since: u64,
+    /// Whether the node holds a membership lease, as far as the map knows.
+    pub up: bool,
+    pub condition: Condition,
+    pub drain: Drain,
+    /// Whether the cluster has stopped waiting for this absent or unhealthy node, and gives its
+    /// slots to other nodes.
+    pub replaced: bool,
+}
+
+/// The health of a node that is up, as the node itself reports it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub enum Condition {
+    #[default]
+    Healthy,
+    /// The node reaches etcd, but it and its peers cannot reach each other.
+    Unreachable,
+    /// A disk of the node's file tier fails or hangs.
+    DiskFailed,
+}
+
+/// Whether a node's keys are being moved to other nodes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub enum Drain {
+    #[default]
+    No,
+    /// The node gives up its slots, unless fewer than `replicas` other nodes could take them.
+    Yes,
+    /// The node gives up its slots even if that leaves them with fewer than `replicas` copies.
+    Forced,
+}
+
+impl Member {
+    pub fn is_reachable(&self) -> bool {
+        self.up && self.condition != Condition::Unreachable
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.up && self.condition == Condition::Healthy
+    }
+
+    /// Whether the node's copies can outlive its process. For a member that was converted from
+    /// format 1 this is unknown, and is assumed.
+    pub fn may_have_disks(&self) -> bool {
+        !self.disks.is_empty() || self.starts == 0
+    }
+}

@@ -1,0 +1,25 @@
+//! The list of a node's background loops.
+
+use super::io::World;
+use super::replica::Replica;
+
+impl<W: World> Replica<W> {
+    /// Joins the cluster and runs the background loops. Returns only when the node cannot stay in
+    /// the cluster, with the reason.
+    pub async fn run(&self) -> anyhow::Error {
+        tokio::select! {
+            biased;
+            error = self.mirror_etcd() => error,
+            error = self.hold_membership() => error,
+            never = self.record_maps_forever() => match never {},
+            never = self.mark_down_forever() => match never {},
+            never = self.probe_forever() => match never {},
+            never = self.keep_map_current_forever() => match never {},
+            never = self.verify_forever() => match never {},
+            never = self.confirm_forever() => match never {},
+            never = self.hand_over_forever() => match never {},
+            never = self.repair_forever() => match never {},
+            never = self.erase_surplus_forever() => match never {},
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The steps of a clean shutdown, in the order in which the server takes them.
+
+use super::io::{MetadataStore, World};
+use super::marker::CleanShutdown;
+use super::replica::Replica;
+use super::state::State;
+use crate::map::{Drain, Map};
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
+
+/// How long each step of a shutdown may wait for etcd or for other nodes.
+const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl<W: World> Replica<W> {
+    /// Whether an operator has drained this node.
+    pub fn is_draining(&self) -> bool {
+        self.state().map_and_me().is_some_and(|(map, me)| map.nodes[&me].drain != Drain::No)
+    }
+
+    /// Drains a node without disks before it stops. Returns true once no slot has its only copy
+    /// here, or false if no other node can take those copies. [`Replica::run`] must be running
+    /// meanwhile.
+    pub async fn evacuate(&self) -> bool {
+        let sole_copies =
+            |state: &State| state.map_and_me().map_or(0, |(map, me)| map.sole_copies(me));
+        let drain = self.update_own(|map, me| map.member_mut(me).drain = Drain::Forced);
+        if self.map().is_some_and(|map| map.has_retained()) {
+            let has_successor =
+                |map: &Map| map.nodes.values().any(|it| it.is_healthy() && it.drain == Drain::No);
+            let is_over = |state: &State| {
+                sole_copies(state) == 0 || !state.map().is_some_and(|it| has_successor(it))
+            };
+            let over = || self.until(|state| is_over(state).then_some(()));
+            // If etcd is slow or down, keep waiting for it only while some copy depends on the
+            // drain.
+            let drain_is_needless = async {
+                sleep(SHUTDOWN_STEP_TIMEOUT).await;
+                over().await;
+            };
+            tokio::select! {
+                biased;
+                () = drain => over().await,
+                () = drain_is_needless => {}
+            }
+        }
+        sole_copies(&self.state()) == 0
+    }
+
+    /// Stops serving clients, lets the writes in progress finish, and confirms them to the
+    /// followers. The followers can then take over without marking this node's copies `Stale`.
+    /// [`Replica::run`] must be running meanwhile.
+    pub async fn stop_serving(&self) {
+        self.state.write().stopping = true;
+        let finish = async {
+            let is_idle = |state: &State| state.locked.is_empty() && state.unsynced.is_empty();
+            let idle = self.until_notified(&self.released, |state| is_idle(state).then_some(()));
+            let _ = timeout(SHUTDOWN_STEP_TIMEOUT / 2, idle).await;
+            self.confirm().await;
+        };
+        let _ = timeout(SHUTDOWN_STEP_TIMEOUT, finish).await;
+    }
+
+    /// Marks this node down, ends its membership lease, and saves its deduplication table. Call it
+    /// after dropping the future of [`Replica::run`]. With `for_good`, a node that has no copies
+    /// left is removed from the map.
+    pub async fn leave(&self, for_good: bool) {
+        let lease = {
+            let mut state = self.state.write();
+            state.stopped = true;
+            let saved_dedup = state.saved_dedup.take();
+            let dedup = if state.map.is_some() { Some(state.dedup.clone()) } else { saved_dedup };
+            state.marker.clean_shutdown = dedup.map(|dedup| CleanShutdown { dedup });
+            state.lease
+        };
+        let sign_off = async {
+            let lease = lease?;
+            self.update_own(|map, me| {
+                map.mark_down(me);
+                if for_good && map.slots.iter().all(|slot| slot.copy(me).is_none()) {
+                    map.forget(me);
+                }
+            })
+            .await;
+            self.metadata.revoke(lease).await.ok()
+        };
+        let _ = timeout(SHUTDOWN_STEP_TIMEOUT, sign_off).await;
+        // If this fails, the only cost is that the next run refuses writes that are resent across
+        // the restart.
+        let _ = timeout(SHUTDOWN_STEP_TIMEOUT, self.save_marker()).await;
+    }
+}

@@ -1,0 +1,88 @@
+//! What a new process decides before its first join: whether it may join at all, and how much of
+//! its node's data has survived.
+
+use super::error::Rejection;
+use super::io::World;
+use super::replica::Replica;
+use crate::map::{Map, Member, SurvivingData};
+use std::sync::Arc;
+use tensortier_common::cluster::missing_disks;
+
+impl<W: World> Replica<W> {
+    /// Refuses a start that would harm the cluster or this node's data. Otherwise returns how much
+    /// of the node's data has survived since its previous process.
+    pub(super) fn check_startup(&self, map: &Map) -> Result<SurvivingData, Rejection> {
+        let own = &self.settings.member;
+        self.check_settings(map)?;
+        let node = map.number_of(&own.id);
+        let known = node.map(|node| &*map.nodes[&node]);
+        let old_disks = known.map_or(&[][..], |known| &known.disks);
+        let (present, missing): (Vec<u64>, Vec<u64>) =
+            old_disks.iter().partition(|it| own.disks.contains(it));
+        let marker = self.state().marker.clone();
+        let disks_are_new_to_cluster = marker.cluster.is_none() && present.is_empty();
+        if disks_are_new_to_cluster && self.store.has_retained_values() {
+            return Err(Rejection::Conflict(
+                "file.paths hold retained values of a node that was in no cluster, which joining would \
+                 delete; copy them out first, or use empty paths".into(),
+            ));
+        }
+        let Some((node, known)) = node.zip(known) else { return Ok(SurvivingData::Empty) };
+        let has_copies =
+            map.has_retained() && map.slots.iter().any(|slot| slot.copy(node).is_some());
+        if has_copies && !missing.iter().all(|disk| self.settings.without_disks.contains(disk)) {
+            let hint = format!("the cluster has copies on the disks of node {:?}", own.id);
+            return Err(Rejection::Conflict(missing_disks(&missing, &[hint])));
+        }
+        if own.disks.is_empty() || !known.may_have_disks() {
+            return Ok(SurvivingData::Empty);
+        }
+        let is_older_backup = own.starts <= known.starts;
+        if disks_are_new_to_cluster
+            || marker.detached
+            || is_older_backup
+            || !missing.is_empty()
+            || self.store.crash_flags.damaged
+        {
+            if has_copies {
+                tracing::error!(
+                    "this node's files are not as it left them, so its copies are not complete"
+                );
+            }
+            return Ok(SurvivingData::Damaged);
+        }
+        // Format 1 has no crash flags. Its marker names the last process that stopped cleanly.
+        let crashed_in_format_1 = known.starts == 0
+            && marker.format_1.is_none_or(|it| it.stopped != Some(known.incarnation));
+        if self.store.crash_flags.unwritten || crashed_in_format_1 {
+            return Ok(SurvivingData::DurableOnly);
+        }
+        Ok(SurvivingData::All)
+    }
+
+    /// Refuses a number of replicas that differs from the cluster's, and disks that hold another
+    /// member's copies.
+    fn check_settings(&self, map: &Map) -> Result<(), Rejection> {
+        let own = &self.settings.member;
+        if let Some(replicas) = self.settings.replicas.filter(|&it| it != map.replicas) {
+            return Err(Rejection::Conflict(format!(
+                "cluster.replicas is {replicas} here, but the cluster keeps {} copies; remove the \
+                 setting, or change the cluster with `tensortier cluster set-replicas`",
+                map.replicas
+            )));
+        }
+        let shares_disks = |it: &&Arc<Member>| {
+            it.id != own.id && it.disks.iter().any(|disk| own.disks.contains(disk))
+        };
+        if map.has_retained()
+            && let Some(owner) = map.nodes.values().find(shares_disks)
+        {
+            return Err(Rejection::Conflict(format!(
+                "file.paths hold the copies of node {:?}, and this node's id is {:?}; set node.id to the \
+                 former, or mount this node's own disks",
+                owner.id, own.id
+            )));
+        }
+        Ok(())
+    }
+}
