@@ -196,7 +196,7 @@ async fn take_part(
         drained
     };
     let drained = tokio::select! {
-        error = admin.resume_changes(node).then(|()| cluster.run()) => Err(error),
+        error = admin.resume_changes(node).then(|()| cluster.run()) => Err(error.into()),
         drained = until_stopped => Ok(drained),
     };
     // Even after an error, what is only in DRAM must still be flushed.

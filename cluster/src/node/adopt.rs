@@ -15,7 +15,7 @@ impl<W: World> Replica<W> {
     pub(super) fn adopt(&self, state: &mut State, author: &str) {
         let Some(map) = state.mirror.map.clone() else { return };
         let old = state.map.clone();
-        if state.refusal.is_some()
+        if state.rollback.is_some()
             || state.stopped
             || old.as_ref().is_some_and(|it| it.epoch >= map.epoch)
         {

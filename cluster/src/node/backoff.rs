@@ -1,10 +1,12 @@
 //! Backing off from followers whose backfill has failed, and telling the operator why.
 
 use super::backfill::{Backfill, BackfillFailure};
+use super::error::RepairProblem;
 use super::io::World;
 use super::replica::Replica;
 use crate::map::Map;
 use std::collections::BTreeMap;
+use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::Instant;
 
@@ -23,13 +25,14 @@ pub(super) struct Backoffs {
 }
 
 impl Backoffs {
+    /// Whether the node is to be left alone at present.
     pub fn has(&self, map: &Map, node: NodeNumber) -> bool {
         self.until.get(&node).is_some_and(|&(until, since)| {
             Instant::now() < until && map.nodes[&node].since == since
         })
     }
 
-    pub fn add(&mut self, map: &Map, node: NodeNumber, time: std::time::Duration) {
+    pub fn add(&mut self, map: &Map, node: NodeNumber, time: Duration) {
         self.until.insert(node, (Instant::now() + time, map.nodes[&node].since));
     }
 }
@@ -39,7 +42,7 @@ impl<W: World> Replica<W> {
     /// last.
     pub(super) fn back_off_if_failed(&self, backfill: &Backfill<'_>, backoffs: &mut Backoffs) {
         let Backfill { map, node, .. } = *backfill;
-        let id = &map.nodes[&node].id;
+        let id = map.nodes[&node].id.clone();
         let problem = match &backfill.failure {
             None => {
                 backoffs.interruptions.remove(&node);
@@ -51,21 +54,12 @@ impl<W: World> Replica<W> {
                 if *count < INTERRUPTIONS_BEFORE_WARNING {
                     return backoffs.add(map, node, self.settings.call_timeout() / 2);
                 }
-                format!(
-                    "repair is resting: node {id:?} does not answer, or its disk is full or failing; see its log"
-                )
+                RepairProblem::FollowerFails { id }
             }
-            Some(BackfillFailure::NoRoom) => {
-                format!(
-                    "repair is resting: node {id:?} has no room for more copies; add a node, or remove values"
-                )
+            Some(BackfillFailure::NoRoom) => RepairProblem::FollowerIsFull { id },
+            Some(BackfillFailure::Damaged(name)) => {
+                RepairProblem::UnreadableValue { id, name: name.clone() }
             }
-            Some(BackfillFailure::Damaged(name)) => format!(
-                "repair is resting: no node can read key \"{}\" of namespace {:?}, so its slot cannot be \
-                 copied to node {id:?}; remove the key, or put it again",
-                name.key.escape_ascii(),
-                name.namespace
-            ),
         };
         backoffs.add(map, node, 2 * self.settings.lease);
         let previous = self.state.write().repair_problems.insert(node, problem.clone());

@@ -5,6 +5,7 @@
 //! the other node sends them in a [`Message::Offer`] before it answers.
 
 use super::compare::{Comparison, Difference, batches};
+use super::error::RepairProblem;
 use super::io::World;
 use super::messages::{Answer, Message};
 use super::replica::Replica;
@@ -89,8 +90,8 @@ impl<W: World> Replica<W> {
     }
 
     fn warn_no_room_to_salvage(&self, me: NodeNumber) {
-        let problem = "repair is resting: this node has no room for the values that have survived on others, so their slots stay unavailable";
-        if self.state.write().repair_problems.insert(me, problem.into()).is_none() {
+        let problem = RepairProblem::NoRoomToSalvage;
+        if self.state.write().repair_problems.insert(me, problem.clone()).is_none() {
             tracing::error!("{problem}");
         }
     }

@@ -3,7 +3,6 @@
 
 use super::messages::{Answer, Message};
 use crate::map::Member;
-use anyhow::Result;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ pub trait World: Sized + 'static {
     type Marker: MarkerStore;
 }
 
-/// What etcd holds at one revision.
+/// What etcd holds at one revision. A revision is the number that etcd gives to each write.
 #[derive(Debug, Clone, Default)]
 pub struct Snapshot {
     pub revision: i64,
@@ -65,16 +64,26 @@ pub struct Commit {
 /// The operations on etcd. A call that fails or is dropped may still take effect, at any later
 /// time.
 pub trait MetadataStore: Send + Sync + 'static {
+    /// An open watch.
     type Watch: Send;
+    /// A node retries after any error and does not log it, so the implementation should.
+    type Error: std::error::Error + Send;
 
-    fn snapshot(&self) -> impl Future<Output = Result<Snapshot>> + Send;
-    fn summary(&self) -> impl Future<Output = Result<Summary>> + Send;
+    fn snapshot(&self) -> impl Future<Output = Result<Snapshot, Self::Error>> + Send;
+    fn summary(&self) -> impl Future<Output = Result<Summary, Self::Error>> + Send;
     /// Returns the revision of the change, or `None` if a condition did not hold.
-    fn commit(&self, commit: Commit) -> impl Future<Output = Result<Option<i64>>> + Send;
+    fn commit(
+        &self,
+        commit: Commit,
+    ) -> impl Future<Output = Result<Option<i64>, Self::Error>> + Send;
     /// Starts to watch for what happens after `revision`.
-    fn watch(&self, revision: i64) -> impl Future<Output = Result<Self::Watch>> + Send;
+    fn watch(&self, revision: i64)
+    -> impl Future<Output = Result<Self::Watch, Self::Error>> + Send;
     /// The next events, in order. After an error, some may have been missed.
-    fn events(&self, watch: &mut Self::Watch) -> impl Future<Output = Result<Vec<Event>>> + Send;
+    fn events(
+        &self,
+        watch: &mut Self::Watch,
+    ) -> impl Future<Output = Result<Vec<Event>, Self::Error>> + Send;
     /// Registers a node id under a new membership lease, and returns the lease. Returns `None` if
     /// another incarnation holds the id: see [`incarnation_in`](super::incarnation_in).
     fn register(
@@ -82,10 +91,10 @@ pub trait MetadataStore: Send + Sync + 'static {
         id: &str,
         value: &[u8],
         ttl: Duration,
-    ) -> impl Future<Output = Result<Option<i64>>> + Send;
+    ) -> impl Future<Output = Result<Option<i64>, Self::Error>> + Send;
     /// Renews a membership lease. Returns `false` if it has ended.
-    fn keep_alive(&self, lease: i64) -> impl Future<Output = Result<bool>> + Send;
-    fn revoke(&self, lease: i64) -> impl Future<Output = Result<()>> + Send;
+    fn keep_alive(&self, lease: i64) -> impl Future<Output = Result<bool, Self::Error>> + Send;
+    fn revoke(&self, lease: i64) -> impl Future<Output = Result<(), Self::Error>> + Send;
     /// Whether a lease may end while its holder still counts on it. `true` if that is unknown.
     fn may_end_leases_early(&self) -> impl Future<Output = bool> + Send;
 }

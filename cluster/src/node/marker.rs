@@ -2,9 +2,9 @@
 //! `tensortier.cluster`.
 
 use super::dedup::DedupTable;
+use super::error::MarkerError;
 use super::store::{Storage, read_markers, write_marker};
 use crate::map::Map;
-use anyhow::{Context, Result, bail};
 use bincode::{Decode, Encode};
 use std::sync::Arc;
 use tensortier_common::wire;
@@ -47,14 +47,14 @@ pub(super) struct CleanShutdown {
 }
 
 impl ClusterMarker {
-    fn from_bytes(bytes: &[u8]) -> Result<Self> {
+    fn from_bytes(bytes: &[u8]) -> Result<Self, MarkerError> {
         match bytes {
             [0 | 1, ..] => {
                 let (cluster, stopped) = wire::decode_large(bytes)?;
                 Ok(Self { cluster, format_1: Some(Format1 { stopped }), ..Self::default() })
             }
             [FORMAT, body @ ..] => Ok(wire::decode_large(body)?),
-            _ => bail!("it is in a later format; upgrade this node"),
+            _ => Err(MarkerError::LaterFormat),
         }
     }
 
@@ -63,23 +63,22 @@ impl ClusterMarker {
     }
 
     /// The newest marker on the node's disks, or an empty one.
-    pub fn read(storage: &Storage) -> Result<Self> {
+    pub fn read(storage: &Storage) -> Result<Self, MarkerError> {
         let encoded = read_markers(storage);
-        let markers: Result<Vec<_>> = encoded.iter().map(|it| Self::from_bytes(it)).collect();
-        let markers = markers.context("cannot read tensortier.cluster in file.paths")?;
+        let markers: Vec<_> =
+            encoded.iter().map(|it| Self::from_bytes(it)).collect::<Result<_, _>>()?;
         let recency = |it: &Self| (it.starts, it.epoch(), it.clean_shutdown.is_some());
         Ok(markers.into_iter().max_by_key(recency).unwrap_or_default())
     }
 
     /// Records that a member's disks are about to be used outside its cluster. When the node
     /// rejoins, its copies count as damaged.
-    pub fn detach(mut self, storage: &Storage) -> Result<()> {
+    pub fn detach(mut self, storage: &Storage) -> Result<(), MarkerError> {
         if self.cluster.is_none() || self.detached {
             return Ok(());
         }
         self.detached = true;
-        write_marker(storage, &self.to_bytes())
-            .context("cannot write tensortier.cluster in file.paths")
+        write_marker(storage, &self.to_bytes()).map_err(MarkerError::Write)
     }
 
     /// The epoch of the recorded map, or 0.

@@ -3,13 +3,12 @@
 //! A node registers its id under a lease, keeps the lease alive, and writes itself into the map. If
 //! the lease ends, or the map marks the node down, it starts over.
 
-use super::error::Rejection;
+use super::error::{Conflict, ExitReason, MarkerError, Rejection};
 use super::io::{MetadataStore, World};
 use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Map, Member, SurvivingData};
-use anyhow::{Error, Result, anyhow};
 use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -27,37 +26,41 @@ impl State {
 
 impl<W: World> Replica<W> {
     /// Registers and joins, again and again as needed. Returns only if the node cannot be a member.
-    pub(super) async fn hold_membership(&self) -> Error {
+    pub(super) async fn hold_membership(&self) -> ExitReason {
         // The count of starts goes to the disks before it goes to the map. A lower count on disk
         // than in the map then proves that the disks were restored from a backup.
         if let Err(error) = self.save_marker().await {
-            return error;
+            return MarkerError::Write(error).into();
         }
         self.until(|state| state.mirror.is_loaded.then_some(())).await;
         loop {
             let registration = self.registration();
             let lease = match self.register(&registration).await {
                 Ok(lease) => lease,
-                Err(error) => return error,
+                Err(reason) => return reason,
             };
             tokio::select! {
                 biased;
-                () = self.keep_alive(lease) => tracing::warn!("this node's lease has ended, so it joins again"),
-                left = self.join_and_serve(&registration) => if let Err(error) = left { return error },
+                () = self.keep_alive(lease) => {
+                    tracing::warn!("this node's lease has ended, so it joins again");
+                }
+                left = self.join_and_serve(&registration) => if let Err(rejection) = left {
+                    return rejection.into();
+                },
             }
             self.state.write().joined = None;
         }
     }
 
     /// Joins, and returns once the node has to register again.
-    async fn join_and_serve(&self, registration: &[u8]) -> Result<()> {
+    async fn join_and_serve(&self, registration: &[u8]) -> Result<(), Rejection> {
         // The registration says whether the node waits for `cluster recover`, which may have
         // changed.
         if registration != self.registration() {
             return Ok(());
         }
-        if self.state().refusal.is_some() {
-            self.until(|state| state.refusal.is_none().then_some(())).await;
+        if self.state().rollback.is_some() {
+            self.until(|state| state.rollback.is_none().then_some(())).await;
             return Ok(());
         }
         if self.state().has_format_1_nodes() {
@@ -75,7 +78,7 @@ impl<W: World> Replica<W> {
         let agreement = self.until(|state| tokens_agree(state).then_some(()));
         let _ = timeout(self.settings.lease + LEASE_END_MARGIN, agreement).await;
         match self.join(registration).await {
-            Err(_) if self.state().refusal.is_some() => return Ok(()),
+            Err(_) if self.state().rollback.is_some() => return Ok(()),
             joined => joined?,
         }
         self.until(|state| (!state.is_member()).then_some(())).await;
@@ -95,7 +98,7 @@ impl<W: World> Replica<W> {
     /// Registers this node's id under a new membership lease. After a crash, the previous process's
     /// lease holds the id until it ends, so this waits. If the id stays held for over two leases,
     /// another running node has it.
-    async fn register(&self, registration: &[u8]) -> Result<i64> {
+    async fn register(&self, registration: &[u8]) -> Result<i64, ExitReason> {
         let id = &self.settings.member.id;
         let ttl = self.settings.lease;
         let mut held_since = None;
@@ -110,10 +113,8 @@ impl<W: World> Replica<W> {
                 Ok(None)
                     if held_since.get_or_insert(sent).elapsed() > 2 * ttl + LEASE_END_MARGIN =>
                 {
-                    return Err(anyhow!(
-                        "another running node of cluster {:?} has the id {id:?}; give each its own node.id",
-                        self.settings.name,
-                    ));
+                    let name = self.settings.name.clone();
+                    return Err(ExitReason::IdInUse { name, id: id.clone() });
                 }
                 Ok(None) => {}
                 // etcd renews every lease when it restarts, so the wait starts again.
@@ -161,11 +162,7 @@ impl<W: World> Replica<W> {
                 map.mark_down(node);
             }
             if let Some(other) = map.nodes.values().find(|it| it.up && self.has_another_token(it)) {
-                return Err(Rejection::Conflict(format!(
-                    "node {:?} has another token, or only one of the two has any; give all nodes the \
-                     same security.token_file, and stop them all to change it",
-                    other.id
-                )));
+                return Err(Conflict::TokensDiffer { other: other.id.clone() }.into());
             }
             map.join(own.clone(), surviving);
             Ok(())

@@ -60,7 +60,7 @@ mod write;
 mod write_progress;
 
 pub use dedup::{Caller, Sequence};
-pub use error::Rejection;
+pub use error::{Conflict, ExitReason, MarkerError, Rejection, Rollback};
 pub use io::{Commit, Event, MarkerStore, MetadataStore, Network, Snapshot, Summary, World};
 pub use marker::ClusterMarker;
 pub use messages::{Answer, Message};

@@ -6,7 +6,7 @@
 //! keys. The second clears, but only if the ticket is still there. So no write is acknowledged
 //! while a clear could still take effect.
 
-use super::error::Rejection;
+use super::error::{Conflict, Rejection};
 use super::io::World;
 use super::messages::{Answer, Message};
 use super::replica::Replica;
@@ -34,9 +34,7 @@ fn find_or_add(
 ) -> Result<(NamespaceKind, u64), Rejection> {
     let is_full = map.namespaces.len() >= MAX_CLUSTER_NAMESPACES + extra_entries;
     if is_full && !map.namespaces.contains_key(name) {
-        return Err(Rejection::Conflict(format!(
-            "the cluster has {MAX_CLUSTER_NAMESPACES} namespaces"
-        )));
+        return Err(Conflict::TooManyNamespaces.into());
     }
     let generation = first_generation(map.salt(), name);
     Ok(*map.namespaces.entry(name.into()).or_insert((kind, generation)))

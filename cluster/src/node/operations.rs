@@ -1,7 +1,7 @@
 //! The operator's commands that change the map, and the checks that keep them from losing data by
 //! accident.
 
-use super::error::Rejection;
+use super::error::{Conflict, Rejection};
 use super::io::World;
 use super::replica::Replica;
 use crate::map::{Drain, Map};
@@ -48,7 +48,7 @@ impl<W: World> Replica<W> {
 fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
     match operation {
         Operation::Drain { node, force } => {
-            drain(map, find(map, node)?, *force).map(Outcome::Count)
+            Ok(Outcome::Count(drain(map, find(map, node)?, *force)?))
         }
         Operation::Undrain { node } => {
             let node = find(map, node)?;
@@ -56,10 +56,10 @@ fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
             Ok(Outcome::Count(slots_on(map, node)))
         }
         Operation::AssessLoss => Ok(Outcome::Loss(map.loss_report())),
-        Operation::AcceptLoss { at_most } => accept_loss(map, *at_most),
+        Operation::AcceptLoss { at_most } => Ok(accept_loss(map, *at_most)?),
         Operation::SetReplicas(replicas) => {
             check_range("the number of replicas", *replicas, 1, MAX_REPLICAS)
-                .map_err(|error| Rejection::Conflict(error.to_string()))?;
+                .map_err(Conflict::ReplicasOutOfRange)?;
             Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
         }
         Operation::Recover { .. } => unreachable!("`operate` handles a recovery itself"),
@@ -76,14 +76,12 @@ fn slots_on(map: &Map, node: NodeNumber) -> u64 {
 
 /// Starts to drain a node, and returns how many slots it has. A node that is down has nothing to
 /// move, and is removed from the map.
-fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection> {
+fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Conflict> {
     let id = &map.nodes[&node].id;
     if !map.is_up(node) {
-        let needed = map.sole_copies(node);
-        if needed > 0 {
-            return Err(Rejection::Conflict(format!(
-                "node {id:?} is down with the last copy of {needed} slots; start it, or run accept-loss"
-            )));
+        let slots = map.sole_copies(node);
+        if slots > 0 {
+            return Err(Conflict::HasLastCopies { id: id.clone(), slots });
         }
         map.forget(node);
         return Ok(0);
@@ -91,15 +89,15 @@ fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection>
     let others = map.nodes.iter().filter(|&(&other, _)| other != node);
     let staying = others.filter(|(_, it)| it.is_healthy() && it.drain == Drain::No).count();
     if staying == 0 {
-        return Err(Rejection::Conflict(format!("no other node is up to take the data of {id:?}")));
+        return Err(Conflict::NoOtherNode { id: id.clone() });
     }
     let is_short = staying < map.replicas.into();
     if is_short && map.has_retained() && !force {
-        return Err(Rejection::Conflict(format!(
-            "without {id:?}, each retained value would have {staying} of its {} replicas; add a node first, \
-             or force the drain",
-            map.replicas
-        )));
+        return Err(Conflict::TooFewNodes {
+            id: id.clone(),
+            remaining: staying,
+            replicas: map.replicas,
+        });
     }
     let member = map.member_mut(node);
     if member.drain == Drain::No {
@@ -115,16 +113,13 @@ fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection>
 }
 
 /// `at_most` is the number of slots that the operator has agreed to give up.
-fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Rejection> {
+fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Conflict> {
     let report = map.loss_report();
     if report.slots > at_most {
-        return Err(Rejection::Conflict(format!(
-            "{} slots are at stake now, and not {at_most}, so nothing was changed",
-            report.slots
-        )));
+        return Err(Conflict::LossHasGrown { actual: report.slots, agreed: at_most });
     }
     if report.slots > 0 && !map.nodes.values().any(|member| member.is_healthy()) {
-        return Err(Rejection::Conflict("no healthy node is up to take the slots".into()));
+        return Err(Conflict::NoHealthyNode);
     }
     map.accept_loss();
     Ok(Outcome::Loss(report))

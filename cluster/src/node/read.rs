@@ -17,7 +17,7 @@ impl<W: World> Replica<W> {
         if !is_known {
             // While no retained namespace exists, slots move without their primary's consent. So
             // this node's map may be outdated even though it holds its membership lease.
-            return matches!(timeout(limit, self.catch_up()).await, Ok(Ok(())));
+            return timeout(limit, self.catch_up()).await == Ok(true);
         }
         let has_unsynced = !self.state().unsynced.is_empty();
         if has_unsynced {

@@ -4,7 +4,7 @@
 //! Each node records a map before it acknowledges a write under it. So the newest map that any
 //! member has recorded is right about which copies are complete.
 
-use super::error::Rejection;
+use super::error::{Conflict, Rejection};
 use super::io::{Commit, MetadataStore, Network, World};
 use super::messages::{Answer, Message};
 use super::registration::{WaitingNode, is_waiting, waiting_nodes_in};
@@ -39,7 +39,7 @@ impl<W: World> Replica<W> {
     }
 
     /// Fetches the newest map that a waiting node has recorded.
-    async fn newest_map(&self) -> Result<Map, Rejection> {
+    async fn newest_map(&self) -> Result<Map, Conflict> {
         let waiting = self.state().waiting_nodes();
         let found = self.state().mirror.map.clone();
         // A node that joined the restored map may have recorded a higher epoch, but of the wrong
@@ -49,22 +49,17 @@ impl<W: World> Replica<W> {
         };
         let Some(newest) = waiting.iter().max_by_key(|node| (contradicts_etcd(node), node.epoch))
         else {
-            return Err(Rejection::Conflict(
-                "no node is waiting for a recovery, so nothing was changed".into(),
-            ));
+            return Err(Conflict::NoNodeIsWaiting);
         };
         let id = &newest.member.id;
         if let Some(other) = waiting.iter().find(|node| node.cluster != newest.cluster) {
-            let problem = format!(
-                "nodes {id:?} and {:?} belong to different clusters; stop one",
-                other.member.id
-            );
-            return Err(Rejection::Conflict(problem));
+            return Err(Conflict::DifferentClusters {
+                first: id.clone(),
+                second: other.member.id.clone(),
+            });
         }
         if newest.epoch == 0 {
-            return Err(Rejection::Conflict(
-                "these nodes have not joined since their upgrade, so they have recorded no map; check cluster.etcd".into(),
-            ));
+            return Err(Conflict::NoRecordedMap);
         }
         let answer = if newest.member.incarnation == self.settings.member.incarnation {
             Some(self.recorded_map())
@@ -73,14 +68,12 @@ impl<W: World> Replica<W> {
         };
         let map =
             if let Some(Answer::Map(bytes)) = answer { Map::from_bytes(&bytes).ok() } else { None };
-        map.ok_or_else(|| {
-            Rejection::Conflict(format!("node {id:?} has the newest map, and does not answer"))
-        })
+        map.ok_or_else(|| Conflict::NewestMapUnreachable { id: id.clone() })
     }
 
     /// Returns the newest recorded map once all its members are waiting. After `limit`, it fails,
     /// or with `force` goes on without the missing members.
-    async fn gather(&self, force: bool, limit: Duration) -> Result<Map, Rejection> {
+    async fn gather(&self, force: bool, limit: Duration) -> Result<Map, Conflict> {
         let complete = async {
             loop {
                 match self.newest_map().await {
@@ -97,11 +90,7 @@ impl<W: World> Replica<W> {
         if missing.is_empty() || force {
             return Ok(map);
         }
-        Err(Rejection::Conflict(format!(
-            "these nodes are not running: {}; start them, since they may have newer values than the others; a forced \
-             recovery gives those up, so keys may go back to older values and removed keys may return",
-            missing.join(", ")
-        )))
+        Err(Conflict::MembersNotRunning { ids: missing })
     }
 
     /// Writes the newest recorded map to etcd with every member down, and waits a while for the
@@ -115,7 +104,7 @@ impl<W: World> Replica<W> {
         self.until_caught_up().await;
         let is_needed = {
             let state = self.state();
-            state.refusal.is_some() || !state.waiting_nodes().is_empty()
+            state.rollback.is_some() || !state.waiting_nodes().is_empty()
         };
         // Nodes that have just started can register only when the membership leases of their
         // previous processes have ended, so even a forced recovery waits for that long.
@@ -146,11 +135,7 @@ impl<W: World> Replica<W> {
         };
         match self.metadata.commit(commit).await {
             Ok(Some(_)) => {}
-            Ok(None) => {
-                return Err(Rejection::Conflict(
-                    "the map in etcd has just changed; try again".into(),
-                ));
-            }
+            Ok(None) => return Err(Conflict::MapHasChanged.into()),
             Err(_) => return Err(Rejection::NoAnswer),
         }
         tracing::warn!(

@@ -3,20 +3,19 @@
 use super::io::{MarkerStore, World};
 use super::replica::Replica;
 use super::state::State;
-use anyhow::{Context, Result};
 use std::convert::Infallible;
+use std::io;
 use std::time::Duration;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 impl<W: World> Replica<W> {
-    pub(super) async fn save_marker(&self) -> Result<()> {
+    pub(super) async fn save_marker(&self) -> io::Result<()> {
         if !self.store.has_disks() {
             return Ok(());
         }
         let marker = self.state().marker.clone();
-        let saved = self.marker_store.save(marker.to_bytes()).await;
-        saved.context("cannot write tensortier.cluster in file.paths")
+        self.marker_store.save(marker.to_bytes()).await
     }
 
     /// Saves the marker after each new map. A write is not acknowledged until its map is on disk.
@@ -32,7 +31,9 @@ impl<W: World> Replica<W> {
                 let mut state = self.state.write();
                 match &saved {
                     Ok(()) => state.recorded_epoch = epoch,
-                    Err(error) if !state.cannot_record => tracing::error!("{error:#}"),
+                    Err(error) if !state.cannot_record => {
+                        tracing::error!("cannot write tensortier.cluster in file.paths: {error}")
+                    }
                     Err(_) => {}
                 }
                 state.cannot_record = saved.is_err();

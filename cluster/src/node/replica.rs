@@ -160,6 +160,7 @@ impl<W: World> Replica<W> {
     /// The current problems that an operator should know about, for `tensortier status`.
     pub fn warnings(&self) -> Vec<String> {
         let state = self.state();
-        state.refusal.iter().chain(state.repair_problems.values()).cloned().collect()
+        let rollback = state.rollback.iter().map(ToString::to_string);
+        rollback.chain(state.repair_problems.values().map(ToString::to_string)).collect()
     }
 }

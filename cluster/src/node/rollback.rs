@@ -3,12 +3,12 @@
 //! An old map is wrong about which copies are complete. So a node that has seen a newer one refuses
 //! it, tells the other nodes through its registration, and waits for `cluster recover`.
 
+use super::error::Rollback;
 use super::io::World;
 use super::marker::ClusterMarker;
 use super::registration::{WaitingNode, waiting_nodes_in};
 use super::replica::Replica;
 use crate::map::Map;
-use anyhow::{Result, bail};
 use std::collections::BTreeMap;
 use tensortier_common::wire;
 
@@ -24,49 +24,27 @@ pub(super) fn is_rolled_back(map: &Map, id: &str, seen: u64) -> bool {
 
 impl<W: World> Replica<W> {
     /// Checks the map `found` in etcd against what this node and the waiting nodes have seen.
-    /// Returns the reason if the node must wait for `cluster recover`, and an error if it must exit
-    /// first. `acted_on` is the epoch of the map that this process has been using, or 0.
+    /// `acted_on` is the epoch of the map that this process has been using, or 0.
     pub(super) fn detect_rollback(
         &self,
         found: Option<&Map>,
         registrations: &BTreeMap<String, Vec<u8>>,
         marker: &ClusterMarker,
         acted_on: u64,
-    ) -> Result<Option<String>> {
-        let name = &self.settings.name;
-        let seen = marker.epoch();
-        let problem = match found {
-            None if marker.cluster.is_none() => return Ok(None),
-            None => format!("etcd has no cluster {name:?}, which this node belongs to"),
-            Some(map) => {
-                let epoch = if map.epoch < acted_on || is_rolled_back(map, &marker.id, seen) {
-                    seen.max(acted_on)
-                } else {
-                    // A node that has been down since before the backup cannot tell by itself.
-                    let has_seen_newer = |it: &WaitingNode| {
-                        it.cluster == map.cluster && is_rolled_back(map, &it.recorded_id, it.epoch)
-                    };
-                    let Some(other) =
-                        waiting_nodes_in(registrations).into_iter().find(has_seen_newer)
-                    else {
-                        return Ok(None);
-                    };
-                    other.epoch
-                };
-                format!(
-                    "etcd has gone back from epoch {epoch} of cluster {name:?}, as after a restore"
-                )
-            }
+    ) -> Option<Rollback> {
+        let name = self.settings.name.clone();
+        let Some(map) = found else {
+            return marker.cluster.is_some().then_some(Rollback::ClusterIsGone { name });
         };
-        let why = format!(
-            "{problem}; check cluster.etcd and cluster.name, or start all nodes and run `tensortier cluster recover`"
-        );
-        // A running node with disks writes its values out and exits. One without disks would lose
-        // them, so it keeps running.
-        if self.store.has_disks() && acted_on > 0 {
-            bail!(why);
+        if map.epoch < acted_on || is_rolled_back(map, &marker.id, marker.epoch()) {
+            return Some(Rollback::MapIsOlder { name, seen: marker.epoch().max(acted_on) });
         }
-        Ok(Some(why))
+        // A node that has been down since before the backup cannot tell by itself.
+        let has_seen_newer = |it: &WaitingNode| {
+            it.cluster == map.cluster && is_rolled_back(map, &it.recorded_id, it.epoch)
+        };
+        let other = waiting_nodes_in(registrations).into_iter().find(has_seen_newer)?;
+        Some(Rollback::MapIsOlder { name, seen: other.epoch })
     }
 
     /// The value with which this node registers its id in etcd.
@@ -74,7 +52,7 @@ impl<W: World> Replica<W> {
         let state = self.state();
         let member = &self.settings.member;
         let mut value = member.incarnation.to_le_bytes().to_vec();
-        if let Some(cluster) = state.cluster().filter(|_| state.refusal.is_some()) {
+        if let Some(cluster) = state.cluster().filter(|_| state.rollback.is_some()) {
             value.extend(wire::to_bytes(&WaitingNode {
                 member: member.clone(),
                 cluster,

@@ -1,16 +1,17 @@
 //! The list of a node's background loops.
 
+use super::error::ExitReason;
 use super::io::World;
 use super::replica::Replica;
 
 impl<W: World> Replica<W> {
     /// Joins the cluster and runs the background loops. Returns only when the node cannot stay in
     /// the cluster, with the reason.
-    pub async fn run(&self) -> anyhow::Error {
+    pub async fn run(&self) -> ExitReason {
         tokio::select! {
             biased;
-            error = self.mirror_etcd() => error,
-            error = self.hold_membership() => error,
+            reason = self.mirror_etcd() => reason,
+            reason = self.hold_membership() => reason,
             never = self.record_maps_forever() => match never {},
             never = self.mark_down_forever() => match never {},
             never = self.probe_forever() => match never {},

@@ -1,17 +1,16 @@
 //! What a new process decides before its first join: whether it may join at all, and how much of
 //! its node's data has survived.
 
-use super::error::Rejection;
+use super::error::Conflict;
 use super::io::World;
 use super::replica::Replica;
 use crate::map::{Map, Member, SurvivingData};
 use std::sync::Arc;
-use tensortier_common::cluster::missing_disks;
 
 impl<W: World> Replica<W> {
     /// Refuses a start that would harm the cluster or this node's data. Otherwise returns how much
     /// of the node's data has survived since its previous process.
-    pub(super) fn check_startup(&self, map: &Map) -> Result<SurvivingData, Rejection> {
+    pub(super) fn check_startup(&self, map: &Map) -> Result<SurvivingData, Conflict> {
         let own = &self.settings.member;
         self.check_settings(map)?;
         let node = map.number_of(&own.id);
@@ -22,17 +21,13 @@ impl<W: World> Replica<W> {
         let marker = self.state().marker.clone();
         let disks_are_new_to_cluster = marker.cluster.is_none() && present.is_empty();
         if disks_are_new_to_cluster && self.store.has_retained_values() {
-            return Err(Rejection::Conflict(
-                "file.paths hold retained values of a node that was in no cluster, which joining would \
-                 delete; copy them out first, or use empty paths".into(),
-            ));
+            return Err(Conflict::DisksOfStandaloneNode);
         }
         let Some((node, known)) = node.zip(known) else { return Ok(SurvivingData::Empty) };
         let has_copies =
             map.has_retained() && map.slots.iter().any(|slot| slot.copy(node).is_some());
         if has_copies && !missing.iter().all(|disk| self.settings.without_disks.contains(disk)) {
-            let hint = format!("the cluster has copies on the disks of node {:?}", own.id);
-            return Err(Rejection::Conflict(missing_disks(&missing, &[hint])));
+            return Err(Conflict::MissingDisks { id: own.id.clone(), disks: missing });
         }
         if own.disks.is_empty() || !known.may_have_disks() {
             return Ok(SurvivingData::Empty);
@@ -62,14 +57,10 @@ impl<W: World> Replica<W> {
 
     /// Refuses a number of replicas that differs from the cluster's, and disks that hold another
     /// member's copies.
-    fn check_settings(&self, map: &Map) -> Result<(), Rejection> {
+    fn check_settings(&self, map: &Map) -> Result<(), Conflict> {
         let own = &self.settings.member;
         if let Some(replicas) = self.settings.replicas.filter(|&it| it != map.replicas) {
-            return Err(Rejection::Conflict(format!(
-                "cluster.replicas is {replicas} here, but the cluster keeps {} copies; remove the \
-                 setting, or change the cluster with `tensortier cluster set-replicas`",
-                map.replicas
-            )));
+            return Err(Conflict::ReplicasDiffer { configured: replicas, actual: map.replicas });
         }
         let shares_disks = |it: &&Arc<Member>| {
             it.id != own.id && it.disks.iter().any(|disk| own.disks.contains(disk))
@@ -77,11 +68,10 @@ impl<W: World> Replica<W> {
         if map.has_retained()
             && let Some(owner) = map.nodes.values().find(shares_disks)
         {
-            return Err(Rejection::Conflict(format!(
-                "file.paths hold the copies of node {:?}, and this node's id is {:?}; set node.id to the \
-                 former, or mount this node's own disks",
-                owner.id, own.id
-            )));
+            return Err(Conflict::DisksOfAnotherNode {
+                owner: owner.id.clone(),
+                id: own.id.clone(),
+            });
         }
         Ok(())
     }

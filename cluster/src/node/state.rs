@@ -1,6 +1,7 @@
 //! [`State`]: everything that a node knows about its cluster, under one lock.
 
 use super::dedup::{DedupTable, Sequence};
+use super::error::{RepairProblem, Rollback};
 use super::marker::ClusterMarker;
 use super::mirror::Mirror;
 use super::store::Name;
@@ -54,8 +55,8 @@ pub struct State {
     /// Whether the latest attempt to write the marker failed.
     pub(super) cannot_record: bool,
     /// Set while the node refuses the contents of etcd as lost or rolled back, and waits for
-    /// `cluster recover`. It holds the explanation for the operator.
-    pub(super) refusal: Option<String>,
+    /// `cluster recover`.
+    pub(super) rollback: Option<Rollback>,
     /// The map that the node acts on. It is `None` until a map lists this incarnation.
     pub(super) map: Option<Arc<Map>>,
     /// This node's number, if the map lists this incarnation.
@@ -87,7 +88,7 @@ pub struct State {
     /// Nodes that are healthy in the map, but do not answer this one.
     pub(super) unresponsive: BTreeSet<NodeNumber>,
     /// For each node whose copies cannot be completed, the warning that `status` shows.
-    pub(super) repair_problems: BTreeMap<NodeNumber, String>,
+    pub(super) repair_problems: BTreeMap<NodeNumber, RepairProblem>,
     /// Edits that are queued for this node's next change of the map.
     pub(super) edits: Vec<Edit>,
 
@@ -136,9 +137,9 @@ impl State {
         self.me
     }
 
-    /// Why the node waits for `cluster recover`, if it does.
-    pub fn refusal(&self) -> Option<&str> {
-        self.refusal.as_deref()
+    /// Why the node refuses the contents of etcd and waits for `cluster recover`, if it does.
+    pub fn refusal(&self) -> Option<&Rollback> {
+        self.rollback.as_ref()
     }
 
     /// The map and this node's number in it.
@@ -148,7 +149,7 @@ impl State {
 
     /// Whether the map lists this incarnation as up.
     pub fn is_member(&self) -> bool {
-        self.refusal.is_none() && self.me.zip(self.map()).is_some_and(|(me, map)| map.is_up(me))
+        self.rollback.is_none() && self.me.zip(self.map()).is_some_and(|(me, map)| map.is_up(me))
     }
 
     /// Whether the node has joined, and its membership lease is certain to be valid at `now`. While

@@ -3,7 +3,7 @@
 //! Every change is a closure over the map. If another node's change gets there first, the closure
 //! runs again on the newer map, so it must be safe to repeat.
 
-use super::error::Rejection;
+use super::error::{Conflict, Rejection};
 use super::io::{Commit, MetadataStore, World};
 use super::messages::{Answer, Message};
 use super::replica::Replica;
@@ -91,17 +91,17 @@ impl<W: World> Replica<W> {
             }
             backoff = (2 * backoff).min(MAX_BACKOFF);
             if self.state().mirror.map_revision == map_revision {
-                let _ = self.catch_up().await;
+                self.catch_up().await;
             }
         }
     }
 
     /// The mirror's map, or with `may_found` an empty one if etcd has none.
-    fn base(&self, may_found: bool) -> Result<Base, Rejection> {
+    fn base(&self, may_found: bool) -> Result<Base, Conflict> {
         let state = self.state();
         let mirror = &state.mirror;
-        match (&state.refusal, &mirror.map) {
-            (Some(why), _) => Err(Rejection::Conflict(why.clone())),
+        match (&state.rollback, &mirror.map) {
+            (Some(rollback), _) => Err(Conflict::RolledBack(rollback.clone())),
             (None, Some(map)) if may_found || state.map.is_some() => Ok(Base {
                 map: map.clone(),
                 map_revision: mirror.map_revision,
@@ -114,7 +114,7 @@ impl<W: World> Replica<W> {
                 let map = Map::new(cluster, settings.name.clone(), settings.slots, replicas);
                 Ok(Base { map: Arc::new(map), map_revision: mirror.map_revision, is_first: true })
             }
-            _ => Err(Rejection::Conflict("this node has not joined its cluster yet".into())),
+            _ => Err(Conflict::NotJoined),
         }
     }
 
@@ -224,14 +224,12 @@ fn batch_window(map: &Map, edits: &[Edit]) -> Duration {
 
 /// Enforces the map's size limit. Only new nodes, namespaces and replicas are refused, so that a
 /// cluster with a full map can still fail over.
-fn check_growth(old: &Map, new: &Map) -> Result<(), Rejection> {
+fn check_growth(old: &Map, new: &Map) -> Result<(), Conflict> {
     let grows = new.nodes.len() > old.nodes.len()
         || new.namespaces.len() > old.namespaces.len()
         || new.replicas > old.replicas;
     if grows && new.to_bytes().len() > MAX_MAP_BYTES {
-        return Err(Rejection::Conflict(format!(
-            "the cluster's map may have up to {MAX_MAP_BYTES} bytes"
-        )));
+        return Err(Conflict::MapIsFull);
     }
     Ok(())
 }

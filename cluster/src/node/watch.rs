@@ -3,22 +3,26 @@
 //! The snapshot is read again whenever the watch breaks, falls behind, or delivers a change that
 //! does not follow from the mirror. Each snapshot is checked for a rollback of etcd.
 
+use super::error::ExitReason;
 use super::io::{Event, MetadataStore, Snapshot, Summary, World};
 use super::registration::is_waiting;
 use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Change, Map, StoredMap};
-use anyhow::{Context, Error, Result, bail};
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::wire::WireError;
 use tokio::time::{sleep, timeout};
 
 /// How far a working watch may be behind etcd.
 const WATCH_LAG: Duration = Duration::from_millis(300);
 
+/// An event cannot be applied to the mirror, so etcd has to be read again.
+struct NeedsSnapshot;
+
 /// The checkpoint with the later changes applied, or `None` if etcd has no map.
-fn read_map(snapshot: &Snapshot) -> Result<Option<StoredMap>> {
+fn read_map(snapshot: &Snapshot) -> Result<Option<StoredMap>, WireError> {
     let Some(checkpoint) = &snapshot.checkpoint else { return Ok(None) };
     let StoredMap { map, is_format_1 } = Map::from_stored(checkpoint)?;
     let changes = snapshot.changes.iter().map(|bytes| Change::from_stored(bytes));
@@ -36,22 +40,22 @@ fn read_map(snapshot: &Snapshot) -> Result<Option<StoredMap>> {
 impl<W: World> Replica<W> {
     /// Keeps the mirror current. Returns only if etcd holds something that this node cannot
     /// continue with.
-    pub(super) async fn mirror_etcd(&self) -> Error {
+    pub(super) async fn mirror_etcd(&self) -> ExitReason {
         loop {
             let revision = match self.load().await {
                 Ok(revision) => revision,
-                Err(error) => return error,
+                Err(reason) => return reason,
             };
             tokio::select! {
                 biased;
-                _ = self.follow_watch(revision) => sleep(self.jitter(2 * RETRY)).await,
+                () = self.follow_watch(revision) => sleep(self.jitter(2 * RETRY)).await,
                 () = self.until_watch_fails() => {}
             }
         }
     }
 
     /// Replaces the mirror with a snapshot of etcd, and returns the snapshot's revision.
-    async fn load(&self) -> Result<i64> {
+    async fn load(&self) -> Result<i64, ExitReason> {
         // These are read before the snapshot. This node may change the map while the snapshot is in
         // flight, and that must not look like a rollback.
         let (known_epoch, known_revision, marker) = {
@@ -65,21 +69,22 @@ impl<W: World> Replica<W> {
                 Err(_) => sleep(RETRY + self.jitter(RETRY)).await,
             }
         };
-        let name = &self.settings.name;
+        let name = || self.settings.name.clone();
         let stored = read_map(&snapshot)
-            .with_context(|| format!("cannot read the map of {name:?} in etcd"))?;
+            .map_err(|source| ExitReason::UnreadableMap { name: name(), source })?;
         let map = stored.as_ref().map(|stored| &stored.map);
-        if let Some((ours, map)) =
-            marker.cluster.zip(map).filter(|(ours, map)| *ours != map.cluster)
-        {
-            bail!(
-                "this node belongs to cluster {ours:032x}, but {name:?} in etcd has the identity {:032x}; \
-                 check cluster.etcd and cluster.name; if etcd was lost and a new node has founded that cluster, \
-                 stop it, delete the cluster's keys in etcd, and run `tensortier cluster recover`",
-                map.cluster
-            );
+        if let Some((own, map)) = marker.cluster.zip(map).filter(|(own, map)| *own != map.cluster) {
+            return Err(ExitReason::AnotherCluster { name: name(), own, found: map.cluster });
         }
-        let refusal = self.detect_rollback(map, &snapshot.registrations, &marker, known_epoch)?;
+        let rollback =
+            match self.detect_rollback(map, &snapshot.registrations, &marker, known_epoch) {
+                // A running node with disks writes its values out and exits. One without disks would
+                // lose them, so it keeps running.
+                Some(rollback) if self.store.has_disks() && known_epoch > 0 => {
+                    return Err(ExitReason::RolledBack(rollback));
+                }
+                rollback => rollback,
+            };
 
         let mut state = self.state.write();
         let epoch = map.map_or(0, |map| map.epoch);
@@ -87,7 +92,7 @@ impl<W: World> Replica<W> {
         // snapshot.
         if state.mirror.map_revision == known_revision
             || snapshot.map_revision >= state.mirror.map_revision
-            || refusal.is_some()
+            || rollback.is_some()
         {
             state.mirror.map_revision = snapshot.map_revision;
             state.mirror.is_format_1 = stored.as_ref().is_some_and(|stored| stored.is_format_1);
@@ -96,36 +101,39 @@ impl<W: World> Replica<W> {
         state.mirror.registrations = snapshot.registrations;
         state.mirror.registrations_epoch = epoch;
         state.mirror.is_loaded = true;
-        if let Some(why) = refusal.as_ref().filter(|_| state.refusal.is_none()) {
-            tracing::error!("{why}");
+        if let Some(rollback) = rollback.as_ref().filter(|_| state.rollback.is_none()) {
+            tracing::error!("{rollback}");
             state.joined = None;
         }
-        if state.refusal.is_some() && refusal.is_none() {
+        if state.rollback.is_some() && rollback.is_none() {
             tracing::warn!(epoch, "the cluster's map has been recovered, so this node joins it");
         }
-        state.refusal = refusal;
+        state.rollback = rollback;
         self.adopt(&mut state, "");
         self.changed.notify_waiters();
         Ok(snapshot.revision)
     }
 
     /// Applies events until the watch breaks, or delivers one that calls for a new snapshot.
-    async fn follow_watch(&self, revision: i64) -> Result<()> {
-        let mut watch = self.metadata.watch(revision).await?;
-        loop {
-            for event in self.metadata.events(&mut watch).await? {
-                self.apply_event(event)?;
+    async fn follow_watch(&self, revision: i64) {
+        let Ok(mut watch) = self.metadata.watch(revision).await else { return };
+        while let Ok(events) = self.metadata.events(&mut watch).await {
+            for event in events {
+                if self.apply_event(event).is_err() {
+                    return;
+                }
             }
             self.changed.notify_waiters();
         }
     }
 
-    fn apply_event(&self, event: Event) -> Result<()> {
+    fn apply_event(&self, event: Event) -> Result<(), NeedsSnapshot> {
         match event {
+            // Another node has detected a rollback, which this one checks for on each snapshot.
             Event::Registration { value: Some(value), .. }
-                if is_waiting(&value) && self.state().refusal.is_none() =>
+                if is_waiting(&value) && self.state().rollback.is_none() =>
             {
-                bail!("another node has found that etcd has gone back")
+                return Err(NeedsSnapshot);
             }
             Event::Registration { id, value: Some(value) } => {
                 self.state.write().mirror.registrations.insert(id, value);
@@ -134,18 +142,14 @@ impl<W: World> Replica<W> {
                 self.state.write().mirror.registrations.remove(&id);
             }
             Event::Change { revision, change } => {
-                let mut change = Change::from_stored(&change)?;
+                let mut change = Change::from_stored(&change).map_err(|_| NeedsSnapshot)?;
                 let epoch = change.epoch;
-                let old = self
-                    .state()
-                    .mirror
-                    .map
-                    .clone()
-                    .context("the mirror has no map to apply it to")?;
+                let old = self.state().mirror.map.clone().ok_or(NeedsSnapshot)?;
                 // A change that this node made itself is in the mirror already.
                 if epoch > old.epoch {
                     let author = std::mem::take(&mut change.author);
-                    self.advance_mirror(old.after([change])?, revision, &author);
+                    let new = old.after([change]).map_err(|_| NeedsSnapshot)?;
+                    self.advance_mirror(new, revision, &author);
                 }
                 self.state.write().mirror.registrations_epoch = epoch;
             }
@@ -204,18 +208,19 @@ impl<W: World> Replica<W> {
         }
     }
 
-    /// Returns once the mirror is at least as new as etcd was at the time of the call.
-    pub(super) async fn catch_up(&self) -> Result<()> {
-        let map_revision = self.metadata.summary().await?.map_revision;
+    /// Waits until the mirror is at least as new as etcd was at the time of the call. Returns false
+    /// at once if etcd does not answer.
+    pub(super) async fn catch_up(&self) -> bool {
+        let Ok(Summary { map_revision, .. }) = self.metadata.summary().await else { return false };
         self.until_mirrored(|state| {
             state.mirror.is_loaded && state.mirror.map_revision >= map_revision
         })
         .await;
-        Ok(())
+        true
     }
 
     pub(super) async fn until_caught_up(&self) {
-        while self.catch_up().await.is_err() {
+        while !self.catch_up().await {
             sleep(RETRY).await;
         }
     }

@@ -3,7 +3,6 @@
 
 use crate::etcd_state::Etcd;
 use crate::world::{Flaw, NodeIo, Sim};
-use anyhow::{Context, Result, ensure};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::map::{Change, Map, SyncState};
@@ -16,6 +15,16 @@ use tokio::time::{Instant, sleep, timeout};
 const CALL_BYTES: u64 = 900;
 const WATCH_ANSWER_BYTES: u64 = 170;
 const KEY_BYTES: u64 = 170;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EtcdError {
+    #[error("etcd does not answer")]
+    NoAnswer,
+    #[error("the watch has broken")]
+    WatchBroken,
+}
+
+type Result<T> = std::result::Result<T, EtcdError>;
 
 fn row_bytes(value: &[u8]) -> u64 {
     KEY_BYTES + (value.len() as u64).div_ceil(3) * 4
@@ -151,7 +160,8 @@ impl NodeIo {
             }
             sleep(io.sim.shape.lease).await;
         });
-        timeout(self.sim.shape.lease / 4, answered).await?.context("no answer")
+        let answer = timeout(self.sim.shape.lease / 4, answered).await;
+        answer.ok().and_then(|it| it.ok()).ok_or(EtcdError::NoAnswer)
     }
 }
 
@@ -162,6 +172,7 @@ pub struct Watch {
 
 impl MetadataStore for NodeIo {
     type Watch = Watch;
+    type Error = EtcdError;
 
     async fn may_end_leases_early(&self) -> bool {
         self.sim.shape.flaw == Flaw::KnownShortLeases
@@ -211,7 +222,9 @@ impl MetadataStore for NodeIo {
             let changed = self.sim.etcd_changed.notified();
             let events: Vec<_> = {
                 let etcd = &mut *self.sim.etcd.lock();
-                ensure!(etcd.restarts == watch.restarts, "etcd has restarted");
+                if etcd.restarts != watch.restarts {
+                    return Err(EtcdError::WatchBroken);
+                }
                 let unseen =
                     &etcd.events[etcd.events.partition_point(|(at, _)| *at <= watch.revision)..];
                 let unseen = if etcd.holds_events { &[] } else { unseen };
@@ -235,7 +248,9 @@ impl MetadataStore for NodeIo {
                 return Ok(events);
             }
             // The connection breaks, or hangs without a sign.
-            ensure!(self.sim.draw(2) == 0, "the watch has broken");
+            if self.sim.draw(2) != 0 {
+                return Err(EtcdError::WatchBroken);
+            }
             std::future::pending::<()>().await;
         }
     }

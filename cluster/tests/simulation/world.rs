@@ -287,8 +287,8 @@ impl Sim {
         };
         let drained = tokio::select! {
             biased;
-            error = node.run() => {
-                self.note(format_args!("host {host} exits: {error:#}"));
+            reason = node.run() => {
+                self.note(format_args!("host {host} exits: {reason:?}"));
                 false
             }
             drained = until_stopped => drained,

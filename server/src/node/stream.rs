@@ -150,7 +150,9 @@ impl Node {
             let state = cluster.state();
             (
                 state.cluster(),
-                state.refusal().unwrap_or("it has not joined its cluster yet").to_owned(),
+                state
+                    .refusal()
+                    .map_or("it has not joined its cluster yet".into(), ToString::to_string),
             )
         });
         let (own_cluster, why) = state.unzip();
@@ -180,7 +182,7 @@ impl Node {
                 cluster.namespace(&hello.namespace, kind, limit).await
                 && kind == NamespaceKind::Retained
             {
-                return Err(Refusal::Busy(why).into());
+                return Err(Refusal::Busy(why.to_string()).into());
             }
         }
         let name = &hello.namespace;

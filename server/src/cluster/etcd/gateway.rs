@@ -1,10 +1,11 @@
 //! Calls to etcd through its JSON gateway. Unlike etcd's gRPC API, that needs no `protoc` to build.
 
+use super::answers::{Login, Version};
+use super::error::EtcdError;
 use crate::config::ClusterConfig;
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use std::time::Duration;
 use tensortier_common::ByteSize;
@@ -17,6 +18,8 @@ const MAX_FILE_BYTES: ByteSize = ByteSize(4 << 20);
 
 /// A client of etcd's endpoints. All calls use one endpoint until a call fails, and then move on to
 /// the next. A call that fails or is dropped may still take effect.
+///
+/// `session` is the only lock, and is never held across an `await`.
 pub struct Gateway {
     endpoints: Vec<Endpoint>,
     /// The user name and the password.
@@ -37,17 +40,22 @@ pub struct Stream {
 
 impl Stream {
     /// Waits for the next answer. The gateway writes one on each line.
-    pub async fn next(&mut self) -> Result<Value> {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, EtcdError> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
                 let line: Vec<_> = self.unread.drain(..=end).collect();
-                return without_error(serde_json::from_slice(&line)?);
+                let answer = serde_json::from_slice(&line)?;
+                check_for_error(&answer)?;
+                return Ok(serde_json::from_value(answer)?);
             }
-            ensure!(self.unread.len() <= MAX_RESPONSE_BYTES, "its answer is too long");
-            tokio::select! {
-                chunk = self.response.chunk() => self.unread.extend(chunk?.context("it has closed the watch")?),
-                _ = self.failovers.changed() => bail!("the endpoint has failed"),
+            if self.unread.len() > MAX_RESPONSE_BYTES {
+                return Err(EtcdError::TooLong);
             }
+            let chunk = tokio::select! {
+                chunk = self.response.chunk() => chunk?,
+                _ = self.failovers.changed() => None,
+            };
+            self.unread.extend(chunk.ok_or(EtcdError::WatchEnded)?);
         }
     }
 }
@@ -66,41 +74,33 @@ struct Session {
     writes_fail: bool,
 }
 
-/// The gateway takes and returns keys and values in Base64.
-pub fn encode(bytes: impl AsRef<[u8]>) -> String {
-    BASE64_STANDARD.encode(bytes)
-}
-
-pub fn decode(field: &Value) -> Result<Vec<u8>> {
-    Ok(BASE64_STANDARD.decode(field.as_str().unwrap_or_default())?)
-}
-
-/// The gateway writes 64-bit numbers as text, and leaves out zeros.
-pub fn number(field: &Value) -> i64 {
-    field.as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
-}
-
-async fn read_json(mut response: reqwest::Response) -> Result<Value> {
+async fn read_answer<T: DeserializeOwned>(mut response: reqwest::Response) -> Result<T, EtcdError> {
     let status = response.status();
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
-        ensure!(body.len() <= MAX_RESPONSE_BYTES, "its answer is too long");
+        if body.len() > MAX_RESPONSE_BYTES {
+            return Err(EtcdError::TooLong);
+        }
     }
-    let answer: Value = serde_json::from_slice(&body).map_err(|_| {
-        let text = String::from_utf8_lossy(&body[..body.len().min(200)]);
-        anyhow!("it does not answer like etcd's JSON gateway ({status}): {:?}", text.trim())
-    })?;
-    let answer = without_error(answer)?;
-    ensure!(status.is_success(), "{status}");
-    Ok(answer)
+    let Ok(answer) = serde_json::from_slice(&body) else {
+        let text = String::from_utf8_lossy(&body[..body.len().min(200)]).trim().into();
+        return Err(EtcdError::NotGateway { status, text });
+    };
+    check_for_error(&answer)?;
+    if !status.is_success() {
+        return Err(EtcdError::Status(status));
+    }
+    Ok(serde_json::from_value(answer)?)
 }
 
-fn without_error(answer: Value) -> Result<Value> {
+/// Fails if the answer reports an error. Where it does so depends on etcd's release, and on whether
+/// the answer is part of a stream.
+fn check_for_error(answer: &Value) -> Result<(), EtcdError> {
     let error = &answer["error"];
     match error.as_str().or(error["message"].as_str()).or(answer["message"].as_str()) {
-        Some(problem) => bail!("{problem:?}"),
-        None => Ok(answer),
+        Some(message) => Err(EtcdError::Refused(message.into())),
+        None => Ok(()),
     }
 }
 
@@ -175,7 +175,7 @@ impl Gateway {
         session: &mut Session,
         path: &str,
         body: &Value,
-    ) -> Result<reqwest::Response> {
+    ) -> Result<reqwest::Response, EtcdError> {
         let Endpoint { http, base, .. } = &self.endpoints[session.endpoint % self.endpoints.len()];
         let post = |path: &str, body: &Value| {
             http.post(format!("{base}/v3/{path}")).body(body.to_string())
@@ -189,29 +189,29 @@ impl Gateway {
             }
         }
         let login = post("auth/authenticate", &json!({ "name": name, "password": password }));
-        let answer = read_json(login.send().await?).await?;
-        let token = answer["token"].as_str().unwrap_or_default();
-        session.token = Some(token.into());
+        let Login { token } = read_answer(login.send().await?).await?;
+        session.token = Some(token.clone());
         self.session.lock().token = session.token.clone();
         Ok(post(path, body).header("Authorization", token).send().await?)
     }
 
     /// Makes one attempt at the current endpoint. A failure moves later calls to the next one.
-    pub async fn call(&self, path: &str, body: Value) -> Result<Value> {
+    pub async fn call<T: DeserializeOwned>(&self, path: &str, body: Value) -> Result<T, EtcdError> {
         let writes = path == "lease/grant" || !body["compare"].is_null();
         let mut used = self.session.lock().clone();
         // With this limit, two endpoints may hang and the third can still renew the lease in time.
         let limit = self.lease / 4;
         let answer =
-            timeout(limit, async { read_json(self.send(&mut used, path, &body).await?).await })
+            timeout(limit, async { read_answer(self.send(&mut used, path, &body).await?).await })
                 .await;
-        let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
+        let answer = answer.unwrap_or(Err(EtcdError::Silent(limit)));
         let mut session = self.session.lock();
         let endpoint = &self.endpoints[used.endpoint % self.endpoints.len()].url;
         let failing = if writes { &mut session.writes_fail } else { &mut session.reads_fail };
         match (&answer, std::mem::replace(failing, answer.is_err())) {
             (Err(error), false) => {
-                tracing::warn!(endpoint, "cannot use etcd, and will keep trying: {error:#}")
+                let error = error.with_causes();
+                tracing::warn!(endpoint, "cannot use etcd, and will keep trying: {error}");
             }
             (Ok(_), true) => tracing::info!(endpoint, "etcd answers"),
             _ => {}
@@ -227,28 +227,34 @@ impl Gateway {
     }
 
     /// Tries every endpoint until one answers. Only for calls that are harmless to repeat.
-    pub async fn call_any(&self, path: &str, body: Value) -> Result<Value> {
+    pub async fn call_any<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: Value,
+    ) -> Result<T, EtcdError> {
         for _ in &self.endpoints {
             if let Ok(answer) = self.call(path, body.clone()).await {
                 return Ok(answer);
             }
         }
-        self.call(path, body).await.context("cannot use etcd")
+        self.call(path, body).await
     }
 
     /// The release of the endpoint in use, such as `3.5.30`.
-    pub async fn version(&self) -> Result<String> {
+    pub async fn version(&self) -> Result<String, EtcdError> {
         let endpoint = self.session.lock().endpoint;
         let Endpoint { http, base, .. } = &self.endpoints[endpoint % self.endpoints.len()];
         let request = http.get(format!("{base}/version")).timeout(self.lease / 4);
-        let answer = read_json(request.send().await?).await?;
-        Ok(answer["etcdserver"].as_str().context("it does not name its release")?.into())
+        let Version { etcdserver } = read_answer(request.send().await?).await?;
+        Ok(etcdserver)
     }
 
-    pub async fn open_stream(&self, path: &str, body: Value) -> Result<Stream> {
+    pub async fn open_stream(&self, path: &str, body: Value) -> Result<Stream, EtcdError> {
         let failovers = self.failovers.subscribe();
         let mut session = self.session.lock().clone();
-        let response = timeout(self.lease / 4, self.send(&mut session, path, &body)).await??;
+        let limit = self.lease / 4;
+        let response = timeout(limit, self.send(&mut session, path, &body)).await;
+        let response = response.unwrap_or(Err(EtcdError::Silent(limit)))?;
         Ok(Stream { response, unread: Vec::new(), failovers })
     }
 }

@@ -11,11 +11,20 @@
 //!
 //! Nodes watch only `latest` and `live/`. These sort next to each other, so one range covers both.
 
+mod answers;
+mod error;
 mod gateway;
 
 use crate::config::ClusterConfig;
-use anyhow::{Context, Result, ensure};
-use gateway::{Gateway, Stream, decode, encode, number};
+use answers::{
+    EventKind, Lease, MemberList, Range, Row, Streamed, Transaction, WatchAnswer, WatchEvent,
+};
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use error::EtcdError;
+use gateway::{Gateway, Stream};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -46,6 +55,11 @@ fn keeps_leases(version: &str) -> bool {
     numbers[..] >= first_fixed[..]
 }
 
+/// The gateway takes keys and values in Base64.
+fn encode(bytes: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(bytes)
+}
+
 /// A transaction's condition: the key was last modified at `revision`, or is absent if that is 0.
 fn unchanged_since(key: &str, revision: i64) -> Value {
     json!({ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string() })
@@ -71,16 +85,16 @@ impl Etcd {
 
     pub async fn read_settings(&self, node: &str) -> Result<Option<Vec<u8>>> {
         let request = json!({ "key": self.key(&format!("{SETTINGS}{node}")) });
-        let answer = self.gateway.call_any("kv/range", request).await?;
-        answer["kvs"].get(0).map(|row| decode(&row["value"])).transpose()
+        let answer = self.gateway.call_any("kv/range", request).await;
+        let Range { kvs, .. } = answer.context("cannot use etcd")?;
+        Ok(kvs.into_iter().next().map(|row| row.value))
     }
 
     pub async fn write_settings(&self, node: &str, value: &[u8]) -> Result<()> {
         let key = self.key(&format!("{SETTINGS}{node}"));
-        self.gateway
-            .call_any("kv/put", json!({ "key": key, "value": encode(value) }))
-            .await
-            .map(drop)
+        let request = json!({ "key": key, "value": encode(value) });
+        let answer = self.gateway.call_any::<IgnoredAny>("kv/put", request).await;
+        answer.map(drop).context("cannot use etcd")
     }
 
     /// The full key for a name, encoded for the gateway.
@@ -96,61 +110,75 @@ impl Etcd {
         json!({ "key": encode(&start), "range_end": encode(end) })
     }
 
-    /// A row's key without the prefix, and its value.
-    fn read_row(&self, row: &Value) -> Result<(String, Vec<u8>)> {
-        let key = String::from_utf8(decode(&row["key"])?)?;
-        let name = key.strip_prefix(&self.prefix).context("it has answered with another key")?;
-        Ok((name.into(), decode(&row["value"])?))
+    /// A row's key without the cluster's prefix.
+    fn name_of<'a>(&self, row: &'a Row) -> Result<&'a str, EtcdError> {
+        let key = str::from_utf8(&row.key).map_err(|_| EtcdError::UnexpectedKey)?;
+        key.strip_prefix(&self.prefix).ok_or(EtcdError::UnexpectedKey)
+    }
+
+    fn read_event(&self, WatchEvent { kind, kv: row }: WatchEvent) -> Result<Event, EtcdError> {
+        let id = self.name_of(&row)?.strip_prefix(LIVE).map(String::from);
+        Ok(match (id, kind) {
+            (Some(id), EventKind::Put) => Event::Registration { id, value: Some(row.value) },
+            (Some(id), EventKind::Delete) => Event::Registration { id, value: None },
+            // If `latest` has been deleted, the change is empty. The node cannot decode that, and
+            // reads a new snapshot.
+            (None, _) => Event::Change { revision: row.mod_revision, change: row.value },
+        })
     }
 
     /// Returns the revision of the writes, or `None` if a comparison failed.
-    async fn transact(&self, compare: Vec<Value>, success: Vec<Value>) -> Result<Option<i64>> {
-        let answer =
-            self.gateway.call("kv/txn", json!({ "compare": compare, "success": success })).await?;
-        Ok((answer["succeeded"] == true).then(|| number(&answer["header"]["revision"])))
+    async fn transact(
+        &self,
+        compare: Vec<Value>,
+        success: Vec<Value>,
+    ) -> Result<Option<i64>, EtcdError> {
+        let request = json!({ "compare": compare, "success": success });
+        let answer: Transaction = self.gateway.call("kv/txn", request).await?;
+        Ok(answer.succeeded.then_some(answer.header.revision))
     }
 }
 
 impl MetadataStore for Etcd {
     type Watch = Stream;
+    type Error = EtcdError;
 
-    async fn snapshot(&self) -> Result<Snapshot> {
+    async fn snapshot(&self) -> Result<Snapshot, EtcdError> {
         let range = json!({ "key": self.key(""), "range_end": self.key(SETTINGS) });
-        let answer = self.gateway.call("kv/range", range).await?;
-        let mut snapshot =
-            Snapshot { revision: number(&answer["header"]["revision"]), ..Snapshot::default() };
-        for row in answer["kvs"].as_array().into_iter().flatten() {
-            let (name, value) = self.read_row(row)?;
+        let answer: Range = self.gateway.call("kv/range", range).await?;
+        let mut snapshot = Snapshot { revision: answer.header.revision, ..Snapshot::default() };
+        for row in answer.kvs {
+            let name = self.name_of(&row)?;
             if let Some(id) = name.strip_prefix(LIVE) {
-                snapshot.registrations.insert(id.into(), value);
+                snapshot.registrations.insert(id.into(), row.value);
             } else if name.starts_with(LOG) {
-                snapshot.changes.push(value);
+                snapshot.changes.push(row.value);
             } else if name == MAP {
-                snapshot.checkpoint = Some(value);
+                snapshot.checkpoint = Some(row.value);
             } else if name == LATEST {
-                snapshot.map_revision = number(&row["mod_revision"]);
+                snapshot.map_revision = row.mod_revision;
             }
         }
         Ok(snapshot)
     }
 
-    async fn summary(&self) -> Result<Summary> {
+    async fn summary(&self) -> Result<Summary, EtcdError> {
         let mut registrations = self.range(LIVE);
         registrations["count_only"] = true.into();
         let latest = json!({ "key": self.key(LATEST), "keys_only": true });
         let map = json!({ "key": self.key(MAP), "count_only": true });
         let reads = [latest, map, registrations].map(|read| json!({ "request_range": read }));
-        let answer = self.gateway.call("kv/txn", json!({ "success": reads })).await?;
-        let [latest, map, registrations] =
-            [0, 1, 2].map(|at| &answer["responses"][at]["response_range"]);
+        let answer: Transaction = self.gateway.call("kv/txn", json!({ "success": reads })).await?;
+        let mut ranges = answer.responses.into_iter().map(|it| it.response_range);
+        let [latest, map, registrations] = [(); 3].map(|()| ranges.next().unwrap_or_default());
         Ok(Summary {
-            map_revision: number(&latest["kvs"][0]["mod_revision"]),
-            has_checkpoint: number(&map["count"]) > 0,
-            registrations: number(&registrations["count"]) as usize,
+            map_revision: latest.kvs.first().map_or(0, |row| row.mod_revision),
+            has_checkpoint: map.count > 0,
+            registrations: registrations.count as usize,
         })
     }
 
-    async fn commit(&self, commit: Commit) -> Result<Option<i64>> {
+    async fn commit(&self, commit: Commit) -> Result<Option<i64>, EtcdError> {
         let mut compare = vec![unchanged_since(&self.key(LATEST), commit.map_revision)];
         if let Some((id, value)) = &commit.registration {
             compare.push(has_value(&self.key(&format!("{LIVE}{id}")), value));
@@ -176,54 +204,50 @@ impl MetadataStore for Etcd {
         self.transact(compare, writes).await
     }
 
-    async fn watch(&self, revision: i64) -> Result<Stream> {
+    async fn watch(&self, revision: i64) -> Result<Stream, EtcdError> {
         let mut request = self.range(LIVE);
         request["key"] = self.key(LATEST).into();
         request["start_revision"] = (revision + 1).to_string().into();
         self.gateway.open_stream("watch", json!({ "create_request": request })).await
     }
 
-    async fn events(&self, watch: &mut Stream) -> Result<Vec<Event>> {
-        let answer = watch.next().await?;
-        ensure!(answer["result"]["canceled"] != true, "etcd has ended the watch");
-        let read = |event: &Value| {
-            let (name, value) = self.read_row(&event["kv"])?;
-            Ok(match name.strip_prefix(LIVE) {
-                Some(id) => Event::Registration {
-                    id: id.into(),
-                    value: (event["type"] != "DELETE").then_some(value),
-                },
-                None => {
-                    Event::Change { revision: number(&event["kv"]["mod_revision"]), change: value }
-                }
-            })
-        };
-        answer["result"]["events"].as_array().into_iter().flatten().map(read).collect()
+    async fn events(&self, watch: &mut Stream) -> Result<Vec<Event>, EtcdError> {
+        let Streamed::<WatchAnswer> { result } = watch.next().await?;
+        if result.canceled {
+            return Err(EtcdError::WatchEnded);
+        }
+        result.events.into_iter().map(|event| self.read_event(event)).collect()
     }
 
-    async fn register(&self, id: &str, value: &[u8], ttl: Duration) -> Result<Option<i64>> {
+    async fn register(
+        &self,
+        id: &str,
+        value: &[u8],
+        ttl: Duration,
+    ) -> Result<Option<i64>, EtcdError> {
         let key = self.key(&format!("{LIVE}{id}"));
-        let found = self.gateway.call("kv/range", json!({ "key": key })).await?;
-        let row = &found["kvs"][0];
-        if !row.is_null() && incarnation_in(&decode(&row["value"])?) != incarnation_in(value) {
+        let found: Range = self.gateway.call("kv/range", json!({ "key": key })).await?;
+        let row = found.kvs.first();
+        if row.is_some_and(|row| incarnation_in(&row.value) != incarnation_in(value)) {
             return Ok(None);
         }
         let seconds = ttl.as_secs_f64().ceil() as u64;
-        let granted =
+        let lease: Lease =
             self.gateway.call("lease/grant", json!({ "TTL": seconds.to_string() })).await?;
-        let lease = number(&granted["ID"]);
-        let unchanged = unchanged_since(&key, number(&row["mod_revision"]));
-        Ok(self.transact(vec![unchanged], vec![put(&key, value, lease)]).await?.map(|_| lease))
+        let unchanged = unchanged_since(&key, row.map_or(0, |row| row.mod_revision));
+        let written = self.transact(vec![unchanged], vec![put(&key, value, lease.id)]).await?;
+        Ok(written.map(|_| lease.id))
     }
 
-    async fn keep_alive(&self, lease: i64) -> Result<bool> {
-        let answer =
-            self.gateway.call("lease/keepalive", json!({ "ID": lease.to_string() })).await?;
-        Ok(number(&answer["result"]["TTL"]) > 0)
+    async fn keep_alive(&self, lease: i64) -> Result<bool, EtcdError> {
+        let request = json!({ "ID": lease.to_string() });
+        let Streamed::<Lease> { result } = self.gateway.call("lease/keepalive", request).await?;
+        Ok(result.ttl_seconds > 0)
     }
 
-    async fn revoke(&self, lease: i64) -> Result<()> {
-        self.gateway.call("lease/revoke", json!({ "ID": lease.to_string() })).await.map(drop)
+    async fn revoke(&self, lease: i64) -> Result<(), EtcdError> {
+        let request = json!({ "ID": lease.to_string() });
+        self.gateway.call::<IgnoredAny>("lease/revoke", request).await.map(drop)
     }
 
     async fn may_end_leases_early(&self) -> bool {
@@ -235,13 +259,13 @@ impl MetadataStore for Etcd {
             self.keeps_leases.store(true, Relaxed);
             return false;
         }
-        let answer = self.gateway.call("cluster/member/list", json!({})).await;
-        let members = answer.ok().and_then(|it| it["members"].as_array().map(Vec::len));
-        if members == Some(1) {
+        // An etcd with a single member has no change of leader, and so is not affected.
+        let answer = self.gateway.call::<MemberList>("cluster/member/list", json!({})).await;
+        if answer.is_ok_and(|list| list.members.len() == 1) {
             return false;
         }
         tracing::warn!(
-            version = version.unwrap_or_else(|error| format!("unknown: {error:#}")),
+            version = version.unwrap_or_else(|error| format!("unknown: {}", error.with_causes())),
             "this etcd may end a lease early, so a failover waits for one more lease; \
              releases from 3.4.31 and 3.5.13 on need no such wait"
         );
