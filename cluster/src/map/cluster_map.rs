@@ -69,15 +69,17 @@ impl Map {
 
     /// Refuses a decoded map that breaks the invariants which routing relies on.
     pub(super) fn validated(self) -> Result<Self, WireError> {
-        let is_valid = |slot: &Arc<Slot>| {
-            let holders = slot.copies.iter().map(|copy| &copy.node);
-            holders.chain(&slot.targets).all(|node| self.nodes.contains_key(node))
-                && slot.primary.is_none_or(|node| self.is_up(node) && slot.has_in_sync(node))
-        };
         let valid = self.slots.len().is_power_of_two()
             && self.slots.len() <= SLOTS
-            && self.slots.iter().all(is_valid);
+            && self.slots.iter().all(|slot| self.is_valid_slot(slot));
         if valid { Ok(self) } else { Err(WireError::Unexpected("a consistent map")) }
+    }
+
+    /// Whether the slot names only members, and its primary is up and in sync.
+    pub(super) fn is_valid_slot(&self, slot: &Slot) -> bool {
+        let holders = slot.copies.iter().map(|copy| &copy.node);
+        holders.chain(&slot.targets).all(|node| self.nodes.contains_key(node))
+            && slot.primary.is_none_or(|node| self.is_up(node) && slot.has_in_sync(node))
     }
 
     /// The members other than `me`, starting after `me` and wrapping around. Each node thus prefers

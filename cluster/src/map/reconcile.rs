@@ -13,7 +13,7 @@ const MAX_ABSENT_COPIES: usize = 2;
 
 impl Map {
     /// Completes a change: updates the targets, primaries and copies to match what has changed
-    /// since `before`, the previous epoch's map.
+    /// since `before`, the previous epoch's map. Panics if the change breaks an invariant.
     pub fn reconcile(&mut self, before: &Self) {
         let has_retained = self.has_retained();
         if !has_retained {
@@ -41,6 +41,7 @@ impl Map {
                 *self.slot_mut(id) = slot;
             }
         }
+        self.assert_follows(before);
     }
 
     /// Without a retained namespace a slot holds no data, so each target that is up is in sync at

@@ -46,6 +46,7 @@ impl<W: World> Replica<W> {
         }
         update_member_state(state, old.as_deref(), &map);
         update_slot_state(state, old.as_deref(), &map);
+        state.check();
         self.update_unconfirmed_flag(state);
         // The map now records what the previous run lost, so the disks need not any more.
         if old.is_none() {

@@ -17,6 +17,7 @@ impl<W: World> Replica<W> {
         caller: Option<&Caller>,
         writes: &[Write],
     ) -> Vec<Status> {
+        assert!(state.map.is_some(), "a write is applied before the node has joined");
         let applied = self.store.apply(writes);
         for (write, _) in writes.iter().zip(&applied).filter(|(_, (_, synced))| !synced) {
             let names = state.unsynced.entry(write.name.position()).or_default();

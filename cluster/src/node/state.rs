@@ -5,7 +5,7 @@ use super::error::{RepairProblem, Rollback};
 use super::marker::ClusterMarker;
 use super::mirror::Mirror;
 use super::store::Name;
-use crate::map::{Edit, Map, SlotId};
+use crate::map::{Edit, Map, SlotId, SyncState};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -205,6 +205,43 @@ impl State {
     /// Whether a message to the node is worth trying.
     pub(super) fn can_reach(&self, map: &Map, node: NodeNumber) -> bool {
         map.is_healthy(node) && !self.unresponsive.contains(&node)
+    }
+
+    /// Asserts how the fields relate to each other, in debug builds. It holds whenever the state is
+    /// unlocked.
+    pub(super) fn check(&self) {
+        if !cfg!(debug_assertions) {
+            return;
+        }
+        assert!(self.recorded_epoch <= self.marker.epoch(), "the disks are ahead of the marker");
+        assert!(self.joined.is_none() || self.lease.is_some(), "the node joined without a lease");
+        assert!(self.sending.running.iter().all(|&call| call <= self.sending.call));
+        assert!(self.unsynced.values().all(|names| !names.is_empty()));
+        let Some(map) = self.map() else {
+            assert!(self.me.is_none() && self.unconfirmed.is_empty() && self.unsynced.is_empty());
+            return;
+        };
+        assert!(self.marker.epoch() <= map.epoch, "the node acts on a map older than its marker's");
+        assert!(self.primary_slots.iter().all(|&slot| self.is_primary_of(slot)));
+        for (&slot, &term) in &self.paused {
+            assert!(
+                self.is_primary_of(slot) && map.slot(slot).term == term,
+                "slot {slot} is still paused after its hand-over"
+            );
+        }
+        for &(slot, node) in self.unverified.keys() {
+            assert!(
+                self.is_primary_of(slot) && map.slot(slot).followers().any(|it| it.node == node),
+                "a copy of slot {slot} awaits verification, but does not follow this node"
+            );
+        }
+        for &slot in self.unconfirmed.keys() {
+            let own = self.me.and_then(|me| map.slot(slot).state_of(me));
+            assert!(
+                own.is_some_and(|it| it != SyncState::Stale),
+                "slot {slot} has unconfirmed writes, but this node's copy does not count"
+            );
+        }
     }
 
     /// Schedules a comparison of a follower's copy with this primary's.

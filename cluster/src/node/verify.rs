@@ -144,6 +144,7 @@ impl<W: World> Replica<W> {
     pub(super) async fn confirm_forever(&self) -> Infallible {
         loop {
             sleep(TICK).await;
+            self.state().check();
             // If a disk was slow, the write that marked a key as unsynced may have stopped waiting
             // for it. Nothing else would then release the key.
             let unsynced: Vec<_> = self.state().unsynced.keys().copied().collect();

@@ -235,8 +235,14 @@ impl<W: World> Replica<W> {
         undecided: &[usize],
         progress: &mut [Progress],
     ) {
+        let (map, me) = state.map_and_me().expect("a primary is in its map");
         state.to_confirm.extend(undecided.iter().map(|&at| progress[at].slot));
         for &at in undecided {
+            progress[at].assert_replicated(&map, me);
+            assert!(
+                state.locked.contains(&writes[at].name.position()),
+                "a write lacks its key lock"
+            );
             progress[at].status = progress[at].earlier_status;
         }
         let new: Vec<_> =

@@ -27,6 +27,20 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    /// Panics unless the write may be acknowledged under `map`. This restates the rule apart from
+    /// [`Needs::add`], so that a bug there cannot commit a write which a failover would lose.
+    pub fn assert_replicated(&self, map: &Map, me: NodeNumber) {
+        let slot = map.slot(self.slot);
+        assert_eq!(slot.primary, Some(me), "a write commits on a node that is not the primary");
+        assert_eq!(slot.term, self.term, "a write commits outside the term that admitted it");
+        assert!(
+            slot.followers().all(|it| self.holders.contains(&(it.node, map.copy_epoch(it)))),
+            "a write commits although a follower lacks it"
+        );
+        let copies = 1 + slot.followers().count();
+        assert!(copies >= required_copies(map, me), "a write commits with too few copies");
+    }
+
     pub fn record_answer(&mut self, map: &Map, node: NodeNumber, status: Status) {
         if status.is_failure() {
             self.refusals.push((node, status));
