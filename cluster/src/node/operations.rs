@@ -1,8 +1,9 @@
-//! What operators may change in the map, and what keeps them from losing data by accident.
+//! The operator's commands that change the map, and the checks that keep them from losing data by
+//! accident.
 
-use super::Replica;
-use super::ports::World;
-use super::update::Rejection;
+use super::error::{Conflict, Rejection};
+use super::io::World;
+use super::replica::Replica;
 use crate::map::{Drain, Map};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,8 @@ use tensortier_common::wire::{Operation, Outcome};
 use tokio::time::{Instant, timeout, timeout_at};
 
 impl<W: World> Replica<W> {
-    /// `author` says who asks, for the log of every node.
+    /// Runs an operator's command, within about `limit`. `author` says who asked, and appears in
+    /// every node's log.
     pub async fn operate(
         &self,
         operation: &Operation,
@@ -23,21 +25,22 @@ impl<W: World> Replica<W> {
             let recovered = timeout(limit, self.recover(force, author, limit * 4 / 5)).await;
             return recovered.unwrap_or(Err(Rejection::NoAnswer)).map(Outcome::Count);
         }
-        // A refusal must rest on the map as it is, and not on what this node last heard.
+        // A rejection must be based on the current map, and not on an older one in the mirror.
         let deadline = Instant::now() + limit;
         timeout_at(deadline, self.until_caught_up()).await.map_err(|_| Rejection::EtcdDown)?;
         let operate = async {
-            let mut first = None;
-            // If the change lands without an answer, the next attempt finds nothing left to do.
-            let apply = |map: &mut Map| match (apply(map, operation), &first) {
-                (Ok(outcome), None) => Ok(first.insert(outcome).clone()),
+            let mut first_outcome = None;
+            // If a transaction succeeds but its answer is lost, the retry finds nothing left to do.
+            // So the outcome of the first attempt is the one to report.
+            let attempt = |map: &mut Map| match (apply(map, operation), &first_outcome) {
+                (Ok(outcome), None) => Ok(first_outcome.insert(outcome).clone()),
                 (Ok(_) | Err(Rejection::UnknownNode(_)), Some(outcome)) => Ok(outcome.clone()),
                 (Err(rejection), _) => Err(rejection),
             };
-            self.update(author, apply).await
+            self.update(author, attempt).await
         };
         let outcome = timeout_at(deadline, operate).await.unwrap_or(Err(Rejection::NoAnswer))?;
-        let _ = timeout(limit / 10, self.spread()).await;
+        let _ = timeout(limit / 10, self.broadcast_epoch()).await;
         Ok(outcome)
     }
 }
@@ -45,7 +48,7 @@ impl<W: World> Replica<W> {
 fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
     match operation {
         Operation::Drain { node, force } => {
-            drain(map, find(map, node)?, *force).map(Outcome::Count)
+            Ok(Outcome::Count(drain(map, find(map, node)?, *force)?))
         }
         Operation::Undrain { node } => {
             let node = find(map, node)?;
@@ -53,13 +56,13 @@ fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
             Ok(Outcome::Count(slots_on(map, node)))
         }
         Operation::AssessLoss => Ok(Outcome::Loss(map.loss_report())),
-        Operation::AcceptLoss { at_most } => accept_loss(map, *at_most),
+        Operation::AcceptLoss { at_most } => Ok(accept_loss(map, *at_most)?),
         Operation::SetReplicas(replicas) => {
             check_range("the number of replicas", *replicas, 1, MAX_REPLICAS)
-                .map_err(|error| Rejection::Conflict(error.to_string()))?;
+                .map_err(Conflict::ReplicasOutOfRange)?;
             Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
         }
-        Operation::Recover { .. } => unreachable!("it does not start from the map in etcd"),
+        Operation::Recover { .. } => unreachable!("`operate` handles a recovery itself"),
     }
 }
 
@@ -71,15 +74,14 @@ fn slots_on(map: &Map, node: NodeNumber) -> u64 {
     map.slots.iter().filter(|slot| slot.copy(node).is_some()).count() as u64
 }
 
-/// A node that is down has nothing to move, and is forgotten.
-fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection> {
+/// Starts to drain a node, and returns how many slots it has. A node that is down has nothing to
+/// move, and is removed from the map.
+fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Conflict> {
     let id = &map.nodes[&node].id;
     if !map.is_up(node) {
-        let needed = map.sole_copies(node);
-        if needed > 0 {
-            return Err(Rejection::Conflict(format!(
-                "node {id:?} is down with the last copy of {needed} slots; start it, or run accept-loss"
-            )));
+        let slots = map.sole_copies(node);
+        if slots > 0 {
+            return Err(Conflict::HasLastCopies { id: id.clone(), slots });
         }
         map.forget(node);
         return Ok(0);
@@ -87,36 +89,37 @@ fn drain(map: &mut Map, node: NodeNumber, force: bool) -> Result<u64, Rejection>
     let others = map.nodes.iter().filter(|&(&other, _)| other != node);
     let staying = others.filter(|(_, it)| it.is_healthy() && it.drain == Drain::No).count();
     if staying == 0 {
-        return Err(Rejection::Conflict(format!("no other node is up to take the data of {id:?}")));
+        return Err(Conflict::NoOtherNode { id: id.clone() });
     }
     let is_short = staying < map.replicas.into();
     if is_short && map.has_retained() && !force {
-        return Err(Rejection::Conflict(format!(
-            "without {id:?}, each retained value would have {staying} of its {} replicas; add a node first, \
-             or force the drain",
-            map.replicas
-        )));
+        return Err(Conflict::TooFewNodes {
+            id: id.clone(),
+            remaining: staying,
+            replicas: map.replicas,
+        });
     }
     let member = map.member_mut(node);
-    member.drain = if member.drain == Drain::No { Drain::Yes } else { member.drain };
+    if member.drain == Drain::No {
+        member.drain = Drain::Yes;
+    }
     if is_short || force {
         // Otherwise the nodes that were drained earlier would take this one's slots.
-        let draining = map.nodes.values_mut().filter(|member| member.drain == Drain::Yes);
-        draining.for_each(|member| Arc::make_mut(member).drain = Drain::Forced);
+        for member in map.nodes.values_mut().filter(|member| member.drain == Drain::Yes) {
+            Arc::make_mut(member).drain = Drain::Forced;
+        }
     }
     Ok(slots_on(map, node))
 }
 
-fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Rejection> {
+/// `at_most` is the number of slots that the operator has agreed to give up.
+fn accept_loss(map: &mut Map, at_most: u64) -> Result<Outcome, Conflict> {
     let report = map.loss_report();
     if report.slots > at_most {
-        return Err(Rejection::Conflict(format!(
-            "{} slots are at stake now, and not {at_most}, so nothing was changed",
-            report.slots
-        )));
+        return Err(Conflict::LossHasGrown { actual: report.slots, agreed: at_most });
     }
     if report.slots > 0 && !map.nodes.values().any(|member| member.is_healthy()) {
-        return Err(Rejection::Conflict("no healthy node is up to take the slots".into()));
+        return Err(Conflict::NoHealthyNode);
     }
     map.accept_loss();
     Ok(Outcome::Loss(report))
