@@ -54,6 +54,7 @@ lint: $(VENV)/.ready rdma-headers
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/python tools/check-imports
 	tools/check-dependencies $(VENV)/deny
 
 test-servers: $(VENV)/.ready rdma-headers
