@@ -3,26 +3,29 @@ BIN := $(abspath $(VENV))/bin
 FRAMEWORKS := $(abspath $(VENV))/frameworks/bin
 export PYO3_PYTHON := $(BIN)/python
 ETCD := $(abspath $(VENV))/etcd
-# The environment is appended, so that its own compilers and linkers never replace the system's.
+# The Python environment comes last, so that its compilers and linkers never replace the system's.
 export PATH := $(ETCD):$(PATH):$(BIN)
-# Packages are installed uncompiled, so with this each process would compile all that it imports.
+# Packages are installed without bytecode. If Python could not cache it, each process would compile
+# every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 CARGO_FLAGS := --locked --features rdma
-# With the Python module selected, its dependencies get the same features here as in install-dev.
+# The whole workspace is selected, including the Python module, so that dependencies get the same
+# features here as in install-dev and are built only once.
 CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
-# Of the bundle that gpu-check packs.
+# The Cargo profile of the bundle that gpu-check packs.
 PROFILE ?= release
 
 .PHONY: test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
-# Tests keep about one core busy, so those with no short timeout run beside them, at low priority.
+# The foreground suites keep only about one core busy. The suites that have no short timeouts
+# therefore run at the same time, in the background and at low priority.
 test: test-build install-dev
 	$(MAKE) --jobs=2 test-foreground test-background
 
 ONE_BY_ONE := MAKEFLAGS= $(MAKE) --assume-old=install-dev
 
-# Cargo is left to the linter in the middle.
+# The suites that need no Cargo run in the middle, which frees Cargo's lock for the background's lint.
 test-foreground:
 	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
 
@@ -30,7 +33,8 @@ test-background:
 	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-operations >target/background.log 2>&1; \
 		status=$$?; cat target/background.log; exit $$status
 
-# The downloads hide behind the build. Only one apt can run at a time, so the background's come too.
+# Downloads run during the build. They include the background suites' packages, since only one apt
+# can run at a time.
 test-build: $(VENV)/.ready rdma-headers
 	$(ONE_BY_ONE) test-servers operations-packages & packages=$$!; \
 		$(CARGO_TEST) --no-run; status=$$?; wait $$packages && exit $$status
@@ -65,13 +69,14 @@ test-servers: $(VENV)/.ready rdma-headers
 test-rust: test-servers
 	$(CARGO_TEST) --no-fail-fast
 
-# Too large to run beside the others.
+# These tests take too much memory to run together with the other Rust tests.
 test-large: $(VENV)/.ready rdma-headers
 	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
 	then $(CARGO_TEST) --test node -- --ignored --skip in_guest; \
 	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
 
-# In a guest with Soft-RoCE, and one at a time, since some count packets and some cut links.
+# Runs in a virtual machine with Soft-RoCE, one test at a time, since some tests count packets and
+# others cut links.
 test-rdma: test-servers
 	RDMA_VM_TIMEOUT=1800 CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$(CURDIR)/tools/rdma-vm \
 		$(CARGO_TEST) --test node -- --ignored --test-threads 1 in_guest
@@ -81,7 +86,7 @@ test-compose: test-servers
 	then $(CARGO_TEST) --test cluster -- --ignored; \
 	else echo "skipped: the compose file needs a Docker engine"; fi
 
-# The package as users get it, but unoptimised, since a release build takes minutes.
+# Installs the package as users get it, but with the dev profile, since a release build takes minutes.
 install-dev: $(VENV)/.ready rdma-headers
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--profile=dev --features=like-tests' .
@@ -93,11 +98,11 @@ operations-packages: $(VENV)/.ready
 	tools/apt-install chromium fonts-dejavu-core iproute2 util-linux
 	tools/apt-unpack prometheus $(VENV)/prometheus
 
-# The dashboard in Chromium, the metrics in Prometheus, and deploy/.
+# Tests the dashboard in Chromium, the metrics in Prometheus, and the files in deploy/.
 test-operations: install-dev test-servers operations-packages
 	tools/offline $(BIN)/pytest python/tests/operations
 
-# The simulation and the model test at length, then three nodes under faults for 20 minutes.
+# Runs long simulations and model tests, and then three nodes under faults for 20 minutes.
 soak: install-release test-servers soak-simulation soak-rdma
 	TENSORTIER_TEST_SEEDS=3 TENSORTIER_TEST_STEPS=4000 $(BIN)/pytest -k behaves_as_a_map
 	$(BIN)/pytest --capture=no python/tests/soak.py
@@ -137,7 +142,7 @@ $(VENV)/.bench-ready: $(VENV)/.ready tools/bench-env
 	tools/bench-env $(VENV)
 	touch $@
 
-# Beside Mooncake Store and Valkey. It fails if a target is missed.
+# Compares with Mooncake Store and Valkey, and fails if a performance target is missed.
 bench: install-release $(VENV)/.bench-ready
 	mkdir -p dist/bench
 	tools/offline $(BIN)/python bench/peers.py --json >dist/bench/peers.json

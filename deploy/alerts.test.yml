@@ -1,6 +1,6 @@
 # promtool test rules deploy/alerts.test.yml
 #
-# Each alert is silent at first, and then fires. One that names a node fires for a, and not for b.
+# Each alert is silent at first, and then fires. An alert about one node fires only for node a.
 rule_files: [alerts.yml]
 tests:
   - interval: 1m

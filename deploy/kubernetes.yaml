@@ -24,7 +24,7 @@ data:
     [cluster]
     name = "tensortier"
     etcd = ["http://etcd:2379"]
-    # Longer than a pod takes to restart, so that only what has changed is copied.
+    # Longer than a pod takes to restart, so that a restart copies only the values that have changed.
     repair_delay = "5m"
 
     [security]
@@ -33,7 +33,7 @@ data:
     [log]
     format = "json"
 ---
-# Headless: a client learns the map from any node, and then dials each pod itself.
+# The service is headless, since a client gets the map from any node and then connects to each pod.
 apiVersion: v1
 kind: Service
 metadata:
@@ -69,9 +69,9 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: tensortier}
     spec:
-      # file.flush_timeout, and a margin.
+      # Longer than file.flush_timeout, so that a stopping node can write DRAM to its disk.
       terminationGracePeriodSeconds: 60
-      # Their variables would start with TENSORTIER_, as settings do.
+      # The variables of service links would start with TENSORTIER_, like those of settings.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -81,7 +81,7 @@ spec:
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       affinity:
-        # Placement does not know hosts, so two pods on one could hold both copies of a value.
+        # Placement ignores hosts, so two pods on one host could hold both copies of a value.
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/hostname
@@ -105,18 +105,18 @@ spec:
             - {name: tcp, containerPort: 7400}
             - {name: quic, containerPort: 7400, protocol: UDP}
             - {name: admin, containerPort: 7401}
-          # Ten minutes to fault DRAM in, read the file tier and join the cluster.
+          # Allows ten minutes to allocate DRAM, read the file tier and join the cluster.
           startupProbe:
             httpGet: {path: "/readyz?node_only=true", port: admin}
             periodSeconds: 2
             failureThreshold: 300
-          # It does not depend on etcd, whose outage must not restart the nodes.
+          # /healthz does not depend on etcd, so an outage of etcd does not restart the nodes.
           livenessProbe:
             httpGet: {path: /healthz, port: admin}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          # Keys that another pod holds must not keep this one from starting, or out of the service.
+          # With node_only, this pod stays ready while another pod's keys are unavailable.
           readinessProbe:
             httpGet: {path: "/readyz?node_only=true", port: admin}
             periodSeconds: 5
