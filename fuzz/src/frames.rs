@@ -5,7 +5,7 @@ use tensortier_cluster::map::{Change, Map};
 use tensortier_common::NodeStats;
 use tensortier_common::wire::{self, Hello, Opening, Reply, Request};
 
-/// What a client does with a map that it has checked.
+/// Routes some keys as a client would, which must work with any map that passed validation.
 fn route(map: &Map) {
     let cache_owners = Rendezvous::of(map);
     for hash in [0, 1, u64::MAX / 3, u64::MAX] {

@@ -1,10 +1,6 @@
 #![no_main]
-#![allow(dead_code, reason = "it takes two modules of the command, which is slow to compile whole")]
 
-#[path = "../../server/src/text.rs"]
-mod text;
-#[path = "../../server/src/cli/trace.rs"]
-mod trace;
+use tensortier::trace;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(requests) = trace::parse(bytes, tensortier_common::ByteSize(1 << 30)) {

@@ -7,7 +7,7 @@ use pyo3::types::{PyByteArray, PyBytes, PyDict, PySequence, PyString};
 use serde_json::{Map, Value};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use tensortier::{ClientConfig, Input, Variables};
+use tensortier::{ClientConfig, Input, InputError, Variables};
 use tensortier_common::limits::MAX_ADDRESSES;
 
 fn scalar(object: Any) -> PyResult<Value> {
@@ -49,7 +49,7 @@ fn named_value(name: &str, object: Any) -> PyResult<Value> {
 pub fn read<T: Send>(
     name: &str,
     object: Any,
-    read: impl FnOnce(Input<'_>) -> Result<T, String> + Send,
+    read: impl FnOnce(Input<'_>) -> Result<T, InputError> + Send,
 ) -> PyResult<T> {
     let value = named_value(name, object)?;
     // A reader may look a host's name up.

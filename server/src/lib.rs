@@ -1,16 +1,21 @@
 //! The tensortier node and the `tensortier` command.
+//!
+//! [`main`] runs the command. `cli` parses its arguments, `config` reads and validates the
+//! settings, and `server` starts a `node` together with its `admin` port and its `cluster`
+//! membership.
 
 mod admin;
 mod cli;
 mod cluster;
 mod config;
 mod descriptors;
-mod kept;
 mod logging;
 mod metrics;
 mod node;
+mod saved_changes;
 mod server;
 mod text;
+pub mod trace;
 
 pub use cli::main;
-pub use config::{ClientConfig, Input, Problem, Variables};
+pub use config::{ClientConfig, Input, InputError, Problem, Variables};

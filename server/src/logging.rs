@@ -1,4 +1,4 @@
-//! The node's log on standard error, with a level that can change live.
+//! The node's log on standard error, with a level that can be changed while the node runs.
 
 use crate::config::LogFormat;
 use crate::text::{escape_json, escape_line};
@@ -13,7 +13,7 @@ use tracing_subscriber::{Registry, fmt, reload};
 
 static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
 
-/// Standard error, for whole lines of JSON.
+/// Writes to standard error with hidden characters escaped. Each write must be a whole JSON line.
 struct EscapedJson;
 
 impl Write for EscapedJson {
@@ -27,7 +27,8 @@ impl Write for EscapedJson {
     }
 }
 
-/// Any field may hold users' text, so all are escaped here and not where they are logged.
+/// Installs the global logger. Any field may contain text from a client, so every field is escaped
+/// here, and code that logs need not escape anything.
 pub fn start(level: LevelFilter, format: LogFormat) {
     let (filter, handle) = reload::Layer::new(level);
     let lines = fmt::layer().with_target(false).log_internal_errors(false);
@@ -47,9 +48,11 @@ pub fn start(level: LevelFilter, format: LogFormat) {
             .boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_writer(|| EscapedJson).boxed(),
     };
-    // object_store reports each retry, which under throttling is most requests.
-    let quiet =
-        filter_fn(|it| !it.target().starts_with("object_store") || *it.level() < Level::INFO);
+    // The object_store crate logs each retry at the info level, and a service that throttles makes
+    // it retry most requests. Only its warnings and errors are kept.
+    let quiet = filter_fn(|event| {
+        !event.target().starts_with("object_store") || *event.level() < Level::INFO
+    });
     if tracing_subscriber::registry().with(filter).with(quiet).with(lines).try_init().is_ok() {
         LEVEL.get_or_init(|| handle);
     }

@@ -1,4 +1,15 @@
-//! Starts a node from its configuration, and serves until told to stop.
+//! Starts a node from its configuration, serves until told to stop, and shuts the node down.
+//!
+//! A [`Server`] owns the listener for clients, the node and the state of the admin port.
+//!
+//! 1. [`Server::start`] binds both ports, and serves the admin port at once, so that health checks
+//!    are answered during a slow start. It then opens the storage, RDMA and the cluster's
+//!    connections.
+//! 2. [`Server::serve`] accepts clients, and joins the cluster if there is one. When told to stop,
+//!    it leaves the cluster and then writes the DRAM tier to the file tier.
+//!
+//! Dropping either future skips that shutdown, so values that are only in DRAM are lost. The tasks
+//! of the admin port and of open streams end only with the runtime, which the caller shuts down.
 
 use crate::admin::{Admin, Port};
 use crate::cluster;
@@ -6,7 +17,6 @@ use crate::config::Config;
 use crate::descriptors::Budget;
 use crate::node::{Access, Credentials, Node, Rdma};
 use anyhow::{Context, Result, bail};
-use futures_util::FutureExt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -23,19 +33,21 @@ pub struct Server {
     listener: Listener,
     node: Arc<Node>,
     admin: Arc<Admin>,
+    /// The node's id, addresses and size, for the log line that says that it is ready.
     summary: String,
     flush_timeout: Duration,
     scrub_rate: u64,
 }
 
 impl Server {
-    /// Logs nothing until all that can fail has succeeded, so that a failure is one line.
+    /// Logs nothing until every step that can fail has succeeded, so that a failed start prints
+    /// only its error.
     pub async fn start(config: &Config) -> Result<Self> {
         let credentials = Credentials::load(config)?;
         let access = Arc::new(Access::new(config, &credentials));
         check_memory(config.dram_capacity)?;
-        let wanted = config.max_connections;
-        let budget = Budget::claim(config.max_connections);
+        let wanted_connections = config.max_connections;
+        let budget = Budget::raise_limit_and_divide(wanted_connections);
         let config = &Config { max_connections: budget.streams, ..config.clone() };
 
         let listener = Listener::bind(ListenOptions {
@@ -86,7 +98,7 @@ impl Server {
             })
             .transpose()?;
         rdma.log();
-        if budget.streams < wanted {
+        if budget.streams < wanted_connections {
             tracing::warn!(
                 "the limit on open files allows {} of node.max_connections; raise it with ulimit -n",
                 budget.streams
@@ -120,7 +132,7 @@ impl Server {
         Ok(self.listener.address()?)
     }
 
-    /// The streams that are still open end with the runtime.
+    /// Serves until `stop` completes or the node cannot stay in its cluster, and then shuts down.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let accepting = async {
             loop {
@@ -133,15 +145,18 @@ impl Server {
                 }
             }
         };
-        let served = tokio::select! {
+        let running =
+            run_until_stopped(&self.node, &self.admin, &self.summary, self.flush_timeout, stop);
+        let result = tokio::select! {
             never = accepting => never,
             never = self.node.age_leases() => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
-            served = take_part(&self.node, &self.admin, &self.summary, self.flush_timeout, stop) => served,
+            result = running => result,
         };
+        // The flush also follows an error, since DRAM may hold the only copy of some values.
         let storage = &self.node.storage;
         let limit = if storage.has_files() { self.flush_timeout } else { Duration::ZERO };
-        let lost = tokio::join!(storage.flush(limit), self.listener.close()).0;
+        let (lost, _) = tokio::join!(storage.flush(limit), self.listener.close());
         if lost > 0 && storage.has_files() {
             bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
@@ -152,39 +167,45 @@ impl Server {
                 "{lost} retained values are lost with this stop, since the node has no [file] tier"
             );
         }
-        served
+        result
     }
 }
 
-/// Serves until `stop`, in the node's cluster if it has one, and then leaves that.
-async fn take_part(
+/// Restores the live configuration changes, logs that the node is ready, and waits for `stop`. A
+/// node that has a cluster joins it before it is ready, and leaves it before this returns.
+async fn run_until_stopped(
     node: &Node,
     admin: &Admin,
     summary: &str,
-    limit: Duration,
+    handover_timeout: Duration,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let Some(cluster) = &node.cluster else {
-        admin.resume_changes(node).await;
+        admin.restore_changes(node).await;
         tracing::info!("ready {summary}");
         stop.await;
         return Ok(());
     };
-    let joined = async {
+    let membership = async {
+        admin.restore_changes(node).await;
+        cluster.run().await
+    };
+    let log_when_joined = async {
         tracing::info!("joining the cluster");
         cluster.until(|state| state.me()).await;
         tracing::info!("ready {summary}");
         std::future::pending().await
     };
-    let until_stopped = async {
+    // The handover needs `membership` to keep running, so the two are polled together below.
+    let hand_over_when_stopped = async {
         tokio::select! {
-            () = joined => {}
+            () = log_when_joined => {}
             () = stop => {}
         }
-        let drained = cluster.is_draining();
-        // With a file tier, its copies are back when it is.
+        let was_drained = cluster.is_draining();
+        // A node with a file tier keeps its slots, since it still has their values after a restart.
         if !node.storage.has_files()
-            && tokio::time::timeout(limit, cluster.evacuate()).await != Ok(true)
+            && tokio::time::timeout(handover_timeout, cluster.evacuate()).await != Ok(true)
         {
             let held = node.storage.with_store(|store| store.unsaved_retained());
             tracing::error!(
@@ -193,22 +214,24 @@ async fn take_part(
             );
         }
         cluster.stop_serving().await;
-        drained
+        was_drained
     };
-    let drained = tokio::select! {
-        error = admin.resume_changes(node).then(|()| cluster.run()) => Err(error),
-        drained = until_stopped => Ok(drained),
+    let was_drained = tokio::select! {
+        error = membership => Err(error),
+        was_drained = hand_over_when_stopped => Ok(was_drained),
     };
-    // Even after an error, what is only in DRAM must still be flushed.
-    cluster.leave(matches!(drained, Ok(true))).await;
-    drained.map(drop)
+    let leaves_for_good = matches!(was_drained, Ok(true));
+    cluster.leave(leaves_for_good).await;
+    was_drained.map(drop)
 }
 
+/// Allocates the arena and opens every tier. This blocks the thread, possibly for minutes.
 fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
     let capacity = config.dram_capacity;
     let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
     let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
-    // In a cluster, the map records the disks too, so a node does without this where it cannot write.
+    // The state directory records which disks the node has. A cluster's map records them too, so a
+    // member of a cluster does without the directory if it cannot create it.
     let is_usable = |dir: &PathBuf| config.cluster().is_none() || create_private_dir(dir).is_ok();
     let state_dir = config.file().and(config.state_dir()).filter(is_usable);
     let file = config.file().map(|file| FileSettings { state_dir, ..file.clone() });
@@ -228,14 +251,15 @@ fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
     Ok((storage, marker))
 }
 
-/// Past the available memory, faulting the arena in would end in the out-of-memory killer.
+/// Refuses a DRAM tier that exceeds the available memory. Otherwise the kernel's out-of-memory
+/// killer would end the process while it faults the arena in.
 fn check_memory(capacity: ByteSize) -> Result<()> {
-    match memory::available_bytes().map(ByteSize) {
-        Some(available) if capacity > available => {
-            bail!(
-                "dram.capacity is {capacity}, but only {available} of memory is available; lower it with --dram"
-            )
-        }
-        _ => Ok(()),
+    if let Some(available) = memory::available_bytes().map(ByteSize)
+        && capacity > available
+    {
+        bail!(
+            "dram.capacity is {capacity}, but only {available} of memory is available; lower it with --dram"
+        );
     }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Text files as people save them, and users' bytes as safe text.
+//! Reads files of a bounded size, and escapes user-supplied text before a terminal shows it.
 
 use anyhow::{Context, Result, ensure};
 use std::fmt::Write;
@@ -19,24 +19,30 @@ pub fn read_bytes(path: &Path, limit: ByteSize) -> Result<Vec<u8>> {
         Ok(())
     };
     let unreadable = || format!("cannot read {path:?}");
-    let (source, size) = open(path)?;
+    let Source { reader, size } = open(path)?;
     let size = size.unwrap_or(0);
     check(size)?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(size as usize).with_context(unreadable)?;
-    source.take(limit.0 + 1).read_to_end(&mut bytes).with_context(unreadable)?;
+    reader.take(limit.0 + 1).read_to_end(&mut bytes).with_context(unreadable)?;
     check(bytes.len() as u64)?;
     Ok(bytes)
 }
 
-/// With its size, unless it is a stream.
-pub fn open(path: &Path) -> Result<(Box<dyn Read>, Option<u64>)> {
+pub struct Source {
+    pub reader: Box<dyn Read>,
+    /// The size in bytes, which is known only for a regular file.
+    pub size: Option<u64>,
+}
+
+/// Opens a file for reading. `-` is standard input.
+pub fn open(path: &Path) -> Result<Source> {
     if path == Path::new("-") {
-        return Ok((Box::new(std::io::stdin()), None));
+        return Ok(Source { reader: Box::new(std::io::stdin()), size: None });
     }
     let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
     let size = file.metadata().ok().filter(Metadata::is_file).map(|found| found.len());
-    Ok((Box::new(file), size))
+    Ok(Source { reader: Box::new(file), size })
 }
 
 /// Whether a character controls a terminal, reorders its neighbours or cannot be seen.
@@ -55,7 +61,7 @@ pub fn is_hidden(character: char) -> bool {
         )
 }
 
-/// A key or a name on one line, with nothing that a terminal would act on.
+/// Formats a key or a name as one line, with escapes for unprintable characters and invalid UTF-8.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
@@ -72,13 +78,15 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
-/// Escapes the hidden characters of a message. Backslashes stay, since parts of it may be escaped already.
+/// Escapes the hidden characters of a message. Backslashes are left alone, since parts of the
+/// message may be escaped already.
 pub fn escape_line(line: &str) -> String {
     let mut text = String::with_capacity(line.len());
     for character in line.chars() {
-        match is_hidden(character) {
-            true => text.extend(character.escape_default()),
-            false => text.push(character),
+        if is_hidden(character) {
+            text.extend(character.escape_default());
+        } else {
+            text.push(character);
         }
     }
     text

@@ -1,4 +1,5 @@
-//! The dashboard: one page, with its style and its scripts inline, that may load nothing else.
+//! Serves the dashboard as one page, with its style and scripts inline. Its content security policy
+//! lets it load nothing else, and send requests only to this node.
 
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
@@ -8,7 +9,7 @@ use ring::digest::{SHA256, digest};
 use std::sync::LazyLock;
 
 const STYLE: &str = include_str!("dashboard/style.css");
-/// One module, in which each file uses those before it.
+/// The files are joined into one JavaScript module, so each can use what the earlier ones define.
 const SCRIPT: &str = concat!(
     include_str!("dashboard/text.js"),
     include_str!("dashboard/api.js"),
@@ -27,10 +28,12 @@ static PAGE: LazyLock<String> = LazyLock::new(|| {
         .replacen("</style>", &format!("{STYLE}</style>"), 1)
 });
 
-/// Requiring trusted types, with none defined, makes the browser refuse any string as markup.
+/// The content security policy. It requires Trusted Types and allows no policy that creates them,
+/// so the browser refuses to parse any string as HTML.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [script, style] =
-        [SCRIPT, STYLE].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    let hash = |text: &str| STANDARD.encode(digest(&SHA256, text.as_bytes()));
+    let script = hash(SCRIPT);
+    let style = hash(STYLE);
     format!(
         "default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; \
          connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
@@ -39,7 +42,7 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// The dashboard
-#[utoipa::path(get, path = "/", responses((status = 200, description = "One page", content_type = "text/html", body = String)))]
+#[utoipa::path(get, path = "/", responses((status = 200, description = "The HTML page", content_type = "text/html", body = String)))]
 pub async fn dashboard() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, POLICY.as_str())], Html(PAGE.as_str()))
 }

@@ -1,11 +1,12 @@
-//! The one shape of errors.
+//! The error response of the admin port, which has the same JSON body on every route.
 
-use crate::config::{MAX_BYTES, Problem, Problems};
+use crate::config::{MAX_DOCUMENT_BYTES, Problem, Problems};
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use std::fmt::Display;
+use tokio::task::JoinError;
 use utoipa::ToSchema;
 use utoipa::openapi::path::Operation;
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
@@ -22,6 +23,12 @@ impl Failure {
         Self { status, errors: vec![Problem::new(message)] }
     }
 
+    /// The answer when a handler's task is cancelled, which happens only as the node stops.
+    pub fn stopping(_: JoinError) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the node is stopping")
+    }
+
+    /// The answer to an invalid value of the parameter `name`.
     pub fn parameter(name: &str, message: impl Display) -> Self {
         let problem = Problem { field: Some(name.into()), ..Problem::new(message) };
         Self { status: StatusCode::BAD_REQUEST, errors: vec![problem] }
@@ -40,30 +47,32 @@ impl IntoResponse for Failure {
     }
 }
 
-/// Gives the same shape to what the framework refuses by itself, in plain text or with no body.
-pub async fn reshape(response: Response) -> Response {
-    let is_json =
-        response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == "application/json");
+/// Converts axum's own error responses, which have a plain-text body or none, to a [`Failure`].
+pub async fn with_json_error(response: Response) -> Response {
+    let is_json = response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|value| value == "application/json");
     if is_json || response.status().as_u16() < 400 {
         return response;
     }
     let (parts, body) = response.into_parts();
     let message = match parts.status {
-        StatusCode::PAYLOAD_TOO_LARGE => format!("a body may have up to {MAX_BYTES}"),
+        StatusCode::PAYLOAD_TOO_LARGE => format!("a body may have up to {MAX_DOCUMENT_BYTES}"),
         StatusCode::METHOD_NOT_ALLOWED => "this route has other methods; see /openapi.json".into(),
         _ => {
             let text = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
             String::from_utf8_lossy(&text).into()
         }
     };
-    let mut reshaped = Failure::new(parts.status, message).into_response();
+    let mut converted = Failure::new(parts.status, message).into_response();
     if let Some(methods) = parts.headers.get(header::ALLOW) {
-        reshaped.headers_mut().insert(header::ALLOW, methods.clone());
+        converted.headers_mut().insert(header::ALLOW, methods.clone());
     }
-    reshaped
+    converted
 }
 
-/// Adds the answers that any guarded route may give.
+/// Adds the responses that any protected route may give to a route's OpenAPI description.
 pub fn describe_common(operation: &mut Operation) {
     let common = [
         ("400", "A parameter or the body cannot be read"),

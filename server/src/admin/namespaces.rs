@@ -1,8 +1,8 @@
 //! Listing, clearing and deleting namespaces, and paging through their keys.
 
+use super::authorize;
 use super::failure::Failure;
-use super::port::Origin;
-use super::{PATIENCE, Shared, guard};
+use super::state::{AdminState, OPERATION_TIMEOUT, Origin};
 use crate::node::Node;
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
@@ -17,14 +17,16 @@ use tensortier_storage::Namespace;
 use utoipa::{IntoParams, ToSchema};
 
 const DEFAULT_PAGE_ITEMS: usize = 100;
-/// A sparse listing gives the store's lock up between them, and ends its page after these.
-const TURNS_PER_PAGE: usize = 64;
+/// How many times one page of keys may take the store's lock. With a prefix that matches few keys,
+/// the page ends after that many scans even if it is not full.
+const MAX_SCANS_PER_PAGE: usize = 64;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Paging {
-    /// The `next` of the page before.
+    /// The `next` value of the previous page.
     cursor: Option<String>,
+    /// The maximum number of items on the page.
     #[param(minimum = 1, maximum = 1024, default = 100)]
     limit: Option<usize>,
 }
@@ -32,8 +34,9 @@ pub struct Paging {
 impl Paging {
     fn limit(&self) -> Result<usize, Failure> {
         let limit = self.limit.unwrap_or(DEFAULT_PAGE_ITEMS);
-        let checked = check_range("it", limit, 1, MAX_REQUEST_KEYS);
-        checked.map(|()| limit).map_err(|error| Failure::parameter("limit", error))
+        check_range("it", limit, 1, MAX_REQUEST_KEYS)
+            .map_err(|error| Failure::parameter("limit", error))?;
+        Ok(limit)
     }
 
     fn cursor(&self) -> Option<&str> {
@@ -41,40 +44,46 @@ impl Paging {
     }
 }
 
-/// A namespace's name, from the path or the query, which the request's token may use.
+/// A namespace's name, from the path or the query. Extracting it also checks that the request's
+/// token may read the namespace, or write to it if the request changes something.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Named {
-    /// With `-` in the path: for `.` and `..`, which HTTP clients take out of paths.
+pub struct NamespaceName {
+    /// The namespace's name, if the path has `-` in its place. The names `.` and `..` need this,
+    /// since HTTP clients remove them from paths.
     #[param(value_type = Option<String>, required = false)]
     #[serde(default)]
     name: String,
 }
 
-impl<S: Send + Sync> FromRequestParts<S> for Named {
+impl<S: Send + Sync> FromRequestParts<S> for NamespaceName {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
         let unreadable = |why: String| Failure::parameter("name", why);
-        let query =
-            Query::<Self>::try_from_uri(&parts.uri).map_err(|it| unreadable(it.body_text()))?;
-        let path = Path::from_request_parts(parts, state).await;
-        let Path(name): Path<String> = path.map_err(|it| unreadable(it.body_text()))?;
-        let named = match query.0 {
-            named if named.name.is_empty() || named.name == name => Self { name },
-            named if name == "-" => named,
-            _ => return Err(unreadable("the path names another namespace; put - there".into())),
+        let Query(query) = Query::<Self>::try_from_uri(&parts.uri)
+            .map_err(|error| unreadable(error.body_text()))?;
+        let path = Path::<String>::from_request_parts(parts, state).await;
+        let Path(in_path) = path.map_err(|error| unreadable(error.body_text()))?;
+        let name = if query.name.is_empty() || query.name == in_path {
+            in_path
+        } else if in_path == "-" {
+            query.name
+        } else {
+            return Err(unreadable("the path names another namespace; put - there".into()));
         };
-        let namespace = &named.name;
-        let action = match parts.method.is_safe() {
-            true => Action::Read { namespace },
-            false => Action::Write { namespace },
+        let namespace = &name;
+        let action = if parts.method.is_safe() {
+            Action::Read { namespace }
+        } else {
+            Action::Write { namespace }
         };
-        guard::demand(parts, action).map(|()| named)
+        authorize::require(parts, action)?;
+        Ok(Self { name })
     }
 }
 
-impl Named {
+impl NamespaceName {
     fn find(&self, node: &Node) -> Result<Namespace<'_>, Failure> {
         let name = &self.name;
         let unknown =
@@ -89,12 +98,12 @@ pub struct Namespaces {
     next: Option<String>,
 }
 
-/// The namespaces by name, with this node's share of each
+/// The namespaces, sorted by name, with how much of each this node holds
 #[utoipa::path(get, path = "/v1/namespaces", params(Paging), responses(
     (status = 200, description = "One page", body = Namespaces),
 ))]
 pub async fn list(
-    admin: Shared,
+    admin: AdminState,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Namespaces>, Failure> {
     let limit = paging.limit()?;
@@ -112,15 +121,24 @@ pub struct Cleared {
     deleted: bool,
 }
 
-async fn end_generation(
-    admin: Shared,
+enum Removal {
+    /// Remove the values, and keep the namespace.
+    Clear,
+    /// Remove the values and the namespace.
+    Delete,
+}
+
+async fn remove_values(
+    admin: AdminState,
     origin: Origin,
-    named: Named,
-    delete: bool,
+    namespace: NamespaceName,
+    removal: Removal,
 ) -> Result<Json<Cleared>, Failure> {
     let node = admin.node()?;
-    match node.clear_now(named.find(node)?, delete, &admin.author(&origin)?, PATIENCE).await {
-        Status::Ok => Ok(Json(Cleared { name: named.name, deleted: delete })),
+    let found = namespace.find(node)?;
+    let delete = matches!(removal, Removal::Delete);
+    match node.clear_now(found, delete, &admin.requester(&origin)?, OPERATION_TIMEOUT).await {
+        Status::Ok => Ok(Json(Cleared { name: namespace.name, deleted: delete })),
         status => Err(Failure::new(
             StatusCode::SERVICE_UNAVAILABLE,
             format_args!("{status}: etcd or a tier did not confirm it; send it again"),
@@ -129,43 +147,43 @@ async fn end_generation(
 }
 
 /// Empty a namespace, on every node
-#[utoipa::path(post, path = "/v1/namespaces/{name}/clear", params(("name" = String, Path, min_length = 1), Named), responses(
-    (status = 200, description = "It is empty", body = Cleared),
+#[utoipa::path(post, path = "/v1/namespaces/{name}/clear", params(("name" = String, Path, min_length = 1), NamespaceName), responses(
+    (status = 200, description = "The namespace is empty", body = Cleared),
     (status = 404, description = "There is no such namespace", body = Failure),
 ))]
 pub async fn clear(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
-    named: Named,
+    namespace: NamespaceName,
 ) -> Result<Json<Cleared>, Failure> {
-    end_generation(admin, origin, named, false).await
+    remove_values(admin, origin, namespace, Removal::Clear).await
 }
 
 /// Delete a namespace with its values, on every node
-#[utoipa::path(delete, path = "/v1/namespaces/{name}", params(("name" = String, Path, min_length = 1), Named), responses(
-    (status = 200, description = "It is gone", body = Cleared),
+#[utoipa::path(delete, path = "/v1/namespaces/{name}", params(("name" = String, Path, min_length = 1), NamespaceName), responses(
+    (status = 200, description = "The namespace is deleted", body = Cleared),
     (status = 404, description = "There is no such namespace", body = Failure),
 ))]
 pub async fn delete(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
-    named: Named,
+    namespace: NamespaceName,
 ) -> Result<Json<Cleared>, Failure> {
-    end_generation(admin, origin, named, true).await
+    remove_values(admin, origin, namespace, Removal::Delete).await
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Filter {
-    /// Of up to 1,024 bytes.
+    /// List only the keys that start with this text, of up to 1,024 bytes.
     prefix: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Key {
-    /// With U+FFFD for what is not UTF-8.
+    /// The key as text, with U+FFFD in place of bytes that are not UTF-8.
     key: String,
-    /// Its exact bytes.
+    /// The exact bytes of the key, in base64.
     key_base64: String,
     size: u64,
     tier: Tier,
@@ -191,18 +209,18 @@ impl From<KeyInfo> for Key {
 #[derive(Serialize, ToSchema)]
 pub struct Keys {
     keys: Vec<Key>,
-    /// A page may be empty and still have a successor.
+    /// The cursor of the next page, or null on the last one. An empty page need not be the last.
     next: Option<String>,
 }
 
-/// The keys that this node holds, in no order
-#[utoipa::path(get, path = "/v1/namespaces/{name}/keys", params(("name" = String, Path, min_length = 1), Named, Filter, Paging), responses(
+/// The keys that this node holds, in no particular order
+#[utoipa::path(get, path = "/v1/namespaces/{name}/keys", params(("name" = String, Path, min_length = 1), NamespaceName, Filter, Paging), responses(
     (status = 200, description = "One page", body = Keys),
     (status = 404, description = "There is no such namespace", body = Failure),
 ))]
 pub async fn keys(
-    admin: Shared,
-    named: Named,
+    admin: AdminState,
+    namespace: NamespaceName,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Keys>, Failure> {
@@ -215,15 +233,18 @@ pub async fn keys(
         first.map_err(|_| Failure::parameter("cursor", "give the `next` of the page before"))?;
     let mut keys = Vec::new();
     let mut next = Some(first);
-    for _ in 0..TURNS_PER_PAGE {
-        let Some(cursor) = next.filter(|_| keys.len() < limit) else { break };
-        let list = |turn: &mut tensortier_storage::StoreGuard<'_>| {
-            turn.list_up_to(prefix.as_bytes(), cursor, limit - keys.len())
+    for _ in 0..MAX_SCANS_PER_PAGE {
+        let Some(cursor) = next else { break };
+        if keys.len() >= limit {
+            break;
+        }
+        let list = |guard: &mut tensortier_storage::StoreGuard<'_>| {
+            guard.list_up_to(prefix.as_bytes(), cursor, limit - keys.len())
         };
-        let page = node.storage.with_turn(named.find(node)?, list).map_err(|_| {
+        let page = node.storage.with_turn(namespace.find(node)?, list).map_err(|_| {
             Failure::new(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the node is stopping, or the namespace was made anew",
+                "the node is stopping, or the namespace was deleted and created again",
             )
         })?;
         keys.extend(page.keys.into_iter().map(Key::from));

@@ -1,8 +1,8 @@
-//! An operator's changes to the cluster.
+//! The routes that change the cluster: draining nodes, accepting data loss, setting the number of
+//! replicas, and recovering from the loss of etcd.
 
 use super::failure::Failure;
-use super::port::Origin;
-use super::{PATIENCE, Shared};
+use super::state::{AdminState, OPERATION_TIMEOUT, Origin};
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -13,13 +13,13 @@ use tensortier_common::limits::{MAX_REPLICAS, check_range};
 use tensortier_common::wire::{Operation, Outcome};
 
 async fn operate(
-    admin: &Shared,
+    admin: &AdminState,
     origin: &Origin,
     operation: Operation,
 ) -> Result<Outcome, Failure> {
-    let alone = || Failure::new(StatusCode::CONFLICT, "this node is in no cluster");
-    let cluster = admin.node()?.cluster.as_ref().ok_or_else(alone)?;
-    cluster.operate(&operation, &admin.author(origin)?, PATIENCE).await.map_err(|why| {
+    let no_cluster = || Failure::new(StatusCode::CONFLICT, "this node is in no cluster");
+    let cluster = admin.node()?.cluster.as_ref().ok_or_else(no_cluster)?;
+    cluster.operate(&operation, &admin.requester(origin)?, OPERATION_TIMEOUT).await.map_err(|why| {
         let status = match why {
             Rejection::UnknownNode(_) => StatusCode::NOT_FOUND,
             Rejection::Conflict(_) => StatusCode::CONFLICT,
@@ -29,7 +29,12 @@ async fn operate(
     })
 }
 
-async fn count(admin: &Shared, origin: &Origin, operation: Operation) -> Result<u64, Failure> {
+/// Runs an operation, and returns the number that it reports: of slots, of replicas or of nodes.
+async fn operate_for_count(
+    admin: &AdminState,
+    origin: &Origin,
+    operation: Operation,
+) -> Result<u64, Failure> {
     Ok(match operate(admin, origin, operation).await? {
         Outcome::Count(count) => count,
         Outcome::Loss(report) => report.slots,
@@ -40,30 +45,30 @@ async fn count(admin: &Shared, origin: &Origin, operation: Operation) -> Result<
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct Force {
-    /// Go ahead although it would otherwise be refused.
+    /// Proceed even if a safety check would refuse the operation.
     #[serde(default)]
     force: bool,
 }
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Drain {
-    /// How many the node holds.
+    /// The number of slots that the node holds.
     slots: u64,
 }
 
 /// Move retained data off a node
 #[utoipa::path(post, path = "/v1/nodes/{id}/drain", params(("id" = String, Path, min_length = 1), Force), responses(
-    (status = 202, description = "It has begun, and is done when /v1/cluster shows no slots on the node", body = Drain),
+    (status = 202, description = "The drain has begun, and is done when /v1/cluster shows no slots on the node", body = Drain),
     (status = 404, description = "There is no such node", body = Failure),
     (status = 409, description = "The data has nowhere to go, or would have fewer copies than `replicas`", body = Failure),
 ))]
 pub async fn drain(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
     Path(node): Path<String>,
     Query(Force { force }): Query<Force>,
 ) -> Result<(StatusCode, Json<Drain>), Failure> {
-    let slots = count(&admin, &origin, Operation::Drain { node, force }).await?;
+    let slots = operate_for_count(&admin, &origin, Operation::Drain { node, force }).await?;
     Ok((StatusCode::ACCEPTED, Json(Drain { slots })))
 }
 
@@ -74,43 +79,43 @@ pub async fn drain(
     (status = 409, description = "This node is in no cluster", body = Failure),
 ))]
 pub async fn undrain(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
     Path(node): Path<String>,
 ) -> Result<(StatusCode, Json<Drain>), Failure> {
-    let slots = count(&admin, &origin, Operation::Undrain { node }).await?;
+    let slots = operate_for_count(&admin, &origin, Operation::Undrain { node }).await?;
     Ok((StatusCode::ACCEPTED, Json(Drain { slots })))
 }
 
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Consent {
-    /// Only say what is at stake.
+pub struct Confirmation {
+    /// Report what would be lost, and change nothing.
     #[serde(default)]
     dry_run: bool,
-    /// Give it up.
+    /// Confirm that the data may be lost.
     #[serde(default)]
     yes: bool,
 }
 
 /// Reopen the slots that have no complete copy, with whatever survived
-#[utoipa::path(post, path = "/v1/cluster/accept-loss", params(Consent), responses(
-    (status = 200, description = "What was given up, or with `dry_run`, would be", body = LossReport),
+#[utoipa::path(post, path = "/v1/cluster/accept-loss", params(Confirmation), responses(
+    (status = 200, description = "The loss that was accepted, or with `dry_run`, the loss that would be", body = LossReport),
     (status = 409, description = "This node is in no cluster, or no node can take the slots", body = Failure),
 ))]
 pub async fn accept_loss(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
-    Query(consent): Query<Consent>,
+    Query(confirmation): Query<Confirmation>,
 ) -> Result<Json<LossReport>, Failure> {
-    let operation = match consent {
-        Consent { dry_run: true, .. } => Operation::AssessLoss,
-        Consent { yes: true, .. } => Operation::AcceptLoss { at_most: u64::MAX },
+    let operation = match confirmation {
+        Confirmation { dry_run: true, .. } => Operation::AssessLoss,
+        Confirmation { yes: true, .. } => Operation::AcceptLoss { at_most: u64::MAX },
         _ => {
             return Err(Failure::parameter(
                 "yes",
-                "this gives up data, so it needs yes=true; dry_run=true says what",
+                "this gives up data, so it needs yes=true; dry_run=true reports what would be lost",
             ));
         }
     };
@@ -137,35 +142,36 @@ pub struct ReplicasChanged {
 
 /// Change how many copies each retained value has
 #[utoipa::path(post, path = "/v1/cluster/set-replicas", params(Replicas), responses(
-    (status = 202, description = "It is done when /v1/cluster shows no moving slots", body = ReplicasChanged),
+    (status = 202, description = "The change is complete when /v1/cluster shows no moving slots", body = ReplicasChanged),
     (status = 409, description = "This node is in no cluster", body = Failure),
 ))]
 pub async fn set_replicas(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
     Query(Replicas { replicas }): Query<Replicas>,
 ) -> Result<(StatusCode, Json<ReplicasChanged>), Failure> {
     check_range("it", replicas, 1, MAX_REPLICAS)
         .map_err(|why| Failure::parameter("replicas", why))?;
-    let before = count(&admin, &origin, Operation::SetReplicas(replicas)).await?;
+    let before = operate_for_count(&admin, &origin, Operation::SetReplicas(replicas)).await?;
     Ok((StatusCode::ACCEPTED, Json(ReplicasChanged { before, replicas })))
 }
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Recovered {
-    /// How many the map has.
+    /// The number of nodes in the recovered map.
     nodes: u64,
 }
 
 /// Rebuild the map from the nodes' disks, after etcd was lost or restored
 #[utoipa::path(post, path = "/v1/cluster/recover", params(Force), responses(
     (status = 200, description = "The nodes are joining again", body = Recovered),
-    (status = 409, description = "No node is waiting for it, or some are not running", body = Failure),
+    (status = 409, description = "No node is waiting for a recovery, or some nodes are not running", body = Failure),
 ))]
 pub async fn recover(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
     Query(Force { force }): Query<Force>,
 ) -> Result<Json<Recovered>, Failure> {
-    Ok(Json(Recovered { nodes: count(&admin, &origin, Operation::Recover { force }).await? }))
+    let nodes = operate_for_count(&admin, &origin, Operation::Recover { force }).await?;
+    Ok(Json(Recovered { nodes }))
 }

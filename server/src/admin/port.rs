@@ -1,8 +1,10 @@
-//! The admin port's connections: HTTP or HTTPS, bounded in number and in time.
+//! Accepts the admin port's HTTP or HTTPS connections, and limits their number and how long they
+//! may stall.
 
-use super::Admin;
+use super::authorize::Certified;
 use super::failure::{self, Failure};
-use super::guard::Certified;
+use super::routes;
+use super::state::{Admin, Origin};
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::Request;
@@ -24,16 +26,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-/// For a TLS handshake, and for the head of the next request.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client may take for the TLS handshake, and for the headers of its next request.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 
 pub struct Port(TcpListener);
-
-/// Where a request comes from. Each has one among its extensions.
-#[derive(Clone, Copy)]
-pub struct Origin(pub Connection);
 
 impl Port {
     pub fn bind(address: SocketAddr) -> Result<Self> {
@@ -45,22 +43,24 @@ impl Port {
         Ok(self.0.local_addr()?)
     }
 
-    /// Past `connections`, the oldest is closed, so that a health check always gets in.
-    pub async fn serve(self, admin: Arc<Admin>, connections: usize) {
-        let router = admin.router();
-        let lobby = HandshakeLimiter::new(connections);
+    /// Serves each connection in a task of its own, and never returns. At `max_connections`, a new
+    /// connection closes the oldest, so that a health check always gets through.
+    pub async fn serve(self, admin: Arc<Admin>, max_connections: usize) {
+        let router = routes::router(&admin);
+        let limiter = HandshakeLimiter::new(max_connections);
         let credentials = &admin.credentials;
         let tls =
-            credentials.identity.as_ref().map(|it| it.for_https(credentials.clients.as_ref()));
+            credentials.identity.as_ref().map(|own| own.for_https(credentials.clients.as_ref()));
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
         loop {
-            match lobby.when_clear(self.0.accept()).await {
+            match limiter.when_clear(self.0.accept()).await {
                 Ok((stream, peer)) => {
                     let Ok(own) = stream.local_addr() else { continue };
                     let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer });
-                    let connection = connect(stream, origin, tls.clone(), router.clone());
-                    tokio::spawn(lobby.enter().hold(connection));
-                    // A crowd must not keep the connection that was just accepted from running.
+                    let connection = serve_connection(stream, origin, tls.clone(), router.clone());
+                    tokio::spawn(limiter.enter().hold(connection));
+                    // Let the new task run, or a flood of connections could close it before it has
+                    // started.
                     tokio::task::yield_now().await;
                 }
                 Err(_) => sleep(PAUSE_AFTER_ACCEPT_ERROR).await,
@@ -69,16 +69,21 @@ impl Port {
     }
 }
 
-async fn connect(stream: TcpStream, origin: Origin, tls: Option<TlsAcceptor>, router: Router) {
+async fn serve_connection(
+    stream: TcpStream,
+    origin: Origin,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, origin, None, router).await };
-    if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, tls.accept(stream)).await {
+    let Some(tls) = tls else { return serve_http(stream, origin, None, router).await };
+    if let Ok(Ok(stream)) = timeout(HEADER_TIMEOUT, tls.accept(stream)).await {
         let certified = stream.get_ref().1.peer_certificates().map(|_| Certified);
-        converse(stream, origin, certified, router).await;
+        serve_http(stream, origin, certified, router).await;
     }
 }
 
-async fn converse(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     origin: Origin,
     certified: Option<Certified>,
@@ -90,18 +95,21 @@ async fn converse(
         if let Some(certified) = certified {
             request.extensions_mut().insert(certified);
         }
-        answer(router.call(request))
+        finish_response(router.call(request))
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .max_buf_size(MAX_HEADER_BYTES);
     let _ = http.serve_connection(TokioIo::new(stream), service).await;
 }
 
-async fn answer(
+/// Applies the request timeout, the JSON form of errors and the headers that every response has.
+async fn finish_response(
     routed: impl Future<Output = Result<Response, Infallible>>,
 ) -> Result<Response, Infallible> {
     let mut response = match timeout(REQUEST_TIMEOUT, routed).await {
-        Ok(response) => failure::reshape(response?).await,
+        Ok(response) => failure::with_json_error(response?).await,
         Err(_) => {
             let message = format_args!("a request may take up to {REQUEST_TIMEOUT:?}");
             Failure::new(StatusCode::REQUEST_TIMEOUT, message).into_response()
@@ -119,26 +127,30 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::time::Instant;
 
-    /// What a client that sends no more than this is told, and how long it stays connected.
+    /// Sends `sent` and nothing more. Returns the response, and how long the connection stayed
+    /// open.
     async fn stall_after(sent: &str) -> (String, Duration) {
         let (mut client, server) = tokio::io::duplex(4096);
         let router = Router::new().route("/", axum::routing::post(async |body: String| body));
         let own = ([127, 0, 0, 1], 1).into();
         let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer: own });
-        tokio::spawn(converse(server, origin, None, router));
+        tokio::spawn(serve_http(server, origin, None, router));
         let began = Instant::now();
-        let mut told = String::new();
+        let mut response = String::new();
         client.write_all(sent.as_bytes()).await.unwrap();
-        client.read_to_string(&mut told).await.unwrap();
-        (told, began.elapsed())
+        client.read_to_string(&mut response).await.unwrap();
+        (response, began.elapsed())
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_request_that_stalls_is_ended() {
-        let (told, took) = stall_after("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\nx").await;
-        assert!(told.starts_with("HTTP/1.1 408") && told.contains("up to 60s"), "{told}");
+        let (response, took) = stall_after("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\nx").await;
+        assert!(
+            response.starts_with("HTTP/1.1 408") && response.contains("up to 60s"),
+            "{response}"
+        );
         assert_eq!(took.as_secs(), 60);
-        let (told, took) = stall_after("POST / HTTP/1.1\r\n").await;
-        assert_eq!((&*told, took.as_secs()), ("", 10));
+        let (response, took) = stall_after("POST / HTTP/1.1\r\n").await;
+        assert_eq!((&*response, took.as_secs()), ("", 10));
     }
 }

@@ -1,7 +1,7 @@
-//! How the node and its cluster are.
+//! The routes that report on the node and its cluster: health checks, metrics and statistics.
 
-use super::Shared;
 use super::failure::Failure;
+use super::state::AdminState;
 use axum::Json;
 use axum::extract::Query;
 use axum::http::{StatusCode, header};
@@ -14,8 +14,8 @@ fn not_joined() -> Failure {
     Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is not in its cluster's map")
 }
 
-/// Whether the process lives
-#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It does", body = String)))]
+/// Whether the process is running
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "The process is running", body = String)))]
 pub async fn health() -> &'static str {
     "ok\n"
 }
@@ -23,32 +23,32 @@ pub async fn health() -> &'static str {
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Readiness {
-    /// Ask only about this node, whatever keys are unavailable elsewhere.
+    /// Check only this node, and ignore whether keys are unavailable.
     #[serde(default)]
     node_only: bool,
 }
 
-/// Whether the node serves, its cluster's map has it up, and every key is available
+/// Whether the node has started, is up in its cluster's map, and has every key available
 #[utoipa::path(get, path = "/readyz", params(Readiness), responses(
-    (status = 200, description = "All of that holds", body = String),
+    (status = 200, description = "The node is ready", body = String),
     (status = 400, description = "A parameter cannot be read", body = Failure),
-    (status = 503, description = "Not now", body = Failure),
+    (status = 503, description = "The node is not ready, and the message says why", body = Failure),
 ))]
 pub async fn readiness(
-    admin: Shared,
-    Query(asked): Query<Readiness>,
+    admin: AdminState,
+    Query(params): Query<Readiness>,
 ) -> Result<&'static str, Failure> {
     let Some(cluster) = &admin.node()?.cluster else { return Ok("ok\n") };
     let state = cluster.state();
     let not_ready = |why: &str| Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, why));
-    // This route needs no token, so it names nothing of the cluster.
+    // This route needs no token, so its messages name no node and no namespace.
     if state.refusal().is_some() {
         return not_ready(
-            "etcd has lost the cluster or gone back, and the node waits for `cluster recover`",
+            "etcd has lost the cluster's map or holds an older one, and the node waits for `cluster recover`",
         );
     }
     let map = state.map().filter(|_| state.is_member()).ok_or_else(not_joined)?;
-    if asked.node_only || !map.has_retained() {
+    if params.node_only || !map.has_retained() {
         return Ok("ok\n");
     }
     match map.slot_ids().filter(|&slot| !map.is_available(slot)).count() {
@@ -63,15 +63,15 @@ pub async fn readiness(
 }
 
 /// This node's metrics, for Prometheus
-#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "In its text format", body = String)))]
-pub async fn metrics(admin: Shared) -> Result<impl IntoResponse, Failure> {
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The metrics, in Prometheus's text format", body = String)))]
+pub async fn metrics(admin: AdminState) -> Result<impl IntoResponse, Failure> {
     let text = admin.node()?.metrics_text().await;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 /// This node's tiers and counters
-#[utoipa::path(get, path = "/v1/stats", responses((status = 200, description = "Its statistics", body = NodeStats)))]
-pub async fn stats(admin: Shared) -> Result<Json<NodeStats>, Failure> {
+#[utoipa::path(get, path = "/v1/stats", responses((status = 200, description = "The node's statistics", body = NodeStats)))]
+pub async fn stats(admin: AdminState) -> Result<Json<NodeStats>, Failure> {
     Ok(Json(admin.node()?.stats().await))
 }
 
@@ -79,6 +79,6 @@ pub async fn stats(admin: Shared) -> Result<Json<NodeStats>, Failure> {
 #[utoipa::path(get, path = "/v1/cluster", responses(
     (status = 200, description = "A node that is in no cluster reports itself", body = ClusterReport),
 ))]
-pub async fn cluster(admin: Shared) -> Result<Json<ClusterReport>, Failure> {
+pub async fn cluster(admin: AdminState) -> Result<Json<ClusterReport>, Failure> {
     admin.node()?.cluster_report().await.map(Json).ok_or_else(not_joined)
 }

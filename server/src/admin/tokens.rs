@@ -1,8 +1,7 @@
-//! Creating limited tokens.
+//! The route that creates limited tokens, which are valid only for some namespaces.
 
-use super::Shared;
 use super::failure::Failure;
-use super::port::Origin;
+use super::state::{AdminState, Origin};
 use crate::config::Input;
 use axum::extract::Query;
 use axum::http::StatusCode;
@@ -14,13 +13,13 @@ use tensortier_common::access::{Grant, Role};
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Terms {
-    /// The namespaces that it is good for. `*` stands for any run of characters.
+pub struct TokenParams {
+    /// The namespaces for which the token is valid. `*` matches any sequence of characters.
     #[param(min_length = 1)]
     namespace: String,
     #[param(inline)]
     role: Role,
-    /// How long it lasts, such as `12h`. By default it does not expire.
+    /// How long the token is valid, such as `12h`. By default it does not expire.
     ttl: Option<String>,
 }
 
@@ -30,23 +29,23 @@ pub struct Created {
 }
 
 /// Create a token that is limited to some namespaces
-#[utoipa::path(post, path = "/v1/tokens", params(Terms), responses(
-    (status = 200, description = "Every node of the cluster takes it", body = Created),
-    (status = 409, description = "The node has no token to make it from", body = Failure),
+#[utoipa::path(post, path = "/v1/tokens", params(TokenParams), responses(
+    (status = 200, description = "The token, which every node of the cluster accepts", body = Created),
+    (status = 409, description = "The node has no token of its own from which to derive one", body = Failure),
 ))]
 pub async fn create(
-    admin: Shared,
+    admin: AdminState,
     Extension(origin): Extension<Origin>,
-    Query(Terms { namespace, role, ttl }): Query<Terms>,
+    Query(TokenParams { namespace, role, ttl }): Query<TokenParams>,
 ) -> Result<Json<Created>, Failure> {
     let lifetime = ttl.as_deref().map(|text| Input::from(text).ttl()).transpose();
     let lifetime = lifetime.map_err(|error| Failure::parameter("ttl", error))?;
     let grant = Grant::new(vec![namespace.clone()], role, lifetime, SystemTime::now());
     let grant = grant.map_err(|error| Failure::new(StatusCode::BAD_REQUEST, error))?;
-    let none = || Failure::new(StatusCode::CONFLICT, "the node has no security.token_file");
-    let token = admin.access.token.as_ref().ok_or_else(none)?.limit(&grant);
+    let no_token = || Failure::new(StatusCode::CONFLICT, "the node has no security.token_file");
+    let token = admin.access.token.as_ref().ok_or_else(no_token)?.limit(&grant);
     let token = token.expect("a node's own token is not limited");
-    let by = admin.author(&origin)?;
-    tracing::info!(namespace, %role, ttl, by, "a limited token is created");
+    let requester = admin.requester(&origin)?;
+    tracing::info!(namespace, %role, ttl, by = requester, "a limited token is created");
     Ok(Json(Created { token }))
 }

@@ -1,7 +1,8 @@
-//! Throughput and latency of one client.
+//! The `bench` subcommand, which measures the throughput and latency of one client.
 
 use super::connect::Connect;
 use super::flags;
+use super::output::print_report;
 use super::progress::Steps;
 use crate::config::Config;
 use anyhow::{Context, Result, ensure};
@@ -41,7 +42,7 @@ pub struct Args {
     /// Have the client verify checksums
     #[arg(long)]
     verify: bool,
-    /// Leave the buffers unregistered, so that RDMA stages them
+    /// Leave the buffers unregistered, so that RDMA copies them through staging buffers
     #[arg(long)]
     unregistered: bool,
     #[arg(long)]
@@ -88,10 +89,14 @@ impl RdmaCost {
     }
 }
 
+/// The measurements of one pass over all the values.
 struct Round {
-    /// Of putting, getting and looking up everything, and of a single get.
-    seconds: [f64; 4],
-    /// Of the puts and the gets.
+    put_seconds: f64,
+    get_seconds: f64,
+    exists_seconds: f64,
+    /// The median time of a get of one value.
+    single_get_seconds: f64,
+    /// The average cost of the batches of puts and gets.
     rdma: RdmaCost,
 }
 
@@ -138,16 +143,18 @@ pub async fn run(args: Args) -> Result<()> {
                 rounds.push(workload.round().await?);
                 progress.advance(|| format!("rounds, at {size}"));
             }
-            let [put, get, exists, single] = [0, 1, 2, 3]
-                .map(|at| median(rounds[1..].iter().map(|round| round.seconds[at]).collect()));
+            // The first round only warms up.
+            let median_of =
+                |seconds: fn(&Round) -> f64| median(rounds[1..].iter().map(seconds).collect());
             let gigabytes = (value_bytes * count(size)) as f64 / 1e9;
             rows.push(Row {
                 value_bytes,
                 batch,
-                put_gb_per_second: gigabytes / put,
-                get_gb_per_second: gigabytes / get,
-                exists_keys_per_second: count(size) as f64 / exists,
-                single_get_p50_micros: single * 1e6,
+                put_gb_per_second: gigabytes / median_of(|round| round.put_seconds),
+                get_gb_per_second: gigabytes / median_of(|round| round.get_seconds),
+                exists_keys_per_second: count(size) as f64
+                    / median_of(|round| round.exists_seconds),
+                single_get_p50_micros: median_of(|round| round.single_get_seconds) * 1e6,
                 rdma_per_batch: rounds
                     .pop()
                     .filter(|_| client.transport() == Transport::Rdma)
@@ -156,7 +163,7 @@ pub async fn run(args: Args) -> Result<()> {
         }
         Ok(Report { transport: client.transport().name(), rows })
     };
-    super::print_report(&args.connect.measure(config, args.verify, measure_all).await?, args.json)
+    print_report(&args.connect.measure(config, args.verify, measure_all).await?, args.json)
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -182,9 +189,9 @@ impl<'a> Workload<'a> {
         register: bool,
     ) -> Result<Self> {
         let bytes = value_bytes * count;
-        let room = memory::available_bytes().is_none_or(|available| 2 * bytes as u64 <= available);
+        let fits = memory::available_bytes().is_none_or(|available| 2 * bytes as u64 <= available);
         let buffer = || {
-            let zeroed = memory::zeroed(bytes).filter(|_| room);
+            let zeroed = memory::zeroed(bytes).filter(|_| fits);
             let zeroed = zeroed.context("there is not enough memory; lower --total")?;
             anyhow::Ok(match register {
                 true => Bytes::Registered(client.register(zeroed)?),
@@ -198,7 +205,7 @@ impl<'a> Workload<'a> {
     async fn round(&mut self) -> Result<Round> {
         let source = self.source.get();
         let target = self.target.get();
-        // Fresh bytes, so that those of an earlier round fail the comparison.
+        // Each round has new bytes, so that a value from an earlier round fails the comparison.
         fastrand::fill(source);
         let client = self.client;
         let batch = self.batch;
@@ -233,13 +240,13 @@ impl<'a> Workload<'a> {
         drop(buffers);
         ensure!(source == target, "values came back with wrong bytes");
         client.clear().await?;
-        let seconds = [
-            put.as_secs_f64(),
-            (get - put).as_secs_f64(),
-            (exists - get).as_secs_f64(),
-            median(singles),
-        ];
-        Ok(Round { seconds, rdma })
+        Ok(Round {
+            put_seconds: put.as_secs_f64(),
+            get_seconds: (get - put).as_secs_f64(),
+            exists_seconds: (exists - get).as_secs_f64(),
+            single_get_seconds: median(singles),
+            rdma,
+        })
     }
 }
 

@@ -1,4 +1,6 @@
-use crate::config::{Config, Document, Problem, Purpose, Variables};
+//! The `config check` and `config default` subcommands.
+
+use crate::config::{CheckOptions, Config, Document, Problem, Variables};
 use crate::text::escape_json;
 use anyhow::Result;
 use std::io::{self, Write};
@@ -6,14 +8,16 @@ use std::path::PathBuf;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List every problem of a file and of the TENSORTIER_* variables, and exit with 1 if `serve` would refuse them
+    /// List every problem of a file and of the TENSORTIER_* variables, and exit with 1 if `serve`
+    /// would refuse them
     Check {
         /// TOML or JSON, or - for standard input
         file: PathBuf,
-        /// Judge it as `serve --insecure` would [env: TENSORTIER_INSECURE]
+        /// Validate it as `serve --insecure` would [env: TENSORTIER_INSECURE]
         #[arg(long)]
         insecure: bool,
-        /// It is meant for another host, so open no file that it names and look up no name
+        /// The file is for another host: open none of the files that it names, and resolve no host
+        /// name
         #[arg(long)]
         other_host: bool,
         #[arg(long)]
@@ -27,9 +31,9 @@ pub fn run(command: Command) -> Result<()> {
     let Command::Check { file, insecure, other_host, json } = command else {
         return Ok(io::stdout().write_all(Config::commented_default().as_bytes())?);
     };
-    let purpose = Purpose { is_local: !other_host, insecure };
+    let options = CheckOptions { is_local: !other_host, insecure };
     let variables = Variables::of_this_process();
-    let checked = Document::read(&file).map(|it| Config::check(&it, &variables, &[], purpose));
+    let checked = Document::read(&file).map(|it| Config::check(&it, &variables, &[], options));
     if json {
         let report = match &checked {
             Ok(checked) => {
@@ -39,12 +43,15 @@ pub fn run(command: Command) -> Result<()> {
                 serde_json::json!({ "errors": [Problem::new(format_args!("{error:#}"))], "warnings": [] })
             }
         };
-        // A reader that has gone must not turn an invalid file into a success.
+        // A broken pipe is ignored here. Returned as an error, it would exit with 0 even for an
+        // invalid file.
         let _ = writeln!(io::stdout(), "{}", escape_json(&format!("{report:#}")));
     }
     let checked = checked?;
-    checked.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    checked.accept()?;
+    for warning in &checked.warnings {
+        eprintln!("warning: {warning}");
+    }
+    checked.into_config()?;
     if !json {
         writeln!(io::stdout(), "{file:?} is valid")?;
     }

@@ -1,4 +1,4 @@
-//! How client commands find their node.
+//! The connection flags that all client subcommands share, and the temporary node for measurements.
 
 use super::flags::option;
 use crate::config::{ClientConfig, Config, Variables};
@@ -17,7 +17,7 @@ pub struct Connect {
     /// The node, or several separated by commas [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = option("address"))]
     pub address: Vec<String>,
-    /// [default: default]
+    /// The namespace [default: default]
     #[arg(long, value_name = "NAME", value_parser = option("namespace"))]
     namespace: Option<String>,
     /// auto, shm, rdma, tcp or quic [default: auto]
@@ -29,19 +29,19 @@ pub struct Connect {
     /// A file with the node's token
     #[arg(long, value_name = "FILE", value_parser = option("token_file"))]
     token_file: Option<String>,
-    /// The authority of the node's certificate, in PEM
+    /// The certificate authority that signed the node's certificate, in PEM
     #[arg(long, value_name = "FILE", value_parser = option("ca_file"))]
     ca_file: Option<String>,
-    /// A client certificate in PEM, for a node that demands one
+    /// A client certificate in PEM, for a node that requires one
     #[arg(long, value_name = "FILE", value_parser = option("cert_file"))]
     cert_file: Option<String>,
-    /// Its key [default: in --cert-file]
+    /// The client certificate's private key [default: in --cert-file]
     #[arg(long, value_name = "FILE", value_parser = option("key_file"))]
     key_file: Option<String>,
 }
 
 impl Connect {
-    /// The flags, over the variables.
+    /// Reads the client's options. Flags override variables.
     pub fn config(&self) -> Result<ClientConfig> {
         let address = (!self.address.is_empty()).then(|| self.address.join(","));
         let flags = [
@@ -55,15 +55,14 @@ impl Connect {
             ("key_file", &self.key_file),
         ];
         let flags = flags.map(|(name, text)| (name.into(), Value::from(text.clone())));
-        let config =
-            ClientConfig::read(&flags.into_iter().collect(), &Variables::of_this_process());
-        let mut config = config.map_err(anyhow::Error::msg)?;
-        // Looking into a misspelt namespace should not leave it behind.
+        let mut config =
+            ClientConfig::read(&flags.into_iter().collect(), &Variables::of_this_process())?;
+        // A command that only reads must not create a namespace whose name is misspelt.
         config.options.create_namespace = false;
         Ok(config)
     }
 
-    /// A client that verifies what it gets.
+    /// Connects a client that verifies the checksums of the values that it gets.
     pub async fn client(&self, kind: Option<NamespaceKind>) -> Result<Client> {
         let ClientConfig { addresses, mut options, .. } = self.config()?;
         options.kind = kind;
@@ -75,28 +74,30 @@ impl Connect {
         Ok(client)
     }
 
-    /// Runs a measurement in a namespace of its own, on the node at `--address` or else on one
-    /// that is started with `config`. The namespace is dropped afterwards, also on Ctrl-C.
+    /// Runs `work` in a new namespace, and deletes the namespace afterwards, even after Ctrl-C.
+    /// Without `--address`, it starts a temporary node with `config`.
     pub async fn measure<T>(
         &self,
         config: Config,
         verify: bool,
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
-        let ClientConfig { mut addresses, mut options, names_namespace, .. } = self.config()?;
-        let prefix = if names_namespace { &options.namespace } else { "scratch" };
+        let ClientConfig { mut addresses, mut options, has_explicit_namespace, .. } =
+            self.config()?;
+        let prefix = if has_explicit_namespace { &options.namespace } else { "scratch" };
         options.namespace = format!("{prefix}-{:016x}", tensortier_transport::random_id() as u64);
         options.kind = Some(NamespaceKind::Cache);
         options.verify = verify;
-        let mut own = None;
+        let mut temporary_node = None;
         if self.address.is_empty() {
-            // The credentials of the environment are for another node.
+            // Any credentials from the environment are for another node.
             options.token = None;
             options.ca_file = None;
             options.cert_file = None;
             options.key_file = None;
-            addresses =
-                vec![own.insert(OwnNode::start(config, &options).await?).address.to_string()];
+            let node = TemporaryNode::start(config, &options).await?;
+            addresses = vec![node.address.to_string()];
+            temporary_node = Some(node);
         }
         let measuring = async {
             let client = Client::connect(&addresses, options).await?;
@@ -105,29 +106,32 @@ impl Connect {
                 _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
             };
             let dropped = client.drop_namespace().await;
-            measured.and_then(|measured| Ok(dropped.map(|()| measured)?))
+            let measured = measured?;
+            dropped?;
+            Ok(measured)
         };
         let measured = measuring.await;
-        if let Some(own) = own {
-            own.stop().await;
+        if let Some(node) = temporary_node {
+            node.stop().await;
         }
         measured
     }
 }
 
-/// A node on threads of this process, on free loopback ports.
-struct OwnNode {
+/// A node that runs on threads of this process, and listens on free loopback ports. End it with
+/// [`TemporaryNode::stop`], since dropping its runtime in async code panics.
+struct TemporaryNode {
     address: SocketAddr,
     stop: oneshot::Sender<()>,
     serving: tokio::task::JoinHandle<Result<()>>,
     runtime: Runtime,
 }
 
-impl OwnNode {
+impl TemporaryNode {
     async fn start(config: Config, client: &Options) -> Result<Self> {
-        let anywhere = (Ipv4Addr::LOCALHOST, 0).into();
+        let any_port = (Ipv4Addr::LOCALHOST, 0).into();
         let rdma = rdma::Settings::for_devices(&client.rdma_devices).map_err(anyhow::Error::msg)?;
-        let config = Config { listen: anywhere, admin: anywhere, rdma, ..config };
+        let config = Config { listen: any_port, admin: any_port, rdma, ..config };
         let runtime = super::serve::node_runtime()?;
         let starting = runtime.spawn(async move {
             let server = Server::start(&config).await?;

@@ -1,8 +1,10 @@
-//! What this host offers a node. Each check makes the call that the node would make.
+//! The `doctor` subcommand, which checks the host for the features that a node can use. Each check
+//! makes the same call that the node would make.
 
+use super::output::print_report;
 use crate::config::Config;
 use crate::descriptors::Budget;
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 use serde::Serialize;
 use std::fmt::{self, Display};
@@ -11,7 +13,7 @@ use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
 use tensortier_platform::{Arena, cuda, disk, huge_page_bytes, memory, rdma};
 
-/// What QUIC asks for.
+/// The size of the socket buffers that QUIC asks the kernel for.
 const UDP_BUFFER: ByteSize = ByteSize(8 << 20);
 
 #[derive(clap::Args)]
@@ -40,54 +42,56 @@ impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Check { name, ok, found, remedy } in &self.checks {
             writeln!(f, "{name:<14} {:<4} {found}", if *ok { "ok" } else { "no" })?;
-            remedy.iter().try_for_each(|remedy| writeln!(f, "{:<19} {remedy}", ""))?;
+            if let Some(remedy) = remedy {
+                writeln!(f, "{:<19} {remedy}", "")?;
+            }
         }
         Ok(())
     }
 }
 
-/// What was found, either way.
-type Finding = Result<String, String>;
+/// A description of the feature if it is usable, and otherwise the reason why it is not.
+type Finding = Result<String>;
 
-fn finding(ok: bool, found: String) -> Finding {
-    if ok { Ok(found) } else { Err(found) }
-}
-
-fn text(error: impl Display) -> String {
-    error.to_string()
+fn finding(is_enough: bool, found: String) -> Finding {
+    ensure!(is_enough, found);
+    Ok(found)
 }
 
 fn verbs() -> Finding {
-    let ports: Vec<_> = rdma::ports().map_err(text)?.iter().map(text).collect();
-    if ports.is_empty() { Err("no device has an active port".into()) } else { Ok(ports.join(", ")) }
+    let ports: Vec<_> = rdma::ports()?.iter().map(ToString::to_string).collect();
+    ensure!(!ports.is_empty(), "no device has an active port");
+    Ok(ports.join(", "))
 }
 
 fn gpu() -> Finding {
-    let free = cuda::Device::open(0).and_then(cuda::Device::free_bytes).map_err(text)?;
+    let free = cuda::Device::open(0)?.free_bytes()?;
     Ok(format!("device 0 has {} free", ByteSize(free)))
 }
 
-fn with_direct_file(
-    dir: &Path,
-    probe: impl FnOnce(std::fs::File) -> Result<(), String>,
-) -> Finding {
-    let name = tempfile::NamedTempFile::new_in(dir).map_err(text)?;
+/// Opens a temporary file in `dir` for direct I/O, and passes it to `probe`.
+fn with_direct_file(dir: &Path, probe: impl FnOnce(std::fs::File) -> Result<()>) -> Finding {
+    let name = tempfile::NamedTempFile::new_in(dir)?;
     let mut options = std::fs::File::options();
-    let file =
-        options.read(true).write(true).custom_flags(OFlags::DIRECT.bits() as i32).open(&name);
-    probe(file.map_err(|error| format!("in {dir:?}: {error}"))?).map(|()| format!("in {dir:?}"))
+    options.read(true).write(true).custom_flags(OFlags::DIRECT.bits() as i32);
+    probe(options.open(&name).with_context(|| format!("in {dir:?}"))?)?;
+    Ok(format!("in {dir:?}"))
+}
+
+fn io_uring() -> Finding {
+    disk::probe_io_uring()?;
+    Ok("available".into())
 }
 
 fn huge_pages() -> Finding {
     let size = ByteSize(huge_page_bytes() as u64);
-    match Arena::new(huge_page_bytes()).map_err(text)?.has_huge_pages() {
-        true => Ok(format!("the arena gets them, of {size} each")),
-        false => Err(format!("the arena does not get them, of {size} each")),
-    }
+    let has_huge_pages = Arena::new(huge_page_bytes())?.has_huge_pages();
+    ensure!(has_huge_pages, "the DRAM tier does not get them, of {size} each");
+    Ok(format!("the DRAM tier gets them, of {size} each"))
 }
 
 fn free_memory() -> Finding {
-    let available = ByteSize(memory::available_bytes().ok_or("the system does not say")?);
+    let available = ByteSize(memory::available_bytes().context("the system does not report it")?);
     finding(available >= Config::default().dram_capacity, format!("{available} available"))
 }
 
@@ -98,14 +102,14 @@ fn locked_memory() -> Finding {
 
 fn open_files() -> Finding {
     let wanted = Config::default().max_connections;
-    let streams = Budget::claim(wanted).streams;
+    let streams = Budget::raise_limit_and_divide(wanted).streams;
     finding(streams == wanted, format!("enough for {streams} connections"))
 }
 
 fn udp_buffers() -> Finding {
-    let read = |name| {
-        let limit = std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).map_err(text)?;
-        limit.trim().parse().map(ByteSize).map_err(text)
+    let read = |name| -> Result<ByteSize> {
+        let limit = std::fs::read_to_string(format!("/proc/sys/net/core/{name}"))?;
+        Ok(ByteSize(limit.trim().parse()?))
     };
     let limit = read("rmem_max")?.min(read("wmem_max")?);
     finding(limit >= UDP_BUFFER, format!("up to {limit}"))
@@ -113,9 +117,9 @@ fn udp_buffers() -> Finding {
 
 pub fn run(args: Args) -> Result<()> {
     let dir = args.path.unwrap_or_else(std::env::temp_dir);
-    let register = |file| cuda::file::DirectFile::register(file, None).map(drop).map_err(text);
+    let register = |file| Ok(cuda::file::DirectFile::register(file, None).map(drop)?);
     let gpu = gpu();
-    let gpu_remedy = match gpu.as_ref().is_err_and(|why| why == cuda::STUB_FOUND) {
+    let gpu_remedy = match gpu.as_ref().is_err_and(|error| error.to_string() == cuda::STUB_FOUND) {
         true => "There is no GPU tier. Take the stubs directory off LD_LIBRARY_PATH.",
         false => {
             "There is no GPU tier. Install NVIDIA's driver, and start a container with --gpus."
@@ -135,7 +139,7 @@ pub fn run(args: Args) -> Result<()> {
         ),
         (
             "io_uring",
-            disk::probe_io_uring().map(|()| "available".into()).map_err(text),
+            io_uring(),
             "Files use threads. Allow it in the seccomp profile, and set kernel.io_uring_disabled to 0.",
         ),
         (
@@ -164,8 +168,8 @@ pub fn run(args: Args) -> Result<()> {
     ];
     let check = |(name, finding, remedy): (_, Finding, _)| {
         let ok = finding.is_ok();
-        let (Ok(found) | Err(found)) = finding;
+        let found = finding.unwrap_or_else(|error| format!("{error:#}"));
         Check { name, ok, found, remedy: (!ok).then_some(remedy) }
     };
-    super::print_report(&Report { checks: findings.map(check).into() }, args.json)
+    print_report(&Report { checks: findings.map(check).into() }, args.json)
 }

@@ -1,4 +1,4 @@
-//! `put`, `get`, `rm` and `ls`.
+//! The subcommands that work on values and keys: `put`, `get`, `rm` and `ls`.
 
 use super::connect::Connect;
 use super::{flags, progress};
@@ -17,15 +17,15 @@ use tensortier_common::ByteSize;
 #[derive(clap::Args)]
 pub struct PutArgs {
     key: OsString,
-    /// `-` reads standard input
+    /// The file to store, or - for standard input
     file: PathBuf,
     /// cache or retained [default: the namespace's kind, else cache]
     #[arg(long, value_parser = flags::keyword::<NamespaceKind>)]
     kind: Option<NamespaceKind>,
-    /// Let the value expire, as in 90 or 2h
+    /// Expire the value after this time, such as 90 (seconds) or 2h
     #[arg(long, value_name = "TIME", value_parser = flags::ttl)]
     ttl: Option<Duration>,
-    /// Answer only once the value is synced to the file tier
+    /// Return only once the value is synced to the file tier
     #[arg(long)]
     durable: bool,
     #[command(flatten)]
@@ -33,15 +33,16 @@ pub struct PutArgs {
 }
 
 pub async fn put(args: PutArgs) -> Result<()> {
-    let (source, size) = text::open(&args.file)?;
+    let text::Source { reader, size } = text::open(&args.file)?;
     let client = args.connect.client(args.kind).await?;
     let limit = ByteSize(client.max_value_bytes());
     let mut bytes = Vec::new();
-    if size <= Some(limit.0) {
-        let mut source = progress::bytes("reading", size).wrap_read(source.take(limit.0 + 1));
+    // A file that is known to be too large is not read at all.
+    if size.is_none_or(|size| size <= limit.0) {
+        let mut source = progress::bytes("reading", size).wrap_read(reader.take(limit.0 + 1));
         source.read_to_end(&mut bytes).with_context(|| format!("cannot read {:?}", args.file))?;
     }
-    if size.max(Some(bytes.len() as u64)) > Some(limit.0) {
+    if size.unwrap_or(0).max(bytes.len() as u64) > limit.0 {
         bail!(
             "{}: {:?} is larger than the node's DRAM tier of {limit}",
             Status::TooLarge,
@@ -78,7 +79,7 @@ pub async fn put(args: PutArgs) -> Result<()> {
 #[derive(clap::Args)]
 pub struct GetArgs {
     key: OsString,
-    /// [default: standard output]
+    /// The file to write [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -94,7 +95,7 @@ pub async fn get(args: GetArgs) -> Result<()> {
     let stats = client.stats();
     let view = view.with_context(|| match (stats.unreachable_misses, stats.corrupt_misses) {
         (0, 0) => format!("{key} is not in namespace {:?}", client.namespace()),
-        (0, _) => format!("{key} is damaged, on the node or on its way here"),
+        (0, _) => format!("{key} is damaged, on the node or in transit"),
         _ => format!("node {} stopped answering", client.address()),
     })?;
     match args.output.filter(|path| path != Path::new("-")) {
@@ -103,7 +104,8 @@ pub async fn get(args: GetArgs) -> Result<()> {
     }
 }
 
-/// A failure leaves an existing file as it was.
+/// Replaces a regular file atomically, so that a failure leaves the old content. A device or a pipe
+/// is written directly.
 fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let write = |file: &File| {
         let mut file = progress::bytes("writing", Some(bytes.len() as u64)).wrap_write(file);
@@ -116,11 +118,11 @@ fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let permissions =
         existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
-    let draft = tempfile::Builder::new()
+    let temporary = tempfile::Builder::new()
         .permissions(permissions)
         .tempfile_in(path.parent().unwrap_or(&path))?;
-    write(draft.as_file())?;
-    draft.persist(path)?;
+    write(temporary.as_file())?;
+    temporary.persist(path)?;
     Ok(())
 }
 
@@ -164,8 +166,9 @@ pub async fn list(args: ListArgs) -> Result<()> {
     if args.json {
         let rows: Vec<_> = keys.iter().map(|info| as_json(info).to_string()).collect();
         writeln!(out, "[{}]", escape_json(&rows.join(",\n ")))?;
+        return Ok(out.flush()?);
     }
-    for KeyInfo { key, stat, pins, .. } in keys.iter().filter(|_| !args.json) {
+    for KeyInfo { key, stat, pins, .. } in &keys {
         if args.long {
             let layout = format!("{:?}", stat.layout).replace('"', "");
             write!(
@@ -180,7 +183,7 @@ pub async fn list(args: ListArgs) -> Result<()> {
     Ok(out.flush()?)
 }
 
-/// `key` is null for one that is not UTF-8, which has `key_hex` instead.
+/// A key that is not UTF-8 has a null `key`, and its bytes in `key_hex`.
 fn as_json(KeyInfo { key, stat, pins, .. }: &KeyInfo) -> serde_json::Value {
     let text = str::from_utf8(key).ok();
     let mut row = serde_json::json!({

@@ -1,147 +1,23 @@
 //! The `tensortier` command.
+//!
+//! `command` parses the command line, and calls the module of the subcommand. The subcommands share
+//! `connect` to reach a node, `flags` to parse values, and `output` and `progress` to print.
+//!
+//! The doc comments on the types that derive a `clap` trait are the text of `--help`.
 
 mod bench;
+mod command;
 mod config;
 mod connect;
 mod doctor;
 mod files;
 mod flags;
 mod operate;
+mod output;
 mod progress;
 mod replay;
 mod serve;
 mod status;
 mod token;
-mod trace;
 
-use crate::config::Variables;
-use crate::text::{escape_json, escape_line};
-use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
-use std::ffi::OsString;
-use std::io::{self, Write};
-
-/// A tensor store and KV-cache tier for LLM serving and RL training.
-#[derive(Parser)]
-#[command(name = "tensortier", bin_name = "tensortier", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run a node
-    Serve(serve::Args),
-    /// Store a file under a key
-    Put(files::PutArgs),
-    /// Write a key's value to a file or standard output
-    Get(files::GetArgs),
-    /// Remove keys
-    Rm(files::RemoveArgs),
-    /// List keys
-    Ls(files::ListArgs),
-    /// Show the nodes and their tiers
-    Status(status::Args),
-    /// Move retained data off a node, before it is stopped
-    Drain(operate::DrainArgs),
-    /// Reverse a drain
-    Undrain(operate::UndrainArgs),
-    /// Reopen the slots that have lost every complete copy
-    AcceptLoss(operate::AcceptLossArgs),
-    /// Change the number of replicas, or recover from the loss of etcd
-    #[command(subcommand)]
-    Cluster(operate::ClusterCommand),
-    /// Create tokens that are limited to namespaces
-    #[command(subcommand)]
-    Token(token::Command),
-    /// Check a configuration, or print the default one
-    #[command(subcommand)]
-    Config(config::Command),
-    /// Report what this host offers a node, and how to get the rest
-    Doctor(doctor::Args),
-    /// Print a script that completes this command in a shell
-    Completions { shell: clap_complete::Shell },
-    /// Measure throughput and latency
-    Bench(bench::Args),
-    /// Measure the hit ratio on a trace of requests
-    Replay(replay::Args),
-}
-
-/// Runs the command line `args`, whose first is the program's name, and returns its exit status.
-pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(args) {
-        Ok(cli) => cli,
-        Err(error) => {
-            // The message may repeat an argument.
-            let message = escape_lines(&error.to_string());
-            match error.use_stderr() {
-                true => eprintln!("{message}"),
-                false => _ = error.print(),
-            }
-            return error.exit_code() as u8;
-        }
-    };
-    // `serve` and `config check` report unknown variables with the configuration's other problems.
-    if !matches!(cli.command, Command::Serve(_) | Command::Config(_)) {
-        Variables::of_this_process().unknown().iter().for_each(|it| eprintln!("warning: {it}"));
-    }
-    match run(cli.command) {
-        Ok(()) => 0,
-        // As in `tensortier ls | head`.
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            0
-        }
-        Err(error) => {
-            escape_lines(&format!("{error:#}")).lines().for_each(|line| eprintln!("error: {line}"));
-            1
-        }
-    }
-}
-
-fn run(command: Command) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match command {
-        Command::Serve(args) => serve::run(args),
-        Command::Put(args) => runtime.block_on(files::put(args)),
-        Command::Get(args) => runtime.block_on(files::get(args)),
-        Command::Rm(args) => runtime.block_on(files::remove(args)),
-        Command::Ls(args) => runtime.block_on(files::list(args)),
-        Command::Status(args) => runtime.block_on(status::run(args)),
-        Command::Drain(args) => runtime.block_on(operate::drain(args)),
-        Command::Undrain(args) => runtime.block_on(operate::undrain(args)),
-        Command::Cluster(command) => runtime.block_on(operate::cluster(command)),
-        Command::AcceptLoss(args) => runtime.block_on(operate::accept_loss(args)),
-        Command::Token(command) => token::run(command),
-        Command::Config(command) => config::run(command),
-        Command::Doctor(args) => doctor::run(args),
-        Command::Completions { shell } => print_completions(shell),
-        Command::Bench(args) => runtime.block_on(bench::run(args)),
-        Command::Replay(args) => runtime.block_on(replay::run(args)),
-    }?;
-    Ok(io::stdout().flush()?)
-}
-
-fn print_completions(shell: clap_complete::Shell) -> Result<()> {
-    // The generator panics if its output fails.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "tensortier", &mut script);
-    Ok(io::stdout().write_all(&script)?)
-}
-
-fn escape_lines(text: &str) -> String {
-    Vec::from_iter(text.lines().map(escape_line)).join("\n")
-}
-
-/// Prints a report as JSON or as text.
-fn print_report<R: serde::Serialize + std::fmt::Display>(report: &R, json: bool) -> Result<()> {
-    let text = match json {
-        true => escape_json(&serde_json::to_string_pretty(report)?),
-        false => escape_lines(&report.to_string()),
-    };
-    Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
-}
+pub use command::main;

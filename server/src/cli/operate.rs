@@ -1,4 +1,4 @@
-//! `drain`, `undrain`, `accept-loss` and `cluster`.
+//! The subcommands that change a cluster: `drain`, `undrain`, `accept-loss` and `cluster`.
 
 use super::connect::Connect;
 use super::{flags, progress};
@@ -10,68 +10,72 @@ use tensortier_client::{Client, ClusterReport, LossReport, NodeState};
 use tensortier_common::limits::MAX_REPLICAS;
 use tokio::time::{Instant, sleep};
 
-const POLL: Duration = Duration::from_millis(100);
-/// A wait that has made no progress for this long asks the nodes whether repair is resting.
-const STALL: Duration = Duration::from_secs(3);
-const RESTING: &str = "repair is resting";
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// After this long without progress, a waiting command asks the nodes whether repair is blocked.
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How a node's warning starts when repair cannot continue until the operator fixes something.
+const REPAIR_BLOCKED: &str = "repair is resting";
 
 #[derive(clap::Args)]
 pub struct DrainArgs {
-    /// The node's id. One that is down is forgotten
+    /// The node's id. A node that is down is removed from the cluster
     node: String,
     /// Return once the drain has begun
     #[arg(long)]
     no_wait: bool,
-    /// Drain it even if fewer nodes than `replicas` would stay
+    /// Drain it even if fewer nodes than `replicas` would remain
     #[arg(long)]
     force: bool,
     #[command(flatten)]
     connect: Connect,
 }
 
-/// Fails if any node says that its repair cannot go on.
+/// Fails if any node reports that its repair is blocked.
 async fn check_repair(client: &Client, report: &ClusterReport) -> Result<()> {
-    let hurried = client.with_deadline(STALL);
+    let with_timeout = client.with_deadline(STALL_TIMEOUT);
     let asked = report.nodes.iter().filter(|node| node.state != NodeState::Down);
-    let stats = futures_util::future::join_all(asked.map(|node| hurried.stats_of(&node.id))).await;
+    let stats =
+        futures_util::future::join_all(asked.map(|node| with_timeout.stats_of(&node.id))).await;
     let mut warnings = stats.into_iter().flatten().flat_map(|stats| stats.warnings);
-    match warnings.find(|warning| warning.starts_with(RESTING)) {
+    match warnings.find(|warning| warning.starts_with(REPAIR_BLOCKED)) {
         Some(warning) => {
-            bail!("{}\nit goes on by itself once that has changed", printable(warning.as_bytes()))
+            bail!("{}\nit continues by itself once that is fixed", printable(warning.as_bytes()))
         }
         None => Ok(()),
     }
 }
 
-/// Polls the cluster until `left` is 0.
+/// Polls the cluster until `left`, which counts the remaining slots, returns 0.
 async fn wait_for(
     client: &Client,
     what: &'static str,
     mut left: impl FnMut(&ClusterReport) -> Result<u64>,
 ) -> Result<()> {
     let bar = progress::spinner(what);
-    let mut latest = (u64::MAX, Instant::now());
+    let mut previous_slots = u64::MAX;
+    let mut stalled_since = Instant::now();
     loop {
         let report = client.cluster().await?;
         let slots = left(&report)?;
         if slots == 0 {
             return Ok(());
         }
-        if slots == latest.0 && latest.1.elapsed() >= STALL {
+        if slots != previous_slots {
+            previous_slots = slots;
+            stalled_since = Instant::now();
+        } else if stalled_since.elapsed() >= STALL_TIMEOUT {
             check_repair(client, &report).await?;
-            latest.1 = Instant::now();
-        } else if slots != latest.0 {
-            latest = (slots, Instant::now());
+            stalled_since = Instant::now();
         }
         bar.set_message(format!("{what}: {slots} slots left"));
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
 pub async fn drain(args: DrainArgs) -> Result<()> {
     let client = args.connect.client(None).await?;
     let name = printable(args.node.as_bytes());
-    let before = client.cluster().await?.epoch;
+    let epoch_before = client.cluster().await?.epoch;
     let slots = match args.force {
         true => client.force_drain(&args.node).await?,
         false => client.drain(&args.node).await?,
@@ -87,7 +91,7 @@ pub async fn drain(args: DrainArgs) -> Result<()> {
         let staying = report.nodes.iter().filter(|node| is_staying(node.state)).count();
         match node.state {
             // This may be the answer of a node that has not heard of the drain yet.
-            state if is_staying(state) && report.epoch <= before + 1 => Ok(slots),
+            state if is_staying(state) && report.epoch <= epoch_before + 1 => Ok(slots),
             state if is_staying(state) || state == NodeState::Down => {
                 bail!("{name} is {state} before it was empty")
             }
@@ -126,17 +130,17 @@ pub async fn undrain(args: UndrainArgs) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct AcceptLossArgs {
-    /// Only say what is at stake
+    /// Only report what would be lost
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
     connect: Connect,
 }
 
-fn describe_stakes(report: &LossReport) -> String {
+fn describe_loss(report: &LossReport) -> String {
     let list = |names: &[String]| {
         names.iter().map(|it| printable(it.as_bytes())).collect::<Vec<_>>().join(", ")
     };
@@ -167,7 +171,7 @@ fn describe_stakes(report: &LossReport) -> String {
     lines.join("\n")
 }
 
-fn ask_consent() -> Result<()> {
+fn ask_for_confirmation() -> Result<()> {
     if !io::stdin().is_terminal() {
         bail!("nothing was changed; without a terminal, accept-loss needs --yes");
     }
@@ -189,7 +193,7 @@ pub async fn accept_loss(args: AcceptLossArgs) -> Result<()> {
             "every slot has a complete copy, so there is no loss to accept"
         )?);
     }
-    writeln!(io::stdout(), "{}", describe_stakes(&report))?;
+    writeln!(io::stdout(), "{}", describe_loss(&report))?;
     if let waiting @ 1.. = client.cluster().await?.waiting_slots {
         writeln!(
             io::stdout(),
@@ -200,7 +204,7 @@ pub async fn accept_loss(args: AcceptLossArgs) -> Result<()> {
         return Ok(());
     }
     if !args.yes {
-        ask_consent()?;
+        ask_for_confirmation()?;
     }
     let slots = client.accept_loss_up_to(report.slots).await?;
     wait_for(&client, "collecting what survived", |report| Ok(report.unavailable_slots)).await?;
@@ -218,7 +222,8 @@ pub enum ClusterCommand {
     },
     /// Rebuild the map from the nodes' disks, after etcd was lost or restored
     Recover {
-        /// Go on although some nodes are not running. Keys may then go back to older values, and removed keys may return
+        /// Proceed although some nodes are not running. Keys may then go back to older values, and
+        /// removed keys may return
         #[arg(long)]
         force: bool,
         #[command(flatten)]

@@ -1,4 +1,4 @@
-//! Progress on standard error.
+//! Shows progress on standard error.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::time::Duration;
@@ -9,7 +9,7 @@ fn styled(total: Option<u64>, template: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Shown on a terminal only.
+/// Returns a bar that counts bytes. It is shown only on a terminal.
 pub fn bytes(what: &'static str, total: Option<u64>) -> ProgressBar {
     let template = match total {
         Some(_) => {
@@ -20,14 +20,15 @@ pub fn bytes(what: &'static str, total: Option<u64>) -> ProgressBar {
     styled(total, template).with_message(what)
 }
 
-/// Shown on a terminal only.
+/// Returns a spinner, which is shown only on a terminal.
 pub fn spinner(what: &'static str) -> ProgressBar {
     let bar = styled(None, "{spinner} {msg} {elapsed}").with_message(what);
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
 }
 
-/// A long job's steps: a bar on a terminal, and elsewhere a line for each tenth.
+/// Counts the steps of a long job. A terminal shows a bar, and other output gets a line after each
+/// tenth of the steps.
 pub struct Steps {
     bar: ProgressBar,
     total: u64,

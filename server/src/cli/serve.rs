@@ -1,7 +1,9 @@
+//! The `serve` subcommand, which runs a node until SIGTERM or SIGINT.
+
 use super::flags;
-use crate::config::{Checked, Config, Document, Flag, Problem, Purpose, Variables, variables};
+use crate::config::{CheckOptions, Checked, Config, Document, Flag, Problem, Variables, variables};
 use crate::server::Server;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::path::PathBuf;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,18 +28,20 @@ pub struct Args {
     /// Listen beyond loopback without a token [env: TENSORTIER_INSECURE]
     #[arg(long)]
     insecure: bool,
-    /// Start although these disks are missing, and give up their values. A refused start names them
+    /// Start although these disks are missing, and give up their values. A node that refuses to
+    /// start prints the ids
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = disk_id)]
     without_disk: Vec<u64>,
 }
 
-fn disk_id(text: &str) -> Result<u64, &'static str> {
-    u64::from_str_radix(text, 16)
-        .map_err(|_| "expected the 16 hexadecimal digits that a refused start has printed")
+fn disk_id(text: &str) -> Result<u64> {
+    u64::from_str_radix(text, 16).context(
+        "expected the 16 hexadecimal digits that the node printed when it refused to start",
+    )
 }
 
 impl Args {
-    /// With its warnings.
+    /// Returns the validated configuration and its warnings.
     fn config(&self) -> Result<(Config, Vec<Problem>)> {
         let flags = [
             ("--listen", "node.listen", &self.listen),
@@ -52,11 +56,13 @@ impl Args {
             .collect();
         let mut checked = check_config(self.config.clone(), &flags, self.insecure)?;
         let warnings = std::mem::take(&mut checked.warnings);
-        let mut config = checked.accept()?;
+        let mut config = checked.into_config()?;
         config.insecure = self.insecure;
         config.file.without_disks = self.without_disk.clone();
-        // A quota that was raised must hold before the disks' values are counted against it.
-        config.resume(&crate::kept::read_disks(&config.file.paths).0.changes);
+        // Saved changes are applied before the storage opens, so that the values on disk are
+        // counted against a quota that was raised, and not against the old one.
+        config
+            .restore_changes(&crate::saved_changes::read_disks(&config.file.paths).newest.changes);
         Ok((config, warnings))
     }
 }
@@ -66,10 +72,10 @@ pub fn check_config(file: Option<PathBuf>, flags: &[Flag<'_>], insecure: bool) -
     let variables = Variables::of_this_process();
     let file = match file {
         Some(file) => Some(file),
-        None => variables.read(variables::CONFIG, flags::file).map_err(anyhow::Error::msg)?,
+        None => variables.read(variables::CONFIG, flags::file)?,
     };
     let document = file.as_deref().map(Document::read).transpose()?.unwrap_or_default();
-    Ok(Config::check(&document, &variables, flags, Purpose { is_local: true, insecure }))
+    Ok(Config::check(&document, &variables, flags, CheckOptions { is_local: true, insecure }))
 }
 
 pub fn node_runtime() -> Result<Runtime> {
@@ -86,11 +92,14 @@ fn abort_on_panic() {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    // Before any thread has a heap of its own. Reading a configuration starts one.
+    // This must precede the first thread, which would get a heap of its own. Parsing the
+    // configuration starts a thread.
     tensortier_platform::memory::share_one_heap();
     let (config, warnings) = args.config()?;
     crate::logging::start(config.log_level, config.log_format);
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     let runtime = node_runtime()?;
     let served = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;

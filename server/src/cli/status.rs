@@ -1,4 +1,7 @@
+//! The `status` subcommand, which shows the cluster's map and each node's statistics.
+
 use super::connect::Connect;
+use super::output::print_report;
 use crate::text::printable;
 use anyhow::Result;
 use std::fmt;
@@ -21,12 +24,12 @@ const STATS_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Report {
     cluster: ClusterReport,
-    /// Of each node that answered.
+    /// One item for each node of `cluster`, which is `None` if the node did not answer.
     stats: Vec<Option<NodeStats>>,
 }
 
 impl serde::Serialize for Report {
-    /// Each node's object has its statistics too.
+    /// Merges each node's statistics into its object in the cluster report.
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut report = serde_json::json!(self.cluster);
         for (at, stats) in self.stats.iter().enumerate() {
@@ -43,14 +46,18 @@ impl serde::Serialize for Report {
 pub async fn run(args: Args) -> Result<()> {
     let client = args.connect.client(None).await?;
     let cluster = client.cluster().await?;
-    let hurried = client.with_deadline(STATS_TIMEOUT);
+    let with_timeout = client.with_deadline(STATS_TIMEOUT);
     let ask = async |node: &NodeReport| {
-        if node.state == NodeState::Down { None } else { hurried.stats_of(&node.id).await.ok() }
+        if node.state == NodeState::Down {
+            None
+        } else {
+            with_timeout.stats_of(&node.id).await.ok()
+        }
     };
     let stats = futures_util::future::join_all(cluster.nodes.iter().map(ask)).await;
     let unavailable = cluster.unavailable_slots;
     let lacks_lease = stats.iter().flatten().any(|stats| stats.lacks_lease);
-    super::print_report(&Report { cluster, stats }, args.json)?;
+    print_report(&Report { cluster, stats }, args.json)?;
     anyhow::ensure!(
         !args.check || unavailable == 0,
         "the keys of {unavailable} slots are unavailable"
@@ -121,19 +128,19 @@ impl fmt::Display for Report {
                 text(&stats.version)
             )?;
             for (tier, held) in &stats.tiers {
-                let waiting = match held.pending_objects {
+                let pending = match held.pending_objects {
                     0 => String::new(),
-                    count => format!(", {count} on their way"),
+                    count => format!(", {count} not yet written"),
                 };
                 if *tier == Tier::Object {
-                    writeln!(f, "  object {} objects known{waiting}", held.objects)?;
+                    writeln!(f, "  object {} objects known{pending}", held.objects)?;
                     continue;
                 }
                 let used = ByteSize(held.used_bytes);
                 let capacity = ByteSize(held.capacity_bytes);
                 writeln!(
                     f,
-                    "  {:7}{used} of {capacity}, {} objects{waiting}",
+                    "  {:7}{used} of {capacity}, {} objects{pending}",
                     tier.name(),
                     held.objects
                 )?;
@@ -149,10 +156,9 @@ impl fmt::Display for Report {
                 "  {} puts, {} hits, {} misses, {} evictions",
                 counters.puts, counters.hits, counters.misses, counters.evictions
             )?;
-            stats
-                .warnings
-                .iter()
-                .try_for_each(|warning| writeln!(f, "  warning: {}", text(warning)))?;
+            for warning in &stats.warnings {
+                writeln!(f, "  warning: {}", text(warning))?;
+            }
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
-//! `token create`.
+//! The `token create` subcommand, which derives a limited token without contacting a node.
 
 use super::{flags, serve};
 use crate::config::{Flag, Input};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -10,19 +10,19 @@ use tensortier_common::access::{Grant, Role};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print a token that is good for some namespaces only
+    /// Print a token that is valid only for some namespaces
     Create(CreateArgs),
 }
 
 #[derive(clap::Args)]
 pub struct CreateArgs {
-    /// A namespace, in which * stands for any run of characters. It may be given several times
+    /// A namespace, in which * matches any sequence of characters. It may be given several times
     #[arg(long, value_name = "PATTERN", required = true, value_parser = pattern)]
     namespace: Vec<String>,
-    /// read, or write, which includes it
+    /// read, or write, which also allows reading
     #[arg(long, value_parser = flags::keyword::<Role>)]
     role: Role,
-    /// How long it lasts, such as 12h [default: until the cluster's token changes]
+    /// How long the token is valid, such as 12h [default: until the cluster's token changes]
     #[arg(long, value_name = "DURATION", value_parser = flags::ttl)]
     ttl: Option<Duration>,
     /// The file with the cluster's token [default: as for serve]
@@ -33,18 +33,19 @@ pub struct CreateArgs {
     config: Option<PathBuf>,
 }
 
-fn pattern(text: &str) -> Result<String, String> {
-    match text.contains(',') {
-        true => Err("give --namespace once for each; only * matches a comma in a name".into()),
-        false => Input::from(text).namespace(),
-    }
+fn pattern(text: &str) -> Result<String> {
+    ensure!(
+        !text.contains(','),
+        "give --namespace once for each; only * matches a comma in a name"
+    );
+    Ok(Input::from(text).namespace()?)
 }
 
 pub fn run(Command::Create(args): Command) -> Result<()> {
     let grant = Grant::new(args.namespace, args.role, args.ttl, SystemTime::now())?;
     let flag = |value| Flag { name: "--token-file", setting: "security.token_file", value };
     let flag = args.token_file.as_deref().map(flag);
-    let config = serve::check_config(args.config, flag.as_slice(), true)?.accept()?;
+    let config = serve::check_config(args.config, flag.as_slice(), true)?.into_config()?;
     let token = config.node_token()?.context(
         "a limited token is made from the cluster's; give that with --token-file or --config",
     )?;

@@ -1,23 +1,12 @@
-//! What has been changed on a running node, in the form that is kept across a restart.
+//! Records which settings were changed on a running node, and applies them again after a restart.
 
-use super::Config;
+use super::node::{Change, Changes, Config};
 use super::settings::{self, QUOTAS, SETTINGS};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// By dotted name, such as `log.level` or `quotas.experiments`.
-pub type Changes = BTreeMap<String, Change>;
-
-/// Null stands for no quota.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
-    /// What the file, the variables or the default gave when the node started.
-    pub configured: Value,
-    pub changed: Value,
-}
-
 impl Config {
+    /// Returns the settings that can change without a restart, with one entry for each quota.
     fn live_values(&self) -> BTreeMap<String, Value> {
         let plain = SETTINGS.iter().filter(|setting| setting.is_live() && setting.name != QUOTAS);
         let plain = plain.filter_map(|setting| Some((setting.name.into(), (setting.show)(self)?)));
@@ -26,7 +15,8 @@ impl Config {
         plain.chain(quotas).collect()
     }
 
-    /// Adds to `changes` how the live settings differ from those of `before`.
+    /// Updates `changes` with the differences from `before`. A setting that is back at its
+    /// configured value is dropped from `changes`.
     pub(super) fn record_changes(&mut self, before: &Self) {
         let old = before.live_values();
         let new = self.live_values();
@@ -42,19 +32,20 @@ impl Config {
         }
     }
 
-    /// Applies the changes of an earlier run. A setting that has been given another value since
-    /// then keeps that value, because it is the later decision.
-    pub fn resume(&mut self, kept: &Changes) {
+    /// Applies the changes that an earlier run saved. A setting whose configured value has been
+    /// edited since then keeps the edited value, because that is the later decision.
+    pub fn restore_changes(&mut self, saved: &Changes) {
         let current = self.live_values();
-        for (name, change) in kept {
-            let is_as_it_was = *current.get(name).unwrap_or(&Value::Null) == change.configured;
-            if is_as_it_was && !self.changes.contains_key(name) && self.set(name, &change.changed) {
+        for (name, change) in saved {
+            let is_unedited = *current.get(name).unwrap_or(&Value::Null) == change.configured;
+            if is_unedited && !self.changes.contains_key(name) && self.set(name, &change.changed) {
                 self.changes.insert(name.clone(), change.clone());
             }
         }
     }
 
-    /// Returns false if this release has no such live setting or value.
+    /// Sets one live setting. Returns false if the setting or its value is unknown, as it may be
+    /// when a later release has saved it.
     fn set(&mut self, name: &str, value: &Value) -> bool {
         match (name.split_once('.'), settings::find(name)) {
             (Some((QUOTAS, namespace)), _) => {

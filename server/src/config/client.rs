@@ -1,12 +1,14 @@
-//! A client's options, from the command's flags or Python's arguments, and from the environment.
+//! Reads a client's options from the command's flags or Python's arguments, and from the
+//! environment.
 
-use super::input::{Input, describe};
+use super::error::InputError;
+use super::input::Input;
 use super::secret::Secret;
 use super::variables::{Variables, name_of};
 use serde_json::{Map, Value};
 use std::path::PathBuf;
 use tensortier_client::{DEFAULT_ADDRESS, Options};
-use tensortier_common::limits::{self, check_namespace, check_range};
+use tensortier_common::limits::{self, check_range};
 use tensortier_transport::DEFAULT_PORT;
 use tensortier_transport::rdma::{Choice, MAX_DEVICES};
 
@@ -15,7 +17,7 @@ pub struct ClientConfig {
     pub addresses: Vec<String>,
     pub options: Options,
     /// Whether an argument or a variable has named the namespace.
-    pub names_namespace: bool,
+    pub has_explicit_namespace: bool,
     token_file: Option<PathBuf>,
 }
 
@@ -38,64 +40,70 @@ pub(super) fn variables() -> impl Iterator<Item = String> {
     WITH_VARIABLES.into_iter().map(name_of)
 }
 
-/// An empty argument says that there is none, whatever the environment has.
+/// Returns `None` for an empty argument, which unsets the option even if its variable is set.
 fn unless_empty<'a, T>(
     input: Input<'a>,
-    read: fn(Input<'a>) -> Result<T, String>,
-) -> Result<Option<T>, String> {
+    read: fn(Input<'a>) -> Result<T, InputError>,
+) -> Result<Option<T>, InputError> {
     (input.verbatim() != Some("")).then(|| read(input)).transpose()
 }
 
-fn addresses(input: Input<'_>) -> Result<Vec<String>, String> {
+fn addresses(input: Input<'_>) -> Result<Vec<String>, InputError> {
     let items = input.items();
-    check_range("the number of addresses", items.len(), 1, limits::MAX_ADDRESSES)
-        .map_err(describe)?;
+    check_range("the number of addresses", items.len(), 1, limits::MAX_ADDRESSES)?;
     items.into_iter().map(|item| Ok(item.address(DEFAULT_PORT)?.to_string())).collect()
 }
 
 impl ClientConfig {
-    /// Arguments override variables. One that is null is not given.
-    pub fn read(arguments: &Map<String, Value>, variables: &Variables) -> Result<Self, String> {
+    /// Arguments override variables, and a null argument counts as not given. An argument for
+    /// `token` or `token_file` overrides the variables of both.
+    pub fn read(arguments: &Map<String, Value>, variables: &Variables) -> Result<Self, InputError> {
         let is_given = |name: &str| arguments.get(name).is_some_and(|value| !value.is_null());
         let mut config = Self::defaults();
         let gives_token = TOKEN_OPTIONS.into_iter().any(is_given);
         for name in WITH_VARIABLES {
-            if !(is_given(name) || gives_token && TOKEN_OPTIONS.contains(&name)) {
+            let is_overridden = is_given(name) || (gives_token && TOKEN_OPTIONS.contains(&name));
+            if !is_overridden {
                 variables.read(&name_of(name), |input| config.set(name, input))?;
             }
         }
         for (name, value) in arguments.iter().filter(|(name, _)| is_given(name)) {
-            config.set(name, value.into()).map_err(|why| format!("{name}: {why}"))?;
+            config.set(name, value.into()).map_err(|error| error.within(name))?;
         }
         if let Some(path) = &config.token_file {
             let shown = |name: &str| if gives_token { name.into() } else { name_of(name) };
             let [token, file] = TOKEN_OPTIONS.map(shown);
             if config.options.token.is_some() {
-                return Err(format!("{token} and {file} are both set; remove one"));
+                return Err(InputError::BothSet(token, file));
             }
-            let secret = Secret::read(path).map_err(|error| format!("{file}: {error:#}"))?;
+            let secret = Secret::read(path).map_err(|error| error.within(file))?;
             config.options.token = Some(secret.into_text());
         }
         Ok(config)
     }
 
     /// Checks one argument, and opens no file.
-    pub fn check(name: &str, value: &Value) -> Result<(), String> {
+    pub fn check(name: &str, value: &Value) -> Result<(), InputError> {
         Self::defaults().set(name, value.into())
     }
 
     fn defaults() -> Self {
         let addresses = vec![DEFAULT_ADDRESS.into()];
-        Self { addresses, options: Options::default(), names_namespace: false, token_file: None }
+        Self {
+            addresses,
+            options: Options::default(),
+            has_explicit_namespace: false,
+            token_file: None,
+        }
     }
 
-    fn set(&mut self, name: &str, input: Input<'_>) -> Result<(), String> {
+    fn set(&mut self, name: &str, input: Input<'_>) -> Result<(), InputError> {
         let options = &mut self.options;
         match name {
             "address" => self.addresses = addresses(input)?,
             "namespace" => {
                 options.namespace = input.namespace()?;
-                self.names_namespace = true;
+                self.has_explicit_namespace = true;
             }
             "kind" => options.kind = Some(input.keyword()?),
             "transport" => options.transport = input.keyword()?,
@@ -110,7 +118,7 @@ impl ClientConfig {
             "key_file" => options.key_file = unless_empty(input, Input::path)?,
             "device" => options.device = Some(input.count(0..=u16::MAX.into())? as u16),
             "rdma_devices" => {
-                let devices: Vec<Choice> = input.list(0..=MAX_DEVICES, |it| it.text()?.parse())?;
+                let devices: Vec<Choice> = input.list(0..=MAX_DEVICES, Input::parse)?;
                 options.rdma_devices = devices.iter().map(Choice::to_string).collect();
             }
             "request_bytes" => options.request_bytes = input.size(1..=u64::MAX)?.0,
@@ -122,20 +130,8 @@ impl ClientConfig {
                 let range = limits::MIN_CHUNK_BYTES as u64..=limits::MAX_CHUNK_BYTES as u64;
                 options.chunk_bytes = input.size(range)?.0 as usize;
             }
-            _ => return Err("there is no such option".into()),
+            _ => return Err(InputError::UnknownOption),
         }
         Ok(())
-    }
-}
-
-impl Input<'_> {
-    /// Any text may be a namespace, so only that of a variable loses its quotes and line end.
-    pub fn namespace(self) -> Result<String, String> {
-        let name = match self.written {
-            super::input::Written::Data(Value::String(name)) => name.clone(),
-            _ => self.text()?.into(),
-        };
-        check_namespace(&name).map_err(describe)?;
-        Ok(name)
     }
 }

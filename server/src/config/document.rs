@@ -1,37 +1,44 @@
-//! TOML or JSON, taken apart into dotted fields.
+//! Parses TOML or JSON into a flat list of fields with dotted names, such as `dram.capacity`.
 
+use super::problem::{Problem, shorten};
 use super::settings;
-use super::{MAX_BYTES, Problem};
 use crate::text::is_hidden;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use tensortier_common::ByteSize;
 use toml::de::{DeTable, DeValue};
+
+/// The maximum size of a configuration file, and of a request body on the admin port.
+pub const MAX_DOCUMENT_BYTES: ByteSize = ByteSize(1 << 20);
 
 pub(super) struct Field {
     pub name: String,
     pub line: Option<usize>,
-    /// `None` if its line has a syntax error.
+    /// `None` if the field's line has a syntax error.
     pub value: Option<Value>,
 }
 
+/// A configuration that is parsed but not validated. Parsing continues after a syntax error in
+/// TOML, so that the problems on other lines are reported too.
 #[derive(Default)]
 pub struct Document {
     pub(super) path: Option<PathBuf>,
-    /// Empty ones too, each with its line.
+    /// The name and line of each section, including empty sections.
     pub(super) sections: Vec<(String, Option<usize>)>,
     pub(super) fields: Vec<Field>,
     pub(super) syntax_errors: Vec<Problem>,
-    /// Whether it is a file with no text at all, as a failed export leaves.
+    /// Whether the document is a file with no text, which suggests that generating it failed.
     pub(super) is_blank: bool,
 }
 
-/// The parser limits brackets and dots separately, so it nests 6,400 deep and recurses as far.
+/// The TOML parser limits the nesting of brackets and of dotted keys separately, so it can recurse
+/// 6,400 levels deep. It therefore runs on a thread with a large stack.
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
-/// No setting nests, so what is below the first level is left out.
+/// Converts a TOML value. No setting has nested lists or tables, so those become empty.
 fn to_json(value: &DeValue<'_>, is_item: bool) -> Value {
     match value {
         DeValue::Array(_) if is_item => Value::Array(Vec::new()),
@@ -48,7 +55,7 @@ fn to_json(value: &DeValue<'_>, is_item: bool) -> Value {
 
 impl Document {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = crate::text::read(path, MAX_BYTES)?;
+        let text = crate::text::read(path, MAX_DOCUMENT_BYTES)?;
         Ok(Self {
             path: Some(path.into()),
             is_blank: text.trim().is_empty(),
@@ -56,7 +63,7 @@ impl Document {
         })
     }
 
-    /// No TOML document begins with a brace, so it needs no content type.
+    /// Detects the format by the first character, since no TOML document starts with a brace.
     pub fn toml_or_json(text: &str) -> Self {
         if text.trim_start().starts_with('{') { Self::json(text) } else { Self::toml(text) }
     }
@@ -75,22 +82,22 @@ impl Document {
     }
 
     fn parse_toml(text: &str) -> Self {
-        let ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
-        let line = |offset: usize| Some(ends.partition_point(|&end| end < offset) + 1);
+        let line_ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
+        let line = |offset: usize| Some(line_ends.partition_point(|&end| end < offset) + 1);
         let mut document = Self::default();
         let (sections, errors) = DeTable::parse_recoverable(text);
         let lines: Vec<_> = text.lines().collect();
-        let mut broken = BTreeSet::new();
+        let mut lines_with_errors = BTreeSet::new();
         for error in errors {
             let line = line(error.span().map_or(0, |span| span.start));
-            if broken.insert(line) {
+            if lines_with_errors.insert(line) {
                 let hint = line.and_then(|line| lines.get(line - 1)).map(|line| hint(line));
                 let message = format!("{}{}", error.message(), hint.unwrap_or_default());
                 document.syntax_errors.push(Problem { line, ..Problem::new(message) });
             }
         }
         let mut add = |name, line, value: &DeValue<'_>| {
-            let value = (!broken.contains(&line)).then(|| to_json(value, false));
+            let value = (!lines_with_errors.contains(&line)).then(|| to_json(value, false));
             document.fields.push(Field { name, line, value });
         };
         for (section, content) in sections.get_ref() {
@@ -106,7 +113,7 @@ impl Document {
         }
         let names: BTreeMap<_, _> = document.fields.iter().map(|it| (it.line, &it.name)).collect();
         for error in &mut document.syntax_errors {
-            error.field = names.get(&error.line).map(|name| super::problem::shorten(name));
+            error.field = names.get(&error.line).map(|name| shorten(name));
         }
         document
     }
@@ -136,8 +143,9 @@ impl Document {
     }
 }
 
-/// Names what a line has picked up from a web page or another format. It does not repeat the line,
-/// which may hold a secret.
+/// Returns advice for a line with a syntax error, if it has a character or a word that was probably
+/// pasted from a web page or another format. The advice does not repeat the line, which may hold a
+/// secret.
 fn hint(line: &str) -> String {
     let is_typographic =
         |it: char| !it.is_ascii() && (it.is_whitespace() || is_hidden(it) || "“”‘’".contains(it));
@@ -152,7 +160,7 @@ fn hint(line: &str) -> String {
     }
 }
 
-/// The members of a JSON object. A map would drop a repeated name in silence.
+/// The members of a JSON object, as a list, since a map would silently drop a repeated name.
 struct Members<T>(Vec<(String, T)>);
 
 #[derive(Deserialize)]

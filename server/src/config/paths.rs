@@ -1,6 +1,7 @@
-//! The readers of paths.
+//! Parses the paths of files and directories.
 
-use super::input::{Input, QUOTES, Written, describe, split_list};
+use super::error::InputError;
+use super::input::{Input, QUOTES, Written, split_list, unquote};
 use serde_json::Value;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -8,14 +9,14 @@ use tensortier_common::limits::check_range;
 
 const MAX_PATH_BYTES: usize = 4096;
 
-/// What follows the home directory, if the path begins with it.
+/// If the path starts with `~` or `$HOME`, returns the rest of it.
 fn below_home(text: &str) -> Option<&str> {
     let rest = ["~", "$HOME", "${HOME}"].iter().find_map(|home| text.strip_prefix(home))?;
     (rest.is_empty() || rest.starts_with('/')).then(|| rest.trim_start_matches('/'))
 }
 
-/// Says why the text is unlikely to be meant as the name of one directory.
-fn suspicion(text: &str) -> Option<&'static str> {
+/// If the text is unlikely to be meant as the path of one directory, returns why.
+fn likely_mistake(text: &str) -> Option<&'static str> {
     let after_separators = || text.split([',', ';', ':', ' ']).skip(1);
     if text.contains(['$', '%', '`']) || text.starts_with('~') {
         Some("only a leading ~ or $HOME is expanded; write the rest out")
@@ -38,42 +39,47 @@ fn suspicion(text: &str) -> Option<&'static str> {
 }
 
 impl Input<'_> {
-    /// The path of a file that must exist, so that a wrong one is noticed when it is opened.
-    pub fn path(self) -> Result<PathBuf, String> {
+    /// Parses the path of a file that must exist. This looks for no mistakes, since a wrong path
+    /// fails when it is opened.
+    pub fn path(self) -> Result<PathBuf, InputError> {
         let text = self.text()?;
-        check_range("a path's length in bytes", text.len(), 1, MAX_PATH_BYTES).map_err(describe)?;
+        check_range("a path's length in bytes", text.len(), 1, MAX_PATH_BYTES)?;
         let path = match below_home(&text) {
-            Some(rest) => std::env::home_dir().ok_or("HOME is not set")?.join(rest),
+            Some(rest) => std::env::home_dir().ok_or(InputError::NoHome)?.join(rest),
             None => self.base.join(&*text),
         };
-        std::path::absolute(path).map_err(describe)
+        std::path::absolute(path).map_err(InputError::parse)
     }
 
-    /// The path of a directory that is created if it is missing, so that nothing else would notice a wrong one.
-    pub fn directory(self) -> Result<PathBuf, String> {
+    /// Parses the path of a directory that the node creates if it is missing. A wrong path would
+    /// not fail later, so likely mistakes are refused here.
+    pub fn directory(self) -> Result<PathBuf, InputError> {
         let path = self.path()?;
         let text = self.text()?;
         let rest = below_home(&text);
-        if let Some(why) = suspicion(rest.unwrap_or(&text)) {
-            return Err(format!("{text:?} is not taken as a directory: {why}"));
+        if let Some(reason) = likely_mistake(rest.unwrap_or(&text)) {
+            return Err(InputError::SuspiciousDirectory { text: text.into(), reason });
         }
         let literal = self.base.join(&*text);
         if rest.is_some() && self.is_local && literal.is_dir() {
-            return Err(format!(
-                "{text:?} means {path:?}, but {literal:?} exists too; move it there, or remove it"
-            ));
+            return Err(InputError::AmbiguousDirectory {
+                text: text.into(),
+                expanded: path,
+                literal,
+            });
         }
         Ok(path)
     }
 
-    pub fn directories(self, count: RangeInclusive<usize>) -> Result<Vec<PathBuf>, String> {
+    pub fn directories(self, count: RangeInclusive<usize>) -> Result<Vec<PathBuf>, InputError> {
         let paths = self.list(count, Self::directory)?;
-        // A document has lists of its own, so a comma in a string may as well be part of a name.
+        // TOML and JSON have a syntax for lists, so a comma in one of their strings is ambiguous:
+        // it could be part of a directory's name.
         if let Written::Data(Value::String(text)) = self.written
             && paths.len() > 1
         {
-            let items = Vec::from_iter(split_list(text).into_iter().map(super::input::unquote));
-            return Err(format!("{text:?} has a comma; write a list, such as {items:?}"));
+            let items = split_list(text).into_iter().map(|item| unquote(item).into()).collect();
+            return Err(InputError::CommaInPath { text: text.clone(), items });
         }
         Ok(paths)
     }
@@ -84,7 +90,7 @@ mod tests {
     use super::*;
     use serde_json::json;
 
-    fn read(value: Value) -> Result<Vec<PathBuf>, String> {
+    fn read(value: Value) -> Result<Vec<PathBuf>, InputError> {
         Input::from(&value).directories(1..=8)
     }
 
@@ -92,15 +98,15 @@ mod tests {
     fn the_home_directory_is_understood() {
         let home = std::env::home_dir().unwrap();
         for text in ["~/a", "$HOME/a", "${HOME}//a", "\"~/a\"\r"] {
-            assert_eq!(read(json!(text)), Ok(vec![home.join("a")]), "{text}");
+            assert_eq!(read(json!(text)).unwrap(), [home.join("a")], "{text}");
         }
-        assert_eq!(read(json!("~")), Ok(vec![home]));
+        assert_eq!(read(json!("~")).unwrap(), [home]);
     }
 
     #[test]
     fn an_unusual_name_is_kept() {
         for name in ["/a,b", "/my disk/o'brien", "/pci-0000:3b:00.0/é#1", "/a/~"] {
-            assert_eq!(read(json!([name])), Ok(vec![name.into()]));
+            assert_eq!(read(json!([name])).unwrap(), [PathBuf::from(name)]);
         }
     }
 
@@ -124,7 +130,7 @@ mod tests {
             (json!("/a # fast"), "comment"),
             (json!("/a\n/b"), "invisible"),
         ] {
-            let message = read(value).unwrap_err();
+            let message = read(value).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }
     }
@@ -134,6 +140,6 @@ mod tests {
         let base = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(base.path().join("$HOME/a")).unwrap();
         let input = Input { base: base.path(), ..Input::from("$HOME/a") };
-        assert!(input.directory().unwrap_err().contains("exists too"));
+        assert!(input.directory().unwrap_err().to_string().contains("exists too"));
     }
 }

@@ -1,10 +1,11 @@
-//! What is wrong with a configuration, or with a request to the admin port.
+//! The errors and warnings about a configuration or a request to the admin port, with their
+//! locations.
 
 use crate::text::{escape_line, printable};
 use serde::Serialize;
 use std::fmt;
 
-/// Of a message or a value, which may quote a megabyte of input.
+/// Messages and values are cut to this length, since they may quote a megabyte of input.
 const MAX_CHARACTERS: usize = 1000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, utoipa::ToSchema)]
@@ -13,16 +14,16 @@ pub struct Problem {
     pub field: Option<String>,
     /// The cause and the remedy.
     pub message: String,
-    /// In TOML, counted from 1.
+    /// The line of the document, counted from 1.
     pub line: Option<usize>,
-    /// As it was given, unless it may be a secret.
+    /// The value as it was given, unless it may be a secret.
     pub value: Option<String>,
-    /// The file, variable or flag that set it.
+    /// The file, variable or flag that gave the value.
     #[serde(skip)]
     pub source: Option<String>,
 }
 
-/// Errors, one line each.
+/// All the errors of a configuration, displayed one to a line.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct Problems(pub Vec<Problem>);
@@ -36,11 +37,11 @@ pub fn shorten(text: &str) -> String {
 
 impl Problem {
     pub fn new(message: impl fmt::Display) -> Self {
-        Self::default().saying(message)
+        Self::default().with_message(message)
     }
 
-    /// The same place, with another message.
-    pub fn saying(&self, message: impl fmt::Display) -> Self {
+    /// Returns a problem at the same location, with another message.
+    pub fn with_message(&self, message: impl fmt::Display) -> Self {
         Self { message: shorten(&message.to_string()), ..self.clone() }
     }
 }
@@ -54,7 +55,7 @@ impl fmt::Display for Problem {
         }
         if let Some(field) = &self.field {
             f.write_str(&printable(field.as_bytes()))?;
-            // Most messages begin by quoting it.
+            // The value is left out if the message starts by quoting it, as most do.
             if let Some(value) = self.value.as_ref().filter(|it| !self.message.starts_with(*it)) {
                 write!(f, " = {}", escape_line(value))?;
             }

@@ -1,6 +1,6 @@
-//! The settings written out: as they are in force, and as a commented file of defaults.
+//! Prints the settings: the values in effect as JSON, and the defaults as a commented TOML file.
 
-use super::Config;
+use super::node::Config;
 use super::settings::{SETTINGS, Setting, Unset, section_of};
 use serde_json::{Map, Value};
 use std::fmt::Write;
@@ -12,11 +12,11 @@ impl Setting {
         self.name.split_once('.').map(|(_, field)| field)
     }
 
-    /// In TOML: its default, or where that cannot be written, an example.
+    /// Returns the default in TOML, or an example if the default is not a fixed value.
     fn sample(&self) -> String {
         match (self.unset, (self.show)(&Config::default())) {
-            (Unset::Required { example } | Unset::Means { example, .. }, _) => example.into(),
-            (Unset::Bytes, Some(bytes)) => {
+            (Unset::Required { example } | Unset::Described { example, .. }, _) => example.into(),
+            (Unset::DefaultSize, Some(bytes)) => {
                 let size = tensortier_common::ByteSize(bytes.as_u64().expect("it is a size"));
                 format!("\"{}\"", size.to_string().replace(' ', ""))
             }
@@ -24,9 +24,8 @@ impl Setting {
         }
     }
 
-    /// Its help, with what else an operator needs to know.
     fn description(&self) -> String {
-        let live = if self.is_live() { " It can change live." } else { "" };
+        let live = if self.is_live() { " It can be changed while the node runs." } else { "" };
         format!("{}{live}", self.help)
     }
 
@@ -36,13 +35,14 @@ impl Setting {
         let flag = self.flag.map(|flag| format!(", `--{flag}`")).unwrap_or_default();
         let default = match self.unset {
             Unset::Required { .. } => format!("required in `[{}]`", section_of(self.name)),
-            Unset::Means { meaning, .. } => meaning.into(),
+            Unset::Described { meaning, .. } => meaning.into(),
             _ => format!("`{}`", self.sample().trim_matches('"')),
         };
         format!("| `{}`{flag} | {default} | {} |\n", self.name, self.description())
     }
 }
 
+/// Appends `prose` to `text` as wrapped comment lines.
 fn comment(text: &mut String, prose: &str) {
     let mut line = String::from("##");
     for word in prose.split(' ') {
@@ -55,19 +55,23 @@ fn comment(text: &mut String, prose: &str) {
 }
 
 impl Config {
-    /// By section, without what is not set. It is itself a valid configuration, and holds no
-    /// secret, since those are only ever named by their files.
+    /// Returns the settings that are set, by section. The result is itself a valid configuration.
+    /// It holds no secret, since settings only name the files of secrets.
     pub fn to_json(&self) -> Map<String, Value> {
         let mut sections = Map::new();
         for setting in SETTINGS.iter().filter(|it| self.has_section(section_of(it.name))) {
             let Some(value) = (setting.show)(self) else { continue };
             let section = sections.entry(section_of(setting.name)).or_insert(Value::Null);
-            *setting.field().into_iter().fold(section, |table, field| &mut table[field]) = value;
+            match setting.field() {
+                Some(field) => section[field] = value,
+                None => *section = value,
+            }
         }
         sections
     }
 
-    /// Prose begins with two hashes, and what may be uncommented with one.
+    /// Returns the output of `config default`. Explanations start with `##`, and the lines that a
+    /// user may uncomment start with `#`.
     pub fn commented_default() -> String {
         let mut text = String::new();
         let mut current = "";
@@ -83,7 +87,7 @@ impl Config {
             }
             let unset = match setting.unset {
                 Unset::Required { .. } => " Required.".into(),
-                Unset::Means { meaning, .. } => format!(" Default: {meaning}."),
+                Unset::Described { meaning, .. } => format!(" Default: {meaning}."),
                 _ => String::new(),
             };
             comment(&mut text, &(setting.description() + &unset));

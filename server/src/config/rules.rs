@@ -1,12 +1,15 @@
-//! What settings require of each other, and of the host.
+//! Checks the settings against each other, and checks the files that they name.
 
-use super::load::Checked;
-use super::{Config, settings};
+use super::checked::Checked;
+use super::node::Config;
+use super::secret::Secret;
+use super::settings;
+use std::os::unix::fs::MetadataExt;
 use tensortier_common::ByteSize;
 use tensortier_storage::MIN_PATH_BYTES;
 use tensortier_transport::{Identity, Roots, Transport};
 
-/// Each setting, with one that it is useless without.
+/// In each pair, the first setting needs the second.
 const NEEDS: &[[&str; 2]] = &[
     ["security.tls_cert", "security.tls_key"],
     ["security.tls_key", "security.tls_cert"],
@@ -20,20 +23,17 @@ const NEEDS: &[[&str; 2]] = &[
 impl Checked {
     pub(super) fn check_rules(&mut self) {
         let config = self.config.clone();
-        self.check_presence();
+        self.check_required();
         self.check_addresses(&config);
         self.check_tiers(&config);
         self.check_plaintext(&config);
-        if self.purpose.is_local {
+        if self.options.is_local {
+            self.load_token();
             self.check_files(&config);
         }
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.given.contains_key(name)
-    }
-
-    fn check_presence(&mut self) {
+    fn check_required(&mut self) {
         for setting in settings::SETTINGS.iter().filter(|setting| setting.is_required()) {
             let section = settings::section_of(setting.name);
             if self.has(section) && !self.has(setting.name) {
@@ -71,9 +71,9 @@ impl Checked {
         }
         for (field, address) in [("node.listen", listen), ("node.admin", admin)] {
             let danger = "anyone who reaches it could use the node";
-            match (address.ip().to_canonical().is_loopback(), self.purpose.insecure) {
+            match (address.ip().to_canonical().is_loopback(), self.options.insecure) {
                 (true, _) => {}
-                (false, true) => self.warnings.push(self.about(field, danger)),
+                (false, true) => self.warn(field, danger),
                 (false, false) => {
                     let remedy = "set security.token_file, or pass --insecure";
                     self.refuse(field, format_args!("{danger}; {remedy}"));
@@ -83,14 +83,14 @@ impl Checked {
     }
 
     fn check_tiers(&mut self, Config { file, object, .. }: &Config) {
-        let least = ByteSize(MIN_PATH_BYTES * file.paths.len() as u64);
-        if (1..least.0).contains(&file.capacity_bytes) {
-            self.refuse("file.capacity", format_args!("these paths need at least {least}"));
+        let min = ByteSize(MIN_PATH_BYTES * file.paths.len() as u64);
+        if (1..min.0).contains(&file.capacity_bytes) {
+            self.refuse("file.capacity", format_args!("these paths need at least {min}"));
         }
         if object.presence.cache_only && !object.presence.cache {
             self.refuse(
                 "presence.cache_only",
-                "it needs presence.cache; switch that on, or this off",
+                "it needs presence.cache; enable that, or disable this",
             );
         }
     }
@@ -106,12 +106,31 @@ impl Checked {
         }
     }
 
-    fn check_files(&mut self, config: &Config) {
-        if let Err(error) = config.node_token() {
-            self.refuse("security.token_file", format_args!("{error:#}"));
+    /// Reads `security.token_file` into the configuration, and validates the node's token. The file
+    /// is not read again, so the node runs with the token that was validated.
+    fn load_token(&mut self) {
+        const SETTING: &str = "security.token_file";
+        if let Some(path) = &self.config.token_file {
+            match Secret::read(path) {
+                Ok(secret) => self.config.token = Some(secret),
+                Err(error) => return self.refuse(SETTING, error),
+            }
         }
-        let warning = config.token_warning().map(|why| self.about("security.token_file", why));
-        self.warnings.extend(warning);
+        if let Err(error) = self.config.node_token() {
+            self.refuse(SETTING, error);
+        }
+        let metadata = self.config.token_file.as_ref().and_then(|path| path.metadata().ok());
+        if self.config.token.as_ref().is_some_and(Secret::is_guessable) {
+            self.warn(
+                SETTING,
+                "the token is short enough to guess; make one with `openssl rand -hex 32`",
+            );
+        } else if metadata.is_some_and(|metadata| metadata.mode() & 0o004 != 0) {
+            self.warn(SETTING, "every user may read it; run chmod 600 on it");
+        }
+    }
+
+    fn check_files(&mut self, config: &Config) {
         let pairs = [
             ("security.tls_cert", &config.tls_cert, &config.tls_key),
             ("cluster.tls_cert", &config.cluster.tls_cert, &config.cluster.tls_key),

@@ -1,10 +1,12 @@
 use super::settings::SETTINGS;
 use super::*;
+use std::path::PathBuf;
+use tracing::level_filters::LevelFilter;
 
-const LOCAL: Purpose = Purpose { is_local: true, insecure: false };
-const REMOTE: Purpose = Purpose { is_local: false, insecure: false };
+const LOCAL: CheckOptions = CheckOptions { is_local: true, insecure: false };
+const REMOTE: CheckOptions = CheckOptions { is_local: false, insecure: false };
 
-fn check(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> load::Checked {
+fn check(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Checked {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, source).unwrap();
     let variables = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
@@ -12,10 +14,10 @@ fn check(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> load::
 }
 
 fn load(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Result<Config, String> {
-    check(source, variables, flags).accept().map_err(|error| error.to_string())
+    check(source, variables, flags).into_config().map_err(|error| error.to_string())
 }
 
-fn remote(text: &str) -> load::Checked {
+fn remote(text: &str) -> Checked {
     Config::check(&Document::toml_or_json(text), &Variables::default(), &[], REMOTE)
 }
 
@@ -37,7 +39,7 @@ fn flags_override_variables_which_override_the_file() {
 }
 
 #[test]
-fn a_variable_that_holds_something_else_is_refused() {
+fn a_variable_in_the_wrong_form_is_refused() {
     let token = "3f9a1c0e5b7d2468ace013579bdf2468";
     for (name, value, cause) in [
         ("TENSORTIER_QUOTAS", "a=1M b=1M", "with commas"),
@@ -70,7 +72,16 @@ fn a_token_that_others_can_guess_or_read_gets_a_warning() {
 }
 
 #[test]
-fn paths_start_from_the_file() {
+fn a_token_file_is_read_only_during_validation() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "a".repeat(32)).unwrap();
+    let config = load(&format!("security.token_file = {:?}", file.path()), &[], &[]).unwrap();
+    file.close().unwrap();
+    assert!(config.node_token().unwrap().is_some());
+}
+
+#[test]
+fn a_relative_path_is_resolved_against_the_configuration_file() {
     let config = check("security.token_file = 'token'", &[], &[]).config;
     assert_eq!(config.token_file, Some(std::env::temp_dir().join("token")));
 }
@@ -125,7 +136,7 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
 }
 
 #[test]
-fn every_problem_is_named_with_its_place() {
+fn every_problem_is_named_with_its_location() {
     let source = "[dram]\ncapacty = 1\nmax_objects = 0\n[node]\nadmin = '127.0.0.1:7400'\n\
         id = true\n[nodes]\n[gpu]\ncapacity = 1GiB\n[file]\npaths = 'a'";
     let problems = load(source, &[("TENSORTIER_DRAM_CAPACITY", "-1")], &[]).unwrap_err();
@@ -163,16 +174,16 @@ fn what_may_be_a_secret_is_not_repeated() {
 #[test]
 fn only_insecure_lets_a_node_without_a_token_listen_beyond_loopback() {
     let source = "node.listen = '0.0.0.0'\nsecurity.ca_file = '/no/such.pem'";
-    let counts = |purpose| {
+    let counts = |options| {
         let document = Document::toml_or_json(source);
-        let found = Config::check(&document, &Variables::default(), &[], purpose);
+        let found = Config::check(&document, &Variables::default(), &[], options);
         (found.errors.len(), found.warnings.len())
     };
     assert_eq!(counts(LOCAL), (2, 0));
-    assert_eq!(counts(Purpose { insecure: true, ..LOCAL }), (1, 1));
+    assert_eq!(counts(CheckOptions { insecure: true, ..LOCAL }), (1, 1));
     assert_eq!(counts(REMOTE), (1, 0), "it must not look for the file");
     let unknown = "node.listen = 'nowhere.invalid'\nsecurity.token_file = 't'";
-    assert_eq!(remote(unknown).errors, [], "nor look the name up");
+    assert_eq!(remote(unknown).errors, [], "it must not resolve the name");
 
     let with = |value| load("node.listen = '0.0.0.0'", &[("TENSORTIER_INSECURE", value)], &[]);
     for value in ["\"false\"", "false\r", "OFF", "''", "disabled"] {
@@ -183,7 +194,7 @@ fn only_insecure_lets_a_node_without_a_token_listen_beyond_loopback() {
 }
 
 #[test]
-fn an_empty_file_is_pointed_out() {
+fn an_empty_file_gets_a_warning() {
     assert!(check("\r\n", &[], &[]).warnings[0].message.contains("empty"));
     assert_eq!(check("# Nothing yet.", &[], &[]).warnings, []);
 }
@@ -197,7 +208,7 @@ fn paths_in_a_variable_may_be_quoted_or_a_json_list() {
 }
 
 #[test]
-fn a_variable_that_has_no_effect_is_pointed_out() {
+fn a_variable_that_has_no_effect_gets_a_warning() {
     let warnings = |name, value| {
         let source = "security.token_file = '/own'";
         let variables = [(name, value), ("TENSORTIER_DRAM_CAPACITY", "1G")];
@@ -227,13 +238,13 @@ fn a_variable_that_has_no_effect_is_pointed_out() {
 }
 
 #[test]
-fn a_live_change_holds_until_its_setting_is_configured_anew() {
+fn a_live_change_lasts_until_its_configured_value_is_edited() {
     let config = load("[quotas]\na = 1\nb = 1\nc = 1\nd = 1", &[], &[]).unwrap();
     let patch = |config: Config, text| config.patch(&Document::toml_or_json(text)).unwrap();
     let config = patch(config, "log.level = 'warn'\n[quotas]\na = 2\nb = 2\nc = 'none'\nd = 2");
     let config = patch(config, "[quotas]\na = 3\nd = 1\n'e.f' = 3");
     let mut edited = load("[quotas]\na = 1\nb = 4\nc = 1\nd = 1", &[], &[]).unwrap();
-    edited.resume(&config.changes);
+    edited.restore_changes(&config.changes);
     let quotas =
         [("a", 3), ("b", 4), ("d", 1), ("e.f", 3)].map(|(name, bytes)| (name.into(), bytes));
     assert_eq!((edited.quotas, edited.log_level), (quotas.into(), LevelFilter::WARN));
@@ -256,17 +267,17 @@ fn a_patch_changes_all_that_it_names_or_nothing() {
 #[test]
 fn the_commented_default_holds_every_setting_and_reads_back() {
     let text = Config::commented_default();
-    assert_eq!(remote(&text).accept().unwrap(), Config::default());
-    let all = remote(&text.replace("\n# ", "\n")).accept().unwrap();
+    assert_eq!(remote(&text).into_config().unwrap(), Config::default());
+    let all = remote(&text.replace("\n# ", "\n")).into_config().unwrap();
     assert!(SETTINGS.iter().all(|setting| (setting.show)(&all).is_some()));
     for config in [all, Config::default()] {
         let json = serde_json::to_string(&config.to_json()).unwrap();
-        assert_eq!(remote(&json).accept().unwrap(), config);
+        assert_eq!(remote(&json).into_config().unwrap(), config);
     }
 }
 
 #[test]
-fn a_flood_of_problems_is_cut_short() {
+fn the_number_of_reported_problems_is_limited() {
     let unknown: String = (0..50_000).map(|n| format!("k{n} = 1\n")).collect();
     let deep =
         format!("a = {}1{}", format!("{{{}a = ", "a.".repeat(78)).repeat(78), "}".repeat(78));

@@ -1,6 +1,8 @@
-//! How long requests take and how much they carry.
+//! Measures how long requests take and how many bytes of values they carry.
+//!
+//! A node has one [`Requests`], and each stream has a [`Meter`] that records into it.
 
-use super::Scrape;
+use super::scrape::Scrape;
 use super::slow::SlowLog;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, exponential_buckets};
 use std::time::{Duration, Instant};
@@ -8,7 +10,7 @@ use tensortier_common::wire::{Edit, Request, Route};
 use tensortier_storage::Block;
 use tensortier_transport::Transport;
 
-const SECONDS: [f64; 21] = [
+const DURATION_BUCKETS_SECONDS: [f64; 21] = [
     2.5e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05,
     0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0,
 ];
@@ -46,7 +48,8 @@ impl Operation {
         matches!(self, Self::Put | Self::Get | Self::Replicate)
     }
 
-    /// With the number of keys. `None` for what a client's library sends of its own accord.
+    /// Returns the request's operation and its number of keys. Returns `None` for the requests that
+    /// the client library sends by itself, such as heartbeats, which are not measured.
     fn of(request: &Request<'_>) -> Option<(Self, usize)> {
         Some(match request {
             Request::Put { items, .. } => (Self::Put, items.len()),
@@ -62,21 +65,22 @@ impl Operation {
     }
 }
 
-/// A histogram for each operation and transport. Its children are looked up beforehand, so that
-/// recording takes only atomic additions.
-struct Table {
+/// One histogram for each pair of an operation and a transport. The histograms are looked up in
+/// advance, so that recording needs only atomic additions.
+struct Histograms {
     family: HistogramVec,
     cells: [[Option<Histogram>; TRANSPORTS.len()]; Operation::ALL.len()],
 }
 
-impl Table {
-    fn new(options: HistogramOpts, has: impl Fn(Operation, Transport) -> bool) -> Self {
+impl Histograms {
+    fn new(options: HistogramOpts, is_possible: impl Fn(Operation, Transport) -> bool) -> Self {
         let family = HistogramVec::new(options, &["operation", "transport"]).expect("valid names");
         let cell = |operation: Operation, transport: Transport| {
-            has(operation, transport)
+            is_possible(operation, transport)
                 .then(|| family.with_label_values(&[operation.name(), transport.name()]))
         };
-        let cells = Operation::ALL.map(|operation| TRANSPORTS.map(|by| cell(operation, by)));
+        let cells =
+            Operation::ALL.map(|operation| TRANSPORTS.map(|transport| cell(operation, transport)));
         Self { family, cells }
     }
 
@@ -89,8 +93,8 @@ impl Table {
 }
 
 pub struct Requests {
-    seconds: Table,
-    bytes: Table,
+    seconds: Histograms,
+    bytes: Histograms,
     aborted: IntCounter,
     slow: IntCounter,
     slow_after: Duration,
@@ -101,17 +105,22 @@ impl Requests {
     pub fn new(slow_after: Duration) -> Self {
         let seconds = HistogramOpts::new(
             "request_duration_seconds",
-            "Time from reading a request until its answer and its values have left.",
+            "Time from reading a request until its reply and its values have been sent.",
         );
-        let bytes = HistogramOpts::new("request_payload_bytes", "Values' bytes in a request.");
-        let sizes = exponential_buckets(256.0, 4.0, 12).expect("they rise");
+        let bytes =
+            HistogramOpts::new("request_payload_bytes", "Bytes of the values in a request.");
+        let sizes = exponential_buckets(256.0, 4.0, 12).expect("the bounds increase");
         let counter = |name, help| IntCounter::new(name, help).expect("a valid name");
         Self {
-            seconds: Table::new(seconds.buckets(SECONDS.into()), |operation, transport| {
-                operation.has_payload() || transport != Transport::Rdma
-            }),
-            bytes: Table::new(bytes.buckets(sizes), |operation, _| operation.has_payload()),
-            aborted: counter("aborted_requests_total", "Requests whose connection ended first."),
+            seconds: Histograms::new(
+                seconds.buckets(DURATION_BUCKETS_SECONDS.into()),
+                |operation, transport| operation.has_payload() || transport != Transport::Rdma,
+            ),
+            bytes: Histograms::new(bytes.buckets(sizes), |operation, _| operation.has_payload()),
+            aborted: counter(
+                "aborted_requests_total",
+                "Requests whose connection ended before the reply.",
+            ),
             slow: counter("slow_requests_total", "Requests that took over log.slow_request."),
             slow_after,
             slow_log: SlowLog::default(),
@@ -131,6 +140,9 @@ impl Requests {
 }
 
 /// Measures the requests of one stream, one at a time.
+///
+/// For each request, call [`Meter::begin`], then [`Meter::carry`] for each transfer of values, and
+/// then [`Meter::end`]. A request that is never ended is not recorded.
 pub struct Meter<'a> {
     requests: &'a Requests,
     transport: Transport,
@@ -157,7 +169,8 @@ impl Meter<'_> {
         });
     }
 
-    /// An RDMA client's stream is TCP, so only the route tells the two apart.
+    /// Adds `blocks` to the request's payload. An RDMA client sends its requests over TCP, so only
+    /// the payload's route shows that it uses RDMA.
     pub fn carry(&mut self, route: Route, blocks: &[Block]) {
         let Some(running) = &mut self.running else { return };
         running.bytes += blocks.iter().map(Block::size).sum::<u64>();
@@ -166,6 +179,7 @@ impl Meter<'_> {
         }
     }
 
+    /// Records the request. `answered` is false if the stream ended before the reply was sent.
     pub fn end(&mut self, answered: bool) {
         let Some(Running { operation, transport, keys, bytes, began }) = self.running.take() else {
             return;
@@ -183,7 +197,6 @@ impl Meter<'_> {
         }
         requests.slow.inc();
         if let Some(unlogged) = requests.slow_log.admit(began + took) {
-            // Every log format escapes a field that is a `str`.
             tracing::warn!(
                 operation = operation.name(),
                 transport = transport.name(),

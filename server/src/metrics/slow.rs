@@ -1,29 +1,29 @@
-//! Keeps a stalled disk, which makes every request slow, from flooding the log.
+//! Rate-limits the log lines about slow requests, since a stalled disk makes every request slow.
 
 use parking_lot::Mutex;
 use std::time::{Duration, Instant};
 
-const LINE_EVERY: Duration = Duration::from_secs(1);
+const MIN_LINE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct SlowLog(Mutex<Since>);
+pub struct SlowLog(Mutex<State>);
 
 #[derive(Default)]
-struct Since {
+struct State {
     last_line: Option<Instant>,
     unlogged: u64,
 }
 
 impl SlowLog {
-    /// If a line may be written now, returns how many were left out since the last.
+    /// If a line may be written at `now`, returns how many were suppressed since the last one.
     pub fn admit(&self, now: Instant) -> Option<u64> {
-        let mut since = self.0.lock();
-        if since.last_line.is_some_and(|last| now < last + LINE_EVERY) {
-            since.unlogged += 1;
+        let mut state = self.0.lock();
+        if state.last_line.is_some_and(|last| now < last + MIN_LINE_INTERVAL) {
+            state.unlogged += 1;
             return None;
         }
-        since.last_line = Some(now);
-        Some(std::mem::take(&mut since.unlogged))
+        state.last_line = Some(now);
+        Some(std::mem::take(&mut state.unlogged))
     }
 }
 

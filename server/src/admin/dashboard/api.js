@@ -1,21 +1,22 @@
-// The node's REST routes. The browser adds the token, which it asked for with the page.
+// Calls the node's REST routes. The browser adds the token, for which it prompted the user when it loaded the page.
 
 const TIMEOUT_MS = 10_000;
 
-class Refusal extends Error {
+class ApiError extends Error {
   constructor(status, errors) {
-    const said = errors.map((error) => error.message).join("; ") || `status ${status}`;
-    super(status === 401 ? "The token was refused. Reload the page to enter it again." : `The node says: ${said}`);
+    const messages = errors.map((error) => error.message).join("; ") || `status ${status}`;
+    super(status === 401 ? "The token was refused. Reload the page to enter it again." : `The node says: ${messages}`);
     Object.assign(this, { status, errors });
   }
 }
 
 /** Returns the body as text. The path is relative, so that the page works under a proxy's prefix. */
 async function request(path, query = {}, options = {}) {
-  // Unlike the page's own URL, this base has no password, which `fetch` would refuse.
+  // Unlike the page's own URL, this base never has a password in it, which `fetch` would refuse.
   const url = new URL(path, location.origin + location.pathname);
   url.search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
-  let response, body;
+  let response;
+  let body;
   try {
     response = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS), ...options });
     body = await response.text();
@@ -24,7 +25,7 @@ async function request(path, query = {}, options = {}) {
   }
   if (response.ok) return body;
   const isJson = response.headers.get("Content-Type")?.includes("json");
-  throw new Refusal(response.status, (isJson && JSON.parse(body).errors) || []);
+  throw new ApiError(response.status, (isJson && JSON.parse(body).errors) || []);
 }
 
 const requestJson = async (path, query) => JSON.parse(await request(path, query));

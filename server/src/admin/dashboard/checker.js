@@ -1,7 +1,8 @@
-// The configuration checker.
+// The configuration checker, which sends a draft to the node for validation.
 
 const draft = byId("draft");
 const verdict = byId("verdict");
+/** Increases with each check and each edit, so that the answer for an older text is ignored. */
 let checks = 0;
 
 function selectLine(number) {
@@ -13,14 +14,14 @@ function selectLine(number) {
 }
 
 function problemItem({ field, message, line, value }) {
-  const place = element("p", "");
-  if (line != null) place.append(button("link", `Line ${line}`, () => selectLine(line)));
-  if (field != null) place.append(element("b", "", literal(field)));
-  if (value != null) place.append(element("span", "quiet", " = ", literal(value)));
-  return element("li", "", place, element("p", "", message));
+  const heading = element("p", "");
+  if (line != null) heading.append(button("link", `Line ${line}`, () => selectLine(line)));
+  if (field != null) heading.append(element("b", "", literal(field)));
+  if (value != null) heading.append(element("span", "quiet", " = ", literal(value)));
+  return element("li", "", heading, element("p", "", message));
 }
 
-async function judge(body) {
+async function validate(body) {
   // No TOML document starts with a brace.
   const headers = { "Content-Type": body.trimStart().startsWith("{") ? "application/json" : "application/toml" };
   try {
@@ -36,13 +37,13 @@ async function judge(body) {
 byId("checker").addEventListener("submit", async (event) => {
   event.preventDefault();
   const check = ++checks;
-  const result = await judge(draft.value);
+  const result = await validate(draft.value);
   if (check !== checks) return;
   verdict.classList.remove("stale");
   verdict.replaceChildren(...result);
 });
 
-// The problems stay in view while they are being fixed, but no longer speak for the text.
+// After an edit, the problems stay visible so that they can be fixed, but are marked as stale.
 draft.addEventListener("input", () => {
   checks += 1;
   verdict.classList.add("stale");

@@ -1,4 +1,4 @@
-// The namespaces, and the keys of the chosen one.
+// Lists the namespaces, and the keys of the chosen namespace.
 
 const TYPING_PAUSE_MS = 200;
 
@@ -14,7 +14,7 @@ function keyRow({ key_base64, size: bytes, tier, pins, dtype, shape }) {
 function listKeys() {
   const prefix = byId("prefix").value;
   keyList.open({
-    // In the path, a browser would resolve the names "." and "..".
+    // The name goes in the query, since a browser would remove "." and ".." from the path.
     path: "v1/namespaces/-/keys",
     query: { name: chosenName, prefix },
     field: "keys",
@@ -40,8 +40,8 @@ function listNamespaces() {
   namespaceList.open({ path: "v1/namespaces", field: "namespaces", toRow: namespaceRow, whenEmpty });
 }
 
-let typing;
+let typingTimer;
 byId("prefix").addEventListener("input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(listKeys, TYPING_PAUSE_MS);
+  clearTimeout(typingTimer);
+  typingTimer = setTimeout(listKeys, TYPING_PAUSE_MS);
 });

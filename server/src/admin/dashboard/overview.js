@@ -1,4 +1,4 @@
-// The header and the overview, which are polled while the page is visible.
+// Fills in the header and the overview, and polls the node while the page is visible.
 
 const POLL_MS = 2000;
 const STATE_TONES = { up: "good", joining: "warn", draining: "warn", down: "bad", unreachable: "bad", disk_failed: "bad" };
@@ -6,17 +6,17 @@ const STATE_TONES = { up: "good", joining: "warn", draining: "warn", down: "bad"
 const plots = [
   new Plot(byId("throughput"), {
     series: [
-      { field: "got", label: "get", style: "first" },
+      { field: "get", label: "get", style: "first" },
       { field: "put", label: "put", style: "second" },
     ],
     format: speed,
-    least: 1e3,
+    minimumTop: 1e3,
     whenEmpty: "Measuring",
   }),
   new Plot(byId("hit-ratio"), {
     series: [{ field: "hitRatio", label: "keys found", style: "first" }],
     format: percent,
-    least: 1,
+    minimumTop: 1,
     whenEmpty: "No gets yet",
   }),
   new Plot(byId("latency"), {
@@ -27,7 +27,7 @@ const plots = [
       { field: "putTail", label: "put p99", style: "second tail" },
     ],
     format: latency,
-    least: 1e-5,
+    minimumTop: 1e-5,
     whenEmpty: "No gets or puts yet",
   }),
 ];
@@ -51,9 +51,9 @@ function showFigures({ id, version, uptime_seconds, clients, pinned_bytes, in_fl
 
 function tierFill([tier, { capacity_bytes, used_bytes, objects, pending_objects }]) {
   const heading = element("p", "", element("b", "", tierName(tier)));
-  const waiting = pending_objects > 0 ? `, ${count(pending_objects)} on their way` : "";
-  const contents = element("p", "quiet", plural(objects, "object") + waiting);
-  // A bucket has no size that the node knows.
+  const pending = pending_objects > 0 ? `, ${count(pending_objects)} not yet written` : "";
+  const contents = element("p", "quiet", plural(objects, "object") + pending);
+  // The node does not know the size of a bucket, so the object tier has no bar.
   if (capacity_bytes === 0) return element("div", "tier", heading, contents);
   const fill = element("div", "");
   fill.style.width = percent(used_bytes / capacity_bytes);
@@ -75,10 +75,10 @@ function showNodes({ name, epoch, replicas, nodes }, ownId) {
   show(byId("nodes").tBodies[0], ...nodes.map(describe));
 }
 
-/** Each is a tone and a sentence. */
-function troubles(cluster, metrics) {
+/** Returns a pair of a CSS class and a message for each problem, with the most severe first. */
+function findProblems(cluster, metrics) {
   if (cluster instanceof Error) return [["bad", cluster.message]];
-  const { unavailable_slots: unavailable, under_replicated_slots: short, nodes } = cluster;
+  const { unavailable_slots: unavailable, under_replicated_slots: underReplicated, nodes } = cluster;
   const down = nodes.filter((node) => node.state === "down").length;
   const failing = nodes.filter((node) => ["unreachable", "disk_failed"].includes(node.state)).length;
   return [
@@ -89,7 +89,7 @@ function troubles(cluster, metrics) {
     unavailable > 0 && ["bad", `No complete copy is up for ${plural(unavailable, "slot")}. Start the nodes that held them, or run accept-loss.`],
     down > 0 && ["warn", `Down: ${plural(down, "node")} of ${count(nodes.length)}.`],
     failing > 0 && ["warn", `Unreachable, or with a failed disk: ${plural(failing, "node")} of ${count(nodes.length)}.`],
-    short > unavailable && ["warn", `Short of copies: ${plural(short - unavailable, "slot")}.`],
+    underReplicated > unavailable && ["warn", `Under-replicated: ${plural(underReplicated - unavailable, "slot")}.`],
   ].filter(Boolean);
 }
 
@@ -99,12 +99,12 @@ function showHealth(tone, word, notices) {
   show(byId("notices"), ...notices.map(([tone, text]) => element("p", `notice ${tone}`, text)));
 }
 
-/** Returns the totals that it read. */
+/** Updates the page, and returns the counters from which the plots' rates are computed. */
 async function refresh() {
   const [stats, metrics, cluster] = await Promise.all([
     requestJson("v1/stats"),
     request("metrics"),
-    // A node that has not joined its cluster has all else to show.
+    // A node that has not joined its cluster can still show everything else.
     requestJson("v1/cluster").catch((error) => error),
   ]);
   showFigures(stats);
@@ -115,7 +115,7 @@ async function refresh() {
   } else {
     showNodes(cluster, stats.id);
   }
-  const notices = troubles(cluster, metrics);
+  const notices = findProblems(cluster, metrics);
   showHealth(notices[0]?.[0] ?? "good", notices.length > 0 ? "Degraded" : "Healthy", notices);
   return { time: performance.now() / 1000, stats, buckets: latencyBuckets(metrics) };
 }

@@ -1,19 +1,20 @@
-// A table that is read page by page, with the node's cursors.
+// A table that loads one page at a time, using the cursors that the node returns.
 
 const PAGE_ROWS = 50;
-/** A rare prefix gives many empty answers. After this many, it is for the reader to go on. */
+/** A rare prefix gives many empty responses. After this many requests, the user must press Next. */
 const REQUESTS_PER_PAGE = 50;
 
 class Pager {
-  /** Of the pages up to the one that is shown. */
+  /** The cursor of each page up to the one that is shown. */
   #cursors = [];
   #next = null;
   #source = null;
+  /** Counts the loads, so that one can tell that a later load has replaced it. */
   #loads = 0;
 
-  constructor(card, invitation) {
+  constructor(card, placeholder) {
     this.body = card.querySelector("tbody");
-    this.message = element("p", "empty", invitation);
+    this.message = element("p", "empty", placeholder);
     this.position = element("span", "quiet");
     this.back = button("", "Previous", () => this.#load(this.#cursors.slice(0, -1)));
     this.forward = button("", "Next", () => this.#load([...this.#cursors, this.#next]));
@@ -22,16 +23,22 @@ class Pager {
     card.append(this.message, this.controls);
   }
 
-  /** The source has a `path` and a `query`, the `field` with the items, `toRow` and `whenEmpty`. */
+  /**
+   * Shows the first page. `source` has the request's `path` and `query`, the `field` of the response
+   * that holds the items, a function `toRow` that renders one, and the message `whenEmpty`.
+   */
   open(source) {
     this.#source = source;
     this.#load([null]);
   }
 
   async #load(cursors) {
-    const [load, { path, query, field, toRow, whenEmpty }] = [++this.#loads, this.#source];
+    const load = ++this.#loads;
+    const { path, query, field, toRow, whenEmpty } = this.#source;
     const items = [];
-    let [next, requests, failure] = [cursors.at(-1), 0, null];
+    let next = cursors.at(-1);
+    let requests = 0;
+    let failure = null;
     this.back.disabled = this.forward.disabled = true;
     this.body.classList.add("stale");
     try {
@@ -44,11 +51,13 @@ class Pager {
       failure = error;
     }
     if (load !== this.#loads) return;
-    [this.#cursors, this.#next] = [cursors, next];
-    const [isFirst, isLast] = [cursors.length === 1, next === null];
+    this.#cursors = cursors;
+    this.#next = next;
+    const isFirst = cursors.length === 1;
+    const isLast = next === null;
     this.body.classList.remove("stale");
     this.body.replaceChildren(...items.map(toRow));
-    const nothing = isLast ? (isFirst ? whenEmpty : "That was all.") : "None so far. Next searches on.";
+    const nothing = isLast ? (isFirst ? whenEmpty : "That was all.") : "None so far. Press Next to keep searching.";
     this.message.className = failure ? "notice bad" : "empty";
     this.message.hidden = !failure && items.length > 0;
     this.message.replaceChildren(failure?.message ?? nothing);

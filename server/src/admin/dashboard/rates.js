@@ -1,6 +1,6 @@
-// What happened between two polls, from totals.
+// Computes rates and latencies from the difference between the counters of two polls.
 
-/** For each operation, the number of requests up to each bound in seconds, over all transports. */
+/** For each operation, maps each latency bound in seconds to a count of requests, over all transports. */
 function latencyBuckets(metrics) {
   const operations = { get: new Map(), put: new Map() };
   const samples = metrics.matchAll(/^tensortier_request_duration_seconds_bucket\{(.*)\} (\S+)$/gm);
@@ -13,34 +13,37 @@ function latencyBuckets(metrics) {
   return operations;
 }
 
-/** Interpolates within a bucket, as Prometheus does. `null` if there was no request. */
+/** Interpolates within a bucket, as Prometheus does. Returns `null` if there was no request. */
 function quantile(share, before, after) {
   const requestsUpTo = (bound) => after.get(bound) - before.get(bound);
   const rank = share * requestsUpTo(Infinity);
   if (!(rank > 0)) return null;
-  let [lower, below] = [0, 0];
+  let lower = 0;
+  let below = 0;
   for (const bound of after.keys()) {
     const within = requestsUpTo(bound) - below;
     if (bound === Infinity) break;
     if (below + within >= rank) return lower + ((bound - lower) * (rank - below)) / within;
-    [lower, below] = [bound, below + within];
+    lower = bound;
+    below += within;
   }
   return lower;
 }
 
-/** A point of the plots. It has no values, and so makes a gap, if the node has restarted. */
+/** Returns a point for the plots. If the node has restarted, the point has no values and leaves a gap. */
 function ratesBetween(before, after) {
-  const rise = (counter) => after.stats.counters[counter] - before.stats.counters[counter];
+  const increase = (counter) => after.stats.counters[counter] - before.stats.counters[counter];
   const restarted =
-    after.stats.uptime_seconds < before.stats.uptime_seconds || ["hits", "misses", "puts"].some((name) => rise(name) < 0);
+    after.stats.uptime_seconds < before.stats.uptime_seconds || ["hits", "misses", "puts"].some((name) => increase(name) < 0);
   if (restarted) return { time: after.time };
-  const [seconds, gets] = [after.time - before.time, rise("hits") + rise("misses")];
+  const seconds = after.time - before.time;
+  const gets = increase("hits") + increase("misses");
   const took = (operation, share) => quantile(share, before.buckets[operation], after.buckets[operation]);
   return {
     time: after.time,
-    got: rise("hit_bytes") / seconds,
-    put: rise("put_bytes") / seconds,
-    hitRatio: gets > 0 ? rise("hits") / gets : null,
+    get: increase("hit_bytes") / seconds,
+    put: increase("put_bytes") / seconds,
+    hitRatio: gets > 0 ? increase("hits") / gets : null,
     getMedian: took("get", 0.5),
     getTail: took("get", 0.99),
     putMedian: took("put", 0.5),

@@ -1,4 +1,4 @@
-// Numbers and users' text, as they are shown. Nothing here or elsewhere parses a string as HTML.
+// Builds elements, and formats numbers and users' text. No script parses a string as HTML.
 
 const byId = (id) => document.getElementById(id);
 
@@ -21,21 +21,24 @@ function row(texts, numbers) {
   return element("tr", "", ...cells("", texts), ...cells("number", numbers));
 }
 
-/** Leaves equal content alone, so that a poll ends no selection and repeats no announcement. */
+/**
+ * Replaces the children of `parent`, unless they are unchanged. A poll therefore neither clears the
+ * user's selection nor makes a screen reader repeat itself.
+ */
 function show(parent, ...children) {
   const wanted = parent.cloneNode();
   wanted.append(...children);
   if (!wanted.isEqualNode(parent)) parent.replaceChildren(...wanted.childNodes);
 }
 
-/** Characters that are invisible, or that reorder their neighbours, are written as escapes. */
+/** Renders a user's text, with escapes for characters that are invisible or reorder their neighbours. */
 function literal(text) {
   const parts = text.split(/([\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u);
   const escape = (character) => element("span", "escape", `\\u{${character.codePointAt(0).toString(16)}}`);
   return element("span", "literal", ...parts.map((part, at) => (at % 2 ? escape(part) : part)));
 }
 
-/** A key that is not UTF-8, such as a hash, is written in hexadecimal. */
+/** Renders a key. One that is not UTF-8, such as a hash, is shown in hexadecimal. */
 function literalBytes(base64) {
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   try {

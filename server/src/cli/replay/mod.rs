@@ -1,4 +1,8 @@
-//! Drives a node with a trace, as an inference engine's prefix cache would.
+//! The `replay` subcommand, which measures the hit ratio on a trace.
+//!
+//! It sends each request to a node as an inference engine's prefix cache would: it gets the leading
+//! blocks that are stored, and puts the rest. With `--sweep`, it simulates several capacities
+//! instead.
 
 mod optimum;
 mod plot;
@@ -6,10 +10,11 @@ mod sweep;
 
 use super::connect::Connect;
 use super::flags;
+use super::output::print_report;
 use super::progress::Steps;
-use super::trace::{self, BlockId};
 use crate::config::Config;
 use crate::text::printable;
+use crate::trace::{self, BlockId};
 use anyhow::{Context, Result, bail, ensure};
 use plot::Plot;
 use rustix::process::{Resource, getrlimit};
@@ -22,7 +27,7 @@ use tensortier_common::ByteSize;
 use tensortier_platform::{checksum, memory};
 use tensortier_storage::{PAGE_BYTES, Policy};
 
-/// A request's blocks move this much at a time, which bounds the memory of a replay.
+/// A request's blocks are transferred in steps of this size, which bounds the memory of a replay.
 const STEP_BYTES: usize = 64 << 20;
 const DEFAULT_BLOCKS: u32 = 10_000;
 const MAX_CAPACITIES: usize = 100;
@@ -35,13 +40,14 @@ pub struct Args {
     /// several, separated by commas [default: round numbers, up to one that holds every block]
     #[arg(long, value_delimiter = ',', conflicts_with = "address", value_parser = flags::count(1..=1_000_000_000))]
     blocks: Vec<u32>,
-    /// The size of each block's value [default: 4KiB]. A sweep only shows capacities in it
+    /// The size of each block's value [default: 4KiB]. A sweep uses it only to show capacities in
+    /// bytes
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     block_size: Option<ByteSize>,
     /// The eviction policy of the node that is started: lru or adaptive
     #[arg(long, default_value_t, value_parser = flags::keyword::<Policy>, conflicts_with_all = ["address", "sweep"])]
     policy: Policy,
-    /// Compare both policies and the optimum at several capacities, moving no bytes
+    /// Compare both policies and the optimum at several capacities, by simulation
     #[arg(long, conflicts_with = "address")]
     sweep: bool,
     /// How many nodes share each capacity of a sweep
@@ -85,7 +91,8 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let requests = trace::read(&args.trace, usable_memory())?;
     let named: usize = requests.iter().map(Vec::len).sum();
-    // With room to spare for a put in progress, the count alone decides what is evicted.
+    // DRAM gets spare room, even during a put, so that only the limit on the number of blocks
+    // causes evictions.
     let stored_bytes = (named as u64).min(blocks.into()) * block_size.next_multiple_of(PAGE_BYTES);
     let dram_capacity = ByteSize(stored_bytes + stored_bytes / 4 + 2 * block_size + PAGE_BYTES);
     let config = Config {
@@ -98,10 +105,11 @@ pub async fn run(args: Args) -> Result<()> {
         .connect
         .measure(config, true, async |client| replay(client, &requests, block_bytes).await)
         .await?;
-    super::print_report(&report, args.json)
+    print_report(&report, args.json)
 }
 
-/// What a trace may take. A quarter of what the host and the process's limits allow is left for the rest.
+/// What a trace may take. A quarter of what the host and the process's limits allow is left for the
+/// rest.
 fn usable_memory() -> ByteSize {
     let limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
     let least = limits.into_iter().chain([memory::available_bytes()]).flatten().min();
@@ -114,12 +122,12 @@ fn sweep(Args { trace, blocks, block_size, nodes, plot, json, .. }: Args) -> Res
         bail!("--blocks {capacity} is less than one for each of {nodes} nodes");
     }
     let sweep = Sweep::run(&trace::read(&trace, usable_memory())?, blocks, nodes, block_size);
-    // Neither output is lost because the other fails.
+    // Both outputs are attempted, so that a failure of one does not lose the other.
     let drawn = plot.map_or(Ok(()), |path| {
         std::fs::write(&path, Plot(&sweep).to_string())
             .with_context(|| format!("cannot write {path:?}"))
     });
-    drawn.and(super::print_report(&sweep, json))
+    drawn.and(print_report(&sweep, json))
 }
 
 async fn replay(client: &Client, requests: &[Vec<BlockId>], block_bytes: usize) -> Result<Report> {
@@ -177,7 +185,8 @@ async fn fetch(client: &Client, blocks: &[BlockId], block_bytes: usize) -> Resul
     Ok(hits)
 }
 
-/// Bytes that depend on the block alone.
+/// Generates the values of `blocks`. A value depends only on its block's id, so a get can be
+/// verified.
 fn contents(blocks: &[BlockId], block_bytes: usize) -> Vec<u8> {
     let mut bytes = vec![0; blocks.len() * block_bytes];
     for (block, bytes) in blocks.iter().zip(bytes.chunks_mut(block_bytes)) {

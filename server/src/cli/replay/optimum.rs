@@ -1,38 +1,43 @@
-//! Belady's policy, which knows the future and evicts the key whose next use is the latest. It
-//! counts every key that it has, leading or not, so no cache of its size gets more hits.
+//! Belady's optimal policy, which knows the future and evicts the key whose next access is the
+//! furthest away. It counts a hit for every cached key, even after a miss in the same request, so
+//! its result is an upper bound for any cache of the same size.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 
 pub struct Optimum {
-    /// For each use, the place of its key's next. A last use has one of its own past the end.
-    next_uses: Vec<usize>,
+    /// For each access, the position of the next access to the same key. A key's last access gets a
+    /// unique position past the end.
+    next_accesses: Vec<usize>,
 }
 
 impl Optimum {
-    pub fn of<K: Hash + Eq>(uses: impl Iterator<Item = K> + Clone) -> Self {
-        let count = uses.clone().count();
-        let mut next_uses = Vec::from_iter(count..2 * count);
+    pub fn of<K: Hash + Eq>(accesses: impl Iterator<Item = K> + Clone) -> Self {
+        let count = accesses.clone().count();
+        let mut next_accesses = Vec::from_iter(count..2 * count);
         let mut latest = HashMap::new();
-        for (at, key) in uses.enumerate() {
-            latest.insert(key, at).inspect(|&before| next_uses[before] = at);
+        for (at, key) in accesses.enumerate() {
+            if let Some(before) = latest.insert(key, at) {
+                next_accesses[before] = at;
+            }
         }
-        Self { next_uses }
+        Self { next_accesses }
     }
 
     pub fn distinct(&self) -> usize {
-        self.next_uses.iter().filter(|&&next| next >= self.next_uses.len()).count()
+        self.next_accesses.iter().filter(|&&next| next >= self.next_accesses.len()).count()
     }
 
     pub fn hits(&self, capacity: usize) -> usize {
-        let mut held = BTreeSet::new();
+        // Each cached key is represented by the position of its next access.
+        let mut cached = BTreeSet::new();
         let mut hits = 0;
-        for (at, &next) in self.next_uses.iter().enumerate() {
-            hits += usize::from(held.remove(&at));
-            if held.len() == capacity {
-                held.pop_last();
+        for (at, &next) in self.next_accesses.iter().enumerate() {
+            hits += usize::from(cached.remove(&at));
+            if cached.len() == capacity {
+                cached.pop_last();
             }
-            held.insert(next);
+            cached.insert(next);
         }
         hits
     }
@@ -42,15 +47,15 @@ impl Optimum {
 mod tests {
     use super::*;
 
-    /// By trying every choice.
-    fn most_hits(uses: &[u8], held: &[u8], capacity: usize) -> usize {
-        let [key, rest @ ..] = uses else { return 0 };
-        if held.contains(key) {
-            return 1 + most_hits(rest, held, capacity);
+    /// Finds the most hits by trying every order of evictions.
+    fn most_hits(accesses: &[u8], cached: &[u8], capacity: usize) -> usize {
+        let [key, rest @ ..] = accesses else { return 0 };
+        if cached.contains(key) {
+            return 1 + most_hits(rest, cached, capacity);
         }
-        let with_key = [held, &[*key]].concat();
+        let with_key = [cached, &[*key]].concat();
         let without = |at: usize| [&with_key[..at], &with_key[at + 1..]].concat();
-        match held.len() < capacity {
+        match cached.len() < capacity {
             true => most_hits(rest, &with_key, capacity),
             false => (0..capacity).map(|at| most_hits(rest, &without(at), capacity)).max().unwrap(),
         }
@@ -60,10 +65,10 @@ mod tests {
     fn no_order_of_evictions_gets_more_hits() {
         let mut rng = fastrand::Rng::with_seed(9);
         for capacity in (0..200).map(|round| 1 + round % 3) {
-            let uses: Vec<u8> = (0..12).map(|_| rng.u8(..5)).collect();
-            let optimum = Optimum::of(uses.iter());
-            assert_eq!(optimum.hits(capacity), most_hits(&uses, &[], capacity), "{uses:?}");
-            assert_eq!(optimum.distinct(), BTreeSet::from_iter(&uses).len());
+            let accesses: Vec<u8> = (0..12).map(|_| rng.u8(..5)).collect();
+            let optimum = Optimum::of(accesses.iter());
+            assert_eq!(optimum.hits(capacity), most_hits(&accesses, &[], capacity), "{accesses:?}");
+            assert_eq!(optimum.distinct(), BTreeSet::from_iter(&accesses).len());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A sweep as SVG: hit ratio over capacity, which is on a logarithmic axis.
+//! Draws a sweep as SVG: the hit ratio against the capacity, which is on a logarithmic axis.
 
 use super::sweep::{Row, Sweep};
 use std::fmt;
@@ -9,7 +9,7 @@ const LEFT: f64 = 56.0;
 const RIGHT: f64 = WIDTH - 44.0;
 const TOP: f64 = 56.0;
 const BOTTOM: f64 = HEIGHT - 52.0;
-/// Capacities that are closer than this share a label.
+/// A capacity gets no label if it is closer than this to the previous label.
 const LABEL_WIDTH: f64 = 64.0;
 
 struct Series {
@@ -29,15 +29,15 @@ pub struct Plot<'a>(pub &'a Sweep);
 
 impl Plot<'_> {
     fn x(&self, row: &Row) -> f64 {
-        let place = |row: &Row| f64::from(row.capacity_blocks).ln();
+        let position = |row: &Row| f64::from(row.capacity_blocks).ln();
         let rows = &self.0.rows;
-        let first = place(&rows[0]);
-        let last = place(&rows[rows.len() - 1]);
-        let share = if last > first { (place(row) - first) / (last - first) } else { 0.5 };
+        let first = position(&rows[0]);
+        let last = position(&rows[rows.len() - 1]);
+        let share = if last > first { (position(row) - first) / (last - first) } else { 0.5 };
         LEFT + share * (RIGHT - LEFT)
     }
 
-    /// The percent between lines of the grid, and at its top.
+    /// Returns the distance between grid lines and the value of the top line, both in percent.
     fn grid(&self) -> (u32, u32) {
         let highest = self.0.rows.iter().map(|row| (100.0 * row.optimum).ceil() as u32).max();
         let highest = highest.unwrap_or(0).max(1);

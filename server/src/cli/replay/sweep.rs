@@ -1,8 +1,9 @@
-//! The hit ratio at several capacities, by the store's own decisions and with no payload.
+//! Simulates the hit ratio at several capacities. It runs the node's own index and eviction code,
+//! with empty values and no network.
 
 use super::optimum::Optimum;
 use crate::cli::progress::Steps;
-use crate::cli::trace::BlockId;
+use crate::trace::BlockId;
 use std::fmt;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
@@ -11,7 +12,7 @@ use tensortier_common::{ByteSize, Layout, NamespaceKind, Status};
 use tensortier_storage::{Admission, Namespace, Policy, Pool, Store, StoreGuard, Timestamp, Value};
 
 const CACHE: Namespace = Namespace { name: "sweep", kind: NamespaceKind::Cache };
-const WITHIN_A_TURN: &str = "a turn has room for a request's keys";
+const FITS_ONE_GUARD: &str = "one guard has room for a request's keys";
 
 #[derive(serde::Serialize)]
 pub struct Sweep {
@@ -22,7 +23,7 @@ pub struct Sweep {
     pub rows: Vec<Row>,
 }
 
-/// Hit ratios.
+/// The hit ratio of each policy at one capacity.
 #[derive(serde::Serialize)]
 pub struct Row {
     pub capacity_blocks: u32,
@@ -33,7 +34,8 @@ pub struct Row {
 }
 
 impl Sweep {
-    /// No capacity may be less than `nodes`. Without any, it picks its own.
+    /// Each capacity is divided among `nodes`, and must be at least that number. If `capacities` is
+    /// empty, round numbers are chosen.
     pub fn run(
         requests: &[Vec<BlockId>],
         mut capacities: Vec<u32>,
@@ -66,7 +68,8 @@ impl Sweep {
     }
 }
 
-/// 1, 2, 5, 10 and so on, over the two decades that end with room for every block.
+/// Returns up to seven capacities from the series 1, 2, 5, 10, 20 and so on. The last is the first
+/// that holds all `distinct` blocks.
 fn round_capacities(distinct: u32, least: u32) -> Vec<u32> {
     let series = (0..=9).flat_map(|decade| [1, 2, 5].map(|step| step * 10u64.pow(decade)));
     let series = series.filter_map(|capacity| u32::try_from(capacity).ok());
@@ -86,7 +89,7 @@ fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u
     let mut replay = |blocks: &Vec<BlockId>| {
         let mut keys: Vec<_> = blocks.iter().map(|id| (owner(id.as_ref()), id.as_ref())).collect();
         let leading =
-            keys.iter().take_while(|(at, key)| turn(&mut stores[*at]).exists(key) == Status::Ok);
+            keys.iter().take_while(|(at, key)| guard(&mut stores[*at]).exists(key) == Status::Ok);
         let hits = leading.count();
         let (found, rest) = keys.split_at_mut(hits);
         for (keys, call) in [(found, get as fn(&mut Store, &[&[u8]])), (rest, put)] {
@@ -102,28 +105,29 @@ fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u
     requests.iter().map(&mut replay).sum()
 }
 
-fn turn(store: &mut Store) -> StoreGuard<'_> {
+fn guard(store: &mut Store) -> StoreGuard<'_> {
     store.turn(CACHE, Timestamp::default()).expect("it is open and has no other namespace")
 }
 
 fn get(store: &mut Store, keys: &[&[u8]]) {
-    let mut turn = turn(store);
+    let mut guard = guard(store);
     for key in keys {
         let item = GetItem::any(key);
-        turn.get(&item, |_| true).expect(WITHIN_A_TURN);
+        guard.get(&item, |_| true).expect(FITS_ONE_GUARD);
     }
 }
 
 fn put(store: &mut Store, keys: &[&[u8]]) {
-    let mut turn = turn(store);
-    let terms = WriteOptions::default();
-    let window: Vec<_> = keys.iter().map(|key| turn.admit(key, 0).expect(WITHIN_A_TURN)).collect();
-    for (key, admission) in keys.iter().zip(window) {
+    let mut guard = guard(store);
+    let options = WriteOptions::default();
+    let admissions: Vec<_> =
+        keys.iter().map(|key| guard.admit(key, 0).expect(FITS_ONE_GUARD)).collect();
+    for (key, admission) in keys.iter().zip(admissions) {
         match admission {
-            Admission::Settled(status) => turn.settle(key, status, terms),
+            Admission::Settled(status) => guard.settle(key, status, options),
             Admission::Reserved(block) => {
                 let value = Value { block, layout: Layout::default(), checksum: 0 };
-                turn.commit(key, value, terms).expect(WITHIN_A_TURN)
+                guard.commit(key, value, options).expect(FITS_ONE_GUARD)
             }
         };
     }

@@ -1,4 +1,4 @@
-//! A setting's value, as people and programs are shown it.
+//! Converts the value of a setting to JSON, in a form that the setting's parser accepts.
 
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use tensortier_common::ByteSize;
 use tensortier_transport::rdma::Choice;
 
 pub trait Show {
-    /// `None` if it is not set.
+    /// Returns `None` if the setting is not set.
     fn show(&self) -> Option<Value>;
 }
 

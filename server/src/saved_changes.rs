@@ -1,4 +1,7 @@
-//! Where a node keeps the changes that were made while it ran: on its disks and in etcd.
+//! Saves the settings that were changed on a running node, so that they survive a restart.
+//!
+//! The record is written both to the node's disks and to etcd, so that adding or removing the file
+//! tier or the cluster loses no change. If both have a record, the one on the disks is used.
 
 use crate::cluster::Etcd;
 use crate::config::{Changes, Config};
@@ -10,24 +13,25 @@ use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
 use tensortier_storage::create_private_dir;
 
-/// In each of `file.paths`.
+/// The subdirectory of each of `file.paths` that holds a copy of the record.
 const DIRECTORY: &str = "tensortier.settings";
 const FILE: &str = "changes.json";
-/// Twice the most quotas that there may be, with the longest names, fit this.
+/// Large enough for twice the maximum number of quotas, each with a name of the maximum length.
 const MAX_BYTES: ByteSize = ByteSize(256 << 20);
 
 #[derive(Default, Clone, Serialize, Deserialize)]
 pub struct Record {
-    /// Rises with each write, which tells a disk that has missed one.
+    /// Increases with each write, so that the copy on a disk that missed a write is seen to be
+    /// older.
     pub sequence: u64,
     pub changes: Changes,
 }
 
-/// It uses both places, so that adding or removing one of them loses nothing.
-pub struct Store {
+/// The places where one node saves its record.
+pub struct ChangeStore {
     paths: Vec<PathBuf>,
     etcd: Option<Etcd>,
-    node: String,
+    node_id: String,
 }
 
 fn read_copy(path: &Path) -> Result<Record> {
@@ -39,8 +43,14 @@ fn read_copy(path: &Path) -> Result<Record> {
     serde_json::from_slice(&bytes).with_context(|| format!("{file:?} is damaged"))
 }
 
-/// The newest record on the disks, and why any copy could not be read.
-pub fn read_disks(paths: &[PathBuf]) -> (Record, Vec<anyhow::Error>) {
+pub struct DiskContents {
+    /// The newest copy, or the default record, whose sequence is 0, if no disk has one.
+    pub newest: Record,
+    /// An error for each copy that could not be read.
+    pub failures: Vec<anyhow::Error>,
+}
+
+pub fn read_disks(paths: &[PathBuf]) -> DiskContents {
     let mut newest = Record::default();
     let mut failures = Vec::new();
     for path in paths {
@@ -50,22 +60,23 @@ pub fn read_disks(paths: &[PathBuf]) -> (Record, Vec<anyhow::Error>) {
             Err(error) => failures.push(error),
         }
     }
-    (newest, failures)
+    DiskContents { newest, failures }
 }
 
+/// Replaces the copy in `path` atomically and durably.
 fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let directory = path.join(DIRECTORY);
     create_private_dir(&directory)?;
-    // A temporary file has the mode 0600.
-    let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
-    draft.write_all(bytes)?;
-    draft.as_file().sync_data()?;
-    draft.persist(directory.join(FILE))?;
+    // `tempfile` creates the file with mode 0600, which is the mode of all the node's files.
+    let mut temporary = tempfile::NamedTempFile::new_in(&directory)?;
+    temporary.write_all(bytes)?;
+    temporary.as_file().sync_data()?;
+    temporary.persist(directory.join(FILE))?;
     File::open(directory)?.sync_all()?;
     File::open(path)?.sync_all()
 }
 
-/// One disk that takes it is enough.
+/// Writes to every disk, and succeeds if at least one write does.
 fn write_disks(paths: &[PathBuf], bytes: &[u8]) -> Result<()> {
     let write = |path: &PathBuf| {
         write_copy(path, bytes).with_context(|| format!("cannot write to {path:?}"))
@@ -73,23 +84,24 @@ fn write_disks(paths: &[PathBuf], bytes: &[u8]) -> Result<()> {
     paths.iter().map(write).reduce(Result::or).unwrap_or(Ok(()))
 }
 
-impl Store {
-    pub fn of(config: &Config, node: &str) -> Result<Self> {
+impl ChangeStore {
+    pub fn new(config: &Config, node_id: &str) -> Result<Self> {
         Ok(Self {
             paths: config.file().map(|file| file.paths.clone()).unwrap_or_default(),
             etcd: config.cluster().map(Etcd::new).transpose()?,
-            node: node.into(),
+            node_id: node_id.into(),
         })
     }
 
-    /// Fails only while etcd does not answer, and the disks have no record. A damaged record is logged,
-    /// and counts as none.
+    /// Fails only if the disks have no record and etcd does not answer. A damaged record is logged
+    /// and treated as missing.
     pub async fn read(&self) -> Result<Record> {
         let paths = self.paths.clone();
-        let (mut record, mut failures) =
+        let DiskContents { newest: mut record, mut failures } =
             tokio::task::spawn_blocking(move || read_disks(&paths)).await?;
-        if let Some(etcd) = self.etcd.as_ref().filter(|_| record.sequence == 0)
-            && let Some(bytes) = etcd.read_settings(&self.node).await?
+        if record.sequence == 0
+            && let Some(etcd) = &self.etcd
+            && let Some(bytes) = etcd.read_settings(&self.node_id).await?
         {
             match serde_json::from_slice(&bytes) {
                 Ok(found) => record = found,
@@ -102,11 +114,12 @@ impl Store {
         Ok(record)
     }
 
-    /// Where the node has disks, they decide whether it has worked.
+    /// Returns the result of writing to the disks, or that of writing to etcd if the node has no
+    /// disks.
     pub async fn write(&self, record: &Record) -> Result<()> {
         let bytes = serde_json::to_vec(record)?;
         let in_etcd = match &self.etcd {
-            Some(etcd) => etcd.write_settings(&self.node, &bytes).await,
+            Some(etcd) => etcd.write_settings(&self.node_id, &bytes).await,
             None => Err(anyhow!("the node has neither a [file] tier nor a [cluster]")),
         };
         if self.paths.is_empty() {
@@ -116,7 +129,7 @@ impl Store {
         tokio::task::spawn_blocking(move || write_disks(&paths, &bytes)).await?
     }
 
-    pub fn is_nowhere(&self) -> bool {
+    pub fn has_no_destination(&self) -> bool {
         self.paths.is_empty() && self.etcd.is_none()
     }
 }

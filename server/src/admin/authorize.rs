@@ -1,8 +1,10 @@
-//! Who may use the admin port: users, certificates, tokens, and other sites' pages.
+//! Decides whether a request to the admin port is allowed.
+//!
+//! The checks run in this order: the client certificate or the local user, the protection against
+//! cross-site requests, the token, and the rights that the token gives.
 
 use super::failure::Failure;
-use super::port::Origin;
-use super::{Admin, Shared};
+use super::state::{Admin, AdminState, Origin};
 use crate::node;
 use axum::extract::Request;
 use axum::http::request::Parts;
@@ -15,17 +17,18 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 use tensortier_common::access::{Action, Rights};
 
-/// On each request of a connection whose client has shown a valid certificate.
+/// A request has this extension if its client presented a valid certificate.
 #[derive(Clone, Copy)]
 pub struct Certified;
 
-fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+fn header_text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// As a bearer token, or for a browser's prompt, as the password of any user.
+/// Reads a bearer token, or the password of basic authentication, which is what a browser's prompt
+/// sends. The user name is ignored.
 fn offered_token(headers: &HeaderMap) -> Option<String> {
-    let (scheme, credentials) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    let (scheme, credentials) = header_text(headers, header::AUTHORIZATION)?.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
         "bearer" => Some(credentials.into()),
         "basic" => {
@@ -36,39 +39,43 @@ fn offered_token(headers: &HeaderMap) -> Option<String> {
     }
 }
 
-/// A browser's own word comes first, since a proxy may have rewritten `Host`.
+/// Whether a page of another origin sent the request. `Sec-Fetch-Site` is preferred to comparing
+/// `Origin` with `Host`, since a proxy may have rewritten `Host`.
 fn is_cross_origin(headers: &HeaderMap) -> bool {
-    match (text(headers, "sec-fetch-site"), text(headers, header::ORIGIN)) {
+    match (header_text(headers, "sec-fetch-site"), header_text(headers, header::ORIGIN)) {
         (Some(site), _) => !matches!(site, "same-origin" | "none"),
         (None, Some(origin)) => {
-            let both = origin.split_once("://").zip(text(headers, header::HOST));
-            !both.is_some_and(|((_, origin), host)| origin.eq_ignore_ascii_case(host))
+            let Some((_scheme, origin_host)) = origin.split_once("://") else { return true };
+            let host = header_text(headers, header::HOST);
+            !host.is_some_and(|host| origin_host.eq_ignore_ascii_case(host))
         }
         (None, None) => false,
     }
 }
 
-/// Any site can point a name of its own at this node, and its pages then count as same-origin.
-fn may_be_rebound(headers: &HeaderMap) -> bool {
-    let is_fixed = |authority: Authority| {
+/// Whether the request could come from a DNS rebinding attack. In that attack, a web site makes its
+/// own host name resolve to this node, so that a browser treats the site's requests to the node as
+/// same-origin. `localhost` and IP addresses cannot be rebound.
+fn may_be_dns_rebinding(headers: &HeaderMap) -> bool {
+    let needs_no_dns = |authority: Authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
     };
-    text(headers, header::HOST).is_some_and(|host| !host.parse().is_ok_and(is_fixed))
+    header_text(headers, header::HOST).is_some_and(|host| !host.parse().is_ok_and(needs_no_dns))
 }
 
 fn forbidden(why: impl std::fmt::Display) -> Failure {
     Failure::new(StatusCode::FORBIDDEN, why)
 }
 
-/// Refuses what the rights of the request's token do not allow.
-pub fn demand(parts: &Parts, action: Action<'_>) -> Result<(), Failure> {
-    let rights: &Rights = parts.extensions.get().expect("the guard has run");
+/// Refuses the request unless the rights of its token allow `action`.
+pub fn require(parts: &Parts, action: Action<'_>) -> Result<(), Failure> {
+    let rights: &Rights = parts.extensions.get().expect("`check` runs before the handler");
     rights.check(action, SystemTime::now).map_err(forbidden)
 }
 
 impl Admin {
-    /// Leaves the [`Rights`] of the request among its extensions.
+    /// Runs the checks, and adds the request's [`Rights`] to its extensions.
     async fn authorize(&self, parts: &mut Parts) -> Result<(), Failure> {
         let headers = &parts.headers;
         let origin = match parts.extensions.get::<Certified>() {
@@ -79,23 +86,25 @@ impl Admin {
                 ));
             }
             None => {
-                node::Origin::Network(parts.extensions.get::<Origin>().expect("each has one").0)
+                let Origin(connection) = parts.extensions.get().expect("the port adds the origin");
+                node::Origin::Network(*connection)
             }
         };
         self.access.check_user(origin).await.map_err(forbidden)?;
-        let changes = !parts.method.is_safe();
-        if changes && is_cross_origin(headers) {
+        let is_change = !parts.method.is_safe();
+        if is_change && is_cross_origin(headers) {
             return Err(forbidden("a page of another origin may not change anything"));
         }
         let rights = match &self.access.token {
             Some(token) => {
-                offered_token(headers).and_then(|it| token.rights_of(&it)).ok_or_else(|| {
+                offered_token(headers).and_then(|text| token.rights_of(&text)).ok_or_else(|| {
                     let remedy = "send the node's token as `Authorization: Bearer TOKEN`";
                     Failure::new(StatusCode::UNAUTHORIZED, remedy)
                 })?
             }
-            // Beyond loopback, programs such as Prometheus rightly come by name.
-            None if may_be_rebound(headers)
+            // If the port is not on loopback, programs such as Prometheus legitimately use a host
+            // name. There, only requests with an `Origin` header, which browsers add, are refused.
+            None if may_be_dns_rebinding(headers)
                 && (headers.contains_key(header::ORIGIN) || self.is_loopback()) =>
             {
                 return Err(forbidden(
@@ -105,11 +114,11 @@ impl Admin {
             None => Rights::All,
         };
         parts.extensions.insert(rights);
-        // The routes of one namespace check the rights when they read its name.
+        // On these routes, the `NamespaceName` extractor checks the rights for that namespace.
         if parts.uri.path().starts_with("/v1/namespaces/") {
             return Ok(());
         }
-        demand(parts, Action::Operate("use routes that concern the whole node"))
+        require(parts, Action::Operate("use routes that concern the whole node"))
     }
 
     fn is_loopback(&self) -> bool {
@@ -117,7 +126,8 @@ impl Admin {
     }
 }
 
-pub async fn check(admin: Shared, request: Request, next: Next) -> Response {
+/// The middleware in front of every protected route.
+pub async fn check(admin: AdminState, request: Request, next: Next) -> Response {
     let (mut parts, body) = request.into_parts();
     let mut response = match admin.authorize(&mut parts).await {
         Ok(()) => return next.run(Request::from_parts(parts, body)).await,

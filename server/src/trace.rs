@@ -1,5 +1,7 @@
-//! Traces of KV-cache requests: a sequence of JSON objects, usually one to a line, whose
-//! `hash_ids` name the request's blocks in order.
+//! Parses the traces of KV-cache requests that `tensortier replay` takes.
+//!
+//! A trace is a sequence or an array of JSON objects, usually one to a line. The `hash_ids` of each
+//! object name the blocks of one request, in order.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::{self, Deserialize, Deserializer};
@@ -12,11 +14,15 @@ use tensortier_common::limits::{MAX_BATCH_KEYS, check_key};
 use tensortier_common::{ByteSize, text};
 
 const MAX_TRACE_BYTES: ByteSize = ByteSize(1 << 30);
-/// The memory that reading and replaying take for each byte of the file, each request, each block
-/// that a request names, and each distinct block beside its id.
+
+// Estimates of the memory, in bytes, that reading and replaying a trace take.
+/// For each byte of the file.
 const TEXT_COST: usize = 3;
+/// For each request.
 const REQUEST_COST: usize = 96;
-const USE_COST: usize = 32;
+/// For each time that a request names a block.
+const ACCESS_COST: usize = 32;
+/// For each distinct block, in addition to its id.
 const BLOCK_COST: usize = 500;
 
 /// A block's key. The number 7 and the string "7" are the same block.
@@ -46,7 +52,8 @@ impl<'de> Deserialize<'de> for BlockId {
             fn visit_u64<E: de::Error>(self, id: u64) -> Result<BlockId, E> {
                 self.visit_str(&id.to_string())
             }
-            /// Some exporters write 7 as 7.0. Past 2^53, different ids could have become one.
+            /// Some exporters write 7 as 7.0. Above 2^53, different ids may have been rounded to
+            /// the same float.
             fn visit_f64<E: de::Error>(self, id: f64) -> Result<BlockId, E> {
                 if id.fract() == 0.0 && id.abs() < (1u64 << 53) as f64 {
                     return self.visit_i64(id as i64);
@@ -61,12 +68,13 @@ impl<'de> Deserialize<'de> for BlockId {
 #[derive(serde::Deserialize)]
 #[serde(expecting = "an object with hash_ids")]
 struct Request {
-    #[serde(deserialize_with = "one_batch")]
+    #[serde(deserialize_with = "bounded_blocks")]
     hash_ids: Vec<BlockId>,
 }
 
-/// Stops at the limit, since a long line would otherwise fill the memory before it is refused.
-fn one_batch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<BlockId>, D::Error> {
+/// Parses one request's blocks. It stops at the limit of a batch, since a long line would otherwise
+/// fill the memory before it is refused.
+fn bounded_blocks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<BlockId>, D::Error> {
     let mut blocks = Vec::new();
     deserializer.deserialize_seq(EachItem::of("a list of block ids", |block| {
         ensure!(blocks.len() < MAX_BATCH_KEYS, "it names more than {MAX_BATCH_KEYS} blocks");
@@ -76,7 +84,7 @@ fn one_batch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<BlockId>,
     Ok(blocks)
 }
 
-/// Hands on each item of a list as soon as it has been read.
+/// A serde visitor that passes each item of a list to a callback, without collecting the list.
 struct EachItem<'a, T> {
     expected: &'static str,
     take: Box<dyn FnMut(T) -> Result<()> + 'a>,
@@ -103,7 +111,7 @@ impl<'de, T: Deserialize<'de>> de::Visitor<'de> for EachItem<'_, T> {
     }
 }
 
-/// The requests so far, and the memory that they will take.
+/// The requests that have been parsed, and an estimate of the memory that replaying them will take.
 struct Trace {
     requests: Vec<Vec<BlockId>>,
     distinct: HashSet<BlockId>,
@@ -112,7 +120,7 @@ struct Trace {
 }
 
 impl Trace {
-    fn spend(&mut self, bytes: usize) -> Result<()> {
+    fn charge(&mut self, bytes: usize) -> Result<()> {
         self.used_bytes += bytes as u64;
         ensure!(
             self.used_bytes <= self.memory.0,
@@ -122,14 +130,14 @@ impl Trace {
         Ok(())
     }
 
-    /// All uses of a block share one copy of its id.
+    /// Adds a request. All requests that name a block share one copy of its id.
     fn add(&mut self, Request { hash_ids: mut blocks }: Request) -> Result<()> {
-        self.spend(REQUEST_COST + USE_COST * blocks.len())?;
+        self.charge(REQUEST_COST + ACCESS_COST * blocks.len())?;
         for block in &mut blocks {
             if let Some(known) = self.distinct.get(block) {
                 *block = known.clone();
             } else {
-                self.spend(BLOCK_COST + 2 * block.0.len())?;
+                self.charge(BLOCK_COST + 2 * block.0.len())?;
                 self.distinct.insert(block.clone());
             }
         }
@@ -138,7 +146,8 @@ impl Trace {
         Ok(())
     }
 
-    /// A line that is cut short shows only in the next, so an error names where its request begins.
+    /// An error names the line on which its request starts, since the parser notices a truncated
+    /// line only on the next one.
     fn add_sequence(&mut self, text: &str) -> Result<()> {
         let mut stream = serde_json::Deserializer::from_str(text).into_iter();
         loop {
@@ -156,7 +165,8 @@ impl Trace {
     }
 }
 
-/// The parser's own message says only where a syntax error is, and may quote any amount of text.
+/// Adds the offending text to a syntax error, for which serde gives only a position. Other errors
+/// are shortened, since they may quote any amount of text.
 fn explain(text: &str, error: &serde_json::Error) -> anyhow::Error {
     let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
     let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
@@ -193,15 +203,16 @@ fn without_non_finite(text: &str) -> Cow<'_, str> {
     json.into()
 }
 
-/// Refuses a trace that would take more than `memory`.
+/// Reads a trace from a file, as [`parse`] does. `-` is standard input.
 pub fn read(path: &Path, memory: ByteSize) -> Result<Vec<Vec<BlockId>>> {
     let bytes = crate::text::read_bytes(path, MAX_TRACE_BYTES)?;
     parse(&bytes, memory).with_context(|| format!("cannot read {path:?} as a trace"))
 }
 
+/// Returns the blocks of each request. Refuses a trace whose replay would take more than `memory`.
 pub fn parse(bytes: &[u8], memory: ByteSize) -> Result<Vec<Vec<BlockId>>> {
     let mut trace = Trace { requests: Vec::new(), distinct: HashSet::new(), used_bytes: 0, memory };
-    trace.spend(TEXT_COST * bytes.len())?;
+    trace.charge(TEXT_COST * bytes.len())?;
     let text = text::decode(bytes)?;
     let text = without_non_finite(&text);
     match text.trim_start().starts_with('[') {
@@ -230,7 +241,7 @@ mod tests {
     }
 
     #[test]
-    fn a_trace_past_the_memory_is_refused() {
+    fn a_trace_over_the_memory_limit_is_refused() {
         let lines = |id: fn(u32) -> u32| {
             Vec::from_iter((0..3000).map(|at| format!("{{\"hash_ids\": [{}]}}", id(at))))
         };

@@ -1,0 +1,79 @@
+//! The list of routes, from which both the router and the OpenAPI description are generated.
+
+use super::failure::{self, Failure};
+use super::state::Admin;
+use super::{authorize, config, dashboard, namespaces, operate, status, tokens};
+use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router, middleware};
+use std::sync::{Arc, OnceLock};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{InfoBuilder, OpenApi, OpenApiBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+type Routes = OpenApiRouter<Arc<Admin>>;
+
+/// The health checks, which need no token and no certificate.
+fn public_routes() -> Routes {
+    Routes::new().routes(routes!(status::health)).routes(routes!(status::readiness))
+}
+
+fn protected_routes() -> Routes {
+    Routes::new()
+        .routes(routes!(dashboard::dashboard))
+        .routes(routes!(status::metrics))
+        .routes(routes!(status::stats))
+        .routes(routes!(status::cluster))
+        .routes(routes!(operate::accept_loss))
+        .routes(routes!(operate::set_replicas))
+        .routes(routes!(operate::recover))
+        .routes(routes!(operate::drain))
+        .routes(routes!(operate::undrain))
+        .routes(routes!(namespaces::list))
+        .routes(routes!(namespaces::clear))
+        .routes(routes!(namespaces::delete))
+        .routes(routes!(namespaces::keys))
+        .routes(routes!(config::show, config::patch))
+        .routes(routes!(config::validate))
+        .routes(routes!(tokens::create))
+        .routes(routes!(description))
+}
+
+/// This OpenAPI description
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "The description, in JSON", body = Object)))]
+async fn description() -> Response {
+    static DESCRIPTION: OnceLock<OpenApi> = OnceLock::new();
+    Json(DESCRIPTION.get_or_init(describe)).into_response()
+}
+
+fn describe() -> OpenApi {
+    let mut protected = protected_routes().into_openapi();
+    for item in protected.paths.paths.values_mut() {
+        let operations = [&mut item.get, &mut item.post, &mut item.patch, &mut item.delete];
+        for operation in operations.into_iter().flatten() {
+            operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+            failure::describe_common(operation);
+        }
+    }
+    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    protected.components.get_or_insert_default().add_security_scheme("token", scheme);
+    let info = InfoBuilder::new().title("tensortier").version(env!("CARGO_PKG_VERSION"));
+    OpenApiBuilder::new()
+        .info(info)
+        .build()
+        .merge_from(protected)
+        .merge_from(public_routes().into_openapi())
+}
+
+pub fn router(admin: &Arc<Admin>) -> Router {
+    // The fallback needs authorization too, so a 404 does not reveal which routes exist.
+    let protected = Router::from(protected_routes())
+        .fallback(async || Failure::new(StatusCode::NOT_FOUND, "no such route; see /openapi.json"))
+        .layer(middleware::from_fn_with_state(admin.clone(), authorize::check));
+    protected
+        .merge(Router::from(public_routes()))
+        .layer(DefaultBodyLimit::max(crate::config::MAX_DOCUMENT_BYTES.0 as usize))
+        .with_state(admin.clone())
+}

@@ -1,0 +1,74 @@
+//! The state that the handlers of the admin port share.
+
+use super::failure::Failure;
+use crate::config::Config;
+use crate::node::{Access, Credentials, Node};
+use crate::saved_changes::{ChangeStore, Record};
+use axum::extract::State;
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use tensortier_platform::owner::Connection;
+
+/// How long an operation may wait for etcd, the disks or the object store.
+pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Owns the configuration that is in effect, and gives handlers access to the node.
+///
+/// The admin port opens before the node exists. Until [`Admin::attach`] is called, the routes that
+/// need the node answer 503.
+///
+/// Lock `saved` before `config`. `saved` is held for the whole of a configuration change, including
+/// its I/O. `config` is held only briefly, and never across an await.
+pub struct Admin {
+    node: OnceLock<Arc<Node>>,
+    pub(super) credentials: Credentials,
+    pub(super) access: Arc<Access>,
+    pub(super) config: Mutex<Config>,
+    pub(super) saved: tokio::sync::Mutex<SavedChanges>,
+}
+
+/// The extractor through which a handler gets the [`Admin`].
+pub type AdminState = State<Arc<Admin>>;
+
+/// What the node knows about the saved copy of its live configuration changes.
+#[derive(Default)]
+pub struct SavedChanges {
+    /// Opened at first use, since that needs the node's id.
+    pub store: Option<ChangeStore>,
+    /// The record that was last read from the store or sent to it. `None` until the first read.
+    pub record: Option<Record>,
+    /// If set, the store may hold either `record` or an older one.
+    pub last_write_failed: bool,
+}
+
+/// The connection on which a request arrived. Every request has one among its extensions.
+#[derive(Clone, Copy)]
+pub struct Origin(pub Connection);
+
+impl Admin {
+    pub fn new(config: Config, credentials: Credentials, access: Arc<Access>) -> Arc<Self> {
+        Arc::new(Self {
+            node: OnceLock::new(),
+            credentials,
+            access,
+            config: Mutex::new(config),
+            saved: Default::default(),
+        })
+    }
+
+    pub fn attach(&self, node: Arc<Node>) {
+        self.node.get_or_init(|| node);
+    }
+
+    pub(super) fn node(&self) -> Result<&Node, Failure> {
+        let starting = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting");
+        self.node.get().map(Arc::as_ref).ok_or_else(starting)
+    }
+
+    /// Describes who sent a request, for the log line that records a change.
+    pub(super) fn requester(&self, origin: &Origin) -> Result<String, Failure> {
+        Ok(format!("{} on the admin port of node {}", origin.0.peer, self.node()?.id))
+    }
+}
