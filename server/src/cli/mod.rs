@@ -14,6 +14,7 @@ mod files;
 mod flags;
 mod operate;
 mod output;
+mod panics;
 mod progress;
 mod replay;
 mod serve;

@@ -1,6 +1,6 @@
 //! The `serve` subcommand, which runs a node until SIGTERM or SIGINT.
 
-use super::flags;
+use super::{flags, panics};
 use crate::config::{CheckOptions, Checked, Config, Document, Flag, Problem, Variables, variables};
 use crate::server::Server;
 use anyhow::{Context, Result};
@@ -82,18 +82,9 @@ pub fn node_runtime() -> Result<Runtime> {
     Ok(tokio::runtime::Builder::new_multi_thread().thread_name("tt-node").enable_all().build()?)
 }
 
-/// A panic may leave the index half changed, and no answer is better than a wrong one.
-fn abort_on_panic() {
-    let report_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report_panic(panic);
-        std::process::abort();
-    }));
-}
-
 pub fn run(args: Args) -> Result<()> {
-    // This must precede the first thread, which would get a heap of its own. Parsing the
-    // configuration starts a thread.
+    // Both calls must precede the first thread, and parsing the configuration already starts one.
+    panics::abort_on_panic();
     tensortier_platform::memory::share_one_heap();
     let (config, warnings) = args.config()?;
     crate::logging::start(config.log_level, config.log_format);
@@ -112,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
         });
         tokio::select! {
             server = Server::start(&config) => {
-                abort_on_panic();
+                panics::mark_storage_open();
                 server?.serve(stop).await?;
             }
             () = &mut stop => {}
