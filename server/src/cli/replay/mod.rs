@@ -17,7 +17,6 @@ use crate::text::printable;
 use crate::trace::{self, BlockId};
 use anyhow::{Context, Result, bail, ensure};
 use plot::Plot;
-use rustix::process::{Resource, getrlimit};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -89,7 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
         "--block-size must be from 8 B to {}",
         ByteSize(STEP_BYTES as u64)
     );
-    let requests = trace::read(&args.trace, usable_memory())?;
+    let requests = trace::read(&args.trace, trace_memory_limit())?;
     let named: usize = requests.iter().map(Vec::len).sum();
     // DRAM gets spare room, even during a put, so that only the limit on the number of blocks
     // causes evictions.
@@ -108,12 +107,10 @@ pub async fn run(args: Args) -> Result<()> {
     print_report(&report, args.json)
 }
 
-/// What a trace may take. A quarter of what the host and the process's limits allow is left for the
-/// rest.
-fn usable_memory() -> ByteSize {
-    let limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
-    let least = limits.into_iter().chain([memory::available_bytes()]).flatten().min();
-    ByteSize(least.unwrap_or(u64::MAX) / 4 * 3)
+/// Returns how much memory a trace may take. A quarter of the available memory is left for other
+/// uses.
+fn trace_memory_limit() -> ByteSize {
+    ByteSize(memory::heap_room_bytes().unwrap_or(u64::MAX) / 4 * 3)
 }
 
 fn sweep(Args { trace, blocks, block_size, nodes, plot, json, .. }: Args) -> Result<()> {
@@ -121,7 +118,7 @@ fn sweep(Args { trace, blocks, block_size, nodes, plot, json, .. }: Args) -> Res
     if let Some(capacity) = blocks.iter().find(|&&capacity| capacity < nodes) {
         bail!("--blocks {capacity} is less than one for each of {nodes} nodes");
     }
-    let sweep = Sweep::run(&trace::read(&trace, usable_memory())?, blocks, nodes, block_size);
+    let sweep = Sweep::run(&trace::read(&trace, trace_memory_limit())?, blocks, nodes, block_size);
     // Both outputs are attempted, so that a failure of one does not lose the other.
     let drawn = plot.map_or(Ok(()), |path| {
         std::fs::write(&path, Plot(&sweep).to_string())
