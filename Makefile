@@ -16,16 +16,23 @@ CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
 # The Cargo profile of the bundle that gpu-check packs.
 PROFILE ?= release
 
-.PHONY: test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
 test: test-build install-dev
 	$(MAKE) --jobs=2 test-foreground test-background
 
+# Runs the linters and the quick tests, with the same builds as `make test`.
+check: lint test-quick
+
+test-quick: install-dev test-servers
+	$(CARGO_TEST) --tests --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tools/quick-tests']"
+	$(BIN)/pytest $(addprefix python/tests/test_,check_imports.py client.py settings.py values.py)
+
 ONE_BY_ONE := MAKEFLAGS= $(MAKE) --assume-old=install-dev
 
-# The suites that need no Cargo run in the middle, which frees Cargo's lock for the background's lint.
+# The suites that need no Cargo run in the middle, so that the background's lint gets Cargo's lock.
 test-foreground:
 	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
 
@@ -86,7 +93,7 @@ test-compose: test-servers
 	then $(CARGO_TEST) --test cluster -- --ignored; \
 	else echo "skipped: the compose file needs a Docker engine"; fi
 
-# Installs the package as users get it, but with the dev profile, since a release build takes minutes.
+# Installs the package as users get it, but in the dev profile, since a release build takes minutes.
 install-dev: $(VENV)/.ready rdma-headers
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--profile=dev --features=like-tests' .
