@@ -24,7 +24,7 @@ data:
     [cluster]
     name = "tensortier"
     etcd = ["http://etcd:2379"]
-    # Longer than a pod takes to restart, so that a restart copies only the values that have changed.
+    # Longer than a pod takes to restart, so that only the changed values are copied afterwards.
     repair_delay = "5m"
 
     [security]

@@ -60,7 +60,9 @@ impl Admin {
             let synchronized = self.synchronize(node, &mut saved).await;
             if saved.record.is_some() {
                 if let Err(error) = synchronized {
-                    tracing::warn!("cannot forget the live changes that were replaced: {error:#}");
+                    tracing::warn!(
+                        "cannot delete the saved live changes that were replaced: {error:#}"
+                    );
                 }
                 return;
             }

@@ -13,8 +13,8 @@ fn check(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Checke
     Config::check(&Document::read(file.path()).unwrap(), &variables, flags, LOCAL)
 }
 
-fn load(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Result<Config, String> {
-    check(source, variables, flags).into_config().map_err(|error| error.to_string())
+fn load(source: &str, variables: &[(&str, &str)], flags: &[Flag<'_>]) -> Result<Config, Problems> {
+    check(source, variables, flags).into_config()
 }
 
 fn remote(text: &str) -> Checked {
@@ -48,7 +48,7 @@ fn a_variable_in_the_wrong_form_is_refused() {
         ("TENSORTIER_TOKEN", "Cargo.toml", "it is a path"),
         ("TENSORTIER_TOKEN_FILE", token, "looks like a token"),
     ] {
-        let message = load("", &[(name, value)], &[]).unwrap_err();
+        let message = load("", &[(name, value)], &[]).unwrap_err().to_string();
         assert!(message.contains(cause) && !message.contains(token), "{message}");
     }
     assert!(load("", &[("TENSORTIER_TOKEN", "/k3Jx9Qm2/Zp0aL7vB5n+w==")], &[]).is_ok());
@@ -130,7 +130,7 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
         ("```toml\n[node]\n```", "``` is not allowed"),
     ];
     for (source, cause) in cases {
-        let problems = load(source, &[], &[]).unwrap_err();
+        let problems = load(source, &[], &[]).unwrap_err().to_string();
         assert!(problems.contains(cause), "{problems}");
     }
 }
@@ -139,7 +139,8 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
 fn every_problem_is_named_with_its_location() {
     let source = "[dram]\ncapacty = 1\nmax_objects = 0\n[node]\nadmin = '127.0.0.1:7400'\n\
         id = true\n[nodes]\n[gpu]\ncapacity = 1GiB\n[file]\npaths = 'a'";
-    let problems = load(source, &[("TENSORTIER_DRAM_CAPACITY", "-1")], &[]).unwrap_err();
+    let problems =
+        load(source, &[("TENSORTIER_DRAM_CAPACITY", "-1")], &[]).unwrap_err().to_string();
     let expected = [
         "line 2: dram.capacty = 1: unknown; did you mean dram.capacity?",
         "line 3: dram.max_objects = 0: the value must be from 1 to",
@@ -154,7 +155,7 @@ fn every_problem_is_named_with_its_location() {
     for (line, part) in problems.lines().zip(expected) {
         assert!(line.contains(part), "{line}");
     }
-    assert!(load("\n[dram", &[], &[]).unwrap_err().contains("line 2"));
+    assert!(load("\n[dram", &[], &[]).unwrap_err().to_string().contains("line 2"));
 }
 
 #[test]
@@ -187,9 +188,14 @@ fn only_insecure_lets_a_node_without_a_token_listen_beyond_loopback() {
 
     let with = |value| load("node.listen = '0.0.0.0'", &[("TENSORTIER_INSECURE", value)], &[]);
     for value in ["\"false\"", "false\r", "OFF", "''", "disabled"] {
-        assert!(with(value).unwrap_err().contains("--insecure"), "{value:?}");
+        assert!(with(value).unwrap_err().to_string().contains("--insecure"), "{value:?}");
     }
-    assert!(with("disabled").unwrap_err().contains("TENSORTIER_INSECURE: \"disabled\" is neither"));
+    assert!(
+        with("disabled")
+            .unwrap_err()
+            .to_string()
+            .contains("TENSORTIER_INSECURE: \"disabled\" is neither")
+    );
     assert!(with("\"true\"\r").is_ok());
 }
 

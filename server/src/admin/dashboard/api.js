@@ -1,4 +1,4 @@
-// Calls the node's REST routes. The browser adds the token, for which it prompted the user when it loaded the page.
+// Calls the node's REST routes. The browser adds the token, which it asked for as the page loaded.
 
 const TIMEOUT_MS = 10_000;
 
