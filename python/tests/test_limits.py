@@ -112,7 +112,7 @@ def test_an_admin_request_with_too_long_a_head_is_refused(node):
     ("lines", "said"),
     [
         (["[quotas]", *(f"{number}=1" for number in range(65537))], "65536 quotas"),
-        ([f"unknown{number} = 1" for number in range(5000)], "more follow"),
+        ([f"unknown{number} = 1" for number in range(5000)], "more errors follow"),
     ],
     ids=["quotas", "problems"],
 )
