@@ -1,7 +1,9 @@
-use super::flags;
-use crate::config::{Checked, Config, Document, Flag, Problem, Purpose, Variables, variables};
+//! The `serve` subcommand, which runs a node until SIGTERM or SIGINT.
+
+use super::{flags, panics};
+use crate::config::{CheckOptions, Checked, Config, Document, Flag, Problem, Variables, variables};
 use crate::server::Server;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::path::PathBuf;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,18 +28,20 @@ pub struct Args {
     /// Listen beyond loopback without a token [env: TENSORTIER_INSECURE]
     #[arg(long)]
     insecure: bool,
-    /// Start although these disks are missing, and give up their values. A refused start names them
+    /// Start although these disks are missing, and give up their values. A node that refuses to
+    /// start prints the ids
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = disk_id)]
     without_disk: Vec<u64>,
 }
 
-fn disk_id(text: &str) -> Result<u64, &'static str> {
-    u64::from_str_radix(text, 16)
-        .map_err(|_| "expected the 16 hexadecimal digits that a refused start has printed")
+fn disk_id(text: &str) -> Result<u64> {
+    u64::from_str_radix(text, 16).context(
+        "expected the 16 hexadecimal digits that the node printed when it refused to start",
+    )
 }
 
 impl Args {
-    /// With its warnings.
+    /// Returns the validated configuration and its warnings.
     fn config(&self) -> Result<(Config, Vec<Problem>)> {
         let flags = [
             ("--listen", "node.listen", &self.listen),
@@ -52,11 +56,13 @@ impl Args {
             .collect();
         let mut checked = check_config(self.config.clone(), &flags, self.insecure)?;
         let warnings = std::mem::take(&mut checked.warnings);
-        let mut config = checked.accept()?;
+        let mut config = checked.into_config()?;
         config.insecure = self.insecure;
         config.file.without_disks = self.without_disk.clone();
-        // A quota that was raised must hold before the disks' values are counted against it.
-        config.resume(&crate::kept::read_disks(&config.file.paths).0.changes);
+        // Saved changes are applied before the storage opens, so that the values on disk are
+        // counted against a quota that was raised, and not against the old one.
+        config
+            .restore_changes(&crate::saved_changes::read_disks(&config.file.paths).newest.changes);
         Ok((config, warnings))
     }
 }
@@ -66,31 +72,25 @@ pub fn check_config(file: Option<PathBuf>, flags: &[Flag<'_>], insecure: bool) -
     let variables = Variables::of_this_process();
     let file = match file {
         Some(file) => Some(file),
-        None => variables.read(variables::CONFIG, flags::file).map_err(anyhow::Error::msg)?,
+        None => variables.read(variables::CONFIG, flags::file)?,
     };
     let document = file.as_deref().map(Document::read).transpose()?.unwrap_or_default();
-    Ok(Config::check(&document, &variables, flags, Purpose { is_local: true, insecure }))
+    Ok(Config::check(&document, &variables, flags, CheckOptions { is_local: true, insecure }))
 }
 
 pub fn node_runtime() -> Result<Runtime> {
     Ok(tokio::runtime::Builder::new_multi_thread().thread_name("tt-node").enable_all().build()?)
 }
 
-/// A panic may leave the index half changed, and no answer is better than a wrong one.
-fn abort_on_panic() {
-    let report_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report_panic(panic);
-        std::process::abort();
-    }));
-}
-
 pub fn run(args: Args) -> Result<()> {
-    // Before any thread has a heap of its own. Reading a configuration starts one.
+    // Both calls must precede the first thread, and parsing the configuration already starts one.
+    panics::abort_on_panic();
     tensortier_platform::memory::share_one_heap();
     let (config, warnings) = args.config()?;
     crate::logging::start(config.log_level, config.log_format);
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     let runtime = node_runtime()?;
     let served = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
@@ -103,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
         });
         tokio::select! {
             server = Server::start(&config) => {
-                abort_on_panic();
+                panics::mark_storage_open();
                 server?.serve(stop).await?;
             }
             () = &mut stop => {}
