@@ -1,4 +1,11 @@
-"""A tensor store and KV-cache tier for LLM serving and RL training."""
+"""A tensor store and KV-cache tier for LLM serving and RL training.
+
+`Client` and `AsyncClient` store values on the nodes that `tensortier serve` starts. `Agent` moves
+bytes directly between two processes, without a node.
+
+The adapters need their frameworks, so each is imported separately: `tensortier.embedding`,
+`tensortier.lmcache`, `tensortier.ray`, `tensortier.sglang` and `tensortier.transfer_queue`.
+"""
 
 from tensortier import _native
 from tensortier._agent import Agent, Range

@@ -1,17 +1,41 @@
+"""The client for asyncio."""
+
 import asyncio
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tensortier._asyncio import PendingViews, run_on_loop
 from tensortier._base import BaseClient
+from tensortier._client import Client
 from tensortier._native import Lease
 from tensortier._types import Key, Keys, Seconds, Stat, Status, Value
 
+T = TypeVar("T")
 
+
+def _copy_docstrings_from_client(cls: type[T]) -> type[T]:
+    """Give each public method that has no docstring the docstring of its `Client` equivalent."""
+    for name, method in vars(cls).items():
+        if not name.startswith("_") and method.__doc__ is None:
+            method.__doc__ = getattr(Client, name).__doc__
+    return cls
+
+
+@_copy_docstrings_from_client
 class AsyncClient(BaseClient):
-    """The calls of `Client`, as coroutines. The constructor blocks while it connects.
+    """The calls of `Client` as coroutines, with the same arguments, results and errors.
 
-    When a cancelled coroutine raises, its call has let go of its buffers.
+    The constructor blocks while it connects. The `submit_*` methods, `lease`, `register`,
+    `unregister` and `stats` are plain methods here too.
+
+    Threads: a client is not bound to an event loop, so several loops and threads may share it.
+
+    Fork: as for `Client`, a forked child makes its own connection at first use.
+
+    Cancellation: by the time that a cancelled coroutine raises, its call has released its buffers.
+    A cancelled write may have been applied.
+
+    Closing: `await close()`, or the end of an `async with` block, waits for submitted calls.
     """
 
     async def batch_put(
@@ -69,10 +93,10 @@ class AsyncClient(BaseClient):
         return await run_on_loop(self._connection.unpin(keys, check, deadline))
 
     async def clear(self, *, deadline: Seconds = None) -> None:
-        await run_on_loop(self._connection.clear(False, deadline))
+        await run_on_loop(self._connection.clear(delete=False, deadline=deadline))
 
     async def drop(self, *, deadline: Seconds = None) -> None:
-        await run_on_loop(self._connection.clear(True, deadline))
+        await run_on_loop(self._connection.clear(delete=True, deadline=deadline))
 
     async def list_keys(self, prefix: Key = "", *, deadline: Seconds = None) -> list[bytes]:
         return await run_on_loop(self._connection.list_keys(prefix, deadline))
@@ -94,8 +118,8 @@ class AsyncClient(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        terms = (ttl, durable, lease)
-        call = self._connection.put([key], [value], terms, check, deadline, single=True)
+        write_options = (ttl, durable, lease)
+        call = self._connection.put([key], [value], write_options, check, deadline, single=True)
         return (await run_on_loop(call))[0]
 
     async def get(
@@ -109,10 +133,15 @@ class AsyncClient(BaseClient):
     def batch_view(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> PendingViews:
-        """For `async with`, or to await."""
+        """Like `Client.batch_view`. Use the result in `async with`, or await it for the `Views`."""
         return PendingViews(self._connection.view(keys, check, deadline))
 
     async def close(self) -> None:
+        """Refuse new calls, then wait for those that the `submit_*` methods have started.
+
+        Coroutines that have already begun run to their end. The client's pins end once no view is
+        left.
+        """
         self._connection.close()
         await asyncio.to_thread(self._completions.join)
 

@@ -1,4 +1,4 @@
-"""Awaiting submitted calls, with one descriptor for each event loop and no thread."""
+"""Lets asyncio await native calls, with one eventfd for each event loop and no thread."""
 
 import asyncio
 import itertools
@@ -13,6 +13,11 @@ T = TypeVar("T")
 
 
 class _Waiters:
+    """The calls that one event loop is waiting for.
+
+    Each call is submitted with a ticket, a number that `completions` reports when the call ends.
+    """
+
     def __init__(self) -> None:
         self.completions = Completions()
         self.tickets = itertools.count()
@@ -30,10 +35,16 @@ _WAITERS = weakref.WeakKeyDictionary()
 
 
 async def run_on_loop(call: Call[T]) -> T:
+    """Run `call` in the background and return its result.
+
+    If the coroutine is cancelled, it cancels the call, and raises only once the call has released
+    its buffers.
+    """
     loop = asyncio.get_running_loop()
     waiters = _WAITERS.get(loop)
     if waiters is None:
-        waiters = _WAITERS[loop] = _Waiters()
+        waiters = _Waiters()
+        _WAITERS[loop] = waiters
         loop.add_reader(waiters.completions.fileno(), waiters.wake)
     ticket = next(waiters.tickets)
     handle = call.submit(waiters.completions, ticket)
@@ -49,7 +60,7 @@ async def run_on_loop(call: Call[T]) -> T:
 
 
 class PendingViews:
-    """Both an awaitable and an asynchronous context manager for `Views`."""
+    """The result of `AsyncClient.batch_view`. Await it, or use it in `async with`, for `Views`."""
 
     def __init__(self, call: Call[list[Any]]) -> None:
         self._call = call

@@ -1,4 +1,4 @@
-"""What the blocking and the asyncio client share."""
+"""The part that `Client` and `AsyncClient` share."""
 
 import logging
 import os
@@ -11,6 +11,8 @@ from tensortier._types import Keys, Seconds, Status, Value
 
 
 class BaseClient:
+    """The connection, its properties, and the methods that are not coroutines in either client."""
+
     def __init__(
         self,
         address: str | Sequence[str] | None = None,
@@ -32,18 +34,41 @@ class BaseClient:
         in_flight_bytes: int | str | None = None,
         chunk_bytes: int | str | None = None,
     ) -> None:
-        """Connect to the first node at `address` that answers.
+        """Connect to the first node at `address` that answers, and through it to its cluster.
 
-        Values may be written as in a node's configuration, such as "30s" or "64MiB". The address,
-        the namespace, the transport, the timeout, the token, the files and the RDMA devices default
-        to their variables, such as TENSORTIER_ADDRESS. An empty token or path means none.
+        Times and sizes may be written as in a node's configuration, such as "30s" or "64MiB".
+        `address`, `namespace`, `transport`, `timeout`, `token`, `rdma_devices` and the files
+        default to environment variables, such as TENSORTIER_ADDRESS. An empty token or path means
+        none, whatever the environment says.
 
-        `kind=None` takes the namespace's kind, and makes a cache at the first write if there is no
-        such namespace. `timeout` bounds a node's silence, and is 10 seconds by default.
-        With `verify=False`, gets are not checked against the checksum that the writer computed.
-        `device` is the GPU that this client writes for, which `by_gpu` sharding picks a path from;
-        by default that of a put's first CUDA value. `cert_file` and `key_file` are for a node that
-        demands a client certificate.
+        Args:
+            address: A node's "host:port", or several to try in order. The default is
+                127.0.0.1:7400.
+            namespace: The namespace of every call. The default is "default".
+            kind: A "cache" is write-once and evicts values. A "retained" namespace allows
+                overwrites and never evicts. Stating a kind creates the namespace if it is missing.
+                `None` accepts the existing kind, or creates a cache at the first put.
+            transport: "auto" picks shared memory if the node is on this host, else QUIC if TLS is
+                needed, else RDMA if it works, else TCP.
+            timeout: How long a node may stay silent, in seconds. The default is 10.
+            verify: Whether gets are checked against the checksum that the writer computed.
+            token: The access token, for a node that requires one.
+            ca_file: The certificates to trust for TLS.
+            token_file: A file that holds the token.
+            cert_file: The client's certificate, for a node that requires one.
+            key_file: The private key of `cert_file`.
+            device: The GPU that this client writes for, by which `by_gpu` sharding picks a path of
+                the file tier. The default is the GPU of a put's first CUDA value.
+            rdma_devices: The RDMA devices that may be used.
+            request_bytes: The size at which a batch is split into further requests.
+            request_items: The most keys in one request.
+            in_flight_bytes: The most payload in one call's unanswered requests.
+            chunk_bytes: How much of a value one system call or copying thread takes at a time.
+
+        Raises:
+            ArgumentError: An argument or an environment variable is invalid.
+            UnreachableError: No node answers.
+            RefusedError: The node rejects the user, the token, the transport or the `kind`.
         """
         arguments = {
             "address": address,
@@ -71,52 +96,73 @@ class BaseClient:
 
     @property
     def address(self) -> str:
+        """The address of the node that this client connected to."""
         return self._connection.address
 
     @property
     def namespace(self) -> str:
+        """The name of the namespace that every call works in."""
         return self._connection.namespace
 
     @property
     def kind(self) -> str:
+        """The kind of the namespace: "cache" or "retained"."""
         return self._connection.kind
 
     @property
     def transport(self) -> str:
-        """The transport in use, which is never "auto"."""
+        """The transport in use: "shm", "tcp", "quic" or "rdma"."""
         return self._connection.transport
 
     @property
     def max_value_bytes(self) -> int:
-        """The size of the largest DRAM tier. A larger value is `TOO_LARGE`."""
+        """The size of the largest DRAM tier. A put of a larger value fails with `TOO_LARGE`."""
         return self._connection.max_value_bytes
 
     def lease(self, ttl: float = 30.0) -> Lease:
-        """A lease for puts in a retained namespace, which is renewed in the background.
+        """Return a value lease, which ties retained values to the life of this process.
 
-        Its values are removed when it is closed, or `ttl` seconds after its last renewal.
+        Pass it as `lease=` to this client's puts; no other client can use it. The client renews it
+        in the background. Its values are removed when it is closed, or else `ttl` seconds after its
+        last renewal.
+
+        Raises `ArgumentError` if the namespace is a cache, or if `ttl` is not from 1 to 3,600.
         """
         return self._connection.lease(ttl)
 
     def stats(self) -> dict[str, int]:
-        """Count the misses of a cache that were really failures, and what RDMA has done."""
+        """Return this client's counters, without asking a node.
+
+        `unreachable_misses` and `corrupt_misses` count the failures that a cache reported as
+        misses. The counters whose names start with `rdma_` describe RDMA traffic.
+        """
         return self._connection.stats()
 
     def register(self, buffer: Value) -> None:
-        """Prepare memory that many calls will use, and keep it alive until `unregister`."""
+        """Prepare a buffer that many calls will use. This is optional, and only adds speed.
+
+        It faults the buffer's pages in, lets RDMA use them in place, and keeps the buffer alive
+        until `unregister` or `close`. Registrations are counted.
+        """
         self._connection.register(buffer)
 
     def unregister(self, buffer: Value) -> None:
-        """Undo one `register` of the same memory."""
+        """Undo one `register` of the same memory. Raises `ArgumentError` if there is none."""
         self._connection.unregister(buffer)
 
     @property
     def _completions(self) -> _native.Completions:
-        made, process = self._completions_by_process, os.getpid()
-        return made.get(process) or made.setdefault(process, _native.Completions())
+        """This process's eventfd. A forked child must not share its parent's."""
+        by_pid = self._completions_by_process
+        pid = os.getpid()
+        # `setdefault` makes threads that race here agree on one object.
+        return by_pid.get(pid) or by_pid.setdefault(pid, _native.Completions())
 
     def event_fd(self) -> int:
-        """An eventfd that turns readable when a submitted call ends. Read it to reset it."""
+        """Return an eventfd that becomes readable when a call from a `submit_*` method ends.
+
+        Read it to reset it. The client owns it, so do not close it.
+        """
         return self._completions.fileno()
 
     def submit_put(
@@ -130,18 +176,29 @@ class BaseClient:
         check: bool = True,
         deadline: Seconds = None,
     ) -> Handle[list[Status]]:
-        """Start a `batch_put`. Leave the values unchanged until the handle is done."""
+        """Start a `batch_put` in the background, and return its handle at once.
+
+        The handle's `wait()` returns or raises what `batch_put` would. Do not change the values
+        until the handle is done.
+        """
         call = self._connection.put(keys, values, (ttl, durable, lease), check, deadline)
         return call.submit(self._completions)
 
     def submit_get_into(
         self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
     ) -> Handle[list[Status]]:
-        """Start a `batch_get_into`. The buffers are in use until the handle is done."""
+        """Start a `batch_get_into` in the background, and return its handle at once.
+
+        The handle's `wait()` returns or raises what `batch_get_into` would. Do not touch the
+        buffers until the handle is done.
+        """
         return self._connection.get_into(keys, buffers, check, deadline).submit(self._completions)
 
     def submit_exists(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> Handle[list[bool]]:
-        """Start a `batch_exists`."""
+        """Start a `batch_exists` in the background, and return its handle at once.
+
+        The handle's `wait()` returns or raises what `batch_exists` would.
+        """
         return self._connection.exists(keys, check, deadline).submit(self._completions)

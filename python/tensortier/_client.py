@@ -1,3 +1,5 @@
+"""The blocking client."""
+
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -7,10 +9,33 @@ from tensortier._types import Key, Keys, Seconds, Stat, Status, Value, Views
 
 
 class Client(BaseClient):
-    """A connection to one namespace. It is thread-safe, releases the GIL and answers Ctrl-C.
+    """A connection to one namespace of a node or a cluster. It reconnects by itself.
 
-    If any key of a call fails, the call raises `BatchError`; with `check=False` it returns the
-    failure's `Status` in that key's place. `deadline` bounds a whole call, in seconds.
+        with Client("127.0.0.1:7400", "kv", kind="cache") as client:
+            client.put("key", tensor)
+            client.get("key")
+
+    A key is `bytes`, or a `str` that is stored as UTF-8. A batch may be empty or repeat a key, and
+    its results are in the order of its keys.
+
+    Errors: one key's failure never affects another key. If any key fails, the call raises
+    `BatchError` once the batch is done. With `check=False` it returns the results instead, with a
+    `Status` in the place of each failed key. A miss is not a failure, and a cache reports an
+    unreachable node or a damaged value as a miss. An invalid argument raises `ArgumentError`, and
+    nothing is sent. `deadline` limits a whole call, in seconds; keys that are not done by then fail
+    with `TIMEOUT`.
+
+    Threads: any number of threads may share a client. Calls release the GIL while they wait.
+
+    Fork: a forked child makes its own connection at first use. It inherits no pins, leases or
+    handles, and must not touch its parent's views.
+
+    Cancellation: Ctrl-C interrupts a call, and `Handle.cancel` ends a submitted one. In both cases
+    the call has released its buffers by the time that control returns. A cancelled write may have
+    been applied.
+
+    Closing: `close()`, or the end of a `with` block, waits for submitted calls and disconnects.
+    Later calls raise `Error`.
     """
 
     def batch_put(
@@ -24,10 +49,29 @@ class Client(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> list[Status]:
-        """`OK` for each key, or `EXISTS` where a cache already had it, which counts as a use.
+        """Store each value under the key at the same index.
 
-        With `durable`, it answers only once the values are synced to the node's file tier.
-        With a `lease`, they are removed when that ends.
+        A retained namespace overwrites an existing value. A cache keeps the existing value without
+        comparing it, and marks the key as recently used.
+
+        Args:
+            keys: The keys, of 1 to 1,024 bytes each.
+            values: Torch tensors, numpy or CUDA arrays, or objects with the buffer protocol. A list
+                of these is one value, their concatenation.
+            ttl: The seconds after which the values expire. By default they never do.
+            durable: Return only once the values are synced to the node's file tier.
+            lease: A lease from `self.lease()`, in place of `ttl`. The values are removed when it
+                ends.
+            check: Whether to raise `BatchError` if a key fails.
+            deadline: The limit for the whole call, in seconds.
+
+        Returns:
+            For each key `Status.OK`, or `Status.EXISTS` if a cache already had the key.
+
+        Raises:
+            BatchError: A key failed, as with `FULL` or `TOO_LARGE`. After `TIMEOUT`, its value may
+                have been stored.
+            LeaseError: The lease has ended, or belongs to another client.
         """
         call = self._connection.put(keys, values, (ttl, durable, lease), check, deadline)
         return call.run()
@@ -35,70 +79,115 @@ class Client(BaseClient):
     def batch_get(
         self, keys: Keys, *, device: object = None, check: bool = True, deadline: Seconds = None
     ) -> list[Any]:
-        """What was put (bytes, an ndarray or a Tensor), or `None` for a miss.
+        """Return a copy of each key's value, or `None` for a miss. Marks the keys as recently used.
 
-        With a CUDA `device`, each value is a tensor there, and plain bytes are of dtype uint8.
+        A value comes back on the CPU as the kind of object that was put: a torch tensor, a numpy
+        array, or else `bytes`. With a CUDA `device`, such as "cuda:0", every value is a tensor on
+        that device, and plain bytes have the dtype uint8.
+
+        Raises `OutOfMemoryError` if a result cannot be allocated. See the class for `check`,
+        `deadline` and `BatchError`.
         """
         return self._connection.get(keys, device, check, deadline).run()
 
     def batch_get_into(
         self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
-        """`OK` or `NOT_FOUND` for each key. Only `OK` says that a buffer holds the value."""
+        """Copy each key's value into the buffer at the same index. Marks the keys as recently used.
+
+        A buffer is anything writable that `batch_put` takes as a value, and must have the value's
+        size. If both have a dtype, it must be the same, and so must the shape unless one of them is
+        flat. Otherwise the key fails with `MISMATCH`, and its buffer is untouched.
+
+        Returns `Status.OK` or `Status.NOT_FOUND` for each key. Only `OK` means that the buffer
+        holds the value: a transfer that broke off may have changed the buffer. See the class for
+        `check`, `deadline` and `BatchError`.
+        """
         return self._connection.get_into(keys, buffers, check, deadline).run()
 
     def batch_remove(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
-        """`OK` or `NOT_FOUND` for each key."""
+        """Remove the keys, pinned or not. Returns `Status.OK` or `Status.NOT_FOUND` for each.
+
+        See the class for `check`, `deadline` and `BatchError`.
+        """
         return self._connection.remove(keys, check, deadline).run()
 
     def batch_exists(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> list[bool]:
-        """Whether each key exists. It is not a use."""
+        """Return whether each key exists. Does not affect eviction order.
+
+        See the class for `check`, `deadline` and `BatchError`.
+        """
         return self._connection.exists(keys, check, deadline).run()
 
     def batch_stat(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> list[Stat | None]:
-        """Each value's size, dtype, shape and tier, or `None` for a miss. It is not a use."""
+        """Return each value's `Stat`, or `None` for a miss. Does not affect eviction order.
+
+        See the class for `check`, `deadline` and `BatchError`.
+        """
         return self._connection.stat(keys, check, deadline).run()
 
     def match_prefix(self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None) -> int:
-        """How many leading keys exist. With `pin_ttl`, exactly those are pinned."""
+        """Return how many keys exist before the first miss. Does not affect eviction order.
+
+        With `pin_ttl`, exactly those keys are pinned for that many seconds, as by `batch_pin`, and
+        the node starts to bring their values into DRAM. See the class for `deadline` and errors.
+        """
         return self._connection.match_prefix(keys, pin_ttl, deadline).run()
 
     def batch_pin(
         self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
-        """Keep values from eviction. Each pin ends with an unpin, `ttl` or this client."""
+        """Protect the keys' values from eviction. Does not affect eviction order.
+
+        Pins are counted. Each ends with a `batch_unpin`, after `ttl` seconds, or with this client.
+        A pinned value can still be removed or expire.
+
+        Returns `Status.OK` or `Status.NOT_FOUND` for each key. A key fails with `FULL` once this
+        client has pinned its share of the node. See the class for `check`, `deadline` and
+        `BatchError`.
+        """
         return self._connection.pin(keys, ttl, check, deadline).run()
 
     def batch_unpin(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
-        """End one pin on each key. `NOT_FOUND` where this client has none."""
+        """End one of this client's pins on each key.
+
+        Returns `Status.OK` for each key, or `Status.NOT_FOUND` if this client has no pin on it. See
+        the class for `check`, `deadline` and `BatchError`.
+        """
         return self._connection.unpin(keys, check, deadline).run()
 
     def clear(self, *, deadline: Seconds = None) -> None:
-        """Empty the namespace."""
-        self._connection.clear(False, deadline).run()
+        """Remove every value of the namespace, which itself remains. Raises `Error` on failure."""
+        self._connection.clear(delete=False, deadline=deadline).run()
 
     def drop(self, *, deadline: Seconds = None) -> None:
-        """Delete the namespace. A later put creates it again."""
-        self._connection.clear(True, deadline).run()
+        """Delete the namespace and its values. Raises `Error` on failure.
+
+        A later put creates the namespace again.
+        """
+        self._connection.clear(delete=True, deadline=deadline).run()
 
     def list_keys(self, prefix: Key = "", *, deadline: Seconds = None) -> list[bytes]:
-        """The keys that start with `prefix`, sorted."""
+        """Return the keys that start with `prefix`, sorted. Does not affect eviction order.
+
+        Keys that are only in the object tier are not listed. Raises `Error` on failure.
+        """
         return self._connection.list_keys(prefix, deadline).run()
 
     def node_stats(self, *, deadline: Seconds = None) -> dict[str, Any]:
-        """What the node's `GET /v1/stats` returns."""
+        """Return the tiers and counters of the node at `address`, as `GET /v1/stats` does."""
         return self._connection.node_stats(deadline).run()
 
     def cluster(self, *, deadline: Seconds = None) -> dict[str, Any]:
-        """What `GET /v1/cluster` returns."""
+        """Return the cluster's nodes and their states, as `GET /v1/cluster` does."""
         return self._connection.cluster(deadline).run()
 
     def put(
@@ -112,24 +201,43 @@ class Client(BaseClient):
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        """Unlike `batch_put`, it fails with `CONFLICT` if a cache has another value there."""
-        terms = (ttl, durable, lease)
-        return self._connection.put([key], [value], terms, check, deadline, single=True).run()[0]
+        """Store one value, and return `Status.OK` or `Status.EXISTS`. See `batch_put`.
+
+        Unlike `batch_put`, it fails with `CONFLICT` if a cache has other bytes, another dtype or
+        another shape under the key.
+        """
+        write_options = (ttl, durable, lease)
+        call = self._connection.put([key], [value], write_options, check, deadline, single=True)
+        return call.run()[0]
 
     def get(
         self, key: Key, *, device: object = None, check: bool = True, deadline: Seconds = None
     ) -> Any:
+        """Return one value, or `None` for a miss. See `batch_get`.
+
+        Marks the key as recently used.
+        """
         return self.batch_get([key], device=device, check=check, deadline=deadline)[0]
 
     def remove(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Status:
+        """Remove one key, and return `Status.OK` or `Status.NOT_FOUND`. See `batch_remove`."""
         return self.batch_remove([key], check=check, deadline=deadline)[0]
 
     def batch_view(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> Views:
-        """Read-only views, for a `with` block. On shared memory they are the node's own pages."""
+        """Return a read-only `memoryview` of each value, or `None` for a miss.
+
+        Use the result in a `with` block. Over shared memory a view is normally the node's own
+        memory, which the node cannot reuse while the view lives. Otherwise it is a copy.
+
+        Marks the keys as recently used. See the class for `check`, `deadline` and `BatchError`.
+        """
         return Views(self._connection.view(keys, check, deadline).run())
 
     def close(self) -> None:
-        """Wait for submitted calls, then disconnect. Pins end once no view is left."""
+        """Wait for the calls that the `submit_*` methods have started, then disconnect.
+
+        The client's leases stop being renewed, and its pins end once no view is left.
+        """
         try:
             self._completions.join()
         finally:

@@ -1,4 +1,4 @@
-"""What the native module needs of torch's CUDA side."""
+"""The calls into `torch.cuda` that the native module makes."""
 
 import sys
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from tensortier._interchange import LEGACY_STREAM
 
 
 def current_stream(device: int) -> int:
+    """Return the handle of torch's current CUDA stream, or without torch the default stream's."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_available():
         return LEGACY_STREAM
@@ -17,28 +18,35 @@ def current_stream(device: int) -> int:
 
 
 class DeviceHeap:
-    """Makes the tensors of one `batch_get`, on whichever thread, for the caller's stream."""
+    """Allocates the result tensors of one `batch_get` on a GPU.
+
+    It records the caller's current CUDA stream, because `allocate` may run on another thread.
+    """
 
     def __init__(self, torch: Any, ordinal: int) -> None:
-        self._torch, self._stream = torch, torch.cuda.current_stream(ordinal)
-        self.ordinal, self.stream = ordinal, int(self._stream.cuda_stream)
+        self._torch = torch
+        self._stream = torch.cuda.current_stream(ordinal)
+        self.ordinal = ordinal
+        self.stream = int(self._stream.cuda_stream)
 
     def allocate(self, sizes: Sequence[int]) -> list[tuple[Any, int]]:
-        """A flat tensor of bytes for each size, with its address."""
-        torch, device = self._torch, f"cuda:{self.ordinal}"
-        # Leaving the stream alone would make device 0 current on this thread, with a context.
+        """Return a flat uint8 tensor and its address for each size."""
+        torch = self._torch
+        device = f"cuda:{self.ordinal}"
+        # Without `torch.cuda.device`, leaving the CUDA stream's block would make GPU 0 current on
+        # this thread, and create a context there.
         with torch.cuda.device(self.ordinal), torch.cuda.stream(self._stream):
             tensors = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
         return [(tensor, tensor.data_ptr()) for tensor in tensors]
 
 
 def heap_for(device: object) -> DeviceHeap | None:
-    """`None` for the CPU."""
+    """Return an allocator for the `device` argument of a get, or `None` if that is the CPU."""
     torch = require("torch")
     try:
         chosen = torch.device("cuda", device) if type(device) is int else torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise ArgumentError(f"device {device!r} is none that torch knows") from error
+        raise ArgumentError(f"device {device!r} is not a valid torch device") from error
     if chosen.type == "cpu":
         return None
     count = torch.cuda.device_count()
@@ -50,4 +58,5 @@ def heap_for(device: object) -> DeviceHeap | None:
 
 
 def as_typed(flat: Any, dtype: str, shape: list[int]) -> Any:
+    """View a flat uint8 tensor with the stored value's dtype and shape."""
     return flat.view(torch_dtype(dtype)).reshape(shape)

@@ -1,6 +1,7 @@
-"""CUDA for adapters, which run on other threads than the code that makes and uses their tensors.
+"""CUDA helpers for the adapters.
 
-torch's current stream and current device belong to a thread, so theirs say nothing of the user's.
+An adapter runs on other threads than the user's code that makes and uses its tensors. Torch's
+current CUDA stream and current device belong to a thread, so an adapter cannot rely on either.
 """
 
 from collections.abc import Iterable
@@ -11,13 +12,14 @@ from tensortier._errors import ArgumentError
 
 
 def wait_for_devices(values: Iterable[object]) -> None:
-    """Waits for all streams of the GPUs that hold these tensors. Other values are ignored."""
+    """Wait for all CUDA streams of the GPUs that hold these tensors. Ignore other values."""
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.synchronize(device)
 
 
 def read_device(option: str, name: object) -> torch.device:
+    """Parse the value of a device option. Raises `ArgumentError`, which names `option`."""
     try:
         return torch.device(name)
     except (RuntimeError, TypeError) as error:
@@ -25,14 +27,17 @@ def read_device(option: str, name: object) -> torch.device:
 
 
 def with_current_index(device: torch.device) -> torch.device:
-    """Makes a bare "cuda" this thread's current GPU, so that other threads can use the same."""
+    """Resolve a bare "cuda" to this thread's current GPU, so that other threads use the same."""
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return device
 
 
 def gpu_in_use() -> torch.device:
-    """The GPU that this process has set or used, or of several the one with most of its memory."""
+    """Return the GPU that this process has a context on, or GPU 0 if there is none.
+
+    Of several, it is the one on which torch has reserved the most memory.
+    """
     indexes = range(torch.cuda.device_count())
     used = [index for index in indexes if torch._C._cuda_hasPrimaryContext(index)]
     # Libraries leave stray contexts on the first GPU, so a tie goes to a later one.

@@ -1,3 +1,5 @@
+"""The package's exceptions. The native module looks them up by name."""
+
 from typing import Any
 
 
@@ -10,15 +12,15 @@ class ArgumentError(Error, ValueError, TypeError):
 
 
 class UnreachableError(Error, ConnectionError):
-    """No node could be reached at connection time."""
+    """No node answered a new client, or an agent's peer is dead or silent."""
 
 
 class RefusedError(Error):
-    """The node turns this client away: its token, its transport or its namespace's kind."""
+    """The node or agent rejected the user, the token, the transport or the namespace's kind."""
 
 
 class LeaseError(Error):
-    """A put named a lease that has ended, or that is another client's. Nothing was sent."""
+    """A put named a value lease that has ended or is another client's. Nothing was sent."""
 
 
 class OutOfMemoryError(Error, MemoryError):
@@ -30,7 +32,7 @@ class WaitTimeout(Error, TimeoutError):
 
 
 class CancelledError(Error):
-    """`Handle.wait` was asked for the result of a cancelled call."""
+    """`Handle.wait` was called on a cancelled call. Not related to `asyncio.CancelledError`."""
 
 
 class BatchError(Error):

@@ -1,72 +1,96 @@
-"""Arrays of other libraries, by `__cuda_array_interface__` or DLPack."""
+"""Describes the CUDA arrays of libraries other than torch, for the native module.
+
+It reads `__cuda_array_interface__` where an array has it, and otherwise DLPack.
+"""
 
 import ctypes
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+# The handle of CUDA's legacy default stream.
 LEGACY_STREAM = 1
-# Stands for whichever stream is torch's current one on the device.
+# Not a real handle: it means torch's current CUDA stream on the array's device.
 TORCH_STREAM = -1
 
 
-# These are plain tuples, since one is made for every array of a call.
-# A CUDA array's device, or `None` to ask the driver, which also checks its bounds; and the stream
-# whose work so far must end before the array is touched.
+# The next three types are plain tuples for speed, since every array of a call needs them.
+
+# Where a CUDA array is:
+#   0. the device's index, or `None` to ask the driver, which then also checks the array's bounds;
+#   1. the CUDA stream whose queued work must end before the array is touched, if there is one.
 Gpu: TypeAlias = tuple[int | None, int | None]
-# The first item's address, the strides, the bytes that a stride of 1 is, an item's size, whether
-# the value comes back as a torch tensor, whether the owner is a torch storage from whose start the
-# address counts, and `None` in host memory.
+# Where an array's items are:
+#   0. the address of the first item;
+#   1. the strides;
+#   2. the unit of the strides, in bytes;
+#   3. the size of an item, in bytes;
+#   4. whether a get returns the value as a torch tensor;
+#   5. whether the owner is a torch storage, in which case the address is an offset into it;
+#   6. the GPU, or `None` for host memory.
 Placement: TypeAlias = tuple[int, Sequence[int], int, int, bool, bool, Gpu | None]
-# The memory's owner, the dtype's name, the shape and, for want of a buffer protocol, a placement.
+# An array:
+#   0. the object that keeps its memory alive;
+#   1. the name of its dtype;
+#   2. its shape;
+#   3. its placement, or `None` if the owner's buffer protocol gives that.
 Description: TypeAlias = tuple[object, str, Sequence[int], Placement | None]
 
 
 def describe_foreign(value: Any, writing: bool, lasting: bool) -> Description | None:
-    """`None` for what has neither interface, or should go by the buffer protocol."""
+    """Describe a CUDA array. Return `None` for anything else, which needs the buffer protocol.
+
+    `writing` means that the call writes to the array, and `lasting` that the array is being
+    registered. In both cases a copy of the array will not do. Raises `TypeError` for an array that
+    cannot be used.
+    """
     has_dlpack = hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")
     try:
         return _describe_interface(value, value.__cuda_array_interface__, writing)
     except AttributeError:
         pass
     except (TypeError, RuntimeError):
-        # It has no way to say bfloat16, for one.
+        # The interface cannot express some dtypes, such as bfloat16, which DLPack can.
         if not has_dlpack:
             raise
     return _describe_dlpack(value, writing, lasting) if has_dlpack else None
 
 
-def _row_major(shape: Sequence[int], item_bytes: int) -> list[int]:
+def _row_major_strides(shape: Sequence[int], item_bytes: int) -> list[int]:
     strides = [item_bytes] * len(shape)
     for axis in reversed(range(1, len(shape))):
         strides[axis - 1] = strides[axis] * shape[axis]
     return strides
 
 
-_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
 def _describe_interface(value: object, interface: dict[str, Any], writing: bool) -> Description:
     try:
-        shape, typestr, (address, read_only) = (interface[k] for k in ("shape", "typestr", "data"))
-        order, kind, item_bytes = typestr[0], typestr[1], int(typestr[2:])
+        shape = interface["shape"]
+        typestr = interface["typestr"]
+        address, read_only = interface["data"]
+        order = typestr[0]
+        kind = typestr[1]
+        item_bytes = int(typestr[2:])
     except (KeyError, IndexError, ValueError) as error:
         raise TypeError(f"its __cuda_array_interface__ is malformed: {error!r}") from None
     if interface.get("mask") is not None:
         raise TypeError("a masked array would lose its mask; pass its data and mask apart")
     if writing and read_only:
         raise TypeError("this array is read-only")
-    if (order == ">" and item_bytes > 1) or (kind not in _KINDS and kind != "b"):
+    if (order == ">" and item_bytes > 1) or (kind not in _TYPESTR_KINDS and kind != "b"):
         raise TypeError(f"a CUDA array of type {typestr!r} is not supported; view it as bytes")
-    dtype = "bool" if kind == "b" else f"{_KINDS[kind]}{8 * item_bytes}"
-    strides = interface.get("strides") or _row_major(shape, item_bytes)
-    # Before version 3 it named no stream.
+    dtype = "bool" if kind == "b" else f"{_TYPESTR_KINDS[kind]}{8 * item_bytes}"
+    strides = interface.get("strides") or _row_major_strides(shape, item_bytes)
+    # Before version 3, the interface has no entry for the CUDA stream.
     stream = interface.get("stream") if interface.get("version", 0) >= 3 else LEGACY_STREAM
     if len(strides) != len(shape) or (stream is not None and stream <= 0):
         raise TypeError("its __cuda_array_interface__ has invalid strides or an invalid stream")
     return value, dtype, shape, (address or 0, strides, 1, item_bytes, False, False, (None, stream))
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -81,14 +105,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _VersionedTensor(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -99,8 +123,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
-_READ_ONLY, _COPIED = 1, 2
+# DLPack's device types.
+_CPU = 1
+_CUDA = 2
+_CUDA_HOST = 3
+_CUDA_MANAGED = 13
+# The flags of a versioned tensor.
+_READ_ONLY = 1
+_COPIED = 2
+# DLPack's type codes that numpy has, and then by code and bits those that only torch has.
 _NUMPY_CODES = {0: "int", 1: "uint", 2: "float", 5: "complex"}
 _TORCH_DTYPES = {
     (4, 16): "bfloat16",
@@ -128,19 +159,19 @@ def _describe_dlpack(value: Any, writing: bool, lasting: bool) -> Description | 
         return None
     if device_type not in (_CUDA, _CUDA_MANAGED):
         raise TypeError(f"this array is on DLPack device type {device_type}, not the CPU or CUDA")
-    # The producer makes that stream wait for its own.
+    # The array's library makes the CUDA stream that is passed here wait for its own work.
     try:
         capsule = value.__dlpack__(stream=LEGACY_STREAM, max_version=(1, 0))
     except TypeError:
         capsule = value.__dlpack__(stream=LEGACY_STREAM)
-    # The capsule stays unconsumed, and so releases the memory when it is dropped.
+    # The capsule is never marked as consumed, so its destructor releases the memory.
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        tensor = _Tensor.from_address(pointer)
+        tensor = _DLTensor.from_address(pointer)
     elif (
         name == b"dltensor_versioned"
-        and (versioned := _VersionedTensor.from_address(pointer)).major == 1
+        and (versioned := _DLManagedTensorVersioned.from_address(pointer)).major == 1
     ):
         is_copy = versioned.flags & _COPIED
         if (writing and versioned.flags & _READ_ONLY) or (is_copy and (writing or lasting)):
@@ -148,9 +179,11 @@ def _describe_dlpack(value: Any, writing: bool, lasting: bool) -> Description | 
         tensor = versioned.tensor
     else:
         raise TypeError(f"its DLPack capsule ({name!r}) is used, or of an unknown version")
-    dtype, item_bytes = _dlpack_dtype(tensor.code, tensor.bits, tensor.lanes), tensor.bits // 8
+    dtype = _dlpack_dtype(tensor.code, tensor.bits, tensor.lanes)
+    item_bytes = tensor.bits // 8
     shape = tensor.shape[: tensor.ndim]
-    strides = tensor.strides[: tensor.ndim] if tensor.strides else _row_major(shape, 1)
-    address, is_torch = tensor.data + tensor.byte_offset, dtype in _TORCH_DTYPES.values()
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else _row_major_strides(shape, 1)
+    address = tensor.data + tensor.byte_offset
+    is_torch = dtype in _TORCH_DTYPES.values()
     placement = address, strides, item_bytes, item_bytes, is_torch, False, (None, LEGACY_STREAM)
     return capsule, dtype, shape, placement

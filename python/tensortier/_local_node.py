@@ -1,4 +1,7 @@
-"""A node in a child process, which ends with its parent even if that is killed."""
+"""Runs a node in a child process, which stops when its parent ends, even by a kill.
+
+The child runs this module as `__main__`.
+"""
 
 import logging
 import os
@@ -14,15 +17,19 @@ from typing import Any
 
 from tensortier.__main__ import main
 from tensortier._errors import Error
-from tensortier._parent import wait_for
+from tensortier._parent_process import wait_for_parent
 
 logger = logging.getLogger("tensortier")
 
-STOP_SECONDS = 10
+STOP_TIMEOUT_SECONDS = 10
 
 
 class LocalNode:
-    """It listens on `host`, and lets in only the clients that have its `token`."""
+    """A running node that admits only clients with its random `token`.
+
+    It listens on a free port of `host`, which `address` gives. `flags` are passed to `tensortier
+    serve`. The constructor returns once the node is ready, or raises `Error`.
+    """
 
     def __init__(self, host: str, flags: Iterable[str]) -> None:
         self.token = secrets.token_hex(32)
@@ -30,7 +37,7 @@ class LocalNode:
         command = [sys.executable, "-m", __name__, "serve", f"--listen={listen}", *flags]
         with tempfile.NamedTemporaryFile("w") as token_file:
             print(self.token, file=token_file, flush=True)
-            # The inherited settings are meant for another node.
+            # This process's TENSORTIER_ variables are meant for a different node.
             variables = {k: v for k, v in os.environ.items() if not k.startswith("TENSORTIER_")}
             variables["TENSORTIER_SECURITY_TOKEN_FILE"] = token_file.name
             variables["TENSORTIER_LOG_LEVEL"] = "info"
@@ -40,28 +47,29 @@ class LocalNode:
                 stderr=subprocess.PIPE,
                 env=variables,
                 errors="replace",
-                # Ctrl-C is the parent's, which may still want to save its data.
+                # Ctrl-C must reach only the parent, which may still want to save its data.
                 start_new_session=True,
             )
             try:
-                self.address = self._until_ready()
+                self.address = self._wait_until_ready()
             except BaseException:
                 self.stop()
                 raise
         threading.Thread(target=self._forward_log, name="tt-node-log", daemon=True).start()
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The options of a client of this node. The environment's credentials are for another."""
+        """Return `given` with this node's address and token, and without inherited credentials."""
         no_files = dict.fromkeys(("ca_file", "cert_file", "key_file"), "")
         return {**no_files, **given, "address": self.address, "token": self.token, "token_file": ""}
 
-    def _until_ready(self) -> str:
-        said = ""
+    def _wait_until_ready(self) -> str:
+        """Read the node's log until it is ready, and return the address that it listens on."""
+        output = ""
         for line in self._process.stderr or ():
             if ready := re.search(r"ready .*listen=(\S+)", line):
                 return ready[1]
-            said += line
-        raise Error(f"the local node did not start: {said.strip()}")
+            output += line
+        raise Error(f"the local node did not start: {output.strip()}")
 
     def _forward_log(self) -> None:
         for line in self._process.stderr or ():
@@ -69,19 +77,20 @@ class LocalNode:
             logger.log(level, "local node: %s", line.rstrip())
 
     def stop(self) -> None:
+        """Ask the node to stop and wait for it. Kill it after `STOP_TIMEOUT_SECONDS`."""
         self._process.terminate()
         try:
-            self._process.wait(STOP_SECONDS)
+            self._process.wait(STOP_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
 
 
-def _stop_with(parent: int) -> None:
-    wait_for(parent)
+def _stop_when_parent_ends(parent: int) -> None:
+    wait_for_parent(parent)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_stop_with, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_stop_when_parent_ends, args=[os.getppid()], daemon=True).start()
     sys.exit(main())

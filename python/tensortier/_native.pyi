@@ -1,3 +1,5 @@
+"""The types of the extension module, which is built from `python/src`."""
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, final
 
@@ -15,28 +17,51 @@ def read_variable(name: str) -> str | None: ...
 
 @final
 class Handle(Generic[_T]):
-    def done(self) -> bool: ...
-    def wait(self, timeout: Seconds = None) -> _T: ...
-    def cancel(self) -> None: ...
+    """A call that runs in the background. Dropping the handle leaves the call running."""
+
+    def done(self) -> bool:
+        """Return whether the call has ended, and so has released its buffers."""
+    def wait(self, timeout: Seconds = None) -> _T:
+        """Wait for the call, and return its result or raise its error.
+
+        After `timeout` seconds it raises `WaitTimeout`, and the call continues. It raises
+        `CancelledError` if the call was cancelled.
+        """
+    def cancel(self) -> None:
+        """End the call, and wait until it has released its buffers. A write may have applied."""
 
 @final
 class Lease:
+    """A value lease, from `Client.lease`. The values that were put with it last as long as it.
+
+    It is renewed until it is closed or collected, its client is closed, or the process dies.
+    """
+
     @property
-    def ttl(self) -> float: ...
+    def ttl(self) -> float:
+        """The seconds for which the values outlast the last renewal, rounded up."""
     @property
-    def alive(self) -> bool: ...
-    def close(self) -> None: ...
+    def alive(self) -> bool:
+        """False once the lease is closed, or a node has reported that it expired."""
+    def close(self) -> None:
+        """End the lease and remove its values. Does nothing in a forked child."""
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Completions:
+    """An eventfd that becomes readable when a submitted call ends."""
+
     def fileno(self) -> int: ...
-    def take(self) -> list[int]: ...
-    def join(self) -> None: ...
+    def take(self) -> list[int]:
+        """Reset the eventfd, and return the tickets of the calls that have ended."""
+    def join(self) -> None:
+        """Wait until no submitted call is running."""
 
 @final
 class Call(Generic[_T]):
+    """A prepared call. Either `run` it, which blocks, or `submit` it, and only once."""
+
     def run(self) -> _T: ...
     def submit(self, completions: Completions, ticket: int | None = None) -> Handle[_T]: ...
 

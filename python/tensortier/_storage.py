@@ -1,19 +1,21 @@
-"""What the native module needs to keep the memory of a torch storage in place."""
+"""Helps the native module to stop a torch storage from moving while a call uses its memory."""
 
 import ctypes
 from typing import NoReturn
 
 import torch
 
-# The flag lies within so many bytes of the start of a `c10::StorageImpl`.
+# The resizable flag lies within this many bytes of the start of a `c10::StorageImpl`.
 _SEARCHED_BYTES = 128
 
 
 def find_resizable_flag() -> int | None:
-    """The offset of the flag that `UntypedStorage.resizable` reads and every resize obeys.
+    """Return the offset of the flag that allows a storage to be resized, or `None` if not found.
 
-    torch can clear that flag, as `Tensor.numpy` does, but never sets it again, and FSDP needs it
-    back after a call. So it is looked for in a spare storage, and torch confirms the place.
+    Torch can clear the flag, as `Tensor.numpy` does, but has no way to set it again, and FSDP needs
+    it set after a call. So the native module writes the flag directly. To find it, this function
+    compares a resizable storage with a fixed one, and clears each candidate byte until
+    `UntypedStorage.resizable` changes.
     """
     spare = torch.UntypedStorage(0, device="cpu")
     fixed = torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()
@@ -29,6 +31,7 @@ def find_resizable_flag() -> int | None:
 
 
 def refuse_to_move(*arguments: object, **options: object) -> NoReturn:
+    """Replaces the methods that would move a storage's memory, while tensortier uses it."""
     raise RuntimeError(
         "this storage cannot be resized or moved to shared memory while tensortier uses it; "
         "wait for the call, or undo the registration"

@@ -1,3 +1,5 @@
+"""The types of the clients' arguments and results. The native module looks some up by name."""
+
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +13,23 @@ Seconds: TypeAlias = float | None
 
 
 class Status(enum.Enum):
-    """What happened to one key. Only `OK` and `EXISTS` are true."""
+    """The outcome of a call for one key. Only `OK` and `EXISTS` are true.
+
+    `OK`, `EXISTS` and `NOT_FOUND` are normal results. The others are failures.
+
+    Attributes:
+        OK: The call did what it was asked to.
+        EXISTS: A cache already had the key, and kept its value.
+        NOT_FOUND: The key does not exist, or for an unpin, this client has no pin on it.
+        FULL: Eviction cannot make room, or this client has pinned its share of the node.
+        TOO_LARGE: The value is larger than the DRAM tier. Nothing was sent.
+        MISMATCH: The buffer's size, dtype or shape differs from the value's. It is untouched.
+        CORRUPT: The bytes did not match their checksum, twice. A put did not happen.
+        UNAVAILABLE: The node or a complete copy could not be reached, or a disk or CUDA failed. A
+            write did not happen.
+        TIMEOUT: The deadline passed, or the node or its storage stalled. A write may have happened.
+        CONFLICT: A single `put` found a different value under the key in a cache.
+    """
 
     OK = 0
     EXISTS = 1
@@ -33,7 +51,14 @@ class Status(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Stat:
-    """A stored value. Plain bytes have no dtype and no shape."""
+    """The description of a stored value, from `batch_stat`.
+
+    Attributes:
+        size: The value's size in bytes.
+        dtype: The name of its dtype, such as "bfloat16", or `None` for plain bytes.
+        shape: Its shape, or `None` for plain bytes.
+        tier: Where it is: "gpu", "dram", "file" or "object".
+    """
 
     size: int
     dtype: str | None
@@ -42,16 +67,17 @@ class Stat:
 
 
 class Views(list[Any]):
-    """For each key a read-only `memoryview` of bytes, or `None` for a miss.
+    """The result of `batch_view`: a read-only `memoryview` for each key, or `None` for a miss.
 
-    Leaving the `with` block empties the list. A value's pages stay held while its memoryview, or
-    anything made from it, lives.
+    Leaving the `with` block empties the list. The node cannot reuse a value's memory while its
+    memoryview, or anything made from that, lives.
     """
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Not `release()`: torch.frombuffer keeps the memoryview without an export on it, and
-        # would be left reading pages that the node has reused.
+        # Calling `release()` on the memoryviews would be unsafe. `torch.frombuffer` keeps a
+        # reference to one without holding its buffer, so the tensor would go on reading pages that
+        # the node has reused.
         self.clear()

@@ -13,13 +13,13 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
-from tensortier._encoders import EncoderScopes
+from tensortier._best_effort_cache import BestEffortCache
+from tensortier._encoder_prefixes import EncoderPrefixes
 from tensortier._errors import ArgumentError, BatchError
+from tensortier._key_prefixes import read_label
 from tensortier._memory import bytes_of, dtype_name, dtype_named, is_dense, tensor_of
 from tensortier._native import read_size
 from tensortier._options import check_options, read_seconds
-from tensortier._scopes import read_label
-from tensortier._tolerant import TolerantCache
 from tensortier._types import Status
 
 __all__ = ["EmbeddingCache", "Item"]
@@ -29,13 +29,21 @@ Embedding: TypeAlias = torch.Tensor | tuple[torch.Tensor | None, ...]
 
 ALIGNMENT = 256
 LENGTH_BYTES = 4
-POLL_SECONDS = (0.002, 0.05)
+# While another caller encodes an item, the store is polled at intervals that double in this range.
+MIN_POLL_SECONDS = 0.002
+MAX_POLL_SECONDS = 0.05
 COUNTERS = ("local_hits", "store_hits", "misses", "encoded", "evictions")
 
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    """An input: its content's hash, what it counts against a batch, and what `encode` needs."""
+    """One input of `EmbeddingCache.get_or_compute`.
+
+    Attributes:
+        key: Identifies the input, typically by a hash of its content.
+        tokens: How much the input counts against `max_tokens` in a batch.
+        data: Whatever the encode function needs. The cache does not look at it.
+    """
 
     key: Key
     tokens: int
@@ -45,19 +53,19 @@ class Item:
 Encode: TypeAlias = Callable[[list[Item]], Iterable[Embedding]]
 
 
-def _name(scope: str, key: Key) -> str:
+def _store_key(prefix: str, key: Key) -> str:
     if isinstance(key, numbers.Integral):
-        return f"{scope}int/{int(key):x}"
+        return f"{prefix}int/{int(key):x}"
     if isinstance(key, str):
-        return f"{scope}str/{key}"
+        return f"{prefix}str/{key}"
     if isinstance(key, bytes):
-        return f"{scope}bytes/{key.hex()}"
+        return f"{prefix}bytes/{key.hex()}"
     raise ArgumentError(f"a key must be int, str or bytes, not {type(key).__name__}")
 
 
-def _check_count(what: str, value: object, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ArgumentError(f"{what} must be a whole number, {least} or more, not {value!r}")
+def _check_count(what: str, value: object, minimum: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ArgumentError(f"{what} must be a whole number, {minimum} or more, not {value!r}")
 
 
 def _aligned(size: int) -> int:
@@ -65,7 +73,11 @@ def _aligned(size: int) -> int:
 
 
 def _pack(value: Embedding, device: torch.device) -> torch.Tensor:
-    """One record: the tensors, aligned, then their layouts in JSON, then its length."""
+    """Serialise an embedding as one flat uint8 tensor on `device`, called a record.
+
+    A record has each tensor's bytes, padded to `ALIGNMENT`, then JSON with their dtypes and shapes,
+    and last the length of that JSON.
+    """
     is_tuple = isinstance(value, tuple)
     parts: Any = value if is_tuple else (value,)
     for part in parts:
@@ -84,7 +96,7 @@ def _pack(value: Embedding, device: torch.device) -> torch.Tensor:
 
 
 def _unpack(record: torch.Tensor) -> Embedding:
-    """Views of the record. Raises `ValueError` or `TypeError` if it is not one."""
+    """Undo `_pack`, as views of `record`. Raises `ValueError` or `TypeError` if it is malformed."""
     length = int.from_bytes(bytes(record[-LENGTH_BYTES:].tolist()), "little")
     end = len(record) - LENGTH_BYTES - length
     if end < 0:
@@ -111,18 +123,24 @@ def _unpack(record: torch.Tensor) -> Embedding:
 
 
 def _copy(value: Any) -> Any:
-    """A result that shares no memory with the local level, or with another result."""
+    """Copy a result, so that it shares no memory with the local cache or with another result."""
     if isinstance(value, tuple):
         return tuple(map(_copy, value))
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_cuda:
-        # An eviction must not hand the record's memory on while this stream still reads it.
+        # If the record is evicted, torch must not reuse its memory while this CUDA stream is still
+        # reading it.
         value.record_stream(torch.cuda.current_stream(value.device))
     return value.clone()
 
 
+def _with_status(keys: Iterable[str], statuses: Iterable[Status], wanted: Status) -> list[str]:
+    return list(itertools.compress(keys, (status is wanted for status in statuses)))
+
+
 def _batches(items: dict[str, Item], max_tokens: int, max_items: int) -> Iterator[dict[str, Item]]:
+    """Split `items` into batches within both limits. An item above `max_tokens` goes alone."""
     batch: dict[str, Item] = {}
     tokens = 0
     for name, item in items.items():
@@ -131,7 +149,8 @@ def _batches(items: dict[str, Item], max_tokens: int, max_items: int) -> Iterato
             continue
         if len(batch) == max_items or tokens + item.tokens > max_tokens:
             yield batch
-            batch, tokens = {}, 0
+            batch = {}
+            tokens = 0
         batch[name] = item
         tokens += item.tokens
     if batch:
@@ -139,10 +158,26 @@ def _batches(items: dict[str, Item], max_tokens: int, max_items: int) -> Iterato
 
 
 class EmbeddingCache:
-    """A least-recently-used level of `local_bytes` on `device`, in front of the store.
+    """A cache of embeddings: a local least-recently-used cache in front of the shared store.
 
-    Caches share values only if they name their encoder, with `encoder` or with a `namespace` of
-    its own. `options` are those of `Client`. It is thread-safe, and a store that fails is a miss.
+    An embedding is a dense tensor, or a tuple of those and `None`. Every result is a copy, which
+    the caller may change. A key is write-once: the first value that reaches the store wins.
+
+    Caches in different processes share embeddings only if they name their encoder, with `encoder`
+    or with a `namespace` that only this encoder uses.
+
+    Errors: a failure of the store is logged and counts as a miss. An invalid key, value or argument
+    raises `ArgumentError`.
+
+    Threads: any number of threads may share a cache.
+
+    Fork: a forked child makes its own connection. Unless the encoder is named, it does not
+    see its parent's embeddings.
+
+    Cancellation: an interrupted `get_or_compute` releases its claims, so other callers take over.
+    The claims of a process that dies expire after `claim_ttl`.
+
+    Closing: `close()`, or the end of a `with` block, disconnects and frees the local cache.
     """
 
     def __init__(
@@ -156,45 +191,79 @@ class EmbeddingCache:
         claim_ttl: float | str = 30.0,
         **options: Any,
     ) -> None:
+        """Connect to the store. If no node answers, keep trying in the background.
+
+        Args:
+            address: As for `Client`.
+            namespace: The cache namespace. The default is "embeddings".
+            encoder: A name for the encoder and everything that affects its output, such as its
+                revision and its preprocessing.
+            local_bytes: The capacity of the local cache, as a number or such as "1GiB".
+            device: Where the local cache and the results are.
+            claim_ttl: The longest wait, in seconds, for another caller that is encoding the same
+                item. With 0, no caller waits.
+            options: Other arguments of `Client`, except `kind`.
+
+        Raises:
+            ArgumentError: An argument is unknown or invalid.
+            RefusedError: The node rejects the client.
+        """
         check_options(options, "encoder", "local_bytes", "claim_ttl")
-        self._capacity = read_size("local_bytes", local_bytes)
+        self._capacity_bytes = read_size("local_bytes", local_bytes)
         self._claim_ttl = read_seconds("claim_ttl", claim_ttl, 0, 3600)
         try:
             self._device = torch.empty(0, device=device).device
         except (AssertionError, RuntimeError, TypeError) as error:
             raise ArgumentError(f"device {device!r}: {error}") from error
-        self._scopes = EncoderScopes(read_label("encoder", encoder), namespace)
+        self._prefixes = EncoderPrefixes(read_label("encoder", encoder), namespace)
         options |= {"address": address, "namespace": namespace}
-        self._store = TolerantCache(options, "embeddings")
+        self._store = BestEffortCache(options, "embeddings")
         self._lock = threading.Lock()
+        # Each embedding with its size, from the least to the most recently used.
         self._local: OrderedDict[str, tuple[Embedding, int]] = OrderedDict()
-        self._used = 0
+        self._used_bytes = 0
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
 
     def get(self, key: Key) -> Embedding | None:
-        name = _name(self._scopes.main(), key)
+        """Return a copy of the key's embedding, or `None` for a miss.
+
+        Marks the key as recently used in the local cache, and in the store if it is read there.
+        """
+        name = _store_key(self._prefixes.default(), key)
         found: Embedding | None = _copy(self._look_up([name]).get(name))
         return found
 
     def put(self, key: Key, value: Embedding, nbytes: int = 0) -> None:
-        """It keeps a copy, which counts locally as its size or `nbytes`, whichever is more."""
+        """Store a copy of `value`, unless the key has an embedding already.
+
+        In the local cache it counts as its size or as `nbytes`, whichever is more. Marks the key as
+        recently used.
+        """
         _check_count("nbytes", nbytes, 0)
-        self._keep({_name(self._scopes.main(), key): _pack(value, self._device)}, nbytes)
+        name = _store_key(self._prefixes.default(), key)
+        self._store_records({name: _pack(value, self._device)}, nbytes)
 
     def __contains__(self, key: Key) -> bool:
-        name = _name(self._scopes.main(), key)
+        """Return whether either cache has the key. Does not affect eviction order."""
+        name = _store_key(self._prefixes.default(), key)
         return name in self._local or self._store.match_prefix([name]) == 1
 
     def __len__(self) -> int:
-        """The entries of the local level."""
+        """Return the number of entries in the local cache."""
         return len(self._local)
 
     def __bool__(self) -> bool:
+        """Return true even if the local cache is empty, so that `if cache:` works."""
         return True
 
     def stats(self) -> dict[str, int]:
+        """Return this cache's counters.
+
+        They are `local_hits`, `store_hits`, `misses` and `encoded`; `evictions` and `local_bytes`
+        of the local cache; `connected` and `failures` of the store; and those of `Client.stats`.
+        """
         with self._lock:
-            return {**self._counts, "local_bytes": self._used, **self._store.stats()}
+            return {**self._counts, "local_bytes": self._used_bytes, **self._store.stats()}
 
     def get_or_compute(
         self,
@@ -205,30 +274,44 @@ class EmbeddingCache:
         max_items: int = 32,
         check: bool = True,
     ) -> list[Any]:
-        """Each item's embedding. `encode` is given batches of the misses, and returns theirs.
+        """Return each item's embedding, and encode only those that no cache has.
 
-        If it raises, the other batches still run. Then `BatchError` is raised, whose `results` has
-        the exception in the place of each failed item; `check=False` returns that list instead.
+        If another caller is already encoding an item, this call waits up to `claim_ttl` for that
+        result. Marks the keys as recently used, as `get` does.
+
+        Args:
+            items: The inputs. One that is repeated is encoded once.
+            encode: Takes a list of items, and returns their embeddings in the same order.
+            max_tokens: The most tokens in one call of `encode`. A larger item goes alone.
+            max_items: The most items in one call of `encode`.
+            check: Whether to raise if `encode` does.
+
+        Raises:
+            BatchError: `encode` raised for some batch. The other batches still ran. The error's
+                `results` has the exception in the place of each failed item. With `check=False`,
+                that list is returned instead.
         """
         _check_count("max_tokens", max_tokens, 1)
         _check_count("max_items", max_items, 1)
-        scope = self._scopes.of(encode)
+        prefix = self._prefixes.for_function(encode)
         names: list[str] = []
         distinct: dict[str, Item] = {}
         for item in items:
             if not isinstance(item, Item):
                 raise ArgumentError(f"items must be Item objects, not {type(item).__name__}")
             _check_count("an item's tokens", item.tokens, 0)
-            names.append(_name(scope, item.key))
+            names.append(_store_key(prefix, item.key))
             distinct.setdefault(names[-1], item)
         results: dict[str, Any] = self._look_up(list(distinct))
-        pause, patience = POLL_SECONDS[0], self._claim_ttl
+        pause = MIN_POLL_SECONDS
+        wait_left = self._claim_ttl
         while missing := {name: item for name, item in distinct.items() if name not in results}:
             for batch in _batches(missing, max_tokens, max_items):
-                results |= self._compute(batch, encode, claim=patience > 0)
+                results |= self._compute(batch, encode, claim=wait_left > 0)
             if len(results) < len(distinct):
                 time.sleep(pause)
-                pause, patience = min(2 * pause, POLL_SECONDS[1]), patience - pause
+                wait_left -= pause
+                pause = min(2 * pause, MAX_POLL_SECONDS)
         ordered = [_copy(results[name]) for name in names]
         failures = [result for result in ordered if isinstance(result, Exception)]
         if check and failures:
@@ -237,20 +320,24 @@ class EmbeddingCache:
         return ordered
 
     def _compute(self, batch: dict[str, Item], encode: Encode, claim: bool) -> dict[str, Any]:
-        """Leaves out the items that another caller is encoding.
+        """Encode the items of `batch`, except those that another caller has claimed.
 
-        The store keeps the first put of a key, so a claim is a put that answers `OK`.
+        A claim is an empty value under "claim/KEY". The store keeps only the first put of a key, so
+        the caller whose put returns `OK` has the claim.
         """
         claims = [f"claim/{name}" for name in batch] if claim else []
         statuses = self._store.put(claims, [b""] * len(claims), self._claim_ttl or None)
         try:
-            taken = set(itertools.compress(batch, (s is Status.EXISTS for s in statuses)))
-            # The last claimant may have finished since the lookup.
+            claimed_by_others = _with_status(batch, statuses, Status.EXISTS)
+            # Another caller may have stored an item and released its claim since the lookup.
             results: dict[str, Any] = self._fetch(list(batch))
-            own = {name: batch[name] for name in batch if name not in taken | results.keys()}
-            return results | self._encode(own, encode) if own else results
+            skipped = {*claimed_by_others, *results}
+            own = {name: item for name, item in batch.items() if name not in skipped}
+            if own:
+                results |= self._encode(own, encode)
+            return results
         finally:
-            self._store.remove([c for c, s in zip(claims, statuses, strict=True) if s is Status.OK])
+            self._store.remove(_with_status(claims, statuses, Status.OK))
 
     def _encode(self, batch: dict[str, Item], encode: Encode) -> dict[str, Any]:
         try:
@@ -262,28 +349,32 @@ class EmbeddingCache:
             return dict.fromkeys(batch, error)
         with self._lock:
             self._counts["encoded"] += len(batch)
-        return self._keep(dict(zip(batch, records, strict=True)))
+        return self._store_records(dict(zip(batch, records, strict=True)))
 
-    def _keep(self, records: dict[str, torch.Tensor], nbytes: int = 0) -> dict[str, Embedding]:
-        """Where the store has an earlier value, that one is kept, so that all caches agree."""
+    def _store_records(
+        self, records: dict[str, torch.Tensor], nbytes: int = 0
+    ) -> dict[str, Embedding]:
+        """Put records in both caches. An earlier value in the store wins, so that all agree."""
         statuses = self._store.put(list(records), list(records.values()))
-        taken = itertools.compress(records, (status is Status.EXISTS for status in statuses))
-        earlier = self._fetch(list(taken), nbytes)
+        earlier = self._fetch(_with_status(records, statuses, Status.EXISTS), nbytes)
         own = (name for name in records if name not in earlier)
-        return earlier | {name: self._admit(name, records[name], nbytes) for name in own}
+        return earlier | {name: self._add_to_local(name, records[name], nbytes) for name in own}
 
     def _look_up(self, names: list[str]) -> dict[str, Embedding]:
         with self._lock:
-            near = {name: self._local[name][0] for name in names if name in self._local}
-            for name in near:
+            local_hits = {name: self._local[name][0] for name in names if name in self._local}
+            for name in local_hits:
                 self._local.move_to_end(name)
-        far = self._fetch([name for name in names if name not in near])
+        store_hits = self._fetch([name for name in names if name not in local_hits])
         with self._lock:
-            misses = len(names) - len(near) - len(far)
-            self._counts.update(local_hits=len(near), store_hits=len(far), misses=misses)
-        return near | far
+            misses = len(names) - len(local_hits) - len(store_hits)
+            self._counts.update(
+                local_hits=len(local_hits), store_hits=len(store_hits), misses=misses
+            )
+        return local_hits | store_hits
 
     def _fetch(self, names: list[str], nbytes: int = 0) -> dict[str, Embedding]:
+        """Read records from the store into the local cache. Remove any that are malformed."""
         found = {}
         for name, record in zip(names, self._store.get(names) if names else [], strict=True):
             if record is None:
@@ -291,30 +382,33 @@ class EmbeddingCache:
             try:
                 if not isinstance(record, torch.Tensor) or record.dtype != torch.uint8:
                     raise TypeError("not a record")
-                found[name] = self._admit(name, record.to(self._device), nbytes)
+                found[name] = self._add_to_local(name, record.to(self._device), nbytes)
             except (TypeError, ValueError):
-                self._store.discard([name])
+                self._store.remove_mismatched([name])
         return found
 
-    def _admit(self, name: str, record: torch.Tensor, nbytes: int = 0) -> Embedding:
-        value, size = _unpack(record), max(len(record), nbytes)
+    def _add_to_local(self, name: str, record: torch.Tensor, nbytes: int = 0) -> Embedding:
+        value = _unpack(record)
+        size = max(len(record), nbytes)
         with self._lock:
             if name in self._local:
                 self._local.move_to_end(name)
                 return self._local[name][0]
-            if size <= self._capacity:
+            if size <= self._capacity_bytes:
                 self._local[name] = value, size
-                self._used += size
-            while self._used > self._capacity:
-                self._used -= self._local.popitem(last=False)[1][1]
+                self._used_bytes += size
+            while self._used_bytes > self._capacity_bytes:
+                _, (_, evicted_bytes) = self._local.popitem(last=False)
+                self._used_bytes -= evicted_bytes
                 self._counts["evictions"] += 1
         return value
 
     def close(self) -> None:
+        """Disconnect from the store and empty the local cache. The store keeps its values."""
         self._store.close()
         with self._lock:
             self._local.clear()
-            self._used = 0
+            self._used_bytes = 0
 
     def __enter__(self) -> Self:
         return self

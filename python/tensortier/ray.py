@@ -1,4 +1,22 @@
-"""A one-sided tensor transport for Ray. Call `register()` before defining actors."""
+"""A one-sided tensor transport for Ray Direct Transport. Call `register()` before defining actors.
+
+When a method returns, its actor puts the tensors in a retained namespace, and each receiver reads
+them from there. They are removed when Ray frees the object. They are put with a value lease, so
+they also expire if the actor dies.
+
+Errors: a full or unreachable store, or a lost object, raises `RayDirectTransportError` in the task
+or in `ray.get`. The actors keep running.
+
+Threads: each process has one client, which all of Ray's threads share, and one background thread
+that removes freed objects.
+
+Fork: Ray does not support forking its workers, and the transport does not either.
+
+Cancellation: when a fetch fails, times out or is aborted, the other fetches of that `ray.get` are
+cancelled. No target buffer is written after `ray.get` has raised.
+
+Closing: there is nothing to close. The client and its lease end with the process.
+"""
 
 import functools
 import logging
@@ -39,18 +57,23 @@ __all__ = ["register"]
 
 NAME = "tensortier"
 RETRY_SECONDS = 1.0
-REMOVALS_AT_ONCE = 4096
+MAX_REMOVALS_PER_BATCH = 4096
 
 logger = logging.getLogger("tensortier")
 
 
 @dataclass
-class _Stored(TensorTransportMetadata):
+class _StoredObject(TensorTransportMetadata):
+    """What Ray passes from an object's producer to its receivers: each tensor's key and device."""
+
     keys: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
 
 
 class _Fetch(FetchRequest):
+    """A read of one object's tensors, which `start` submits at most once."""
+
+    # Fetches are kept in a set, so they compare by identity, unlike Ray's dataclass.
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -84,16 +107,21 @@ class _Fetch(FetchRequest):
 
 
 class _Transport(TensorTransportManager):
+    """Ray's transport interface. Ray documents the public methods, and makes one in each process.
+
+    `register` derives a class from this one that has `options` and `lease_ttl`.
+    """
+
     options: ClassVar[Mapping[str, Any]]
     lease_ttl: ClassVar[float]
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._connecting = threading.Lock()
+        self._connect_lock = threading.Lock()
         self._connected: Client | None = None
         self._lease: Lease | None = None
         self._fetches: weakref.WeakSet[_Fetch] = weakref.WeakSet()
-        # By object. One that a retried task has returned again has several sets of keys.
+        # The keys of each object id. A retried task stores its object again, which adds keys.
         self._keys: dict[str, list[str]] = {}
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -117,10 +145,12 @@ class _Transport(TensorTransportManager):
         return CommunicatorMetadata()
 
     def _client(self) -> Client:
-        with self._connecting:
+        with self._connect_lock:
             if self._connected is None:
                 self._connected = connect(self.options, "retained")
-                threading.Thread(target=self._collect, name="tt-collect", daemon=True).start()
+                threading.Thread(
+                    target=self._remove_garbage, name="tt-collect", daemon=True
+                ).start()
             return self._connected
 
     def _live_lease(self, client: Client) -> Lease:
@@ -129,29 +159,31 @@ class _Transport(TensorTransportManager):
                 self._lease = client.lease(self.lease_ttl)
             return self._lease
 
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Stored:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[Any]
+    ) -> _StoredObject:
         # Object ids repeat between Ray clusters, which may share a store.
-        stem = uuid.uuid4().hex
-        keys = [f"{stem}/{index}" for index in range(len(rdt_object))]
+        prefix = uuid.uuid4().hex
+        keys = [f"{prefix}/{index}" for index in range(len(rdt_object))]
         try:
             client = self._client()
-            # The method has returned, and may have left work on any of its streams.
+            # The actor's method has returned, but may have left work on any CUDA stream.
             wait_for_devices(rdt_object)
             client.batch_put(keys, rdt_object, lease=self._live_lease(client))
         except BaseException as error:
-            self._discard(keys)
+            self._queue_removal(keys)
             if not isinstance(error, Error):
                 raise
             raise RayDirectTransportError(f"cannot store object {obj_id}: {error}") from None
         self._keys.setdefault(obj_id, []).extend(keys)
         devices = [tensor.device.type for tensor in rdt_object]
         layouts = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
-        return _Stored(layouts, devices[0] if devices else None, keys, devices)
+        return _StoredObject(layouts, devices[0] if devices else None, keys, devices)
 
     def fetch_multiple_tensors(
         self,
         obj_id: str,
-        tensor_transport_metadata: _Stored,
+        tensor_transport_metadata: _StoredObject,
         communicator_metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> _Fetch:
@@ -161,7 +193,7 @@ class _Transport(TensorTransportManager):
     def _fetch(
         self,
         obj_id: str,
-        stored: _Stored,
+        stored: _StoredObject,
         targets: list[Any] | None,
         gpu: Callable[[], torch.device],
     ) -> _Fetch:
@@ -172,12 +204,12 @@ class _Transport(TensorTransportManager):
             ]
             submit = functools.partial(self._client().submit_get_into, stored.keys, tensors)
             fetch = _Fetch(obj_id, tensors, submit)
-            # Ray may raise between two waits without a word to the transport, so the user's own
-            # buffers are written only during their wait.
+            # `ray.get` may raise between two waits without telling the transport. So a fetch into
+            # the user's own buffers starts only when Ray waits for it.
             if not targets:
                 fetch.start()
         except BaseException as error:
-            raise self._give_up(obj_id, error) from None
+            raise self._cancel_related_fetches(obj_id, error) from None
         with self._lock:
             self._fetches.add(fetch)
         return fetch
@@ -187,13 +219,14 @@ class _Transport(TensorTransportManager):
             if not all(fetch_request.start().wait(None if timeout < 0 else timeout)):
                 raise Error("it is not in the store; the actor that made it may have died")
         except BaseException as error:
-            raise self._give_up(fetch_request.obj_id, error) from None
+            raise self._cancel_related_fetches(fetch_request.obj_id, error) from None
         return list(fetch_request.tensors)
 
-    def _give_up(self, obj_id: str, error: BaseException) -> BaseException:
-        """Ends the other fetches of this `ray.get`, which the traceback would keep running.
+    def _cancel_related_fetches(self, obj_id: str, error: BaseException) -> BaseException:
+        """Cancel the fetches that this thread started, and return the exception to raise.
 
-        Returns what to raise. Ray turns a `TimeoutError` into its own.
+        They belong to the same `ray.get`, and the exception's traceback would keep them alive and
+        running. A `WaitTimeout` is returned unchanged, since Ray turns it into its own error.
         """
         for fetch in self._running():
             if fetch.thread == threading.get_ident():
@@ -211,11 +244,11 @@ class _Transport(TensorTransportManager):
     def recv_multiple_tensors(
         self,
         obj_id: str,
-        tensor_transport_metadata: _Stored,
+        tensor_transport_metadata: _StoredObject,
         communicator_metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        # Ray receives a task's arguments on a thread of its own, whose device nobody has set.
+        # Ray receives a task's arguments on its own thread, where no current device has been set.
         fetch = self._fetch(obj_id, tensor_transport_metadata, target_buffers, gpu_in_use)
         return self.wait_fetch_complete(fetch)
 
@@ -229,18 +262,19 @@ class _Transport(TensorTransportManager):
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
         # A finalizer may call this on any thread, so it takes no lock and does not wait.
-        self._discard(self._keys.pop(obj_id, []))
+        self._queue_removal(self._keys.pop(obj_id, []))
 
-    def _discard(self, keys: list[str]) -> None:
+    def _queue_removal(self, keys: list[str]) -> None:
         for key in keys:
             self._garbage.put(key)
 
-    def _collect(self) -> None:
-        """Removals are repeated until they succeed, since this process's lease keeps the values."""
+    def _remove_garbage(self) -> None:
+        """Remove queued keys forever. Retry on failure, since the lease keeps the values alive."""
         failing = False
         while True:
-            more = min(self._garbage.qsize(), REMOVALS_AT_ONCE)
-            keys = [self._garbage.get() for _ in range(max(more, 1))]
+            queued = min(self._garbage.qsize(), MAX_REMOVALS_PER_BATCH)
+            # With nothing queued, this blocks for the next key.
+            keys = [self._garbage.get() for _ in range(max(queued, 1))]
             try:
                 self._client().batch_remove(keys)
                 failing = False
@@ -248,15 +282,23 @@ class _Transport(TensorTransportManager):
                 if not failing:
                     logger.warning("cannot remove collected objects yet: %s", error)
                 failing = True
-                self._discard(keys)
+                self._queue_removal(keys)
                 time.sleep(RETRY_SECONDS)
 
 
 def register(address: Any = None, *, lease_ttl: float | str = 30.0, **options: Any) -> None:
     """Make `tensor_transport="tensortier"` available, here and in actors that are created later.
 
-    `options` are those of `Client`, and travel to the actors. The objects of an actor that dies
-    are removed `lease_ttl` seconds later.
+    It does not connect. Calling it again with the same arguments does nothing.
+
+    Args:
+        address: As for `Client`.
+        lease_ttl: The seconds, from 1 to 3,600, after which a dead actor's objects are removed.
+        options: Other arguments of `Client`, except `kind`. Ray passes them to the actors. The
+            default namespace is "ray".
+
+    Raises:
+        ArgumentError: An option is unknown or invalid, or differs from an earlier call's.
     """
     check_options(options, "lease_ttl")
     lease_ttl = read_seconds("lease_ttl", lease_ttl, 1, 3600)
@@ -269,6 +311,7 @@ def register(address: Any = None, *, lease_ttl: float | str = 30.0, **options: A
     if options.get("namespace") is None:
         options["namespace"] = default_namespace("ray")
     settings = {"arguments": arguments, "options": options, "lease_ttl": lease_ttl}
-    # Ray gives a transport no arguments, but pickles a class that no module names by value.
+    # Ray passes no arguments to a transport's constructor, so the settings are class attributes.
+    # They reach the actors because a class that cannot be imported is pickled by value.
     transport = type("TensorTierTransport", (_Transport,), settings)
     register_tensor_transport(NAME, ["cpu", "cuda"], transport, torch.Tensor)

@@ -10,30 +10,35 @@ from sglang.srt.arg_groups.fields.model import Model
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, HiCacheStorageConfig, PoolName
 from sglang.srt.runtime_context import get_context, get_model, get_serving, get_spec
 
+from tensortier._best_effort_cache import BestEffortCache
 from tensortier._errors import ArgumentError
+from tensortier._key_prefixes import digest_of
 from tensortier._memory import bytes_of, dtype_name, view_at
 from tensortier._options import OPTIONS, check_options
-from tensortier._scopes import digest_of
-from tensortier._tolerant import TolerantCache
 
 __all__ = ["HiCacheBackend"]
 
-# A page's bytes are in another order on the copying path than in its segments.
-FLAT, SEGMENTS = "flat", "segments"
+# SGLang passes a page as one flat copy, or with `interface_v1` as segments of its host pool. The
+# two forms order the bytes differently, so the form is part of the key.
+FLAT = "flat"
+SEGMENTS = "segments"
 # The entries of the extra configuration that SGLang itself reads or adds.
 SGLANG_OPTIONS = (
     *("backend_name", "module_path", "class_name", "interface_v1", "extra_backend_tag"),
     *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
     *("hicache_storage_pass_prefix_keys", "tp_lcm_size", "allocator", "file_storage_path"),
 )
-# How weights are fetched or saved changes no page's bytes. Any other of the model's settings may,
-# also one that a later SGLang adds. The model's name that SGLang passes on is only an alias.
-NEUTRAL_PREFIXES = (
+# The model name that SGLang passes to a backend is only an alias, so keys include a digest of the
+# model's settings. Every setting counts, including any that a later SGLang adds, except those that
+# start with these prefixes: how weights are fetched or saved does not change a page's bytes.
+IGNORED_SETTING_PREFIXES = (
     *("weight_loader_", "weight_cache_", "remote_instance_", "checkpoint_engine_", "engine_info_"),
     *("download_dir", "delete_ckpt_", "startup_weight_load_mode", "model_checksum"),
     *("modelopt_checkpoint_save_path", "modelopt_export_path"),
 )
-MODEL_SETTINGS = [name for name in Model.__struct_fields__ if not name.startswith(NEUTRAL_PREFIXES)]
+MODEL_SETTINGS = [
+    name for name in Model.__struct_fields__ if not name.startswith(IGNORED_SETTING_PREFIXES)
+]
 
 
 def _in_server() -> bool:
@@ -48,18 +53,40 @@ def _launch_settings() -> list[object]:
 
 
 def _current_weights() -> list[object]:
-    """These change when a running server is given new weights."""
+    """Return the settings that change when a running server is given new weights."""
     return [get_model().model_path, get_serving().weight_version] if _in_server() else []
 
 
 def _flattened(entries: Iterable[int | list[int]]) -> Iterator[int]:
-    """A pool with scales, such as MXFP8's, gives a list where others give one number."""
+    """Flatten one level. A pool with scales, such as MXFP8, has lists where others have numbers."""
     for entry in entries:
         yield from entry if isinstance(entry, list) else [entry]
 
 
 class HiCacheBackend(HiCacheStorage):
+    """Stores HiCache's KV pages in a cache namespace. SGLang creates one for each rank.
+
+    Its options are in `--hicache-storage-backend-extra-config`: any argument of `Client` except
+    `kind`. The default namespace is "sglang". A key includes the model's settings, the rank and the
+    pool's layout, so servers share only pages that have the same bytes.
+
+    Errors: a failure of the store is logged and counts as a miss. Only `clear` raises for one.
+
+    Threads: call `register_mem_pool_host` first. After that, any threads may share the backend.
+
+    Fork: a forked child makes its own connection at first use.
+
+    Cancellation: there is none. Every call blocks, and touches no page after it has returned.
+
+    Closing: `close()` disconnects and undoes the host pool's registration. Later calls miss.
+    """
+
     def __init__(self, config: HiCacheStorageConfig, arguments: object = None) -> None:
+        """Connect to the store. If no node answers, keep trying in the background.
+
+        Raises `ArgumentError` for an invalid option or the unified key scheme, and `RefusedError`
+        if the node rejects the client.
+        """
         if config.unified_suffixes is not None or config.unified_pool_plans is not None:
             raise ArgumentError("tensortier does not serve --hicache-storage-key-scheme unified")
         self._config = config
@@ -68,15 +95,22 @@ class HiCacheBackend(HiCacheStorage):
         self._launch_settings = _launch_settings()
         self._form = SEGMENTS if extra.get("interface_v1") else FLAT
         self._tag = extra.get("extra_backend_tag")
-        self._cache = TolerantCache({name: extra[name] for name in OPTIONS & set(extra)}, "sglang")
+        client_options = {name: extra[name] for name in OPTIONS & set(extra)}
+        self._cache = BestEffortCache(client_options, "sglang")
         self._prefix: str | None = None
-        self._starts: list[int] = []
-        self._arenas: list[memoryview] = []
+        self._region_starts: list[int] = []
+        self._regions: list[memoryview] = []
+        # These keep the memory of `_regions` alive.
         self._storages: dict[int, torch.UntypedStorage] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        """Register the host pool's memory, and derive the key prefix from its layout.
+
+        Raises `ArgumentError` for a pool that has no `kv_buffer`.
+        """
         super().register_mem_pool_host(mem_pool_host)
-        pool, config = mem_pool_host, self._config
+        pool = mem_pool_host
+        config = self._config
         if getattr(pool, "kv_buffer", None) is None:
             raise ArgumentError(f"tensortier does not serve a {type(pool).__name__}")
         # With MLA every rank has the same pages, and only one stores them.
@@ -91,29 +125,34 @@ class HiCacheBackend(HiCacheStorage):
         buffers = getattr(pool, "get_hybrid_pool_buffer", lambda: [pool.kv_buffer])()
         storages = [buffer.untyped_storage() for buffer in buffers if buffer is not None]
         self._storages = {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
-        self._starts = sorted(self._storages)
-        self._arenas = [view_at(start, self._storages[start].nbytes()) for start in self._starts]
-        for arena in self._arenas:
-            self._cache.register(arena)
+        self._region_starts = sorted(self._storages)
+        self._regions = [
+            view_at(start, self._storages[start].nbytes()) for start in self._region_starts
+        ]
+        for region in self._regions:
+            self._cache.register(region)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        """Raise `ArgumentError` for any pool but the KV pool, which is the only one supported."""
         if host_pool_name != PoolName.KV:
             raise ArgumentError(f"tensortier stores KV pages only, and no {host_pool_name} pool")
 
-    def _names(self, keys: Sequence[str], form: str) -> list[str]:
+    def _store_keys(self, keys: Sequence[str], form: str) -> list[str]:
         if self._prefix is None:
             raise ArgumentError("register_mem_pool_host must come first: keys describe the pool")
-        scope = digest_of(self._launch_settings, _current_weights())
-        return [f"{scope}/{self._prefix}/{form}/{key}" for key in keys]
+        model_digest = digest_of(self._launch_settings, _current_weights())
+        return [f"{model_digest}/{self._prefix}/{form}/{key}" for key in keys]
 
     def _segment(self, address: int, size: int) -> memoryview:
-        arena = bisect.bisect_right(self._starts, address) - 1
-        start = address - self._starts[arena]
-        if arena < 0 or start + size > len(self._arenas[arena]):
+        """Return a view of part of the host pool, after checking that it is inside the pool."""
+        region = bisect.bisect_right(self._region_starts, address) - 1
+        start = address - self._region_starts[region]
+        if region < 0 or start + size > len(self._regions[region]):
             raise ArgumentError("host_indices name a page outside the registered pool")
-        return self._arenas[arena][start : start + size]
+        return self._regions[region][start : start + size]
 
     def _pages(self, count: int, host_indices: torch.Tensor) -> list[list[memoryview]]:
+        """Return the segments of each of the `count` pages that `host_indices` cover."""
         pool = self.mem_pool_host
         if len(host_indices) != count * pool.page_size * pool.dcp_size:
             raise ArgumentError(f"{len(host_indices)} host_indices are not {count} pages")
@@ -121,25 +160,36 @@ class HiCacheBackend(HiCacheStorage):
             return []
         addresses, sizes = pool.get_page_buffer_meta(host_indices)
         segments = list(map(self._segment, _flattened(addresses), _flattened(sizes)))
-        each = len(segments) // count
-        return [segments[page * each : (page + 1) * each] for page in range(count)]
+        per_page = len(segments) // count
+        return [segments[page * per_page : (page + 1) * per_page] for page in range(count)]
 
     def batch_set_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None
     ) -> list[bool]:
-        names = self._names(keys, SEGMENTS)
+        """Store the pool's pages at `host_indices`, and return whether each is now in the store.
+
+        A page that was there already is marked as recently used. Raises `ArgumentError` unless
+        `host_indices` cover one page of the pool for each key.
+        """
+        names = self._store_keys(keys, SEGMENTS)
         return list(map(bool, self._cache.put(names, self._pages(len(keys), host_indices))))
 
     def batch_get_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None
     ) -> list[bool]:
-        names = self._names(keys, SEGMENTS)
+        """Load pages into the pool at `host_indices`, and return whether each was loaded.
+
+        Marks the keys as recently used. Raises `ArgumentError` as `batch_set_v1` does.
+        """
+        names = self._store_keys(keys, SEGMENTS)
         return self._cache.get_into(names, self._pages(len(keys), host_indices))
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
-        return self._cache.match_prefix(self._names(keys, self._form))
+        """Return how many keys exist before the first miss. Does not affect eviction order."""
+        return self._cache.match_prefix(self._store_keys(keys, self._form))
 
     def exists(self, key: str) -> bool:
+        """Return whether the page exists. Does not affect eviction order."""
         return self.batch_exists([key]) == 1
 
     def batch_set(
@@ -149,13 +199,21 @@ class HiCacheBackend(HiCacheStorage):
         target_locations: object = None,
         target_sizes: object = None,
     ) -> bool:
-        return all(self._cache.put(self._names(keys, FLAT), list(map(bytes_of, values))))
+        """Store the flat pages `values`, and return whether all are now in the store.
+
+        A page that was there already is marked as recently used.
+        """
+        return all(self._cache.put(self._store_keys(keys, FLAT), list(map(bytes_of, values))))
 
     def batch_get(
         self, keys: list[str], target_locations: Sequence[torch.Tensor], target_sizes: object = None
     ) -> list[torch.Tensor | None]:
+        """Load flat pages into `target_locations`, and return each target, or `None` for a miss.
+
+        Marks the keys as recently used.
+        """
         pages = [page.view(torch.uint8) for page in target_locations]
-        hits = self._cache.get_into(self._names(keys, FLAT), pages)
+        hits = self._cache.get_into(self._store_keys(keys, FLAT), pages)
         return [page if hit else None for page, hit in zip(target_locations, hits, strict=True)]
 
     def set(
@@ -165,15 +223,19 @@ class HiCacheBackend(HiCacheStorage):
         target_location: object = None,
         target_sizes: object = None,
     ) -> bool:
+        """Store one flat page. See `batch_set`."""
         return self.batch_set([key], [value])
 
     def get(
         self, key: str, target_location: torch.Tensor, target_sizes: object = None
     ) -> torch.Tensor | None:
+        """Load one flat page. See `batch_get`."""
         return self.batch_get([key], [target_location])[0]
 
     def clear(self) -> None:
+        """Empty the namespace, including other servers' pages. Raises `Error` on failure."""
         self._cache.clear()
 
     def close(self) -> None:
+        """Disconnect from the store, which keeps the pages."""
         self._cache.close()

@@ -1,4 +1,4 @@
-"""What the in-process plugin can learn of the engine that it runs in."""
+"""Finds the settings of the inference engine around the in-process plugin, to build keys."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from lmcache.utils import CacheEngineKey
 
-from tensortier._scopes import digest_of, log_unshared, private_scope
+from tensortier._key_prefixes import digest_of, random_prefix, warn_not_shared
 from tensortier.lmcache._common import Settings
 
 LORA_TAG = "lora"
@@ -16,8 +16,8 @@ LORA_TAG = "lora"
 logger = logging.getLogger("tensortier")
 
 
-def _vllm_facts(vllm: Any) -> list[object]:
-    """The settings that change a chunk's bytes, and that LMCache's keys lack."""
+def _vllm_settings(vllm: Any) -> list[object]:
+    """Return the settings that change a chunk's bytes, and that LMCache's keys lack."""
     model = vllm.model_config
     parallel = vllm.parallel_config
     return [
@@ -27,7 +27,7 @@ def _vllm_facts(vllm: Any) -> list[object]:
         model.quantization,
         model.quantization_config,
         model.hf_overrides,
-        # Some kinds of RoPE scaling depend on it.
+        # Some kinds of RoPE scaling depend on the maximum length.
         model.max_model_len,
         vllm.load_config.load_format,
         vllm.load_config.model_loader_extra_config,
@@ -42,34 +42,42 @@ def _vllm_facts(vllm: Any) -> list[object]:
 
 
 def _read_vllm(config: Any) -> tuple[list[object] | None, bool]:
-    """vLLM's facts if they can be read, and whether it serves LoRA adapters."""
+    """Return vLLM's settings, or `None` if unreadable, and whether it serves LoRA adapters."""
     module = sys.modules.get("vllm.config")
-    # vLLM shows its configuration only to workers, whose keys the scheduler must then match.
+    # Only workers can read vLLM's configuration. With `enable_scheduler_bypass_lookup` the
+    # scheduler looks keys up too, so the keys must not depend on that configuration.
     if module is None or config.enable_scheduler_bypass_lookup:
         return None, False
     try:
         vllm = module.get_current_vllm_config()
-        return _vllm_facts(vllm), vllm.lora_config is not None
+        return _vllm_settings(vllm), vllm.lora_config is not None
     except (AssertionError, AttributeError):
         return None, False
 
 
 @dataclass(frozen=True)
 class Engine:
-    scope: str
+    """The key prefix of one inference engine, which engines with the same settings share."""
+
+    prefix: str
     serves_lora: bool
 
     @classmethod
     def detect(cls, settings: Settings, config: Any, metadata: Any) -> Self:
-        facts, serves_lora = _read_vllm(config)
-        if facts is None and settings.shard is None and "vllm.config" in sys.modules:
+        """Derive the prefix. It is random if the settings that decide the bytes are unknown."""
+        vllm_settings, serves_lora = _read_vllm(config)
+        if vllm_settings is None and settings.shard is None and "vllm.config" in sys.modules:
             remedy = "To share chunks, give engines with the same settings the same `shard` option"
-            log_unshared("it cannot read vLLM's settings", remedy)
-            return cls(private_scope(), serves_lora)
-        if facts is None and settings.kv_format is None and torch.uint8 in metadata.get_dtypes():
+            warn_not_shared("it cannot read vLLM's settings", remedy)
+            return cls(random_prefix(), serves_lora)
+        if (
+            vllm_settings is None
+            and settings.kv_format is None
+            and torch.uint8 in metadata.get_dtypes()
+        ):
             remedy = "To share chunks, name the format in the `kv_format` option"
-            log_unshared("a uint8 cache may hold any quantised format", remedy)
-            return cls(private_scope(), serves_lora)
+            warn_not_shared("a uint8 cache may hold any quantised format", remedy)
+            return cls(random_prefix(), serves_lora)
         if serves_lora:
             logger.warning(
                 "LMCache's keys lack the LoRA adapter, so tensortier stores only the chunks of "
@@ -77,12 +85,18 @@ class Engine:
                 LORA_TAG,
             )
         layout = tuple(metadata.kv_shape), metadata.use_mla
-        return cls(digest_of(settings.shard, settings.kv_format, layout, facts), serves_lora)
+        return cls(
+            digest_of(settings.shard, settings.kv_format, layout, vllm_settings), serves_lora
+        )
 
-    def name(self, key: CacheEngineKey) -> str:
-        # LMCache's own string does not escape tags, so two lists of them can give the same one.
-        return f"{self.scope}@{key.to_string()}@{digest_of(key.tags) if key.tags else ''}"
+    def store_key(self, key: CacheEngineKey) -> str:
+        """Return the key under which the store has the chunk."""
+        # LMCache's own string does not escape tags, so different tags can give the same string.
+        return f"{self.prefix}@{key.to_string()}@{digest_of(key.tags) if key.tags else ''}"
 
     def may_store(self, key: CacheEngineKey) -> bool:
-        """Engines with LoRA have scopes of their own, so what none of them stores is a miss."""
+        """Return false if the engine serves LoRA and the key does not name its adapter.
+
+        Loads need no such check: engines with LoRA have their own prefixes, so such keys miss.
+        """
         return not self.serves_lora or LORA_TAG in dict(key.tags or ())

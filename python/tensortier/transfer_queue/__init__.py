@@ -1,4 +1,26 @@
-"""Importing this gives TransferQueue the storage backend `TensorTier`."""
+"""Importing this module adds the storage backend `TensorTier` to TransferQueue.
+
+A job lasts from the first `tq.init` to that process's `tq.close`. It keeps its samples in a
+retained namespace of its own. Its options are under `backend.TensorTier`:
+
+    address: The node to use. Without one, the first process starts a local node.
+    dram, config: The DRAM size and the configuration file of that local node.
+    namespace: The start of the namespace's name. A random suffix follows.
+    output_device: Where a get puts its tensors. The default is "cpu".
+    Any other argument of `Client` except `kind`.
+
+Errors: a put into a full store raises `BatchError`, since nothing is evicted.
+
+Threads: each process has one client. Calls to the store run in the event loop's executor.
+
+Fork: a forked child that exits does not end its parent's job.
+
+Cancellation: a cancelled coroutine raises only once its call to the store has ended, so nothing is
+written later.
+
+Closing: the first process drops the namespace at `tq.close()` or at exit. If that process is
+killed, a watchdog process drops the namespace, or the local node stops.
+"""
 
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 from transfer_queue.storage.managers.base import StorageManagerFactory
@@ -13,4 +35,4 @@ StorageManagerFactory.register(BACKEND)(Manager)
 
 
 def load() -> None:
-    """For Ray's `worker_process_setup_hook`, which imports this module to call it."""
+    """Do nothing. As Ray's `worker_process_setup_hook`, it makes workers import the backend."""

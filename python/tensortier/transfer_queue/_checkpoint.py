@@ -1,6 +1,7 @@
-"""A namespace in a ZIP file, whose checksums find damage before anything is replaced.
+"""Saves a job's namespace to a ZIP file, and loads it again.
 
-The file is the user's own, and another job may load it, so its values have no signatures.
+The file's checksums reveal damage before anything is replaced. Its values have no signatures, since
+the file is trusted, and the job that loads it has a different secret.
 """
 
 import os
@@ -23,39 +24,48 @@ BATCH_KEYS = 16_384
 
 
 def _batches(client: Client) -> Iterator[list[bytes]]:
+    """Yield all keys, in batches of about `BATCH_BYTES` and at most `BATCH_KEYS`."""
     keys = client.list_keys()
     for first in range(0, len(keys), BATCH_KEYS):
-        some, batch, size = keys[first : first + BATCH_KEYS], list[bytes](), 0
-        for key, stat in zip(some, client.batch_stat(some), strict=True):
+        page = keys[first : first + BATCH_KEYS]
+        batch: list[bytes] = []
+        size = 0
+        for key, stat in zip(page, client.batch_stat(page), strict=True):
             batch.append(key)
             size += stat.size if stat else 0
-            if size >= BATCH_BYTES or key is some[-1]:
+            if size >= BATCH_BYTES or key is page[-1]:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
 
 
-def _name(key: bytes) -> str:
+def _key_text(key: bytes) -> str:
     return key.decode(errors="replace")
 
 
 def _flatten(value: Any) -> Any:
-    """Pickling a tensor as it is takes twenty times as long."""
+    """Turn a tensor into its bytes, dtype and shape, which pickle twenty times as fast."""
     if isinstance(value, bytes):
         return value
     return bytes_of(value).numpy(), value.dtype, tuple(value.shape)
 
 
 def _restore(value: Any) -> Any:
-    return value if isinstance(value, bytes) else tensor_of(torch.from_numpy(value[0]), *value[1:])
+    """Undo `_flatten`."""
+    if isinstance(value, bytes):
+        return value
+    content, dtype, shape = value
+    return tensor_of(torch.from_numpy(content), dtype, shape)
 
 
 def save(client: Client, signer: Signer, path: Path) -> None:
+    """Write every value to `path` and sync it. Raises `Error` if a signature is invalid."""
     with path.open("wb") as file:
         with zipfile.ZipFile(file, "w") as archive:
             for number, keys in enumerate(_batches(client)):
                 found = zip(keys, client.batch_get(keys), strict=True)
                 batch = {
-                    key: _flatten(without_signature(signer, _name(key), value))
+                    key: _flatten(without_signature(signer, _key_text(key), value))
                     for key, value in found
                     if value is not None
                 }
@@ -65,6 +75,7 @@ def save(client: Client, signer: Signer, path: Path) -> None:
 
 
 def load(client: Client, signer: Signer, path: Path) -> None:
+    """Replace the namespace's values. A damaged file raises `Error`, and changes nothing."""
     try:
         with zipfile.ZipFile(path) as archive:
             if (damaged := archive.testzip()) is not None:
@@ -72,7 +83,9 @@ def load(client: Client, signer: Signer, path: Path) -> None:
             client.clear()
             for name in archive.namelist():
                 batch = pickle.loads(archive.read(name))
-                values = [with_signature(signer, _name(k), _restore(v)) for k, v in batch.items()]
+                values = [
+                    with_signature(signer, _key_text(k), _restore(v)) for k, v in batch.items()
+                ]
                 client.batch_put(list(batch), values)
     except zipfile.BadZipFile as error:
         raise Error(f"the checkpoint {str(path)!r} is damaged: {error}") from error

@@ -1,4 +1,4 @@
-"""A job's namespace and node, which the first `tq.init` makes and its `tq.close` ends."""
+"""Creates a job's namespace, and a local node if needed, and ends both at `tq.close`."""
 
 import contextlib
 import logging
@@ -12,13 +12,13 @@ import ray
 import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from tensortier._cleanup_watchdog import drop_namespace_if_killed
 from tensortier._client import Client
 from tensortier._devices import read_device
 from tensortier._errors import ArgumentError, Error
 from tensortier._local_node import LocalNode
+from tensortier._option_names import TYPO_SIMILARITY, closest_name, unknown_option
 from tensortier._options import OPTIONS, check_options, connect, default_address, default_namespace
-from tensortier._spelling import SLIP_SIMILARITY, misspelt, nearest
-from tensortier._undertaker import dropped_if_killed
 from tensortier.transfer_queue._signing import SECRET_BYTES
 
 BACKEND = "TensorTier"
@@ -29,14 +29,15 @@ logger = logging.getLogger("tensortier")
 
 
 class Job(str):
-    """The name of the job's namespace, which is all that a logged configuration shows of it.
+    """What every process needs to join a job. As a string, it is the name of the job's namespace.
 
-    Ray takes it to the workers with its attributes, and unpickling it imports this backend.
+    It is a `str` so that a logged configuration shows only that name, and no token or secret. Ray
+    pickles it for the workers with its attributes, and unpickling it imports this backend.
     """
 
     options: dict[str, Any]
     output_device: torch.device
-    # It signs the job's pickles.
+    # The key that signs the job's pickles.
     secret: bytes
 
 
@@ -49,14 +50,17 @@ def _new_job(options: dict[str, Any], output_device: torch.device) -> Job:
 
 
 class _Owner:
-    """`tq.close` has no hook for outside backends, but it lets go of this."""
+    """Closes the job's resources when it is garbage-collected, or at exit.
+
+    `tq.close` has no hook for other projects' backends, but it drops its reference to this object.
+    """
 
     def __init__(self, resources: contextlib.ExitStack) -> None:
-        weakref.finalize(self, _close_in, os.getpid(), resources)
+        weakref.finalize(self, _close_unless_forked, os.getpid(), resources)
 
 
-def _close_in(process: int, resources: contextlib.ExitStack) -> None:
-    if os.getpid() == process:
+def _close_unless_forked(owner_pid: int, resources: contextlib.ExitStack) -> None:
+    if os.getpid() == owner_pid:
         resources.close()
 
 
@@ -67,31 +71,35 @@ def _drop(client: Client) -> None:
         logger.error("the job's namespace %r is left behind: %s", client.namespace, error)
 
 
-def _check_surroundings(conf: DictConfig) -> None:
-    """TransferQueue ignores a misspelt section, and options that lie outside of theirs."""
+def _check_misplaced_options(conf: DictConfig) -> None:
+    """Reject a misspelt section, or an option outside it. TransferQueue would ignore both."""
     section = f"backend.{BACKEND}"
     for name in conf:
-        if nearest(name, [BACKEND], SLIP_SIMILARITY):
-            raise misspelt(name, section)
+        if closest_name(name, [BACKEND], TYPO_SIMILARITY):
+            raise unknown_option(name, section)
     for name in map(str, conf.backend):
-        if name != BACKEND and nearest(name, [BACKEND], SLIP_SIMILARITY):
-            raise misspelt(f"backend.{name}", section)
-        if option := nearest(name, OPTIONS.union(OWN_OPTIONS), SLIP_SIMILARITY):
-            raise misspelt(f"backend.{name}", f"{section}.{option}")
+        if name != BACKEND and closest_name(name, [BACKEND], TYPO_SIMILARITY):
+            raise unknown_option(f"backend.{name}", section)
+        if option := closest_name(name, OPTIONS.union(OWN_OPTIONS), TYPO_SIMILARITY):
+            raise unknown_option(f"backend.{name}", f"{section}.{option}")
 
 
 def start_job(conf: DictConfig) -> object:
-    _check_surroundings(conf)
+    """Create the job, add it to `conf`, and return the object whose release ends the job.
+
+    TransferQueue calls this in the first `tq.init`, and passes `conf` on to the other processes.
+    """
+    _check_misplaced_options(conf)
     section = conf.backend.get(BACKEND) or OmegaConf.create({})
     settings = OmegaConf.to_container(section, resolve=True)
-    # A configuration that an earlier `tq.init` returned has that job in it.
+    # A configuration that an earlier `tq.init` returned still has the earlier job.
     settings.pop("job", None)
     check_options(settings, *OWN_OPTIONS)
     options = {name: value for name, value in settings.items() if value is not None}
     output_device = read_device("output_device", options.pop("output_device", "cpu"))
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
-    stem = options.get("namespace") or default_namespace("transfer-queue")
-    options["namespace"] = f"{stem}-{uuid.uuid4().hex}"
+    prefix = options.get("namespace") or default_namespace("transfer-queue")
+    options["namespace"] = f"{prefix}-{uuid.uuid4().hex}"
     if not flags:
         options.setdefault("address", default_address())
     with contextlib.ExitStack() as resources:
@@ -103,8 +111,9 @@ def start_job(conf: DictConfig) -> object:
         elif flags:
             raise ArgumentError("dram and config are for a local node, so leave out the address")
         else:
-            resources.enter_context(dropped_if_killed(options))
-        resources.callback(_drop, resources.enter_context(connect(options, "retained")))
+            resources.enter_context(drop_namespace_if_killed(options))
+        client = resources.enter_context(connect(options, "retained"))
+        resources.callback(_drop, client)
         with open_dict(conf.backend):
             conf.backend[BACKEND] = {**settings, "job": _new_job(options, output_device)}
         return _Owner(resources.pop_all())

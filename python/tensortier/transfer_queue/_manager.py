@@ -1,3 +1,5 @@
+"""TransferQueue's storage interface, which runs the blocking `Samples` calls in threads."""
+
 import asyncio
 import contextlib
 import logging
@@ -26,8 +28,13 @@ logger = logging.getLogger("tensortier")
 
 
 def _rows(data: TensorDict, field: str) -> list[Any]:
-    """TransferQueue deals a list or an array out. Any other lone value is every sample's."""
-    column, count = data[field], data.batch_size[0]
+    """Return a field's value for each sample.
+
+    As in TransferQueue's own backends, a list or an array has one item for each sample. Any other
+    single non-tensor value belongs to every sample.
+    """
+    column = data[field]
+    count = data.batch_size[0]
     if isinstance(column, list | numpy.ndarray):
         if len(column) != count:
             raise ArgumentError(f"field {field!r} has {len(column)} values for {count} samples")
@@ -38,7 +45,10 @@ def _rows(data: TensorDict, field: str) -> list[Any]:
 
 
 async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """A cancellation waits for the work, whose late write could hit an index that is reused."""
+    """Run `work` in a thread. If cancelled, wait for it to end before raising.
+
+    Otherwise a late write could reach a sample index that TransferQueue has since reused.
+    """
     running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
     try:
         return await asyncio.shield(running)
@@ -50,6 +60,8 @@ async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
 
 
 class Manager(StorageManager):
+    """One process's access to a job's samples. The package's docstring has the contract."""
+
     def __init__(self, controller_info: Any, config: Any, zmq_context: object = None) -> None:
         if (job := config.get("job")) is None:
             raise ArgumentError("TensorTier needs the configuration that tq.init has completed")
@@ -63,6 +75,11 @@ class Manager(StorageManager):
     async def put_data(
         self, data: TensorDict, metadata: BatchMeta, data_parser: Callable[[Any], Any] | None = None
     ) -> None:
+        """Store each field of each sample, then tell the controller that they are ready.
+
+        Raises `BatchError` if the store is full or fails, `ArgumentError` if `data` does not match
+        `metadata`, and `NotImplementedError` for a `data_parser`.
+        """
         if data_parser is not None:
             raise NotImplementedError("TensorTier has no data_parser: its nodes run no Python")
         indexes = metadata.global_indexes
@@ -76,11 +93,17 @@ class Manager(StorageManager):
         await self.notify_data_update(metadata.partition_ids[0], indexes, schema)
 
     async def get_data(self, metadata: BatchMeta) -> TensorDict:
-        indexes, fields = metadata.global_indexes, sorted(metadata.field_names)
+        """Return the samples and fields that `metadata` names, with tensors on `output_device`.
+
+        Raises `Error` if a value is missing, unreadable, or a pickle that this job did not sign.
+        """
+        indexes = metadata.global_indexes
+        fields = sorted(metadata.field_names)
         columns = await _in_thread(self._samples.get, indexes, fields) if indexes else {}
         return TensorDict(columns, batch_size=len(indexes))
 
     async def clear_data(self, metadata: BatchMeta) -> None:
+        """Remove every field of the samples. A failure is logged and not raised."""
         try:
             await _in_thread(self._samples.clear, metadata.global_indexes)
         except Error as error:
@@ -88,15 +111,19 @@ class Manager(StorageManager):
             logger.error("cleared samples stay in the store until the job is closed: %s", error)
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Write the job's samples to `tensortier.zip` in `checkpoint_dir`."""
         path = Path(checkpoint_dir, CHECKPOINT_FILE)
         await _in_thread(_checkpoint.save, self._client, self._signer, path)
 
     async def load_checkpoint(self, checkpoint_dir: str) -> None:
+        """Replace the job's samples with a checkpoint's. Raises `Error` if that is damaged."""
         path = Path(checkpoint_dir, CHECKPOINT_FILE)
         await _in_thread(_checkpoint.load, self._client, self._signer, path)
-        self._samples.announce_change()
+        self._samples.announce_new_columns()
 
     def close(self) -> None:
+        """Disconnect this process. The samples stay until the job ends."""
         super().close()
+        # The base class calls this when it is collected, even if the constructor has raised.
         if hasattr(self, "_client"):
             self._client.close()

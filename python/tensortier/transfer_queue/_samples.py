@@ -1,10 +1,14 @@
-"""A job's samples in its namespace.
+"""How a job's samples are laid out in its namespace.
 
-A sample's field is the key `INDEX@0@FIELD`. A value that is too large for the node's DRAM has
-further parts, from `INDEX@1@FIELD`. What follows the index is a column, and each column has a
-marker key: TransferQueue tells a `clear` only of the fields that all its samples share.
+A field of a sample has the key `INDEX@0@FIELD`. A value that is large compared with the node's DRAM
+is split: that key then holds a `_Split`, and the parts have the keys `INDEX@1@FIELD`,
+`INDEX@2@FIELD` and so on.
 
-A tensor is stored as it is. A pickle and a part begin with a signature.
+The `PART@FIELD` of a key is called its column. Each column in use has a marker key, so that a clear
+can find all keys of a sample. TransferQueue itself names only the fields that all the cleared
+samples have in common.
+
+A tensor is stored unchanged. A pickle and a part each begin with a signature.
 """
 
 import itertools
@@ -13,7 +17,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -22,66 +26,72 @@ from tensortier._devices import wait_for_devices
 from tensortier._errors import ArgumentError, Error
 from tensortier._memory import bytes_of, tensor_of
 from tensortier._types import Stat, Status
-from tensortier.transfer_queue._signing import SIGNATURE_BYTES, Signer, not_of_this_job
-from tensortier.transfer_queue._values import column_of, empty_column, encode
+from tensortier.transfer_queue._signing import SIGNATURE_BYTES, Signer, foreign_value_error
+from tensortier.transfer_queue._values import allocate_batch, encode, stack_rows
 
 T = TypeVar("T")
 
-MARKER = "column/"
-# It changes with the markers, which saves listing them for every call.
-REVISION = "revision"
-# A value is split if it is larger than this share of the DRAM tier, into parts of half that.
-LARGEST_SHARE = 4
-KEYS_AT_ONCE = 1 << 18
+MARKER_PREFIX = "column/"
+# This key gets a new random value whenever markers are added, so that a call need not list them.
+REVISION_KEY = "revision"
+# A value is split if it is larger than the DRAM tier divided by this, into parts of half that size.
+SPLIT_DIVISOR = 4
+MAX_BATCH_KEYS = 1 << 18
 READ_ATTEMPTS = 3
 MAX_FIELD_BYTES = 960
-WRITE_BYTES = 16
+WRITE_ID_BYTES = 16
 SAMPLE_KEY = re.compile(r"\d+@(?P<part>\d+)@")
 
 
 @dataclass(frozen=True)
 class _Split:
-    """Stands for a large value. Each part begins with `write`, so that no read mixes two.
+    """The record that is stored in the place of a value that has been split into parts.
 
-    Checkpoints have pickles of it, so it keeps its name, its module and its fields.
+    Checkpoints contain pickles of this class, so its name, module and fields must not change.
     """
 
+    # A random id of the put. Each part includes it, so that a read never mixes parts of two puts.
     write: bytes
     size: int
     part_bytes: int
-    # `None` for a pickle.
+    # A tensor's dtype and shape, or `None` for a pickle.
     layout: tuple[torch.dtype, tuple[int, ...]] | None
 
     def parts(self, field: str, content: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return the views of `content` that make up the parts, by column."""
         return {f"{n}@{field}": part for n, part in enumerate(content.split(self.part_bytes), 1)}
 
-    def signed(self, part: torch.Tensor) -> list[Any]:
-        """What a part's signature covers. A tensor's bytes are not run, and may be on a GPU."""
+    def signed_content(self, part: torch.Tensor) -> list[Any]:
+        """Return what a part's signature covers.
+
+        A tensor's bytes are left out, since they are never unpickled and may be on a GPU.
+        """
         return [self.write] if self.layout else [self.write, part.numpy().data]
 
 
 def without_signature(signer: Signer, key: str, stored: Any) -> Any:
-    """A stored value as a checkpoint has it.
+    """Return a stored value without its signature, for a checkpoint.
 
-    It is verified, since the job that loads the checkpoint will sign it.
+    The signature is verified first, since the job that loads the checkpoint will sign the value.
     """
     sample = SAMPLE_KEY.match(key)
     if isinstance(stored, torch.Tensor):
         return stored
     if not isinstance(stored, bytes):
-        raise not_of_this_job(key)
+        raise foreign_value_error(key)
     if sample is None:
         return stored
     content = stored[SIGNATURE_BYTES:]
     signature = stored[:SIGNATURE_BYTES]
-    of_tensor = sample["part"] != "0" and signer.is_valid(signature, key, content[:WRITE_BYTES])
-    if not (of_tensor or signer.is_valid(signature, key, content)):
-        raise not_of_this_job(key)
+    is_part = sample["part"] != "0"
+    is_tensor_part = is_part and signer.is_valid(signature, key, content[:WRITE_ID_BYTES])
+    if not (is_tensor_part or signer.is_valid(signature, key, content)):
+        raise foreign_value_error(key)
     return content
 
 
 def with_signature(signer: Signer, key: str, value: Any) -> Any:
-    """Undoes `without_signature`. A part is signed whole, since it may be that of a pickle."""
+    """Undo `without_signature`. All of a part is signed, since it may belong to a pickle."""
     return signer.sign(key, value) if isinstance(value, bytes) and SAMPLE_KEY.match(key) else value
 
 
@@ -90,7 +100,7 @@ def _keys(indexes: Sequence[int], columns: Iterable[str]) -> list[str]:
 
 
 def _slices(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[first : first + KEYS_AT_ONCE] for first in range(0, len(items), KEYS_AT_ONCE))
+    return (items[first : first + MAX_BATCH_KEYS] for first in range(0, len(items), MAX_BATCH_KEYS))
 
 
 def _size(value: Any) -> int:
@@ -101,70 +111,91 @@ def _layouts(stats: Iterable[Stat | None]) -> list[object]:
     return [stat and (stat.dtype, stat.shape) for stat in stats]
 
 
+class _KnownColumns(NamedTuple):
+    """The columns that had markers when `REVISION_KEY` had the value `revision`."""
+
+    revision: bytes | None
+    columns: frozenset[str]
+
+
 class Samples:
+    """Blocking reads and writes of a job's samples. A get puts tensors on `device`."""
+
     def __init__(self, client: Client, signer: Signer, device: torch.device) -> None:
         self._client = client
         self._signer = signer
         self._device = device
-        self._known: tuple[bytes | None, frozenset[str]] = None, frozenset()
+        self._known = _KnownColumns(revision=None, columns=frozenset())
+        # The columns whose markers this process has written and announced.
         self._declared: frozenset[str] = frozenset()
 
     def _columns(self) -> frozenset[str]:
-        """Those that any process of the job has written to."""
-        revision, known = self._client.get(REVISION), self._known
-        if revision != known[0]:
-            markers = self._client.list_keys(MARKER)
-            columns = frozenset(key.decode().removeprefix(MARKER) for key in markers)
-            known = self._known = revision, columns
-        return known[1]
+        """Return the columns that any process of the job has written to."""
+        revision = self._client.get(REVISION_KEY)
+        known = self._known
+        if revision != known.revision:
+            markers = self._client.list_keys(MARKER_PREFIX)
+            columns = frozenset(key.decode().removeprefix(MARKER_PREFIX) for key in markers)
+            known = _KnownColumns(revision, columns)
+            self._known = known
+        return known.columns
 
-    def announce_change(self) -> None:
-        self._client.put(REVISION, uuid.uuid4().bytes)
+    def announce_new_columns(self) -> None:
+        """Make every process list the markers again before its next write or clear."""
+        self._client.put(REVISION_KEY, uuid.uuid4().bytes)
 
     def _declare(self, columns: Iterable[str]) -> frozenset[str]:
-        """Returns the columns that were there before."""
+        """Make sure that `columns` have markers, and return the columns that had them before."""
         known = self._columns()
-        # Another process's marker may not have been announced yet.
+        # A marker from another process is written again, since it may not be announced yet.
         if new := set(columns) - (known & self._declared):
-            self._client.batch_put([MARKER + column for column in new], [b""] * len(new))
-            self.announce_change()
+            self._client.batch_put([MARKER_PREFIX + column for column in new], [b""] * len(new))
+            self.announce_new_columns()
             self._declared |= new
         return known
 
     def put(self, indexes: Sequence[int], fields: Mapping[str, Sequence[Any]]) -> None:
+        """Store the samples. `fields` has one value for each of `indexes`, by field name."""
         for field in fields:
             if len(field.encode()) > MAX_FIELD_BYTES:
                 raise ArgumentError(f"field {field[:40]!r}... has over {MAX_FIELD_BYTES} bytes")
         wait_for_devices(itertools.chain.from_iterable(fields.values()))
-        largest = self._client.max_value_bytes // LARGEST_SHARE
-        heads = [f"0@{field}" for field in fields]
-        known, parts, values = self._declare(heads), set[str](), list[Any]()
+        largest = self._client.max_value_bytes // SPLIT_DIVISOR
+        first_columns = [f"0@{field}" for field in fields]
+        known = self._declare(first_columns)
+        written_parts: set[str] = set()
+        values: list[Any] = []
         for field, rows in fields.items():
             for index, value in zip(indexes, map(encode, rows), strict=True):
                 if _size(value) > largest:
-                    value = self._put_parts(index, field, value, largest // 2, parts)
+                    value = self._put_parts(index, field, value, largest // 2, written_parts)
                 if isinstance(value, bytes):
                     value = self._signer.sign(f"{index}@0@{field}", value)
                 values.append(value)
-        for keys, some in zip(_slices(_keys(indexes, heads)), _slices(values), strict=True):
-            self._client.batch_put(keys, some)
-        # What these values replaced may have had more parts.
-        tails = [c for c in known.difference(heads) if c.partition("@")[2] in fields]
-        self._remove([key for key in _keys(indexes, tails) if key not in parts])
+        keys = _keys(indexes, first_columns)
+        for key_batch, value_batch in zip(_slices(keys), _slices(values), strict=True):
+            self._client.batch_put(key_batch, value_batch)
+        # The values that were overwritten may have had more parts, which must be removed.
+        other_columns = known.difference(first_columns)
+        part_columns = [column for column in other_columns if column.partition("@")[2] in fields]
+        self._remove([key for key in _keys(indexes, part_columns) if key not in written_parts])
 
     def _put_parts(
         self, index: int, field: str, value: Any, part_bytes: int, written: set[str]
     ) -> bytes:
+        """Store a value in parts, add their keys to `written`, and return its pickled `_Split`."""
         if isinstance(value, bytes):
-            content, layout = torch.frombuffer(bytearray(value), dtype=torch.uint8), None
+            content = torch.frombuffer(bytearray(value), dtype=torch.uint8)
+            layout = None
         else:
-            content, layout = bytes_of(value), (value.dtype, tuple(value.shape))
+            content = bytes_of(value)
+            layout = (value.dtype, tuple(value.shape))
         split = _Split(uuid.uuid4().bytes, len(content), part_bytes, layout)
         parts = split.parts(field, content)
         self._declare(parts)
         keys = _keys([index], parts)
         values = [
-            [self._signer.signature(key, *split.signed(part)), split.write, part]
+            [self._signer.signature(key, *split.signed_content(part)), split.write, part]
             for key, part in zip(keys, parts.values(), strict=True)
         ]
         self._client.batch_put(keys, values)
@@ -172,26 +203,29 @@ class Samples:
         return pickle.dumps(split)
 
     def get(self, indexes: Sequence[int], fields: Sequence[str]) -> dict[str, Any]:
-        columns = {field: self._get_column(indexes, field) for field in fields}
+        """Return each field's values for the samples, in the form that TransferQueue expects."""
+        columns = {field: self._get_field(indexes, field) for field in fields}
         if self._device.type == "cuda":
-            # The caller's streams do not wait for what this thread has queued.
+            # The caller's CUDA streams do not wait for what this thread has queued.
             torch.cuda.current_stream(self._device).synchronize()
         return columns
 
-    def _get_column(self, indexes: Sequence[int], field: str) -> Any:
+    def _get_field(self, indexes: Sequence[int], field: str) -> Any:
         keys = _keys(indexes, [f"0@{field}"])
         stats = self._client.batch_stat(keys)
-        if planned := empty_column(stats, self._device):
-            column, rows = planned
-            # After an overwrite in between, or a failure, the plain get below has the answer.
+        if planned := allocate_batch(stats, self._device):
+            batch, rows = planned
+            # If this read fails, or a value was overwritten since the stat, the get below is used.
             read = set(self._client.batch_get_into(keys, rows, check=False)) == {Status.OK}
-            # A row also takes a pickle of its size, or a tensor of another shape.
+            # A read also succeeds for a pickle or another tensor that has the row's size, so the
+            # layouts are compared again.
             if read and _layouts(self._client.batch_stat(keys)) == _layouts(stats):
-                return column
+                return batch
         values = zip(indexes, self._client.batch_get(keys), strict=True)
-        return column_of([self._decode(index, field, value) for index, value in values])
+        return stack_rows([self._decode(index, field, value) for index, value in values])
 
     def _decode(self, index: int, field: str, stored: Any) -> Any:
+        """Turn a stored value into the user's. Retry if a split value is overwritten meanwhile."""
         key = f"{index}@0@{field}"
         for _ in range(READ_ATTEMPTS):
             if stored is None:
@@ -199,22 +233,26 @@ class Samples:
             if isinstance(stored, torch.Tensor):
                 return stored.to(self._device)
             if not isinstance(stored, bytes):
-                raise not_of_this_job(key)
-            if not isinstance(value := pickle.loads(self._signer.verified(key, stored)), _Split):
+                raise foreign_value_error(key)
+            value = pickle.loads(self._signer.verified(key, stored))
+            if not isinstance(value, _Split):
                 return value
-            if (content := self._get_parts(index, field, value)) is not None:
+            content = self._get_parts(index, field, value)
+            if content is not None:
                 layout = value.layout
                 return tensor_of(content, *layout) if layout else pickle.loads(content.numpy().data)
             stored = self._client.get(key)
         raise Error(f"field {field!r} of sample {index} is being overwritten, or that has failed")
 
     def _get_parts(self, index: int, field: str, split: _Split) -> torch.Tensor | None:
-        """`None` if some part is not of this write."""
+        """Return the joined parts, or `None` if one is missing or comes from a different put."""
         device = self._device if split.layout else "cpu"
         content = torch.empty(split.size, dtype=torch.uint8, device=device)
         parts = split.parts(field, content)
         keys = _keys([index], parts)
-        buffers = [[bytearray(SIGNATURE_BYTES), bytearray(WRITE_BYTES), p] for p in parts.values()]
+        buffers = [
+            [bytearray(SIGNATURE_BYTES), bytearray(WRITE_ID_BYTES), part] for part in parts.values()
+        ]
         statuses = self._client.batch_get_into(keys, buffers, check=False)
         if failures := set(statuses) - {Status.OK, Status.NOT_FOUND, Status.MISMATCH}:
             raise Error(f"cannot read field {field!r} of sample {index}: {failures.pop().name}")
@@ -222,13 +260,14 @@ class Samples:
             return None
         if split.layout is None:
             for key, (signature, _, part) in zip(keys, buffers, strict=True):
-                if not self._signer.is_valid(signature, key, *split.signed(part)):
-                    raise not_of_this_job(key)
+                if not self._signer.is_valid(signature, key, *split.signed_content(part)):
+                    raise foreign_value_error(key)
         return content
 
     def clear(self, indexes: Sequence[int]) -> None:
+        """Remove every field and part of the samples."""
         self._remove(_keys(indexes, self._columns()))
 
     def _remove(self, keys: Sequence[str]) -> None:
-        for some in _slices(keys):
-            self._client.batch_remove(some)
+        for batch in _slices(keys):
+            self._client.batch_remove(batch)

@@ -12,17 +12,19 @@ SIGNATURE_BYTES = hashlib.sha256().digest_size
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
-def not_of_this_job(key: str) -> Error:
+def foreign_value_error(key: str) -> Error:
+    """Return the error for a stored value that lacks this job's signature."""
     return Error(f"the value of {key!r} in the store was not written there by this job")
 
 
 class Signer:
-    """A signature covers the value's key in the store, so that it is valid under no other."""
+    """Signs with HMAC-SHA256. A signature covers the value's key, so it is valid under no other."""
 
     def __init__(self, secret: bytes) -> None:
         self._keyed = hmac.new(secret, digestmod=hashlib.sha256)
 
     def signature(self, key: str, *content: Bytes) -> bytes:
+        """Return the signature of the concatenated `content` under `key`."""
         name = key.encode()
         code = self._keyed.copy()
         for piece in (len(name).to_bytes(8), name, *content):
@@ -30,14 +32,16 @@ class Signer:
         return code.digest()
 
     def is_valid(self, signature: Bytes, key: str, *content: Bytes) -> bool:
+        """Check a signature, in constant time."""
         return hmac.compare_digest(signature, self.signature(key, *content))
 
     def sign(self, key: str, content: Bytes) -> bytes:
+        """Return `content` with its signature in front."""
         return self.signature(key, content) + content
 
     def verified(self, key: str, signed: bytes) -> memoryview:
-        """Undoes `sign`."""
+        """Undo `sign`. Raises `Error` if the signature is invalid."""
         content = memoryview(signed)[SIGNATURE_BYTES:]
         if not self.is_valid(signed[:SIGNATURE_BYTES], key, content):
-            raise not_of_this_job(key)
+            raise foreign_value_error(key)
         return content

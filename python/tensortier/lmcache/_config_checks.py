@@ -1,4 +1,4 @@
-"""LMCache ignores entries that it does not know, so those around an adapter's own are checked."""
+"""Finds misspelt or misplaced options in LMCache's configuration, which LMCache would ignore."""
 
 import argparse
 import json
@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensortier._errors import ArgumentError
+from tensortier._option_names import TYPO_SIMILARITY, check_names, closest_name, unknown_option
 from tensortier._options import OPTIONS
-from tensortier._spelling import SLIP_SIMILARITY, check_names, misspelt, nearest
 from tensortier.lmcache._common import OWN_OPTIONS
 
-KNOWN = OPTIONS.union(OWN_OPTIONS)
+KNOWN_OPTIONS = OPTIONS.union(OWN_OPTIONS)
 # What LMCache reads from the JSON of an `--l2-adapter` of the type "plugin".
 L2_ENTRIES = (
     *("type", "module_path", "class_name", "config_class_name", "adapter_params"),
@@ -20,28 +20,35 @@ L2_ENTRIES = (
 
 
 def check_command_line(arguments: Sequence[str]) -> None:
-    """Only the command line shows what stands beside `adapter_params`."""
+    """Raise `ArgumentError` for an unknown entry in this adapter's `--l2-adapter` JSON.
+
+    LMCache passes only `adapter_params` to the adapter, so the rest is read from the command line.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--l2-adapter", action="append", default=[])
     for entries in map(json.loads, parser.parse_known_args(arguments)[0].l2_adapter):
         if entries.get("module_path") == __package__:
-            if misplaced := sorted(KNOWN.intersection(entries)):
+            if misplaced := sorted(KNOWN_OPTIONS.intersection(entries)):
                 raise ArgumentError(f"the option {misplaced[0]!r} belongs in 'adapter_params'")
             check_names(entries, L2_ENTRIES)
 
 
 def check_extra_config(extra_config: Mapping[str, Any], prefix: str) -> None:
-    """Refuses an option that follows a slip of this plugin's `prefix`, or only a part of it."""
-    plugins = [it.removesuffix("module_path") for it in extra_config if it.endswith(".module_path")]
+    """Raise `ArgumentError` for one of our options under a misspelt or incomplete `prefix`."""
+    plugins = [
+        name.removesuffix("module_path") for name in extra_config if name.endswith(".module_path")
+    ]
     section, _, own_name = prefix.partition(".")
     for name in extra_config:
         if name == prefix.removesuffix("."):
             raise ArgumentError(f"write each option of {name!r} as one entry, {prefix}OPTION")
         if name.startswith((prefix, *plugins)):
             continue
+        # Try each way to split the entry's name into a prefix and an option.
         for separator in re.finditer("[._]", name):
             head = name[: separator.start()] + "."
-            option = nearest(name[separator.end() :], KNOWN, SLIP_SIMILARITY)
-            is_slip = head in (f"{section}.", own_name) or nearest(head, [prefix], SLIP_SIMILARITY)
-            if option and is_slip:
-                raise misspelt(name, prefix + option)
+            option = closest_name(name[separator.end() :], KNOWN_OPTIONS, TYPO_SIMILARITY)
+            is_incomplete = head in (f"{section}.", own_name)
+            is_misspelt = closest_name(head, [prefix], TYPO_SIMILARITY) is not None
+            if option and (is_incomplete or is_misspelt):
+                raise unknown_option(name, prefix + option)
