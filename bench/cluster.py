@@ -1,6 +1,6 @@
-"""What losing one node of three costs: hits, and the time until retained keys are writable.
+"""Measures the cost of losing one node of three: lost hits, and the delay of retained writes.
 
-It needs etcd, and runs at the default lease.
+It needs etcd, and uses the default membership lease.
 """
 
 import signal
@@ -15,6 +15,7 @@ KEYS = [str(number) for number in range(30_000)]
 
 
 def measure(fault: signal.Signals) -> tuple[float, float]:
+    """Return the share of cached keys that are lost, and the seconds that the next write takes."""
     with Servers() as stack:
         nodes = stack.three_nodes(128 * MIB)
         addresses = [node.address for node in nodes]

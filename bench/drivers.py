@@ -1,4 +1,4 @@
-"""Each store behind one interface, through the fastest calls that it has for Python.
+"""One interface to each store that is benchmarked, using the store's fastest Python calls.
 
 To add a store, subclass Driver and list it in DRIVERS. The environment overrides Driver.tuning.
 """
@@ -22,7 +22,9 @@ class Buffers:
     """Equal slices of an array, in every form a client wants, built outside the timed region."""
 
     def __init__(self, array: Array, size: int) -> None:
-        offsets, view, base = range(0, array.nbytes, size), array.data, array.ctypes.data
+        offsets = range(0, array.nbytes, size)
+        view = array.data
+        base = array.ctypes.data
         self.views = [view[at : at + size] for at in offsets]
         self.addresses = [base + at for at in offsets]
         self.sizes = [size] * len(offsets)
@@ -47,15 +49,24 @@ class Driver(Servers, ABC):
         return np.empty(nbytes, np.uint8)
 
     @abstractmethod
-    def start(self) -> None: ...
+    def start(self) -> None:
+        """Start the store's servers, and connect to them."""
+
     @abstractmethod
-    def put(self, keys: list[str], buffers: Buffers) -> None: ...
+    def put(self, keys: list[str], buffers: Buffers) -> None:
+        """Store each buffer under its key. Raise if any put fails."""
+
     @abstractmethod
-    def get_into(self, keys: list[str], buffers: Buffers) -> None: ...
+    def get_into(self, keys: list[str], buffers: Buffers) -> None:
+        """Read each key into its buffer. Raise if any key is missing."""
+
     @abstractmethod
-    def exists(self, keys: list[str]) -> list[bool]: ...
+    def exists(self, keys: list[str]) -> list[bool]:
+        """Return whether each key exists."""
+
     @abstractmethod
-    def remove(self, keys: list[str]) -> None: ...
+    def remove(self, keys: list[str]) -> None:
+        """Remove the keys. Raise if any removal fails."""
 
 
 class MooncakeTcp(Driver):
@@ -70,7 +81,8 @@ class MooncakeTcp(Driver):
     }
 
     def start(self) -> None:
-        self.master_port, self.storage_port = free_port(), free_port()
+        self.master_port = free_port()
+        self.storage_port = free_port()
         self.master_address = f"{HOST}:{self.master_port}"
         self.start_master()
         self.start_storage()
@@ -126,7 +138,7 @@ class MooncakeLocal(MooncakeTcp):
         return self.register(np.frombuffer(memoryview(shared), np.uint8))
 
 
-def scatter(move: Callable[[list[Any]], int], parts: list[Any]) -> None:
+def transfer_all(move: Callable[[list[Any]], int], parts: list[Any]) -> None:
     """Repeat a vectored socket call until every part has been moved."""
     first = 0
     while first < len(parts):
@@ -166,16 +178,17 @@ class Valkey(Driver):
         for key, view in zip(keys, buffers.views, strict=True):
             head = f"*3\r\n$3\r\nSET\r\n${len(key)}\r\n{key}\r\n${len(view)}\r\n"
             parts += head.encode(), view, b"\r\n"
-        scatter(self.sock.sendmsg, parts)
+        transfer_all(self.sock.sendmsg, parts)
         reply = self.sock.recv(5 * len(keys), socket.MSG_WAITALL)
         check(reply == b"+OK\r\n" * len(keys), reply)
 
     def get_into(self, keys: list[str], buffers: Buffers) -> None:
         self.send("GET", keys)
         expected = b"$%d\r\n" % buffers.sizes[0]
-        head, tail = bytearray(len(expected)), bytearray(2)
+        head = bytearray(len(expected))
+        tail = bytearray(2)
         parts = [part for view in buffers.views for part in (head, view, tail)]
-        scatter(lambda some: self.sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], parts)
+        transfer_all(lambda batch: self.sock.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0], parts)
         check(head == expected and tail == b"\r\n", head)
 
     def exists(self, keys: list[str]) -> list[bool]:

@@ -1,4 +1,4 @@
-"""What the benchmarks share: servers that cannot outlive them, and timing."""
+"""Shared by the benchmarks: timing, and servers that end when the benchmark does."""
 
 import os
 import shutil
@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 HOST = "127.0.0.1"
 
 
@@ -29,6 +31,7 @@ def free_port() -> int:
 
 
 def timed(call: Callable[..., object], calls: Iterable[tuple[Any, ...]]) -> float:
+    """Call `call` with each tuple of arguments in `calls`, and return the total seconds."""
     started = time.perf_counter()
     for args in calls:
         call(*args)
@@ -47,7 +50,7 @@ class Node:
 
 
 class Servers(ExitStack):
-    """Leaving the context kills the servers that it started."""
+    """Starts servers, and kills them when the context ends."""
 
     def spawn(self, port: int, program: str, *args: str) -> subprocess.Popen[bytes]:
         """Start a server that cannot outlive this process, and wait until it listens."""
@@ -69,15 +72,16 @@ class Servers(ExitStack):
         return Path(self.enter_context(tempfile.TemporaryDirectory()))
 
     def node(self, dram: int, settings: str = "") -> Node:
-        """A node at its defaults, but for `settings`, which are TOML."""
-        port, config = free_port(), self.folder() / "node.toml"
+        """Start a node with `dram` bytes. `settings` are TOML, and the rest are the defaults."""
+        port = free_port()
+        config = self.folder() / "node.toml"
         config.write_text(settings)
         flags = f"--listen={HOST}:{port}", f"--admin={HOST}:0", f"--dram={dram}"
         process = self.spawn(port, "tensortier", "serve", f"--config={config}", *flags)
         return Node(f"{HOST}:{port}", process)
 
     def three_nodes(self, dram: int) -> list[Node]:
-        """A cluster on its own etcd, once every node has its share of the slots."""
+        """Start etcd and three nodes, and wait until each has its share of the hash slots."""
         from tensortier import Client, UnreachableError
 
         port = free_port()

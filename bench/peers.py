@@ -26,7 +26,9 @@ WORKLOADS = {  # value size, batch, bytes per round
 
 
 def store_round(driver: Driver, src: Array, dst: Array, size: int, batch: int) -> Row:
-    prefix, step = os.urandom(12).hex(), size * batch
+    """Put `src` in a store, get it into `dst` and remove it. Return the rates."""
+    prefix = os.urandom(12).hex()
+    step = size * batch
     starts = range(0, src.nbytes, step)
     keys = [[f"{prefix}{at // size + i:08}" for i in range(batch)] for at in starts]
     puts = [(k, Buffers(src[at : at + step], size)) for k, at in zip(keys, starts, strict=True)]
@@ -36,51 +38,53 @@ def store_round(driver: Driver, src: Array, dst: Array, size: int, batch: int) -
     check(np.array_equal(src, dst), "bytes differ")
     if size == 4 * KIB:
         row["exists_keys/s"] = batch * len(keys) / timed(driver.exists, [(k,) for k in keys])
-        one, singles = Buffers(dst[:size], size), [[key] for k in keys for key in k[::16]]
+        one = Buffers(dst[:size], size)
+        singles = [[key] for k in keys for key in k[::16]]
         micros = [timed(driver.get_into, [(key, one)]) * 1e6 for key in singles]
         row["get_p50_us"], row["get_p99_us"] = np.percentile(micros, [50, 99])
     check(all(driver.exists(keys[0])), "stored keys are missing")
-    for some in keys:
-        driver.remove(some)
+    for batch_keys in keys:
+        driver.remove(batch_keys)
     check(not any(driver.exists(keys[0])), "removed keys remain")
     return row
 
 
 def memcpy_round(src: Array, dst: Array, size: int, batch: int) -> Row:
-    """One thread, one call. On the larger sets libc switches to non-temporal stores."""
+    """Time one copy on one thread. For the larger sizes libc uses non-temporal stores."""
     return {"get_GB/s": src.nbytes / timed(np.copyto, [(dst, src)]) / 1e9}
 
 
 def stream_round(src: Array, dst: Array, size: int, batch: int) -> Row:
-    """One TCP connection from a child process, unframed. The second of two passes is timed."""
-    with socket.create_server((HOST, 0)) as door, socket.socket() as near:
-        near.connect(door.getsockname())
-        with door.accept()[0] as far:
+    """Time raw bytes from a child process over one TCP connection, in the second of two passes."""
+    with socket.create_server((HOST, 0)) as listener, socket.socket() as reader:
+        reader.connect(listener.getsockname())
+        with listener.accept()[0] as writer:
             if (child := os.fork()) == 0:
                 try:
-                    near.close()
-                    while far.recv(1):
-                        timed(far.sendall, [(view,) for view in Buffers(src, MIB).views])
+                    reader.close()
+                    while writer.recv(1):
+                        timed(writer.sendall, [(view,) for view in Buffers(src, MIB).views])
                 finally:
                     os._exit(0)
         dst = np.empty_like(src)  # allocated after the fork, so not copy-on-write
         reads = [(view, 0, socket.MSG_WAITALL) for view in Buffers(dst, MIB).views]
         for _ in range(2):
-            near.sendall(b"!")
-            seconds = timed(near.recv_into, reads)
+            reader.sendall(b"!")
+            seconds = timed(reader.recv_into, reads)
     os.waitpid(child, 0)
     check(np.array_equal(src, dst), "bytes differ")
     return {"get_GB/s": src.nbytes / seconds / 1e9}
 
 
-CEILINGS = {"memcpy": memcpy_round, "tcp-stream": stream_round}
+BASELINES = {"memcpy": memcpy_round, "tcp-stream": stream_round}
 
 
 def measure(name: str, sizes: list[str], rounds: int) -> Iterable[Row]:
     with ExitStack() as stack:
         driver = stack.enter_context(DRIVERS[name]()) if name in DRIVERS else None
-        run = partial(store_round, driver) if driver else CEILINGS[name]
-        src, dst = (driver.alloc(GIB) if driver else np.empty(GIB, np.uint8) for _ in range(2))
+        run = partial(store_round, driver) if driver else BASELINES[name]
+        src = driver.alloc(GIB) if driver else np.empty(GIB, np.uint8)
+        dst = driver.alloc(GIB) if driver else np.empty(GIB, np.uint8)
         src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(GIB // 8)
         for label in sizes:
             size, batch, total = WORKLOADS[label]
@@ -93,7 +97,7 @@ def measure(name: str, sizes: list[str], rounds: int) -> Iterable[Row]:
 
 
 def main() -> None:
-    names = [*CEILINGS, *DRIVERS]
+    names = [*BASELINES, *DRIVERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drivers", nargs="+", choices=names, default=names)
     parser.add_argument("--sizes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -106,9 +110,11 @@ def main() -> None:
     if args.worker:
         with os.fdopen(os.dup(1), "w") as out:
             os.dup2(2, 1)  # native libraries log to stdout
-            return json.dump(list(measure(args.worker, args.sizes, args.rounds)), out)
+            json.dump(list(measure(args.worker, args.sizes, args.rounds)), out)
+        return
     rows: list[Row] = []
-    for name in args.drivers:  # a process each, since peers read their environment only once
+    # Each driver runs in its own process, since the other stores read their environment only once.
+    for name in args.drivers:
         tuning = DRIVERS[name].tuning if name in DRIVERS and not args.stock else {}
         command = [sys.executable, *sys.argv, "--worker", name]
         done = subprocess.run(command, env=tuning | os.environ, capture_output=True, text=True)
@@ -116,7 +122,8 @@ def main() -> None:
             sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
         rows += json.loads(done.stdout)
     if args.json:
-        return print(json.dumps(rows, indent=2))
+        print(json.dumps(rows, indent=2))
+        return
     columns = "put_GB/s", "get_GB/s", "exists_keys/s", "get_p50_us", "get_p99_us"
     print(f"{'driver':18}size", *(f"{column:>13}" for column in columns))
     for row in rows:

@@ -10,7 +10,8 @@ import matplotlib
 from harness import Row
 from matplotlib.figure import Figure
 
-BLUES, GREYS = ("#0b5cad", "#6fb1ee", "#12a08a"), ("#555b63", "#b4b9c0")
+BLUES = ("#0b5cad", "#6fb1ee", "#12a08a")
+GREYS = ("#555b63", "#b4b9c0")
 ORANGE = "#e08a2e"
 LOCAL = {
     "tensortier-shm": ("tensortier, shared memory", BLUES[0]),
@@ -27,10 +28,12 @@ Series = tuple[str, str, dict[str, float]]  # name, colour, and the value of eac
 
 
 def bars(axes: Any, title: str, series: list[Series]) -> None:
-    groups, width = list(series[0][2]), 0.84 / len(series)
+    """Draw a grouped bar chart, with one bar in each group for each series."""
+    groups = list(series[0][2])
+    width = 0.84 / len(series)
     for at, (name, colour, values) in enumerate(series):
-        places = [groups.index(group) + (at + 0.5) * width - 0.42 for group in values]
-        drawn = axes.bar(places, list(values.values()), 0.92 * width, color=colour, label=name)
+        positions = [groups.index(group) + (at + 0.5) * width - 0.42 for group in values]
+        drawn = axes.bar(positions, list(values.values()), 0.92 * width, color=colour, label=name)
         axes.bar_label(drawn, fmt=lambda y: f"{y:.{int(y < 100)}f}", fontsize=7, padding=1)
     axes.set_xticks(range(len(groups)), groups)
     axes.set_title(title, loc="left", fontsize=10)
@@ -52,8 +55,8 @@ def size(row: Row) -> str:
 
 
 def draw_peers(figure: Figure, rows: list[Row]) -> None:
-    places = {"On one host": LOCAL, "Over the network stack": NETWORK}
-    for panels, (place, stores) in zip(figure.subplots(2, 2), places.items(), strict=True):
+    positions = {"On one host": LOCAL, "Over the network stack": NETWORK}
+    for panels, (place, stores) in zip(figure.subplots(2, 2), positions.items(), strict=True):
         for axes, verb in zip(panels, ("put", "get"), strict=True):
             series = [
                 (name, colour, column(where(rows, driver=driver), size, f"{verb}_GB/s"))
@@ -65,7 +68,9 @@ def draw_peers(figure: Figure, rows: list[Row]) -> None:
 def draw_loads(figure: Figure, results: dict[str, list[Row]]) -> None:
     (eviction, clients), (lookups, objects) = figure.subplots(2, 2)
     stores = ("with room", GREYS[1], "empty_GB/s"), ("evicting", BLUES[0], "full_GB/s")
-    series = [(name, tint, column(results["eviction"], size, key)) for name, tint, key in stores]
+    series = [
+        (name, colour, column(results["eviction"], size, key)) for name, colour, key in stores
+    ]
     bars(eviction, "Puts over shared memory, GB/s", series)
 
     def by_count(transport: str) -> dict[str, float]:
@@ -86,8 +91,8 @@ def draw_loads(figure: Figure, results: dict[str, list[Row]]) -> None:
     ]
     bars(lookups, "p99 of a lookup of 32 keys, µs", series)
     series = [
-        (verb, tint, column(results["objects"], lambda row: f"{row['objects']:,}", f"{verb}_ns"))
-        for verb, tint in zip(("put", "get", "exists"), BLUES, strict=True)
+        (verb, colour, column(results["objects"], lambda row: f"{row['objects']:,}", f"{verb}_ns"))
+        for verb, colour in zip(("put", "get", "exists"), BLUES, strict=True)
     ]
     bars(objects, "Nanoseconds a key, by the number of objects", series)
 
@@ -97,7 +102,8 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     path = parser.parse_args().results
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, results = Figure(figsize=(10, 6), layout="constrained"), json.loads(path.read_text())
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    results = json.loads(path.read_text())
     if isinstance(results, list):
         draw_peers(figure, results)
     else:

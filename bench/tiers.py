@@ -1,4 +1,4 @@
-"""The file tier beside fio on the same disk, and the time that a warm start takes.
+"""Compares the file tier with fio on the same disk, and times a restart from the files.
 
     make bench-tiers    or    python bench/tiers.py --dir /mnt/nvme0
 
@@ -27,12 +27,15 @@ from harness import GIB, MIB, heap_bytes, timed
 
 from tensortier import Client, Handle
 
-DRAM, TOTAL, COLD, BATCH = GIB, 3 * GIB, 1536 * MIB, 128 * MIB
+DRAM = GIB
+TOTAL = 3 * GIB
+COLD = 1536 * MIB
+BATCH = 128 * MIB
 
 
 @contextlib.contextmanager
 def node(folder: Path, dram: int) -> Iterator[tuple[Client, subprocess.Popen[str]]]:
-    """A node with its file tier in `folder`. It is killed at the end."""
+    """Run a node with its file tier in `folder`, and kill it at the end."""
     config = folder / "node.toml"
     config.write_text(f"file = {{ paths = 'data', capacity = {TOTAL + BATCH} }}")
     command = [sys.executable, "-m", "tensortier", "serve", f"--config={config}", f"--dram={dram}"]
@@ -50,10 +53,11 @@ def node(folder: Path, dram: int) -> Iterator[tuple[Client, subprocess.Popen[str
 
 
 def fio(folder: Path, mode: str) -> float:
-    """Sequential and direct, with 32 requests of 1 MiB at the disk."""
+    """Return fio's GB/s for sequential direct I/O, with 32 requests of 1 MiB in flight."""
     flags = f"--name=peer --rw={mode} --size={TOTAL} --bs=1M --iodepth=32 --direct=1 --end_fsync=1"
     command = ["fio", *flags.split(), "--ioengine=io_uring", "--output-format=json"]
-    # The node's arena has huge pages, which make for fewer and larger segments.
+    # The node's arena uses huge pages, which give the disk fewer and larger segments, so fio gets
+    # them too.
     huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     done = subprocess.run(command, cwd=folder, env=huge_pages, capture_output=True, check=True)
     return float(json.loads(done.stdout)["jobs"][0][mode]["bw_bytes"]) / 1e9
@@ -63,7 +67,8 @@ class Workload:
     """Retained values of one size, so that none is dropped, in batches of `BATCH` bytes."""
 
     def __init__(self, client: Client, size: int) -> None:
-        self.client, self.size = client, size
+        self.client = client
+        self.size = size
         self.source = np.frombuffer(np.random.default_rng().bytes(BATCH), np.uint8)
         self.targets = np.ones((COLD // BATCH, BATCH), np.uint8)
         self.batches = [
@@ -75,7 +80,7 @@ class Workload:
             self.client.batch_put(keys, list(self.source.reshape(-1, self.size)))
 
     def spill(self) -> float:
-        """The rate at which bytes reach the disk once DRAM is full."""
+        """Return the GB/s at which bytes reach the disk once DRAM is full."""
 
         def written() -> int:
             return int(self.client.node_stats()["counters"]["file_written_bytes"])
@@ -92,7 +97,7 @@ class Workload:
         return rate
 
     def cold_get(self, calls: int) -> float:
-        """With one batch in flight, shared between `calls` calls."""
+        """Return the GB/s of gets from disk, with one batch in flight as `calls` calls."""
         buffers = self.targets.reshape(len(self.targets), -1, self.size)
         for keys in self.batches[: DRAM // BATCH]:
             self.client.batch_get_into(keys, list(buffers[0]))
@@ -105,12 +110,12 @@ class Workload:
         step = BATCH // self.size // calls
         pending: deque[Handle[Any]] = deque()
         start = time.perf_counter()
-        for keys, places in zip(cold, buffers, strict=True):
+        for keys, batch_buffers in zip(cold, buffers, strict=True):
             for at in range(0, len(keys), step):
                 if len(pending) == calls:
                     pending.popleft().wait()
-                some = slice(at, at + step)
-                pending.append(self.client.submit_get_into(keys[some], list(places[some])))
+                part = slice(at, at + step)
+                pending.append(self.client.submit_get_into(keys[part], list(batch_buffers[part])))
         for handle in pending:
             handle.wait()
         seconds = time.perf_counter() - start
@@ -123,24 +128,30 @@ def throughput(folder: Path, rounds: int) -> None:
     print("GB/s, and of fio   spill         cold get, 2 calls   cold get, 1 call")
     with node(folder, DRAM) as (client, _):
         for size in MIB, 32 * MIB:
-            workload, rows = Workload(client, size), []
+            workload = Workload(client, size)
+            rows = []
             # The first round allocates the blocks of both files.
             for _round in range(1 + rounds):
-                write, spill = fio(folder, "write"), workload.spill()
-                two, read, one = workload.cold_get(2), fio(folder, "read"), workload.cold_get(1)
+                write = fio(folder, "write")
+                spill = workload.spill()
+                two = workload.cold_get(2)
+                read = fio(folder, "read")
+                one = workload.cold_get(1)
                 rows.append((spill, spill / write, two, two / read, one, one / read))
             medians = map(statistics.median, zip(*rows[1:], strict=True))
             print(f"{size // MIB:2} MiB", ("{:17.2f} {:.2f}" * 3).format(*medians))
 
 
 def warm_start(folder: Path) -> None:
-    print("values on file   ready after kill -9   without the index   memory")
+    print("values on disk   ready after kill -9   without the index   memory")
     stored = 0
     for count in 250_000, 500_000, 1_000_000, 2_000_000:
         with node(folder, 64 * MIB) as (client, _):
             keys = [f"{number:032}" for number in range(stored, count)]
             client.batch_put(keys, [bytes(512)] * len(keys), durable=True)
-        stored, seconds, memory = count, [], []
+        stored = count
+        seconds = []
+        memory = []
         for scan in False, True:
             if scan:
                 shutil.rmtree(folder / "data/tensortier.index")

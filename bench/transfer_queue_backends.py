@@ -1,4 +1,4 @@
-"""TransferQueue's own performance test, on this backend and on two of its own.
+"""Runs TransferQueue's performance test on the TensorTier backend and on two of TransferQueue's.
 
 Run it under tools/offline: Ray reports usage, and Mooncake listens on every interface.
 """
@@ -45,10 +45,11 @@ MOONCAKE_TUNING = {
 
 @contextlib.contextmanager
 def mooncake_master() -> Iterator[None]:
-    # The command of that name is a wrapper, which would leave this running.
+    # The `mooncake_master` command is a wrapper, and killing it would leave the server running.
     program = Path(importlib.import_module("mooncake").__path__[0], "mooncake_master")
     flags = ["--rpc_address=127.0.0.1", f"--rpc_port={MASTER_PORT}", "--metrics_host=127.0.0.1"]
-    # Reads hold a lease, and the test's clear comes two seconds after its get.
+    # A Mooncake read blocks removal for the time of a lease, and the test's clear comes two seconds
+    # after its get.
     flags += ["--default_kv_lease_ttl=1000", "--enable_metric_reporting=false"]
     with subprocess.Popen([program, *flags], stderr=subprocess.DEVNULL) as master:
         try:
@@ -97,8 +98,9 @@ def measure(name: str, mixed: bool) -> tuple[float, float]:
         stack.callback(tester.close)
         rounds = [tester.run_throughput_test(number > 0) for number in range(1 + ROUNDS)][1:]
     gigabytes = rounds[0]["total_data_size_gb"] * 2**30 / 1e9
-    put, get = (statistics.median(r[f"{call}_time"] for r in rounds) for call in ("put", "get"))
-    return gigabytes / put, gigabytes / get
+    put_seconds = statistics.median(result["put_time"] for result in rounds)
+    get_seconds = statistics.median(result["get_time"] for result in rounds)
+    return gigabytes / put_seconds, gigabytes / get_seconds
 
 
 def main() -> None:

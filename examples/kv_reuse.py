@@ -19,39 +19,46 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from tensortier import Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, BLOCK_TOKENS, NEW_TOKENS = 2000, 64, 24
+PROMPT_TOKENS = 2000
+BLOCK_TOKENS = 64
+NEW_TOKENS = 24
 # The last token is always computed, since the answer comes from its logits.
 BLOCKS = (PROMPT_TOKENS - 1) // BLOCK_TOKENS
 
 
 def make_prompt(tokenizer: Any) -> list[int]:
+    """Return a prompt of exactly `PROMPT_TOKENS` tokens."""
     log = " ".join(f"On day {day} the ship sailed {day * 7 % 90 + 10} miles." for day in range(200))
     ending = tokenizer.encode("\nTo sum up the voyage in words, the captain wrote:")
     return [*tokenizer.encode(log)[: PROMPT_TOKENS - len(ending)], *ending]
 
 
 def block_keys(prompt: list[int]) -> list[str]:
-    """A block's KV depends on the model and on every token up to its end."""
+    """Return each block's key: a hash of the model and of every token up to the block's end."""
     ends = range(BLOCK_TOKENS, BLOCKS * BLOCK_TOKENS + 1, BLOCK_TOKENS)
     return [hashlib.sha256(repr((MODEL, prompt[:end])).encode()).hexdigest() for end in ends]
 
 
 def restore(client: Client, keys: list[str], model: Any) -> Any:
-    """A cache with as many leading blocks as the store has."""
-    config, cache = model.config, DynamicCache()
+    """Return a transformers cache with as many leading blocks as the store has."""
+    config = model.config
+    cache = DynamicCache()
     count = client.match_prefix(keys, pin_ttl=60)
     if count:
-        layers, heads = config.num_hidden_layers, config.num_key_value_heads
+        layers = config.num_hidden_layers
+        heads = config.num_key_value_heads
         kv = torch.empty(layers, 2, 1, heads, count * BLOCK_TOKENS, config.head_dim)
-        # Each block lands in its strided place, with no copy in between.
+        # Each block is read straight into its strided slice of `kv`, with no further copy.
         statuses = client.batch_get_into(keys[:count], kv.split(BLOCK_TOKENS, dim=-2))
         client.batch_unpin(keys[:count])
-        for index, layer in enumerate(kv if all(statuses) else []):
-            cache.update(layer[0], layer[1], index)
+        if all(statuses):
+            for index, layer in enumerate(kv):
+                cache.update(layer[0], layer[1], index)
     return cache
 
 
 def store(client: Client, keys: list[str], cache: Any) -> None:
+    """Put the KV of each whole block of the prompt in the store."""
     kv = torch.stack([torch.stack([layer.keys, layer.values]) for layer in cache.layers])
     client.batch_put(keys, kv.split(BLOCK_TOKENS, dim=-2)[:BLOCKS])
 
