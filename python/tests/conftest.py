@@ -1,3 +1,5 @@
+"""Fixtures for every suite: nodes, an S3 server, and a client on each transport."""
+
 import itertools
 import os
 import signal
@@ -7,10 +9,11 @@ from nodes import S3_SERVER, Node, s3_server
 
 from tensortier import Client
 
-# A shell starts background jobs with Ctrl-C ignored.
+# A shell starts background jobs with SIGINT ignored, but the tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# With either set, pytest explains a failed comparison in full, which never ends for megabytes.
+# With either variable set, pytest prints the full diff of a failed comparison, which takes far too
+# long for values of several megabytes.
 for name in ("CI", "BUILD_NUMBER"):
     os.environ.pop(name, None)
 
@@ -19,13 +22,14 @@ NAMESPACES = (f"test-{number}" for number in itertools.count())
 
 @pytest.fixture(scope="session")
 def node():
+    """A node that the whole session shares. Tests keep apart by using their own `namespace`."""
     with Node("--dram", "256MiB") as node:
         yield node
 
 
 @pytest.fixture
 def own_node():
-    """For tests that pause it, or read its totals."""
+    """A node for one test, which may pause it, kill it or read its totals."""
     with Node("--dram", "16MiB") as node:
         yield node
 

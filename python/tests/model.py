@@ -6,6 +6,7 @@ TENSORTIER_TEST_SEEDS and TENSORTIER_TEST_STEPS say how many runs there are, and
 import math
 import os
 import random
+import signal
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -22,14 +23,16 @@ SIZES = [0, 1, 255, 4096, 4097, 40_000, 131_072, 300_000, 600_001, 1_100_000]
 FILES = "file.paths = 'data'\nfile.capacity = '128MiB'\n"
 GPU = "gpu.capacity = '2MiB'\n"
 TTL = 0.02
-# A restart reads the wall clock anew.
+# A restarted node derives its expiry times from the wall clock again, which shifts them a little.
 CLOCK_SLACK = 0.05
 SENTINEL = b"\xa5"
 
 
 class Version(NamedTuple):
+    """A value that a key may have."""
+
     content: bytes
-    # It expires between these two times.
+    # The value expires between these two times.
     earliest: float = math.inf
     latest: float = math.inf
 
@@ -38,6 +41,8 @@ class Version(NamedTuple):
 
 
 class HostMemory:
+    """Makes and accesses the model's buffers. `devices.DeviceMemory` is the GPU equivalent."""
+
     def upload(self, content):
         return bytearray(content)
 
@@ -49,20 +54,36 @@ class HostMemory:
 
 
 class Model(ExitStack):
-    """`possible` has the versions that each key may be at, with `None` for absent. There are
-    several only after a cancellation, a crash or a ttl, and where a cache may have evicted."""
+    """Runs random calls on a node, and checks each result against what the node may contain.
+
+    `possible` has the set of versions that each key may have, with `None` for absent. A set has
+    several members only after a cancellation, a crash or a ttl, or if a cache may have evicted the
+    key. Each result narrows the set, and the test fails if the set becomes empty.
+
+    In a cache, only the keys that end in 7 are put with a ttl.
+    """
 
     def __init__(self, directory, settings, transport, kind, seed, memory=None, environment=None):
         super().__init__()
-        self.config, self.environment = directory / "node.toml", environment
+        self.config = directory / "node.toml"
+        self.environment = environment
         self.config.write_text("dram.capacity = '4MiB'\n" + settings)
-        self.transport, self.kind, self.namespace = transport, kind, f"{transport}-{kind}-{seed}"
-        self.has_files, self.has_objects = "file." in settings, "object." in settings
-        self.random, self.memory = random.Random(self.namespace), memory or HostMemory()
+        self.transport = transport
+        self.kind = kind
+        self.namespace = f"{transport}-{kind}-{seed}"
+        self.has_files = "file." in settings
+        self.has_objects = "object." in settings
+        self.random = random.Random(self.namespace)
+        self.memory = memory or HostMemory()
         self.possible = {key: {None} for key in KEYS}
-        self.pins, self.durable, self.generation = Counter(), set(), 0
-        # Views, and buffers of cancelled gets, each with what it must go on holding.
-        self.untouched, self.tiers_seen, self.verified = [], set(), 0
+        self.pins = Counter()
+        self.durable = set()
+        self.generation = 0
+        # `untouched` has views, and the buffers of cancelled gets, each with the bytes that it must
+        # keep.
+        self.untouched = []
+        self.tiers_seen = set()
+        self.verified = 0
         self.start()
 
     def start(self):
@@ -95,11 +116,12 @@ class Model(ExitStack):
         assert self.node.stats()["pins"] == 0
 
     def fill(self):
-        """Put more than memory holds, so that the steps find even a slow tier in use."""
+        """Put more than DRAM holds, so that the slower tiers are in use from the first step."""
         for at in range(0, len(KEYS), 2):
             self.began = time.monotonic()
-            self.write(KEYS[at : at + 2], brief=False)
-            # A cache drops what it has not written in time. A retained put waits by itself.
+            self.write(KEYS[at : at + 2], with_ttl=False)
+            # A cache drops values that it has not yet written to a slower tier, so wait for the
+            # writes. In a retained namespace the put itself waits.
             eventually(lambda: self.kind == "retained" or not self.pending_tiers())
         self.began = time.monotonic()
         self.stat(KEYS)
@@ -113,19 +135,20 @@ class Model(ExitStack):
             read, buffer, expected = self.untouched.pop(0)
             assert read(buffer) == expected, "memory changed after its call had returned"
 
-    def observe(self, key, what, fits):
-        """Narrow a key's versions to those that `fits` takes."""
-        versions, now = self.possible[key], time.monotonic()
+    def observe(self, key, what, matches):
+        """Keep only the versions of `key` that `matches` accepts. `what` describes the result."""
+        versions = self.possible[key]
+        now = time.monotonic()
         evictable = self.kind == "cache" and not self.pins[key]
         if evictable or any(version and version.earliest <= now for version in versions):
             versions = versions | {None}
-        alive = {version for version in versions if not version or self.began <= version.latest}
-        self.possible[key] = set(filter(fits, alive))
-        assert self.possible[key], f"{key}: {what}, but the model has {alive}"
+        unexpired = {version for version in versions if not version or self.began <= version.latest}
+        self.possible[key] = set(filter(matches, unexpired))
+        assert self.possible[key], f"{key}: {what}, but the model has {unexpired}"
         if self.possible[key] == {None}:
             del self.pins[key]
-            # An upload may be under way.
-            self.possible[key] |= alive if self.has_objects else set()
+            # An upload to S3 may be in flight, after which the value is visible again.
+            self.possible[key] |= unexpired if self.has_objects else set()
 
     def observe_presence(self, key, present):
         self.observe(key, f"present is {present}", lambda version: bool(version) == present)
@@ -137,36 +160,36 @@ class Model(ExitStack):
         self.verified += 1
 
     def new_content(self, key):
-        # Writers of a cache agree on each key's bytes.
-        own = random.Random(f"{key} {self.generation}") if self.kind == "cache" else self.random
-        return own.randbytes(own.choice(SIZES))
+        # In a cache, every put of a key must have the same bytes until the next clear.
+        source = random.Random(f"{key} {self.generation}") if self.kind == "cache" else self.random
+        return source.randbytes(source.choice(SIZES))
 
     def version(self, content, ttl):
         ends = self.began + ttl - CLOCK_SLACK, time.monotonic() + ttl + CLOCK_SLACK
         return Version(content, *ends)
 
     def before_overwrite(self, key):
-        """Pins and durability carry over, unless the old value has ended."""
+        """Pins and durability survive an overwrite, unless the old value may be gone already."""
         if any(not old or old.earliest < math.inf for old in self.possible[key]):
             self.durable.discard(key)
             del self.pins[key]
 
     def put(self, keys):
-        self.write(keys, brief=self.random.random() < 0.15)
+        self.write(keys, with_ttl=self.random.random() < 0.15)
 
-    def write(self, keys, brief):
+    def write(self, keys, with_ttl):
         if self.kind == "cache":
-            keys = [key for key in keys if key.endswith("7") == brief]
+            keys = [key for key in keys if key.endswith("7") == with_ttl]
         if not self.has_files and (self.kind == "retained" or +self.pins):
-            self.check_untouched(keep=0)  # or the put might wait for a view's pages
+            self.check_untouched(keep=0)  # A view's pages could make the put wait.
         durable = self.has_files and self.random.random() < 0.2
         contents = [self.new_content(key) for key in keys]
         values = [self.memory.upload(content) for content in contents]
         statuses = self.client.batch_put(
-            keys, values, TTL if brief else None, durable=durable, check=False
+            keys, values, TTL if with_ttl else None, durable=durable, check=False
         )
         for key, content, status in zip(keys, contents, statuses, strict=True):
-            version = self.version(content, TTL) if brief else Version(content)
+            version = self.version(content, TTL) if with_ttl else Version(content)
             if status is Status.OK:
                 if self.kind == "cache" and not self.has_objects:
                     self.observe_presence(key, False)
@@ -195,7 +218,8 @@ class Model(ExitStack):
             content = self.memory.read(buffer)
             if status is Status.MISMATCH:
                 assert content == SENTINEL * len(content)
-                self.observe(key, status, lambda v, own=content: v and len(v.content) != len(own))
+                size = len(content)
+                self.observe(key, status, lambda v, size=size: v and len(v.content) != size)
             else:
                 assert status in (Status.OK, Status.NOT_FOUND)
                 self.observe_content(key, content if status else None)
@@ -214,7 +238,7 @@ class Model(ExitStack):
 
     def list_keys(self, _):
         listed = {key.decode() for key in self.client.list_keys()}
-        # The bucket is not listed.
+        # Keys that are only in the bucket are not listed, so a key's absence proves nothing.
         for key in listed if self.has_objects else listed | set(KEYS):
             self.observe_presence(key, key in listed)
 
@@ -274,7 +298,7 @@ class Model(ExitStack):
 
     def restart(self, _):
         crash = self.random.random() < 0.5
-        self.node.process.kill() if crash else self.node.process.terminate()
+        self.node.process.send_signal(signal.SIGKILL if crash else signal.SIGTERM)
         assert self.node.process.wait() == (-9 if crash else 0), self.node.log()
         self.close()
         self.pins.clear()
@@ -282,14 +306,14 @@ class Model(ExitStack):
             if not self.has_files and not self.has_objects:
                 self.forget(key)
             elif crash and self.kind == "cache" and self.has_files:
-                # Its removal may not have reached the disk.
+                # The key's removal may not have reached the disk.
                 self.possible[key].add(Version(self.new_content(key), 0))
             elif crash and key not in self.durable:
                 self.possible[key].add(None)
         self.start()
 
 
-def check_above_a_bucket(directory, endpoint, transport, seed, steps=STEPS):
+def run_with_object_tier(directory, endpoint, transport, seed, steps=STEPS):
     settings = f"object.endpoints = '{endpoint}'\nobject.bucket = 'test'\nobject.timeout = 60"
     # The setting must win over an endpoint that was exported for other programs.
     environment = S3_CREDENTIALS | {"AWS_ENDPOINT_URL_S3": f"http://{free_address()}"}

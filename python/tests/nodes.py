@@ -1,4 +1,4 @@
-"""Nodes, started with the installed command, and their etcd and S3, in processes of their own."""
+"""Starts nodes with the installed command, and etcd and S3 servers, each as a process."""
 
 import contextlib
 import json
@@ -16,14 +16,14 @@ import urllib.request
 from pathlib import Path
 
 COMMAND = os.environ.get("TENSORTIER_TEST_COMMAND") or Path(sys.executable).with_name("tensortier")
-# So that a node ends with a test run that crashes.
-TIED = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
+# This command prefix makes a server end even if the test run crashes.
+DIE_WITH_PARENT = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
 S3_SERVER = Path(__file__).parent / "../../tools/s3-server"
 S3_CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 
 
 def eventually(condition):
-    """Return the first true result of `condition`, within a minute."""
+    """Poll `condition` and return its first true result. Fail after a minute."""
     deadline = time.monotonic() + 60
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -32,6 +32,8 @@ def eventually(condition):
 
 
 class Node(contextlib.ExitStack):
+    """A `tensortier serve` process, ready once constructed. Closing the object kills it."""
+
     def __init__(self, *flags, listen="127.0.0.1:0", admin="127.0.0.1:0", environment=None):
         super().__init__()
         log = Path(self.enter_context(tempfile.TemporaryDirectory())) / "log"
@@ -39,8 +41,9 @@ class Node(contextlib.ExitStack):
         with log.open("w") as stderr:
             state = {"XDG_STATE_HOME": str(log.parent)}
             variables = os.environ | state | (environment or {})
-            process = subprocess.Popen([*TIED, *command], stderr=stderr, env=variables)
-        self.process, self.log = self.enter_context(process), log.read_text
+            process = subprocess.Popen([*DIE_WITH_PARENT, *command], stderr=stderr, env=variables)
+        self.process = self.enter_context(process)
+        self.log = log.read_text
         self.callback(self.process.kill)
 
         def ready():
@@ -56,6 +59,7 @@ class Node(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def paused(self):
+        """Stop the process for the block, so that it keeps its connections but never answers."""
         self.process.send_signal(signal.SIGSTOP)
         os.waitpid(self.process.pid, os.WUNTRACED)
         try:
@@ -70,7 +74,7 @@ def free_address():
 
 
 def http_get(url, token=None):
-    """The status and the body, or `None` for both if nothing listens."""
+    """Return the status and the body, or `None` for both if nothing listens."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
@@ -96,7 +100,7 @@ def etcd_server(directory, url):
     command = ["etcd", "--data-dir", directory, "--heartbeat-interval=20", "--election-timeout=200"]
     command += ["--listen-client-urls", url, "--advertise-client-urls", url]
     command += ["--listen-peer-urls", f"http://{free_address()}"]
-    with running([*TIED, *command], stderr=subprocess.DEVNULL) as process:
+    with running([*DIE_WITH_PARENT, *command], stderr=subprocess.DEVNULL) as process:
         eventually(lambda: http_get(f"{url}/health")[0] == 200)
         yield process
 
@@ -104,10 +108,12 @@ def etcd_server(directory, url):
 @contextlib.contextmanager
 def s3_server(directory):
     """Yield the endpoint of a server that has the bucket `test`."""
-    # Below the ports that the kernel hands out, on an address of this process.
+    # The loopback address is derived from the pid and the port is below the ephemeral range, so
+    # nothing else can be using them.
     _, high, middle, low = os.getpid().to_bytes(4)
-    host, port = f"127.{high + 1}.{middle}.{low}", 3900
-    command = [*TIED, S3_SERVER, host, str(port), directory]
+    host = f"127.{high + 1}.{middle}.{low}"
+    port = 3900
+    command = [*DIE_WITH_PARENT, S3_SERVER, host, str(port), directory]
     environment = os.environ | S3_CREDENTIALS | {"AWS_SESSION_TOKEN": ""}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with running(command, env=environment, text=True, **pipes) as server:

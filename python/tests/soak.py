@@ -1,7 +1,7 @@
 """Three nodes with files, under mixed traffic, while clients and nodes are killed.
 
-`make soak` runs it for TENSORTIER_SOAK_MINUTES, by default 20. One node and one client are spared,
-so that a leak in either adds up.
+`make soak` runs it for TENSORTIER_SOAK_MINUTES, by default 20. One node and one client are never
+killed, so that a leak in either adds up.
 """
 
 import collections
@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import random
 import re
+import signal
 import statistics
 import time
 from pathlib import Path
@@ -32,10 +33,13 @@ PROCESSES = multiprocessing.get_context("spawn")
 
 
 def content(key, version):
-    """It begins with its version. Nine in ten are small, and most bytes are in the others."""
-    own = random.Random(f"{key} {version}")
-    size = own.randrange(16 << 10) if own.random() < 0.9 else own.randrange(4 * MIB)
-    return version.to_bytes(8) + (own.randbytes(251) * (size // 251))
+    """Return a value's bytes, which begin with its version.
+
+    Nine values in ten are small, but the large ones make up most of the bytes.
+    """
+    rng = random.Random(f"{key} {version}")
+    size = rng.randrange(16 << 10) if rng.random() < 0.9 else rng.randrange(4 * MIB)
+    return version.to_bytes(8) + (rng.randbytes(251) * (size // 251))
 
 
 def version_in(key, value):
@@ -45,6 +49,7 @@ def version_in(key, value):
 
 
 def use_cache(cache, rng):
+    """Make one random call on the cache, and return how many values it verified."""
     keys = [f"block-{rng.randrange(10_000)}" for _ in range(8)]
     if rng.random() < 0.5:
         cache.batch_put(keys, [content(key, 0) for key in keys], check=False)
@@ -58,8 +63,12 @@ def use_cache(cache, rng):
 
 
 def use_retained(retained, rng, possible):
-    """`possible` has the versions that each of this client's keys may be at."""
-    keys, action = rng.sample(sorted(possible), 4), rng.random()
+    """Make one random call on the retained namespace, and return how many keys it verified.
+
+    `possible` has the versions that each of this client's keys may have.
+    """
+    keys = rng.sample(sorted(possible), 4)
+    action = rng.random()
     if action < 0.5:
         values = retained.batch_get(keys, check=False)
         assert Status.CORRUPT not in values
@@ -81,21 +90,23 @@ def use_retained(retained, rng, possible):
     return 0
 
 
-def work(addresses, place, life, verified):
-    """It runs until it is killed."""
-    rng, transport = random.Random(life), ("shm", "tcp", "quic")[life % 3]
+def work(addresses, index, client_id, verified):
+    """Run one client until it is killed. Its replacement has its `index` and a new `client_id`."""
+    rng = random.Random(client_id)
+    transport = ("shm", "tcp", "quic")[client_id % 3]
     cache = Client(addresses, "cache", "cache", transport, timeout=5)
     retained = Client(addresses, "retained", "retained", transport, timeout=5)
-    # Its predecessors' keys, which cannot be listed while a node is down.
+    # Remove the keys of earlier clients with this index. Listing fails while a node is down.
     with contextlib.suppress(Error):
-        retained.batch_remove(retained.list_keys(f"{place}/"))
-    possible = {f"{place}/{life}/{number}": {None} for number in range(100)}
+        retained.batch_remove(retained.list_keys(f"{index}/"))
+    possible = {f"{index}/{client_id}/{number}": {None} for number in range(100)}
     until = time.monotonic() + 60 * MINUTES + 300
     while time.monotonic() < until:
-        verified[place] += use_cache(cache, rng) + use_retained(retained, rng, possible)
+        verified[index] += use_cache(cache, rng) + use_retained(retained, rng, possible)
 
 
 def usage(pid):
+    """Return a process's heap size in bytes, and its number of open file descriptors."""
     heap = int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
     return heap, len(os.listdir(f"/proc/{pid}/fd"))
 
@@ -118,11 +129,11 @@ class Cluster(contextlib.ExitStack):
 
     def restart(self, number, crash):
         process = self.nodes[number].process
-        process.kill() if crash else process.terminate()
+        process.send_signal(signal.SIGKILL if crash else signal.SIGTERM)
         assert process.wait() == (-9 if crash else 0), self.nodes[number].log()
         self.nodes[number] = self.start(number)
 
-    def is_whole(self):
+    def is_healthy(self):
         assert all(node.process.poll() is None for node in self.nodes), "a node has exited"
         with contextlib.suppress(UnreachableError), Client(self.addresses, "cache") as client:
             report = client.cluster()
@@ -134,49 +145,55 @@ class Cluster(contextlib.ExitStack):
 
 @pytest.mark.timeout(60 * MINUTES + 600)
 def test_no_wrong_byte_and_no_leak(tmp_path):
-    rng, verified = random.Random(1), PROCESSES.Array("q", CLIENTS, lock=False)
-    kills, samples = collections.Counter(), []
+    rng = random.Random(1)
+    verified = PROCESSES.Array("q", CLIENTS, lock=False)
+    kills = collections.Counter()
+    samples = []
     with Cluster(tmp_path) as cluster:
 
-        def start_client(place):
-            arguments = cluster.addresses, place, kills["client"] + place, verified
+        def start_client(index):
+            arguments = cluster.addresses, index, kills["client"] + index, verified
             worker = PROCESSES.Process(target=work, args=arguments, daemon=True)
             worker.start()
             return worker
 
-        eventually(cluster.is_whole)
-        spared, began = cluster.nodes[0], time.monotonic()
-        idle_descriptors = usage(spared.process.pid)[1]
-        clients = [start_client(place) for place in range(CLIENTS)]
-        kills["client"], last_kill = CLIENTS, dict.fromkeys(SECONDS_BETWEEN_KILLS, began)
+        eventually(cluster.is_healthy)
+        stable_node = cluster.nodes[0]
+        began = time.monotonic()
+        idle_descriptors = usage(stable_node.process.pid)[1]
+        clients = [start_client(index) for index in range(CLIENTS)]
+        kills["client"] = CLIENTS
+        last_kill = dict.fromkeys(SECONDS_BETWEEN_KILLS, began)
         while (now := time.monotonic()) < began + 60 * MINUTES:
             time.sleep(1)
             assert all(client.is_alive() for client in clients), "a client has failed"
-            pinned = spared.stats()["pinned_bytes"]
-            samples.append((*usage(spared.process.pid), pinned, *usage(clients[0].pid)))
+            pinned = stable_node.stats()["pinned_bytes"]
+            samples.append((*usage(stable_node.process.pid), pinned, *usage(clients[0].pid)))
             due = {what for what, at in last_kill.items() if now > at + SECONDS_BETWEEN_KILLS[what]}
             if "client" in due:
-                place = rng.randrange(1, CLIENTS)
-                clients[place].kill()
+                index = rng.randrange(1, CLIENTS)
+                clients[index].kill()
                 kills["client"] += CLIENTS
-                clients[place], last_kill["client"] = start_client(place), now
-            if "node" in due and cluster.is_whole():
+                clients[index] = start_client(index)
+                last_kill["client"] = now
+            if "node" in due and cluster.is_healthy():
                 cluster.restart(rng.randrange(1, 3), crash=rng.random() < 0.7)
-                kills["node"], last_kill["node"] = kills["node"] + 1, time.monotonic()
+                kills["node"] = kills["node"] + 1
+                last_kill["node"] = time.monotonic()
         for client in clients:
             client.kill()
-        eventually(cluster.is_whole)
+        eventually(cluster.is_healthy)
         for node in cluster.nodes:
             eventually(lambda n=node: not (s := n.stats())["pins"] and not s["in_flight_bytes"])
             assert node.stats()["counters"]["checksum_failures"] == 0
-        eventually(lambda: usage(spared.process.pid)[1] <= idle_descriptors + 64)
-        assert spared.stats()["counters"]["file_hits"] > 0
+        eventually(lambda: usage(stable_node.process.pid)[1] <= idle_descriptors + 64)
+        assert stable_node.stats()["counters"]["file_hits"] > 0
 
     print(f"\n{sum(verified)} values verified; {kills['client'] // CLIENTS - 1} clients killed")
     print(f"{kills['node']} nodes restarted; medians of each quarter:")
     assert all(verified) and kills["node"] > 0
     quarter = len(samples) // 4
-    slacks = {
+    tolerances = {
         "node heap": 8 * MIB,
         "node descriptors": 16,
         "pinned bytes": 16 * MIB,
@@ -184,8 +201,11 @@ def test_no_wrong_byte_and_no_leak(tmp_path):
         "client descriptors": 8,
     }
     growing = []
-    for (name, slack), series in zip(slacks.items(), zip(*samples, strict=True), strict=True):
+    for (name, tolerance), series in zip(
+        tolerances.items(), zip(*samples, strict=True), strict=True
+    ):
         medians = [statistics.median(series[at * quarter :][:quarter]) for at in range(4)]
         print(f"{name:20}", *(f"{median:14,.0f}" for median in medians))
-        growing += [name] * (medians[3] > 1.1 * max(medians[1:3]) + slack)
+        if medians[3] > 1.1 * max(medians[1:3]) + tolerance:
+            growing.append(name)
     assert not growing

@@ -1,3 +1,5 @@
+"""The transfer agent, with host memory and files."""
+
 import logging
 import multiprocessing
 import os
@@ -7,7 +9,7 @@ import pytest
 
 from tensortier import Agent, ArgumentError, Client, Error, RefusedError, UnreachableError
 
-WAIT = 60
+TIMEOUT = 60
 
 
 @pytest.fixture(params=["tcp", "quic"])
@@ -22,7 +24,7 @@ def decode(pipe):
     with Agent("decode") as agent:
         cache = np.zeros((4, 1 << 16), np.float32)
         pipe.send((agent.connection_info(), agent.register(cache)))
-        pipe.send((agent.notifications(WAIT), cache.sum(axis=1).tolist()))
+        pipe.send((agent.notifications(TIMEOUT), cache.sum(axis=1).tolist()))
         pipe.recv()
 
 
@@ -30,33 +32,36 @@ def test_prefill_writes_blocks_into_another_process():
     import torch
 
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=decode, args=(theirs,), daemon=True)
+    parent_end, child_end = context.Pipe()
+    process = context.Process(target=decode, args=(child_end,), daemon=True)
     process.start()
-    info, remote = ours.recv()
-    blocks, size = torch.ones(2, 1 << 16), 4 << 16
+    info, remote = parent_end.recv()
+    blocks = torch.ones(2, 1 << 16)
+    size = 4 << 16
     blocks[1] = 2
     with Agent("prefill") as agent:
         agent.register(blocks)
-        places = [remote.part(3 * size, size), remote.part(0, size)]
-        assert agent.is_registered(agent.load(info), places)
-        agent.write("decode", list(blocks), places, b"request\0 7").wait(WAIT)
-        assert ours.recv() == ({"prefill": [b"request\0 7"]}, [2 << 16, 0, 0, 1 << 16])
+        ranges = [remote.part(3 * size, size), remote.part(0, size)]
+        assert agent.is_registered(agent.load(info), ranges)
+        agent.write("decode", list(blocks), ranges, b"request\0 7").wait(TIMEOUT)
+        assert parent_end.recv() == ({"prefill": [b"request\0 7"]}, [2 << 16, 0, 0, 1 << 16])
         process.kill()
         process.join()
         with pytest.raises(UnreachableError, match='agent "decode"'):
-            agent.read("decode", [blocks[0]], places[:1]).wait(WAIT)
+            agent.read("decode", [blocks[0]], ranges[:1]).wait(TIMEOUT)
 
 
 def test_reads_take_ranges_and_read_only_memory_is_only_read(pair):
     a, b = pair
-    source, target = os.urandom(1000), bytearray(1000)
-    remote, local = b.register(source), a.register(target)
-    places = [remote.part(0, 10), (remote.address + 10, 990)]
-    a.read("b", [local.part(0, 10), memoryview(target)[10:]], places).wait(WAIT)
+    source = os.urandom(1000)
+    target = bytearray(1000)
+    remote = b.register(source)
+    local = a.register(target)
+    ranges = [remote.part(0, 10), (remote.address + 10, 990)]
+    a.read("b", [local.part(0, 10), memoryview(target)[10:]], ranges).wait(TIMEOUT)
     assert target == source
     with pytest.raises(ArgumentError, match="read-only"):
-        a.write("b", [target], [remote]).wait(WAIT)
+        a.write("b", [target], [remote]).wait(TIMEOUT)
     with pytest.raises(BufferError):
         target.clear()
     a.deregister(target)
@@ -68,18 +73,19 @@ def test_notifications_go_both_ways(pair):
     assert a.notifications() == {}
     for sender, receiver in (a, b), (b, a):
         messages = [b"", bytes(range(256)), b"last"]
-        [sender.notify(receiver.name, message) for message in messages][-1].wait(WAIT)
+        [sender.notify(receiver.name, message) for message in messages][-1].wait(TIMEOUT)
         assert receiver.notifications() == {sender.name: messages}
 
 
 def test_files_take_any_size(tmp_path):
-    memory, path = bytearray(os.urandom(100) + bytes(100)), tmp_path / "block"
+    memory = bytearray(os.urandom(100) + bytes(100))
+    path = tmp_path / "block"
     with Agent("a") as agent:
         whole = agent.register(memory)
-        agent.write(path, [whole.part(0, 100)], [(7, 100)]).wait(WAIT)
-        agent.read(path, [whole.part(100, 100)], [(7, 100)]).wait(WAIT)
+        agent.write(path, [whole.part(0, 100)], [(7, 100)]).wait(TIMEOUT)
+        agent.read(path, [whole.part(100, 100)], [(7, 100)]).wait(TIMEOUT)
         with pytest.raises(Error, match="No such file"):
-            agent.read(tmp_path / "missing", [whole], [(0, 200)]).wait(WAIT)
+            agent.read(tmp_path / "missing", [whole], [(0, 200)]).wait(TIMEOUT)
     assert memory[:100] == memory[100:] == path.read_bytes()[7:]
     memory.clear()
 

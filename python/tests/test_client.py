@@ -18,7 +18,7 @@ import tensortier
 from tensortier import ArgumentError, AsyncClient, BatchError, Client, Status
 
 
-def test_the_calls_on_keys(client, transport):
+def test_basic_calls_return_the_documented_results(client, transport):
     assert (client.transport, client.kind) == (transport, "cache")
     assert client.batch_put(["a", "b", "a"], [b"1", b"2", b"3"]) == [
         Status.OK,
@@ -129,7 +129,7 @@ def test_in_a_cache_a_dead_node_is_a_counted_miss(own_node):
         (lambda client: client.batch_exists(itertools.repeat("k")), "up to 1048576"),
     ],
 )
-def test_a_wrong_argument_is_named(node, call, cause):
+def test_an_invalid_argument_is_named_in_the_error(node, call, cause):
     with Client(node.address) as client, pytest.raises(ArgumentError, match=cause):
         call(client)
 
@@ -139,13 +139,15 @@ def test_flags_take_any_truth_value(client):
     assert client.batch_get_into(["k"], [bytearray(2)], check=0) == [Status.MISMATCH]
 
 
-def test_connecting(node, namespace, monkeypatch):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        nobody = f"127.0.0.1:{deaf.getsockname()[1]}"
-        with pytest.raises(tensortier.UnreachableError, match=f"{nobody}.*refused"):
-            Client(nobody)
-        monkeypatch.setenv("TENSORTIER_ADDRESS", f"{nobody},{node.address}")
+def test_a_client_tries_each_address_and_reports_why_it_cannot_connect(
+    node, namespace, monkeypatch
+):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        dead_address = f"127.0.0.1:{not_listening.getsockname()[1]}"
+        with pytest.raises(tensortier.UnreachableError, match=f"{dead_address}.*refused"):
+            Client(dead_address)
+        monkeypatch.setenv("TENSORTIER_ADDRESS", f"{dead_address},{node.address}")
         with Client(namespace=namespace, kind="retained") as client:
             assert (client.address, client.transport) == (node.address, "shm")
     with pytest.raises(tensortier.Error, match="closed"):
@@ -168,7 +170,7 @@ def test_registration_is_counted_and_holds_the_buffer(client):
     assert buffer == b"hello!"
 
 
-def test_a_view_holds_its_pages_while_an_export_lives(own_node):
+def test_a_view_holds_its_pages_while_an_array_made_from_it_lives(own_node):
     with Client(own_node.address) as client:
         client.put("k", bytes([7]) * 4096)
         with client.batch_view(["k", "no"]) as views:
@@ -202,10 +204,11 @@ def test_the_command_is_installed_and_stops_cleanly(own_node):
     assert own_node.process.wait() == 0
 
 
-def test_a_strided_value_over_the_limit_is_never_sent_as_something_else(own_node):
-    strided, endless = np.ones((3000, 2000), "f4").T, np.broadcast_to(np.uint8(1), (1 << 40,))
+def test_a_strided_value_over_the_limit_is_refused_and_is_sent_whole_once_it_fits(own_node):
+    strided = np.ones((3000, 2000), "f4").T
+    huge = np.broadcast_to(np.uint8(1), (1 << 40,))
     with Client(own_node.address) as client:
-        assert client.batch_put(["a", "b"], [b"x", endless], check=False)[1] is Status.TOO_LARGE
+        assert client.batch_put(["a", "b"], [b"x", huge], check=False)[1] is Status.TOO_LARGE
         own_node.close()
         with Node("--dram", "64MiB", listen=own_node.address):
             assert eventually(lambda: client.put("k", strided, check=False)) is Status.OK

@@ -28,7 +28,7 @@ from tensortier import (
 VALUE = bytes(range(256)) * 4096
 
 
-def test_a_handle_outlives_its_wait_and_signals_the_descriptor(own_node, transport):
+def test_a_handle_survives_a_wait_timeout_and_signals_the_eventfd(own_node, transport):
     with Client(own_node.address, transport=transport) as client:
         with own_node.paused():
             put = client.submit_put(["k"], [VALUE])
@@ -44,7 +44,7 @@ def test_a_handle_outlives_its_wait_and_signals_the_descriptor(own_node, transpo
             client.submit_get_into(["k"], [bytearray(1)]).wait()
 
 
-def test_cancel_lets_go_of_the_buffer(own_node, transport):
+def test_cancel_releases_the_buffer(own_node, transport):
     with Client(own_node.address, transport=transport) as client:
         client.put("k", VALUE)
         buffer = bytearray(len(VALUE))
@@ -74,7 +74,7 @@ def test_both_clients_have_the_same_calls():
     assert calls(Client) == calls(AsyncClient)
 
 
-def test_the_async_client(node, namespace, transport):
+def test_the_async_client_runs_each_call(node, namespace, transport):
     async def main():
         async with AsyncClient(node.address, namespace, transport=transport) as client:
             keys = [str(number) for number in range(200)]
@@ -93,7 +93,7 @@ def test_the_async_client(node, namespace, transport):
     asyncio.run(main())
 
 
-def test_a_cancelled_coroutine_lets_go_of_its_buffer(own_node, transport):
+def test_a_cancelled_coroutine_releases_its_buffer(own_node, transport):
     async def main():
         async with AsyncClient(own_node.address, transport=transport) as client:
             await client.put("k", VALUE)
@@ -148,7 +148,7 @@ sys.stdin.read()
 """
 
 
-def test_a_forked_child_connects_anew_and_keeps_nothing_of_its_parent(own_node, transport):
+def test_a_forked_child_reconnects_and_keeps_nothing_of_its_parent(own_node, transport):
     command = [sys.executable, "-c", FORKING, own_node.address, transport, "1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert (
@@ -176,13 +176,13 @@ for number in range(20):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-class Owned(bytearray):
-    """Unlike its base, it can have weak references."""
+class WeakrefBytearray(bytearray):
+    """A bytearray that supports weak references, which the built-in type does not."""
 
 
 def test_a_failed_handle_keeps_no_frame_alive(client):
     def fail():
-        buffer = Owned(1)
+        buffer = WeakrefBytearray(1)
         handle = client.submit_get_into(["k"], [buffer])
         for _ in range(2):
             with pytest.raises(BatchError, match="MISMATCH"):
@@ -197,7 +197,7 @@ def test_a_failed_handle_keeps_no_frame_alive(client):
 
 def test_a_finalizer_may_use_the_client(own_node):
     with Client(own_node.address) as client:
-        value = Owned(VALUE)
+        value = WeakrefBytearray(VALUE)
         weakref.finalize(value, client.put, "finalized", b"x")
         with own_node.paused():
             client.submit_put(["k"], [value])
@@ -222,7 +222,8 @@ def test_a_signal_handler_may_use_the_client_during_a_call(own_node):
 
 
 def test_every_buffer_of_a_call_is_released_even_if_one_is_refused(client):
-    keys, buffers = [str(n) for n in range(50)], [bytearray([n]) * 10 for n in range(50)]
+    keys = [str(n) for n in range(50)]
+    buffers = [bytearray([n]) * 10 for n in range(50)]
     for refused in range(50):
         with pytest.raises(ArgumentError, match=f"index {refused}"):
             client.batch_put(keys, [*buffers[:refused], 1.5, *buffers[refused + 1 :]])

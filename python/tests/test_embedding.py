@@ -1,3 +1,5 @@
+"""`EmbeddingCache`: sharing, the local cache, claims, and failures of the store."""
+
 import multiprocessing
 import signal
 import subprocess
@@ -28,7 +30,8 @@ def open_cache(node, namespace):
 
 class Encoder:
     def __init__(self, failing=()):
-        self.batches, self.failing = [], failing
+        self.batches = []
+        self.failing = failing
 
     def __call__(self, items):
         self.batches.append([item.key for item in items])
@@ -37,9 +40,9 @@ class Encoder:
         return [torch.full((item.tokens, 4), float(item.key)) for item in items]
 
 
-def described(value):
+def comparable(value):
     if isinstance(value, tuple):
-        return tuple(map(described, value))
+        return tuple(map(comparable, value))
     return None if value is None else (value.dtype, value.shape, value.tolist())
 
 
@@ -59,11 +62,13 @@ def described(value):
     ],
 )
 def test_a_value_reaches_another_cache_whole(open_cache, value):
-    writer, reader, key = open_cache(), open_cache(), -(2**70)
+    writer = open_cache()
+    reader = open_cache()
+    key = -(2**70)
     assert key not in reader and reader.get(key) is None
     writer.put(key, value, 123)
     assert key in reader and str(key) not in reader and len(reader) == 0
-    assert [described(reader.get(key)) for _ in range(2)] == [described(value)] * 2
+    assert [comparable(reader.get(key)) for _ in range(2)] == [comparable(value)] * 2
     assert {"misses": 1, "store_hits": 1, "local_hits": 1}.items() <= reader.stats().items()
 
 
@@ -98,7 +103,7 @@ def test_the_functions_of_an_unnamed_cache_never_get_each_others_values(node):
         models = Model(1), Model(2)
         assert [encoded(model.encode) for model in models * 2] == [1, 2, 1, 2]
         assert cache.stats()["encoded"] == 2 and cache.get(1) == 1
-        # Each takes the address of the one before.
+        # Each new model reuses the id of the one that was just freed.
         assert [encoded(Model(value).encode) for value in range(9)] == list(range(9))
 
 
@@ -112,7 +117,9 @@ def test_forks_of_an_unnamed_cache_share_nothing(node):
 
 
 def test_a_result_that_is_changed_in_place_changes_no_other(open_cache):
-    writer, reader, items = open_cache(), open_cache(), [Item(1, 2)] * 2
+    writer = open_cache()
+    reader = open_cache()
+    items = [Item(1, 2)] * 2
     writer.put(2, (torch.ones(2), None))
     for cache in writer, writer, reader, reader:
         for result in *cache.get_or_compute(items, Encoder()), cache.get(1), cache.get(2)[0]:
@@ -125,8 +132,9 @@ def test_a_misspelt_option_is_named(open_cache):
         open_cache(local_byte=1)
 
 
-def test_the_local_level_keeps_the_recent_within_its_bytes(open_cache):
-    cache, batch = open_cache(local_bytes="3500B"), torch.arange(1024.0).reshape(4, 256)
+def test_the_local_cache_keeps_the_most_recent_values_that_fit(open_cache):
+    cache = open_cache(local_bytes="3500B")
+    batch = torch.arange(1024.0).reshape(4, 256)
     for key in range(3):
         cache.put(key, batch[key], 1100)
     cache.get(0)
@@ -142,14 +150,16 @@ def test_the_local_level_keeps_the_recent_within_its_bytes(open_cache):
 def test_only_the_misses_are_encoded_once_each_and_within_the_budgets(open_cache):
     open_cache().get_or_compute([Item(0, 5)], Encoder())
     tokens = {0: 5, 1: 6, 2: 99, 3: 4, 4: 1, 5: 1, 6: 1, 7: 1}
-    items, encode = [Item(key, tokens[key]) for key in [*tokens, 3, 0]], Encoder()
+    items = [Item(key, tokens[key]) for key in [*tokens, 3, 0]]
+    encode = Encoder()
     values = open_cache().get_or_compute(items, encode, max_tokens=10, max_items=3)
     assert encode.batches == [[2], [1, 3], [4, 5, 6], [7]]
-    assert described(tuple(values)) == described(tuple(Encoder()(items)))
+    assert comparable(tuple(values)) == comparable(tuple(Encoder()(items)))
 
 
 def test_a_batch_that_raises_fails_only_its_own_items(open_cache):
-    cache, items = open_cache(claim_ttl=3600), [Item(key, 1) for key in (1, 2, 3, 4, 5, 3)]
+    cache = open_cache(claim_ttl=3600)
+    items = [Item(key, 1) for key in (1, 2, 3, 4, 5, 3)]
     with pytest.raises(BatchError, match=r"3 of 6 items failed.*out of memory") as raised:
         cache.get_or_compute(items, Encoder(failing={4}), max_items=2)
     failed = [isinstance(result, RuntimeError) for result in raised.value.results]
@@ -162,15 +172,17 @@ def test_a_batch_that_raises_fails_only_its_own_items(open_cache):
 
 @pytest.mark.parametrize("first_fails", [False, True])
 def test_a_caller_waits_for_another_that_is_encoding_the_same_item(open_cache, first_fails):
-    began, go_on, second = threading.Event(), threading.Event(), Encoder()
+    began = threading.Event()
+    resume = threading.Event()
+    second = Encoder()
 
     def slowly(items):
         began.set()
-        assert go_on.wait(60)
+        assert resume.wait(60)
         return Encoder(failing={1} if first_fails else ())(items)
 
     def then_release(items):
-        go_on.set()
+        resume.set()
         return second(items)
 
     with ThreadPoolExecutor() as threads:
@@ -181,23 +193,27 @@ def test_a_caller_waits_for_another_that_is_encoding_the_same_item(open_cache, f
     assert [value[0, 0] for value in values] == [1, 2]
 
 
-def test_the_claim_of_a_caller_that_died_is_waited_for_only_so_long(node, namespace, open_cache):
+def test_the_claim_of_a_caller_that_died_is_waited_for_only_until_claim_ttl(
+    node, namespace, open_cache
+):
     with Client(node.address, namespace) as client:
         client.put("claim/int/1", b"")
     assert open_cache(claim_ttl=0.1).get_or_compute([Item(1, 1)], Encoder())[0][0, 0] == 1
 
 
 @pytest.mark.parametrize("junk", [b"text", torch.full((9,), 7, dtype=torch.uint8), torch.ones(2)])
-def test_what_is_no_embedding_is_a_miss_and_is_replaced(node, namespace, open_cache, junk):
+def test_a_value_that_is_not_an_embedding_is_a_miss_and_is_replaced(
+    node, namespace, open_cache, junk
+):
     with Client(node.address, namespace) as client:
         client.put("int/1", junk)
     open_cache().get_or_compute([Item(1, 1)], Encoder())
     assert open_cache().get(1).shape == (1, 4)
 
 
-def test_it_serves_without_the_store_and_uses_it_once_that_is_there():
-    with Node("--dram", "1MiB") as gone:
-        address = gone.address
+def test_a_cache_works_without_a_node_and_uses_one_that_starts_later():
+    with Node("--dram", "1MiB") as stopped:
+        address = stopped.address
     with EmbeddingCache(address, local_bytes=0) as cache:
         assert cache.get_or_compute([Item(1, 1)], Encoder())[0][0, 0] == 1
         key = "long" * 1000
@@ -246,13 +262,14 @@ def test_the_package_alone_imports_no_framework():
 
 
 def test_a_put_leaves_the_value_that_another_cache_has_stored(open_cache):
-    first, second = open_cache(), open_cache()
+    first = open_cache()
+    second = open_cache()
     first.put("k", torch.ones(1))
     second.put("k", torch.zeros(1))
     assert second.get("k").item() == 1
 
 
-def stores(cache, key):
+def put_succeeds(cache, key):
     cache.put(key, torch.ones(1))
     return key in cache
 
@@ -261,7 +278,7 @@ def test_a_fork_of_a_cache_that_has_no_node_yet_finds_it():
     with Node("--dram", "1MiB") as node, node.paused():
         cache = EmbeddingCache(node.address, "e", local_bytes=0, timeout=0.2)
         context = multiprocessing.get_context("fork")
-        fork = context.Process(target=eventually, args=[lambda: stores(cache, "k")])
+        fork = context.Process(target=eventually, args=[lambda: put_succeeds(cache, "k")])
         fork.start()
         node.process.send_signal(signal.SIGCONT)
         fork.join()
@@ -270,12 +287,13 @@ def test_a_fork_of_a_cache_that_has_no_node_yet_finds_it():
 
 
 def test_a_cache_takes_a_renewed_token_once_its_own_has_expired(tmp_path, monkeypatch):
-    own, limited = tmp_path / "own", tmp_path / "limited"
+    own = tmp_path / "own"
+    limited = tmp_path / "limited"
     own.write_text("a-long-secret-of-the-cluster")
 
     def create(ttl):
-        terms = "--namespace", "e", "--role", "write", "--ttl", ttl, "--token-file", own
-        command = sys.executable, "-m", "tensortier", "token", "create", *terms
+        flags = "--namespace", "e", "--role", "write", "--ttl", ttl, "--token-file", own
+        command = sys.executable, "-m", "tensortier", "token", "create", *flags
         limited.write_bytes(subprocess.check_output(command))
 
     monkeypatch.setenv("TENSORTIER_SECURITY_TOKEN_FILE", str(own))
@@ -283,5 +301,5 @@ def test_a_cache_takes_a_renewed_token_once_its_own_has_expired(tmp_path, monkey
         create("3s")
         with EmbeddingCache(node.address, "e", local_bytes=0, token_file=limited) as cache:
             create("1h")
-            eventually(lambda: not stores(cache, "before"))
-            eventually(lambda: stores(cache, "after"))
+            eventually(lambda: not put_succeeds(cache, "before"))
+            eventually(lambda: put_succeeds(cache, "after"))

@@ -1,4 +1,4 @@
-"""Both sides stay awake between quick calls, and must fall asleep once those end."""
+"""A client and a node busy-poll between quick calls, and must stop once the calls end."""
 
 import os
 import time
@@ -10,7 +10,7 @@ from tensortier import Client
 
 
 def activity(process, prefix=""):
-    """How long and how often each of its threads has run."""
+    """Return the scheduler's statistics for each thread of `process` whose name has `prefix`."""
     threads = Path(f"/proc/{process}/task").iterdir()
     chosen = (thread for thread in threads if (thread / "comm").read_text().startswith(prefix))
     return {thread.name: (thread / "schedstat").read_text() for thread in chosen}

@@ -1,3 +1,5 @@
+"""Value leases: when their values are removed, and who may use them."""
+
 import os
 import subprocess
 import sys

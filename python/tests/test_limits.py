@@ -1,4 +1,4 @@
-"""Past a limit of docs/limits.md the refusal names the cause, and takes little memory."""
+"""Input past a limit of docs/limits.md gives an error that names the cause, in little memory."""
 
 import socket
 import subprocess
@@ -8,16 +8,20 @@ from nodes import COMMAND, Node
 
 from tensortier import Client, Status
 
-CAPPED = ["prlimit", f"--data={256 << 20}"]
+MEMORY_LIMIT = ["prlimit", f"--data={256 << 20}"]
 OBJECT = "object.endpoints = 'http://127.0.0.1:1'\nobject.bucket = 'b'\n"
 FILE = "file.paths = 'data'\nfile.capacity = '1MiB'\n"
 CLUSTER = "cluster.etcd = 'http://127.0.0.1:1'\n"
 URLS = [f"http://127.0.0.1:{port}" for port in range(1, 18)]
 
 
-def refusal(directory, *arguments):
+def error_output(directory, *arguments):
     done = subprocess.run(
-        [*CAPPED, COMMAND, *arguments], cwd=directory, capture_output=True, text=True, timeout=60
+        [*MEMORY_LIMIT, COMMAND, *arguments],
+        cwd=directory,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
     assert done.returncode in (1, 2), done.stderr
     assert len(done.stderr) < 2000
@@ -25,7 +29,7 @@ def refusal(directory, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("others", "setting", "value", "limit"),
+    ("other_settings", "setting", "value", "limit"),
     [
         ("", "node.id", "n" * 254, "253"),
         ("", "node.advertise", "h" * 254 + ":1", "253"),
@@ -59,10 +63,10 @@ def refusal(directory, *arguments):
     ],
     ids=lambda part: part if str(part).count(".") == 1 and len(part) < 30 else "",
 )
-def test_a_setting_past_its_limit_stops_the_start(tmp_path, others, setting, value, limit):
-    (tmp_path / "node.toml").write_text(f"{others}{setting} = {value!r}\n")
-    said = refusal(tmp_path, "serve", "--config", "node.toml")
-    assert setting in said and limit in said
+def test_a_setting_past_its_limit_stops_the_start(tmp_path, other_settings, setting, value, limit):
+    (tmp_path / "node.toml").write_text(f"{other_settings}{setting} = {value!r}\n")
+    message = error_output(tmp_path, "serve", "--config", "node.toml")
+    assert setting in message and limit in message
     assert [path.name for path in tmp_path.iterdir()] == ["node.toml"]
 
 
@@ -86,7 +90,7 @@ def test_a_command_refuses_input_past_its_limit(tmp_path, arguments, limit):
     (tmp_path / "long").write_text(f'{{"hash_ids": {[1] * (2**20 + 1)}}}')
     with (tmp_path / "huge").open("w") as sparse:
         sparse.truncate(2**30 + 1)
-    assert limit in refusal(tmp_path, *arguments.split())
+    assert limit in error_output(tmp_path, *arguments.split())
 
 
 def test_pins_are_limited_on_a_key_and_on_a_node():
@@ -101,7 +105,7 @@ def test_pins_are_limited_on_a_key_and_on_a_node():
         assert client.batch_pin(keys[16:], 3600) == [Status.OK]
 
 
-def test_an_admin_request_with_too_long_a_head_is_refused(node):
+def test_an_admin_request_with_oversized_headers_is_refused(node):
     host, port = node.admin.split(":")
     with socket.create_connection((host, int(port))) as connection:
         connection.sendall(b"GET /healthz HTTP/1.1\r\nx: ".ljust(64 << 10, b"x"))
@@ -109,22 +113,22 @@ def test_an_admin_request_with_too_long_a_head_is_refused(node):
 
 
 @pytest.mark.parametrize(
-    ("lines", "said"),
+    ("lines", "message"),
     [
         (["[quotas]", *(f"{number}=1" for number in range(65537))], "65536 quotas"),
         ([f"unknown{number} = 1" for number in range(5000)], "more follow"),
     ],
     ids=["quotas", "problems"],
 )
-def test_a_long_configuration_is_refused_briefly(tmp_path, lines, said):
+def test_a_long_configuration_is_refused_briefly(tmp_path, lines, message):
     (tmp_path / "node.toml").write_text("\n".join(lines))
-    command = [*CAPPED, COMMAND, "config", "check", tmp_path / "node.toml"]
+    command = [*MEMORY_LIMIT, COMMAND, "config", "check", tmp_path / "node.toml"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1 and said in done.stdout + done.stderr
+    assert done.returncode == 1 and message in done.stdout + done.stderr
     assert (done.stdout + done.stderr).count("\n") < 1100
 
 
-def test_standard_input_is_not_measured_by_a_file_named_like_it(tmp_path):
+def test_standard_input_is_not_confused_with_a_file_named_dash(tmp_path):
     (tmp_path / "-").write_bytes(bytes(2 << 20))
     command = [COMMAND, "config", "check", "-"]
     done = subprocess.run(command, cwd=tmp_path, input=b"dram.capacity = '1MiB'", timeout=60)

@@ -1,5 +1,7 @@
+"""Runs the model of `model.py` on each transport, namespace kind and tier."""
+
 import pytest
-from model import FILES, SEEDS, Model, check_above_a_bucket
+from model import FILES, SEEDS, Model, run_with_object_tier
 
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
@@ -14,5 +16,5 @@ def test_a_node_behaves_as_a_map(tmp_path, tier, settings, transport, kind, seed
     assert tier in model.tiers_seen
 
 
-def test_a_node_above_a_bucket_behaves_as_a_map(tmp_path, s3, transport, seed):
-    check_above_a_bucket(tmp_path, s3, transport, seed)
+def test_a_node_with_an_object_tier_behaves_as_a_map(tmp_path, s3, transport, seed):
+    run_with_object_tier(tmp_path, s3, transport, seed)

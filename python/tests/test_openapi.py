@@ -1,4 +1,4 @@
-"""The admin port against its own description."""
+"""Checks the admin port against its OpenAPI description, with Schemathesis."""
 
 import subprocess
 import sys
@@ -17,7 +17,7 @@ CHECKS = [
     "response_schema_conformance",
     "ignored_auth",
 ]
-# Otherwise nearly every request would end at "no such namespace".
+# Without a fixed namespace, nearly every generated request would fail with "no such namespace".
 SETTINGS = """
 [[operations]]
 include-path-regex = "keys|clear"

@@ -27,7 +27,7 @@ TOKEN = "0123456789abcdef"
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """It has a token and a certificate, as Notepad and PowerShell save them."""
+    """A home directory with a token and a certificate, as Notepad and PowerShell save them."""
     home = tmp_path_factory.mktemp("home")
     (home / "token").write_text(f"{TOKEN}\r\n", encoding="utf-8-sig")
     (home / "wide").write_text(f"{TOKEN}\r\n", encoding="utf-16")
@@ -56,7 +56,7 @@ def secured(home):
 
 @pytest.fixture
 def environment(secured, home, monkeypatch):
-    """As `docker --env-file` passes a file that has quotes and Windows line ends."""
+    """Set the variables as `docker --env-file` does from a file with quotes and CRLF line ends."""
     monkeypatch.setenv("HOME", str(home))
     for name, value in {
         "ADDRESS": secured.address,
@@ -124,7 +124,7 @@ def test_options_may_be_text_as_yaml_gives_them(own_node):
     address = f'["{own_node.address}"]'
     with Client(address, 7, timeout="200ms", verify="no", request_items="8", **sizes) as client:
         assert client.namespace == "7"
-        # A node without files refuses a put that is durable.
+        # A node without a file tier refuses a durable put, which shows how the text was read.
         assert client.put("k", b"x", ttl="1h", durable="false", deadline="1m") is Status.OK
         with pytest.raises(Error):
             client.put("other", b"x", durable="true")

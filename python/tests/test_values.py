@@ -1,4 +1,4 @@
-"""What can be put, and what comes back."""
+"""The types that can be put, and the types that a get returns for them."""
 
 import array
 import ctypes
@@ -11,11 +11,11 @@ import torch
 from tensortier import ArgumentError, Client, Stat, Status
 
 
-def raw(tensor):
+def tensor_bytes(tensor):
     return tensor.resolve_conj().contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()
 
 
-def noise(*shape, dtype):
+def random_tensor(*shape, dtype):
     count = int(np.prod(shape)) * dtype.itemsize
     generator = torch.Generator().manual_seed(count)
     limit = 2 if dtype is torch.bool else 256
@@ -79,9 +79,9 @@ def test_arrays_keep_their_dtype_and_shape(client):
 
 def test_tensors_keep_their_dtype_and_shape(client):
     dtypes = [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64, torch.bool]
-    cube = noise(4, 6, 300, dtype=torch.bfloat16)
+    cube = random_tensor(4, 6, 300, dtype=torch.bfloat16)
     tensors = [
-        *(noise(3, 5, dtype=dtype) for dtype in dtypes),
+        *(random_tensor(3, 5, dtype=dtype) for dtype in dtypes),
         cube[:, 2:4],
         cube.permute(2, 0, 1),
         cube[1, 1, 1],
@@ -94,15 +94,16 @@ def test_tensors_keep_their_dtype_and_shape(client):
     client.batch_put(keys, tensors)
     for put, got in zip(tensors, client.batch_get(keys), strict=True):
         assert (type(got), got.dtype, got.shape) == (torch.Tensor, put.dtype, put.shape)
-        assert raw(got) == raw(put.detach())
+        assert tensor_bytes(got) == tensor_bytes(put.detach())
     assert client.batch_stat(["0", "no"]) == [Stat(30, "bfloat16", (3, 5), "dram"), None]
 
 
 @pytest.mark.parametrize("part", [np.s_[:, 1:3], np.s_[..., ::3]], ids=["long runs", "short runs"])
 def test_a_strided_buffer_is_filled_and_its_gaps_are_not(client, part):
-    source = noise(4, 6, 300, dtype=torch.int16)
+    source = random_tensor(4, 6, 300, dtype=torch.int16)
     client.put("k", source[part])
-    target, expected = torch.zeros_like(source), torch.zeros_like(source)
+    target = torch.zeros_like(source)
+    expected = torch.zeros_like(source)
     assert client.batch_get_into(["no"], [target[part]]) == [Status.NOT_FOUND]
     assert not target.any()
     assert client.batch_get_into(["k"], [target[part]]) == [Status.OK]
@@ -114,7 +115,7 @@ def test_a_buffer_needs_the_size_and_if_typed_the_dtype(client):
     client.put("k", torch.ones(4))
     fitting = [np.zeros((2, 2), np.float32), bytearray(16), [torch.zeros(1), torch.zeros(3)]]
     assert client.batch_get_into(["k"] * 3, fitting) == [Status.OK] * 3
-    assert fitting[0].all() and fitting[1] == raw(torch.ones(4)) and fitting[2][1].all()
+    assert fitting[0].all() and fitting[1] == tensor_bytes(torch.ones(4)) and fitting[2][1].all()
     unfit = [torch.zeros(5), torch.zeros(4, dtype=torch.int32), np.zeros(2)]
     assert client.batch_get_into(["k"] * 3, unfit, check=False) == [Status.MISMATCH] * 3
     assert not any(buffer.any() for buffer in unfit)

@@ -1,3 +1,5 @@
+"""Refuses to run outside `tools/offline`, and provides a local Ray cluster."""
+
 import os
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""LMCache's in-process engine. Only the copy to and from the GPU is stood in for."""
+"""The plugin in LMCache's in-process engine. Only the copy to and from the GPU is mocked."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from tensortier.lmcache import StoragePlugin
 TOKENS = list(range(600))
 
 
-class Device:
+class MockGpuConnector:
     def __init__(self, layers, width, dtype):
         self.kv = torch.rand(2, layers, len(TOKENS), width).mul(255).to(dtype)
 
@@ -34,9 +34,9 @@ class Device:
             self.kv[:, :, start:end] = chunk.tensor
 
 
-def configured(address, namespace, options=(), **settings):
+def plugin_config(address, namespace, options=(), **settings):
     own = {"module_path": "tensortier.lmcache", "class_name": "StoragePlugin"}
-    # Pins outlast the test, so that their expiry cannot pass for an unpin.
+    # Pins outlast the test, so that their expiry cannot be mistaken for an unpin.
     own |= {"address": address, "namespace": namespace, "pin_ttl": 3600, **dict(options)}
     return LMCacheEngineConfig.from_defaults(
         local_cpu=False,
@@ -57,7 +57,9 @@ class Engine(LMCacheEngine):
         shape = (layers, 2, 256, 1, width)
         metadata = LMCacheMetadata("org/model", 1, 1, 0, 0, dtype, shape)
         tokens = ChunkedTokenDatabase(config, metadata)
-        super().__init__(config, metadata, tokens, Device(layers, width, dtype), None, None)
+        super().__init__(
+            config, metadata, tokens, MockGpuConnector(layers, width, dtype), None, None
+        )
         self.post_init()
         self.plugin = self.storage_manager.storage_backends["store"]
         self.keys = [key for _, _, key in tokens.process_tokens(TOKENS)]
@@ -85,7 +87,9 @@ def start(own_node, namespace, monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def start(layers=4, width=64, dtype=torch.bfloat16, **options):
-            engine = Engine(configured(own_node.address, namespace, options), layers, width, dtype)
+            engine = Engine(
+                plugin_config(own_node.address, namespace, options), layers, width, dtype
+            )
             stack.callback(engine.close)
             stack.callback(eventually, lambda: engine.allocations() == 0)
             return engine
@@ -94,7 +98,8 @@ def start(own_node, namespace, monkeypatch):
 
 
 def test_another_engine_gets_the_same_bits_and_pins_end(start, own_node):
-    writer, reader = start(), start()
+    writer = start()
+    reader = start()
     assert reader.lookup(TOKENS) == 0
     writer.store_and_wait()
     assert reader.lookup(TOKENS[:520]) == 512
@@ -113,7 +118,8 @@ def test_another_engine_gets_the_same_bits_and_pins_end(start, own_node):
 
 @pytest.mark.parametrize("geometry", [(4, 32), (8, 32), (3, 64)])
 def test_chunks_of_another_geometry_miss_and_are_kept_beside_them(start, geometry):
-    first, other = start(), start(*geometry)
+    first = start()
+    other = start(*geometry)
     first.store_and_wait()
     assert other.lookup(TOKENS) == other.retrieved() == 0
     other.store_and_wait()
@@ -138,7 +144,7 @@ def test_a_uint8_cache_is_shared_only_under_a_named_format(start, caplog):
 
 @pytest.fixture
 def start_in_vllm(start, monkeypatch):
-    """vLLM is stood in for by the fields of its configuration that the plugin reads."""
+    """Start engines under a mock vLLM, which has only the settings that the plugin reads."""
 
     def start_in_vllm(
         cache_dtype="fp8_e4m3", quantization=None, lora=None, first_layer=0, load="auto"
@@ -214,7 +220,8 @@ def test_a_put_holds_its_chunks_and_does_not_wait(start, own_node):
 
 def test_a_prefetch_ends_its_pins_and_a_cancelled_one_frees_its_chunks(start, own_node):
     engine = start()
-    plugin, keys = engine.plugin, engine.keys
+    plugin = engine.plugin
+    keys = engine.keys
     engine.store_and_wait()
     assert engine.on_loop(plugin.batched_async_contains("one", keys, pin=True)).result() == 3
     assert own_node.stats()["pinned_bytes"] > 0
@@ -224,7 +231,8 @@ def test_a_prefetch_ends_its_pins_and_a_cancelled_one_frees_its_chunks(start, ow
         chunk.ref_count_down()
     eventually(lambda: own_node.stats()["pinned_bytes"] == 0)
 
-    began, load = threading.Event(), plugin._load_prefix
+    began = threading.Event()
+    load = plugin._load_prefix
     plugin._load_prefix = lambda keys: began.set() or load(keys)
 
     async def cancel_midway():
@@ -240,7 +248,7 @@ def test_a_prefetch_ends_its_pins_and_a_cancelled_one_frees_its_chunks(start, ow
 
 def test_wrong_settings_are_named(own_node):
     with pytest.raises(ArgumentError, match="use_layerwise"):
-        StoragePlugin(config=configured(own_node.address, "x", use_layerwise=True))
+        StoragePlugin(config=plugin_config(own_node.address, "x", use_layerwise=True))
     for name, cause in (
         ("storage_plugin.store.adress", "'adress'; did you mean 'address'"),
         ("storage_plugin.store.pin_ttl", "pin_ttl must"),
@@ -253,7 +261,7 @@ def test_wrong_settings_are_named(own_node):
         ("store_shard", "did you mean 'storage_plugin.store.shard'"),
         ("store.shard", "did you mean 'storage_plugin.store.shard'"),
     ):
-        config = configured(own_node.address, "x")
+        config = plugin_config(own_node.address, "x")
         config.extra_config[name] = 0
         with pytest.raises(ArgumentError, match=cause):
             StoragePlugin(config=config)

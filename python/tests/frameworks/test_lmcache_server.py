@@ -1,4 +1,4 @@
-"""LMCache's multiprocess mode: its server, and the adapter as its factory makes it."""
+"""The adapter for LMCache's multiprocess mode, in a real server and from LMCache's factory."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ KEYS = [ObjectKey(bytes([number]) * 32, "org/model", 0) for number in range(3)]
 
 
 def plugin(address, **params):
-    """Its pins outlast the test, so that their expiry cannot pass for an unlock."""
+    """Return the adapter's JSON. Pins outlast the test, so expiry is not mistaken for an unlock."""
     return {
         "type": "plugin",
         "module_path": "tensortier.lmcache",
@@ -56,7 +56,7 @@ def serving(address, log):
 
 
 def checksums(first, end):
-    """Of each request's KV cache, as its warm pass retrieves it into zeroed memory."""
+    """Run LMCache's benchmark, and return the checksum of each KV cache that it retrieves."""
     command = [LMCACHE, "bench", "server", "--mode=cpu", f"--start={first}", f"--end={end}"]
     command += ["--rpc-url=tcp://127.0.0.1:5555", "--url=http://127.0.0.1:8080", "--interval=0"]
     command += ["--kvcache-shape-spec=(2,256,16,2,64):float16:4", "--num-blocks=256"]
@@ -88,7 +88,9 @@ def test_a_restarted_server_returns_the_same_checksums_and_outlives_the_node(tmp
             eventually(lambda: counters()["puts"] == 2)
 
 
-class Rig(contextlib.ExitStack):
+class AdapterHarness(contextlib.ExitStack):
+    """An adapter with its own L1 memory, and blocking versions of its tasks."""
+
     def __init__(self, address, **params):
         super().__init__()
         arena = torch.zeros(8 << 20, dtype=torch.uint8)
@@ -124,7 +126,8 @@ class Rig(contextlib.ExitStack):
         return hits.get_indices_list()
 
     def load(self, keys, chunks):
-        task, query = self.adapter.submit_load_task(keys, chunks), self.adapter.query_load_result
+        task = self.adapter.submit_load_task(keys, chunks)
+        query = self.adapter.query_load_result
         return self.result(self.adapter.get_load_event_fd(), lambda: query(task)).get_indices_list()
 
 
@@ -134,60 +137,66 @@ def contents(chunks):
 
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float16, torch.uint8]])
 def test_locks_are_pins_and_loads_return_what_was_stored(own_node, dtypes):
-    with Rig(own_node.address, kv_format="fp8_e4m3") as rig:
-        stored, loaded = rig.chunks(2, dtypes=dtypes), rig.chunks(3, dtypes=dtypes)
+    with AdapterHarness(own_node.address, kv_format="fp8_e4m3") as harness:
+        stored = harness.chunks(2, dtypes=dtypes)
+        loaded = harness.chunks(3, dtypes=dtypes)
         size = 2 * stored[0].get_size()
-        assert rig.store(KEYS[::2], stored).bytes_transferred() == size
-        assert rig.store(KEYS[::2], stored) == 0
+        assert harness.store(KEYS[::2], stored).bytes_transferred() == size
+        assert harness.store(KEYS[::2], stored) == 0
         salted = ObjectKey(KEYS[0].chunk_hash, "org/model", 0, cache_salt="other user")
-        assert rig.lock([*KEYS, salted]) == [0, 2] and own_node.stats()["pinned_bytes"] == size
-        assert rig.load(KEYS, loaded) == [0, 2] and contents(loaded[::2]) == contents(stored)
-        rig.adapter.submit_unlock(KEYS[::2])
+        assert harness.lock([*KEYS, salted]) == [0, 2] and own_node.stats()["pinned_bytes"] == size
+        assert harness.load(KEYS, loaded) == [0, 2] and contents(loaded[::2]) == contents(stored)
+        harness.adapter.submit_unlock(KEYS[::2])
         eventually(lambda: own_node.stats()["pinned_bytes"] == 0)
-        rig.adapter.delete(KEYS)
-        assert rig.lock(KEYS) == [] and rig.adapter.get_usage().total_bytes_used == 0
+        harness.adapter.delete(KEYS)
+        assert harness.lock(KEYS) == [] and harness.adapter.get_usage().total_bytes_used == 0
 
 
 def test_a_lock_that_is_never_released_expires(own_node):
-    with Rig(own_node.address, pin_ttl=0.2) as rig, Client(own_node.address) as client:
-        rig.store(KEYS, rig.chunks(3))
-        assert rig.lock(KEYS) == [0, 1, 2]
+    with (
+        AdapterHarness(own_node.address, pin_ttl=0.2) as harness,
+        Client(own_node.address) as client,
+    ):
+        harness.store(KEYS, harness.chunks(3))
+        assert harness.lock(KEYS) == [0, 1, 2]
         client.put("clock", b"", ttl=0.3)
         eventually(lambda: client.get("clock") is None)
         assert own_node.stats()["pinned_bytes"] == 0
 
 
 def test_another_size_or_dtype_is_a_miss_that_leaves_the_buffer_alone(own_node):
-    with Rig(own_node.address) as rig:
-        rig.store(KEYS, rig.chunks(3))
+    with AdapterHarness(own_node.address) as harness:
+        harness.store(KEYS, harness.chunks(3))
         buffers = [
-            *rig.chunks(1, width=32),
-            *rig.chunks(1, dtypes=[torch.bfloat16]),
-            *rig.chunks(1),
+            *harness.chunks(1, width=32),
+            *harness.chunks(1, dtypes=[torch.bfloat16]),
+            *harness.chunks(1),
         ]
         before = contents(buffers[:2])
-        assert rig.load(KEYS, buffers) == [2] and contents(buffers[:2]) == before
-        assert rig.lock(KEYS) == [2]
+        assert harness.load(KEYS, buffers) == [2] and contents(buffers[:2]) == before
+        assert harness.lock(KEYS) == [2]
 
 
 def test_groups_of_other_dtypes_and_the_same_size_are_a_miss(own_node):
-    with Rig(own_node.address, kv_format="fp8_e4m3") as rig:
-        assert rig.store(KEYS, rig.chunks(3, dtypes=[torch.float16, torch.uint8])).is_successful()
+    with AdapterHarness(own_node.address, kv_format="fp8_e4m3") as harness:
+        assert harness.store(
+            KEYS, harness.chunks(3, dtypes=[torch.float16, torch.uint8])
+        ).is_successful()
         groups = [torch.bfloat16, torch.uint8], [torch.uint8, torch.float16]
-        buffers = [rig.chunks(1, dtypes=dtypes)[0] for dtypes in groups]
-        assert rig.load(KEYS[:2], buffers) == []
+        buffers = [harness.chunks(1, dtypes=dtypes)[0] for dtypes in groups]
+        assert harness.load(KEYS[:2], buffers) == []
 
 
 def test_a_chunk_of_two_stages_is_not_loaded_as_one_of_two_tensor_ranks(own_node):
-    with Rig(own_node.address) as rig:
-        assert rig.store(KEYS[:1], rig.chunks(1, layers=4, width=64)).is_successful()
-        buffers = rig.chunks(1, layers=2, width=128)
+    with AdapterHarness(own_node.address) as harness:
+        assert harness.store(KEYS[:1], harness.chunks(1, layers=4, width=64)).is_successful()
+        buffers = harness.chunks(1, layers=2, width=128)
         before = contents(buffers)
-        assert rig.load(KEYS[:1], buffers) == [] and contents(buffers) == before
+        assert harness.load(KEYS[:1], buffers) == [] and contents(buffers) == before
 
 
 def keys_of(rank):
-    """As LMCache makes them for an engine of 16 tensor-parallel ranks with two servers."""
+    """Return a rank's keys, as LMCache makes them for 16 tensor-parallel ranks on two servers."""
     place = ParallelStrategy(False, 16, rank, tp_size=16, pp_size=1, n_servers=2)
     kv_rank = ObjectKey.ComputeKVRank(*[place.kv_world_size, place.kv_worker_id] * 2)
     return [ObjectKey(bytes(32), "org/model", kv_rank)]
@@ -197,22 +206,27 @@ def keys_of(rank):
 def test_the_servers_of_one_engine_keep_their_ranks_apart(own_node, caplog, shards):
     assert keys_of(0) == keys_of(8)
     with (
-        Rig(own_node.address, shard=shards[0]) as one,
-        Rig(own_node.address, shard=shards[1]) as two,
+        AdapterHarness(own_node.address, shard=shards[0]) as one,
+        AdapterHarness(own_node.address, shard=shards[1]) as two,
     ):
         stored = one.chunks(1), two.chunks(1)
         one.store(keys_of(0), stored[0])
         assert two.lock(keys_of(8)) == two.load(keys_of(8), two.chunks(1)) == []
         two.store(keys_of(8), stored[1])
-        for rig, rank, chunks in zip((one, two), (0, 8), stored, strict=True):
-            loaded = rig.chunks(1)
-            assert rig.load(keys_of(rank), loaded) == [0] and contents(loaded) == contents(chunks)
+        for harness, rank, chunks in zip((one, two), (0, 8), stored, strict=True):
+            loaded = harness.chunks(1)
+            assert harness.load(keys_of(rank), loaded) == [0] and contents(loaded) == contents(
+                chunks
+            )
     assert caplog.text.count('set "shard"') == shards.count(None)
 
 
 def test_uint8_chunks_are_shared_only_under_a_named_format(own_node, caplog):
     def loads(writer, reader):
-        with Rig(own_node.address, **writer) as one, Rig(own_node.address, **reader) as two:
+        with (
+            AdapterHarness(own_node.address, **writer) as one,
+            AdapterHarness(own_node.address, **reader) as two,
+        ):
             for _ in range(2):
                 one.store(KEYS, one.chunks(3, dtypes=[torch.uint8]))
             return two.load(KEYS, two.chunks(3, dtypes=[torch.uint8])) == [0, 1, 2]
@@ -236,16 +250,17 @@ def test_wrong_settings_are_named(node, monkeypatch, params, beside, cause):
     flag = json.dumps(plugin(node.address, **params) | beside)
     monkeypatch.setattr(sys, "argv", ["lmcache", "server", "--l2-adapter", flag])
     with pytest.raises(ArgumentError, match=cause):
-        Rig(node.address, **params)
+        AdapterHarness(node.address, **params)
 
 
-def test_submits_do_not_wait_for_a_silent_node_and_close_lets_go(own_node):
-    with Rig(own_node.address, timeout=2) as rig:
-        adapter, buffers = rig.adapter, rig.chunks(3)
-        rig.store(KEYS, rig.chunks(3))
+def test_submits_do_not_wait_for_a_silent_node_and_close_releases_the_buffers(own_node):
+    with AdapterHarness(own_node.address, timeout=2) as harness:
+        adapter = harness.adapter
+        buffers = harness.chunks(3)
+        harness.store(KEYS, harness.chunks(3))
         before = contents(buffers)
         with own_node.paused():
-            adapter.submit_store_task(KEYS, rig.chunks(3))
+            adapter.submit_store_task(KEYS, harness.chunks(3))
             lookup = adapter.submit_lookup_and_lock_task(KEYS, {})
             load = adapter.submit_load_task(KEYS, buffers)
             adapter.submit_unlock(KEYS)
@@ -258,12 +273,12 @@ def test_submits_do_not_wait_for_a_silent_node_and_close_lets_go(own_node):
         assert contents(buffers) == before
 
 
-def test_it_starts_before_its_node_does():
+def test_the_adapter_starts_before_its_node_does():
     with Node("--dram", "1MiB") as gone:
         address = gone.address
-    with Rig(address) as rig:
-        chunks = rig.chunks(3)
-        assert not rig.store(KEYS, chunks).is_successful() and rig.lock(KEYS) == []
-        assert rig.load(KEYS, chunks) == [] and not rig.adapter.report_status()["connected"]
+    with AdapterHarness(address) as harness:
+        chunks = harness.chunks(3)
+        assert not harness.store(KEYS, chunks).is_successful() and harness.lock(KEYS) == []
+        assert harness.load(KEYS, chunks) == [] and not harness.adapter.report_status()["connected"]
         with Node("--dram", "1MiB", listen=address):
-            eventually(lambda: rig.store(KEYS, chunks).is_successful())
+            eventually(lambda: harness.store(KEYS, chunks).is_successful())

@@ -1,3 +1,5 @@
+"""The Ray transport, with real actors on one host."""
+
 import sys
 
 import pytest
@@ -21,7 +23,7 @@ def sample(seed):
     return {"tensors": tensors, "note": "not a tensor"}
 
 
-def described(value):
+def comparable(value):
     return [(item.dtype, item.shape, item.tolist()) for item in value["tensors"]], value["note"]
 
 
@@ -41,7 +43,7 @@ def start_worker():
             return torch.full((count,), float(value))
 
         def matches(self, value, seed):
-            return described(value) == described(sample(seed))
+            return comparable(value) == comparable(sample(seed))
 
     return Worker.remote()
 
@@ -64,18 +66,19 @@ def used_bytes(store):
 
 
 def stored(workers, *values):
-    """References whose tensors are in the store, and which the driver has not fetched."""
+    """Return references whose tensors are in the store, and which the driver has not fetched."""
     refs = [workers[0].fill.remote(100_000, value) for value in values]
     ray.wait(refs, num_returns=len(refs), fetch_local=False)
     ray.get(workers[0].echo.remote(torch.ones(1)))
     return refs
 
 
-def test_tensors_travel_and_are_collected(store, workers):
+def test_tensors_reach_other_processes_and_are_removed_when_freed(store, workers):
     source, sink = workers
-    made, put = source.make.remote(1), ray.put(sample(2), _tensor_transport="tensortier")
+    made = source.make.remote(1)
+    put = ray.put(sample(2), _tensor_transport="tensortier")
     assert ray.get([sink.matches.remote(made, 1), sink.matches.remote(put, 2)]) == [True, True]
-    assert described(ray.get(made)) == described(sample(1))
+    assert comparable(ray.get(made)) == comparable(sample(1))
     assert ray.get(source.echo.remote("no tensors")) == "no tensors"
     assert store.stats()["counters"]["hit_bytes"] >= 3 * 600_000 and used_bytes(store) > 1_200_000
     del made, put
@@ -83,14 +86,16 @@ def test_tensors_travel_and_are_collected(store, workers):
 
 
 def test_a_fetch_fills_the_target_buffer(workers):
-    [ref], target = stored(workers, 5), torch.zeros(100_000)
+    [ref] = stored(workers, 5)
+    target = torch.zeros(100_000)
     set_target_for_ref(ref, [target])
     assert ray.get(ref).data_ptr() == target.data_ptr() and target.eq(5).all()
 
 
 def test_fetches_start_together_and_a_timeout_releases_them_all(store, workers, monkeypatch):
     refs = stored(workers, 1, 2, 3)
-    transport, running = get_tensor_transport_manager("TENSORTIER"), []
+    transport = get_tensor_transport_manager("TENSORTIER")
+    running = []
     wait = transport.wait_fetch_complete
 
     def watched_wait(*arguments, **options):
@@ -107,19 +112,21 @@ def test_fetches_start_together_and_a_timeout_releases_them_all(store, workers, 
 
 @pytest.mark.parametrize("timeout", [0, 0.5])
 def test_no_target_is_written_after_a_get_has_raised(store, workers, timeout):
-    refs, targets = stored(workers, 1, 2), [torch.zeros(100_000) for _ in range(2)]
+    refs = stored(workers, 1, 2)
+    targets = [torch.zeros(100_000) for _ in range(2)]
     for ref, target in zip(refs, targets, strict=True):
         set_target_for_ref(ref, [target])
     with store.paused(), pytest.raises(GetTimeoutError) as raised:
         ray.get(refs, timeout=timeout)
     assert ray.get(stored(workers, 4))[0][0] == 4 and not any(map(torch.any, targets))
-    # Until here, its traceback has kept the fetches alive.
+    # Until here, the exception's traceback has kept the fetches alive.
     del raised
     assert [value[-1] for value in ray.get(refs)] == [1, 2]
 
 
 def test_an_abort_ends_a_stalled_transfer_and_the_actor_lives(store, workers):
-    sink, made = workers[1], workers[0].make.remote(3)
+    sink = workers[1]
+    made = workers[0].make.remote(3)
     assert ray.get(sink.matches.remote(made, 3))
 
     def abort_once_it_runs(self, obj_id):
@@ -130,7 +137,7 @@ def test_an_abort_ends_a_stalled_transfer_and_the_actor_lives(store, workers):
 
     with store.paused():
         checked = sink.matches.remote(made, 3)
-        # The group that Ray itself aborts from.
+        # Ray itself aborts transfers from this concurrency group.
         call = sink.__ray_call__.options(concurrency_group="_ray_system_error")
         eventually(lambda: ray.get(call.remote(abort_once_it_runs, made.hex())))
         with pytest.raises(Exception, match="aborted"):
@@ -153,11 +160,13 @@ def test_a_full_store_and_a_lost_object_fail_only_their_tasks(store, workers):
 
 
 def test_an_interrupted_put_leaves_nothing(store, monkeypatch):
-    transport, put, keys = get_tensor_transport_manager("TENSORTIER"), Client.batch_put, []
+    transport = get_tensor_transport_manager("TENSORTIER")
+    put = Client.batch_put
+    keys = []
 
-    def interrupted(client, some, values, **terms):
-        put(client, some, values, **terms)
-        keys.extend(some)
+    def interrupted(client, batch_keys, values, **options):
+        put(client, batch_keys, values, **options)
+        keys.extend(batch_keys)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Client, "batch_put", interrupted)
@@ -170,11 +179,13 @@ def test_an_interrupted_put_leaves_nothing(store, monkeypatch):
 def test_the_objects_of_a_killed_actor_are_reclaimed_and_no_others(store, workers):
     with Client(store.address, "ray") as client:
         client.clear()
-    [kept], doomed = stored(workers, 6), start_worker()
+    [kept] = stored(workers, 6)
+    victim = start_worker()
     eventually(lambda: store.stats()["tiers"]["dram"]["objects"] == 1)
-    before, orphan = used_bytes(store), doomed.make.remote(5)
+    before = used_bytes(store)
+    orphan = victim.make.remote(5)
     assert ray.get(workers[1].matches.remote(orphan, 5)) and used_bytes(store) > before
-    ray.kill(doomed)
+    ray.kill(victim)
     eventually(lambda: used_bytes(store) == before)
     assert ray.get(kept)[0] == 6
     del kept

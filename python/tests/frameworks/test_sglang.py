@@ -1,4 +1,4 @@
-"""SGLang's own factory and host pool. Its server needs a GPU."""
+"""The backend with SGLang's own factory and host pool. SGLang's server would need a GPU."""
 
 import dataclasses
 
@@ -23,7 +23,10 @@ from sglang.srt.runtime_context import get_context
 
 from tensortier import ArgumentError
 
-PAGE, LAYERS, HEADS, WIDTH = 16, 3, 2, 32
+PAGE = 16
+LAYERS = 3
+HEADS = 2
+WIDTH = 32
 KEYS = ["a", "b", "c"]
 
 
@@ -79,8 +82,11 @@ def attach(node, namespace):
 
 @pytest.mark.parametrize("layout", ["page_first", "layer_first", "page_first_direct", "page_head"])
 def test_pages_move_between_pools_without_a_copy(attach, layout):
-    source, target = host_pool(layout), host_pool(layout)
-    writer, reader, others = attach(source), attach(target), contents(target, 1, 2, 3, 5, 6)
+    source = host_pool(layout)
+    target = host_pool(layout)
+    writer = attach(source)
+    reader = attach(target)
+    others = contents(target, 1, 2, 3, 5, 6)
     assert writer.batch_set_v1(KEYS, indices(5, 1, 2)) == [True] * 3
     assert writer.batch_set_v1(KEYS[:1], indices(5)) == [True]
     assert [reader.batch_exists(keys) for keys in (KEYS, ["a", "x", "b"], ["x"], [])] == [
@@ -109,7 +115,7 @@ def test_the_copying_calls_round_trip(attach):
     assert backend.get("a", torch.zeros(5)) is None
 
 
-def test_pages_of_one_size_and_another_meaning_are_kept_apart(attach):
+def test_pages_of_the_same_size_from_different_settings_are_kept_apart(attach):
     attach(host_pool()).batch_set_v1(KEYS, indices(0, 1, 2))
     others = [
         attach(host_pool(), model_name="org/other"),
@@ -128,7 +134,7 @@ def test_pages_of_one_size_and_another_meaning_are_kept_apart(attach):
 
 
 def test_servers_of_one_alias_share_only_if_their_models_are_the_same(attach, monkeypatch):
-    # SGLang's own sections of settings. Its parser of arguments would need torchvision.
+    # SGLang's settings are built directly, since its argument parser would need torchvision.
     sections = {"model": Model(model_path="org/model"), "serving": Serving(), "spec": Spec()}
     monkeypatch.setattr(get_context(), "_config_bags", sections)
     pool = host_pool()
@@ -153,7 +159,8 @@ def test_mxfp8_pages_move_with_their_scales(attach, monkeypatch):
         monkeypatch.setattr(kind, name, fixed, raising=False)
     layers = tuple(torch.zeros(64 // PAGE, 32, dtype=torch.uint8) for _ in range(LAYERS))
     scales = KVScaleBuffers(k=layers, v=layers, layout=KVScaleLayout.MXFP8_INTERLEAVED)
-    source, target = (host_pool(kind=kind, scales=scales) for _ in range(2))
+    source = host_pool(kind=kind, scales=scales)
+    target = host_pool(kind=kind, scales=scales)
     for buffer in source.k_scale_host, source.v_scale_host:
         buffer.random_()
     assert attach(source).batch_set_v1(KEYS[:2], indices(1, 2)) == [True] * 2
@@ -185,7 +192,7 @@ def test_a_node_that_is_killed_gives_misses_until_it_is_back(attach):
         assert backend.batch_get_v1(["a"], indices(1)) == [True]
 
 
-def test_what_it_cannot_serve_is_refused(attach):
+def test_unsupported_pools_and_invalid_indices_are_refused(attach):
     backend = attach(pool := host_pool())
     for keys, pages in (["a"], [1000]), (["a"], [-1]), (KEYS, [0]):
         with pytest.raises(ArgumentError, match="host_indices"):

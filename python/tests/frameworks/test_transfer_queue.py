@@ -1,3 +1,5 @@
+"""The TransferQueue backend, on a local Ray cluster."""
+
 import asyncio
 import contextlib
 import os
@@ -40,12 +42,12 @@ def put(keys, **fields):
 
 def get(keys, field):
     column = tq.kv_batch_get(list(keys), "train", field)[field]
-    return [described(row) for row in (column.unbind() if torch.is_tensor(column) else column)]
+    return [comparable(row) for row in (column.unbind() if torch.is_tensor(column) else column)]
 
 
-def described(value):
+def comparable(value):
     if isinstance(value, dict | TensorDict):
-        return {name: described(item) for name, item in value.items()}
+        return {name: comparable(item) for name, item in value.items()}
     if torch.is_tensor(value):
         return (
             value.dtype,
@@ -60,7 +62,7 @@ def sample_keys(store, ending=b""):
 
 
 class MakesADirectory:
-    """It leaves a trace when it is unpickled."""
+    """Unpickling this object creates a directory, which shows that the pickle was run."""
 
     def __init__(self, path):
         self.path = str(path)
@@ -69,7 +71,7 @@ class MakesADirectory:
         return os.mkdir, (self.path,)
 
 
-def test_its_own_end_to_end_suites_pass(tmp_path):
+def test_transfer_queues_own_end_to_end_suites_pass(tmp_path):
     suites = ["tests.e2e.test_kv_interface_e2e", "tests.e2e.test_e2e_lifecycle_consistency"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "transfer_queue_suites", "--pyargs"]
     paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
@@ -85,7 +87,7 @@ def test_its_own_end_to_end_suites_pass(tmp_path):
 
 
 class TestOneJob:
-    """Its node has 8 MiB of DRAM, so a value above 2 MiB is split."""
+    """These tests share one job. Its node has 8 MiB of DRAM, so a value above 2 MiB is split."""
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -121,7 +123,7 @@ class TestOneJob:
         put("abc", **fields)
         for name, column in fields.items():
             rows = column.tolist() if isinstance(column, NonTensorStack) else column.unbind(0)
-            assert get("cab", name) == [described(rows[at]) for at in (2, 0, 1)], name
+            assert get("cab", name) == [comparable(rows[at]) for at in (2, 0, 1)], name
 
     @pytest.mark.parametrize(
         "shapes",
@@ -151,7 +153,8 @@ class TestOneJob:
     def test_a_changed_part_of_a_pickle_is_neither_run_nor_saved(self, store, tmp_path):
         put("a", x=NonTensorStack("long" * 600_000))
         [key] = sample_keys(store, b"@1@x")
-        part, other = bytearray(store.get(key)), pickle.dumps(MakesADirectory(tmp_path / "ran"))
+        part = bytearray(store.get(key))
+        other = pickle.dumps(MakesADirectory(tmp_path / "ran"))
         part[48 : 48 + len(other)] = other
         store.put(key, part)
         for call in lambda: get("a", "x"), lambda: tq.save_checkpoint(tmp_path / "saved"):
@@ -175,7 +178,8 @@ class TestOneJob:
         put("a", short="old", long="old", tensor="old")
         index = sample_keys(store)[0].decode().partition("@")[0]
         tq.save_checkpoint(tmp_path / "saved")
-        text, write = pickle.dumps("in two parts"), bytes(range(16))
+        text = pickle.dumps("in two parts")
+        write = bytes(range(16))
         values = {
             "0@short": pickle.dumps("whole"),
             "0@long": pickle.dumps(_Split(write, len(text), 20, None)),
@@ -191,10 +195,10 @@ class TestOneJob:
         for _ in range(2):
             tq.load_checkpoint(tmp_path / "saved")
             assert get("a", "short") + get("a", "long") == ["whole", "in two parts"]
-            assert get("a", "tensor") == [described(torch.tensor([5, 6], dtype=torch.uint8))]
+            assert get("a", "tensor") == [comparable(torch.tensor([5, 6], dtype=torch.uint8))]
             tq.save_checkpoint(tmp_path / "saved")
 
-    def test_a_lone_list_is_dealt_out_and_a_lone_string_is_not(self):
+    def test_a_single_list_is_split_among_samples_and_a_single_string_is_not(self):
         put("ab", text="no", sizes=NonTensorData([1, 2], batch_size=[2]), long="shared")
         columns = [get("ab", field) for field in ("text", "sizes", "long")]
         assert columns == [["no"] * 2, [1, 2], ["shared"] * 2]
@@ -211,23 +215,25 @@ class TestOneJob:
         stored = new if torch.is_tensor(new) else signer.sign(key.decode(), pickle.dumps(new, 5))
         read = Client.batch_get_into
 
-        def overtaken(*arguments, **options):
+        def overwrite_then_read(*arguments, **options):
             store.put(key, stored)
             statuses = read(*arguments, **options)
             assert all(statuses)
             return statuses
 
-        monkeypatch.setattr(Client, "batch_get_into", overtaken)
-        assert get("a", "x") == [described(new)]
+        monkeypatch.setattr(Client, "batch_get_into", overwrite_then_read)
+        assert get("a", "x") == [comparable(new)]
 
     def test_a_cancelled_put_has_ended_when_it_raises(self, monkeypatch):
         put("a", x=torch.ones(1, 2))
-        client, began, go_on = tq.get_client(), threading.Event(), threading.Event()
+        client = tq.get_client()
+        began = threading.Event()
+        resume = threading.Event()
         metadata = client.kv_retrieve_meta(["a"], "train")
         samples = client.storage_manager._samples
         write = samples.put
         monkeypatch.setattr(
-            samples, "put", lambda *rows: (began.set(), go_on.wait(60), write(*rows))
+            samples, "put", lambda *rows: (began.set(), resume.wait(60), write(*rows))
         )
 
         async def cancel_midway():
@@ -238,7 +244,7 @@ class TestOneJob:
                 putting.cancel()
                 await asyncio.sleep(0)
             ended_early = putting.done()
-            go_on.set()
+            resume.set()
             await asyncio.wait([putting])
             assert putting.cancelled() and not ended_early
 
@@ -249,7 +255,7 @@ class TestOneJob:
         with pytest.raises(ArgumentError, match="over 960 bytes"):
             put("a", **{"x" * 961: torch.ones(1)})
 
-    def test_a_row_does_not_take_its_batch_with_it(self, store):
+    def test_a_pickled_row_does_not_include_the_rest_of_its_batch(self, store):
         put("abcd", inner=TensorDict({"x": torch.zeros(4, 25_000)}, batch_size=4))
         assert max(stat.size for stat in store.batch_stat(store.list_keys())) < 110_000
 
@@ -263,7 +269,7 @@ class TestOneJob:
         ]
         for value, parts in zip(values, [1, 13, 4, 1], strict=True):
             put("a", x=value)
-            assert get("a", "x") == [described(value[0])]
+            assert get("a", "x") == [comparable(value[0])]
             assert sum(key[:1].isdigit() for key in store.list_keys()) == parts
         tq.kv_clear("a", "train")
         put("bc", x=NonTensorStack("long" * 1_000_000, "short"))
@@ -290,7 +296,7 @@ class TestOneJob:
         tq.kv_clear(["a", "b"], "train")
         assert not any(key[:1].isdigit() for key in store.list_keys())
 
-    def test_a_lost_value_is_an_error_to_get_and_none_to_clear(self, store, caplog):
+    def test_a_lost_value_fails_a_get_but_not_a_clear(self, store, caplog):
         put("ab", x=torch.ones(2, 2))
         store.remove(store.list_keys()[0])
         with pytest.raises(Error, match=r"'x' of sample .* is not in the store"):
@@ -318,11 +324,11 @@ class TestOneJob:
         tq.load_checkpoint(tmp_path / "saved")
         assert get("ab", "text") == ["one", "two"]
         for name, column in fields.items():
-            assert get("ab", name) == list(map(described, column))
+            assert get("ab", name) == list(map(comparable, column))
         put("a", later=torch.ones(1))
 
 
-def undertakers(namespace):
+def watchdogs(namespace):
     processes = psutil.process_iter(["cmdline"])
     return [process for process in processes if namespace in (process.info["cmdline"] or ())]
 
@@ -338,9 +344,9 @@ def test_jobs_share_a_node_and_each_drops_its_own_namespace(
         tq.save_checkpoint(tmp_path / "saved")
         with pytest.raises(BatchError, match="FULL"):
             put("bcdefgh", x=torch.ones(7, 1 << 20))
-        assert get("a", "x") == [described(torch.ones(2))]
+        assert get("a", "x") == [comparable(torch.ones(2))]
     assert objects() == 0
-    eventually(lambda: not undertakers(first.backend.TensorTier.job))
+    eventually(lambda: not watchdogs(first.backend.TensorTier.job))
     with running_job(address=own_node.address, timeout=0.5) as second:
         assert first.backend.TensorTier.job.secret != second.backend.TensorTier.job.secret
         tq.load_checkpoint(tmp_path / "saved")
@@ -348,7 +354,7 @@ def test_jobs_share_a_node_and_each_drops_its_own_namespace(
         Client(own_node.address, second.backend.TensorTier.job).drop()
         assert objects() == 0
         tq.load_checkpoint(tmp_path / "saved")
-        assert get("a", "x") == [described(torch.ones(2))]
+        assert get("a", "x") == [comparable(torch.ones(2))]
         own_node.process.kill()
         tq.kv_clear("a", "train")
         assert "cleared samples stay in the store" in caplog.text
@@ -380,12 +386,12 @@ def test_an_actor_starts_the_job_and_a_killed_driver_leaves_nothing(ray_cluster,
     command = [sys.executable, "-c", FIRST_IN_AN_ACTOR, cluster, own_node.address]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as driver:
-        [undertaker] = undertakers(driver.stdout.readline().strip())
+        [watchdog] = watchdogs(driver.stdout.readline().strip())
         assert own_node.stats()["tiers"]["dram"]["objects"] == 3
         driver.kill()
     eventually(lambda: own_node.stats()["tiers"]["dram"]["objects"] == 0)
     with contextlib.suppress(psutil.NoSuchProcess):
-        undertaker.kill()
+        watchdog.kill()
     eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
 
 
@@ -393,7 +399,7 @@ def local_nodes(parent):
     return [child for child in parent.children() if "tensortier._local_node" in child.cmdline()]
 
 
-def test_without_an_address_it_runs_a_node_until_close(ray_cluster, monkeypatch):
+def test_without_an_address_a_local_node_runs_until_close(ray_cluster, monkeypatch):
     monkeypatch.setenv("TENSORTIER_ADDRESS", "127.0.0.1:1")
     with running_job(dram="8MiB") as conf:
         [node] = local_nodes(psutil.Process())

@@ -1,6 +1,6 @@
-"""Ray's and TransferQueue's adapters with CUDA tensors, against the stand-in only.
+"""The Ray and TransferQueue adapters with CUDA tensors, on the mock driver only.
 
-It needs the frameworks' packages, so `frameworks/test_cuda.py` runs it.
+These tests need the frameworks' packages, so `frameworks/test_cuda.py` runs them.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from devices import MIB, noise, raw
+from devices import MIB, random_tensor, tensor_bytes
 from ray.experimental.rdt.util import get_tensor_transport_manager
 from transfer_queue.storage.managers.base import StorageManager
 
@@ -22,14 +22,16 @@ pytestmark = pytest.mark.parametrize("node", ["dram"], indirect=True)
 
 
 @pytest.fixture
-def unfinished(stand_in, monkeypatch):
-    """A tensor that a side stream has yet to fill with `noise`."""
-    side, source, tensor = torch.cuda.Stream(), stand_in.noise(MIB), stand_in.zeros(MIB)
+def unfinished(mock_gpu, monkeypatch):
+    """A tensor that a non-default CUDA stream has yet to fill with `random_tensor(MIB)`."""
+    side = torch.cuda.Stream()
+    source = mock_gpu.random_tensor(MIB)
+    tensor = mock_gpu.zeros(MIB)
     with torch.cuda.stream(side):
-        stand_in.write_later(tensor, source, 0.05)
+        mock_gpu.write_later(tensor, source, 0.05)
 
     def synchronize(device):
-        stand_in.call("stand_in_drain", side.cuda_stream, device=device.index)
+        mock_gpu.call("mock_drain", side.cuda_stream, device=device.index)
 
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     yield tensor
@@ -37,18 +39,18 @@ def unfinished(stand_in, monkeypatch):
 
 
 @pytest.fixture
-def on_second_gpu(stand_in, monkeypatch):
-    """What torch answers once the main thread has called `set_device(1)`."""
+def on_second_gpu(mock_gpu, monkeypatch):
+    """Make torch behave as if the main thread had called `set_device(1)`."""
     main = threading.main_thread()
-    streams = stand_in.streams
-    stand_in_cuda = {
+    streams = mock_gpu.streams
+    replacements = {
         "current_device": lambda: int(threading.current_thread() is main),
         "current_stream": lambda device: streams[getattr(device, "index", device)],
         "memory_reserved": lambda device: 0,
     }
-    for name, replacement in stand_in_cuda.items():
+    for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
-    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda self: None, raising=False)
+    monkeypatch.setattr(mock_gpu.Stream, "synchronize", lambda self: None, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda at: at == 1, raising=False)
 
 
@@ -58,12 +60,13 @@ def transport(node):
     transport = get_tensor_transport_manager("TENSORTIER")
     yield transport
     transport._client().close()
-    transport._connected = transport._lease = None
+    transport._connected = None
+    transport._lease = None
 
 
 @pytest.fixture
 def open_manager(node, namespace, monkeypatch):
-    # There is no controller to shake hands with.
+    # The base class would connect to a controller, and these tests have none.
     monkeypatch.setattr(StorageManager, "__init__", lambda *arguments: None)
     monkeypatch.setattr(StorageManager, "close", lambda self: None)
     options = {"address": node.address, "namespace": namespace, "transport": "tcp"}
@@ -74,18 +77,20 @@ def first_rows(manager):
     return asyncio.run(manager.get_data(SimpleNamespace(global_indexes=[0], field_names=["x"])))
 
 
-def test_ray_stores_what_a_side_stream_has_yet_to_write(stand_in, transport, unfinished):
+def test_ray_stores_what_a_side_stream_has_yet_to_write(mock_gpu, transport, unfinished):
     stored = transport.extract_tensor_transport_metadata("object", [unfinished])
-    [received] = transport.recv_multiple_tensors("object", stored, None, [stand_in.zeros(MIB)])
-    assert stand_in.read(received) == raw(noise(MIB))
+    [received] = transport.recv_multiple_tensors("object", stored, None, [mock_gpu.zeros(MIB)])
+    assert mock_gpu.read(received) == tensor_bytes(random_tensor(MIB))
 
 
 def test_ray_receives_on_the_gpu_that_the_actor_has_set(
-    stand_in, transport, unfinished, on_second_gpu
+    mock_gpu, transport, unfinished, on_second_gpu
 ):
     stored = transport.extract_tensor_transport_metadata("object", [unfinished])
-    with ThreadPoolExecutor() as rays_own:
-        argument = rays_own.submit(transport.recv_multiple_tensors, "object", stored, None).result()
+    with ThreadPoolExecutor() as ray_threads:
+        argument = ray_threads.submit(
+            transport.recv_multiple_tensors, "object", stored, None
+        ).result()
     result = transport.wait_fetch_complete(transport.fetch_multiple_tensors("object", stored, None))
     assert [tensor.get_device() for tensor in argument + result] == [1, 1]
 
@@ -93,7 +98,7 @@ def test_ray_receives_on_the_gpu_that_the_actor_has_set(
 def test_transfer_queue_stores_what_a_side_stream_has_yet_to_write(open_manager, unfinished):
     manager = open_manager("cpu")
     manager._samples.put([0], {"x": [unfinished]})
-    assert first_rows(manager)["x"][0].equal(noise(MIB))
+    assert first_rows(manager)["x"][0].equal(random_tensor(MIB))
 
 
 def test_transfer_queue_returns_on_the_gpu_that_its_user_had_set(open_manager, on_second_gpu):

@@ -1,4 +1,4 @@
-"""Gets into CUDA memory, each beside one plain copy of as many bytes in the same run."""
+"""Compares gets into CUDA memory with a plain copy of as many bytes, in the same run."""
 
 import argparse
 import statistics
@@ -7,13 +7,14 @@ import time
 
 import pytest
 import torch
-from devices import MIB, StandIn, noise, open_gpu, raw
+from devices import MIB, MockCuda, open_gpu, random_tensor, tensor_bytes
 from nodes import Node
 
 from tensortier import Client
 
 KIB = 1 << 10
-# Its name, the tier, the size of a value and of a segment, and the least ratio that is aimed for.
+# Each case has a name, a tier, a value size, a segment size, and the target for the ratio of the
+# gets' rate to the plain copy's.
 CASES = [
     ("DRAM, 1 MiB values", "dram", MIB, MIB, 0.9),
     ("DRAM, 32 MiB values", "dram", 32 * MIB, 32 * MIB, 0.9),
@@ -30,8 +31,9 @@ def seconds(work):
 
 
 def measure(gpu, client, tier, size, segment, total, rounds):
-    """The median rates of the gets and of the plain copy, which take turns, in GB/s."""
-    keys, content = [str(index) for index in range(total // size)], noise(size)
+    """Alternate the gets and the plain copy, and return the median rate of each in GB/s."""
+    keys = [str(index) for index in range(total // size)]
+    content = random_tensor(size)
     value = gpu.upload(content) if tier == "gpu" else content
     client.batch_put(keys, [value] * len(keys))
     # As in a paged KV cache, a value has one page in each layer.
@@ -42,7 +44,7 @@ def measure(gpu, client, tier, size, segment, total, rounds):
     calls = (lambda: client.batch_get_into(keys, buffers)), (lambda: gpu.copy(target, source))
     times = [[seconds(call) for call in calls] for _ in range(1 + rounds)][1:]
     assert {stat.tier for stat in client.batch_stat(keys)} == {tier}
-    assert all(gpu.read(buffer) == raw(content) for buffer in buffers)
+    assert all(gpu.read(buffer) == tensor_bytes(content) for buffer in buffers)
     client.clear()
     return [total / statistics.median(column) / 1e9 for column in zip(*times, strict=True)]
 
@@ -52,10 +54,10 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     with open_gpu() as gpu, pytest.MonkeyPatch.context() as monkeypatch:
         gpu.patch(monkeypatch)
-        is_real = not isinstance(gpu, StandIn)
+        is_real = not isinstance(gpu, MockCuda)
         is_timed = is_real and not parser.parse_args().quick
         total, rounds = (1024 * MIB, 15) if is_timed else (32 * MIB, 1)
-        device = torch.cuda.get_device_name() if is_real else "the stand-in"
+        device = torch.cuda.get_device_name() if is_real else "the mock"
         print(f"{device}, batches of {total // MIB} MiB, the median of {rounds}")
         if not is_timed:
             print("These figures mean nothing: the run only shows that the benchmark works.")

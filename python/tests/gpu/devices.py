@@ -1,4 +1,4 @@
-"""What the tests need of a GPU, from real CUDA through torch or from the stand-in."""
+"""The GPU operations that the tests need, on real CUDA through torch or on the mock driver."""
 
 import contextlib
 import ctypes
@@ -16,12 +16,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-SOURCES = Path(__file__).with_name("stand_in")
+SOURCES = Path(__file__).with_name("mock_cuda")
 MIB = 1 << 20
 
 
-def noise(*shape, dtype=torch.uint8, seed=0):
-    """A CPU tensor of bytes that depend on the seed."""
+def random_tensor(*shape, dtype=torch.uint8, seed=0):
+    """Return a CPU tensor whose random bytes depend only on the seed and the size."""
     count = math.prod(shape) * dtype.itemsize
     generator = torch.Generator().manual_seed(seed)
     limit = 2 if dtype is torch.bool else 256
@@ -29,13 +29,15 @@ def noise(*shape, dtype=torch.uint8, seed=0):
     return content.view(dtype).reshape(shape)
 
 
-def raw(tensor):
-    """A CPU tensor's bytes."""
+def tensor_bytes(tensor):
+    """Return a CPU tensor's bytes."""
     tensor = tensor.contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 class Cuda:
+    """A real GPU. `MockCuda` has the same methods."""
+
     def patch(self, monkeypatch):
         pass
 
@@ -43,11 +45,11 @@ class Cuda:
         return tensor.to(f"cuda:{device}")
 
     def read(self, tensor):
-        """Its bytes, once the current stream is idle."""
-        return raw(tensor.cpu())
+        """Return a tensor's bytes, once the current CUDA stream is idle."""
+        return tensor_bytes(tensor.cpu())
 
     def write_later(self, target, source, seconds):
-        """Queue a copy on the current stream, behind a kernel that takes about so long."""
+        """Queue a copy on the current CUDA stream, behind a kernel that takes about `seconds`."""
         with torch.cuda.device(target.device):
             torch.cuda._sleep(int(seconds * 1.5e9))
         target.copy_(source)
@@ -59,20 +61,22 @@ class Cuda:
         target.copy_(source, non_blocking=True)
 
     def order_default_stream(self):
+        """Make the default CUDA stream wait for the current one."""
         torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
 
-    def noise(self, *shape, dtype=torch.uint8, seed=0, device=0):
-        return self.upload(noise(*shape, dtype=dtype, seed=seed), device)
+    def random_tensor(self, *shape, dtype=torch.uint8, seed=0, device=0):
+        return self.upload(random_tensor(*shape, dtype=dtype, seed=seed), device)
 
     def zeros(self, *shape, dtype=torch.uint8, device=0):
         return self.upload(torch.zeros(shape, dtype=dtype), device)
 
 
 def build(directory, *flags):
-    """Make `directory` hold the stand-in libraries."""
+    """Compile the mock libraries into `directory`, with extra compiler `flags`."""
     directory.mkdir(parents=True, exist_ok=True)
     compile = ["cc", "-std=gnu2x", "-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", *flags]
-    driver, files = directory / "libcuda.so.1", directory / "libcufile.so.0"
+    driver = directory / "libcuda.so.1"
+    files = directory / "libcufile.so.0"
     sources = [SOURCES / "cuda.c", SOURCES / "verbs.c"]
     subprocess.run([*compile, f"-Wl,-soname,{driver.name}", *sources, "-o", driver], check=True)
     subprocess.run(
@@ -83,14 +87,17 @@ def build(directory, *flags):
 
 
 class Counters:
-    """The stand-in's counts of calls, bytes and live resources in one process."""
+    """The mock's counts of calls, bytes and live resources in one process, and its injected faults.
+
+    Both are in a shared file, whose rows have a name, a count and a number of pending faults.
+    """
 
     ROW = struct.Struct("48sqq")
 
     def __init__(self, pid):
-        with open(Path(os.environ["CUDA_STAND_IN_DIR"], str(pid)), "r+b") as file:
+        with open(Path(os.environ["CUDA_MOCK_DIR"], str(pid)), "r+b") as file:
             self.table = mmap.mmap(file.fileno(), 0)
-        # A node has made one copy by the time that it is ready, for the probe of IPC.
+        # A node makes one copy at its start to test CUDA IPC, which these counts must leave out.
         self.before = {
             name: self._row(name)[1]
             for name in ("copies", "cuMemcpyAsync", "bytes to device", "pageable bytes")
@@ -106,9 +113,7 @@ class Counters:
         return self._row(name)[1] - self.before.get(name, 0)
 
     def fail(self, name, times=1 << 40):
-        """Make the next calls fail. "copies" fail once they run, "intact copies" flip a bit, and
-        "timely copies" wait.
-        """
+        """Inject the fault `name` the next `times` times. `mock_cuda/cuda.c` lists the faults."""
         offset, count = self._row(name)
         self.ROW.pack_into(self.table, offset, name.encode(), count, times)
 
@@ -122,17 +127,18 @@ class Counters:
 
     @contextlib.contextmanager
     def changes(self):
-        """Yields a function that gives a counter's growth since."""
+        """Yield a function that returns how much a counter has grown since the block began."""
         before = {
             name.rstrip(b"\0"): count for name, count, _ in self.ROW.iter_unpack(self.table[:])
         }
         yield lambda name: self._row(name)[1] - before.get(name.encode(), 0)
 
 
-class StandInTensor(torch.Tensor):
-    """A meta tensor, so that torch computes its views, whose storage stands for device memory."""
+class MockTensor(torch.Tensor):
+    """A tensor in the mock's device memory. It is a meta tensor, so torch computes its views."""
 
-    is_cuda, is_cpu = True, False
+    is_cuda = True
+    is_cpu = False
 
     @property
     def device(self):
@@ -145,21 +151,22 @@ class StandInTensor(torch.Tensor):
         return self.untyped_storage().address + self.storage_offset() * self.element_size()
 
     def __repr__(self):
-        return f"StandInTensor({self.dtype}, {list(self.shape)})"
+        return f"MockTensor({self.dtype}, {list(self.shape)})"
 
 
-class StandIn(Cuda):
-    """It plays torch's part too: `patch` gives a CPU build what the client uses of `torch.cuda`."""
+class MockCuda(Cuda):
+    """The mock driver. `patch` gives a CPU build of torch what the client uses of `torch.cuda`."""
 
     def __init__(self, directory):
         self.driver = ctypes.CDLL(directory / "libcuda.so.1", ctypes.RTLD_GLOBAL)
         self.files = ctypes.CDLL(directory / "libcufile.so.0")
-        self.counters, self.torch_empty = Counters(os.getpid()), torch.empty
+        self.counters = Counters(os.getpid())
+        self.torch_empty = torch.empty
         self.driver.cuInit(0)
         self.contexts = [ctypes.c_void_p(), ctypes.c_void_p()]
         for device, context in enumerate(self.contexts):
             self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-        self.driver.stand_in_resolve.restype = ctypes.c_void_p
+        self.driver.mock_resolve.restype = ctypes.c_void_p
         self.streams = [self.Stream(0, device) for device in range(len(self.contexts))]
 
     class Stream(NamedTuple):
@@ -167,7 +174,7 @@ class StandIn(Cuda):
         ordinal: int
 
     def on_stream(self, name, *arguments, device=0):
-        """A call whose last argument is the device's current stream."""
+        """Call a driver function, with the device's current CUDA stream as the last argument."""
         return self.call(name, *arguments, self.streams[device].cuda_stream, device=device)
 
     def call(self, name, *arguments, device=0):
@@ -187,7 +194,7 @@ class StandIn(Cuda):
             "device": lambda device: contextlib.nullcontext(),
             "Stream": self.new_stream,
             "stream": self.using,
-            "synchronize": lambda: self.on_stream("stand_in_drain"),
+            "synchronize": lambda: self.on_stream("mock_drain"),
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
@@ -200,7 +207,8 @@ class StandIn(Cuda):
 
     @contextlib.contextmanager
     def using(self, stream):
-        earlier, self.streams[stream.ordinal] = self.streams[stream.ordinal], stream
+        earlier = self.streams[stream.ordinal]
+        self.streams[stream.ordinal] = stream
         try:
             yield
         finally:
@@ -209,40 +217,44 @@ class StandIn(Cuda):
     def empty(self, *shape, device="cpu", **options):
         if torch.device(device).type != "cuda":
             return self.torch_empty(*shape, device=device, **options)
-        tensor = self.torch_empty(*shape, device="meta", **options).as_subclass(StandInTensor)
-        storage, address = tensor.untyped_storage(), ctypes.c_uint64()
+        tensor = self.torch_empty(*shape, device="meta", **options).as_subclass(MockTensor)
+        storage = tensor.untyped_storage()
+        address = ctypes.c_uint64()
         ordinal = torch.device(device).index or 0
         call = functools.partial(self.call, device=ordinal)
         if tensor.nbytes:
             if call("cuMemAlloc_v2", ctypes.byref(address), tensor.nbytes):
-                raise torch.OutOfMemoryError("the stand-in is out of memory")
+                raise torch.OutOfMemoryError("the mock is out of memory")
             weakref.finalize(storage, call, "cuMemFree_v2", address.value).atexit = False
-        storage.address, storage.ordinal = address.value, ordinal
+        storage.address = address.value
+        storage.ordinal = ordinal
         storage.data_ptr = lambda: address.value
         return tensor
 
     def _bytes_of(self, storage):
-        return self.call(
-            "stand_in_resolve", storage.address, storage.nbytes(), device=storage.ordinal
-        )
+        return self.call("mock_resolve", storage.address, storage.nbytes(), device=storage.ordinal)
 
     def upload(self, tensor, device=0):
         uploaded = self.empty(tensor.shape, dtype=tensor.dtype, device=f"cuda:{device}")
         if tensor.nbytes:
-            ctypes.memmove(self._bytes_of(uploaded.untyped_storage()), raw(tensor), tensor.nbytes)
+            ctypes.memmove(
+                self._bytes_of(uploaded.untyped_storage()), tensor_bytes(tensor), tensor.nbytes
+            )
         return uploaded
 
     def read(self, tensor):
-        self.on_stream("stand_in_drain", device=tensor.get_device())
+        self.on_stream("mock_drain", device=tensor.get_device())
         if not tensor.nbytes:
             return b""
         storage = tensor.untyped_storage()
         whole = (ctypes.c_char * storage.nbytes()).from_address(self._bytes_of(storage))
         items = torch.frombuffer(whole, dtype=tensor.dtype)
-        return raw(items.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return tensor_bytes(
+            items.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        )
 
     def write_later(self, target, source, seconds):
-        self.on_stream("stand_in_pause", int(1000 * seconds), device=target.get_device())
+        self.on_stream("mock_pause", int(1000 * seconds), device=target.get_device())
         self.copy(target, source)
 
     def pinned(self, size):
@@ -254,38 +266,38 @@ class StandIn(Cuda):
 
     def order_default_stream(self):
         if self.streams[0].cuda_stream:
-            self.on_stream("stand_in_order", 0)
+            self.on_stream("mock_order", 0)
 
     @contextlib.contextmanager
     def poisoned(self, tensor):
-        """Copies that touch it fail."""
-        self.call("stand_in_poison", tensor.data_ptr(), tensor.nbytes)
+        """Make every copy that touches `tensor` fail during the block."""
+        self.call("mock_poison", tensor.data_ptr(), tensor.nbytes)
         try:
             yield
         finally:
-            self.call("stand_in_poison", 0, 0)
+            self.call("mock_poison", 0, 0)
 
 
 @contextlib.contextmanager
 def open_gpu():
-    """Real CUDA where torch has it, else the stand-in, for this process and those that it starts.
+    """Yield real CUDA if torch has it, and else the mock, which child processes then load too.
 
-    TENSORTIER_TEST_CUDA chooses: `real` fails without a GPU, and `stand-in` ignores one.
+    TENSORTIER_TEST_CUDA chooses: `real` fails without a GPU, and `mock` ignores one.
     """
     choice = os.environ.get("TENSORTIER_TEST_CUDA")
-    if choice != "stand-in" and (choice or torch.cuda.is_available()):
+    if choice != "mock" and (choice or torch.cuda.is_available()):
         assert choice in (None, "real"), f"TENSORTIER_TEST_CUDA cannot be {choice!r}"
         assert torch.cuda.is_available(), "torch sees no CUDA device"
         yield Cuda()
         return
     with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as environment:
-        environment.setenv("CUDA_STAND_IN_DIR", directory)
+        environment.setenv("CUDA_MOCK_DIR", directory)
         environment.setenv("LD_LIBRARY_PATH", directory, prepend=":")
-        yield StandIn(build(Path(directory)))
+        yield MockCuda(build(Path(directory)))
 
 
 class DeviceMemory:
-    """Buffers for `model.Model`. Those of an odd length stay on the host."""
+    """Makes buffers for `model.Model`: on the GPU, or on the host if the length is odd or 0."""
 
     def __init__(self, gpu):
         self.gpu = gpu
@@ -307,7 +319,7 @@ class DeviceMemory:
             torch.cuda.synchronize()
 
 
-class Interface:
+class InterfaceArray:
     """An array that has only `__cuda_array_interface__`."""
 
     def __init__(self, tensor, typestr, **changes):
@@ -324,11 +336,14 @@ class Interface:
         }
 
 
-class Packed:
-    """An array that has only DLPack. Before version 1, that knew no `max_version`."""
+class DlpackArray:
+    """An array that has only DLPack. Unless `versioned`, it predates `max_version`."""
 
     def __init__(self, gpu, tensor, versioned=True, flags=0):
-        self.gpu, self.tensor, self.versioned, self.flags = gpu, tensor, versioned, flags
+        self.gpu = gpu
+        self.tensor = tensor
+        self.versioned = versioned
+        self.flags = flags
 
     def __dlpack_device__(self):
         return 2, self.tensor.get_device()
@@ -338,16 +353,18 @@ class Packed:
             raise TypeError("unexpected keyword argument")
         assert stream == 1
         self.gpu.order_default_stream()
-        # torch writes the capsule, for a twin on the CPU. Only its address and device are changed.
+        # Torch makes the capsule for a CPU tensor of the same layout, and its address and device
+        # are then overwritten.
         tensor = self.tensor
-        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        capsule = twin.__dlpack__(**versions)
+        on_cpu = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        capsule = on_cpu.__dlpack__(**versions)
         name = b"dltensor_versioned" if versions else b"dltensor"
         pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
             ("PyCapsule_GetPointer", ctypes.pythonapi)
         )(capsule, name)
         fields = struct.pack("Qii", tensor.data_ptr(), *self.__dlpack_device__())
         if versions:
-            pointer, fields = pointer + 24, struct.pack("Q", self.flags) + fields
+            pointer = pointer + 24
+            fields = struct.pack("Q", self.flags) + fields
         ctypes.memmove(pointer, fields, len(fields))
         return capsule

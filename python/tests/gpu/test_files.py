@@ -1,15 +1,15 @@
-"""Between files and the GPU: through cuFile where that works, else through pinned memory."""
+"""Transfers between the file tier and the GPU: through cuFile, or else through pinned memory."""
 
 import signal
 
 import pytest
-from devices import MIB, StandIn, noise
-from letters import check, put, tiers
+from devices import MIB, MockCuda, random_tensor
 from nodes import eventually
+from seeded_values import check, put, tiers
 
 from tensortier import Client, Status
 
-# Not a whole number of pages.
+# The size is deliberately not a whole number of pages.
 SIZE = 3 * MIB + 28
 
 
@@ -26,7 +26,7 @@ def stop(node, how=signal.SIGTERM):
 
 @pytest.fixture(params=["auto", "gds", "posix"])
 def backend(request, start, gpu):
-    if request.param == "gds" and not isinstance(gpu, StandIn):
+    if request.param == "gds" and not isinstance(gpu, MockCuda):
         probe = start(config())
         stop(probe)
         if "through cuFile" not in probe.log():
@@ -52,7 +52,7 @@ def test_a_durable_put_and_a_stop_wait_for_what_is_only_on_the_gpu(start, gpu):
     node = start(config(gpu="32MiB"))
     with Client(node.address) as client:
         put(client, gpu, "a", SIZE)
-        values = [gpu.noise(SIZE, seed=ord(key)) for key in "ab"]
+        values = [gpu.random_tensor(SIZE, seed=ord(key)) for key in "ab"]
         assert client.batch_put(["a", "b"], values, durable=True) == [Status.EXISTS, Status.OK]
         assert (tiers(client, "ab"), node.stats()["tiers"]["file"]["objects"]) == ("gg", 2)
         put(client, gpu, "cdef", SIZE)
@@ -61,13 +61,13 @@ def test_a_durable_put_and_a_stop_wait_for_what_is_only_on_the_gpu(start, gpu):
         check(client, gpu, "abcdef", SIZE)
 
 
-def test_a_damaged_file_is_a_miss_on_the_way_to_the_gpu_too(start, gpu, backend, tmp_path):
+def test_a_damaged_file_is_a_miss_for_a_get_to_the_gpu_too(start, gpu, backend, tmp_path):
     node = start(config(backend))
     with Client(node.address) as client:
         put(client, gpu, "ab", SIZE)
     stop(node)
     with open(tmp_path / "disk/tensortier.data", "r+b") as file:
-        needle = bytes(noise(SIZE, seed=ord("a"))[MIB : MIB + 32].tolist())
+        needle = bytes(random_tensor(SIZE, seed=ord("a"))[MIB : MIB + 32].tolist())
         file.seek(file.read().index(needle))
         file.write(b"damage")
     node = start(config(backend))
@@ -87,16 +87,16 @@ def test_a_damaged_file_is_a_miss_on_the_way_to_the_gpu_too(start, gpu, backend,
         ("cuFileRead cuFileWrite", False),
     ],
 )
-def test_auto_uses_cufile_from_several_threads_if_it_works(start, stand_in, failing, direct):
+def test_auto_uses_cufile_from_several_threads_if_it_works(start, mock_gpu, failing, direct):
     whole_pages = 2 * (3 * MIB + 4096) * direct
-    node = start(config(), CUDA_STAND_IN_FAIL=failing)
+    node = start(config(), CUDA_MOCK_FAIL=failing)
     with Client(node.address) as client:
-        put(client, stand_in, "ab", SIZE)
+        put(client, mock_gpu, "ab", SIZE)
     stop(node)
     assert node.counters["file bytes from device"] == whole_pages
-    node = start(config(), CUDA_STAND_IN_FAIL=failing)
+    node = start(config(), CUDA_MOCK_FAIL=failing)
     with Client(node.address) as client:
-        check(client, stand_in, "ab", SIZE)
+        check(client, mock_gpu, "ab", SIZE)
         assert tiers(client, "ab") == "gg"
     counters = node.counters
     assert (counters["file bytes to device"], counters["bytes to device"]) == (
@@ -107,11 +107,11 @@ def test_auto_uses_cufile_from_several_threads_if_it_works(start, stand_in, fail
     assert counters["file threads"] > 1 or not direct
 
 
-def test_gds_works_without_a_gpu_tier(start, stand_in):
+def test_gds_works_without_a_gpu_tier(start, mock_gpu):
     for call in put, check:
         node = start(config("gds", gpu=None))
         with Client(node.address, kind="retained") as client:
-            call(client, stand_in, "ab", SIZE)
+            call(client, mock_gpu, "ab", SIZE)
         stop(node)
         assert node.counters["file bytes of host"] > 2 * SIZE
         assert node.counters["cuDevicePrimaryCtxRetain"] == 0

@@ -1,3 +1,5 @@
+"""Runs the model of `model.py` with CUDA buffers and a GPU tier."""
+
 import pytest
 from devices import DeviceMemory
 from model import FILES, GPU, SEEDS, Model

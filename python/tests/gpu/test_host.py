@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from letters import check, put, tiers
 from nodes import COMMAND
+from seeded_values import check, put, tiers
 
 from tensortier import Client
 
@@ -21,9 +21,9 @@ def doctor(name, *prefix, **environment):
 
 
 @pytest.fixture
-def stubs(stand_in, tmp_path):
-    """As in the CUDA toolkit: every function of this `libcuda.so` says that it is a stub."""
-    driver = Path(os.environ["CUDA_STAND_IN_DIR"], "libcuda.so.1")
+def stubs(mock_gpu, tmp_path):
+    """A directory with a stub `libcuda.so`, as in the CUDA toolkit. Every function fails."""
+    driver = Path(os.environ["CUDA_MOCK_DIR"], "libcuda.so.1")
     symbols = subprocess.check_output(["nm", "--dynamic", "--just-symbols", driver], text=True)
     names = [name for name in symbols.split() if name.startswith("cu")]
     source = "".join(f"int {name}(void) {{ return 34; }}\n" for name in names)
@@ -32,14 +32,14 @@ def stubs(stand_in, tmp_path):
     return tmp_path
 
 
-def test_the_stub_of_the_toolkit_is_passed_over(stand_in, stubs, start):
+def test_the_stub_of_the_toolkit_is_skipped(mock_gpu, stubs, start):
     path = f"{stubs}:{os.environ['LD_LIBRARY_PATH']}"
     assert doctor("CUDA", LD_LIBRARY_PATH=path)["ok"]
     with Client(
         start("gpu.capacity = '8MiB'\ndram.capacity = '8MiB'", LD_LIBRARY_PATH=path).address
     ) as client:
-        put(client, stand_in, "a")
-        check(client, stand_in, "a")
+        put(client, mock_gpu, "a")
+        check(client, mock_gpu, "a")
         assert tiers(client, "a") == "g"
 
 
@@ -55,7 +55,7 @@ def test_the_limit_on_locked_memory_is_found_by_locking():
     is_host_user = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
     has_ipc_lock = is_host_user and bool(int(effective, 16) >> 14 & 1)
     assert doctor("locked memory", *limited)["ok"] == has_ipc_lock
-    # In a user namespace it has every capability, and none of them lifts the limit.
+    # In a user namespace the process has every capability, and none of them lifts the limit.
     finding = doctor("locked memory", *limited, "unshare", "--map-root-user")
     assert not finding["ok"] and "LimitMEMLOCK=infinity for containerd" in finding["remedy"]
 

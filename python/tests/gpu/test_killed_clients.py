@@ -1,4 +1,4 @@
-"""Pages that a client's GPU was copying are freed on proof that it has stopped, on the stand-in."""
+"""A node frees pages that a client's GPU was copying only once the copy has surely stopped."""
 
 import contextlib
 import os
@@ -7,12 +7,13 @@ import sys
 
 import nodes
 import pytest
-from devices import MIB, Counters, raw
+from devices import MIB, Counters, tensor_bytes
 from nodes import eventually
 
 from tensortier import Client, Status
 
-# It uses no torch, and so starts quickly. Its copy of the value waits while "timely copies" fail.
+# This client does not import torch, so it starts quickly. Its copy of the value waits for as long
+# as the fault "stalled copies" is injected.
 CLIENT = """
 import contextlib, ctypes, os, socket, struct, sys, tensortier
 
@@ -41,7 +42,8 @@ handle = getattr(client, call)(["k"], [Array()])
 if input() == "wait":
     print(handle.wait()[0].name, flush=True)
 else:
-    # The kernel may do this to a killed process before the driver has stopped its copies.
+    # Close every connection. The kernel may do that to a killed process before the driver has
+    # stopped its copies.
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as copy:
             if copy.getpeername():
@@ -52,7 +54,7 @@ input()
 
 @contextlib.contextmanager
 def client_process(node, *arguments):
-    """Yields it once it has connected, with its counters. Each line of input starts a step."""
+    """Yield a connected client process and its counters. Each line of input starts a step."""
     command = [sys.executable, "-c", CLIENT, node.address, *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with nodes.running(command, **pipes) as process:
@@ -62,27 +64,32 @@ def client_process(node, *arguments):
 
 @pytest.fixture(params=["one pid namespace", "two pid namespaces"])
 def small_node(request, start, monkeypatch):
-    """It has room for one value. In a namespace of its own, it sees a pid of 0 for each client."""
+    """A node with room for one value. In its own pid namespace, it sees pid 0 for each client."""
     if request.param == "two pid namespaces":
-        apart = ["unshare", *["--map-current-user"] * bool(os.geteuid()), "--pid", "--kill-child"]
-        if subprocess.run([*apart, "true"]).returncode:
+        unshare_pid = [
+            "unshare",
+            *["--map-current-user"] * bool(os.geteuid()),
+            "--pid",
+            "--kill-child",
+        ]
+        if subprocess.run([*unshare_pid, "true"]).returncode:
             pytest.skip("this user cannot make a pid namespace")
-        monkeypatch.setattr(nodes, "TIED", nodes.TIED + apart)
+        monkeypatch.setattr(nodes, "DIE_WITH_PARENT", nodes.DIE_WITH_PARENT + unshare_pid)
     return start("dram.capacity = '1MiB'")
 
 
 @pytest.mark.parametrize("call", ["submit_put", "submit_get_into"])
-def test_pages_are_held_until_the_process_has_exited(stand_in, small_node, call, request):
+def test_pages_are_held_until_the_process_has_exited(mock_gpu, small_node, call, request):
     if call == "submit_get_into":
         with Client(small_node.address) as client:
             client.put("k", bytes(MIB))
     with client_process(small_node, call) as (process, counters):
-        counters.fail("timely copies")
+        counters.fail("stalled copies")
         print(file=process.stdin)
-        eventually(lambda: counters["timely copies"])
+        eventually(lambda: counters["stalled copies"])
         print("close", file=process.stdin)
         eventually(lambda: small_node.stats()["clients"] == 0)
-        # One case waits for longer than any timer that could pass for proof.
+        # One case waits for longer, to show that the node does not free the pages on a timer.
         timeout = 3 if request.node.callspec.id == "one pid namespace-submit_put" else 0.25
         with Client(small_node.address, timeout=timeout) as client:
             for _ in range(2):
@@ -92,21 +99,21 @@ def test_pages_are_held_until_the_process_has_exited(stand_in, small_node, call,
 
 
 @pytest.mark.parametrize("call", ["put", "get"])
-def test_a_client_that_lives_on_gives_its_pages_back(stand_in, start, call):
+def test_a_client_that_keeps_running_releases_its_pages(mock_gpu, start, call):
     node = start("dram.capacity = '1MiB'")
-    tensor = stand_in.noise(MIB)
+    tensor = mock_gpu.random_tensor(MIB)
     with Client(node.address) as client:
         if call == "get":
             client.put("k", tensor)
-        # A copy that fails ends its lane while the node has pages exposed on it.
-        with stand_in.poisoned(tensor):
+        # A failed copy closes the client's stream while the node has pages exposed to it.
+        with mock_gpu.poisoned(tensor):
             batch = client.batch_put if call == "put" else client.batch_get_into
             assert batch(["k"], [tensor], check=False) == [Status.UNAVAILABLE]
     with Client(node.address) as client:
         assert client.put("next", bytes(MIB)) is Status.OK
 
 
-def test_without_a_pidfd_no_gpu_copies_the_pages_of_the_node(stand_in, start):
+def test_without_a_pidfd_no_gpu_copies_the_pages_of_the_node(mock_gpu, start):
     node = start("gpu.capacity = '8MiB'\ndram.capacity = '8MiB'")
     with client_process(node, "submit_put", "no pidfd") as (process, counters):
         print("\nwait", file=process.stdin)
@@ -114,4 +121,4 @@ def test_without_a_pidfd_no_gpu_copies_the_pages_of_the_node(stand_in, start):
         # Only the staging ring is pinned.
         assert (counters["imports"], counters["pinnings"], counters["pageable bytes"]) == (0, 1, 0)
     with Client(node.address) as client:
-        assert client.get("k").tobytes() == raw(stand_in.pinned(MIB))
+        assert client.get("k").tobytes() == tensor_bytes(mock_gpu.pinned(MIB))

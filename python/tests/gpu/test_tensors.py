@@ -4,50 +4,51 @@ import asyncio
 
 import pytest
 import torch
-from devices import MIB, Interface, Packed, noise, raw
+from devices import MIB, DlpackArray, InterfaceArray, random_tensor, tensor_bytes
 
 from tensortier import ArgumentError, AsyncClient, Client, Status
 
-# Around a page, a chunk, a staging slot and a step of a copy.
+# These sizes cross the boundaries of a page, a chunk, a staging buffer and one step of a copy.
 SIZES = [0, 1, 255, 4097, 512 * 1024 + 1, 9 * MIB + 3, 33 * MIB]
 
 
 def test_values_cross_between_host_and_device_in_every_direction(client, node, gpu):
-    contents = [noise(size, seed=size) for size in SIZES]
-    from_device, from_host = ([f"{side}{size}" for size in SIZES] for side in "dh")
+    contents = [random_tensor(size, seed=size) for size in SIZES]
+    from_device = [f"d{size}" for size in SIZES]
+    from_host = [f"h{size}" for size in SIZES]
     values = [*map(gpu.upload, contents), *contents]
     assert all(client.batch_put(from_device + from_host, values))
     assert {stat.tier for stat in client.batch_stat(from_device[1:])} == {node.tier}
     assert {stat.tier for stat in client.batch_stat(from_host)} == {"dram"}
-    expected = [raw(content) for content in contents]
+    expected = [tensor_bytes(content) for content in contents]
     for keys in from_device, from_host:
         buffers = [gpu.zeros(size) for size in SIZES]
         statuses = client.batch_get_into([*keys, "missing"], [*buffers, gpu.zeros(9)])
         assert statuses == [Status.OK] * len(SIZES) + [Status.NOT_FOUND]
         assert [gpu.read(buffer) for buffer in buffers] == expected
-        assert [raw(value) for value in client.batch_get(keys)] == expected
+        assert [tensor_bytes(value) for value in client.batch_get(keys)] == expected
     assert {stat.tier for stat in client.batch_stat(from_host[1:])} == {node.tier}
 
 
 def test_a_get_allocates_on_the_device(client, gpu):
     tensors = [
-        noise(3, 500, dtype=torch.bfloat16),
-        noise(7, dtype=torch.float8_e4m3fn),
-        noise(2, 2, dtype=torch.bool),
-        noise(dtype=torch.float64),
-        noise(0, 4, dtype=torch.int32),
+        random_tensor(3, 500, dtype=torch.bfloat16),
+        random_tensor(7, dtype=torch.float8_e4m3fn),
+        random_tensor(2, 2, dtype=torch.bool),
+        random_tensor(dtype=torch.float64),
+        random_tensor(0, 4, dtype=torch.int32),
     ]
     keys = [str(index) for index in range(len(tensors))]
     client.batch_put([*keys, "plain"], [*map(gpu.upload, tensors), b"plain"])
     *found, plain, missing = client.batch_get([*keys, "plain", "missing"], device="cuda")
     for got, put in zip(found, tensors, strict=True):
         assert (got.is_cuda, got.dtype, got.shape) == (True, put.dtype, put.shape)
-        assert gpu.read(got) == raw(put)
+        assert gpu.read(got) == tensor_bytes(put)
     assert (plain.dtype, gpu.read(plain), missing) == (torch.uint8, b"plain", None)
-    assert gpu.read(client.get("0", device=torch.device("cuda", 0))) == raw(tensors[0])
+    assert gpu.read(client.get("0", device=torch.device("cuda", 0))) == tensor_bytes(tensors[0])
     assert client.get("0", device="cpu").is_cpu
     with client.batch_view(["0"]) as [view]:
-        assert view == raw(tensors[0])
+        assert view == tensor_bytes(tensors[0])
 
 
 VIEWS = {
@@ -59,50 +60,57 @@ VIEWS = {
 
 
 def test_strided_tensors_move_whole_and_touch_nothing_between(client, node, gpu):
-    content = noise(4, 6, 300, dtype=torch.int16)
+    content = random_tensor(4, 6, 300, dtype=torch.int16)
     for name, view in VIEWS.items():
         client.put(name, view(gpu.upload(content)))
         assert client.batch_stat([name])[0].tier == node.tier
-        assert raw(client.get(name)) == raw(view(content)), name
-        target, expected = gpu.zeros(4, 6, 300, dtype=torch.int16), torch.zeros_like(content)
+        assert tensor_bytes(client.get(name)) == tensor_bytes(view(content)), name
+        target = gpu.zeros(4, 6, 300, dtype=torch.int16)
+        expected = torch.zeros_like(content)
         view(expected).copy_(view(content))
         assert client.batch_get_into([name], [view(target)]) == [Status.OK]
-        assert gpu.read(target) == raw(expected), name
+        assert gpu.read(target) == tensor_bytes(expected), name
 
 
 def test_a_list_may_mix_host_and_device_segments(client, gpu):
-    body = noise(MIB)
+    body = random_tensor(MIB)
     client.put("framed", [b"header", gpu.upload(body), b"end"])
-    head, rest = bytearray(10), gpu.zeros(MIB - 1)
+    head = bytearray(10)
+    rest = gpu.zeros(MIB - 1)
     assert client.batch_get_into(["framed"], [[head, rest]]) == [Status.OK]
-    assert head + gpu.read(rest) == b"header" + raw(body) + b"end" == client.get("framed")
+    assert head + gpu.read(rest) == b"header" + tensor_bytes(body) + b"end" == client.get("framed")
 
 
 def test_tensors_may_be_on_several_devices(client, gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
-    first, second = noise(MIB, seed=1), noise(MIB, seed=2)
+    first = random_tensor(MIB, seed=1)
+    second = random_tensor(MIB, seed=2)
     values = [gpu.upload(second, 1), gpu.upload(first), [gpu.upload(first), gpu.upload(second, 1)]]
     client.batch_put(["second", "first", "both"], values)
     found = client.batch_get(["first", "second", "both"], device="cuda:1")
     assert {tensor.device.index for tensor in found} == {1}
-    assert list(map(gpu.read, found)) == [raw(first), raw(second), raw(first) + raw(second)]
+    assert list(map(gpu.read, found)) == [
+        tensor_bytes(first),
+        tensor_bytes(second),
+        tensor_bytes(first) + tensor_bytes(second),
+    ]
 
 
 def test_a_buffer_that_does_not_fit_is_untouched(client, gpu):
-    client.put("k", gpu.noise(100, dtype=torch.float32))
+    client.put("k", gpu.random_tensor(100, dtype=torch.float32))
     buffers = [gpu.zeros(99, dtype=torch.float32), gpu.zeros(100, dtype=torch.int32)]
     assert client.batch_get_into(["k", "k"], buffers, check=False) == [Status.MISMATCH] * 2
     assert not any(b"".join(map(gpu.read, buffers)))
 
 
-def test_other_libraries_arrays_go_by_either_protocol(client, gpu):
-    content = noise(8, 200, dtype=torch.float16)
+def test_other_libraries_arrays_work_through_either_protocol(client, gpu):
+    content = random_tensor(8, 200, dtype=torch.float16)
     wrappers = {
-        "interface": lambda tensor: Interface(tensor, "<f2"),
-        "interface 2": lambda tensor: Interface(tensor, "<f2", version=2),
-        "dlpack": lambda tensor: Packed(gpu, tensor),
-        "old dlpack": lambda tensor: Packed(gpu, tensor, versioned=False),
+        "interface": lambda tensor: InterfaceArray(tensor, "<f2"),
+        "interface 2": lambda tensor: InterfaceArray(tensor, "<f2", version=2),
+        "dlpack": lambda tensor: DlpackArray(gpu, tensor),
+        "old dlpack": lambda tensor: DlpackArray(gpu, tensor, versioned=False),
     }
     for name, wrap in wrappers.items():
         client.put(name, wrap(gpu.upload(content)[2:, 10:]))
@@ -111,14 +119,17 @@ def test_other_libraries_arrays_go_by_either_protocol(client, gpu):
         target = gpu.zeros(6, 190, dtype=torch.float16)
         assert client.batch_get_into([name], [wrap(target)]) == [Status.OK]
         assert (
-            gpu.read(target) == raw(content[2:, 10:]) == gpu.read(client.get(name, device="cuda"))
+            gpu.read(target)
+            == tensor_bytes(content[2:, 10:])
+            == gpu.read(client.get(name, device="cuda"))
         )
-    client.put("brain", Packed(gpu, gpu.noise(5, dtype=torch.bfloat16)))
-    assert client.get("brain").dtype is torch.bfloat16
+    client.put("bfloat16", DlpackArray(gpu, gpu.random_tensor(5, dtype=torch.bfloat16)))
+    assert client.get("bfloat16").dtype is torch.bfloat16
 
 
-def test_the_background_calls_take_them_too(node, namespace, gpu):
-    source, target = gpu.noise(MIB), gpu.zeros(MIB)
+def test_the_background_calls_take_cuda_tensors(node, namespace, gpu):
+    source = gpu.random_tensor(MIB)
+    target = gpu.zeros(MIB)
 
     async def through_asyncio():
         async with AsyncClient(node.address, namespace) as client:
@@ -135,16 +146,17 @@ def test_the_background_calls_take_them_too(node, namespace, gpu):
 
 
 def test_what_cannot_be_used_is_refused_with_its_cause(node, namespace, gpu):
-    tensor, host = gpu.zeros(64), torch.zeros(64, dtype=torch.uint8)
+    tensor = gpu.zeros(64)
+    host = torch.zeros(64, dtype=torch.uint8)
     buffers = {
-        "read-only": Interface(tensor, "|u1", data=(tensor.data_ptr(), True)),
-        "only a copy": Packed(gpu, tensor, flags=2),
-        "mask": Interface(tensor, "|u1", mask=tensor),
-        "invalid stream": Interface(tensor, "|u1", stream=0),
-        "not supported": Interface(tensor, "|O8"),
-        "malformed": Interface(tensor, ""),
-        "past the end": Interface(tensor, "|u1", shape=(1 << 45,)),
-        "knows no memory": Interface(tensor, "|u1", data=(host.data_ptr(), False)),
+        "read-only": InterfaceArray(tensor, "|u1", data=(tensor.data_ptr(), True)),
+        "only a copy": DlpackArray(gpu, tensor, flags=2),
+        "mask": InterfaceArray(tensor, "|u1", mask=tensor),
+        "invalid stream": InterfaceArray(tensor, "|u1", stream=0),
+        "not supported": InterfaceArray(tensor, "|O8"),
+        "malformed": InterfaceArray(tensor, ""),
+        "past the end": InterfaceArray(tensor, "|u1", shape=(1 << 45,)),
+        "knows no memory": InterfaceArray(tensor, "|u1", data=(host.data_ptr(), False)),
         "broadcast": tensor[:1].expand(64),
     }
     with Client(node.address, namespace) as client:
@@ -164,7 +176,7 @@ def test_a_storage_is_checked_and_held_as_on_the_host(node, namespace, gpu):
             tensor.untyped_storage().resize_(0)
         client.unregister(tensor)
         with pytest.raises(ArgumentError, match="only a copy"):
-            client.register(Packed(gpu, tensor, flags=2))
+            client.register(DlpackArray(gpu, tensor, flags=2))
         version = tensor._version
         client.batch_get_into(["k"], [tensor])
         assert tensor._version > version

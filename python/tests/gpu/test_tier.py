@@ -1,4 +1,4 @@
-"""The GPU tier: where values are, and which way their bytes take."""
+"""The GPU tier: which tier holds each value, and which copies move its bytes."""
 
 import os
 import random
@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from devices import MIB, noise, raw
-from letters import check, put, tiers
+from devices import MIB, random_tensor, tensor_bytes
 from nodes import eventually
+from seeded_values import check, put, tiers
 
 from tensortier import Client
 
@@ -45,7 +45,7 @@ def test_a_cache_holds_as_much_as_both_tiers_together(start, gpu):
     with Client(node.address) as client:
         put(client, gpu, "abcdefghij")
         assert tiers(client, "abcdefghij") == "--ddddgggg"
-        # Making room for the first of them on the GPU must not cost the get the others.
+        # Promoting the first of these keys must not evict the others before the get reads them.
         check(client, gpu, "cdef")
 
 
@@ -57,13 +57,13 @@ def test_an_overwritten_value_leaves_no_copy_on_the_gpu(start, gpu):
         assert gpu.read(client.get("a", device="cuda")) == b"new"
 
 
-def test_on_one_host_bytes_stay_on_the_device(start, stand_in):
+def test_on_one_host_bytes_stay_on_the_device(start, mock_gpu):
     node = start(FOUR_VALUES)
     with Client(node.address) as client:
         assert client.get("a", device="cuda") is None
-        with stand_in.counters.changes() as change:
-            put(client, stand_in, "ab")
-            check(client, stand_in, "ab")
+        with mock_gpu.counters.changes() as change:
+            put(client, mock_gpu, "ab")
+            check(client, mock_gpu, "ab")
             assert (change("bytes on device"), change("cuIpcOpenMemHandle_v2")) == (4 * MIB, 0)
             assert (
                 change("bytes to host") == change("bytes to device") == node.counters["copies"] == 0
@@ -73,31 +73,31 @@ def test_on_one_host_bytes_stay_on_the_device(start, stand_in):
 
 
 @pytest.mark.parametrize("refused", ["cuIpcOpenMemHandle_v2", "cuIpcGetMemHandle"])
-def test_without_ipc_clients_are_served_through_pinned_memory(start, stand_in, refused):
-    node = start(FOUR_VALUES, CUDA_STAND_IN_FAIL=refused)
+def test_without_ipc_clients_are_served_through_pinned_memory(start, mock_gpu, refused):
+    node = start(FOUR_VALUES, CUDA_MOCK_FAIL=refused)
     with (
-        stand_in.counters.failing(refused),
-        stand_in.counters.changes() as change,
+        mock_gpu.counters.failing(refused),
+        mock_gpu.counters.changes() as change,
         Client(node.address) as client,
     ):
-        put(client, stand_in, "ab")
-        check(client, stand_in, "ab")
+        put(client, mock_gpu, "ab")
+        check(client, mock_gpu, "ab")
         assert tiers(client, "ab") == "gg"
         assert change("bytes on device") == change("pageable bytes") == 0
     assert (node.counters["bytes to device"], node.counters["pageable bytes"]) == (2 * MIB, 0)
 
 
-def test_the_arena_is_pinned_once_and_a_get_is_one_copy(start, stand_in):
+def test_the_arena_is_pinned_once_and_a_get_is_one_copy(start, mock_gpu):
     node = start("dram.capacity = '64MiB'")
     with (
-        stand_in.counters.changes() as change,
+        mock_gpu.counters.changes() as change,
         Client(node.address) as one,
         Client(node.address) as other,
     ):
-        one.put("a", noise(5 * MIB, seed=ord("a")))
+        one.put("a", random_tensor(5 * MIB, seed=ord("a")))
         assert change("cuMemHostRegister_v2") == 0
         for client in one, other, one:
-            check(client, stand_in, "a", 5 * MIB)
+            check(client, mock_gpu, "a", 5 * MIB)
         assert (change("cuMemHostRegister_v2"), change("copies"), change("pageable bytes")) == (
             1,
             3,
@@ -105,29 +105,32 @@ def test_the_arena_is_pinned_once_and_a_get_is_one_copy(start, stand_in):
         )
 
 
-def test_the_pages_of_a_cache_go_in_one_batched_copy(start, stand_in):
+def test_the_pages_of_a_cache_go_in_one_batched_copy(start, mock_gpu):
     with Client(start("dram.capacity = '64MiB'").address) as client:
-        content, cache = noise(3, 32, 4096), stand_in.zeros(32, 10, 4096)
+        content = random_tensor(3, 32, 4096)
+        cache = mock_gpu.zeros(32, 10, 4096)
         client.batch_put(["a", "b", "c"], list(content))
-        with stand_in.counters.changes() as change:
+        with mock_gpu.counters.changes() as change:
             client.batch_get_into(["a", "b", "c"], [cache[:, 7], cache[:, 1], list(cache[:, 4])])
             assert (change("cuMemcpyBatchAsync"), change("cuMemcpyAsync"), change("copies")) == (
                 1,
                 0,
                 96,
             )
-        assert [stand_in.read(cache[:, page]) for page in (7, 1, 4)] == list(map(raw, content))
+        assert [mock_gpu.read(cache[:, page]) for page in (7, 1, 4)] == list(
+            map(tensor_bytes, content)
+        )
 
 
 @pytest.mark.parametrize("transport", ["tcp", "quic"])
-def test_over_a_network_the_copy_of_one_slot_overlaps_the_transfer_of_the_next(
-    start, stand_in, transport
+def test_over_a_network_the_copy_of_one_staging_buffer_overlaps_the_transfer_of_the_next(
+    start, mock_gpu, transport
 ):
     with Client(start("dram.capacity = '128MiB'").address, transport=transport) as client:
-        put(client, stand_in, "w", 40 * MIB)
+        put(client, mock_gpu, "w", 40 * MIB)
         for call in put, check:
-            with stand_in.counters.changes() as change:
-                call(client, stand_in, "a", 40 * MIB)
+            with mock_gpu.counters.changes() as change:
+                call(client, mock_gpu, "a", 40 * MIB)
                 assert change("pageable bytes") == change("cuMemHostRegister_v2") == 0
                 assert change("overlapped waits") >= change("cuStreamSynchronize") - 1 > 0
 
@@ -138,23 +141,29 @@ def test_over_a_network_the_copy_of_one_slot_overlaps_the_transfer_of_the_next(
 def test_threads_that_churn_the_tiers_read_no_wrong_byte(start, gpu, files):
     node = start(f"gpu.capacity = '1MiB'\ndram.capacity = '2MiB'\n{files}")
     contents = [
-        noise(random.Random(key).choice([100, 5000, 150_000]), seed=key) for key in range(100)
+        random_tensor(random.Random(key).choice([100, 5000, 150_000]), seed=key)
+        for key in range(100)
     ]
-    sources, hits = list(map(gpu.upload, contents)), []
+    sources = list(map(gpu.upload, contents))
+    hits = []
 
     def churn(seed, transport):
         rng = random.Random(seed)
         with Client(node.address, transport=transport, verify=seed == 0) as client:
             for _ in range(150):
                 keys = rng.sample(range(100), 5)
-                names, device = list(map(str, keys)), rng.choice(["cuda", None])
+                names = list(map(str, keys))
+                device = rng.choice(["cuda", None])
                 client.batch_put(
                     names[:3], [rng.choice([sources, contents])[key] for key in keys[:3]]
                 )
                 client.remove(str(rng.randrange(100)))
                 for key, found in zip(keys, client.batch_get(names, device=device), strict=True):
                     if found is not None:
-                        hits.append((gpu.read if device else raw)(found) == raw(contents[key]))
+                        hits.append(
+                            (gpu.read if device else tensor_bytes)(found)
+                            == tensor_bytes(contents[key])
+                        )
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(churn, range(4), ["shm", "shm", "shm", "tcp"]))

@@ -1,4 +1,4 @@
-"""What these tests share. The network is the tests' own, so every port is free."""
+"""Shared helpers. The tests have their own network namespace, so every port is free."""
 
 from pathlib import Path
 

@@ -45,7 +45,7 @@ def visit(browser):
 
 @contextlib.contextmanager
 def traffic(node):
-    """Puts, and gets of which three keys in four are found."""
+    """Run puts and gets in the background. Three in four keys of the gets are hits."""
     stop = threading.Event()
 
     def work():
@@ -92,7 +92,7 @@ def test_the_plots_follow_the_traffic(visit, own_node):
         expect(page.locator("#latency b")).to_have_text([re.compile(r"^[\d.]+ [µm]s$")] * 4)
     expect(page.locator("#throughput b")).to_have_text(["0 B/s"] * 2)
     expect(page.locator("#throughput path.first")).to_have_attribute("d", re.compile("^M.*L"))
-    # The pointer reads the past.
+    # Hovering over a plot shows the value at that earlier time.
     expect(page.locator("#hit-ratio b")).to_have_text("\N{EN DASH}")
     line = page.locator("#hit-ratio path").bounding_box()
     page.mouse.move(line["x"] + line["width"] / 2, line["y"])
@@ -101,7 +101,7 @@ def test_the_plots_follow_the_traffic(visit, own_node):
 
 
 def test_quantiles_are_read_from_the_histogram(visit, own_node):
-    """The node's times are not known beforehand, so here its answer is replaced."""
+    """Real latencies are unpredictable, so the test replaces the node's metrics."""
     polls = iter(range(1000))
 
     def answer(route):
@@ -129,7 +129,8 @@ def test_keys_are_paged_and_filtered(visit, own_node):
         page = visit(own_node, "namespaces")
         expect(page.locator("#namespace-list td").nth(2)).to_have_text("120")
         choose(page, "many")
-        card, seen = page.locator("#key-list"), []
+        card = page.locator("#key-list")
+        seen = []
         for number, rows in enumerate([50, 50, 20], 1):
             if number > 1:
                 card.get_by_role("button", name="Next").click()
@@ -179,7 +180,8 @@ def test_names_and_keys_are_shown_as_text(visit, tmp_path):
 
 def test_the_checker_lists_every_problem(visit, own_node):
     page = visit(own_node, "configuration")
-    draft, verdict = page.get_by_label("Check a configuration"), page.locator("#verdict")
+    draft = page.get_by_label("Check a configuration")
+    verdict = page.locator("#verdict")
 
     def check(text):
         draft.fill(text)
@@ -200,7 +202,7 @@ def test_the_checker_lists_every_problem(visit, own_node):
 
 def test_a_token_is_needed_and_given_once(visit, browser, tmp_path):
     with configured_node(tmp_path, "security.token_file = 'token'") as node:
-        # The prompt cannot be answered.
+        # Without credentials, the headless browser cannot answer the login prompt.
         with browser.new_page() as page, pytest.raises(Error, match="INVALID_AUTH_CREDENTIALS"):
             page.goto(f"http://{node.admin}/")
         with browser.new_page(http_credentials={"username": "a", "password": "wrong"}) as page:
@@ -214,7 +216,7 @@ def test_a_token_is_needed_and_given_once(visit, browser, tmp_path):
             expect(page.locator("#verdict")).to_have_text("The configuration is valid.")
 
 
-def test_the_policy_refuses_markup_and_frames(browser, own_node):
+def test_the_content_security_policy_refuses_markup_and_frames(browser, own_node):
     with browser.new_page() as page:
         policy = page.goto(f"http://{own_node.admin}/").headers["content-security-policy"]
         assert "frame-ancestors 'none'" in policy and "unsafe" not in policy

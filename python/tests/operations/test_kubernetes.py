@@ -1,4 +1,4 @@
-"""The manifest: against the schema, and with its pods run as processes by a stand-in kubelet."""
+"""Checks the manifest against the schema, and runs its pods as processes with a mock kubelet."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ STATEFUL_SET = OBJECTS["StatefulSet"]
 POD = STATEFUL_SET["spec"]["template"]["spec"]
 [CONTAINER] = POD["containers"]
 PORTS = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
-# What the manifest tells its reader to set.
-SITE = {
+# The variables that the manifest tells the operator to set.
+SITE_VARIABLES = {
     "TENSORTIER_CLUSTER_ETCD": ETCD,
     "TENSORTIER_DRAM_CAPACITY": "64MiB",
     "TENSORTIER_FILE_CAPACITY": "64MiB",
@@ -31,25 +31,27 @@ VALUES = {f"key {number}": os.urandom(1000) for number in range(300)}
 
 
 class Pod(contextlib.ExitStack):
-    """Its volumes are directories under `root`, and its one interface is a loopback address."""
+    """A pod as a process. Its volumes are directories under `root`, and its IP is on loopback."""
 
     def __init__(self, root, ordinal):
         super().__init__()
         self.name = f"{STATEFUL_SET['metadata']['name']}-{ordinal}"
-        self.root, self.ip = root / self.name, f"127.0.1.{ordinal + 1}"
+        self.root = root / self.name
+        self.ip = f"127.0.1.{ordinal + 1}"
         self.mount()
         fields = {"metadata.name": self.name, "status.podIP": self.ip}
-        self.environment = {"PATH": f"{Path(COMMAND).parent}:{os.defpath}"} | SITE
+        self.environment = {"PATH": f"{Path(COMMAND).parent}:{os.defpath}"} | SITE_VARIABLES
         for variable in CONTAINER["env"]:
             if "valueFrom" in variable:
                 value = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
             else:
                 value = re.sub(r"\$\((\w+)\)", lambda v: self.environment[v[1]], variable["value"])
-            self.environment[variable["name"]] = self.inside(value)
-        command = [self.inside(word) for word in CONTAINER["command"]]
+            self.environment[variable["name"]] = self.localize(value)
+        command = [self.localize(word) for word in CONTAINER["command"]]
         self.process = self.enter_context(running(command, env=self.environment))
 
-    def inside(self, text):
+    def localize(self, text):
+        """Replace the container's mount paths and wildcard address in `text` with this pod's."""
         paths = "|".join(re.escape(mount["mountPath"]) for mount in CONTAINER["volumeMounts"])
         return re.sub(paths, lambda path: f"{self.root}{path[0]}", text).replace("0.0.0.0", self.ip)
 
@@ -58,14 +60,15 @@ class Pod(contextlib.ExitStack):
         volumes = {claim["metadata"]["name"]: {} for claim in claims}
         volumes |= {volume["name"]: volume for volume in POD["volumes"]}
         for mount in CONTAINER["volumeMounts"]:
-            directory, volume = Path(self.inside(mount["mountPath"])), volumes[mount["name"]]
+            directory = Path(self.localize(mount["mountPath"]))
+            volume = volumes[mount["name"]]
             directory.mkdir(parents=True, exist_ok=True)
             if "secret" in volume:
                 (directory / "token").write_text(TOKEN)
             if "configMap" in volume:
                 assert volume["configMap"]["name"] == OBJECTS["ConfigMap"]["metadata"]["name"]
                 for name, text in OBJECTS["ConfigMap"]["data"].items():
-                    (directory / name).write_text(self.inside(text))
+                    (directory / name).write_text(self.localize(text))
 
     def passes(self, probe):
         assert self.process.poll() is None

@@ -37,14 +37,14 @@ def promtool(*arguments, stdin=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def ask(route, **query):
+def prometheus_api(route, **query):
     status, body = http_get(f"http://{PROMETHEUS}/api/v1/{route}?{urllib.parse.urlencode(query)}")
     assert status == 200, body
     return json.loads(body)["data"]
 
 
 def results(query):
-    return ask("query", query=query)["result"]
+    return prometheus_api("query", query=query)["result"]
 
 
 def scrape(node):
@@ -66,7 +66,7 @@ def node(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prometheus(node, tmp_path_factory):
-    """Set up as the manual says. It has seen gets that hit and gets that missed."""
+    """A Prometheus that is configured as the manual says, and has scraped a hit and a miss."""
     directory = tmp_path_factory.mktemp("prometheus")
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
     config["global"] = {"scrape_interval": "200ms"}
@@ -140,4 +140,6 @@ def test_every_panel_has_data_and_a_healthy_node_raises_no_alert(prometheus):
 def test_the_dashboards_variables_have_values(prometheus):
     for variable in GRAFANA["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        assert ask(f"label/{label}/values", **{"match[]": selector.replace("$job", "tensortier")})
+        assert prometheus_api(
+            f"label/{label}/values", **{"match[]": selector.replace("$job", "tensortier")}
+        )

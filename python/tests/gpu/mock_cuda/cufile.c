@@ -1,5 +1,5 @@
-// A strict stand-in for libcufile, on top of the stand-in for the driver.
-#include "stand_in.h"
+// A strict mock for libcufile, on top of the mock for the driver.
+#include "mock.h"
 #include <errno.h>
 #include <fcntl.h>
 
@@ -7,7 +7,7 @@ enum { NOT_INITIALIZED = 5001, IO_NOT_SUPPORTED = 5008, DIO_NOT_SET = 5020, PINN
 
 typedef struct {
     int code, cuda;
-} Outcome;
+} CuFileError;
 
 typedef struct {
     int type;
@@ -16,67 +16,67 @@ typedef struct {
         void *handle;
     };
     void *operations;
-} Description;
+} CuFileDescriptor;
 
 static bool opened;
-// The product pins one allocation at most.
+// tensortier registers at most one allocation with cuFile.
 static uintptr_t pinned_start;
 static size_t pinned_len;
 static __thread bool thread_counted;
 
-Outcome cuFileDriverOpen(void) {
-    opened = !stand_in_fails(__func__);
-    return (Outcome){.code = opened ? 0 : NOT_INITIALIZED};
+CuFileError cuFileDriverOpen(void) {
+    opened = !mock_fails(__func__);
+    return (CuFileError){.code = opened ? 0 : NOT_INITIALIZED};
 }
 
-Outcome cuFileHandleRegister(int **handle, Description *description) {
+CuFileError cuFileHandleRegister(int **handle, CuFileDescriptor *description) {
     REQUIRE(opened && description->type == 1 && !description->operations, "bad arguments");
-    if (stand_in_fails(__func__)) return (Outcome){.code = IO_NOT_SUPPORTED};
-    if (!(fcntl(description->fd, F_GETFL) & O_DIRECT)) return (Outcome){.code = DIO_NOT_SET};
-    // The real library copes with unaligned transfers too.
+    if (mock_fails(__func__)) return (CuFileError){.code = IO_NOT_SUPPORTED};
+    if (!(fcntl(description->fd, F_GETFL) & O_DIRECT)) return (CuFileError){.code = DIO_NOT_SET};
+    // The real library also handles unaligned transfers, so the file is reopened without O_DIRECT.
     char path[64];
     snprintf(path, sizeof path, "/proc/self/fd/%d", description->fd);
     *(*handle = malloc(sizeof(int))) = open(path, fcntl(description->fd, F_GETFL) & O_ACCMODE);
-    stand_in_count("files", 1);
-    return (Outcome){0};
+    mock_count("files", 1);
+    return (CuFileError){0};
 }
 
 void cuFileHandleDeregister(int *handle) {
     REQUIRE(close(*handle) == 0, "no such file");
     free(handle);
-    stand_in_count("files", -1);
+    mock_count("files", -1);
 }
 
-Outcome cuFileBufRegister(uintptr_t start, size_t len, int flags) {
+CuFileError cuFileBufRegister(uintptr_t start, size_t len, int flags) {
     REQUIRE(opened && !pinned_len && flags == 0, "bad arguments");
-    stand_in_resolve(start, len);
-    if (stand_in_fails(__func__)) return (Outcome){.code = PINNING_FAILED};
+    mock_resolve(start, len);
+    if (mock_fails(__func__)) return (CuFileError){.code = PINNING_FAILED};
     pinned_start = start;
     pinned_len = len;
-    return (Outcome){0};
+    return (CuFileError){0};
 }
 
-Outcome cuFileBufDeregister(uintptr_t start) {
+CuFileError cuFileBufDeregister(uintptr_t start) {
     REQUIRE(pinned_len && start == pinned_start, "it is not registered");
     pinned_len = 0;
-    return (Outcome){0};
+    return (CuFileError){0};
 }
 
 static ssize_t transfer(bool reading, int *handle, uintptr_t base, size_t len, off_t offset, off_t skip) {
     REQUIRE(base == pinned_start || base + skip - pinned_start >= pinned_len,
             "registered memory must be named by its base");
-    char *bytes = stand_in_resolve(base + skip, len);
-    stand_in_count("file threads", !thread_counted);
+    char *bytes = mock_resolve(base + skip, len);
+    mock_count("file threads", !thread_counted);
     thread_counted = true;
-    if (stand_in_fails(reading ? "cuFileRead" : "cuFileWrite")) {
+    if (mock_fails(reading ? "cuFileRead" : "cuFileWrite")) {
         errno = EIO;
         return -1;
     }
-    // A transfer may be short, so these often are.
+    // The real library may transfer less than it is asked to, so the mock stops at 600 KiB.
     len = len > 600 << 10 ? 600 << 10 : len;
     ssize_t moved = reading ? pread(*handle, bytes, len, offset) : pwrite(*handle, bytes, len, offset);
     bool on_device = bytes != (char *)base + skip;
-    stand_in_count(!on_device ? "file bytes of host" : reading ? "file bytes to device" : "file bytes from device", moved);
+    mock_count(!on_device ? "file bytes of host" : reading ? "file bytes to device" : "file bytes from device", moved);
     return moved;
 }
 

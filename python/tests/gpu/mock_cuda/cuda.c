@@ -1,13 +1,23 @@
-// A strict stand-in for the CUDA driver, with two devices of 1 GiB.
+// A strict mock for the CUDA driver, with two devices of 1 GiB.
 //
 // Device addresses fault if the CPU touches them. Queued work happens only when its stream or
 // event is waited on. Calls that wait for a whole device do not exist.
 //
-// CUDA_STAND_IN_DIR    gets a file for each process, with its counters and its faults to come.
-// CUDA_STAND_IN_FAIL   names calls that always fail, and attributes that the devices lack.
-// CUDA_STAND_IN_SKIP   names waits that do nothing, as if the caller had left them out.
-// CUDA_STAND_IN_PEER   lets a network card reach device memory. The CPU then can too.
-#include "stand_in.h"
+// CUDA_MOCK_DIR    gets a file for each process, with its counters and its pending faults.
+// CUDA_MOCK_FAIL   names calls that always fail, and attributes that the devices lack.
+// CUDA_MOCK_SKIP   names waits that do nothing, as if the caller had left them out.
+// CUDA_MOCK_PEER   lets a network card reach device memory. The CPU then can too.
+//
+// A fault has the name of the driver call that it makes fail, or one of these names:
+//   "copies"             A queued copy fails when it runs.
+//   "corrupt copies"     A copy flips one bit.
+//   "stalled copies"     A copy waits until the fault is removed.
+//   "remapped memory"    An address has a new buffer id, as if it had been mapped again.
+//   "managed memory"     An allocation is reported as managed memory.
+//   "Blackwell"          Devices have compute capability 10 instead of 9.
+//   "host pointers"      Devices cannot use host pointers for registered memory.
+//   "dmabuf"             Devices do not support dmabuf.
+#include "mock.h"
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -42,7 +52,7 @@ typedef struct Range {
 
 typedef struct Stream Stream;
 
-// A copy, a pause, or a wait for a position in another stream.
+// One item on a stream: a copy, a pause, or a wait for a position in another stream.
 typedef struct Work {
     struct Work *next;
     uintptr_t to, from;
@@ -83,7 +93,7 @@ static pid_t initialised_in;
 static bool retained[DEVICES];
 static size_t used_bytes[DEVICES];
 static Range *ranges, poisoned;
-// The first ones are the devices' legacy default streams.
+// The first `DEVICES` streams are the devices' legacy default streams.
 static Stream streams[HANDLES] = {{.live = true, .device = 0}, {.live = true, .device = 1}};
 static Event events[HANDLES];
 static __thread int contexts[16], depth, capture_mode;
@@ -93,13 +103,13 @@ static void unlock(int *) { pthread_mutex_unlock(&mutex); }
 #define ENTER_OR(error)                                                                            \
     LOCK;                                                                                          \
     REQUIRE(initialised_in == getpid(), "cuInit has not run in this process");                     \
-    if (stand_in_fails(__func__)) return error
+    if (mock_fails(__func__)) return error
 #define ENTER ENTER_OR(ECC_UNCORRECTABLE)
 
 __attribute__((constructor)) static void open_counters(void) {
     char path[4096];
-    REQUIRE(getenv("CUDA_STAND_IN_DIR"), "CUDA_STAND_IN_DIR is not set");
-    snprintf(path, sizeof path, "%s/%d", getenv("CUDA_STAND_IN_DIR"), getpid());
+    REQUIRE(getenv("CUDA_MOCK_DIR"), "CUDA_MOCK_DIR is not set");
+    snprintf(path, sizeof path, "%s/%d", getenv("CUDA_MOCK_DIR"), getpid());
     int fd = open(path, O_RDWR | O_CREAT | O_TRUNC, 0600);
     REQUIRE(fd >= 0 && ftruncate(fd, COUNTERS * sizeof(Counter)) == 0, path);
     counters = mmap(NULL, COUNTERS * sizeof(Counter), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -114,20 +124,20 @@ static Counter *counter(const char *name) {
     return found;
 }
 
-static bool listed(const char *variable, const char *name) {
+static bool variable_lists(const char *variable, const char *name) {
     return getenv(variable) && strstr(getenv(variable), name);
 }
 
-void stand_in_count(const char *name, int64_t change) {
+void mock_count(const char *name, int64_t change) {
     LOCK;
     counter(name)->count += change;
 }
 
-bool stand_in_fails(const char *name) {
+bool mock_fails(const char *name) {
     LOCK;
     Counter *calls = counter(name);
     calls->count++;
-    return calls->failures > 0 ? calls->failures-- : listed("CUDA_STAND_IN_FAIL", name);
+    return calls->failures > 0 ? calls->failures-- : variable_lists("CUDA_MOCK_FAIL", name);
 }
 
 // Devices and contexts
@@ -137,7 +147,7 @@ static int current(void) {
     return contexts[depth - 1];
 }
 
-int stand_in_context_depth(void) { return depth + capture_mode; }
+int mock_context_depth(void) { return depth + capture_mode; }
 
 int cuGetErrorName(int error, const char **name) {
     *name = error == INVALID_VALUE        ? "CUDA_ERROR_INVALID_VALUE"
@@ -171,8 +181,8 @@ int cuDeviceGet(int *device, int ordinal) {
 int cuDeviceGetAttribute(int *value, int attribute, int) {
     ENTER;
     REQUIRE(attribute == 75 || attribute == 91 || attribute == 124, "an unknown attribute");
-    if (attribute == 75) *value = stand_in_fails("before Blackwell") ? 10 : 9;
-    else *value = !stand_in_fails(attribute == 91 ? "host pointers" : "dmabuf");
+    if (attribute == 75) *value = mock_fails("Blackwell") ? 10 : 9;
+    else *value = !mock_fails(attribute == 91 ? "host pointers" : "dmabuf");
     return SUCCESS;
 }
 
@@ -205,7 +215,7 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return SUCCESS;
 }
 
-#define MAY_WAIT REQUIRE(capture_mode == 2, "it would break another thread's capture of a graph")
+#define REQUIRE_RELAXED_CAPTURE REQUIRE(capture_mode == 2, "it would break another thread's capture of a graph")
 
 // Memory
 
@@ -226,7 +236,7 @@ static Range *enclosing(uintptr_t address, size_t len) {
     return range;
 }
 
-char *stand_in_resolve(uintptr_t address, size_t len) {
+char *mock_resolve(uintptr_t address, size_t len) {
     LOCK;
     Range *range = enclosing(address, len);
     if (!range || range->kind == PINNED) return (char *)address;
@@ -234,7 +244,7 @@ char *stand_in_resolve(uintptr_t address, size_t len) {
     return range->bytes + (address - range->start);
 }
 
-bool stand_in_is_device(uintptr_t address) {
+bool mock_is_device(uintptr_t address) {
     LOCK;
     Range *range = find(address, 1);
     return range && range->kind != PINNED;
@@ -246,13 +256,14 @@ static uintptr_t add(Range range) {
     range.next = ranges;
     range.device = current();
     *(ranges = malloc(sizeof range)) = range;
-    stand_in_count(GAUGES[range.kind], 1);
+    mock_count(GAUGES[range.kind], 1);
     return range.start;
 }
 
-// The bytes are in a file that other processes can open. The address leads nowhere.
+// The bytes are in a file that other processes can open. The returned device address is a second
+// mapping, which faults on access unless CUDA_MOCK_PEER is set.
 static uintptr_t map(Kind kind, int fd, size_t len) {
-    int both = PROT_READ | PROT_WRITE, access = getenv("CUDA_STAND_IN_PEER") ? both : PROT_NONE;
+    int both = PROT_READ | PROT_WRITE, access = getenv("CUDA_MOCK_PEER") ? both : PROT_NONE;
     char *bytes = mmap(NULL, len, both, MAP_SHARED, fd, 0);
     char *start = mmap(NULL, len + PAGE, access, MAP_SHARED, fd, 0);
     REQUIRE(bytes != MAP_FAILED && start != MAP_FAILED, "cannot map");
@@ -277,7 +288,7 @@ static int release(Kind kind, uintptr_t start) {
         close(range->fd);
     }
     used_bytes[range->device] -= kind == ALLOCATED ? range->len : 0;
-    stand_in_count(GAUGES[kind], -1);
+    mock_count(GAUGES[kind], -1);
     *link = range->next;
     free(range);
     return SUCCESS;
@@ -351,8 +362,8 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint
     for (unsigned at = 0; at < count; at++) {
         switch (attributes[at]) {
         case 2: *(unsigned *)answers[at] = range == &none ? 0 : range->kind == PINNED ? 1 : 2; break;
-        case 7: *(uint64_t *)answers[at] = range->start + stand_in_fails("same mapping"); break;
-        case 8: *(unsigned *)answers[at] = stand_in_fails("unmanaged"); break;
+        case 7: *(uint64_t *)answers[at] = range->start + mock_fails("remapped memory"); break;
+        case 8: *(unsigned *)answers[at] = mock_fails("managed memory"); break;
         case 9: *(int *)answers[at] = range == &none ? -2 : range->device; break;
         case 11: *(uintptr_t *)answers[at] = range->start; break;
         case 12: *(size_t *)answers[at] = range->len; break;
@@ -368,7 +379,7 @@ int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t addres
     return SUCCESS;
 }
 
-// The descriptor is no real dmabuf, so a network card's driver will refuse it.
+// The descriptor is not a real dmabuf, so a network card's driver will refuse it.
 int cuMemGetHandleForAddressRange(int *fd, uintptr_t start, size_t len, int type, uint64_t flags) {
     ENTER;
     Range *range = find(start, 1);
@@ -406,7 +417,7 @@ static void sleep_unlocked(int ms) {
     pthread_mutex_lock(&mutex);
 }
 
-static void run_to(Stream *stream, uint64_t position) {
+static void run_until(Stream *stream, uint64_t position) {
     while (stream->done < position) {
         if (stream->pausing) {
             sleep_unlocked(1);
@@ -415,19 +426,19 @@ static void run_to(Stream *stream, uint64_t position) {
         Work *work = stream->first;
         stream->pausing = true;
         if (work->pause_ms) sleep_unlocked(work->pause_ms);
-        while (work->len && stand_in_fails("timely copies")) sleep_unlocked(1);
-        if (work->other) run_to(work->other, work->position);
+        while (work->len && mock_fails("stalled copies")) sleep_unlocked(1);
+        if (work->other) run_until(work->other, work->position);
         stream->pausing = false;
         if (work->len) {
             char *to = use(work->to, work->len, -1), *from = use(work->from, work->len, -1);
             if (overlaps(&poisoned, work->to, work->len) || overlaps(&poisoned, work->from, work->len) ||
-                stand_in_fails("copies")) {
+                mock_fails("copies")) {
                 stream->error = ECC_UNCORRECTABLE;
             } else {
                 memcpy(to, from, work->len);
-                *to ^= stand_in_fails("intact copies");
+                *to ^= mock_fails("corrupt copies");
             }
-            stand_in_count("queued copies", -1);
+            mock_count("queued copies", -1);
         }
         stream->first = work->next;
         stream->done++;
@@ -437,12 +448,12 @@ static void run_to(Stream *stream, uint64_t position) {
 
 static int queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t len) {
     REQUIRE(len > 0, "an empty copy");
-    bool to_device = stand_in_resolve(to, len) != (char *)to;
-    bool from_device = stand_in_resolve(from, len) != (char *)from;
+    bool to_device = mock_resolve(to, len) != (char *)to;
+    bool from_device = mock_resolve(from, len) != (char *)from;
     REQUIRE(to_device || from_device, "a copy within the host");
-    stand_in_count(!to_device ? "bytes to host" : from_device ? "bytes on device" : "bytes to device", len);
-    stand_in_count("pageable bytes", find(to, len) && find(from, len) ? 0 : len);
-    stand_in_count("queued copies", 1);
+    mock_count(!to_device ? "bytes to host" : from_device ? "bytes on device" : "bytes to device", len);
+    mock_count("pageable bytes", find(to, len) && find(from, len) ? 0 : len);
+    mock_count("queued copies", 1);
     use(to, len, 1);
     use(from, len, 1);
     return queue(stream, (Work){.to = to, .from = from, .len = len});
@@ -462,7 +473,7 @@ int cuMemcpyBatchAsync(uintptr_t *to, uintptr_t *from, size_t *lens, size_t coun
     REQUIRE((uintptr_t)stream > 1, "a batch must not be on the legacy stream");
     REQUIRE(attribute_count == 1 && count >= 1 && firsts[0] == 0, "each copy needs attributes");
     REQUIRE(attributes->order == 1 && attributes->flags == 0, "sources must be read in stream order");
-    // A batch has no order, so this one takes the least expected.
+    // CUDA does not order the copies of a batch, so the mock runs them in reverse.
     while (count--) queue_copy(stream_of(stream), to[count], from[count], lens[count]);
     return SUCCESS;
 }
@@ -480,11 +491,11 @@ int cuStreamCreate(Stream **created, unsigned flags) {
 int cuStreamSynchronize(Stream *handle) {
     ENTER;
     Stream *stream = stream_of(handle);
-    MAY_WAIT;
-    if (listed("CUDA_STAND_IN_SKIP", __func__)) return SUCCESS;
+    REQUIRE_RELAXED_CAPTURE;
+    if (variable_lists("CUDA_MOCK_SKIP", __func__)) return SUCCESS;
     int64_t queued = counter("queued copies")->count;
-    stand_in_count("overlapped waits", queued > (int64_t)(stream->queued - stream->done));
-    run_to(stream, stream->queued);
+    mock_count("overlapped waits", queued > (int64_t)(stream->queued - stream->done));
+    run_until(stream, stream->queued);
     int error = stream->error;
     stream->error = SUCCESS;
     return error;
@@ -503,7 +514,7 @@ int cuEventCreate(Event **created, unsigned flags) {
     Event *event = events;
     while (event->live) REQUIRE(++event < events + HANDLES, "events are leaking");
     *(*created = event) = (Event){.live = true, .device = current(), .stream = streams};
-    stand_in_count("events", 1);
+    mock_count("events", 1);
     return SUCCESS;
 }
 
@@ -517,43 +528,43 @@ int cuEventRecord(Event *event, Stream *stream) {
 
 int cuEventQuery(Event *event) {
     ENTER;
-    MAY_WAIT;
+    REQUIRE_RELAXED_CAPTURE;
     return event_of(event)->stream->done >= event->position ? SUCCESS : NOT_READY;
 }
 
 int cuEventSynchronize(Event *event) {
     ENTER;
-    MAY_WAIT;
-    if (!listed("CUDA_STAND_IN_SKIP", __func__)) run_to(event_of(event)->stream, event->position);
+    REQUIRE_RELAXED_CAPTURE;
+    if (!variable_lists("CUDA_MOCK_SKIP", __func__)) run_until(event_of(event)->stream, event->position);
     return SUCCESS;
 }
 
 int cuEventDestroy_v2(Event *event) {
     ENTER;
     event_of(event)->live = false;
-    stand_in_count("events", -1);
+    mock_count("events", -1);
     return SUCCESS;
 }
 
-// For the tests, which play the framework. No fault or skip applies to these.
+// The tests call these in place of torch. Injected faults and CUDA_MOCK_SKIP do not apply to them.
 
-void stand_in_pause(int ms, Stream *stream) {
+void mock_pause(int ms, Stream *stream) {
     LOCK;
     queue(stream_of(stream), (Work){.pause_ms = ms});
 }
 
-void stand_in_order(Stream *later, Stream *earlier) {
+void mock_order(Stream *later, Stream *earlier) {
     LOCK;
     queue(stream_of(later), (Work){.other = stream_of(earlier), .position = stream_of(earlier)->queued});
 }
 
-void stand_in_drain(Stream *stream) {
+void mock_drain(Stream *stream) {
     LOCK;
-    run_to(stream_of(stream), stream_of(stream)->queued);
+    run_until(stream_of(stream), stream_of(stream)->queued);
 }
 
 // Copies that touch the range fail, once their stream is waited on.
-void stand_in_poison(uintptr_t start, size_t len) {
+void mock_poison(uintptr_t start, size_t len) {
     LOCK;
     poisoned = (Range){.start = start, .len = len};
 }

@@ -1,4 +1,4 @@
-// What the stand-ins for libcuda and libcufile share. They are test code, never a back end.
+// Declarations that the mocks of libcuda and libcufile share. The mocks are only for tests.
 #define _GNU_SOURCE
 #include <stdbool.h>
 #include <stddef.h>
@@ -12,16 +12,17 @@
 #define REQUIRE(holds, why)                                                                        \
     do {                                                                                           \
         if (!(holds)) {                                                                            \
-            fprintf(stderr, "CUDA stand-in: %s: %s\n", __func__, why);                             \
+            fprintf(stderr, "CUDA mock: %s: %s\n", __func__, why);                             \
             abort();                                                                               \
         }                                                                                          \
     } while (0)
 
 // Adds to a counter that the tests can read.
-void stand_in_count(const char *name, int64_t change);
+void mock_count(const char *name, int64_t change);
 // Counts a call, and says whether a test wants it to fail.
-bool stand_in_fails(const char *name);
-// Where the bytes of a range really are. It checks bounds, and for device memory the context.
-char *stand_in_resolve(uintptr_t address, size_t len);
+bool mock_fails(const char *name);
+// Returns where the CPU can access a range's bytes. Checks the bounds, and for device memory the
+// context.
+char *mock_resolve(uintptr_t address, size_t len);
 // Whether an address is in the memory of a device.
-bool stand_in_is_device(uintptr_t address);
+bool mock_is_device(uintptr_t address);
