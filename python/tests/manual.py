@@ -1,4 +1,4 @@
-"""The examples in the README and the docs."""
+"""Finds the code blocks in the README and the docs, and runs them."""
 
 import re
 import subprocess
@@ -20,6 +20,6 @@ def run_python(*args):
 
 
 def run_example(page, node, epilogue=""):
-    """Run a page's first program. Returns what it prints, and what its comments say it does."""
+    """Run a page's first program. Return what it prints, and what its comments say it prints."""
     program = examples(page, "python")[0].replace("127.0.0.1:7400", node.address)
     return run_python("-c", program + epilogue), re.findall(r"print\(.*  # (.*)", program)

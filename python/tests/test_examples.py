@@ -1,3 +1,5 @@
+"""Runs the programs, commands and configurations of the docs and examples/, and checks links."""
+
 import os
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""A tensor must own its bytes, they stay in place while in use, and autograd sees each write."""
+"""Torch storage: a tensor must own its bytes, they cannot move in use, and autograd sees writes."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ def agents():
 
 @pytest.fixture
 def assert_refused(client, agents):
-    """Checks that every call which takes a tensor refuses this one."""
+    """A function that checks that every call which takes a tensor refuses the given one."""
     agent = agents[0]
 
     async def in_asyncio(tensor):
@@ -99,7 +99,7 @@ def test_a_tensor_without_its_bytes_is_refused_by_every_call(assert_refused, kin
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.grad])
-def test_so_is_a_tensor_inside_a_function_transform(assert_refused, transform):
+def test_a_tensor_inside_a_function_transform_is_refused(assert_refused, transform):
     transform(lambda tensor: assert_refused(tensor[1:], "no memory").sum())(torch.ones(5, 5))
 
 
@@ -156,7 +156,8 @@ def test_a_buffer_whose_items_share_memory_is_refused(client):
     assert base.tolist() == [2, 0, 3, 1]
 
 
-def assert_held(tensor):
+def assert_immovable(tensor):
+    """Check that every way to move the tensor's storage is refused."""
     address = tensor.data_ptr()
     for move in (
         lambda: tensor.untyped_storage().resize_(0),
@@ -168,13 +169,15 @@ def assert_held(tensor):
     assert tensor.data_ptr() == address
 
 
-def assert_free(tensor):
+def assert_movable(tensor):
+    """Check that the tensor's storage can be moved."""
     tensor.untyped_storage().resize_(0)
     tensor.resize_(1 << 10).share_memory_()
 
 
 def test_a_storage_stays_in_place_until_its_calls_have_ended(own_node):
-    source, target = torch.arange(1e5), torch.zeros(100_000)
+    source = torch.arange(1e5)
+    target = torch.zeros(100_000)
     with Client(own_node.address) as client:
         client.put("k", source)
         with own_node.paused():
@@ -182,14 +185,14 @@ def test_a_storage_stays_in_place_until_its_calls_have_ended(own_node):
             get = client.submit_get_into(["k"], [target])
             cancelled = client.submit_put(["cancelled"], [source[1:]])
             cancelled.cancel()
-            assert_held(source)
-            assert_held(target)
+            assert_immovable(source)
+            assert_immovable(target)
         assert put.wait(WAIT) == get.wait(WAIT) == [Status.OK]
         assert target.equal(source) and client.get("again").equal(source)
         with pytest.raises(ArgumentError):
             client.batch_put(["a", "b"], [source, None])
-        assert_free(source)
-        assert_free(target)
+        assert_movable(source)
+        assert_movable(target)
 
 
 def test_a_storage_stays_in_place_until_its_last_registration_has_ended(client, agents):
@@ -197,13 +200,14 @@ def test_a_storage_stays_in_place_until_its_last_registration_has_ended(client, 
     client.register(tensor)
     agents[0].register(tensor[1:])
     client.unregister(tensor)
-    assert_held(tensor)
+    assert_immovable(tensor)
     agents[0].close()
-    assert_free(tensor)
+    assert_movable(tensor)
 
 
-def test_a_hold_changes_nothing_about_a_storage_that_could_not_move(client):
-    shared, viewed = torch.ones(4).share_memory_(), torch.ones(4)
+def test_a_call_leaves_a_storage_that_was_not_resizable_as_it_was(client):
+    shared = torch.ones(4).share_memory_()
+    viewed = torch.ones(4)
     viewed.numpy()
     client.register(shared)
     torch.multiprocessing.reductions.reduce_storage(shared.untyped_storage())
@@ -213,6 +217,7 @@ def test_a_hold_changes_nothing_about_a_storage_that_could_not_move(client):
 
 @contextlib.contextmanager
 def between_forward_and_backward(tensor, is_written=True):
+    """Check that the backward pass fails if, and only if, the block writes to `tensor`."""
     loss = (torch.ones(4, requires_grad=True) * tensor).sum()
     yield
     noticed = pytest.raises(RuntimeError, match="modified by an inplace operation")
@@ -251,8 +256,10 @@ def test_autograd_notices_a_get(client, make):
 @pytest.mark.parametrize("make", [torch.nn.Parameter, torch.clone])
 def test_autograd_notices_what_an_agent_or_its_peer_writes(agents, make, tmp_path):
     a, b = agents
-    tensor, other = make(torch.ones(4)), make(torch.ones(4))
-    own, remote = a.register(tensor), b.register(bytearray(16))
+    tensor = make(torch.ones(4))
+    other = make(torch.ones(4))
+    own = a.register(tensor)
+    remote = b.register(bytearray(16))
     a.register(other)
     (tmp_path / "file").write_bytes(bytes(16))
     for transfer in (

@@ -1,3 +1,5 @@
+"""Runs the docs' programs that need a framework."""
+
 from manual import run_example
 
 

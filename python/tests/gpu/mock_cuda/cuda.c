@@ -1,4 +1,4 @@
-// A strict mock for the CUDA driver, with two devices of 1 GiB.
+// A strict mock of the CUDA driver, with two devices of 1 GiB.
 //
 // Device addresses fault if the CPU touches them. Queued work happens only when its stream or
 // event is waited on. Calls that wait for a whole device do not exist.
@@ -215,7 +215,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return SUCCESS;
 }
 
-#define REQUIRE_RELAXED_CAPTURE REQUIRE(capture_mode == 2, "it would break another thread's capture of a graph")
+#define REQUIRE_RELAXED_CAPTURE                                                                    \
+    REQUIRE(capture_mode == 2, "it would break another thread's capture of a graph")
 
 // Memory
 
