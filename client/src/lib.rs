@@ -33,6 +33,7 @@ mod cluster;
 mod device;
 mod error;
 mod lease;
+mod namespace_lease;
 mod operate;
 mod ops;
 mod options;

@@ -132,8 +132,10 @@ pub struct Capabilities(pub u64);
 impl Capabilities {
     /// [`Request::Operate`].
     pub const OPERATE: Self = Self(1);
+    /// [`Request::RenewNamespace`].
+    pub const NAMESPACE_LEASES: Self = Self(2);
     /// All that this release knows.
-    pub const OWN: Self = Self::OPERATE;
+    pub const OWN: Self = Self(Self::OPERATE.0 | Self::NAMESPACE_LEASES.0);
 
     /// What both this release and the peer know.
     #[must_use]
@@ -468,6 +470,10 @@ pub enum Request<'a> {
     /// Only on the Unix socket, before a GPU copies mapped pages. After the answer, an empty
     /// `Statuses`, the client sends one byte that carries a pidfd of its process.
     Process,
+    /// Has the namespace dropped unless this request comes again within `ttl`.
+    RenewNamespace {
+        ttl: Duration,
+    },
 }
 
 impl Request<'_> {
@@ -493,6 +499,7 @@ impl Request<'_> {
             Self::Clear { stamp, .. } => stamp.check(1),
             Self::List { prefix, .. } => check_prefix(prefix),
             Self::Renew { lease, .. } => lease.check(),
+            Self::RenewNamespace { ttl } => limits::check_lease_ttl(*ttl),
             Self::NodeStats
             | Self::Copied { .. }
             | Self::Release { .. }

@@ -81,6 +81,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("offer", Request::Offer(Offer { keys: vec![vec![5], vec![6]], ranges })),
         ("ask-agent", Request::Agent(vec![3])),
         ("process", Request::Process),
+        ("renew-namespace", Request::RenewNamespace { ttl: Duration::from_secs(30) }),
     ]
 }
 

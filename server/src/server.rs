@@ -136,6 +136,7 @@ impl Server {
         let served = tokio::select! {
             never = accepting => never,
             never = self.node.age_leases() => never,
+            never = self.node.expire_namespaces() => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
             served = take_part(&self.node, &self.admin, &self.summary, self.flush_timeout, stop) => served,
         };

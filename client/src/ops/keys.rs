@@ -107,7 +107,7 @@ impl Operation for Single<'_> {
             | (Request::Map { .. }, Reply::Map(_))
             | (Request::Clear { ticket: None, .. }, Reply::Ticket(_))
             | (Request::Operate(_), Reply::Operated(_)) => Ok(vec![Ok(reply)]),
-            (Request::Clear { .. } | Request::Renew { .. }, _) => {
+            (Request::Clear { .. } | Request::Renew { .. } | Request::RenewNamespace { .. }, _) => {
                 Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)])
             }
             _ => Err(Error::unexpected("the answer to the request").into()),

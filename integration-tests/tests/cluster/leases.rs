@@ -39,3 +39,26 @@ async fn values_follow_failovers_and_new_nodes_and_every_copy_goes_with_the_hold
     eventually("every copy goes", async || copies(&cluster.nodes) == 2).await;
     assert_holds(&reader, &["plain"], 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_leased_namespace_goes_with_its_holder_even_if_the_counting_node_fails() {
+    let mut cluster = Cluster::start(3, "").await;
+    let holder = cluster.connect(options(Transport::Auto, Retained)).await;
+    holder.lease_namespace(2 * LEASE).await.unwrap();
+    let held = keys("held", 100);
+    store(&holder, &held, 1, 1000).await;
+    // Once this has lapsed, every node has run for longer than the namespace's ttl.
+    let clock = holder.lease(3 * LEASE).unwrap();
+    store_with(&holder, &keys("clock", 100), 1, 10, PutOptions::default().lease(&clock)).await;
+    drop(clock);
+    eventually("it lapses", async || copies(&cluster.nodes) == 2 * 100).await;
+    assert_holds(&holder, &held, 1).await;
+
+    let counting = holder.cluster().await.unwrap().nodes.remove(0).id;
+    let index = cluster.nodes.iter().position(|node| node.stats().id == counting).unwrap();
+    drop(holder);
+    cluster.nodes.remove(index).kill();
+    let is_dropped = |node: &Node| node.rest("GET /v1/namespaces/retained/keys", "").0 == 404;
+    eventually("it is dropped", async || cluster.nodes.iter().all(is_dropped)).await;
+    eventually("every copy goes", async || copies(&cluster.nodes) == 0).await;
+}

@@ -77,3 +77,24 @@ async fn a_holder_that_was_cut_off_learns_that_its_lease_has_ended() {
     let put = holder.batch_put(&["b"], &[Value::new(b"late")], under(&lease)).await;
     assert_eq!((put.unwrap_err(), lease.is_alive()), (Error::LeaseEnded, false));
 }
+
+#[tokio::test]
+async fn a_leased_namespace_outlasts_restarts_and_stalls_of_its_node_but_not_its_holder() {
+    let mut node = Node::start(&tiered("4M", "64M")).await;
+    let holder = node.retained(Transport::Shm).await;
+    assert!(matches!(holder.lease_namespace(Duration::ZERO).await, Err(Error::Invalid(_))));
+    holder.lease_namespace(TTL).await.unwrap();
+    let writer = node.retained(Transport::Tcp).await;
+    store_with(&writer, &["k"], 1, 100, PutOptions::default().durable()).await;
+    node.restart().await;
+    outlast_ttl(&writer).await;
+    node.pause().await;
+    tokio::time::sleep(TTL * 2).await;
+    node.resume();
+    outlast_ttl(&writer).await;
+    assert_holds(&writer, &["k"], 1).await;
+
+    drop(holder);
+    eventually("it is dropped", async || node.log().contains("the end of its lease")).await;
+    assert_eq!(node.rest("GET /v1/namespaces/retained/keys", "").0, 404);
+}

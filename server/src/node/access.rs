@@ -94,7 +94,8 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         Request::Put { .. }
         | Request::Edit { edit: Edit::Remove, .. }
         | Request::Clear { .. }
-        | Request::Renew { .. } => Action::Write { namespace },
+        | Request::Renew { .. }
+        | Request::RenewNamespace { .. } => Action::Write { namespace },
         Request::Get { .. }
         | Request::Edit {
             edit: Edit::Pin { .. } | Edit::PinPrefix { .. } | Edit::Unpin | Edit::Retract { .. },

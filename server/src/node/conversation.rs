@@ -220,6 +220,9 @@ impl<'a> RequestHandler<'a, '_> {
                 return lease.bound(Box::pin(accepting)).await;
             }
             Request::Renew { lease, end } => self.node.renew(lease, end).await,
+            Request::RenewNamespace { ttl } => {
+                self.node.namespace_leases.renew(self.namespace.name, ttl)
+            }
             Request::Copied { .. } | Request::Offer(_) | Request::Agent(_) => {
                 return Err(Error::unexpected("a request"));
             }

@@ -11,6 +11,7 @@ mod get;
 mod keys;
 mod leases;
 mod ledger;
+mod namespace_leases;
 mod places;
 mod presence;
 mod put;
@@ -26,6 +27,7 @@ pub use rdma::Rdma;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::metrics::{self, Requests, State};
+use namespace_leases::NamespaceLeases;
 use parking_lot::Mutex;
 use session::Sessions;
 use std::sync::Arc;
@@ -52,6 +54,7 @@ pub struct Node {
     pub rdma: Rdma,
     address: String,
     sessions: Mutex<Sessions>,
+    namespace_leases: NamespaceLeases,
     max_streams: usize,
     no_idle_client_until: Mutex<Instant>,
     free_streams: Semaphore,
@@ -95,6 +98,7 @@ impl Node {
             access,
             certifies_clients: config.client_ca_file.is_some(),
             sessions: Mutex::new(Sessions::new(storage.pool().capacity_bytes())),
+            namespace_leases: NamespaceLeases::default(),
             storage,
             max_streams: config.max_connections as usize,
             no_idle_client_until: Mutex::new(Instant::now()),
