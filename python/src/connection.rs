@@ -156,6 +156,12 @@ impl Connection {
         lease.map(Lease::from).map_err(|error| convert(py, error))
     }
 
+    fn lease_namespace(&self, py: Python<'_>, ttl: Any) -> PyResult<()> {
+        let client = self.client(py)?;
+        let ttl = seconds("ttl", ttl)?;
+        block_on(py, client.lease_namespace(ttl))?.map_err(|error| convert(py, error))
+    }
+
     #[getter]
     fn fallback(&self, py: Python<'_>) -> PyResult<Option<String>> {
         Ok(self.client(py)?.describe_fallback())

@@ -175,6 +175,14 @@ class Client(BaseClient):
         """
         self._connection.clear(delete=True, deadline=deadline).run()
 
+    def _lease_namespace(self, ttl: float) -> None:
+        """Have a node drop the namespace `ttl` seconds after this client is closed or cut off.
+
+        A value lease would not do for a namespace that several processes write to: only its own
+        client can put values with it, and its end leaves the empty namespace behind.
+        """
+        self._connection.lease_namespace(ttl)
+
     def list_keys(self, prefix: Key = "", *, deadline: Seconds = None) -> list[bytes]:
         """Return the keys that start with `prefix`, sorted. Does not affect eviction order.
 

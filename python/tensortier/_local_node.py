@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import secrets
+import select
 import signal
 import subprocess
 import sys
@@ -17,11 +18,11 @@ from typing import Any
 
 from tensortier.__main__ import main
 from tensortier._errors import Error
-from tensortier._parent_process import wait_for_parent
 
 logger = logging.getLogger("tensortier")
 
 STOP_TIMEOUT_SECONDS = 10
+PARENT_POLL_SECONDS = 1.0
 
 
 class LocalNode:
@@ -87,7 +88,10 @@ class LocalNode:
 
 
 def _stop_when_parent_ends(parent: int) -> None:
-    wait_for_parent(parent)
+    """Wait until the parent closes its pipe to this process's standard input, then stop."""
+    # The parent is polled too, since a fork of it keeps the pipe open after the parent has ended.
+    while os.getppid() == parent and not select.select([0], [], [], PARENT_POLL_SECONDS)[0]:
+        pass
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -6,6 +6,8 @@ retained namespace of its own. Its options are under `backend.TensorTier`:
     address: The node to use. Without one, the first process starts a local node.
     dram, config: The DRAM size and the configuration file of that local node.
     namespace: The start of the namespace's name. A random suffix follows.
+    lease_ttl: The seconds, from 1 to 3,600, for which the namespace outlasts a first process that
+        is killed, stopped or cut off. The default is 30.
     output_device: Where a get puts its tensors. The default is "cpu".
     Any other argument of `Client` except `kind`.
 
@@ -19,7 +21,7 @@ Cancellation: a cancelled coroutine raises only once its call to the store has e
 written later.
 
 Closing: the first process drops the namespace at `tq.close()` or at exit. If that process is
-killed, a watchdog process drops the namespace, or the local node stops.
+killed, a node drops the namespace after `lease_ttl`, or the local node stops.
 """
 
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider

@@ -12,18 +12,25 @@ import ray
 import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from tensortier._cleanup_watchdog import drop_namespace_if_killed
 from tensortier._client import Client
 from tensortier._devices import read_device
 from tensortier._errors import ArgumentError, Error
 from tensortier._local_node import LocalNode
 from tensortier._option_names import TYPO_SIMILARITY, closest_name, unknown_option
-from tensortier._options import OPTIONS, check_options, connect, default_address, default_namespace
+from tensortier._options import (
+    OPTIONS,
+    check_options,
+    connect,
+    default_address,
+    default_namespace,
+    read_seconds,
+)
 from tensortier.transfer_queue._signing import SECRET_BYTES
 
 BACKEND = "TensorTier"
 DEFAULT_DRAM = "4GiB"
-OWN_OPTIONS = ("dram", "config", "output_device")
+DEFAULT_LEASE_TTL_SECONDS = 30
+OWN_OPTIONS = ("dram", "config", "lease_ttl", "output_device")
 
 logger = logging.getLogger("tensortier")
 
@@ -97,23 +104,28 @@ def start_job(conf: DictConfig) -> object:
     check_options(settings, *OWN_OPTIONS)
     options = {name: value for name, value in settings.items() if value is not None}
     output_device = read_device("output_device", options.pop("output_device", "cpu"))
+    lease_ttl = read_seconds(
+        "lease_ttl", options.pop("lease_ttl", DEFAULT_LEASE_TTL_SECONDS), 1, 3600
+    )
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
     prefix = options.get("namespace") or default_namespace("transfer-queue")
     options["namespace"] = f"{prefix}-{uuid.uuid4().hex}"
     if not flags:
         options.setdefault("address", default_address())
     with contextlib.ExitStack() as resources:
-        if not options.get("address"):
+        has_local_node = not options.get("address")
+        if has_local_node:
             host = ray.util.get_node_ip_address().strip("[]")
             node = LocalNode(host, flags or [f"--dram={DEFAULT_DRAM}"])
             resources.callback(node.stop)
             options = node.options(options)
         elif flags:
             raise ArgumentError("dram and config are for a local node, so leave out the address")
-        else:
-            resources.enter_context(drop_namespace_if_killed(options))
         client = resources.enter_context(connect(options, "retained"))
         resources.callback(_drop, client)
+        # A local node needs no lease, since it ends with this process.
+        if not has_local_node:
+            client._lease_namespace(lease_ttl)
         with open_dict(conf.backend):
             conf.backend[BACKEND] = {**settings, "job": _new_job(options, output_device)}
         return _Owner(resources.pop_all())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import pickle
 import signal
@@ -16,7 +17,7 @@ import pytest
 import ray
 import torch
 import transfer_queue as tq
-from nodes import Node, eventually
+from nodes import Node, eventually, http_get
 from omegaconf import OmegaConf
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
@@ -328,9 +329,9 @@ class TestOneJob:
         put("a", later=torch.ones(1))
 
 
-def watchdogs(namespace):
-    processes = psutil.process_iter(["cmdline"])
-    return [process for process in processes if namespace in (process.info["cmdline"] or ())]
+def namespaces(node):
+    _, body = http_get(f"http://{node.admin}/v1/namespaces")
+    return [namespace["name"] for namespace in json.loads(body)["namespaces"]]
 
 
 def test_jobs_share_a_node_and_each_drops_its_own_namespace(
@@ -345,8 +346,7 @@ def test_jobs_share_a_node_and_each_drops_its_own_namespace(
         with pytest.raises(BatchError, match="FULL"):
             put("bcdefgh", x=torch.ones(7, 1 << 20))
         assert get("a", "x") == [comparable(torch.ones(2))]
-    assert objects() == 0
-    eventually(lambda: not watchdogs(first.backend.TensorTier.job))
+    assert objects() == 0 and namespaces(own_node) == []
     with running_job(address=own_node.address, timeout=0.5) as second:
         assert first.backend.TensorTier.job.secret != second.backend.TensorTier.job.secret
         tq.load_checkpoint(tmp_path / "saved")
@@ -370,7 +370,8 @@ ray.init(sys.argv[1], runtime_env=hook, log_to_driver=False)
 class Runner:
     def start(self, address):
         import torch, transfer_queue as tq
-        backend = {"storage_backend": "TensorTier", "TensorTier": {"address": address}}
+        options = {"address": address, "lease_ttl": 3}
+        backend = {"storage_backend": "TensorTier", "TensorTier": options}
         conf = tq.init({"backend": backend})
         tq.kv_put("a", "train", {"x": torch.ones(2)})
         return conf.backend.TensorTier.job
@@ -386,12 +387,12 @@ def test_an_actor_starts_the_job_and_a_killed_driver_leaves_nothing(ray_cluster,
     command = [sys.executable, "-c", FIRST_IN_AN_ACTOR, cluster, own_node.address]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as driver:
-        [watchdog] = watchdogs(driver.stdout.readline().strip())
+        job = driver.stdout.readline().strip()
+        assert namespaces(own_node) == [job]
         assert own_node.stats()["tiers"]["dram"]["objects"] == 3
         driver.kill()
     eventually(lambda: own_node.stats()["tiers"]["dram"]["objects"] == 0)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        watchdog.kill()
+    assert namespaces(own_node) == []
     eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
 
 
@@ -434,6 +435,7 @@ def test_a_local_node_ends_with_a_driver_that_is_killed_and_leaves_a_fork():
     ("settings", "error", "cause"),
     [
         ({"adress": None}, ArgumentError, "'adress'; did you mean 'address'"),
+        ({"lease_ttl": 0}, ArgumentError, "lease_ttl"),
         ({"output_device": "gpu"}, ArgumentError, "output_device"),
         ({"address": "127.0.0.1:1", "dram": "1M"}, ArgumentError, "local node"),
         ({"address": "127.0.0.1:1"}, Error, "cannot reach"),
