@@ -150,6 +150,7 @@ impl Server {
         let result = tokio::select! {
             never = accepting => never,
             never = self.node.age_leases() => never,
+            never = self.node.expire_namespaces() => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
             result = running => result,
         };
