@@ -3,7 +3,7 @@
 #   kubectl create secret generic tensortier --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/kubernetes.yaml
 #
-# Clients connect to tensortier:7400 with that token. docs/operations.md has the rest.
+# Clients connect to tensortier:7400 with that token. docs/deployment.md has the rest.
 apiVersion: v1
 kind: ConfigMap
 metadata:

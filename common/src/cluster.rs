@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 /// A member's number in the map. Another may get it once that member has been forgotten.
 pub type NodeNumber = u16;
 
-/// `docs/cluster.md` defines it, and it may never change.
+/// `docs/internals/formats.md` defines it, and it may never change.
 pub fn key_hash(namespace: &str, key: &[u8]) -> u64 {
     xxh3_64_with_seed(key, xxh3_64(namespace.as_bytes()))
 }

@@ -1,4 +1,4 @@
-//! The frames between a client and a node. `docs/protocol.md` describes the conversation.
+//! The frames between a client and a node. `docs/internals/protocol.md` describes their order.
 //!
 //! The protocol grows only by addition. A new field goes at the very end of a frame, where an earlier
 //! release skips it. A new variant goes at the end of its enum, and is sent only to a peer whose

@@ -1,4 +1,5 @@
-//! Format 1 of a path's files. `docs/tiers.md` describes it. Fields may never be reordered.
+//! Format 1 of a path's files. `docs/internals/formats.md` describes it. Fields may never be
+//! reordered.
 
 use crate::PAGE_BYTES;
 use crate::allocator::Extents;

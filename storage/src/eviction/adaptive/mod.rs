@@ -1,5 +1,5 @@
 //! Evicts the entry that promises the fewest hits for the time that it would stay, as far as that
-//! proves better than LRU. `docs/eviction.md` explains it.
+//! proves better than LRU. `docs/internals/eviction.md` explains it.
 //!
 //! Its clock counts new entries, so that ages are in proportion to the cache: a turnover is as many
 //! as the cache holds.
