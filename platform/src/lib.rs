@@ -29,6 +29,7 @@ pub mod parallel;
 pub mod rdma;
 mod segment;
 mod shared;
+pub mod single_writer;
 mod socket;
 mod span;
 mod spin;

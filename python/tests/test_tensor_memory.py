@@ -205,6 +205,19 @@ def test_a_storage_stays_in_place_until_its_last_registration_has_ended(client, 
     assert_movable(tensor)
 
 
+def test_a_registered_tensor_that_has_moved_all_the_same_is_refused(agents, tmp_path):
+    tensor = torch.ones(1 << 10)
+    path = tmp_path / "file"
+    whole = agents[0].register(tensor)
+    agents[0].write(path, [whole], [(0, whole.size)]).wait(WAIT)
+
+    torch._C.StorageBase._share_fd_cpu_(tensor.untyped_storage())
+    assert tensor.data_ptr() != whole.address
+    with pytest.raises(ArgumentError, match="has moved"):
+        agents[0].read(path, [whole], [(0, whole.size)])
+    agents[0].deregister(whole)
+
+
 def test_a_call_leaves_a_storage_that_was_not_resizable_as_it_was(client):
     shared = torch.ones(4).share_memory_()
     viewed = torch.ones(4)

@@ -156,9 +156,9 @@ impl Server {
         };
         // The flush also follows an error, since DRAM may hold the only copy of some values.
         let storage = &self.node.storage;
-        let limit = if storage.has_files() { self.flush_timeout } else { Duration::ZERO };
-        let (lost, _) = tokio::join!(storage.flush(limit), self.listener.close());
-        if lost > 0 && storage.has_files() {
+        let limit = if storage.is_persistent() { self.flush_timeout } else { Duration::ZERO };
+        let (lost, _) = tokio::join!(storage.close(limit), self.listener.close());
+        if lost > 0 && storage.is_persistent() {
             bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
             );
@@ -205,7 +205,7 @@ async fn run_until_stopped(
         }
         let was_drained = cluster.is_draining();
         // A node with a file tier keeps its slots, since it still has their values after a restart.
-        if !node.storage.has_files()
+        if !node.storage.is_persistent()
             && tokio::time::timeout(handover_timeout, cluster.evacuate()).await != Ok(true)
         {
             let held = node.storage.with_store(|store| store.unsaved_retained());
@@ -218,7 +218,7 @@ async fn run_until_stopped(
         was_drained
     };
     let was_drained = tokio::select! {
-        error = membership => Err(error),
+        error = membership => Err(error.into()),
         was_drained = hand_over_when_stopped => Ok(was_drained),
     };
     let leaves_for_good = matches!(was_drained, Ok(true));

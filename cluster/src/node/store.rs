@@ -21,7 +21,9 @@ use tensortier_common::cluster::{key_hash, key_position};
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
 pub(super) use tensortier_storage::Storage;
-use tensortier_storage::{Block, Claim, CrashFlags, Namespace, RetainedKey, StoreGuard, Value};
+use tensortier_storage::{
+    Block, CrashFlags, Namespace, QuotaClaim, RetainedKey, StoreGuard, Value,
+};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 /// The full name of a retained key.
@@ -86,7 +88,7 @@ pub struct Payload {
     pub pages: Result<Block, Status>,
     /// The value's share of its namespace's quota. Only the primary has one: if a follower's quota
     /// could refuse a value, the slot would be left with too few copies.
-    claim: Option<Claim>,
+    claim: Option<QuotaClaim>,
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -102,7 +104,7 @@ pub struct PayloadInfo {
 impl Payload {
     pub fn new(Value { block, layout, checksum }: Value, options: WriteOptions) -> Self {
         let info = PayloadInfo { len: block.size(), layout, checksum, options, version: 0 };
-        Self { info, pages: Ok(block), claim: Some(Claim::default()) }
+        Self { info, pages: Ok(block), claim: Some(QuotaClaim::default()) }
     }
 
     fn value(&self) -> Result<Value, Status> {
@@ -166,7 +168,7 @@ impl ReplicaStore {
 
     /// Whether the node has a file tier.
     pub fn has_disks(&self) -> bool {
-        self.storage.has_files()
+        self.storage.is_persistent()
     }
 
     pub fn disk_ids(&self) -> Vec<u64> {
@@ -229,7 +231,7 @@ impl ReplicaStore {
         let if_current = |guard: &mut StoreGuard<'_>| {
             (guard.generation() == Some(name.generation)).then(|| work(guard))
         };
-        self.storage.with_turn(name.retained(), if_current).ok().flatten()
+        self.storage.with_guard(name.retained(), if_current).ok().flatten()
     }
 
     /// Makes room for the writes, and returns a status for each. A write whose status is a failure
@@ -254,7 +256,7 @@ impl ReplicaStore {
                 }
                 Ok(())
             };
-            let outcome = self.storage.persist(run[0].name.retained(), self.timeout, prepare).await;
+            let outcome = self.storage.retry(run[0].name.retained(), self.timeout, prepare).await;
             let rest = run[statuses.len() - first..].iter().map(|write| match outcome {
                 // The wait for room has timed out.
                 Ok(_) => Status::Full,
@@ -317,7 +319,7 @@ impl ReplicaStore {
     /// value, or a removal.
     pub async fn export(&self, name: &Name) -> Result<Write, Status> {
         let version_before = self.describe(name).map(|(version, _)| version);
-        let found = self.storage.borrow(name.retained(), &name.key, self.timeout).await?;
+        let found = self.storage.read_for_copy(name.retained(), &name.key, self.timeout).await?;
         let value = match (found, self.describe(name)) {
             (_, None) => None,
             (Some((value, options)), Some((version, _))) if version_before == Some(version) => {
@@ -340,7 +342,7 @@ impl ReplicaStore {
     /// it did.
     pub fn replace_bytes(&self, name: &Name, good: &Payload) -> bool {
         let Ok(value) = good.value() else { return false };
-        self.with_key(name, |guard| guard.mend(&name.key, good.info.version, value)) == Some(true)
+        self.with_key(name, |guard| guard.repair(&name.key, good.info.version, value)) == Some(true)
     }
 }
 

@@ -50,11 +50,11 @@ async fn read_once(node: &Node, key: &[u8]) -> Result<Value, Status> {
     let lookup = {
         let state = node.state();
         state.serves(NAMESPACE.name, key_hash(NAMESPACE.name, key), Instant::now())?;
-        node.storage().with_turn(NAMESPACE, |guard| guard.get(&item, |_| true))
+        node.storage().with_guard(NAMESPACE, |guard| guard.get(&item, |_| true))
     };
     match lookup {
         Ok(Ok(Some(Lookup::Ready(value)))) => value,
-        Ok(Ok(Some(Lookup::Cold(mut loading)))) => {
+        Ok(Ok(Some(Lookup::Loading(mut loading)))) => {
             loading.finished().await;
             loading.outcome().unwrap()
         }

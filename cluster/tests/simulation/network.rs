@@ -124,10 +124,10 @@ async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
         .filter_map(|write| Some((&write.name, write.value.as_mut()?)));
     for ((name, value), bytes) in values.collect::<Vec<_>>().into_iter().zip(payloads) {
         let storage = node.storage();
-        value.pages = storage
+        let reserved = storage
             .reserve_for_copy(name.retained(), &name.key, value.info.len, CALL_TIMEOUT)
             .await;
-        value.pages.iter().for_each(|block| fill_block(storage, block, &bytes));
+        value.pages = reserved.map(|block| fill_block(block, &bytes));
     }
     wire::to_bytes(&node.receive(message).await)
 }

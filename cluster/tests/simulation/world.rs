@@ -294,7 +294,7 @@ impl Sim {
             drained = until_stopped => drained,
         };
         node.leave(drained).await;
-        node.storage().flush(self.shape.lease).await;
+        node.storage().close(self.shape.lease).await;
         self.kill(host);
     }
 
@@ -339,7 +339,7 @@ impl Sim {
                 {
                     let _ = node
                         .storage()
-                        .with_turn(name.retained(), |guard| guard.apply_removal(&name.key));
+                        .with_guard(name.retained(), |guard| guard.apply_removal(&name.key));
                 }
             }
             sleep(Duration::from_millis(50)).await;

@@ -106,7 +106,7 @@ impl Admin {
         node.storage.set_quotas(&next.quotas);
         // A cache may be over a lowered quota, and the eviction runs in the background.
         let storage = node.storage.clone();
-        tokio::spawn(async move { storage.tidy().await });
+        tokio::spawn(async move { storage.clean_up().await });
         crate::logging::set_level(next.log_level);
         *self.config.lock() = next.clone();
     }

@@ -241,7 +241,7 @@ pub async fn keys(
         let list = |guard: &mut tensortier_storage::StoreGuard<'_>| {
             guard.list_up_to(prefix.as_bytes(), cursor, limit - keys.len())
         };
-        let page = node.storage.with_turn(namespace.find(node)?, list).map_err(|_| {
+        let page = node.storage.with_guard(namespace.find(node)?, list).map_err(|_| {
             Failure::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the node is stopping, or the namespace was deleted and created again",

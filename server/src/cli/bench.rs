@@ -214,7 +214,6 @@ impl<'a> Workload<'a> {
 
     async fn round(&mut self) -> Result<Round> {
         let source = self.source.get();
-        let target = self.target.get();
         // Each round has new bytes, so that a value from an earlier round fails the comparison.
         fastrand::fill(source);
         let client = self.client;

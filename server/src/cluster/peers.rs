@@ -133,10 +133,6 @@ impl Peers {
         }
     }
 
-    fn spans<'a>(&'a self, blocks: &[&'a Block]) -> Vec<Span<'a>> {
-        blocks.iter().flat_map(|block| self.storage.spans(block)).map(Span::from).collect()
-    }
-
     /// Sends the encoded message `body`, and then its payloads. Inline payloads follow at once. Over
     /// RDMA, the receiver first says which of them it has room for, and only those are transferred.
     async fn deliver(
@@ -174,7 +170,7 @@ impl Peers {
             activity: &stream.activity,
             chunk_bytes,
         };
-        let segments: Vec<_> = self.spans(&wanted).into_iter().map(Into::into).collect();
+        let segments: Vec<_> = wanted.iter().flat_map(|block| block.segments()).collect();
         stream.rdma.offer_source(&segments, &lens, false, &mut halves).await?;
         stream.receiver.reply().await
     }

@@ -7,7 +7,6 @@ use super::slow::SlowLog;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, exponential_buckets};
 use std::time::{Duration, Instant};
 use tensortier_common::wire::{Edit, Request, Route};
-
 use tensortier_transport::Transport;
 
 const DURATION_BUCKETS_SECONDS: [f64; 21] = [
@@ -169,9 +168,9 @@ impl Meter<'_> {
         });
     }
 
-    /// Adds `blocks` to the request's payload. An RDMA client sends its requests over TCP, so only
+    /// Adds `bytes` to the request's payload. An RDMA client sends its requests over TCP, so only
     /// the payload's route shows that it uses RDMA.
-    pub fn carry(&mut self, route: Route, blocks: &[Block]) {
+    pub fn carry(&mut self, route: Route, bytes: u64) {
         let Some(running) = &mut self.running else { return };
         running.bytes += bytes;
         if route == Route::Rdma {

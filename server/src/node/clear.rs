@@ -4,7 +4,7 @@ use super::{Node, refusal};
 use crate::cluster::Cluster;
 use std::time::Duration;
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Namespace, StoreGuard};
+use tensortier_storage::{BegunClear, Namespace, StoreGuard};
 use tensortier_transport::Error;
 use tokio::time::timeout;
 
@@ -45,16 +45,16 @@ impl Node {
         in_turn: impl FnOnce(&mut dyn FnMut(&mut StoreGuard<'_>)) -> Result<Status, Error>,
     ) -> Result<Status, Error> {
         let storage = &self.storage;
-        let mut objects = None;
+        let mut begun = BegunClear::default();
         let status = match self.cluster.as_ref().zip(ticket) {
             None => in_turn(&mut |turn| {
                 let what = if delete { "a namespace is dropped" } else { "a namespace is cleared" };
                 tracing::warn!(namespace = namespace.name, by = author, "{what}");
-                objects = storage.begin_clearing_objects(namespace);
+                begun = storage.begin_clear(namespace);
                 turn.clear(delete);
             })?,
             Some((cluster, ticket)) => {
-                objects = storage.begin_clearing_objects(namespace);
+                begun = storage.begin_clear(namespace);
                 let clear = cluster.finish_clear(namespace.name, delete, ticket, author);
                 match timeout(patience, clear).await {
                     Ok(Ok(true)) => Status::Ok,
@@ -64,11 +64,7 @@ impl Node {
                 }
             }
         };
-        storage.tidy().await;
-        let synced =
-            !storage.has_files() || storage.wait_durable(namespace, &[&[]], patience).await[0];
-        let cleared = storage.finish_clearing_objects(namespace, objects).await;
-        Ok(if cleared && (synced || status.is_failure()) { status } else { Status::Timeout })
+        Ok(storage.finish_clear(namespace, begun, status, patience).await)
     }
 
     /// For the admin port, which takes both halves of a clear in one request.
@@ -88,7 +84,7 @@ impl Node {
         }
         let clearing = self
             .clear(Clearing { namespace, delete, ticket, author, patience }, |step| {
-                self.storage.with_turn(namespace, step).map(|()| Status::Ok).map_err(refusal)
+                self.storage.with_guard(namespace, step).map(|()| Status::Ok).map_err(refusal)
             });
         match clearing.await {
             Ok(Status::Moved) | Err(_) => Status::Unavailable,

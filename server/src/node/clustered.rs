@@ -12,12 +12,36 @@ use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
 use tensortier_common::wire::{self, Operation, Refusal, Reply, RequestId, Route};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Namespace, StoreGuard};
+use tensortier_storage::{Gate, KeyCheck, Namespace, OpenGate, StoreGuard};
 use tensortier_transport::Error;
 use tokio::time::{Instant, timeout};
 
-/// Says why this node does not answer for a key, if it does not.
-pub type Gate<'a> = &'a dyn Fn(&[u8]) -> Result<(), Status>;
+/// Decides which keys of a stream's namespace this node answers for.
+#[derive(Clone, Copy)]
+pub struct ClusterGate<'a> {
+    /// Outside a cluster, the node answers for every key.
+    cluster: Option<&'a Cluster>,
+    namespace: Namespace<'a>,
+    client_epoch: u64,
+    map_is_current: bool,
+}
+
+impl Gate for ClusterGate<'_> {
+    fn hold<R>(&self, work: impl FnOnce(KeyCheck<'_>) -> R) -> R {
+        let Some(cluster) = self.cluster else { return OpenGate.hold(work) };
+        let Namespace { name, kind } = self.namespace;
+        let state = cluster.state();
+        let now = Instant::now();
+        // A cache takes any key from a client whose map is as good as this node's.
+        let outdated = state.map().is_some_and(|map| self.client_epoch < map.owners_epoch);
+        work(&|key| match kind {
+            NamespaceKind::Retained if !self.map_is_current => Err(Status::Unavailable),
+            NamespaceKind::Retained => state.serves(name, key_hash(name, key), now),
+            _ if outdated => Err(Status::Moved),
+            _ => Ok(()),
+        })
+    }
+}
 
 /// A key's new value or its removal, or else a status that its write already has.
 pub type Change = Result<Option<Payload>, Status>;
@@ -89,40 +113,34 @@ impl<'a> RequestHandler<'a, '_> {
             .await
     }
 
-    /// A turn during which the gate's answers hold.
+    pub fn gate(&self) -> ClusterGate<'a> {
+        ClusterGate {
+            cluster: self.cluster.map(|cluster| &**cluster),
+            namespace: self.namespace,
+            client_epoch: self.client_epoch,
+            map_is_current: self.map_is_current,
+        }
+    }
+
+    /// Runs `work` under the store's lock, while the gate's answers hold.
     pub fn with_keys<R>(
         &self,
-        work: impl FnOnce(&mut StoreGuard<'_>, Gate<'_>) -> R,
+        work: impl FnOnce(&mut StoreGuard<'_>, KeyCheck<'_>) -> R,
     ) -> Result<R, Error> {
-        let Some(cluster) = self.cluster else {
-            return self.with_turn(|turn| work(turn, &|_| Ok(())));
-        };
-        let state = cluster.state();
-        let now = Instant::now();
-        // A cache takes any key from a client whose map is as good as this node's.
-        let outdated = state.map().is_some_and(|map| self.client_epoch < map.owners_epoch);
-        let gate = |key: &[u8]| match self.namespace.kind {
-            NamespaceKind::Retained if !self.map_is_current => Err(Status::Unavailable),
-            NamespaceKind::Retained => {
-                state.serves(self.namespace.name, key_hash(self.namespace.name, key), now)
-            }
-            _ if outdated => Err(Status::Moved),
-            _ => Ok(()),
-        };
-        self.with_turn(|turn| work(turn, &gate))
+        self.gate().hold(|check| self.with_guard(|guard| work(guard, check)))
     }
 
     /// A turn in which a put is admitted. A key that is not readable yet may still be written.
     pub fn with_keys_to_write<R>(
         &self,
-        work: impl FnOnce(&mut StoreGuard<'_>, Gate<'_>) -> R,
+        work: impl FnOnce(&mut StoreGuard<'_>, KeyCheck<'_>) -> R,
     ) -> Result<R, Error> {
         let Some(cluster) = self.replicating() else { return self.with_keys(work) };
         let state = cluster.state();
         let now = Instant::now();
         let gate =
             |key: &[u8]| state.takes(self.namespace.name, key_hash(self.namespace.name, key), now);
-        self.with_turn(|turn| work(turn, &gate))
+        self.with_guard(|turn| work(turn, &gate))
     }
 
     pub async fn replicate(

@@ -173,8 +173,8 @@ impl<'a> RequestHandler<'a, '_> {
             }
             Request::Put { stamp, route, terms, items, asks_bucket } => {
                 if asks_bucket {
-                    let keys: Vec<_> = items.iter().map(|item| item.key).collect();
-                    self.storage.bring_back(self.namespace, &keys).await;
+                    let keys = items.iter().map(|item| item.key);
+                    self.storage.prepare_reads(self.namespace, keys).await;
                 }
                 return self.put(stamp, route, terms, &items).await;
             }
@@ -185,11 +185,11 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Exists { leading, keys } => {
                 Reply::Statuses(self.exists(&keys, leading).await?)
             }
-            Request::Stat { keys } => Reply::Stats(self.stat(&keys, false).await?),
+            Request::Stat { keys } => Reply::Stats(self.stat(&keys).await?),
             Request::Scrub { keys } => self.scrub(&keys).await?,
             Request::Clear { stamp, delete, ticket } => self.clear(&stamp, delete, ticket).await?,
             Request::List { prefix, cursor } => {
-                Reply::Keys(self.with_turn(|turn| turn.list(prefix, cursor))?)
+                Reply::Keys(self.with_guard(|turn| turn.list(prefix, cursor))?)
             }
             Request::NodeStats => {
                 let mut stats = self.node.stats().await;
@@ -233,8 +233,8 @@ impl<'a> RequestHandler<'a, '_> {
         self.answer(&reply).await
     }
 
-    pub fn with_turn<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
-        self.storage.with_turn(self.namespace, work).map_err(refusal)
+    pub fn with_guard<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
+        self.storage.with_guard(self.namespace, work).map_err(refusal)
     }
 
     fn lease(&self) -> Lease<'a> {

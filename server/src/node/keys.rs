@@ -1,34 +1,23 @@
 //! Requests that move no payload.
 
 use super::clear::{Clearing, begin_clear};
-use super::clustered::Gate;
 use super::conversation::RequestHandler;
+use super::refusal;
 use std::convert::Infallible;
 use std::time::Duration;
 use tensortier_common::wire::{Edit, Reply, RequestId};
-use tensortier_common::{Stat, Status, Tier};
-use tensortier_storage::StoreGuard;
+use tensortier_common::{Stat, Status};
+use tensortier_storage::{KeyCheck, StoreGuard};
 use tensortier_transport::Error;
 
 impl RequestHandler<'_, '_> {
-    fn each<T>(
-        &self,
-        keys: &[&[u8]],
-        mut ask: impl FnMut(&mut StoreGuard<'_>, &[u8]) -> T,
-    ) -> Result<Vec<Result<T, Status>>, Error> {
-        self.with_keys(|turn, gate| {
-            turn.prefetch(keys.iter().copied());
-            keys.iter().map(|key| gate(key).map(|()| ask(turn, key))).collect()
-        })
-    }
-
     /// Applies the write at each of `count` positions, unless an earlier send of it already has.
     /// It stops at the first that `apply` puts off, and returns the statuses so far.
     pub fn write_once<E>(
         &self,
         stamp: &RequestId,
         count: usize,
-        mut apply: impl FnMut(&mut StoreGuard<'_>, Gate<'_>, usize) -> Result<Status, E>,
+        mut apply: impl FnMut(&mut StoreGuard<'_>, KeyCheck<'_>, usize) -> Result<Status, E>,
     ) -> Result<Vec<Status>, Error> {
         // The ledger stays locked, so that no later call slips in between the check and the write.
         let mut ledger = self.session.ledger.lock();
@@ -46,7 +35,7 @@ impl RequestHandler<'_, '_> {
     /// their outcome is unknown.
     pub async fn wait_durable(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
         // A replicated write has waited already.
-        if self.storage.has_files() && self.replicating().is_none() {
+        if self.replicating().is_none() {
             let safe = self.storage.wait_durable(self.namespace, keys, self.timeout).await;
             for (status, _) in
                 statuses.iter_mut().zip(safe).filter(|(status, safe)| !safe && !status.is_failure())
@@ -56,35 +45,14 @@ impl RequestHandler<'_, '_> {
         }
     }
 
-    /// With `leading`, the object tier is asked only up to the first key that is nowhere.
-    pub async fn stat(
-        &mut self,
-        keys: &[&[u8]],
-        leading: bool,
-    ) -> Result<Vec<Result<Stat, Status>>, Error> {
-        let found = self.each(keys, |turn, key| turn.stat(key))?;
-        if !self.storage.has_objects(self.namespace) || found.iter().any(Result::is_err) {
-            return Ok(found.into_iter().map(|stat| stat?.ok_or(Status::NotFound)).collect());
-        }
-        let mut stats: Vec<_> = found.into_iter().flatten().collect();
-        self.storage.stat_objects(self.namespace, keys, &mut stats, leading).await;
-        Ok(stats.into_iter().map(|stat| stat.ok_or(Status::NotFound)).collect())
+    pub async fn stat(&mut self, keys: &[&[u8]]) -> Result<Vec<Result<Stat, Status>>, Error> {
+        let gate = self.gate();
+        self.storage.stat(self.namespace, keys, &gate).await.map_err(refusal)
     }
 
     pub async fn exists(&mut self, keys: &[&[u8]], leading: bool) -> Result<Vec<Status>, Error> {
-        if self.storage.has_objects(self.namespace) {
-            return Ok(self
-                .stat(keys, leading)
-                .await?
-                .into_iter()
-                .map(|stat| stat.err().unwrap_or(Status::Ok))
-                .collect());
-        }
-        Ok(self
-            .each(keys, |turn, key| turn.exists(key))?
-            .into_iter()
-            .map(|(Ok(status) | Err(status))| status)
-            .collect())
+        let gate = self.gate();
+        self.storage.exists(self.namespace, keys, &gate, leading).await.map_err(refusal)
     }
 
     pub async fn edit(
@@ -117,7 +85,7 @@ impl RequestHandler<'_, '_> {
                     }
                 };
                 if !statuses.contains(&Status::Moved) {
-                    self.storage.remove_objects(self.namespace, keys, &mut statuses).await;
+                    self.storage.finish_removals(self.namespace, keys, &mut statuses).await;
                 }
                 self.wait_durable(keys, &mut statuses).await;
                 Ok(statuses)
@@ -125,7 +93,7 @@ impl RequestHandler<'_, '_> {
         }
     }
 
-    /// Only what the node holds can be pinned, so keys of the object tier are brought back first.
+    /// Only what the node holds can be pinned, so each stage of the keys is prepared first.
     async fn pin(
         &mut self,
         mut stamp: RequestId,
@@ -133,22 +101,20 @@ impl RequestHandler<'_, '_> {
         ttl: Duration,
         prefix: bool,
     ) -> Result<Vec<Status>, Error> {
-        let mut stats = if self.storage.has_objects(self.namespace) {
-            self.stat(keys, prefix).await?
-        } else {
-            Vec::new()
-        };
-        stats.truncate(stats.iter().take_while(|stat| stat.is_ok() || !prefix).count());
-        let is_remote =
-            |&at: &usize| stats[at].as_ref().is_ok_and(|stat| stat.tier == Tier::Object);
+        let gate = self.gate();
+        let unprepared = self.storage.unprepared_keys(self.namespace, keys, &gate, prefix).await;
+        let unprepared = unprepared.map_err(refusal)?;
+        let mut unprepared = &unprepared[..];
         let mut statuses = Vec::with_capacity(keys.len());
         let mut unbroken = true;
         while statuses.len() < keys.len() {
-            let remote: Vec<usize> =
-                (statuses.len()..stats.len()).filter(is_remote).filter(|_| unbroken).collect();
-            let wanted: Vec<_> = remote.iter().map(|&at| keys[at]).collect();
-            let brought = self.storage.bring_back(self.namespace, &wanted).await;
-            let stage = &keys[statuses.len()..remote.get(brought).copied().unwrap_or(keys.len())];
+            if !unbroken {
+                unprepared = &[];
+            }
+            let wanted: Vec<_> = unprepared.iter().map(|&at| keys[at]).collect();
+            let prepared = self.storage.prepare_reads(self.namespace, wanted.into_iter()).await;
+            unprepared = &unprepared[prepared..];
+            let stage = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
             statuses.extend(self.write_once::<Infallible>(
                 &stamp,
                 stage.len(),
@@ -181,9 +147,9 @@ impl RequestHandler<'_, '_> {
             let refused = statuses.iter_mut().filter(|status| **status == Status::Full);
             refused.for_each(|status| *status = Status::NotFound);
         }
-        if prefix && self.storage.has_files() {
+        if prefix {
             let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
-            self.with_turn(|turn| turn.promote(&keys[..pinned]))?;
+            self.with_guard(|turn| turn.preload(&keys[..pinned]))?;
         }
         Ok(statuses)
     }
@@ -214,7 +180,7 @@ impl RequestHandler<'_, '_> {
     pub async fn scrub(&mut self, keys: &[&[u8]]) -> Result<Reply, Error> {
         let mut statuses = Vec::with_capacity(keys.len());
         for key in keys {
-            statuses.push(match self.with_turn(|turn| turn.peek(key))? {
+            statuses.push(match self.with_guard(|turn| turn.peek(key))? {
                 None => Status::NotFound,
                 Some(value) if self.storage.is_intact(&value).await => Status::Ok,
                 Some(value) => {
@@ -223,7 +189,7 @@ impl RequestHandler<'_, '_> {
                         key = crate::text::printable(key),
                         "a value in DRAM is damaged"
                     );
-                    self.with_turn(|turn| turn.report_damage(key, &value))?;
+                    self.with_guard(|turn| turn.report_damage(key, &value))?;
                     // The caller's next get then succeeds.
                     self.mend(key).await;
                     Status::Corrupt

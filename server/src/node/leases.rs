@@ -19,7 +19,7 @@ impl Node {
                 .is_none_or(|cluster| cluster.state().has_lease(Instant::now()));
             let elapsed = if serving { TICK } else { Duration::ZERO };
             if self.storage.with_store(|store| store.age_leases(elapsed)) {
-                self.storage.tidy().await;
+                self.storage.clean_up().await;
             } else {
                 first_lease.notified().await;
             }
@@ -33,7 +33,7 @@ impl Node {
             ]);
         }
         self.storage.with_store(|store| store.end_lease(lease));
-        self.storage.tidy().await;
+        self.storage.clean_up().await;
         Reply::Statuses(vec![Status::Ok])
     }
 }

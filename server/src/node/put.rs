@@ -1,13 +1,13 @@
 //! A put, in windows: reserve pages, fill them, commit.
 
 use super::allowance::BytePermit;
-use super::clustered::Gate;
 use super::conversation::RequestHandler;
 use tensortier_cluster::node::Payload;
-use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Admission, BlockMut, StallTimeout, StoreGuard, Value, WouldBlock};
+use tensortier_storage::{
+    Admission, BlockMut, KeyCheck, StallTimeout, StoreGuard, Value, WouldBlock,
+};
 use tensortier_transport::{Error, TRAILER_BYTES};
 
 /// Who sends a payload, which says where its checksums come from.
@@ -27,7 +27,7 @@ fn split_window(window: Vec<Admission>) -> (Vec<BlockMut>, Vec<Option<Status>>) 
             blocks.push(block);
             None
         }
-        Admission::Settled(status) => Some(status),
+        Admission::Decided(status) => Some(status),
     };
     let settled = window.into_iter().map(status).collect();
     (blocks, settled)
@@ -59,7 +59,7 @@ enum Obstacle {
 /// Admits leading items until one has to wait. With `patient` off, none waits for transfers.
 fn admit(
     turn: &mut StoreGuard<'_>,
-    gate: Gate<'_>,
+    gate: KeyCheck<'_>,
     items: &[PutItem<'_>],
     hold: &mut BytePermit<'_>,
     (patient, durable): (bool, bool),
@@ -68,29 +68,25 @@ fn admit(
     let mut has_pages = false;
     for item in items {
         if let Err(status) = item.placement.check().and_then(|()| gate(item.key)) {
-            window.push(Admission::Settled(status));
+            window.push(Admission::Decided(status));
             continue;
         }
         if !hold.try_spend(item.len) {
             return Err(Obstacle::ByteBudget);
         }
-        let admission = match item.placement {
-            // What has to reach a file at once needs DRAM anyway.
-            Placement::Ipc if !durable => turn.admit_to_gpu(item.key, item.len, has_pages),
-            _ => turn.admit(item.key, item.len),
-        };
+        let admission = turn.admit_item(item, durable, has_pages);
         if !matches!(admission, Ok(Admission::Reserved(_))) {
             hold.refund(item.len);
         }
         let admission = match admission {
             // Committing this window may free the space, by overwriting.
-            Ok(Admission::Settled(Status::Full)) if has_pages => break,
+            Ok(Admission::Decided(Status::Full)) if has_pages => break,
             Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if !patient && !has_pages => {
-                Admission::Settled(Status::Timeout)
+                Admission::Decided(Status::Timeout)
             }
             other => other.map_err(Obstacle::Store)?,
         };
-        has_pages |= admission.block().is_some();
+        has_pages |= admission.is_reserved();
         window.push(admission);
     }
     Ok(())
@@ -119,13 +115,8 @@ impl<'a> RequestHandler<'a, '_> {
             let values = filled_values(admitted, settled, blocks, checksums);
             let mut statuses = self.commit(&mut stamp, terms, admitted, values).await?;
             drop(hold);
-            let stored =
-                admitted.iter().zip(&statuses).filter(|(_, status)| **status == Status::Ok);
-            self.storage.write_behind(self.namespace, stored.clone().map(|(item, _)| item.key));
-            self.promote(stored.map(|(item, _)| (item.key, item.placement))).await;
-            if self.storage.has_files()
-                && (terms.durable || self.namespace.kind == NamespaceKind::Retained)
-            {
+            self.storage.finish_puts(self.namespace, admitted, &statuses).await;
+            if terms.durable || self.namespace.kind == NamespaceKind::Retained {
                 self.wait_durable(
                     &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
                     &mut statuses,
@@ -150,7 +141,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut window = Vec::with_capacity(items.len());
         let mut hold = allowance.hold();
         loop {
-            let patient = !patience.is_spent();
+            let patient = !patience.has_elapsed();
             let change = storage.pool().change();
             let obstacle = self
                 .with_keys_to_write(|turn, gate| {
@@ -159,8 +150,8 @@ impl<'a> RequestHandler<'a, '_> {
                 })?
                 .err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
-                if window.iter().any(|admission| admission.block().is_some()) {
-                    patience.renew();
+                if window.iter().any(Admission::is_reserved) {
+                    patience.reset();
                 }
                 return Ok((window, hold));
             };
@@ -270,18 +261,18 @@ impl<'a> RequestHandler<'a, '_> {
             let mut delay = None;
             let done = self.write_once(stamp, items.len(), |turn, _, at| match &values[at] {
                 Ok(value) => match turn.commit(items[at].key, value.clone(), terms) {
-                    Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if patience.is_spent() => {
+                    Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if patience.has_elapsed() => {
                         Ok(Status::Timeout)
                     }
                     outcome => outcome.map_err(|put_off| delay = Some(put_off)),
                 },
-                Err(status) => Ok(turn.settle(items[at].key, *status, terms)),
+                Err(status) => Ok(turn.finish_without_payload(items[at].key, *status, terms)),
             })?;
             stamp.first += done.len() as u32;
             statuses.extend(&done);
             let Some(delay) = delay else { return Ok(statuses) };
             if !done.is_empty() {
-                patience.renew();
+                patience.reset();
             }
             patience.wait(delay, change).await;
         }

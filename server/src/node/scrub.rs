@@ -15,7 +15,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 impl Node {
     /// `rate` is in bytes a second.
     pub async fn scrub_forever(&self, rate: u64) -> ! {
-        if rate == 0 || !self.storage.has_files() {
+        if rate == 0 || !self.storage.is_persistent() {
             std::future::pending::<()>().await;
         }
         loop {

@@ -90,7 +90,7 @@ impl Node {
         // pages keeps another stream from being handed them.
         let mut exposed = ManuallyDrop::new(Exposed::default());
         let max_value_bytes = self.storage.pool().capacity_bytes();
-        let durable = self.storage.has_files();
+        let durable = self.storage.is_persistent();
         let gpu = self.storage.gpu_share().filter(|_| transport == Transport::Shm);
         let welcome = Welcome {
             session: session.owner.0,
@@ -120,7 +120,7 @@ impl Node {
         session.process.free(blocks, by_dma, stream);
         session.release(&loans);
         if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {
-            self.storage.with_store(|store| store.depart(session.owner));
+            self.storage.with_store(|store| store.end_pins(session.owner));
         }
         error
     }
@@ -190,7 +190,7 @@ impl Node {
         let now = self.storage.now();
         let kind = self.storage.with_store(|store| {
             let kind = hello.kind.or(store.namespace_kind(name)).unwrap_or(NamespaceKind::Cache);
-            let mut turn = store.turn(Namespace { name, kind }, now)?;
+            let mut turn = store.guard(Namespace { name, kind }, now)?;
             if hello.create && self.cluster.is_none() {
                 turn.create_namespace().map(|()| kind)
             } else {

@@ -1,6 +1,6 @@
 //! The store's decisions, under virtual time.
 
-mod holds;
+mod pins;
 mod policies;
 mod quotas;
 mod workloads;
@@ -16,7 +16,7 @@ const ME: Owner = Owner(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const PAGE: u64 = PAGE_BYTES;
 
-struct Bench {
+struct Fixture {
     store: Store,
     now: Timestamp,
     namespace: Namespace<'static>,
@@ -27,7 +27,7 @@ fn reserved(admission: Admission) -> tensortier_storage::Block {
     block.freeze()
 }
 
-impl Bench {
+impl Fixture {
     fn new(capacity: u64, max_objects: u32) -> Self {
         Self {
             store: Store::new(Pool::new(capacity), max_objects),
@@ -36,8 +36,8 @@ impl Bench {
         }
     }
 
-    fn turn(&mut self) -> StoreGuard<'_> {
-        self.store.turn(self.namespace, self.now).unwrap()
+    fn guard(&mut self) -> StoreGuard<'_> {
+        self.store.guard(self.namespace, self.now).unwrap()
     }
 
     fn try_put(
@@ -46,10 +46,10 @@ impl Bench {
         len: u64,
         ttl: Option<Duration>,
     ) -> Result<Status, WouldBlock> {
-        let mut turn = self.turn();
-        match turn.admit(key.as_bytes(), len)? {
-            Admission::Settled(status) => Ok(status),
-            Admission::Reserved(block) => turn.commit(
+        let mut guard = self.guard();
+        match guard.admit(key.as_bytes(), len)? {
+            Admission::Decided(status) => Ok(status),
+            Admission::Reserved(block) => guard.commit(
                 key.as_bytes(),
                 Value { block: block.freeze(), layout: Layout::default(), checksum: 0 },
                 WriteOptions { ttl, ..WriteOptions::default() },
@@ -63,16 +63,18 @@ impl Bench {
     }
 
     fn get(&mut self, key: &str) -> Option<Value> {
-        match self.turn().get(&GetItem::any(key.as_bytes()), |_| true) {
+        match self.guard().get(&GetItem::any(key.as_bytes()), |_| true) {
             Ok(Some(Lookup::Ready(value))) => value.ok(),
             other => panic!("{other:?}"),
         }
     }
 
+    /// Every test that looks at the keys also checks the store's totals.
     fn keys(&mut self) -> Vec<String> {
+        self.store.check();
         let mut keys = Vec::new();
         let mut cursor = Some(0);
-        while let Some(page) = cursor.map(|cursor| self.turn().list_up_to(b"", cursor, 5)) {
+        while let Some(page) = cursor.map(|cursor| self.guard().list_up_to(b"", cursor, 5)) {
             assert!(page.keys.len() <= 5);
             keys.extend(page.keys.into_iter().map(|info| String::from_utf8(info.key).unwrap()));
             cursor = page.next;
@@ -82,29 +84,30 @@ impl Bench {
     }
 
     fn used_bytes(&mut self) -> u64 {
-        while !self.store.tidy(self.now) {}
+        while !self.store.clean_up(self.now) {}
+        self.store.check();
         self.store.stats().tiers[&Tier::Dram].used_bytes
     }
 }
 
 #[test]
 fn evicts_the_least_recently_used_unpinned_entry() {
-    for mut bench in [Bench::new(100 * PAGE, 2), Bench::new(2 * PAGE, 100)] {
-        bench.put("a", PAGE);
-        bench.put("b", PAGE);
-        bench.get("a");
-        bench.put("c", PAGE);
-        assert_eq!(bench.keys(), ["a", "c"]);
+    for mut fixture in [Fixture::new(100 * PAGE, 2), Fixture::new(2 * PAGE, 100)] {
+        fixture.put("a", PAGE);
+        fixture.put("b", PAGE);
+        fixture.get("a");
+        fixture.put("c", PAGE);
+        assert_eq!(fixture.keys(), ["a", "c"]);
 
-        bench.turn().pin(b"c", ME, MINUTE);
-        bench.get("a");
-        bench.put("b", PAGE);
-        assert_eq!(bench.keys(), ["b", "c"]);
+        fixture.guard().pin(b"c", ME, MINUTE);
+        fixture.get("a");
+        fixture.put("b", PAGE);
+        assert_eq!(fixture.keys(), ["b", "c"]);
 
-        bench.turn().unpin(b"c", ME);
-        bench.get("b");
-        bench.put("a", PAGE);
-        assert_eq!(bench.keys(), ["a", "b"]);
+        fixture.guard().unpin(b"c", ME);
+        fixture.get("b");
+        fixture.put("a", PAGE);
+        assert_eq!(fixture.keys(), ["a", "b"]);
     }
 }
 
@@ -112,7 +115,7 @@ fn evicts_the_least_recently_used_unpinned_entry() {
 fn follows_a_plain_list_under_random_use_and_pins() {
     for seed in 0..50 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut bench = Bench::new(100 * PAGE, 6);
+        let mut fixture = Fixture::new(100 * PAGE, 6);
         let mut oldest_first: Vec<(String, u32)> = Vec::new();
         for _ in 0..1000 {
             let key = rng.u8(..12).to_string();
@@ -120,7 +123,7 @@ fn follows_a_plain_list_under_random_use_and_pins() {
             let found = if at.is_some() { Status::Ok } else { Status::NotFound };
             match (rng.u8(..10), at) {
                 (0..=3, Some(at)) => {
-                    assert_eq!(bench.put(&key, 10), Status::Exists);
+                    assert_eq!(fixture.put(&key, 10), Status::Exists);
                     oldest_first[at..].rotate_left(1);
                 }
                 (0..=3, None) => {
@@ -129,166 +132,166 @@ fn follows_a_plain_list_under_random_use_and_pins() {
                         oldest_first.remove(victim);
                     }
                     let fits = oldest_first.len() < 6;
-                    assert_eq!(bench.put(&key, 10), if fits { Status::Ok } else { Status::Full });
+                    assert_eq!(fixture.put(&key, 10), if fits { Status::Ok } else { Status::Full });
                     oldest_first.extend(fits.then_some((key, 0)));
                 }
                 (4, _) => {
-                    assert_eq!(bench.get(&key).is_some(), at.is_some());
+                    assert_eq!(fixture.get(&key).is_some(), at.is_some());
                     at.into_iter().for_each(|at| oldest_first[at..].rotate_left(1));
                 }
                 (5 | 6, _) => {
                     let pinned = oldest_first.iter().filter(|(_, pins)| *pins > 0).count();
                     let refused = pinned == 3 && at.is_some_and(|at| oldest_first[at].1 == 0);
                     let expected = if refused { Status::Full } else { found };
-                    assert_eq!(bench.turn().pin(key.as_bytes(), ME, MINUTE), expected);
+                    assert_eq!(fixture.guard().pin(key.as_bytes(), ME, MINUTE), expected);
                     at.filter(|_| !refused).into_iter().for_each(|at| oldest_first[at].1 += 1);
                 }
                 (7 | 8, _) => {
                     let pinned = at.filter(|&at| oldest_first[at].1 > 0);
                     assert_eq!(
-                        bench.turn().unpin(key.as_bytes(), ME) == Status::Ok,
+                        fixture.guard().unpin(key.as_bytes(), ME) == Status::Ok,
                         pinned.is_some()
                     );
                     pinned.into_iter().for_each(|at| oldest_first[at].1 -= 1);
                 }
                 _ => {
-                    assert_eq!(bench.turn().remove(key.as_bytes()), found);
+                    assert_eq!(fixture.guard().remove(key.as_bytes()), found);
                     at.map(|at| oldest_first.remove(at));
                 }
             }
             let mut expected: Vec<_> = oldest_first.iter().map(|(key, _)| key.clone()).collect();
             expected.sort();
-            assert_eq!(bench.keys(), expected, "seed {seed}");
+            assert_eq!(fixture.keys(), expected, "seed {seed}");
         }
     }
 }
 
 #[test]
 fn a_put_that_cannot_fit_is_refused_and_evicts_nothing() {
-    let mut bench = Bench::new(4 * PAGE, 100);
-    bench.namespace = RETAINED;
-    bench.put("kept", 2 * PAGE);
-    bench.namespace = CACHE;
-    bench.put("pinned", PAGE);
-    bench.put("loose", PAGE);
-    bench.turn().pin(b"pinned", ME, MINUTE);
-    assert_eq!(bench.put("wide", PAGE + 1), Status::Full);
-    assert_eq!(bench.put("huge", 4 * PAGE + 1), Status::TooLarge);
-    assert_eq!(bench.keys(), ["loose", "pinned"]);
-    assert_eq!(bench.used_bytes(), 4 * PAGE);
+    let mut fixture = Fixture::new(4 * PAGE, 100);
+    fixture.namespace = RETAINED;
+    fixture.put("kept", 2 * PAGE);
+    fixture.namespace = CACHE;
+    fixture.put("pinned", PAGE);
+    fixture.put("loose", PAGE);
+    fixture.guard().pin(b"pinned", ME, MINUTE);
+    assert_eq!(fixture.put("wide", PAGE + 1), Status::Full);
+    assert_eq!(fixture.put("huge", 4 * PAGE + 1), Status::TooLarge);
+    assert_eq!(fixture.keys(), ["loose", "pinned"]);
+    assert_eq!(fixture.used_bytes(), 4 * PAGE);
 }
 
 #[test]
 fn pins_end_with_their_time_or_their_owner() {
-    let mut bench = Bench::new(2 * PAGE, 100);
-    bench.put("a", PAGE);
-    bench.turn().pin(b"a", ME, MINUTE);
-    bench.turn().pin(b"a", ME, 3 * MINUTE);
-    assert_eq!(bench.turn().unpin(b"a", Owner(2)), Status::NotFound);
-    assert_eq!(bench.turn().unpin(b"a", ME), Status::Ok);
-    bench.now = bench.now.after(2 * MINUTE);
-    assert_eq!(bench.put("b", 2 * PAGE), Status::Full);
-    let stats = bench.store.stats();
+    let mut fixture = Fixture::new(2 * PAGE, 100);
+    fixture.put("a", PAGE);
+    fixture.guard().pin(b"a", ME, MINUTE);
+    fixture.guard().pin(b"a", ME, 3 * MINUTE);
+    assert_eq!(fixture.guard().unpin(b"a", Owner(2)), Status::NotFound);
+    assert_eq!(fixture.guard().unpin(b"a", ME), Status::Ok);
+    fixture.now = fixture.now.after(2 * MINUTE);
+    assert_eq!(fixture.put("b", 2 * PAGE), Status::Full);
+    let stats = fixture.store.stats();
     assert_eq!((stats.pinned_bytes, stats.pins), (PAGE, 1));
-    bench.now = bench.now.after(MINUTE);
-    assert_eq!(bench.put("b", 2 * PAGE), Status::Ok);
+    fixture.now = fixture.now.after(MINUTE);
+    assert_eq!(fixture.put("b", 2 * PAGE), Status::Ok);
 
-    bench.put("c", PAGE);
-    assert_eq!(bench.turn().pin(b"c", ME, MINUTE), Status::Ok);
-    bench.store.depart(ME);
-    assert_eq!(bench.put("d", 2 * PAGE), Status::Ok);
-    assert_eq!(bench.store.stats().pinned_bytes, 0);
+    fixture.put("c", PAGE);
+    assert_eq!(fixture.guard().pin(b"c", ME, MINUTE), Status::Ok);
+    fixture.store.end_pins(ME);
+    assert_eq!(fixture.put("d", 2 * PAGE), Status::Ok);
+    assert_eq!(fixture.store.stats().pinned_bytes, 0);
 }
 
 #[test]
 fn values_expire_and_an_overwrite_sets_a_new_ttl() {
-    let mut bench = Bench::new(1 << 30, 100_000);
-    bench.namespace = RETAINED;
+    let mut fixture = Fixture::new(1 << 30, 100_000);
+    fixture.namespace = RETAINED;
     for key in 0..10_000 {
-        bench.try_put(&key.to_string(), 1, Some(MINUTE)).unwrap();
+        fixture.try_put(&key.to_string(), 1, Some(MINUTE)).unwrap();
     }
-    bench.put("0", 1);
-    bench.now = bench.now.after(MINUTE);
-    // More are due than one turn removes.
-    assert!(bench.get("9999").is_none());
-    assert_eq!(bench.keys(), ["0"]);
-    assert_eq!(bench.used_bytes(), 256);
+    fixture.put("0", 1);
+    fixture.now = fixture.now.after(MINUTE);
+    // More are due than one call removes.
+    assert!(fixture.get("9999").is_none());
+    assert_eq!(fixture.keys(), ["0"]);
+    assert_eq!(fixture.used_bytes(), 256);
 }
 
 #[test]
 fn readers_keep_pages_but_not_keys_and_puts_wait_for_them() {
-    let mut bench = Bench::new(3 * PAGE, 100);
-    bench.put("read", 2 * PAGE);
-    bench.put("other", PAGE);
-    let reader = bench.get("read").unwrap();
-    assert_eq!(bench.turn().remove(b"read"), Status::Ok);
-    bench.now = bench.now.after(1000 * MINUTE);
-    assert_eq!(bench.try_put("new", 2 * PAGE, None), Err(WouldBlock::Transfers));
-    assert_eq!(bench.keys(), ["other"]);
+    let mut fixture = Fixture::new(3 * PAGE, 100);
+    fixture.put("read", 2 * PAGE);
+    fixture.put("other", PAGE);
+    let reader = fixture.get("read").unwrap();
+    assert_eq!(fixture.guard().remove(b"read"), Status::Ok);
+    fixture.now = fixture.now.after(1000 * MINUTE);
+    assert_eq!(fixture.try_put("new", 2 * PAGE, None), Err(WouldBlock::Transfers));
+    assert_eq!(fixture.keys(), ["other"]);
     drop(reader);
-    assert_eq!(bench.put("new", 2 * PAGE), Status::Ok);
-    assert_eq!(bench.keys(), ["new", "other"]);
+    assert_eq!(fixture.put("new", 2 * PAGE), Status::Ok);
+    assert_eq!(fixture.keys(), ["new", "other"]);
 }
 
 #[test]
 fn reports_the_longest_free_run() {
-    let mut bench = Bench::new(7 * PAGE, 100);
+    let mut fixture = Fixture::new(7 * PAGE, 100);
     for key in ["a", "b", "c"] {
-        bench.put(key, 2 * PAGE);
+        fixture.put(key, 2 * PAGE);
     }
-    bench.turn().remove(b"a");
-    assert_eq!(bench.store.stats().tiers[&Tier::Dram].largest_free_bytes, 2 * PAGE);
+    fixture.guard().remove(b"a");
+    assert_eq!(fixture.store.stats().tiers[&Tier::Dram].largest_free_bytes, 2 * PAGE);
 }
 
 #[test]
-fn one_turn_evicts_a_bounded_number() {
-    let mut bench = Bench::new(10_000 * PAGE, 100_000);
+fn one_call_evicts_a_bounded_number() {
+    let mut fixture = Fixture::new(10_000 * PAGE, 100_000);
     for key in 0..10_000 {
-        bench.put(&key.to_string(), PAGE);
+        fixture.put(&key.to_string(), PAGE);
     }
-    assert_eq!(bench.try_put("all", 10_000 * PAGE, None), Err(WouldBlock::Yield));
-    assert!(bench.keys().len() > 7000);
-    assert_eq!(bench.put("all", 10_000 * PAGE), Status::Ok);
+    assert_eq!(fixture.try_put("all", 10_000 * PAGE, None), Err(WouldBlock::Yield));
+    assert!(fixture.keys().len() > 7000);
+    assert_eq!(fixture.put("all", 10_000 * PAGE), Status::Ok);
 }
 
 #[test]
 fn clearing_hides_at_once_and_frees_before_anything_is_evicted() {
-    let mut bench = Bench::new(5001 * PAGE, 100_000);
-    bench.put("bystander", PAGE);
-    bench.namespace = RETAINED;
+    let mut fixture = Fixture::new(5001 * PAGE, 100_000);
+    fixture.put("bystander", PAGE);
+    fixture.namespace = RETAINED;
     for key in 0..5000 {
-        bench.put(&key.to_string(), PAGE);
+        fixture.put(&key.to_string(), PAGE);
     }
-    bench.turn().pin(b"7", ME, MINUTE);
-    bench.turn().clear(false);
-    assert!(bench.keys().is_empty());
-    assert_eq!(bench.put("7", 5000 * PAGE), Status::Ok);
+    fixture.guard().pin(b"7", ME, MINUTE);
+    fixture.guard().clear(false);
+    assert!(fixture.keys().is_empty());
+    assert_eq!(fixture.put("7", 5000 * PAGE), Status::Ok);
 
     let as_cache = Namespace { kind: NamespaceKind::Cache, ..RETAINED };
-    let conflict = bench.store.turn(as_cache, bench.now).unwrap_err();
+    let conflict = fixture.store.guard(as_cache, fixture.now).unwrap_err();
     assert_eq!(conflict, NamespaceError::Kind(NamespaceKind::Retained));
-    bench.turn().clear(true);
-    assert!(bench.store.turn(as_cache, bench.now).is_ok());
-    bench.namespace = CACHE;
-    assert_eq!((bench.keys(), bench.used_bytes()), (vec!["bystander".into()], PAGE));
+    fixture.guard().clear(true);
+    assert!(fixture.store.guard(as_cache, fixture.now).is_ok());
+    fixture.namespace = CACHE;
+    assert_eq!((fixture.keys(), fixture.used_bytes()), (vec!["bystander".into()], PAGE));
 }
 
 #[test]
 fn mixed_sizes_are_not_refused_below_95_percent() {
     let capacity = 1 << 30;
     let mut rng = fastrand::Rng::with_seed(12);
-    let mut bench = Bench::new(capacity, 1_000_000);
-    bench.namespace = RETAINED;
+    let mut fixture = Fixture::new(capacity, 1_000_000);
+    fixture.namespace = RETAINED;
     let mut live = Vec::new();
     let mut stored = 0;
     let mut refusals = 0;
     for key in (0..100_000).map(|key| key.to_string()) {
         let len =
             if rng.u8(..100) < 91 { rng.u64(1..16 << 10) } else { rng.u64(10 << 20..12 << 20) };
-        while bench.put(&key, len) == Status::Full {
+        while fixture.put(&key, len) == Status::Full {
             assert!(stored as f64 >= 0.95 * capacity as f64, "refused with {stored} bytes stored");
             let (victim, len): (String, u64) = live.swap_remove(rng.usize(..live.len()));
-            bench.turn().remove(victim.as_bytes());
+            fixture.guard().remove(victim.as_bytes());
             stored -= len;
             refusals += 1;
         }
@@ -300,45 +303,45 @@ fn mixed_sizes_are_not_refused_below_95_percent() {
 
 #[test]
 fn a_slab_with_a_retained_value_is_no_room_for_a_large_one() {
-    let mut bench = Bench::new(10 * PAGE, 100);
+    let mut fixture = Fixture::new(10 * PAGE, 100);
     for key in 0..8 {
-        bench.namespace = RETAINED;
-        bench.put(&key.to_string(), 100);
-        bench.namespace = CACHE;
-        bench.put(&key.to_string(), 3800);
+        fixture.namespace = RETAINED;
+        fixture.put(&key.to_string(), 100);
+        fixture.namespace = CACHE;
+        fixture.put(&key.to_string(), 3800);
     }
-    assert_eq!((bench.put("large", 3 * PAGE), bench.keys().len()), (Status::Full, 8));
-    assert_eq!(bench.put("large", 2 * PAGE), Status::Ok);
+    assert_eq!((fixture.put("large", 3 * PAGE), fixture.keys().len()), (Status::Full, 8));
+    assert_eq!(fixture.put("large", 2 * PAGE), Status::Ok);
 }
 
 #[test]
 fn a_lease_takes_its_values_with_it_a_ttl_after_its_last_renewal() {
-    let mut bench = Bench::new(4000 * PAGE, 10_000);
-    bench.namespace = RETAINED;
+    let mut fixture = Fixture::new(4000 * PAGE, 10_000);
+    fixture.namespace = RETAINED;
     let [short, long] = [MINUTE, 2 * MINUTE].map(|ttl| LeaseId::new(ttl, 7).unwrap());
-    let put = |bench: &mut Bench, key: &str, lease| {
-        let mut turn = bench.turn();
-        let block = reserved(turn.admit(key.as_bytes(), PAGE).unwrap());
+    let put = |fixture: &mut Fixture, key: &str, lease| {
+        let mut guard = fixture.guard();
+        let block = reserved(guard.admit(key.as_bytes(), PAGE).unwrap());
         let value = Value { block, layout: Layout::default(), checksum: 0 };
-        let terms = WriteOptions { lease, ..WriteOptions::default() };
-        assert_eq!(turn.commit(key.as_bytes(), value, terms), Ok(Status::Ok));
+        let options = WriteOptions { lease, ..WriteOptions::default() };
+        assert_eq!(guard.commit(key.as_bytes(), value, options), Ok(Status::Ok));
     };
-    // More than one turn removes.
-    (0..3000).for_each(|index| put(&mut bench, &index.to_string(), Some(short)));
-    put(&mut bench, "0", None);
-    put(&mut bench, "1", Some(long));
-    bench.now = bench.now.after(100 * MINUTE);
-    bench.store.age_leases(MINUTE);
-    assert_eq!(bench.used_bytes(), 3000 * PAGE);
-    assert_eq!(bench.store.renew_lease(short), Status::Ok);
-    bench.store.age_leases(MINUTE);
-    assert_eq!(bench.used_bytes(), 3000 * PAGE);
-    assert_eq!(bench.store.renew_lease(long), Status::Ok);
-    bench.store.age_leases(MINUTE);
-    assert_eq!((bench.used_bytes(), bench.keys()), (2 * PAGE, vec!["0".into(), "1".into()]));
-    assert_eq!(bench.store.renew_lease(short), Status::NotFound);
-    put(&mut bench, "late", Some(short));
-    bench.store.end_lease(long);
-    assert_eq!((bench.used_bytes(), bench.keys()), (PAGE, vec!["0".into()]));
-    assert!(!bench.store.age_leases(MINUTE), "nothing is left to keep a timer for");
+    // More than one call removes.
+    (0..3000).for_each(|index| put(&mut fixture, &index.to_string(), Some(short)));
+    put(&mut fixture, "0", None);
+    put(&mut fixture, "1", Some(long));
+    fixture.now = fixture.now.after(100 * MINUTE);
+    fixture.store.age_leases(MINUTE);
+    assert_eq!(fixture.used_bytes(), 3000 * PAGE);
+    assert_eq!(fixture.store.renew_lease(short), Status::Ok);
+    fixture.store.age_leases(MINUTE);
+    assert_eq!(fixture.used_bytes(), 3000 * PAGE);
+    assert_eq!(fixture.store.renew_lease(long), Status::Ok);
+    fixture.store.age_leases(MINUTE);
+    assert_eq!((fixture.used_bytes(), fixture.keys()), (2 * PAGE, vec!["0".into(), "1".into()]));
+    assert_eq!(fixture.store.renew_lease(short), Status::NotFound);
+    put(&mut fixture, "late", Some(short));
+    fixture.store.end_lease(long);
+    assert_eq!((fixture.used_bytes(), fixture.keys()), (PAGE, vec!["0".into()]));
+    assert!(!fixture.store.age_leases(MINUTE), "nothing is left to keep a timer for");
 }

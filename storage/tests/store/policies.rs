@@ -16,7 +16,7 @@ enum Limit {
 }
 
 struct Cluster {
-    nodes: Vec<Bench>,
+    nodes: Vec<Fixture>,
     limit: Limit,
 }
 
@@ -28,16 +28,16 @@ impl Cluster {
     fn new(policy: Policy, limit: Limit, nodes: u64, entries: u64) -> Self {
         let each = entries / nodes;
         let node = |_| {
-            let mut bench = match limit {
-                Limit::Objects => Bench::new(2 * entries * PAGE, each as u32),
-                Limit::Bytes => Bench::new(8 * each * PAGE, u32::MAX),
-                Limit::Quota => Bench::new(2 * entries * PAGE, u32::MAX),
+            let mut fixture = match limit {
+                Limit::Objects => Fixture::new(2 * entries * PAGE, each as u32),
+                Limit::Bytes => Fixture::new(8 * each * PAGE, u32::MAX),
+                Limit::Quota => Fixture::new(2 * entries * PAGE, u32::MAX),
             };
             if let Limit::Quota = limit {
-                bench.set_quotas(&[(CACHE, each * PAGE)]);
+                fixture.set_quotas(&[(CACHE, each * PAGE)]);
             }
-            bench.store.set_policy(policy);
-            bench
+            fixture.store.set_policy(policy);
+            fixture
         };
         Self { nodes: (0..nodes).map(node).collect(), limit }
     }
@@ -50,8 +50,8 @@ impl Cluster {
         let owner = |key: u64| (scramble(key) >> 32) as usize % count;
         let pages = |key| if let Limit::Bytes = limit { 1 + scramble(key) % 15 } else { 1 };
         for request in requests {
-            let mut stored = |key: u64| self.nodes[owner(key)].turn().exists(&key.to_le_bytes());
-            let found = request.iter().take_while(|&&key| stored(key) == Status::Ok).count();
+            let mut stored = |key: u64| self.nodes[owner(key)].guard().contains(&key.to_le_bytes());
+            let found = request.iter().take_while(|&&key| stored(key)).count();
             hits += found;
             for (at, node) in self.nodes.iter_mut().enumerate() {
                 let own = |key: &&u64| owner(**key) == at;
@@ -64,29 +64,29 @@ impl Cluster {
     }
 }
 
-impl Bench {
+impl Fixture {
     fn get_batch<'a>(&mut self, keys: impl Iterator<Item = &'a u64>) {
-        let mut turn = self.turn();
+        let mut guard = self.guard();
         for key in keys.map(|key| key.to_le_bytes()) {
             let item = GetItem::any(&key);
-            assert!(matches!(turn.get(&item, |_| true), Ok(Some(Lookup::Ready(Ok(_))))));
+            assert!(matches!(guard.get(&item, |_| true), Ok(Some(Lookup::Ready(Ok(_))))));
         }
     }
 
-    /// As a node does: all are admitted in one turn, and committed in the next.
+    /// As a node does: all are admitted in one call, and committed in the next.
     fn put_batch(&mut self, values: &[(u64, u64)]) {
-        let mut turn = self.turn();
-        let admit = |(key, len): &(u64, u64)| turn.admit(&key.to_le_bytes(), *len).unwrap();
+        let mut guard = self.guard();
+        let admit = |(key, len): &(u64, u64)| guard.admit(&key.to_le_bytes(), *len).unwrap();
         let admissions = Vec::from_iter(values.iter().map(admit));
-        let terms = WriteOptions::default();
-        let mut turn = self.turn();
+        let options = WriteOptions::default();
+        let mut guard = self.guard();
         for (key, admission) in values.iter().map(|(key, _)| key.to_le_bytes()).zip(admissions) {
             let status = match admission {
-                Admission::Settled(status) => turn.settle(&key, status, terms),
+                Admission::Decided(status) => guard.finish_without_payload(&key, status, options),
                 Admission::Reserved(block) => {
                     let value =
                         Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
-                    turn.commit(&key, value, terms).unwrap()
+                    guard.commit(&key, value, options).unwrap()
                 }
             };
             assert!(!status.is_failure());
@@ -142,33 +142,33 @@ fn trained() -> Cluster {
     cluster
 }
 
-fn present(bench: &mut Bench, keys: std::ops::Range<u64>) -> usize {
-    keys.filter(|key| bench.turn().exists(&key.to_le_bytes()) == Status::Ok).count()
+fn present(fixture: &mut Fixture, keys: std::ops::Range<u64>) -> usize {
+    keys.filter(|key| fixture.guard().contains(&key.to_le_bytes())).count()
 }
 
 #[test]
 fn keeps_what_is_pinned_or_is_being_put_again() {
-    let bench = &mut trained().nodes[0];
-    (1000..1003).for_each(|key| bench.put_batch(&[(key, PAGE)]));
-    bench.turn().pin(&1000u64.to_le_bytes(), ME, MINUTE);
-    bench.turn().admit(&1001u64.to_le_bytes(), PAGE).unwrap();
-    (2000..2400).for_each(|key| bench.put_batch(&[(key, PAGE)]));
-    assert_eq!((present(bench, 1000..1002), present(bench, 1002..1003)), (2, 0));
-    assert_eq!(present(bench, 0..600), 600);
-    bench.turn().unpin(&1000u64.to_le_bytes(), ME);
-    (3000..4200).for_each(|key| bench.put_batch(&[(key, PAGE)]));
-    assert_eq!(present(bench, 1000..1002), 0);
+    let fixture = &mut trained().nodes[0];
+    (1000..1003).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
+    fixture.guard().pin(&1000u64.to_le_bytes(), ME, MINUTE);
+    fixture.guard().admit(&1001u64.to_le_bytes(), PAGE).unwrap();
+    (2000..2400).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
+    assert_eq!((present(fixture, 1000..1002), present(fixture, 1002..1003)), (2, 0));
+    assert_eq!(present(fixture, 0..600), 600);
+    fixture.guard().unpin(&1000u64.to_le_bytes(), ME);
+    (3000..4200).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
+    assert_eq!(present(fixture, 1000..1002), 0);
 }
 
 #[test]
 fn a_change_of_policy_keeps_the_entries_and_their_order() {
-    let bench = &mut trained().nodes[0];
+    let fixture = &mut trained().nodes[0];
     for (round, policy) in (1..).zip([Policy::Lru, Policy::Adaptive, Policy::Lru]) {
-        bench.get_batch(Vec::from_iter(0..50).iter());
-        bench.store.set_policy(policy);
-        assert_eq!(bench.store.stats().tiers[&Tier::Dram].objects, 800);
+        fixture.get_batch(Vec::from_iter(0..50).iter());
+        fixture.store.set_policy(policy);
+        assert_eq!(fixture.store.stats().tiers[&Tier::Dram].objects, 800);
         let new = (round << 32)..(round << 32) + 700;
-        new.clone().for_each(|key| bench.put_batch(&[(key, PAGE)]));
-        assert_eq!((present(bench, 0..50), present(bench, new)), (50, 700), "{policy}");
+        new.clone().for_each(|key| fixture.put_batch(&[(key, PAGE)]));
+        assert_eq!((present(fixture, 0..50), present(fixture, new)), (50, 700), "{policy}");
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 const OTHER: Namespace = Namespace { name: "other", kind: NamespaceKind::Cache };
 
-impl Bench {
+impl Fixture {
     pub fn set_quotas(&mut self, quotas: &[(Namespace<'_>, u64)]) {
         let named = quotas.iter().map(|(namespace, bytes)| (namespace.name.into(), *bytes));
         self.store.set_quotas(&named.collect());
@@ -17,106 +17,106 @@ impl Bench {
         all.find(|info| info.name == self.namespace.name).map_or(0, |info| info.bytes)
     }
 
-    /// A value that has been admitted in a turn of its own.
+    /// A value that has been admitted in a call of its own.
     fn filled(&mut self, key: &str, len: u64) -> Value {
-        let block = crate::reserved(self.turn().admit(key.as_bytes(), len).unwrap());
+        let block = crate::reserved(self.guard().admit(key.as_bytes(), len).unwrap());
         Value { block, layout: Layout::default(), checksum: 0 }
     }
 }
 
 #[test]
 fn a_cache_at_its_quota_takes_no_page_from_the_others() {
-    let mut bench = Bench::new(6 * PAGE, 100);
-    bench.set_quotas(&[(CACHE, 4 * PAGE)]);
-    bench.namespace = OTHER;
-    bench.put("oldest", 2 * PAGE);
-    bench.namespace = CACHE;
+    let mut fixture = Fixture::new(6 * PAGE, 100);
+    fixture.set_quotas(&[(CACHE, 4 * PAGE)]);
+    fixture.namespace = OTHER;
+    fixture.put("oldest", 2 * PAGE);
+    fixture.namespace = CACHE;
     for window in 0..10 {
         let keys = [0, 1, 2, 3, 4].map(|at| [window, at]);
-        let mut turn = bench.turn();
-        let admissions = keys.map(|key| turn.admit(&key, PAGE).unwrap());
-        assert!(matches!(admissions[4], Admission::Settled(Status::Full)), "the window ends");
+        let mut guard = fixture.guard();
+        let admissions = keys.map(|key| guard.admit(&key, PAGE).unwrap());
+        assert!(matches!(admissions[4], Admission::Decided(Status::Full)), "the window ends");
         for (key, block) in keys.iter().zip(admissions.into_iter().take(4).map(crate::reserved)) {
             let value = Value { block, layout: Layout::default(), checksum: 0 };
-            assert_eq!(turn.commit(key, value, WriteOptions::default()), Ok(Status::Ok));
+            assert_eq!(guard.commit(key, value, WriteOptions::default()), Ok(Status::Ok));
         }
     }
-    bench.namespace = OTHER;
-    assert_eq!(bench.keys(), ["oldest"]);
-    let counters = bench.store.stats().counters;
+    fixture.namespace = OTHER;
+    assert_eq!(fixture.keys(), ["oldest"]);
+    let counters = fixture.store.stats().counters;
     assert_eq!((counters.evictions, counters.quota_evictions), (36, 36));
 }
 
 #[test]
 fn puts_that_race_do_not_overshoot() {
     for (namespace, last) in [(CACHE, Status::Ok), (RETAINED, Status::Full)] {
-        let mut bench = Bench::new(100 * PAGE, 100);
-        bench.namespace = namespace;
-        bench.set_quotas(&[(namespace, 2 * PAGE)]);
-        let racing = ["a", "b", "c"].map(|key| (key, bench.filled(key, PAGE)));
+        let mut fixture = Fixture::new(100 * PAGE, 100);
+        fixture.namespace = namespace;
+        fixture.set_quotas(&[(namespace, 2 * PAGE)]);
+        let racing = ["a", "b", "c"].map(|key| (key, fixture.filled(key, PAGE)));
         let statuses = racing.map(|(key, value)| {
-            bench.turn().commit(key.as_bytes(), value, WriteOptions::default())
+            fixture.guard().commit(key.as_bytes(), value, WriteOptions::default())
         });
         assert_eq!(statuses, [Status::Ok, Status::Ok, last].map(Ok));
-        assert_eq!(bench.bytes(), 2 * PAGE);
+        assert_eq!(fixture.bytes(), 2 * PAGE);
     }
 }
 
 #[test]
 fn a_prepared_write_keeps_its_room_and_a_copy_needs_none() {
-    let mut bench = Bench::new(100 * PAGE, 100);
-    let terms = WriteOptions::default();
-    bench.namespace = RETAINED;
-    bench.turn().create_namespace().unwrap();
-    bench.set_quotas(&[(RETAINED, 2 * PAGE)]);
-    let value = bench.filled("any", PAGE);
-    let prepare = |bench: &mut Bench, key: &[u8], claim: Option<&Claim>| {
-        bench.turn().prepare(key, &value, terms, claim, &mut 0).unwrap()
+    let mut fixture = Fixture::new(100 * PAGE, 100);
+    let options = WriteOptions::default();
+    fixture.namespace = RETAINED;
+    fixture.guard().create_namespace().unwrap();
+    fixture.set_quotas(&[(RETAINED, 2 * PAGE)]);
+    let value = fixture.filled("any", PAGE);
+    let prepare = |fixture: &mut Fixture, key: &[u8], claim: Option<&QuotaClaim>| {
+        fixture.guard().prepare(key, &value, options, claim, &mut 0).unwrap()
     };
-    let [a, b, c] = [(); 3].map(|()| Claim::default());
-    assert_eq!(prepare(&mut bench, b"a", Some(&a)), Status::Ok);
-    assert_eq!(prepare(&mut bench, b"b", Some(&b)), Status::Ok);
-    assert_eq!(prepare(&mut bench, b"c", Some(&c)), Status::Full);
-    bench.turn().apply(b"a", value.clone(), terms, 1, Some(&a));
+    let [a, b, c] = [(); 3].map(|()| QuotaClaim::default());
+    assert_eq!(prepare(&mut fixture, b"a", Some(&a)), Status::Ok);
+    assert_eq!(prepare(&mut fixture, b"b", Some(&b)), Status::Ok);
+    assert_eq!(prepare(&mut fixture, b"c", Some(&c)), Status::Full);
+    fixture.guard().apply(b"a", value.clone(), options, 1, Some(&a));
     drop(b);
-    assert_eq!(prepare(&mut bench, b"c", Some(&c)), Status::Ok);
-    assert_eq!(bench.put("d", PAGE), Status::Full);
-    assert_eq!(prepare(&mut bench, b"copy", None), Status::Ok);
+    assert_eq!(prepare(&mut fixture, b"c", Some(&c)), Status::Ok);
+    assert_eq!(fixture.put("d", PAGE), Status::Full);
+    assert_eq!(prepare(&mut fixture, b"copy", None), Status::Ok);
 }
 
 #[test]
-fn a_lower_quota_trims_a_cache_in_bounded_turns() {
-    let mut bench = Bench::new(1 << 30, 100_000);
+fn a_lower_quota_trims_a_cache_in_bounded_calls() {
+    let mut fixture = Fixture::new(1 << 30, 100_000);
     for key in 0..10_000 {
-        bench.put(&key.to_string(), PAGE);
+        fixture.put(&key.to_string(), PAGE);
     }
-    bench.get("5");
-    bench.turn().pin(b"7", ME, MINUTE);
-    bench.set_quotas(&[(CACHE, 3 * PAGE)]);
-    assert_eq!(bench.try_put("new", PAGE, None), Err(WouldBlock::Yield));
-    assert!(bench.bytes() > 7000 * PAGE);
-    assert_eq!(bench.used_bytes(), 3 * PAGE);
-    assert_eq!(bench.keys(), ["5", "7", "9999"]);
+    fixture.get("5");
+    fixture.guard().pin(b"7", ME, MINUTE);
+    fixture.set_quotas(&[(CACHE, 3 * PAGE)]);
+    assert_eq!(fixture.try_put("new", PAGE, None), Err(WouldBlock::Yield));
+    assert!(fixture.bytes() > 7000 * PAGE);
+    assert_eq!(fixture.used_bytes(), 3 * PAGE);
+    assert_eq!(fixture.keys(), ["5", "7", "9999"]);
 
-    bench.set_quotas(&[(CACHE, 0)]);
-    assert_eq!(bench.used_bytes(), PAGE);
-    bench.now = bench.now.after(MINUTE);
-    assert_eq!(bench.used_bytes(), 0);
-    bench.set_quotas(&[]);
-    assert_eq!(bench.put("new", PAGE), Status::Ok);
+    fixture.set_quotas(&[(CACHE, 0)]);
+    assert_eq!(fixture.used_bytes(), PAGE);
+    fixture.now = fixture.now.after(MINUTE);
+    assert_eq!(fixture.used_bytes(), 0);
+    fixture.set_quotas(&[]);
+    assert_eq!(fixture.put("new", PAGE), Status::Ok);
 }
 
 #[test]
 fn values_that_have_expired_make_room_before_a_refusal() {
-    let mut bench = Bench::new(1 << 30, 100_000);
-    bench.namespace = RETAINED;
-    bench.set_quotas(&[(RETAINED, 5000 * PAGE)]);
+    let mut fixture = Fixture::new(1 << 30, 100_000);
+    fixture.namespace = RETAINED;
+    fixture.set_quotas(&[(RETAINED, 5000 * PAGE)]);
     for key in 0..5000 {
-        bench.try_put(&key.to_string(), PAGE, Some(MINUTE)).unwrap();
+        fixture.try_put(&key.to_string(), PAGE, Some(MINUTE)).unwrap();
     }
-    assert_eq!(bench.put("all", 5000 * PAGE), Status::Full);
-    bench.now = bench.now.after(MINUTE);
-    assert_eq!(bench.put("all", 5000 * PAGE), Status::Ok);
+    assert_eq!(fixture.put("all", 5000 * PAGE), Status::Full);
+    fixture.now = fixture.now.after(MINUTE);
+    assert_eq!(fixture.put("all", 5000 * PAGE), Status::Ok);
 }
 
 /// One namespace, as its quota's rules have it.
@@ -176,13 +176,13 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
     let mut evictions = 0;
     for seed in 0..40 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut bench = Bench::new(1000 * PAGE, 1000);
+        let mut fixture = Fixture::new(1000 * PAGE, 1000);
         let mut models = all.map(|_| Model { quota: Some(u64::MAX), ..Model::default() });
-        bench.set_quotas(&all.map(|namespace| (namespace, u64::MAX)));
+        fixture.set_quotas(&all.map(|namespace| (namespace, u64::MAX)));
         for _ in 0..1000 {
             let which = rng.usize(..all.len());
             let key = rng.u8(..12).to_string();
-            bench.namespace = all[which];
+            fixture.namespace = all[which];
             let model = &mut models[which];
             let cached = all[which].kind == NamespaceKind::Cache;
             let at = model.oldest_first.iter().position(|held| held.0 == key);
@@ -190,31 +190,31 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
                 (0..20, _) => {
                     let sizes = [(0, 0), (1, 256), (PAGE, PAGE), (2 * PAGE + 1, 3 * PAGE)];
                     let (len, bytes) = rng.choice(sizes).unwrap();
-                    assert_eq!(bench.put(&key, len), model.put(cached, &key, at, bytes));
+                    assert_eq!(fixture.put(&key, len), model.put(cached, &key, at, bytes));
                 }
                 (20..26, Some(at)) => {
-                    assert!(bench.get(&key).is_some());
+                    assert!(fixture.get(&key).is_some());
                     model.oldest_first[at..].rotate_left(1);
                 }
                 (26..34, Some(at)) => {
                     let pinned = &mut model.oldest_first[at].2;
                     let was_pinned = *pinned;
                     *pinned = match was_pinned {
-                        false => bench.turn().pin(key.as_bytes(), ME, MINUTE) == Status::Ok,
-                        true => bench.turn().unpin(key.as_bytes(), ME) != Status::Ok,
+                        false => fixture.guard().pin(key.as_bytes(), ME, MINUTE) == Status::Ok,
+                        true => fixture.guard().unpin(key.as_bytes(), ME) != Status::Ok,
                     };
                     if cached && was_pinned {
                         model.trim(0);
                     }
                 }
                 (34..37, Some(at)) => {
-                    bench.turn().remove(key.as_bytes());
+                    fixture.guard().remove(key.as_bytes());
                     if model.oldest_first.remove(at).2 && cached {
                         model.trim(0);
                     }
                 }
                 (37, _) => {
-                    bench.turn().clear(rng.bool());
+                    fixture.guard().clear(rng.bool());
                     model.oldest_first.clear();
                 }
                 (38.., _) => {
@@ -223,7 +223,7 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
                     let quotas = all.iter().zip(&models);
                     let quotas =
                         quotas.filter_map(|(at, model)| Some((at.name.into(), model.quota?)));
-                    bench.store.set_quotas(&BTreeMap::from_iter(quotas));
+                    fixture.store.set_quotas(&BTreeMap::from_iter(quotas));
                 }
                 _ => {}
             }
@@ -231,15 +231,15 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
             let mut expected: Vec<_> =
                 model.oldest_first.iter().map(|held| held.0.clone()).collect();
             expected.sort();
-            assert_eq!((bench.keys(), bench.bytes()), (expected, model.bytes()), "seed {seed}");
+            assert_eq!((fixture.keys(), fixture.bytes()), (expected, model.bytes()), "seed {seed}");
             tight += u64::from(!model.takes(model.bytes() + PAGE));
-            for info in bench.store.namespaces() {
+            for info in fixture.store.namespaces() {
                 let model = &models[all.iter().position(|at| at.name == info.name).unwrap()];
                 let expected = (model.quota, model.oldest_first.len() as u64);
                 assert_eq!((info.quota_bytes, info.objects), expected);
             }
         }
-        evictions += bench.store.stats().counters.quota_evictions;
+        evictions += fixture.store.stats().counters.quota_evictions;
     }
     assert!(tight > 1000 && evictions > 1000, "the quotas hardly mattered");
 }

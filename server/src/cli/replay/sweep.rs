@@ -8,7 +8,7 @@ use std::fmt;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{GetItem, WriteOptions};
-use tensortier_common::{ByteSize, Layout, NamespaceKind, Status};
+use tensortier_common::{ByteSize, Layout, NamespaceKind};
 use tensortier_storage::{Admission, Namespace, Policy, Pool, Store, StoreGuard, Timestamp, Value};
 
 const CACHE: Namespace = Namespace { name: "sweep", kind: NamespaceKind::Cache };
@@ -88,8 +88,7 @@ fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u
     let owner = |key: &[u8]| (key_hash(CACHE.name, key) % u64::from(nodes)) as usize;
     let mut replay = |blocks: &Vec<BlockId>| {
         let mut keys: Vec<_> = blocks.iter().map(|id| (owner(id.as_ref()), id.as_ref())).collect();
-        let leading =
-            keys.iter().take_while(|(at, key)| guard(&mut stores[*at]).exists(key) == Status::Ok);
+        let leading = keys.iter().take_while(|(at, key)| guard(&mut stores[*at]).contains(key));
         let hits = leading.count();
         let (found, rest) = keys.split_at_mut(hits);
         for (keys, call) in [(found, get as fn(&mut Store, &[&[u8]])), (rest, put)] {
@@ -106,7 +105,7 @@ fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u
 }
 
 fn guard(store: &mut Store) -> StoreGuard<'_> {
-    store.turn(CACHE, Timestamp::default()).expect("it is open and has no other namespace")
+    store.guard(CACHE, Timestamp::default()).expect("it is open and has no other namespace")
 }
 
 fn get(store: &mut Store, keys: &[&[u8]]) {
@@ -124,9 +123,9 @@ fn put(store: &mut Store, keys: &[&[u8]]) {
         keys.iter().map(|key| guard.admit(key, 0).expect(FITS_ONE_GUARD)).collect();
     for (key, admission) in keys.iter().zip(admissions) {
         match admission {
-            Admission::Settled(status) => guard.settle(key, status, options),
+            Admission::Decided(status) => guard.finish_without_payload(key, status, options),
             Admission::Reserved(block) => {
-                let value = Value { block, layout: Layout::default(), checksum: 0 };
+                let value = Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
                 guard.commit(key, value, options).expect(FITS_ONE_GUARD)
             }
         };

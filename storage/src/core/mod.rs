@@ -1,0 +1,45 @@
+//! The storage core: it records where each value's copies are, and decides what is kept.
+//!
+//! The core does no I/O, reads no clock and starts no thread. Every call is given the time, so tests
+//! drive it with virtual time. It imports no tier. Instead it emits [`Command`]s, and tiers report
+//! their completions through [`VolumeGuard`] and [`Store::finish_moves`].
+//!
+//! [`Store`] is the state, and needs exclusive access. [`StoreReader`] answers gets of values in DRAM
+//! from the sharded index, without that. The other modules are the parts that a store is made of, and
+//! none of them knows the store.
+
+mod budget;
+mod copies;
+mod crash_flags;
+pub mod disk_protocol;
+mod eviction;
+mod fair_share;
+mod held_pages;
+mod hits;
+mod index;
+mod leases;
+mod lru;
+mod namespaces;
+mod pins;
+mod quota;
+mod reader;
+mod records;
+mod side_table;
+mod store;
+mod totals;
+mod value;
+mod views;
+
+pub use copies::gpu::Move;
+pub use crash_flags::QUIET_PERIOD;
+pub use eviction::{Policy, UnknownPolicy};
+pub use fair_share::is_fair_share;
+pub use index::LOOKUP_GROUP;
+pub use namespaces::{ClusterNamespaces, Namespace, NamespaceError};
+pub use pins::Owner;
+pub use quota::QuotaClaim;
+pub use reader::{Accesses, StoreReader};
+pub use records::{CrashFlags, Record, StoredNamespace};
+pub use store::{Command, RetainedKey, Store, StoreGuard, VolumeGuard};
+pub use value::{Admission, Loading, Lookup, Value, WouldBlock};
+pub use views::View;

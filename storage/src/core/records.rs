@@ -1,0 +1,67 @@
+//! What the store hands to a disk tier to keep, and gets back from it at a start.
+//!
+//! The file tier encodes these types field by field, so their fields are part of format 1: never
+//! reorder them or change their types.
+
+use bincode::{Decode, Encode};
+use tensortier_common::{Layout, NamespaceKind};
+
+/// The description of one value on disk.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Record {
+    /// The [`StoredNamespace::uid`] of its namespace.
+    pub namespace: u64,
+    pub key: Vec<u8>,
+    /// Of two records of one key, the one with the higher version counts.
+    pub version: u64,
+    pub len: u64,
+    pub layout: Layout,
+    pub checksum: u32,
+    /// See [`crate::time::Expiry::stored`].
+    pub expiry: Option<u64>,
+    pub durable: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct StoredNamespace {
+    pub name: String,
+    pub kind: NamespaceKind,
+    /// Identifies the namespace's generation, so it changes with every clear. A record with an
+    /// unlisted uid is ignored.
+    pub uid: u64,
+}
+
+/// What a start must know about the run before it, to tell whether that may have lost values.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct CrashFlags {
+    /// Retained values had been acknowledged and were not on disk yet. None of them was durable.
+    pub unwritten: bool,
+    /// The node held writes that the other copies in its cluster may never have got.
+    pub unconfirmed: bool,
+    /// Records are missing from the disks, so even durable values may be lost.
+    pub damaged: bool,
+    /// How many values were unwritten, if the run ended with an orderly stop.
+    pub lost_values: u64,
+}
+
+impl CrashFlags {
+    #[must_use]
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            unwritten: self.unwritten || other.unwritten,
+            unconfirmed: self.unconfirmed || other.unconfirmed,
+            damaged: self.damaged || other.damaged,
+            lost_values: self.lost_values.max(other.lost_values),
+        }
+    }
+
+    #[must_use]
+    pub fn intersection(self, other: Self) -> Self {
+        Self {
+            unwritten: self.unwritten && other.unwritten,
+            unconfirmed: self.unconfirmed && other.unconfirmed,
+            damaged: self.damaged && other.damaged,
+            lost_values: self.lost_values.min(other.lost_values),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Queueing values to be written. A value is offered to one volume after another until one takes it.
+
+use crate::core::copies::disk::{DiskCopy, DiskState, List};
+use crate::core::disk_protocol::{RecordChange, Sharding};
+use crate::core::index::EntryId;
+use crate::core::store::state::Store;
+use tensortier_common::wire::WriteOptions;
+use tensortier_platform::checksum;
+use tensortier_platform::pages::footprint;
+
+/// The entries that one call queues again, which bounds how long it holds the store's lock.
+pub const REQUEUES_PER_CALL: u64 = 2048;
+
+impl Store {
+    /// Queues the value that the entry has just got in DRAM, if there is a disk tier.
+    pub(in crate::core::store) fn start_writing(&mut self, id: EntryId, options: WriteOptions) {
+        if !self.disk.is_enabled() {
+            return;
+        }
+        let old = self.disk.copy(id);
+        let durable = options.durable || old.durable;
+        let spread = match self.disk.settings.sharding {
+            Sharding::ByKey => checksum::of([self.index[id].key()]),
+            Sharding::ByGpu => options.device.into(),
+        };
+        let new = DiskCopy {
+            size: self.size(id),
+            serial: self.disk.new_serial(),
+            // A crash must leave a durable key one of its values, so the old record stays for now.
+            record: old.record.filter(|_| durable),
+            volume: (spread as usize % self.disk.volumes.len()) as u8,
+            durable,
+            urgent: durable,
+            ..DiskCopy::default()
+        };
+        self.update_disk_copy(id, |copy| *copy = new);
+        if !durable && !self.is_cached(id) {
+            self.disk.flags.note_unwritten(self.call.now);
+        }
+        self.note_retained_size(id);
+        self.enqueue(id);
+    }
+
+    pub(super) fn note_retained_size(&mut self, id: EntryId) {
+        if self.is_cached(id) {
+            return;
+        }
+        // The largest size is not lowered by a removal, so it starts afresh when no other is left.
+        if self.disk.totals.protected_records + self.dram.totals.kept_objects <= 1 {
+            self.disk.largest_retained_bytes = 0;
+        }
+        let bytes = footprint(self.size(id));
+        if bytes <= self.dram.capacity_bytes() {
+            self.disk.largest_retained_bytes = self.disk.largest_retained_bytes.max(bytes);
+        }
+    }
+
+    /// Makes a cache entry that exists already durable.
+    pub(in crate::core::store) fn make_durable(&mut self, id: EntryId) {
+        self.update_disk_copy(id, |copy| {
+            copy.durable = true;
+            copy.urgent |= !copy.is_on_disk();
+        });
+        if matches!(self.disk.copy(id).state, DiskState::Absent | DiskState::NoRoom) {
+            self.enqueue(id);
+        }
+    }
+
+    /// Gives a cache entry that was dropped from a volume, or never reached one, another chance.
+    pub(in crate::core::store) fn queue_if_absent_from_disk(&mut self, id: EntryId) {
+        if self.disk.is_enabled() && self.disk.copy(id).state == DiskState::Absent {
+            self.enqueue(id);
+        }
+    }
+
+    fn enqueue(&mut self, id: EntryId) {
+        if self.index[id].block.is_none() {
+            assert!(self.gpu.block(id).is_some(), "an entry that is not on disk is in memory");
+            self.gpu.due_for_disk.insert(id);
+            return;
+        }
+        let first = self.disk.healthy_from(self.disk.copy(id).volume.into());
+        self.queue_for(id, first, 0);
+    }
+
+    /// Offers an entry that its volume cannot take to the next one.
+    pub(super) fn forward(&mut self, id: EntryId) {
+        let DiskCopy { volume, refusals, .. } = self.disk.copy(id);
+        let all_have_refused = usize::from(refusals) + 1 >= self.disk.volumes.len();
+        let next = self.disk.healthy_from(usize::from(volume) + 1).filter(|_| !all_have_refused);
+        self.queue_for(id, next, refusals + 1);
+    }
+
+    fn queue_for(&mut self, id: EntryId, volume: Option<u8>, refusals: u8) {
+        let Some(volume) = volume else { return self.give_up_writing(id) };
+        self.update_disk_copy(id, |copy| {
+            copy.state = DiskState::Queued;
+            copy.volume = volume;
+            copy.refusals = refusals;
+        });
+    }
+
+    /// Queues a value that is on disk and in DRAM to be written again, to `volume`.
+    pub(super) fn start_relocating(&mut self, id: EntryId, volume: u8) {
+        self.update_disk_copy(id, |copy| {
+            copy.state = DiskState::Queued;
+            copy.volume = volume;
+            copy.refusals = 0;
+            copy.urgent = true;
+            copy.relocating = true;
+        });
+    }
+
+    fn give_up_writing(&mut self, id: EntryId) {
+        let is_cached = self.is_cached(id);
+        self.update_disk_copy(id, |copy| match copy.record.filter(|_| copy.relocating) {
+            Some(record) => {
+                copy.state = DiskState::Written;
+                copy.volume = record.volume;
+                copy.urgent = false;
+                copy.relocating = false;
+            }
+            None if is_cached => {
+                copy.state = DiskState::Absent;
+                copy.urgent = false;
+            }
+            None => copy.state = DiskState::NoRoom,
+        });
+        if let Some(record) = self.disk.copy(id).record {
+            self.disk.volumes[usize::from(record.volume)]
+                .changes
+                .push(RecordChange::Stays(record.id));
+        }
+        // Whoever waits for this write has to learn that it will not happen.
+        self.dram.pool.announce_change();
+    }
+
+    /// Queues some of the entries that had no room, if room may have come free since.
+    pub(super) fn retry_without_room(&mut self) {
+        let retry = &mut self.disk.retry;
+        if retry.left == 0 && std::mem::take(&mut retry.wanted) {
+            retry.left = self.disk.totals.no_room;
+        }
+        let count = retry.left.min(REQUEUES_PER_CALL);
+        retry.left -= count;
+        for _ in 0..count {
+            let Some(id) = self.disk.oldest(List::NoRoom) else { break };
+            self.enqueue(id);
+        }
+    }
+
+    /// Drops the record of the volume's oldest cache entry, or passes over it if that is pinned.
+    /// Returns the bytes of what it has dropped, or `None` if the volume has no such entry.
+    pub(super) fn evict_from_volume(&mut self, volume: usize) -> Option<u64> {
+        let list = List::Written(volume as u8);
+        let id = self.disk.oldest(list)?;
+        let bytes = self.disk.copy(id).record.expect("a written value has a record").bytes;
+        if self.index[id].pins > 0 {
+            self.disk.lists.pass_over(list.number(), id);
+            return Some(0);
+        }
+        if self.index[id].block.is_some() || self.gpu.block(id).is_some() {
+            self.update_disk_copy(id, |copy| {
+                copy.record = None;
+                copy.state = DiskState::Absent;
+                copy.durable = false;
+            });
+        } else {
+            self.discard(id);
+            self.stats.counters.evictions += 1;
+        }
+        Some(bytes)
+    }
+}

@@ -1,0 +1,8 @@
+//! The operations on the keys of one namespace.
+
+mod get;
+mod keys;
+mod put;
+mod store_guard;
+
+pub use store_guard::StoreGuard;

@@ -1,0 +1,128 @@
+//! Making room in DRAM: first by clean-up, then by eviction, and last by waiting for the disk.
+
+use super::state::Store;
+use crate::core::copies::disk::{DiskCopy, DiskState};
+use crate::core::copies::dram::{DRAM, Residence};
+use crate::core::value::WouldBlock;
+use tensortier_platform::pages::{BlockMut, PAGE_BYTES, footprint};
+
+/// What the room is for, which decides how long the caller waits for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    CachePut,
+    RetainedPut,
+    Load,
+}
+
+impl Store {
+    /// Allocates pages in DRAM. `None` means that it is full of values that cannot leave it, and then
+    /// nothing has been evicted.
+    pub(super) fn allocate(
+        &mut self,
+        len: u64,
+        need: Need,
+    ) -> Result<Option<BlockMut>, WouldBlock> {
+        let bytes = footprint(len);
+        let capacity = self.dram.capacity_bytes();
+        loop {
+            // Even when the disks are full, DRAM must have room to read from them.
+            let reserve =
+                if need == Need::RetainedPut { self.disk.dram_reserve(capacity) } else { 0 };
+            // A small value can share the slabs of the values that are kept, and a large one cannot.
+            let kept = match bytes + reserve < PAGE_BYTES {
+                true => self.dram.totals.kept_bytes,
+                false => self.dram.totals.kept_pages.bytes(),
+            };
+            let fits_beside = |held: u64| held + bytes + reserve <= capacity || held == 0;
+            if (reserve == 0 || fits_beside(kept + self.dram.in_flight_bytes()))
+                && let Some(block) = self.dram.pool.allocate(len)
+            {
+                return Ok(Some(block));
+            }
+            self.spend_step()?;
+            if self.clean_up_one() {
+                continue;
+            }
+            if !fits_beside(kept) {
+                return self.wait_for_writes(need).map(|()| None);
+            }
+            let in_flight = self.dram.in_flight_bytes();
+            if fits_beside(kept + in_flight) && self.evict_from_dram()? {
+                continue;
+            }
+            if in_flight > 0 {
+                // A view may hold its pages for long, so writes should make room meanwhile.
+                self.disk.request_flush();
+                return Err(WouldBlock::Transfers);
+            }
+            // A reader may have released its pages since the attempt above.
+            return match self.dram.pool.allocate(len) {
+                Some(block) => Ok(Some(block)),
+                None => self.wait_for_writes(need).map(|()| None),
+            };
+        }
+    }
+
+    /// Makes room under `dram.max_objects` for one entry, after `promised` others that are about to
+    /// be added. Returns false if there is none.
+    pub(super) fn make_object_room(
+        &mut self,
+        need: Need,
+        promised: u64,
+    ) -> Result<bool, WouldBlock> {
+        loop {
+            let dram = &self.dram;
+            let eviction_helps =
+                need != Need::RetainedPut || dram.retained_objects() + promised < dram.max_objects;
+            if eviction_helps && dram.totals.objects + promised < dram.object_limit() {
+                return Ok(true);
+            }
+            self.spend_step()?;
+            if !(self.clean_up_one() || eviction_helps && self.evict_from_dram()?) {
+                return self.wait_for_writes(need).map(|()| false);
+            }
+        }
+    }
+
+    /// Has the caller wait if writes to disk may yet make room. A cache put waits only briefly.
+    fn wait_for_writes(&mut self, need: Need) -> Result<(), WouldBlock> {
+        match self.disk.request_flush() {
+            false => Ok(()),
+            true if need == Need::CachePut => self.disk.wait_briefly(self.call.now),
+            true => Err(WouldBlock::Transfers),
+        }
+    }
+
+    /// Frees the DRAM of the next entry in the order, or passes over it. Returns false if there is
+    /// no next entry.
+    fn evict_from_dram(&mut self) -> Result<bool, WouldBlock> {
+        let is_pending = |id| self.disk.copy(id).is_pending();
+        let Some(id) = self.dram.order.candidate(DRAM, is_pending) else { return Ok(false) };
+        let residence = self.eviction_state(id).residence;
+        let copy = self.disk.copy(id);
+        if residence != Residence::Kept && copy.is_pending() {
+            // Dropping the entry would lose it, although a disk that keeps up is about to have it.
+            self.disk.request_flush();
+            self.disk.wait_briefly(self.call.now)?;
+        }
+        if residence != Residence::Evictable {
+            self.dram.order.pass_over(DRAM, id);
+            return Ok(true);
+        }
+        self.dram.order.note_eviction(DRAM, id, &|| self.index.hash_of(id));
+        if copy.state == DiskState::Written {
+            self.set_dram_copy(id, None);
+            self.stats.counters.demotions += 1;
+        } else if self.gpu.block(id).is_some() {
+            if self.disk.is_enabled() {
+                self.update_disk_copy(id, |copy| *copy = DiskCopy::default());
+            }
+            self.set_dram_copy(id, None);
+        } else {
+            self.discard(id);
+            self.stats.counters.evictions += 1;
+            self.stats.counters.spill_drops += u64::from(self.disk.is_enabled());
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,104 @@
+//! What the store's calls take and return.
+
+use std::time::Duration;
+use tensortier_common::wire::GetItem;
+use tensortier_common::{Layout, Status};
+use tensortier_platform::pages::{Block, BlockMut};
+use tokio::sync::watch;
+
+/// A value's pages and description. The pages stay allocated while this lives.
+#[derive(Debug, Clone)]
+pub struct Value {
+    pub block: Block,
+    pub layout: Layout,
+    /// It is meaningless for a block on the GPU, whose bytes no CPU may have seen.
+    pub checksum: u32,
+}
+
+/// Whether a value of this size and layout is what the get expects.
+#[inline]
+pub fn matches(item: &GetItem<'_>, size: u64, layout: &Layout) -> bool {
+    item.len.is_none_or(|len| len == size) && layout.accepts(&item.layout)
+}
+
+/// What a get finds.
+#[derive(Debug)]
+pub enum Lookup {
+    Ready(Result<Value, Status>),
+    /// The value exists, but has to be copied from another tier first.
+    Loading(Loading),
+}
+
+/// The answer to the first half of a put.
+#[derive(Debug)]
+pub enum Admission {
+    /// The caller fills these pages and then commits them. Dropping them abandons the put.
+    Reserved(BlockMut),
+    /// The put has this status already, and needs no payload.
+    Decided(Status),
+}
+
+impl Admission {
+    pub fn is_reserved(&self) -> bool {
+        matches!(self, Self::Reserved(_))
+    }
+}
+
+/// Why a call cannot finish now. It has changed nothing that a client could see, except that it may
+/// have evicted cache entries, and the caller repeats it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WouldBlock {
+    /// The call has done as much work as is allowed under one hold of the store's lock. Let other
+    /// tasks run, and then repeat it.
+    Yield,
+    /// Transfers, or values that are being written to disk, hold the space that the call needs.
+    /// Repeat it after the DRAM pool has announced a change.
+    Transfers,
+    /// As [`WouldBlock::Transfers`], but repeat it after this long at the latest: the store then
+    /// stops waiting for the disk, and drops unwritten cache entries instead.
+    Disk(Duration),
+}
+
+/// The result of a copy between tiers: the value in DRAM, and its pages on the GPU if it has any.
+#[derive(Debug, Clone)]
+pub struct Loaded {
+    pub value: Value,
+    pub on_gpu: Option<Block>,
+}
+
+/// `None` until the copy has ended.
+pub type LoadOutcome = Option<Result<Loaded, Status>>;
+
+/// A reader's handle on a copy between tiers. Dropping it does not stop the copy, which other
+/// readers may share. The copied pages stay allocated while it lives.
+#[derive(Debug)]
+pub struct Loading {
+    outcome: watch::Receiver<LoadOutcome>,
+    /// Whether the reader can take pages on the GPU.
+    reads_gpu: bool,
+}
+
+impl Loading {
+    pub(super) fn new(outcome: watch::Receiver<LoadOutcome>) -> Self {
+        Self { outcome, reads_gpu: false }
+    }
+
+    pub(super) fn for_reader(self, reads_gpu: bool) -> Self {
+        Self { reads_gpu, ..self }
+    }
+
+    /// `None` until the copy has ended.
+    pub fn outcome(&self) -> Option<Result<Value, Status>> {
+        let nearest = |Loaded { value, on_gpu }| match on_gpu.filter(|_| self.reads_gpu) {
+            Some(block) => Value { block, ..value },
+            None => value,
+        };
+        Some(self.outcome.borrow().clone()?.map(nearest))
+    }
+
+    /// It can be cancelled and called again.
+    pub async fn finished(&mut self) {
+        // An error means that the sender has been dropped unsent, which happens only with the store.
+        let _ = self.outcome.wait_for(Option::is_some).await;
+    }
+}

@@ -1,0 +1,196 @@
+//! The store's lock, and what happens on taking and releasing it.
+
+use super::stall_timeout::StallTimeout;
+use crate::core::{
+    Accesses, Command, Namespace, NamespaceError, Store, StoreGuard, StoreReader, WouldBlock,
+};
+use crate::tier::{DeviceTier, DiskTier, RemoteTier};
+use crate::time::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+use tensortier_common::NamespaceKind;
+use tensortier_platform::pages::Pool;
+use tokio::time::Instant;
+
+const MAX_REMOTE_TIERS: usize = 4;
+/// With more than this queued, a reader waits for the store's lock. That bounds both the memory of the
+/// queue and the time that the next holder of the lock spends on it.
+const MAX_QUEUED_ACCESS_BYTES: usize = 64 << 10;
+
+/// Tells a [`Storage`] the time.
+pub struct Clock(Box<dyn Fn() -> Timestamp + Send + Sync>);
+
+impl Clock {
+    pub fn system() -> Self {
+        Self::starting_at(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    }
+
+    /// It follows tokio's clock from now on, which a test can pause.
+    pub fn starting_at(since_epoch: Duration) -> Self {
+        let started = Instant::now();
+        Self::new(move || Timestamp::EPOCH.after(since_epoch + started.elapsed()))
+    }
+
+    pub fn new(now: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
+        Self(Box::new(now))
+    }
+}
+
+/// Accesses of readers that have found the store's lock taken.
+#[derive(Default)]
+struct AccessQueue {
+    batches: Vec<Accesses>,
+    heap_bytes: usize,
+}
+
+/// All that one node stores, in every tier. It is shared by all the node's threads.
+///
+/// # Locks
+///
+/// Gets of values in DRAM, and existence checks, take only read locks on a few shards of the index.
+/// Everything else takes the *store's lock*, for one bounded call at a time. That lock is never held
+/// across an await, a disk tier's planning or any I/O.
+///
+/// A node takes its locks in this order: a session's deduplication table, the cluster's state, the
+/// store, the index's shards or a tier's queues, and last a pool's allocator.
+///
+/// # Cancellation
+///
+/// Every async method may be dropped at any await. What it has done stays done, pages that it has
+/// reserved are freed, and copies between tiers that it has started go on without it.
+pub struct Storage {
+    store: Mutex<Store>,
+    pub(super) reader: StoreReader,
+    queued_accesses: Mutex<AccessQueue>,
+    /// Spares the holder of the store's lock the queue's lock while the queue is empty.
+    has_queued_accesses: AtomicBool,
+    pool: Arc<Pool>,
+    clock: Clock,
+    pub(crate) device: OnceLock<Arc<dyn DeviceTier>>,
+    pub(crate) disk: OnceLock<Arc<dyn DiskTier>>,
+    /// In the order in which they are searched.
+    pub(crate) remote: [OnceLock<Arc<dyn RemoteTier>>; MAX_REMOTE_TIERS],
+}
+
+impl Storage {
+    /// A storage with the DRAM of `pool` as its only tier. The others are added before it is used.
+    pub fn new(pool: Arc<Pool>, max_objects: u32, clock: Clock) -> Arc<Self> {
+        let store = Store::new(pool.clone(), max_objects);
+        Arc::new(Self {
+            reader: store.reader(),
+            store: Mutex::new(store),
+            queued_accesses: Mutex::default(),
+            has_queued_accesses: AtomicBool::new(false),
+            pool,
+            clock,
+            device: OnceLock::new(),
+            disk: OnceLock::new(),
+            remote: Default::default(),
+        })
+    }
+
+    pub fn now(&self) -> Timestamp {
+        (self.clock.0)()
+    }
+
+    /// The pool of DRAM. Its `change` is what a call that would block waits for.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Whether values can outlive the process, which they can with a disk tier.
+    pub fn is_persistent(&self) -> bool {
+        self.disk.get().is_some()
+    }
+
+    /// The remote tiers that may have values of the namespace.
+    pub(super) fn remote_tiers(
+        &self,
+        namespace: Namespace<'_>,
+    ) -> impl Iterator<Item = &Arc<dyn RemoteTier>> + use<'_> {
+        let count = if namespace.kind == NamespaceKind::Cache { MAX_REMOTE_TIERS } else { 0 };
+        self.remote[..count].iter().map_while(OnceLock::get)
+    }
+
+    /// Runs `work` under the store's lock.
+    pub fn with_store<R>(&self, work: impl FnOnce(&mut Store) -> R) -> R {
+        self.run_locked(self.store.lock(), work)
+    }
+
+    fn run_locked<R>(
+        &self,
+        mut store: MutexGuard<'_, Store>,
+        work: impl FnOnce(&mut Store) -> R,
+    ) -> R {
+        // Queued accesses come first, so that a get which has returned counts for every later eviction.
+        if self.has_queued_accesses.load(Ordering::Acquire) {
+            self.record_queued_accesses(&mut store);
+        }
+        let result = work(&mut store);
+        store.take_commands(|command| self.send(command));
+        result
+    }
+
+    fn record_queued_accesses(&self, store: &mut Store) {
+        let mut queue = self.queued_accesses.lock();
+        self.has_queued_accesses.store(false, Ordering::Release);
+        let AccessQueue { batches, .. } = std::mem::take(&mut *queue);
+        drop(queue);
+        batches.iter().for_each(|accesses| store.record_accesses(accesses));
+    }
+
+    /// Has the store record a reader's accesses, now if its lock is free and else by its next holder.
+    pub(super) fn record_accesses(&self, accesses: Accesses) {
+        if let Some(store) = self.store.try_lock() {
+            return self.run_locked(store, |store| store.record_accesses(&accesses));
+        }
+        let mut queue = self.queued_accesses.lock();
+        queue.heap_bytes += accesses.heap_bytes();
+        queue.batches.push(accesses);
+        self.has_queued_accesses.store(true, Ordering::Release);
+        let is_full = queue.heap_bytes > MAX_QUEUED_ACCESS_BYTES;
+        drop(queue);
+        if is_full {
+            self.with_store(|_| ());
+        }
+    }
+
+    fn send(&self, command: Command) {
+        let disk = || self.disk.get().expect("a disk tier is added before its workers start");
+        match command {
+            Command::Load(loads) => disk().load(loads),
+            Command::WakeWriter(volume) => disk().wake_writer(volume),
+            Command::WakeMovers => self.device.get().into_iter().for_each(|tier| tier.wake()),
+        }
+    }
+
+    /// Runs `work` under the store's lock, as one call for one namespace.
+    pub fn with_guard<R>(
+        &self,
+        namespace: Namespace<'_>,
+        work: impl FnOnce(&mut StoreGuard<'_>) -> R,
+    ) -> Result<R, NamespaceError> {
+        let now = self.now();
+        self.with_store(|store| Ok(work(&mut store.guard(namespace, now)?)))
+    }
+
+    /// Repeats `attempt` for as long as it would block. `None` means that it did for all of `limit`.
+    pub async fn retry<R>(
+        &self,
+        namespace: Namespace<'_>,
+        limit: Duration,
+        mut attempt: impl FnMut(&mut StoreGuard<'_>) -> Result<R, WouldBlock>,
+    ) -> Result<Option<R>, NamespaceError> {
+        let mut timeout = StallTimeout::new(limit);
+        while !timeout.has_elapsed() {
+            let change = self.pool.change();
+            match self.with_guard(namespace, &mut attempt)? {
+                Ok(result) => return Ok(Some(result)),
+                Err(reason) => timeout.wait(reason, change).await,
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,78 @@
+//! Builds a node's [`Storage`] from its settings. This is where the tiers are registered.
+
+use crate::engine::{Clock, Storage};
+use crate::heap::HeapBudget;
+use crate::tiers::file::{self, FileSettings};
+use crate::tiers::gpu::{self, GpuSettings, GpuTier};
+use crate::tiers::object::{self, ObjectSettings, ObjectTier};
+use std::sync::Arc;
+use tensortier_platform::Arena;
+use tensortier_platform::pages::Pool;
+
+/// Why a node's tiers cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(transparent)]
+    Gpu(#[from] gpu::Error),
+    #[error(transparent)]
+    File(#[from] file::Error),
+    #[error(transparent)]
+    Object(#[from] object::Error),
+}
+
+impl Storage {
+    /// Blocks while the file tier's records are restored. The object tier needs a tokio runtime.
+    pub fn open(
+        arena: Arena,
+        max_objects: u32,
+        gpu: Option<&GpuSettings>,
+        file: Option<&FileSettings>,
+        object: Option<&ObjectSettings>,
+    ) -> Result<Arc<Self>, OpenError> {
+        // The file tier is opened last, so that a mistake in the other settings changes no disk.
+        let gpu = gpu.map(GpuTier::allocate).transpose()?;
+        let tier_bytes =
+            file.map_or(0, file::heap_bytes) + object.map_or(0, |_| object::HEAP_BYTES);
+        let budget = HeapBudget::measure(tier_bytes, object.is_some());
+        tracing::debug!(bytes = budget.index_bytes, "the index's budget");
+        let storage = Self::new(Pool::on_arena(arena), max_objects, Clock::system());
+        storage.with_store(|store| store.set_index_budget(budget.index_bytes));
+        if let Some(settings) = object {
+            ObjectTier::start(&storage, settings, budget.object_table_bytes)?;
+        }
+        if let Some(settings) = file {
+            file::start(&storage, settings, gpu.as_ref())?;
+        }
+        if let Some(gpu) = gpu {
+            gpu.start(&storage)?;
+        }
+        Ok(storage)
+    }
+}
+
+#[cfg(feature = "simulation")]
+impl Storage {
+    /// The real storage on a disk in memory, with no threads, so that it runs under virtual time and a
+    /// seed decides all that happens.
+    ///
+    /// It also returns the work of the disk, which the caller must run. `latency` gives the time that each
+    /// read and each flush takes.
+    pub fn simulated<L: Fn() -> std::time::Duration>(
+        arena: Arena,
+        disk: Option<(&FileSettings, Arc<file::FakeDisk>)>,
+        since_epoch: std::time::Duration,
+        latency: L,
+    ) -> Result<(Arc<Self>, impl Future<Output = std::convert::Infallible> + use<L>), OpenError>
+    {
+        let storage = Self::new(Pool::on_arena(arena), 1000, Clock::starting_at(since_epoch));
+        let recover = |(settings, disk)| file::recover(&storage, settings, vec![Ok(disk as _)]);
+        let tier = disk.map(recover).transpose()?;
+        let work = async move {
+            match tier {
+                Some(tier) => tier.run_as_task(latency).await,
+                None => std::future::pending().await,
+            }
+        };
+        Ok((storage, work))
+    }
+}

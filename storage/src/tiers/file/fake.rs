@@ -1,0 +1,179 @@
+//! A disk in memory that can fail, rot, hang and lose power.
+
+use super::medium::Medium;
+use fastrand::Rng;
+#[cfg(feature = "simulation")]
+use memchr::memmem::find;
+use parking_lot::{Mutex, RwLock};
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use tensortier_platform::disk::{BLOCK_BYTES, Io};
+use tensortier_platform::{Piece, copy};
+
+#[derive(Default)]
+pub(super) struct Platter {
+    /// What reads see.
+    cached: Vec<u8>,
+    synced: Vec<u8>,
+    unsynced: Vec<(usize, Vec<u8>)>,
+    files: BTreeMap<String, Vec<u8>>,
+    /// Changes that succeed before the disk stops working.
+    pub fuse: Option<usize>,
+    /// Reads fail too.
+    dead: bool,
+}
+
+impl Platter {
+    fn change(&mut self) -> io::Result<()> {
+        self.check_alive()?;
+        self.fuse =
+            self.fuse.map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other)).transpose()?;
+        Ok(())
+    }
+
+    fn check_alive(&self) -> io::Result<()> {
+        if self.dead { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
+    }
+}
+
+/// It starts empty, and outlives the nodes that use it.
+#[derive(Default)]
+pub struct FakeDisk {
+    pub(super) platter: Mutex<Platter>,
+    pub(super) index: Option<PathBuf>,
+    /// Whoever holds it for writing makes the disk hang.
+    pub(super) gate: RwLock<()>,
+}
+
+impl FakeDisk {
+    /// Lets this many more changes succeed, or with `None` all of them.
+    pub fn fail_after(&self, changes: Option<usize>) {
+        self.platter.lock().fuse = changes;
+    }
+
+    /// Keeps, drops or tears each unsynced write, at a multiple of `sector_bytes`.
+    pub fn cut_power(&self, rng: &mut Rng, sector_bytes: usize) {
+        let platter = &mut *self.platter.lock();
+        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
+            let cut = rng.usize(..=bytes.len()) / sector_bytes * sector_bytes;
+            let start = cut % 64 / sector_bytes * sector_bytes;
+            let kept =
+                [0..bytes.len(), 0..0, 0..cut, cut..bytes.len(), 0..start][rng.usize(..5)].clone();
+            if let Some(place) = platter.synced.get_mut(offset + kept.start..offset + kept.end) {
+                place.copy_from_slice(&bytes[kept]);
+            }
+        }
+        platter.cached.clone_from(&platter.synced);
+    }
+}
+
+#[cfg(feature = "simulation")]
+impl FakeDisk {
+    /// A dead disk fails every transfer, and keeps what it holds.
+    pub fn set_dead(&self, dead: bool) {
+        self.platter.lock().dead = dead;
+    }
+
+    /// Flips a bit wherever the data file has these bytes. That takes long, so all has been synced by then.
+    pub fn rot(&self, bytes: &[u8]) {
+        let _ = self.sync();
+        let platter = &mut *self.platter.lock();
+        for file in [&mut platter.cached, &mut platter.synced] {
+            let mut from = 0;
+            while let Some(at) = find(&file[from..], bytes) {
+                file[from + at] ^= 1;
+                from += at + 1;
+            }
+        }
+    }
+
+    /// Whether the synced part of the data file has these bytes.
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        find(&self.platter.lock().synced, bytes).is_some()
+    }
+}
+
+impl std::fmt::Debug for FakeDisk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("fake")
+    }
+}
+
+impl Medium for FakeDisk {
+    fn path(&self) -> &Path {
+        Path::new("fake")
+    }
+
+    fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
+        let _open = self.gate.read();
+        let mut platter = self.platter.lock();
+        let one = |io: &mut Io<'_>| {
+            let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
+            let span = match &*io {
+                Io::Read(_, to) => to.as_span(),
+                Io::Write(_, from) => *from,
+            };
+            let range = offset as usize..offset as usize + span.len();
+            assert!(
+                [range.start, range.end, span.as_ptr().addr()]
+                    .iter()
+                    .all(|at| at % BLOCK_BYTES == 0)
+                    || span.is_empty()
+            );
+            match *io {
+                Io::Read(_, ref mut to) => {
+                    platter.check_alive()?;
+                    copy::copy(platter.cached[range].into(), to.reborrow());
+                }
+                Io::Write(_, from) => {
+                    platter.change()?;
+                    copy::copy(from, (&mut platter.cached[range.clone()]).into());
+                    platter.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
+                }
+            }
+            Ok(())
+        };
+        batch.iter_mut().map(one).collect()
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change()?;
+        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
+            if let Some(place) = platter.synced.get_mut(offset..offset + bytes.len()) {
+                place.copy_from_slice(&bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.platter.lock().cached.len() as u64)
+    }
+
+    fn resize(&self, len: u64) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change()?;
+        platter.cached.resize(len as usize, 0);
+        platter.synced.resize(len as usize, 0);
+        Ok(())
+    }
+
+    fn read_file(&self, name: &str) -> io::Result<Vec<u8>> {
+        self.platter.lock().files.get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut platter = self.platter.lock();
+        platter.change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
+    }
+
+    fn index_dir(&self) -> Option<PathBuf> {
+        self.index.clone()
+    }
+
+    fn method(&self) -> &'static str {
+        "simulated"
+    }
+}

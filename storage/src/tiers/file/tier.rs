@@ -1,0 +1,206 @@
+//! The state that the store and the tier's threads share.
+
+use super::format::{Manifest, Member, NOTE, RESERVED_BYTES};
+use super::medium::{self, Medium};
+use super::plan::{GroupId, Location, Read};
+use crate::core::disk_protocol::{self, Load, RecordId};
+use crate::tier::DiskTier;
+use crate::tiers::envelope;
+use crate::tiers::workers::Wakeup;
+use parking_lot::{Condvar, Mutex};
+use slab::Slab;
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use tensortier_common::wire::Extent;
+use tensortier_common::{NamespaceKind, TierStats};
+use tensortier_platform::pages::{Block, Pool};
+
+/// A reader takes this much at a time, so that the first values arrive while others are read.
+const BATCH_BYTES: u64 = 16 << 20;
+const BATCH_READS: usize = 256;
+
+pub fn record_id(group: GroupId, index: usize) -> RecordId {
+    RecordId(u64::from(group) << 32 | index as u64)
+}
+
+/// The record's group, and its index within that.
+pub fn split_record_id(RecordId(bits): RecordId) -> (GroupId, usize) {
+    ((bits >> 32) as GroupId, bits as u32 as usize)
+}
+
+/// The part of a volume that more than its writer uses. Its locks are taken under the store's, so they
+/// are held only briefly, and never while calling the store.
+#[derive(Debug)]
+pub struct SharedVolume {
+    pub id: u64,
+    pub medium: Arc<dyn Medium>,
+    /// Allocates the space of the data file.
+    pub pool: Arc<Pool>,
+    _superblocks: Block,
+    /// By group id. Only the writer changes it.
+    pub locations: Mutex<Slab<Arc<Location>>>,
+    reads: Mutex<VecDeque<Read>>,
+    has_reads: Condvar,
+    /// Reads from beyond the capacity. The file is not cut to its capacity while there are any.
+    excess_reads: AtomicU64,
+    /// The bytes that are free or about to be, and the part of them that only relocations may use. The
+    /// writers of other volumes go by these when they choose where to relocate to.
+    pub free_bytes: AtomicU64,
+    pub spare_bytes: AtomicU64,
+    pub writer: Wakeup,
+    /// Wakes the one task that does the work of all threads in a simulation.
+    #[cfg(feature = "simulation")]
+    pub task: tokio::sync::Notify,
+}
+
+impl SharedVolume {
+    pub fn new(id: u64, medium: Arc<dyn Medium>, capacity_bytes: u64) -> Self {
+        let pool = Pool::new(capacity_bytes);
+        let superblocks = pool.claim(&[Extent { offset: 0, len: RESERVED_BYTES }]);
+        Self {
+            id,
+            medium,
+            _superblocks: superblocks.expect("the pool is empty"),
+            pool,
+            locations: Mutex::default(),
+            reads: Mutex::default(),
+            has_reads: Condvar::new(),
+            excess_reads: AtomicU64::new(0),
+            free_bytes: AtomicU64::new(0),
+            spare_bytes: AtomicU64::new(0),
+            writer: Wakeup::default(),
+            #[cfg(feature = "simulation")]
+            task: tokio::sync::Notify::new(),
+        }
+    }
+
+    fn queue_reads(&self, loads: impl Iterator<Item = Load>) {
+        let locations = self.locations.lock();
+        let locate = |load: Load| {
+            let (group, index) = split_record_id(load.record);
+            let location = locations[group as usize].clone();
+            if location.excess_bytes() > 0 {
+                self.excess_reads.fetch_add(1, Ordering::Relaxed);
+            }
+            Read { offset: location.offsets[index].into(), location, load }
+        };
+        self.reads.lock().extend(loads.map(locate));
+        self.has_reads.notify_one();
+        #[cfg(feature = "simulation")]
+        self.task.notify_one();
+    }
+
+    /// The next reads, whose buffers take about `buffer_bytes` at most. With `wait`, it blocks until there
+    /// are some.
+    pub fn take_reads(&self, buffer_bytes: u64, wait: bool) -> Vec<Read> {
+        let mut queue = self.reads.lock();
+        self.has_reads.wait_while(&mut queue, |queue| wait && queue.is_empty());
+        let mut reads = Vec::new();
+        let mut bytes = 0;
+        while bytes < BATCH_BYTES.min(buffer_bytes)
+            && reads.len() < BATCH_READS
+            && let Some(read) = queue.pop_front()
+        {
+            bytes += read.load.to.size();
+            reads.push(read);
+        }
+        if !queue.is_empty() {
+            self.has_reads.notify_one();
+        }
+        reads
+    }
+
+    #[cfg(feature = "simulation")]
+    pub fn has_reads(&self) -> bool {
+        !self.reads.lock().is_empty()
+    }
+
+    /// Releases the space that a read has held.
+    pub fn end_read(&self, read: Read) -> Load {
+        if read.location.excess_bytes() > 0 && self.excess_reads.fetch_sub(1, Ordering::AcqRel) == 1
+        {
+            self.wake_writer();
+        }
+        read.load
+    }
+
+    pub fn has_excess_reads(&self) -> bool {
+        self.excess_reads.load(Ordering::Acquire) > 0
+    }
+
+    fn wake_writer(&self) {
+        self.writer.wake();
+        #[cfg(feature = "simulation")]
+        self.task.notify_one();
+    }
+}
+
+#[derive(Debug)]
+pub struct FileTier {
+    pub store_id: u128,
+    pub volumes: Vec<SharedVolume>,
+    /// All volumes that the manifest knows, including those that are missing.
+    pub members: Mutex<Vec<Member>>,
+    /// Two notes at once would share their draft file.
+    pub writing_note: Mutex<()>,
+}
+
+impl FileTier {
+    /// Completes the store's manifest with what the tier knows of the volumes.
+    pub fn manifest(&self, manifest: disk_protocol::Manifest) -> Manifest {
+        let disk_protocol::Manifest { sequence, namespaces } = manifest;
+        let stale_on = |member: &Member| -> BTreeSet<u64> {
+            // A missing volume cannot delete its records, so all retained namespaces are stale there.
+            let is_missing = self.volumes.iter().all(|volume| volume.id != member.volume);
+            let stale = namespaces.iter().filter(|namespace| {
+                member.stale.contains(&namespace.uid)
+                    || (is_missing && namespace.kind == NamespaceKind::Retained)
+            });
+            stale.map(|namespace| namespace.uid).collect()
+        };
+        let members = self.members.lock();
+        let members = members.iter().map(|it| Member { volume: it.volume, stale: stale_on(it) });
+        Manifest { store: self.store_id, sequence, members: members.collect(), namespaces }
+    }
+
+    /// Notes that a volume has deleted the records of its stale namespaces. Returns whether it had any.
+    pub fn clear_stale(&self, volume_id: u64) -> bool {
+        let mut members = self.members.lock();
+        let own = members.iter_mut().find(|member| member.volume == volume_id);
+        own.is_some_and(|member| !std::mem::take(&mut member.stale).is_empty())
+    }
+}
+
+impl DiskTier for FileTier {
+    fn load(&self, mut loads: Vec<Load>) {
+        while let Some(&Load { volume, .. }) = loads.first() {
+            self.volumes[volume].queue_reads(loads.extract_if(.., |load| load.volume == volume));
+        }
+    }
+
+    fn wake_writer(&self, volume: usize) {
+        self.volumes[volume].wake_writer();
+    }
+
+    fn add_stats(&self, stats: &mut TierStats) {
+        self.volumes.iter().for_each(|volume| volume.pool.add_to(stats));
+    }
+
+    /// One path that works is enough, since a start needs all paths and reads every note.
+    fn write_note(&self, note: &[u8]) -> io::Result<()> {
+        let _writing = self.writing_note.lock();
+        let bytes = envelope::seal(NOTE, 0, &(self.volumes.len() as u32, note));
+        let results = self.volumes.iter().map(|it| it.medium.replace_file(medium::NOTE, &bytes));
+        results.reduce(Result::or).expect("the tier has a volume")
+    }
+
+    fn read_notes(&self) -> Vec<Vec<u8>> {
+        let read = |volume: &SharedVolume| {
+            let sealed = volume.medium.read_file(medium::NOTE).ok()?;
+            envelope::unseal::<(u32, Vec<u8>)>(NOTE, 0, &sealed).ok()
+        };
+        self.volumes.iter().filter_map(read).map(|(_paths, note)| note).collect()
+    }
+}
