@@ -102,9 +102,14 @@ impl DiskPort {
         &self,
         volume: usize,
         records: impl Iterator<Item = (RecordId, &'r StoredNamespace, &'r Record)>,
+        is_later_than: impl Fn(RecordId) -> bool,
     ) -> Vec<Option<EntryRef>> {
         self.0.with_store(|store| {
-            records.map(|(id, of, record)| store.restore_record(volume, id, of, record)).collect()
+            records
+                .map(|(id, of, record)| {
+                    store.restore_record(volume, id, of, record, &is_later_than)
+                })
+                .collect()
         })
     }
 

@@ -427,5 +427,8 @@ impl Store {
             self.expiries.remove(&(entry.expiry, id));
         }
         self.namespaces.count_removed(entry.generation);
+        if state.held {
+            self.note_if_over_quota(entry.generation);
+        }
     }
 }

@@ -35,6 +35,8 @@ mod settings;
 #[cfg(test)]
 mod simulation;
 mod space;
+#[cfg(test)]
+mod tests;
 mod tier;
 mod transfer;
 mod volume;

@@ -6,7 +6,7 @@ use super::plan::Location;
 use super::planner::{Limits, Planner};
 use super::settings::FileSettings;
 use super::space::{GroupRecord, Space};
-use super::tier::{FileTier, SharedVolume, record_id};
+use super::tier::{FileTier, SharedVolume, record_id, split_record_id};
 use super::volume::{Contents, Volume};
 use super::workers::{Recovered, Writer};
 use crate::core::StoredNamespace;
@@ -31,6 +31,8 @@ struct Restoring<'a> {
     file_bytes: u64,
     /// The namespaces whose records on this volume still count, by uid.
     namespaces: HashMap<u64, &'a StoredNamespace>,
+    /// By group id, the number of the flush that has written the group.
+    flushes: Vec<u64>,
     /// Whether the log has said that the data file is too short.
     is_known_cut_short: bool,
 }
@@ -103,6 +105,7 @@ pub fn restore(
             volume,
             file_bytes: contents.file_bytes,
             namespaces: current.into_iter().map(|namespace| (namespace.uid, namespace)).collect(),
+            flushes: Vec::new(),
             is_known_cut_short: false,
         });
     }
@@ -177,6 +180,9 @@ impl Restoring<'_> {
             format::is_large(records[0].len),
         );
 
+        assert_eq!(group as usize, self.flushes.len(), "no group is freed before the first flush");
+        self.flushes.push(stored.round);
+
         let mut live = Vec::new();
         for (index, record) in records.iter().enumerate() {
             findings.highest_version = findings.highest_version.max(record.version);
@@ -193,7 +199,9 @@ impl Restoring<'_> {
             self.space.changed.remove(&group);
         }
         let named = live.iter().map(|&(index, of, record)| (record_id(group, index), of, record));
-        for (&(index, ..), entry) in live.iter().zip(port.restore(self.space.number, named)) {
+        let is_later_than = |other| self.flushes[split_record_id(other).0 as usize] < stored.round;
+        let entries = port.restore(self.space.number, named, is_later_than);
+        for (&(index, ..), entry) in live.iter().zip(entries) {
             self.space.groups[group as usize].records[index].entry =
                 entry.unwrap_or(EntryRef::NONE);
         }

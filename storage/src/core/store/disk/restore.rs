@@ -8,6 +8,7 @@ use crate::core::namespaces::Namespace;
 use crate::core::records::{CrashFlags, Record, StoredNamespace};
 use crate::core::store::state::Store;
 use crate::time::{Expiry, Timestamp};
+use std::cmp::Ordering;
 
 impl Store {
     /// Gives a store that is still empty its disk tier. The tier then hands over each of its records
@@ -41,6 +42,9 @@ impl Store {
     /// Adds a value that is on disk, in a namespace of the [`DiskSetup`]. If it has expired, or if the
     /// key has a later version, this returns `None` and the record is deleted like any other.
     ///
+    /// A crash during a repair leaves two records of one version, of which the earlier is damaged. So
+    /// `is_later_than` says whether this record was written after another of the same volume.
+    ///
     /// The order of access is not stored, so the tier should hand records over oldest first.
     pub fn restore_record(
         &mut self,
@@ -48,6 +52,7 @@ impl Store {
         id: RecordId,
         namespace: &StoredNamespace,
         record: &Record,
+        is_later_than: impl Fn(RecordId) -> bool,
     ) -> Option<EntryRef> {
         let named = Namespace { name: &namespace.name, kind: namespace.kind };
         let generation = self.namespaces.find(named).ok().flatten().expect("the setup had it");
@@ -61,7 +66,14 @@ impl Store {
             return None;
         }
         if let Some(other) = self.index.find(generation, &record.key) {
-            if self.index.version(other) >= record.version {
+            let other_place = self.disk.copy(other).record.expect("it has been restored");
+            let replaces = match record.version.cmp(&self.index.version(other)) {
+                Ordering::Equal => {
+                    other_place.volume == place.volume && is_later_than(other_place.id)
+                }
+                ordering => ordering.is_gt(),
+            };
+            if !replaces {
                 self.delete_record(place, Some(self.index.hash_of(other)));
                 return None;
             }
