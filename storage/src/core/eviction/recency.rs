@@ -1,11 +1,13 @@
-//! Least recently used: one class.
+//! The LRU policy. It puts every entry in one class, and a class is already kept in order of last
+//! access.
 
 use super::policy::{Access, EvictionPolicy, KeyHash, Mark};
 use crate::core::index::EntryId;
 
 #[derive(Debug, Default)]
 pub struct Recency {
-    /// When it took over from another policy.
+    /// The previous policy's clock at the time when this one replaced it. This policy's clock stays
+    /// there.
     pub since: u64,
 }
 
@@ -20,7 +22,8 @@ impl EvictionPolicy for Recency {
 
     fn remove(&mut self, _: EntryId, _: Mark, _: Option<KeyHash<'_>>) {}
 
-    /// What that policy has marked has not been used since, and goes first.
+    /// An entry that still has a mark of the previous policy has not been accessed since the
+    /// change. So such entries are evicted first, the oldest of them first.
     fn rank(&self, mark: Mark) -> (u32, u32) {
         ((mark == Mark::PLAIN).into(), !(mark.age(self.since) as u32))
     }

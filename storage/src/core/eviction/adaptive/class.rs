@@ -1,37 +1,41 @@
-//! What keys are told apart by. How likely each class is to be used again is learned.
+//! Sorts keys into classes that tend to be reused alike. The hit density of each class is learned.
 
 use crate::core::eviction::policy::{Access, CLASSES};
 use std::ops::Range;
 
-/// Keys that have been seen once, by the logarithm of their place in their batch.
+/// The classes of keys that have been seen once, by the logarithm of their position in their batch.
 const NEW: Range<usize> = 1..7;
-/// Keys that have been seen twice, three times and so on.
+/// The classes of keys that have been seen twice, three times, four times, and more often.
 const SEEN_AGAIN: Range<usize> = NEW.end..NEW.end + 4;
-/// Entries that wait for an announced use.
-pub const NOTICED: usize = CLASSES - 1;
+/// The class of entries that wait for an announced access.
+pub const ANNOUNCED: usize = CLASSES - 1;
+/// The classes whose hit density is learned.
 pub const LEARNED: Range<usize> = NEW.start..SEEN_AGAIN.end;
 
 /// A number for each class.
 pub type ByClass<T = f32> = [T; LEARNED.end];
 
+/// The class of a key that is seen for the first time.
 pub fn first(access: Access) -> usize {
-    let place = if let Access::Put(place) = access { place } else { 0 };
-    (NEW.start + place.saturating_add(1).ilog2() as usize).min(NEW.end - 1)
+    let position = if let Access::Put(position) = access { position } else { 0 };
+    (NEW.start + position.saturating_add(1).ilog2() as usize).min(NEW.end - 1)
 }
 
+/// The class that a key of `class` moves to when it is seen again.
 pub fn next(class: usize) -> usize {
     (class + 1).clamp(SEEN_AGAIN.start, SEEN_AGAIN.end - 1)
 }
 
-/// A KV block is of no use without those before it, which have been seen at least as often and
-/// came earlier in their batch. So at one age, none of those may be worth less.
-pub fn keep_prefixes(worth: &mut ByClass) {
+/// Adjusts the densities of one age, so that no KV block ranks above those before it in its prefix,
+/// without which it is useless. Those have been seen at least as often, and came earlier in their
+/// batch.
+pub fn rank_prefixes_higher(density: &mut ByClass) {
     for class in NEW.skip(1) {
-        worth[class] = worth[class].min(worth[class - 1]);
+        density[class] = density[class].min(density[class - 1]);
     }
-    let mut most = worth[NEW.start];
-    for worth in &mut worth[SEEN_AGAIN] {
-        most = most.max(*worth);
-        *worth = most;
+    let mut most = density[NEW.start];
+    for density in &mut density[SEEN_AGAIN] {
+        most = most.max(*density);
+        *density = most;
     }
 }
