@@ -1,4 +1,4 @@
-//! A disk in memory that can fail, rot, hang and lose power.
+//! A [`Medium`] in memory for simulations. It can fail, corrupt bytes, hang and lose power.
 
 use super::medium::Medium;
 use fastrand::Rng;
@@ -12,20 +12,24 @@ use tensortier_platform::disk::{BLOCK_BYTES, Io};
 use tensortier_platform::{Piece, copy};
 
 #[derive(Default)]
-pub(super) struct Platter {
-    /// What reads see.
+pub(super) struct DiskState {
+    /// The data file as reads see it.
     cached: Vec<u8>,
+    /// The data file as a power cut leaves it, before any unsynced write is applied.
     synced: Vec<u8>,
+    /// The offset and the bytes of each write since the latest sync.
     unsynced: Vec<(usize, Vec<u8>)>,
+    /// The small files, by name.
     files: BTreeMap<String, Vec<u8>>,
-    /// Changes that succeed before the disk stops working.
+    /// How many more changes succeed before all fail. `None` means no limit.
     pub fuse: Option<usize>,
-    /// Reads fail too.
+    /// Whether reads and changes of the data file fail.
     dead: bool,
 }
 
-impl Platter {
-    fn change(&mut self) -> io::Result<()> {
+impl DiskState {
+    /// Fails if the disk is dead, or has had all the changes that it allows.
+    fn count_change(&mut self) -> io::Result<()> {
         self.check_alive()?;
         self.fuse =
             self.fuse.map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other)).transpose()?;
@@ -37,12 +41,13 @@ impl Platter {
     }
 }
 
-/// It starts empty, and outlives the nodes that use it.
+/// A simulated disk. It starts empty, and keeps its contents across restarts of its node.
 #[derive(Default)]
 pub struct FakeDisk {
-    pub(super) platter: Mutex<Platter>,
+    pub(super) platter: Mutex<DiskState>,
+    /// A real directory for the catalog, if the simulation uses one.
     pub(super) index: Option<PathBuf>,
-    /// Whoever holds it for writing makes the disk hang.
+    /// Reads and writes hang while this is locked for writing.
     pub(super) gate: RwLock<()>,
 }
 
@@ -75,7 +80,8 @@ impl FakeDisk {
         self.platter.lock().dead = dead;
     }
 
-    /// Flips a bit wherever the data file has these bytes. That takes long, so all has been synced by then.
+    /// Flips a bit wherever the data file has these bytes. It syncs first, since real decay takes
+    /// far longer than a write stays unsynced.
     pub fn rot(&self, bytes: &[u8]) {
         let _ = self.sync();
         let platter = &mut *self.platter.lock();
@@ -127,7 +133,7 @@ impl Medium for FakeDisk {
                     copy::copy(platter.cached[range].into(), to.reborrow());
                 }
                 Io::Write(_, from) => {
-                    platter.change()?;
+                    platter.count_change()?;
                     copy::copy(from, (&mut platter.cached[range.clone()]).into());
                     platter.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
                 }
@@ -139,7 +145,7 @@ impl Medium for FakeDisk {
 
     fn sync(&self) -> io::Result<()> {
         let mut platter = self.platter.lock();
-        platter.change()?;
+        platter.count_change()?;
         for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
             if let Some(place) = platter.synced.get_mut(offset..offset + bytes.len()) {
                 place.copy_from_slice(&bytes);
@@ -154,7 +160,7 @@ impl Medium for FakeDisk {
 
     fn resize(&self, len: u64) -> io::Result<()> {
         let mut platter = self.platter.lock();
-        platter.change()?;
+        platter.count_change()?;
         platter.cached.resize(len as usize, 0);
         platter.synced.resize(len as usize, 0);
         Ok(())
@@ -166,7 +172,7 @@ impl Medium for FakeDisk {
 
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut platter = self.platter.lock();
-        platter.change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
+        platter.count_change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
     }
 
     fn index_dir(&self) -> Option<PathBuf> {

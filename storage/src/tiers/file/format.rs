@@ -1,5 +1,7 @@
-//! Format 1 of a path's files. `docs/internals/formats.md` describes it. Fields may never be
-//! reordered.
+//! Format 1 of a volume's files. `docs/internals/formats.md` describes it.
+//!
+//! bincode encodes fields by position, so the fields of these types may never be reordered. To
+//! *seal* a value is to encode it in a checksummed [`envelope`].
 
 use crate::core::{CrashFlags, Record, StoredNamespace};
 use crate::tiers::envelope::{self, Magic};
@@ -12,79 +14,92 @@ use tensortier_platform::pages::PAGE_BYTES;
 
 pub const SUPERBLOCK: &Magic = b"TTVOLUME";
 pub const MANIFEST: &Magic = b"TTNAMESP";
+/// The magic of the note that the node's cluster membership keeps on each volume.
 pub const NOTE: &Magic = b"TTMEMBER";
 pub const INTENT: &Magic = b"TTINTENT";
 pub const GROUP: &Magic = b"TTRECORD";
 
-/// Three superblocks: from formatting, from before a round, and from after one.
+/// The data file begins with three superblocks: from formatting, from before a flush, and from
+/// after one.
 pub const RESERVED_BYTES: u64 = 3 * PAGE_BYTES;
-/// From here on, a value is a group by itself and moves straight between DRAM and the disk.
+/// A value of at least this size is *large*. It is a group by itself, and moves between DRAM and
+/// the disk without a copy.
 const LARGE_BYTES: u64 = 128 << 10;
+/// The size up to which small values share a group.
 pub const GROUP_BYTES: u64 = 512 << 10;
-/// With these two, a large value's header and any group's marks fit the first page.
+/// With at most this many extents, a large value's header fits its first page.
 pub const MAX_EXTENTS: usize = 256;
+/// With at most this many records, a group's marks fit its first page.
 pub const MAX_RECORDS: usize = 2048;
-/// Upper bounds: on the header of a contiguous group, and on a record beside its key and layout.
+/// The most that a group of one extent takes beside its records.
 pub const GROUP_OVERHEAD: u64 = 64;
+/// The most that a record takes beside its key, its layout and its payload.
 const RECORD_OVERHEAD: u64 = 48;
+/// The size of the number of records, with which a group begins.
 const COUNT_BYTES: usize = 2;
 
+/// Identifies a volume, and says how far its flushes have got.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Superblock {
-    /// Shared by the paths of one node.
+    /// The id that all volumes of one node share.
     pub store: u128,
     pub volume: u64,
-    /// The latest round that has begun.
-    pub round: u64,
-    /// All that rounds up to this one wrote is on disk, or has been erased.
-    pub settled: u64,
-    /// No group has ever begun at or past this offset.
-    pub high_water: u64,
+    /// The number of the latest flush that has begun.
+    pub begun_flush: u64,
+    /// The number of the latest flush that is known to be synced. Each group of it or of an earlier
+    /// flush is whole on disk, or has been erased.
+    pub synced_flush: u64,
+    /// No group has ever begun at or past this offset, so a scan stops here.
+    pub scan_end: u64,
 }
 
-/// What follows a superblock in its envelope. The first release ignores it, and leaves none.
+/// What lets a start tell whether values were lost. It follows a superblock within its envelope.
+/// The first release neither reads nor writes it.
 #[derive(Debug, Clone, Copy, Default, Encode, Decode)]
-pub struct Appendix {
+pub struct Summary {
     pub flags: CrashFlags,
-    /// The file has at least this many groups from before `round`. A header can vanish without a trace,
-    /// and only this shows it.
+    /// The file has at least this many groups that were written by flushes earlier than
+    /// `before_flush`. A header can vanish without a trace, and only this count shows it.
     pub groups: u64,
-    pub round: u64,
+    pub before_flush: u64,
 }
 
 impl Superblock {
-    pub fn seal(&self, appendix: Appendix) -> Vec<u8> {
-        envelope::seal(SUPERBLOCK, 0, &(self, appendix))
+    pub fn seal(&self, summary: Summary) -> Vec<u8> {
+        envelope::seal(SUPERBLOCK, 0, &(self, summary))
     }
 
-    /// Its page, followed by the offsets of the groups that its round changes. `None` if they are
-    /// too many.
+    /// The sealed superblock followed by the [`Intent`] of the flush that has begun, or `None` if
+    /// the two do not fit one page.
     pub fn with_intent(
         &self,
-        appendix: Appendix,
+        summary: Summary,
         offsets: impl Iterator<Item = u64>,
     ) -> Option<Vec<u8>> {
         let pages: Vec<u64> = offsets.map(|offset| offset / PAGE_BYTES).collect();
-        let intent = envelope::seal(INTENT, 0, &(self.round, pages));
-        Some([self.seal(appendix), intent].concat()).filter(|page| page.len() as u64 <= PAGE_BYTES)
+        let intent = envelope::seal(INTENT, 0, &(self.begun_flush, pages));
+        Some([self.seal(summary), intent].concat()).filter(|page| page.len() as u64 <= PAGE_BYTES)
     }
 }
 
-/// A round, and where it changes groups.
+/// The offsets of the groups that a flush is about to write, change or erase.
 pub struct Intent {
-    pub round: u64,
+    pub flush: u64,
     pub offsets: BTreeSet<u64>,
 }
 
 impl Intent {
+    /// Decodes the intent that follows the superblock in `page`, if there is an intact one.
     pub fn after_superblock(page: &[u8]) -> Option<Self> {
         let rest = page.get(envelope::sealed_len(SUPERBLOCK, page)?..)?;
-        let (round, pages): (u64, Vec<u64>) = envelope::unseal(INTENT, 0, rest).ok()?;
+        let (flush, pages): (u64, Vec<u64>) = envelope::unseal(INTENT, 0, rest).ok()?;
         let offsets = pages.iter().map(|page| page.checked_mul(PAGE_BYTES));
-        Some(Self { round, offsets: offsets.collect::<Option<_>>()? })
+        Some(Self { flush, offsets: offsets.collect::<Option<_>>()? })
     }
 }
 
+/// The node's namespaces and volumes. Each volume has a copy, and the one with the highest
+/// `sequence` counts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Manifest {
     pub store: u128,
@@ -110,10 +125,12 @@ impl Manifest {
     }
 }
 
+/// A volume, as a manifest lists it.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Member {
     pub volume: u64,
-    /// Namespaces that went on without this volume. Its records of them are dead.
+    /// The uids of the namespaces that went on while this volume was missing. Its records of them
+    /// may be outdated, and so count as deleted.
     pub stale: BTreeSet<u64>,
 }
 
@@ -129,7 +146,7 @@ pub fn record_bytes(label_len: usize, len: u64) -> u64 {
     }
 }
 
-/// What a value takes in a group of its own.
+/// The most that a value takes in a group of its own.
 pub fn bytes_alone(label_len: usize, len: u64) -> u64 {
     let bytes = record_bytes(label_len, len);
     if is_large(len) { bytes } else { (bytes + GROUP_OVERHEAD).next_multiple_of(PAGE_BYTES) }
@@ -148,20 +165,22 @@ pub fn header_bytes_of(record: &Record) -> u64 {
     record_bytes(label_len(record), 0)
 }
 
+/// Describes a group and its records. It never changes once it is written.
 #[derive(Debug, Encode, Decode)]
 pub struct Header {
-    pub round: u64,
-    /// The group's runs of pages, each a start and a count.
+    /// The number of the flush that wrote the group.
+    pub flush: u64,
+    /// The group's extents, each as its first page and its number of pages.
     runs: Vec<(u32, u32)>,
     pub records: Vec<Record>,
 }
 
 impl Header {
-    pub fn new(round: u64, extents: &[Extent], records: Vec<Record>) -> Self {
+    pub fn new(flush: u64, extents: &[Extent], records: Vec<Record>) -> Self {
         let run = |extent: &Extent| {
             ((extent.offset / PAGE_BYTES) as u32, (extent.len / PAGE_BYTES) as u32)
         };
-        Self { round, runs: extents.iter().map(run).collect(), records }
+        Self { flush, runs: extents.iter().map(run).collect(), records }
     }
 
     pub fn extents(&self) -> Extents {
@@ -189,16 +208,17 @@ impl Header {
         starts.collect()
     }
 
-    /// Whether a node could have written it, so that sums and reads that follow it stay in bounds.
-    fn is_sound(&self, sealed_len: usize) -> bool {
+    /// Whether a node could have written this header. If so, the sums and reads that rely on it
+    /// stay in bounds.
+    fn is_valid(&self, sealed_len: usize) -> bool {
         let extents = self.extents();
-        let shaped = match self.records.iter().any(|record| is_large(record.len)) {
+        let has_valid_shape = match self.records.iter().any(|record| is_large(record.len)) {
             true => self.records.len() == 1,
             false => extents.len() == 1 && extents[0].len <= 2 * GROUP_BYTES,
         };
         let start = self.first_payload_offset(sealed_len);
         let end = self.records.iter().try_fold(start, |end, record| end.checked_add(record.len));
-        shaped
+        has_valid_shape
             && end.is_some_and(|end| end <= extents.iter().map(|extent| extent.len).sum())
             && extents.iter().all(|extent| extent.len > 0)
             && self.records.iter().all(|record| record.version < u64::MAX)
@@ -209,18 +229,21 @@ impl Header {
     }
 }
 
-/// A header counts only on its own volume and at its own offset, so no payload can pose as one.
+/// The initial value of a header's checksum. It makes the header valid only on its own volume and
+/// at its own offset, so that a copy of it inside a payload is not taken for a group.
 pub fn seed(volume: u64, offset: u64) -> u32 {
     tensortier_platform::checksum::of([&volume.to_le_bytes()[..], &offset.to_le_bytes()])
 }
 
-/// A group begins with its number of records, a mark for each, and its sealed header.
+/// Encodes the *start* of a new group: its number of records, a live mark for each, and its sealed
+/// header.
 pub fn group_start(records: usize, sealed: &[u8]) -> Vec<u8> {
     [&(records as u16).to_le_bytes()[..], &vec![0xff; records], sealed].concat()
 }
 
-/// Without marks, erases the group. Nothing else in its first page changes, so a torn write of that
-/// leaves each record either whole or dead.
+/// Sets the marks in a group's first page. An empty `live` erases the group, by zeroing its count,
+/// its marks and its magic. Nothing else in the page changes, so a torn write of it leaves each
+/// record either whole or dead.
 pub fn set_marks(page: &mut [u8], live: &[bool]) {
     if live.is_empty() {
         let marks = split_marks(page).map_or(0, |(marks, _)| marks.len().min(MAX_RECORDS));
@@ -243,27 +266,32 @@ pub fn group_start_len(page: &[u8]) -> Option<usize> {
     Some(len).filter(|&len| len as u64 <= GROUP_BYTES)
 }
 
-/// Whether a header that may be damaged says that it belongs at `offset`, as no payload would.
-pub fn claims_offset(bytes: &[u8], offset: u64) -> bool {
+/// Whether `bytes` look like a header whose first extent is at `offset`, whatever its checksum.
+/// This tells a damaged header from a payload.
+pub fn names_offset(bytes: &[u8], offset: u64) -> bool {
     let body =
         group_start_len(bytes).and_then(|_| split_marks(bytes)?.1.get(envelope::FRAME_BYTES..));
-    // The round, the number of runs, and the first one's start.
+    // The flush, the number of runs, and the first one's start.
     let start = body.and_then(|body| {
         bincode::decode_from_slice::<(u64, u64, u32), _>(body, bincode::config::standard()).ok()
     });
     start.is_some_and(|((_, _, page), _)| u64::from(page) * PAGE_BYTES == offset)
 }
 
-/// A group that has been found. Its header stays encoded, which takes half the memory.
+/// A group that a start has found. Its header stays encoded, which takes half the memory.
 #[derive(Debug, Clone)]
 pub struct StoredGroup {
     pub offset: u64,
+    /// Whether each record is live.
     pub live: Vec<bool>,
-    /// Empty once [`StoredGroup::keep_header_within`] has dropped it.
+    /// The sealed header. It is empty once [`StoredGroup::keep_header_within`] has dropped it.
     pub sealed: Vec<u8>,
-    pub round: u64,
+    /// The number of the flush that wrote the group.
+    pub flush: u64,
+    /// The version of its first record.
     pub first_version: u64,
-    /// Some payloads were never written whole, and their marks on disk do not say so yet.
+    /// Whether a crash has left some payloads partly written. `live` is false for those, but their
+    /// marks on disk are still set.
     pub torn: bool,
     seed: u32,
 }
@@ -279,17 +307,18 @@ impl StoredGroup {
         let seed = seed(volume, offset);
         let header: Header = envelope::unseal(GROUP, seed, &sealed).ok()?;
         let first_version = header.records.first()?.version;
-        let fitting = header.records.len() == live.len()
+        let is_valid = header.records.len() == live.len()
             && header.extents().first()?.offset == offset
-            && header.is_sound(sealed.len());
-        let round = header.round;
-        fitting.then_some((
-            Self { offset, live, sealed, round, first_version, torn: false, seed },
+            && header.is_valid(sealed.len());
+        let flush = header.flush;
+        is_valid.then_some((
+            Self { offset, live, sealed, flush, first_version, torn: false, seed },
             header,
         ))
     }
 
-    /// Reads the first [`group_start_len`] bytes of a group. A flipped bit changes no mark.
+    /// Parses the first [`group_start_len`] bytes of a group. A mark is read by the majority of its
+    /// bits, so one flipped bit does not change it.
     pub fn parse(volume: u64, offset: u64, bytes: &[u8]) -> Option<(Self, Header)> {
         let (marks, sealed) = split_marks(bytes)?;
         Self::new(
@@ -300,10 +329,11 @@ impl StoredGroup {
         )
     }
 
-    /// Takes the header's size from `room`, or drops the header, which then has to be read again.
-    pub fn keep_header_within(&mut self, room: &mut u64) {
-        match room.checked_sub(self.sealed.len() as u64) {
-            Some(left) => *room = left,
+    /// Subtracts the header's size from `budget` if it fits. Otherwise it drops the header, which
+    /// then has to be read again.
+    pub fn keep_header_within(&mut self, budget: &mut u64) {
+        match budget.checked_sub(self.sealed.len() as u64) {
+            Some(left) => *budget = left,
             None => self.sealed = Vec::new(),
         }
         self.sealed.shrink_to_fit();
@@ -312,7 +342,7 @@ impl StoredGroup {
     /// Takes back a header that was dropped. Returns false if `sealed` is not that one.
     pub fn restore_header(&mut self, volume: u64, sealed: Vec<u8>) -> bool {
         let found = Self::new(volume, self.offset, self.live.clone(), sealed);
-        let same = found.filter(|(group, _)| group.round == self.round);
+        let same = found.filter(|(group, _)| group.flush == self.flush);
         same.map(|(group, _)| self.sealed = group.sealed).is_some()
     }
 
@@ -340,7 +370,7 @@ mod tests {
                 durable: false,
             };
             let header = Header {
-                round: 1,
+                flush: 1,
                 runs: pages.iter().map(|&count| (3, count)).collect(),
                 records: lens.iter().map(record).collect(),
             };

@@ -1,4 +1,6 @@
-//! The entry of the fuzzer, which could not guess a checksum.
+//! The fuzz target for the decoders of a volume's files.
+//!
+//! A fuzzer cannot guess a checksum, so its input is also wrapped in valid envelopes.
 
 use super::format::{self, GROUP, Intent, MANIFEST, Manifest, SUPERBLOCK, StoredGroup, Superblock};
 use super::transfer::locate;
@@ -6,6 +8,7 @@ use crate::tiers::envelope;
 use bincode::enc::write::Writer;
 use tensortier_platform::pages::PAGE_BYTES;
 
+/// Bytes that are encoded as they are, with no length before them.
 struct Encoded<'a>(&'a [u8]);
 
 impl bincode::Encode for Encoded<'_> {
@@ -17,7 +20,7 @@ impl bincode::Encode for Encoded<'_> {
     }
 }
 
-/// Reads `bytes` as they are, and as the body of an intact envelope.
+/// Decodes `bytes` as they are, and as the body of an intact envelope of each kind.
 pub fn fuzz_records(bytes: &[u8]) {
     let seal = |magic, seed, body| envelope::seal(magic, seed, &Encoded(body));
     let _ = envelope::unseal::<Manifest>(MANIFEST, 0, &seal(MANIFEST, 0, bytes));
@@ -31,9 +34,9 @@ pub fn fuzz_records(bytes: &[u8]) {
     }
 }
 
-/// What a start does with a group that it finds.
+/// Does what a start does with a group that it finds, and checks that its records are in bounds.
 fn read_group(bytes: &[u8], offset: u64) {
-    format::claims_offset(bytes, offset);
+    format::names_offset(bytes, offset);
     let start = format::group_start_len(bytes).and_then(|len| bytes.get(..len));
     let Some((group, header)) = start.and_then(|start| StoredGroup::parse(0, offset, start)) else {
         return;

@@ -1,4 +1,8 @@
-//! One path's files, behind the few operations that a simulation has to imitate.
+//! The files of one volume, behind the [`Medium`] trait.
+//!
+//! [`Directory`] implements it with a real directory of `file.paths`, and `FakeDisk` in memory for
+//! simulations. A medium moves bytes, and knows nothing of groups or checksums. Its calls block,
+//! and the volume's writer and readers make them at the same time.
 
 use super::private;
 use super::registry::PathRecord;
@@ -17,62 +21,77 @@ use tensortier_platform::disk::{DeviceIo, Disk, Io};
 /// The names of all the node's files in a path begin with this.
 const PREFIX: &str = "tensortier.";
 const DATA: &str = "tensortier.data";
+/// The file in which the node's cluster membership keeps its note.
 pub const NOTE: &str = "tensortier.cluster";
-const INDEX: &str = "tensortier.index";
-/// Two, so that a flipped bit does not void every record.
+const CATALOG: &str = "tensortier.index";
+/// The manifest is stored twice, since no record counts without it, and one flipped bit would
+/// otherwise lose them all.
 pub const MANIFESTS: [&str; 2] = ["tensortier.namespaces", "tensortier.namespaces.copy"];
-/// A killed node keeps its lock until its last write has ended.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a start waits for a path's lock. A killed node keeps it until its last write has ended.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// One large data file, which is read and written at offsets, and a few small files beside it.
 pub trait Medium: Send + Sync + std::fmt::Debug {
     /// The directory, for messages.
     fn path(&self) -> &Path;
-    /// Transfers to and from the data file, in any order.
+    /// Carries out a batch of reads and writes of the data file, and returns once all have ended.
+    /// They may run in any order, but the results are in the order of `batch`. Offsets, lengths and
+    /// memory must be aligned to `BLOCK_BYTES`, as direct I/O requires.
     fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>>;
+    /// Makes all finished writes to the data file durable.
     fn sync(&self) -> io::Result<()>;
+    /// The length of the data file.
     fn size(&self) -> io::Result<u64>;
+    /// Sets the length of the data file, and reserves its space if the file system can.
     fn resize(&self, len: u64) -> io::Result<()>;
+    /// Reads one of the small files.
     fn read_file(&self, name: &str) -> io::Result<Vec<u8>>;
-    /// Atomically and durably.
+    /// Replaces one of the small files, atomically and durably.
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    /// The directory of the volume's catalog, or `None` if it has no catalog.
     fn index_dir(&self) -> Option<PathBuf>;
-    /// How bytes reach the disk, for the log.
+    /// The name of the I/O interface in use, such as io_uring, for the log.
     fn method(&self) -> &'static str;
 
-    /// Records, away from this disk, that the path has this volume and that the node needs it.
+    /// Records in the node's state directory which volume the node needs to find at this path.
+    /// `None` removes the record. See [`PathRecord`].
     fn record_in_use(&self, _volume: Option<u64>) {}
 
+    /// Like [`Medium::run`], but returns only the first error.
     fn run_all(&self, batch: &mut [Io<'_>]) -> io::Result<()> {
         self.run(batch).into_iter().collect()
     }
 
-    /// The GPU tier's memory, if [`Medium::run_on_gpu`] reaches it.
+    /// The GPU tier, if [`Medium::run_on_gpu`] can reach its memory.
     fn gpu(&self) -> Option<&GpuTier> {
         None
     }
 
+    /// Like [`Medium::run_all`], but between the data file and GPU memory, through cuFile.
     fn run_on_gpu(&self, _batch: &mut [DeviceIo<'_>]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }
 
+/// A directory of `file.paths`. It is locked against other nodes for as long as this lives.
 pub struct Directory {
     path: PathBuf,
-    /// Holds the lock, like the data file.
+    /// The directory itself, opened to lock it and to sync its entries.
     handle: File,
+    /// The data file, which is locked too. It runs batches with io_uring, POSIX calls or cuFile.
     disk: Disk,
     gpu: Option<Arc<GpuTier>>,
     record: Option<PathRecord>,
     /// How many directories of the path this start has created.
-    created: usize,
+    created_dirs: usize,
 }
 
 fn lock(file: &File) -> io::Result<()> {
     let start = Instant::now();
     loop {
         match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_PATIENCE => {
-                std::thread::sleep(LOCK_PATIENCE / 100)
+            Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_TIMEOUT => {
+                std::thread::sleep(LOCK_TIMEOUT / 100)
             }
             locked => return Ok(locked?),
         }
@@ -80,7 +99,8 @@ fn lock(file: &File) -> io::Result<()> {
 }
 
 impl Directory {
-    /// Fails with `WouldBlock` if another node has it.
+    /// Opens and locks the directory and its data file, and creates them if they are missing. Fails
+    /// with `WouldBlock` if another node has them locked.
     pub fn open(path: &Path, io_uring: bool, record: Option<PathRecord>) -> io::Result<Self> {
         let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
         private::create_private_dir(path)?;
@@ -98,11 +118,12 @@ impl Directory {
             disk: Disk::new(data, io_uring),
             gpu: None,
             record,
-            created: missing,
+            created_dirs: missing,
         })
     }
 
-    /// Has cuFile move the GPU tier's bytes, and with `for_host` all others too.
+    /// Enables GPUDirect Storage: cuFile then moves the bytes to and from the GPU tier. With
+    /// `for_host`, it also moves those to and from DRAM.
     pub fn use_gds(
         &mut self,
         gpu: Option<Arc<GpuTier>>,
@@ -117,12 +138,13 @@ impl Directory {
 }
 
 impl Drop for Directory {
-    /// A start that was refused must leave nothing where a disk is going to be mounted.
+    /// Removes what this start has created, if the volume was never formatted. A start that was
+    /// refused must leave nothing where a disk is going to be mounted.
     fn drop(&mut self) {
         if self.size().is_ok_and(|bytes| bytes == 0)
             && fs::remove_file(self.path.join(DATA)).is_ok()
         {
-            let _ = self.path.ancestors().take(self.created).try_for_each(fs::remove_dir);
+            let _ = self.path.ancestors().take(self.created_dirs).try_for_each(fs::remove_dir);
         }
     }
 }
@@ -144,6 +166,7 @@ impl Medium for Directory {
 
     fn sync(&self) -> io::Result<()> {
         self.disk.file().sync_data()?;
+        // Writes to a deleted file succeed, but the next start would not find them.
         match self.disk.file().metadata()?.nlink() {
             0 => Err(io::Error::other(format!("{DATA} has been deleted"))),
             _ => Ok(()),
@@ -159,7 +182,7 @@ impl Medium for Directory {
         let before = self.size()?;
         match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, len) {
             Ok(()) | Err(Errno::OPNOTSUPP) => file.set_len(len),
-            // What it did get would leave the disk full.
+            // Give back the space that was allocated before the failure, or the disk stays full.
             Err(error) => file.set_len(before).and(Err(error.into())),
         }
     }
@@ -173,16 +196,16 @@ impl Medium for Directory {
     }
 
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let draft = self.path.join(format!("{name}.new"));
-        let mut file = private::open(&draft, true)?;
+        let temporary = self.path.join(format!("{name}.new"));
+        let mut file = private::open(&temporary, true)?;
         file.write_all(bytes)?;
         file.sync_data()?;
-        fs::rename(draft, self.path.join(name))?;
+        fs::rename(temporary, self.path.join(name))?;
         self.handle.sync_all()
     }
 
     fn index_dir(&self) -> Option<PathBuf> {
-        Some(self.path.join(INDEX))
+        Some(self.path.join(CATALOG))
     }
 
     fn record_in_use(&self, volume: Option<u64>) {

@@ -1,4 +1,4 @@
-//! Keeps the node's files from other users, whatever the umask.
+//! Keeps other users of the host from reading the node's files, whatever the umask.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
@@ -10,7 +10,7 @@ const DIR_MODE: u32 = 0o700;
 const FILE_MODE: u32 = 0o600;
 const STICKY: u32 = 0o1000;
 
-/// Creates a directory and its missing parents, for this user alone.
+/// Creates a directory and its missing parents, accessible only to this user.
 pub fn create_private_dir(dir: &Path) -> io::Result<()> {
     let missing: Vec<_> =
         dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
@@ -21,12 +21,12 @@ pub fn create_private_dir(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Opens a file to read and write, and creates it if it is missing.
+/// Opens a file for reading and writing, creates it if it is missing, and makes it private.
 pub fn open(path: &Path, truncate: bool) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true).truncate(truncate).mode(FILE_MODE);
     let file = options.open(path)?;
-    // A file system that refuses this has been reported at the start, by `restrict_own`.
+    // If the file system refuses this, `restrict_own` has already logged that at the start.
     let _ = file.set_permissions(Permissions::from_mode(FILE_MODE));
     Ok(file)
 }
@@ -46,8 +46,9 @@ pub fn restrict(path: &Path) {
     }
 }
 
-/// Makes the entries of `dir` private whose names begin with `prefix`, and `dir` too if it has no
-/// others. One that serves more than the node, such as `/tmp` or a home, is not the node's to close.
+/// Makes private the entries of `dir` whose names begin with `prefix`. It makes `dir` itself
+/// private too, unless that has other entries or is sticky: a shared directory, such as `/tmp` or a
+/// home directory, must stay open to its other users.
 pub fn restrict_own(dir: &Path, prefix: &str) {
     let Ok(entries) = fs::read_dir(dir) else { return };
     let mut is_shared = dir.metadata().is_ok_and(|it| it.permissions().mode() & STICKY != 0);
@@ -59,7 +60,8 @@ pub fn restrict_own(dir: &Path, prefix: &str) {
         }
     }
     if !is_shared {
-        // A volume's root often belongs to another user. The files in it are private all the same.
+        // This often fails, since a mount point belongs to another user. The files in it are
+        // private all the same.
         let _ = fs::set_permissions(dir, Permissions::from_mode(DIR_MODE));
     }
 }

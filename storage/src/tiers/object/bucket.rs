@@ -1,4 +1,9 @@
-//! One bucket behind several endpoints. An endpoint that does not answer is left alone for a while.
+//! One S3 bucket, which may be reached through several endpoints.
+//!
+//! A *request* is one operation on an object, and consists of *steps*, each of which has a timeout
+//! of its own. [`Bucket::request`] tries it at each endpoint in order, and skips for a while any
+//! endpoint that has not answered. Dropping a request's future abandons it, but the service may
+//! still carry it out.
 
 use super::failure::{Backoff, Failure, is_missing_object};
 use super::settings::ObjectSettings;
@@ -11,11 +16,11 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-/// How long an endpoint that has not answered is left alone.
+/// How long requests skip an endpoint that has not answered.
 pub const ENDPOINT_BACKOFF: Duration = Duration::from_secs(2);
 /// An upload that is slower than this counts as stalled.
 const MIN_BYTES_PER_SECOND: u64 = 1 << 20;
-/// Errors that the service answers with are logged at most this often. The counter has them all.
+/// Error answers are logged at most this often. [`Bucket::errors`] counts all of them.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -29,21 +34,27 @@ pub enum OpenError {
 pub struct Endpoint {
     url: String,
     pub s3: AmazonS3,
-    /// What it takes to make another client cheaply.
+    /// This and the next two fields serve to build a client with other headers that shares the
+    /// connections. See `Endpoint::complete`.
     pub builder: AmazonS3Builder,
     pub options: ClientOptions,
     pub connections: HttpClient,
+    /// Requests skip the endpoint until this time. It is `None` while the endpoint answers.
     backoff_until: Mutex<Option<Instant>>,
 }
 
 pub struct Bucket {
     endpoints: Vec<Endpoint>,
     timeout: Duration,
+    /// How many errors there have been, for the node's statistics.
     pub errors: AtomicU64,
+    /// Whether the service honours conditional writes, once that has been tested.
     pub has_conditions: OnceCell<bool>,
-    logged: Mutex<Option<Instant>>,
+    last_logged: Mutex<Option<Instant>>,
 }
 
+/// A builder with the credentials of the environment. Only with `from_instance` may it ask the
+/// cloud instance for some.
 fn with_credentials(from_instance: bool) -> Result<AmazonS3Builder, OpenError> {
     // A variable whose value came from a file often ends in a newline.
     let variable = |name| {
@@ -68,7 +79,8 @@ fn with_credentials(from_instance: bool) -> Result<AmazonS3Builder, OpenError> {
         builder =
             builder.with_config(name.to_lowercase().parse().expect("object_store knows it"), value);
     }
-    // Left to itself, the library would ask the instance's metadata service.
+    // Without credentials, requests go unsigned. Otherwise object_store would ask the instance's
+    // metadata service for some.
     Ok(builder.with_skip_signature(!from_instance && variable(names[0]).is_none()))
 }
 
@@ -95,12 +107,12 @@ impl Bucket {
             if let Some(region) = &settings.region {
                 builder = builder.with_region(region);
             }
-            let refuse =
+            let invalid =
                 |source| OpenError::Endpoint { url: url.clone(), source: Box::new(source) };
             Ok(Endpoint {
                 url: url.clone(),
-                s3: builder.clone().build().map_err(refuse)?,
-                connections: ReqwestConnector::default().connect(&options).map_err(refuse)?,
+                s3: builder.clone().build().map_err(invalid)?,
+                connections: ReqwestConnector::default().connect(&options).map_err(invalid)?,
                 builder,
                 options,
                 backoff_until: Mutex::default(),
@@ -112,23 +124,23 @@ impl Bucket {
             timeout: settings.timeout,
             errors: 0.into(),
             has_conditions: OnceCell::new(),
-            logged: Mutex::default(),
+            last_logged: Mutex::default(),
         })
     }
 
-    /// Bounds one step of a request, which sends `bytes`.
+    /// Runs one step with the timeout, which is extended by the time allowed for sending `bytes`.
     pub async fn step<T>(
         &self,
         bytes: usize,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let limit = self.timeout + Duration::from_secs(bytes as u64 / MIN_BYTES_PER_SECOND);
-        let silent =
+        let timed_out =
             |_| Error::Generic { store: "S3", source: format!("no answer in {limit:?}").into() };
-        tokio::time::timeout(limit, work).await.map_err(silent)?
+        tokio::time::timeout(limit, work).await.map_err(timed_out)?
     }
 
-    /// [`Bucket::step`], for a write. While that is throttled it is repeated, for up to the timeout.
+    /// Like [`Bucket::step`], but repeats a write that is throttled, until the timeout has passed.
     pub async fn write_step<T, F: Future<Output = Result<T, Error>>>(
         &self,
         bytes: usize,
@@ -146,7 +158,8 @@ impl Bucket {
         }
     }
 
-    /// Tries the endpoints in order. `None` means that there is no such object.
+    /// Calls `attempt` with each endpoint in order, until one succeeds. `Ok(None)` means that there
+    /// is no such object. If all fail, the error is the greatest of their failures.
     pub async fn request<'a, T, F>(
         &'a self,
         mut attempt: impl FnMut(&'a Endpoint) -> F,
@@ -160,7 +173,8 @@ impl Bucket {
                 if Instant::now() < *until {
                     continue;
                 }
-                // This request alone finds out whether it is back.
+                // This request tests whether the endpoint is back, and the others go on skipping it
+                // meanwhile.
                 *until = Instant::now() + self.timeout;
             }
             match attempt(endpoint).await {
@@ -176,7 +190,8 @@ impl Bucket {
         Err(failure)
     }
 
-    /// Backs off from an endpoint only if it gave no answer. Any other error fails just this request.
+    /// Counts, logs and classifies an error. It starts a backoff only if the endpoint gave no
+    /// answer, since any other error may concern just this request.
     fn note_error(&self, endpoint: &Endpoint, error: &Error) -> Failure {
         self.errors.fetch_add(1, Ordering::Relaxed);
         let failure = Failure::of(error);
@@ -188,9 +203,9 @@ impl Bucket {
             return failure;
         }
         endpoint.note_answer();
-        let mut logged = self.logged.lock();
-        if logged.is_none_or(|logged| logged.elapsed() >= LOG_INTERVAL) {
-            *logged = Some(Instant::now());
+        let mut last_logged = self.last_logged.lock();
+        if last_logged.is_none_or(|last_logged| last_logged.elapsed() >= LOG_INTERVAL) {
+            *last_logged = Some(Instant::now());
             tracing::error!(
                 endpoint = endpoint.url,
                 ?error,
@@ -202,6 +217,7 @@ impl Bucket {
 }
 
 impl Endpoint {
+    /// Ends the endpoint's backoff, if it has one.
     fn note_answer(&self) {
         if self.backoff_until.lock().take().is_some() {
             tracing::info!(endpoint = self.url, "the object store answers again");

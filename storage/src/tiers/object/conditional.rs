@@ -10,14 +10,18 @@ use object_store::{
 };
 use reqwest::header::{IF_MATCH, IF_NONE_MATCH};
 
+/// What must be true of an object for a write to replace it.
 #[derive(Debug, Clone)]
 pub enum Condition {
+    /// The write is unconditional.
     None,
+    /// The object does not exist.
     Absent,
     /// The object has this ETag.
     Is(String),
 }
 
+/// Gives a new S3 client an existing pool of connections.
 #[derive(Debug)]
 struct SharedConnections(HttpClient);
 
@@ -27,7 +31,8 @@ impl HttpConnector for SharedConnections {
     }
 }
 
-/// Whether a write has taken place. S3 answers 409 to one of two that race.
+/// Turns a failed condition into `Ok(false)`. That includes the 409 which S3 answers to one of two
+/// conditional writes that race.
 fn is_written<T>(answer: Result<T, Error>) -> Result<bool, Error> {
     match answer {
         Ok(_) => Ok(true),
@@ -37,7 +42,7 @@ fn is_written<T>(answer: Result<T, Error>) -> Result<bool, Error> {
 }
 
 impl Bucket {
-    /// Returns false if the condition does not hold.
+    /// Writes an object in one request. Returns false if the condition does not hold.
     pub async fn put(
         &self,
         endpoint: &Endpoint,
@@ -57,14 +62,15 @@ impl Bucket {
         is_written(self.write_step(payload.content_length(), put).await)
     }
 
-    /// Writes a small object whatever is in its place, at the first endpoint that takes it.
+    /// Writes a small object unconditionally, at the first endpoint that accepts it.
     pub async fn overwrite(&self, path: &Path, bytes: &[u8]) -> Result<(), Failure> {
         let put = |endpoint| self.put(endpoint, path, bytes.into(), &Condition::None);
         if self.request(put).await? == Some(true) { Ok(()) } else { Err(Failure::Refused) }
     }
 
-    /// [`Bucket::put`], for an object in `count` parts, which `part` makes one at a time. It also
-    /// returns false if `part` gives none.
+    /// Like [`Bucket::put`], but as a multipart upload of `count` parts, which `part` produces one
+    /// at a time. It also returns false if `part` gives `None`. An upload that does not complete is
+    /// aborted, unless this future is dropped.
     pub async fn put_in_parts<F: Future<Output = Option<Vec<u8>>>>(
         &self,
         endpoint: &Endpoint,
@@ -97,8 +103,8 @@ impl Bucket {
         written
     }
 
-    /// Whether the service honours conditions, which some refuse and some ignore. The first call finds
-    /// out, by writes to `probe` that must all fail.
+    /// Whether the service honours conditional writes. Some services refuse them, and some ignore
+    /// the condition. The first call tests that on the object `probe`.
     pub async fn has_conditions(&self, probe: &Path) -> Result<bool, Failure> {
         let find_out = async || {
             let honoured =
@@ -114,6 +120,7 @@ impl Bucket {
         self.has_conditions.get_or_try_init(find_out).await.copied()
     }
 
+    /// Creates an object, and returns whether every write to it with a false condition then fails.
     async fn probe(&self, endpoint: &Endpoint, path: &Path) -> Result<bool, Error> {
         let content = || b"probe".to_vec();
         let part = |_| std::future::ready(Some(content()));
@@ -138,7 +145,8 @@ impl Bucket {
 }
 
 impl Endpoint {
-    /// object_store takes no condition here, so this uses a client that sends it with every request.
+    /// Completes a multipart upload if `condition` holds. object_store cannot attach a condition to
+    /// this call, so it builds a client that sends the condition's header with every request.
     async fn complete(
         &self,
         path: &Path,

@@ -1,4 +1,4 @@
-//! Telling a service that is down from one that is busy, and from an error about one object.
+//! Classifies the errors of S3 requests: the service is down, is busy, or has refused one request.
 
 use object_store::Error;
 use std::time::Duration;
@@ -6,23 +6,25 @@ use std::time::Duration;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Why no endpoint has served a request. That has been counted, and logged if it is news.
+/// Why no endpoint has served a request. The bucket has already counted and logged it. If endpoints
+/// fail in different ways, the latest of these variants is reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Failure {
-    /// The service could not be reached, or was silent.
+    /// The service could not be reached, or did not answer in time.
     Unreachable,
-    /// It answered this request with an error.
+    /// The service answered this request with an error.
     Refused,
-    /// It asked for fewer requests. S3 does so for reads and for writes apart.
+    /// The service asked for fewer requests. S3 throttles reads and writes separately.
     Throttled,
 }
 
-/// The HTTP status of the answer that an error stands for. object_store has it only in the message.
+/// The HTTP status behind an error, or `None` if there was no answer. It has to be parsed, since
+/// object_store gives it only in the message.
 pub fn status(error: &Error) -> Option<u16> {
     let message = error.to_string();
     match message.split_once("non-2xx status code: ") {
         Some((_, rest)) => rest.get(..3)?.parse().ok(),
-        // S3 may find an error after it has begun to answer the completion of an upload.
+        // S3 may report that the completion of an upload has failed in the body of a 200 answer.
         None => message.contains("returned error response").then_some(200),
     }
 }
@@ -38,11 +40,13 @@ impl Failure {
     }
 }
 
+/// Whether the error means that the object does not exist. A missing bucket is a failure instead.
 pub fn is_missing_object(error: &Error) -> bool {
     matches!(error, Error::NotFound { source, .. } if !source.to_string().contains("NoSuchBucket"))
 }
 
-/// Pauses that double, with jitter so that those who were throttled together do not return together.
+/// Pauses that double in length. They have jitter, so that requests which were throttled together
+/// are not retried together.
 pub struct Backoff(Duration);
 
 impl Default for Backoff {

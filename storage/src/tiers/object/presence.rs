@@ -1,4 +1,4 @@
-//! Which objects are known to exist, so that repeated lookups send no request.
+//! The presence cache: which objects are known to exist, so that repeated lookups send no request.
 
 use super::settings::PresenceSettings;
 use crate::time::Timestamp;
@@ -17,8 +17,10 @@ fn heap_bytes((stat, _): &(Stat, Timestamp)) -> u64 {
     ENTRY_BYTES + stat.layout.as_bytes().len() as u64
 }
 
+/// An LRU cache that is limited both in entries and in bytes.
 pub struct Presence {
-    /// Each with the time until which it is believed.
+    /// Each object's description, and when that entry expires. It is `None` if the cache is
+    /// disabled.
     known: Option<LruCache<ObjectId, (Stat, Timestamp)>>,
     ttl: Duration,
     bytes: u64,
@@ -43,7 +45,8 @@ impl Presence {
         (until > now).then_some(stat)
     }
 
-    /// `expiry` is the value's own, which may come before the cache's ttl has passed.
+    /// Records that an object exists, until the cache's ttl has passed or the value's own `expiry`
+    /// has come.
     pub fn note(&mut self, id: ObjectId, stat: Stat, expiry: Timestamp, now: Timestamp) {
         let Some(known) = &mut self.known else { return };
         let entry = (stat, expiry.min(now.after(self.ttl)));
@@ -68,7 +71,7 @@ mod tests {
     use tensortier_common::{Layout, Tier};
 
     #[test]
-    fn knowledge_is_bounded_and_ends_with_its_time_or_its_value() {
+    fn entries_are_limited_in_number_and_expire_with_the_ttl_or_their_value() {
         let at = |seconds| Timestamp::default().after(Duration::from_secs(seconds));
         let settings = PresenceSettings {
             max_keys: 2,
@@ -94,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn knowledge_stays_within_its_bytes() {
+    fn entries_stay_within_the_byte_limit() {
         let mut presence = Presence::new(&PresenceSettings::default(), 10 * ENTRY_BYTES);
         for generation in (0..100).chain(95..100) {
             let stat = Stat::new(1, Layout::default(), Tier::Object);
