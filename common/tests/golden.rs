@@ -1,5 +1,5 @@
-//! The bytes of protocol version 2. A line of `frames.txt` never changes, since peers of other
-//! releases send it and expect it.
+//! The encoded bytes of every message of protocol version 2. A line of `frames.txt` may never
+//! change, since peers of other releases send it and expect it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,15 +1,22 @@
-use crate::{Direction, Etcd, Node, Relay, command, eventually, free_address, options};
+//! A cluster of node processes on a real etcd, with links that a test can close.
+
+use crate::{
+    CommandError, Direction, Etcd, Node, Relay, command, eventually, free_address, options,
+    stdout_of,
+};
 use std::net::TcpStream;
 use std::time::Duration;
 use tempfile::TempDir;
 use tensortier_client::{Client, ClusterReport, NamespaceKind, NodeState, Options, Transport};
 
+/// The membership lease of the nodes, unless their settings give another.
 pub const LEASE: Duration = Duration::from_secs(2);
 /// The settings of a node with a file tier.
 pub const FILES: &str = "file.paths = 'a'\nfile.capacity = '64M'";
 const POLL: Duration = Duration::from_millis(20);
 
-/// Node processes on a real etcd. Each is reached by its peers, and reaches etcd, through a relay.
+/// Each node is reached by its peers through one relay, and reaches etcd through another. Clients
+/// connect directly. Methods name a node by its index in `nodes`.
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub etcd: Etcd,
@@ -21,11 +28,12 @@ pub struct Cluster {
 fn set_link(link: &Relay, open: bool) {
     [Direction::ToNode, Direction::ToClient]
         .into_iter()
-        .for_each(|way| link.allow(way, if open { usize::MAX } else { 0 }));
+        .for_each(|direction| link.allow(direction, if open { usize::MAX } else { 0 }));
 }
 
 impl Cluster {
-    /// `settings` are dotted lines of TOML, for every node. `{index}` stands for its index, and `{relay}`
+    /// Starts `size` nodes, and waits until they have settled. `settings` are lines of TOML with
+    /// dotted keys, for every node. In them, `{index}` stands for the node's index, and `{relay}`
     /// for the address at which its peers reach it.
     pub async fn start(size: usize, settings: &str) -> Self {
         let mut cluster = Self::empty(settings).await;
@@ -47,16 +55,17 @@ impl Cluster {
         }
     }
 
-    /// For the nodes that are added later.
+    /// Replaces the settings for the nodes that are added later.
     pub fn configure(&mut self, settings: &str) {
         self.settings = settings.into();
     }
 
+    /// Adds a node, and waits until it is ready.
     pub async fn add(&mut self) {
         self.spawn(tempfile::tempdir().unwrap()).await.until_logged("ready").await;
     }
 
-    /// Its id is `n` and its index.
+    /// Adds a node in `dir`, and does not wait. Its id is `n` followed by its index.
     pub async fn spawn(&mut self, dir: TempDir) -> &mut Node {
         let address = free_address();
         let etcd = Relay::to(self.etcd.address).await;
@@ -105,6 +114,7 @@ impl Cluster {
         self.peer_links.iter().for_each(|link| link.block_node(incarnation));
     }
 
+    /// Opens or closes the link by which its peers reach one node.
     pub fn link_to_peers(&self, node: usize, open: bool) {
         set_link(&self.peer_links[node], open);
     }
@@ -113,27 +123,29 @@ impl Cluster {
         self.connect(options(Transport::Tcp, NamespaceKind::Retained)).await
     }
 
-    pub async fn until_state(&self, witness: usize, node: usize, state: NodeState) {
+    pub async fn until_state(&self, observer: usize, node: usize, state: NodeState) {
         let id = format!("n{node}");
-        let is_so =
+        let holds =
             |report: &ClusterReport| report.nodes.iter().any(|it| it.id == id && it.state == state);
-        self.until(witness, &format!("{id} is {state}"), is_so).await;
+        self.until(observer, &format!("{id} is {state}"), holds).await;
     }
 
-    /// Waits until `witness` has all keys available, and `up` nodes up.
-    pub async fn until_available(&self, witness: usize, up: usize) {
-        let is_so = |report: &ClusterReport| {
+    /// Waits until `observer` reports that all slots are available, and that `up` nodes are not
+    /// down.
+    pub async fn until_available(&self, observer: usize, up: usize) {
+        let holds = |report: &ClusterReport| {
             report.unavailable_slots == 0
                 && report.nodes.iter().filter(|it| it.state != NodeState::Down).count() == up
         };
-        self.until(witness, "all keys are available", is_so).await;
+        self.until(observer, "all keys are available", holds).await;
     }
 
     pub fn link_to_etcd(&self, node: usize, open: bool) {
         set_link(&self.etcd_links[node], open);
     }
 
-    /// Between all nodes. What a closed link holds back arrives when it opens.
+    /// Opens or closes the links between all nodes. What a closed link holds back arrives when it
+    /// opens.
     pub fn link_peers(&self, open: bool) {
         self.peer_links.iter().for_each(|link| set_link(link, open));
     }
@@ -146,45 +158,46 @@ impl Cluster {
         Client::connect(&self.addresses(), options).await.unwrap()
     }
 
-    fn report(&self, witness: usize) -> Option<ClusterReport> {
+    /// The cluster as one node sees it, or `None` if that node does not answer.
+    fn report(&self, observer: usize) -> Option<ClusterReport> {
         // The map may not show yet that a node has been killed.
         let node =
-            Some(&self.nodes[witness]).filter(|node| TcpStream::connect(node.admin).is_ok())?;
+            Some(&self.nodes[observer]).filter(|node| TcpStream::connect(node.admin).is_ok())?;
         serde_json::from_str(&node.http_get("/v1/cluster", "").1).ok()
     }
 
-    /// Waits until the map, as `witness` has it, is so.
-    pub async fn until(&self, witness: usize, what: &str, holds: impl Fn(&ClusterReport) -> bool) {
+    /// Waits until the cluster, as the node `observer` sees it, satisfies `holds`.
+    pub async fn until(&self, observer: usize, what: &str, holds: impl Fn(&ClusterReport) -> bool) {
         eventually(what, async || {
             tokio::time::sleep(POLL).await;
-            self.report(witness).is_some_and(|report| holds(&report))
+            self.report(observer).is_some_and(|report| holds(&report))
         })
         .await;
     }
 
     /// Waits until `up` nodes share the slots, none is moving, and each of those nodes knows it.
     pub async fn until_settled(&self, up: usize) {
-        let sharing = |report: ClusterReport| {
+        let up_if_stable = |report: ClusterReport| {
             let serving = report.nodes.into_iter().filter(|node| node.state == NodeState::Up);
             let indices: Vec<usize> = serving.map(|node| node.id[1..].parse().unwrap()).collect();
-            let rests = report.moving_slots + report.unavailable_slots == 0;
-            (rests && indices.len() == up).then_some(indices)
+            let is_stable = report.moving_slots + report.unavailable_slots == 0;
+            (is_stable && indices.len() == up).then_some(indices)
         };
         eventually("the cluster has settled", async || {
             tokio::time::sleep(POLL).await;
-            let seen_by = |witness| self.report(witness).and_then(sharing);
+            let seen_by = |observer| self.report(observer).and_then(up_if_stable);
             let first = (0..self.nodes.len()).find_map(seen_by);
             first.is_some_and(|all| all.iter().all(|&one| seen_by(one).as_ref() == Some(&all)))
         })
         .await;
     }
 
-    /// Runs the command against the first node that runs. Returns standard output, or else standard error.
-    pub async fn run(&self, args: &[&str]) -> Result<String, String> {
+    /// Runs the `tensortier` command against the first node that is running, and returns its
+    /// standard output.
+    pub async fn run(&self, args: &[&str]) -> Result<String, CommandError> {
         let mut command = command();
         command.args(args).args(["--address", &self.addresses().join(",")]);
         let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+        stdout_of(output)
     }
 }

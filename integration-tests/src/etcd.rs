@@ -1,3 +1,5 @@
+//! A real etcd, which a test can stop, back up and restore.
+
 use crate::{Process, copy_dir, eventually, free_address};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Output};
@@ -7,7 +9,7 @@ use tempfile::TempDir;
 pub struct Etcd {
     pub address: SocketAddr,
     pub process: Process,
-    /// Flags of `etcdctl` that reach it.
+    /// The flags with which `etcdctl` reaches this member.
     pub access: Vec<String>,
     command: Command,
     dir: TempDir,
@@ -73,7 +75,7 @@ impl Etcd {
     }
 
     pub async fn until_healthy(&self) {
-        // etcdctl waits a second before it dials again, so it is run only once the port is open.
+        // etcdctl waits a second before it connects again, so it is run only once the port is open.
         eventually("etcd is healthy", async || {
             TcpStream::connect(self.address).is_ok() && self.try_ctl(&["get", "k"]).status.success()
         })
@@ -86,14 +88,14 @@ impl Etcd {
         status[0]["Status"]["leader"] == status[0]["Status"]["header"]["member_id"]
     }
 
-    /// Keeps a copy of its data, which takes a restart.
+    /// Stops the member, copies its data, and starts it again.
     pub async fn back_up(&mut self) {
         self.process.kill();
         copy_dir(&self.dir.path().join("data"), &self.dir.path().join("backup"));
         self.restart().await;
     }
 
-    /// Starts it from its backup, or empty if it has none. The backup is used up.
+    /// Restarts the member from its backup, or empty if it has none. That uses the backup up.
     pub async fn restore(&mut self) {
         self.process.kill();
         std::fs::remove_dir_all(self.dir.path().join("data")).unwrap();

@@ -12,6 +12,7 @@ async fn assert_value(client: &Client, key: &str, version: Option<u32>) {
     assert_eq!(found, version.map(|version| format!("{key} v{version} ").repeat(100)));
 }
 
+/// Asserts that the client finds the fixtures' retained values, and none that they had removed.
 pub async fn assert_retained_is_whole(client: &Client) {
     for number in 0..24 {
         let version = (number < 20).then_some(if number < 4 { 2 } else { 1 });
@@ -19,6 +20,7 @@ pub async fn assert_retained_is_whole(client: &Client) {
     }
 }
 
+/// Asserts that the client finds the fixtures' cache entries.
 pub async fn assert_cache_is_whole(client: &Client) {
     for number in 0..6 {
         assert_value(client, &format!("c{number}"), Some(1)).await;

@@ -1,15 +1,18 @@
-//! The `tensortier` command, built beside the tests so that it is never stale, and clients and
-//! agents for them to kill.
+//! The program `test-process`, which the tests run as the `tensortier` command. It is built with
+//! the tests, so it is never out of date.
+//!
+//! With the argument `client-half-put`, `client-pin` or `agent`, it is instead a client or an agent
+//! for a test to kill. The variables `BLOCK_IO_URING` and `FAIL_DISK_AT` make system calls fail.
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 use tensortier_client::{Client, Memory, NamespaceKind, Transport, Value, agent};
-use tensortier_integration_tests::{MIB, MINUTE, SHORT, content, large, options, start};
+use tensortier_integration_tests::{MIB, MINUTE, SHORT, content, large, options, start_until};
 
 fn main() -> ExitCode {
-    // In a container, the parent is a helper that does not stay.
+    // Die with the test. In a container there is no parent to follow.
     if getppid().is_some() {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     }
@@ -17,7 +20,7 @@ fn main() -> ExitCode {
         fail_system_calls(&[libc::SYS_io_uring_setup], libc::EPERM);
     }
     if let Some(trigger) = std::env::var_os("FAIL_DISK_AT") {
-        std::thread::spawn(move || fail_disk_once_there_is(trigger.as_ref()));
+        std::thread::spawn(move || fail_disk_when_file_appears(trigger.as_ref()));
     }
     let args: Vec<String> = std::env::args_os().map(|arg| arg.to_string_lossy().into()).collect();
     match &args[1..] {
@@ -31,8 +34,9 @@ fn main() -> ExitCode {
     }
 }
 
-/// Has every transfer of the `posix` backend answer EIO, from when the file appears.
-fn fail_disk_once_there_is(trigger: &Path) {
+/// Waits until `trigger` exists, and then makes every read, write and sync of the `posix` backend
+/// fail with EIO.
+fn fail_disk_when_file_appears(trigger: &Path) {
     use libc::*;
     while !trigger.exists() {
         std::thread::sleep(Duration::from_millis(20));
@@ -42,7 +46,7 @@ fn fail_disk_once_there_is(trigger: &Path) {
     eprintln!("the disk has died");
 }
 
-/// In all threads, as container runtimes do.
+/// Makes these calls fail in all threads, with a seccomp filter as container runtimes use.
 #[allow(unsafe_code, reason = "rustix cannot install a seccomp filter")]
 fn fail_system_calls(calls: &[libc::c_long], error: libc::c_int) {
     use libc::*;
@@ -67,7 +71,7 @@ fn fail_system_calls(calls: &[libc::c_long], error: libc::c_int) {
     assert_eq!(failed, 0);
 }
 
-/// Leaves its connection info and the address of its memory in `file`.
+/// Runs an agent, and writes its connection info and the address of its memory to `file`.
 #[tokio::main(flavor = "current_thread")]
 async fn target_agent(address: &str, transport: &str, file: &str) -> ! {
     let mut options = agent::Options::default();
@@ -81,6 +85,7 @@ async fn target_agent(address: &str, transport: &str, file: &str) -> ! {
     std::future::pending().await
 }
 
+/// Runs a client that stalls halfway through a put of `key`, or that pins it.
 #[tokio::main(flavor = "current_thread")]
 async fn client(role: &str, address: &str, transport: &str, key: &str) -> ! {
     let mut options = options(transport.parse().unwrap(), NamespaceKind::Cache);
@@ -93,7 +98,7 @@ async fn client(role: &str, address: &str, transport: &str, key: &str) -> ! {
     match role {
         "client-half-put" => {
             let put = client.put(key, Value::new(&bytes));
-            std::mem::forget(start(put, &client, |stats| stats.in_flight_bytes > 0).await);
+            std::mem::forget(start_until(put, &client, |stats| stats.in_flight_bytes > 0).await);
         }
         "client-pin" => drop(client.batch_pin(&[key], 60 * MINUTE).await.unwrap().check().unwrap()),
         _ => panic!("no such role"),

@@ -1,28 +1,14 @@
-use crate::{Process, command, content, eventually, options};
+//! One node in a process of its own, and ways to restart, damage and query it.
+
+use crate::{Process, command, content, eventually, free_address, options};
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicU16, Ordering};
 use tempfile::TempDir;
 use tensortier_client::{Client, NamespaceKind, NodeStats, Options, Transport};
-
-/// A loopback address of this process, with a port that the kernel never hands out by itself. It
-/// is therefore still free when a node restarts.
-pub fn free_address() -> SocketAddr {
-    free_addresses(1)
-}
-
-/// The first of `count` consecutive ones.
-pub fn free_addresses(count: u16) -> SocketAddr {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(0);
-    let [_, high, middle, low] = std::process::id().to_be_bytes();
-    // SeaweedFS names sockets after its ports, so those differ between processes too.
-    let port = 4000 + 100 * u16::from(low) + NEXT_PORT.fetch_add(count, Ordering::Relaxed);
-    ([127, high + 1, middle, low], port).into()
-}
 
 /// A node in a process of its own. Relative paths in its configuration start from [`Node::dir`].
 pub struct Node {
@@ -47,7 +33,7 @@ impl Node {
         node
     }
 
-    /// It does not wait.
+    /// Starts a node, and does not wait until it is ready.
     pub fn spawn(dir: TempDir, address: SocketAddr, config: &str) -> Self {
         std::fs::write(dir.path().join("node.toml"), config).unwrap();
         let admin = free_address();
@@ -55,19 +41,20 @@ impl Node {
         Self { process, dir, address, admin }
     }
 
-    /// For the next start.
+    /// Replaces the configuration for the next start.
     pub fn configure(&self, config: &str) {
         std::fs::write(self.path("node.toml"), config).unwrap();
     }
 
-    /// Tries to start another node from this directory, and returns why that failed.
+    /// Starts another node from this directory, asserts that it refuses to start, and returns its
+    /// log.
     pub async fn refusal(&self) -> String {
         let mut process = Process::spawn(&mut serve(self.dir(), free_address(), free_address()));
         assert_eq!(process.exit().await.code(), Some(1));
         process.log()
     }
 
-    /// Waits until nothing is on its way to a lower tier.
+    /// Waits until no value has yet to be written to a lower tier.
     pub async fn until_written(&self) {
         self.until("all is written", |stats| {
             stats.tiers.values().all(|tier| tier.pending_objects == 0)
@@ -75,16 +62,18 @@ impl Node {
         .await;
     }
 
-    /// Kills the process, unless it has ended, and starts another.
+    /// Kills the process unless it has ended, starts another, and waits until that is ready.
     pub async fn restart(&mut self) {
         self.respawn();
         self.until_logged("ready").await;
     }
 
+    /// Like [`Node::restart`], but does not wait.
     pub fn respawn(&mut self) {
         self.respawn_with(|_| {});
     }
 
+    /// Like [`Node::respawn`], with a changed command.
     pub fn respawn_with(&mut self, change: impl FnOnce(&mut Command)) {
         self.process.kill();
         let mut command = serve(self.dir(), self.address, self.admin);
@@ -92,7 +81,7 @@ impl Node {
         self.process = Process::spawn(&mut command);
     }
 
-    /// Starts the node again as its refusal to start without a disk suggests.
+    /// Restarts the node with the `--without-disk` flag that the log `refusal` suggests.
     pub async fn restart_without_disks(&mut self, refusal: &str) {
         let (_, rest) = refusal.split_once("--without-disk ").expect("it names the flag");
         let disks = rest.split_once('`').unwrap().0;
@@ -100,14 +89,14 @@ impl Node {
         self.until_logged("ready").await;
     }
 
-    /// Flips a bit of the key's first [`content`] in the data file of the path `a`. Returns false if
-    /// that does not have it.
+    /// Flips a bit of version 1 of the key's [`content`] in the data file of the path `a`. Returns
+    /// false if the file does not have that value.
     pub fn flip_bit_in(&self, key: &str, len: usize) -> bool {
         let path = self.path("a/tensortier.data");
         let found =
             memchr::memmem::find(&std::fs::read(&path).unwrap(), &content(key, 1, len)[..32]);
         let file = std::fs::File::options().write(true).open(path).unwrap();
-        // The first byte is that of the version.
+        // The first byte is the low byte of the version, which is 1.
         found.map(|at| file.write_all_at(&[0], at as u64).unwrap()).is_some()
     }
 
@@ -148,7 +137,8 @@ impl Node {
         self.exchange(&format!("{method} {path} HTTP/1.0\r\n{headers}\r\n"))
     }
 
-    /// The status and the JSON that answer `request`, which is a method and a path.
+    /// Sends a REST request, such as `GET /v1/config`, and returns the status and the JSON of the
+    /// answer.
     pub fn rest(&self, request: &str, body: &str) -> (u16, serde_json::Value) {
         let head = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len());
         let (status, answer) = self.exchange(&(head + body));
@@ -167,17 +157,19 @@ impl Node {
         serde_json::from_str(&self.http_get("/v1/stats", "").1).unwrap()
     }
 
+    /// Waits until the node's statistics satisfy `holds`.
     pub async fn until(&self, what: &str, holds: impl Fn(&NodeStats) -> bool) {
         eventually(what, async || holds(&self.stats())).await;
     }
 }
 
+/// The command that starts a node from `dir/node.toml`, with its socket and its state in `dir`.
 pub fn serve(dir: &Path, address: SocketAddr, admin: SocketAddr) -> Command {
     let mut serve = command();
     serve.args(["serve", "--listen", &address.to_string(), "--admin", &admin.to_string()]);
     serve.arg("--config").arg(dir.join("node.toml")).env("TENSORTIER_NODE_SOCKET_DIR", dir);
     serve.env("XDG_STATE_HOME", dir.join("state"));
-    // As they come out of a secret file.
+    // Each value ends in a newline, as it would if it came from a file of secrets.
     serve.envs(crate::s3::CREDENTIALS.map(|(name, value)| (name, format!("{value}\n"))));
     serve
 }

@@ -1,15 +1,47 @@
+//! Child processes, and their logs.
+
 use crate::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 use std::fs;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use tempfile::NamedTempFile;
 
-/// The `tensortier` command, with none of the caller's settings.
+/// The `tensortier` command (see `main.rs`), with an empty environment.
 pub fn command() -> Command {
     let test = std::env::current_exe().unwrap();
     let mut command = Command::new(test.ancestors().nth(2).unwrap().join("test-process"));
     command.env_clear().stdin(Stdio::null());
     command
+}
+
+/// Why a command has not succeeded.
+#[derive(Debug, thiserror::Error)]
+pub enum CommandError {
+    #[error("cannot start the command")]
+    Spawn(#[from] std::io::Error),
+    /// `output` is what the command has said about its failure.
+    #[error("the command has failed with {status}: {output}")]
+    Failed { status: ExitStatus, output: String },
+}
+
+impl CommandError {
+    /// What the command has said about its failure. Panics if it could not even be started.
+    pub fn output(&self) -> &str {
+        match self {
+            Self::Failed { output, .. } => output,
+            Self::Spawn(error) => panic!("cannot start the command: {error}"),
+        }
+    }
+}
+
+/// The standard output of a command that has succeeded, or else an error with its standard error.
+pub fn stdout_of(Output { status, stdout, stderr }: Output) -> Result<String, CommandError> {
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if status.success() {
+        Ok(text(stdout))
+    } else {
+        Err(CommandError::Failed { status, output: text(stderr) })
+    }
 }
 
 /// A child that is killed when this is dropped. If the test fails, the end of its log is printed.
@@ -26,7 +58,7 @@ impl Process {
         Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
     }
 
-    /// Waits until the child says that it is ready.
+    /// Starts a child, and waits until it has logged "ready".
     pub async fn ready(command: &mut Command) -> Self {
         let mut process = Self::spawn(command);
         process.until_logged("ready").await;
@@ -51,7 +83,7 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Returns once every thread has stopped.
+    /// Sends SIGSTOP, and returns once every thread has stopped.
     pub async fn pause(&self) {
         self.signal(Signal::STOP);
         eventually("the process has stopped", async || {
@@ -71,11 +103,13 @@ impl Process {
         self.child.wait().unwrap();
     }
 
+    /// Sends SIGTERM, and waits until the child has ended.
     pub async fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::TERM);
         self.exit().await
     }
 
+    /// Waits until the child has ended by itself.
     pub async fn exit(&mut self) -> ExitStatus {
         eventually("the process has ended", async || self.child.try_wait().unwrap().is_some())
             .await;

@@ -1,5 +1,7 @@
+//! A real S3 server, and direct access to its objects.
+
 use crate::Process;
-use crate::node::free_addresses;
+use crate::address::free_addresses;
 use std::net::SocketAddr;
 use std::process::Command;
 use tempfile::TempDir;
@@ -42,7 +44,7 @@ impl S3 {
         output.stdout
     }
 
-    /// The objects that hold values or tombstones.
+    /// The names of the objects that hold values or tombstones.
     pub fn objects(&self) -> Vec<String> {
         let listing = String::from_utf8(self.curl("?list-type=2", &[])).unwrap();
         let names = listing.split("<Key>").skip(1).map(|rest| rest.split_once('<').unwrap().0);

@@ -1,4 +1,4 @@
-//! A way to an S3 server on which a test can refuse requests, or have them land late.
+//! A proxy in front of an S3 server, with which a test can refuse requests or delay them.
 
 use crate::{eventually, free_address};
 use std::io;
@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+/// What the proxy does with a request.
 #[derive(Debug, Clone, Copy)]
 pub enum Treatment {
     Pass,
@@ -53,11 +54,12 @@ impl S3Proxy {
         Self { address, state, _task: task }
     }
 
-    /// `rule` gets each request's line and headers.
+    /// Lets `rule` decide on each later request, given its request line and headers.
     pub fn treat(&self, rule: impl FnMut(&str) -> Treatment + Send + 'static) {
         *self.state.rule.lock().unwrap() = Box::new(rule);
     }
 
+    /// How many requests are being held.
     pub fn held(&self) -> usize {
         self.state.held.load(Ordering::SeqCst)
     }

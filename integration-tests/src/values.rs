@@ -1,8 +1,11 @@
+//! Values whose bytes follow from their key and a version number, so that a test can check every
+//! byte, and tell which put a value came from.
+
 use tensortier_client::{Client, PutOptions, Status, Tier, Value};
 use tensortier_platform::checksum;
 
-/// Bytes that depend on the key and the write's number, and begin with that number. The fixture of
-/// format 1 holds some, so they never change.
+/// Random bytes that depend on the key and the version, and begin with the version. The fixture of
+/// format 1 holds some, so this function must never change.
 pub fn noise(key: &str, version: u32, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     let seed = u64::from(checksum::of([key.as_bytes()])) << 32 | u64::from(version);
@@ -20,7 +23,7 @@ pub fn content(key: &str, version: u32, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// The write that `bytes` came from. Panics unless they are wholly one write's, to this key.
+/// The version that `bytes` are the [`content`] of. Panics unless all of them are, for this key.
 pub fn version_in(key: &str, bytes: &[u8]) -> u32 {
     let version = u32::from_le_bytes(*bytes.first_chunk().unwrap());
     assert!(bytes == content(key, version, bytes.len()), "{key} has wrong bytes");
@@ -31,7 +34,7 @@ pub fn keys(prefix: &str, count: usize) -> Vec<String> {
     (0..count).map(|index| format!("{prefix}{index}")).collect()
 }
 
-/// Puts each key's [`content`].
+/// Puts each key's [`content`], and returns each key's status, even if that is a failure.
 pub async fn store(
     client: &Client,
     keys: &[impl AsRef<str>],
@@ -71,10 +74,12 @@ pub async fn fetch(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<u32>
     keys.iter().zip(values).map(|(key, value)| Some(version_in(key, &value?.bytes))).collect()
 }
 
+/// Asserts that every key has this version.
 pub async fn assert_holds(client: &Client, keys: &[impl AsRef<str>], version: u32) {
     assert_eq!(fetch(client, keys).await, vec![Some(version); keys.len()]);
 }
 
+/// The tier that each key is in, or `None` if it is missing.
 pub async fn tiers(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<Tier>> {
     let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
     let stats = client.batch_stat(&keys).await.unwrap().check().unwrap();

@@ -82,7 +82,7 @@ async fn a_full_cluster_refuses_and_keeps_both_copies() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() {
     let cluster = Cluster::start(3, "cluster.lease = 60").await;
-    let client = cluster.connect(impatient(Transport::Auto, Cache)).await;
+    let client = cluster.connect(short_timeout_options(Transport::Auto, Cache)).await;
     let keys = keys("k", 3000);
     eventually("all is stored", async || {
         store(&client, &keys, 1, 100).await.iter().all(|status| !status.is_failure())
@@ -91,7 +91,7 @@ async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() 
     cluster.nodes[1].pause().await;
     let left = hits(&client, &keys).await;
     assert!(left.abs_diff(2000) < 150, "{left}");
-    // A call that waited for the node would fail at this deadline, and not miss.
+    // A call that waited for the node would fail at this deadline, instead of reporting misses.
     assert_eq!(hits(&client.with_deadline(SHORT * 9 / 10), &keys).await, left);
     cluster.nodes[1].resume();
     eventually("it is back", async || hits(&client, &keys).await == 3000).await;
@@ -126,10 +126,19 @@ async fn without_etcd_the_cache_goes_on_and_retained_keys_wait_for_it() {
     store(&retained, &keys, 1, 100).await;
     cluster.etcd.process.kill();
     let results = async || retained.batch_exists(&keys).await.unwrap().into_results();
-    eventually("the leases are out", async || results().await == [Err(Status::Unavailable); 50])
-        .await;
+    eventually("the membership leases have expired", async || {
+        results().await == [Err(Status::Unavailable); 50]
+    })
+    .await;
     assert_eq!(store(&retained, &keys, 2, 100).await, [Status::Unavailable; 50]);
-    assert!(cluster.run(&["status", "--check"]).await.unwrap_err().contains("no lease from etcd"));
+    assert!(
+        cluster
+            .run(&["status", "--check"])
+            .await
+            .unwrap_err()
+            .output()
+            .contains("no lease from etcd")
+    );
     let cache = cluster.connect(options(Transport::Auto, Cache)).await;
     assert_eq!(store(&cache, &keys, 1, 100).await, [OK; 50]);
     cluster.etcd.restart().await;
@@ -157,7 +166,7 @@ async fn a_lost_slot_is_unavailable_until_its_loss_is_accepted() {
     cluster.nodes[1].pause().await;
     let held_there = unavailable().await;
     assert!((10..40).contains(&held_there));
-    assert!(cluster.run(&["drain", "n1"]).await.unwrap_err().contains("accept-loss"));
+    assert!(cluster.run(&["drain", "n1"]).await.unwrap_err().output().contains("accept-loss"));
     cluster.nodes[1].resume();
     eventually("it has all that it had", async || unavailable().await == 0).await;
     assert_holds(&client, &keys, 1).await;
@@ -214,7 +223,7 @@ async fn a_clear_that_arrives_late_deletes_nothing() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_node_whose_etcd_has_lost_the_cluster_saves_its_values_and_stops() {
     let mut cluster = Cluster::start(1, "file.paths = 'data'\nfile.capacity = '64M'").await;
-    let client = cluster.connect(impatient(Transport::Tcp, Retained)).await;
+    let client = cluster.connect(short_timeout_options(Transport::Tcp, Retained)).await;
     store(&cluster.connect(options(Transport::Tcp, Retained)).await, &["k"], 1, 10).await;
     cluster.etcd.ctl(&["del", "/tensortier/default/map"]);
     assert_eq!(cluster.nodes[0].exit().await.code(), Some(1));
@@ -225,7 +234,7 @@ async fn a_node_whose_etcd_has_lost_the_cluster_saves_its_values_and_stops() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_cache_works_in_a_cluster_that_has_no_place_for_another_namespace() {
+async fn a_cache_works_in_a_cluster_at_its_limit_of_namespaces() {
     let cluster = Cluster::start(1, "cluster.replicas = 1\ncluster.lease = 10").await;
     let connect = async |name: &str, kind| {
         let mut options = options(Transport::Tcp, kind);

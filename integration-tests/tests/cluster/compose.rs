@@ -7,29 +7,30 @@ use tensortier_integration_tests::*;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-fn output(command: &mut Command) -> Result<String, String> {
-    let output = command.current_dir(ROOT).output().map_err(|error| error.to_string())?;
+fn output(command: &mut Command) -> Result<String, CommandError> {
+    let output = command.current_dir(ROOT).output()?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     if output.status.success() {
         Ok(text(&output.stdout))
     } else {
-        Err(text(&output.stdout) + &text(&output.stderr))
+        let said = text(&output.stdout) + &text(&output.stderr);
+        Err(CommandError::Failed { status: output.status, output: said })
     }
 }
 
-fn docker(args: &[&str]) -> Result<String, String> {
+fn docker(args: &[&str]) -> Result<String, CommandError> {
     output(Command::new("docker").args(args))
 }
 
 struct Project {
     name: String,
     host: String,
-    /// A copy of the compose file, which another user can be given.
+    /// A copy of the compose file, whose owner the test can change.
     dir: tempfile::TempDir,
 }
 
 impl Project {
-    fn compose(&self, args: &[&str]) -> Result<String, String> {
+    fn compose(&self, args: &[&str]) -> Result<String, CommandError> {
         let plugin = docker(&["compose", "version"]).is_ok();
         let mut compose = Command::new(if plugin { "docker" } else { "docker-compose" });
         compose.args(plugin.then_some("compose")).args(["--project-name", &self.name]);
@@ -102,20 +103,20 @@ async fn only_the_owner_of_the_file_gets_in_and_the_data_outlives_the_containers
     );
 
     let address = format!("{}:7400", project.host);
-    let list_as_stranger =
-        || run_as_stranger(None, &["ls", "--namespace", "cache", "--address", &address]);
-    let has_stranger = can_change_user();
-    if has_stranger {
-        assert!(list_as_stranger().unwrap_err().contains("access is denied"));
+    let list_as_other_user =
+        || run_as_other_user(None, &["ls", "--namespace", "cache", "--address", &address]);
+    let has_other_user = can_change_user();
+    if has_other_user {
+        assert!(list_as_other_user().unwrap_err().output().contains("access is denied"));
         let url = format!("http://{}:7411/v1/stats", project.host);
-        let curl = run_as_stranger(Some("curl"), &["--silent", "--noproxy", "*", &url]);
+        let curl = run_as_other_user(Some("curl"), &["--silent", "--noproxy", "*", &url]);
         assert!(curl.unwrap().contains("access is denied"));
-        std::os::unix::fs::chown(&file, Some(STRANGER), None).unwrap();
+        std::os::unix::fs::chown(&file, Some(OTHER_UID), None).unwrap();
     }
 
     project.compose(&["down"]).unwrap();
     project.up().await;
-    assert!(!has_stranger || list_as_stranger().unwrap().contains("k99"));
+    assert!(!has_other_user || list_as_other_user().unwrap().contains("k99"));
     assert_holds(&project.connect(Transport::Auto, Retained).await, &keys, 1).await;
     assert_holds(&project.connect(Transport::Auto, Cache).await, &keys, 2).await;
 }

@@ -1,10 +1,11 @@
-//! Disks that rot, die or are not mounted.
+//! Disks that corrupt data, fail or are not mounted.
 
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
 const LARGE: usize = 256 * KIB;
 
+/// Two nodes with 200 values, of which every tenth is damaged on the first node's disk.
 async fn with_flipped_bits(settings: &str) -> (Cluster, Vec<String>) {
     let mut cluster = Cluster::start(2, &format!("{FILES}\n{settings}")).await;
     let keys = keys("k", 200);
@@ -17,7 +18,7 @@ async fn with_flipped_bits(settings: &str) -> (Cluster, Vec<String>) {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_damaged_value_is_served_from_the_good_copy_and_mended() {
+async fn a_damaged_value_is_served_from_the_good_copy_and_repaired() {
     let (mut cluster, keys) = with_flipped_bits("file.scrub_rate = 0").await;
     let client = cluster.retained().await;
     assert_holds(&client, &keys, 1).await;
@@ -29,9 +30,9 @@ async fn a_damaged_value_is_served_from_the_good_copy_and_mended() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn the_scrub_mends_what_nobody_reads() {
+async fn the_scrub_repairs_what_nobody_reads() {
     let (mut cluster, keys) = with_flipped_bits("file.scrub_rate = '1GiB'").await;
-    cluster.nodes[0].until("all is mended", |stats| stats.counters.mended_values == 20).await;
+    cluster.nodes[0].until("all is repaired", |stats| stats.counters.mended_values == 20).await;
     cluster.nodes[0].until_written().await;
     cluster.nodes.iter_mut().for_each(|node| node.kill());
     cluster.restart(&[0]).await;

@@ -1,17 +1,25 @@
-//! An etcd that is slow, loses members, is set back or is lost, and how much the nodes ask of it.
+//! An etcd that is slow, loses members, is rolled back or is lost, and how much traffic the nodes
+//! send it.
 
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn after_etcd_is_set_back_or_lost_the_nodes_wait_for_cluster_recover() {
+async fn after_etcd_is_rolled_back_or_lost_the_nodes_wait_for_cluster_recover() {
     let mut cluster = Cluster::start(3, FILES).await;
-    assert!(cluster.run(&["cluster", "recover"]).await.unwrap_err().contains("no node is waiting"));
+    assert!(
+        cluster
+            .run(&["cluster", "recover"])
+            .await
+            .unwrap_err()
+            .output()
+            .contains("no node is waiting")
+    );
     let old = keys("old", 200);
     let new = keys("new", 1000);
     store_durably(&cluster.retained().await, &old, 1, 3000).await;
     cluster.etcd.back_up().await;
-    // The backup has the generation that this ends.
+    // The backup still has the namespace's generation from before this clear.
     cluster.retained().await.clear().await.unwrap();
     store_durably(&cluster.retained().await, &new, 1, 3000).await;
 
@@ -25,8 +33,16 @@ async fn after_etcd_is_set_back_or_lost_the_nodes_wait_for_cluster_recover() {
             node.until_logged(problem).await;
             assert_eq!(node.http_get("/readyz", "").0, 503);
         }
-        assert!(cluster.run(&["status"]).await.unwrap_err().contains("tensortier cluster recover"));
-        let refusal = cluster.run(&["cluster", "recover", "--timeout", "5"]).await.unwrap_err();
+        assert!(
+            cluster
+                .run(&["status"])
+                .await
+                .unwrap_err()
+                .output()
+                .contains("tensortier cluster recover")
+        );
+        let error = cluster.run(&["cluster", "recover", "--timeout", "5"]).await.unwrap_err();
+        let refusal = error.output();
         assert!(refusal.contains("not running: n2;"), "{refusal}");
         cluster.nodes[2].respawn();
         cluster.run(&["cluster", "recover"]).await.unwrap();
@@ -92,7 +108,7 @@ async fn the_cluster_goes_on_when_the_leader_of_three_etcd_members_dies() {
     let workload = Workload::start(vec![client.clone()]);
     members[0].process.kill();
     workload.advance().await;
-    // The failover needs the watch, and a write.
+    // The failover after this kill needs both a working watch and a write to etcd.
     nodes[2].kill();
     assert_eq!(workload.finish().await, 0);
     assert_holds(&client, &keys, 1).await;
@@ -123,7 +139,7 @@ async fn a_node_without_files_waits_for_a_slow_etcd_before_it_stops_with_the_onl
     assert!(store(&client, &keys, 1, 1000).await == [Status::Ok; 200]);
     cluster.link_to_etcd(1, false);
     cluster.nodes[1].signal(rustix::process::Signal::TERM);
-    // Longer than a node tries to say that it leaves.
+    // This is longer than a node usually tries to announce that it is leaving.
     let later = cluster.nodes[0].stats().uptime_seconds + 7;
     cluster.nodes[0].until("time has passed", |stats| stats.uptime_seconds > later).await;
     cluster.link_to_etcd(1, true);

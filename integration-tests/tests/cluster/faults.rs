@@ -4,8 +4,13 @@ use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
-/// The fault must leave `up` nodes. It is invisible to the clients, but for a wait.
-async fn survive(settings: &str, up: usize, fault: impl AsyncFnOnce(&mut Cluster, &Workload)) {
+/// Applies a fault to three nodes under load, after which `up` nodes must be up. The clients may
+/// have to wait, but must see no failure and lose no value.
+async fn assert_survives(
+    settings: &str,
+    up: usize,
+    fault: impl AsyncFnOnce(&mut Cluster, &Workload),
+) {
     let mut cluster = Cluster::start(3, settings).await;
     let mut clients = Vec::new();
     for transport in [Transport::Auto, Transport::Tcp, Transport::Quic] {
@@ -13,31 +18,33 @@ async fn survive(settings: &str, up: usize, fault: impl AsyncFnOnce(&mut Cluster
         options.timeout = 10 * LEASE;
         clients.push(cluster.connect(options).await);
     }
-    let resting = keys("resting", 3000);
+    let untouched = keys("resting", 3000);
     let workload = Workload::start(clients.clone());
-    assert!(store(&clients[0], &resting, 1, 2000).await == [Status::Ok; 3000]);
+    assert!(store(&clients[0], &untouched, 1, 2000).await == [Status::Ok; 3000]);
     workload.advance().await;
     fault(&mut cluster, &workload).await;
     cluster.until_settled(up).await;
     assert_eq!(workload.finish().await, 0);
-    assert_holds(&clients[1], &resting, 1).await;
+    assert_holds(&clients[1], &untouched, 1).await;
     assert_eq!(clients[1].list_keys("resting").await.unwrap().len(), 3000);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_kill() {
-    survive("", 2, async |cluster, _| cluster.nodes[1].kill()).await;
+    assert_survives("", 2, async |cluster, _| cluster.nodes[1].kill()).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_restart_within_the_lease_with_stale_files() {
-    survive(FILES, 3, async |cluster, _| {
+    assert_survives(FILES, 3, async |cluster, _| {
         assert!(cluster.nodes[1].terminate().await.success());
         cluster.nodes[1].restart().await;
         cluster.until_settled(3).await;
         cluster.nodes[1].restart().await;
         cluster
-            .until(1, "it leads its slots again", |report| report.nodes[1].primary_slots > 1000)
+            .until(1, "it is the primary of its slots again", |report| {
+                report.nodes[1].primary_slots > 1000
+            })
             .await;
     })
     .await;
@@ -45,7 +52,7 @@ async fn a_restart_within_the_lease_with_stale_files() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_pause_past_the_lease() {
-    survive("", 3, async |cluster, workload| {
+    assert_survives("", 3, async |cluster, workload| {
         cluster.nodes[1].pause().await;
         cluster.until_state(0, 1, NodeState::Down).await;
         workload.advance().await;
@@ -55,7 +62,7 @@ async fn a_pause_past_the_lease() {
 }
 
 async fn partition(from_etcd: bool, from_peers: bool) {
-    survive("", 3, async |cluster, workload| {
+    assert_survives("", 3, async |cluster, workload| {
         cluster.isolate(1, from_peers);
         cluster.link_to_etcd(1, !from_etcd);
         match from_etcd {
@@ -86,7 +93,7 @@ async fn a_partition_from_both() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn an_etcd_restart_and_a_compaction_then_a_join() {
-    survive("", 4, async |cluster, workload| {
+    assert_survives("", 4, async |cluster, workload| {
         cluster.etcd.restart().await;
         workload.advance().await;
         cluster.etcd.ctl(&["put", "elsewhere", "1"]);
@@ -101,7 +108,7 @@ async fn an_etcd_restart_and_a_compaction_then_a_join() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_drain() {
-    survive("", 2, async |cluster, _| {
+    assert_survives("", 2, async |cluster, _| {
         assert!(cluster.run(&["drain", "n2"]).await.unwrap().contains("can be stopped"));
         cluster.nodes[2].until("it is empty", |stats| stats.tiers[&Tier::Dram].objects == 0).await;
         assert!(cluster.nodes[2].terminate().await.success());
@@ -112,7 +119,7 @@ async fn a_drain() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_rolling_restart_that_does_not_wait_for_repair() {
-    survive("", 3, async |cluster, _| {
+    assert_survives("", 3, async |cluster, _| {
         for node in &mut cluster.nodes {
             assert!(node.terminate().await.success());
             node.restart().await;

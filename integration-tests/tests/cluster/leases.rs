@@ -1,4 +1,4 @@
-//! Leased values, as their copies fail and move.
+//! Value leases and namespace leases, while nodes fail and copies move.
 
 use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
@@ -16,9 +16,9 @@ async fn values_follow_failovers_and_new_nodes_and_every_copy_goes_with_the_hold
     let kept = holder.lease(2 * LEASE).unwrap();
     let ended = holder.lease(MINUTE).unwrap();
     let held = keys("held", 300);
-    let under = |lease| PutOptions::default().lease(lease);
-    store_with(&holder, &held, 1, 1000, under(&kept)).await;
-    store_with(&holder, &keys("ended", 300), 1, 1000, under(&ended)).await;
+    let with_lease = |lease| PutOptions::default().lease(lease);
+    store_with(&holder, &held, 1, 1000, with_lease(&kept)).await;
+    store_with(&holder, &keys("ended", 300), 1, 1000, with_lease(&ended)).await;
     store(&holder, &["plain"], 1, 1000).await;
     ended.end().await;
     assert_eq!(copies(&cluster.nodes), 2 * 301);
@@ -27,16 +27,16 @@ async fn values_follow_failovers_and_new_nodes_and_every_copy_goes_with_the_hold
     cluster.add().await;
     cluster.until_settled(3).await;
     cluster.nodes.remove(2);
-    // Once this has lapsed at every node, each has counted more than the other's ttl.
+    // Once this lease has expired at every node, more than the ttl of `kept` has passed at each.
     let clock = holder.lease(5 * LEASE / 2).unwrap();
-    store_with(&holder, &keys("clock", 100), 1, 10, under(&clock)).await;
+    store_with(&holder, &keys("clock", 100), 1, 10, with_lease(&clock)).await;
     drop(clock);
-    eventually("it lapses", async || copies(&cluster.nodes) == 2 * 301).await;
+    eventually("the abandoned lease has expired", async || copies(&cluster.nodes) == 2 * 301).await;
     assert!(kept.is_alive());
     assert_holds(&reader, &held, 1).await;
 
     drop(holder);
-    eventually("every copy goes", async || copies(&cluster.nodes) == 2).await;
+    eventually("every copy is removed", async || copies(&cluster.nodes) == 2).await;
     assert_holds(&reader, &["plain"], 1).await;
 }
 
@@ -47,11 +47,11 @@ async fn a_leased_namespace_goes_with_its_holder_even_if_the_counting_node_fails
     holder.lease_namespace(2 * LEASE).await.unwrap();
     let held = keys("held", 100);
     store(&holder, &held, 1, 1000).await;
-    // Once this has lapsed, every node has run for longer than the namespace's ttl.
+    // Once this lease has expired, every node has run for longer than the namespace's ttl.
     let clock = holder.lease(3 * LEASE).unwrap();
     store_with(&holder, &keys("clock", 100), 1, 10, PutOptions::default().lease(&clock)).await;
     drop(clock);
-    eventually("it lapses", async || copies(&cluster.nodes) == 2 * 100).await;
+    eventually("the abandoned lease has expired", async || copies(&cluster.nodes) == 2 * 100).await;
     assert_holds(&holder, &held, 1).await;
 
     let counting = holder.cluster().await.unwrap().nodes.remove(0).id;
@@ -60,5 +60,5 @@ async fn a_leased_namespace_goes_with_its_holder_even_if_the_counting_node_fails
     cluster.nodes.remove(index).kill();
     let is_dropped = |node: &Node| node.rest("GET /v1/namespaces/retained/keys", "").0 == 404;
     eventually("it is dropped", async || cluster.nodes.iter().all(is_dropped)).await;
-    eventually("every copy goes", async || copies(&cluster.nodes) == 0).await;
+    eventually("every copy is removed", async || copies(&cluster.nodes) == 0).await;
 }

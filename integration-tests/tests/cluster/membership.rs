@@ -1,4 +1,4 @@
-//! Joining, and what keeps a node from it.
+//! How a node joins a cluster, and when it is refused.
 
 use futures_util::future::join_all;
 use std::fs;
@@ -6,6 +6,7 @@ use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
+/// The configuration of a node on this etcd, followed by the lines `rest`.
 fn member(etcd: &Etcd, rest: &str) -> String {
     format!(
         "dram.capacity = '4M'\ncluster.lease = 2\ncluster.etcd = 'http://{}'\n{rest}",
@@ -27,7 +28,7 @@ fn certificate() -> tempfile::TempDir {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_node_waits_for_etcd_and_a_second_with_its_id_is_turned_away() {
+async fn a_node_waits_for_etcd_and_a_second_with_its_id_is_refused() {
     let mut etcd = Etcd::start().await;
     etcd.process.kill();
     let mut node = spawn(&member(&etcd, "node.id = 'a'"));
@@ -44,9 +45,9 @@ async fn a_node_waits_for_etcd_and_a_second_with_its_id_is_turned_away() {
     assert_eq!(client.cluster().await.unwrap().under_replicated_slots, 4096);
     assert!(client.drain("a").await.unwrap_err().to_string().contains("no other node"));
 
-    let mut twin = spawn(&member(&etcd, "node.id = 'a'"));
-    assert_eq!(twin.exit().await.code(), Some(1));
-    assert!(twin.log().contains("its own node.id"));
+    let mut duplicate = spawn(&member(&etcd, "node.id = 'a'"));
+    assert_eq!(duplicate.exit().await.code(), Some(1));
+    assert!(duplicate.log().contains("its own node.id"));
     assert_holds(&client, &["k"], 1).await;
 }
 
@@ -109,7 +110,7 @@ async fn clients_use_the_advertised_address() {
     );
     let mut node = Node::spawn(tempfile::tempdir().unwrap(), bound, &config);
     node.until_logged("ready").await;
-    let client = seed.connect(impatient(Transport::Tcp, NamespaceKind::Cache)).await;
+    let client = seed.connect(short_timeout_options(Transport::Tcp, NamespaceKind::Cache)).await;
     let keys = keys("k", 100);
     eventually("both have keys", async || {
         !store(&client, &keys, 1, 10).await.is_empty() && node.stats().counters.puts > 0
@@ -159,7 +160,7 @@ async fn etcd_and_peers_take_tls_a_password_and_a_token() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
+async fn more_writes_than_a_peer_has_quic_streams_are_queued() {
     let etcd = Etcd::start().await;
     let dir = certificate();
     let [cert, key] = ["cert", "key"].map(|name| dir.path().join(name));
@@ -184,7 +185,8 @@ async fn more_writes_than_a_peer_has_quic_streams_wait_their_turn() {
     let puts = keys.chunks(1).zip(clients.iter().cycle());
     let puts = join_all(puts.map(|(key, client)| store(client, key, 1, 4 * KIB)));
     // A connection has 160 streams.
-    let puts = start(puts, &observer, |stats| stats.in_flight_bytes > 200 * 4 * KIB as u64).await;
+    let puts =
+        start_until(puts, &observer, |stats| stats.in_flight_bytes > 200 * 4 * KIB as u64).await;
     backup.resume();
     assert_eq!(puts.await, vec![[Status::Ok]; keys.len()]);
     assert!(!primary.log().contains("cannot reach a peer"), "{}", primary.log());

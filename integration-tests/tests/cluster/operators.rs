@@ -3,6 +3,7 @@
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
+/// Waits until each node has logged `line`, and asserts that it has done so only once.
 async fn until_all_log(nodes: &mut [Node], line: &str) {
     for node in nodes {
         node.until_logged(line).await;
@@ -11,7 +12,7 @@ async fn until_all_log(nodes: &mut [Node], line: &str) {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn accept_loss_says_what_is_at_stake_and_does_nothing_unasked() {
+async fn accept_loss_reports_what_would_be_lost_and_needs_confirmation() {
     let mut cluster = Cluster::start(3, FILES).await;
     let keys = keys("k", 600);
     store_durably(&cluster.retained().await, &keys, 1, 3000).await;
@@ -19,12 +20,12 @@ async fn accept_loss_says_what_is_at_stake_and_does_nothing_unasked() {
     for node in [1, 2] {
         assert!(cluster.nodes[node].terminate().await.success());
     }
-    let stakes = cluster.run(&["accept-loss", "--dry-run", "--yes"]).await.unwrap();
+    let dry_run = cluster.run(&["accept-loss", "--dry-run", "--yes"]).await.unwrap();
     assert!(
-        stakes.contains("copies of them: n1, n2.") && stakes.contains("namespaces: retained."),
-        "{stakes}"
+        dry_run.contains("copies of them: n1, n2.") && dry_run.contains("namespaces: retained."),
+        "{dry_run}"
     );
-    assert!(cluster.run(&["accept-loss"]).await.unwrap_err().contains("needs --yes"));
+    assert!(cluster.run(&["accept-loss"]).await.unwrap_err().output().contains("needs --yes"));
     assert_eq!(cluster.nodes[0].rest("POST /v1/cluster/accept-loss", "").0, 400);
     let (status, report) = cluster.nodes[0].rest("POST /v1/cluster/accept-loss?dry_run=true", "");
     assert_eq!((status, &report["absent_nodes"]), (200, &serde_json::json!(["n1", "n2"])));
@@ -47,7 +48,7 @@ async fn accept_loss_says_what_is_at_stake_and_does_nothing_unasked() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn accept_loss_keeps_what_an_outdated_copy_and_a_stand_in_hold_between_them() {
+async fn accept_loss_merges_an_outdated_copy_with_a_partial_newer_one() {
     let mut cluster = Cluster::start(3, &format!("{FILES}\ncluster.repair_delay = '1m'")).await;
     let client = cluster.retained().await;
     let keys = keys("k", 6000);
@@ -97,7 +98,9 @@ async fn a_drain_below_the_replicas_must_be_forced_and_can_be_undone() {
     let client = cluster.retained().await;
     let keys = keys("k", 300);
     store(&client, &keys, 1, 100).await;
-    assert!(cluster.run(&["drain", "n1"]).await.unwrap_err().contains("1 of its 2 replicas"));
+    assert!(
+        cluster.run(&["drain", "n1"]).await.unwrap_err().output().contains("1 of its 2 replicas")
+    );
     assert_eq!(cluster.nodes[0].rest("POST /v1/nodes/n1/drain", "").0, 409);
     cluster.run(&["drain", "n1", "--force"]).await.unwrap();
     assert_eq!(store(&client, &keys, 2, 100).await, [Status::Ok; 300]);
@@ -112,7 +115,7 @@ async fn a_drain_below_the_replicas_must_be_forced_and_can_be_undone() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn each_node_logs_who_and_what_once() {
+async fn each_node_logs_each_change_and_its_author_once() {
     let mut cluster = Cluster::start(4, "").await;
     let client = cluster.retained().await;
     cluster.nodes[3].kill();

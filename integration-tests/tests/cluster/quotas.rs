@@ -12,7 +12,8 @@ fn objects(node: &Node) -> u64 {
     node.stats().tiers[&Tier::Dram].objects
 }
 
-/// Puts pages from many calls at once, and returns the keys that were stored.
+/// Puts more values of one page than the quota allows, from many calls at once. Returns the keys
+/// that were stored.
 async fn overfill(client: &Client) -> Vec<String> {
     let keys = keys("k", 400);
     let statuses = join_all(keys.chunks(10).map(|some| store(client, some, 1, 4 * KIB))).await;

@@ -1,8 +1,10 @@
-//! Power cuts, stops and partitions: what two disks had is served again, with no operator.
+//! Power cuts, stops and partitions: values that were on two disks are served again without an
+//! operator.
 
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
+/// Three nodes with `count` durable values, and the keys of those.
 async fn filled(count: usize) -> (Cluster, Vec<String>) {
     let cluster = Cluster::start(3, FILES).await;
     let keys = keys("k", count);
@@ -23,7 +25,9 @@ async fn after_a_power_cut_all_is_served_and_until_then_the_health_checks_say_so
     assert!(status == 503 && why.contains("slots are unavailable"), "{why}");
     assert_eq!(cluster.nodes[0].http_get("/readyz?node_only=true", "").0, 200);
     assert!(cluster.run(&["status"]).await.unwrap().contains("slots are UNAVAILABLE"));
-    assert!(cluster.run(&["status", "--check"]).await.unwrap_err().contains("unavailable"));
+    assert!(
+        cluster.run(&["status", "--check"]).await.unwrap_err().output().contains("unavailable")
+    );
 
     cluster.restart(&[1, 2]).await;
     cluster.until_settled(3).await;
@@ -48,7 +52,7 @@ async fn after_a_power_cut_under_load_all_is_served_without_one_host() {
     cluster.until_available(0, 2).await;
     assert_holds(&cluster.retained().await, &keys, 1).await;
 
-    // The two have made up for the third, so either is enough.
+    // Once the two have repaired the third's copies, either has every value.
     cluster.until(0, "all is repaired", |report| report.under_replicated_slots == 0).await;
     cluster.nodes[0].kill();
     assert_holds(&cluster.retained().await, &keys, 1).await;

@@ -11,13 +11,13 @@ fn repair_bytes(nodes: &[Node]) -> u64 {
 async fn a_rolling_restart_and_a_pause_under_light_load_copy_only_what_changed() {
     let mut cluster = Cluster::start(3, &format!("{FILES}\ncluster.repair_delay = '1m'")).await;
     let client = cluster.retained().await;
-    let resting = keys("resting", 3000);
+    let untouched = keys("resting", 3000);
     let stored = 3000 * 16 * KIB as u64;
-    assert!(store_durably(&client, &resting, 1, 16 * KIB).await == [Status::Ok; 3000]);
+    assert!(store_durably(&client, &untouched, 1, 16 * KIB).await == [Status::Ok; 3000]);
     let workload = Workload::start(vec![cluster.retained().await]);
     let mut copied = 0;
     for node in 0..3 {
-        // Its counter starts again with it.
+        // A restart resets the node's counter.
         copied += cluster.nodes[node].stats().counters.repair_bytes;
         assert!(cluster.nodes[node].terminate().await.success());
         workload.advance().await;
@@ -32,11 +32,11 @@ async fn a_rolling_restart_and_a_pause_under_light_load_copy_only_what_changed()
     copied += repair_bytes(&cluster.nodes);
     println!("copied {copied} of {stored} bytes");
     assert!((1..stored / 20).contains(&copied), "{copied} of {stored}");
-    assert_holds(&client, &resting, 1).await;
+    assert_holds(&client, &untouched, 1).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn repair_without_room_does_what_fits_rests_and_says_why() {
+async fn repair_without_room_copies_what_fits_backs_off_and_says_why() {
     let mut cluster = Cluster::start(3, "dram.capacity = '16M'").await;
     let client = cluster.retained().await;
     let keys = keys("k", 1152);
@@ -44,11 +44,13 @@ async fn repair_without_room_does_what_fits_rests_and_says_why() {
     cluster.nodes[2].kill();
     let survivors = &cluster.nodes[..2];
     for node in survivors {
-        node.until("it rests", |stats| stats.warnings.iter().any(|it| it.contains("has no room")))
-            .await;
+        node.until("repair backs off", |stats| {
+            stats.warnings.iter().any(|it| it.contains("has no room"))
+        })
+        .await;
     }
     assert!(cluster.run(&["status"]).await.unwrap().contains("warning: repair is resting"));
-    // Meanwhile it has tried twice more.
+    // This is long enough for repair to try twice more.
     let later = survivors[0].stats().uptime_seconds + 5 * LEASE.as_secs();
     survivors[0].until("time has passed", |stats| stats.uptime_seconds > later).await;
     let copied = repair_bytes(survivors);
@@ -64,7 +66,7 @@ async fn repair_without_room_does_what_fits_rests_and_says_why() {
     assert_holds(&client, &keys, 1).await;
     client.batch_remove(&keys[400..]).await.unwrap().check().unwrap();
     cluster.until(0, "all is repaired", |report| report.under_replicated_slots == 0).await;
-    survivors[0].until("it has no more to say", |stats| stats.warnings.is_empty()).await;
+    survivors[0].until("the warning is gone", |stats| stats.warnings.is_empty()).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -80,7 +82,7 @@ async fn a_model_that_does_not_fit_twice_is_full_without_waiting_for_a_timeout()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn repair_of_durable_values_leaves_room_on_the_disks_and_says_that_it_rests() {
+async fn repair_of_durable_values_leaves_room_on_the_disks_and_reports_its_backoff() {
     let settings =
         "dram.capacity = '16M'\nfile = { paths = 'a', capacity = '16M' }\ncluster.repair_delay = 0";
     let mut cluster = Cluster::start(3, settings).await;
@@ -88,8 +90,10 @@ async fn repair_of_durable_values_leaves_room_on_the_disks_and_says_that_it_rest
     assert_eq!(store_durably(&client, &keys("k", 350), 1, 50_000).await, [Status::Ok; 350]);
     cluster.nodes[2].kill();
     for node in &cluster.nodes[..2] {
-        node.until("it rests", |stats| stats.warnings.iter().any(|it| it.contains("has no room")))
-            .await;
+        node.until("repair backs off", |stats| {
+            stats.warnings.iter().any(|it| it.contains("has no room"))
+        })
+        .await;
     }
     assert_eq!(store_durably(&client, &keys("new", 5), 1, 50_000).await, [Status::Ok; 5]);
     assert!(cluster.nodes[0].terminate().await.success());

@@ -1,11 +1,12 @@
-//! Clusters that the first release has left open whole.
+//! A cluster starts from the files and the map that the first release has left, and finds every
+//! value.
 
 use std::fs::File;
 use std::process::Command;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
-async fn open(fixture: &str) {
+async fn assert_opens(fixture: &str) {
     let mut cluster =
         Cluster::empty("dram.capacity = '4M'\nfile = { paths = 'a', capacity = '256K' }").await;
     let mut put = Command::new("etcdctl");
@@ -29,7 +30,7 @@ async fn open(fixture: &str) {
     )
     .await;
 
-    // It has two copies of everything again, in the new format.
+    // After this run, any two nodes must have every value.
     cluster.nodes.iter_mut().for_each(|node| node.kill());
     cluster.restart(&[0, 1]).await;
     cluster.until_available(0, 2).await;
@@ -38,10 +39,10 @@ async fn open(fixture: &str) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn after_its_nodes_were_stopped_in_turn() {
-    open("format-1-cluster-stopped").await;
+    assert_opens("format-1-cluster-stopped").await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn after_its_nodes_were_killed() {
-    open("format-1-cluster-killed").await;
+    assert_opens("format-1-cluster-killed").await;
 }

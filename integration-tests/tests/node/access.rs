@@ -1,4 +1,5 @@
-//! Who is let in without a token, how a token is proved, and what a limited one may do.
+//! Which users a node without a token accepts, how a token is proved, and what a limited token may
+//! do.
 
 use memchr::memmem::find;
 use std::process::Command;
@@ -11,13 +12,13 @@ use tensortier_transport::{ConnectOptions, Link, Token};
 
 const TOKEN: &str = "a-long-secret-of-the-cluster";
 
-/// What the command and `curl` get from the node as another user.
-fn ask_as_stranger(node: &Node, transport: &str) -> (Result<String, String>, String) {
+/// The results of `tensortier ls` and of a `curl` of the admin port, both run as another user.
+fn ask_as_other_user(node: &Node, transport: &str) -> (Result<String, CommandError>, String) {
     let address = node.address.to_string();
-    let listed = run_as_stranger(None, &["ls", "--address", &address, "--transport", transport]);
+    let listed = run_as_other_user(None, &["ls", "--address", &address, "--transport", transport]);
     let url = format!("http://{}/v1/namespaces", node.admin);
     let curl = ["--silent", "--noproxy", "*", "--write-out", " %{http_code}", &url];
-    (listed, run_as_stranger(Some("curl"), &curl).unwrap())
+    (listed, run_as_other_user(Some("curl"), &curl).unwrap())
 }
 
 #[tokio::test]
@@ -26,26 +27,27 @@ async fn without_a_token_only_its_own_user_and_root_are_let_in() {
         return;
     }
     let mut node = Node::with_dram(MIB).await;
-    // Even a socket that the stranger can open does not let them in.
+    // Even a socket that the other user can open does not give access.
     assert!(
         Command::new("chmod").args(["-R", "a+rwX"]).arg(node.dir()).status().unwrap().success()
     );
     for transport in ["auto", "shm", "tcp", "quic"] {
-        let (listed, answer) = ask_as_stranger(&node, transport);
-        let why = listed.unwrap_err();
-        assert!(why.contains(&format!("not user {STRANGER}")), "{why}");
+        let (listed, answer) = ask_as_other_user(&node, transport);
+        let error = listed.unwrap_err();
+        let why = error.output();
+        assert!(why.contains(&format!("not user {OTHER_UID}")), "{why}");
         assert!(answer.ends_with(" 403") && answer.contains("security.token_file"), "{answer}");
     }
     let health = ["--silent", "--noproxy", "*", &format!("http://{}/healthz", node.admin)];
-    assert_eq!(run_as_stranger(Some("curl"), &health).unwrap(), "ok\n");
+    assert_eq!(run_as_other_user(Some("curl"), &health).unwrap(), "ok\n");
 
-    node.configure(&format!("dram.capacity = '1M'\nsecurity.users = [{STRANGER}]"));
+    node.configure(&format!("dram.capacity = '1M'\nsecurity.users = [{OTHER_UID}]"));
     node.restart().await;
     for transport in ["tcp", "quic"] {
-        let (listed, answer) = ask_as_stranger(&node, transport);
+        let (listed, answer) = ask_as_other_user(&node, transport);
         assert!(listed.is_ok() && answer.ends_with(" 200"), "{listed:?} {answer}");
     }
-    let said = ask_as_stranger(&node, "auto").0.unwrap();
+    let said = ask_as_other_user(&node, "auto").0.unwrap();
     let is_the_reason = |line: &str| line.contains("not shared memory") && line.contains("denied");
     assert!(
         matches!(said.lines().collect::<Vec<_>>()[..], [line] if is_the_reason(line)),
@@ -55,22 +57,23 @@ async fn without_a_token_only_its_own_user_and_root_are_let_in() {
     node.configure("dram.capacity = '1M'");
     node.respawn_with(|serve| _ = serve.arg("--insecure"));
     node.until_logged("ready").await;
-    assert!(ask_as_stranger(&node, "tcp").0.is_ok());
+    assert!(ask_as_other_user(&node, "tcp").0.is_ok());
 }
 
-async fn with_token() -> Node {
+async fn node_with_token() -> Node {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("token"), TOKEN).unwrap();
     Node::start_in(dir, "dram.capacity = '4M'\nsecurity.token_file = 'token'").await
 }
 
-fn holding(token: &str, transport: Transport, namespace: &str) -> Options {
+fn with_token_for(token: &str, transport: Transport, namespace: &str) -> Options {
     let mut options = options(transport, Retained);
     options.token = Some(token.into());
     options.namespace = namespace.into();
     options
 }
 
+/// Records all that passes the relay by TCP, in both directions.
 fn record(relay: &Relay) -> Arc<Mutex<Vec<u8>>> {
     let seen = Arc::new(Mutex::new(Vec::new()));
     for direction in [Direction::ToNode, Direction::ToClient] {
@@ -80,9 +83,9 @@ fn record(relay: &Relay) -> Arc<Mutex<Vec<u8>>> {
     seen
 }
 
-fn create_token(node: &Node, terms: &[&str]) -> String {
+fn create_token(node: &Node, flags: &[&str]) -> String {
     let mut create = command();
-    create.args(["token", "create", "--token-file"]).arg(node.path("token")).args(terms);
+    create.args(["token", "create", "--token-file"]).arg(node.path("token")).args(flags);
     let output = create.output().unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap().trim_end().into()
@@ -100,13 +103,13 @@ async fn try_connect(node: &Node, options: Options) -> Result<Client, Error> {
 }
 
 #[tokio::test]
-async fn no_secret_crosses_the_data_port_and_a_recording_opens_nothing() {
-    let node = with_token().await;
+async fn no_secret_crosses_the_data_port_and_a_replayed_handshake_is_refused() {
+    let node = node_with_token().await;
     let relay = Relay::to(node.address).await;
     let limited = create_token(&node, &["--namespace", "kv", "--role", "write"]);
     let seen = record(&relay);
     for token in [TOKEN, &limited] {
-        let client = relay.connect(holding(token, Transport::Tcp, "kv")).await;
+        let client = relay.connect(with_token_for(token, Transport::Tcp, "kv")).await;
         assert_eq!(store(&client, &["a-key"], 1, 9).await, [Status::Ok]);
     }
     let seen = seen.lock().unwrap().clone();
@@ -120,7 +123,7 @@ async fn no_secret_crosses_the_data_port_and_a_recording_opens_nothing() {
     let sent = Arc::new(Mutex::new(Vec::new()));
     let copy = sent.clone();
     relay.tamper(Direction::ToNode, move |bytes| copy.lock().unwrap().extend_from_slice(bytes));
-    let _first_stream = relay.connect(holding(TOKEN, Transport::Tcp, "kv")).await;
+    let _first_stream = relay.connect(with_token_for(TOKEN, Transport::Tcp, "kv")).await;
     let mut replay = std::net::TcpStream::connect(node.address).unwrap();
     std::io::Write::write_all(&mut replay, &sent.lock().unwrap()).unwrap();
     eventually("the replay is refused", async || node.log().contains("a wrong one was given"))
@@ -128,10 +131,10 @@ async fn no_secret_crosses_the_data_port_and_a_recording_opens_nothing() {
 }
 
 #[tokio::test]
-async fn a_client_with_a_token_takes_no_node_without_it() {
+async fn a_client_with_a_token_refuses_a_node_without_one() {
     let node = Node::with_dram(MIB).await;
     for transport in [Transport::Shm, Transport::Tcp, Transport::Quic] {
-        let why = refusal(try_connect(&node, holding(TOKEN, transport, "kv")).await);
+        let why = refusal(try_connect(&node, with_token_for(TOKEN, transport, "kv")).await);
         assert!(why.contains("none to prove itself with"), "{why}");
     }
 }
@@ -171,14 +174,14 @@ async fn agents_prove_their_secret_and_their_token_and_send_neither() {
 transport_tests!(network: a_limited_token_is_good_for_its_namespaces_and_its_role);
 
 async fn a_limited_token_is_good_for_its_namespaces_and_its_role(transport: Transport) {
-    let node = with_token().await;
-    let terms = |role| ["--namespace", "team-*", "--namespace", "common", "--role", role];
-    let [reading, writing] = ["read", "write"].map(|role| create_token(&node, &terms(role)));
-    let writer = node.connect(holding(&writing, transport, "team-a")).await;
+    let node = node_with_token().await;
+    let flags = |role| ["--namespace", "team-*", "--namespace", "common", "--role", role];
+    let [reading, writing] = ["read", "write"].map(|role| create_token(&node, &flags(role)));
+    let writer = node.connect(with_token_for(&writing, transport, "team-a")).await;
     assert_eq!(store(&writer, &["k"], 1, 100 * KIB).await, [Status::Ok]);
     assert_holds(&writer, &["k"], 1).await;
 
-    let reader = node.connect(holding(&reading, transport, "team-a")).await;
+    let reader = node.connect(with_token_for(&reading, transport, "team-a")).await;
     assert_eq!(reader.match_prefix(&["k"], Some(MINUTE)).await, Ok(1));
     let writes = [
         reader.put("k", Value::new(b"other")).await.map(drop),
@@ -192,63 +195,65 @@ async fn a_limited_token_is_good_for_its_namespaces_and_its_role(transport: Tran
     assert_holds(&reader, &["k"], 1).await;
     assert_eq!(reader.list_keys("").await.unwrap().len(), 1);
     assert!(refusal(writer.drain("any").await).contains("cannot drain"));
-    let why = refusal(try_connect(&node, holding(&writing, transport, "other")).await);
+    let why = refusal(try_connect(&node, with_token_for(&writing, transport, "other")).await);
     assert!(why.contains("\"team-*\"") && why.contains("\"other\""), "{why}");
 
-    // A reader leaves no namespace behind, which would decide its kind.
-    node.connect(holding(&reading, transport, "common")).await;
-    let mut options = holding(&writing, transport, "common");
+    // A reader's connection does not create the namespace, so a writer can still choose its kind.
+    node.connect(with_token_for(&reading, transport, "common")).await;
+    let mut options = with_token_for(&writing, transport, "common");
     options.kind = Some(Cache);
     node.connect(options).await;
 }
 
 #[tokio::test]
 async fn a_limited_token_gets_no_shared_memory_and_cannot_speak_as_a_peer() {
-    let node = with_token().await;
+    let node = node_with_token().await;
     let token = create_token(&node, &["--namespace", "*", "--role", "write"]);
-    let client = node.connect(holding(&token, Transport::Auto, "kv")).await;
+    let client = node.connect(with_token_for(&token, Transport::Auto, "kv")).await;
     assert!(
         client.transport() == Transport::Tcp && client.shm_fallback().unwrap().contains("limited")
     );
     assert!(
-        refusal(try_connect(&node, holding(&token, Transport::Shm, "kv")).await)
+        refusal(try_connect(&node, with_token_for(&token, Transport::Shm, "kv")).await)
             .contains("limited")
     );
 
     let token = Some(Token::parse(&token).unwrap());
-    let dial = ConnectOptions { token, ..ConnectOptions::new(node.address.into(), Transport::Tcp) };
+    let connect_options =
+        ConnectOptions { token, ..ConnectOptions::new(node.address.into(), Transport::Tcp) };
     let hello = crate::bad_input::hello(Cache);
     for request in [Request::Peer { len: 1, route: Route::Inline }, Request::Arena] {
-        let (_link, mut stream) = Link::connect(&dial, &hello).await.unwrap();
+        let (_link, mut stream) = Link::connect(&connect_options, &hello).await.unwrap();
         stream.sender.send(&request).await.unwrap();
         let error = stream.receiver.reply().await.unwrap_err().to_string();
         assert!(error.contains("a limited token cannot"), "{error}");
     }
-    let error = Link::connect(&dial, &Hello { control: true, ..hello }).await.unwrap_err();
+    let error =
+        Link::connect(&connect_options, &Hello { control: true, ..hello }).await.unwrap_err();
     assert!(error.to_string().contains("a limited token cannot"), "{error}");
 }
 
 #[tokio::test]
 async fn a_limited_token_ends_with_its_ttl_also_on_an_open_connection() {
-    let node = with_token().await;
+    let node = node_with_token().await;
     let token = create_token(&node, &["--namespace", "kv", "--role", "write", "--ttl", "3s"]);
-    let client = node.connect(holding(&token, Transport::Tcp, "kv")).await;
+    let client = node.connect(with_token_for(&token, Transport::Tcp, "kv")).await;
     store(&client, &["k"], 1, 9).await;
     client.batch_pin(&["k"], 100 * MINUTE).await.unwrap().check().unwrap();
-    let owner = node.connect(holding(TOKEN, Transport::Tcp, "kv")).await;
+    let owner = node.connect(with_token_for(TOKEN, Transport::Tcp, "kv")).await;
     eventually("its pin has ended", async || owner.node_stats().await.unwrap().pins == 0).await;
     assert!(refusal(client.get("k").await).contains("expired"));
     assert!(
-        refusal(try_connect(&node, holding(&token, Transport::Tcp, "kv")).await)
+        refusal(try_connect(&node, with_token_for(&token, Transport::Tcp, "kv")).await)
             .contains("expired")
     );
 }
 
 #[tokio::test]
 async fn on_the_admin_port_a_limited_token_opens_only_its_namespaces() {
-    let node = with_token().await;
+    let node = node_with_token().await;
     for namespace in ["kv", "other"] {
-        node.connect(holding(TOKEN, Transport::Tcp, namespace)).await;
+        node.connect(with_token_for(TOKEN, Transport::Tcp, namespace)).await;
     }
     let send = |token: &str, request: &str| {
         let (method, path) = request.split_once(' ').unwrap();

@@ -7,8 +7,8 @@ use tensortier_client::NamespaceKind::Cache;
 use tensortier_client::{Status, Transport};
 use tensortier_integration_tests::*;
 
-/// One field of every item, over all pages.
-fn pages(node: &Node, route: &str, items: &str, field: &str) -> Vec<String> {
+/// Follows a route's cursor through all pages, and returns one field of every item.
+fn collect_pages(node: &Node, route: &str, items: &str, field: &str) -> Vec<String> {
     let mut found = Vec::new();
     let mut cursor = Some(String::new());
     while let Some(at) = cursor {
@@ -33,8 +33,8 @@ async fn namespaces_and_keys_are_paged_cleared_and_deleted() {
         clients.push(node.connect(options).await);
         store(clients.last().unwrap(), &[keys("k", 10), keys("other", 4)].concat(), 1, 9).await;
     }
-    assert_eq!(pages(&node, "/v1/namespaces?", "namespaces", "name"), names);
-    let listed = pages(&node, "/v1/namespaces/a%2Fb%20c/keys?prefix=k", "keys", "key");
+    assert_eq!(collect_pages(&node, "/v1/namespaces?", "namespaces", "name"), names);
+    let listed = collect_pages(&node, "/v1/namespaces/a%2Fb%20c/keys?prefix=k", "keys", "key");
     assert_eq!(
         (listed.len(), BTreeSet::from_iter(listed)),
         (10, BTreeSet::from_iter(keys("k", 10)))
@@ -51,13 +51,13 @@ async fn namespaces_and_keys_are_paged_cleared_and_deleted() {
 
     assert_eq!(node.rest("POST /v1/namespaces/cache/clear", "").0, 200);
     assert_eq!(node.rest("DELETE /v1/namespaces/-?name=..", "").0, 200);
-    assert_eq!(pages(&node, "/v1/namespaces?", "namespaces", "name"), names[1..]);
+    assert_eq!(collect_pages(&node, "/v1/namespaces?", "namespaces", "name"), names[1..]);
     assert_eq!(fetch(&clients[3], &keys("k", 1)).await, [None]);
     assert_holds(&clients[1], &keys("k", 10), 1).await;
 }
 
 #[tokio::test]
-async fn every_error_has_one_shape() {
+async fn every_error_has_the_same_json_format() {
     let node = Node::with_dram(MIB).await;
     node.cache(Transport::Tcp).await;
     let oversized = "#".repeat(MIB + 1);
@@ -88,7 +88,7 @@ async fn validating_opens_nothing_that_the_body_names() {
     let node = Node::with_dram(MIB).await;
     let listener = std::net::TcpListener::bind(free_address()).unwrap();
     listener.set_nonblocking(true).unwrap();
-    // Opening it for reading would never return.
+    // If the node opened this pipe for reading, it would block for ever.
     let pipe = node.path("pipe");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
@@ -176,7 +176,8 @@ async fn a_live_change_outlasts_a_restart_until_the_file_gives_another_value() {
     assert_eq!(node.rest("GET /v1/config", ""), answer);
     assert_holds(&node.cache(Transport::Tcp).await, &keys, 1).await;
 
-    // The change is then forgotten, so the file's earlier value does not bring it back.
+    // A new value in the file discards the live change, which stays discarded when the file goes
+    // back to its earlier value.
     for (written, bytes) in [("2M", 2 * MIB), ("64K", 64 * KIB)] {
         node.configure(&settings(written));
         node.restart().await;
@@ -217,7 +218,7 @@ async fn a_node_without_disks_keeps_a_live_change_in_etcd_or_says_that_it_cannot
 }
 
 #[tokio::test]
-async fn users_text_is_escaped_in_the_log() {
+async fn text_from_users_is_escaped_in_the_log() {
     let name = "a\u{202e}\u{9b}\nb";
     for format in ["text", "json"] {
         let mut node = Node::start(&format!("dram.capacity = '1M'\nlog.format = '{format}'")).await;

@@ -10,7 +10,7 @@ transport_tests!(
     agents: scattered_ranges_move_both_ways,
     many_transfers_of_several_agents_share_one_target,
     notifications_arrive_once_in_order_and_after_their_bytes,
-    bad_requests_touch_nothing,
+    bad_requests_change_no_memory,
     no_transfer_changes_memory_that_is_claimed,
     a_token_is_required_besides_the_connection_info,
     deregistering_waits_for_a_transfer_that_has_begun,
@@ -45,7 +45,7 @@ async fn a_token_is_required_besides_the_connection_info(transport: Transport) {
     assert_eq!(load(Some("s3cret")).await.unwrap(), "target");
 }
 
-/// The first has loaded the second.
+/// Two agents, named `source` and `target`. The source has loaded the target's connection info.
 async fn pair(transport: Transport) -> (Agent, Agent) {
     let source = agent("source", transport).await;
     let target = agent("target", transport).await;
@@ -67,6 +67,7 @@ fn with_target<'a>(direction: Direction, local: &'a [Range], remote: &'a [Range]
     Transfer::new(direction, Peer::Agent("target"), local, remote)
 }
 
+/// Waits until a submitted transfer has ended.
 async fn outcome(handle: Result<Handle, Error>) -> Result<(), Error> {
     handle?.wait(MINUTE).await.expect("it has not ended")
 }
@@ -77,7 +78,7 @@ async fn scattered_ranges_move_both_ways(transport: Transport) {
     let total: usize = lens.iter().sum();
     let (sent, from) = register(&source, content("k", 1, total));
     let (back, to) = register(&source, vec![0; total]);
-    let (held, there) = register(&target, vec![0; total]);
+    let (target_memory, there) = register(&target, vec![0; total]);
     let mut lists = [vec![], vec![], vec![]];
     let mut expected = vec![0; total];
     let mut at = 0;
@@ -93,7 +94,7 @@ async fn scattered_ranges_move_both_ways(transport: Transport) {
     let before = (transport == Transport::Rdma).then(|| [0, 1].map(packets_sent));
     assert_eq!(source.is_registered("target", &lists[1]).await, Ok(true));
     outcome(source.submit(with_target(Write, &lists[0], &lists[1]))).await.unwrap();
-    assert!(bytes(&held) == expected);
+    assert!(bytes(&target_memory) == expected);
     outcome(source.submit(with_target(Read, &lists[2], &lists[1]))).await.unwrap();
     assert_eq!(version_in("k", &bytes(&back)), 1);
     outcome(source.submit(with_target(Read, &[], &[]))).await.unwrap();
@@ -113,7 +114,7 @@ async fn many_transfers_of_several_agents_share_one_target(transport: Transport)
     second.load(&target.connection_info()).await.unwrap();
     let (memory, from) = register(&first, content("k", 1, 40 * LEN as usize));
     assert_eq!(second.register(memory), Ok(from));
-    let (held, there) = register(&target, vec![0; from.len as usize]);
+    let (target_memory, there) = register(&target, vec![0; from.len as usize]);
     let submit = |(at, agent): (u64, &Agent)| {
         agent.submit(with_target(Write, &[from.part(at * LEN, LEN)], &[there.part(at * LEN, LEN)]))
     };
@@ -121,7 +122,7 @@ async fn many_transfers_of_several_agents_share_one_target(transport: Transport)
     for handle in handles {
         outcome(handle).await.unwrap();
     }
-    assert_eq!(version_in("k", &bytes(&held)), 1);
+    assert_eq!(version_in("k", &bytes(&target_memory)), 1);
     first.close().await;
     outcome(submit((0, &second))).await.unwrap();
 }
@@ -130,7 +131,7 @@ async fn notifications_arrive_once_in_order_and_after_their_bytes(transport: Tra
     let (source, target) = pair(transport).await;
     target.load(&source.connection_info()).await.unwrap();
     let (_, from) = register(&source, content("k", 1, 4 * MIB));
-    let (held, there) = register(&target, vec![0; 4 * MIB]);
+    let (target_memory, there) = register(&target, vec![0; 4 * MIB]);
     let nowhere = [there.part(1, there.len)];
     let from = [from];
     let there = [there];
@@ -141,7 +142,7 @@ async fn notifications_arrive_once_in_order_and_after_their_bytes(transport: Tra
     let mut sent: Vec<_> =
         expected[1..].iter().map(|message| source.notify("target", message).unwrap()).collect();
     let mut arrived = target.notifications(MINUTE).await.remove("source").unwrap();
-    assert_eq!(version_in("k", &bytes(&held)), 1);
+    assert_eq!(version_in("k", &bytes(&target_memory)), 1);
     sent.pop().unwrap().await.unwrap();
     arrived.extend(target.notifications(Duration::ZERO).await.into_values().flatten());
     assert!(
@@ -157,7 +158,7 @@ async fn notifications_arrive_once_in_order_and_after_their_bytes(transport: Tra
     assert!(source.notify("target", &[0; 64 * KIB + 1]).is_err());
 }
 
-async fn bad_requests_touch_nothing(transport: Transport) {
+async fn bad_requests_change_no_memory(transport: Transport) {
     const HALF: u64 = 64 << 10;
     let (source, target) = pair(transport).await;
     let (ours, local) = register(&source, vec![1; 128 * KIB]);
@@ -182,9 +183,9 @@ async fn bad_requests_touch_nothing(transport: Transport) {
     }
     assert_eq!(source.is_registered("target", &halves(remote, 1)).await, Ok(false));
     target.register(theirs.clone()).unwrap();
-    for still in [true, false] {
+    for is_registered in [true, false] {
         target.deregister(remote).unwrap().await;
-        assert_eq!(source.is_registered("target", &[remote]).await, Ok(still));
+        assert_eq!(source.is_registered("target", &[remote]).await, Ok(is_registered));
     }
     refused(&[local], &[remote], "outside registered memory").await;
     target.register(theirs.clone()).unwrap();
@@ -221,14 +222,14 @@ async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport)
     let (source, target) = pair(transport).await;
     let len = large(transport) + 2 * MIB;
     let (_, from) = register(&source, content("k", 1, len));
-    let (held, there) = register(&target, vec![0; len]);
+    let (target_memory, there) = register(&target, vec![0; len]);
     let handle = source.submit(with_target(Write, &[from], &[there]));
     eventually("it has begun", async || {
-        held.try_claim(Access::Read).map_or(true, |claim| claim.bytes().unwrap()[0] == 1)
+        target_memory.try_claim(Access::Read).map_or(true, |claim| claim.bytes().unwrap()[0] == 1)
     })
     .await;
     target.deregister(there).unwrap().await;
-    assert_eq!(version_in("k", &bytes(&held)), 1);
+    assert_eq!(version_in("k", &bytes(&target_memory)), 1);
     outcome(handle).await.unwrap();
 }
 
@@ -285,7 +286,7 @@ async fn late_packets_of_a_cancelled_read_never_land() {
     let (_, remote) = register(&target, vec![1; 64 * KIB]);
     let stall = Impairment::on(0, "delay 2s");
     let handle = source.submit(with_target(Read, &[local], &[remote])).unwrap();
-    eventually("its bytes are on their way", async || stall.held_packets() >= 16).await;
+    eventually("its packets are delayed", async || stall.held_packets() >= 16).await;
     handle.cancel().await;
     stall.drain().await;
     assert!(bytes(&memory) == [0; 64 * KIB]);

@@ -14,7 +14,7 @@ use tensortier_platform::copy;
 use tensortier_transport::{ConnectOptions, Link, Stream, mapped};
 
 transport_tests!(
-    bad_frames_are_refused_and_harm_nobody,
+    bad_frames_are_refused_and_affect_no_other_client,
     mangled_frames_never_stop_the_node,
     damage_in_memory_is_caught,
 );
@@ -36,13 +36,13 @@ pub fn hello(kind: NamespaceKind) -> Hello {
     }
 }
 
-pub fn dial(node: &Node, transport: Transport) -> ConnectOptions {
+pub fn connect_options(node: &Node, transport: Transport) -> ConnectOptions {
     let fabric = (transport == Transport::Rdma).then(Default::default);
     ConnectOptions { fabric, ..ConnectOptions::new(node.address.into(), transport) }
 }
 
 async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Stream) {
-    Link::connect(&dial(node, transport), &hello(kind)).await.unwrap()
+    Link::connect(&connect_options(node, transport), &hello(kind)).await.unwrap()
 }
 
 async fn send_raw(stream: &mut Stream, bytes: &[u8]) {
@@ -71,7 +71,7 @@ fn put_of(key: &[u8], len: u64) -> Request<'_> {
     }
 }
 
-async fn bad_frames_are_refused_and_harm_nobody(transport: Transport) {
+async fn bad_frames_are_refused_and_affect_no_other_client(transport: Transport) {
     let node = Node::with_dram(4 * MIB).await;
     let bystander = node.cache(transport).await;
     store(&bystander, &["k"], 1, MIB).await;
@@ -176,7 +176,7 @@ async fn damage_in_memory_is_caught(transport: Transport) {
 }
 
 #[tokio::test]
-async fn strangers_and_unknown_versions_are_told_why() {
+async fn other_protocols_and_unknown_versions_are_refused_with_the_reason() {
     let node = Node::with_dram(MIB).await;
     let cases =
         [(&b"TTIER\0\x63\0"[..], "version 99"), (b"GET / HTTP/1.1\r\n\r\n", "does not speak")];
@@ -193,21 +193,25 @@ async fn strangers_and_unknown_versions_are_told_why() {
 #[tokio::test]
 async fn a_client_names_what_is_wrong_with_its_address() {
     let listener = TcpListener::bind(free_address()).unwrap();
-    let stranger = listener.local_addr().unwrap().to_string();
+    let http_server = listener.local_addr().unwrap().to_string();
     let server = std::thread::spawn(move || {
         let mut stream = listener.accept().unwrap().0;
         stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").unwrap();
         stream
     });
-    let nobody = free_address().to_string();
-    let cases =
-        [(&*stranger, "does not speak"), (&nobody, "refused"), ("http://127.0.0.1", "scheme")];
+    let closed_port = free_address().to_string();
+    let cases = [
+        (&*http_server, "does not speak"),
+        (&closed_port, "refused"),
+        ("http://127.0.0.1", "scheme"),
+    ];
     for (address, cause) in cases {
         let error = Client::connect(&[address], Options::default()).await.unwrap_err().to_string();
         assert!(error.contains(address) && error.contains(cause), "{error}");
     }
     server.join().unwrap();
     let node = Node::with_dram(MIB).await;
-    let second = Client::connect(&[nobody, node.address.to_string()], Options::default()).await;
+    let second =
+        Client::connect(&[closed_port, node.address.to_string()], Options::default()).await;
     assert_eq!(second.unwrap().address(), node.address.to_string());
 }

@@ -1,4 +1,4 @@
-//! What each call means.
+//! What each call of the client does, on every transport.
 
 use std::time::Duration;
 use tensortier_client::NamespaceKind::{Cache, Retained};
@@ -10,7 +10,7 @@ const OK: Status = Status::Ok;
 
 transport_tests!(
     sizes_around_every_boundary_round_trip,
-    segments_are_cut_independently,
+    a_put_and_a_get_may_split_a_value_into_different_segments,
     a_cache_keeps_the_first_value_and_a_retained_namespace_the_last,
     a_mismatch_leaves_the_buffer_untouched,
     a_buffer_is_usable_again_after_a_cancelled_get,
@@ -26,7 +26,7 @@ transport_tests!(
     the_largest_batch_and_the_longest_keys_work,
 );
 
-async fn held(client: &Client) -> Vec<String> {
+async fn listed_keys(client: &Client) -> Vec<String> {
     let keys = client.list_keys("").await.unwrap();
     keys.into_iter().map(|info| String::from_utf8(info.key).unwrap()).collect()
 }
@@ -41,13 +41,13 @@ async fn sizes_around_every_boundary_round_trip(transport: Transport) {
         assert_eq!(client.transport(), transport);
         let edges = [1, 256, 4 * KIB, 32 * KIB, chunk_bytes, 2 * chunk_bytes, 3 * MIB];
         let lens: Vec<_> = edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]).collect();
-        // Chunks are not keys, so these collide with nothing.
+        // These keys look like names for the chunks of `k`, and must not collide with that.
         let mut keys = keys("k:c", lens.len() - 1);
         keys.push("k".into());
         let contents: Vec<_> = keys.iter().zip(&lens).map(|(k, &len)| content(k, 1, len)).collect();
         let values: Vec<_> = contents.iter().map(Value::new).collect();
         client.batch_put(&keys, &values, PutOptions::default()).await.unwrap().check().unwrap();
-        assert_eq!(held(&client).await.len(), keys.len());
+        assert_eq!(listed_keys(&client).await.len(), keys.len());
 
         let fetched = client.batch_get(&keys).await.unwrap().check().unwrap();
         for ((key, expected), fetched) in keys.iter().zip(&contents).zip(fetched) {
@@ -62,10 +62,10 @@ async fn sizes_around_every_boundary_round_trip(transport: Transport) {
     }
 }
 
-async fn segments_are_cut_independently(transport: Transport) {
+async fn a_put_and_a_get_may_split_a_value_into_different_segments(transport: Transport) {
     let node = Node::with_dram(16 * MIB).await;
     let client = node.cache(transport).await;
-    // Every other page stays in use, so the value has to take several runs.
+    // Every other page stays in use, so the value has to take several extents.
     let fillers = keys("filler", 4096);
     store(&client, &fillers, 1, 4 * KIB).await;
     let odd: Vec<_> = fillers.iter().step_by(2).collect();
@@ -155,20 +155,20 @@ async fn a_mismatch_leaves_the_buffer_untouched(transport: Transport) {
 async fn eviction_is_lru_with_pins(transport: Transport) {
     let node = Node::start("dram = { capacity = '1MiB', max_objects = 2 }").await;
     let client = node.cache(transport).await;
-    let use_then_put = async |used: &str, new: &str| {
-        assert_holds(&client, &[used], 1).await;
-        // Neither of these is a use.
+    let get_then_put = async |accessed: &str, new: &str| {
+        assert_holds(&client, &[accessed], 1).await;
+        // Neither of these counts as an access, so they do not affect the eviction order.
         client.batch_exists(&["a", "b", "c"]).await.unwrap().check().unwrap();
         client.batch_stat(&["a", "b", "c"]).await.unwrap().check().unwrap();
         assert_eq!(store(&client, &[new], 1, 100).await, [OK]);
-        held(&client).await
+        listed_keys(&client).await
     };
     store(&client, &["a", "b"], 1, 100).await;
-    assert_eq!(use_then_put("a", "c").await, ["a", "c"]);
+    assert_eq!(get_then_put("a", "c").await, ["a", "c"]);
     client.batch_pin(&["c"], MINUTE).await.unwrap().check().unwrap();
-    assert_eq!(use_then_put("a", "b").await, ["b", "c"]);
+    assert_eq!(get_then_put("a", "b").await, ["b", "c"]);
     client.batch_unpin(&["c"]).await.unwrap().check().unwrap();
-    assert_eq!(use_then_put("b", "a").await, ["a", "b"]);
+    assert_eq!(get_then_put("b", "a").await, ["a", "b"]);
 }
 
 async fn a_full_store_refuses_and_loses_nothing(transport: Transport) {
@@ -242,7 +242,7 @@ async fn match_prefix_pins_exactly_the_leading_keys(transport: Transport) {
     let unpinned = client.batch_unpin(&["a", "a", "a", "d"]).await.unwrap().check().unwrap();
     assert_eq!(unpinned, [OK, OK, NotFound, NotFound]);
     assert_eq!(node.stats().pinned_bytes, 4096);
-    // The gap and the key behind it travel in different requests.
+    // The missing key and the present one after it are sent in different requests.
     let mut long = vec!["c"; limits::MAX_REQUEST_KEYS];
     long.push("d");
     client.batch_pin(&["d"], Duration::from_millis(200)).await.unwrap().check().unwrap();
@@ -262,7 +262,7 @@ async fn values_and_pins_expire(transport: Transport) {
     }
     assert_eq!(client.batch_pin(&["lasting"], brief).await.unwrap().check().unwrap(), [OK]);
     node.until("both have expired", |s| s.counters.expirations == 1 && s.pinned_bytes == 0).await;
-    assert_eq!(held(&client).await, ["lasting"]);
+    assert_eq!(listed_keys(&client).await, ["lasting"]);
 }
 
 async fn views_outlive_their_key_and_their_client(transport: Transport) {
@@ -289,7 +289,7 @@ async fn namespaces_are_listed_cleared_and_dropped(transport: Transport) {
     store(&retained, &["k1"], 2, 10).await;
     assert_eq!(cache.list_keys("k1").await.unwrap().len(), 111);
     cache.clear().await.unwrap();
-    assert_eq!((held(&cache).await.len(), node.stats().tiers[&Tier::Dram].objects), (0, 1));
+    assert_eq!((listed_keys(&cache).await.len(), node.stats().tiers[&Tier::Dram].objects), (0, 1));
     assert_holds(&retained, &["k1"], 2).await;
 
     let mut conflicting = options(transport, Cache);

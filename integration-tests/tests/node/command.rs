@@ -1,16 +1,14 @@
-//! The client commands.
+//! The subcommands of `tensortier` other than `serve`.
 
 use serde_json::{Value, json};
 use std::fs;
 use tensortier_integration_tests::*;
 
-/// Standard output on success, else standard error.
-fn run(node: &Node, args: &[&str]) -> Result<String, String> {
+/// Runs the command against the node and in its directory, and returns its standard output.
+fn run(node: &Node, args: &[&str]) -> Result<String, CommandError> {
     let mut command = command();
     command.env("TENSORTIER_ADDRESS", node.address.to_string()).current_dir(node.dir());
-    let output = command.args(args).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    stdout_of(command.args(args).output().unwrap())
 }
 
 fn report(node: &Node, args: &[&str]) -> Value {
@@ -18,16 +16,19 @@ fn report(node: &Node, args: &[&str]) -> Value {
 }
 
 #[tokio::test]
-async fn files_go_in_and_come_out() {
+async fn files_are_put_listed_fetched_and_removed() {
     let node = Node::with_dram(4 * MIB).await;
     let run = |args: &[&str]| run(&node, args);
     fs::write(node.path("big"), content("k", 1, 3 * MIB)).unwrap();
     fs::write(node.path("small"), "hello").unwrap();
     assert_eq!(run(&["put", "k", "big"]).unwrap(), "stored k (3 MiB)\n");
-    let refusal = run(&["put", "k", "small"]).unwrap_err();
+    let error = run(&["put", "k", "small"]).unwrap_err();
+    let refusal = error.output();
     assert!(refusal.contains("--kind retained") && refusal.contains("kind=\"retained\""));
     run(&["get", "k", "-o", "copy"]).unwrap();
-    assert!(run(&["get", "no", "-o", "copy"]).unwrap_err().contains("no is not in namespace"));
+    assert!(
+        run(&["get", "no", "-o", "copy"]).unwrap_err().output().contains("no is not in namespace")
+    );
     assert!(fs::read(node.path("copy")).unwrap() == content("k", 1, 3 * MIB));
 
     let awkward = "a\n\u{1b}[2J";
@@ -41,8 +42,10 @@ async fn files_go_in_and_come_out() {
     assert!(run(&["status"]).unwrap().contains("256 B of 4 MiB, 1 objects"));
 
     fs::write(node.path("huge"), vec![0; 4 * MIB + 1]).unwrap();
-    assert!(run(&["put", "k", "huge"]).unwrap_err().contains("TOO_LARGE"));
-    assert!(run(&["put", "k", "missing"]).unwrap_err().contains("cannot open \"missing\""));
+    assert!(run(&["put", "k", "huge"]).unwrap_err().output().contains("TOO_LARGE"));
+    assert!(
+        run(&["put", "k", "missing"]).unwrap_err().output().contains("cannot open \"missing\"")
+    );
 }
 
 #[tokio::test]
@@ -95,13 +98,13 @@ async fn replay_counts_leading_hits_under_lru() {
     assert_eq!(node.stats().tiers[&tensortier_client::Tier::Dram].objects, 0);
 
     fs::write(node.path("trace"), format!("{}\n{{\"hash_ids\": [1,", lines[0])).unwrap();
-    assert!(run(&node, &["replay", "trace"]).unwrap_err().contains("line 2"));
+    assert!(run(&node, &["replay", "trace"]).unwrap_err().output().contains("line 2"));
 }
 
 #[tokio::test]
 async fn a_sweep_says_what_a_node_gets_under_each_policy() {
     let node = Node::with_dram(MIB).await;
-    // Prompts that come back in turn, each between others that never do.
+    // Every third prompt is one of 40 that repeat in a cycle. The others never repeat.
     let request = |at: u64| {
         let first = 10 * if at.is_multiple_of(3) { at / 3 % 40 } else { 1000 + at };
         json!({ "hash_ids": Vec::from_iter(first..first + 10) })
@@ -121,7 +124,12 @@ async fn a_sweep_says_what_a_node_gets_under_each_policy() {
     let table =
         run(&node, &[&sweep[..], &["--nodes", "2", "--block-size", "1M"]].concat()).unwrap();
     assert!(table.contains("on 2 nodes") && table.contains("600 MiB"), "{table}");
-    assert!(run(&node, &["replay", "trace", "--blocks", "1,2"]).unwrap_err().contains("--sweep"));
+    assert!(
+        run(&node, &["replay", "trace", "--blocks", "1,2"])
+            .unwrap_err()
+            .output()
+            .contains("--sweep")
+    );
 }
 
 #[tokio::test]
@@ -135,13 +143,13 @@ async fn bench_moves_every_size() {
 }
 
 #[tokio::test]
-async fn serve_the_command_and_the_route_find_the_same_problems() {
+async fn serve_config_check_and_the_route_report_the_same_problems() {
     let node = Node::with_dram(MIB).await;
     let source = "\u{feff}[dram]\r\ncapacty = '1.5 gib'\r\n[cluster]\r\nreplicas = 0\r\n";
     node.configure(source);
     let listed = run(&node, &["config", "check", node.path("node.toml").to_str().unwrap()]);
-    assert_eq!(listed.as_ref().unwrap_err().lines().count(), 3, "{listed:?}");
-    assert_eq!(listed, Err(node.refusal().await));
+    assert_eq!(listed.as_ref().unwrap_err().output().lines().count(), 3, "{listed:?}");
+    assert_eq!(listed.unwrap_err().output(), node.refusal().await);
     let json = command().args(["config", "check", "--json"]).arg(node.path("node.toml")).output();
     let json: Value = serde_json::from_slice(&json.unwrap().stdout).unwrap();
     assert_eq!(
@@ -159,18 +167,23 @@ async fn serve_the_command_and_the_route_find_the_same_problems() {
 }
 
 #[tokio::test]
-async fn serve_the_command_and_the_route_give_one_verdict() {
+async fn serve_config_check_and_the_route_accept_the_same_configurations() {
     let node = Node::with_dram(MIB).await;
     let check = |flags: &[&str]| run(&node, &[&["config", "check", "node.toml"], flags].concat());
     let open = r#"{"node": {"listen": "0.0.0.0"}}"#;
     node.configure(open);
-    assert!(check(&[]).unwrap_err().contains("--insecure") && check(&["--insecure"]).is_ok());
+    assert!(
+        check(&[]).unwrap_err().output().contains("--insecure") && check(&["--insecure"]).is_ok()
+    );
     assert_eq!(node.rest("POST /v1/config/validate", open).0, 422);
     assert_eq!(node.rest("POST /v1/config/validate?insecure=true", open).0, 200);
 
     node.configure("security.token_file = 'missing'");
     assert!(node.refusal().await.contains("cannot open"));
-    assert!(check(&[]).unwrap_err().contains("cannot open") && check(&["--other-host"]).is_ok());
+    assert!(
+        check(&[]).unwrap_err().output().contains("cannot open")
+            && check(&["--other-host"]).is_ok()
+    );
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use tensortier_integration_tests::*;
 
 transport_tests!(
     a_paused_reader_gets_right_bytes_or_an_error,
-    a_paused_writer_commits_nothing_and_harms_nobody,
+    a_paused_writer_commits_nothing_and_damages_no_other_value,
     a_timed_out_get_never_touches_its_buffer_again,
     deadline_and_silence_are_told_apart_and_silence_fails_fast,
     cancelled_calls_leave_nothing_behind,
@@ -19,16 +19,18 @@ transport_tests!(
     lookups_do_not_wait_for_a_stalled_transfer,
 );
 transport_tests!(
-    network: a_slow_batch_finishes_while_it_moves,
+    network: a_slow_batch_does_not_time_out_while_it_makes_progress,
     a_put_that_arrives_late_overwrites_nothing,
 );
 
-/// On shared memory the node has no timer, so there is no event to wait for.
+/// Sleeps until every timeout has passed. On shared memory the node has no timer, so there is no
+/// event to wait for instead.
 async fn outlast_every_timeout(transport: Transport) {
     tokio::time::sleep(4 * short(transport)).await;
 }
 
-/// Writes twice the capacity of a node that has `2 * large`, and returns the newest keys.
+/// Puts twice the capacity of a node with `2 * large` bytes, so that all free pages are reused.
+/// Returns the newest keys.
 async fn churn(client: &Client, transport: Transport) -> Vec<String> {
     let keys = keys("churn", 4 * large(transport) / MIB);
     for some in keys.chunks(16) {
@@ -40,12 +42,12 @@ async fn churn(client: &Client, transport: Transport) -> Vec<String> {
 async fn a_paused_reader_gets_right_bytes_or_an_error(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let other = node.cache(Transport::Shm).await;
-    let reader = node.connect(impatient(transport, Cache)).await;
+    let reader = node.connect(short_timeout_options(transport, Cache)).await;
     let mut bytes = vec![0; large(transport)];
     store(&other, &["k"], 1, large(transport)).await;
     let mut buffers = [Buffer::new(&mut bytes)];
     let get = reader.batch_get_into(&["k"], &mut buffers);
-    let get = start(get, &other, |stats| stats.counters.hits > 0).await;
+    let get = start_until(get, &other, |stats| stats.counters.hits > 0).await;
     // A read does not block a removal.
     assert_eq!(other.remove("k").await.unwrap(), Status::Ok);
     outlast_every_timeout(transport).await;
@@ -58,13 +60,14 @@ async fn a_paused_reader_gets_right_bytes_or_an_error(transport: Transport) {
     }
 }
 
-async fn a_paused_writer_commits_nothing_and_harms_nobody(transport: Transport) {
+async fn a_paused_writer_commits_nothing_and_damages_no_other_value(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let other = node.cache(Transport::Shm).await;
-    let writer = node.connect(impatient(transport, Retained)).await;
+    let writer = node.connect(short_timeout_options(transport, Retained)).await;
     let observer = node.retained(Transport::Shm).await;
     let bytes = content("k", 1, large(transport));
-    let put = start(writer.put("k", Value::new(&bytes)), &other, |s| s.in_flight_bytes > 0).await;
+    let put =
+        start_until(writer.put("k", Value::new(&bytes)), &other, |s| s.in_flight_bytes > 0).await;
     outlast_every_timeout(transport).await;
     assert_eq!(fetch(&observer, &["k"]).await, [None]);
     let newest = churn(&other, transport).await;
@@ -73,14 +76,14 @@ async fn a_paused_writer_commits_nothing_and_harms_nobody(transport: Transport) 
     assert!(fetch(&observer, &["k"]).await == [Some(1)] || !stored);
 }
 
-async fn a_slow_batch_finishes_while_it_moves(transport: Transport) {
+async fn a_slow_batch_does_not_time_out_while_it_makes_progress(transport: Transport) {
     let node = Node::with_dram(64 * MIB).await;
     let relay = Relay::to(node.address).await;
     let mut options = options(transport, Retained);
     options.timeout = 2 * SHORT;
     let client = relay.connect(options).await;
     let keys = keys("k", 8);
-    // At this rate each direction takes over three timeouts, which is the node's lease.
+    // At this rate each direction takes over three timeouts, after which the node would give up on a transfer that had stalled.
     let trickle = async {
         let mut ticks = tokio::time::interval(Duration::from_millis(25));
         for _ in 0..2400 {
@@ -104,12 +107,12 @@ async fn a_slow_batch_finishes_while_it_moves(transport: Transport) {
 async fn a_put_that_arrives_late_overwrites_nothing(transport: Transport) {
     let node = Node::with_dram(8 * MIB).await;
     let relay = Relay::to(node.address).await;
-    let late = relay.connect(impatient(transport, Cache)).await;
+    let late = relay.connect(short_timeout_options(transport, Cache)).await;
     let other = node.cache(Transport::Shm).await;
     store(&late, &["first"], 1, 10).await;
     relay.allow(Direction::ToNode, 256 * KIB);
     assert_eq!(store(&late, &["late"], 1, 8 * MIB).await, [Status::Timeout]);
-    // These need the very pages that the stalled put had.
+    // These need the same pages that the stalled put had.
     let fresh = keys("fresh", 8);
     assert_eq!(store(&other, &fresh, 2, MIB).await, [Status::Ok; 8]);
     relay.open();
@@ -122,7 +125,7 @@ async fn a_put_that_arrives_late_overwrites_nothing(transport: Transport) {
 async fn a_timed_out_get_never_touches_its_buffer_again(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let other = node.retained(Transport::Shm).await;
-    let reader = node.connect(impatient(transport, Retained)).await;
+    let reader = node.connect(short_timeout_options(transport, Retained)).await;
     let mut bytes = vec![0; large(transport)];
     store(&other, &["k"], 1, large(transport)).await;
     reader.batch_exists(&["k"]).await.unwrap().check().unwrap();
@@ -137,8 +140,8 @@ async fn a_timed_out_get_never_touches_its_buffer_again(transport: Transport) {
 
 async fn deadline_and_silence_are_told_apart_and_silence_fails_fast(transport: Transport) {
     let node = Node::with_dram(MIB).await;
-    let retained = node.connect(impatient(transport, Retained)).await;
-    let cache = node.connect(impatient(transport, Cache)).await;
+    let retained = node.connect(short_timeout_options(transport, Retained)).await;
+    let cache = node.connect(short_timeout_options(transport, Cache)).await;
     store(&cache, &["k"], 1, 10).await;
     node.pause().await;
     let failure = |error: Error| match error {
@@ -152,7 +155,7 @@ async fn deadline_and_silence_are_told_apart_and_silence_fails_fast(transport: T
         status == Status::Timeout && why.contains(&format!("silent for {:?}", short(transport))),
         "{why}"
     );
-    // Had it waited for the node, this deadline would have made it a timeout.
+    // If this call waited for the node, it would fail with a timeout at its deadline.
     let (status, why) = failure(retained.with_deadline(SHORT / 2).get("k").await.unwrap_err());
     assert!(status == Status::Unavailable && why.contains("fell silent"), "{why}");
     assert_eq!((fetch(&cache, &["k"]).await, cache.stats().unreachable_misses), (vec![None], 1));
@@ -172,7 +175,7 @@ async fn cancelled_calls_leave_nothing_behind(transport: Transport) {
         let mut cancelled = 0;
         for _ in 0..if transport == Transport::Rdma { 500 } else { 1000 } {
             let which = rng.u8(..8);
-            let turns = rng.u32(..1 << rng.clone().u32(1..12));
+            let yields = rng.u32(..1 << rng.clone().u32(1..12));
             let call = async {
                 match which {
                     0..3 => drop(client.batch_put(&keys, &values, PutOptions::default()).await),
@@ -182,7 +185,7 @@ async fn cancelled_calls_leave_nothing_behind(transport: Transport) {
                 }
             };
             let a_while = async {
-                for _ in 0..turns {
+                for _ in 0..yields {
                     tokio::task::yield_now().await;
                 }
             };
@@ -223,7 +226,8 @@ async fn racing_writers_leave_one_whole_value(transport: Transport) {
     }
 }
 
-async fn doomed_client(role: &str, node: &Node, transport: Transport, key: &str) -> Process {
+/// Starts a client in a process of its own, for the test to kill. `src/main.rs` has the roles.
+async fn client_process(role: &str, node: &Node, transport: Transport, key: &str) -> Process {
     Process::ready(command().args([role, &node.address.to_string(), transport.name(), key])).await
 }
 
@@ -231,7 +235,7 @@ async fn killed_writers_leak_nothing(transport: Transport) {
     let node = Node::with_dram(large(transport) + MIB).await;
     let client = node.cache(transport).await;
     for key in keys("k", 2) {
-        doomed_client("client-half-put", &node, transport, &key).await.kill();
+        client_process("client-half-put", &node, transport, &key).await.kill();
         assert_eq!(store(&client, &[&key], 1, KIB).await, [Status::Ok]);
         node.until("the space is back", |stats| stats.in_flight_bytes == 0).await;
         assert_holds(&client, &[key], 1).await;
@@ -243,7 +247,7 @@ async fn pins_end_with_killed_clients(transport: Transport) {
     let client = node.cache(transport).await;
     for round in keys("k", 4).chunks(2) {
         assert_eq!(store(&client, round, 1, MIB).await, [Status::Ok; 2]);
-        let pinning = round.iter().map(|key| doomed_client("client-pin", &node, transport, key));
+        let pinning = round.iter().map(|key| client_process("client-pin", &node, transport, key));
         let pinners = join_all(pinning).await;
         assert_eq!(node.stats().pinned_bytes, 2 * MIB as u64);
         drop(pinners);
@@ -253,7 +257,7 @@ async fn pins_end_with_killed_clients(transport: Transport) {
 
 async fn a_client_outlives_a_restart_with_no_false_success(transport: Transport) {
     let mut node = Node::with_dram(4 * MIB).await;
-    let client = node.connect(impatient(transport, Retained)).await;
+    let client = node.connect(short_timeout_options(transport, Retained)).await;
     for (version, clean) in [(1, false), (2, true), (3, false)] {
         let stored = async || store(&client, &["k"], version, MIB).await == [Status::Ok];
         eventually("the client has reconnected", stored).await;
@@ -274,10 +278,12 @@ async fn lookups_do_not_wait_for_a_stalled_transfer(transport: Transport) {
     let node = Node::with_dram(2 * large(transport)).await;
     let client = node.cache(transport).await;
     let bytes = content("k", 1, large(transport));
-    let put = start(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
-    // These take every turn, and wait for the bytes that the first holds.
+    let put =
+        start_until(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
+    // These take every permit of the call limiter, and wait for the byte budget that the first put
+    // holds.
     let queued = join_all((0..100).map(|_| client.put("more", Value::new(b"x"))));
-    let queued = start(queued, &client, |s| s.connections > 64).await;
+    let queued = start_until(queued, &client, |s| s.connections > 64).await;
     assert_eq!(client.batch_exists(&["k"]).await.unwrap().check().unwrap(), [false]);
     assert_eq!(tokio::join!(put, queued).0.unwrap(), Status::Ok);
     node.until("the burst's streams have closed", |stats| stats.connections <= 3).await;
@@ -291,7 +297,8 @@ async fn a_resent_write_applies_once() {
     let other = node.retained(Transport::Tcp).await;
     store(&client, &["k"], 1, 10).await;
     relay.allow(Direction::ToClient, 0);
-    let remove = start(client.remove("k"), &other, |stats| stats.counters.removals == 1).await;
+    let remove =
+        start_until(client.remove("k"), &other, |stats| stats.counters.removals == 1).await;
     store(&other, &["k"], 2, 10).await;
     relay.cut();
     relay.open();

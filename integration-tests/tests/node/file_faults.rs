@@ -13,7 +13,7 @@ fn data_file(node: &Node) -> File {
 
 #[tokio::test]
 async fn a_flipped_bit_is_a_miss_or_corrupt() {
-    // The scrub would find the damage too, and count it.
+    // The scrub is off, since it would find the damage too, and count it.
     let mut node = Node::start(&(tiered("4M", "8M") + "scrub_rate = 0")).await;
     for len in [100, MIB] {
         let cache = node.cache(Transport::Shm).await;
@@ -33,7 +33,8 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
             Err(Error::Failed { status: Status::Corrupt, .. })
         ));
         assert_holds(&retained, &kept[1..], 1).await;
-        // The client asks once more for a damaged value, and by then the cache has dropped its own.
+        // The client asks twice for a damaged value. The retained one fails both times, but the
+        // cache entry is dropped after the first.
         assert_eq!(node.stats().counters.checksum_failures, 3);
         node.until_logged("checksum").await;
         assert_eq!(store(&cache, &cached[..1], 2, len).await, [OK]);
@@ -41,7 +42,7 @@ async fn a_flipped_bit_is_a_miss_or_corrupt() {
 }
 
 #[tokio::test]
-async fn the_scrub_mends_a_file_from_dram_and_reports_what_it_cannot() {
+async fn the_scrub_repairs_a_file_from_dram_and_reports_what_it_cannot() {
     let mut node = Node::start(&tiered("4M", "8M")).await;
     store_durably(&node.retained(Transport::Shm).await, &["lost", "kept"], 1, 1000).await;
     node.restart().await;
@@ -74,12 +75,12 @@ async fn damage_to_one_copy_of_the_metadata_loses_nothing() {
 async fn what_is_listed_is_readable_after_a_clear_and_after_the_file_is_lost() {
     let mut node = Node::start(&tiered("2M", "16M")).await;
     let keys = keys("k", 40);
-    let accidents: [fn(&Node); 3] = [
+    let faults: [fn(&Node); 3] = [
         |_| {},
         |node| data_file(node).set_len(3 * MIB as u64).unwrap(),
         |node| fs::remove_file(node.path("a/tensortier.data")).unwrap(),
     ];
-    for (accident, survivors) in accidents.into_iter().zip([40..=40, 0..=39, 0..=0]) {
+    for (fault, survivors) in faults.into_iter().zip([40..=40, 0..=39, 0..=0]) {
         let client = node.cache(Transport::Shm).await;
         for version in [1, 2] {
             client.clear().await.unwrap();
@@ -87,7 +88,7 @@ async fn what_is_listed_is_readable_after_a_clear_and_after_the_file_is_lost() {
             assert_holds(&client, &keys, version).await;
         }
         node.kill();
-        accident(&node);
+        fault(&node);
         node.restart().await;
         let client = node.cache(Transport::Shm).await;
         let listed = client
@@ -137,7 +138,7 @@ async fn one_failed_path_leaves_the_others_serving() {
     assert!(node.stats().counters.file_errors > 1 && node.log().contains("cannot write"));
     assert_eq!(store_durably(&client, &keys("durable", 10), 1, 100).await, [OK; 10]);
     assert_holds(&client, &[before.clone(), after].concat(), 1).await;
-    // A record that cannot be killed must not be reported as removed.
+    // A record that cannot be deleted on its disk must not be reported as removed.
     let removed = client.batch_remove(&before).await.unwrap().into_results();
     assert!(
         removed.contains(&Ok(OK)) && removed.contains(&Err(Status::Unavailable)),
@@ -165,8 +166,10 @@ async fn a_small_disk_is_named_and_one_without_direct_io_works() {
     assert_eq!(process.exit().await.code(), Some(1));
     assert!(process.log().contains("No space left") && process.log().lines().count() == 1);
 
-    // The second has room for the data, and for little else.
-    for (file_system, sign) in [("ramfs", "buffered"), ("tmpfs -o size=16400K", "No space left")] {
+    // The second file system has room for the data, and for little else.
+    for (file_system, expected_log) in
+        [("ramfs", "buffered"), ("tmpfs -o size=16400K", "No space left")]
+    {
         let (mut process, address) = serve_on(file_system, "16M", dir.path());
         process.until_logged("ready").await;
         let client = Client::connect(&[address], options(Transport::Tcp, NamespaceKind::Cache))
@@ -175,7 +178,7 @@ async fn a_small_disk_is_named_and_one_without_direct_io_works() {
         assert_eq!(store(&client, &keys("k", 3000), 1, 4000).await, [OK; 3000]);
         assert_holds(&client, &["k2999"], 1).await;
         assert!(fetch(&client, &["k0"]).await == [Some(1)] || file_system != "ramfs");
-        process.until_logged(sign).await;
+        process.until_logged(expected_log).await;
     }
 }
 

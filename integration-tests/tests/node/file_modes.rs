@@ -12,7 +12,7 @@ fn mode(path: &Path) -> u32 {
     path.metadata().unwrap().permissions().mode() & 0o777
 }
 
-/// Returns how many files it has seen.
+/// Asserts that only the owner can access `path` and all below it. Returns how many files that is.
 fn assert_private(path: &Path) -> usize {
     assert_eq!(mode(path), if path.is_dir() { 0o700 } else { 0o600 }, "{path:?}");
     let Ok(entries) = fs::read_dir(path) else { return 1 };

@@ -8,10 +8,10 @@ use tensortier_client::*;
 use tensortier_integration_tests::*;
 
 #[tokio::test]
-async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_the_index() {
+async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_the_catalog() {
     let mut node = Node::start(&tiered("4M", "64M")).await;
-    let index = node.path("a/tensortier.index");
-    let old_index = node.path("old");
+    let catalog = node.path("a/tensortier.index");
+    let old_catalog = node.path("old");
     let mut other = options(Transport::Shm, Retained);
     other.namespace = "cleared".into();
     let cache = node.cache(Transport::Shm).await;
@@ -26,7 +26,7 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
     }
     store(&cache, &cached, 1, 10 * KIB).await;
     node.until_written().await;
-    copy_dir(&index, &old_index);
+    copy_dir(&catalog, &old_catalog);
     for keys in [&small, &large] {
         assert_eq!(retained.remove(&keys[1]).await.unwrap(), OK);
         assert_eq!(store(&retained, &keys[2..], 2, 200 * KIB).await, [OK]);
@@ -36,25 +36,26 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
     store_with(&retained, &["expired"], 1, 100, brief).await;
 
     let mangle = |change: fn(&mut Vec<u8>)| {
-        for file in fs::read_dir(&index).unwrap().flatten().filter(|file| file.path().is_file()) {
+        for file in fs::read_dir(&catalog).unwrap().flatten().filter(|file| file.path().is_file()) {
             let mut bytes = fs::read(file.path()).unwrap();
             change(&mut bytes);
             fs::write(file.path(), bytes).unwrap();
         }
     };
-    let fates: [(bool, &dyn Fn()); 6] = [
+    // Each change to the catalog comes with whether the next start has to scan.
+    let changes: [(bool, &dyn Fn()); 6] = [
         (false, &|| {}),
-        (true, &|| copy_dir(&old_index, &index)),
-        (true, &|| fs::remove_dir_all(&index).unwrap()),
+        (true, &|| copy_dir(&old_catalog, &catalog)),
+        (true, &|| fs::remove_dir_all(&catalog).unwrap()),
         (true, &|| mangle(|bytes| bytes.truncate(bytes.len() / 100))),
         (true, &|| {
             mangle(|bytes| bytes.iter_mut().skip(500).step_by(999).for_each(|byte| *byte ^= 4))
         }),
         (false, &|| {}),
     ];
-    for (scans, fate) in fates {
+    for (scans, change_catalog) in changes {
         node.kill();
-        fate();
+        change_catalog();
         node.restart().await;
         assert_eq!(node.log().contains("scanning"), scans);
         assert_holds(&node.cache(Transport::Shm).await, &cached, 1).await;
@@ -66,7 +67,7 @@ async fn a_kill_keeps_what_was_on_file_and_revives_nothing_whatever_became_of_th
         other.kind = None;
         let cleared = node.connect(other.clone()).await;
         assert_eq!((cleared.kind(), cleared.list_keys("").await.unwrap()), (Retained, vec![]));
-        // Its round also saves the rebuilt index.
+        // The flush of this put also saves the rebuilt catalog.
         store_durably(&retained, &["probe"], 1, 10).await;
     }
 }
@@ -194,7 +195,7 @@ async fn retained_values_reach_an_idle_disk_and_any_loss_is_reported() {
     assert_holds(&client, &keys, 1).await;
     assert!(node.stats().warnings.is_empty() && !node.log().contains("lost"));
 
-    // It does not fit the file, so it is still unwritten whenever the crash comes.
+    // The next value does not fit the file, so it is still unwritten whenever the crash comes.
     node.configure(&tiered("4M", "1M"));
     node.restart().await;
     assert_eq!(store(&node.retained(Transport::Shm).await, &["large"], 1, 2 * MIB).await, [OK]);
@@ -250,14 +251,14 @@ async fn the_paths_and_the_objects_of_a_format_1_node_open_whole() {
 #[tokio::test]
 async fn paths_that_are_not_this_nodes_to_use_are_refused_and_left_untouched() {
     let mut node = Node::start(&tiered("1M", "1M")).await;
-    let mut stranger = Node::start(&tiered("1M", "1M")).await;
+    let mut other_node = Node::start(&tiered("1M", "1M")).await;
     store_durably(&node.retained(Transport::Shm).await, &["k"], 1, 100).await;
     assert!(node.refusal().await.contains("in use by another node"));
     node.kill();
-    stranger.kill();
+    other_node.kill();
     node.configure(&tiered("1M", "1M").replace("'a'", "['a', 'b']"));
     for (source, cause) in
-        [(stranger.path("a"), "another node's data"), (node.path("a"), "is a copy of")]
+        [(other_node.path("a"), "another node's data"), (node.path("a"), "is a copy of")]
     {
         copy_dir(&source, &node.path("b"));
         assert!(node.refusal().await.contains(cause));
@@ -284,10 +285,10 @@ fn fixture_values() -> [(&'static str, NamespaceKind, usize, Layout); 3] {
 
 #[tokio::test]
 async fn the_directory_of_format_1_opens_whole() {
-    for with_index in [true, false] {
+    for with_catalog in [true, false] {
         let dir = tempfile::tempdir().unwrap();
         copy_dir(&fixtures::path("format-1"), &dir.path().join("a"));
-        if !with_index {
+        if !with_catalog {
             fs::remove_dir_all(dir.path().join("a/tensortier.index")).unwrap();
         }
         let node = Node::start_in(dir, &tiered("1M", "192K")).await;

@@ -1,4 +1,4 @@
-//! Spilling to files, and coming back from them.
+//! Values that move from DRAM to the file tier, and back.
 
 use futures_util::future::join_all;
 use tensortier_client::NamespaceKind::Retained;
@@ -7,7 +7,8 @@ use tensortier_integration_tests::*;
 
 pub const OK: Status = Status::Ok;
 
-/// A node with the path `a`. A busy test machine must not make it drop cache entries.
+/// The configuration of a node with these capacities, and the path `a`. Its long `put_wait` keeps a
+/// busy test machine from making it drop cache entries.
 pub fn tiered(dram: &str, file: &str) -> String {
     format!("dram.capacity = '{dram}'\n[file]\npaths = 'a'\ncapacity = '{file}'\nput_wait = 60\n")
 }
@@ -137,7 +138,7 @@ async fn a_full_file_tier_refuses_retained_values_and_stalls_no_cache_put() {
 }
 
 #[tokio::test]
-async fn scattered_survivors_do_not_hold_the_space() {
+async fn compaction_frees_the_space_around_scattered_live_values() {
     let node = Node::start(&tiered("2M", "8M")).await;
     let client = node.retained(Transport::Shm).await;
     let mut survivors = Vec::new();

@@ -1,4 +1,4 @@
-//! Endless keys under a limit on the node's memory.
+//! Ever more keys under a limit on the node's memory: the index must stay within its budget.
 
 use crate::file_tier::tiered;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use tensortier_client::*;
 use tensortier_integration_tests::*;
 
 const BATCH: usize = 4096;
-const LONG: usize = 1000;
+const LONG_KEY_BYTES: usize = 1000;
 
 fn numbered(numbers: Range<usize>, key_len: usize) -> Vec<String> {
     let padding = "k".repeat(key_len - 8);
@@ -58,7 +58,8 @@ async fn assert_has(client: &Client, numbers: Range<usize>, key_len: usize) {
     }
 }
 
-/// `limit` is for prlimit's `option`.
+/// Fills the index of a node that runs with prlimit's `option` set to `limit`, and restarts it
+/// under the same limit.
 async fn fills_and_starts_again(node: &mut Node, option: &str, limit: usize, key_len: usize) {
     restart_under(node, option, limit).await;
     let retained = node.retained(Transport::Shm).await;
@@ -67,7 +68,7 @@ async fn fills_and_starts_again(node: &mut Node, option: &str, limit: usize, key
     assert!((10_000..1_000_000).contains(&count), "{count}");
     assert!(node.stats().warnings[0].contains("index has filled its budget"));
 
-    // A cache goes on beside them, and an overwrite needs no room.
+    // A cache still works beside the retained keys, and an overwrite needs no room.
     let cache = node.cache(Transport::Shm).await;
     assert_eq!(put_until_full(&cache, count / 2, key_len, false).await, count / 2);
     assert_has(&cache, count / 2 - 100..count / 2, key_len).await;
@@ -90,8 +91,8 @@ async fn fills_and_starts_again(node: &mut Node, option: &str, limit: usize, key
 }
 
 #[tokio::test]
-async fn keys_end_in_full_under_a_limit_and_the_node_starts_again() {
-    for (option, usage, key_len) in [("data", "VmData", 8), ("as", "VmSize", LONG)] {
+async fn puts_become_full_under_a_memory_limit_and_the_node_starts_again() {
+    for (option, usage, key_len) in [("data", "VmData", 8), ("as", "VmSize", LONG_KEY_BYTES)] {
         let mut node = Node::start(&tiered("16M", "256M")).await;
         // What an empty node takes depends on the number of cores.
         let limit = node.memory(usage) + 100 * MIB;
@@ -105,25 +106,28 @@ async fn a_cache_without_files_evicts_for_its_index() {
     let limit = node.memory("VmData") + 56 * MIB;
     restart_under(&mut node, "data", limit).await;
     let cache = node.cache(Transport::Shm).await;
-    assert_eq!(put_until_full(&cache, 80_000, LONG, false).await, 80_000);
-    assert_has(&cache, 75_000..80_000, LONG).await;
+    assert_eq!(put_until_full(&cache, 80_000, LONG_KEY_BYTES, false).await, 80_000);
+    assert_has(&cache, 75_000..80_000, LONG_KEY_BYTES).await;
 }
 
 #[tokio::test]
-async fn a_directory_over_the_budget_keeps_its_retained_values_and_sheds_its_cache() {
+async fn a_directory_over_the_budget_keeps_its_retained_values_and_evicts_its_cache() {
     const KEYS: usize = 40_000;
     const CACHED: usize = 10_000;
     let mut node = Node::start(&tiered("16M", "256M")).await;
     let empty_data = node.memory("VmData");
     let empty_peak = node.memory("VmHWM");
     let cache = node.cache(Transport::Shm).await;
-    assert_eq!(put_until_full(&cache, CACHED, LONG, true).await, CACHED);
-    assert_eq!(put_until_full(&node.retained(Transport::Shm).await, KEYS, LONG, true).await, KEYS);
+    assert_eq!(put_until_full(&cache, CACHED, LONG_KEY_BYTES, true).await, CACHED);
+    assert_eq!(
+        put_until_full(&node.retained(Transport::Shm).await, KEYS, LONG_KEY_BYTES, true).await,
+        KEYS
+    );
     node.restart().await;
     let peak = node.memory("VmHWM") - empty_peak;
     let per_key = peak / (KEYS + CACHED);
     println!("a start takes {per_key} bytes a key");
-    assert!(per_key < LONG / 10 * 17);
+    assert!(per_key < LONG_KEY_BYTES / 10 * 17);
 
     respawn_under(&mut node, "data", empty_data + 40 * MIB);
     assert_eq!(node.exit().await.code(), Some(1));
@@ -131,7 +135,7 @@ async fn a_directory_over_the_budget_keeps_its_retained_values_and_sheds_its_cac
 
     restart_under(&mut node, "data", empty_data + 100 * MIB).await;
     let retained = node.retained(Transport::Shm).await;
-    assert_has(&retained, 0..KEYS, LONG).await;
+    assert_has(&retained, 0..KEYS, LONG_KEY_BYTES).await;
     assert_eq!(store(&retained, &["new"], 1, 8).await, [Status::Full]);
     assert_eq!(node.stats().counters.evictions as usize, CACHED);
 }

@@ -1,4 +1,5 @@
-//! Retained values that last as long as their holder does.
+//! Value leases and namespace leases: retained values that last as long as the client that holds
+//! their lease.
 
 use crate::file_tier::tiered;
 use std::time::Duration;
@@ -8,14 +9,18 @@ use tensortier_integration_tests::*;
 
 const TTL: Duration = Duration::from_secs(2);
 
-fn under(lease: &Lease) -> PutOptions {
+fn with_lease(lease: &Lease) -> PutOptions {
     PutOptions::default().lease(lease)
 }
 
-/// Waits until the node has counted more than `TTL`, by abandoning a longer lease.
+/// Waits until more than `TTL` has passed on the node's lease clock, by abandoning a longer lease
+/// and waiting for its value to expire.
 async fn outlast_ttl(client: &Client) {
-    store_with(client, &["clock"], 1, 10, under(&client.lease(TTL * 3 / 2).unwrap())).await;
-    eventually("it lapses", async || fetch(client, &["clock"]).await == [None]).await;
+    store_with(client, &["clock"], 1, 10, with_lease(&client.lease(TTL * 3 / 2).unwrap())).await;
+    eventually("the abandoned lease has expired", async || {
+        fetch(client, &["clock"]).await == [None]
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -27,8 +32,8 @@ async fn values_outlast_restarts_and_stalls_of_their_node_but_not_their_holder()
     let dropped = holder.lease(TTL).unwrap();
     let held = keys("held", 40);
     let orphans = keys("orphan", 10);
-    store_with(&holder, &held, 1, 200 * KIB, under(&kept).durable()).await;
-    store_with(&holder, &orphans, 1, 200 * KIB, under(&dropped).durable()).await;
+    store_with(&holder, &held, 1, 200 * KIB, with_lease(&kept).durable()).await;
+    store_with(&holder, &orphans, 1, 200 * KIB, with_lease(&dropped).durable()).await;
     store_with(&holder, &["plain"], 1, 100, PutOptions::default().durable()).await;
     node.kill();
     drop(dropped);
@@ -43,7 +48,10 @@ async fn values_outlast_restarts_and_stalls_of_their_node_but_not_their_holder()
 
     drop(holder);
     assert!(!kept.is_alive());
-    eventually("they go", async || reader.list_keys("").await.unwrap().len() == 1).await;
+    eventually("the leased values are removed", async || {
+        reader.list_keys("").await.unwrap().len() == 1
+    })
+    .await;
     assert!(node.terminate().await.success());
     node.restart().await;
     assert_eq!(reader.list_keys("").await.unwrap()[0].key, b"plain");
@@ -55,7 +63,7 @@ async fn a_holder_on_quic_notices_a_restart_within_its_ttl() {
     let mut node = Node::start(&tiered("4M", "64M")).await;
     let holder = node.retained(Transport::Quic).await;
     let lease = holder.lease(2 * TTL).unwrap();
-    store_with(&holder, &["k"], 1, 100, under(&lease).durable()).await;
+    store_with(&holder, &["k"], 1, 100, with_lease(&lease).durable()).await;
     node.restart().await;
     let reader = node.retained(Transport::Tcp).await;
     outlast_ttl(&reader).await;
@@ -70,11 +78,11 @@ async fn a_holder_that_was_cut_off_learns_that_its_lease_has_ended() {
     let address = [relay.address.to_string()];
     let holder = Client::connect(&address, options(Transport::Tcp, Retained)).await.unwrap();
     let lease = holder.lease(TTL).unwrap();
-    store_with(&holder, &["a"], 1, 100, under(&lease)).await;
+    store_with(&holder, &["a"], 1, 100, with_lease(&lease)).await;
     relay.allow(Direction::ToNode, 0);
-    node.until("it goes", |stats| stats.counters.expirations == 1).await;
+    node.until("the leased value has expired", |stats| stats.counters.expirations == 1).await;
     relay.allow(Direction::ToNode, usize::MAX);
-    let put = holder.batch_put(&["b"], &[Value::new(b"late")], under(&lease)).await;
+    let put = holder.batch_put(&["b"], &[Value::new(b"late")], with_lease(&lease)).await;
     assert_eq!((put.unwrap_err(), lease.is_alive()), (Error::LeaseEnded, false));
 }
 

@@ -1,4 +1,4 @@
-//! How much a node holds, and what that costs.
+//! How much fits into a node, and how much memory that takes.
 
 use tensortier_client::NamespaceKind::Retained;
 use tensortier_client::*;
@@ -18,7 +18,8 @@ async fn lmcache_values_fill_the_arena_within_the_memory_bound() {
     assert!(node.memory("VmHWM") <= 2 * GIB + 128 * MIB);
 }
 
-/// With a tensor's layout and a ttl, which make an entry its largest.
+/// Puts values of 8 bytes with a tensor's layout and a ttl, which make an index entry as large as
+/// it gets.
 async fn put_tiny(client: &Client, numbers: std::ops::Range<usize>) {
     let keys: Vec<_> = numbers.map(|number| format!("{number:032}")).collect();
     let layout = Layout::tensor(Framework::Torch, "bfloat16", &[2, 2]).unwrap();
@@ -69,7 +70,7 @@ async fn mixed_sizes_are_not_refused_below_95_percent(transport: Transport) {
     assert_holds(&client, &live.into_iter().map(|(key, _)| key).collect::<Vec<_>>(), 1).await;
 }
 
-/// A value that repeats `unit`, so that only the node needs its full size in memory.
+/// Puts and gets a value of `len` bytes. The put repeats one buffer, to save memory.
 async fn round_trip_huge(node: &Node, transport: Transport, len: usize) {
     let mut options = options(transport, Retained);
     options.verify = true;

@@ -7,7 +7,7 @@ use tensortier_integration_tests::*;
 
 transport_tests!(requests_are_measured_by_operation_and_transport);
 
-/// A request is recorded just after its answer has left, so this waits.
+/// Waits until a series has this value. A request is recorded only after its answer has been sent.
 async fn until_exported(node: &Node, series: &str, value: usize) {
     let line = format!("tensortier_{series} {value}");
     let exported = async || node.http_get("/metrics", "").1.lines().any(|found| found == line);
@@ -52,7 +52,8 @@ async fn a_slow_request_is_logged_on_one_line_whatever_its_namespace() {
     options.namespace = "a\nWARN \x1b[2J\"".into();
     let client = node.connect(options).await;
     let bytes = vec![0; large(Transport::Tcp)];
-    let put = start(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
+    let put =
+        start_until(client.put("k", Value::new(&bytes)), &client, |s| s.in_flight_bytes > 0).await;
     tokio::time::sleep(Duration::from_millis(60)).await;
     drop(put);
 

@@ -1,7 +1,7 @@
 //! The object tier when uploads race or land late, and when the service throttles or lacks a feature.
 
 use crate::file_tier::OK;
-use crate::object_tier::{PATIENT, node_on};
+use crate::object_tier::{LONG_TIMEOUT, node_on};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -26,7 +26,8 @@ fn hold_if(is_held: bool) -> Treatment {
     if is_held { Treatment::Hold } else { Treatment::Pass }
 }
 
-/// A service that gives every conditional write this answer, or with `None` honours it.
+/// A rule that answers every conditional write with the status `answer`, if that is given. It holds
+/// the other requests for which `holds` is true.
 fn service(answer: Option<u16>, holds: fn(&str) -> bool) -> impl FnMut(&str) -> Treatment {
     move |head| match answer.filter(|_| head.contains("\nif-")) {
         Some(status) => Treatment::Answer(status),
@@ -45,17 +46,17 @@ async fn uploads_that_race_or_land_late() {
 #[tokio::test]
 async fn a_service_that_throttles_or_is_slow_to_complete() {
     let s3 = S3::start().await;
-    throttled_uploads_wait_and_cost_no_read(&s3).await;
+    throttled_uploads_are_retried_and_fail_no_read(&s3).await;
     completing_an_upload_may_take_as_long_as_sending_all_its_parts(&s3).await;
 }
 
 async fn an_upload_that_lands_after_a_remove_does_not_bring_the_key_back(s3: &S3) {
-    let (_other_node, other) = node_on(&[s3.address], PATIENT).await;
+    let (_other_node, other) = node_on(&[s3.address], LONG_TIMEOUT).await;
     // The service honours conditions, refuses them, or ignores them.
     for answer in [None, Some(501), Some(200)] {
         let proxy = S3Proxy::to(s3.address).await;
         proxy.treat(service(answer, is_last_write));
-        let (mut node, client) = node_on(&[proxy.address], PATIENT).await;
+        let (mut node, client) = node_on(&[proxy.address], LONG_TIMEOUT).await;
         let keys = keys(&format!("{answer:?}"), 2);
         let put = async |client: &Client, version| {
             assert_eq!(store(client, &keys[..1], version, KIB).await, [OK]);
@@ -83,9 +84,9 @@ async fn an_upload_that_lands_after_a_remove_does_not_bring_the_key_back(s3: &S3
 
 async fn of_two_nodes_the_first_put_wins_and_a_remove_beats_an_earlier_put(s3: &S3) {
     let proxy = S3Proxy::to(s3.address).await;
-    let (first_node, first) = node_on(&[s3.address], PATIENT).await;
-    let (second_node, second) = node_on(&[proxy.address], PATIENT).await;
-    let (_reader_node, reader) = node_on(&[s3.address], PATIENT).await;
+    let (first_node, first) = node_on(&[s3.address], LONG_TIMEOUT).await;
+    let (second_node, second) = node_on(&[proxy.address], LONG_TIMEOUT).await;
+    let (_reader_node, reader) = node_on(&[s3.address], LONG_TIMEOUT).await;
     for (key, len, races) in
         [("in turn", KIB, false), ("race", KIB, true), ("parts", IN_PARTS, true)]
     {
@@ -132,10 +133,10 @@ async fn of_two_nodes_the_first_put_wins_and_a_remove_beats_an_earlier_put(s3: &
     assert_holds(&reader, &["brief"], 2).await;
 }
 
-async fn throttled_uploads_wait_and_cost_no_read(s3: &S3) {
+async fn throttled_uploads_are_retried_and_fail_no_read(s3: &S3) {
     let proxy = S3Proxy::to(s3.address).await;
-    let (writer_node, writer) = node_on(&[s3.address], PATIENT).await;
-    let (node, client) = node_on(&[proxy.address], PATIENT).await;
+    let (writer_node, writer) = node_on(&[s3.address], LONG_TIMEOUT).await;
+    let (node, client) = node_on(&[proxy.address], LONG_TIMEOUT).await;
     store(&writer, &["broken"], 1, KIB).await;
     writer_node.until_written().await;
     let broken = s3.objects().remove(0);
@@ -183,7 +184,8 @@ async fn completing_an_upload_may_take_as_long_as_sending_all_its_parts(s3: &S3)
     })
     .await;
     let errors = node.stats().counters.object_errors;
-    // One part is allowed 10 s, and only time can show that this is allowed more.
+    // The timeout for one part is 10 s. Only waiting longer shows that the completion has a longer
+    // one.
     tokio::time::sleep(Duration::from_millis(10_500)).await;
     proxy.treat(|_| Treatment::Pass);
     proxy.release().await;

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
+/// A node with an object tier at these endpoints, and a client of its cache. `rest` continues the
+/// section `[object]` of its configuration.
 pub async fn node_on(endpoints: &[SocketAddr], rest: &str) -> (Node, Client) {
     let endpoints: Vec<_> = endpoints.iter().map(|address| format!("http://{address}")).collect();
     let node = Node::start(&format!(
@@ -15,17 +17,17 @@ pub async fn node_on(endpoints: &[SocketAddr], rest: &str) -> (Node, Client) {
     (node, client)
 }
 
-pub const PATIENT: &str = "timeout = 30\n";
+pub const LONG_TIMEOUT: &str = "timeout = 30\n";
 
 #[tokio::test]
 async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
     let s3 = S3::start().await;
     let (first, writer) = node_on(
         &[s3.address],
-        &format!("{PATIENT}[file]\npaths = 'a'\ncapacity = '128M'\nput_wait = 60"),
+        &format!("{LONG_TIMEOUT}[file]\npaths = 'a'\ncapacity = '128M'\nput_wait = 60"),
     )
     .await;
-    let (_second, reader) = node_on(&[free_address(), s3.address], PATIENT).await;
+    let (_second, reader) = node_on(&[free_address(), s3.address], LONG_TIMEOUT).await;
     let many = keys("k", 60);
     let layout = Layout::tensor(Framework::Numpy, "int8", &[0]).unwrap();
     store(&writer, &["parts"], 1, 17 * MIB).await;
@@ -49,7 +51,7 @@ async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
     );
     assert_eq!(fetch(&reader, &["k2"]).await, [None]);
     reader.clear().await.unwrap();
-    let (_third, newcomer) = node_on(&[s3.address], PATIENT).await;
+    let (_third, newcomer) = node_on(&[s3.address], LONG_TIMEOUT).await;
     for client in [&reader, &newcomer] {
         assert_eq!(
             (fetch(client, &many).await, client.match_prefix(&many, None).await.unwrap()),
@@ -62,7 +64,7 @@ async fn nodes_share_values_and_removals_and_clears_reach_the_bucket() {
 #[tokio::test]
 async fn an_upload_that_lands_late_does_not_undo_a_clear() {
     let s3 = S3::start().await;
-    let (mut node, client) = node_on(&[s3.address], PATIENT).await;
+    let (mut node, client) = node_on(&[s3.address], LONG_TIMEOUT).await;
     store(&client, &["k"], 1, KIB).await;
     node.until_written().await;
     let name = s3.objects().remove(0);
@@ -80,7 +82,7 @@ async fn an_upload_that_lands_late_does_not_undo_a_clear() {
 async fn the_presence_cache_saves_requests_and_damage_is_a_miss() {
     let s3 = S3::start().await;
     let relay = Relay::to(s3.address).await;
-    let (writer_node, writer) = node_on(&[s3.address], PATIENT).await;
+    let (writer_node, writer) = node_on(&[s3.address], LONG_TIMEOUT).await;
     let upload = async |key: &str| {
         let before = s3.objects();
         store(&writer, &[key], 1, 5000).await;
@@ -98,27 +100,28 @@ async fn the_presence_cache_saves_requests_and_damage_is_a_miss() {
     };
 
     let (_node, client) =
-        node_on(&[relay.address], &format!("{PATIENT}[presence]\ncache = false")).await;
+        node_on(&[relay.address], &format!("{LONG_TIMEOUT}[presence]\ncache = false")).await;
     // A node's first request reads the namespace's generation.
     assert_eq!([look_up(&client, "k").await, look_up(&client, "k").await], [(true, 2), (true, 1)]);
 
-    let (only, client) =
-        node_on(&[relay.address], &format!("{PATIENT}[presence]\ncache_only = true")).await;
+    let (cache_only_node, client) =
+        node_on(&[relay.address], &format!("{LONG_TIMEOUT}[presence]\ncache_only = true")).await;
     assert_eq!(look_up(&client, "k").await, (false, 0));
     for _ in 0..3 {
         assert_holds(&client, &["k"], 1).await;
     }
-    let gets: Vec<_> = only.stats().tiers.values().map(|tier| (tier.hits, tier.misses)).collect();
+    let gets: Vec<_> =
+        cache_only_node.stats().tiers.values().map(|tier| (tier.hits, tier.misses)).collect();
     assert_eq!(gets, [(2, 1), (1, 0)], "of DRAM and of the bucket");
     store(&client, &["evicts all"], 1, 32 * MIB).await;
     assert_eq!(tiers(&client, &["k"]).await, [Some(Tier::Object)]);
-    only.until_written().await;
+    cache_only_node.until_written().await;
     assert_eq!(
         [look_up(&client, "k").await, look_up(&client, "cut").await],
         [(true, 0), (false, 0)]
     );
 
-    let (node, client) = node_on(&[relay.address], PATIENT).await;
+    let (node, client) = node_on(&[relay.address], LONG_TIMEOUT).await;
     assert_eq!(look_up(&client, "no").await, (false, 2));
     for key in ["k", "flipped", "cut", "deleted"] {
         assert_eq!(

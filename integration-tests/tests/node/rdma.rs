@@ -1,4 +1,5 @@
-//! What only RDMA has. In the guest, cables join rxe0 to rxe1 and rxe2 to rxe3.
+//! Behaviour that only RDMA has. In the virtual machine of `tools/rdma-vm`, a link joins rxe0 to
+//! rxe1, and another rxe2 to rxe3.
 
 use std::process::Command;
 
@@ -10,20 +11,20 @@ use tensortier_integration_tests::*;
 const PACKET_BYTES: usize = 4 * KIB;
 
 guest_tests!(
-    payloads_cross_the_cable_and_small_ones_do_not,
+    large_payloads_use_rdma_and_small_ones_do_not,
     registered_memory_is_neither_copied_nor_registered_again,
     the_ring_is_registered_once_and_released_at_close,
-    a_slow_batch_finishes_while_it_moves,
+    a_slow_batch_does_not_time_out_while_it_makes_progress,
     late_packets_of_a_put_overwrite_nothing,
     late_packets_of_a_get_never_reach_its_buffer,
-    late_packets_of_a_get_never_reach_a_reused_slot,
+    late_packets_of_a_get_never_reach_a_reused_staging_buffer,
     a_batch_is_striped_and_outlives_one_device,
     auto_takes_rdma_and_falls_back_with_the_reason,
     a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu,
     a_call_outlives_the_last_path,
     calls_with_a_short_deadline_leave_a_dead_path,
-    a_tiny_memlock_limit_is_named_or_avoided,
-    replication_crosses_the_cable_until_that_fails,
+    a_tiny_memlock_limit_is_reported_and_auto_falls_back,
+    replication_uses_rdma_until_the_link_fails,
     the_benchmark_reports_the_cost_of_a_batch,
 );
 
@@ -40,7 +41,7 @@ async fn get_into(client: &Client, key: &str, bytes: SegmentMut<'_>) -> Result<S
     client.batch_get_into(&[key], &mut [Buffer::from_segments([bytes])]).await.unwrap().results()[0]
 }
 
-async fn payloads_cross_the_cable_and_small_ones_do_not() {
+async fn large_payloads_use_rdma_and_small_ones_do_not() {
     let config =
         "dram.capacity = '8M'\nrdma = { devices = 'rxe0:1:1', poll = '1ms', traffic_class = 104 }";
     let node = Node::start(config).await;
@@ -50,7 +51,7 @@ async fn payloads_cross_the_cable_and_small_ones_do_not() {
     assert_eq!(store(&client, &["small"], 1, 32 * KIB).await, [Status::Ok]);
     assert_holds(&client, &["small"], 1).await;
     assert!(packets_sent(1) - before < 32 * KIB / PACKET_BYTES);
-    // The control connection could not carry these.
+    // From here on, the TCP connection has too few bytes left to carry the payloads.
     relay.allow(Direction::ToNode, 64 * KIB);
     relay.allow(Direction::ToClient, 64 * KIB);
     assert_eq!(store(&client, &["k"], 1, 5 * MIB).await, [Status::Ok]);
@@ -111,14 +112,14 @@ async fn the_ring_is_registered_once_and_released_at_close() {
     assert!(pinned() + 32 * MIB <= with_ring);
 }
 
-async fn a_slow_batch_finishes_while_it_moves() {
+async fn a_slow_batch_does_not_time_out_while_it_makes_progress() {
     let node = node_on("'rxe0'", 64 * MIB).await;
     let mut options = on(&["rxe1"], options(Rdma, Retained));
-    // With less, the device resends whenever the emulated machine pauses, and floods the slow link.
+    // With a shorter timeout, the device resends whenever the emulated machine pauses, and floods the slow link.
     options.timeout = 2 * short(Rdma);
     let client = node.connect(options).await;
     let keys = keys("k", 24);
-    // At this rate each direction takes over three timeouts, which is the node's lease.
+    // At this rate each direction takes over three timeouts, after which the node would give up on a transfer that had stalled.
     let _slow = [0, 1].map(|device| Impairment::on(device, "rate 20mbit"));
     assert_eq!(store(&client, &keys, 1, MIB).await, [Status::Ok; 24]);
     assert_holds(&client, &keys, 1).await;
@@ -132,7 +133,7 @@ async fn late_packets_of_a_put_overwrite_nothing() {
     store(&late, &["first"], 1, MIB).await;
     let stall = Impairment::on(1, "delay 4s");
     assert_eq!(store(&late.with_deadline(2 * SHORT), &["late"], 1, MIB).await, [Status::Timeout]);
-    // These need the very pages that the stalled put had.
+    // These need the same pages that the stalled put had.
     let fresh = keys("fresh", 16);
     assert_eq!(store(&other, &fresh, 2, 64 * KIB).await, [Status::Ok; 16]);
     assert!(stall.held_packets() > 0, "nothing was left to arrive late");
@@ -158,7 +159,7 @@ async fn late_packets_of_a_get_never_reach_its_buffer() {
     assert!(bytes[..] == [0x5a; MIB]);
 }
 
-async fn late_packets_of_a_get_never_reach_a_reused_slot() {
+async fn late_packets_of_a_get_never_reach_a_reused_staging_buffer() {
     let node = node_on("'rxe0'", 16 * MIB).await;
     let client = node.connect(on(&["rxe1"], options(Rdma, Retained))).await;
     // This leaves two streams with queue pairs, so that the put below is staged at once.
@@ -204,7 +205,7 @@ async fn a_batch_is_striped_and_outlives_one_device() {
             }
         };
         let _slow = [2, 3].map(|device| Impairment::on(device, "rate 40mbit"));
-        let call = start(call, &observer, |stats| stats.counters.rdma_bytes > moved).await;
+        let call = start_until(call, &observer, |stats| stats.counters.rdma_bytes > moved).await;
         let _outage = Outage::of(3);
         call.await;
         assert_eq!(client.stats().rdma_failed_paths, 1);
@@ -217,7 +218,7 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
     let without = Node::start("dram.capacity = '4M'\nrdma.enabled = false").await;
     node.hide_socket();
     without.hide_socket();
-    let client = node.connect(on(&["rxe1"], impatient(Auto, Retained))).await;
+    let client = node.connect(on(&["rxe1"], short_timeout_options(Auto, Retained))).await;
     assert_eq!((client.transport(), client.rdma_fallback()), (Rdma, None));
 
     let _dead = Impairment::on(0, "loss 100%");
@@ -230,9 +231,9 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
         (&node, "mlx5_0", "these are: rxe"),
         (&without, "rxe1", "rdma.enabled is false"),
     ] {
-        let client = node.connect(on(&[device], impatient(Auto, Retained))).await;
+        let client = node.connect(on(&[device], short_timeout_options(Auto, Retained))).await;
         assert!(client.transport() == Tcp && client.rdma_fallback().unwrap().contains(cause));
-        let required = on(&[device], impatient(Rdma, Retained));
+        let required = on(&[device], short_timeout_options(Rdma, Retained));
         let refused = Client::connect(&[node.address.to_string()], required).await;
         assert!(matches!(&refused, Err(Error::Refused(why)) if why.contains(cause)), "{refused:?}");
     }
@@ -255,7 +256,7 @@ async fn a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu() {
     }
 }
 
-/// A client whose idle stream has queue pairs that have worked, and the value `k`.
+/// A client that has put the value `k` by RDMA, so that its idle stream has working queue pairs.
 async fn warm_client(node: &Node) -> Client {
     node.hide_socket();
     let mut options = on(&["rxe1"], options(Auto, Retained));
@@ -283,10 +284,10 @@ async fn a_call_outlives_the_last_path() {
 
 async fn calls_with_a_short_deadline_leave_a_dead_path() {
     let node = node_on("'rxe0'", 4 * MIB).await;
-    let hurried = warm_client(&node).await.with_deadline(SHORT / 2);
+    let client = warm_client(&node).await.with_deadline(SHORT / 2);
     let _dead = Impairment::on(0, "loss 100%");
-    eventually("a get is answered", async || hurried.get("k").await.is_ok()).await;
-    assert_eq!(hurried.transport(), Tcp);
+    eventually("a get is answered", async || client.get("k").await.is_ok()).await;
+    assert_eq!(client.transport(), Tcp);
 }
 
 /// The command, with a memlock limit and no capability that lifts it.
@@ -298,7 +299,7 @@ fn limited(plain: &Command) -> Command {
     limited
 }
 
-async fn a_tiny_memlock_limit_is_named_or_avoided() {
+async fn a_tiny_memlock_limit_is_reported_and_auto_falls_back() {
     let named =
         |text: &str| text.contains("memlock limit is 1024 KiB") && text.contains("ulimit -l");
     let node = Node::with_dram(8 * MIB).await;
@@ -317,7 +318,7 @@ async fn a_tiny_memlock_limit_is_named_or_avoided() {
     }
 }
 
-async fn replication_crosses_the_cable_until_that_fails() {
+async fn replication_uses_rdma_until_the_link_fails() {
     let settings = "cluster.lease = '40s'\ndram.capacity = '16M'\nrdma.devices = 'rxe{index}'";
     let mut cluster = Cluster::start(2, settings).await;
     let client = cluster.connect(options(Tcp, Retained)).await;

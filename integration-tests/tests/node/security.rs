@@ -1,4 +1,4 @@
-//! Tokens, certificates, and pages of other sites.
+//! Tokens, certificates, and requests that web pages of other sites make.
 
 use tensortier_client::NamespaceKind::Cache;
 use tensortier_client::*;
@@ -9,7 +9,8 @@ const BEARER: &str = "Authorization: Bearer s3cret\r\n";
 
 transport_tests!(a_token_is_required_once_set);
 
-/// With a token, and certificates named `node`, `client` and `other`, for `settings` to name.
+/// A node with `settings` as its section `security`. Its directory has a token, and certificates
+/// named `node`, `client` and `other`, which the settings may refer to.
 async fn secured(settings: &str) -> Node {
     let dir = tempfile::tempdir().unwrap();
     let write = |name: String, text: &str| std::fs::write(dir.path().join(name), text).unwrap();
@@ -88,7 +89,7 @@ async fn a_page_of_another_origin_changes_nothing() {
         format!("{host}Origin: http://{}\r\n", node.address),
         format!("{host}Origin: null\r\n"),
         format!("{host}Sec-Fetch-Site: same-site\r\n"),
-        // After the site has pointed its own name at the node.
+        // DNS rebinding: the site has pointed its own name at the node.
         "Host: site.example\r\nOrigin: http://site.example\r\n".into(),
     ] {
         assert_eq!(clear(&foreign), 403, "{foreign}");
@@ -112,7 +113,8 @@ fn trusting(node: &Node, transport: Transport, authority: Option<&str>) -> Optio
     options
 }
 
-/// The status of a GET that verifies the node, and shows the certificate `own`.
+/// The status of a GET that verifies the node's certificate, and presents the client certificate
+/// `own`.
 async fn https(node: &Node, path: &str, own: Option<&str>) -> Option<u16> {
     #[allow(deprecated, reason = "it is the provider that the node uses")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -149,7 +151,7 @@ async fn a_configured_certificate_is_checked_and_closes_plain_text() {
 }
 
 #[tokio::test]
-async fn plain_text_is_let_in_by_name() {
+async fn plain_text_is_accepted_on_the_transports_that_allow_plaintext_names() {
     let node = secured(&format!("{TLS}, allow_plaintext = 'tcp'")).await;
     let client = node.connect(trusting(&node, Transport::Tcp, None)).await;
     assert_eq!(store(&client, &["k"], 1, 9).await, [Status::Ok]);
@@ -160,7 +162,7 @@ async fn plain_text_is_let_in_by_name() {
 #[tokio::test]
 async fn client_certificates_are_demanded_of_all_but_health_checks() {
     let node = secured(&format!("{TLS}, client_ca_file = 'client.pem'")).await;
-    let showing = |own: Option<&str>| {
+    let with_certificate = |own: Option<&str>| {
         let mut options = trusting(&node, Transport::Quic, Some("node.pem"));
         let file = |part| own.map(|own| node.path(&format!("{own}.{part}")));
         options.cert_file = file("pem");
@@ -168,9 +170,9 @@ async fn client_certificates_are_demanded_of_all_but_health_checks() {
         options
     };
     for wrong in [None, Some("other")] {
-        assert!(refusal(&node, showing(wrong)).await.contains("cert_file"));
+        assert!(refusal(&node, with_certificate(wrong)).await.contains("cert_file"));
     }
-    let client = node.connect(showing(Some("client"))).await;
+    let client = node.connect(with_certificate(Some("client"))).await;
     assert_eq!(store(&client, &["k"], 1, 9).await, [Status::Ok]);
     assert_eq!(https(&node, "/readyz", None).await, Some(200));
     assert_eq!(https(&node, "/v1/stats", None).await, Some(403));

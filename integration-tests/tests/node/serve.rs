@@ -4,7 +4,7 @@ use tensortier_client::Transport;
 use tensortier_integration_tests::*;
 
 #[tokio::test]
-async fn what_stops_a_start_is_said_in_one_line() {
+async fn a_failed_start_gives_its_cause_in_one_line() {
     let node = Node::with_dram(MIB).await;
     let udp = std::net::UdpSocket::bind(free_address()).unwrap();
     let taken = [node.address, node.admin, udp.local_addr().unwrap()].map(|at| at.to_string());

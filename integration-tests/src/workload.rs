@@ -13,14 +13,16 @@ const KEYS: usize = 24;
 
 #[derive(Default)]
 struct Shared {
+    /// Orders the starts and ends of all calls. A put also takes its version from it.
     clock: AtomicI64,
     stop: AtomicBool,
     histories: Mutex<[Vec<Operation<Register>>; KEYS]>,
 }
 
+/// Clients that make random calls on a few keys in the background, until [`Workload::finish`].
 pub struct Workload {
     shared: Arc<Shared>,
-    /// Each returns how many of its keys failed.
+    /// Each task returns how many keys have failed in its calls.
     clients: Vec<JoinHandle<usize>>,
 }
 
@@ -35,11 +37,15 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
     let all = keys("history", KEYS);
     let mut failures = 0;
     loop {
-        let last = shared.stop.load(SeqCst);
-        let picked = rng.choose_multiple(0..KEYS, if last { KEYS } else { 3 });
+        let is_last_call = shared.stop.load(SeqCst);
+        let picked = rng.choose_multiple(0..KEYS, if is_last_call { KEYS } else { 3 });
         let keys: Vec<&str> = picked.iter().map(|&at| all[at].as_str()).collect();
         let call_time = shared.clock.fetch_add(1, SeqCst);
-        let outcomes: Vec<(Access, Option<Status>)> = match if last { 0 } else { rng.u8(..5) } {
+        let outcomes: Vec<(Access, Option<Status>)> = match if is_last_call {
+            0
+        } else {
+            rng.u8(..5)
+        } {
             0 | 1 => {
                 let results =
                     logged(client.batch_get(&keys).await).into_results().into_iter().zip(&keys);
@@ -77,7 +83,8 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
         let returned = shared.clock.fetch_add(1, SeqCst);
         for (at, (op, failure)) in picked.into_iter().zip(outcomes) {
             failures += usize::from(failure.is_some());
-            // A timed-out write may happen at any later time. Any other failure has not happened.
+            // A write that has timed out may take effect at any later time. One that has failed in
+            // any other way has had no effect.
             let return_time = match failure {
                 None => returned,
                 Some(Status::Timeout) => i64::MAX,
@@ -91,7 +98,7 @@ async fn work(client: Client, seed: u64, shared: Arc<Shared>) -> usize {
                 metadata: None,
             });
         }
-        if last {
+        if is_last_call {
             return failures;
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -114,7 +121,8 @@ impl Workload {
             .await;
     }
 
-    /// Reads every key once more, checks the history, and returns how many keys failed in it.
+    /// Reads every key once more, asserts that the history is linearizable, and returns how many
+    /// keys have failed in all calls.
     pub async fn finish(self) -> usize {
         self.advance().await;
         self.shared.stop.store(true, SeqCst);

@@ -1,4 +1,5 @@
-//! Clients that hold all they can, and never let go.
+//! Clients that hold as many pins, views and transfers as they can, and never release them, must
+//! leave room for others.
 
 use crate::file_tier::{OK, tiered};
 use futures_util::future::join_all;
@@ -105,7 +106,7 @@ async fn stalled_transfers_leave_room_for_others() {
     for (client, keys) in stalling.iter().zip(&batches) {
         let before = node.stats().in_flight_bytes;
         let put = client.batch_put(keys, &values, PutOptions::default());
-        stalled.push(start(put, &other, |stats| stats.in_flight_bytes > before).await);
+        stalled.push(start_until(put, &other, |stats| stats.in_flight_bytes > before).await);
     }
     assert!(node.stats().in_flight_bytes as usize <= DRAM / 6 + 10 * BLOCK);
     let newest = fill(&other, "other").await;

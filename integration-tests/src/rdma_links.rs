@@ -18,7 +18,7 @@ pub fn packets_sent(device: u8) -> usize {
     std::fs::read_to_string(format!("{path}/sent_pkts")).unwrap().trim().parse().unwrap()
 }
 
-/// What `rxeN` sends is held back or lost, for as long as this lives.
+/// Delays or loses the packets that the device `rxeN` sends, until this is dropped.
 pub struct Impairment(u8);
 
 impl Impairment {

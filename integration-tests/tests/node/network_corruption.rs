@@ -1,4 +1,4 @@
-//! Links that change bytes on their way, with default settings at both ends.
+//! Bytes that are changed in transit, with default settings at both ends.
 
 use memchr::memmem::find;
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::*;
 use tensortier_integration_tests::*;
 
-/// Flips one bit of the byte that passes after `offset` more. The flag says whether it has.
+/// Lets `offset` bytes pass, and flips one bit of the next. The returned flag says whether that has
+/// happened.
 fn flip_once(relay: &Relay, direction: Direction, mut offset: usize) -> Arc<AtomicBool> {
     let flipped = Arc::new(AtomicBool::new(false));
     let flag = flipped.clone();
@@ -19,20 +20,21 @@ fn flip_once(relay: &Relay, direction: Direction, mut offset: usize) -> Arc<Atom
     flipped
 }
 
-/// Every byte of a small call is tried, so also those of its keys, sizes and statuses.
+/// It tries every byte of a small call, including those of its keys, sizes and statuses.
 #[tokio::test]
 async fn a_flipped_bit_anywhere_in_a_call_changes_no_result() {
     let node = Node::with_dram(16 * MIB).await;
     let relay = Relay::to(node.address).await;
     let client = relay.connect(options(Transport::Tcp, Retained)).await;
     let direct = node.retained(Transport::Shm).await;
-    // They differ in one bit.
+    // These keys differ in one bit, so a flip could turn one into the other.
     let names = ["k0", "k1"];
     let mut version = 0;
     for direction in [Direction::ToNode, Direction::ToClient] {
         for (len, step) in [(40, 1), (MIB, 400_009)] {
             for offset in (0..).step_by(step) {
-                // Opens a stream, so that the offset is one in the calls.
+                // This opens a stream, so that the flipped byte is in the calls and not in a
+                // handshake.
                 client.batch_exists(&names).await.unwrap().check().unwrap();
                 version += 1;
                 let flipped = flip_once(&relay, direction, offset);
@@ -54,19 +56,20 @@ async fn a_flipped_bit_anywhere_in_a_call_changes_no_result() {
 async fn a_value_that_is_always_damaged_is_neither_stored_nor_returned() {
     let node = Node::with_dram(4 * MIB).await;
     let relay = Relay::to(node.address).await;
-    let spoil = |bytes: &mut [u8]| find(bytes, b"poison").into_iter().for_each(|at| bytes[at] ^= 1);
+    let corrupt =
+        |bytes: &mut [u8]| find(bytes, b"poison").into_iter().for_each(|at| bytes[at] ^= 1);
     let keys = ["bad", "good"];
     let values = [Value::new(b"poison"), Value::new(b"fine")];
     for kind in [Cache, Retained] {
         let client = relay.connect(options(Transport::Tcp, kind)).await;
         let put = async || client.batch_put(&keys, &values, PutOptions::default()).await.unwrap();
-        relay.tamper(Direction::ToNode, spoil);
+        relay.tamper(Direction::ToNode, corrupt);
         assert_eq!(put().await.results(), [Err(Status::Corrupt), Ok(Status::Ok)]);
         assert_eq!(client.batch_exists(&keys).await.unwrap().check().unwrap(), [false, true]);
 
         relay.tamper(Direction::ToNode, |_| {});
         put().await.check().unwrap();
-        relay.tamper(Direction::ToClient, spoil);
+        relay.tamper(Direction::ToClient, corrupt);
         let got = client.batch_get(&keys).await.unwrap().into_results();
         assert!(got[0] == if kind == Cache { Ok(None) } else { Err(Status::Corrupt) });
         assert_eq!(got[1].clone().unwrap().unwrap().bytes, b"fine");
@@ -76,7 +79,7 @@ async fn a_value_that_is_always_damaged_is_neither_stored_nor_returned() {
     assert!(node.log().contains("damaged on their way"));
 
     let client = relay.connect(options(Transport::Tcp, Retained)).await;
-    relay.tamper(Direction::ToNode, spoil);
+    relay.tamper(Direction::ToNode, corrupt);
     let error = client.get("poison").await.unwrap_err().to_string();
     assert!(error.contains("damaged on their way"), "{error}");
 }

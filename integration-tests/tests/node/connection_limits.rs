@@ -1,6 +1,6 @@
 //! Idle, slow and half-open connections, up to the limits and past them.
 
-use crate::bad_input::{dial, hello};
+use crate::bad_input::{connect_options, hello};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -14,14 +14,15 @@ use tensortier_transport::{Link, MAX_PENDING_HANDSHAKES};
 
 transport_tests!(idle_clients_make_room_and_lose_nothing);
 
-/// In turn: silent, stopped within `greeting`, and done with sending.
-fn crowd(address: SocketAddr, count: usize, greeting: &[u8]) -> Vec<TcpStream> {
+/// Opens connections that never finish a request. A third send nothing, and the others send
+/// `partial_request`. A few of those then close their sending side.
+fn open_stalled(address: SocketAddr, count: usize, partial_request: &[u8]) -> Vec<TcpStream> {
     let files = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).unwrap();
     let connect = |number| {
         let mut stream = TcpStream::connect(address).unwrap();
         if number % 3 > 0 {
-            stream.write_all(greeting).unwrap();
+            stream.write_all(partial_request).unwrap();
         }
         if number % 30 == 2 {
             let _ = stream.shutdown(Shutdown::Write);
@@ -41,32 +42,32 @@ async fn assert_serves(node: &Node) {
     assert_eq!(["/healthz", "/readyz"].map(|path| node.http_get(path, "").0), [200; 2]);
 }
 
-async fn serves_beside_crowds(node: &Node, streams: usize, requests: usize) {
+async fn assert_serves_beside_stalled_connections(node: &Node, streams: usize, requests: usize) {
     let half_a_hello = [&wire::preamble()[..], &[200, 0, 0, 0, 1]].concat();
-    let mut crowds = [
-        crowd(node.address, streams, &half_a_hello),
-        crowd(node.admin, requests, b"GET /healthz HTTP/1.1\r\nHost: "),
-        crowd(
+    let mut stalled = [
+        open_stalled(node.address, streams, &half_a_hello),
+        open_stalled(node.admin, requests, b"GET /healthz HTTP/1.1\r\nHost: "),
+        open_stalled(
             node.admin,
             requests,
             b"POST /v1/config/validate HTTP/1.1\r\nContent-Length: 9\r\n\r\n[",
         ),
     ];
     assert_serves(node).await;
-    for oldest in crowds.iter_mut().map(|crowd| &mut crowd[0]) {
+    for oldest in stalled.iter_mut().map(|streams| &mut streams[0]) {
         oldest.set_read_timeout(Some(MINUTE)).unwrap();
         oldest.read_to_end(&mut Vec::new()).unwrap();
     }
 }
 
 #[tokio::test]
-async fn strangers_past_every_limit_stop_no_client_and_no_health_check() {
+async fn stalled_connections_past_every_limit_block_no_client_and_no_health_check() {
     let node = Node::start("dram.capacity = '4M'\nnode.max_connections = 16").await;
-    serves_beside_crowds(&node, MAX_PENDING_HANDSHAKES + 300, 400).await;
+    assert_serves_beside_stalled_connections(&node, MAX_PENDING_HANDSHAKES + 300, 400).await;
 }
 
 #[tokio::test]
-async fn strangers_cannot_take_all_descriptors() {
+async fn stalled_connections_cannot_take_all_descriptors() {
     let mut node = Node::with_dram(4 * MIB).await;
     node.kill();
     let unlimited = serve(node.dir(), node.address, node.admin);
@@ -74,7 +75,7 @@ async fn strangers_cannot_take_all_descriptors() {
     limited.arg("--nofile=256").arg(unlimited.get_program()).args(unlimited.get_args());
     *node = Process::ready(limited.env_clear()).await;
     assert!(node.log().contains("allows 144 of node.max_connections"));
-    serves_beside_crowds(&node, 600, 300).await;
+    assert_serves_beside_stalled_connections(&node, 600, 300).await;
     assert!(!node.log().contains("cannot accept"));
 }
 
@@ -132,7 +133,7 @@ async fn idle_clients_make_room_and_lose_nothing(transport: Transport) {
 }
 
 #[tokio::test]
-async fn clients_with_pins_or_views_keep_their_places() {
+async fn clients_with_pins_or_views_are_not_disconnected_to_make_room() {
     let node = Node::start("dram.capacity = '4M'\nnode.max_connections = 4").await;
     let viewing = node.cache(Transport::Shm).await;
     let pinning = node.cache(Transport::Tcp).await;
@@ -146,18 +147,19 @@ async fn clients_with_pins_or_views_keep_their_places() {
     eventually("there is room", async || connect().await.is_ok()).await;
 }
 
-/// A view in a session without the client's first stream would lose its pages with the call.
+/// A view lasts as long as its session. In a session that lacks the client's first stream, it would
+/// lose its pages as soon as its call had ended.
 #[tokio::test]
 async fn a_later_stream_joins_the_session_of_the_first_or_none() {
     let node = Node::start("dram.capacity = '1M'\nnode.max_connections = 2").await;
-    let dial = dial(&node, Transport::Shm);
+    let connect_options = connect_options(&node, Transport::Shm);
     let hello = hello(Cache);
-    let (link, mut first) = Link::connect(&dial, &hello).await.unwrap();
+    let (link, mut first) = Link::connect(&connect_options, &hello).await.unwrap();
     let later = Hello { session: Some(link.welcome().session), ..hello.clone() };
     let second = link.open_stream(&later).await.unwrap();
     drop(node.cache(Transport::Tcp).await);
     first.receiver.closed().await;
     assert!(link.open_stream(&later).await.is_err());
-    let _anew = Link::connect(&dial, &hello).await.unwrap();
+    let _anew = Link::connect(&connect_options, &hello).await.unwrap();
     assert!(link.open_stream(&later).await.is_err() && second.is_closed());
 }

@@ -9,7 +9,8 @@ use tensortier_integration_tests::*;
 const NAME: &str = "store.test:7400";
 const INSIDE: &str = "TENSORTIER_TEST_OWN_HOSTS";
 
-/// Runs the calling test again with a network and an `/etc/hosts` of its own. Returns true in that run.
+/// Runs the calling test again in a process with a network and an `/etc/hosts` of its own. It
+/// returns true in that process, and false in the original one once the other has passed.
 fn has_own_hosts() -> bool {
     if std::env::var_os(INSIDE).is_some() {
         return true;
@@ -34,7 +35,7 @@ fn resolve_to(hosts: &[u8]) {
     std::fs::write("/etc/hosts", lines.collect::<String>()).unwrap();
 }
 
-/// Three nodes with file tiers, at the hosts 1 to 3.
+/// Starts three nodes with file tiers, at the addresses of the hosts 1 to 3.
 async fn start(etcd: &Etcd, lease: &str) -> Vec<Node> {
     let mut nodes = Vec::new();
     for host in 1..=3 {
@@ -62,6 +63,7 @@ async fn until_ready(nodes: &mut [Node]) {
     }
 }
 
+/// Restarts the nodes at the addresses of `hosts`, and makes the name resolve to those.
 async fn move_to(nodes: &mut [Node], hosts: [u8; 3]) {
     nodes.iter().for_each(|node| node.signal(rustix::process::Signal::TERM));
     for node in &mut *nodes {
@@ -79,7 +81,7 @@ async fn connect(options: Options) -> Client {
     Client::connect(&[NAME], options).await.unwrap()
 }
 
-async fn until_it_holds(client: &Client, keys: &[String], version: u32) {
+async fn until_client_finds(client: &Client, keys: &[String], version: u32) {
     let holds = async || {
         let found = client.batch_exists(keys).await.and_then(Batch::check);
         found.is_ok_and(|found| !found.contains(&false))
@@ -110,7 +112,7 @@ async fn another_node_of_the_name_is_not_taken_for_the_one_that_stalls() {
     assert!(first.is_err() && second.is_err());
     nodes[0].signal(rustix::process::Signal::CONT);
     for client in &clients {
-        until_it_holds(client, &keys, 1).await;
+        until_client_finds(client, &keys, 1).await;
         assert_eq!(client.node_stats().await.unwrap().id, "n1");
     }
 }
@@ -129,11 +131,11 @@ async fn a_client_goes_back_to_its_name_when_every_address_has_changed() {
     for client in [&cache, &retained] {
         assert_eq!(store(client, &keys, 1, KIB).await, [Status::Ok; 60]);
     }
-    // New addresses twice, and then each other's.
+    // The nodes get new addresses twice, and then take each other's.
     for (version, hosts) in (1..).zip([[4, 5, 6], [7, 8, 9], [8, 9, 7]]) {
         move_to(&mut nodes, hosts).await;
-        until_it_holds(&cache, &keys, 1).await;
-        until_it_holds(&retained, &keys, version).await;
+        until_client_finds(&cache, &keys, 1).await;
+        until_client_finds(&retained, &keys, version).await;
         assert_eq!(store(&retained, &keys, version + 1, KIB).await, [Status::Ok; 60]);
         assert_eq!(cache.node_stats().await.unwrap().id, "n1");
     }
