@@ -35,7 +35,7 @@ struct Controls {
     bytes: AtomicUsize,
     /// The incarnation (the id of one run) of a node whose connections forward nothing.
     blocked_node: Mutex<Option<u128>>,
-    /// How many more of etcd's conditional writes may pass. The rest are held node_side.
+    /// How many more of etcd's conditional writes may pass. The rest are held back.
     etcd_writes: watch::Sender<usize>,
 }
 
@@ -113,7 +113,7 @@ impl Relay {
         self.controls.etcd_writes.send_replace(count);
     }
 
-    /// Closes the TCP connections, and loses what they held node_side.
+    /// Closes the TCP connections, and loses what they held back.
     pub fn cut(&self) {
         self.controls.cut.notify_waiters();
     }
@@ -138,7 +138,7 @@ async fn relay_tcp(
             tokio::select! {
                 biased;
                 () = controls.cut.notified() => Ok(()),
-                // One direction's end must not lose what the other still holds node_side.
+                // One direction's end must not lose what the other still holds back.
                 (up, down) = futures_util::future::join(up, down) => up.and(down),
             }
         });
