@@ -40,10 +40,13 @@ async fn files_are_private_whatever_the_umask_and_older_ones_become_so() {
     assert_eq!(assert_private(&node.path("state")), 1);
 
     let own = [node.path("new/a"), node.path("state/tensortier")];
+    node.kill();
     own.iter().for_each(|dir| open_to_all(dir));
     node.restart().await;
-    own.iter().for_each(|dir| _ = assert_private(dir));
     assert_holds(&node.retained(Transport::Shm).await, &["k"], 1).await;
+    // A running node replaces its manifests, so a file could vanish while it is looked at.
+    node.kill();
+    own.iter().for_each(|dir| _ = assert_private(dir));
 
     // A directory that others use too keeps its mode, and so do their files.
     fs::write(node.path("new/a/notes"), "").unwrap();

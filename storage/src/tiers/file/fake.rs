@@ -22,7 +22,7 @@ pub(super) struct DiskState {
     /// The small files, by name.
     files: BTreeMap<String, Vec<u8>>,
     /// How many more changes succeed before all fail. `None` means no limit.
-    pub fuse: Option<usize>,
+    pub changes_left: Option<usize>,
     /// Whether reads and changes of the data file fail.
     dead: bool,
 }
@@ -31,8 +31,10 @@ impl DiskState {
     /// Fails if the disk is dead, or has had all the changes that it allows.
     fn count_change(&mut self) -> io::Result<()> {
         self.check_alive()?;
-        self.fuse =
-            self.fuse.map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other)).transpose()?;
+        self.changes_left = self
+            .changes_left
+            .map(|left| left.checked_sub(1).ok_or(io::ErrorKind::Other))
+            .transpose()?;
         Ok(())
     }
 
@@ -44,9 +46,9 @@ impl DiskState {
 /// A simulated disk. It starts empty, and keeps its contents across restarts of its node.
 #[derive(Default)]
 pub struct FakeDisk {
-    pub(super) platter: Mutex<DiskState>,
+    pub(super) state: Mutex<DiskState>,
     /// A real directory for the catalog, if the simulation uses one.
-    pub(super) index: Option<PathBuf>,
+    pub(super) catalog_dir: Option<PathBuf>,
     /// Reads and writes hang while this is locked for writing.
     pub(super) gate: RwLock<()>,
 }
@@ -54,22 +56,22 @@ pub struct FakeDisk {
 impl FakeDisk {
     /// Lets this many more changes succeed, or with `None` all of them.
     pub fn fail_after(&self, changes: Option<usize>) {
-        self.platter.lock().fuse = changes;
+        self.state.lock().changes_left = changes;
     }
 
     /// Keeps, drops or tears each unsynced write, at a multiple of `sector_bytes`.
     pub fn cut_power(&self, rng: &mut Rng, sector_bytes: usize) {
-        let platter = &mut *self.platter.lock();
-        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
+        let state = &mut *self.state.lock();
+        for (offset, bytes) in std::mem::take(&mut state.unsynced) {
             let cut = rng.usize(..=bytes.len()) / sector_bytes * sector_bytes;
             let start = cut % 64 / sector_bytes * sector_bytes;
             let kept =
                 [0..bytes.len(), 0..0, 0..cut, cut..bytes.len(), 0..start][rng.usize(..5)].clone();
-            if let Some(place) = platter.synced.get_mut(offset + kept.start..offset + kept.end) {
+            if let Some(place) = state.synced.get_mut(offset + kept.start..offset + kept.end) {
                 place.copy_from_slice(&bytes[kept]);
             }
         }
-        platter.cached.clone_from(&platter.synced);
+        state.cached.clone_from(&state.synced);
     }
 }
 
@@ -77,15 +79,15 @@ impl FakeDisk {
 impl FakeDisk {
     /// A dead disk fails every transfer, and keeps what it holds.
     pub fn set_dead(&self, dead: bool) {
-        self.platter.lock().dead = dead;
+        self.state.lock().dead = dead;
     }
 
     /// Flips a bit wherever the data file has these bytes. It syncs first, since real decay takes
     /// far longer than a write stays unsynced.
     pub fn rot(&self, bytes: &[u8]) {
         let _ = self.sync();
-        let platter = &mut *self.platter.lock();
-        for file in [&mut platter.cached, &mut platter.synced] {
+        let state = &mut *self.state.lock();
+        for file in [&mut state.cached, &mut state.synced] {
             let mut from = 0;
             while let Some(at) = find(&file[from..], bytes) {
                 file[from + at] ^= 1;
@@ -96,7 +98,7 @@ impl FakeDisk {
 
     /// Whether the synced part of the data file has these bytes.
     pub fn holds(&self, bytes: &[u8]) -> bool {
-        find(&self.platter.lock().synced, bytes).is_some()
+        find(&self.state.lock().synced, bytes).is_some()
     }
 }
 
@@ -113,7 +115,7 @@ impl Medium for FakeDisk {
 
     fn run(&self, batch: &mut [Io<'_>]) -> Vec<io::Result<()>> {
         let _open = self.gate.read();
-        let mut platter = self.platter.lock();
+        let mut state = self.state.lock();
         let one = |io: &mut Io<'_>| {
             let (Io::Read(offset, _) | Io::Write(offset, _)) = *io;
             let span = match &*io {
@@ -129,13 +131,13 @@ impl Medium for FakeDisk {
             );
             match *io {
                 Io::Read(_, ref mut to) => {
-                    platter.check_alive()?;
-                    copy::copy(platter.cached[range].into(), to.reborrow());
+                    state.check_alive()?;
+                    copy::copy(state.cached[range].into(), to.reborrow());
                 }
                 Io::Write(_, from) => {
-                    platter.count_change()?;
-                    copy::copy(from, (&mut platter.cached[range.clone()]).into());
-                    platter.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
+                    state.count_change()?;
+                    copy::copy(from, (&mut state.cached[range.clone()]).into());
+                    state.unsynced.push((range.start, from.with_slice(<[u8]>::to_vec)));
                 }
             }
             Ok(())
@@ -144,10 +146,10 @@ impl Medium for FakeDisk {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.count_change()?;
-        for (offset, bytes) in std::mem::take(&mut platter.unsynced) {
-            if let Some(place) = platter.synced.get_mut(offset..offset + bytes.len()) {
+        let mut state = self.state.lock();
+        state.count_change()?;
+        for (offset, bytes) in std::mem::take(&mut state.unsynced) {
+            if let Some(place) = state.synced.get_mut(offset..offset + bytes.len()) {
                 place.copy_from_slice(&bytes);
             }
         }
@@ -155,28 +157,28 @@ impl Medium for FakeDisk {
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.platter.lock().cached.len() as u64)
+        Ok(self.state.lock().cached.len() as u64)
     }
 
     fn resize(&self, len: u64) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.count_change()?;
-        platter.cached.resize(len as usize, 0);
-        platter.synced.resize(len as usize, 0);
+        let mut state = self.state.lock();
+        state.count_change()?;
+        state.cached.resize(len as usize, 0);
+        state.synced.resize(len as usize, 0);
         Ok(())
     }
 
     fn read_file(&self, name: &str) -> io::Result<Vec<u8>> {
-        self.platter.lock().files.get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
+        self.state.lock().files.get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut platter = self.platter.lock();
-        platter.count_change().map(|()| drop(platter.files.insert(name.into(), bytes.into())))
+        let mut state = self.state.lock();
+        state.count_change().map(|()| drop(state.files.insert(name.into(), bytes.into())))
     }
 
-    fn index_dir(&self) -> Option<PathBuf> {
-        self.index.clone()
+    fn catalog_dir(&self) -> Option<PathBuf> {
+        self.catalog_dir.clone()
     }
 
     fn method(&self) -> &'static str {

@@ -49,7 +49,7 @@ pub trait Medium: Send + Sync + std::fmt::Debug {
     /// Replaces one of the small files, atomically and durably.
     fn replace_file(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
     /// The directory of the volume's catalog, or `None` if it has no catalog.
-    fn index_dir(&self) -> Option<PathBuf>;
+    fn catalog_dir(&self) -> Option<PathBuf>;
     /// The name of the I/O interface in use, such as io_uring, for the log.
     fn method(&self) -> &'static str;
 
@@ -204,7 +204,7 @@ impl Medium for Directory {
         self.handle.sync_all()
     }
 
-    fn index_dir(&self) -> Option<PathBuf> {
+    fn catalog_dir(&self) -> Option<PathBuf> {
         Some(self.path.join(CATALOG))
     }
 

@@ -147,7 +147,7 @@ impl Restoring<'_> {
         findings: &mut Findings,
     ) -> Result<(), Error> {
         let unreadable = |source| Error::Read { path: self.volume.medium.path().into(), source };
-        self.volume.complete(stored).map_err(unreadable)?;
+        self.volume.reload_header(stored).map_err(unreadable)?;
         let header = stored.header();
         let extents = header.extents();
         // Space is erased before it is reused, so groups overlap only if the disk has lost a synced write.
@@ -181,7 +181,7 @@ impl Restoring<'_> {
         );
 
         assert_eq!(group as usize, self.flushes.len(), "no group is freed before the first flush");
-        self.flushes.push(stored.round);
+        self.flushes.push(stored.flush);
 
         let mut live = Vec::new();
         for (index, record) in records.iter().enumerate() {
@@ -199,7 +199,7 @@ impl Restoring<'_> {
             self.space.changed.remove(&group);
         }
         let named = live.iter().map(|&(index, of, record)| (record_id(group, index), of, record));
-        let is_later_than = |other| self.flushes[split_record_id(other).0 as usize] < stored.round;
+        let is_later_than = |other| self.flushes[split_record_id(other).0 as usize] < stored.flush;
         let entries = port.restore(self.space.number, named, is_later_than);
         for (&(index, ..), entry) in live.iter().zip(entries) {
             self.space.groups[group as usize].records[index].entry =

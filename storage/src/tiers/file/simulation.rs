@@ -118,7 +118,7 @@ impl World {
         fastrand::seed(seed);
         let mut rng = Rng::with_seed(seed);
         let disk = |number| FakeDisk {
-            index: seed.is_multiple_of(4).then(|| scratch.join(format!("{seed}-{number}"))),
+            catalog_dir: seed.is_multiple_of(4).then(|| scratch.join(format!("{seed}-{number}"))),
             ..FakeDisk::default()
         };
         let disks = (0..rng.usize(1..=3)).map(disk).map(Arc::new).collect();
@@ -225,7 +225,7 @@ impl World {
             let mut port = Interleaving { world: self, volume };
             let planned = match planned {
                 Some(mut flush) => {
-                    let succeeded = writer.volume.run(&mut flush).is_ok();
+                    let succeeded = writer.volume.flush(&mut flush).is_ok();
                     writer.planner.finish(&mut port, flush, succeeded);
                     None
                 }
@@ -395,7 +395,7 @@ impl World {
     /// Stops every disk at some point of its next flush, and starts again.
     fn crash(&mut self) {
         for disk in &self.disks {
-            disk.platter.lock().fuse.get_or_insert(self.rng.usize(..12));
+            disk.state.lock().changes_left.get_or_insert(self.rng.usize(..12));
         }
         let Node { port, writers, .. } = self.node.take().unwrap();
         let mut earlier_files = Vec::new();
@@ -404,9 +404,9 @@ impl World {
                 planned.or_else(|| writer.planner.plan(&mut port.volume(number)).ok())
             {
                 // The crash may come before the catalog has this flush.
-                let index = writer.volume.medium.index_dir().filter(|_| self.rng.bool());
-                earlier_files.extend(index.iter().flat_map(|dir| files_under(dir)));
-                let _ = writer.volume.run(&mut flush);
+                let catalog = writer.volume.medium.catalog_dir().filter(|_| self.rng.bool());
+                earlier_files.extend(catalog.iter().flat_map(|dir| files_under(dir)));
+                let _ = writer.volume.flush(&mut flush);
             }
         }
         for (path, bytes) in earlier_files {

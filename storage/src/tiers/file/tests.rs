@@ -29,7 +29,7 @@ fn flush_once(tier: &mut Recovered) {
     let Writer { planner, volume } = &mut tier.writers[0];
     let mut port = tier.port.volume(0);
     let mut flush = planner.plan(&mut port).unwrap();
-    volume.run(&mut flush).unwrap();
+    volume.flush(&mut flush).unwrap();
     planner.finish(&mut port, flush, true);
 }
 

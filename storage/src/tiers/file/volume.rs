@@ -4,7 +4,7 @@
 //!
 //! Flushes are numbered, and run one at a time. The first three pages of the data file each hold a
 //! *superblock*, which names the latest flush that has begun and the latest that is synced.
-//! [`Volume::run`] takes these steps:
+//! [`Volume::flush`] takes these steps:
 //!
 //! 1. If the *manifest* (the list of namespaces and volumes) has changed, replace its two files.
 //!    Each replacement is atomic, and is synced.
@@ -202,7 +202,7 @@ fn commit_catalog(
         log_catalog_failure(medium, &error);
         *catalog = None;
         // The disk may be full, and the manifest needs room too.
-        medium.index_dir().map(std::fs::remove_dir_all);
+        medium.catalog_dir().map(std::fs::remove_dir_all);
     }
 }
 
@@ -211,7 +211,7 @@ impl Volume {
     /// has no readable superblock.
     ///
     /// The returned groups keep their headers in memory up to `header_budget` bytes in all.
-    /// [`Volume::complete`] reads the others again.
+    /// [`Volume::reload_header`] reads the others again.
     pub fn open(
         survey: Survey,
         store: u128,
@@ -292,7 +292,7 @@ impl Volume {
     /// Replaces the catalog with an empty one.
     fn create_catalog(&mut self) {
         let id = self.superblock.volume;
-        let created = self.medium.index_dir().map(|dir| Catalog::create(&dir, id));
+        let created = self.medium.catalog_dir().map(|dir| Catalog::create(&dir, id));
         self.catalog = created.and_then(|created| {
             created.inspect_err(|error| log_catalog_failure(&*self.medium, error)).ok()
         });
@@ -309,7 +309,7 @@ impl Volume {
         let medium = self.medium.clone();
         let scanner = Scanner::new(&*medium, self.superblock, contents.file_bytes);
         let dir = medium
-            .index_dir()
+            .catalog_dir()
             .filter(|_| knows_latest_flush)
             .ok_or_else(|| io::Error::other("a superblock is damaged"));
         match dir.and_then(|dir| Catalog::load(&dir, &self.superblock, intent, header_budget)) {
@@ -367,7 +367,7 @@ impl Volume {
 
     /// Reads a group's header again if [`Volume::open`] has dropped it to save memory: from the
     /// catalog if possible, and otherwise from the data file.
-    pub fn complete(&self, group: &mut StoredGroup) -> io::Result<()> {
+    pub fn reload_header(&self, group: &mut StoredGroup) -> io::Result<()> {
         if !group.sealed.is_empty() {
             return Ok(());
         }
@@ -390,7 +390,7 @@ impl Volume {
 
     /// Carries out a flush, in the order that the module's documentation gives. After an error, any
     /// part of the flush may be on disk.
-    pub fn run(&mut self, flush: &mut FlushBatch) -> io::Result<()> {
+    pub fn flush(&mut self, flush: &mut FlushBatch) -> io::Result<()> {
         self.superblock.begun_flush += 1;
         let number = self.superblock.begun_flush;
         let starts = self.encode(flush);

@@ -76,7 +76,7 @@ impl Writer {
                     continue;
                 }
             };
-            let result = self.volume.run(&mut flush);
+            let result = self.volume.flush(&mut flush);
             let path = self.medium();
             match &result {
                 Err(error) if !was_failing => {
@@ -137,7 +137,7 @@ impl Recovered {
             match planner.plan(&mut port) {
                 Ok(mut flush) => {
                     tokio::time::sleep(latency()).await;
-                    let succeeded = volume.run(&mut flush).is_ok();
+                    let succeeded = volume.flush(&mut flush).is_ok();
                     planner.finish(&mut port, flush, succeeded);
                 }
                 Err(until) => {
