@@ -22,6 +22,8 @@ pub mod cuda;
 pub mod disk;
 pub mod exit;
 pub mod fork;
+#[cfg(feature = "heap")]
+pub mod heap;
 pub mod memory;
 pub mod owner;
 pub mod pages;

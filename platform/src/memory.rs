@@ -75,20 +75,6 @@ fn advise(address: u64, len: usize, advice: rustix::mm::Advice) {
     let _ = unsafe { rustix::mm::madvise(start, skip + len, advice) };
 }
 
-/// Makes all threads allocate from one heap. With glibc's heap for each thread, an index whose
-/// entries are freed by one thread and replaced by another grows once for every thread.
-///
-/// The heap also keeps a few MiB that are free, or each chunk that QUIC sends would fault them in anew.
-pub fn share_one_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets parameters of the allocator.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
-    }
-}
-
 /// Zeroed bytes, or `None` if the allocator refuses. Large ones cost nothing until written.
 pub fn zeroed(len: usize) -> Option<Vec<u8>> {
     if len == 0 {

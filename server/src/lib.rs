@@ -19,3 +19,7 @@ pub mod trace;
 
 pub use cli::main;
 pub use config::{ClientConfig, Input, InputError, Problem, Variables};
+
+/// It is set in the library, so that the executable and the Python module run the same node.
+#[global_allocator]
+static ALLOCATOR: tensortier_platform::heap::Allocator = tensortier_platform::heap::Allocator;

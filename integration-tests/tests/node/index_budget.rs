@@ -31,6 +31,12 @@ async fn restart_under(node: &mut Node, option: &str, bytes: usize) {
     node.until_logged("ready").await;
 }
 
+/// A figure of `/proc/PID/status` for an empty node under a limit, where it uses another allocator.
+async fn empty_usage(node: &mut Node, label: &str) -> usize {
+    restart_under(node, "data", 1 << 40).await;
+    node.memory(label)
+}
+
 /// Puts keys, each with its last digits as its value, until one is refused. Returns how many are stored.
 async fn put_until_full(client: &Client, limit: usize, key_len: usize, durable: bool) -> usize {
     let mut options = PutOptions::default();
@@ -94,7 +100,7 @@ async fn keys_end_in_full_under_a_limit_and_the_node_starts_again() {
     for (option, usage, key_len) in [("data", "VmData", 8), ("as", "VmSize", LONG)] {
         let mut node = Node::start(&tiered("16M", "256M")).await;
         // What an empty node takes depends on the number of cores.
-        let limit = node.memory(usage) + 100 * MIB;
+        let limit = empty_usage(&mut node, usage).await + 100 * MIB;
         fills_and_starts_again(&mut node, option, limit, key_len).await;
     }
 }
@@ -102,7 +108,7 @@ async fn keys_end_in_full_under_a_limit_and_the_node_starts_again() {
 #[tokio::test]
 async fn a_cache_without_files_evicts_for_its_index() {
     let mut node = Node::with_dram(64 * MIB).await;
-    let limit = node.memory("VmData") + 56 * MIB;
+    let limit = empty_usage(&mut node, "VmData").await + 56 * MIB;
     restart_under(&mut node, "data", limit).await;
     let cache = node.cache(Transport::Shm).await;
     assert_eq!(put_until_full(&cache, 80_000, LONG, false).await, 80_000);
@@ -114,7 +120,7 @@ async fn a_directory_over_the_budget_keeps_its_retained_values_and_sheds_its_cac
     const KEYS: usize = 40_000;
     const CACHED: usize = 10_000;
     let mut node = Node::start(&tiered("16M", "256M")).await;
-    let empty_data = node.memory("VmData");
+    let empty_data = empty_usage(&mut Node::start(&tiered("16M", "256M")).await, "VmData").await;
     let empty_peak = node.memory("VmHWM");
     let cache = node.cache(Transport::Shm).await;
     assert_eq!(put_until_full(&cache, CACHED, LONG, true).await, CACHED);

@@ -85,7 +85,7 @@ pub fn node_runtime() -> Result<Runtime> {
 pub fn run(args: Args) -> Result<()> {
     // Both calls must precede the first thread, and parsing the configuration already starts one.
     panics::abort_on_panic();
-    tensortier_platform::memory::share_one_heap();
+    tensortier_platform::heap::configure_for_node()?;
     let (config, warnings) = args.config()?;
     crate::logging::start(config.log_level, config.log_format);
     for warning in warnings {
@@ -104,6 +104,7 @@ pub fn run(args: Args) -> Result<()> {
         tokio::select! {
             server = Server::start(&config) => {
                 panics::mark_storage_open();
+                tensortier_platform::heap::finish_start();
                 server?.serve(stop).await?;
             }
             () = &mut stop => {}
