@@ -1,10 +1,8 @@
-# BUILD_IMAGE needs Rust, a C compiler and apt. RUN_IMAGE needs a glibc that is at least as new.
+# BUILD_IMAGE needs Rust and a C compiler. RUN_IMAGE needs a glibc that is at least as new.
 ARG BUILD_IMAGE=rust:1.95-slim-bookworm
 ARG RUN_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build
-RUN [ -f /usr/include/infiniband/verbs.h ] \
-    || { apt-get update && apt-get install -y --no-install-recommends libclang-dev libibverbs-dev; }
 WORKDIR /source
 COPY . .
 RUN cargo install --locked --features rdma --path server --root /out

@@ -16,7 +16,7 @@ CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
 # The Cargo profile of the bundle that gpu-check packs.
 PROFILE ?= release
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -42,7 +42,7 @@ test-background:
 
 # Downloads run during the build. They include the background suites' packages, since only one apt
 # can run at a time.
-test-build: $(VENV)/.ready rdma-headers
+test-build: $(VENV)/.ready
 	$(ONE_BY_ONE) test-servers operations-packages & packages=$$!; \
 		$(CARGO_TEST) --no-run; status=$$?; wait $$packages && exit $$status
 
@@ -55,10 +55,7 @@ $(VENV)/frameworks/.ready: $(VENV)/.ready tools/frameworks-env tools/frameworks.
 	tools/frameworks-env $(VENV)
 	touch $@
 
-rdma-headers:
-	tools/apt-install libclang-dev libibverbs-dev
-
-lint: $(VENV)/.ready rdma-headers
+lint: $(VENV)/.ready
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	cargo clippy --locked --package tensortier-transport -- -D warnings
@@ -68,8 +65,9 @@ lint: $(VENV)/.ready rdma-headers
 	$(BIN)/python tools/check-imports
 	tools/check-dependencies $(VENV)/deny
 
-test-servers: $(VENV)/.ready rdma-headers
-	tools/apt-install binutils curl iproute2 util-linux
+# One test compares the verbs declarations with the headers of libibverbs-dev.
+test-servers: $(VENV)/.ready
+	tools/apt-install binutils curl iproute2 libibverbs-dev util-linux
 	tools/etcd-install $(ETCD)
 	tools/s3-server --install
 
@@ -77,7 +75,7 @@ test-rust: test-servers
 	$(CARGO_TEST) --no-fail-fast
 
 # These tests take too much memory to run together with the other Rust tests.
-test-large: $(VENV)/.ready rdma-headers
+test-large: $(VENV)/.ready
 	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
 	then $(CARGO_TEST) --test node -- --ignored --skip in_guest; \
 	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
@@ -94,7 +92,7 @@ test-compose: test-servers
 	else echo "skipped: the compose file needs a Docker engine"; fi
 
 # Installs the package as users get it, but in the dev profile, since a release build takes minutes.
-install-dev: $(VENV)/.ready rdma-headers
+install-dev: $(VENV)/.ready
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--profile=dev --features=like-tests' .
 
@@ -131,7 +129,7 @@ fuzz:
 test-gpu-rdma: install-dev test-servers
 	RDMA_VM_TIMEOUT=1800 tools/rdma-vm $(BIN)/pytest -p no:cacheprovider python/tests/gpu/test_rdma.py
 
-gpu-check: $(VENV)/.ready rdma-headers
+gpu-check: $(VENV)/.ready
 	tools/apt-install binutils
 	rm -rf dist/gpu-check
 	$(BIN)/maturin build --profile $(PROFILE) --features rdma --strip --out dist/gpu-check
@@ -141,7 +139,7 @@ gpu-check: $(VENV)/.ready rdma-headers
 test-frameworks: install-dev $(VENV)/frameworks/.ready
 	tools/offline $(FRAMEWORKS)/python -m pytest python/tests/frameworks
 
-install-release: $(VENV)/.ready rdma-headers
+install-release: $(VENV)/.ready
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--features=rdma' .
 

@@ -1,11 +1,11 @@
 //! Devices, their ports, and registered memory.
 
 use super::library::{Handle, Verbs, check, verbs};
+use super::sys::*;
 use super::work::PROBE_BYTES;
 use crate::cuda::{self, DmaBuf};
 use crate::rdma::{Direction, Network, Port, Probe, Role};
 use crate::{Arena, Memory};
-use ibverbs_sys::*;
 use std::ffi::CStr;
 use std::io;
 use std::net::Ipv6Addr;
@@ -65,13 +65,19 @@ impl Context {
         let query = self.verbs._ibv_query_gid_ex;
         let context = self.handle.raw();
         let size = size_of_val(&entry);
-        // SAFETY: the context is open, the call fills the struct, and any bytes are a GID.
-        let (status, gid) = unsafe {
-            (query(context, number.into(), gid_index.into(), &mut entry, 0, size), entry.gid.raw)
+        // SAFETY: the context is open, and the call fills the struct.
+        let status =
+            unsafe { query(context, number.into(), gid_index.into(), &mut entry, 0, size) };
+        let gid = Ipv6Addr::from(entry.gid.raw);
+        if status != 0 || gid.is_unspecified() {
+            return None;
+        }
+        let network = match entry.gid_type {
+            IBV_GID_TYPE_IB => Network::InfiniBand,
+            IBV_GID_TYPE_ROCE_V1 => Network::RoceV1,
+            IBV_GID_TYPE_ROCE_V2 => Network::RoceV2,
+            _ => return None,
         };
-        let network = *[Network::InfiniBand, Network::RoceV1, Network::RoceV2]
-            .get(entry.gid_type as usize)?;
-        let gid = Some(Ipv6Addr::from(gid)).filter(|gid| status == 0 && !gid.is_unspecified())?;
         Some(Port { device: self.name.clone(), number, gid_index, gid, network })
     }
 
@@ -79,7 +85,7 @@ impl Context {
         let mut ports = Vec::new();
         for number in 1..=self.attributes()?.phys_port_cnt {
             let link = self.port_attributes(number)?;
-            if link.state == ibv_port_state::IBV_PORT_ACTIVE {
+            if link.state == IBV_PORT_ACTIVE {
                 // In a container, the entries before its own are empty.
                 let indexes = (0..=u8::MAX).take(link.gid_tbl_len as usize);
                 ports.extend(indexes.filter_map(|index| self.port(number, index)));
@@ -126,14 +132,11 @@ fn register(
 ) -> io::Result<Handle<ibv_mr>> {
     let writable = memory.is_writable();
     let rights = [
-        (writable, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
-        (peer_may.contains(&Direction::Read), ibv_access_flags::IBV_ACCESS_REMOTE_READ),
-        (
-            peer_may.contains(&Direction::Write) && writable,
-            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
-        ),
+        (writable, IBV_ACCESS_LOCAL_WRITE),
+        (peer_may.contains(&Direction::Read), IBV_ACCESS_REMOTE_READ),
+        (peer_may.contains(&Direction::Write) && writable, IBV_ACCESS_REMOTE_WRITE),
     ];
-    let access = rights.iter().filter(|(given, _)| *given).fold(0, |all, (_, flag)| all | flag.0);
+    let access = rights.iter().filter(|(given, _)| *given).fold(0, |all, (_, flag)| all | flag);
     let start = memory.address();
     let len = memory.size() as usize;
     let what = match memory.device() {
@@ -230,7 +233,7 @@ impl Device {
                 .port(number, index)
                 .is_some_and(|at| (at.gid, at.network) == (gid, network))
         };
-        let active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
+        let active = state.state == IBV_PORT_ACTIVE;
         match [gid_index].into_iter().chain(0..=u8::MAX).filter(|_| active).find(is_own) {
             Some(index) => Ok((state, index)),
             None => Err(io::Error::other(format!("{} is down", self.port))),

@@ -1,8 +1,8 @@
-//! libibverbs, opened at first use. Calling a function of `ibverbs_sys` would link it instead.
+//! libibverbs, which is loaded at its first use, so that a build with RDMA also starts without it.
 
+use super::sys::*;
 use crate::fork::Process;
 use crate::rdma::lock_limit;
-use ibverbs_sys::*;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
@@ -49,7 +49,7 @@ functions! {
     ibv_create_qp: fn(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp: fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp: fn(*mut ibv_qp) -> c_int;
-    ibv_wc_status_str: fn(ibv_wc_status::Type) -> *const c_char;
+    ibv_wc_status_str: fn(c_uint) -> *const c_char;
 }
 
 type RegisterDmaBuf =

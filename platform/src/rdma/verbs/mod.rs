@@ -1,6 +1,7 @@
 mod device;
 mod library;
 mod queue_pair;
+mod sys;
 mod work;
 
 pub use device::{Device, Region, ports};

@@ -2,11 +2,11 @@
 
 use super::device::Device;
 use super::library::{Handle, check};
+use super::sys::*;
 use super::work::{Request, WorkList};
 use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning, Work};
 use crate::{InFlight, Piece};
-use ibverbs_sys::*;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
@@ -73,7 +73,7 @@ impl QueuePair {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: completions.raw(),
                     recv_cq: completions.raw(),
-                    qp_type: ibv_qp_type::IBV_QPT_RC,
+                    qp_type: IBV_QPT_RC,
                     cap: ibv_qp_cap {
                         max_send_wr: depth as u32,
                         max_recv_wr: 1,
@@ -118,20 +118,15 @@ impl QueuePair {
             inline_bytes,
             message_bytes: link.max_msg_sz.clamp(1, MAX_MESSAGE_BYTES),
         };
-        let remote = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
-            | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        let remote = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let initial = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_INIT,
+            qp_state: IBV_QPS_INIT,
             port_num: device.port().number,
             pkey_index: device.partition_index(&link),
             qp_access_flags: if active { 0 } else { remote },
             ..Default::default()
         };
-        use ibv_qp_attr_mask as Mask;
-        pair.modify(
-            initial,
-            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
-        )?;
+        pair.modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)?;
         Ok(pair)
     }
 
@@ -139,21 +134,18 @@ impl QueuePair {
         self.endpoint
     }
 
-    fn modify(&self, mut attributes: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
+    fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> io::Result<()> {
         let modify = self.device.verbs().ibv_modify_qp;
-        let mask = mask | ibv_qp_attr_mask::IBV_QP_STATE;
+        let mask = mask | IBV_QP_STATE;
         // SAFETY: the handle is live, and the call only reads the struct.
-        check("connect a queue pair", unsafe {
-            modify(self.handle.raw(), &mut attributes, mask.0 as i32)
-        })
+        check("connect a queue pair", unsafe { modify(self.handle.raw(), &mut attributes, mask) })
     }
 
     pub fn connect(&mut self, remote: &Endpoint, tuning: Tuning) -> io::Result<()> {
-        use ibv_qp_attr_mask as Mask;
         let own = self.endpoint;
         self.peer_probe = Some(remote.probe);
         let receiving = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_RTR,
+            qp_state: IBV_QPS_RTR,
             path_mtu: own.mtu.min(remote.mtu).into(),
             dest_qp_num: remote.queue_pair,
             rq_psn: remote.first_packet,
@@ -175,12 +167,12 @@ impl QueuePair {
             },
             ..Default::default()
         };
-        let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
-        let limits = Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.modify(receiving, path | limits | Mask::IBV_QP_RQ_PSN)?;
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let limits = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        self.modify(receiving, path | limits | IBV_QP_RQ_PSN)?;
         let own_reads = self.device.limits.max_qp_init_rd_atom.min(MAX_READS) as u8;
         let sending = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_RTS,
+            qp_state: IBV_QPS_RTS,
             timeout: timeout_exponent(tuning.timeout),
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
@@ -188,8 +180,8 @@ impl QueuePair {
             max_rd_atomic: own_reads.min(remote.reads),
             ..Default::default()
         };
-        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.modify(sending, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.modify(sending, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
     fn plan(&self, direction: Direction, locals: &[impl Piece], work: &[Work<'_>]) -> WorkList {
@@ -269,27 +261,26 @@ impl QueuePair {
             let Request { direction, entries, address, key, len, fenced } = &list.requests[at];
             let writes = *direction == Direction::Write;
             let flags = [
-                (at + 1 == chain.end, ibv_send_flags::IBV_SEND_SIGNALED),
-                (*fenced, ibv_send_flags::IBV_SEND_FENCE),
+                (at + 1 == chain.end, IBV_SEND_SIGNALED),
+                (*fenced, IBV_SEND_FENCE),
                 (
                     writes && list.gpus.is_empty() && (1..=self.inline_bytes).contains(len),
-                    ibv_send_flags::IBV_SEND_INLINE,
+                    IBV_SEND_INLINE,
                 ),
             ];
-            let mut request = ibv_send_wr {
+            ibv_send_wr {
                 wr_id: at as u64 + 1,
                 sg_list: list.entries[entries.clone()].as_ptr().cast_mut(),
                 num_sge: entries.len() as i32,
                 opcode: match writes {
-                    true => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                    false => ibv_wr_opcode::IBV_WR_RDMA_READ,
+                    true => IBV_WR_RDMA_WRITE,
+                    false => IBV_WR_RDMA_READ,
                 },
-                send_flags: flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag.0).sum(),
+                send_flags: flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum(),
+                remote_addr: *address,
+                rkey: *key,
                 ..Default::default()
-            };
-            request.wr.rdma.remote_addr = *address;
-            request.wr.rdma.rkey = *key;
-            request
+            }
         };
         let mut requests: Vec<_> = chain.clone().map(describe).collect();
         let first = requests.as_mut_ptr();
@@ -297,7 +288,7 @@ impl QueuePair {
         // a region that outlives `run`, which ends only with its work or with the queue pair.
         let status = unsafe {
             (1..chain.len()).for_each(|at| (*first.add(at - 1)).next = first.add(at));
-            let post = (*self.device.context()).ops.post_send.expect("every provider has it");
+            let post = (*self.device.context()).post_send.expect("every provider has it");
             post(self.handle.raw(), first, &mut null_mut())
         };
         check("post RDMA work", status)
@@ -307,13 +298,13 @@ impl QueuePair {
         let mut completion = ibv_wc::default();
         // SAFETY: the queue is live, and the call fills at most one struct.
         let count = unsafe {
-            let poll = (*self.device.context()).ops.poll_cq.expect("every provider has it");
+            let poll = (*self.device.context()).poll_cq.expect("every provider has it");
             poll(self.completions.raw(), 1, &mut completion)
         };
-        match (count, completion.error()) {
+        match (count, completion.status) {
             (0, _) => Ok(None),
-            (1, None) => Ok(Some(completion.wr_id() as usize)),
-            (1, Some((status, _))) => {
+            (1, IBV_WC_SUCCESS) => Ok(Some(completion.wr_id as usize)),
+            (1, status) => {
                 // SAFETY: it returns a static string for any number.
                 let why =
                     unsafe { CStr::from_ptr((self.device.verbs().ibv_wc_status_str)(status)) };
@@ -338,7 +329,7 @@ impl QueuePair {
                 // What completed before this raises no event, so the queue is polled once more.
                 // SAFETY: the queue is live.
                 check("arm a completion queue", unsafe {
-                    let arm = (*self.device.context()).ops.req_notify_cq;
+                    let arm = (*self.device.context()).req_notify_cq;
                     arm.expect("every provider has it")(self.completions.raw(), 0)
                 })?;
                 armed = true;

@@ -1,7 +1,7 @@
 //! Cuts segments into work requests that fit a device.
 
+use super::sys::ibv_sge;
 use crate::rdma::{Direction, MAX_MTU, Probe};
-use ibverbs_sys::ibv_sge;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
