@@ -1,11 +1,12 @@
 //! Devices, their ports, and registered memory.
 
+use super::kernel;
 use super::library::{Handle, Verbs, check, verbs};
 use super::sys::*;
 use super::work::PROBE_BYTES;
+use crate::Memory;
 use crate::cuda::{self, DmaBuf};
 use crate::rdma::{Direction, Network, Port, Probe, Role};
-use crate::{Arena, Memory};
 use std::ffi::CStr;
 use std::io;
 use std::net::Ipv6Addr;
@@ -22,6 +23,7 @@ impl Context {
     /// The outcome of opening each device whose name is `wanted`.
     fn open_all(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<io::Result<Self>>> {
         let verbs = verbs()?;
+        kernel::check_version()?;
         let mut count = 0;
         // SAFETY: the list has `count` devices, each with a name, until it is freed.
         unsafe {
@@ -173,14 +175,12 @@ impl Device {
             let made = (verbs.ibv_alloc_pd)(context.handle.raw());
             Handle::new("allocate a protection domain", made, verbs.ibv_dealloc_pd)?
         };
-        // Before Linux 5.13, a forked child lacks the whole pages of what is registered.
-        let pages = Arc::new(Arena::new(2 * PROBE_BYTES as usize)?).memory();
-        let half = |offset, peer_may| {
-            let memory = pages.part(offset as usize, PROBE_BYTES as usize);
+        let probe_buffer = |peer_may| {
+            let memory = Memory::new(vec![0; PROBE_BYTES as usize]);
             register(verbs, &domain, &memory, &[peer_may]).map(|handle| (handle, memory))
         };
-        let source = half(0, Direction::Read)?;
-        let sink = half(PROBE_BYTES, Direction::Write)?;
+        let source = probe_buffer(Direction::Read)?;
+        let sink = probe_buffer(Direction::Write)?;
         Ok(Arc::new(Self { port: port.clone(), limits, source, sink, domain, context }))
     }
 

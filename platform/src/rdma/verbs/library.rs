@@ -26,7 +26,6 @@ macro_rules! functions {
 }
 
 functions! {
-    ibv_fork_init: fn() -> c_int;
     ibv_get_device_list: fn(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list: fn(*mut *mut ibv_device);
     ibv_open_device: fn(*mut ibv_device) -> *mut ibv_context;
@@ -61,23 +60,11 @@ impl Verbs {
         // SAFETY: the type is verbs.h's, and the library is never unloaded.
         unsafe { self.library.get(b"ibv_reg_dmabuf_mr").ok().map(|function| *function) }
     }
-
-    /// Before Linux 5.13, a fork would leave the device with the child's copy of a page.
-    fn protect_from_forks(&self) {
-        const UNNEEDED: c_int = 2;
-        // SAFETY: the type is verbs.h's, and neither function has a precondition.
-        unsafe {
-            let status = self.library.get::<extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
-            if !status.is_ok_and(|status| status() == UNNEEDED) {
-                (self.ibv_fork_init)();
-            }
-        }
-    }
 }
 
 pub fn verbs() -> io::Result<&'static Verbs> {
     static VERBS: OnceLock<Result<Verbs, libloading::Error>> = OnceLock::new();
-    VERBS.get_or_init(|| load().inspect(Verbs::protect_from_forks)).as_ref().map_err(|error| {
+    VERBS.get_or_init(load).as_ref().map_err(|error| {
         io::Error::other(format!(
             "cannot load libibverbs ({error}); install rdma-core 32 or later (libibverbs1 and ibverbs-providers)"
         ))

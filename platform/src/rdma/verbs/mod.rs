@@ -1,4 +1,5 @@
 mod device;
+mod kernel;
 mod library;
 mod queue_pair;
 mod sys;
