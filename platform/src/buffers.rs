@@ -1,7 +1,7 @@
 //! Memory that stays in place for as long as a device or a peer may reach it.
 
 use crate::claims::{Access, ClaimError, Claims, Conflict, List, Ticket};
-use crate::cuda::Device;
+use crate::cuda_driver::Device;
 use crate::fork::PerProcess;
 use crate::segment::DeviceWrites;
 use crate::{Piece, Segment, SegmentMut};

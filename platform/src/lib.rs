@@ -19,11 +19,13 @@ pub mod checksum;
 mod claims;
 pub mod copy;
 pub mod cuda;
+mod cuda_driver;
 pub mod disk;
 pub mod exit;
 pub mod fork;
 #[cfg(feature = "heap")]
 pub mod heap;
+mod kernels;
 pub mod memory;
 pub mod owner;
 pub mod pages;

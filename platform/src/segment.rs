@@ -3,7 +3,7 @@
 //! Segments follow the same rules as spans. A network card or a GPU writes to a segment while a
 //! future is pending, and safe code can leak that future. [`InFlight`] makes such a leak harmless.
 
-use crate::cuda::Device;
+use crate::cuda_driver::Device;
 use crate::{Piece, Span, SpanMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 

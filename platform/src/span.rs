@@ -3,7 +3,7 @@
 //! A [`Span`] follows the rules of `&[u8]`, and a [`SpanMut`] those of `&mut [u8]`: nothing writes
 //! to the bytes of a span, and nothing but its owner touches the bytes of a writable one.
 
-use crate::cuda::Device;
+use crate::cuda_driver::Device;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 

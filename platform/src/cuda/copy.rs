@@ -3,7 +3,7 @@
 //! [`copy_all`] and [`copy_while`] return only once the devices have finished. A [`Copying`] runs on,
 //! and so owns its targets.
 
-use super::{Device, Error, Handle, library};
+use crate::cuda_driver::{Device, Error, Handle, call, library};
 use crate::segment::DeviceWrites;
 use crate::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys;
@@ -76,7 +76,7 @@ struct Stream {
 
 impl Stream {
     fn take(device: Device) -> Result<Self, Error> {
-        let idle = device.0.idle_streams.lock().pop();
+        let idle = device.idle_streams().lock().pop();
         let create = || {
             // Any other kind would wait for the legacy default stream, and so for the caller.
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -110,7 +110,7 @@ impl Stream {
         self.device.enter(|| unsafe {
             if let Some(batch) = library()?.cuMemcpyBatchAsync
                 && count > 1
-                && self.device.0.batches
+                && self.device.allows_batch_copies()
             {
                 let to = to.as_mut_ptr();
                 let from = from.as_mut_ptr();
@@ -129,7 +129,7 @@ impl Stream {
     fn drain(self) -> Result<(), Error> {
         // SAFETY: streams are never destroyed.
         let drained = self.device.enter(|| unsafe { call!(cuStreamSynchronize(self.handle.0)) });
-        self.device.0.idle_streams.lock().push(self.handle);
+        self.device.idle_streams().lock().push(self.handle);
         drained
     }
 }

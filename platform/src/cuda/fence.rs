@@ -1,7 +1,6 @@
 //! Waiting for the work that a caller has queued on a stream of its own.
 
-use super::library::{NOT_READY, check, library};
-use super::{Device, Error, Handle};
+use crate::cuda_driver::{Device, Error, Handle, NOT_READY, call, check, library};
 use cudarc::driver::sys::{self, CUevent_flags as Flags};
 use std::sync::Arc;
 

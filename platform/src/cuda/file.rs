@@ -1,6 +1,7 @@
 //! GPUDirect Storage: reads and writes between a file and a GPU's memory, through cuFile.
 
-use super::{Allocation, Error, Handle};
+use super::memory::Allocation;
+use crate::cuda_driver::{Error, Handle, driver};
 use crate::{Piece, Segment, SegmentMut};
 use cudarc::cufile::sys::{CUfileDescr_t, CUfileDescr_t__bindgen_ty_1, CUfileFileHandleType};
 use std::ffi::c_void;
@@ -29,7 +30,7 @@ struct Library {
 }
 
 static LIBRARY: LazyLock<Result<Library, Error>> = LazyLock::new(|| {
-    super::driver()?;
+    driver()?;
     // SAFETY: the signatures are those of cufile.h, and the library is never unloaded.
     let load = || unsafe {
         let library = Box::leak(Box::new(libloading::Library::new("libcufile.so.0")?));

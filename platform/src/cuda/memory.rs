@@ -1,6 +1,7 @@
 //! Device memory of our own, of another process and of a caller, and pinned host memory.
 
-use super::{Device, Error, check, copy_all, driver, library};
+use super::copy::copy_all;
+use crate::cuda_driver::{Device, Error, call, check, driver, library};
 use crate::{Memory, Piece, Segment, SegmentMut};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 use std::ffi::c_void;
@@ -227,7 +228,7 @@ pub fn prepare_for_rdma(memory: &Memory) -> Option<DmaBuf> {
         let attribute = Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
         let _ = call!(cuPointerSetAttribute((&raw const on).cast(), attribute, address as u64));
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
-        call!(cuDeviceGetAttribute(&mut supported, attribute, device.0.device))?;
+        call!(cuDeviceGetAttribute(&mut supported, attribute, device.raw()))?;
         let Some(export) = library()?.cuMemGetHandleForAddressRange.filter(|_| supported != 0)
         else {
             return Ok(None);

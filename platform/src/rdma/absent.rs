@@ -1,6 +1,6 @@
 //! A build without the `rdma` feature. None of these types has a value.
 
-use super::{Endpoint, Local, Port, Role, Tuning, Work};
+use super::{Endpoint, Local, Port, Role, Tuning};
 use crate::Memory;
 use std::convert::Infallible;
 use std::io;
@@ -39,6 +39,14 @@ impl Region {
     pub fn remote_key(&self) -> u32 {
         match self.0 {}
     }
+}
+
+/// The region that a local segment lies in, and the segment's counterpart at the peer.
+#[derive(Debug, Clone, Copy)]
+pub struct Work<'a> {
+    pub region: &'a Region,
+    pub address: u64,
+    pub key: u32,
 }
 
 #[derive(Debug)]

@@ -6,4 +6,4 @@ mod sys;
 mod work;
 
 pub use device::{Device, Region, ports};
-pub use queue_pair::QueuePair;
+pub use queue_pair::{QueuePair, Work};

@@ -1,10 +1,10 @@
 //! A reliable-connected queue pair. Dropping it ends every access that goes through it.
 
-use super::device::Device;
+use super::device::{Device, Region};
 use super::library::{Handle, check};
 use super::sys::*;
 use super::work::{Request, WorkList};
-use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning, Work};
+use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning};
 use crate::{InFlight, Piece};
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -24,6 +24,14 @@ const MAX_MESSAGE_BYTES: u32 = 1 << 20;
 const CHAIN_BYTES: u64 = 4 << 20;
 /// With 7, Soft-RoCE retries for ever.
 const RETRIES: u8 = 6;
+
+/// The region that a local segment lies in, and the segment's counterpart at the peer.
+#[derive(Debug, Clone, Copy)]
+pub struct Work<'a> {
+    pub region: &'a Region,
+    pub address: u64,
+    pub key: u32,
+}
 
 #[derive(Debug)]
 pub struct QueuePair {

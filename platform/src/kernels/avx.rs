@@ -1,25 +1,17 @@
 //! Streaming stores, with CRC-32C folded from the registers that are being stored.
-//!
-//! Four registers hold 128 bytes that have the same checksum as all the input so far. Each step
-//! multiplies them by x^1024, without carries, and adds the next 128 bytes.
 
-use super::copy_portable;
-use crate::checksum::{append_portable, combine, pages, x_to_the};
+use super::avx_pages;
+use super::fold::{BLOCK_BYTES, CACHE_LINE_BYTES, advance_narrow, advance_wide, reduce};
+use super::portable::{append_portable, combine, copy};
 use crate::{Piece, Span, SpanMut};
 use std::arch::x86_64::*;
 
-pub(crate) const BLOCK_BYTES: usize = 128;
-pub(crate) const CACHE_LINE_BYTES: usize = 64;
 /// Below this, setting up and reducing the registers costs more than it saves.
 const MIN_BYTES: usize = 4 * BLOCK_BYTES;
 const PREFETCH_BYTES: usize = 1024;
 /// From here on both halves of a copy move at once, which keeps more reads in flight and pays
 /// for combining their sums. With four parts, a Zen 3 core streams at half its rate.
 const HALVED_BYTES: usize = 256 << 10;
-
-/// What the low and the high half of a 128-bit lane are multiplied by to move one block ahead.
-const FOLD_LOW: i64 = x_to_the(8 * BLOCK_BYTES as u64 + 31) as i64;
-const FOLD_HIGH: i64 = x_to_the(8 * BLOCK_BYTES as u64 - 33) as i64;
 
 /// Proof that the CPU has AVX2 and carry-less multiplication.
 #[derive(Clone, Copy)]
@@ -39,8 +31,8 @@ impl Kernel {
             return append_portable(sum, span);
         }
         // SAFETY: the CPU has the features.
-        let sum = unsafe { pages::append(sum, span) };
-        let (_, span) = span.split_at(span.len() / pages::PAGE_BYTES * pages::PAGE_BYTES);
+        let sum = unsafe { avx_pages::append(sum, span) };
+        let (_, span) = span.split_at(span.len() / avx_pages::PAGE_BYTES * avx_pages::PAGE_BYTES);
         if span.len() < MIN_BYTES {
             return append_portable(sum, span);
         }
@@ -50,10 +42,10 @@ impl Kernel {
         append_portable(sum, tail)
     }
 
-    pub(super) fn stream(self, from: Span<'_>, to: SpanMut<'_>, sum: Option<u32>) -> u32 {
+    pub(crate) fn stream(self, from: Span<'_>, to: SpanMut<'_>, sum: Option<u32>) -> u32 {
         assert_eq!(from.len(), to.len());
         if from.len() < MIN_BYTES {
-            copy_portable(from, to, sum)
+            copy_short(from, to, sum)
         } else if from.len() < HALVED_BYTES {
             self.stream_in::<1>(from, to, sum)
         } else {
@@ -74,7 +66,7 @@ impl Kernel {
         let (body, from_tail) = from.split_at(body_len);
         let (to_body, to_tail) = to.split_at(body_len);
 
-        let head_sum = copy_portable(from_head, to_head, sum);
+        let head_sum = copy_short(from_head, to_head, sum);
         // SAFETY: the CPU has the features, each part of `body` is whole blocks, and `to_body` is
         // as long and starts on a cache line.
         let sum = unsafe {
@@ -89,8 +81,14 @@ impl Kernel {
                 }
             }
         };
-        copy_portable(from_tail, to_tail, sum)
+        copy_short(from_tail, to_tail, sum)
     }
+}
+
+/// Copies a span that is too short for streaming, and continues `sum` over it. Returns 0 without a sum.
+fn copy_short(from: Span<'_>, mut to: SpanMut<'_>, sum: Option<u32>) -> u32 {
+    copy(from, to.reborrow());
+    sum.map_or(0, |sum| append_portable(sum, to.into()))
 }
 
 /// Loads the block at `at`, and streams it to the same offset of `to` if `STORE`.
@@ -165,38 +163,6 @@ macro_rules! folding_loop {
 folding_loop!(fold_wide, "avx2,vpclmulqdq", advance_wide);
 folding_loop!(fold_narrow, "avx2,pclmulqdq", advance_narrow);
 
-#[target_feature(enable = "avx2,vpclmulqdq")]
-#[inline]
-pub(crate) fn advance_wide(lanes: __m256i) -> __m256i {
-    let factors = _mm256_set_epi64x(FOLD_HIGH, FOLD_LOW, FOLD_HIGH, FOLD_LOW);
-    let low = _mm256_clmulepi64_epi128::<0x00>(lanes, factors);
-    _mm256_xor_si256(low, _mm256_clmulepi64_epi128::<0x11>(lanes, factors))
-}
-
-#[target_feature(enable = "avx2,pclmulqdq")]
-#[inline]
-fn advance_narrow(lanes: __m256i) -> __m256i {
-    let factors = _mm_set_epi64x(FOLD_HIGH, FOLD_LOW);
-    let advance = |lane| {
-        let low = _mm_clmulepi64_si128::<0x00>(lane, factors);
-        _mm_xor_si128(low, _mm_clmulepi64_si128::<0x11>(lane, factors))
-    };
-    let high = advance(_mm256_extracti128_si256::<1>(lanes));
-    _mm256_set_m128i(high, advance(_mm256_castsi256_si128(lanes)))
-}
-
-#[target_feature(enable = "avx2")]
-#[inline]
-pub(crate) fn reduce(folded: [__m256i; 4]) -> u32 {
-    // SAFETY: both types are 128 bytes, and any bits are valid in either.
-    let words = unsafe { std::mem::transmute::<[__m256i; 4], [u64; 16]>(folded) };
-    let mut state = 0;
-    for word in words {
-        state = _mm_crc32_u64(state, word);
-    }
-    !(state as u32)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -210,7 +176,7 @@ mod tests {
         for kernel in [Kernel { wide: false }, best] {
             check_kernel(|from, to, sum| kernel.stream(from, to, sum));
             check_kernel(|from, to, sum| {
-                crate::copy::copy(from, to);
+                copy(from, to);
                 sum.map_or(0, |sum| kernel.checksum(sum, from))
             });
         }

@@ -3,8 +3,8 @@
 //! Carry-less multiplication folds the front of a page, while the CRC instruction sums three runs
 //! behind it. Either alone does about 8 bytes a cycle, which would slow a TCP transfer by an eighth.
 
-use super::x_to_the;
-use crate::copy::avx::{BLOCK_BYTES, CACHE_LINE_BYTES, advance_wide, reduce};
+use super::fold::{BLOCK_BYTES, CACHE_LINE_BYTES, advance_wide, reduce};
+use super::portable::x_to_the;
 use crate::{Piece, Span};
 use std::arch::x86_64::*;
 
@@ -25,7 +25,7 @@ fn shift<const BYTES: usize>(state: u64) -> u64 {
     _mm_crc32_u64(0, _mm_cvtsi128_si64(product) as u64)
 }
 
-/// [`super::append`], for as many whole pages as the span has.
+/// Continues `checksum` over the whole pages of the span, and ignores the bytes after them.
 #[target_feature(enable = "avx2,vpclmulqdq")]
 pub fn append(checksum: u32, span: Span<'_>) -> u32 {
     let mut state = u64::from(!checksum);

@@ -3,7 +3,7 @@
 //! cudarc supplies only the types. Its loader tries `libcuda.so` first, which may be the toolkit's
 //! link-time stub.
 
-use super::Error;
+use super::error::Error;
 use cudarc::driver::sys::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
@@ -84,6 +84,17 @@ functions! {
         );
     }
 }
+
+/// Calls a function of the driver, and turns its code into a result. The caller must supply the
+/// `unsafe` block, and is responsible for the arguments.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::cuda_driver::library().and_then(|library| {
+            $crate::cuda_driver::check(stringify!($function), (library.$function)($($argument),*))
+        })
+    };
+}
+pub(crate) use call;
 
 pub fn library() -> Result<&'static Library, Error> {
     static LIBRARY: LazyLock<Result<Library, Error>> = LazyLock::new(load);

@@ -1,24 +1,17 @@
 //! CRC-32C, the checksum of every value. That of no bytes is 0.
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod pages;
+pub use crate::kernels::portable::combine;
 
+use crate::kernels::portable::append_portable;
 use crate::{Cursor, Piece, Span, parallel};
-
-/// Bit-reflected, as is every polynomial here: the top bit stands for x^0.
-const POLYNOMIAL: u32 = 0x82f6_3b78;
 
 /// The checksum of the bytes behind `checksum`, followed by `span`.
 pub fn append(checksum: u32, span: Span<'_>) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = crate::copy::avx::Kernel::detect() {
+    if let Some(kernel) = crate::kernels::avx::Kernel::detect() {
         return kernel.checksum(checksum, span);
     }
     append_portable(checksum, span)
-}
-
-pub(crate) fn append_portable(checksum: u32, span: Span<'_>) -> u32 {
-    span.with_slice(|bytes| crc32c::crc32c_append(checksum, bytes))
 }
 
 pub fn of<'a>(spans: impl IntoIterator<Item = impl Into<Span<'a>>>) -> u32 {
@@ -45,42 +38,6 @@ pub fn of_each(spans: &[Span<'_>]) -> Vec<u32> {
 /// [`of`], with helper threads if the spans are large.
 pub fn of_large(spans: &[Span<'_>]) -> u32 {
     of_each(spans).into_iter().zip(spans).fold(0, |all, (sum, span)| combine(all, sum, span.len()))
-}
-
-/// The checksum of two parts' concatenation. The `crc32c` crate's own builds matrices on every
-/// call, which costs as much as copying a chunk.
-pub fn combine(first: u32, second: u32, second_len: usize) -> u32 {
-    if first == 0 { second } else { multiply(x_to_the(8 * second_len as u64), first) ^ second }
-}
-
-const fn multiply(mut a: u32, mut b: u32) -> u32 {
-    let mut product = 0;
-    while a != 0 {
-        product ^= b & (a >> 31).wrapping_neg();
-        a <<= 1;
-        b = (b >> 1) ^ (POLYNOMIAL & (b & 1).wrapping_neg());
-    }
-    product
-}
-
-/// x^(2^n), for each n.
-const SQUARES: [u32; 64] = {
-    let mut squares = [1 << 30; 64];
-    let mut n = 1;
-    while n < 64 {
-        squares[n] = multiply(squares[n - 1], squares[n - 1]);
-        n += 1;
-    }
-    squares
-};
-
-pub(crate) const fn x_to_the(mut exponent: u64) -> u32 {
-    let mut power = 1 << 31;
-    while exponent != 0 {
-        power = multiply(power, SQUARES[exponent.trailing_zeros() as usize]);
-        exponent &= exponent - 1;
-    }
-    power
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Copying between spans, with the checksum in the same pass.
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod avx;
+pub use crate::kernels::portable::copy;
 
 use crate::{Piece, Span, SpanMut, checksum};
 
@@ -15,14 +14,6 @@ pub struct Mode {
 
 /// Small enough to be summed from the first-level cache.
 const PORTABLE_STEP_BYTES: usize = 16 << 10;
-
-/// Copies between spans of one length.
-pub fn copy(from: Span<'_>, to: SpanMut<'_>) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: both spans are valid for this length. `copy` also bears an overlap, which Python's
-    // callers can bring about.
-    unsafe { std::ptr::copy(from.as_ptr(), to.as_ptr(), from.len()) }
-}
 
 /// One copy between spans of one length, as a part of [`copy_runs`].
 #[derive(Debug)]
@@ -58,7 +49,7 @@ fn publish() {
 
 fn copy_piece(from: Span<'_>, to: SpanMut<'_>, sum: u32, mode: Mode) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = avx::Kernel::detect().filter(|_| mode.streaming) {
+    if let Some(kernel) = crate::kernels::avx::Kernel::detect().filter(|_| mode.streaming) {
         return kernel.stream(from, to, mode.checksum.then_some(sum));
     }
     copy_portable(from, to, mode.checksum.then_some(sum))
@@ -79,11 +70,11 @@ fn copy_portable(mut from: Span<'_>, mut to: SpanMut<'_>, sum: Option<u32>) -> u
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
     /// Checks a kernel at many lengths and alignments against the `crc32c` crate.
-    pub(super) fn check_kernel(kernel: impl Fn(Span<'_>, SpanMut<'_>, Option<u32>) -> u32) {
+    pub fn check_kernel(kernel: impl Fn(Span<'_>, SpanMut<'_>, Option<u32>) -> u32) {
         let mut rng = fastrand::Rng::with_seed(7);
         let source: Vec<u8> = (0..600_000).map(|_| rng.u8(..)).collect();
         for len in (0..700).chain([4095, 4096, 4097, 40_001, 262_143, 262_144, 524_288, 555_555]) {

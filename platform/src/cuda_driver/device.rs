@@ -1,0 +1,155 @@
+//! The GPUs that this process uses, each with its primary context.
+//!
+//! Every call that needs a context runs inside [`Device::enter`]. A context is never released. A forked
+//! child cannot use the devices of its parent.
+
+use super::error::Error;
+use super::library::call;
+use crate::fork::{PerProcess, Process};
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+/// The major compute capability of Blackwell GPUs.
+const BLACKWELL: i32 = 10;
+
+/// The initialised driver.
+pub struct Driver {
+    /// By ordinal. Each is retained at its first use, for the life of the process.
+    contexts: Vec<Mutex<Option<Device>>>,
+}
+
+static DRIVER: PerProcess<Result<Driver, Error>> = PerProcess::new(|| {
+    let mut count = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe {
+        call!(cuInit(0))?;
+        call!(cuDeviceGetCount(&mut count))?;
+    }
+    Ok(Driver { contexts: (0..count).map(|_| Mutex::default()).collect() })
+});
+
+/// Initialises the driver at the first call in each process.
+pub fn driver() -> Result<&'static Driver, Error> {
+    DRIVER.get().as_ref().map_err(Clone::clone)
+}
+
+/// A handle of the driver's. Any thread may use one.
+#[derive(Debug)]
+pub struct Handle<T>(pub *mut T);
+
+// SAFETY: the driver's calls are thread-safe, and we never look behind the pointer.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<T> {}
+
+struct Context {
+    ordinal: u16,
+    device: sys::CUdevice,
+    handle: Handle<sys::CUctx_st>,
+    idle_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
+    /// Whether `cuMemcpyBatchAsync` may be used on this device.
+    allows_batch_copies: bool,
+    process: Process,
+}
+
+/// A GPU that this process uses.
+#[derive(Clone, Copy)]
+pub struct Device(&'static Context);
+
+impl Device {
+    /// It creates the device's primary context, unless something else in the process has.
+    pub fn open(ordinal: usize) -> Result<Self, Error> {
+        let driver = driver()?;
+        let Some(mut known) = driver.contexts.get(ordinal).map(Mutex::lock) else {
+            let count = driver.contexts.len();
+            return Err(Error::new(format!(
+                "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
+            )));
+        };
+        if let Some(device) = *known {
+            return Ok(device);
+        }
+        use sys::CUdevice_attribute::*;
+        let mut device = 0;
+        let mut handle = std::ptr::null_mut();
+        let mut same_addresses = 0;
+        let mut generation = 0;
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            let ask = |value: &mut i32, name| call!(cuDeviceGetAttribute(value, name, device));
+            ask(&mut same_addresses, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
+            ask(&mut generation, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
+        }
+        Ok(*known.insert(Self(Box::leak(Box::new(Context {
+            ordinal: ordinal as u16,
+            device,
+            handle: Handle(handle),
+            idle_streams: Mutex::default(),
+            // A batch is known to fault on pinned memory that the device has at another address,
+            // and to crash drivers on Blackwell.
+            allows_batch_copies: same_addresses != 0 && generation < BLACKWELL,
+            process: Process::current(),
+        })))))
+    }
+
+    pub fn ordinal(self) -> u16 {
+        self.0.ordinal
+    }
+
+    /// The driver's number for the device.
+    pub(crate) fn raw(self) -> sys::CUdevice {
+        self.0.device
+    }
+
+    /// The CUDA streams that no copy is using. They are never destroyed.
+    pub(crate) fn idle_streams(self) -> &'static Mutex<Vec<Handle<sys::CUstream_st>>> {
+        &self.0.idle_streams
+    }
+
+    pub(crate) fn allows_batch_copies(self) -> bool {
+        self.0.allows_batch_copies
+    }
+
+    #[doc(hidden)]
+    pub fn free_bytes(self) -> Result<u64, Error> {
+        let mut free = 0;
+        let mut total = 0;
+        // SAFETY: the pointers are to locals.
+        self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok(free as u64)
+    }
+
+    /// Runs `work` in the device's context, and leaves the thread's current one as it was.
+    pub(crate) fn enter<R>(self, work: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
+        if !self.0.process.is_current() {
+            return Err(Error::new("CUDA cannot be used after a fork"));
+        }
+        // SAFETY: the context is retained for good.
+        unsafe { call!(cuCtxPushCurrent_v2(self.0.handle.0))? };
+        // In the default mode, a wait here would break another thread's capture of a graph.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        let result = swap_mode().and_then(|()| {
+            let result = work();
+            swap_mode().and(result)
+        });
+        // SAFETY: it pops what was pushed above, into a local.
+        let popped = unsafe { call!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) };
+        result.and_then(|result| popped.map(|()| result))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "cuda:{}", self.ordinal())
+    }
+}
