@@ -15,8 +15,10 @@ CARGO_FLAGS := --locked --features rdma
 CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
 # The Cargo profile of the bundle that gpu-check packs.
 PROFILE ?= release
+# The crates whose tests soak-sanitizer runs.
+SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -37,7 +39,7 @@ test-foreground:
 	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
 
 test-background:
-	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-operations >target/background.log 2>&1; \
+	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-miri test-operations >target/background.log 2>&1; \
 		status=$$?; cat target/background.log; exit $$status
 
 # Downloads run during the build. They include the background suites' packages, since only one apt
@@ -107,10 +109,28 @@ operations-packages: $(VENV)/.ready
 test-operations: install-dev test-servers operations-packages
 	tools/offline $(BIN)/pytest python/tests/operations
 
-# Runs long simulations and model tests, and then three nodes under faults for 20 minutes.
-soak: install-release test-servers soak-simulation soak-rdma
+# Runs the tests of the memory types under Miri, which detects undefined behaviour. The types turn
+# addresses into pointers, since they also describe a GPU's memory, so provenance cannot be strict.
+miri:
+	MIRIFLAGS=-Zmiri-permissive-provenance cargo +nightly miri test --locked --package tensortier-platform --lib
+
+test-miri:
+	if cargo +nightly miri --version >/dev/null 2>&1; \
+	then $(MAKE) miri; \
+	else echo "skipped: Miri needs 'rustup toolchain install nightly --component miri,rust-src'"; fi
+
+# Runs AddressSanitizer, long simulations and model tests, and then three nodes under faults for 20 minutes.
+soak: install-release test-servers soak-sanitizer soak-simulation soak-rdma
 	TENSORTIER_TEST_SEEDS=3 TENSORTIER_TEST_STEPS=4000 $(BIN)/pytest -k behaves_as_a_map
 	$(BIN)/pytest --capture=no python/tests/soak.py
+
+# RUSTC_BOOTSTRAP unlocks the sanitizer on a stable compiler, and --target keeps it out of build scripts.
+# Some tests leak on purpose, and one asks for more memory than exists.
+soak-sanitizer: test-servers
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address CARGO_PROFILE_DEV_DEBUG=line-tables-only \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		cargo test $(CARGO_FLAGS) --target host-tuple --target-dir target/sanitizer --tests --no-fail-fast \
+		$(addprefix --package tensortier-,$(SANITIZED))
 
 soak-simulation:
 	TENSORTIER_TEST_SEEDS=100000 cargo test --locked --release --package tensortier-cluster --test simulation -- --nocapture

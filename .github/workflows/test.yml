@@ -24,3 +24,11 @@ jobs:
       - run: rustup component add clippy rustfmt
       - uses: mamba-org/setup-micromamba@v2
       - run: make test
+
+  miri:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install nightly --profile minimal --component miri,rust-src
+      - run: make miri

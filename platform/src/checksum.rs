@@ -50,6 +50,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "it is too slow")]
     fn helpers_give_the_same_sum() {
         let mut bytes = vec![0; 9 << 20];
         fastrand::Rng::with_seed(2).fill(&mut bytes);
@@ -58,6 +59,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "it is too slow")]
     fn combines_at_any_cut() {
         let mut rng = fastrand::Rng::with_seed(1);
         let bytes: Vec<u8> = (0..70_000).map(|_| rng.u8(..)).collect();

@@ -92,6 +92,7 @@ pub(crate) mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "it is too slow")]
     fn portable_kernel_copies_and_sums() {
         check_kernel(copy_portable);
     }

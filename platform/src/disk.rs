@@ -288,6 +288,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri has no direct I/O")]
     fn both_backends_move_a_batch_and_fail_only_what_is_past_the_end() {
         for io_uring in [false, probe_io_uring().is_ok()] {
             let disk = Disk::new(tempfile::tempfile().unwrap(), io_uring);

@@ -95,6 +95,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg_attr(miri, ignore = "it uses files, and no unsafe code")]
     fn the_tightest_of_host_and_groups_counts() {
         let root = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| {
@@ -114,6 +115,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri stops when an allocation fails")]
     fn an_impossible_allocation_is_refused() {
         assert_eq!(zeroed(5), Some(vec![0; 5]));
         assert!(std::hint::black_box(zeroed(1 << 60)).is_none());

@@ -189,6 +189,7 @@ mod tests {
     }
 
     #[tokio::test]
+    #[cfg_attr(miri, ignore = "Miri has no netlink sockets")]
     async fn a_socket_has_an_owner_only_while_a_process_holds_it() {
         let me = Some(rustix::process::geteuid().as_raw());
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

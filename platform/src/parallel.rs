@@ -62,6 +62,7 @@ pub fn beside<A: Send, B>(aside: impl FnOnce() -> A + Send, main: impl FnOnce() 
 #[cfg(test)]
 mod tests {
     #[test]
+    #[cfg_attr(miri, ignore = "the helper threads outlive the test")]
     fn runs_every_task_once() {
         for helpers in [0, 1, 100] {
             let mut tasks = vec![0; 1000];

@@ -127,12 +127,13 @@ impl Drop for SharedView {
     }
 }
 
-#[cfg(all(test, not(miri)))]
+#[cfg(test)]
 mod tests {
     use super::*;
     use crate::{Arena, huge_page_bytes};
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri cannot map a file")]
     fn mappings_share_bytes_and_check_bounds_and_claims() {
         let size = 2 * huge_page_bytes() as u64 + 4096;
         let arena = Arena::new(size as usize).unwrap();

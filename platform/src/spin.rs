@@ -83,6 +83,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "it is slow, and has no unsafe code")]
     fn spins_only_where_that_pays() {
         assert_eq!(spins(|_, _| true), 9998);
         assert!(spins(|number, _| number % 100 != 0) > 9000, "a rare pause");
@@ -91,6 +92,7 @@ mod tests {
     }
 
     #[tokio::test]
+    #[cfg_attr(miri, ignore = "it measures real time")]
     async fn a_long_wait_ends_in_sleep() {
         let spinner = Spinner(Mutex::new(History {
             short_waits: MAX_REQUIRED_WAITS,

@@ -178,6 +178,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri cannot start a process")]
     fn a_failed_revocation_aborts_unless_the_device_is_gone() {
         const CHILD: &str = "TENSORTIER_TEST_FAILED_REVOCATION";
         drop_failing(libc::EIO);
