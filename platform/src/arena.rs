@@ -1,4 +1,5 @@
-//! The DRAM tier's memory: one memfd, mapped by the node and by its local clients.
+//! The arena is the memory of the DRAM tier: one memfd that the node and the clients on its host all
+//! map.
 
 use crate::Memory;
 use crate::cuda::{self, Device, Pinning};
@@ -12,7 +13,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, LazyLock, OnceLock};
 
-/// From Linux 6.1; `libc` lacks it on some targets.
+/// The kernel has this from Linux 6.1. The `libc` crate lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
 
 /// The size of a transparent huge page: 2 MiB with pages of 4 KiB, and 512 MiB with pages of 64 KiB.
@@ -35,6 +36,7 @@ pub struct Arena {
 }
 
 impl Arena {
+    /// Creates the arena and allocates all of its pages, which may take seconds.
     pub fn new(len: usize) -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let fd = rustix::fs::memfd_create("tensortier-arena", flags)?;
@@ -49,8 +51,9 @@ impl Arena {
         Ok(arena)
     }
 
-    /// Collapsing works even where huge pages for shared memory are off, as they usually are.
-    /// It needs one small page in each range. Returns whether every range got a huge page.
+    /// Asks for huge pages, and returns whether every range got one. `MADV_COLLAPSE` works even where
+    /// huge pages for shared memory are off, as they usually are, but it needs one small page in each
+    /// range.
     fn allocate_huge_pages(&self) -> bool {
         let count = self.mapping.len / huge_page_bytes();
         let collapse = |offset: usize| {
@@ -72,13 +75,13 @@ impl Arena {
         self.mapping.pin(device)
     }
 
-    /// False in a forked child.
+    /// Whether this process has the mapping. A forked child does not.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
         self.mapping.process.is_current()
     }
 
-    /// The place of all its bytes, which gives no access to them.
+    /// The whole arena as a `Memory` that cannot be claimed, and so gives no access to the bytes.
     pub(crate) fn memory(self: &Arc<Self>) -> Memory {
         let Mapping { start, len, .. } = self.mapping;
         // SAFETY: the mapping is writable and lives as long as the arena. No claim is ever granted.
@@ -96,7 +99,7 @@ pub(crate) struct Mapping {
     start: *mut c_void,
     len: usize,
     writable: bool,
-    /// The address range around the mapping, which lets it start on a huge page.
+    /// The start of a larger reserved range, within which the mapping is aligned to a huge page.
     reserved: *mut c_void,
     process: Process,
     pinning: OnceLock<Result<Pinning, cuda::Error>>,
@@ -118,9 +121,10 @@ impl Mapping {
         let reserved_len = len + huge_page_bytes();
         // SAFETY: the kernel picks the reserved range, and the fixed mapping lies inside it.
         fork::excluding_forks(|| unsafe {
-            let nowhere = std::ptr::null_mut();
+            let any_address = std::ptr::null_mut();
             let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-            let reserved = mm::mmap_anonymous(nowhere, reserved_len, ProtFlags::empty(), flags)?;
+            let reserved =
+                mm::mmap_anonymous(any_address, reserved_len, ProtFlags::empty(), flags)?;
             let start = reserved.map_addr(|address| address.next_multiple_of(huge_page_bytes()));
             let mapping =
                 Self { start, len, writable, reserved, process, pinning: OnceLock::new() };
@@ -172,7 +176,7 @@ impl Drop for Mapping {
         self.pinning.take();
         // In a forked child the range is free, and may hold something else by now.
         if self.process.is_current() {
-            // SAFETY: the range is ours, and no span outlives `self`.
+            // SAFETY: `new` reserved this range, and no span outlives `self`.
             let _ = unsafe { mm::munmap(self.reserved, self.len + huge_page_bytes()) };
         }
     }

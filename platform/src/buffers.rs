@@ -1,6 +1,9 @@
-//! Memory that stays in place for as long as a device or a peer may reach it.
+//! Memory that stays at its address for as long as a device or a peer may reach it.
+//!
+//! A [`Memory`] owns the bytes, and a [`Claim`] grants access to them. An [`Owned`] is for a single
+//! owner that needs both a plain slice and a `Memory` to register.
 
-use crate::claims::{Access, ClaimError, Claims, Conflict, List, Ticket};
+use crate::claims::{Access, ClaimError, ClaimGuard, Claims, Conflict, RangeList};
 use crate::cuda_driver::Device;
 use crate::fork::PerProcess;
 use crate::segment::DeviceWrites;
@@ -10,8 +13,8 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-/// By address, which hosts and GPUs draw from one space. So two `Memory` values that cover the same
-/// bytes exclude each other too.
+/// The claims of the whole process, by address. Host and GPU memory share one address space, so two
+/// `Memory` values that cover the same bytes exclude each other too.
 static CLAIMS: PerProcess<Arc<Claims>> = PerProcess::new(Claims::new);
 
 type Owner = Arc<dyn Send + Sync>;
@@ -34,15 +37,17 @@ type Owner = Arc<dyn Send + Sync>;
 /// ranges that it is offered, and only until it has answered.
 #[derive(Clone)]
 pub struct Memory {
-    /// Holds only the place of the bytes. Reading through it needs a claim, or the owner's consent.
-    place: Segment<'static>,
+    /// The address, length and device of the bytes. Reading them needs a claim, or the owner's
+    /// permission.
+    location: Segment<'static>,
     writable: bool,
-    /// False if an owner hands out the bytes by rules of its own.
+    /// False if an owner, such as a pool, controls access to the bytes by itself.
     claimable: bool,
     owner: Owner,
 }
 
 impl Memory {
+    /// Takes over a buffer, such as a `Vec<u8>`, until the last clone is dropped.
     pub fn new(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
         Self { claimable: true, ..Owned::new(owner).memory().clone() }
     }
@@ -70,8 +75,8 @@ impl Memory {
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         // SAFETY: as the caller promises.
-        let place = unsafe { Segment::from_raw(address, len, device) };
-        Self { place, writable, claimable: true, owner }
+        let location = unsafe { Segment::from_raw(address, len, device) };
+        Self { location, writable, claimable: true, owner }
     }
 
     /// The same memory, for an owner that alone hands out its bytes. It can still be registered.
@@ -79,16 +84,17 @@ impl Memory {
         Self { claimable: false, ..self }
     }
 
-    /// `len` bytes from `offset`, which keep all of the memory alive. Panics past the end.
+    /// The `len` bytes from `offset`. They keep all of the memory alive. Panics if they reach past the
+    /// end.
     #[must_use]
     pub fn part(&self, offset: usize, len: usize) -> Self {
-        Self { place: self.place.part(offset, len), ..self.clone() }
+        Self { location: self.location.part(offset, len), ..self.clone() }
     }
 
     /// # Safety
     /// The caller must have the right to read every part of the segment that it uses.
     pub(crate) unsafe fn segment(&self) -> Segment<'_> {
-        self.place
+        self.location
     }
 
     pub fn is_writable(&self) -> bool {
@@ -96,18 +102,18 @@ impl Memory {
     }
 
     pub fn device(&self) -> Option<Device> {
-        self.place.device()
+        self.location.device()
     }
 
     pub fn address(&self) -> u64 {
-        self.place.address()
+        self.location.address()
     }
 
     pub fn size(&self) -> u64 {
-        self.place.len() as u64
+        self.location.len() as u64
     }
 
-    /// Whether `len` bytes from `address` lie inside it.
+    /// Whether the `len` bytes from `address` lie inside this memory.
     #[doc(hidden)]
     pub fn contains(&self, address: u64, len: u64) -> bool {
         let offset = address.checked_sub(self.address());
@@ -118,7 +124,8 @@ impl Memory {
         [MemoryRange { memory: self, address: self.address(), len: self.size() }]
     }
 
-    /// Claims all of the memory, once the claims and transfers that conflict with that have ended.
+    /// Claims all of the memory, once the conflicting claims and transfers have ended. If the future is
+    /// dropped, nothing is claimed.
     pub async fn claim(&self, access: Access) -> Result<Claim, ClaimError> {
         Claim::of_ranges(&self.whole(), access).await
     }
@@ -148,10 +155,11 @@ pub struct MemoryRange<'a> {
 /// A transfer that conflicts with a claim waits until the claim is dropped. Every method panics
 /// once a transfer into the claim's segments has been leaked.
 pub struct Claim {
-    /// Lent out only for as long as `self` is borrowed.
+    /// These are not really `'static`. They are handed out only for as long as `self` is borrowed.
     segments: Vec<Segment<'static>>,
     device_writes: DeviceWrites,
-    held: ManuallyDrop<(Ticket, Vec<Owner>)>,
+    /// The claim itself, and the owners that keep the bytes alive. Both are leaked if a transfer is.
+    held: ManuallyDrop<(ClaimGuard, Vec<Owner>)>,
 }
 
 impl Claim {
@@ -166,6 +174,7 @@ impl Claim {
         }
     }
 
+    /// The outer error is final. The inner one names a conflict that the caller can wait for.
     fn attempt(
         ranges: &[MemoryRange<'_>],
         access: Access,
@@ -180,16 +189,17 @@ impl Claim {
             } else if access == Access::Write && !memory.writable {
                 return Err(ClaimError::ReadOnly);
             }
-            segments.push(memory.place.part((address - memory.address()) as usize, len as usize));
+            segments
+                .push(memory.location.part((address - memory.address()) as usize, len as usize));
             if owners.last().is_none_or(|last| !Arc::ptr_eq(last, &memory.owner)) {
                 owners.push(memory.owner.clone());
             }
         }
-        let list = List::new(ranges.iter().map(|it| it.address..it.address + it.len), access)?;
-        Ok(CLAIMS.get().add(list).map(|ticket| Self {
+        let list = RangeList::new(ranges.iter().map(|it| it.address..it.address + it.len), access)?;
+        Ok(CLAIMS.get().add(list).map(|guard| Self {
             segments,
             device_writes: DeviceWrites::default(),
-            held: ManuallyDrop::new((ticket, owners)),
+            held: ManuallyDrop::new((guard, owners)),
         }))
     }
 
@@ -203,7 +213,7 @@ impl Claim {
     pub fn segments_mut(&mut self) -> Vec<SegmentMut<'_>> {
         assert!(self.held.0.access() == Access::Write, "the claim is only for reading");
         let segments = self.segments().iter();
-        // SAFETY: the ticket excludes all other access, the ranges of a claim for writing are
+        // SAFETY: the guard excludes all other access, the ranges of a claim for writing are
         // disjoint, and every use of `self`, its drop included, checks the counter.
         segments.map(|&it| unsafe { SegmentMut::of_owner(it, &self.device_writes) }).collect()
     }
@@ -212,7 +222,7 @@ impl Claim {
     pub fn bytes(&self) -> Option<&[u8]> {
         let [segment] = self.segments() else { return None };
         let span = segment.host()?;
-        // SAFETY: the ticket excludes other writers, and this claim writes only through `&mut self`.
+        // SAFETY: the guard excludes other writers, and this claim writes only through `&mut self`.
         Some(unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len()) })
     }
 
@@ -246,19 +256,19 @@ impl std::fmt::Debug for Claim {
 /// is then never freed.
 #[derive(Debug)]
 pub struct Owned<M> {
-    memory: GuardedMemory,
-    /// Never locked after the start: the mutex only makes it shareable.
+    memory: LeakSafeMemory,
+    /// This mutex is never locked. It only makes the owner `Sync`.
     owner: Arc<Mutex<M>>,
 }
 
 /// Memory that stays allocated for ever if a transfer into it has been leaked.
 #[derive(Debug)]
-struct GuardedMemory {
+struct LeakSafeMemory {
     bytes: Memory,
     device_writes: DeviceWrites,
 }
 
-impl Drop for GuardedMemory {
+impl Drop for LeakSafeMemory {
     fn drop(&mut self) {
         if self.device_writes.has_leaked() {
             std::mem::forget(self.bytes.clone());
@@ -274,24 +284,25 @@ impl<M: AsMut<[u8]> + Send + 'static> Owned<M> {
         // SAFETY: the owner is on the heap, and nothing touches it until every clone has gone.
         let memory = unsafe { Memory::from_raw(bytes.cast(), bytes.len(), true, owner.clone()) };
         let bytes = memory.unclaimable();
-        Self { memory: GuardedMemory { bytes, device_writes: DeviceWrites::default() }, owner }
+        Self { memory: LeakSafeMemory { bytes, device_writes: DeviceWrites::default() }, owner }
     }
 }
 
 impl<M> Owned<M> {
-    /// For registration. It cannot be claimed, so it gives no access beside that of `self`.
+    /// The memory, for registration with a device. It cannot be claimed, so `self` keeps sole access.
     pub fn memory(&self) -> &Memory {
         &self.memory.bytes
     }
 
-    /// Unlike the slice, this allows RDMA writes.
+    /// All of the bytes as a segment. Unlike one made from the slice, it allows RDMA writes.
     pub fn segment_mut(&mut self) -> SegmentMut<'_> {
         self.memory.device_writes.assert_none_leaked();
         // SAFETY: all access goes through `self`, and checks the counter.
-        unsafe { SegmentMut::of_owner(self.memory.bytes.place, &self.memory.device_writes) }
+        unsafe { SegmentMut::of_owner(self.memory.bytes.location, &self.memory.device_writes) }
     }
 
-    /// `None` while a clone of the memory lives, or if a transfer into it has been leaked.
+    /// Returns the buffer, or `None` while a clone of the memory lives or if a transfer into it has
+    /// been leaked.
     pub fn into_inner(self) -> Option<M> {
         drop(self.memory);
         Arc::into_inner(self.owner).map(Mutex::into_inner)
@@ -299,7 +310,7 @@ impl<M> Owned<M> {
 
     fn bytes(&self) -> *mut [u8] {
         self.memory.device_writes.assert_none_leaked();
-        let span = self.memory.bytes.place.host().expect("a slice is on the host");
+        let span = self.memory.bytes.location.host().expect("a slice is on the host");
         std::ptr::slice_from_raw_parts_mut(span.as_ptr().cast_mut(), span.len())
     }
 }
@@ -327,7 +338,7 @@ mod tests {
     use std::task::{Context, Poll, Waker};
 
     #[test]
-    fn bytes_stay_in_place_and_come_back() {
+    fn owned_bytes_keep_their_address_and_are_returned() {
         let mut owned = Owned::new([0u8; 4]);
         owned[1] = 7;
         let memory = owned.memory().clone();
@@ -369,7 +380,7 @@ mod tests {
         drop(head);
         assert!(poll().is_pending());
         drop(tail);
-        let Poll::Ready(Ok(whole)) = poll() else { panic!("nothing is in its way") };
+        let Poll::Ready(Ok(whole)) = poll() else { panic!("no claim conflicts with this one") };
         assert_eq!(whole.bytes().unwrap(), [1, 1, 2, 2]);
         assert_eq!(memory.try_claim(Access::Write).err(), Some(ClaimError::Busy));
     }

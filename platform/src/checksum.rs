@@ -1,11 +1,11 @@
-//! CRC-32C, the checksum of every value. That of no bytes is 0.
+//! CRC-32C, which is the checksum of every value. The checksum of no bytes is 0.
 
 pub use crate::kernels::portable::combine;
 
 use crate::kernels::portable::append_portable;
 use crate::{Cursor, Piece, Span, parallel};
 
-/// The checksum of the bytes behind `checksum`, followed by `span`.
+/// Continues `checksum` over the bytes of `span`.
 pub fn append(checksum: u32, span: Span<'_>) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if let Some(kernel) = crate::kernels::avx::Kernel::detect() {
@@ -14,6 +14,7 @@ pub fn append(checksum: u32, span: Span<'_>) -> u32 {
     append_portable(checksum, span)
 }
 
+/// The checksum of the spans' concatenation.
 pub fn of<'a>(spans: impl IntoIterator<Item = impl Into<Span<'a>>>) -> u32 {
     spans.into_iter().fold(0, |checksum, span| append(checksum, span.into()))
 }
@@ -60,7 +61,7 @@ mod tests {
 
     #[test]
     #[cfg_attr(miri, ignore = "it is too slow")]
-    fn combines_at_any_cut() {
+    fn combines_parts_of_any_length() {
         let mut rng = fastrand::Rng::with_seed(1);
         let bytes: Vec<u8> = (0..70_000).map(|_| rng.u8(..)).collect();
         for cut in [0, 1, 255, 4096, 69_999, 70_000] {

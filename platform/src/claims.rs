@@ -33,7 +33,7 @@ pub enum ClaimError {
     Busy,
 }
 
-/// The claims on one address space.
+/// The claims on one address space. Its lock is innermost: nothing else is locked while it is held.
 #[derive(Debug)]
 pub(crate) struct Claims {
     state: Mutex<State>,
@@ -42,9 +42,9 @@ pub(crate) struct Claims {
 
 #[derive(Debug, Default)]
 struct State {
-    lists: Vec<Arc<List>>,
-    /// Read claims of one range each, by their start. They are kept apart from the lists because
-    /// they are many and last long. Any two are either equal or disjoint.
+    lists: Vec<Arc<RangeList>>,
+    /// Views, by their start. A view is a read claim of one range. Views are kept apart from the lists
+    /// because they are many and last long. Any two are either equal or disjoint.
     views: BTreeMap<u64, View>,
 }
 
@@ -56,15 +56,16 @@ struct View {
 
 /// The ranges of one claim.
 #[derive(Debug)]
-pub(crate) struct List {
+pub(crate) struct RangeList {
     access: Access,
-    /// Sorted, disjoint and not empty.
+    /// The ranges are sorted and disjoint, and none is empty.
     ranges: Vec<Range<u64>>,
-    /// Has no permits, and is closed when the claim ends.
+    /// Waiting claims block on this semaphore, which has no permits and is closed when the claim ends.
     ended: Semaphore,
 }
 
-impl List {
+impl RangeList {
+    /// Sorts and merges the ranges. Ranges to be written must not overlap.
     pub fn new(
         ranges: impl Iterator<Item = Range<u64>>,
         access: Access,
@@ -85,6 +86,7 @@ impl List {
         Ok(Self { access, ranges, ended: Semaphore::new(0) })
     }
 
+    /// Whether a byte is in both lists. `others` must be sorted and disjoint too.
     fn overlaps(&self, others: &[Range<u64>]) -> bool {
         let mut sides = [&self.ranges[..], others];
         while let [[first, ..], [second, ..]] = sides {
@@ -99,7 +101,8 @@ impl List {
     }
 }
 
-/// Drops the leading ranges that end at or before `address`. Skipping few of them costs little.
+/// Drops the leading ranges that end at or before `address`. The search doubles its step, so skipping a
+/// few ranges is cheap even in a long list.
 fn skip_until(ranges: &[Range<u64>], address: u64) -> &[Range<u64>] {
     let mut bound = 1;
     while ranges.get(bound).is_some_and(|range| range.end <= address) {
@@ -109,15 +112,15 @@ fn skip_until(ranges: &[Range<u64>], address: u64) -> &[Range<u64>] {
     &ranges[near.partition_point(|range| range.end <= address)..]
 }
 
-/// What stands in the way of a claim.
+/// The existing claim that prevents a new one.
 #[derive(Debug)]
 pub(crate) enum Conflict {
-    List(Arc<List>),
+    List(Arc<RangeList>),
     View,
 }
 
 impl Conflict {
-    /// Resolves once the other claim has ended. Only a table without views may wait.
+    /// Resolves once the other claim has ended. Only the users of a table without views may wait.
     pub async fn ended(&self) {
         match self {
             Self::List(list) => drop(list.ended.acquire().await),
@@ -139,7 +142,8 @@ impl Claims {
         Arc::new(Self { state: Mutex::default(), process: Process::current() })
     }
 
-    pub fn add(self: &Arc<Self>, list: List) -> Result<Ticket, Conflict> {
+    /// Claims all ranges of the list, or none of them.
+    pub fn add(self: &Arc<Self>, list: RangeList) -> Result<ClaimGuard, Conflict> {
         let writes = list.access == Access::Write;
         let list = Arc::new(list);
         let mut state = self.state.lock();
@@ -149,19 +153,19 @@ impl Claims {
         {
             return Err(Conflict::View);
         }
-        let rivals = state.lists.iter().filter(|other| writes || other.access == Access::Write);
-        let rivals: Vec<_> = rivals.cloned().collect();
+        let candidates = state.lists.iter().filter(|other| writes || other.access == Access::Write);
+        let candidates: Vec<_> = candidates.cloned().collect();
         state.lists.push(list.clone());
         // Long lists are compared outside the lock. Of two racing claims, the later sees the earlier.
         drop(state);
-        let ticket = Ticket { claims: self.clone(), list };
-        match rivals.into_iter().find(|rival| rival.overlaps(&ticket.list.ranges)) {
-            Some(rival) => Err(Conflict::List(rival)),
-            None => Ok(ticket),
+        let guard = ClaimGuard { claims: self.clone(), list };
+        match candidates.into_iter().find(|other| other.overlaps(&guard.list.ranges)) {
+            Some(other) => Err(Conflict::List(other)),
+            None => Ok(guard),
         }
     }
 
-    /// Claims a range that is not empty for reading, until [`Claims::remove_view`].
+    /// Claims a range for reading, until [`Claims::remove_view`]. The range must not be empty.
     pub fn add_view(&self, range: Range<u64>) -> Result<(), ClaimError> {
         let mut state = self.state.lock();
         let mut writers = state.lists.iter().filter(|list| list.access == Access::Write);
@@ -189,18 +193,18 @@ impl Claims {
 
 /// Proof of a claim. Dropping it ends the claim, and leaking it keeps the ranges claimed for ever.
 #[derive(Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct ClaimGuard {
     claims: Arc<Claims>,
-    list: Arc<List>,
+    list: Arc<RangeList>,
 }
 
-impl Ticket {
+impl ClaimGuard {
     pub fn access(&self) -> Access {
         self.list.access
     }
 }
 
-impl Drop for Ticket {
+impl Drop for ClaimGuard {
     fn drop(&mut self) {
         // A forked child may have inherited the lock in its locked state.
         if self.claims.process.is_current() {
@@ -217,7 +221,7 @@ mod tests {
     #[test]
     fn lists_conflict_exactly_when_they_share_a_byte_that_one_writes() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut draw = || {
+        let mut random_ranges = || {
             let count = rng.usize(..12);
             let range = |_| {
                 let start = rng.u64(..120);
@@ -230,12 +234,12 @@ mod tests {
         };
         let claims = Claims::new();
         for _ in 0..if cfg!(miri) { 20 } else { 2000 } {
-            let read = draw();
-            let written = draw();
-            let reader = || claims.add(List::new(read.iter().cloned(), Access::Read).unwrap());
+            let read = random_ranges();
+            let written = random_ranges();
+            let reader = || claims.add(RangeList::new(read.iter().cloned(), Access::Read).unwrap());
             let _readers = [reader().unwrap(), reader().unwrap()];
             let total = written.iter().cloned().flatten().count();
-            let list = List::new(written.iter().cloned(), Access::Write);
+            let list = RangeList::new(written.iter().cloned(), Access::Write);
             assert_eq!(list.is_ok(), bytes(&written).count_ones() as usize == total);
             if let Ok(list) = list {
                 assert_eq!(claims.add(list).is_ok(), bytes(&read) & bytes(&written) == 0);
@@ -246,7 +250,8 @@ mod tests {
     #[test]
     fn views_and_writers_exclude_each_other() {
         let claims = Claims::new();
-        let write = |range| claims.add(List::new(std::iter::once(range), Access::Write).unwrap());
+        let write =
+            |range| claims.add(RangeList::new(std::iter::once(range), Access::Write).unwrap());
         claims.add_view(10..20).unwrap();
         claims.add_view(10..20).unwrap();
         assert_eq!(claims.add_view(5..11), Err(ClaimError::Busy));

@@ -4,42 +4,43 @@ pub use crate::kernels::portable::copy;
 
 use crate::{Piece, Span, SpanMut, checksum};
 
-/// How a copy treats the CPU's caches, and whether it sums what it copies.
+/// How a copy treats the CPU's caches, and whether it computes a checksum.
 #[derive(Debug, Clone, Copy)]
 pub struct Mode {
-    /// Write past the caches. It halves the memory traffic when the target is not cached.
+    /// Whether stores bypass the caches, which halves the memory traffic when the target is not cached.
     pub streaming: bool,
     pub checksum: bool,
 }
 
-/// Small enough to be summed from the first-level cache.
+/// A step is small enough for its checksum to be computed from the first-level cache.
 const PORTABLE_STEP_BYTES: usize = 16 << 10;
 
-/// One copy between spans of one length, as a part of [`copy_runs`].
+/// One copy between spans of the same length, as a part of [`copy_runs`].
 #[derive(Debug)]
 pub struct Run<'a> {
     pub from: Span<'a>,
     pub to: SpanMut<'a>,
     /// Whether the next run starts a new checksum.
     pub ends_checksum: bool,
-    /// Set by the copy: the checksum of this run and of those before it that it continues.
+    /// The copy sets this to the checksum of this run, together with the earlier runs that it
+    /// continues.
     pub checksum: u32,
 }
 
 /// Copies each run. Every checksum is 0 if `mode` asks for none.
 pub fn copy_runs(runs: &mut [Run<'_>], mode: Mode) {
-    // Checked first, so that no panic can come between a streaming store and its fence.
+    // The lengths are checked first, so that no panic can come between a streaming store and its fence.
     assert!(runs.iter().all(|run| run.from.len() == run.to.len()));
     let mut sum = 0;
     for run in runs {
         run.checksum = copy_piece(run.from, run.to.reborrow(), sum, mode);
         sum = if run.ends_checksum { 0 } else { run.checksum };
     }
-    publish();
+    fence_streaming_stores();
 }
 
 /// Orders this thread's streaming stores before its later writes.
-fn publish() {
+fn fence_streaming_stores() {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: SSE is part of x86-64.
     unsafe {
@@ -83,7 +84,7 @@ pub(crate) mod tests {
             for sum in [None, Some(rng.u32(..))] {
                 let mut target = vec![0xaa; len + 128];
                 let result = kernel(from.into(), (&mut target[at..at + len]).into(), sum);
-                publish();
+                fence_streaming_stores();
                 assert_eq!(&target[at..at + len], from);
                 assert!(target[..at].iter().chain(&target[at + len..]).all(|&byte| byte == 0xaa));
                 assert_eq!(result, sum.map_or(0, |sum| crc32c::crc32c_append(sum, from)), "{len}");

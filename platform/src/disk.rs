@@ -1,4 +1,7 @@
-//! Batches of reads and writes on a file: direct and through io_uring where the system allows.
+//! Batches of reads and writes on a file, with direct I/O and io_uring where the system allows.
+//!
+//! A batch blocks its caller until all of its transfers have ended, so it cannot be cancelled. Each
+//! calling thread has its own ring. Without io_uring, one pool of threads serves the whole process.
 
 use crate::cuda::file::DirectFile;
 use crate::{Piece, Segment, SegmentMut, Span, SpanMut};
@@ -10,11 +13,11 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 
-/// Offsets, lengths and addresses must be multiples of this.
+/// With direct I/O, offsets, lengths and addresses must be multiples of this.
 pub const BLOCK_BYTES: usize = 4096;
-/// The operations of one batch that are at the disk at once.
-const DEPTH: usize = 256;
-/// The same, without io_uring.
+/// The most transfers of one batch that are in flight at once through io_uring.
+const RING_DEPTH: usize = 256;
+/// The most transfers that are in flight at once without io_uring, which is the number of threads.
 const THREAD_DEPTH: usize = 32;
 
 /// Zeroed memory that is aligned for direct I/O.
@@ -25,7 +28,7 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// `len` is rounded up to whole blocks.
+    /// Allocates `len` bytes, rounded up to whole blocks.
     pub fn new(len: usize) -> Self {
         let len = len.next_multiple_of(BLOCK_BYTES);
         let mut bytes = vec![0; len + BLOCK_BYTES];
@@ -34,7 +37,7 @@ impl Blocks {
         Self { bytes, start }
     }
 
-    /// Begins with `content`.
+    /// Allocates at least `len` bytes that begin with `content`.
     pub fn holding(content: &[u8], len: usize) -> Self {
         let mut blocks = Self::new(len.max(content.len()));
         blocks[..content.len()].copy_from_slice(content);
@@ -107,32 +110,36 @@ static THREADS: LazyLock<Option<rayon_core::ThreadPool>> = LazyLock::new(|| {
     builder.thread_name(|_| "tt-disk".into()).build().ok()
 });
 
-/// Why io_uring cannot be used, if it cannot.
+/// Checks that io_uring can be used, or returns the reason why not.
 pub fn probe_io_uring() -> io::Result<()> {
     let mut probe = io_uring::Probe::new();
-    IoUring::new(DEPTH as u32)?.submitter().register_probe(&mut probe)?;
+    IoUring::new(RING_DEPTH as u32)?.submitter().register_probe(&mut probe)?;
     match probe.is_supported(opcode::Read::CODE) && probe.is_supported(opcode::Write::CODE) {
         true => Ok(()),
         false => Err(io::ErrorKind::Unsupported.into()),
     }
 }
 
+/// A file, and the method by which it is read and written. Any number of threads may share it.
 #[derive(Debug)]
 pub struct Disk {
     file: File,
     io_uring: bool,
     direct: bool,
+    /// The same file through GPUDirect Storage (GDS).
     gds: Option<DirectFile>,
     gds_for_host: bool,
 }
 
 impl Disk {
+    /// Uses direct I/O if the file system allows it, and otherwise the page cache.
     pub fn new(file: File, io_uring: bool) -> Self {
-        // An overlay takes the flag, and only a transfer shows that what is under it does not.
-        let refuses = || {
+        // An overlay file system accepts `O_DIRECT` even if the one beneath it does not, so only a read
+        // tells.
+        let refuses_direct = || {
             rustix::io::pread(&file, &mut Blocks::new(1)[..], 0) == Err(rustix::io::Errno::INVAL)
         };
-        let direct = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok() && !refuses();
+        let direct = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok() && !refuses_direct();
         if !direct {
             let _ = rustix::fs::fcntl_setfl(&file, OFlags::empty());
         }
@@ -144,7 +151,8 @@ impl Disk {
         Self { file, io_uring: false, direct: false, gds: None, gds_for_host: false }
     }
 
-    /// Has cuFile move device memory, and with `for_host` all other too. `gds` is the same file.
+    /// Uses cuFile for transfers of GPU memory, and with `for_host` for host memory too. `gds` must be
+    /// the same file.
     pub fn use_gds(&mut self, gds: DirectFile, for_host: bool) {
         self.gds = Some(gds);
         self.gds_for_host = for_host;
@@ -154,6 +162,7 @@ impl Disk {
         &self.file
     }
 
+    /// The name of the method, for logs and statistics.
     pub fn method(&self) -> &'static str {
         match (self.io_uring, self.direct) {
             _ if self.gds_for_host => "gds",
@@ -198,6 +207,7 @@ impl Disk {
         results
     }
 
+    /// Finishes a transfer, of which `done` bytes have been moved, with `pread` or `pwrite`.
     fn positional(&self, io: &mut Io<'_>, done: usize) -> io::Result<()> {
         let fd = self.file.as_raw_fd();
         io.complete(done, |io, done| {
@@ -217,15 +227,16 @@ impl Disk {
         })
     }
 
-    /// Returns false, having done nothing, if this thread cannot have a ring.
+    /// Runs the batch through io_uring. Returns false, having done nothing, if this thread cannot have
+    /// a ring.
     fn through_ring(&self, batch: &mut [Io<'_>], results: &mut [io::Result<()>]) -> bool {
-        let ring = || RING.take().or_else(|| IoUring::new(DEPTH as u32).ok());
+        let ring = || RING.take().or_else(|| IoUring::new(RING_DEPTH as u32).ok());
         let Some(mut ring) = self.io_uring.then(ring).flatten() else { return false };
         let fd = types::Fd(self.file.as_raw_fd());
         let mut unsent = 0..batch.len();
         let mut in_flight = 0;
         loop {
-            for index in unsent.by_ref().take(DEPTH - in_flight) {
+            for index in unsent.by_ref().take(RING_DEPTH - in_flight) {
                 let entry = match batch[index] {
                     Io::Read(at, ref to) => {
                         opcode::Read::new(fd, to.as_ptr(), to.len() as u32).offset(at).build()
@@ -243,7 +254,8 @@ impl Disk {
                 RING.set(Some(ring));
                 return true;
             }
-            // The kernel merges neighbours, such as a header and its payload, if they come together.
+            // The kernel merges adjacent transfers, such as a header and its payload, if they are
+            // submitted together.
             let error = ring
                 .submit_and_wait(in_flight.div_ceil(4))
                 .err()
@@ -254,7 +266,8 @@ impl Disk {
                 std::process::abort();
             }
             for completion in ring.completion() {
-                // A second, plain attempt finishes a short transfer, or says what is wrong.
+                // A plain system call finishes a short transfer, or repeats a failed one and returns
+                // its error.
                 let index = completion.user_data() as usize;
                 let done = completion.result().max(0);
                 results[index] = self.positional(&mut batch[index], done as usize);

@@ -1,4 +1,4 @@
-//! Learning that another process has exited, through a pidfd that it has passed.
+//! Detects that another process has exited, through a pidfd that it has passed.
 //!
 //! A pidfd turns readable only when every thread has exited and the kernel has released the
 //! process's files. Unlike a pid, it means the same in every pid namespace, and is never reused.
@@ -17,7 +17,7 @@ pub fn own_pidfd() -> io::Result<BorrowedFd<'static>> {
     OWN.get().as_ref().map(AsFd::as_fd).map_err(|&error| error.into())
 }
 
-/// Another process, watched by the runtime that made this.
+/// A watch on another process. It belongs to the runtime that created it.
 #[derive(Debug)]
 pub struct ExitWatch(AsyncFd<OwnedFd>);
 
@@ -27,7 +27,8 @@ impl ExitWatch {
         Ok(Self(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?))
     }
 
-    /// It fails only when its runtime shuts down.
+    /// Resolves once the process has exited, and fails only if the runtime shuts down. The future may
+    /// be dropped at any time.
     pub async fn exited(&self) -> io::Result<()> {
         self.0.readable().await.map(drop)
     }

@@ -1,6 +1,8 @@
-//! Keeps a forked child away from its parent's connections and threads.
+//! Keeps a forked child from using its parent's connections and threads.
 //!
-//! A node frees a client's pages when its socket closes, so a child must not hold that open.
+//! A node frees a client's pages when the client's socket closes, so a child must not keep that socket
+//! open. Handlers from `pthread_atfork` lock the registry of private descriptors during a fork, and
+//! replace each of them in the child.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -9,21 +11,24 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
+/// How many forks lie between this process and the one that loaded this crate.
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static PRIVATE: Mutex<Registry> = Mutex::new(Registry { fds: BTreeSet::new(), placeholder: None });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { fds: BTreeSet::new(), placeholder: None });
 
 struct Registry {
     fds: BTreeSet<RawFd>,
-    /// Takes each descriptor's place in a child, so that its number is not reused there.
+    /// In a child, a duplicate of this replaces each descriptor, so that its number is not reused
+    /// there.
     placeholder: Option<OwnedFd>,
 }
 
 thread_local! {
+    /// Holds the registry's lock from just before a fork until just after it.
     static FORKING: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
-    PRIVATE.lock().unwrap_or_else(PoisonError::into_inner)
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {
@@ -49,18 +54,20 @@ extern "C" fn in_child() {
 pub struct Process(u64);
 
 impl Process {
+    /// The calling process. The first call installs the fork handlers.
     pub fn current() -> Self {
-        static WATCH: Once = Once::new();
+        static INSTALL_HANDLERS: Once = Once::new();
         // Miri cannot fork.
         if !cfg!(miri) {
             // SAFETY: the handlers take only a lock that no holder keeps across a fork.
-            WATCH.call_once(|| unsafe {
+            INSTALL_HANDLERS.call_once(|| unsafe {
                 libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
             });
         }
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    /// False in a child that was forked after this value was made.
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
@@ -79,7 +86,7 @@ pub(crate) fn excluding_forks<R>(work: impl FnOnce() -> R) -> R {
 pub(crate) struct PrivateFd(Option<OwnedFd>);
 
 impl PrivateFd {
-    /// `open` must not block.
+    /// Opens a descriptor while no thread can fork, so `open` must not block.
     pub(crate) fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
         Process::current();
         let mut registry = registry();
@@ -107,7 +114,7 @@ impl Drop for PrivateFd {
     }
 }
 
-/// A lazy static that each forked child makes anew, for things that own threads or locks.
+/// A lazy static that each forked child initialises again, for values that own threads or locks.
 pub struct PerProcess<T: 'static> {
     latest: AtomicPtr<(Process, OnceLock<T>)>,
     make: fn() -> T,

@@ -1,14 +1,22 @@
-//! The unsafe code of tensortier, behind safe interfaces: mappings, pages, sockets, disks, CUDA,
-//! verbs, and the copy and checksum kernels.
+//! The unsafe code of tensortier, behind safe interfaces: memory mappings, pages, the heap, sockets,
+//! disks, CUDA, RDMA verbs, and the copy and checksum kernels.
 //!
-//! Bytes are reached through spans and segments, which follow the rules of Rust's references. They
-//! come from a slice, from a block of a [`pages::Pool`], or from a claim that is checked at run time.
+//! Other crates reach bytes through these types, which follow the rules of Rust's references:
+//!
+//! | Type | What it is |
+//! |---|---|
+//! | [`Span`], [`SpanMut`] | A borrowed range of host memory |
+//! | [`Segment`], [`SegmentMut`] | A borrowed range of host or GPU memory |
+//! | [`pages::Block`], [`pages::BlockMut`] | The memory of one stored value, from a [`pages::Pool`] |
+//! | [`Memory`] | A shared owner of memory that can be registered with a device |
+//! | [`Claim`] | A borrow of a `Memory` that is checked at run time |
+//! | [`Arena`], [`SharedMapping`] | A node's shared-memory region, and a client's mapping of it |
 //!
 //! Safety never depends on a destructor running. A disk operation blocks until the device has
 //! finished. A GPU copy or an RDMA transfer that outlasts its call takes its targets by value, and
 //! tells their owner: see [`InFlight`].
 
-#![allow(unsafe_code, reason = "this crate is where it is confined")]
+#![allow(unsafe_code, reason = "the workspace confines its unsafe code to this crate")]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("tensortier needs 64-bit Linux");

@@ -1,11 +1,12 @@
-//! What the host and the process's control group leave to allocate.
+//! How much memory this process can still allocate, and hints to the kernel about large buffers.
 
 use crate::{Memory, Piece, SpanMut};
 use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
 
-/// Bytes that can be allocated without swapping or being killed, if the system says.
+/// The bytes that can be allocated without swapping or being killed, by the limits of the host and of
+/// the process's control groups. Returns `None` if the system does not report them.
 pub fn available_bytes() -> Option<u64> {
     available_under(Path::new("/"))
 }
@@ -21,6 +22,7 @@ pub fn heap_room_bytes() -> Option<u64> {
     rooms.chain(available_bytes()).min()
 }
 
+/// [`available_bytes`], with `/proc` and `/sys` read beneath `root`. It knows cgroup v1 and v2.
 fn available_under(root: &Path) -> Option<u64> {
     let host = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
     let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
@@ -40,6 +42,7 @@ fn available_under(root: &Path) -> Option<u64> {
     rooms.chain(host).min()
 }
 
+/// The bytes that one control group has left, or `None` if it has no limit.
 fn group_room(group: &Path, [limit, usage, stat_prefix]: [&str; 3]) -> Option<u64> {
     let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
     let stat = |name| field(&group.join("memory.stat"), &format!("{stat_prefix}{name} "));
@@ -48,6 +51,7 @@ fn group_room(group: &Path, [limit, usage, stat_prefix]: [&str; 3]) -> Option<u6
     Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cached)))
 }
 
+/// The number that follows `label` at the start of a line of the file.
 fn field(file: &Path, label: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
@@ -67,7 +71,7 @@ pub fn fault_in(memory: &Memory) {
     }
 }
 
-/// Both hints only affect speed, so a kernel that lacks them is no error.
+/// Gives the kernel a hint. Both hints only affect speed, so a kernel that lacks them is no error.
 fn advise(address: u64, len: usize, advice: rustix::mm::Advice) {
     let skip = address as usize % rustix::param::page_size();
     let start = std::ptr::with_exposed_provenance_mut(address as usize - skip);
@@ -75,7 +79,8 @@ fn advise(address: u64, len: usize, advice: rustix::mm::Advice) {
     let _ = unsafe { rustix::mm::madvise(start, skip + len, advice) };
 }
 
-/// Zeroed bytes, or `None` if the allocator refuses. Large ones cost nothing until written.
+/// Allocates zeroed bytes, or returns `None` if the allocator refuses. A large allocation takes no
+/// memory until it is written.
 pub fn zeroed(len: usize) -> Option<Vec<u8>> {
     if len == 0 {
         return Some(Vec::new());
@@ -96,7 +101,7 @@ mod tests {
 
     #[test]
     #[cfg_attr(miri, ignore = "it uses files, and no unsafe code")]
-    fn the_tightest_of_host_and_groups_counts() {
+    fn the_lowest_limit_of_the_host_and_the_control_groups_applies() {
         let root = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| {
             let path = root.path().join(name);

@@ -1,4 +1,4 @@
-//! Which user of this host is at the other end of a TCP or UDP connection.
+//! Finds which user of this host is at the other end of a TCP or UDP connection.
 //!
 //! The kernel's socket diagnostics answer in microseconds. Kernels without them, and sandboxes such
 //! as gVisor, list the same facts in `/proc/net`, which is slow to read on a busy host.
@@ -11,13 +11,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// A `nlmsghdr` and an `inet_diag_req_v2`.
+/// The size of a request, which is a `nlmsghdr` and an `inet_diag_req_v2`.
 const REQUEST_BYTES: u32 = 72;
-/// Offsets in a `nlmsghdr` that an `inet_diag_msg` follows.
-const KIND_AT: usize = 4;
-const STATE_AT: usize = 17;
-const USER_AT: usize = 80;
-const INODE_AT: usize = 84;
+/// Offsets of fields in an answer, which is a `nlmsghdr` and an `inet_diag_msg`.
+const KIND_OFFSET: usize = 4;
+const STATE_OFFSET: usize = 17;
+const USER_OFFSET: usize = 80;
+const INODE_OFFSET: usize = 84;
 const TCP_LISTEN: u8 = 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,15 +42,18 @@ struct Entry {
 }
 
 impl Entry {
-    /// A socket that its process has closed has no inode, and is listed as root's whoever had it.
+    /// A socket that its process has closed has no inode, and the kernel lists it as root's. It has no
+    /// owner, and neither has a listening socket, which cannot be a peer.
     fn owner(self) -> Option<u32> {
         (self.inode != 0 && self.state != TCP_LISTEN).then_some(self.user)
     }
 }
 
+/// Looks up the owners of sockets. Any number of threads may share it.
 #[derive(Debug)]
 pub struct SocketOwners {
-    /// Opened once, so that a lookup needs no free descriptor.
+    /// The netlink socket for diagnostics. It is opened once, so that a lookup needs no free
+    /// descriptor.
     diagnostics: Option<Mutex<OwnedFd>>,
 }
 
@@ -79,18 +82,23 @@ impl SocketOwners {
         }
     }
 
-    /// `None` also if the kernel lacks the module, since it reports that as a missing socket.
+    /// Returns `None` if the kernel finds no socket. It answers the same if it lacks the diagnostics
+    /// module, so the caller must then search `/proc/net`.
     fn ask_kernel(&self, connection: Connection) -> Option<Entry> {
         let socket = self.diagnostics.as_ref()?.lock();
         let mut answer = [0; 512];
         net::send(&*socket, &request(connection), SendFlags::empty()).ok()?;
         // The kernel has answered by the time that the send returns.
         net::recv(&*socket, &mut answer[..], RecvFlags::DONTWAIT).ok()?;
-        let number = |at: usize| u32::from_ne_bytes(*answer[at..].first_chunk().expect("it fits"));
-        answer[KIND_AT..].starts_with(&SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then(|| Entry {
-            state: answer[STATE_AT],
-            user: number(USER_AT),
-            inode: number(INODE_AT).into(),
+        let number = |at: usize| {
+            u32::from_ne_bytes(
+                *answer[at..].first_chunk().expect("the offset is within the answer"),
+            )
+        };
+        answer[KIND_OFFSET..].starts_with(&SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then(|| Entry {
+            state: answer[STATE_OFFSET],
+            user: number(USER_OFFSET),
+            inode: number(INODE_OFFSET).into(),
         })
     }
 }
@@ -149,7 +157,7 @@ fn search_tables(connection: Connection) -> io::Result<Option<u32>> {
     Ok(None)
 }
 
-/// `None` if the row is of another socket.
+/// Parses a row of a table in `/proc/net`. Returns `None` if the row is not of the peer's socket.
 fn read_row(row: &str, Connection { protocol, own, peer }: Connection) -> Option<Entry> {
     let fields: Vec<_> = row.split_whitespace().collect();
     let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
@@ -165,7 +173,7 @@ fn read_row(row: &str, Connection { protocol, own, peer }: Connection) -> Option
     is_peer.then_some(Entry { state, user: user.parse().ok()?, inode: inode.parse().ok()? })
 }
 
-/// The address is printed as words of 32 bits in the host's byte order.
+/// Parses an address of `/proc/net`, which is printed as words of 32 bits in the host's byte order.
 fn read_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let word = |at| Some(u32::from_str_radix(words.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
@@ -181,7 +189,7 @@ mod tests {
     use super::*;
     use std::net::{TcpListener, TcpStream, UdpSocket};
 
-    /// What the kernel's diagnostics say, and what its tables do.
+    /// The owner according to the kernel's diagnostics, and according to `/proc/net`.
     async fn owners(connection: Connection) -> [Option<u32>; 2] {
         let without_diagnostics = SocketOwners { diagnostics: None };
         let by_kernel = SocketOwners::open().find(connection).await.unwrap();
@@ -194,11 +202,11 @@ mod tests {
         let me = Some(rustix::process::geteuid().as_raw());
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let own = listener.local_addr().unwrap();
-        let dialled = TcpStream::connect(own).unwrap();
+        let connected = TcpStream::connect(own).unwrap();
         let (_accepted, peer) = listener.accept().unwrap();
         let connection = Connection { protocol: Protocol::Tcp, own, peer };
         assert_eq!(owners(connection).await, [me; 2]);
-        drop(dialled);
+        drop(connected);
         assert_eq!(owners(connection).await, [None; 2]);
         let from_the_listener =
             Connection { own: "127.0.0.1:1".parse().unwrap(), peer: own, ..connection };

@@ -4,11 +4,12 @@ use crate::fork::PerProcess;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// With the caller, eight threads saturate the memory channels of a socket.
+/// Together with the caller, these threads saturate the memory channels of one CPU socket.
 const MAX_HELPERS: usize = 7;
 
 struct Helpers {
     pool: rayon_core::ThreadPool,
+    /// How many helpers no caller has reserved.
     idle: AtomicUsize,
 }
 
@@ -45,11 +46,14 @@ pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut
     });
 }
 
-/// Runs `aside` on a thread of its own while this one runs `main`, or before `main` if no thread can
-/// be started.
-pub fn beside<A: Send, B>(aside: impl FnOnce() -> A + Send, main: impl FnOnce() -> B) -> (A, B) {
-    let aside = Mutex::new(Some(aside));
-    let run = || aside.lock().take().expect("it runs once")();
+/// Runs `background` on a new thread while this one runs `main`. If no thread can be started, it runs
+/// `background` first.
+pub fn beside<A: Send, B>(
+    background: impl FnOnce() -> A + Send,
+    main: impl FnOnce() -> B,
+) -> (A, B) {
+    let background = Mutex::new(Some(background));
+    let run = || background.lock().take().expect("it runs once")();
     std::thread::scope(|scope| match std::thread::Builder::new().spawn_scoped(scope, run) {
         Ok(thread) => {
             let result = main();

@@ -1,4 +1,4 @@
-//! Spans that may lie in a GPU's memory, which the CPU must not touch.
+//! A segment is a span that may lie in a GPU's memory, which the CPU must not touch.
 //!
 //! Segments follow the same rules as spans. A network card or a GPU writes to a segment while a
 //! future is pending, and safe code can leak that future. [`InFlight`] makes such a leak harmless.
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 /// Readable memory of the host or of a GPU.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Segment<'a> {
-    /// On a device it only holds the address and the length, and never leaves this type.
+    /// For GPU memory, this span only holds the address and the length, and is never handed out.
     span: Span<'a>,
     device: Option<Device>,
 }
@@ -37,7 +37,8 @@ pub struct SegmentMut<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct DeviceWrites(AtomicUsize);
 
-/// For the segments whose creator has promised what an owner would check. Nothing reads it.
+/// The counter of segments from [`SegmentMut::from_raw`], whose creator is responsible for leaks.
+/// Nothing reads it.
 static UNCHECKED: DeviceWrites = DeviceWrites(AtomicUsize::new(0));
 
 impl DeviceWrites {
@@ -79,7 +80,7 @@ impl<'a> Segment<'a> {
         self.device
     }
 
-    /// `None` on a device.
+    /// The same bytes as a span, or `None` if they are on a GPU.
     #[doc(hidden)]
     #[inline]
     pub fn host(self) -> Option<Span<'a>> {
@@ -144,7 +145,7 @@ impl<'a> SegmentMut<'a> {
         self.device_writes.is_some()
     }
 
-    /// `None` on a device.
+    /// The same bytes as a span, or `None` if they are on a GPU.
     #[doc(hidden)]
     #[inline]
     pub fn host(self) -> Option<SpanMut<'a>> {
@@ -220,20 +221,21 @@ impl Piece for SegmentMut<'_> {
 /// only once the device can write no more. If it is leaked instead, the caller's list stays empty,
 /// and the segments' owners refuse every later access and never free the memory.
 ///
-/// It also stands in for those owners: if an operation on a part of its segments is leaked, it acts
-/// as if it had been leaked itself.
+/// It also acts as the owner of the segments that it hands out. If an operation on some of those is
+/// leaked, it behaves as if it had been leaked itself.
 #[derive(Debug)]
 pub struct InFlight<'s, 'a> {
-    home: &'s mut [SegmentMut<'a>],
+    /// The caller's list, which holds empty segments in the meantime.
+    original: &'s mut [SegmentMut<'a>],
     segments: Vec<SegmentMut<'a>>,
-    /// Counts the operations on what [`InFlight::segments_mut`] has lent.
+    /// Counts the operations on the segments from [`InFlight::segments_mut`].
     device_writes: DeviceWrites,
 }
 
 impl<'s, 'a> InFlight<'s, 'a> {
-    pub fn new(home: &'s mut [SegmentMut<'a>]) -> Self {
-        let segments = home.iter_mut().map(std::mem::take).collect();
-        let in_flight = Self { home, segments, device_writes: DeviceWrites::default() };
+    pub fn new(original: &'s mut [SegmentMut<'a>]) -> Self {
+        let segments = original.iter_mut().map(std::mem::take).collect();
+        let in_flight = Self { original, segments, device_writes: DeviceWrites::default() };
         in_flight.counters().for_each(DeviceWrites::begin);
         in_flight
     }
@@ -245,14 +247,14 @@ impl<'s, 'a> InFlight<'s, 'a> {
         runs.filter_map(|run| run[0].device_writes)
     }
 
-    /// Lends the segments. Unlike [`SegmentMut::reborrow`], this keeps the right to device writes.
+    /// Borrows the segments. Unlike [`SegmentMut::reborrow`], this keeps the right to device writes.
     pub fn segments_mut(&mut self) -> Vec<SegmentMut<'_>> {
         self.device_writes.assert_none_leaked();
-        let lend = |it: &SegmentMut<'a>| SegmentMut {
+        let borrow = |it: &SegmentMut<'a>| SegmentMut {
             segment: it.segment,
             device_writes: it.device_writes.and(Some(&self.device_writes)),
         };
-        self.segments.iter().map(lend).collect()
+        self.segments.iter().map(borrow).collect()
     }
 }
 
@@ -260,7 +262,7 @@ impl Drop for InFlight<'_, '_> {
     fn drop(&mut self) {
         if !self.device_writes.has_leaked() {
             self.counters().for_each(DeviceWrites::end);
-            self.home.swap_with_slice(&mut self.segments);
+            self.original.swap_with_slice(&mut self.segments);
         }
     }
 }
@@ -294,7 +296,7 @@ mod tests {
     #[test]
     #[cfg_attr(miri, ignore = "it leaks on purpose")]
     #[should_panic(expected = "a leaked transfer")]
-    fn a_leaked_transfer_leaves_no_way_to_its_memory() {
+    fn a_leaked_transfer_makes_its_memory_inaccessible() {
         let mut owned = Owned::new([0; 4]);
         let mut segments = [owned.segment_mut()];
         std::mem::forget(InFlight::new(&mut segments));

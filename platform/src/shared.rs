@@ -1,7 +1,7 @@
 //! A client's access to the arena of a node on its host.
 
 use crate::arena::Mapping;
-use crate::claims::{Access, ClaimError, Claims, List, Ticket};
+use crate::claims::{Access, ClaimError, ClaimGuard, Claims, RangeList};
 use crate::cuda::{self, Allocation, Device};
 use crate::{Segment, SegmentMut};
 use std::io;
@@ -21,9 +21,9 @@ use tensortier_common::wire::Extent;
 #[derive(Debug)]
 pub struct SharedMapping {
     writable: Mapping,
-    /// For views, so that a stray write faults and cannot change a stored value.
+    /// Views use this second mapping, so that a stray write faults and cannot change a stored value.
     read_only: Mapping,
-    /// By the offsets that the node uses.
+    /// The claims of this process, by the offsets that the node uses.
     claims: Arc<Claims>,
 }
 
@@ -59,18 +59,18 @@ impl SharedMapping {
     ) -> Result<SharedPages<'a>, ClaimError> {
         let mut segments = Vec::with_capacity(extents.len());
         for &Extent { offset, len } in extents {
-            let place = match offset.checked_sub(GPU_OFFSET) {
+            let location = match offset.checked_sub(GPU_OFFSET) {
                 Some(offset) => tier
                     .and_then(|tier| Some((tier.locate_import(offset, len)?, Some(tier.device())))),
                 None => self.writable.locate(offset, len).map(|address| (address, None)),
             };
-            let (address, device) = place.ok_or(ClaimError::OutOfBounds)?;
-            // SAFETY: the range stays mapped for `'a`, and is used only with the ticket below.
+            let (address, device) = location.ok_or(ClaimError::OutOfBounds)?;
+            // SAFETY: the range stays mapped for `'a`, and is used only with the guard below.
             segments.push(unsafe { Segment::from_raw(address, len as usize, device) });
         }
-        let list = List::new(extents.iter().map(|it| it.offset..it.offset + it.len), access)?;
-        let ticket = self.claims.add(list).map_err(|_| ClaimError::Busy)?;
-        Ok(SharedPages { segments, ticket })
+        let list = RangeList::new(extents.iter().map(|it| it.offset..it.offset + it.len), access)?;
+        let guard = self.claims.add(list).map_err(|_| ClaimError::Busy)?;
+        Ok(SharedPages { segments, guard })
     }
 
     /// Claims an extent of the arena for reading in place. An empty one is out of bounds.
@@ -87,7 +87,7 @@ impl SharedMapping {
 #[derive(Debug)]
 pub struct SharedPages<'a> {
     segments: Vec<Segment<'a>>,
-    ticket: Ticket,
+    guard: ClaimGuard,
 }
 
 impl SharedPages<'_> {
@@ -97,8 +97,8 @@ impl SharedPages<'_> {
 
     /// Panics if the claim is only for reading.
     pub fn segments_mut(&mut self) -> Vec<SegmentMut<'_>> {
-        assert!(self.ticket.access() == Access::Write, "the claim is only for reading");
-        // SAFETY: the ticket excludes all other access, and its extents are disjoint.
+        assert!(self.guard.access() == Access::Write, "the claim is only for reading");
+        // SAFETY: the guard excludes all other access, and its extents are disjoint.
         self.segments.iter().map(|&segment| unsafe { SegmentMut::exclusive(segment) }).collect()
     }
 }
@@ -111,7 +111,7 @@ pub struct SharedView {
 }
 
 impl SharedView {
-    /// `None` in a forked child.
+    /// The value's bytes, or `None` in a forked child, which lacks the mapping.
     pub fn bytes(&self) -> Option<&[u8]> {
         let Extent { offset, len } = self.extent;
         let address = self.mapping.read_only.locate(offset, len)?;

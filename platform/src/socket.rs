@@ -1,4 +1,4 @@
-//! A TCP or Unix stream that moves spans, under whichever tokio runtime polls it.
+//! A TCP or Unix socket that sends and receives spans, under whichever tokio runtime polls it.
 
 use crate::fork::PrivateFd;
 use crate::spin::Spinner;
@@ -18,22 +18,24 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
-/// Waking a reader for every packet of a large payload costs as much as copying the packet.
+/// How much of a large payload must arrive before the reader is woken. Waking it for every packet costs
+/// as much as copying the packet.
 const BULK_WAKE_BYTES: usize = 512 << 10;
 /// After this long, the reader takes what has arrived, so that a slow link does not look silent.
 const BULK_TIMEOUT: Duration = Duration::from_millis(4);
 
-/// A connected stream, which a forked child does not inherit.
+/// A connected socket, which a forked child does not inherit.
 ///
-/// It follows the runtime of its user, so a blocking caller can wait on it directly, with no
-/// hand-over from another thread.
+/// The socket registers itself with the runtime that polls it, so a blocking caller can wait on it
+/// directly, without the help of another thread.
 #[derive(Debug)]
 pub struct Socket {
-    // Declared first: it must be dropped while `fd` is open.
-    watch: Mutex<Option<(Id, Arc<AsyncFd<RawFd>>)>>,
+    // The registration with the latest runtime. It is declared first, to be dropped while `fd` is open.
+    registration: Mutex<Option<(Id, Arc<AsyncFd<RawFd>>)>>,
     fd: PrivateFd,
+    /// The current value of `SO_RCVLOWAT`.
     wake_bytes: AtomicUsize,
-    reads: Spinner,
+    read_spinner: Spinner,
 }
 
 impl Socket {
@@ -41,7 +43,12 @@ impl Socket {
     pub const MAX_SPANS: usize = 1024;
 
     fn new(fd: PrivateFd) -> Self {
-        Self { watch: Mutex::default(), fd, wake_bytes: 1.into(), reads: Spinner::default() }
+        Self {
+            registration: Mutex::default(),
+            fd,
+            wake_bytes: 1.into(),
+            read_spinner: Spinner::default(),
+        }
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
@@ -51,14 +58,14 @@ impl Socket {
         let socket = Self::new(fd);
         match socket.options().connect(address) {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {
-                socket.watch()?.writable().await?.retain_ready();
+                socket.registration()?.writable().await?.retain_ready();
                 socket.options().take_error()?.map_or(Ok(socket), Err)
             }
             outcome => outcome.map(|()| socket),
         }
     }
 
-    /// Takes over an accepted, non-blocking stream.
+    /// Takes over an accepted socket, which must be non-blocking.
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         Ok(Self::new(PrivateFd::open(|| Ok(fd))?))
     }
@@ -67,15 +74,15 @@ impl Socket {
         SockRef::from(&self.fd)
     }
 
-    fn watch(&self) -> io::Result<Arc<AsyncFd<RawFd>>> {
+    fn registration(&self) -> io::Result<Arc<AsyncFd<RawFd>>> {
         let runtime = Handle::current().id();
-        let mut watch = self.watch.lock();
-        if let Some((_, current)) = watch.as_ref().filter(|(id, _)| *id == runtime) {
+        let mut registration = self.registration.lock();
+        if let Some((_, current)) = registration.as_ref().filter(|(id, _)| *id == runtime) {
             return Ok(current.clone());
         }
         // SAFETY: `fd` outlives the field, and every clone ends with a borrow of `self`.
         let fresh = Arc::new(unsafe { AsyncFd::register(self.fd.as_fd().as_raw_fd()) }?);
-        *watch = Some((runtime, fresh.clone()));
+        *registration = Some((runtime, fresh.clone()));
         Ok(fresh)
     }
 
@@ -84,10 +91,11 @@ impl Socket {
         interest: Interest,
         mut attempt: impl FnMut(BorrowedFd<'_>) -> io::Result<R>,
     ) -> io::Result<R> {
-        self.watch()?.async_io(interest, |_| attempt(self.fd.as_fd())).await
+        self.registration()?.async_io(interest, |_| attempt(self.fd.as_fd())).await
     }
 
-    /// Sends a prefix of the spans and returns its length. If dropped, it has sent nothing.
+    /// Sends a prefix of the spans and returns its length. If the future is dropped, it has sent
+    /// nothing.
     pub async fn write(&self, spans: &[Span<'_>]) -> io::Result<usize> {
         self.when_ready(Interest::WRITABLE, |fd| {
             // SAFETY: spans are laid out as iovecs, and point to readable memory.
@@ -98,19 +106,19 @@ impl Socket {
         .await
     }
 
-    /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// `owed` says that the peer will send enough to fill them all, so the reader need not be woken
-    /// for each packet. If the future is dropped, it has read nothing.
-    pub async fn read(&self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
+    /// Fills a prefix of the spans and returns its length, which is 0 once the peer has closed its end.
+    /// `will_fill` says that the peer will send enough to fill them all, so the reader need not be
+    /// woken for each packet. If the future is dropped, it has read nothing.
+    pub async fn read(&self, spans: &mut [SpanMut<'_>], will_fill: bool) -> io::Result<usize> {
         let spans = &*spans;
         let attempt = |wake_bytes| {
             self.wake_after(wake_bytes);
-            self.reads.wait(self.when_ready(Interest::READABLE, move |fd| {
+            self.read_spinner.wait(self.when_ready(Interest::READABLE, move |fd| {
                 // SAFETY: spans are laid out as iovecs, and this call has borrowed them exclusively.
                 byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
             }))
         };
-        if owed
+        if will_fill
             && spans.iter().map(|span| span.len()).sum::<usize>() >= BULK_WAKE_BYTES
             && let Ok(read) = tokio::time::timeout(BULK_TIMEOUT, attempt(BULK_WAKE_BYTES)).await
         {
@@ -197,6 +205,7 @@ impl Socket {
 
 const ONE_FD_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
+/// A header for `sendmsg` or `recvmsg` that points to the spans.
 fn message<S>(spans: &[S]) -> libc::msghdr {
     const { assert!(size_of::<S>() == size_of::<libc::iovec>()) };
     // SAFETY: all zeroes is a header with no address and no control data.

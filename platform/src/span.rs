@@ -1,4 +1,5 @@
-//! Borrowed bytes of the host, laid out so that a list of them can go straight to a system call.
+//! A span is a borrowed range of host memory, laid out so that a list of spans can go straight to a
+//! system call.
 //!
 //! A [`Span`] follows the rules of `&[u8]`, and a [`SpanMut`] those of `&mut [u8]`: nothing writes
 //! to the bytes of a span, and nothing but its owner touches the bytes of a writable one.
@@ -27,7 +28,7 @@ pub struct Span<'a> {
 /// let _both = [span, span];
 /// ```
 ///
-/// Nor can its bytes be lent twice at once:
+/// Its bytes cannot be borrowed twice at once:
 ///
 /// ```compile_fail,E0499
 /// # use tensortier_platform::SpanMut;
@@ -36,7 +37,7 @@ pub struct Span<'a> {
 /// span.with_buffer(|_outer| span.with_buffer(|_inner| {}));
 /// ```
 ///
-/// Nor written while they are lent as a slice:
+/// They cannot be written while they are borrowed as a slice:
 ///
 /// ```compile_fail,E0502
 /// # use tensortier_platform::SpanMut;
@@ -65,7 +66,7 @@ impl<'a> Span<'a> {
         self.start
     }
 
-    /// Lends the bytes to code that needs a slice.
+    /// Calls `read` with the bytes as a slice.
     pub fn with_slice<R>(self, read: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the bytes are readable, and nothing writes to them while a span of them is used.
         read(unsafe { std::slice::from_raw_parts(self.start, self.len) })
@@ -94,7 +95,7 @@ impl SpanMut<'_> {
         SpanMut(self.0)
     }
 
-    /// Lends the bytes to code that fills a slice.
+    /// Calls `fill` with the bytes as an empty buffer.
     pub fn with_buffer<R>(&mut self, fill: impl FnOnce(&mut tokio::io::ReadBuf<'_>) -> R) -> R {
         let start = self.as_ptr().cast::<MaybeUninit<u8>>();
         // SAFETY: the bytes are writable, and `self` is borrowed exclusively while the slice lives.
@@ -129,7 +130,7 @@ impl<'a> From<SpanMut<'a>> for Span<'a> {
     }
 }
 
-/// What every kind of span and segment can do. The default value is empty.
+/// A contiguous range of bytes: any kind of span or segment. The default value is empty.
 pub trait Piece: Default {
     fn len(&self) -> usize;
 
@@ -140,7 +141,7 @@ pub trait Piece: Default {
         None
     }
 
-    /// Panics if `at` is past the end.
+    /// Splits the piece into its first `at` bytes and the rest. Panics if `at` is past the end.
     fn split_at(self, at: usize) -> (Self, Self);
 
     /// Removes the first `len` bytes and returns them. Panics if there are fewer.
@@ -150,7 +151,7 @@ pub trait Piece: Default {
         front
     }
 
-    /// Panics if the part reaches past the end.
+    /// The `len` bytes from `offset`. Panics if they reach past the end.
     fn part(self, offset: usize, len: usize) -> Self {
         self.split_at(offset).1.split_at(len).0
     }
@@ -201,7 +202,7 @@ impl Piece for SpanMut<'_> {
 #[derive(Debug, Clone)]
 pub struct Cursor<'s, P> {
     spans: &'s [P],
-    /// Bytes of the first span that are behind the cursor.
+    /// How many bytes of the first span have been read.
     taken: usize,
 }
 

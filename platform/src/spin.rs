@@ -1,4 +1,4 @@
-//! Stays awake for a peer that has been answering quickly. Waking a thread costs both sides more
+//! Busy-polls a socket whose peer has been answering quickly. Waking a thread costs both sides more
 //! than a small request does, above all in a virtual machine.
 
 use parking_lot::Mutex;
@@ -7,15 +7,18 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-/// A wait up to this long is short, and none is spun for longer.
+/// A wait of up to this long counts as short. No wait spins for longer.
 const LIMIT: Duration = Duration::from_micros(500);
 /// The bounds on how many short waits in a row it takes to spin. A wasted spin doubles that number.
 const MIN_REQUIRED_WAITS: u32 = 2;
 const MAX_REQUIRED_WAITS: u32 = 16;
 
+/// The recent waits on one socket.
 #[derive(Debug)]
 struct History {
+    /// How many short waits there have been in a row.
     short_waits: u32,
+    /// How many it takes to start spinning.
     required_waits: u32,
 }
 
@@ -30,7 +33,7 @@ impl History {
         self.short_waits >= self.required_waits
     }
 
-    fn note(&mut self, short: bool) {
+    fn record(&mut self, short: bool) {
         if self.favours_spinning() {
             let required_waits =
                 if short { self.required_waits - 1 } else { 2 * self.required_waits };
@@ -40,12 +43,13 @@ impl History {
     }
 }
 
-/// For the waits on one socket.
+/// Decides whether the waits on one socket spin.
 #[derive(Debug, Default)]
 pub(crate) struct Spinner(Mutex<History>);
 
 impl Spinner {
-    /// It spins by yielding, so the thread's other tasks and sockets are served meanwhile.
+    /// Waits for `event`. It spins by yielding, so the thread's other tasks and sockets are served
+    /// meanwhile. Dropping the future only drops `event`.
     pub(crate) async fn wait<T>(&self, event: impl Future<Output = T>) -> T {
         let mut event = pin!(event);
         let mut since = None::<Instant>;
@@ -54,15 +58,17 @@ impl Spinner {
             let polled = event.as_mut().poll(cx);
             let waiting = polled.is_pending().then(|| *since.get_or_insert_with(Instant::now));
             if spins && waiting.is_some_and(|since| since.elapsed() < LIMIT) {
-                // The scheduler often wakes a peer on the waker's own core.
+                // The kernel often wakes the peer on this same core, so the peer must get a chance to
+                // run.
                 std::thread::yield_now();
-                // Its first poll has the task woken once the runtime has looked at its sockets.
+                // Polling `yield_now` once makes the runtime wake this task after it has polled its
+                // sockets.
                 let _: Poll<()> = pin!(tokio::task::yield_now()).poll(cx);
             }
             polled
         })
         .await;
-        since.inspect(|since| self.0.lock().note(since.elapsed() < LIMIT));
+        since.inspect(|since| self.0.lock().record(since.elapsed() < LIMIT));
         output
     }
 }
@@ -76,7 +82,7 @@ mod tests {
         let mut history = History::default();
         let wait = |&number: &u32| {
             let spins = history.favours_spinning();
-            history.note(is_short(number, spins));
+            history.record(is_short(number, spins));
             spins
         };
         (0..10_000).filter(wait).count()
@@ -84,7 +90,7 @@ mod tests {
 
     #[test]
     #[cfg_attr(miri, ignore = "it is slow, and has no unsafe code")]
-    fn spins_only_where_that_pays() {
+    fn spins_only_while_waits_stay_short() {
         assert_eq!(spins(|_, _| true), 9998);
         assert!(spins(|number, _| number % 100 != 0) > 9000, "a rare pause");
         assert_eq!(spins(|number, _| number % 2 == 0), 0, "a long copy after each request");

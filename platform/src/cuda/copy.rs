@@ -1,7 +1,7 @@
 //! Copies to, from and between GPUs, which can run while their caller does something else.
 //!
-//! [`copy_all`] and [`copy_while`] return only once the devices have finished. A [`Copying`] runs on,
-//! and so owns its targets.
+//! [`copy_all`] and [`copy_while`] return only once the devices have finished. A [`Copying`] continues
+//! after the call that starts it, and so owns its targets.
 
 use crate::cuda_driver::{Device, Error, Handle, call, library};
 use crate::segment::DeviceWrites;
@@ -9,7 +9,7 @@ use crate::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span};
 use cudarc::driver::sys;
 use std::collections::BTreeMap;
 
-/// A copy between two segments of one length.
+/// A copy between two segments of the same length.
 #[derive(Debug)]
 pub struct Move<'a> {
     from: Segment<'a>,
@@ -68,17 +68,18 @@ impl std::fmt::Display for Failures {
 
 impl std::error::Error for Failures {}
 
-/// A stream that one [`Copying`] has to itself, so that it waits for no other's work.
-struct Stream {
+/// A CUDA stream that only one [`Copying`] uses, so that it never waits for another's work.
+struct CudaStream {
     device: Device,
     handle: Handle<sys::CUstream_st>,
 }
 
-impl Stream {
+impl CudaStream {
     fn take(device: Device) -> Result<Self, Error> {
         let idle = device.idle_streams().lock().pop();
         let create = || {
-            // Any other kind would wait for the legacy default stream, and so for the caller.
+            // A blocking CUDA stream would wait for the legacy default one, and so for the caller's
+            // work.
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             let mut stream = std::ptr::null_mut();
             // SAFETY: the pointer is to a local.
@@ -88,25 +89,25 @@ impl Stream {
     }
 
     /// # Safety
-    /// The segments must outlive the next [`Stream::drain`].
+    /// The segments must outlive the next [`CudaStream::drain`].
     unsafe fn queue(&self, moves: &[Move<'_>]) -> Result<(), Error> {
-        let own = || moves.iter().filter(|copy| copy.device() == Some(self.device));
-        let mut to: Vec<_> = own().map(|copy| copy.to.address()).collect();
-        let mut from: Vec<_> = own().map(|copy| copy.from.address()).collect();
-        let mut lens: Vec<_> = own().map(|copy| copy.to.len()).collect();
+        let on_device = || moves.iter().filter(|copy| copy.device() == Some(self.device));
+        let mut to: Vec<_> = on_device().map(|copy| copy.to.address()).collect();
+        let mut from: Vec<_> = on_device().map(|copy| copy.from.address()).collect();
+        let mut lens: Vec<_> = on_device().map(|copy| copy.to.len()).collect();
         let count = lens.len();
         let stream = self.handle.0;
-        let nowhere = sys::CUmemLocation {
+        let no_location = sys::CUmemLocation {
             type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID,
             id: 0,
         };
         let mut attributes = sys::CUmemcpyAttributes {
             srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
-            srcLocHint: nowhere,
-            dstLocHint: nowhere,
+            srcLocHint: no_location,
+            dstLocHint: no_location,
             flags: 0,
         };
-        // SAFETY: each array has `count` items, and the caller vouches for what they point to.
+        // SAFETY: each array has `count` items, and the caller keeps the segments alive.
         self.device.enter(|| unsafe {
             if let Some(batch) = library()?.cuMemcpyBatchAsync
                 && count > 1
@@ -117,7 +118,8 @@ impl Stream {
                 let lens = lens.as_mut_ptr();
                 let first = &mut 0;
                 let failed = &mut 0;
-                // A driver may have the call and still refuse it. Copying twice does no harm.
+                // A driver may have the call and still refuse it. The moves are then queued one by one,
+                // which is harmless even if some have been queued already.
                 if batch(to, from, lens, count, &mut attributes, first, 1, failed, stream) == 0 {
                     return Ok(());
                 }
@@ -126,8 +128,9 @@ impl Stream {
         })
     }
 
+    /// Waits for the queued moves, and returns the CUDA stream to its device's idle list.
     fn drain(self) -> Result<(), Error> {
-        // SAFETY: streams are never destroyed.
+        // SAFETY: CUDA streams are never destroyed.
         let drained = self.device.enter(|| unsafe { call!(cuStreamSynchronize(self.handle.0)) });
         self.device.idle_streams().lock().push(self.handle);
         drained
@@ -141,15 +144,15 @@ impl Stream {
 #[must_use = "only `finish` says whether the moves succeeded"]
 pub struct Copying<'a> {
     moves: Vec<Move<'a>>,
-    streams: Vec<Stream>,
+    streams: Vec<CudaStream>,
     outcome: Result<(), Error>,
     /// The owners of the targets, which have been told of the copy.
     owners: Vec<&'a DeviceWrites>,
 }
 
 impl<'a> Copying<'a> {
-    /// The CPU does the moves within the host before this returns. So do the devices, if they have
-    /// a target whose owner could not learn of a leak, such as a plain slice.
+    /// Starts the moves. Those within the host have finished when this returns. If a device has a
+    /// target whose owner could not learn of a leak, such as a plain slice, all moves have finished.
     pub fn start(moves: Vec<Move<'a>>) -> Self {
         let by_device = moves.iter().filter(|copy| copy.device().is_some());
         let owners: Option<Vec<_>> = by_device.map(|copy| copy.to.device_writes()).collect();
@@ -165,7 +168,7 @@ impl<'a> Copying<'a> {
         copying
     }
 
-    /// The caller must not let the result be leaked.
+    /// Starts the moves without telling the targets' owners, so the caller must not leak the result.
     fn start_unguarded(moves: Vec<Move<'a>>) -> Self {
         let mut copying = Self { moves, streams: Vec::new(), outcome: Ok(()), owners: Vec::new() };
         copying.outcome = copying.queue();
@@ -180,7 +183,7 @@ impl<'a> Copying<'a> {
     fn queue(&mut self) -> Result<(), Error> {
         for device in self.moves.iter().filter_map(Move::device) {
             if self.streams.iter().all(|stream| stream.device != device) {
-                let stream = self.streams.push_mut(Stream::take(device)?);
+                let stream = self.streams.push_mut(CudaStream::take(device)?);
                 // SAFETY: `self` has the segments, and drains its streams before it gives them up.
                 unsafe { stream.queue(&self.moves)? };
             }
@@ -189,7 +192,7 @@ impl<'a> Copying<'a> {
     }
 
     fn drain(&mut self) -> Result<(), Error> {
-        self.streams.drain(..).map(Stream::drain).fold(self.outcome.clone(), Result::and)
+        self.streams.drain(..).map(CudaStream::drain).fold(self.outcome.clone(), Result::and)
     }
 
     /// Blocks until all moves have ended.
@@ -197,7 +200,7 @@ impl<'a> Copying<'a> {
         if self.drain().is_ok() {
             return Ok(());
         }
-        // The driver does not say which move was at fault, so each gets a try of its own.
+        // The driver does not say which move failed, so each is retried by itself.
         let mut failures = Failures::default();
         for copy in std::mem::take(&mut self.moves) {
             let ends = [copy.from.address(), copy.to.address()];
@@ -218,8 +221,8 @@ impl Drop for Copying<'_> {
 
 /// Has the devices make the moves while this thread runs `work`, and returns once both have ended.
 pub fn copy_while<R>(moves: &mut [Move<'_>], work: impl FnOnce() -> R) -> Result<R, Failures> {
-    let lent = moves.iter_mut().map(|copy| Move { from: copy.from, to: copy.to.reborrow() });
-    let copying = Copying::start_unguarded(lent.collect());
+    let borrowed = moves.iter_mut().map(|copy| Move { from: copy.from, to: copy.to.reborrow() });
+    let copying = Copying::start_unguarded(borrowed.collect());
     let result = work();
     copying.finish().map(|()| result)
 }

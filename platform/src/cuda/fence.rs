@@ -1,10 +1,10 @@
-//! Waiting for the work that a caller has queued on a stream of its own.
+//! Waiting for the work that a caller has queued on one of its CUDA streams.
 
 use crate::cuda_driver::{Device, Error, Handle, NOT_READY, call, check, library};
 use cudarc::driver::sys::{self, CUevent_flags as Flags};
 use std::sync::Arc;
 
-/// A point in a stream. Clones share it.
+/// A position in a CUDA stream. Clones share one event.
 #[derive(Debug, Clone)]
 pub struct Fence {
     device: Device,
@@ -18,8 +18,9 @@ struct Event {
 }
 
 impl Fence {
-    /// The point behind all that `stream` has been given so far. 0 and 1 are the legacy default
-    /// stream, and 2 is this thread's. An error shows when it is waited for.
+    /// Marks the end of the work that has been queued on `stream` so far. 0 and 1 name the legacy
+    /// default CUDA stream, and 2 names this thread's. An error is reported when the fence is waited
+    /// for.
     ///
     /// # Safety
     /// Any other `stream` must be a live `CUstream`.
@@ -30,7 +31,7 @@ impl Fence {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuEventCreate(&mut handle, flags))? };
             let event = Event { device, handle: Handle(handle) };
-            // SAFETY: the event is new, and the caller vouches for the stream.
+            // SAFETY: the event is new, and the caller passes a live CUDA stream.
             unsafe { call!(cuEventRecord(handle, stream as sys::CUstream))? };
             Ok(Arc::new(event))
         });
@@ -41,7 +42,7 @@ impl Fence {
         self.device
     }
 
-    /// Resolves once the stream has got there. It may be dropped at any time.
+    /// Resolves once the work before the fence has finished. The future may be dropped at any time.
     #[doc(hidden)]
     pub async fn passed(&self) -> Result<(), Error> {
         let event = self.event.clone()?;
@@ -62,7 +63,7 @@ impl Fence {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and may be destroyed before it has happened.
+        // SAFETY: `self` owns the event, and CUDA allows destroying one that has not completed.
         let _ = self.device.enter(|| unsafe { call!(cuEventDestroy_v2(self.handle.0)) });
     }
 }

@@ -19,7 +19,8 @@ struct Outcome {
 
 type Transfer = unsafe extern "C" fn(*mut c_void, *mut c_void, usize, i64, i64) -> isize;
 
-/// cudarc does not look for `libcufile.so.0`, which is all that a host without the toolkit has.
+/// The functions of cuFile. They are loaded here, since cudarc does not look for `libcufile.so.0`,
+/// which is all that a host without the toolkit has.
 struct Library {
     register_file: unsafe extern "C" fn(*mut *mut c_void, *mut CUfileDescr_t) -> Outcome,
     deregister_file: unsafe extern "C" fn(*mut c_void),
@@ -70,7 +71,7 @@ fn check(function: &str, Outcome { code, cuda }: Outcome) -> Result<(), Error> {
 pub struct PinnedForFiles(Arc<Allocation>);
 
 impl PinnedForFiles {
-    /// It fails if the device's BAR1 window is smaller than the memory.
+    /// Pins the memory. This fails if the device's BAR1 aperture is smaller than the memory.
     pub fn new(memory: Arc<Allocation>) -> Result<Self, Error> {
         let register = library()?.register_memory;
         let len = memory.size() as usize;
@@ -99,7 +100,8 @@ pub struct DirectFile {
 }
 
 impl DirectFile {
-    /// This is also the probe: it fails where the file system has no GPUDirect Storage.
+    /// Registers the file. This fails where the file system has no GPUDirect Storage, so it also serves
+    /// as the test for that.
     pub fn register(file: File, pinned: Option<Arc<PinnedForFiles>>) -> Result<Self, Error> {
         let library = library()?;
         let mut handle = std::ptr::null_mut();
@@ -115,13 +117,13 @@ impl DirectFile {
         Ok(Self { library, handle: Handle(handle), pinned, _file: file })
     }
 
-    /// Reads once, and returns how many bytes that gave.
+    /// Makes one read, which may be short, and returns the number of bytes read.
     pub fn read_at(&self, offset: u64, to: SegmentMut<'_>) -> io::Result<usize> {
         // SAFETY: the segment is writable.
         unsafe { self.transfer(("cuFileRead", self.library.read), offset, to.into()) }
     }
 
-    /// Writes once, and returns how many bytes that took.
+    /// Makes one write, which may be short, and returns the number of bytes written.
     pub fn write_at(&self, offset: u64, from: Segment<'_>) -> io::Result<usize> {
         // SAFETY: the segment is only read.
         unsafe { self.transfer(("cuFileWrite", self.library.write), offset, from) }
@@ -160,7 +162,7 @@ impl std::fmt::Debug for DirectFile {
 
 impl Drop for DirectFile {
     fn drop(&mut self) {
-        // SAFETY: the handle is ours, and no transfer outlives `self`.
+        // SAFETY: `self` owns the handle, and no transfer outlives `self`.
         unsafe { (self.library.deregister_file)(self.handle.0) }
     }
 }

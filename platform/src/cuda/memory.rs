@@ -1,4 +1,5 @@
-//! Device memory of our own, of another process and of a caller, and pinned host memory.
+//! GPU memory that this process has allocated, has imported from another, or was given by a caller.
+//! Also pinned host memory.
 
 use super::copy::copy_all;
 use crate::cuda_driver::{Device, Error, call, check, driver, library};
@@ -12,7 +13,8 @@ use std::sync::Arc;
 /// What another process on this host needs to open an [`Allocation`].
 pub type IpcHandle = [u8; 64];
 
-/// Past the end of shared memory: its handle, then room for importers to try a write.
+/// The size of the probe area that follows shared memory. It is cut into cells. The first holds the
+/// memory's handle, and importers try a write in the others.
 const PROBE_BYTES: u64 = 1 << 16;
 const CELL_BYTES: u64 = size_of::<IpcHandle>() as u64;
 
@@ -24,7 +26,7 @@ pub struct Allocation {
     address: u64,
     len: u64,
     imported: bool,
-    /// Whether [`PROBE_BYTES`] follow its end.
+    /// Whether a probe area follows the memory.
     has_probe: bool,
 }
 
@@ -57,7 +59,8 @@ impl Allocation {
         imported.probe(&handle.reserved.map(|byte| byte as _)).map(|()| imported)
     }
 
-    /// Panics unless the memory comes from [`Allocation::allocate_shared`].
+    /// Returns the handle with which other processes import the memory. Panics unless the memory comes
+    /// from [`Allocation::allocate_shared`].
     pub fn export(&mut self) -> Result<IpcHandle, Error> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the pointer is to a local.
@@ -73,15 +76,16 @@ impl Allocation {
         unsafe { SegmentMut::from_raw(address, CELL_BYTES as usize, Some(self.device)) }
     }
 
-    /// Some hosts grant access between two GPUs, and then move wrong bytes. So it reads what the
-    /// exporter has written, then writes and reads bytes of its own, each from device to device.
+    /// Checks that copies to and from imported memory work, since some hosts grant access between two
+    /// GPUs and then move wrong bytes. It reads what the exporter has written, and then writes and
+    /// reads bytes of its own, each from device to device.
     fn probe(&mut self, handle: &IpcHandle) -> Result<(), Error> {
         let scratch = Self::allocate(self.device, 2 * CELL_BYTES)?;
         let len = CELL_BYTES as usize;
         // SAFETY: the allocation has this size, outlives both halves, and is used by nothing else.
         let both = unsafe { SegmentMut::from_raw(scratch.address, 2 * len, Some(self.device)) };
         let (mut inbound, mut outbound) = both.split_at(len);
-        let mut holds = |cell: Segment<'_>, expected: &IpcHandle| {
+        let mut check_cell = |cell: Segment<'_>, expected: &IpcHandle| {
             let mut found = [0; CELL_BYTES as usize];
             copy(cell, inbound.reborrow())?;
             copy(inbound.as_segment(), (&mut found[..]).into())?;
@@ -89,14 +93,14 @@ impl Allocation {
                 .then_some(())
                 .ok_or_else(|| Error::new("copies from or to it change the bytes"))
         };
-        holds(self.probe_cell(0).into(), handle)?;
-        // Importers that meet in one cell only lose speed.
+        check_cell(self.probe_cell(0).into(), handle)?;
+        // If two importers pick the same cell, one may fail the probe, which only costs it speed.
         let random = RandomState::new();
         let own: IpcHandle = std::array::from_fn(|at| random.hash_one(at) as u8);
         let mut cell = self.probe_cell(1 + random.hash_one(()) % (PROBE_BYTES / CELL_BYTES - 1));
         copy(own[..].into(), outbound.reborrow())?;
         copy(outbound.into(), cell.reborrow())?;
-        holds(cell.into(), &own)
+        check_cell(cell.into(), &own)
     }
 
     pub fn device(&self) -> Device {
@@ -111,17 +115,17 @@ impl Allocation {
         self.address
     }
 
-    /// The address of a range of another process's memory. `None` if the range is outside the
-    /// allocation, or if that is this process's own.
+    /// The address of a range of imported memory. Returns `None` if the range is outside the
+    /// allocation, or if the allocation is not imported.
     pub(crate) fn locate_import(&self, offset: u64, len: u64) -> Option<u64> {
         (self.imported && offset.checked_add(len)? <= self.len).then(|| self.address + offset)
     }
 
-    /// The place of all its bytes, which gives no access to them.
+    /// The whole allocation as a `Memory` that cannot be claimed, and so gives no access to the bytes.
     pub(crate) fn memory(self: &Arc<Self>) -> Memory {
-        let place = (self.address, self.len as usize);
+        let location = (self.address, self.len as usize);
         // SAFETY: the range is allocated for as long as `self` lives. No claim is ever granted.
-        unsafe { Memory::on_device(Some(self.device), place, true, self.clone()) }.unclaimable()
+        unsafe { Memory::on_device(Some(self.device), location, true, self.clone()) }.unclaimable()
     }
 }
 
@@ -131,7 +135,7 @@ fn copy<'a>(from: Segment<'a>, to: SegmentMut<'a>) -> Result<(), Error> {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address is ours, and no segment outlives `self`.
+        // SAFETY: `self` owns the address, and no segment outlives `self`.
         let _ = self.device.enter(|| unsafe {
             match self.imported {
                 true => call!(cuIpcCloseMemHandle(self.address)),
@@ -157,7 +161,7 @@ impl Pinning {
         len: usize,
     ) -> Result<Self, Error> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the caller keeps the range mapped and writable.
         device.enter(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) })?;
         Ok(Self { device, address: start as usize })
     }
@@ -170,14 +174,14 @@ impl Drop for Pinning {
     }
 }
 
-/// The device that a foreign range is on. It fails unless all of it lies in one allocation.
+/// The device of a range that a caller has allocated. It fails unless the range lies in one allocation.
 pub fn locate(address: usize, len: usize) -> Result<Device, Error> {
     driver()?;
     let mut kind = 0u32;
     let mut ordinal = 0i32;
     let mut start = 0usize;
     let mut size = 0usize;
-    let mut asked = [
+    let mut queried = [
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
@@ -191,7 +195,12 @@ pub fn locate(address: usize, len: usize) -> Result<Device, Error> {
     ];
     // SAFETY: each answer has its attribute's type. An unknown address leaves zeros.
     unsafe {
-        call!(cuPointerGetAttributes(4, asked.as_mut_ptr(), answers.as_mut_ptr(), address as u64))?
+        call!(cuPointerGetAttributes(
+            4,
+            queried.as_mut_ptr(),
+            answers.as_mut_ptr(),
+            address as u64
+        ))?
     };
     if kind == 0 {
         Err(Error::new(format!("CUDA knows no memory at {address:#x}")))
@@ -206,11 +215,12 @@ pub fn locate(address: usize, len: usize) -> Result<Device, Error> {
 #[derive(Debug)]
 pub struct DmaBuf {
     pub fd: OwnedFd,
-    /// Of the memory in the file.
+    /// Where the memory starts in the file.
     pub offset: u64,
 }
 
-/// Readies device memory for a network card. `None` leaves only the peer-memory module to try.
+/// Prepares GPU memory for registration with a network card. Returns `None` if it cannot be exported as
+/// a dmabuf, and only the nvidia-peermem module can then register it.
 pub fn prepare_for_rdma(memory: &Memory) -> Option<DmaBuf> {
     let device = memory.device()?;
     let address = memory.address() as usize;
@@ -220,7 +230,8 @@ pub fn prepare_for_rdma(memory: &Memory) -> Option<DmaBuf> {
     let mut fd = -1;
     let start = (address - offset) as u64;
     let len = (offset + memory.size() as usize).next_multiple_of(page);
-    // SAFETY: the pointers are to locals of the documented types, and a new descriptor is ours.
+    // SAFETY: the pointers are to locals of the documented types, and nothing else owns the new
+    // descriptor.
     let exported = device.enter(|| unsafe {
         // Otherwise the caller's blocking copies may return before the card can see their bytes.
         // Memory from the virtual memory API has no such attribute.
@@ -240,23 +251,25 @@ pub fn prepare_for_rdma(memory: &Memory) -> Option<DmaBuf> {
     Some(DmaBuf { fd: exported.ok()??, offset: offset as u64 })
 }
 
-/// The pages of managed memory migrate, so a network card would reach stale ones.
+/// Whether this is CUDA's managed memory, whose pages migrate, so that a network card would reach stale
+/// ones. It also returns true if the driver cannot tell.
 pub fn is_managed(memory: &Memory) -> bool {
     attribute(memory, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED) != Ok(0)
 }
 
-/// Tells the memory at a device address from what was, or will be, mapped there. It is 0 on the host.
+/// A number that distinguishes this GPU allocation from earlier and later ones at the same address. It
+/// is 0 for host memory.
 pub fn buffer_id(memory: &Memory) -> Result<u64, Error> {
     attribute(memory, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID)
 }
 
 /// An attribute of up to 64 bits, or 0 for host memory.
-fn attribute(memory: &Memory, mut asked: Attribute) -> Result<u64, Error> {
+fn attribute(memory: &Memory, mut queried: Attribute) -> Result<u64, Error> {
     let Some(device) = memory.device() else { return Ok(0) };
     let mut value = 0u64;
     let mut answer = (&raw mut value).cast();
     // SAFETY: the pointers are to locals, and the answer has room for the attribute.
     let ask =
-        || unsafe { call!(cuPointerGetAttributes(1, &mut asked, &mut answer, memory.address())) };
+        || unsafe { call!(cuPointerGetAttributes(1, &mut queried, &mut answer, memory.address())) };
     device.enter(ask).map(|()| value)
 }

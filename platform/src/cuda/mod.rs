@@ -1,7 +1,7 @@
-//! The CUDA driver, loaded at run time. Nothing here runs until a [`Device`] is asked for.
+//! GPU memory and copies, through the CUDA driver, which is loaded when a [`Device`] is first opened.
 //!
-//! All work happens in a device's primary context, which the frameworks use too, on streams of
-//! our own. No call waits for the whole device.
+//! All work happens in a device's primary context, which the frameworks use too, on CUDA streams that
+//! this crate creates. No call waits for the whole device.
 
 mod copy;
 mod fence;

@@ -14,7 +14,8 @@ const BLACKWELL: i32 = 10;
 
 /// The initialised driver.
 pub struct Driver {
-    /// By ordinal. Each is retained at its first use, for the life of the process.
+    /// The devices by ordinal. A device's context is retained at its first use, for the life of the
+    /// process.
     contexts: Vec<Mutex<Option<Device>>>,
 }
 
@@ -33,11 +34,11 @@ pub fn driver() -> Result<&'static Driver, Error> {
     DRIVER.get().as_ref().map_err(Clone::clone)
 }
 
-/// A handle of the driver's. Any thread may use one.
+/// An opaque handle from the driver. Any thread may use one.
 #[derive(Debug)]
 pub struct Handle<T>(pub *mut T);
 
-// SAFETY: the driver's calls are thread-safe, and we never look behind the pointer.
+// SAFETY: the driver's calls are thread-safe, and only the driver dereferences the pointer.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Handle<T> {}
@@ -57,39 +58,42 @@ struct Context {
 pub struct Device(&'static Context);
 
 impl Device {
-    /// It creates the device's primary context, unless something else in the process has.
+    /// Opens a device. This creates its primary context, unless something else in the process has.
     pub fn open(ordinal: usize) -> Result<Self, Error> {
         let driver = driver()?;
-        let Some(mut known) = driver.contexts.get(ordinal).map(Mutex::lock) else {
+        let Some(mut opened) = driver.contexts.get(ordinal).map(Mutex::lock) else {
             let count = driver.contexts.len();
             return Err(Error::new(format!(
                 "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
             )));
         };
-        if let Some(device) = *known {
+        if let Some(device) = *opened {
             return Ok(device);
         }
         use sys::CUdevice_attribute::*;
         let mut device = 0;
         let mut handle = std::ptr::null_mut();
         let mut same_addresses = 0;
-        let mut generation = 0;
+        let mut major_capability = 0;
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
-            let ask = |value: &mut i32, name| call!(cuDeviceGetAttribute(value, name, device));
-            ask(&mut same_addresses, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
-            ask(&mut generation, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            let query = |value: &mut i32, name| call!(cuDeviceGetAttribute(value, name, device));
+            query(
+                &mut same_addresses,
+                CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+            )?;
+            query(&mut major_capability, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(*known.insert(Self(Box::leak(Box::new(Context {
+        Ok(*opened.insert(Self(Box::leak(Box::new(Context {
             ordinal: ordinal as u16,
             device,
             handle: Handle(handle),
             idle_streams: Mutex::default(),
             // A batch is known to fault on pinned memory that the device has at another address,
             // and to crash drivers on Blackwell.
-            allows_batch_copies: same_addresses != 0 && generation < BLACKWELL,
+            allows_batch_copies: same_addresses != 0 && major_capability < BLACKWELL,
             process: Process::current(),
         })))))
     }
@@ -126,9 +130,10 @@ impl Device {
         if !self.0.process.is_current() {
             return Err(Error::new("CUDA cannot be used after a fork"));
         }
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is never released.
         unsafe { call!(cuCtxPushCurrent_v2(self.0.handle.0))? };
-        // In the default mode, a wait here would break another thread's capture of a graph.
+        // In the default capture mode, a wait here would break another thread's capture of a CUDA
+        // graph.
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };

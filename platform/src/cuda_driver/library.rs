@@ -1,4 +1,4 @@
-//! The driver's library, opened at first use.
+//! The CUDA driver's library, which is loaded at its first use.
 //!
 //! cudarc supplies only the types. Its loader tries `libcuda.so` first, which may be the toolkit's
 //! link-time stub.
@@ -20,12 +20,12 @@ pub const STUB_FOUND: &str = "libcuda.so.1 on the library path is the CUDA toolk
 macro_rules! functions {
     (
         required { $($name:ident($($argument:ty),*);)* }
-        optional { $($later:ident($($later_argument:ty),*);)* }
+        optional { $($optional:ident($($optional_argument:ty),*);)* }
     ) => {
-        #[allow(non_snake_case, clippy::type_complexity, reason = "they are as in cuda.h")]
+        #[allow(non_snake_case, clippy::type_complexity, reason = "the names and types are those of cuda.h")]
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Code,)*
-            $(pub $later: Option<unsafe extern "C" fn($($later_argument),*) -> Code>,)*
+            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> Code>,)*
             _library: libloading::Library,
         }
 
@@ -37,7 +37,7 @@ macro_rules! functions {
                 let library = libloading::Library::new("libcuda.so.1").map_err(absent)?;
                 Ok(Library {
                     $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
-                    $($later: library.get(stringify!($later)).ok().map(|function| *function),)*
+                    $($optional: library.get(stringify!($optional)).ok().map(|function| *function),)*
                     _library: library,
                 })
             }
@@ -45,7 +45,7 @@ macro_rules! functions {
     };
 }
 
-// Drivers have had all the required ones since CUDA 11.1.
+// Drivers have had all the required functions since CUDA 11.1.
 functions! {
     required {
         cuInit(c_uint);
@@ -101,6 +101,7 @@ pub fn library() -> Result<&'static Library, Error> {
     LIBRARY.as_ref().map_err(Clone::clone)
 }
 
+/// Turns the code that `function` returned into a result.
 pub fn check(function: &str, code: Code) -> Result<(), Error> {
     match code {
         0 => return Ok(()),

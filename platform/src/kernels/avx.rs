@@ -6,17 +6,18 @@ use super::portable::{append_portable, combine, copy};
 use crate::{Piece, Span, SpanMut};
 use std::arch::x86_64::*;
 
-/// Below this, setting up and reducing the registers costs more than it saves.
+/// Below this length, setting up and reducing the registers costs more than it saves.
 const MIN_BYTES: usize = 4 * BLOCK_BYTES;
 const PREFETCH_BYTES: usize = 1024;
-/// From here on both halves of a copy move at once, which keeps more reads in flight and pays
-/// for combining their sums. With four parts, a Zen 3 core streams at half its rate.
+/// From this length on, the two halves of a copy move at once. That keeps more reads in flight, which
+/// outweighs the cost of combining their checksums. With four parts, a Zen 3 core streams at half its
+/// rate.
 const HALVED_BYTES: usize = 256 << 10;
 
 /// Proof that the CPU has AVX2 and carry-less multiplication.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
-    /// It multiplies in 256-bit registers too.
+    /// Whether the CPU also multiplies in 256-bit registers.
     wide: bool,
 }
 
@@ -42,6 +43,8 @@ impl Kernel {
         append_portable(sum, tail)
     }
 
+    /// Copies with streaming stores, and continues `sum` over the bytes. Returns 0 without a sum. The
+    /// caller must issue a store fence afterwards.
     pub(crate) fn stream(self, from: Span<'_>, to: SpanMut<'_>, sum: Option<u32>) -> u32 {
         assert_eq!(from.len(), to.len());
         if from.len() < MIN_BYTES {
@@ -99,7 +102,7 @@ fn copy_short(from: Span<'_>, mut to: SpanMut<'_>, sum: Option<u32>) -> u32 {
 #[target_feature(enable = "avx2")]
 #[inline]
 unsafe fn move_block<const STORE: bool>(from: Span<'_>, to: *mut u8, at: usize) -> [__m256i; 4] {
-    // SAFETY: the caller vouches for both blocks, and a prefetch cannot fault.
+    // SAFETY: the caller guarantees that both blocks are valid, and a prefetch cannot fault.
     unsafe {
         let source = from.as_ptr().add(at);
         _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(PREFETCH_BYTES).cast());
@@ -115,23 +118,24 @@ unsafe fn move_block<const STORE: bool>(from: Span<'_>, to: *mut u8, at: usize) 
 }
 
 /// # Safety
-/// `from` must be `PARTS` equal runs of whole blocks, and `to` as [`move_block`] asks.
+/// `from` must be `PARTS` equal runs of whole blocks, and `to` as [`move_block`] requires.
 #[target_feature(enable = "avx2")]
 unsafe fn stream_only<const PARTS: usize>(from: Span<'_>, to: *mut u8) {
     let part_len = from.len() / PARTS;
     for at in (0..part_len).step_by(BLOCK_BYTES) {
         for part in 0..PARTS {
-            // SAFETY: passed on from the caller.
+            // SAFETY: the block lies in one of the parts, for which the caller guarantees the same.
             unsafe { move_block::<true>(from, to, part * part_len + at) };
         }
     }
 }
 
-/// One loop for both widths. It is a macro because target features cannot be generic.
+/// Defines the folding loop for one width of multiplication. It is a macro because target features
+/// cannot be generic.
 macro_rules! folding_loop {
     ($name:ident, $features:literal, $advance:ident) => {
         /// # Safety
-        /// `from` must not be empty, and both be as [`stream_only`] asks.
+        /// `from` must not be empty, and both arguments must be as [`stream_only`] requires.
         #[target_feature(enable = $features)]
         unsafe fn $name<const STORE: bool, const PARTS: usize>(
             from: Span<'_>,
@@ -140,7 +144,7 @@ macro_rules! folding_loop {
         ) -> u32 {
             let part_len = from.len() / PARTS;
             let mut parts: [_; PARTS] = std::array::from_fn(|part| {
-                // SAFETY: passed on from the caller.
+                // SAFETY: the block lies in one of the parts, for which the caller guarantees the same.
                 let mut folded = unsafe { move_block::<STORE>(from, to, part * part_len) };
                 let state = if part == 0 { !sum } else { !0 };
                 folded[0] = _mm256_xor_si256(folded[0], _mm256_set_epi64x(0, 0, 0, state.into()));
@@ -148,7 +152,8 @@ macro_rules! folding_loop {
             });
             for at in (BLOCK_BYTES..part_len).step_by(BLOCK_BYTES) {
                 for (part, folded) in parts.iter_mut().enumerate() {
-                    // SAFETY: passed on from the caller.
+                    // SAFETY: the block lies in one of the parts, for which the caller guarantees the
+                    // same.
                     let block = unsafe { move_block::<STORE>(from, to, part * part_len + at) };
                     for index in 0..4 {
                         folded[index] = _mm256_xor_si256($advance(folded[index]), block[index]);

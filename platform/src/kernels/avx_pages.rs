@@ -1,7 +1,7 @@
 //! CRC-32C of whole pages, on two of the CPU's units at once.
 //!
-//! Carry-less multiplication folds the front of a page, while the CRC instruction sums three runs
-//! behind it. Either alone does about 8 bytes a cycle, which would slow a TCP transfer by an eighth.
+//! Carry-less multiplication folds the front of a page, while the CRC instruction processes the rest as
+//! three runs. Either alone does about 8 bytes a cycle, which would slow a TCP transfer by an eighth.
 
 use super::fold::{BLOCK_BYTES, CACHE_LINE_BYTES, advance_wide, reduce};
 use super::portable::x_to_the;
@@ -16,7 +16,7 @@ const WORDS_PER_STEP: usize = RUN_BYTES / STEPS / 8;
 const LINES_PER_STEP: usize = PAGE_BYTES / STEPS / CACHE_LINE_BYTES;
 const _: () = assert!(FRONT_BYTES + 3 * STEPS * WORDS_PER_STEP * 8 == PAGE_BYTES);
 
-/// The state of a sum after `BYTES` more zeroes.
+/// The state of a checksum after `BYTES` more zeroes.
 #[target_feature(enable = "avx2,vpclmulqdq")]
 #[inline]
 fn shift<const BYTES: usize>(state: u64) -> u64 {

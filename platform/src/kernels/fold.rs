@@ -9,10 +9,11 @@ use std::arch::x86_64::*;
 pub const BLOCK_BYTES: usize = 128;
 pub const CACHE_LINE_BYTES: usize = 64;
 
-/// What the low and the high half of a 128-bit lane are multiplied by to move one block ahead.
+/// The factors that move the low and the high half of a 128-bit lane one block ahead.
 const FOLD_LOW: i64 = x_to_the(8 * BLOCK_BYTES as u64 + 31) as i64;
 const FOLD_HIGH: i64 = x_to_the(8 * BLOCK_BYTES as u64 - 33) as i64;
 
+/// Moves a register one block ahead, with 256-bit multiplications.
 #[target_feature(enable = "avx2,vpclmulqdq")]
 #[inline]
 pub fn advance_wide(lanes: __m256i) -> __m256i {
@@ -21,6 +22,7 @@ pub fn advance_wide(lanes: __m256i) -> __m256i {
     _mm256_xor_si256(low, _mm256_clmulepi64_epi128::<0x11>(lanes, factors))
 }
 
+/// Moves a register one block ahead, with 128-bit multiplications.
 #[target_feature(enable = "avx2,pclmulqdq")]
 #[inline]
 pub fn advance_narrow(lanes: __m256i) -> __m256i {
@@ -33,6 +35,7 @@ pub fn advance_narrow(lanes: __m256i) -> __m256i {
     _mm256_set_m128i(high, advance(_mm256_castsi256_si128(lanes)))
 }
 
+/// The checksum that four folded registers stand for.
 #[target_feature(enable = "avx2")]
 #[inline]
 pub fn reduce(folded: [__m256i; 4]) -> u32 {

@@ -2,14 +2,15 @@
 
 use crate::{Piece, Span, SpanMut};
 
-/// Bit-reflected, as is every polynomial here: the top bit stands for x^0.
+/// The polynomial of CRC-32C. Like every polynomial here it is bit-reflected: the top bit stands for
+/// x^0.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 
-/// Copies between spans of one length.
+/// Copies between spans of the same length.
 pub fn copy(from: Span<'_>, to: SpanMut<'_>) {
     assert_eq!(from.len(), to.len());
-    // SAFETY: both spans are valid for this length. `copy` also bears an overlap, which Python's
-    // callers can bring about.
+    // SAFETY: both spans are valid for this length. `ptr::copy` also tolerates an overlap, which a
+    // caller in Python can cause.
     unsafe { std::ptr::copy(from.as_ptr(), to.as_ptr(), from.len()) }
 }
 
@@ -17,12 +18,13 @@ pub fn append_portable(checksum: u32, span: Span<'_>) -> u32 {
     span.with_slice(|bytes| crc32c::crc32c_append(checksum, bytes))
 }
 
-/// The checksum of two parts' concatenation. The `crc32c` crate's own builds matrices on every
-/// call, which costs as much as copying a chunk.
+/// The checksum of two parts' concatenation. The `crc32c` crate's function for this builds matrices on
+/// every call, which costs as much as copying a chunk.
 pub fn combine(first: u32, second: u32, second_len: usize) -> u32 {
     if first == 0 { second } else { multiply(x_to_the(8 * second_len as u64), first) ^ second }
 }
 
+/// The product of two polynomials, modulo [`POLYNOMIAL`].
 const fn multiply(mut a: u32, mut b: u32) -> u32 {
     let mut product = 0;
     while a != 0 {
@@ -44,6 +46,7 @@ const SQUARES: [u32; 64] = {
     squares
 };
 
+/// x to the given power, modulo [`POLYNOMIAL`].
 pub const fn x_to_the(mut exponent: u64) -> u32 {
     let mut power = 1 << 31;
     while exponent != 0 {

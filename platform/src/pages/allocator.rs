@@ -1,7 +1,9 @@
-//! Hands out offsets in a flat space. It never touches that space, so it serves any medium.
+//! Allocates offsets in a flat address space. It never touches that space, so it serves DRAM, GPU
+//! memory and disks alike.
 //!
-//! A value of a page or more takes whole pages: the best-fitting free run, or failing that
-//! several. It therefore fits whenever enough pages are free. Smaller values share one-page slabs.
+//! A value of a page or more takes whole pages: the shortest run of free pages that fits it, or several
+//! runs if none does. It therefore fits whenever enough pages are free. Smaller values share slabs,
+//! which are single pages cut into cells.
 
 use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
@@ -33,14 +35,14 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    /// A partial last page is not used.
+    /// Creates an allocator with all pages free. A partial last page is not used.
     pub fn new(capacity_bytes: u64) -> Self {
         let mut runs = FreeRuns::default();
         runs.insert(0, capacity_bytes / PAGE_BYTES);
         Self { runs, slabs: Slabs::default(), used_bytes: 0 }
     }
 
-    /// The footprints of all that is allocated.
+    /// The sum of the footprints of all allocated values.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes
     }
@@ -77,7 +79,7 @@ impl Allocator {
         self.runs.by_length.last().map_or(0, |&(pages, _)| pages * PAGE_BYTES)
     }
 
-    /// Allocates these very pages, if they are all free.
+    /// Allocates exactly these pages if they are all free, and otherwise nothing.
     pub fn claim(&mut self, extents: &[Extent]) -> bool {
         for (at, extent) in extents.iter().enumerate() {
             if !self.runs.claim(extent.offset / PAGE_BYTES, extent.len / PAGE_BYTES) {
@@ -89,30 +91,33 @@ impl Allocator {
         true
     }
 
-    /// Takes back what one call of `allocate` gave.
+    /// Frees the extents that one call of `allocate` returned.
     pub fn free(&mut self, extents: &[Extent]) {
         let bytes = footprint(extents.iter().map(|extent| extent.len).sum());
         self.used_bytes -= bytes;
         for extent in extents {
             if bytes < PAGE_BYTES {
-                self.slabs.give_back(extent.offset, (bytes / ALIGNMENT) as u32, &mut self.runs);
+                self.slabs.free(extent.offset, (bytes / ALIGNMENT) as u32, &mut self.runs);
             } else {
-                self.runs.give_back(extent.offset / PAGE_BYTES, extent.len.div_ceil(PAGE_BYTES));
+                self.runs.free(extent.offset / PAGE_BYTES, extent.len.div_ceil(PAGE_BYTES));
             }
         }
     }
 }
 
-/// Runs of free pages. No two touch.
+/// The runs of free pages. Adjacent runs are always merged.
 #[derive(Debug, Default)]
 struct FreeRuns {
+    /// The length of each run, by its first page.
     by_start: BTreeMap<u64, u64>,
+    /// The length and the first page of each run.
     by_length: BTreeSet<(u64, u64)>,
     pages: u64,
 }
 
 impl FreeRuns {
-    /// Takes `wanted` pages from the shortest run that has them, or else the whole longest run.
+    /// Takes `wanted` pages from the shortest run that has them, or else the whole longest run. Returns
+    /// the first page and the number taken.
     fn take(&mut self, wanted: u64) -> Option<(u64, u64)> {
         let fitting = self.by_length.range((wanted, 0)..).next();
         let &(pages, start) = fitting.or_else(|| self.by_length.last())?;
@@ -123,10 +128,10 @@ impl FreeRuns {
     }
 
     fn claim(&mut self, start: u64, pages: u64) -> bool {
-        let around =
+        let preceding =
             self.by_start.range(..=start).next_back().map(|(&first, &length)| (first, length));
         let Some((first, length)) =
-            around.filter(|(first, length)| first + length >= start + pages)
+            preceding.filter(|(first, length)| first + length >= start + pages)
         else {
             return false;
         };
@@ -136,7 +141,7 @@ impl FreeRuns {
         true
     }
 
-    fn give_back(&mut self, mut start: u64, mut pages: u64) {
+    fn free(&mut self, mut start: u64, mut pages: u64) {
         if let Some(&after) = self.by_start.get(&(start + pages)) {
             self.remove(start + pages, after);
             pages += after;
@@ -167,46 +172,50 @@ impl FreeRuns {
     }
 }
 
-/// Pages cut into 256-byte cells. Sizes mix in a slab, so evicting any value can serve any other.
+/// Pages that are cut into 256-byte cells. A slab holds values of any size, so evicting one small value
+/// can make room for any other.
 #[derive(Debug, Default)]
 struct Slabs {
-    /// The used cells of each slab that is partly full. A full slab needs no record.
+    /// A bit mask of the used cells of each slab that is partly full, by page. A full slab has no
+    /// entry.
     partial: HashMap<u64, u16>,
-    /// Those slabs by their longest gap, then by page.
+    /// The same slabs, by their longest run of free cells and then by page.
     by_gap: BTreeSet<(u32, u64)>,
 }
 
 impl Slabs {
     fn take(&mut self, cells: u32, runs: &mut FreeRuns) -> Option<u64> {
         let (page, used) = match self.by_gap.range((cells, 0)..).next() {
-            Some(&(_, page)) => (page, self.unlist(page)),
+            Some(&(_, page)) => (page, self.remove(page)),
             None => (runs.take(1)?.0, 0),
         };
         let first = (0..=CELLS_PER_SLAB - cells).find(|&first| used & mask(first, cells) == 0);
-        let first = first.expect("the slab was listed with such a gap");
-        self.list(page, used | mask(first, cells));
+        let first = first.expect("the slab is indexed under a gap of this length");
+        self.insert(page, used | mask(first, cells));
         Some(page * PAGE_BYTES + u64::from(first) * ALIGNMENT)
     }
 
-    fn give_back(&mut self, offset: u64, cells: u32, runs: &mut FreeRuns) {
+    fn free(&mut self, offset: u64, cells: u32, runs: &mut FreeRuns) {
         let page = offset / PAGE_BYTES;
         let freed = mask((offset % PAGE_BYTES / ALIGNMENT) as u32, cells);
-        let used = self.unlist(page);
+        let used = self.remove(page);
         assert!(used & freed == freed, "cells were freed twice");
         match used & !freed {
-            0 => runs.give_back(page, 1),
-            used => self.list(page, used),
+            0 => runs.free(page, 1),
+            used => self.insert(page, used),
         }
     }
 
-    fn list(&mut self, page: u64, used: u16) {
+    /// Records a slab's used cells, unless the slab is full.
+    fn insert(&mut self, page: u64, used: u16) {
         if used != u16::MAX {
             self.partial.insert(page, used);
             self.by_gap.insert((longest_gap(used), page));
         }
     }
 
-    fn unlist(&mut self, page: u64) -> u16 {
+    /// Removes a slab's record, and returns its used cells.
+    fn remove(&mut self, page: u64) -> u16 {
         let Some(used) = self.partial.remove(&page) else { return u16::MAX };
         self.by_gap.remove(&(longest_gap(used), page));
         used
@@ -217,6 +226,7 @@ fn mask(first: u32, cells: u32) -> u16 {
     (((1u32 << cells) - 1) << first) as u16
 }
 
+/// The length of the longest run of free cells. Each step shortens every run by one.
 fn longest_gap(used: u16) -> u32 {
     let shortened = std::iter::successors(Some(!used), |free| Some(free & (free << 1)));
     shortened.take_while(|&free| free != 0).count() as u32
@@ -245,7 +255,7 @@ mod tests {
             let mut allocator = Allocator::new(CAPACITY);
             let mut cells = vec![false; (CAPACITY / ALIGNMENT) as usize];
             let mut live: Vec<Extents> = Vec::new();
-            let flip = |cells: &mut [bool], extents: &[Extent], to: bool| {
+            let mark = |cells: &mut [bool], extents: &[Extent], to: bool| {
                 let whole_pages = footprint(extents.iter().map(|e| e.len).sum()) >= PAGE_BYTES;
                 let unit = if whole_pages { PAGE_BYTES } else { ALIGNMENT };
                 for extent in extents {
@@ -259,7 +269,7 @@ mod tests {
             for (len, victim) in steps {
                 if let Some(victim) = victim.filter(|_| !live.is_empty()) {
                     let extents = live.swap_remove(victim.index(live.len()));
-                    flip(&mut cells, &extents, false);
+                    mark(&mut cells, &extents, false);
                     allocator.free(&extents);
                 }
                 let free: Vec<bool> = cells.chunks(16).map(|page| !page.contains(&true)).collect();
@@ -269,7 +279,7 @@ mod tests {
                         prop_assert_eq!(extents.iter().map(|e| e.len).sum::<u64>(), len);
                         let had_run = free.split(|free| !free).any(|run| run.len() >= pages);
                         prop_assert!(extents.len() <= 1 || !had_run);
-                        flip(&mut cells, &extents, true);
+                        mark(&mut cells, &extents, true);
                         live.push(extents);
                     }
                     None => prop_assert!(free.iter().filter(|free| **free).count() < pages),

@@ -1,5 +1,5 @@
-//! An allocator whose blocks free themselves. Whoever may touch a block's pages owns a reference
-//! to it, so nothing else, and no timer, can free them.
+//! A pool of memory, and the reference-counted blocks that it is divided into. Whoever may touch a
+//! block's pages owns a reference to it, so nothing else, and no timer, can free them.
 
 use super::allocator::{Allocator, Extents, PAGE_BYTES, footprint};
 use crate::cuda::Allocation;
@@ -28,7 +28,8 @@ pub struct Pool {
     backing: Backing,
     /// All of the backing's bytes. It cannot be claimed.
     memory: Option<Memory>,
-    watched: AtomicBool,
+    /// Whether a task may be waiting for `changed`.
+    has_waiters: AtomicBool,
     changed: Notify,
 }
 
@@ -37,46 +38,46 @@ enum Backing {
     /// The heap, or no memory at all.
     Plain,
     Arena(Arc<Arena>),
-    /// `None` if the GPU is simulated.
+    /// Memory of a GPU, or `None` if the GPU is simulated.
     Gpu(Option<Arc<Allocation>>),
 }
 
 impl Pool {
     /// A pool of offsets with no memory behind them: for a disk's space, and for simulations.
     pub fn new(capacity_bytes: u64) -> Arc<Self> {
-        Self::of(capacity_bytes, Backing::Plain, None)
+        Self::with_backing(capacity_bytes, Backing::Plain, None)
     }
 
     /// [`Pool::new`], with blocks that count as being on a GPU.
     pub fn on_simulated_gpu(capacity_bytes: u64) -> Arc<Self> {
-        Self::of(capacity_bytes, Backing::Gpu(None), None)
+        Self::with_backing(capacity_bytes, Backing::Gpu(None), None)
     }
 
-    /// For tests, which then need no system call.
+    /// A pool on the heap, for tests that must make no system call.
     pub fn on_heap(capacity_bytes: usize) -> Arc<Self> {
         let memory = Owned::new(vec![0; capacity_bytes]).memory().clone();
-        Self::of(memory.size(), Backing::Plain, Some(memory))
+        Self::with_backing(memory.size(), Backing::Plain, Some(memory))
     }
 
     pub fn on_arena(arena: Arena) -> Arc<Self> {
         let arena = Arc::new(arena);
         let memory = arena.memory();
-        Self::of(memory.size(), Backing::Arena(arena), Some(memory))
+        Self::with_backing(memory.size(), Backing::Arena(arena), Some(memory))
     }
 
     pub fn on_gpu(allocation: Allocation) -> Arc<Self> {
         let allocation = Arc::new(allocation);
         let memory = allocation.memory();
-        Self::of(memory.size(), Backing::Gpu(Some(allocation)), Some(memory))
+        Self::with_backing(memory.size(), Backing::Gpu(Some(allocation)), Some(memory))
     }
 
-    fn of(capacity_bytes: u64, backing: Backing, memory: Option<Memory>) -> Arc<Self> {
+    fn with_backing(capacity_bytes: u64, backing: Backing, memory: Option<Memory>) -> Arc<Self> {
         Arc::new(Self {
             allocator: Mutex::new(Allocator::new(capacity_bytes)),
             capacity_bytes: capacity_bytes / PAGE_BYTES * PAGE_BYTES,
             backing,
             memory,
-            watched: AtomicBool::new(false),
+            has_waiters: AtomicBool::new(false),
             changed: Notify::new(),
         })
     }
@@ -89,7 +90,7 @@ impl Pool {
         if let Backing::Gpu(allocation) = &self.backing { allocation.as_ref() } else { None }
     }
 
-    /// For registration with a network card. It gives no access to the bytes.
+    /// The pool's memory, for registration with a network card. It gives no access to the bytes.
     pub fn memory(&self) -> Option<&Memory> {
         self.memory.as_ref()
     }
@@ -109,14 +110,15 @@ impl Pool {
         stats.largest_free_bytes = stats.largest_free_bytes.max(self.longest_run_bytes());
     }
 
-    /// The block has whatever bytes its pages held before.
+    /// Returns `None` if too little space is free. The block has whatever bytes its pages held before.
     pub fn allocate(self: &Arc<Self>, len: u64) -> Option<BlockMut> {
         let extents = self.allocator.lock().allocate(len)?;
         let block = ManuallyDrop::new(self.block(extents));
         Some(BlockMut { block, device_writes: DeviceWrites::default() })
     }
 
-    /// Takes those of the given whole pages that are within the capacity, if they are free.
+    /// Allocates exactly these whole pages, as far as they are within the capacity. Returns `None`
+    /// unless they are all free.
     ///
     /// Panics if the pool has memory: the extents come from a disk, and are not trusted that far.
     pub fn claim(self: &Arc<Self>, extents: &[Extent]) -> Option<Block> {
@@ -131,7 +133,7 @@ impl Pool {
     }
 
     fn block(self: &Arc<Self>, extents: Extents) -> Block {
-        Block(triomphe::Arc::new(Space { pool: self.clone(), extents }))
+        Block(triomphe::Arc::new(BlockInner { pool: self.clone(), extents }))
     }
 
     pub fn longest_run_bytes(&self) -> u64 {
@@ -142,15 +144,16 @@ impl Pool {
     /// before the attempt that may have to wait.
     pub fn change(&self) -> impl Future<Output = ()> {
         let changed = self.changed.notified();
-        self.watched.store(true, Ordering::SeqCst);
+        self.has_waiters.store(true, Ordering::SeqCst);
         changed
     }
 
     /// Resolves every future from [`Pool::change`].
     #[inline]
     pub fn announce_change(&self) {
-        // Every put comes here several times, and a load costs far less than a swap.
-        if self.watched.load(Ordering::SeqCst) && self.watched.swap(false, Ordering::SeqCst) {
+        // Every put calls this several times, and a load costs far less than a swap.
+        if self.has_waiters.load(Ordering::SeqCst) && self.has_waiters.swap(false, Ordering::SeqCst)
+        {
             self.changed.notify_waiters();
         }
     }
@@ -165,12 +168,12 @@ impl Pool {
 /// ```
 #[derive(Debug, Clone)]
 pub struct Block(
-    // With no weak count, the allocation falls into malloc's 48-byte class.
-    triomphe::Arc<Space>,
+    // This `Arc` has no weak count, which keeps the allocation within 48 bytes.
+    triomphe::Arc<BlockInner>,
 );
 
 #[derive(Debug)]
-struct Space {
+struct BlockInner {
     pool: Arc<Pool>,
     extents: Extents,
 }
@@ -186,7 +189,7 @@ impl Block {
         matches!(self.0.pool.backing, Backing::Gpu(_))
     }
 
-    /// The extents as a client on this host is told them.
+    /// The extents with the offsets that the node sends to a client on its host.
     pub fn shared_extents(&self) -> impl Iterator<Item = Extent> {
         let base = if self.is_on_gpu() { GPU_OFFSET } else { 0 };
         self.extents()
@@ -241,7 +244,7 @@ impl PartialEq for Block {
     }
 }
 
-impl Drop for Space {
+impl Drop for BlockInner {
     fn drop(&mut self) {
         self.pool.allocator.lock().free(&self.extents);
         self.pool.announce_change();
@@ -296,7 +299,7 @@ impl BlockMut {
         self.block.footprint()
     }
 
-    /// The result must not be cloned, since a clone could read during a later write.
+    /// The block, for reading. It must not be cloned, since a clone could read during a later write.
     fn readable(&self) -> &Block {
         self.device_writes.assert_none_leaked();
         &self.block
@@ -306,7 +309,7 @@ impl BlockMut {
         self.readable().segments()
     }
 
-    /// Panics on a GPU.
+    /// The bytes of a block in host memory. Panics on a GPU.
     pub fn spans(&self) -> impl Iterator<Item = Span<'_>> {
         self.readable().spans()
     }
@@ -319,7 +322,7 @@ impl BlockMut {
             .map(|it| unsafe { SegmentMut::of_owner(it, &self.device_writes) })
     }
 
-    /// Panics on a GPU.
+    /// The bytes of a block in host memory. Panics on a GPU.
     pub fn spans_mut(&mut self) -> impl Iterator<Item = SpanMut<'_>> {
         self.segments_mut().map(|it| it.host().expect("the CPU cannot reach a GPU's block"))
     }
@@ -351,7 +354,7 @@ mod tests {
     }
 
     #[test]
-    fn blocks_are_filled_side_by_side_and_freed_with_their_last_clone() {
+    fn blocks_are_filled_in_parallel_and_freed_with_their_last_clone() {
         let pool = Pool::on_heap(4 * PAGE_BYTES as usize);
         let lens = [100, 300, 5000];
         let mut blocks = lens.map(|len| pool.allocate(len).unwrap());
@@ -400,6 +403,6 @@ mod tests {
     #[test]
     fn a_block_takes_48_bytes_of_the_heap() {
         // The reference count and malloc's header take a word each.
-        assert!(size_of::<Space>() + 2 * size_of::<usize>() <= 48);
+        assert!(size_of::<BlockInner>() + 2 * size_of::<usize>() <= 48);
     }
 }

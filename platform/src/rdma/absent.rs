@@ -1,4 +1,5 @@
-//! A build without the `rdma` feature. None of these types has a value.
+//! The backend of a build without the `rdma` feature. Its devices, regions and queue pairs cannot be
+//! created.
 
 use super::{Endpoint, Local, Port, Role, Tuning};
 use crate::Memory;
@@ -77,6 +78,6 @@ impl QueuePair {
 }
 
 #[test]
-fn the_remedy_is_named() {
+fn the_error_names_the_missing_feature() {
     assert!(ports().unwrap_err().to_string().contains("--features rdma"));
 }

@@ -1,6 +1,10 @@
-//! Verbs, from a library that is loaded at run time: devices, regions and queue pairs.
+//! RDMA through libibverbs, which is loaded at run time.
 //!
-//! Without the `rdma` feature the same types exist, and no device can be listed.
+//! List the [`ports`], open a [`Device`] on one, and register memory as a [`Region`]. Both ends then
+//! create a [`QueuePair`], exchange their [`Endpoint`]s by other means, and connect. Only the active
+//! end starts reads and writes.
+//!
+//! Without the `rdma` feature the same types exist, and listing the ports fails.
 
 #[cfg_attr(feature = "rdma", path = "verbs/mod.rs")]
 #[cfg_attr(not(feature = "rdma"), path = "absent.rs")]

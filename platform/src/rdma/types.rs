@@ -5,7 +5,7 @@ use bincode::{Decode, Encode};
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-/// In order of preference.
+/// The kinds of RDMA network, in order of preference.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub enum Network {
     InfiniBand,
@@ -13,7 +13,7 @@ pub enum Network {
     RoceV1,
 }
 
-/// An active port of a device, under one of its GIDs.
+/// An active port of a device, under one of its addresses, which verbs call GIDs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Port {
     pub device: String,
@@ -37,16 +37,18 @@ pub struct Endpoint {
     pub gid: Ipv6Addr,
     pub lid: u16,
     pub queue_pair: u32,
-    /// Random, so that late packets of an earlier queue pair with this number are ignored.
+    /// The first packet's sequence number. It is random, so that late packets for an earlier queue pair
+    /// with the same number are ignored.
     pub first_packet: u32,
-    /// As verbs number it.
+    /// The largest packet, as a value of `enum ibv_mtu`.
     pub mtu: u8,
-    /// How many READs it answers at once.
+    /// How many RDMA reads the queue pair answers at once.
     pub reads: u8,
     pub probe: Probe,
 }
 
-/// Memory of a device that holds nobody's data, for its peers to try a path and to flush with.
+/// Two small registered buffers that hold no user's data. Peers use them to test a path, and to flush a
+/// transfer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct Probe {
     /// The address and key of zeros, which peers can only read.
@@ -58,19 +60,23 @@ pub struct Probe {
 /// The largest payload of one packet that verbs know, in bytes.
 pub const MAX_MTU: u16 = 4096;
 
+/// Which end of a connection a queue pair or a region belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// It posts work, and its peer can reach no memory through it.
+    /// This end starts reads and writes. Its peer can reach no memory through it.
     Active,
+    /// This end starts nothing, and lets its peer read and write its regions.
     Passive,
 }
 
+/// The operation that the active end starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
     Read,
     Write,
 }
 
+/// The settings of a connection.
 #[derive(Debug, Clone, Copy)]
 pub struct Tuning {
     pub traffic_class: u8,

@@ -13,6 +13,7 @@ use std::net::Ipv6Addr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+/// An open device.
 struct Context {
     verbs: &'static Verbs,
     name: String,
@@ -62,6 +63,7 @@ impl Context {
         check("query a port", status).map(|()| found)
     }
 
+    /// The port under the GID at this index, or `None` if that entry of its table is empty.
     fn port(&self, number: u8, gid_index: u8) -> Option<Port> {
         let mut entry = ibv_gid_entry::default();
         let query = self.verbs._ibv_query_gid_ex;
@@ -88,7 +90,8 @@ impl Context {
         for number in 1..=self.attributes()?.phys_port_cnt {
             let link = self.port_attributes(number)?;
             if link.state == IBV_PORT_ACTIVE {
-                // In a container, the entries before its own are empty.
+                // An empty entry does not end the table: in a container, those before the container's
+                // own are empty.
                 let indexes = (0..=u8::MAX).take(link.gid_tbl_len as usize);
                 ports.extend(indexes.filter_map(|index| self.port(number, index)));
             }
@@ -97,10 +100,10 @@ impl Context {
     }
 }
 
-/// Every active port under each of its GIDs. It is never empty.
+/// Lists every active port under each of its GIDs. If there is none, it fails with the likely reason.
 pub fn ports() -> io::Result<Vec<Port>> {
     let contexts = Context::open_all(|_| true)?;
-    let mut why = match contexts.len() {
+    let mut reason = match contexts.len() {
         0 => "there is no RDMA device for InfiniBand or RoCE; load its driver, and in a container pass /dev/infiniband",
         _ => "no RDMA device has an active port; check `ibv_devinfo`",
     }
@@ -109,23 +112,24 @@ pub fn ports() -> io::Result<Vec<Port>> {
     for context in contexts {
         match context.and_then(|context| context.active_ports()) {
             Ok(active) => ports.extend(active),
-            Err(error) => why = error.to_string(),
+            Err(error) => reason = error.to_string(),
         }
     }
-    if ports.is_empty() { Err(io::Error::other(why)) } else { Ok(ports) }
+    if ports.is_empty() { Err(io::Error::other(reason)) } else { Ok(ports) }
 }
 
 /// One port of an open device, with a protection domain of its own.
 pub struct Device {
     port: Port,
     pub(super) limits: ibv_device_attr,
-    /// The two halves of its [`Probe`].
+    /// The two buffers of the device's [`Probe`].
     source: (Handle<ibv_mr>, Memory),
     sink: (Handle<ibv_mr>, Memory),
     pub(super) domain: Handle<ibv_pd>,
     context: Context,
 }
 
+/// Registers memory. The caller must keep `memory` alive for as long as the handle.
 fn register(
     verbs: &Verbs,
     domain: &Handle<ibv_pd>,
@@ -159,8 +163,8 @@ fn register(
         });
         // The peer-memory module lets the plain call take a GPU's address too.
         let plain = || (verbs.ibv_reg_mr)(domain.raw(), start as *mut _, len, access as i32);
-        let made = by_dmabuf.filter(|made| !made.is_null()).unwrap_or_else(plain);
-        Handle::new(&what, made, verbs.ibv_dereg_mr).map(Handle::guarding_memory)
+        let created = by_dmabuf.filter(|created| !created.is_null()).unwrap_or_else(plain);
+        Handle::new(&what, created, verbs.ibv_dereg_mr).map(Handle::guarding_memory)
     }
 }
 
@@ -172,8 +176,8 @@ impl Device {
         let limits = context.attributes()?;
         // SAFETY: the context is open, and outlives the domain.
         let domain = unsafe {
-            let made = (verbs.ibv_alloc_pd)(context.handle.raw());
-            Handle::new("allocate a protection domain", made, verbs.ibv_dealloc_pd)?
+            let created = (verbs.ibv_alloc_pd)(context.handle.raw());
+            Handle::new("allocate a protection domain", created, verbs.ibv_dealloc_pd)?
         };
         let probe_buffer = |peer_may| {
             let memory = Memory::new(vec![0; PROBE_BYTES as usize]);
@@ -184,19 +188,20 @@ impl Device {
         Ok(Arc::new(Self { port: port.clone(), limits, source, sink, domain, context }))
     }
 
-    /// Its probe, with the keys that this side's work requests use.
+    /// The device's probe, with the keys that this side's work requests use.
     pub(super) fn local_probe(&self) -> Probe {
         self.probe(local_key)
     }
 
-    /// Its probe, with the keys that a peer's work requests use.
+    /// The device's probe, with the keys that a peer's work requests use.
     pub(super) fn remote_probe(&self) -> Probe {
         self.probe(remote_key)
     }
 
     fn probe(&self, key: fn(&Handle<ibv_mr>) -> u32) -> Probe {
-        let place = |(handle, memory): &(Handle<ibv_mr>, Memory)| (memory.address(), key(handle));
-        Probe { source: place(&self.source), sink: place(&self.sink) }
+        let address_and_key =
+            |(handle, memory): &(Handle<ibv_mr>, Memory)| (memory.address(), key(handle));
+        Probe { source: address_and_key(&self.source), sink: address_and_key(&self.sink) }
     }
 
     pub fn port(&self) -> &Port {
@@ -211,7 +216,8 @@ impl Device {
         self.context.handle.raw()
     }
 
-    /// Of the first partition that the port is a full member of. Limited members cannot reach each other.
+    /// The index of the first partition that the port is a full member of. Limited members cannot reach
+    /// each other.
     pub(super) fn partition_index(&self, link: &ibv_port_attr) -> u16 {
         const FULL_MEMBER: u16 = 0x8000;
         let is_full = |&index: &u16| {
@@ -224,7 +230,8 @@ impl Device {
         (0..link.pkey_tbl_len).find(is_full).unwrap_or(0)
     }
 
-    /// The port's state now, and where its GID is: both may change while the device is open.
+    /// The port's current state and the current index of its GID. Both may change while the device is
+    /// open.
     pub(super) fn link(&self) -> io::Result<(ibv_port_attr, u8)> {
         let Port { number, gid_index, gid, network, .. } = self.port;
         let state = self.context.port_attributes(number)?;
@@ -247,8 +254,8 @@ impl std::fmt::Debug for Device {
     }
 }
 
-/// Registered memory. Only that of the passive role is remotely accessible, under the protocol that
-/// [`Memory`] describes.
+/// Registered memory. A peer can access only a region of the passive role, under the protocol that
+/// [`Memory`] describes. Dropping the region revokes that access.
 #[derive(Debug)]
 pub struct Region {
     handle: Handle<ibv_mr>,

@@ -55,7 +55,7 @@ type RegisterDmaBuf =
     unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 
 impl Verbs {
-    /// From rdma-core 34 on.
+    /// `ibv_reg_dmabuf_mr`, which exists from rdma-core 34.
     pub fn register_dmabuf(&self) -> Option<RegisterDmaBuf> {
         // SAFETY: the type is verbs.h's, and the library is never unloaded.
         unsafe { self.library.get(b"ibv_reg_dmabuf_mr").ok().map(|function| *function) }
@@ -71,9 +71,11 @@ pub fn verbs() -> io::Result<&'static Verbs> {
     })
 }
 
+/// An error that says what failed. If the limit on locked memory may be the cause, it gives the remedy.
 pub fn failure(what: &str, error: io::Error) -> io::Error {
-    let starved = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
-    let remedy = match lock_limit().filter(|_| starved) {
+    let lacks_resources =
+        matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
+    let remedy = match lock_limit().filter(|_| lacks_resources) {
         Some(bytes) => format!(
             "; the memlock limit is {} KiB, so raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity or `--ulimit memlock=-1`",
             bytes >> 10
@@ -83,7 +85,7 @@ pub fn failure(what: &str, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {what}: {error}{remedy}"))
 }
 
-/// For the verbs that return an error's number, or else -1 with it in `errno`.
+/// Checks the status of a function that returns an error number, or -1 with the number in `errno`.
 pub fn check(what: &str, status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
@@ -92,12 +94,13 @@ pub fn check(what: &str, status: c_int) -> io::Result<()> {
     }
 }
 
-/// An object of the library. A struct lists its handles before those that they depend on.
+/// An object of the library, which is destroyed on drop. Fields are dropped in order, so a struct must
+/// list each handle before those that it depends on.
 pub struct Handle<T> {
     pointer: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     process: Process,
-    /// Whether its owner takes its destruction as proof that the device has stopped using memory.
+    /// Whether the owner relies on the object's destruction to stop the device from using memory.
     guards_memory: bool,
 }
 
@@ -108,14 +111,14 @@ unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
     /// # Safety
-    /// `made` must be what a verb has just returned, and `destroy` that verb's opposite.
+    /// `created` must be what the library has just returned, and `destroy` the function that destroys it.
     pub unsafe fn new(
         what: &str,
-        made: *mut T,
+        created: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
         let pointer =
-            NonNull::new(made).ok_or_else(|| failure(what, io::Error::last_os_error()))?;
+            NonNull::new(created).ok_or_else(|| failure(what, io::Error::last_os_error()))?;
         Ok(Self { pointer, destroy, process: Process::current(), guards_memory: false })
     }
 
@@ -149,7 +152,7 @@ impl<T> Drop for Handle<T> {
             number => io::Error::from_raw_os_error(number),
         };
         if self.guards_memory && !means_device_is_gone(&error) {
-            // Going on, or unwinding, would reuse memory that the device may still write to.
+            // Continuing or unwinding would reuse memory that the device may still write to.
             eprintln!("cannot revoke an RDMA device's access to memory: {error}");
             std::process::abort();
         }

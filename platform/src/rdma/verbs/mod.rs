@@ -1,3 +1,5 @@
+//! The backend of a build with the `rdma` feature.
+
 mod device;
 mod kernel;
 mod library;

@@ -14,15 +14,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::unix::AsyncFd;
 
+/// The most work requests that are posted at once.
 const MAX_DEPTH: i32 = 256;
+/// The most local ranges in one work request.
 const MAX_ENTRIES: i32 = 8;
+/// The most READs that are unanswered at once.
 const MAX_READS: i32 = 16;
+/// A WRITE of up to this size is copied into its work request.
 const INLINE_BYTES: u32 = 128;
 /// Larger messages gain no speed.
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
-/// Only the last request of a chain is signalled, so this is also how progress shows.
+/// The most bytes in a chain, which is the requests that one call posts. Only a chain's last request
+/// reports its completion, so progress is seen in steps of this size.
 const CHAIN_BYTES: u64 = 4 << 20;
-/// With 7, Soft-RoCE retries for ever.
+/// The number of retries of a packet. With the maximum of 7, Soft-RoCE retries for ever.
 const RETRIES: u8 = 6;
 
 /// The region that a local segment lies in, and the segment's counterpart at the peer.
@@ -33,16 +38,18 @@ pub struct Work<'a> {
     pub key: u32,
 }
 
+/// One end of an RDMA connection. Call [`QueuePair::connect`] once, before [`QueuePair::run`].
 #[derive(Debug)]
 pub struct QueuePair {
     handle: Handle<ibv_qp>,
     completions: Handle<ibv_cq>,
-    /// Only the active role has these two. The first belongs to the runtime that first waits.
-    watch: Option<AsyncFd<RawFd>>,
+    /// The registration of `channel` with the runtime that first waits on it.
+    registration: Option<AsyncFd<RawFd>>,
+    /// Signals completions. Only the active role has one.
     channel: Option<Handle<ibv_comp_channel>>,
     device: Arc<Device>,
     endpoint: Endpoint,
-    /// It is known once the queue pair is connected.
+    /// The peer's probe, which is known once the queue pair is connected.
     peer_probe: Option<Probe>,
     gid_index: u8,
     depth: usize,
@@ -51,14 +58,15 @@ pub struct QueuePair {
     message_bytes: u32,
 }
 
-/// A try waits for 4.096 µs times two to this power.
+/// The value of `ibv_qp_attr::timeout`. Each try waits for 4.096 µs times two to this power.
 fn timeout_exponent(timeout: Duration) -> u8 {
     let ticks = timeout.as_nanos() / (4096 * u128::from(RETRIES + 1));
     ticks.max(1).ilog2().clamp(14, 18) as u8
 }
 
 impl QueuePair {
-    /// `random` numbers its first packet. No packet of either end carries more than `mtu` bytes.
+    /// Creates a queue pair. `random` gives its first packet's sequence number. No packet of either end
+    /// carries more than `mtu` bytes.
     pub fn new(device: &Arc<Device>, role: Role, random: u32, mtu: u16) -> io::Result<Self> {
         let verbs = device.verbs();
         let limits = &device.limits;
@@ -67,16 +75,17 @@ impl QueuePair {
         let depth = if active { MAX_DEPTH.min(limits.max_qp_wr).min(limits.max_cqe) } else { 1 };
         // Some drivers leave the limit for READs at 0.
         let max_entries = MAX_ENTRIES.min(limits.max_sge).min(limits.max_sge_rd).max(1);
-        // SAFETY: each object is made from live ones, and is dropped before them.
+        // SAFETY: each object is created from live ones, and is dropped before them.
         let (channel, completions, handle, inline_bytes) = unsafe {
             let channel = active.then(|| {
-                let made = (verbs.ibv_create_comp_channel)(device.context());
-                Handle::new("create a completion channel", made, verbs.ibv_destroy_comp_channel)
+                let created = (verbs.ibv_create_comp_channel)(device.context());
+                Handle::new("create a completion channel", created, verbs.ibv_destroy_comp_channel)
             });
             let channel = channel.transpose()?;
             let notified = channel.as_ref().map_or(null_mut(), Handle::raw);
-            let made = (verbs.ibv_create_cq)(device.context(), depth, null_mut(), notified, 0);
-            let completions = Handle::new("create a completion queue", made, verbs.ibv_destroy_cq)?;
+            let created = (verbs.ibv_create_cq)(device.context(), depth, null_mut(), notified, 0);
+            let completions =
+                Handle::new("create a completion queue", created, verbs.ibv_destroy_cq)?;
             let create = |max_inline_data| {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: completions.raw(),
@@ -91,12 +100,12 @@ impl QueuePair {
                     },
                     ..Default::default()
                 };
-                let made = (verbs.ibv_create_qp)(device.domain.raw(), &mut wanted);
-                Handle::new("create a queue pair", made, verbs.ibv_destroy_qp).map(|handle| {
+                let created = (verbs.ibv_create_qp)(device.domain.raw(), &mut wanted);
+                Handle::new("create a queue pair", created, verbs.ibv_destroy_qp).map(|handle| {
                     (handle.guarding_memory(), wanted.cap.max_inline_data.min(max_inline_data))
                 })
             };
-            // No query tells how much a device takes inline.
+            // No query tells how many bytes a device accepts inline, so the fallback is none.
             let (handle, inline_bytes) = create(INLINE_BYTES).or_else(|_| create(0))?;
             (channel, completions, handle, inline_bytes)
         };
@@ -115,7 +124,7 @@ impl QueuePair {
         let pair = Self {
             handle,
             completions,
-            watch: None,
+            registration: None,
             channel,
             device: device.clone(),
             endpoint,
@@ -168,7 +177,7 @@ impl QueuePair {
                     flow_label: 0,
                 },
                 dlid: remote.lid,
-                // RoCE needs it, and so do virtual InfiniBand ports.
+                // RoCE needs the global routing header, and so do virtual InfiniBand ports.
                 is_global: 1,
                 port_num: self.device.port().number,
                 ..Default::default()
@@ -210,9 +219,9 @@ impl QueuePair {
         list
     }
 
-    /// Moves the segments, or with none probes the path, and returns how many work requests that
-    /// took. It spins for `poll` before each wait. On failure, or if dropped, the queue pair is gone
-    /// and so touches nothing more.
+    /// Transfers the segments, or probes the path if there are none. Returns the queue pair and the
+    /// number of work requests used. It spins for `poll` before each wait. On failure, or if the future
+    /// is dropped, the queue pair is destroyed, and so touches no more memory.
     ///
     /// If the future is leaked, its targets stay [`InFlight`] for ever. The card may also go on
     /// reading sources, which is harmless: their region keeps them allocated, or has lost its key.
@@ -263,7 +272,7 @@ impl QueuePair {
         Ok((self, completed))
     }
 
-    /// Each request's id is the number of requests up to and including it.
+    /// Posts a chain of requests. Each request's id is the number of requests up to and including it.
     fn post(&self, list: &WorkList, chain: std::ops::Range<usize>) -> io::Result<()> {
         let describe = |at: usize| {
             let Request { direction, entries, address, key, len, fenced } = &list.requests[at];
@@ -314,9 +323,13 @@ impl QueuePair {
             (1, IBV_WC_SUCCESS) => Ok(Some(completion.wr_id as usize)),
             (1, status) => {
                 // SAFETY: it returns a static string for any number.
-                let why =
+                let reason =
                     unsafe { CStr::from_ptr((self.device.verbs().ibv_wc_status_str)(status)) };
-                Err(io::Error::other(format!("{}: {}", self.device.port(), why.to_string_lossy())))
+                Err(io::Error::other(format!(
+                    "{}: {}",
+                    self.device.port(),
+                    reason.to_string_lossy()
+                )))
             }
             _ => Err(io::Error::other("cannot poll a completion queue")),
         }
@@ -332,9 +345,10 @@ impl QueuePair {
             if start.elapsed() < poll {
                 tokio::task::yield_now().await;
             } else if std::mem::take(&mut armed) {
-                self.event().await?;
+                self.next_event().await?;
             } else {
-                // What completed before this raises no event, so the queue is polled once more.
+                // A request that completed before this call raises no event, so the queue is polled
+                // once more.
                 // SAFETY: the queue is live.
                 check("arm a completion queue", unsafe {
                     let arm = (*self.device.context()).req_notify_cq;
@@ -345,11 +359,11 @@ impl QueuePair {
         }
     }
 
-    async fn event(&mut self) -> io::Result<()> {
+    async fn next_event(&mut self) -> io::Result<()> {
         let channel = self.channel.as_ref().expect("only the active role posts");
-        if self.watch.is_none() {
+        if self.registration.is_none() {
             // SAFETY: the channel is live, and its descriptor outlives the field.
-            self.watch = Some(unsafe {
+            self.registration = Some(unsafe {
                 let fd = (*channel.raw()).fd;
                 rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw(fd), true)?;
                 AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE)?
@@ -368,6 +382,10 @@ impl QueuePair {
             }
             Ok(())
         };
-        self.watch.as_ref().expect("just set").async_io(tokio::io::Interest::READABLE, take).await
+        self.registration
+            .as_ref()
+            .expect("it was set above")
+            .async_io(tokio::io::Interest::READABLE, take)
+            .await
     }
 }

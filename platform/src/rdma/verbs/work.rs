@@ -1,4 +1,4 @@
-//! Cuts segments into work requests that fit a device.
+//! Cuts a transfer into work requests that fit a device's limits.
 
 use super::sys::ibv_sge;
 use crate::rdma::{Direction, MAX_MTU, Probe};
@@ -8,18 +8,20 @@ use std::ops::Range;
 /// A probe fills whole packets, since a switch with a smaller MTU lets only short ones through.
 pub const PROBE_BYTES: u64 = 2 * MAX_MTU as u64;
 
+/// One RDMA read or write, of one contiguous range at the peer.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Request {
     pub direction: Direction,
-    /// Of the list's scatter entries.
+    /// The request's local ranges, as indexes into [`WorkList::entries`].
     pub entries: Range<usize>,
     pub address: u64,
     pub key: u32,
     pub len: u32,
-    /// It starts only once all earlier READs have been answered.
+    /// Whether the request starts only once all earlier READs have been answered.
     pub fenced: bool,
 }
 
+/// The requests of one transfer, in the order in which they are posted.
 pub struct WorkList {
     pub requests: Vec<Request>,
     pub entries: Vec<ibv_sge>,
@@ -40,7 +42,8 @@ impl WorkList {
         }
     }
 
-    /// Each side is an address and a key. What continues the last request at the peer joins it.
+    /// Adds a range. `local` and `remote` are each an address and a key. A range that continues the
+    /// last request at the peer is merged into that request.
     pub fn add(&mut self, direction: Direction, local: (u64, u32), remote: (u64, u32), len: u64) {
         let mut done = 0;
         while done < len {
@@ -63,7 +66,7 @@ impl WorkList {
                     fenced: false,
                 });
             }
-            let last = self.requests.last_mut().expect("there is one");
+            let last = self.requests.last_mut().expect("the list has a request by now");
             let length = (len - done).min((self.max_len - last.len).into()) as u32;
             self.entries.push(ibv_sge { addr: local.0 + done, length, lkey: local.1 });
             last.entries.end = self.entries.len();
@@ -80,7 +83,8 @@ impl WorkList {
                 self.add(Direction::Write, own.source, peer.sink, PROBE_BYTES);
                 self.add(Direction::Read, own.sink, peer.source, PROBE_BYTES);
             }
-            // A WRITE is acknowledged before its bytes are in memory. A READ behind it is not.
+            // A WRITE is acknowledged before its bytes are in memory, but a later READ is answered only
+            // after they are.
             Some(&Request { direction: Direction::Write, address, key, .. }) => {
                 self.add(Direction::Read, own.sink, (address, key), 1);
             }
