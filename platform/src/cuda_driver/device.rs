@@ -3,7 +3,7 @@
 //! Every call that needs a context runs inside [`Device::enter`]. A context is never released. A forked
 //! child cannot use the devices of its parent.
 
-use super::error::Error;
+use super::error::{Error, ErrorKind};
 use super::library::call;
 use crate::fork::{PerProcess, Process};
 use cudarc::driver::sys;
@@ -63,9 +63,7 @@ impl Device {
         let driver = driver()?;
         let Some(mut opened) = driver.contexts.get(ordinal).map(Mutex::lock) else {
             let count = driver.contexts.len();
-            return Err(Error::new(format!(
-                "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
-            )));
+            return Err(ErrorKind::NoSuchDevice { ordinal, count }.into());
         };
         if let Some(device) = *opened {
             return Ok(device);
@@ -128,7 +126,7 @@ impl Device {
     /// Runs `work` in the device's context, and leaves the thread's current one as it was.
     pub(crate) fn enter<R>(self, work: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
         if !self.0.process.is_current() {
-            return Err(Error::new("CUDA cannot be used after a fork"));
+            return Err(ErrorKind::Forked.into());
         }
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxPushCurrent_v2(self.0.handle.0))? };

@@ -2,20 +2,48 @@
 
 use std::sync::Arc;
 
-/// What went wrong, in one line.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Error(Arc<str>);
+/// The message of [`ErrorKind::Stub`].
+pub const STUB_FOUND: &str = "libcuda.so.1 on the library path is the CUDA toolkit's stub";
+
+/// A failure of CUDA. It is cheap to clone, since one failure often affects many values.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Arc<ErrorKind>);
+
+/// What went wrong.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    #[error("there is no CUDA driver (libcuda.so.1 cannot be loaded)")]
+    NoDriver,
+    #[error("the CUDA driver is too old: it lacks {function}")]
+    OldDriver { function: &'static str },
+    #[error("{STUB_FOUND}")]
+    Stub,
+    #[error("there is no CUDA device {ordinal}: this process sees {count}, numbered from 0")]
+    NoSuchDevice { ordinal: usize, count: usize },
+    #[error("CUDA cannot be used after a fork")]
+    Forked,
+    /// A function of the driver returned the code that has this name.
+    #[error("{function} failed with {code}")]
+    Call { function: &'static str, code: String },
+    #[error("{0}")]
+    Other(String),
+}
 
 impl Error {
+    /// An error of the kind [`ErrorKind::Other`].
     pub fn new(message: impl AsRef<str>) -> Self {
-        Self(message.as_ref().into())
+        ErrorKind::Other(message.as_ref().into()).into()
+    }
+
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0
     }
 }
 
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self(Arc::new(kind))
     }
 }
-
-impl std::error::Error for Error {}

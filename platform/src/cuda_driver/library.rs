@@ -3,7 +3,7 @@
 //! cudarc supplies only the types. Its loader tries `libcuda.so` first, which may be the toolkit's
 //! link-time stub.
 
-use super::error::Error;
+use super::error::{Error, ErrorKind};
 use cudarc::driver::sys::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
@@ -13,9 +13,6 @@ pub type Code = c_uint;
 
 pub const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
 const STUB_LIBRARY: Code = CUresult::CUDA_ERROR_STUB_LIBRARY as Code;
-
-/// The error of a process that finds a stub under the driver's own name.
-pub const STUB_FOUND: &str = "libcuda.so.1 on the library path is the CUDA toolkit's stub";
 
 macro_rules! functions {
     (
@@ -30,8 +27,8 @@ macro_rules! functions {
         }
 
         fn load() -> Result<Library, Error> {
-            let absent = |_| Error::new("there is no CUDA driver (libcuda.so.1 cannot be loaded)");
-            let lacks = |name| Error::new(format!("the CUDA driver is too old: it lacks {name}"));
+            let absent = |_| ErrorKind::NoDriver;
+            let lacks = |function| ErrorKind::OldDriver { function };
             // SAFETY: loading runs only the driver's initialisers, and the types are cuda.h's.
             unsafe {
                 let library = libloading::Library::new("libcuda.so.1").map_err(absent)?;
@@ -102,10 +99,10 @@ pub fn library() -> Result<&'static Library, Error> {
 }
 
 /// Turns the code that `function` returned into a result.
-pub fn check(function: &str, code: Code) -> Result<(), Error> {
+pub fn check(function: &'static str, code: Code) -> Result<(), Error> {
     match code {
         0 => return Ok(()),
-        STUB_LIBRARY => return Err(Error::new(STUB_FOUND)),
+        STUB_LIBRARY => return Err(ErrorKind::Stub.into()),
         _ => {}
     }
     let mut name = std::ptr::null();
@@ -114,5 +111,5 @@ pub fn check(function: &str, code: Code) -> Result<(), Error> {
         (library()?.cuGetErrorName)(code, &mut name);
         if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
     };
-    Err(Error::new(format!("{function} failed with {}", name.to_string_lossy())))
+    Err(ErrorKind::Call { function, code: name.to_string_lossy().into() }.into())
 }

@@ -8,6 +8,6 @@ mod error;
 mod library;
 
 pub use device::{Device, Handle, driver};
-pub use error::Error;
+pub use error::{Error, ErrorKind, STUB_FOUND};
 pub(crate) use library::call;
-pub use library::{NOT_READY, STUB_FOUND, check, library};
+pub use library::{NOT_READY, check, library};
