@@ -15,8 +15,10 @@ CARGO_FLAGS := --locked --features rdma
 CARGO_TEST := cargo test $(CARGO_FLAGS) --workspace --exclude tensortier-fuzz
 # The Cargo profile of the bundle that gpu-check packs.
 PROFILE ?= release
+# The crates whose tests soak-sanitizer runs.
+SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma rdma-headers test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers soak soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -37,12 +39,12 @@ test-foreground:
 	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
 
 test-background:
-	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-operations >target/background.log 2>&1; \
+	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-miri test-operations >target/background.log 2>&1; \
 		status=$$?; cat target/background.log; exit $$status
 
 # Downloads run during the build. They include the background suites' packages, since only one apt
 # can run at a time.
-test-build: $(VENV)/.ready rdma-headers
+test-build: $(VENV)/.ready
 	$(ONE_BY_ONE) test-servers operations-packages & packages=$$!; \
 		$(CARGO_TEST) --no-run; status=$$?; wait $$packages && exit $$status
 
@@ -55,10 +57,7 @@ $(VENV)/frameworks/.ready: $(VENV)/.ready tools/frameworks-env tools/frameworks.
 	tools/frameworks-env $(VENV)
 	touch $@
 
-rdma-headers:
-	tools/apt-install libclang-dev libibverbs-dev
-
-lint: $(VENV)/.ready rdma-headers
+lint: $(VENV)/.ready
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	cargo clippy --locked --package tensortier-transport -- -D warnings
@@ -68,8 +67,9 @@ lint: $(VENV)/.ready rdma-headers
 	$(BIN)/python tools/check-imports
 	tools/check-dependencies $(VENV)/deny
 
-test-servers: $(VENV)/.ready rdma-headers
-	tools/apt-install binutils curl iproute2 util-linux
+# One test compares the verbs declarations with the headers of libibverbs-dev.
+test-servers: $(VENV)/.ready
+	tools/apt-install binutils curl iproute2 libibverbs-dev util-linux
 	tools/etcd-install $(ETCD)
 	tools/s3-server --install
 
@@ -77,7 +77,7 @@ test-rust: test-servers
 	$(CARGO_TEST) --no-fail-fast
 
 # These tests take too much memory to run together with the other Rust tests.
-test-large: $(VENV)/.ready rdma-headers
+test-large: $(VENV)/.ready
 	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
 	then $(CARGO_TEST) --test node -- --ignored --skip in_guest; \
 	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
@@ -94,7 +94,7 @@ test-compose: test-servers
 	else echo "skipped: the compose file needs a Docker engine"; fi
 
 # Installs the package as users get it, but in the dev profile, since a release build takes minutes.
-install-dev: $(VENV)/.ready rdma-headers
+install-dev: $(VENV)/.ready
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--profile=dev --features=like-tests' .
 
@@ -109,10 +109,28 @@ operations-packages: $(VENV)/.ready
 test-operations: install-dev test-servers operations-packages
 	tools/offline $(BIN)/pytest python/tests/operations
 
-# Runs long simulations and model tests, and then three nodes under faults for 20 minutes.
-soak: install-release test-servers soak-simulation soak-rdma
+# Runs the tests of the memory types under Miri, which detects undefined behaviour. The types turn
+# addresses into pointers, since they also describe a GPU's memory, so provenance cannot be strict.
+miri:
+	MIRIFLAGS=-Zmiri-permissive-provenance cargo +nightly miri test --locked --package tensortier-platform --lib
+
+test-miri:
+	if cargo +nightly miri --version >/dev/null 2>&1; \
+	then $(MAKE) miri; \
+	else echo "skipped: Miri needs 'rustup toolchain install nightly --component miri,rust-src'"; fi
+
+# Runs AddressSanitizer, long simulations and model tests, and then three nodes under faults for 20 minutes.
+soak: install-release test-servers soak-sanitizer soak-simulation soak-rdma
 	TENSORTIER_TEST_SEEDS=3 TENSORTIER_TEST_STEPS=4000 $(BIN)/pytest -k behaves_as_a_map
 	$(BIN)/pytest --capture=no python/tests/soak.py
+
+# RUSTC_BOOTSTRAP unlocks the sanitizer on a stable compiler, and --target keeps it out of build scripts.
+# Some tests leak on purpose, and one asks for more memory than exists.
+soak-sanitizer: test-servers
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address CARGO_PROFILE_DEV_DEBUG=line-tables-only \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		cargo test $(CARGO_FLAGS) --target host-tuple --target-dir target/sanitizer --tests --no-fail-fast \
+		$(addprefix --package tensortier-,$(SANITIZED))
 
 soak-simulation:
 	TENSORTIER_TEST_SEEDS=100000 cargo test --locked --release --package tensortier-cluster --test simulation -- --nocapture
@@ -131,7 +149,7 @@ fuzz:
 test-gpu-rdma: install-dev test-servers
 	RDMA_VM_TIMEOUT=1800 tools/rdma-vm $(BIN)/pytest -p no:cacheprovider python/tests/gpu/test_rdma.py
 
-gpu-check: $(VENV)/.ready rdma-headers
+gpu-check: $(VENV)/.ready
 	tools/apt-install binutils
 	rm -rf dist/gpu-check
 	$(BIN)/maturin build --profile $(PROFILE) --features rdma --strip --out dist/gpu-check
@@ -141,7 +159,7 @@ gpu-check: $(VENV)/.ready rdma-headers
 test-frameworks: install-dev $(VENV)/frameworks/.ready
 	tools/offline $(FRAMEWORKS)/python -m pytest python/tests/frameworks
 
-install-release: $(VENV)/.ready rdma-headers
+install-release: $(VENV)/.ready
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--features=rdma' .
 

@@ -1,6 +1,7 @@
-//! A build without the `rdma` feature. None of these types has a value.
+//! The backend of a build without the `rdma` feature. Its devices, regions and queue pairs cannot be
+//! created.
 
-use super::{Endpoint, Local, Port, Role, Tuning, Work};
+use super::{Endpoint, Local, Port, Role, Tuning};
 use crate::Memory;
 use std::convert::Infallible;
 use std::io;
@@ -41,6 +42,14 @@ impl Region {
     }
 }
 
+/// The region that a local segment lies in, and the segment's counterpart at the peer.
+#[derive(Debug, Clone, Copy)]
+pub struct Work<'a> {
+    pub region: &'a Region,
+    pub address: u64,
+    pub key: u32,
+}
+
 #[derive(Debug)]
 pub struct QueuePair(Infallible);
 
@@ -69,6 +78,6 @@ impl QueuePair {
 }
 
 #[test]
-fn the_remedy_is_named() {
+fn the_error_names_the_missing_feature() {
     assert!(ports().unwrap_err().to_string().contains("--features rdma"));
 }

@@ -1,8 +1,8 @@
-//! libibverbs, opened at first use. Calling a function of `ibverbs_sys` would link it instead.
+//! libibverbs, which is loaded at its first use, so that a build with RDMA also starts without it.
 
+use super::sys::*;
 use crate::fork::Process;
 use crate::rdma::lock_limit;
-use ibverbs_sys::*;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
@@ -26,7 +26,6 @@ macro_rules! functions {
 }
 
 functions! {
-    ibv_fork_init: fn() -> c_int;
     ibv_get_device_list: fn(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list: fn(*mut *mut ibv_device);
     ibv_open_device: fn(*mut ibv_device) -> *mut ibv_context;
@@ -49,44 +48,34 @@ functions! {
     ibv_create_qp: fn(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp: fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp: fn(*mut ibv_qp) -> c_int;
-    ibv_wc_status_str: fn(ibv_wc_status::Type) -> *const c_char;
+    ibv_wc_status_str: fn(c_uint) -> *const c_char;
 }
 
 type RegisterDmaBuf =
     unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 
 impl Verbs {
-    /// From rdma-core 34 on.
+    /// `ibv_reg_dmabuf_mr`, which exists from rdma-core 34.
     pub fn register_dmabuf(&self) -> Option<RegisterDmaBuf> {
         // SAFETY: the type is verbs.h's, and the library is never unloaded.
         unsafe { self.library.get(b"ibv_reg_dmabuf_mr").ok().map(|function| *function) }
-    }
-
-    /// Before Linux 5.13, a fork would leave the device with the child's copy of a page.
-    fn protect_from_forks(&self) {
-        const UNNEEDED: c_int = 2;
-        // SAFETY: the type is verbs.h's, and neither function has a precondition.
-        unsafe {
-            let status = self.library.get::<extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
-            if !status.is_ok_and(|status| status() == UNNEEDED) {
-                (self.ibv_fork_init)();
-            }
-        }
     }
 }
 
 pub fn verbs() -> io::Result<&'static Verbs> {
     static VERBS: OnceLock<Result<Verbs, libloading::Error>> = OnceLock::new();
-    VERBS.get_or_init(|| load().inspect(Verbs::protect_from_forks)).as_ref().map_err(|error| {
+    VERBS.get_or_init(load).as_ref().map_err(|error| {
         io::Error::other(format!(
             "cannot load libibverbs ({error}); install rdma-core 32 or later (libibverbs1 and ibverbs-providers)"
         ))
     })
 }
 
+/// An error that says what failed. If the limit on locked memory may be the cause, it gives the remedy.
 pub fn failure(what: &str, error: io::Error) -> io::Error {
-    let starved = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
-    let remedy = match lock_limit().filter(|_| starved) {
+    let lacks_resources =
+        matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
+    let remedy = match lock_limit().filter(|_| lacks_resources) {
         Some(bytes) => format!(
             "; the memlock limit is {} KiB, so raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity or `--ulimit memlock=-1`",
             bytes >> 10
@@ -96,7 +85,7 @@ pub fn failure(what: &str, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {what}: {error}{remedy}"))
 }
 
-/// For the verbs that return an error's number, or else -1 with it in `errno`.
+/// Checks the status of a function that returns an error number, or -1 with the number in `errno`.
 pub fn check(what: &str, status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
@@ -105,12 +94,13 @@ pub fn check(what: &str, status: c_int) -> io::Result<()> {
     }
 }
 
-/// An object of the library. A struct lists its handles before those that they depend on.
+/// An object of the library, which is destroyed on drop. Fields are dropped in order, so a struct must
+/// list each handle before those that it depends on.
 pub struct Handle<T> {
     pointer: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     process: Process,
-    /// Whether its owner takes its destruction as proof that the device has stopped using memory.
+    /// Whether the owner relies on the object's destruction to stop the device from using memory.
     guards_memory: bool,
 }
 
@@ -121,14 +111,14 @@ unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
     /// # Safety
-    /// `made` must be what a verb has just returned, and `destroy` that verb's opposite.
+    /// `created` must be what the library has just returned, and `destroy` the function that destroys it.
     pub unsafe fn new(
         what: &str,
-        made: *mut T,
+        created: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
         let pointer =
-            NonNull::new(made).ok_or_else(|| failure(what, io::Error::last_os_error()))?;
+            NonNull::new(created).ok_or_else(|| failure(what, io::Error::last_os_error()))?;
         Ok(Self { pointer, destroy, process: Process::current(), guards_memory: false })
     }
 
@@ -162,7 +152,7 @@ impl<T> Drop for Handle<T> {
             number => io::Error::from_raw_os_error(number),
         };
         if self.guards_memory && !means_device_is_gone(&error) {
-            // Going on, or unwinding, would reuse memory that the device may still write to.
+            // Continuing or unwinding would reuse memory that the device may still write to.
             eprintln!("cannot revoke an RDMA device's access to memory: {error}");
             std::process::abort();
         }
@@ -191,6 +181,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri cannot start a process")]
     fn a_failed_revocation_aborts_unless_the_device_is_gone() {
         const CHILD: &str = "TENSORTIER_TEST_FAILED_REVOCATION";
         drop_failing(libc::EIO);

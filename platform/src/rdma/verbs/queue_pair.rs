@@ -1,12 +1,12 @@
 //! A reliable-connected queue pair. Dropping it ends every access that goes through it.
 
-use super::device::Device;
+use super::device::{Device, Region};
 use super::library::{Handle, check};
+use super::sys::*;
 use super::work::{Request, WorkList};
-use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning, Work};
+use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning};
 use crate::{InFlight, Piece};
-use ibverbs_sys::*;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
@@ -14,27 +14,42 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::unix::AsyncFd;
 
+/// The most work requests that are posted at once.
 const MAX_DEPTH: i32 = 256;
+/// The most local ranges in one work request.
 const MAX_ENTRIES: i32 = 8;
+/// The most READs that are unanswered at once.
 const MAX_READS: i32 = 16;
+/// A WRITE of up to this size is copied into its work request.
 const INLINE_BYTES: u32 = 128;
 /// Larger messages gain no speed.
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
-/// Only the last request of a chain is signalled, so this is also how progress shows.
+/// The most bytes in a chain, which is the requests that one call posts. Only a chain's last request
+/// reports its completion, so progress is seen in steps of this size.
 const CHAIN_BYTES: u64 = 4 << 20;
-/// With 7, Soft-RoCE retries for ever.
+/// The number of retries of a packet. With the maximum of 7, Soft-RoCE retries for ever.
 const RETRIES: u8 = 6;
 
+/// The region that a local segment lies in, and the segment's counterpart at the peer.
+#[derive(Debug, Clone, Copy)]
+pub struct Work<'a> {
+    pub region: &'a Region,
+    pub address: u64,
+    pub key: u32,
+}
+
+/// One end of an RDMA connection. Call [`QueuePair::connect`] once, before [`QueuePair::run`].
 #[derive(Debug)]
 pub struct QueuePair {
     handle: Handle<ibv_qp>,
     completions: Handle<ibv_cq>,
-    /// Only the active role has these two. The first belongs to the runtime that first waits.
-    watch: Option<AsyncFd<RawFd>>,
+    /// The registration of `channel` with the runtime that first waits on it.
+    registration: Option<AsyncFd<RawFd>>,
+    /// Signals completions. Only the active role has one.
     channel: Option<Handle<ibv_comp_channel>>,
     device: Arc<Device>,
     endpoint: Endpoint,
-    /// It is known once the queue pair is connected.
+    /// The peer's probe, which is known once the queue pair is connected.
     peer_probe: Option<Probe>,
     gid_index: u8,
     depth: usize,
@@ -43,14 +58,15 @@ pub struct QueuePair {
     message_bytes: u32,
 }
 
-/// A try waits for 4.096 µs times two to this power.
+/// The value of `ibv_qp_attr::timeout`. Each try waits for 4.096 µs times two to this power.
 fn timeout_exponent(timeout: Duration) -> u8 {
     let ticks = timeout.as_nanos() / (4096 * u128::from(RETRIES + 1));
     ticks.max(1).ilog2().clamp(14, 18) as u8
 }
 
 impl QueuePair {
-    /// `random` numbers its first packet. No packet of either end carries more than `mtu` bytes.
+    /// Creates a queue pair. `random` gives its first packet's sequence number. No packet of either end
+    /// carries more than `mtu` bytes.
     pub fn new(device: &Arc<Device>, role: Role, random: u32, mtu: u16) -> io::Result<Self> {
         let verbs = device.verbs();
         let limits = &device.limits;
@@ -59,21 +75,22 @@ impl QueuePair {
         let depth = if active { MAX_DEPTH.min(limits.max_qp_wr).min(limits.max_cqe) } else { 1 };
         // Some drivers leave the limit for READs at 0.
         let max_entries = MAX_ENTRIES.min(limits.max_sge).min(limits.max_sge_rd).max(1);
-        // SAFETY: each object is made from live ones, and is dropped before them.
+        // SAFETY: each object is created from live ones, and is dropped before them.
         let (channel, completions, handle, inline_bytes) = unsafe {
             let channel = active.then(|| {
-                let made = (verbs.ibv_create_comp_channel)(device.context());
-                Handle::new("create a completion channel", made, verbs.ibv_destroy_comp_channel)
+                let created = (verbs.ibv_create_comp_channel)(device.context());
+                Handle::new("create a completion channel", created, verbs.ibv_destroy_comp_channel)
             });
             let channel = channel.transpose()?;
             let notified = channel.as_ref().map_or(null_mut(), Handle::raw);
-            let made = (verbs.ibv_create_cq)(device.context(), depth, null_mut(), notified, 0);
-            let completions = Handle::new("create a completion queue", made, verbs.ibv_destroy_cq)?;
+            let created = (verbs.ibv_create_cq)(device.context(), depth, null_mut(), notified, 0);
+            let completions =
+                Handle::new("create a completion queue", created, verbs.ibv_destroy_cq)?;
             let create = |max_inline_data| {
                 let mut wanted = ibv_qp_init_attr {
                     send_cq: completions.raw(),
                     recv_cq: completions.raw(),
-                    qp_type: ibv_qp_type::IBV_QPT_RC,
+                    qp_type: IBV_QPT_RC,
                     cap: ibv_qp_cap {
                         max_send_wr: depth as u32,
                         max_recv_wr: 1,
@@ -83,12 +100,12 @@ impl QueuePair {
                     },
                     ..Default::default()
                 };
-                let made = (verbs.ibv_create_qp)(device.domain.raw(), &mut wanted);
-                Handle::new("create a queue pair", made, verbs.ibv_destroy_qp).map(|handle| {
+                let created = (verbs.ibv_create_qp)(device.domain.raw(), &mut wanted);
+                Handle::new("create a queue pair", created, verbs.ibv_destroy_qp).map(|handle| {
                     (handle.guarding_memory(), wanted.cap.max_inline_data.min(max_inline_data))
                 })
             };
-            // No query tells how much a device takes inline.
+            // No query tells how many bytes a device accepts inline, so the fallback is none.
             let (handle, inline_bytes) = create(INLINE_BYTES).or_else(|_| create(0))?;
             (channel, completions, handle, inline_bytes)
         };
@@ -107,7 +124,7 @@ impl QueuePair {
         let pair = Self {
             handle,
             completions,
-            watch: None,
+            registration: None,
             channel,
             device: device.clone(),
             endpoint,
@@ -118,20 +135,15 @@ impl QueuePair {
             inline_bytes,
             message_bytes: link.max_msg_sz.clamp(1, MAX_MESSAGE_BYTES),
         };
-        let remote = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
-            | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        let remote = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let initial = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_INIT,
+            qp_state: IBV_QPS_INIT,
             port_num: device.port().number,
             pkey_index: device.partition_index(&link),
             qp_access_flags: if active { 0 } else { remote },
             ..Default::default()
         };
-        use ibv_qp_attr_mask as Mask;
-        pair.modify(
-            initial,
-            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
-        )?;
+        pair.modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)?;
         Ok(pair)
     }
 
@@ -139,21 +151,18 @@ impl QueuePair {
         self.endpoint
     }
 
-    fn modify(&self, mut attributes: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
+    fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> io::Result<()> {
         let modify = self.device.verbs().ibv_modify_qp;
-        let mask = mask | ibv_qp_attr_mask::IBV_QP_STATE;
+        let mask = mask | IBV_QP_STATE;
         // SAFETY: the handle is live, and the call only reads the struct.
-        check("connect a queue pair", unsafe {
-            modify(self.handle.raw(), &mut attributes, mask.0 as i32)
-        })
+        check("connect a queue pair", unsafe { modify(self.handle.raw(), &mut attributes, mask) })
     }
 
     pub fn connect(&mut self, remote: &Endpoint, tuning: Tuning) -> io::Result<()> {
-        use ibv_qp_attr_mask as Mask;
         let own = self.endpoint;
         self.peer_probe = Some(remote.probe);
         let receiving = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_RTR,
+            qp_state: IBV_QPS_RTR,
             path_mtu: own.mtu.min(remote.mtu).into(),
             dest_qp_num: remote.queue_pair,
             rq_psn: remote.first_packet,
@@ -168,19 +177,19 @@ impl QueuePair {
                     flow_label: 0,
                 },
                 dlid: remote.lid,
-                // RoCE needs it, and so do virtual InfiniBand ports.
+                // RoCE needs the global routing header, and so do virtual InfiniBand ports.
                 is_global: 1,
                 port_num: self.device.port().number,
                 ..Default::default()
             },
             ..Default::default()
         };
-        let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
-        let limits = Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.modify(receiving, path | limits | Mask::IBV_QP_RQ_PSN)?;
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let limits = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        self.modify(receiving, path | limits | IBV_QP_RQ_PSN)?;
         let own_reads = self.device.limits.max_qp_init_rd_atom.min(MAX_READS) as u8;
         let sending = ibv_qp_attr {
-            qp_state: ibv_qp_state::IBV_QPS_RTS,
+            qp_state: IBV_QPS_RTS,
             timeout: timeout_exponent(tuning.timeout),
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
@@ -188,8 +197,8 @@ impl QueuePair {
             max_rd_atomic: own_reads.min(remote.reads),
             ..Default::default()
         };
-        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.modify(sending, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.modify(sending, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
     fn plan(&self, direction: Direction, locals: &[impl Piece], work: &[Work<'_>]) -> WorkList {
@@ -210,9 +219,9 @@ impl QueuePair {
         list
     }
 
-    /// Moves the segments, or with none probes the path, and returns how many work requests that
-    /// took. It spins for `poll` before each wait. On failure, or if dropped, the queue pair is gone
-    /// and so touches nothing more.
+    /// Transfers the segments, or probes the path if there are none. Returns the queue pair and the
+    /// number of work requests used. It spins for `poll` before each wait. On failure, or if the future
+    /// is dropped, the queue pair is destroyed, and so touches no more memory.
     ///
     /// If the future is leaked, its targets stay [`InFlight`] for ever. The card may also go on
     /// reading sources, which is harmless: their region keeps them allocated, or has lost its key.
@@ -263,33 +272,32 @@ impl QueuePair {
         Ok((self, completed))
     }
 
-    /// Each request's id is the number of requests up to and including it.
+    /// Posts a chain of requests. Each request's id is the number of requests up to and including it.
     fn post(&self, list: &WorkList, chain: std::ops::Range<usize>) -> io::Result<()> {
         let describe = |at: usize| {
             let Request { direction, entries, address, key, len, fenced } = &list.requests[at];
             let writes = *direction == Direction::Write;
             let flags = [
-                (at + 1 == chain.end, ibv_send_flags::IBV_SEND_SIGNALED),
-                (*fenced, ibv_send_flags::IBV_SEND_FENCE),
+                (at + 1 == chain.end, IBV_SEND_SIGNALED),
+                (*fenced, IBV_SEND_FENCE),
                 (
                     writes && list.gpus.is_empty() && (1..=self.inline_bytes).contains(len),
-                    ibv_send_flags::IBV_SEND_INLINE,
+                    IBV_SEND_INLINE,
                 ),
             ];
-            let mut request = ibv_send_wr {
+            ibv_send_wr {
                 wr_id: at as u64 + 1,
                 sg_list: list.entries[entries.clone()].as_ptr().cast_mut(),
                 num_sge: entries.len() as i32,
                 opcode: match writes {
-                    true => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                    false => ibv_wr_opcode::IBV_WR_RDMA_READ,
+                    true => IBV_WR_RDMA_WRITE,
+                    false => IBV_WR_RDMA_READ,
                 },
-                send_flags: flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag.0).sum(),
+                send_flags: flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum(),
+                remote_addr: *address,
+                rkey: *key,
                 ..Default::default()
-            };
-            request.wr.rdma.remote_addr = *address;
-            request.wr.rdma.rkey = *key;
-            request
+            }
         };
         let mut requests: Vec<_> = chain.clone().map(describe).collect();
         let first = requests.as_mut_ptr();
@@ -297,7 +305,7 @@ impl QueuePair {
         // a region that outlives `run`, which ends only with its work or with the queue pair.
         let status = unsafe {
             (1..chain.len()).for_each(|at| (*first.add(at - 1)).next = first.add(at));
-            let post = (*self.device.context()).ops.post_send.expect("every provider has it");
+            let post = (*self.device.context()).post_send.expect("every provider has it");
             post(self.handle.raw(), first, &mut null_mut())
         };
         check("post RDMA work", status)
@@ -307,17 +315,21 @@ impl QueuePair {
         let mut completion = ibv_wc::default();
         // SAFETY: the queue is live, and the call fills at most one struct.
         let count = unsafe {
-            let poll = (*self.device.context()).ops.poll_cq.expect("every provider has it");
+            let poll = (*self.device.context()).poll_cq.expect("every provider has it");
             poll(self.completions.raw(), 1, &mut completion)
         };
-        match (count, completion.error()) {
+        match (count, completion.status) {
             (0, _) => Ok(None),
-            (1, None) => Ok(Some(completion.wr_id() as usize)),
-            (1, Some((status, _))) => {
+            (1, IBV_WC_SUCCESS) => Ok(Some(completion.wr_id as usize)),
+            (1, status) => {
                 // SAFETY: it returns a static string for any number.
-                let why =
+                let reason =
                     unsafe { CStr::from_ptr((self.device.verbs().ibv_wc_status_str)(status)) };
-                Err(io::Error::other(format!("{}: {}", self.device.port(), why.to_string_lossy())))
+                Err(io::Error::other(format!(
+                    "{}: {}",
+                    self.device.port(),
+                    reason.to_string_lossy()
+                )))
             }
             _ => Err(io::Error::other("cannot poll a completion queue")),
         }
@@ -333,12 +345,13 @@ impl QueuePair {
             if start.elapsed() < poll {
                 tokio::task::yield_now().await;
             } else if std::mem::take(&mut armed) {
-                self.event().await?;
+                self.next_event().await?;
             } else {
-                // What completed before this raises no event, so the queue is polled once more.
+                // A request that completed before this call raises no event, so the queue is polled
+                // once more.
                 // SAFETY: the queue is live.
                 check("arm a completion queue", unsafe {
-                    let arm = (*self.device.context()).ops.req_notify_cq;
+                    let arm = (*self.device.context()).req_notify_cq;
                     arm.expect("every provider has it")(self.completions.raw(), 0)
                 })?;
                 armed = true;
@@ -346,11 +359,11 @@ impl QueuePair {
         }
     }
 
-    async fn event(&mut self) -> io::Result<()> {
+    async fn next_event(&mut self) -> io::Result<()> {
         let channel = self.channel.as_ref().expect("only the active role posts");
-        if self.watch.is_none() {
+        if self.registration.is_none() {
             // SAFETY: the channel is live, and its descriptor outlives the field.
-            self.watch = Some(unsafe {
+            self.registration = Some(unsafe {
                 let fd = (*channel.raw()).fd;
                 rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw(fd), true)?;
                 AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE)?
@@ -369,6 +382,10 @@ impl QueuePair {
             }
             Ok(())
         };
-        self.watch.as_ref().expect("just set").async_io(tokio::io::Interest::READABLE, take).await
+        self.registration
+            .as_ref()
+            .expect("it was set above")
+            .async_io(tokio::io::Interest::READABLE, take)
+            .await
     }
 }

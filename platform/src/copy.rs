@@ -1,54 +1,46 @@
 //! Copying between spans, with the checksum in the same pass.
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod avx;
+pub use crate::kernels::portable::copy;
 
 use crate::{Piece, Span, SpanMut, checksum};
 
-/// How a copy treats the CPU's caches, and whether it sums what it copies.
+/// How a copy treats the CPU's caches, and whether it computes a checksum.
 #[derive(Debug, Clone, Copy)]
 pub struct Mode {
-    /// Write past the caches. It halves the memory traffic when the target is not cached.
+    /// Whether stores bypass the caches, which halves the memory traffic when the target is not cached.
     pub streaming: bool,
     pub checksum: bool,
 }
 
-/// Small enough to be summed from the first-level cache.
+/// A step is small enough for its checksum to be computed from the first-level cache.
 const PORTABLE_STEP_BYTES: usize = 16 << 10;
 
-/// Copies between spans of one length.
-pub fn copy(from: Span<'_>, to: SpanMut<'_>) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: both spans are valid for this length. `copy` also bears an overlap, which Python's
-    // callers can bring about.
-    unsafe { std::ptr::copy(from.as_ptr(), to.as_ptr(), from.len()) }
-}
-
-/// One copy between spans of one length, as a part of [`copy_runs`].
+/// One copy between spans of the same length, as a part of [`copy_runs`].
 #[derive(Debug)]
 pub struct Run<'a> {
     pub from: Span<'a>,
     pub to: SpanMut<'a>,
     /// Whether the next run starts a new checksum.
     pub ends_checksum: bool,
-    /// Set by the copy: the checksum of this run and of those before it that it continues.
+    /// The copy sets this to the checksum of this run, together with the earlier runs that it
+    /// continues.
     pub checksum: u32,
 }
 
 /// Copies each run. Every checksum is 0 if `mode` asks for none.
 pub fn copy_runs(runs: &mut [Run<'_>], mode: Mode) {
-    // Checked first, so that no panic can come between a streaming store and its fence.
+    // The lengths are checked first, so that no panic can come between a streaming store and its fence.
     assert!(runs.iter().all(|run| run.from.len() == run.to.len()));
     let mut sum = 0;
     for run in runs {
         run.checksum = copy_piece(run.from, run.to.reborrow(), sum, mode);
         sum = if run.ends_checksum { 0 } else { run.checksum };
     }
-    publish();
+    fence_streaming_stores();
 }
 
 /// Orders this thread's streaming stores before its later writes.
-fn publish() {
+fn fence_streaming_stores() {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: SSE is part of x86-64.
     unsafe {
@@ -58,7 +50,7 @@ fn publish() {
 
 fn copy_piece(from: Span<'_>, to: SpanMut<'_>, sum: u32, mode: Mode) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = avx::Kernel::detect().filter(|_| mode.streaming) {
+    if let Some(kernel) = crate::kernels::avx::Kernel::detect().filter(|_| mode.streaming) {
         return kernel.stream(from, to, mode.checksum.then_some(sum));
     }
     copy_portable(from, to, mode.checksum.then_some(sum))
@@ -79,11 +71,11 @@ fn copy_portable(mut from: Span<'_>, mut to: SpanMut<'_>, sum: Option<u32>) -> u
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
     /// Checks a kernel at many lengths and alignments against the `crc32c` crate.
-    pub(super) fn check_kernel(kernel: impl Fn(Span<'_>, SpanMut<'_>, Option<u32>) -> u32) {
+    pub fn check_kernel(kernel: impl Fn(Span<'_>, SpanMut<'_>, Option<u32>) -> u32) {
         let mut rng = fastrand::Rng::with_seed(7);
         let source: Vec<u8> = (0..600_000).map(|_| rng.u8(..)).collect();
         for len in (0..700).chain([4095, 4096, 4097, 40_001, 262_143, 262_144, 524_288, 555_555]) {
@@ -92,7 +84,7 @@ mod tests {
             for sum in [None, Some(rng.u32(..))] {
                 let mut target = vec![0xaa; len + 128];
                 let result = kernel(from.into(), (&mut target[at..at + len]).into(), sum);
-                publish();
+                fence_streaming_stores();
                 assert_eq!(&target[at..at + len], from);
                 assert!(target[..at].iter().chain(&target[at + len..]).all(|&byte| byte == 0xaa));
                 assert_eq!(result, sum.map_or(0, |sum| crc32c::crc32c_append(sum, from)), "{len}");
@@ -101,6 +93,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "it is too slow")]
     fn portable_kernel_copies_and_sums() {
         check_kernel(copy_portable);
     }

@@ -1,9 +1,9 @@
-//! The driver's library, opened at first use.
+//! The CUDA driver's library, which is loaded at its first use.
 //!
 //! cudarc supplies only the types. Its loader tries `libcuda.so` first, which may be the toolkit's
 //! link-time stub.
 
-use super::Error;
+use super::error::{Error, ErrorKind};
 use cudarc::driver::sys::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
@@ -14,30 +14,27 @@ pub type Code = c_uint;
 pub const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
 const STUB_LIBRARY: Code = CUresult::CUDA_ERROR_STUB_LIBRARY as Code;
 
-/// The error of a process that finds a stub under the driver's own name.
-pub const STUB_FOUND: &str = "libcuda.so.1 on the library path is the CUDA toolkit's stub";
-
 macro_rules! functions {
     (
         required { $($name:ident($($argument:ty),*);)* }
-        optional { $($later:ident($($later_argument:ty),*);)* }
+        optional { $($optional:ident($($optional_argument:ty),*);)* }
     ) => {
-        #[allow(non_snake_case, clippy::type_complexity, reason = "they are as in cuda.h")]
+        #[allow(non_snake_case, clippy::type_complexity, reason = "the names and types are those of cuda.h")]
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Code,)*
-            $(pub $later: Option<unsafe extern "C" fn($($later_argument),*) -> Code>,)*
+            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> Code>,)*
             _library: libloading::Library,
         }
 
         fn load() -> Result<Library, Error> {
-            let absent = |_| Error::new("there is no CUDA driver (libcuda.so.1 cannot be loaded)");
-            let lacks = |name| Error::new(format!("the CUDA driver is too old: it lacks {name}"));
+            let absent = |_| ErrorKind::NoDriver;
+            let lacks = |function| ErrorKind::OldDriver { function };
             // SAFETY: loading runs only the driver's initialisers, and the types are cuda.h's.
             unsafe {
                 let library = libloading::Library::new("libcuda.so.1").map_err(absent)?;
                 Ok(Library {
                     $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
-                    $($later: library.get(stringify!($later)).ok().map(|function| *function),)*
+                    $($optional: library.get(stringify!($optional)).ok().map(|function| *function),)*
                     _library: library,
                 })
             }
@@ -45,7 +42,7 @@ macro_rules! functions {
     };
 }
 
-// Drivers have had all the required ones since CUDA 11.1.
+// Drivers have had all the required functions since CUDA 11.1.
 functions! {
     required {
         cuInit(c_uint);
@@ -85,15 +82,27 @@ functions! {
     }
 }
 
+/// Calls a function of the driver, and turns its code into a result. The caller must supply the
+/// `unsafe` block, and is responsible for the arguments.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::cuda_driver::library().and_then(|library| {
+            $crate::cuda_driver::check(stringify!($function), (library.$function)($($argument),*))
+        })
+    };
+}
+pub(crate) use call;
+
 pub fn library() -> Result<&'static Library, Error> {
     static LIBRARY: LazyLock<Result<Library, Error>> = LazyLock::new(load);
     LIBRARY.as_ref().map_err(Clone::clone)
 }
 
-pub fn check(function: &str, code: Code) -> Result<(), Error> {
+/// Turns the code that `function` returned into a result.
+pub fn check(function: &'static str, code: Code) -> Result<(), Error> {
     match code {
         0 => return Ok(()),
-        STUB_LIBRARY => return Err(Error::new(STUB_FOUND)),
+        STUB_LIBRARY => return Err(ErrorKind::Stub.into()),
         _ => {}
     }
     let mut name = std::ptr::null();
@@ -102,5 +111,5 @@ pub fn check(function: &str, code: Code) -> Result<(), Error> {
         (library()?.cuGetErrorName)(code, &mut name);
         if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
     };
-    Err(Error::new(format!("{function} failed with {}", name.to_string_lossy())))
+    Err(ErrorKind::Call { function, code: name.to_string_lossy().into() }.into())
 }
