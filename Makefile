@@ -114,8 +114,9 @@ test-operations: install-dev test-servers operations-packages
 miri:
 	MIRIFLAGS=-Zmiri-permissive-provenance cargo +nightly miri test --locked --package tensortier-platform --lib
 
+# Adds Miri to a nightly toolchain that lacks it, but installs no toolchain.
 test-miri:
-	if cargo +nightly miri --version >/dev/null 2>&1; \
+	if rustup component add --toolchain nightly miri rust-src; \
 	then $(MAKE) miri; \
 	else echo "skipped: Miri needs 'rustup toolchain install nightly --component miri,rust-src'"; fi
 
