@@ -17,7 +17,7 @@ use tensortier_common::wire::{Origin, Reply, Request, RequestId, Route};
 use tensortier_platform::cuda::Allocation;
 use tensortier_platform::fork::Process;
 use tensortier_transport::rdma::Fabric;
-use tensortier_transport::staging::Share;
+use tensortier_transport::staging::StagingQuota;
 use tensortier_transport::{self as transport, Stage, Stream, StreamHalves};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -34,7 +34,7 @@ pub struct Caller {
     pub peer: Arc<Peer>,
     /// It has the staging ring, on every transport.
     pub fabric: Arc<Fabric>,
-    ring_share: Share,
+    ring_share: StagingQuota,
     options: Options,
     budget: Budget,
     /// A node takes a number that comes twice for a resend, so all callers of one node share these.
@@ -107,7 +107,7 @@ impl Caller {
         Ok(Self {
             peer,
             fabric,
-            ring_share: Share::default(),
+            ring_share: StagingQuota::default(),
             options,
             budget,
             turns,
@@ -206,7 +206,7 @@ impl Caller {
                     let progress = progress.get_or_insert_with(|| {
                         self.plan(operation, part.indices, (&connection, tier))
                     });
-                    let stamps = (turn.stamp.as_ref(), part);
+                    let stamps = (turn.request_id.as_ref(), part);
                     if part.epoch > 0 {
                         stream.sender.queue(&Request::Epoch(part.epoch));
                     }
@@ -309,7 +309,7 @@ impl Caller {
         &self,
         operation: &O,
         progress: &mut Progress<O::Output>,
-        (stamp, part): (Option<&RequestId>, Part<'_>),
+        (request_id, part): (Option<&RequestId>, Part<'_>),
         (connection, tier): (&Connection, Option<&Allocation>),
         stream: &mut Stream,
     ) -> Result<(), Fault> {
@@ -330,7 +330,7 @@ impl Caller {
         let device = operation.device().filter(|_| route == Route::Inline && !small);
         let mut ring = None;
         let terms = (&self.ring_share, self.options.timeout);
-        let mut slot = self.fabric.slot_for(device, terms, &mut ring).await?;
+        let mut slot = self.fabric.staging_buffer_for(device, terms, &mut ring).await?;
         // A payload goes one way, so only one direction needs the slot.
         let mut send_stage = Stage::default();
         let mut receive_stage = Stage::default();
@@ -358,10 +358,13 @@ impl Caller {
                     running: whole.running.clone(),
                     indices: indices.into(),
                 });
-                let stamp =
-                    RequestId { first: first as u32, origin, ..stamp.cloned().unwrap_or_default() };
+                let request_id = RequestId {
+                    first: first as u32,
+                    origin,
+                    ..request_id.cloned().unwrap_or_default()
+                };
                 let stage = send_stage.reborrow();
-                let request = Outgoing { indices, stamp, route, chunk_bytes, stage, tier };
+                let request = Outgoing { indices, request_id, route, chunk_bytes, stage, tier };
                 *sent = positions.end.max(*sent);
                 match operation.send(request, *sender.lock().await).await {
                     Ok(()) => {}
@@ -377,8 +380,8 @@ impl Caller {
         let rdma = &mut stream.rdma;
         let receive = async {
             let stage = receive_stage;
-            let ends = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
-            let mut exchange = Exchange { ends, rdma, connection, route, tier };
+            let halves = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
+            let mut exchange = Exchange { halves, rdma, connection, route, tier };
             for (positions, bytes) in requests {
                 while answers.len() < positions.end {
                     let waiting = &order[answers.len()..positions.end];
@@ -453,5 +456,5 @@ fn has_repeats<'k>(mut keys: impl Iterator<Item = &'k [u8]>) -> bool {
 
 /// The error for what no retry and no other key would get past.
 pub fn refusal(address: &transport::Address, error: &transport::Error) -> Option<Error> {
-    error.is_lasting().then(|| Error::Refused(format!("cannot use {address}: {error}")))
+    error.is_permanent().then(|| Error::Refused(format!("cannot use {address}: {error}")))
 }

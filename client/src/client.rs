@@ -138,7 +138,7 @@ impl Client {
             .router()
             .routes()
             .and_then(|routes| routes.map.nodes.values().map(|node| node.max_value_bytes).max());
-        of_cluster.unwrap_or_else(|| self.router().seed.peer.terms().1.max_value_bytes)
+        of_cluster.unwrap_or_else(|| self.router().seed.peer.welcome().max_value_bytes)
     }
 
     pub fn address(&self) -> String {

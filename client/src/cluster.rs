@@ -91,7 +91,7 @@ impl Client {
         let start = Instant::now();
         loop {
             let ask = |ticket| async move {
-                let request = Request::Clear { stamp: RequestId::default(), delete, ticket };
+                let request = Request::Clear { request_id: RequestId::default(), delete, ticket };
                 self.continuing(start).ask(Asked::Any, request).await
             };
             let outcome = match ask(None).await {

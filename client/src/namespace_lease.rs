@@ -21,7 +21,7 @@ impl Client {
         limits::check_lease_ttl(ttl)?;
         let seed = self.router().seed.clone();
         seed.check_usable()?;
-        if !seed.peer.terms().1.capabilities.has(Capabilities::NAMESPACE_LEASES) {
+        if !seed.peer.welcome().capabilities.has(Capabilities::NAMESPACE_LEASES) {
             return Err(Error::Refused("the node's release has no namespace leases".into()));
         }
         self.renew_namespace(ttl).await;

@@ -51,7 +51,7 @@ impl Client {
         force: bool,
     ) -> Result<u64, Error> {
         let hello =
-            Hello { control: true, create: false, ..options.budget().and(options.hello())? };
+            Hello { management: true, create: false, ..options.budget().and(options.hello())? };
         let client = Self::connect_with(addresses, options, hello).await?;
         client.count(Operation::Recover { force }).await
     }
@@ -71,7 +71,7 @@ impl Client {
     }
 
     async fn operate(&self, operation: Operation) -> Result<Outcome, Error> {
-        if !self.router().seed.peer.terms().1.capabilities.has(Capabilities::OPERATE) {
+        if !self.router().seed.peer.welcome().capabilities.has(Capabilities::OPERATE) {
             return Err(Error::Refused("the node's release does not take this command".into()));
         }
         match self.ask(Asked::Any, Request::Operate(operation)).await? {

@@ -110,7 +110,7 @@ impl Options {
             cluster: None,
             node: None,
             session: None,
-            control: false,
+            management: false,
             capabilities: Capabilities::OWN,
             store: None,
         };
@@ -128,7 +128,7 @@ pub struct PutOptions {
     pub durable: bool,
     pub(crate) lease: Option<LeaseId>,
     /// Set by a single put, which must learn of any value that would win over its own.
-    pub(crate) asks_bucket: bool,
+    pub(crate) check_object_tier: bool,
 }
 
 impl PutOptions {

@@ -11,7 +11,7 @@ use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
 use tensortier_transport::{
-    Address, ConnectOptions, Error, Link, Reach, Stream, Transport, background,
+    Address, AddressChoice, ConnectOptions, Error, Link, Stream, Transport, background,
 };
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
@@ -152,7 +152,7 @@ impl Peer {
             redialling: false.into(),
         });
         if cluster.is_some() {
-            peer.dials.lock().dial.reach = Reach::Only(link.address());
+            peer.dials.lock().dial.address_choice = AddressChoice::Only(link.address());
         }
         peer.install(link, anchor);
         Ok(peer)
@@ -160,8 +160,11 @@ impl Peer {
 
     /// Another node of the same cluster. It is reached over shared memory only if that works.
     pub fn sibling(&self, node: NodeNumber, address: Address) -> Arc<Self> {
-        let mut dial =
-            ConnectOptions { address, reach: Reach::Any, ..self.dials.lock().dial.clone() };
+        let mut dial = ConnectOptions {
+            address,
+            address_choice: AddressChoice::Any,
+            ..self.dials.lock().dial.clone()
+        };
         if dial.transport == Transport::Shm {
             dial.transport = Transport::Auto;
         }
@@ -181,9 +184,13 @@ impl Peer {
     /// Gives the node that was first reached its address in the map.
     pub fn set_advertised(&self, address: Address) {
         let mut dials = self.dials.lock();
-        if !matches!(dials.dial.reach, Reach::Only(reached) if Address::from(reached) == address) {
-            dials.advertised =
-                Some(ConnectOptions { address, reach: Reach::Any, ..dials.dial.clone() });
+        if !matches!(dials.dial.address_choice, AddressChoice::Only(reached) if Address::from(reached) == address)
+        {
+            dials.advertised = Some(ConnectOptions {
+                address,
+                address_choice: AddressChoice::Any,
+                ..dials.dial.clone()
+            });
         }
     }
 
@@ -205,7 +212,11 @@ impl Peer {
         &self.hello
     }
 
-    pub fn terms(&self) -> (Transport, Welcome) {
+    pub fn welcome(&self) -> Welcome {
+        self.terms().1
+    }
+
+    fn terms(&self) -> (Transport, Welcome) {
         *self.terms.lock()
     }
 
@@ -229,8 +240,8 @@ impl Peer {
     fn install(self: &Arc<Self>, link: Link, anchor: Stream) -> Arc<Connection> {
         *self.terms.lock() = (link.transport(), *link.welcome());
         if self.hello.cluster.is_none() {
-            self.dials.lock().dial.reach = Reach::Prefer(link.address());
-            let has_joined = link.welcome().member.is_some() && !self.hello.control;
+            self.dials.lock().dial.address_choice = AddressChoice::Prefer(link.address());
+            let has_joined = link.welcome().member.is_some() && !self.hello.management;
             self.outdated.fetch_or(has_joined, Ordering::Relaxed);
         }
         let (returns, returned) = mpsc::unbounded_channel();
@@ -380,12 +391,12 @@ async fn probe(peer: Weak<Peer>, dials: Dials, hello: Hello) {
 /// Ends when the node closes the anchor, or the connection and all its views are gone.
 async fn hold_anchor(mut anchor: Stream, mut returned: mpsc::UnboundedReceiver<u64>) {
     loop {
-        let mut loans = Vec::new();
+        let mut view_ids = Vec::new();
         let count = tokio::select! {
-            count = returned.recv_many(&mut loans, MAX_REQUEST_KEYS) => count,
+            count = returned.recv_many(&mut view_ids, MAX_REQUEST_KEYS) => count,
             () = anchor.receiver.closed() => 0,
         };
-        if count == 0 || anchor.sender.send(&Request::Release { loans }).await.is_err() {
+        if count == 0 || anchor.sender.send(&Request::Release { view_ids }).await.is_err() {
             return;
         }
     }

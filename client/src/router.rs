@@ -73,7 +73,7 @@ impl Router {
     pub fn new(Found { seed, map }: Found, options: Options, seeds: Weak<Seeds>) -> Arc<Self> {
         let mut callers = HashMap::default();
         let mut seed_id = None;
-        if let Some((map, (_, number))) = map.as_ref().zip(seed.peer.terms().1.member)
+        if let Some((map, (_, number))) = map.as_ref().zip(seed.peer.welcome().member)
             && let Some(own) = map.nodes.get(&number)
         {
             own.address.parse().into_iter().for_each(|address| seed.peer.set_advertised(address));

@@ -132,7 +132,7 @@ impl Seeds {
         let cluster = found.map.as_ref().map(|map| map.cluster);
         let mut router = self.router.lock();
         router.seed.check_usable()?;
-        if (found.seed.peer.terms().1.kind, cluster) != (old.kind(), old.cluster()) {
+        if (found.seed.peer.welcome().kind, cluster) != (old.kind(), old.cluster()) {
             *router = Router::new(found, self.options.clone(), Arc::downgrade(self));
         } else if let Some(map) = found.map {
             router.adopt(map);
@@ -158,7 +158,7 @@ async fn find(
                 continue;
             }
         };
-        let is_member = peer.terms().1.member.is_some();
+        let is_member = peer.welcome().member.is_some();
         let seed = Arc::new(Caller::new(peer, options.clone(), fabric.clone(), Arc::default())?);
         if !is_member {
             return Ok(Found { seed, map: None });

@@ -36,7 +36,7 @@ pub async fn run<O: Operation>(
             return Ok(Outcome { batch, node_failed: false });
         }
     }
-    let origin = turn.as_ref().and_then(|turn| turn.stamp.as_ref());
+    let origin = turn.as_ref().and_then(|turn| turn.request_id.as_ref());
     let call = Call {
         namespace: &router.options.namespace,
         kind: router.kind(),

@@ -89,7 +89,7 @@ impl Client {
         if ttl.is_some() && lease.is_some() {
             return Err(Error::Invalid("a put takes a ttl or a lease, not both".into()));
         }
-        if durable && !self.router().seed.peer.terms().1.durable {
+        if durable && !self.router().seed.peer.welcome().durable {
             return Err(Error::Invalid(format!(
                 "a durable put needs a file tier, and node {} has no [file]",
                 self.address()
@@ -125,12 +125,12 @@ impl Client {
         &self,
         keys: &[&[u8]],
         values: &[Value<'_>],
-        PutOptions { ttl, durable, lease, asks_bucket }: PutOptions,
+        PutOptions { ttl, durable, lease, check_object_tier }: PutOptions,
     ) -> Result<Batch<()>, Error> {
         let on_gpu = DeviceKeys::of(values, &self.unready);
         let device = self.options().device.or(on_gpu.device.map(Device::ordinal));
-        let terms = WriteOptions { ttl, durable, device: device.unwrap_or(0), lease };
-        let put = Put { keys, values, terms, asks_bucket, on_gpu };
+        let options = WriteOptions { ttl, durable, device: device.unwrap_or(0), lease };
+        let put = Put { keys, values, options, check_object_tier, on_gpu };
         let mut batch = self.run(&put).await?;
         put.on_gpu.report(&mut batch);
         Ok(batch)
@@ -151,7 +151,7 @@ impl Client {
     ) -> Result<Batch<Status>, Error> {
         let keys = [key.as_ref()];
         let values = [value];
-        let options = PutOptions { asks_bucket: true, ..options };
+        let options = PutOptions { check_object_tier: true, ..options };
         let start = Instant::now();
         // The value that was there may be evicted before it has been compared.
         for is_last_attempt in [false, true] {
@@ -257,7 +257,7 @@ impl Client {
     pub async fn batch_view(&self, keys: &[impl Key]) -> Result<Batch<Option<View>>, Error> {
         Ok(self.fetch(keys, Target::Views, &Heap).await?.optional(|got| match got {
             Got::Allocated(bytes, layout) => View { bytes: Bytes::Copied(bytes), layout },
-            Got::Lent(loan, layout) => View { bytes: Bytes::Lent(loan), layout },
+            Got::InPlace(loan, layout) => View { bytes: Bytes::Lent(loan), layout },
             Got::InBuffer => unreachable!("there were no buffers"),
         }))
     }

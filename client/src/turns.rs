@@ -26,7 +26,7 @@ impl Default for Turns {
 
 /// A call that is in progress.
 pub struct Turn<'a> {
-    pub stamp: Option<RequestId>,
+    pub request_id: Option<RequestId>,
     turns: &'a Turns,
     _permit: SemaphorePermit<'a>,
 }
@@ -35,21 +35,21 @@ impl Turns {
     pub async fn take<O: Operation>(&self, writes: bool) -> Turn<'_> {
         let permits = if O::MOVES_PAYLOAD { &self.transfers } else { &self.others };
         let permit = permits.acquire().await.expect("never closed");
-        let stamp = writes.then(|| {
+        let request_id = writes.then(|| {
             let mut next = self.next_stamp.lock();
-            let stamp = next.clone();
-            next.running.push(stamp.call);
+            let request_id = next.clone();
+            next.running.push(request_id.call);
             next.call += 1;
-            stamp
+            request_id
         });
-        Turn { stamp, turns: self, _permit: permit }
+        Turn { request_id, turns: self, _permit: permit }
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        if let Some(stamp) = &self.stamp {
-            self.turns.next_stamp.lock().running.retain(|&call| call != stamp.call);
+        if let Some(request_id) = &self.request_id {
+            self.turns.next_stamp.lock().running.retain(|&call| call != request_id.call);
         }
     }
 }

@@ -177,7 +177,7 @@ pub struct Proof<'a> {
     /// Random. The other side's proof has to cover it.
     pub challenge: u128,
     /// Those of a limited token.
-    pub terms: Option<&'a [u8]>,
+    pub grant: Option<&'a [u8]>,
     pub mac: Mac,
 }
 
@@ -213,7 +213,7 @@ pub struct Hello {
     pub session: Option<u64>,
     /// The stream is only for operators' commands and peers' messages, which a node also takes while
     /// it waits for `cluster recover`.
-    pub control: bool,
+    pub management: bool,
     pub capabilities: Capabilities,
     /// The [`Welcome::store`] that the node must have.
     pub store: Option<u128>,
@@ -391,12 +391,12 @@ pub enum Edit {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub enum Request<'a> {
     Put {
-        stamp: RequestId,
+        request_id: RequestId,
         route: Route,
-        terms: WriteOptions,
+        options: WriteOptions,
         items: Vec<PutItem<'a>>,
         /// A key that only the object tier has counts as existing too.
-        asks_bucket: bool,
+        check_object_tier: bool,
     },
     /// With `view`, the node lends the pages of contiguous values until `Release`.
     Get {
@@ -405,7 +405,7 @@ pub enum Request<'a> {
         items: Vec<GetItem<'a>>,
     },
     Edit {
-        stamp: RequestId,
+        request_id: RequestId,
         edit: Edit,
         keys: Vec<&'a [u8]>,
     },
@@ -423,7 +423,7 @@ pub enum Request<'a> {
     },
     /// Empties the namespace, and with `delete` forgets its kind too.
     Clear {
-        stamp: RequestId,
+        request_id: RequestId,
         delete: bool,
         /// A cluster answers a request without one with a `Ticket`, and clears only when that comes
         /// back in time. So a request that arrives late deletes nothing.
@@ -441,7 +441,7 @@ pub enum Request<'a> {
     },
     /// Ends views. It has no answer.
     Release {
-        loans: Vec<u64>,
+        view_ids: Vec<u64>,
     },
     /// Only on the Unix socket. The answer is one byte that carries the arena's descriptor.
     Arena,
@@ -479,24 +479,24 @@ pub enum Request<'a> {
 impl Request<'_> {
     pub fn check(&self) -> Result<(), LimitError> {
         match self {
-            Self::Put { stamp, terms, items, .. } => {
-                terms.ttl.map_or(Ok(()), limits::check_ttl)?;
-                terms.lease.map_or(Ok(()), LeaseId::check)?;
+            Self::Put { request_id, options, items, .. } => {
+                options.ttl.map_or(Ok(()), limits::check_ttl)?;
+                options.lease.map_or(Ok(()), LeaseId::check)?;
                 check_keys(items.iter().map(|item| item.key))?;
-                stamp.check(items.len())
+                request_id.check(items.len())
             }
             Self::Get { items, .. } => check_keys(items.iter().map(|item| item.key)),
-            Self::Edit { stamp, edit, keys } => {
+            Self::Edit { request_id, edit, keys } => {
                 if let Edit::Pin { ttl } | Edit::PinPrefix { ttl } = edit {
                     limits::check_ttl(*ttl)?;
                 }
                 check_keys(keys.iter().copied())?;
-                stamp.check(keys.len())
+                request_id.check(keys.len())
             }
             Self::Exists { keys, .. } | Self::Stat { keys } | Self::Scrub { keys } => {
                 check_keys(keys.iter().copied())
             }
-            Self::Clear { stamp, .. } => stamp.check(1),
+            Self::Clear { request_id, .. } => request_id.check(1),
             Self::List { prefix, .. } => check_prefix(prefix),
             Self::Renew { lease, .. } => lease.check(),
             Self::RenewNamespace { ttl } => limits::check_lease_ttl(*ttl),
@@ -545,7 +545,7 @@ pub struct Found {
     pub layout: Layout,
     pub checksum: u32,
     /// Set if the pages are lent as a view.
-    pub loan: Option<u64>,
+    pub view_id: Option<u64>,
 }
 
 /// A contiguous part of the arena, or of the GPU tier: see [`crate::gpu::GPU_OFFSET`].

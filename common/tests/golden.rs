@@ -30,7 +30,7 @@ fn hello() -> Hello {
         cluster: Some(9),
         node: Some(1),
         session: Some(4),
-        control: false,
+        management: false,
         capabilities: Capabilities(1),
         store: Some(6),
     }
@@ -38,10 +38,11 @@ fn hello() -> Hello {
 
 fn requests() -> Vec<(&'static str, Request<'static>)> {
     let origin = Some(Origin { call: 5, running: vec![2], epoch: 8, indices: vec![300] });
-    let stamp = || RequestId { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
+    let request_id =
+        || RequestId { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
     let keys = || vec![&b"a"[..], b"key"];
-    let edit = |edit| Request::Edit { stamp: RequestId::default(), edit, keys: keys() };
-    let terms = WriteOptions { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };
+    let edit = |edit| Request::Edit { request_id: RequestId::default(), edit, keys: keys() };
+    let options = WriteOptions { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };
     let placements = [Placement::Host, Placement::Device, Placement::Ipc, Placement::Withdrawn];
     let put = |placement| PutItem { key: b"k", len: 1200, layout: layout(), placement };
     let get = GetItem { key: b"k", len: Some(8), layout: layout(), placement: Placement::Host };
@@ -50,7 +51,13 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
     vec![
         (
             "put",
-            Request::Put { stamp: stamp(), route: Route::Mapped, terms, items, asks_bucket: true },
+            Request::Put {
+                request_id: request_id(),
+                route: Route::Mapped,
+                options,
+                items,
+                check_object_tier: true,
+            },
         ),
         ("get", Request::Get { route: Route::Rdma, view: true, items: vec![get] }),
         ("remove", edit(Edit::Remove)),
@@ -61,11 +68,11 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("exists", Request::Exists { leading: true, keys: keys() }),
         ("stat", Request::Stat { keys: keys() }),
         ("scrub", Request::Scrub { keys: keys() }),
-        ("clear", Request::Clear { stamp: stamp(), delete: true, ticket: Some(6) }),
+        ("clear", Request::Clear { request_id: request_id(), delete: true, ticket: Some(6) }),
         ("list", Request::List { prefix: b"p", cursor: 70_000 }),
         ("ask-node-stats", Request::NodeStats),
         ("copied", Request::Copied { checksums: vec![Some(0xe306_9283), None] }),
-        ("release", Request::Release { loans: vec![1, 2] }),
+        ("release", Request::Release { view_ids: vec![1, 2] }),
         ("arena", Request::Arena),
         ("epoch", Request::Epoch(12)),
         ("ask-map", Request::Map { after: 11 }),
@@ -128,7 +135,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         Moved,
         Conflict,
     ];
-    let found = Found { len: 1200, layout: layout(), checksum: 0xe306_9283, loan: Some(1) };
+    let found = Found { len: 1200, layout: layout(), checksum: 0xe306_9283, view_id: Some(1) };
     let stat = |tier| Stat::new(1200, layout(), tier);
     let stats = [Tier::Gpu, Tier::Dram, Tier::File, Tier::Object].map(stat).map(Result::Ok);
     let mut page = KeyPage::default();
@@ -181,7 +188,7 @@ fn frame(message: &impl bincode::Encode) -> Vec<u8> {
 fn frames_keep_their_bytes() {
     let mut now =
         BTreeMap::from([("preamble", hex(&preamble())), ("hello", hex(&frame(&hello())))]);
-    let proof = Some(Proof { challenge: 6, terms: Some(b"terms"), mac: [9; 32] });
+    let proof = Some(Proof { challenge: 6, grant: Some(b"terms"), mac: [9; 32] });
     now.insert("opening", hex(&frame(&Opening { proof, hello: b"hello" })));
     assert!(decode(&frame(&hello())[HEADER_BYTES..]) == Ok(hello()));
     for (name, request) in requests() {

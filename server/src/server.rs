@@ -57,7 +57,7 @@ impl Server {
             clients: credentials.clients.clone(),
             shared_memory: true,
             socket_dir: config.socket_dir.clone(),
-            lobby_seats: budget.handshakes,
+            max_handshakes: budget.handshakes,
         })
         .await?;
         let admin_port = Port::bind(config.admin)?;

@@ -29,7 +29,7 @@ impl Activity {
     }
 
     /// Runs a wait of this side's own, which is no silence of the peer's.
-    pub async fn excuse<T>(&self, wait: impl Future<Output = T>) -> T {
+    pub async fn exempt<T>(&self, wait: impl Future<Output = T>) -> T {
         let noting = async {
             loop {
                 tokio::time::sleep(MIN_TIMEOUT / 2).await;
@@ -76,7 +76,7 @@ mod tests {
             tokio::time::sleep(100 * MIN_TIMEOUT).await;
             Ok::<_, Error>(())
         };
-        assert!(activity.watch(MIN_TIMEOUT, activity.excuse(wait)).await.is_ok());
+        assert!(activity.watch(MIN_TIMEOUT, activity.exempt(wait)).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]

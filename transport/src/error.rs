@@ -31,7 +31,7 @@ impl Error {
     }
 
     /// Whether every later attempt, at any node of a cluster, would end the same way.
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_permanent(&self) -> bool {
         match self {
             Self::Refused(refusal) => !matches!(refusal, Refusal::Busy(_) | Refusal::NotMember(_)),
             other => matches!(other, Self::Unusable(_)),

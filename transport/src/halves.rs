@@ -1,112 +1,101 @@
-//! The two directions of a stream, as vectored reads and writes. This is all that differs between
-//! transports once a stream is open.
+//! A stream whose two directions are in use at once.
 
-use std::future::poll_fn;
-use std::io;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Poll, ready};
-use tensortier_platform::{Piece, Socket, Span, SpanMut};
+use crate::rdma::Channel;
+use crate::{Activity, Error, Receiver, Sender, Stage, TRAILER_BYTES, trailer};
+use bincode::Encode;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+use tensortier_common::chunks;
+use tensortier_common::wire::{Route, WireError};
+use tensortier_platform::{Segment, SegmentMut};
+use tokio::sync::Mutex;
 
-#[derive(Debug)]
-pub enum WriteHalf {
-    Socket(Arc<Socket>),
-    Quic(quinn::SendStream),
+const HEARTBEATS_PER_TIMEOUT: u32 = 4;
+
+pub struct StreamHalves<'a, 'stream> {
+    pub receiver: &'a mut Receiver,
+    pub sender: &'a Mutex<&'stream mut Sender>,
+    pub activity: &'a Activity,
+    pub chunk_bytes: NonZeroUsize,
+    pub stage: Stage<'a>,
 }
 
-#[derive(Debug)]
-pub enum ReadHalf {
-    Socket(Arc<Socket>),
-    Quic(quinn::RecvStream),
-}
+impl<'stream> StreamHalves<'_, 'stream> {
+    pub fn with_stage<'s>(&'s mut self, stage: Stage<'s>) -> StreamHalves<'s, 'stream> {
+        StreamHalves { receiver: self.receiver, stage, ..*self }
+    }
 
-impl WriteHalf {
-    /// Sends a prefix of the spans and returns its length. If dropped, it has sent nothing.
-    pub async fn write(&mut self, spans: &[Span<'_>]) -> io::Result<usize> {
-        match self {
-            Self::Socket(socket) => socket.write(spans).await,
-            Self::Quic(stream) => {
-                poll_fn(|cx| {
-                    poll_each(spans.iter().copied(), |span| {
-                        span.with_slice(|bytes| Pin::new(&mut *stream).poll_write(cx, bytes))
-                            .map_err(Into::into)
-                    })
-                })
-                .await
-            }
+    pub async fn send(&mut self, message: &impl Encode) -> Result<(), Error> {
+        self.sender.lock().await.send(message).await
+    }
+
+    pub async fn send_inline(&mut self, segments: &[Segment<'_>]) -> Result<(), Error> {
+        self.stage.send(*self.sender.lock().await, segments, None, self.chunk_bytes).await
+    }
+
+    pub async fn receive_inline(
+        &mut self,
+        segments: &mut [SegmentMut<'_>],
+        lens: &[usize],
+    ) -> Result<Vec<u32>, Error> {
+        self.stage.receive(self.receiver, segments, lens, self.chunk_bytes).await
+    }
+
+    /// On the side that accepted the stream: sends what is queued, then the spans.
+    pub async fn push(
+        &mut self,
+        route: Route,
+        rdma: &mut Channel,
+        spans: &[Segment<'_>],
+    ) -> Result<(), Error> {
+        if route != Route::Rdma {
+            return self.send_inline(spans).await;
+        }
+        self.sender.lock().await.flush().await?;
+        Box::pin(rdma.push(spans, self)).await
+    }
+
+    /// On that side too: fills the spans. `lens` cuts them into the values whose checksums it returns.
+    pub async fn pull(
+        &mut self,
+        route: Route,
+        rdma: &mut Channel,
+        spans: &mut [SegmentMut<'_>],
+        lens: &[usize],
+    ) -> Result<Vec<u32>, Error> {
+        match route {
+            Route::Rdma => Box::pin(rdma.pull(spans, lens, self)).await,
+            _ => self.receive_inline(spans, lens).await,
+        }
+    }
+
+    /// Receives a message and its [`trailer`]. The buffer grows with the bytes, not with the claimed
+    /// length.
+    pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        let trailer_bytes = if len == 0 { 0 } else { TRAILER_BYTES };
+        for step in chunks(len + trailer_bytes, self.chunk_bytes) {
+            bytes.resize(step.end, 0);
+            let spans = vec![(&mut bytes[step]).into()];
+            self.receiver.receive_payload(spans, &[], self.chunk_bytes).await?;
+        }
+        if bytes.split_off(len) == trailer(&bytes) {
+            Ok(bytes)
+        } else {
+            Err(WireError::Damaged.into())
         }
     }
 }
 
-impl ReadHalf {
-    /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// `owed` says that enough is coming to fill them all. If dropped, it has read nothing.
-    pub async fn read(&mut self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
-        match self {
-            Self::Socket(socket) => socket.read(spans, owed).await,
-            Self::Quic(stream) => {
-                poll_fn(|cx| {
-                    poll_each(spans.iter_mut().map(SpanMut::reborrow), |mut span| {
-                        span.with_buffer(|buffer| {
-                            ready!(stream.poll_read_buf(cx, buffer))?;
-                            Poll::Ready(Ok(buffer.filled().len()))
-                        })
-                    })
-                })
-                .await
-            }
-        }
-    }
-}
-
-/// Makes a vectored call out of single ones. An error after some bytes shows at the next call.
-fn poll_each<P: Piece>(
-    spans: impl Iterator<Item = P>,
-    mut poll: impl FnMut(P) -> Poll<io::Result<usize>>,
-) -> Poll<io::Result<usize>> {
-    let mut total = 0;
-    for span in spans {
-        let len = span.len();
-        match poll(span) {
-            Poll::Ready(Ok(moved)) if moved == len => total += moved,
-            Poll::Ready(Ok(moved)) => return Poll::Ready(Ok(total + moved)),
-            stopped if total == 0 => return stopped,
-            _ => break,
-        }
-    }
-    Poll::Ready(Ok(total))
-}
-
-/// Sends small frames at once, and notices within a minute that the peer's host is gone.
-pub fn tune_tcp(socket: Socket) -> io::Result<Socket> {
-    let ten_seconds = std::time::Duration::from_secs(10);
-    let probes = socket2::TcpKeepalive::new()
-        .with_time(3 * ten_seconds)
-        .with_interval(ten_seconds)
-        .with_retries(3);
-    socket.options().set_tcp_nodelay(true)?;
-    socket.options().set_tcp_keepalive(&probes)?;
-    let ip = |address: io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip());
-    let near = ip(socket.options().local_addr());
-    let far = ip(socket.options().peer_addr());
-    if near == far || far.is_some_and(|far| far.to_canonical().is_loopback()) {
-        // Within a host nothing is congested, and BBR's pacing would halve the rate.
-        let _ = socket.options().set_tcp_congestion(b"reno");
-    }
-    Ok(socket)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_connection_within_the_host_is_not_paced() {
-        let listener = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
-        let dialled = Socket::connect(&listener.local_addr().unwrap().into()).await.unwrap();
-        for socket in [dialled, Socket::adopt(listener.accept().unwrap().0.into()).unwrap()] {
-            let name = tune_tcp(socket).unwrap().options().tcp_congestion().unwrap();
-            assert!(name.starts_with(b"reno"), "{name:?}");
+/// Keeps a peer that bears `timeout` of silence from taking a busy side for a dead one.
+pub async fn heartbeat(sender: &Mutex<&mut Sender>, timeout: Duration) -> Error {
+    loop {
+        tokio::time::sleep(timeout / HEARTBEATS_PER_TIMEOUT).await;
+        // Whoever has the sender is sending, which breaks the silence too.
+        if let Ok(mut sender) = sender.try_lock()
+            && let Err(error) = sender.heartbeat().await
+        {
+            return error;
         }
     }
 }

@@ -77,7 +77,7 @@ impl Greeted {
         let challenge = random_id();
         let transcript = Transcript { session_key, greeting: &self.frame, challenge, hello };
         let mac = transcript.proof(token, OF_DIALLER);
-        let proof = Some(Proof { challenge, terms: token.terms(), mac });
+        let proof = Some(Proof { challenge, grant: token.terms(), mac });
         sender.send(&Opening { proof, hello }).await?;
         match receiver.reply().await? {
             Reply::Proof(mac) if transcript.is_proved(token, OF_LISTENER, &mac) => {
@@ -90,7 +90,7 @@ impl Greeted {
 
 impl Stream {
     /// On the listening side: tells the other why its stream ends, if it could not know.
-    pub async fn say_why(&mut self, error: &Error) {
+    pub async fn send_refusal(&mut self, error: &Error) {
         let refusal = match error {
             Error::Refused(refusal) => refusal.clone(),
             Error::Wire(error) => Refusal::Invalid(error.to_string()),
@@ -121,10 +121,10 @@ pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
     let frame = stream.receiver.frame().await?;
     let Opening { proof, hello } = wire::decode(&frame)?;
     let Some(token) = token else { return Ok((wire::decode(hello)?, Rights::All)) };
-    let Proof { challenge, terms, mac } = proof.ok_or(Refusal::Token)?;
+    let Proof { challenge, grant, mac } = proof.ok_or(Refusal::Token)?;
     let greeting = &wire::to_bytes(&greeting);
     let transcript = Transcript { session_key: &stream.session_key, greeting, challenge, hello };
-    let token = token.with_terms(terms);
+    let token = token.with_terms(grant);
     let rights = transcript.is_proved(&token, OF_DIALLER, &mac).then(|| token.rights());
     let rights = rights.flatten().ok_or(Refusal::Token)?;
     stream.sender.queue(&Reply::Proof(transcript.proof(&token, OF_LISTENER)));
@@ -148,7 +148,7 @@ mod tests {
             clients: None,
             shared_memory: false,
             socket_dir: None,
-            lobby_seats: 8,
+            max_handshakes: 8,
         };
         Listener::bind(options).await.unwrap()
     }

@@ -1,6 +1,6 @@
 //! The dialling side's way to one node or agent, on which it opens streams.
 
-use crate::dial::{Path, Reached};
+use crate::connect::{Path, Reached};
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
 use crate::rdma::RdmaPeer;
@@ -78,7 +78,7 @@ impl<I: Introduction> Link<I> {
                 Err(error) => Err(error),
             };
             match attempt {
-                Err(error) if !error.is_lasting() && !greetings.is_empty() => {}
+                Err(error) if !error.is_permanent() && !greetings.is_empty() => {}
                 outcome => return outcome,
             }
         }

@@ -1,6 +1,6 @@
 //! The node's side: streams from TCP, QUIC and the Unix socket, as one sequence.
 
-use crate::halves::tune_tcp;
+use crate::io::tune_tcp;
 use crate::unix::SocketFile;
 use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport, quic};
 use std::io;
@@ -35,7 +35,7 @@ pub struct ListenOptions {
     /// By default a directory that only this user can enter.
     pub socket_dir: Option<PathBuf>,
     /// Streams that may be in their handshake.
-    pub lobby_seats: usize,
+    pub max_handshakes: usize,
 }
 
 #[derive(Debug)]
@@ -45,7 +45,7 @@ pub struct Accepted {
     /// `None` on the Unix socket.
     pub addresses: Option<Connection>,
     /// To be held until the stream has been let in.
-    pub seat: HandshakePermit,
+    pub permit: HandshakePermit,
     /// To be kept as long as the stream.
     pub connection: InUse,
 }
@@ -63,7 +63,7 @@ pub struct Listener {
     quic_streams: mpsc::Receiver<Accepted>,
     unix: Option<SocketFile>,
     greeting: Greeting,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
 }
 
 fn explain(error: io::Error, what: impl std::fmt::Display) -> io::Error {
@@ -118,15 +118,15 @@ impl Listener {
         };
         let socket_dir = unix.as_ref().map(|file| file.dir.to_string_lossy().into_owned());
         let (streams, quic_streams) = mpsc::channel(1);
-        let lobby = HandshakeLimiter::new(options.lobby_seats);
-        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, lobby.clone()));
+        let limiter = HandshakeLimiter::new(options.max_handshakes);
+        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, limiter.clone()));
         Ok(Self {
             tcp,
             quic,
             quic_streams,
             unix,
             greeting: Greeting { incarnation, socket_dir, tls, challenge: None },
-            lobby,
+            limiter,
         })
     }
 
@@ -150,16 +150,22 @@ impl Listener {
         };
         let (socket, transport, addresses) = tokio::select! {
             Some(accepted) = self.quic_streams.recv() => return Ok(accepted),
-            accepted = self.lobby.when_clear(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
-            accepted = self.lobby.when_clear(self.tcp.accept()) => {
+            accepted = self.limiter.throttle(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
+            accepted = self.limiter.throttle(self.tcp.accept()) => {
                 let (socket, peer) = accepted?;
                 let addresses = Connection { protocol: Protocol::Tcp, own: socket.local_addr()?, peer };
                 (tune_tcp(Socket::adopt(socket.into_std()?.into())?)?, Transport::Tcp, Some(addresses))
             }
         };
-        let seat = self.lobby.enter();
+        let permit = self.limiter.acquire();
         let connection = InUse { _user: None };
-        Ok(Accepted { stream: Stream::over_socket(socket), transport, addresses, seat, connection })
+        Ok(Accepted {
+            stream: Stream::over_socket(socket),
+            transport,
+            addresses,
+            permit,
+            connection,
+        })
     }
 
     /// Tells QUIC clients, which would otherwise learn of it only by a timeout.
@@ -173,7 +179,7 @@ async fn accept_connections(
     endpoint: quinn::Endpoint,
     own: SocketAddr,
     streams: mpsc::Sender<Accepted>,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
 ) {
     let unused = HandshakeLimiter::new(MAX_PENDING_HANDSHAKES);
     loop {
@@ -182,7 +188,13 @@ async fn accept_connections(
             () = streams.closed() => None,
         };
         let Some(incoming) = incoming else { return };
-        tokio::spawn(accept_streams(incoming, own, streams.clone(), lobby.clone(), unused.clone()));
+        tokio::spawn(accept_streams(
+            incoming,
+            own,
+            streams.clone(),
+            limiter.clone(),
+            unused.clone(),
+        ));
     }
 }
 
@@ -191,15 +203,15 @@ async fn accept_streams(
     incoming: quinn::Incoming,
     own: SocketAddr,
     streams: mpsc::Sender<Accepted>,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
     unused: HandshakeLimiter,
 ) -> Option<()> {
-    let connection = unused.enter().hold(incoming.into_future()).await?.ok()?;
+    let connection = unused.acquire().run(incoming.into_future()).await?.ok()?;
     let users = watch::Sender::new(());
     loop {
         let turned_away = async {
             users.closed().await;
-            unused.enter().hold(std::future::pending::<()>()).await
+            unused.acquire().run(std::future::pending::<()>()).await
         };
         let halves = tokio::select! {
             halves = connection.accept_bi() => halves.ok()?,
@@ -213,7 +225,7 @@ async fn accept_streams(
                 own,
                 peer: connection.remote_address(),
             }),
-            seat: lobby.enter(),
+            permit: limiter.acquire(),
             connection: InUse { _user: Some(users.subscribe()) },
         };
         streams.send(accepted).await.ok()?;

@@ -2,7 +2,7 @@
 //! while the device copies the other.
 
 use crate::checksums::Checksums;
-use crate::staging::Slot;
+use crate::staging::StagingBuffer;
 use crate::{Error, Receiver, Sender};
 use std::num::NonZeroUsize;
 use tensortier_platform::cuda::{self, Copying};
@@ -16,7 +16,7 @@ const HEAP_BYTES: usize = 64 << 10;
 pub struct Stage<'a>(Option<&'a mut BlockMut>);
 
 impl<'a> Stage<'a> {
-    pub fn on(slot: &'a mut Option<Slot<'_>>) -> Self {
+    pub fn on(slot: &'a mut Option<StagingBuffer<'_>>) -> Self {
         Self(slot.as_mut().map(|slot| &mut slot.block))
     }
 

@@ -16,7 +16,7 @@ pub const SLOTS: usize = 16;
 pub const SLOT_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
-pub struct Ring {
+pub struct StagingRing {
     /// Its blocks all have one size, so each is contiguous.
     pool: Arc<Pool>,
     slot_bytes: usize,
@@ -25,15 +25,15 @@ pub struct Ring {
 
 /// The slots that transfers with one peer may hold, so that a frozen peer stalls no other.
 #[derive(Debug)]
-pub struct Share(Semaphore);
+pub struct StagingQuota(Semaphore);
 
-impl Default for Share {
+impl Default for StagingQuota {
     fn default() -> Self {
         Self(Semaphore::new(SLOTS / 2))
     }
 }
 
-impl Ring {
+impl StagingRing {
     pub fn new(slots: usize, slot_bytes: usize) -> io::Result<Self> {
         assert!((slot_bytes as u64).is_multiple_of(PAGE_BYTES));
         let pool = Pool::on_arena(Arena::new(slots * slot_bytes)?);
@@ -51,7 +51,11 @@ impl Ring {
     }
 
     /// Whoever holds a slot must not wait for another, or two holders could wait for each other.
-    pub async fn take<'r>(&'r self, share: &'r Share, limit: Duration) -> Result<Slot<'r>, Error> {
+    pub async fn take<'r>(
+        &'r self,
+        share: &'r StagingQuota,
+        limit: Duration,
+    ) -> Result<StagingBuffer<'r>, Error> {
         let both = async { [share.0.acquire().await, self.turns.acquire().await] };
         match tokio::time::timeout(limit, both).await {
             Ok(permits) => Ok(self.slot(permits.map(|permit| permit.expect("never closed")))),
@@ -61,26 +65,26 @@ impl Ring {
         }
     }
 
-    pub fn try_take<'r>(&'r self, share: &'r Share) -> Option<Slot<'r>> {
+    pub fn try_take<'r>(&'r self, share: &'r StagingQuota) -> Option<StagingBuffer<'r>> {
         Some(self.slot([share.0.try_acquire().ok()?, self.turns.try_acquire().ok()?]))
     }
 
-    fn slot<'r>(&'r self, permits: [SemaphorePermit<'r>; 2]) -> Slot<'r> {
+    fn slot<'r>(&'r self, permits: [SemaphorePermit<'r>; 2]) -> StagingBuffer<'r> {
         let block = self.pool.allocate(self.slot_bytes as u64).expect("a permit stands for a slot");
-        Slot { block, used: 0, _permits: permits }
+        StagingBuffer { block, used: 0, _permits: permits }
     }
 }
 
 /// It is reused once dropped, so drop it only when nothing can touch it any more.
 #[derive(Debug)]
-pub struct Slot<'r> {
+pub struct StagingBuffer<'r> {
     /// Declared first, so that it is free by the time that the permits are.
     pub(crate) block: BlockMut,
     used: usize,
     _permits: [SemaphorePermit<'r>; 2],
 }
 
-impl Slot<'_> {
+impl StagingBuffer<'_> {
     /// Room for as much of `len` bytes as fits, or `None` if nothing does.
     pub fn place(&mut self, len: usize, starts_value: bool) -> Option<Range<usize>> {
         let start = if starts_value { self.footprint() } else { self.used };
@@ -114,17 +118,17 @@ impl Slot<'_> {
 mod tests {
     use super::*;
 
-    fn address(slot: &Slot<'_>) -> u64 {
+    fn address(slot: &StagingBuffer<'_>) -> u64 {
         slot.segment(&(0..1)).address()
     }
 
     #[test]
     fn values_are_packed_at_256_bytes_and_cut_at_the_end() {
-        let ring = Ring::new(1, 4096).unwrap();
-        let share = Share::default();
+        let ring = StagingRing::new(1, 4096).unwrap();
+        let share = StagingQuota::default();
         let mut slot = ring.try_take(&share).unwrap();
 
-        let place = |slot: &mut Slot<'_>, len, starts_value| {
+        let place = |slot: &mut StagingBuffer<'_>, len, starts_value| {
             slot.place(len, starts_value).map(|place| (place.start, place.len()))
         };
         let placed = [100, 200, 300].map(|len| place(&mut slot, len, true).unwrap());
@@ -136,9 +140,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_slot_is_reused_only_once_dropped_and_waiting_has_a_deadline() {
-        let ring = Ring::new(SLOTS / 2 + 1, 4096).unwrap();
-        let frozen = Share::default();
-        let other = Share::default();
+        let ring = StagingRing::new(SLOTS / 2 + 1, 4096).unwrap();
+        let frozen = StagingQuota::default();
+        let other = StagingQuota::default();
         let second = Duration::from_secs(1);
         let mut held: Vec<_> = std::iter::from_fn(|| ring.try_take(&frozen)).collect();
         assert_eq!(held.len(), SLOTS / 2);

@@ -2,7 +2,7 @@
 
 use crate::checksums::Checksums;
 use crate::dma::HalfClose;
-use crate::halves::{ReadHalf, WriteHalf};
+use crate::io::{ReadHalf, WriteHalf};
 use crate::rdma::Channel;
 use crate::{Activity, Error};
 use bincode::Encode;
@@ -252,7 +252,7 @@ impl Receiver {
     }
 
     /// The first frame that `pick` takes. The requests that came before it keep their turn.
-    pub async fn interjection<T>(
+    pub async fn next_matching<T>(
         &mut self,
         pick: impl Fn(Request<'_>) -> Option<T>,
     ) -> Result<T, Error> {

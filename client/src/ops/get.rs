@@ -30,7 +30,7 @@ impl<'b> Target<'_, 'b> {
 pub enum Got<M> {
     InBuffer,
     Allocated(M, Layout),
-    Lent(ViewHandle, Layout),
+    InPlace(ViewHandle, Layout),
 }
 
 pub struct Get<'a, 'b, A> {
@@ -54,7 +54,7 @@ impl<A: Allocator> Get<'_, '_, A> {
     fn check(&self, index: u32, found: &Found, route: Route) -> Result<(), Error> {
         let may_lend = self.wants_views && route == Route::Mapped && found.len > 0;
         let fits = self.size(index as usize).is_none_or(|len| len == found.len);
-        if fits && (may_lend || found.loan.is_none()) {
+        if fits && (may_lend || found.view_id.is_none()) {
             Ok(())
         } else {
             Err(Error::unexpected("the value that was asked for"))
@@ -100,7 +100,7 @@ impl<A: Allocator> Get<'_, '_, A> {
         let Some(fence) = (!copied.is_empty()).then(|| self.allocator.fence()).flatten() else {
             return Ok(());
         };
-        activity.excuse(fence.passed()).await.map_err(|error| {
+        activity.exempt(fence.passed()).await.map_err(|error| {
             copied.iter().for_each(|(index, _)| self.on_gpu.withdraw(*index, &error));
             Failures::default().into()
         })
@@ -128,28 +128,28 @@ impl<A: Allocator> Get<'_, '_, A> {
         to: &mut [SegmentMut<'_>],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Received, Error> {
-        let copied = hits.iter().filter(|(_, found)| found.loan.is_none());
+        let copied = hits.iter().filter(|(_, found)| found.view_id.is_none());
         let lens: Vec<usize> = copied.map(|(_, found)| found.len as usize).collect();
-        let chunk_bytes = exchange.ends.chunk_bytes;
+        let chunk_bytes = exchange.halves.chunk_bytes;
         let total = hits.iter().fold(0, |total: u64, (_, found)| total.saturating_add(found.len));
         let route = exchange.route.for_window(total);
-        let ends = &mut exchange.ends;
+        let halves = &mut exchange.halves;
         if route != Route::Mapped || hits.is_empty() {
             let summed = if self.verify { &lens[..] } else { &[] };
             let checksums = match route {
-                Route::Rdma => exchange.rdma.offer_target(to, &lens, self.verify, ends).await?,
-                _ => ends.receive_inline(to, summed).await?.into_iter().map(Some).collect(),
+                Route::Rdma => exchange.rdma.offer_target(to, &lens, self.verify, halves).await?,
+                _ => halves.receive_inline(to, summed).await?.into_iter().map(Some).collect(),
             };
             return Ok(Received { checksums, views: Vec::new() });
         }
         let Placed { of_copies, extents, on_gpu } =
-            split_off_loans(hits, mapped::receive_extents(exchange.ends.receiver, total).await?)?;
+            split_off_loans(hits, mapped::receive_extents(exchange.halves.receiver, total).await?)?;
         let arena = exchange.arena();
         let views = extents.into_iter().map(|it| arena.view(it)).collect::<Result<_, _>>()?;
         let pages = arena.claim(&of_copies, exchange.tier, Access::Read)?;
         let from = pages.segments();
         let transfer = Transfer { from, to, lens: &lens, chunk_bytes, checksum: self.verify };
-        let checksums = transfer.run(exchange.ends.activity).await?;
+        let checksums = transfer.run(exchange.halves.activity).await?;
         drop(pages);
         exchange.acknowledge(Vec::new()).await?;
         let checksums = checksums
@@ -177,18 +177,19 @@ fn split_off_loans(hits: &[(u32, &Found)], extents: Vec<Extent>) -> Result<Place
     let mut on_gpu = Vec::with_capacity(hits.len());
     for (_, found) in hits {
         let mut left = found.len;
-        if found.loan.is_none() {
+        if found.view_id.is_none() {
             on_gpu.push(left > 0 && extents.peek().is_some_and(|it| it.offset >= GPU_OFFSET));
         }
         while left > 0 {
-            let fitting =
-                |extent: &Extent| extent.len == left || (extent.len < left && found.loan.is_none());
+            let fitting = |extent: &Extent| {
+                extent.len == left || (extent.len < left && found.view_id.is_none())
+            };
             let extent = extents
                 .next()
                 .filter(fitting)
                 .ok_or_else(|| Error::unexpected("the extents of each value"))?;
             left -= extent.len;
-            if found.loan.is_some() { &mut lent } else { &mut copied }.push(extent);
+            if found.view_id.is_some() { &mut lent } else { &mut copied }.push(extent);
         }
     }
     Ok(Placed { of_copies: copied, extents: lent, on_gpu })
@@ -220,7 +221,7 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<Self::Output>, Fault> {
-        let Reply::Values(values) = exchange.ends.receiver.reply().await? else {
+        let Reply::Values(values) = exchange.halves.receiver.reply().await? else {
             return Err(Error::unexpected("values").into());
         };
         let values = check_count(values, waiting)?;
@@ -231,10 +232,10 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
             .collect();
         hits.iter().try_for_each(|(index, found)| self.check(*index, found, exchange.route))?;
         let copied: Vec<_> =
-            hits.iter().copied().filter(|(_, found)| found.loan.is_none()).collect();
+            hits.iter().copied().filter(|(_, found)| found.view_id.is_none()).collect();
         let mut memory = self.allocate(&copied)?;
         if self.allocator.device().is_some() {
-            Box::pin(self.await_allocation(&copied, exchange.ends.activity)).await?;
+            Box::pin(self.await_allocation(&copied, exchange.halves.activity)).await?;
         }
         let received = match &self.buffers {
             Some(buffers) => {
@@ -256,7 +257,7 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         let mut checksums = received.checksums.into_iter();
         let mut views = received.views.into_iter();
         let mut finish = |found: Found| {
-            let Some(id) = found.loan else {
+            let Some(id) = found.view_id else {
                 let got = memory
                     .next()
                     .map_or(Got::InBuffer, |memory| Got::Allocated(memory, found.layout));
@@ -267,10 +268,10 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
                     .then_some(got);
             };
             let _arena = exchange.arena().clone();
-            let pages = Some(views.next().expect("one for each loan"));
+            let pages = Some(views.next().expect("one for each view_id"));
             let intact = lent_checksums.next().is_none_or(|sum| sum == found.checksum);
             let returns = Some(exchange.connection.returns.clone());
-            intact.then_some(Got::Lent(
+            intact.then_some(Got::InPlace(
                 ViewHandle { id, pages, _arena, returns, process: Process::current() },
                 found.layout,
             ))

@@ -30,7 +30,7 @@ impl Operation for KeyRequest<'_> {
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         let keys = request.pick(|index| self.keys()[index]);
         let request = match *self {
-            Self::Edit(_, edit) => Request::Edit { stamp: request.stamp, edit, keys },
+            Self::Edit(_, edit) => Request::Edit { request_id: request.request_id, edit, keys },
             Self::Exists(_) => Request::Exists { leading: false, keys },
             Self::Prefix(_) => Request::Exists { leading: true, keys },
             Self::Scrub(_) => Request::Scrub { keys },
@@ -43,7 +43,7 @@ impl Operation for KeyRequest<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<()>, Fault> {
-        statuses(exchange.ends.receiver.reply().await?, waiting)
+        statuses(exchange.halves.receiver.reply().await?, waiting)
     }
 }
 
@@ -65,7 +65,7 @@ impl Operation for StatKeys<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<Stat>, Fault> {
-        let Reply::Stats(stats) = exchange.ends.receiver.reply().await? else {
+        let Reply::Stats(stats) = exchange.halves.receiver.reply().await? else {
             return Err(Error::unexpected("stats").into());
         };
         Ok(check_count(stats, waiting)?)
@@ -89,7 +89,9 @@ impl Operation for Single<'_> {
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         match self.0 {
             Request::Clear { delete, ticket, .. } => {
-                sender.send(&Request::Clear { stamp: request.stamp, delete, ticket }).await
+                sender
+                    .send(&Request::Clear { request_id: request.request_id, delete, ticket })
+                    .await
             }
             _ => sender.send(&self.0).await,
         }
@@ -100,7 +102,7 @@ impl Operation for Single<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<Reply>, Fault> {
-        let reply = exchange.ends.receiver.reply().await?;
+        let reply = exchange.halves.receiver.reply().await?;
         match (&self.0, &reply) {
             (Request::List { .. }, Reply::Keys(_))
             | (Request::NodeStats, Reply::NodeStats(_))

@@ -38,7 +38,7 @@ impl From<transport::Error> for Fault {
 pub struct Outgoing<'a> {
     /// Of the request's keys in the batch.
     pub indices: &'a [u32],
-    pub stamp: RequestId,
+    pub request_id: RequestId,
     pub route: Route,
     pub chunk_bytes: NonZeroUsize,
     pub stage: Stage<'a>,
@@ -54,7 +54,7 @@ impl Outgoing<'_> {
 
 /// A stream, as the reader of answers has it.
 pub struct Exchange<'a, 'stream> {
-    pub ends: StreamHalves<'a, 'stream>,
+    pub halves: StreamHalves<'a, 'stream>,
     pub rdma: &'a mut Channel,
     pub connection: &'a Connection,
     pub tier: Option<&'a Allocation>,
@@ -68,7 +68,7 @@ impl<'a> Exchange<'a, '_> {
 
     /// Tells the node that this side has finished with the window.
     async fn acknowledge(&mut self, checksums: Vec<Option<u32>>) -> Result<(), transport::Error> {
-        self.ends.send(&Request::Copied { checksums }).await
+        self.halves.send(&Request::Copied { checksums }).await
     }
 }
 

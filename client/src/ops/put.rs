@@ -9,8 +9,8 @@ use tensortier_transport::{Error, Sender, Transfer, mapped};
 pub struct Put<'a, 'b> {
     pub keys: &'a [&'a [u8]],
     pub values: &'a [Value<'b>],
-    pub terms: WriteOptions,
-    pub asks_bucket: bool,
+    pub options: WriteOptions,
+    pub check_object_tier: bool,
     pub on_gpu: DeviceKeys,
 }
 
@@ -39,21 +39,21 @@ impl<'b> Put<'_, 'b> {
         let from = self.spans(indices);
         if exchange.route == Route::Rdma {
             let checksums =
-                exchange.rdma.offer_source(&from, &lens, true, &mut exchange.ends).await?;
+                exchange.rdma.offer_source(&from, &lens, true, &mut exchange.halves).await?;
             return exchange.acknowledge(checksums).await;
         }
         let extents =
-            mapped::receive_extents(exchange.ends.receiver, lens.iter().sum::<usize>() as u64)
+            mapped::receive_extents(exchange.halves.receiver, lens.iter().sum::<usize>() as u64)
                 .await?;
         let mut pages = exchange.arena().claim(&extents, exchange.tier, Access::Write)?;
         let transfer = Transfer {
             from: &from,
             to: &mut pages.segments_mut(),
             lens: &lens,
-            chunk_bytes: exchange.ends.chunk_bytes,
+            chunk_bytes: exchange.halves.chunk_bytes,
             checksum: true,
         };
-        let checksums = transfer.run(exchange.ends.activity).await?;
+        let checksums = transfer.run(exchange.halves.activity).await?;
         drop(pages);
         exchange.acknowledge(checksums.into_iter().map(Some).collect()).await
     }
@@ -88,11 +88,11 @@ impl Operation for Put<'_, '_> {
         });
         let lens: Vec<_> = items.iter().map(|item| item.len as usize).collect();
         sender.queue(&Request::Put {
-            stamp: request.stamp,
+            request_id: request.request_id,
             route: request.route,
-            terms: self.terms,
+            options: self.options,
             items,
-            asks_bucket: self.asks_bucket,
+            check_object_tier: self.check_object_tier,
         });
         match request.route {
             Route::Inline => {
@@ -109,7 +109,7 @@ impl Operation for Put<'_, '_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<()>, Fault> {
-        match exchange.ends.receiver.reply().await? {
+        match exchange.halves.receiver.reply().await? {
             Reply::Granted(granted) if exchange.route != Route::Inline => {
                 let granted = check_count(granted, waiting)?.into_iter().zip(waiting);
                 let indices: Vec<_> =
@@ -117,7 +117,7 @@ impl Operation for Put<'_, '_> {
                 self.fill(&indices, exchange)
                     .await
                     .inspect_err(|error| self.blame(&indices, error))?;
-                statuses(exchange.ends.receiver.reply().await?, waiting)
+                statuses(exchange.halves.receiver.reply().await?, waiting)
             }
             reply => statuses(reply, waiting),
         }

@@ -224,7 +224,7 @@ async fn a_limited_token_gets_no_shared_memory_and_cannot_speak_as_a_peer() {
         let error = stream.receiver.reply().await.unwrap_err().to_string();
         assert!(error.contains("a limited token cannot"), "{error}");
     }
-    let error = Link::connect(&dial, &Hello { control: true, ..hello }).await.unwrap_err();
+    let error = Link::connect(&dial, &Hello { management: true, ..hello }).await.unwrap_err();
     assert!(error.to_string().contains("a limited token cannot"), "{error}");
 }
 

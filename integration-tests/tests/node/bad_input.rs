@@ -30,7 +30,7 @@ pub fn hello(kind: NamespaceKind) -> Hello {
         cluster: None,
         node: None,
         session: None,
-        control: false,
+        management: false,
         capabilities: Default::default(),
         store: None,
     }
@@ -63,11 +63,11 @@ fn framed(body: &[u8]) -> Vec<u8> {
 fn put_of(key: &[u8], len: u64) -> Request<'_> {
     let items = vec![PutItem { key, len, layout: Layout::default(), placement: Placement::Host }];
     Request::Put {
-        stamp: RequestId::default(),
+        request_id: RequestId::default(),
         route: Route::Inline,
-        terms: Default::default(),
+        options: Default::default(),
         items,
-        asks_bucket: false,
+        check_object_tier: false,
     }
 }
 
@@ -124,9 +124,9 @@ async fn mangled_frames_never_stop_the_node(transport: Transport) {
     let samples = [
         put_of(b"k", 3),
         Request::Get { route: Route::Mapped, view: true, items },
-        Request::Edit { stamp: RequestId::default(), edit, keys: vec![b"k"] },
+        Request::Edit { request_id: RequestId::default(), edit, keys: vec![b"k"] },
         Request::List { prefix: b"k", cursor: u64::MAX },
-        Request::Release { loans: vec![1, u64::MAX] },
+        Request::Release { view_ids: vec![1, u64::MAX] },
     ];
     let mut rng = fastrand::Rng::with_seed(3);
     for sample in samples.iter().cycle().take(300) {

@@ -53,12 +53,12 @@ impl Port {
             credentials.identity.as_ref().map(|own| own.for_https(credentials.clients.as_ref()));
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
         loop {
-            match limiter.when_clear(self.0.accept()).await {
+            match limiter.throttle(self.0.accept()).await {
                 Ok((stream, peer)) => {
                     let Ok(own) = stream.local_addr() else { continue };
                     let origin = Origin(Connection { protocol: Protocol::Tcp, own, peer });
                     let connection = serve_connection(stream, origin, tls.clone(), router.clone());
-                    tokio::spawn(limiter.enter().hold(connection));
+                    tokio::spawn(limiter.acquire().run(connection));
                     // Let the new task run, or a flood of connections could close it before it has
                     // started.
                     tokio::task::yield_now().await;

@@ -70,7 +70,7 @@ pub fn open(
         cluster: None,
         node: None,
         session: None,
-        control: true,
+        management: true,
         capabilities: Capabilities::OWN,
         store: None,
     };

@@ -61,7 +61,7 @@ impl Access {
         let (Rights::Limited(grant), Some(token)) = (rights, &self.token) else { return Ok(()) };
         let namespace = &hello.namespace;
         check(rights, Action::Read { namespace })?;
-        if hello.control {
+        if hello.management {
             check(rights, Action::Operate("operate the cluster"))?;
         }
         hello.create &= check(rights, Action::Write { namespace }).is_ok();

@@ -1,6 +1,6 @@
 //! What a stream does differently in a cluster.
 
-use super::conversation::RequestHandler;
+use super::handler::RequestHandler;
 use super::put::Writer;
 use crate::cluster::Cluster;
 use std::sync::Arc;
@@ -146,10 +146,11 @@ impl<'a> RequestHandler<'a, '_> {
     pub async fn replicate(
         &mut self,
         cluster: &Arc<Cluster>,
-        stamp: &RequestId,
+        request_id: &RequestId,
         writes: Vec<(&[u8], Change)>,
     ) -> Result<Vec<Status>, Error> {
-        let origin = stamp.origin.as_ref().filter(|origin| origin.indices.len() >= writes.len());
+        let origin =
+            request_id.origin.as_ref().filter(|origin| origin.indices.len() >= writes.len());
         let origin = origin.ok_or_else(|| Error::unexpected("a write that names its call"))?;
         let generation = match cluster
             .namespace(self.namespace.name, self.namespace.kind, self.timeout / 2)

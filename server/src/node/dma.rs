@@ -23,9 +23,9 @@ pub struct ClientProcess(OnceLock<Arc<ExitWatch>>);
 
 impl ClientProcess {
     /// Serves a [`Request::Process`].
-    pub async fn learn(&self, ends: &mut StreamHalves<'_, '_>) -> Result<(), Error> {
-        ends.send(&Reply::Statuses(Vec::new())).await?;
-        let watch = ExitWatch::new(ends.receiver.receive_fd().await?)?;
+    pub async fn learn(&self, halves: &mut StreamHalves<'_, '_>) -> Result<(), Error> {
+        halves.send(&Reply::Statuses(Vec::new())).await?;
+        let watch = ExitWatch::new(halves.receiver.receive_fd().await?)?;
         // All the streams of a client are in one process.
         self.0.get_or_init(|| Arc::new(watch));
         Ok(())

@@ -1,7 +1,7 @@
 //! A get, in windows that keep the client within its allowance.
 
 use super::allowance::BytePermit;
-use super::conversation::RequestHandler;
+use super::handler::RequestHandler;
 use super::refusal;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
@@ -141,12 +141,12 @@ impl<'a> RequestHandler<'a, '_> {
             return Ok(());
         }
         let mut blocks = Vec::with_capacity(values.len());
-        let mut loans = Vec::new();
+        let mut view_ids = Vec::new();
         let mut describe = |Value { block, layout, checksum }| {
             let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
-            let loan = (view && route == Route::Mapped).then(lend).flatten();
-            let found = Found { len: block.size(), layout, checksum, loan };
-            loans.extend(loan);
+            let view_id = (view && route == Route::Mapped).then(lend).flatten();
+            let found = Found { len: block.size(), layout, checksum, view_id };
+            view_ids.extend(view_id);
             blocks.push(block);
             found
         };
@@ -156,7 +156,7 @@ impl<'a> RequestHandler<'a, '_> {
             let bytes = blocks.iter().map(Block::size).sum();
             self.send(route.for_window(bytes), &reply, &blocks).await
         } else {
-            self.expose_to_read(&reply, blocks, loans).await
+            self.expose_to_read(&reply, blocks, view_ids).await
         }
     }
 }

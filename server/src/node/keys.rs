@@ -1,7 +1,7 @@
 //! Requests that move no payload.
 
 use super::clear::{Clearing, begin_clear};
-use super::conversation::RequestHandler;
+use super::handler::RequestHandler;
 use super::refusal;
 use std::convert::Infallible;
 use std::time::Duration;
@@ -15,17 +15,19 @@ impl RequestHandler<'_, '_> {
     /// It stops at the first that `apply` puts off, and returns the statuses so far.
     pub fn write_once<E>(
         &self,
-        stamp: &RequestId,
+        request_id: &RequestId,
         count: usize,
         mut apply: impl FnMut(&mut StoreGuard<'_>, KeyCheck<'_>, usize) -> Result<Status, E>,
     ) -> Result<Vec<Status>, Error> {
         // The ledger stays locked, so that no later call slips in between the check and the write.
         let mut ledger = self.session.ledger.lock();
-        let Some(outcomes) = ledger.call(stamp) else { return Ok(vec![Status::Timeout; count]) };
+        let Some(outcomes) = ledger.call(request_id) else {
+            return Ok(vec![Status::Timeout; count]);
+        };
         self.with_keys(|turn, gate| {
             (0..count)
                 .map_while(|at| {
-                    outcomes.once(stamp.first + at as u32, || apply(turn, gate, at)).ok()
+                    outcomes.once(request_id.first + at as u32, || apply(turn, gate, at)).ok()
                 })
                 .collect()
         })
@@ -57,19 +59,19 @@ impl RequestHandler<'_, '_> {
 
     pub async fn edit(
         &mut self,
-        stamp: &RequestId,
+        request_id: &RequestId,
         edit: Edit,
         keys: &[&[u8]],
     ) -> Result<Vec<Status>, Error> {
         let owner = self.session.owner;
         let each = |apply: &dyn Fn(&mut StoreGuard<'_>, &[u8]) -> Status| {
-            self.write_once::<Infallible>(stamp, keys.len(), |turn, gate, at| {
+            self.write_once::<Infallible>(request_id, keys.len(), |turn, gate, at| {
                 Ok(gate(keys[at]).err().unwrap_or_else(|| apply(turn, keys[at])))
             })
         };
         match edit {
-            Edit::Pin { ttl } => self.pin(stamp.clone(), keys, ttl, false).await,
-            Edit::PinPrefix { ttl } => self.pin(stamp.clone(), keys, ttl, true).await,
+            Edit::Pin { ttl } => self.pin(request_id.clone(), keys, ttl, false).await,
+            Edit::PinPrefix { ttl } => self.pin(request_id.clone(), keys, ttl, true).await,
             Edit::Unpin => each(&|turn, key| turn.unpin(key, owner)),
             Edit::Retract { ttl } => each(&|turn, key| turn.retract(key, owner, ttl)),
             Edit::Remove => {
@@ -78,7 +80,7 @@ impl RequestHandler<'_, '_> {
                     Some(cluster) => {
                         self.replicate(
                             cluster,
-                            stamp,
+                            request_id,
                             keys.iter().map(|&key| (key, Ok(None))).collect(),
                         )
                         .await?
@@ -96,7 +98,7 @@ impl RequestHandler<'_, '_> {
     /// Only what the node holds can be pinned, so each stage of the keys is prepared first.
     async fn pin(
         &mut self,
-        mut stamp: RequestId,
+        mut request_id: RequestId,
         keys: &[&[u8]],
         ttl: Duration,
         prefix: bool,
@@ -116,7 +118,7 @@ impl RequestHandler<'_, '_> {
             unprepared = &unprepared[prepared..];
             let stage = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
             statuses.extend(self.write_once::<Infallible>(
-                &stamp,
+                &request_id,
                 stage.len(),
                 |turn, gate, at| {
                     if let Err(status) = gate(stage[at]) {
@@ -131,7 +133,7 @@ impl RequestHandler<'_, '_> {
                     Ok(status)
                 },
             )?);
-            stamp.first += stage.len() as u32;
+            request_id.first += stage.len() as u32;
         }
         if statuses.contains(&Status::Full) {
             self.session.first_refused_pin.call_once(|| {
@@ -156,7 +158,7 @@ impl RequestHandler<'_, '_> {
 
     pub async fn clear(
         &mut self,
-        stamp: &RequestId,
+        request_id: &RequestId,
         delete: bool,
         ticket: Option<u64>,
     ) -> Result<Reply, Error> {
@@ -168,7 +170,7 @@ impl RequestHandler<'_, '_> {
         let clearing =
             Clearing { namespace: self.namespace, delete, ticket, author, patience: self.timeout };
         let once = |step: &mut dyn FnMut(&mut StoreGuard<'_>)| {
-            let statuses = self.write_once::<Infallible>(stamp, 1, |turn, _, _| {
+            let statuses = self.write_once::<Infallible>(request_id, 1, |turn, _, _| {
                 step(turn);
                 Ok(Status::Ok)
             });

@@ -26,13 +26,14 @@ impl Ledger {
     }
 
     /// The outcomes of the stamp's call, or `None` if its client has since given up on it.
-    pub fn call(&mut self, stamp: &RequestId) -> Option<&mut Outcomes> {
-        if stamp.call > self.latest.call {
-            self.latest = stamp.clone();
-            self.calls.retain(|call, _| stamp.running.contains(call));
+    pub fn call(&mut self, request_id: &RequestId) -> Option<&mut Outcomes> {
+        if request_id.call > self.latest.call {
+            self.latest = request_id.clone();
+            self.calls.retain(|call, _| request_id.running.contains(call));
         }
-        let running = stamp.call == self.latest.call || self.latest.running.contains(&stamp.call);
-        running.then(|| self.calls.entry(stamp.call).or_default())
+        let running =
+            request_id.call == self.latest.call || self.latest.running.contains(&request_id.call);
+        running.then(|| self.calls.entry(request_id.call).or_default())
     }
 }
 
@@ -59,7 +60,7 @@ impl Outcomes {
 mod tests {
     use super::*;
 
-    fn stamp(call: u64, running: &[u64]) -> RequestId {
+    fn request_id(call: u64, running: &[u64]) -> RequestId {
         RequestId { call, running: running.into(), ..RequestId::default() }
     }
 
@@ -69,12 +70,12 @@ mod tests {
         let first = [Status::Ok, Status::Ok, Status::NotFound, Status::Ok];
         for (position, status) in (0..).zip(first) {
             assert_eq!(
-                ledger.call(&stamp(0, &[])).unwrap().once(position, || Ok::<_, ()>(status)),
+                ledger.call(&request_id(0, &[])).unwrap().once(position, || Ok::<_, ()>(status)),
                 Ok(status)
             );
         }
-        ledger.call(&stamp(1, &[0]));
-        let outcomes = ledger.call(&stamp(0, &[])).unwrap();
+        ledger.call(&request_id(1, &[0]));
+        let outcomes = ledger.call(&request_id(0, &[])).unwrap();
         assert_eq!(
             [0, 1, 2, 3].map(|position| outcomes.once(position, || Err(())).unwrap()),
             first
@@ -85,11 +86,11 @@ mod tests {
     #[test]
     fn a_later_call_ends_those_that_it_does_not_list() {
         let mut ledger = Ledger::default();
-        assert!(ledger.call(&stamp(5, &[2])).is_some());
-        assert!(ledger.call(&stamp(2, &[1])).is_some());
-        assert!(ledger.call(&stamp(4, &[2, 3])).is_none());
-        assert!(ledger.call(&stamp(6, &[])).is_some());
-        assert!(ledger.call(&stamp(2, &[1])).is_none());
+        assert!(ledger.call(&request_id(5, &[2])).is_some());
+        assert!(ledger.call(&request_id(2, &[1])).is_some());
+        assert!(ledger.call(&request_id(4, &[2, 3])).is_none());
+        assert!(ledger.call(&request_id(6, &[])).is_some());
+        assert!(ledger.call(&request_id(2, &[1])).is_none());
         assert_eq!(ledger.calls.len(), 1);
     }
 }

@@ -1,7 +1,7 @@
 //! A put, in windows: reserve pages, fill them, commit.
 
 use super::allowance::BytePermit;
-use super::conversation::RequestHandler;
+use super::handler::RequestHandler;
 use tensortier_cluster::node::Payload;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
@@ -95,16 +95,16 @@ fn admit(
 impl<'a> RequestHandler<'a, '_> {
     pub async fn put(
         &mut self,
-        mut stamp: RequestId,
+        mut request_id: RequestId,
         route: Route,
-        terms: WriteOptions,
+        options: WriteOptions,
         mut items: &[PutItem<'_>],
     ) -> Result<(), Error> {
         let mut unseen = items;
         let mut patience = StallTimeout::new(self.timeout);
         while !items.is_empty() {
             let (window, hold) =
-                self.admit_window(items, &mut unseen, terms.durable, &mut patience).await?;
+                self.admit_window(items, &mut unseen, options.durable, &mut patience).await?;
             let admitted;
             (admitted, items) = items.split_at(window.len());
             let (mut blocks, settled) = split_window(window);
@@ -113,10 +113,10 @@ impl<'a> RequestHandler<'a, '_> {
             let checksums = self.fill(route, &places, &mut blocks, Writer::Client).await?;
             self.report_damage(&checksums);
             let values = filled_values(admitted, settled, blocks, checksums);
-            let mut statuses = self.commit(&mut stamp, terms, admitted, values).await?;
+            let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
             drop(hold);
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
-            if terms.durable || self.namespace.kind == NamespaceKind::Retained {
+            if options.durable || self.namespace.kind == NamespaceKind::Retained {
                 self.wait_durable(
                     &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
                     &mut statuses,
@@ -237,19 +237,22 @@ impl<'a> RequestHandler<'a, '_> {
     /// Advances `stamp` past the window.
     async fn commit<'k>(
         &mut self,
-        stamp: &mut RequestId,
-        terms: WriteOptions,
+        request_id: &mut RequestId,
+        options: WriteOptions,
         items: &[PutItem<'k>],
         values: Vec<Result<Value, Status>>,
     ) -> Result<Vec<Status>, Error> {
         if let Some(cluster) = self.replicating() {
             let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
-                (item.key, value.map(|value| Some(Payload::new(value, terms))))
+                (item.key, value.map(|value| Some(Payload::new(value, options))))
             };
             let statuses = self
-                .replicate(cluster, stamp, items.iter().zip(values).map(write).collect())
+                .replicate(cluster, request_id, items.iter().zip(values).map(write).collect())
                 .await?;
-            stamp.origin.iter_mut().for_each(|origin| drop(origin.indices.drain(..items.len())));
+            request_id
+                .origin
+                .iter_mut()
+                .for_each(|origin| drop(origin.indices.drain(..items.len())));
             return Ok(statuses);
         }
         let mut statuses = Vec::with_capacity(items.len());
@@ -259,16 +262,19 @@ impl<'a> RequestHandler<'a, '_> {
             let values = &values[statuses.len()..];
             let change = self.storage.pool().change();
             let mut delay = None;
-            let done = self.write_once(stamp, items.len(), |turn, _, at| match &values[at] {
-                Ok(value) => match turn.commit(items[at].key, value.clone(), terms) {
-                    Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if patience.has_elapsed() => {
-                        Ok(Status::Timeout)
-                    }
-                    outcome => outcome.map_err(|put_off| delay = Some(put_off)),
-                },
-                Err(status) => Ok(turn.finish_without_payload(items[at].key, *status, terms)),
-            })?;
-            stamp.first += done.len() as u32;
+            let done =
+                self.write_once(request_id, items.len(), |turn, _, at| match &values[at] {
+                    Ok(value) => match turn.commit(items[at].key, value.clone(), options) {
+                        Err(WouldBlock::Transfers | WouldBlock::Disk(_))
+                            if patience.has_elapsed() =>
+                        {
+                            Ok(Status::Timeout)
+                        }
+                        outcome => outcome.map_err(|put_off| delay = Some(put_off)),
+                    },
+                    Err(status) => Ok(turn.finish_without_payload(items[at].key, *status, options)),
+                })?;
+            request_id.first += done.len() as u32;
             statuses.extend(&done);
             let Some(delay) = delay else { return Ok(statuses) };
             if !done.is_empty() {

@@ -2,7 +2,7 @@
 
 use super::access::{self, Origin};
 use super::clustered::namespace_timeout;
-use super::conversation::{Exposed, RequestHandler};
+use super::handler::{Exposed, RequestHandler};
 use super::session::Session;
 use super::{Node, refusal};
 use std::mem::ManuallyDrop;
@@ -33,9 +33,9 @@ struct AcceptedStream<'a> {
 
 impl Node {
     pub async fn serve_stream(self: Arc<Self>, accepted: Accepted) {
-        let Accepted { mut stream, transport, addresses, seat, connection: _in_use } = accepted;
+        let Accepted { mut stream, transport, addresses, permit, connection: _in_use } = accepted;
         let peer = addresses.map(|connection| connection.peer);
-        let error = match seat.hold(self.receive(&mut stream, (transport, addresses))).await {
+        let error = match permit.run(self.receive(&mut stream, (transport, addresses))).await {
             Some(Ok(guest)) => self.converse(guest, &mut stream, transport, peer).await,
             Some(Err(error)) => error,
             None => Error::Closed,
@@ -115,10 +115,10 @@ impl Node {
             // Only the end of the stream says that the client has let go of the arena.
             stream.receiver.closed().await;
         }
-        let Exposed { mut blocks, unfilled, by_dma, loans } = ManuallyDrop::into_inner(exposed);
+        let Exposed { mut blocks, unfilled, by_dma, view_ids } = ManuallyDrop::into_inner(exposed);
         blocks.extend(unfilled.into_iter().map(tensortier_storage::BlockMut::freeze));
         session.process.free(blocks, by_dma, stream);
-        session.release(&loans);
+        session.release(&view_ids);
         if self.sessions.lock().leave(&session, self.storage.now(), hello.timeout) {
             self.storage.with_store(|store| store.end_pins(session.owner));
         }
@@ -157,7 +157,7 @@ impl Node {
             )
         });
         let (own_cluster, why) = state.unzip();
-        if let Some(why) = why.filter(|_| member.is_none() && !hello.control) {
+        if let Some(why) = why.filter(|_| member.is_none() && !hello.management) {
             return Err(Refusal::NotMember(why).into());
         }
         if hello.cluster.is_some_and(|expected| own_cluster.flatten() != Some(expected)) {
@@ -205,7 +205,7 @@ impl Node {
         if matches!(error, Error::Wire(_)) {
             self.storage.with_store(|store| store.counters().protocol_errors += 1);
         }
-        stream.say_why(&error).await;
+        stream.send_refusal(&error).await;
         error
     }
 }

@@ -2,7 +2,7 @@
 
 use super::ranges::{Held, Range, claim_local};
 use super::{Direction, Error, Shared};
-use crate::staging::Slot;
+use crate::staging::StagingBuffer;
 use std::fs::{File, OpenOptions};
 use std::io;
 
@@ -102,7 +102,7 @@ pub async fn transfer(
         } else {
             let mut ring = None;
             let terms = (&agent.own_share, agent.options.timeout);
-            let slot = agent.fabric.slot_for(gpu, terms, &mut ring).await;
+            let slot = agent.fabric.staging_buffer_for(gpu, terms, &mut ring).await;
             let slot = slot.map_err(|error| Error::Device(error.to_string()))?;
             blocking(|| run_staged(&disk, step, slot, failed))?
         };
@@ -128,7 +128,7 @@ fn open_direct(file: &File, writes: bool) -> Option<Disk> {
 fn run_staged(
     disk: &Disk,
     step: &mut [DeviceIo<'_>],
-    mut slot: Option<Slot<'_>>,
+    mut slot: Option<StagingBuffer<'_>>,
     failed: impl Fn(io::Error) -> Error,
 ) -> Result<usize, Error> {
     let mut places = Vec::new();

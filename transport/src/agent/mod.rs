@@ -23,7 +23,7 @@ pub use wire::fuzz_wire;
 pub use crate::rdma::Stats;
 
 use crate::rdma::{Fabric, Registration, Role, Settings};
-use crate::staging::Share;
+use crate::staging::StagingQuota;
 use crate::{
     Address, ConnectOptions, ListenOptions, Listener, Token, Transport, background, random_id,
 };
@@ -133,8 +133,8 @@ struct Shared {
     no_rdma: Option<String>,
     /// Of the staging ring: for its own transfers, and for those that it serves. With one share, two
     /// agents could wait for each other.
-    own_share: Share,
-    served_share: Share,
+    own_share: StagingQuota,
+    served_share: StagingQuota,
     inbox: Inbox,
     next_notification: AtomicU64,
     closed: watch::Sender<bool>,
@@ -172,7 +172,7 @@ impl Agent {
             clients: None,
             shared_memory: false,
             socket_dir: None,
-            lobby_seats: crate::MAX_PENDING_HANDSHAKES,
+            max_handshakes: crate::MAX_PENDING_HANDSHAKES,
         });
         let refused = |error: std::io::Error| Error::Refused(error.to_string());
         let listener = background().spawn(binding).await.expect("it runs on").map_err(refused)?;
@@ -203,8 +203,8 @@ impl Agent {
             token,
             fabric,
             no_rdma,
-            own_share: Share::default(),
-            served_share: Share::default(),
+            own_share: StagingQuota::default(),
+            served_share: StagingQuota::default(),
             inbox: Inbox::default(),
             next_notification: 1.into(),
             closed: watch::Sender::new(false),

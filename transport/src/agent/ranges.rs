@@ -108,17 +108,17 @@ pub async fn claim_local(local: &Held, direction: Direction) -> Result<Claim, Er
 }
 
 /// Sends all the claimed bytes on the stream, and one checksum of them.
-pub async fn send(claim: &Claim, ends: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
+pub async fn send(claim: &Claim, halves: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
     let len = claim.segments().iter().map(Piece::len).sum();
-    ends.send_summed(claim.segments(), &[len]).await
+    halves.send_summed(claim.segments(), &[len]).await
 }
 
 /// Fills the claimed bytes with what [`send`] sent.
 pub async fn receive(
     claim: &mut Claim,
-    ends: &mut StreamHalves<'_, '_>,
+    halves: &mut StreamHalves<'_, '_>,
 ) -> Result<(), crate::Error> {
     let len = claim.segments().iter().map(Piece::len).sum();
-    let sums = ends.receive_checked(claim.segments_mut(), &[len]).await?;
+    let sums = halves.receive_checked(claim.segments_mut(), &[len]).await?;
     sums[0].map(drop).ok_or(WireError::Damaged.into())
 }

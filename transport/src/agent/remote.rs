@@ -173,7 +173,7 @@ impl Remote {
         };
         let sender = &tokio::sync::Mutex::new(&mut stream.sender);
         let activity = &stream.activity;
-        let mut ends = StreamHalves {
+        let mut halves = StreamHalves {
             receiver: &mut stream.receiver,
             sender,
             activity,
@@ -187,7 +187,7 @@ impl Remote {
                 .await
                 .send_payload(&[list.into(), trailer(list)[..].into()], CHUNK_BYTES)
                 .await?;
-            let answer = Answer::read(ends.receiver.reply().await?)?;
+            let answer = Answer::read(halves.receiver.reply().await?)?;
             let (&Answer::Moving(route), Some(Payload { agent, direction, held, claim })) =
                 (&answer, payload)
             else {
@@ -195,21 +195,21 @@ impl Remote {
             };
             let mut ring = None;
             let terms = (&agent.own_share, self.hello.timeout);
-            let slot = agent.fabric.slot_for(held.staged_device(route), terms, &mut ring);
-            let mut slot = activity.excuse(slot).await?;
-            let mut ends = ends.with_stage(Stage::on(&mut slot));
+            let slot = agent.fabric.staging_buffer_for(held.staged_device(route), terms, &mut ring);
+            let mut slot = activity.exempt(slot).await?;
+            let mut halves = halves.with_stage(Stage::on(&mut slot));
             match (*direction, route) {
-                (Direction::Write, Route::Rdma) => {
-                    drop(stream.rdma.offer_source(claim.segments(), &lens, false, &mut ends).await?)
-                }
-                (Direction::Write, _) => ranges::send(claim, &mut ends).await?,
+                (Direction::Write, Route::Rdma) => drop(
+                    stream.rdma.offer_source(claim.segments(), &lens, false, &mut halves).await?,
+                ),
+                (Direction::Write, _) => ranges::send(claim, &mut halves).await?,
                 (Direction::Read, Route::Rdma) => {
                     let mut targets = claim.segments_mut();
-                    drop(stream.rdma.offer_target(&mut targets, &lens, false, &mut ends).await?)
+                    drop(stream.rdma.offer_target(&mut targets, &lens, false, &mut halves).await?)
                 }
-                (Direction::Read, _) => ranges::receive(claim, &mut ends).await?,
+                (Direction::Read, _) => ranges::receive(claim, &mut halves).await?,
             }
-            Answer::read(ends.receiver.reply().await?)
+            Answer::read(halves.receiver.reply().await?)
         };
         activity.watch(self.hello.timeout, conversation).await
     }

@@ -4,7 +4,7 @@ use super::ranges::{self, Held};
 use super::remote::CHUNK_BYTES;
 use super::wire::{Answer, Ask, Direction, Hello};
 use super::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Shared};
-use crate::lobby::HandshakePermit;
+use crate::HandshakePermit;
 use crate::rdma::Channel;
 use crate::{
     Accepted, Error, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Stream, StreamHalves, Token, greet,
@@ -38,9 +38,9 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
                 let agent = agent.clone();
                 let greeting = listener.greeting().clone();
                 streams.spawn(async move {
-                    let Accepted { mut stream, seat, connection: _in_use, .. } = accepted;
-                    let Err(error) = converse(&agent, greeting, &mut stream, seat).await;
-                    stream.say_why(&error).await;
+                    let Accepted { mut stream, permit, connection: _in_use, .. } = accepted;
+                    let Err(error) = converse(&agent, greeting, &mut stream, permit).await;
+                    stream.send_refusal(&error).await;
                     match (&agent.info.name, error) {
                         (name, Error::Device(error)) => {
                             tracing::error!("agent {name:?} cannot serve a transfer: {error}")
@@ -75,23 +75,23 @@ async fn converse(
     agent: &Shared,
     greeting: Greeting,
     stream: &mut Stream,
-    seat: HandshakePermit,
+    permit: HandshakePermit,
 ) -> Result<Infallible, Error> {
     let hello = timeout(HANDSHAKE_TIMEOUT, handshake(agent, greeting, stream));
-    let hello = seat.hold(hello).await.ok_or(Error::Closed)?;
+    let hello = permit.run(hello).await.ok_or(Error::Closed)?;
     let hello = hello.unwrap_or(Err(Error::Silent(HANDSHAKE_TIMEOUT)))?;
     let sender = &Mutex::new(&mut stream.sender);
     let activity = &stream.activity;
-    let ends = StreamHalves {
+    let halves = StreamHalves {
         receiver: &mut stream.receiver,
         sender,
         activity,
         chunk_bytes: CHUNK_BYTES,
         stage: Stage::default(),
     };
-    let mut visit = Visit { agent, hello: &hello, ends, rdma: &mut stream.rdma };
+    let mut visit = Visit { agent, hello: &hello, halves, rdma: &mut stream.rdma };
     loop {
-        visit.ends.receiver.readable().await?;
+        visit.halves.receiver.readable().await?;
         tokio::select! {
             biased;
             served = activity.watch(LEASE_TIMEOUTS * agent.options.timeout, visit.serve_next()) => served?,
@@ -103,19 +103,19 @@ async fn converse(
 struct Visit<'a, 'stream> {
     agent: &'a Shared,
     hello: &'a Hello,
-    ends: StreamHalves<'a, 'stream>,
+    halves: StreamHalves<'a, 'stream>,
     rdma: &'a mut Channel,
 }
 
 impl Visit<'_, '_> {
     async fn serve_next(&mut self) -> Result<(), Error> {
-        let ask = match wire::decode(&self.ends.receiver.frame().await?)? {
+        let ask = match wire::decode(&self.halves.receiver.frame().await?)? {
             Request::Agent(ask) => wire::decode(&ask)?,
             Request::Rdma(proposal) => {
                 let fabric = self.agent.no_rdma.as_deref().map_or(Ok(&self.agent.fabric), Err);
                 return self
                     .rdma
-                    .accept(fabric, &proposal, self.hello.timeout, &mut self.ends)
+                    .accept(fabric, &proposal, self.hello.timeout, &mut self.halves)
                     .await;
             }
             _ => return Err(Error::unexpected("an agent's request")),
@@ -139,7 +139,7 @@ impl Visit<'_, '_> {
                 }
             }
         };
-        self.ends.send(&answer.frame()).await
+        self.halves.send(&answer.frame()).await
     }
 
     async fn hold(
@@ -147,7 +147,7 @@ impl Visit<'_, '_> {
         list_bytes: u32,
         writable: bool,
     ) -> Result<Result<Held, String>, Error> {
-        let list = self.ends.receive_bytes(ranges::check_list_bytes(list_bytes)?).await?;
+        let list = self.halves.receive_bytes(ranges::check_list_bytes(list_bytes)?).await?;
         Ok(Held::new(&self.agent.fabric, &ranges::decode(&list), writable))
     }
 
@@ -168,14 +168,14 @@ impl Visit<'_, '_> {
         let route = if by_rdma { Route::Rdma } else { Route::Inline };
         let Shared { fabric, served_share, .. } = self.agent;
         let mut ring = None;
-        let slot = fabric.slot_for(
+        let slot = fabric.staging_buffer_for(
             held.staged_device(route),
             (served_share, self.hello.timeout),
             &mut ring,
         );
-        let mut slot = self.ends.activity.excuse(slot).await?;
-        let mut ends = self.ends.with_stage(Stage::on(&mut slot));
-        ends.send(&Answer::Moving(route).frame()).await?;
+        let mut slot = self.halves.activity.exempt(slot).await?;
+        let mut halves = self.halves.with_stage(Stage::on(&mut slot));
+        halves.send(&Answer::Moving(route).frame()).await?;
         let observer =
             self.agent.options.on_write.clone().filter(|_| direction == Direction::Write);
         let observing = observer.map(|observer| {
@@ -183,17 +183,17 @@ impl Visit<'_, '_> {
             tokio::task::spawn_blocking(move || observer(&ranges))
         });
         let moved = match (direction, route) {
-            (Direction::Read, Route::Rdma) => ends.push(route, self.rdma, claim.segments()).await,
-            (Direction::Read, _) => ranges::send(&claim, &mut ends).await,
+            (Direction::Read, Route::Rdma) => halves.push(route, self.rdma, claim.segments()).await,
+            (Direction::Read, _) => ranges::send(&claim, &mut halves).await,
             (Direction::Write, Route::Rdma) => {
-                ends.pull(route, self.rdma, &mut claim.segments_mut(), &[]).await.map(drop)
+                halves.pull(route, self.rdma, &mut claim.segments_mut(), &[]).await.map(drop)
             }
-            (Direction::Write, _) => ranges::receive(&mut claim, &mut ends).await,
+            (Direction::Write, _) => ranges::receive(&mut claim, &mut halves).await,
         };
         drop(claim);
         self.rdma.hold([].iter());
         if let Some(observing) = observing.filter(|_| moved.is_ok()) {
-            drop(self.ends.activity.excuse(observing).await);
+            drop(self.halves.activity.exempt(observing).await);
         }
         moved.map(|()| Answer::Done)
     }

@@ -122,16 +122,16 @@ async fn run_stripe(
     outcome.unwrap_or_else(|_| Err(io::Error::other(format!("no answer in {limit:?}"))))
 }
 
-async fn next_offer(ends: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
+async fn next_offer(halves: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
     let pick = |request: Request<'_>| match request {
         Request::Offer(offer) => Some(offer),
         _ => None,
     };
-    ends.receiver.interjection(pick).await
+    halves.receiver.next_matching(pick).await
 }
 
 /// Tells the peer that no path is left, so that it sends its request again in another way.
-async fn give_up(fabric: &Fabric, on_gpu: bool, ends: &mut StreamHalves<'_, '_>) -> Error {
+async fn give_up(fabric: &Fabric, on_gpu: bool, halves: &mut StreamHalves<'_, '_>) -> Error {
     let reply = if on_gpu {
         fabric.gpu_failed();
         Reply::Rdma(Err("its devices cannot reach its GPU memory".into()))
@@ -139,8 +139,8 @@ async fn give_up(fabric: &Fabric, on_gpu: bool, ends: &mut StreamHalves<'_, '_>)
         Reply::Transferred { paths: 0, work_requests: 0 }
     };
     // Closing with unread input would reset the connection, and lose the reply.
-    if ends.send(&reply).await.is_ok() {
-        ends.receiver.closed().await;
+    if halves.send(&reply).await.is_ok() {
+        halves.receiver.closed().await;
     }
     io::Error::other("every RDMA path has failed").into()
 }
@@ -164,9 +164,9 @@ impl Channel {
     pub(crate) async fn push(
         &mut self,
         spans: &[Segment<'_>],
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
-        self.transfer(LocalBytes::sources(spans), &[], ends).await.map(drop)
+        self.transfer(LocalBytes::sources(spans), &[], halves).await.map(drop)
     }
 
     /// Fills the spans, which must allow RDMA writes, from the peer. `lens` cuts them into the values
@@ -175,17 +175,17 @@ impl Channel {
         &mut self,
         spans: &mut [SegmentMut<'_>],
         lens: &[usize],
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
         let mut targets = InFlight::new(spans);
-        self.transfer(LocalBytes::targets(targets.segments_mut()), lens, ends).await
+        self.transfer(LocalBytes::targets(targets.segments_mut()), lens, halves).await
     }
 
     async fn transfer(
         &mut self,
         local: Vec<LocalBytes<'_>>,
         lens: &[usize],
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
         let fabric = self.active()?;
         let mut sums = Checksums::new(lens);
@@ -193,17 +193,17 @@ impl Channel {
         let mut unmoved = CursorMut::new(local);
         let mut unsummed = Vec::new();
         while left > 0 {
-            let offer = next_offer(ends).await?;
+            let offer = next_offer(halves).await?;
             let moves = moves((&fabric, &self.held), &offer, &mut unmoved, self.paths.len())?;
             let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
             // The last offer's bytes are summed while the devices move this one's.
             let sum = async { sums.add(unsummed.iter().map(LocalBytes::as_segment)) };
-            let moving = self.move_all(&fabric, moves, ends);
+            let moving = self.move_all(&fabric, moves, halves);
             let (moved, work_requests) = tokio::join!(biased; moving, sum).0?;
             unsummed = moved;
             left -= bytes;
             fabric.stats().bytes += bytes as u64;
-            ends.send(&Reply::Transferred { paths: mask(&self.paths), work_requests }).await?;
+            halves.send(&Reply::Transferred { paths: mask(&self.paths), work_requests }).await?;
         }
         sums.add(unsummed.iter().map(LocalBytes::as_segment));
         Ok(sums.into_sums())
@@ -215,7 +215,7 @@ impl Channel {
         &mut self,
         fabric: &Fabric,
         mut moves: Vec<Move<'a, '_>>,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<(Vec<LocalBytes<'a>>, u32), Error> {
         let on_gpu = moves.iter().any(|it| it.local.device().is_some());
         let mut moved = Vec::with_capacity(moves.len());
@@ -223,10 +223,10 @@ impl Channel {
         while !moves.is_empty() {
             let paths = self.paths.iter().flatten().count();
             if paths == 0 {
-                return Err(give_up(fabric, on_gpu, ends).await);
+                return Err(give_up(fabric, on_gpu, halves).await);
             }
             let mut stripes = stripe(std::mem::take(&mut moves), paths);
-            let outcomes = self.run(fabric, &mut stripes, Duration::MAX, ends).await?;
+            let outcomes = self.run(fabric, &mut stripes, Duration::MAX, halves).await?;
             for (stripe, outcome) in stripes.into_iter().zip(outcomes) {
                 work_requests += outcome.unwrap_or(0) as u32;
                 if outcome.is_some() { &mut moved } else { &mut moves }.extend(stripe);
@@ -245,13 +245,13 @@ impl Channel {
         fabric: &Fabric,
         stripes: &mut [Vec<Move<'_, '_>>],
         limit: Duration,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<usize>>, Error> {
         // The work borrows its regions from here, since the stripes are borrowed exclusively.
         let memory: Vec<_> = stripes.iter().flatten().map(|it| it.pinned.clone()).collect();
         let mut memory = memory.iter();
         let mut runs = Vec::new();
-        let activity = ends.activity;
+        let activity = halves.activity;
         let paths = self.paths.iter_mut().enumerate().filter(|(_, path)| path.is_some());
         for (stripe, (index, slot)) in stripes.iter_mut().zip(paths) {
             let Path { queue_pair, device } = slot.take().expect("filtered");
@@ -277,7 +277,7 @@ impl Channel {
         // A peer that has given up closes the stream long before the device's retries end.
         tokio::select! {
             biased;
-            error = ends.receiver.read_ahead() => Err(error),
+            error = halves.receiver.read_ahead() => Err(error),
             outcomes = join_all(runs) => Ok(outcomes),
         }
     }
@@ -287,11 +287,11 @@ impl Channel {
     pub(super) async fn try_paths(
         &mut self,
         limit: Duration,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
-        next_offer(ends).await?;
+        next_offer(halves).await?;
         let mut nothing: Vec<_> = self.paths.iter().map(|_| Vec::new()).collect();
-        self.run(&*self.active()?, &mut nothing, limit, ends).await?;
-        ends.send(&Reply::Transferred { paths: mask(&self.paths), work_requests: 0 }).await
+        self.run(&*self.active()?, &mut nothing, limit, halves).await?;
+        halves.send(&Reply::Transferred { paths: mask(&self.paths), work_requests: 0 }).await
     }
 }

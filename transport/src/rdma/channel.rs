@@ -1,9 +1,9 @@
 //! A stream's queue pairs, and how the two ends set them up.
 
+use super::backoff::PathBackoff;
 use super::choice::{MAX_DEVICES, pair};
 use super::fabric::{Fabric, Pinned};
-use super::rests::PathBackoff;
-use crate::staging::Share;
+use crate::staging::StagingQuota;
 use crate::{Error, Stream, StreamHalves, background, random_id};
 use bincode::{Decode, Encode};
 use futures_util::future::OptionFuture;
@@ -71,7 +71,7 @@ fn off_thread(
 #[derive(Debug)]
 pub(crate) struct RdmaPeer {
     pub(super) fabric: Arc<Fabric>,
-    pub(super) share: Share,
+    pub(super) share: StagingQuota,
     pub(super) timeout: Duration,
     /// Never fall back to the stream itself.
     pub(super) required: bool,
@@ -91,7 +91,7 @@ impl RdmaPeer {
             return Ok(Err(why));
         }
         let fabric = fabric.clone();
-        let share = Share::default();
+        let share = StagingQuota::default();
         let rests = Mutex::default();
         let crossing = Arc::new(Self { fabric, share, timeout, required, rests });
         if let Err(why) = crossing.set_up(stream, crossing.paths(|_, _| true)).await? {
@@ -241,21 +241,21 @@ impl Channel {
         fabric: Result<&Arc<Fabric>, &str>,
         proposal: &[u8],
         timeout: Duration,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
         *self = Self::default();
         let proposal: Vec<Option<Endpoint>> = wire::decode(proposal)?;
         check_range("the number of RDMA devices", proposal.len(), 1, MAX_DEVICES)?;
         let fabric = match fabric {
             Ok(fabric) => fabric,
-            Err(why) => return ends.send(&Reply::Rdma(Err(why.into()))).await,
+            Err(why) => return halves.send(&Reply::Rdma(Err(why.into()))).await,
         };
         let own: Vec<_> = fabric.devices().iter().map(|device| device.port()).collect();
         let theirs: Vec<_> = proposal.iter().map(|it| it.map(|it| (it.network, it.gid))).collect();
         let pairs = pair(&own, &theirs);
         if mask(&pairs) == 0 {
             let why = format!("none of {:?} is of the same kind; name devices", fabric.devices());
-            return ends.send(&Reply::Rdma(Err(why))).await;
+            return halves.send(&Reply::Rdma(Err(why))).await;
         }
         let traffic_class = fabric.settings.traffic_class;
         let tuning = Tuning { traffic_class, timeout: timeout / TIMEOUTS_PER_PATH };
@@ -282,8 +282,9 @@ impl Channel {
             self.paths.push(path.and_then(Result::ok));
         }
         self.side = Some(Side::Active(fabric.clone()));
-        ends.send(&Reply::Rdma(Ok(wire::to_bytes(&Agreement { endpoints, traffic_class }))))
+        halves
+            .send(&Reply::Rdma(Ok(wire::to_bytes(&Agreement { endpoints, traffic_class }))))
             .await?;
-        self.try_paths(tuning.timeout, ends).await
+        self.try_paths(tuning.timeout, halves).await
     }
 }

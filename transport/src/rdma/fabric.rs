@@ -1,8 +1,8 @@
 //! One client's, node's or agent's devices, registered memory and staging ring.
 
+use super::backoff::Rest;
 use super::choice::{Choice, MAX_DEVICES, choose};
-use super::rests::Rest;
-use crate::staging::{Ring, SLOT_BYTES, SLOTS, Share, Slot};
+use crate::staging::{SLOT_BYTES, SLOTS, StagingBuffer, StagingQuota, StagingRing};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
 use std::io;
@@ -123,7 +123,7 @@ struct Registry {
 #[derive(Debug)]
 pub struct Staging {
     pub(super) pinned: Arc<Pinned>,
-    pub(super) ring: Ring,
+    pub(super) ring: StagingRing,
 }
 
 #[derive(Debug, Default)]
@@ -242,7 +242,7 @@ impl Fabric {
         if let Some(staging) = &*kept {
             return Ok(staging.clone());
         }
-        let ring = Ring::new(SLOTS, SLOT_BYTES)?;
+        let ring = StagingRing::new(SLOTS, SLOT_BYTES)?;
         let pinned = Pinned::new(ring.memory().clone(), Role::Passive);
         let staging = Arc::new(Staging { pinned, ring });
         *kept = Some(staging.clone()).filter(|_| !self.closed.load(Ordering::Relaxed));
@@ -251,12 +251,12 @@ impl Fabric {
 
     /// Waits for a pinned slot of the ring, if a `gpu` needs one. `kept` keeps the ring meanwhile.
     /// It gives up after twice `timeout`.
-    pub async fn slot_for<'r>(
+    pub async fn staging_buffer_for<'r>(
         &self,
         gpu: Option<cuda::Device>,
-        (share, timeout): (&'r Share, Duration),
+        (share, timeout): (&'r StagingQuota, Duration),
         kept: &'r mut Option<Arc<Staging>>,
-    ) -> Result<Option<Slot<'r>>, crate::Error> {
+    ) -> Result<Option<StagingBuffer<'r>>, crate::Error> {
         let Some(gpu) = gpu else { return Ok(None) };
         let ring = &kept.insert(self.ring()?).ring;
         ring.pin(gpu);

@@ -4,12 +4,12 @@
 //! READs and WRITEs against them, and its own memory need not be remotely accessible.
 
 mod active;
+mod backoff;
 mod channel;
 mod choice;
 mod fabric;
 mod local;
 mod passive;
-mod rests;
 
 pub(crate) use channel::RdmaPeer;
 pub use channel::{ATTEMPTS, Channel};

@@ -5,7 +5,7 @@ use super::channel::{Channel, Paths, RdmaPeer, Side, mask};
 use super::fabric::{Pinned, Staging};
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
-use crate::staging::Slot;
+use crate::staging::StagingBuffer;
 use crate::{Activity, Error, StreamHalves, Transfer};
 use std::collections::VecDeque;
 use std::io;
@@ -36,7 +36,7 @@ struct Pending<'a, 'r> {
     offer: Offer,
     /// By the offer's region.
     pinned: Vec<Arc<Pinned>>,
-    slot: Option<Slot<'r>>,
+    slot: Option<StagingBuffer<'r>>,
     /// Each piece of the payload, with its place in the slot if it is staged.
     pieces: Vec<(LocalBytes<'a>, Option<Range<usize>>)>,
     bytes: usize,
@@ -96,7 +96,7 @@ impl<'a> Pending<'a, '_> {
     }
 
     /// Copies staged sources into the slot, or staged targets out of it.
-    async fn copy(&mut self, ends: &StreamHalves<'_, '_>) -> Result<(), Error> {
+    async fn copy(&mut self, halves: &StreamHalves<'_, '_>) -> Result<(), Error> {
         let lens = [self.staged_bytes()];
         let Some(slot) = &mut self.slot else { return Ok(()) };
         let mut places = Vec::new();
@@ -115,10 +115,10 @@ impl<'a> Pending<'a, '_> {
         } else {
             from.extend(places.iter().map(|place| slot.segment(place)));
         }
-        let chunk_bytes = ends.chunk_bytes;
+        let chunk_bytes = halves.chunk_bytes;
         let transfer =
             Transfer { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: false };
-        transfer.run(ends.activity).await.map(drop)
+        transfer.run(halves.activity).await.map(drop)
     }
 
     fn sum(&self, sums: &mut Checksums<'_>) {
@@ -170,7 +170,7 @@ impl RdmaPeer {
                     let Staging { ring, pinned } = staging.expect("made for such parts");
                     next.slot = match next.slot.take().or_else(|| ring.try_take(&self.share)) {
                         None if may_wait && next.bytes == 0 => {
-                            Some(activity.excuse(ring.take(&self.share, 2 * self.timeout)).await?)
+                            Some(activity.exempt(ring.take(&self.share, 2 * self.timeout)).await?)
                         }
                         slot => slot,
                     };
@@ -237,9 +237,9 @@ impl Channel {
         spans: &[Segment<'_>],
         lens: &[usize],
         summed: bool,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        self.offer(LocalBytes::sources(spans), (lens, summed), ends).await
+        self.offer(LocalBytes::sources(spans), (lens, summed), halves).await
     }
 
     /// Has the peer fill the spans, in the same way. Those that do not allow RDMA writes are staged.
@@ -248,11 +248,11 @@ impl Channel {
         targets: &mut [SegmentMut<'_>],
         lens: &[usize],
         summed: bool,
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         // The queue pairs are in the inner future, and so are destroyed before this is dropped.
         let mut targets = InFlight::new(targets);
-        self.offer(LocalBytes::targets(targets.segments_mut()), (lens, summed), ends).await
+        self.offer(LocalBytes::targets(targets.segments_mut()), (lens, summed), halves).await
     }
 
     /// Leaves RDMA after an error that names no path. A peer whose devices retry for longer than it
@@ -268,7 +268,7 @@ impl Channel {
         &mut self,
         local: Vec<LocalBytes<'_>>,
         (lens, summed): (&[usize], bool),
-        ends: &mut StreamHalves<'_, '_>,
+        halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
         let Some(Side::Passive(crossing)) = self.side.clone() else {
             return Err(Error::unexpected("queue pairs before their use"));
@@ -290,26 +290,27 @@ impl Channel {
         loop {
             while exposure.pending.len() < MAX_PENDING_OFFERS && !parts.is_empty() {
                 let may_wait = exposure.pending.is_empty();
-                let mut next =
-                    crossing.fill(&mut parts, staging.as_deref(), may_wait, ends.activity).await?;
+                let mut next = crossing
+                    .fill(&mut parts, staging.as_deref(), may_wait, halves.activity)
+                    .await?;
                 if next.bytes == 0 {
                     break;
                 }
                 if !is_filled {
-                    next.copy(ends).await?;
+                    next.copy(halves).await?;
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
-                ends.send(&offer).await.inspect_err(|error| self.fall_back(&crossing, error))?;
+                halves.send(&offer).await.inspect_err(|error| self.fall_back(&crossing, error))?;
             }
             let Some(oldest) = exposure.pending.front_mut() else { break };
-            let reply = ends.receiver.reply().await;
+            let reply = halves.receiver.reply().await;
             let reply = reply.inspect_err(|error| self.fall_back(&crossing, error))?;
             let outcome = crossing.conclude(oldest, &mut exposure.paths, reply);
             self.may_resend = matches!(outcome, Err(Error::Io(_)));
             let work_requests = outcome?;
             if is_filled {
-                oldest.copy(ends).await?;
+                oldest.copy(halves).await?;
             }
             oldest.sum(&mut sums);
             let mut stats = crossing.fabric.stats();

@@ -25,7 +25,7 @@ struct Seats {
 /// Dropping it leaves the lobby.
 #[derive(Debug)]
 pub struct HandshakePermit {
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
     number: u64,
     lost: oneshot::Receiver<()>,
 }
@@ -38,13 +38,13 @@ impl HandshakeLimiter {
     }
 
     /// Runs `accept` once those who were turned away have given their descriptors back.
-    pub async fn when_clear<T>(&self, accept: impl Future<Output = T>) -> T {
+    pub async fn throttle<T>(&self, accept: impl Future<Output = T>) -> T {
         let mut leaving = self.0.lock().leaving.subscribe();
         drop(leaving.wait_for(|&count| count < MAX_LEAVING).await);
         accept.await
     }
 
-    pub fn enter(&self) -> HandshakePermit {
+    pub fn acquire(&self) -> HandshakePermit {
         let mut seats = self.0.lock();
         let (held, lost) = oneshot::channel();
         if seats.taken.len() >= seats.capacity && seats.taken.pop_first().is_some() {
@@ -53,13 +53,13 @@ impl HandshakeLimiter {
         let number = seats.next_number;
         seats.next_number += 1;
         seats.taken.insert(number, held);
-        HandshakePermit { lobby: self.clone(), number, lost }
+        HandshakePermit { limiter: self.clone(), number, lost }
     }
 }
 
 impl HandshakePermit {
     /// Runs `work`, unless a newcomer needs the seat first.
-    pub async fn hold<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn run<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
             done = work => Some(done),
@@ -70,7 +70,7 @@ impl HandshakePermit {
 
 impl Drop for HandshakePermit {
     fn drop(&mut self) {
-        let mut seats = self.lobby.0.lock();
+        let mut seats = self.limiter.0.lock();
         if seats.taken.remove(&self.number).is_none() {
             seats.leaving.send_modify(|count| *count -= 1);
         }
@@ -84,23 +84,23 @@ mod tests {
 
     #[test]
     fn only_the_oldest_that_still_waits_is_turned_away() {
-        let lobby = HandshakeLimiter::new(2);
-        let first = lobby.enter();
-        let second = lobby.enter();
-        drop(lobby.enter());
-        let last = lobby.enter();
-        let is_lost = |seat: HandshakePermit| {
-            seat.hold(std::future::pending::<()>()).now_or_never().is_some()
+        let limiter = HandshakeLimiter::new(2);
+        let first = limiter.acquire();
+        let second = limiter.acquire();
+        drop(limiter.acquire());
+        let last = limiter.acquire();
+        let is_lost = |permit: HandshakePermit| {
+            permit.run(std::future::pending::<()>()).now_or_never().is_some()
         };
         assert_eq!([first, second, last].map(is_lost), [true, false, false]);
     }
 
     #[test]
     fn nobody_is_accepted_while_too_many_are_leaving() {
-        let lobby = HandshakeLimiter::new(1);
-        let mut seats: Vec<_> = (0..=MAX_LEAVING).map(|_| lobby.enter()).collect();
-        assert_eq!(lobby.when_clear(async {}).now_or_never(), None);
+        let limiter = HandshakeLimiter::new(1);
+        let mut seats: Vec<_> = (0..=MAX_LEAVING).map(|_| limiter.acquire()).collect();
+        assert_eq!(limiter.throttle(async {}).now_or_never(), None);
         seats.remove(0);
-        assert_eq!(lobby.when_clear(async {}).now_or_never(), Some(()));
+        assert_eq!(limiter.throttle(async {}).now_or_never(), Some(()));
     }
 }

@@ -35,7 +35,7 @@ pub struct Exposed {
     /// Whether a GPU may be copying them.
     pub by_dma: bool,
     /// Loans that the client may not have learnt of.
-    pub loans: Vec<u64>,
+    pub view_ids: Vec<u64>,
 }
 
 pub struct RequestHandler<'a, 'stream> {
@@ -58,7 +58,7 @@ pub struct RequestHandler<'a, 'stream> {
     /// The client's.
     pub timeout: Duration,
     transport: Transport,
-    ends: StreamHalves<'a, 'stream>,
+    halves: StreamHalves<'a, 'stream>,
     rdma: &'a mut Channel,
     exposed: &'a mut Exposed,
     meter: Meter<'a>,
@@ -85,12 +85,12 @@ impl<'a> RequestHandler<'a, '_> {
             etcd_has_failed: false,
             rights,
             peer,
-            control: hello.control,
+            control: hello.management,
             session,
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
             transport,
-            ends: StreamHalves {
+            halves: StreamHalves {
                 receiver: &mut stream.receiver,
                 sender: &sender,
                 activity: &stream.activity,
@@ -104,7 +104,7 @@ impl<'a> RequestHandler<'a, '_> {
         };
         loop {
             // An idle stream has no timer.
-            conversation.ends.receiver.readable().await?;
+            conversation.halves.receiver.readable().await?;
             let handled = tokio::select! {
                 biased;
                 handled = conversation.handle_next() => handled,
@@ -112,7 +112,7 @@ impl<'a> RequestHandler<'a, '_> {
             };
             conversation.meter.end(handled.is_ok());
             handled?;
-            if conversation.ends.receiver.has_buffered() {
+            if conversation.halves.receiver.has_buffered() {
                 // A long pipeline must not keep other streams of this thread waiting.
                 tokio::task::yield_now().await;
             }
@@ -120,7 +120,7 @@ impl<'a> RequestHandler<'a, '_> {
     }
 
     async fn handle_next(&mut self) -> Result<(), Error> {
-        let frame = self.lease().bound(self.ends.receiver.frame()).await?;
+        let frame = self.lease().bound(self.halves.receiver.frame()).await?;
         let _busy = self.session.presence.begin()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
@@ -171,23 +171,25 @@ impl<'a> RequestHandler<'a, '_> {
             {
                 return Err(Error::unexpected("CUDA IPC only on the mapped route"));
             }
-            Request::Put { stamp, route, terms, items, asks_bucket } => {
-                if asks_bucket {
+            Request::Put { request_id, route, options, items, check_object_tier } => {
+                if check_object_tier {
                     let keys = items.iter().map(|item| item.key);
                     self.storage.prepare_reads(self.namespace, keys).await;
                 }
-                return self.put(stamp, route, terms, &items).await;
+                return self.put(request_id, route, options, &items).await;
             }
             Request::Get { route, view, items } => return self.get(route, view, &items).await,
-            Request::Edit { stamp, edit, keys } => {
-                Reply::Statuses(self.edit(&stamp, edit, &keys).await?)
+            Request::Edit { request_id, edit, keys } => {
+                Reply::Statuses(self.edit(&request_id, edit, &keys).await?)
             }
             Request::Exists { leading, keys } => {
                 Reply::Statuses(self.exists(&keys, leading).await?)
             }
             Request::Stat { keys } => Reply::Stats(self.stat(&keys).await?),
             Request::Scrub { keys } => self.scrub(&keys).await?,
-            Request::Clear { stamp, delete, ticket } => self.clear(&stamp, delete, ticket).await?,
+            Request::Clear { request_id, delete, ticket } => {
+                self.clear(&request_id, delete, ticket).await?
+            }
             Request::List { prefix, cursor } => {
                 Reply::Keys(self.with_guard(|turn| turn.list(prefix, cursor))?)
             }
@@ -198,11 +200,11 @@ impl<'a> RequestHandler<'a, '_> {
                 Reply::NodeStats(serde_json::to_string(&stats).expect("plain data"))
             }
             Request::Arena => {
-                return self.ends.sender.lock().await.send_fd(self.storage.arena().fd()).await;
+                return self.halves.sender.lock().await.send_fd(self.storage.arena().fd()).await;
             }
-            Request::Process => return self.session.process.learn(&mut self.ends).await,
-            Request::Release { loans } => {
-                self.session.release(&loans);
+            Request::Process => return self.session.process.learn(&mut self.halves).await,
+            Request::Release { view_ids } => {
+                self.session.release(&view_ids);
                 return Ok(());
             }
             Request::Epoch(epoch) => {
@@ -219,7 +221,7 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Rdma(proposal) => {
                 let lease = self.lease();
                 let fabric = self.node.rdma.fabric();
-                let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.ends);
+                let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.halves);
                 return lease.bound(Box::pin(accepting)).await;
             }
             Request::Renew { lease, end } => self.node.renew(lease, end).await,
@@ -240,11 +242,11 @@ impl<'a> RequestHandler<'a, '_> {
     fn lease(&self) -> Lease<'a> {
         // Closing a shared-memory stream would free nothing: the client could still touch its pages.
         let limit = (self.transport != Transport::Shm).then_some(LEASE_TIMEOUTS * self.timeout);
-        Lease { activity: self.ends.activity, limit }
+        Lease { activity: self.halves.activity, limit }
     }
 
     pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {
-        self.lease().bound(self.ends.send(reply)).await
+        self.lease().bound(self.halves.send(reply)).await
     }
 
     /// Sends a reply, then the bytes of `blocks`, by a route that the node drives.
@@ -257,8 +259,8 @@ impl<'a> RequestHandler<'a, '_> {
         self.meter.carry(route, blocks.iter().map(Block::size).sum());
         let lease = self.lease();
         let spans: Vec<_> = blocks.iter().flat_map(Block::segments).collect();
-        self.ends.sender.lock().await.queue(reply);
-        lease.bound(self.ends.push(route, self.rdma, &spans)).await
+        self.halves.sender.lock().await.queue(reply);
+        lease.bound(self.halves.push(route, self.rdma, &spans)).await
     }
 
     /// Fills `blocks` by a route that the node drives, and returns their checksums.
@@ -268,7 +270,7 @@ impl<'a> RequestHandler<'a, '_> {
         blocks: &mut [BlockMut],
     ) -> Result<Vec<u32>, Error> {
         let (mut targets, lens) = self.begin_receiving(route, blocks);
-        self.lease().bound(self.ends.pull(route, self.rdma, &mut targets, &lens)).await
+        self.lease().bound(self.halves.pull(route, self.rdma, &mut targets, &lens)).await
     }
 
     /// Meters the payload, and returns the blocks' segments and each block's length.
@@ -289,20 +291,20 @@ impl<'a> RequestHandler<'a, '_> {
         blocks: &mut [BlockMut],
     ) -> Result<Vec<Option<u32>>, Error> {
         let (targets, lens) = self.begin_receiving(Route::Inline, blocks);
-        self.lease().bound(self.ends.receive_checked(targets, &lens)).await
+        self.lease().bound(self.halves.receive_checked(targets, &lens)).await
     }
 
     /// The checksums that the client reports after a put's window has come over RDMA.
     pub async fn reported_checksums(&mut self) -> Result<Vec<Option<u32>>, Error> {
-        self.lease().bound(self.ends.receiver.interjection(checksums_in)).await
+        self.lease().bound(self.halves.receiver.next_matching(checksums_in)).await
     }
 
     pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
-        self.lease().bound(self.ends.receive_bytes(len)).await
+        self.lease().bound(self.halves.receive_bytes(len)).await
     }
 
     pub async fn discard(&mut self, bytes: u64) -> Result<(), Error> {
-        self.lease().bound(self.ends.receiver.discard(bytes as usize)).await
+        self.lease().bound(self.halves.receiver.discard(bytes as usize)).await
     }
 
     /// Sends a reply and the extents of `blocks`, and waits until the client has copied them.
@@ -310,14 +312,14 @@ impl<'a> RequestHandler<'a, '_> {
         &mut self,
         reply: &Reply,
         blocks: Vec<Block>,
-        loans: Vec<u64>,
+        view_ids: Vec<u64>,
     ) -> Result<(), Error> {
         self.meter.carry(Route::Mapped, blocks.iter().map(Block::size).sum());
         self.exposed.blocks = blocks;
-        self.exposed.loans = loans;
+        self.exposed.view_ids = view_ids;
         self.show_exposed(reply).await?;
         self.exposed.blocks = Vec::new();
-        self.exposed.loans = Vec::new();
+        self.exposed.view_ids = Vec::new();
         Ok(())
     }
 
@@ -338,7 +340,7 @@ impl<'a> RequestHandler<'a, '_> {
 
     async fn show_exposed(&mut self, reply: &Reply) -> Result<Vec<Option<u32>>, Error> {
         let sending = async {
-            let mut sender = self.ends.sender.lock().await;
+            let mut sender = self.halves.sender.lock().await;
             sender.queue(reply);
             let Exposed { blocks, unfilled, .. } = &*self.exposed;
             mapped::queue_extents(&mut sender, blocks.iter().flat_map(Block::shared_extents));
@@ -346,7 +348,7 @@ impl<'a> RequestHandler<'a, '_> {
             sender.flush().await
         };
         // The client sends its requests before it reads, so both directions must keep moving.
-        let acknowledged = self.ends.receiver.interjection(checksums_in);
+        let acknowledged = self.halves.receiver.next_matching(checksums_in);
         let ((), checksums) = tokio::try_join!(biased; sending, acknowledged)?;
 
         Ok(checksums)

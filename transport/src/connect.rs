@@ -1,7 +1,7 @@
 //! Choosing an address and a transport for a node or an agent.
 
-use crate::halves::tune_tcp;
 use crate::handshake::Greeted;
+use crate::io::tune_tcp;
 use crate::rdma::Fabric;
 use crate::{Address, Error, Stream, Token, Transport, Trust, quic, unix};
 use std::io;
@@ -16,7 +16,7 @@ use tensortier_platform::Socket;
 #[derive(Debug, Clone)]
 pub struct ConnectOptions {
     pub address: Address,
-    pub reach: Reach,
+    pub address_choice: AddressChoice,
     pub transport: Transport,
     /// If set, nothing is sent over the network in plain text.
     pub trust: Option<Trust>,
@@ -30,7 +30,7 @@ pub struct ConnectOptions {
 
 /// Which of a name's addresses to try.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum AddressChoice {
     Any,
     /// While the name has this address, no other of its IP version is tried, since that would be
     /// another node's.
@@ -83,10 +83,10 @@ impl Path {
 impl ConnectOptions {
     /// For any node at the address, with no certificate, token or RDMA.
     pub fn new(address: Address, transport: Transport) -> Self {
-        let reach = Reach::Any;
+        let address_choice = AddressChoice::Any;
         Self {
             address,
-            reach,
+            address_choice,
             transport,
             trust: None,
             token: None,
@@ -103,11 +103,11 @@ impl ConnectOptions {
                 self.transport
             )));
         }
-        if let Reach::Only(address) = self.reach {
+        if let AddressChoice::Only(address) = self.address_choice {
             return Ok(vec![address]);
         }
         let mut all = self.address.resolve().await?;
-        if let Reach::Prefer(last) = self.reach
+        if let AddressChoice::Prefer(last) = self.address_choice
             && all.contains(&last)
         {
             all.retain(|address| *address == last || address.is_ipv4() != last.is_ipv4());
