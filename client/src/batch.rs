@@ -1,5 +1,11 @@
-use crate::{Error, Status};
+//! The results of a call, one for each key.
+//!
+//! Inside the crate, every status but `Ok` is an `Err`, a miss included. Before a public call
+//! returns, [`Batch::misses_as_none`] or [`Batch::answers_as_statuses`] leaves only failures so.
+
+use crate::error::{Error, Message};
 use std::time::Duration;
+use tensortier_common::Status;
 
 /// One result for each key, in the caller's order. An `Err` is a failure, never a miss.
 #[derive(Debug)]
@@ -7,30 +13,31 @@ use std::time::Duration;
 pub struct Batch<T> {
     pub(crate) results: Vec<Result<T, Status>>,
     /// Why the keys that are `Unavailable` or `Timeout` got no answer.
-    pub(crate) cause: Option<String>,
+    pub(crate) cause: Option<Message>,
 }
 
 impl<T> Batch<T> {
+    /// A batch in which every key is `Unavailable` until it gets its answer.
     pub(crate) fn unanswered(keys: usize) -> Self {
         Self { results: (0..keys).map(|_| Err(Status::Unavailable)).collect(), cause: None }
     }
 
-    /// Blames the caller's deadline for these keys.
-    pub(crate) fn expire(
+    /// Fails these keys with `Timeout`, because the caller's deadline has passed.
+    pub(crate) fn fail_by_deadline(
         &mut self,
         indices: impl Iterator<Item = u32>,
         deadline: Option<Duration>,
     ) {
         indices.for_each(|index| self.results[index as usize] = Err(Status::Timeout));
-        self.cause =
-            Some(format!("the caller's deadline of {:?} passed", deadline.unwrap_or_default()));
+        let deadline = deadline.unwrap_or_default();
+        self.cause = Some(format!("the caller's deadline of {deadline:?} passed").into());
     }
 
-    /// Fails one key, as when a step after the call has.
+    /// Fails one key, for a step that follows the node's answer, such as a copy to a GPU.
     #[doc(hidden)]
-    pub fn fail(&mut self, index: usize, status: Status, cause: impl ToString) {
+    pub fn fail(&mut self, index: usize, status: Status, cause: impl Into<Message>) {
         self.results[index] = Err(status);
-        self.cause = Some(cause.to_string());
+        self.cause = Some(cause.into());
     }
 
     pub fn results(&self) -> &[Result<T, Status>] {
@@ -43,26 +50,38 @@ impl<T> Batch<T> {
 
     /// Every result, or an error if any key failed.
     pub fn check(self) -> Result<Vec<T>, Error> {
-        self.failure().map_or_else(|| Ok(self.results.into_iter().flatten().collect()), Err)
+        match self.failure() {
+            Some(error) => Err(error),
+            None => Ok(self.results.into_iter().flatten().collect()),
+        }
     }
 
-    /// Says how many keys failed, and why the first did.
+    /// An error that says how many keys failed and why the first did, if any key failed.
     pub fn failure(&self) -> Option<Error> {
-        let mut failures = self
-            .results
-            .iter()
-            .enumerate()
-            .filter_map(|(at, result)| Some((at, *result.as_ref().err()?)));
+        let results = self.results.iter().enumerate();
+        let mut failures = results.filter_map(|(at, result)| Some((at, *result.as_ref().err()?)));
         let (at, status) = failures.next()?;
-        let unanswered = matches!(status, Status::Unavailable | Status::Timeout);
-        let why = self.cause.as_deref().filter(|_| unanswered).unwrap_or(status.meaning());
-        let message = match (1 + failures.count(), self.results.len()) {
-            (_, 1) => format!("{status}: {why}"),
-            (failed, all) => format!(
+        let is_unanswered = matches!(status, Status::Unavailable | Status::Timeout);
+        let cause = self.cause.clone().filter(|_| is_unanswered);
+        let why = cause.unwrap_or_else(|| status.meaning().into());
+        let failed = 1 + failures.count();
+        let text = match self.results.len() {
+            1 => format!("{status}: {why}"),
+            all => format!(
                 "{failed} of {all} keys failed, first the one at index {at} with {status}: {why}"
             ),
         };
-        Some(Error::Failed { status, message })
+        Some(Error::failed(status, why.reworded(text)))
+    }
+
+    pub(crate) fn has_failures(&self) -> bool {
+        self.results.iter().any(|result| result.as_ref().is_err_and(|status| status.is_failure()))
+    }
+
+    /// The indices of the keys whose values failed a checksum.
+    pub(crate) fn corrupt_indices(&self) -> Vec<usize> {
+        let is_corrupt = |&index: &usize| matches!(self.results[index], Err(Status::Corrupt));
+        (0..self.results.len()).filter(is_corrupt).collect()
     }
 
     pub(crate) fn map<U>(
@@ -72,16 +91,16 @@ impl<T> Batch<T> {
         Batch { results: self.results.into_iter().map(convert).collect(), cause: self.cause }
     }
 
-    /// Turns `NotFound` into `None`.
-    pub(crate) fn optional<U>(self, mut convert: impl FnMut(T) -> U) -> Batch<Option<U>> {
+    /// Turns `Err(NotFound)` into `Ok(None)`, and converts what was found.
+    pub(crate) fn misses_as_none<U>(self, mut convert: impl FnMut(T) -> U) -> Batch<Option<U>> {
         self.map(|result| match result {
             Err(Status::NotFound) => Ok(None),
             other => other.map(|found| Some(convert(found))),
         })
     }
 
-    /// Turns the statuses that are answers into `Ok`.
-    pub(crate) fn statuses(self) -> Batch<Status> {
+    /// Turns each result that is no failure, such as `Err(NotFound)`, into `Ok` of its status.
+    pub(crate) fn answers_as_statuses(self) -> Batch<Status> {
         self.map(|result| match result {
             Ok(_) => Ok(Status::Ok),
             Err(status) if status.is_failure() => Err(status),
@@ -89,7 +108,9 @@ impl<T> Batch<T> {
         })
     }
 
-    pub(crate) fn only(self) -> Result<T, Error> {
-        Ok(self.check()?.pop().expect("a batch of one"))
+    /// The result of a batch of one key.
+    pub(crate) fn into_single(self) -> Result<T, Error> {
+        assert_eq!(self.results.len(), 1, "the batch has one key");
+        Ok(self.check()?.remove(0))
     }
 }

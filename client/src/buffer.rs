@@ -1,4 +1,7 @@
-//! The caller's memory.
+//! The caller's memory: values to put, buffers to fill, and allocators for what a get returns.
+//!
+//! A *segment* is one contiguous range of bytes, on the host or on a GPU. Values and buffers borrow
+//! their segments for the call.
 
 use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
@@ -26,8 +29,9 @@ pub struct Segments<S> {
     pub(crate) segments: SmallVec<[S; 1]>,
     pub(crate) len: usize,
     pub(crate) layout: Layout,
-    /// The first GPU that it has bytes on, or stands for.
+    /// The first GPU that it has bytes on, or that its bytes are staged for.
     pub(crate) device: Option<Device>,
+    /// Set if its bytes could not be staged from the GPU.
     pub(crate) failure: Option<cuda::Error>,
 }
 
@@ -50,14 +54,15 @@ impl<S: Piece> Segments<S> {
         Self { layout, ..self }
     }
 
-    /// For host memory that stands for a GPU's: the node treats it as that. With a `failure` of
-    /// the copy between the two, its key fails.
+    /// Marks host memory as a temporary copy of memory on `device`, so that the node places it as it
+    /// would the original. If making that copy has failed, its key fails with `failure`.
     #[must_use]
     #[doc(hidden)]
-    pub fn standing_for(self, device: Option<Device>, failure: Option<cuda::Error>) -> Self {
+    pub fn staged_for(self, device: Option<Device>, failure: Option<cuda::Error>) -> Self {
         Self { device: device.or(self.device), failure, ..self }
     }
 
+    /// Every GPU that it has bytes on, possibly with repeats.
     pub(crate) fn devices(&self) -> impl Iterator<Item = Device> {
         let segments = if self.device.is_some() { &self.segments[..] } else { &[] };
         self.device.into_iter().chain(segments.iter().filter_map(Piece::device))
@@ -69,7 +74,8 @@ impl<'a> Value<'a> {
         Self::from_segments([bytes.as_ref()])
     }
 
-    /// Stands for a value that is not worth gathering. Its put is always `TooLarge`.
+    /// Takes the place of a value that is too large to store, and so is not worth assembling. Its put
+    /// is always `TooLarge`.
     #[doc(hidden)]
     pub fn too_large() -> Self {
         Self { len: usize::MAX, ..Self::new(&[]) }
@@ -91,25 +97,30 @@ pub struct Fetched<M = Vec<u8>> {
 }
 
 /// Provides the memory that a get fills, once the values' sizes are known.
+///
+/// One get may call it many times: once for each group of values that a node sends. Memory whose
+/// transfer fails or is cancelled is dropped.
 pub trait Allocator: Sync {
     type Memory: Send;
 
     /// Memory of exactly each size, or `None` if there is not enough.
     fn allocate(&self, values: &[(usize, &Layout)]) -> Option<Vec<Self::Memory>>;
 
+    /// All the bytes of an allocation, for the get to fill.
     fn segment(memory: &mut Self::Memory) -> SegmentMut<'_>;
 
-    /// The GPU that it allocates on.
+    /// The GPU that it allocates on, or `None` for the host.
     fn device(&self) -> Option<Device> {
         None
     }
 
-    /// What must pass before the memory that it has just allocated is touched.
+    /// The GPU work that must end before the memory that it has just allocated is touched.
     fn fence(&self) -> Option<Fence> {
         None
     }
 }
 
+/// Allocates a `Vec` for each value.
 pub(crate) struct Heap;
 
 impl Allocator for Heap {

@@ -1,74 +1,77 @@
-//! The client, and its public calls that move no values.
+//! The [`Client`] itself: connecting, its properties, and the entry to routing that its calls share.
+//! The calls are in `calls/`.
 
-use crate::device::Unready;
-use crate::ops::{KeyRequest, Operation, StatKeys};
-use crate::router::{Outcome, Router};
+use crate::batch::Batch;
+use crate::buffer::Registered;
+use crate::device::FailedWait;
+use crate::error::{Error, Message};
+use crate::lease_table::LeaseTable;
+use crate::node_client::Outcome;
+use crate::ops::Operation;
+use crate::options::Options;
+use crate::router::{Recipient, Router, SeedSearch};
+use crate::routing;
 use crate::seeds::Seeds;
-use crate::*;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use tensortier_common::limits;
-use tensortier_common::wire::{Edit, Hello};
-use tensortier_platform::{Owned, memory};
-use tensortier_transport::rdma::Role;
-use tokio::time::{Instant, timeout};
+use tensortier_common::wire::{Hello, Reply, Request};
+use tensortier_common::{NamespaceKind, Status};
+use tensortier_platform::cuda::{self, Device, Fence};
+use tensortier_platform::{Memory, Owned, memory};
+use tensortier_transport::Transport;
+use tensortier_transport::rdma::{Registration, Role};
+use tokio::time::{Instant, timeout, timeout_at};
 
-/// A connection to one namespace. Clones share it, and any number of tasks may use it at once.
+/// A connection to one namespace of a node or a cluster. It reconnects by itself.
+///
+/// Clones share the connection, its pins and its value leases, and any number of tasks may use them
+/// at once. Only the deadline is a clone's own. Calls that overlap in time apply in any order. See
+/// [the crate's page](crate#cancellation) for what a dropped call leaves behind.
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
+    /// How long each call may take, from its own start.
     pub(crate) deadline: Option<Duration>,
-    pub(crate) unready: Vec<Unready>,
+    /// The GPUs for which [`Client::after`] has waited in vain.
+    pub(crate) failed_waits: Vec<FailedWait>,
 }
 
 struct Shared {
     seeds: Arc<Seeds>,
     shm_fallback: Option<String>,
-    leases: lease::Held,
+    leases: LeaseTable,
     unreachable_misses: AtomicU64,
     corrupt_misses: AtomicU64,
 }
 
-/// Does not keep the client connected.
+/// A reference for background tasks, which must not keep the client connected.
 pub(crate) struct WeakClient(Weak<Shared>);
 
 impl WeakClient {
+    /// `None` once the client has been closed or dropped.
     pub fn upgrade(&self) -> Option<Client> {
-        let shared =
-            self.0.upgrade().filter(|shared| !shared.seeds.router().seed.peer.is_closed())?;
-        Some(Client { shared, deadline: None, unready: Vec::new() })
+        let shared = self.0.upgrade()?;
+        let is_open = !shared.seeds.router().seed_node.peer.is_closed();
+        is_open.then(|| Client { shared, deadline: None, failed_waits: Vec::new() })
     }
 }
 
-/// Events since the client connected.
+/// Counts of events since the client connected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClientStats {
-    /// This and the next are the misses of a cache that were really failures.
+    /// Keys that a cache reported as misses because their node did not answer.
     pub unreachable_misses: u64,
+    /// Keys that a cache reported as misses because their values failed a checksum.
     pub corrupt_misses: u64,
     pub rdma_bytes: u64,
-    /// Those of them that the CPU copied, since their buffers were not registered.
+    /// The part of `rdma_bytes` that the CPU copied, since its buffers were not registered.
     pub rdma_staged_bytes: u64,
     pub rdma_work_requests: u64,
-    /// One for each range on each device, the staging ring included.
+    /// One for each range of memory on each RDMA device, the client's staging buffers included.
     pub rdma_registrations: u64,
     pub rdma_failed_paths: u64,
-}
-
-/// What a batch's keys may be.
-pub trait Key: AsRef<[u8]> + Sync {}
-impl<K: AsRef<[u8]> + Sync> Key for K {}
-
-pub(crate) fn check_keys(keys: &[impl Key]) -> Result<Vec<&[u8]>, Error> {
-    limits::check_range("the number of keys in a batch", keys.len(), 0, limits::MAX_BATCH_KEYS)?;
-    let keys: Vec<&[u8]> = keys.iter().map(AsRef::as_ref).collect();
-    for (index, key) in keys.iter().enumerate() {
-        limits::check_key(key)
-            .map_err(|error| Error::Invalid(format!("key at index {index}: {error}")))?;
-    }
-    Ok(keys)
 }
 
 impl Client {
@@ -77,7 +80,7 @@ impl Client {
         addresses: &[impl AsRef<str> + Sync],
         options: Options,
     ) -> Result<Self, Error> {
-        let hello = options.budget().and(options.hello())?;
+        let hello = options.hello()?;
         Self::connect_with(addresses, options, hello).await
     }
 
@@ -88,13 +91,13 @@ impl Client {
     ) -> Result<Self, Error> {
         let seeds = Seeds::connect(addresses, options, hello).await?;
         let shared = Shared {
-            shm_fallback: seeds.router().seed.peer.shm_fallback(),
+            shm_fallback: seeds.router().seed_node.peer.shm_fallback(),
             seeds,
-            leases: lease::Held::default(),
+            leases: LeaseTable::default(),
             unreachable_misses: 0.into(),
             corrupt_misses: 0.into(),
         };
-        Ok(Self { shared: Arc::new(shared), deadline: None, unready: Vec::new() })
+        Ok(Self { shared: Arc::new(shared), deadline: None, failed_waits: Vec::new() })
     }
 
     /// The same client, with a limit on how long each call may take in all.
@@ -103,12 +106,44 @@ impl Client {
         Self { deadline: Some(deadline), ..self.clone() }
     }
 
-    /// For the second step of a call that began at `start`.
-    pub(crate) fn continuing(&self, start: Instant) -> Self {
-        Self {
-            deadline: self.deadline.map(|limit| limit.saturating_sub(start.elapsed())),
-            ..self.clone()
+    /// The same client with what is left of its deadline, for a later step of a call that began at
+    /// `start`.
+    pub(crate) fn with_time_left(&self, start: Instant) -> Self {
+        Self { deadline: self.time_left(start), ..self.clone() }
+    }
+
+    fn time_left(&self, start: Instant) -> Option<Duration> {
+        self.deadline.map(|limit| limit.saturating_sub(start.elapsed()))
+    }
+
+    /// Waits for the work that was queued on CUDA streams before these fences, and returns the client
+    /// for the one call that must follow that work. The call has the rest of the deadline, and fails
+    /// the keys on any GPU for which the wait failed.
+    pub async fn after(mut self, fences: &[Fence]) -> Self {
+        let start = Instant::now();
+        for fence in fences {
+            let passed = match self.deadline.and_then(|limit| start.checked_add(limit)) {
+                Some(until) => timeout_at(until, fence.passed()).await,
+                None => Ok(fence.passed().await),
+            };
+            let (status, error) = match passed {
+                Ok(Ok(())) => continue,
+                Ok(Err(error)) => (Status::Unavailable, error),
+                Err(_) => (
+                    Status::Timeout,
+                    cuda::Error::new("the caller's deadline passed while its stream was busy"),
+                ),
+            };
+            self.failed_waits.push(FailedWait { device: fence.device(), status, error });
         }
+        self.deadline = self.time_left(start);
+        self
+    }
+
+    /// False if [`Client::after`] waited for this GPU in vain, so that its memory must not be touched.
+    #[doc(hidden)]
+    pub fn is_ready(&self, device: Device) -> bool {
+        self.failed_waits.iter().all(|wait| wait.device != device)
     }
 
     pub(crate) fn router(&self) -> Arc<Router> {
@@ -119,7 +154,7 @@ impl Client {
         &self.shared.seeds.options
     }
 
-    pub(crate) fn leases(&self) -> &lease::Held {
+    pub(crate) fn leases(&self) -> &LeaseTable {
         &self.shared.leases
     }
 
@@ -129,20 +164,20 @@ impl Client {
 
     /// The transport to the node that was first reached, which is never `Auto`.
     pub fn transport(&self) -> Transport {
-        self.router().seed.peer.transport()
+        self.router().seed_node.peer.transport()
     }
 
     /// The size of the largest DRAM tier. A larger value is `TooLarge`.
     pub fn max_value_bytes(&self) -> u64 {
-        let of_cluster = self
-            .router()
-            .routes()
+        let router = self.router();
+        let of_cluster = (router.routes())
             .and_then(|routes| routes.map.nodes.values().map(|node| node.max_value_bytes).max());
-        of_cluster.unwrap_or_else(|| self.router().seed.peer.welcome().max_value_bytes)
+        of_cluster.unwrap_or_else(|| router.seed_node.peer.welcome().max_value_bytes)
     }
 
+    /// The address of the node that was first reached.
     pub fn address(&self) -> String {
-        self.router().seed.peer.address().to_string()
+        self.router().seed_node.peer.address().to_string()
     }
 
     pub fn namespace(&self) -> &str {
@@ -166,8 +201,8 @@ impl Client {
     /// One line for a log, if `Auto` has taken a slower transport than it might have.
     #[doc(hidden)]
     pub fn describe_fallback(&self) -> Option<String> {
-        let better = [("shared memory", self.shm_fallback()), ("RDMA", self.rdma_fallback())];
-        let reasons: Vec<_> = better
+        let faster = [("shared memory", self.shm_fallback()), ("RDMA", self.rdma_fallback())];
+        let reasons: Vec<_> = faster
             .iter()
             .filter_map(|(name, why)| why.map(|why| format!("not {name}: {why:?}")))
             .collect();
@@ -204,176 +239,105 @@ impl Client {
         Ok(Registered { registration: self.register_shared(bytes.memory().clone())?, bytes })
     }
 
-    /// [`Client::register`], for memory that others hold too. Ranges may repeat and overlap.
-    /// Values and buffers in it come from a [`Claim`].
+    /// [`Client::register`], for memory that has other owners too. Ranges may repeat and overlap.
+    /// Values and buffers in it come from a [`Claim`](crate::Claim).
     pub fn register_shared(&self, memory: Memory) -> Result<Registration, Error> {
-        self.router().seed.check_usable()?;
+        self.router().seed_node.check_usable()?;
         memory::fault_in(&memory);
         let on_host = memory.device().is_none();
         let registration = self.shared.seeds.fabric.register(memory, Role::Passive);
         match registration.pin() {
             Err(why) if on_host && self.options().transport == Transport::Rdma => {
-                return Err(Error::Refused(why.to_string()));
+                return Err(Error::Refused(Message::of(why)));
             }
             Err(why) => tracing::warn!("a buffer will be staged: {why}"),
             Ok(()) => {}
         }
         Ok(registration)
     }
+}
 
-    /// Makes a call with the rest of the deadline. If it fails because the namespace has become a
-    /// retained one, or the addresses lead to another cluster, it is made once more there.
-    pub(crate) async fn call<T, F: Future<Output = Result<T, Error>>>(
+/// The ways in which the calls in `calls/` reach the nodes.
+impl Client {
+    /// Runs a get, or another operation that only reads. In a cache, the keys that a failed node
+    /// left unanswered become misses. If the caller's deadline passed, they stay failures.
+    pub(crate) async fn run_lookup<O: Operation>(
+        &self,
+        operation: &O,
+    ) -> Result<Batch<O::Output>, Error> {
+        let Outcome { mut batch, blames_nodes } = self.route(operation).await?;
+        if blames_nodes {
+            let unanswered = [Status::Unavailable, Status::Timeout];
+            self.turn_into_misses(&mut batch, &unanswered, &self.shared.unreachable_misses);
+        }
+        Ok(batch)
+    }
+
+    /// Runs an operation whose failures stay failures, in a cache too.
+    pub(crate) async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
+        Ok(self.route(operation).await?.batch)
+    }
+
+    /// Sends a request that names no key.
+    pub(crate) async fn request(
+        &self,
+        recipient: Recipient,
+        request: Request<'_>,
+    ) -> Result<Reply, Error> {
+        let request = &request;
+        let send = |router: Arc<Router>, deadline| async move {
+            router.request(recipient, request.clone(), deadline).await
+        };
+        self.with_router(send, |_| false).await
+    }
+
+    async fn route<O: Operation>(&self, operation: &O) -> Result<Outcome<O::Output>, Error> {
+        let run = |router: Arc<Router>, deadline| async move {
+            routing::run(&router, operation, deadline).await
+        };
+        self.with_router(run, |outcome| outcome.batch.has_failures()).await
+    }
+
+    /// Runs `call` with the current router and the deadline. If it fails, in whole or as
+    /// `has_failures` says, and a search of the seeds has replaced the router, it runs once more with
+    /// the new router and the rest of the deadline.
+    pub(crate) async fn with_router<T, F: Future<Output = Result<T, Error>>>(
         &self,
         call: impl Fn(Arc<Router>, Option<Duration>) -> F,
         has_failures: impl Fn(&T) -> bool,
     ) -> Result<T, Error> {
         let start = Instant::now();
-        let left = || self.deadline.map(|limit| limit.saturating_sub(start.elapsed()));
         let router = self.router();
         let outcome = call(router.clone(), self.deadline).await;
-        if outcome.as_ref().is_ok_and(|it| !has_failures(it)) {
+        if outcome.as_ref().is_ok_and(|output| !has_failures(output)) {
             return outcome;
         }
         let is_replaced = || !Arc::ptr_eq(&router, &self.router());
-        if router.seed.peer.is_outdated() && !is_replaced() {
-            let _ = timeout(left().unwrap_or(Duration::MAX), self.shared.seeds.search()).await;
+        if router.seed_node.peer.is_outdated() && !is_replaced() {
+            let search = self.shared.seeds.clone().start_search();
+            let _ = timeout(self.time_left(start).unwrap_or(Duration::MAX), search).await;
         }
-        if is_replaced() { Box::pin(call(self.router(), left())).await } else { outcome }
-    }
-
-    async fn route<O: Operation>(&self, operation: &O) -> Result<Outcome<O::Output>, Error> {
-        let run =
-            |router: Arc<Router>, deadline| async move { router.run(operation, deadline).await };
-        self.call(run, Outcome::has_failures).await
-    }
-
-    pub(crate) async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        Ok(self.route(operation).await?.batch)
-    }
-
-    /// Runs a get or a lookup. In a cache, a node that fails it is a miss.
-    pub(crate) async fn look_up<O: Operation>(
-        &self,
-        operation: &O,
-    ) -> Result<Batch<O::Output>, Error> {
-        let mut outcome = self.route(operation).await?;
-        if outcome.node_failed {
-            self.count_as_misses(
-                &mut outcome.batch,
-                &[Status::Unavailable, Status::Timeout],
-                &self.shared.unreachable_misses,
-            );
+        if is_replaced() {
+            return Box::pin(call(self.router(), self.time_left(start))).await;
         }
-        Ok(outcome.batch)
+        outcome
     }
 
-    pub(crate) fn count_corrupt_as_misses<T>(&self, batch: &mut Batch<T>) {
-        self.count_as_misses(batch, &[Status::Corrupt], &self.shared.corrupt_misses);
+    /// In a cache, turns the keys that are `Corrupt` into misses.
+    pub(crate) fn turn_corrupt_into_misses<T>(&self, batch: &mut Batch<T>) {
+        self.turn_into_misses(batch, &[Status::Corrupt], &self.shared.corrupt_misses);
     }
 
-    fn count_as_misses<T>(&self, batch: &mut Batch<T>, failures: &[Status], counter: &AtomicU64) {
-        let is_cache = self.kind() == NamespaceKind::Cache;
+    /// In a cache, turns the keys that have one of these statuses into misses, and counts them.
+    fn turn_into_misses<T>(&self, batch: &mut Batch<T>, failures: &[Status], counter: &AtomicU64) {
+        if self.kind() != NamespaceKind::Cache {
+            return;
+        }
         let statuses = batch.results.iter_mut().filter_map(|result| result.as_mut().err());
-        for status in statuses.filter(|status| is_cache && failures.contains(status)) {
+        for status in statuses.filter(|status| failures.contains(status)) {
             *status = Status::NotFound;
             counter.fetch_add(1, Ordering::Relaxed);
         }
-    }
-
-    /// It is not a use.
-    pub async fn batch_exists(&self, keys: &[impl Key]) -> Result<Batch<bool>, Error> {
-        let batch = self.look_up(&KeyRequest::Exists(&check_keys(keys)?)).await?;
-        Ok(batch.statuses().map(|status| Ok(status? == Status::Ok)))
-    }
-
-    /// It is not a use.
-    pub async fn batch_stat(&self, keys: &[impl Key]) -> Result<Batch<Option<Stat>>, Error> {
-        Ok(self.look_up(&StatKeys(&check_keys(keys)?)).await?.optional(|stat| stat))
-    }
-
-    async fn edit(&self, keys: &[impl Key], edit: Edit) -> Result<Batch<Status>, Error> {
-        Ok(self.run(&KeyRequest::Edit(&check_keys(keys)?, edit)).await?.statuses())
-    }
-
-    /// `Ok` or `NotFound` for each key.
-    pub async fn batch_remove(&self, keys: &[impl Key]) -> Result<Batch<Status>, Error> {
-        self.edit(keys, Edit::Remove).await
-    }
-
-    /// Keeps values from eviction. Pins are counted; each ends with an unpin, `ttl` or the client.
-    pub async fn batch_pin(
-        &self,
-        keys: &[impl Key],
-        ttl: Duration,
-    ) -> Result<Batch<Status>, Error> {
-        limits::check_ttl(ttl)?;
-        self.edit(keys, Edit::Pin { ttl }).await
-    }
-
-    /// `NotFound` where this client has no pin.
-    pub async fn batch_unpin(&self, keys: &[impl Key]) -> Result<Batch<Status>, Error> {
-        self.edit(keys, Edit::Unpin).await
-    }
-
-    /// How many leading keys exist. With `pin_ttl`, exactly those are pinned.
-    pub async fn match_prefix(
-        &self,
-        keys: &[impl Key],
-        pin_ttl: Option<Duration>,
-    ) -> Result<usize, Error> {
-        let keys = check_keys(keys)?;
-        let start = Instant::now();
-        pin_ttl.map_or(Ok(()), limits::check_ttl)?;
-        let request = pin_ttl.map_or(KeyRequest::Prefix(&keys), |ttl| {
-            KeyRequest::Edit(&keys, Edit::PinPrefix { ttl })
-        });
-        let batch = self.look_up(&request).await?;
-        let leading = batch.results.iter().take_while(|result| result.is_ok()).count();
-        let failed = matches!(batch.results.get(leading), Some(Err(status)) if status.is_failure());
-        // Each request stops at its own first gap, but knows nothing of an earlier one's.
-        if let Some(ttl) = pin_ttl {
-            let excess = keys.iter().zip(&batch.results).skip(if failed { 0 } else { leading });
-            let excess: Vec<&[u8]> =
-                excess.filter_map(|(key, result)| result.ok().and(Some(*key))).collect();
-            // Should this fail, the pins still expire.
-            let _ =
-                self.continuing(start).run(&KeyRequest::Edit(&excess, Edit::Retract { ttl })).await;
-        }
-        batch.statuses().failure().filter(|_| failed).map_or(Ok(leading), Err)
-    }
-
-    pub async fn remove(&self, key: impl Key) -> Result<Status, Error> {
-        self.batch_remove(&[key]).await?.only()
-    }
-
-    /// Empties the namespace.
-    pub async fn clear(&self) -> Result<(), Error> {
-        self.end_generation(false).await
-    }
-
-    /// Deletes the namespace. A later put creates it again.
-    pub async fn drop_namespace(&self) -> Result<(), Error> {
-        self.end_generation(true).await
-    }
-
-    /// Every key that starts with `prefix`, sorted.
-    pub async fn list_keys(&self, prefix: impl Key) -> Result<Vec<KeyInfo>, Error> {
-        let mut keys = Vec::new();
-        let mut cursor = None;
-        let start = Instant::now();
-        loop {
-            let page = self.continuing(start).list(&prefix, cursor).await?;
-            keys.extend(page.keys);
-            cursor = page.next;
-            if cursor.is_none() {
-                break;
-            }
-        }
-        keys.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        // A key that was removed and put again meanwhile may have been listed twice.
-        keys.dedup_by(|a, b| a.key == b.key);
-        Ok(keys)
     }
 }
 

@@ -1,18 +1,21 @@
-use crate::pack::Budget;
-use crate::{Error, Lease, NamespaceKind, Transport};
+//! The settings of a client, and their conversion to what the transport needs.
+
+use crate::error::{Error, Message};
+use crate::pack::RequestLimits;
 use std::path::PathBuf;
 use std::time::Duration;
-use tensortier_common::LeaseId;
+use tensortier_common::NamespaceKind;
 use tensortier_common::limits::{self, check_range};
 use tensortier_common::wire::{Capabilities, Hello};
-use tensortier_transport::{Identity, Token, Trust, rdma};
+use tensortier_transport::{Identity, Token, Transport, Trust, rdma};
 
 /// How a client connects and cuts up its batches. Start from the default and set fields.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
     pub namespace: String,
-    /// `None` takes the namespace's kind, or makes a cache. A conflict is an error.
+    /// `None` accepts the kind of an existing namespace, and creates a missing one as a cache. A kind
+    /// that differs from the existing one is an error.
     pub kind: Option<NamespaceKind>,
     /// Create a missing namespace on connecting, if `kind` is set. Otherwise the first put does.
     pub create_namespace: bool,
@@ -21,29 +24,31 @@ pub struct Options {
     pub timeout: Duration,
     /// Check each get against its checksum, unless it goes straight to a GPU by CUDA IPC or RDMA.
     pub verify: bool,
-    /// The cluster's token, or a limited one. It is proved and never sent, and the node has to prove
-    /// it too.
+    /// The cluster's token, or a limited one. The client and the node each prove that they know it,
+    /// and it is never sent.
     pub token: Option<String>,
     /// The authorities that a node's certificate must come from, in PEM.
     pub ca_file: Option<PathBuf>,
     /// This client's certificate chain in PEM, for a node that demands one.
     pub cert_file: Option<PathBuf>,
-    /// Its key. By default it is in `cert_file`.
+    /// The private key of that certificate. By default it is read from `cert_file`.
     pub key_file: Option<PathBuf>,
-    /// The writer's GPU, which a node with `by_gpu` sharding picks the path from. By default that
-    /// of a put's first CUDA value, else 0.
+    /// The GPU that this client writes for, by which a node with `by_gpu` sharding picks a path of its
+    /// file tier. The default is the GPU of a put's first CUDA value, or else 0.
     pub device: Option<u16>,
     /// Each is `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`. Large batches are striped over
     /// them. By default, those in `TENSORTIER_RDMA_DEVICES`, else the one that reaches the node.
     pub rdma_devices: Vec<String>,
-    /// The payload of one request. More saves round trips; less holds fewer of the node's pages.
+    /// The most payload in one request. More saves round trips, and less holds fewer of the node's
+    /// pages at a time.
     pub request_bytes: u64,
-    /// The keys of one request. More saves round trips; less holds the node's lock more briefly.
+    /// The most keys in one request. More saves round trips, and fewer hold the node's lock more
+    /// briefly.
     pub request_items: usize,
-    /// The payload of one call's unanswered requests.
+    /// The most payload in the requests that one call has unanswered at one node.
     pub in_flight_bytes: u64,
-    /// The piece of a value that one system call or one copying thread takes. The default stays
-    /// in a core's cache until it is summed.
+    /// How much of a value one system call or one copying thread takes at a time. With the default, a
+    /// chunk stays in a core's cache until its checksum has been computed.
     pub chunk_bytes: usize,
 }
 
@@ -71,13 +76,13 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(crate) fn budget(&self) -> Result<Budget, Error> {
+    pub(crate) fn request_limits(&self) -> Result<RequestLimits, Error> {
         check_range("in_flight_bytes", self.in_flight_bytes, 1, u64::MAX)?;
-        Ok(Budget::new(self.request_bytes, self.request_items)?)
+        Ok(RequestLimits::new(self.request_bytes, self.request_items)?)
     }
 
     pub(crate) fn rdma(&self) -> Result<rdma::Settings, Error> {
-        rdma::Settings::for_devices(&self.rdma_devices).map_err(Error::Invalid)
+        rdma::Settings::for_devices(&self.rdma_devices).map_err(Error::invalid)
     }
 
     pub(crate) fn trust(&self) -> Result<Option<Trust>, Error> {
@@ -85,21 +90,26 @@ impl Options {
             (None, Some(_)) => return Err(Error::Invalid("key_file needs cert_file".into())),
             (None, None) if self.ca_file.is_none() => return Ok(None),
             (None, None) => None,
-            (Some(certificate), key) => Some(
-                Identity::load(certificate, key.as_ref().unwrap_or(certificate))
-                    .map_err(|error| Error::Invalid(format!("cert_file and key_file: {error}")))?,
-            ),
+            (Some(certificate), key) => {
+                let identity = Identity::load(certificate, key.as_ref().unwrap_or(certificate));
+                let in_context = |error| Message::with_context("cert_file and key_file", error);
+                Some(identity.map_err(in_context).map_err(Error::Invalid)?)
+            }
         };
         let trust = Trust::new(self.ca_file.as_deref(), identity);
-        trust.map(Some).map_err(|error| Error::Invalid(format!("ca_file {error}")))
+        trust
+            .map(Some)
+            .map_err(|error| Error::Invalid(Message::caused_by(format!("ca_file {error}"), error)))
     }
 
     pub(crate) fn token(&self) -> Result<Option<Token>, Error> {
         let text = self.token.as_deref().filter(|text| !text.is_empty());
-        text.map(Token::parse).transpose().map_err(|error| Error::Invalid(error.to_string()))
+        text.map(Token::parse).transpose().map_err(Error::invalid)
     }
 
+    /// Checks the options that are numbers or names, and returns the handshake of a new client.
     pub(crate) fn hello(&self) -> Result<Hello, Error> {
+        self.request_limits()?;
         let hello = Hello {
             client: tensortier_transport::random_id(),
             namespace: self.namespace.clone(),
@@ -116,38 +126,5 @@ impl Options {
         };
         hello.check()?;
         Ok(hello)
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
-pub struct PutOptions {
-    /// The values expire this long after their commit.
-    pub ttl: Option<Duration>,
-    /// Answer only once the values are synced to the node's file tier.
-    pub durable: bool,
-    pub(crate) lease: Option<LeaseId>,
-    /// Set by a single put, which must learn of any value that would win over its own.
-    pub(crate) check_object_tier: bool,
-}
-
-impl PutOptions {
-    #[must_use]
-    pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.ttl = Some(ttl);
-        self
-    }
-
-    /// The values are removed when the lease ends, unless they are overwritten without it.
-    #[must_use]
-    pub fn lease(mut self, lease: &Lease) -> Self {
-        self.lease = Some(lease.id());
-        self
-    }
-
-    #[must_use]
-    pub fn durable(mut self) -> Self {
-        self.durable = true;
-        self
     }
 }

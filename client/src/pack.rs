@@ -1,32 +1,36 @@
-//! Cuts a batch into requests.
+//! Packs the keys of a batch into requests, within limits on each request's bytes and keys.
 
 use std::collections::VecDeque;
 use tensortier_common::limits::{self, LimitError, aligned, check_range};
 
-/// Groups that still take values. Few enough to keep packing linear.
+/// How many of the latest groups a value may join. A small number keeps packing linear in time.
 const OPEN_GROUPS: usize = 8;
 
+/// The most payload, and the most keys, that one request may have.
 #[derive(Debug, Clone, Copy)]
-pub struct Budget {
+pub struct RequestLimits {
     bytes: u64,
     items: usize,
 }
 
-impl Budget {
+impl RequestLimits {
     pub fn new(bytes: u64, items: usize) -> Result<Self, LimitError> {
         check_range("request_bytes", bytes, 1, u64::MAX)?;
         check_range("request_items", items, 1, limits::MAX_REQUEST_KEYS)?;
         Ok(Self { bytes, items })
     }
 
-    pub fn times(self, factor: u64) -> Self {
+    pub fn with_bytes_times(self, factor: u64) -> Self {
         Self { bytes: self.bytes.saturating_mul(factor), ..self }
     }
 
-    /// Lowers the item budget, if need be, so that a request with such keys fits a frame.
+    /// Lowers the limit on keys, if need be, so that a request with keys of this length fits into one
+    /// frame of the protocol.
     pub fn for_keys_up_to(self, key_bytes: usize) -> Self {
+        // These are upper bounds for the other fields of a request, and of each of its items.
         const FIXED_BYTES: usize = 2048;
-        let item_bytes = key_bytes + limits::MAX_LAYOUT_BYTES + 20;
+        const FIXED_ITEM_BYTES: usize = 20;
+        let item_bytes = key_bytes + limits::MAX_LAYOUT_BYTES + FIXED_ITEM_BYTES;
         Self { items: self.items.min((limits::MAX_FRAME_BYTES - FIXED_BYTES) / item_bytes), ..self }
     }
 }
@@ -38,23 +42,24 @@ pub struct Group {
     pub bytes: u64,
 }
 
-/// Puts each value into the first group that has room; one over the budget travels alone.
-/// With `keep_order`, no value overtakes another.
+/// Puts each value, given as its index and size, into the first open group that has room. A value
+/// over the limit gets a group to itself. With `keep_order`, no value overtakes another.
 pub fn pack(
     sizes: impl Iterator<Item = (u32, u64)>,
-    budget: Budget,
+    limits: RequestLimits,
     keep_order: bool,
 ) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     let mut open: VecDeque<usize> = VecDeque::new();
+    let most_open = if keep_order { 1 } else { OPEN_GROUPS };
     for (index, size) in sizes {
         let bytes = aligned(size);
         let fits = |&at: &usize| {
-            groups[at].indices.len() < budget.items
-                && groups[at].bytes.saturating_add(bytes) <= budget.bytes
+            groups[at].indices.len() < limits.items
+                && groups[at].bytes.saturating_add(bytes) <= limits.bytes
         };
         let at = open.iter().copied().find(fits).unwrap_or_else(|| {
-            if open.len() == if keep_order { 1 } else { OPEN_GROUPS } {
+            if open.len() == most_open {
                 open.pop_front();
             }
             open.push_back(groups.len());
@@ -74,8 +79,11 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     fn indices(sizes: &[u64], bytes: u64, items: usize, keep_order: bool) -> Vec<Vec<u32>> {
-        let groups =
-            pack((0..).zip(sizes.iter().copied()), Budget::new(bytes, items).unwrap(), keep_order);
+        let groups = pack(
+            (0..).zip(sizes.iter().copied()),
+            RequestLimits::new(bytes, items).unwrap(),
+            keep_order,
+        );
         groups.into_iter().map(|group| group.indices).collect()
     }
 
@@ -88,16 +96,16 @@ mod tests {
     }
 
     #[test]
-    fn a_budget_of_zero_is_refused() {
-        assert!(Budget::new(0, 1).unwrap_err().to_string().contains("request_bytes"));
-        assert!(Budget::new(1, 0).unwrap_err().to_string().contains("request_items"));
+    fn a_limit_of_zero_is_refused() {
+        assert!(RequestLimits::new(0, 1).unwrap_err().to_string().contains("request_bytes"));
+        assert!(RequestLimits::new(1, 0).unwrap_err().to_string().contains("request_items"));
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..Default::default() })]
 
         #[test]
-        fn every_index_appears_once_within_budget(
+        fn every_index_appears_once_within_the_limits(
             sizes in prop::collection::vec(prop_oneof![0..600u64, 0..6000u64], 0..300),
             bytes in 1..5000u64,
             items in 1..20usize,

@@ -1,13 +1,12 @@
-//! Finds the nodes that own keys, and follows the cluster's map as that changes.
+//! The nodes that a client knows: its cluster's map, and a [`NodeClient`] for each node in use.
 
-use crate::call::Caller;
-use crate::ops::Operation;
-use crate::seeds::{Found, Seeds};
-use crate::split;
-use crate::turns::Turns;
-use crate::{Batch, Error, NamespaceKind, Options, Status};
+use crate::error::{Error, Message};
+use crate::limiter::CallLimiter;
+use crate::node_client::NodeClient;
+use crate::options::Options;
 use foldhash::HashMap;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,142 +16,162 @@ use tensortier_cluster::map::{Map, Member};
 use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Reply, Request};
+use tensortier_common::{NamespaceKind, Status};
 use tokio::time::{Instant, sleep, timeout};
 
-/// How many nodes are asked for a later map at once, and how long the slowest may take.
-const ASKED: usize = 3;
-const ASK_TIMEOUT: Duration = Duration::from_millis(300);
-/// While a call waits for a node, others are asked this often whether that is down.
-const SUSPICION: Duration = Duration::from_millis(400);
+/// How many nodes one refresh asks for a newer map, all at once.
+const NODES_PER_REFRESH: usize = 3;
+/// How long a refresh waits for those nodes, and then for a search of the seeds.
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(300);
+/// While a call waits for a node, it asks the other nodes this often whether that one is down.
+const DOWN_CHECK_INTERVAL: Duration = Duration::from_millis(400);
 
-/// A call's results, before a cache turns failures into misses.
-pub struct Outcome<T> {
-    pub batch: Batch<T>,
-    /// Keys were left unanswered, and not because of the caller's deadline.
-    pub node_failed: bool,
+/// A router's way back to the addresses that the user gave, for when no node of its map answers.
+pub trait SeedSearch: Send + Sync {
+    /// Starts a search in the background, unless one is running. The future resolves at its end.
+    fn start_search(self: Arc<Self>) -> BoxFuture<'static, ()>;
+
+    /// Whether a search has just failed, so that the next is not worth waiting for.
+    fn failed_recently(&self) -> bool;
 }
 
-impl<T> Outcome<T> {
-    pub fn has_failures(&self) -> bool {
-        self.batch.results.iter().any(|result| result.as_ref().is_err_and(|it| it.is_failure()))
-    }
-}
-
-/// Which nodes may answer a request.
+/// Which nodes may answer a request that names no key.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Asked {
-    First,
-    Any,
+pub enum Recipient {
+    SeedNode,
+    /// The seed node, or any other if that cannot be reached.
+    AnyNode,
 }
 
-/// The way to one start of a node. A QUIC connection to an earlier one would only stay silent.
-struct Contact {
+/// The client for one incarnation of a node. A restarted node gets a new one, because a QUIC
+/// connection to its earlier process would not fail, but only stay silent.
+struct KnownNode {
     incarnation: u128,
-    /// Of the map that named it.
+    /// The epoch of the map that named this incarnation.
     epoch: u64,
-    caller: Arc<Caller>,
+    client: Arc<NodeClient>,
 }
 
-/// It serves one cluster, or one node that is in none, and one kind of namespace.
+/// Serves one cluster or one standalone node, and one kind of namespace. If either changes, the
+/// client gets a new router, and the calls in progress finish with the old one.
+///
+/// The map is only ever replaced by a newer one, and as a whole, so a cancelled refresh leaves a
+/// valid map. `routes` is locked before `nodes`, and neither is held across an `await`.
 pub struct Router {
-    /// The start of a node that the client first reached.
-    pub seed: Arc<Caller>,
+    /// The client for the incarnation of the seed node that was first reached. Closing the client
+    /// closes it, so it also says whether the client is usable.
+    pub seed_node: Arc<NodeClient>,
+    /// The seed node's id in the map.
     seed_id: Option<String>,
-    seeds: Weak<Seeds>,
+    /// Weak, because the seeds own the router.
+    seeds: Weak<dyn SeedSearch>,
     pub options: Options,
-    /// `None` for a node that is in no cluster.
+    /// The newest map, with its table of keys' owners. `None` for a standalone node.
     routes: Option<Mutex<Arc<Routes>>>,
-    /// By id.
-    callers: Mutex<HashMap<String, Contact>>,
-    /// Numbers the replicated writes.
-    pub turns: Turns,
-    next_asked: AtomicUsize,
+    /// By node id.
+    nodes: Mutex<HashMap<String, KnownNode>>,
+    /// Limits and numbers the writes to a retained namespace, across all nodes.
+    pub replicated_writes: CallLimiter,
+    /// Makes successive refreshes ask different nodes.
+    refresh_offset: AtomicUsize,
 }
 
 impl Router {
-    pub fn new(Found { seed, map }: Found, options: Options, seeds: Weak<Seeds>) -> Arc<Self> {
-        let mut callers = HashMap::default();
+    /// `map` is the one that the seed node gave, or `None` if that is standalone.
+    pub fn new(
+        seed_node: Arc<NodeClient>,
+        map: Option<Map>,
+        options: Options,
+        seeds: Weak<dyn SeedSearch>,
+    ) -> Arc<Self> {
+        let mut nodes = HashMap::default();
         let mut seed_id = None;
-        if let Some((map, (_, number))) = map.as_ref().zip(seed.peer.welcome().member)
-            && let Some(own) = map.nodes.get(&number)
+        if let Some(map) = &map
+            && let Some((_, number)) = seed_node.peer.welcome().member
+            && let Some(member) = map.nodes.get(&number)
         {
-            own.address.parse().into_iter().for_each(|address| seed.peer.set_advertised(address));
-            let caller = seed.clone();
-            callers.insert(
-                own.id.clone(),
-                Contact { incarnation: own.incarnation, epoch: map.epoch, caller },
-            );
-            seed_id = Some(own.id.clone());
+            if let Ok(address) = member.address.parse() {
+                seed_node.peer.set_advertised(address);
+            }
+            let client = seed_node.clone();
+            let known = KnownNode { incarnation: member.incarnation, epoch: map.epoch, client };
+            nodes.insert(member.id.clone(), known);
+            seed_id = Some(member.id.clone());
         }
         Arc::new(Self {
-            seed,
+            seed_node,
             seed_id,
             seeds,
             options,
             routes: map.map(|map| Mutex::new(Routes::new(map))),
-            callers: Mutex::new(callers),
-            turns: Turns::default(),
-            next_asked: 0.into(),
+            nodes: Mutex::new(nodes),
+            replicated_writes: CallLimiter::default(),
+            refresh_offset: 0.into(),
         })
     }
 
-    pub fn cluster(&self) -> Option<u128> {
-        self.seed.peer.hello().cluster
+    pub fn is_cluster(&self) -> bool {
+        self.routes.is_some()
     }
 
+    pub fn cluster_id(&self) -> Option<u128> {
+        self.seed_node.peer.hello().cluster
+    }
+
+    /// The newest map that the client has, or `None` for a standalone node.
     pub fn routes(&self) -> Option<Arc<Routes>> {
         self.routes.as_ref().map(|routes| routes.lock().clone())
     }
 
     pub fn kind(&self) -> NamespaceKind {
-        self.seed.peer.hello().kind.expect("settled on connecting")
+        self.seed_node.peer.hello().kind.expect("the kind is settled on connecting")
     }
 
     pub fn close(&self) {
-        self.seed.peer.close();
-        self.callers.lock().values().for_each(|contact| contact.caller.peer.close());
+        self.seed_node.peer.close();
+        self.nodes.lock().values().for_each(|known| known.client.peer.close());
     }
 
-    /// It connects at its first call.
-    pub fn caller(&self, map: &Map, node: NodeNumber) -> Result<Arc<Caller>, Error> {
+    /// The client for a node of `map`. A new one connects at its first call.
+    pub fn node_client(&self, map: &Map, node: NodeNumber) -> Result<Arc<NodeClient>, Error> {
         let member = &map.nodes[&node];
-        let mut callers = self.callers.lock();
-        let is_current =
-            |known: &&Contact| known.incarnation == member.incarnation || known.epoch > map.epoch;
-        if let Some(known) = callers.get(&member.id).filter(is_current) {
-            return Ok(known.caller.clone());
+        let mut nodes = self.nodes.lock();
+        let known = nodes.get(&member.id);
+        // A call that still uses an older map must not replace the client of a newer incarnation.
+        if let Some(known) = known
+            && (known.incarnation == member.incarnation || known.epoch > map.epoch)
+        {
+            return Ok(known.client.clone());
         }
-        let address = member
-            .address
-            .parse()
-            .map_err(|error| Error::Refused(format!("the map is damaged: {error}")))?;
-        let caller = Arc::new(Caller::new(
-            self.seed.peer.sibling(node, address),
-            self.options.clone(),
-            self.seed.fabric.clone(),
-            // The contact of the node's earlier start may have reached this one already.
-            callers.get(&member.id).map(|known| known.caller.turns.clone()).unwrap_or_default(),
-        )?);
-        let contact =
-            Contact { incarnation: member.incarnation, epoch: map.epoch, caller: caller.clone() };
-        callers.insert(member.id.clone(), contact);
-        Ok(caller)
+        let address = (member.address.parse())
+            .map_err(|error| Error::Refused(Message::with_context("the map is damaged", error)))?;
+        // The client of the earlier incarnation may have reached this one already, so the numbers of
+        // the calls go on from there.
+        let limiter = known.map(|known| known.client.limiter.clone()).unwrap_or_default();
+        let peer = self.seed_node.peer.sibling(node, address);
+        let fabric = self.seed_node.fabric.clone();
+        let client = Arc::new(NodeClient::new(peer, self.options.clone(), fabric, limiter)?);
+        let known =
+            KnownNode { incarnation: member.incarnation, epoch: map.epoch, client: client.clone() };
+        nodes.insert(member.id.clone(), known);
+        Ok(client)
     }
 
-    /// The node that the client first reached, wherever the map has it now.
-    pub fn first(&self) -> Result<Arc<Caller>, Error> {
-        let routes = self.routes().zip(self.seed_id.as_ref());
-        match routes.and_then(|(routes, id)| Some((routes.map.number_of(id)?, routes))) {
-            Some((node, routes)) => self.caller(&routes.map, node),
-            None => Ok(self.seed.clone()),
+    /// The client for the seed node's current incarnation and address.
+    fn current_seed_node(&self) -> Result<Arc<NodeClient>, Error> {
+        if let Some(routes) = self.routes()
+            && let Some(node) = self.seed_id.as_ref().and_then(|id| routes.map.number_of(id))
+        {
+            return self.node_client(&routes.map, node);
         }
+        Ok(self.seed_node.clone())
     }
 
-    /// Routes by the map from now on, if it is later than the one in use.
-    pub fn adopt(&self, map: Map) {
+    /// Routes by `map` from here on, if it is newer than the one in use.
+    pub fn adopt_map(&self, map: Map) {
         let Some(mut routes) = self.routes.as_ref().map(Mutex::lock) else { return };
         if map.epoch > routes.map.epoch {
-            self.callers.lock().retain(|id, _| map.number_of(id).is_some());
+            self.nodes.lock().retain(|id, _| map.number_of(id).is_some());
             *routes = Routes::new(map);
         }
     }
@@ -161,113 +180,113 @@ impl Router {
         self.routes().map_or(0, |routes| routes.map.epoch)
     }
 
-    /// Looks for a later map: at a node that has spoken of one, at any but the failing, and if none
-    /// answers, at the addresses that the user gave. Returns whether it has heard from the cluster.
-    pub async fn refresh(&self, knowing: Option<NodeNumber>, failing: &[NodeNumber]) -> bool {
+    /// Looks for a newer map, and returns whether the cluster has answered, with one or without.
+    ///
+    /// It asks a few nodes: first `has_newer_map`, and then any but the `failing`. If none of them
+    /// answers, it has the seeds searched.
+    pub async fn refresh_map(
+        &self,
+        has_newer_map: Option<NodeNumber>,
+        failing: &[NodeNumber],
+    ) -> bool {
         let Some(known) = self.routes() else { return false };
-        // Those that this map has down may be back, and are worth asking in their turn.
+        let map = &known.map;
+        // Nodes that this map shows as down are included, since they may be back.
         let mut others: Vec<_> =
-            known.map.nodes.keys().copied().filter(|node| !failing.contains(node)).collect();
-        let turn = self.next_asked.fetch_add(ASKED, Ordering::Relaxed) % others.len().max(1);
-        others.rotate_left(turn);
-        let asked = knowing
-            .iter()
-            .chain(&others)
-            .filter(|node| known.map.nodes.contains_key(node))
-            .take(ASKED);
+            map.nodes.keys().copied().filter(|node| !failing.contains(node)).collect();
+        let offset = self.refresh_offset.fetch_add(NODES_PER_REFRESH, Ordering::Relaxed);
+        let offset = offset % others.len().max(1);
+        others.rotate_left(offset);
+        let candidates = has_newer_map.iter().chain(&others);
+        let asked = candidates.filter(|node| map.nodes.contains_key(node)).take(NODES_PER_REFRESH);
         let ask = async |node| {
-            fetch_map(&*self.caller(&known.map, node)?, known.map.epoch, Some(ASK_TIMEOUT)).await
+            fetch_map(&*self.node_client(map, node)?, map.epoch, Some(REFRESH_TIMEOUT)).await
         };
         let mut answers: FuturesUnordered<_> = asked.map(|&node| Box::pin(ask(node))).collect();
         let mut answered = false;
         while let Some(answer) = answers.next().await {
             answered |= answer.is_ok();
-            answer.into_iter().flatten().for_each(|map| self.adopt(map));
-            if self.epoch() > known.map.epoch {
+            if let Ok(Some(newer)) = answer {
+                self.adopt_map(newer);
+            }
+            if self.epoch() > map.epoch {
                 return true;
             }
         }
-        if let Some(seeds) = self.seeds.upgrade().filter(|_| !answered) {
-            let is_worth_waiting = !seeds.has_just_failed();
-            let search = seeds.search();
+        if !answered && let Some(seeds) = self.seeds.upgrade() {
+            let is_worth_waiting = !seeds.failed_recently();
+            let search = seeds.start_search();
             if is_worth_waiting {
-                let _ = timeout(ASK_TIMEOUT, search).await;
+                let _ = timeout(REFRESH_TIMEOUT, search).await;
             }
         }
-        answered || self.epoch() > known.map.epoch
+        answered || self.epoch() > map.epoch
     }
 
-    /// Resolves once the cluster has given up on this start of the node.
-    pub async fn until_replaced(&self, map: &Map, node: NodeNumber) {
+    /// Resolves once a map newer than `map` shows that the node is down, gone or restarted. A call
+    /// then stops waiting for it, which may be long before the timeout.
+    pub async fn until_marked_down(&self, map: &Map, node: NodeNumber) {
         loop {
-            sleep(SUSPICION).await;
-            Box::pin(self.refresh(None, &[node])).await;
-            let latest = self.routes().expect("it is a cluster");
+            sleep(DOWN_CHECK_INTERVAL).await;
+            Box::pin(self.refresh_map(None, &[node])).await;
+            let latest = self.routes().expect("a cluster has a map");
             let before = &map.nodes[&node];
-            let is_replaced = |now: &Arc<Member>| {
+            let is_down = |now: &Arc<Member>| {
                 !now.up
                     || now.incarnation != before.incarnation
                     || (before.is_reachable() && !now.is_reachable())
             };
-            if latest.map.nodes.get(&node).is_none_or(is_replaced) {
+            if latest.map.nodes.get(&node).is_none_or(is_down) {
                 return;
             }
         }
     }
 
-    /// Runs a request that names no key at the node that was first reached. With `Asked::Any`, the
-    /// others are tried if that cannot be reached.
-    pub async fn ask(
+    /// Sends a request that names no key. If no recipient can be reached, it tries again with each
+    /// newer map that it finds, for up to the client's timeout.
+    pub async fn request(
         &self,
-        asked: Asked,
+        recipient: Recipient,
         request: Request<'_>,
         deadline: Option<Duration>,
     ) -> Result<Reply, Error> {
-        self.seed.check_usable()?;
+        self.seed_node.check_usable()?;
         let start = Instant::now();
-        let left = || deadline.map(|limit| limit.saturating_sub(start.elapsed()));
-        let is_unreached =
+        let time_left = || deadline.map(|limit| limit.saturating_sub(start.elapsed()));
+        let is_unavailable =
             |answer: &_| matches!(answer, Err(Error::Failed { status: Status::Unavailable, .. }));
         loop {
             let routes = self.routes();
-            let mut answer = self.first()?.ask(request.clone(), left()).await;
+            let mut answer = self.current_seed_node()?.request(request.clone(), time_left()).await;
             let Some(map) = routes.as_ref().map(|routes| &routes.map) else { return answer };
-            for (&node, member) in &map.nodes {
-                if asked == Asked::Any && member.is_reachable() && is_unreached(&answer) {
-                    answer = self.caller(map, node)?.ask(request.clone(), left()).await;
+            if recipient == Recipient::AnyNode {
+                for (&node, member) in &map.nodes {
+                    if member.is_reachable() && is_unavailable(&answer) {
+                        let other = self.node_client(map, node)?;
+                        answer = other.request(request.clone(), time_left()).await;
+                    }
                 }
             }
-            if !is_unreached(&answer) || start.elapsed() >= self.options.timeout {
+            if !is_unavailable(&answer) || start.elapsed() >= self.options.timeout {
                 return answer;
             }
-            let _ = timeout(left().unwrap_or(Duration::MAX), self.refresh(None, &[])).await;
+            let limit = time_left().unwrap_or(Duration::MAX);
+            let _ = timeout(limit, self.refresh_map(None, &[])).await;
             if self.epoch() == map.epoch {
                 return answer;
             }
         }
     }
-
-    pub async fn run<O: Operation>(
-        &self,
-        operation: &O,
-        deadline: Option<Duration>,
-    ) -> Result<Outcome<O::Output>, Error> {
-        self.seed.check_usable()?;
-        match self.routes {
-            None => self.seed.run_whole(operation, deadline).await,
-            Some(_) => Box::pin(split::run(self, operation, deadline)).await,
-        }
-    }
 }
 
-/// The node's map, if it is later than `epoch`.
+/// The node's map, if it is newer than `epoch`.
 pub async fn fetch_map(
-    caller: &Caller,
+    node: &NodeClient,
     epoch: u64,
     deadline: Option<Duration>,
 ) -> Result<Option<Map>, Error> {
-    match caller.ask(Request::Map { after: epoch }, deadline).await? {
+    match node.request(Request::Map { after: epoch }, deadline).await? {
         Reply::Map(map) => Ok(map.and_then(|bytes| Map::from_bytes(&bytes).ok())),
-        _ => unreachable!("checked on arrival"),
+        _ => unreachable!("`Keyless` has checked the reply's variant"),
     }
 }

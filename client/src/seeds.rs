@@ -1,48 +1,58 @@
-//! The addresses that the user gave, and the node or cluster that was last found there.
+//! The addresses that the user gave, and the router for the node or cluster last found there.
 //!
-//! A client goes back to them when no node of its map answers, since every node may have a new
-//! address by then, and when a node says that what the client learned on connecting no longer holds.
+//! A *search* tries these addresses again. One starts when no node of the map answers, since every
+//! node may have a new address by then. One also starts when the router is outdated: the namespace
+//! has been created as a retained one, or a standalone node has joined a cluster.
 
-use crate::call::{Caller, refusal};
+use crate::error::{Error, Message};
+use crate::node_client::{NodeClient, refused_by};
+use crate::options::Options;
 use crate::peer::Peer;
-use crate::router::{Router, fetch_map};
-use crate::{Error, NamespaceKind, Options, Transport};
+use crate::router::{Router, SeedSearch, fetch_map};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_cluster::map::Map;
-use tensortier_common::limits;
 use tensortier_common::wire::Hello;
+use tensortier_common::{NamespaceKind, limits};
 use tensortier_transport::rdma::Fabric;
-use tensortier_transport::{Address, ConnectOptions, background, random_id};
+use tensortier_transport::{Address, ConnectOptions, Transport, background, random_id};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 const PAUSE_BETWEEN_SEARCHES: Duration = Duration::from_millis(200);
 /// For this long after a search has failed, calls do not wait for the next, so that they fail fast.
-const DOUBT: Duration = Duration::from_secs(2);
+const FAIL_FAST_PERIOD: Duration = Duration::from_secs(2);
 
+/// Owns the client's current [`Router`], and replaces it if a search finds another cluster or kind
+/// of namespace.
+///
+/// At most one search runs at a time. It runs in the background, so cancelling the call that
+/// started it does not end it. `router` is locked before the router's own locks, and `search` alone.
 pub struct Seeds {
-    dials: Vec<ConnectOptions>,
+    /// How to connect to each address, in the user's order.
+    addresses: Vec<ConnectOptions>,
+    /// The handshake that the client first sent.
     hello: Hello,
     pub options: Options,
     pub fabric: Arc<Fabric>,
     router: Mutex<Arc<Router>>,
-    search: Mutex<Search>,
+    search: Mutex<SearchState>,
 }
 
 #[derive(Default)]
-struct Search {
-    /// It closes when the search that is under way ends.
+struct SearchState {
+    /// Set while a search runs. The channel closes at its end.
     running: Option<watch::Receiver<()>>,
-    /// When the latest search ended, and whether it failed.
-    ended: Option<(Instant, bool)>,
+    last_ended: Option<Instant>,
+    last_failed: bool,
 }
 
-/// The first node that answered, and its cluster's map.
-pub struct Found {
-    pub seed: Arc<Caller>,
-    pub map: Option<Map>,
+/// The first node that answered, and its cluster's map if it is not standalone.
+struct Found {
+    node: Arc<NodeClient>,
+    map: Option<Map>,
 }
 
 impl Seeds {
@@ -56,19 +66,19 @@ impl Seeds {
         let token = options.token()?;
         let fabric = Fabric::new(options.rdma()?);
         let tries_rdma = !matches!(options.transport, Transport::Tcp | Transport::Quic);
-        let dial = |address: Address| ConnectOptions {
+        let with_options = |address: Address| ConnectOptions {
             trust: trust.clone(),
             token: token.clone(),
             fabric: tries_rdma.then(|| fabric.clone()),
             ..ConnectOptions::new(address, options.transport)
         };
-        let dials: Result<Vec<_>, _> =
-            addresses.iter().map(|text| text.as_ref().parse().map(dial)).collect();
-        let dials = dials.map_err(|error| Error::Invalid(error.to_string()))?;
-        let found = find(&dials, &hello, &options, &fabric).await?;
-        Ok(Arc::new_cyclic(|seeds| Self {
-            router: Mutex::new(Router::new(found, options.clone(), seeds.clone())),
-            dials,
+        let addresses: Result<Vec<_>, _> =
+            addresses.iter().map(|text| text.as_ref().parse().map(with_options)).collect();
+        let addresses = addresses.map_err(Error::invalid)?;
+        let found = connect_to_first(&addresses, &hello, &options, &fabric).await?;
+        Ok(Arc::new_cyclic(|seeds: &Weak<Self>| Self {
+            router: Mutex::new(Router::new(found.node, found.map, options.clone(), seeds.clone())),
+            addresses,
             hello,
             options,
             fabric,
@@ -81,94 +91,107 @@ impl Seeds {
     }
 
     pub fn close(&self) {
-        // Under the lock, no search can put an open router in its place.
+        // The router is closed under the lock, so that no search can put an open one in its place.
         self.router.lock().close();
         self.fabric.close();
     }
 
-    /// Whether a search is unlikely to succeed.
-    pub fn has_just_failed(&self) -> bool {
-        self.search.lock().ended.is_some_and(|(at, failed)| failed && at.elapsed() < DOUBT)
-    }
-
-    /// Starts a search, unless one is under way. It goes on whether or not the future is awaited.
-    pub fn search(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
-        let mut search = self.search.lock();
-        let start = search.ended.map_or_else(Instant::now, |(at, _)| at + PAUSE_BETWEEN_SEARCHES);
-        let spawn = || {
-            let (running, ended) = watch::channel(());
-            let seeds = self.clone();
-            background().spawn(async move {
-                sleep_until(start).await;
-                let outcome = seeds.look_again().await;
-                if let Err(error) = &outcome {
-                    tracing::debug!("the client's addresses lead to no node: {error}");
-                }
-                let ended = Some((Instant::now(), outcome.is_err()));
-                *seeds.search.lock() = Search { running: None, ended };
-                drop(running);
-            });
-            ended
-        };
-        let mut ended = search.running.get_or_insert_with(spawn).clone();
-        async move { drop(ended.changed().await) }
-    }
-
-    /// A cache takes whatever cluster its addresses now lead to. A client of retained values does not,
-    /// since another cluster would report them missing.
-    async fn look_again(self: &Arc<Self>) -> Result<(), Error> {
+    /// Connects to the addresses again, and updates or replaces the router.
+    ///
+    /// A cache accepts whatever node or cluster it finds. A client of retained values accepts only
+    /// its own, since another would report those values as missing.
+    async fn search(self: &Arc<Self>) -> Result<(), Error> {
         let old = self.router();
         let is_retained = old.kind() == NamespaceKind::Retained;
         let hello = Hello {
-            // Its writes are numbered from the start.
+            // A new router numbers its writes from zero, so it must count as another client.
             client: random_id(),
             kind: is_retained.then_some(NamespaceKind::Retained).or(self.hello.kind),
             create: false,
-            cluster: old.cluster().filter(|_| is_retained),
-            store: old.seed.peer.hello().store,
+            cluster: old.cluster_id().filter(|_| is_retained),
+            store: old.seed_node.peer.hello().store,
             ..self.hello.clone()
         };
-        let found = find(&self.dials, &hello, &self.options, &self.fabric).await?;
-        let cluster = found.map.as_ref().map(|map| map.cluster);
+        let found = connect_to_first(&self.addresses, &hello, &self.options, &self.fabric).await?;
+        let is_same_cluster = found.map.as_ref().map(|map| map.cluster) == old.cluster_id();
+        let is_same_kind = found.node.peer.welcome().kind == old.kind();
         let mut router = self.router.lock();
-        router.seed.check_usable()?;
-        if (found.seed.peer.welcome().kind, cluster) != (old.kind(), old.cluster()) {
-            *router = Router::new(found, self.options.clone(), Arc::downgrade(self));
+        router.seed_node.check_usable()?;
+        if !is_same_cluster || !is_same_kind {
+            let seeds = Arc::downgrade(self);
+            *router = Router::new(found.node, found.map, self.options.clone(), seeds);
         } else if let Some(map) = found.map {
-            router.adopt(map);
+            router.adopt_map(map);
         }
         Ok(())
     }
 }
 
-/// Tries the addresses in order.
-async fn find(
-    dials: &[ConnectOptions],
+impl SeedSearch for Seeds {
+    fn start_search(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        let mut state = self.search.lock();
+        let start = state.last_ended.map_or_else(Instant::now, |at| at + PAUSE_BETWEEN_SEARCHES);
+        let spawn = || {
+            let (running, ended) = watch::channel(());
+            let seeds = self.clone();
+            background().spawn(async move {
+                sleep_until(start).await;
+                let outcome = seeds.search().await;
+                if let Err(error) = &outcome {
+                    tracing::debug!("the client's addresses lead to no node: {error}");
+                }
+                *seeds.search.lock() = SearchState {
+                    running: None,
+                    last_ended: Some(Instant::now()),
+                    last_failed: outcome.is_err(),
+                };
+                drop(running);
+            });
+            ended
+        };
+        let mut ended = state.running.get_or_insert_with(spawn).clone();
+        Box::pin(async move { drop(ended.changed().await) })
+    }
+
+    fn failed_recently(&self) -> bool {
+        let state = self.search.lock();
+        state.last_failed && state.last_ended.is_some_and(|at| at.elapsed() < FAIL_FAST_PERIOD)
+    }
+}
+
+/// Tries the addresses in order. A permanent refusal, which every node would repeat, ends that.
+async fn connect_to_first(
+    addresses: &[ConnectOptions],
     hello: &Hello,
     options: &Options,
     fabric: &Arc<Fabric>,
 ) -> Result<Found, Error> {
     let mut failures = Vec::new();
-    for dial in dials {
-        let peer = match Peer::connect(dial.clone(), hello.clone()).await {
+    for seed in addresses {
+        let address = &seed.address;
+        let peer = match Peer::connect(seed.clone(), hello.clone()).await {
             Ok(peer) => peer,
+            Err(error) if error.is_permanent() => return Err(refused_by(address, error)),
             Err(error) => {
-                refusal(&dial.address, &error).map_or(Ok(()), Err)?;
-                failures.push(format!("{}: {error}", dial.address));
+                failures.push(Message::with_context(address, error));
                 continue;
             }
         };
-        let is_member = peer.welcome().member.is_some();
-        let seed = Arc::new(Caller::new(peer, options.clone(), fabric.clone(), Arc::default())?);
-        if !is_member {
-            return Ok(Found { seed, map: None });
+        let is_standalone = peer.welcome().member.is_none();
+        let node = NodeClient::new(peer, options.clone(), fabric.clone(), Arc::default())?;
+        let node = Arc::new(node);
+        if is_standalone {
+            return Ok(Found { node, map: None });
         }
-        match fetch_map(&seed, 0, None).await.and_then(|map| map.ok_or(Error::Closed)) {
-            Ok(map) => return Ok(Found { seed, map: Some(map) }),
+        match fetch_map(&node, 0, None).await.and_then(|map| map.ok_or(Error::Closed)) {
+            Ok(map) => return Ok(Found { node, map: Some(map) }),
             Err(error) => {
-                failures.push(format!("{}: cannot get the cluster's map: {error}", dial.address))
+                let context = format_args!("{address}: cannot get the cluster's map");
+                failures.push(Message::with_context(context, error));
             }
         }
     }
-    Err(Error::Unreachable(format!("cannot reach {}", failures.join("; "))))
+    // The text has every address's failure, and the cause is that of the first.
+    let texts: Vec<&str> = failures.iter().map(|failure| &**failure).collect();
+    Err(Error::Unreachable(failures[0].reworded(format!("cannot reach {}", texts.join("; ")))))
 }

@@ -1,6 +1,8 @@
-use crate::Layout;
+//! Values that are read in place, in the shared memory of a node on this host.
+
 use std::ops::Deref;
 use std::sync::Arc;
+use tensortier_common::Layout;
 use tensortier_platform::SharedView;
 use tensortier_platform::fork::Process;
 use tensortier_transport::mapped::SharedArena;
@@ -16,30 +18,32 @@ pub struct View {
 
 #[derive(Debug)]
 pub(crate) enum Bytes {
-    Lent(ViewHandle),
+    InPlace(ViewHandle),
     Copied(Vec<u8>),
 }
 
-/// Pages that the node keeps until this is dropped.
+/// Pages that the node keeps unchanged until this is dropped, which sends it the view's id.
 #[derive(Debug)]
 pub(crate) struct ViewHandle {
     pub id: u64,
     /// `None` only during the drop.
     pub pages: Option<SharedView>,
-    /// Keeps later clients on the same mapping, where they see this view's claim.
+    /// Keeps the arena mapped. Later clients in this process then share the mapping, and with it the
+    /// record of which pages are being read, so none of them can write to these.
     pub _arena: Arc<SharedArena>,
-    /// Also keeps the connection open, whose end would free the pages.
+    /// Takes the id to the control stream. It also keeps that stream open, whose end would free the
+    /// pages. `None` only during the drop.
     pub returns: Option<UnboundedSender<u64>>,
     pub process: Process,
 }
 
 impl Drop for ViewHandle {
     fn drop(&mut self) {
-        // The node may give the pages to a put as soon as it has the view back.
+        // The pages are released first, since the node may give them to a put once it has the id.
         self.pages = None;
         match self.returns.take() {
             Some(returns) if self.process.is_current() => drop(returns.send(self.id)),
-            // The channel's other end stayed in the parent.
+            // In a forked child the channel's other end, and the view itself, are the parent's.
             inherited => std::mem::forget(inherited),
         }
     }
@@ -52,7 +56,7 @@ impl View {
 
     /// Whether these are the node's own pages, and not a copy.
     pub fn is_in_place(&self) -> bool {
-        matches!(self.bytes, Bytes::Lent(_))
+        matches!(self.bytes, Bytes::InPlace(_))
     }
 }
 
@@ -61,7 +65,7 @@ impl Deref for View {
 
     fn deref(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Lent(loan) => loan
+            Bytes::InPlace(handle) => handle
                 .pages
                 .as_ref()
                 .and_then(SharedView::bytes)

@@ -1,16 +1,18 @@
-//! Calls that move no payload.
+//! The operations that move no payload.
 
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Stat;
 use tensortier_common::wire::{Edit, Reply, Request};
 use tensortier_transport::{Error, Sender};
 
-/// Those that get one status for each key.
+/// The operations whose answer is one status for each key.
 pub enum KeyRequest<'a> {
+    /// Removes, pins or unpins the keys.
     Edit(&'a [&'a [u8]], Edit),
     Exists(&'a [&'a [u8]]),
-    /// Only the answers up to the first missing key count.
+    /// Like `Exists`, but only the answers up to the first missing key count.
     Prefix(&'a [&'a [u8]]),
+    /// Has the node verify its copies of the keys, and repair or drop those that are damaged.
     Scrub(&'a [&'a [u8]]),
 }
 
@@ -47,6 +49,7 @@ impl Operation for KeyRequest<'_> {
     }
 }
 
+/// Asks for each value's size, layout and tier.
 pub struct StatKeys<'a>(pub &'a [&'a [u8]]);
 
 impl Operation for StatKeys<'_> {
@@ -72,10 +75,11 @@ impl Operation for StatKeys<'_> {
     }
 }
 
-/// A request that names no key, run as a batch of one. Its output is the node's reply.
-pub struct Single<'a>(pub Request<'a>);
+/// A request that names no key. It runs as a batch of one empty key, whose output is the node's reply.
+/// A reply of the wrong variant for the request is an error.
+pub struct Keyless<'a>(pub Request<'a>);
 
-impl Operation for Single<'_> {
+impl Operation for Keyless<'_> {
     type Output = Reply;
 
     fn keys(&self) -> &[&[u8]] {

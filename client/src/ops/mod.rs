@@ -7,7 +7,7 @@ mod put;
 
 pub use buffers::Buffers;
 pub use get::{Get, Got, Target};
-pub use keys::{KeyRequest, Single, StatKeys};
+pub use keys::{KeyRequest, Keyless, StatKeys};
 pub use put::Put;
 
 use crate::device::DeviceKeys;

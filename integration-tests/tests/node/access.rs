@@ -90,7 +90,7 @@ fn create_token(node: &Node, terms: &[&str]) -> String {
 
 fn refusal<T: std::fmt::Debug>(outcome: Result<T, Error>) -> String {
     match outcome {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.into(),
         other => panic!("{other:?}"),
     }
 }

@@ -27,7 +27,7 @@ async fn secured(settings: &str) -> Node {
 
 async fn refusal(node: &Node, options: Options) -> String {
     match Client::connect(&[node.address.to_string()], options).await {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.into(),
         other => panic!("{other:?}"),
     }
 }

@@ -263,7 +263,7 @@ impl Region {
             }
         }
         let value = Value::from_segments(segments).with_layout(self.layout.clone());
-        Ok(value.standing_for(device, gathered.err()))
+        Ok(value.staged_for(device, gathered.err()))
     }
 
     /// After a hit, call [`Region::scatter`].
@@ -279,7 +279,7 @@ impl Region {
         }
         Ok(Buffer::from_segments(segments)
             .with_layout(self.layout.clone())
-            .standing_for(device, None))
+            .staged_for(device, None))
     }
 
     /// A GPU that it has bytes on. One that is not ready goes first, so that its key fails.

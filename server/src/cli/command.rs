@@ -87,12 +87,24 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
             0
         }
         Err(error) => {
-            for line in escape_lines(&format!("{error:#}")).lines() {
+            for line in escape_lines(&describe(&error)).lines() {
                 eprintln!("error: {line}");
             }
             1
         }
     }
+}
+
+/// The error and its causes. A client's error ends the list, since its message includes its cause.
+fn describe(error: &anyhow::Error) -> String {
+    let mut texts = Vec::new();
+    for cause in error.chain() {
+        texts.push(cause.to_string());
+        if cause.is::<tensortier_client::Error>() {
+            break;
+        }
+    }
+    texts.join(": ")
 }
 
 fn run(command: Command) -> Result<()> {

@@ -1,14 +1,13 @@
 //! A namespace that lasts as long as the client that has leased it.
 
-use crate::client::WeakClient;
-use crate::{Client, Error};
+use super::lease::{renewal_period, renewal_ticks};
+use crate::client::{Client, WeakClient};
+use crate::error::Error;
 use futures_util::future::join_all;
 use std::time::Duration;
 use tensortier_common::limits;
 use tensortier_common::wire::{Capabilities, Request};
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
-
-const RENEWALS_PER_TTL: u32 = 4;
+use tokio::time::timeout;
 
 impl Client {
     /// Ties the namespace to this client: once the client is dropped, or has been cut off for `ttl`,
@@ -19,9 +18,9 @@ impl Client {
     /// have the lease already, and nothing renews it.
     pub async fn lease_namespace(&self, ttl: Duration) -> Result<(), Error> {
         limits::check_lease_ttl(ttl)?;
-        let seed = self.router().seed.clone();
-        seed.check_usable()?;
-        if !seed.peer.welcome().capabilities.has(Capabilities::NAMESPACE_LEASES) {
+        let seed_node = self.router().seed_node.clone();
+        seed_node.check_usable()?;
+        if !seed_node.peer.welcome().capabilities.has(Capabilities::NAMESPACE_LEASES) {
             return Err(Error::Refused("the node's release has no namespace leases".into()));
         }
         self.renew_namespace(ttl).await;
@@ -33,30 +32,28 @@ impl Client {
     /// left to the next renewal.
     async fn renew_namespace(&self, ttl: Duration) {
         let router = self.router();
-        let callers: Vec<_> = match router.routes() {
-            None => vec![router.seed.clone()],
+        let nodes: Vec<_> = match router.routes() {
+            None => vec![router.seed_node.clone()],
             Some(routes) => (routes.map.nodes.iter())
                 .filter(|(_, member)| member.capabilities.has(Capabilities::NAMESPACE_LEASES))
-                .filter_map(|(&node, _)| router.caller(&routes.map, node).ok())
+                .filter_map(|(&node, _)| router.node_client(&routes.map, node).ok())
                 .collect(),
         };
-        let limit = Some(ttl / RENEWALS_PER_TTL);
+        let limit = Some(renewal_period(ttl));
         let renewals =
-            callers.iter().map(|caller| caller.ask(Request::RenewNamespace { ttl }, limit));
+            nodes.iter().map(|node| node.request(Request::RenewNamespace { ttl }, limit));
         join_all(renewals.collect::<Vec<_>>()).await;
     }
 }
 
 async fn keep_renewing(client: WeakClient, ttl: Duration) {
-    let period = ttl / RENEWALS_PER_TTL;
-    let mut ticks = interval_at(Instant::now() + period, period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut ticks = renewal_ticks(ttl);
     loop {
         ticks.tick().await;
         let Some(client) = client.upgrade() else { return };
         // The map is refreshed so that nodes that have joined get the lease too.
         let router = client.router();
-        let refresh = timeout(period, router.refresh(None, &[]));
+        let refresh = timeout(renewal_period(ttl), router.refresh_map(None, &[]));
         let _ = tokio::join!(client.renew_namespace(ttl), refresh);
     }
 }

@@ -1,34 +1,38 @@
 //! An operator's changes to the cluster.
 
-use crate::router::Asked;
-use crate::{Client, Error, LossReport, Options};
+use crate::client::Client;
+use crate::error::Error;
+use crate::options::Options;
+use crate::router::Recipient;
+use tensortier_common::cluster::LossReport;
 use tensortier_common::wire::{Capabilities, Hello, Operation, Outcome, Reply, Request};
 
 impl Client {
-    /// Starts to move a node's slots to others, and returns their number. It is empty once
-    /// [`Client::cluster`] shows none. It is refused if fewer nodes than `replicas` would stay.
+    /// Starts to move a node's slots to other nodes, and returns the number of slots. The node is empty
+    /// once [`Client::cluster`] shows none on it. The call is refused if fewer nodes than `replicas`
+    /// would stay.
     pub async fn drain(&self, id: &str) -> Result<u64, Error> {
-        self.count(Operation::Drain { node: id.into(), force: false }).await
+        self.operate_for_count(Operation::Drain { node: id.into(), force: false }).await
     }
 
     /// [`Client::drain`], even if the values then have fewer copies than `replicas`.
     pub async fn force_drain(&self, id: &str) -> Result<u64, Error> {
-        self.count(Operation::Drain { node: id.into(), force: true }).await
+        self.operate_for_count(Operation::Drain { node: id.into(), force: true }).await
     }
 
     /// Reverses a drain, so that the node gets its share of the slots again.
     pub async fn undrain(&self, id: &str) -> Result<(), Error> {
-        self.count(Operation::Undrain { node: id.into() }).await.map(drop)
+        self.operate_for_count(Operation::Undrain { node: id.into() }).await.map(drop)
     }
 
     /// Changes how many copies each retained value has, and returns the previous number.
     pub async fn set_replicas(&self, replicas: u8) -> Result<u8, Error> {
-        self.count(Operation::SetReplicas(replicas)).await.map(|before| before as u8)
+        self.operate_for_count(Operation::SetReplicas(replicas)).await.map(|before| before as u8)
     }
 
     /// What [`Client::accept_loss`] would give up. It changes nothing.
     pub async fn loss_at_stake(&self) -> Result<LossReport, Error> {
-        self.loss(Operation::AssessLoss).await
+        self.operate_for_report(Operation::AssessLoss).await
     }
 
     /// Reopens the slots that have no complete copy, with whatever survived. Returns their number.
@@ -38,7 +42,9 @@ impl Client {
 
     /// [`Client::accept_loss`], which is refused if more than `slots` are at stake.
     pub async fn accept_loss_up_to(&self, slots: u64) -> Result<u64, Error> {
-        self.loss(Operation::AcceptLoss { at_most: slots }).await.map(|report| report.slots)
+        self.operate_for_report(Operation::AcceptLoss { at_most: slots })
+            .await
+            .map(|report| report.slots)
     }
 
     /// Rebuilds the cluster's map from the nodes' disks, after etcd was lost or restored, and returns
@@ -50,20 +56,19 @@ impl Client {
         options: Options,
         force: bool,
     ) -> Result<u64, Error> {
-        let hello =
-            Hello { management: true, create: false, ..options.budget().and(options.hello())? };
+        let hello = Hello { management: true, create: false, ..options.hello()? };
         let client = Self::connect_with(addresses, options, hello).await?;
-        client.count(Operation::Recover { force }).await
+        client.operate_for_count(Operation::Recover { force }).await
     }
 
-    async fn count(&self, operation: Operation) -> Result<u64, Error> {
+    async fn operate_for_count(&self, operation: Operation) -> Result<u64, Error> {
         match self.operate(operation).await? {
             Outcome::Count(count) => Ok(count),
             Outcome::Loss(_) => Err(Error::Refused("the node answered another command".into())),
         }
     }
 
-    async fn loss(&self, operation: Operation) -> Result<LossReport, Error> {
+    async fn operate_for_report(&self, operation: Operation) -> Result<LossReport, Error> {
         match self.operate(operation).await? {
             Outcome::Loss(report) => Ok(report),
             Outcome::Count(_) => Err(Error::Refused("the node answered another command".into())),
@@ -71,12 +76,12 @@ impl Client {
     }
 
     async fn operate(&self, operation: Operation) -> Result<Outcome, Error> {
-        if !self.router().seed.peer.welcome().capabilities.has(Capabilities::OPERATE) {
+        if !self.router().seed_node.peer.welcome().capabilities.has(Capabilities::OPERATE) {
             return Err(Error::Refused("the node's release does not take this command".into()));
         }
-        match self.ask(Asked::Any, Request::Operate(operation)).await? {
-            Reply::Operated(outcome) => outcome.map_err(Error::Refused),
-            _ => unreachable!("checked on arrival"),
+        match self.request(Recipient::AnyNode, Request::Operate(operation)).await? {
+            Reply::Operated(outcome) => outcome.map_err(|why| Error::Refused(why.into())),
+            _ => unreachable!("`Keyless` has checked the reply's variant"),
         }
     }
 }

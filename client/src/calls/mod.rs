@@ -1,0 +1,19 @@
+//! The public calls of [`crate::Client`], by subject.
+//!
+//! Each checks its arguments, builds an operation or a request, and hands that to `client.rs`. A call
+//! of several steps gives each step what is left of the one deadline. Its rare steps are boxed, so
+//! that they do not enlarge the future of every call.
+
+mod arguments;
+mod cluster;
+mod get;
+mod keys;
+mod lease;
+mod namespace;
+mod namespace_lease;
+mod operator;
+mod put;
+
+pub use arguments::Key;
+pub use lease::Lease;
+pub use put::PutOptions;
