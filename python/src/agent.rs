@@ -1,11 +1,11 @@
-//! The transfer agent.
+//! The native object behind `tensortier.Agent`, which moves bytes directly between processes.
 
 use crate::blocking::block_on;
 use crate::call::{Call, Handle};
-use crate::errors::{bad_argument, raise};
-use crate::inputs::{Any, each, seconds};
-use crate::memory::{Exports, Kept, Regions, Streams, Tracked};
-use crate::settings::{client_config, read};
+use crate::errors::{bad_argument, exception};
+use crate::inputs::{for_each_item, seconds};
+use crate::memory::{CudaStreams, Exports, Owner, Regions, TrackedTensors};
+use crate::settings::{Any, client_config, read};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
@@ -19,15 +19,18 @@ use tensortier_transport::Transport;
 
 const NOT_CONTIGUOUS: &str = "it is not contiguous";
 
+/// Owns a Rust agent, and the Python objects of its registered buffers. Its locks are never held
+/// together. `deregister` and `close` wait until no transfer uses a buffer, and then release it.
 #[pyclass(frozen, module = "tensortier._native")]
 pub struct Agent {
     /// A forked child leaks it, since its locks and threads are the parent's.
     agent: Option<agent::Agent>,
-    /// So that the objects are released by the call that ends their registration.
-    kept: Mutex<HashMap<Range, Vec<Arc<Kept>>>>,
-    /// The current stream of each GPU that it has had memory on.
-    streams: Mutex<Streams>,
-    tracked: Arc<Tracked>,
+    /// One owner for each registration of a range. The Rust agent has references too. These outlive
+    /// those, so that the objects are released by the call that ends their registration.
+    owners: Mutex<HashMap<Range, Vec<Arc<Owner>>>>,
+    /// The current CUDA stream of each GPU on which memory has been registered. Transfers wait for them.
+    cuda_streams: Mutex<CudaStreams>,
+    tracked: Arc<TrackedTensors>,
     process: Process,
 }
 
@@ -41,21 +44,22 @@ impl Drop for Agent {
     }
 }
 
-fn exception(py: Python<'_>, error: Error) -> PyErr {
+fn to_exception(py: Python<'_>, error: Error) -> PyErr {
     let class = match error {
         Error::Invalid(_) => "ArgumentError",
         Error::Refused(_) => "RefusedError",
         Error::Unreachable(_) => "UnreachableError",
         _ => "Error",
     };
-    raise(py, class, (error.to_string(),))
+    exception(py, class, (error.to_string(),))
 }
 
 fn checked<T>(py: Python<'_>, outcome: Result<T, Error>) -> PyResult<T> {
-    outcome.map_err(|error| exception(py, error))
+    outcome.map_err(|error| to_exception(py, error))
 }
 
-fn start(
+/// Runs `work` in the background.
+fn spawn(
     py: Python<'_>,
     work: impl Future<Output = Result<(), Error>> + Send + 'static,
 ) -> PyResult<Handle> {
@@ -63,30 +67,31 @@ fn start(
     Call::new(None, async { Ok(work.await) }, finish).spawn(py)
 }
 
-fn numbers(item: Any) -> PyResult<Range> {
+/// Reads an address and a size.
+fn read_range(item: Any) -> PyResult<Range> {
     let [address, len] = item.extract().map_err(|_| {
         bad_argument(item.py(), "expected two numbers: where it starts, and its size")
     })?;
     Ok(Range { address, len })
 }
 
-/// A pair of numbers, or the place of a buffer.
+/// Reads an address and a size, or finds those of a contiguous buffer.
 fn local_range(item: Any, exports: &mut Exports, access: Access) -> PyResult<Range> {
     if item.is_instance_of::<PyTuple>() {
-        return numbers(item);
+        return read_range(item);
     }
-    let place = exports.place(item, access)?;
-    let (address, len) = place.ok_or_else(|| bad_argument(item.py(), NOT_CONTIGUOUS))?;
+    let range = exports.contiguous_range(item, access)?;
+    let (address, len) = range.ok_or_else(|| bad_argument(item.py(), NOT_CONTIGUOUS))?;
     Ok(Range { address, len })
 }
 
-fn ranges(
+fn read_ranges(
     what: &str,
     items: Any,
     mut read: impl FnMut(Any) -> PyResult<Range>,
 ) -> PyResult<Vec<Range>> {
     let mut ranges = Vec::new();
-    each(what, items, |item| read(item).map(|range| ranges.push(range)))?;
+    for_each_item(what, items, |item| read(item).map(|range| ranges.push(range)))?;
     Ok(ranges)
 }
 
@@ -104,20 +109,20 @@ fn bytes<'a>(what: &str, value: Any<'a, '_>) -> PyResult<&'a [u8]> {
 
 impl Agent {
     /// Refuses ranges in a registered tensor whose memory has moved, since they name freed memory.
-    fn check_in_place(&self, py: Python<'_>, local: &[Range]) -> PyResult<()> {
+    fn check_not_moved(&self, py: Python<'_>, local: &[Range]) -> PyResult<()> {
         let lowest = local.iter().map(|range| range.address).min().unwrap_or(u64::MAX);
         let highest = local.iter().map(|range| range.address).max().unwrap_or(0);
         let mut near = Vec::new();
-        for (&whole, kept) in self.kept.lock().iter() {
+        for (&whole, owners) in self.owners.lock().iter() {
             if whole.address <= highest && lowest < whole.address + whole.len {
-                near.extend(kept.iter().map(|kept| (whole, kept.clone())));
+                near.extend(owners.iter().map(|owner| (whole, owner.clone())));
             }
         }
         // Asking torch runs Python code, so it happens outside the lock.
         let is_used = |whole: Range| {
             local.iter().any(|range| range.address.wrapping_sub(whole.address) < whole.len)
         };
-        match near.iter().find(|(whole, kept)| kept.has_moved(py) && is_used(*whole)) {
+        match near.iter().find(|(whole, owner)| owner.has_moved(py) && is_used(*whole)) {
             Some((whole, _)) => Err(bad_argument(
                 py,
                 format!(
@@ -128,10 +133,11 @@ impl Agent {
         }
     }
 
-    fn get(&self, py: Python<'_>) -> PyResult<&agent::Agent> {
+    /// The Rust agent. It fails in a forked child.
+    fn inner(&self, py: Python<'_>) -> PyResult<&agent::Agent> {
         let own = self.agent.as_ref().filter(|_| self.process.is_current());
         own.ok_or_else(|| {
-            raise(
+            exception(
                 py,
                 "Error",
                 ("this agent belongs to the parent process; make another after a fork",),
@@ -160,70 +166,70 @@ impl Agent {
         options.timeout = client.timeout;
         options.rdma_devices = client.rdma_devices;
         options.token = client.token;
-        let tracked = Arc::<Tracked>::default();
+        let tracked = Arc::<TrackedTensors>::default();
         let observer = tracked.clone();
         options.on_write = Some(Arc::new(move |ranges| drop(observer.mark_written(ranges))));
         let agent = block_on(py, agent::Agent::new(&argument::<String>("name", name)?, options))?;
         Ok(Self {
             agent: Some(checked(py, agent)?),
-            kept: Mutex::default(),
-            streams: Mutex::default(),
+            owners: Mutex::default(),
+            cuda_streams: Mutex::default(),
             tracked,
             process: Process::current(),
         })
     }
 
     fn connection_info(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        Ok(self.get(py)?.connection_info())
+        Ok(self.inner(py)?.connection_info())
     }
 
     #[getter]
     fn rdma_fallback(&self, py: Python<'_>) -> PyResult<Option<&str>> {
-        Ok(self.get(py)?.rdma_fallback())
+        Ok(self.inner(py)?.rdma_fallback())
     }
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<(u64, u64)> {
-        let agent = self.get(py)?;
+        let agent = self.inner(py)?;
         let regions = Regions::to_register(buffer)?;
-        let kept = regions.owner();
+        let owner = regions.owner();
         let memory = regions.is_contiguous().then(|| regions.into_memories().pop()).flatten();
         let memory = memory.ok_or_else(|| bad_argument(py, NOT_CONTIGUOUS))?;
-        memory.device().inspect(|&device| self.streams.lock().add_current(device));
+        memory.device().inspect(|&device| self.cuda_streams.lock().add_current(device));
         let range = checked(py, py.detach(|| agent.register(memory)))?;
-        self.kept.lock().entry(range).or_default().push(kept.clone());
-        kept.track(py, range, &self.tracked)?;
+        self.owners.lock().entry(range).or_default().push(owner.clone());
+        owner.track(py, range, &self.tracked)?;
         Ok((range.address, range.len))
     }
 
     fn deregister(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
         let range = local_range(buffer, &mut Exports::default(), Access::Read)?;
-        let released = checked(py, self.get(py)?.deregister(range))?;
-        let mut all = self.kept.lock();
-        let kept = all.get_mut(&range).and_then(Vec::pop);
+        let released = checked(py, self.inner(py)?.deregister(range))?;
+        let mut all = self.owners.lock();
+        let owner = all.get_mut(&range).and_then(Vec::pop);
         let was_last = all.get(&range).is_some_and(Vec::is_empty) && all.remove(&range).is_some();
         drop(all);
         if was_last {
             self.tracked.remove(range);
         }
-        block_on(py, released).map(|()| drop(kept))
+        block_on(py, released).map(|()| drop(owner))
     }
 
     fn load(&self, py: Python<'_>, info: Any) -> PyResult<String> {
-        checked(py, block_on(py, self.get(py)?.load(bytes("connection info", info)?))?)
+        checked(py, block_on(py, self.inner(py)?.load(bytes("connection info", info)?))?)
     }
 
     fn invalidate(&self, py: Python<'_>, name: Any) -> PyResult<()> {
-        checked(py, self.get(py)?.invalidate(&argument::<String>("name", name)?))
+        checked(py, self.inner(py)?.invalidate(&argument::<String>("name", name)?))
     }
 
     fn transport_to(&self, py: Python<'_>, name: Any) -> PyResult<&'static str> {
-        Ok(checked(py, self.get(py)?.transport_to(&argument::<String>("name", name)?))?.name())
+        Ok(checked(py, self.inner(py)?.transport_to(&argument::<String>("name", name)?))?.name())
     }
 
     fn is_registered(&self, py: Python<'_>, name: Any, remote: Any) -> PyResult<bool> {
         let name = argument::<String>("name", name)?;
-        let remote = ranges("range", remote, numbers)?;
-        checked(py, block_on(py, self.get(py)?.is_registered(&name, &remote))?)
+        let remote = read_ranges("range", remote, read_range)?;
+        checked(py, block_on(py, self.inner(py)?.is_registered(&name, &remote))?)
     }
 
     fn transfer(
@@ -241,41 +247,42 @@ impl Agent {
             Err(_) => Peer::File(&path),
         };
         let mut exports = Exports::default();
-        exports.streams = self.streams.lock().clone();
+        exports.cuda_streams = self.cuda_streams.lock().clone();
         let access = if writes { Access::Read } else { Access::Write };
-        let local = ranges("local range", local, |item| local_range(item, &mut exports, access))?;
-        let remote = ranges("remote range", remote, numbers)?;
-        self.check_in_place(py, &local)?;
-        let fences = exports.streams.record(py)?;
+        let local =
+            read_ranges("local range", local, |item| local_range(item, &mut exports, access))?;
+        let remote = read_ranges("remote range", remote, read_range)?;
+        self.check_not_moved(py, &local)?;
+        let fences = exports.cuda_streams.record(py)?;
         let direction = if writes { Direction::Write } else { Direction::Read };
         let mut transfer = Transfer::new(direction, peer, &local, &remote);
         transfer.after = &fences;
         if !notification.is_none() {
             transfer = transfer.notifying(bytes("a notification", notification)?);
         }
-        let work = checked(py, self.get(py)?.prepare(transfer))?;
+        let work = checked(py, self.inner(py)?.prepare(transfer))?;
         if !writes {
             self.tracked.mark_written(&local)?;
             exports.mark_tensors_written(py)?;
         }
-        start(py, work)
+        spawn(py, work)
     }
 
     fn notify(&self, py: Python<'_>, name: Any, message: Any) -> PyResult<Handle> {
         let name = argument::<String>("name", name)?;
         let message = bytes("a notification", message)?;
-        start(py, checked(py, self.get(py)?.notify(&name, message))?)
+        spawn(py, checked(py, self.inner(py)?.notify(&name, message))?)
     }
 
     fn notifications<'py>(&self, timeout: Any<'_, 'py>) -> PyResult<Bound<'py, PyDict>> {
         let py = timeout.py();
-        block_on(py, self.get(py)?.notifications(seconds("timeout", timeout)?))?.into_pyobject(py)
+        block_on(py, self.inner(py)?.notifications(seconds("timeout", timeout)?))?.into_pyobject(py)
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Ok(agent) = self.get(py) else { return Ok(()) };
-        let kept = std::mem::take(&mut *self.kept.lock());
+        let Ok(agent) = self.inner(py) else { return Ok(()) };
+        let owners = std::mem::take(&mut *self.owners.lock());
         self.tracked.clear();
-        block_on(py, agent.close()).map(|()| drop(kept))
+        block_on(py, agent.close()).map(|()| drop(owners))
     }
 }

@@ -1,4 +1,4 @@
-//! Waiting without the GIL, while still answering Ctrl-C.
+//! Runs a future on the calling thread without the GIL, while still reacting to Ctrl-C.
 
 use pyo3::prelude::*;
 use std::cell::RefCell;
@@ -7,10 +7,12 @@ use std::time::Duration;
 use tensortier_platform::fork::Process;
 use tokio::runtime::{Builder, Runtime};
 
+/// How long the main thread goes without running Python's signal handlers.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Each thread polls its own sockets, so an answer wakes the caller and nobody else.
-struct Waiter {
+/// The tokio runtime of one Python thread. Each thread polls its own sockets, so an answer wakes the
+/// caller and no other thread.
+struct ThreadRuntime {
     runtime: Runtime,
     /// Python runs signal handlers on its main thread only.
     handles_signals: bool,
@@ -18,14 +20,14 @@ struct Waiter {
 }
 
 thread_local! {
-    static WAITER: RefCell<Option<Arc<Waiter>>> = const { RefCell::new(None) };
+    static RUNTIME: RefCell<Option<Arc<ThreadRuntime>>> = const { RefCell::new(None) };
 }
 
-fn waiter(py: Python<'_>) -> PyResult<Arc<Waiter>> {
-    if let Some(waiter) =
-        WAITER.with_borrow(Clone::clone).filter(|waiter| waiter.process.is_current())
+fn thread_runtime(py: Python<'_>) -> PyResult<Arc<ThreadRuntime>> {
+    if let Some(thread) =
+        RUNTIME.with_borrow(Clone::clone).filter(|thread| thread.process.is_current())
     {
-        return Ok(waiter);
+        return Ok(thread);
     }
     let threading = py.import("threading")?;
     let handles_signals = threading
@@ -33,27 +35,28 @@ fn waiter(py: Python<'_>) -> PyResult<Arc<Waiter>> {
         .getattr("ident")?
         .eq(threading.call_method0("get_ident")?)?;
     let runtime = Builder::new_current_thread().enable_all().build()?;
-    let waiter = Arc::new(Waiter { runtime, handles_signals, process: Process::current() });
-    // One that came through a fork shares its epoll instance with the parent.
-    std::mem::forget(WAITER.replace(Some(waiter.clone())));
-    Ok(waiter)
+    let thread = Arc::new(ThreadRuntime { runtime, handles_signals, process: Process::current() });
+    // A runtime that came through a fork is leaked, since it shares its epoll instance with the parent.
+    std::mem::forget(RUNTIME.replace(Some(thread.clone())));
+    Ok(thread)
 }
 
-/// Runs `work` until it ends, or until it is time to look for signals.
+/// Runs `work` until it ends. On the main thread it returns `None` if it is time to run signal handlers
+/// before that.
 pub fn block_briefly<T: Send>(
     py: Python<'_>,
     work: impl Future<Output = T> + Send,
 ) -> PyResult<Option<T>> {
-    let waiter = waiter(py)?;
-    Ok(py.detach(|| match waiter.handles_signals {
-        true => waiter
+    let thread = thread_runtime(py)?;
+    Ok(py.detach(|| match thread.handles_signals {
+        true => thread
             .runtime
             .block_on(async { tokio::time::timeout(SIGNAL_INTERVAL, work).await.ok() }),
-        false => Some(waiter.runtime.block_on(work)),
+        false => Some(thread.runtime.block_on(work)),
     }))
 }
 
-/// If a signal handler raises, `work` is dropped before this returns.
+/// Runs `work` to its end. If a signal handler raises, `work` is dropped before this returns.
 pub fn block_on<T: Send>(py: Python<'_>, work: impl Future<Output = T> + Send) -> PyResult<T> {
     let mut work = std::pin::pin!(work);
     loop {

@@ -1,9 +1,15 @@
 //! A prepared call, which either runs on the caller's thread or is submitted to the background.
+//!
+//! A [`Call`] has two halves. Its [`Work`] is a future that runs without the GIL. That yields its
+//! [`Finish`], which makes the Python result on the thread that asks for it, with the GIL.
+//!
+//! Cancelling a call drops its future. `run` does not return, and a [`Handle`] is not done, until the
+//! future has ended or been dropped. From then on nothing touches the caller's buffers.
 
 use crate::blocking::{block_briefly, block_on};
-use crate::errors::{convert, raise};
+use crate::errors::{exception, to_exception};
 use crate::inputs::optional_seconds;
-use crate::memory::Kept;
+use crate::memory::Owner;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -18,10 +24,11 @@ use tokio::sync::watch;
 /// Turns a call's output into Python objects.
 type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Work = Pin<Box<dyn Future<Output = Finish> + Send>>;
-/// The objects behind a call's buffers, if it has any. The work keeps them alive by itself. This second
-/// reference has them released on the caller's thread, by the time that it sees the call's end.
-type Objects = Option<Arc<Kept>>;
+/// The owner of a call's buffers, if it has any. The work has a reference of its own. This second one
+/// outlives it, so that the objects are released on the caller's thread when that sees the call end.
+type Objects = Option<Arc<Owner>>;
 
+/// A call that has not started. Running or submitting it empties it.
 #[pyclass(frozen, generic, module = "tensortier._native")]
 pub struct Call(Mutex<Option<(Work, Objects)>>);
 
@@ -33,37 +40,41 @@ impl Call {
     ) -> Self {
         let work = async move {
             let output = work.await;
-            Box::new(move |py: Python<'_>| finish(py, output.map_err(|error| convert(py, error))?))
-                as Finish
+            Box::new(move |py: Python<'_>| {
+                finish(py, output.map_err(|error| to_exception(py, error))?)
+            }) as Finish
         };
         Self(Mutex::new(Some((Box::pin(work), objects))))
     }
 
-    /// Runs it in the background, with nobody but its handle told of its end.
+    /// Like `submit`, but only the handle learns of the call's end.
     pub fn spawn(&self, py: Python<'_>) -> PyResult<Handle> {
         Ok(Handle::spawn(self.take(py)?, None, None))
     }
 
     fn take(&self, py: Python<'_>) -> PyResult<(Work, Objects)> {
         let taken = self.0.lock().take();
-        taken.ok_or_else(|| raise(py, "Error", ("a call runs only once",)))
+        taken.ok_or_else(|| exception(py, "Error", ("a call runs only once",)))
     }
 }
 
 #[pymethods]
 impl Call {
+    /// Runs the call, and blocks until it ends. Ctrl-C cancels it.
     fn run(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        // The two stay in one tuple, which drops the work before the objects.
         let mut call = self.take(py)?;
         if let Some(finish) = block_briefly(py, &mut call.0)? {
             return finish(py);
         }
-        // A signal handler may use the client too, and wait for what this call holds. So this one
-        // has to keep moving meanwhile.
+        // This is the main thread, and it is time to run signal handlers. A handler may use the client
+        // too, and wait for something that this call holds. So the call goes on in the background.
         let handle = Handle::spawn(call, None, None);
         handle.wait(py, None).or_else(|error| handle.cancel(py).and(Err(error)))
     }
 
-    /// With a `ticket`, `completions` reports it once the call is done.
+    /// Starts the call in the background. At its end `completions` becomes readable, and reports the
+    /// `ticket`, which is any number by which the caller knows this call.
     #[pyo3(signature = (completions, ticket=None))]
     fn submit(
         &self,
@@ -75,15 +86,16 @@ impl Call {
     }
 }
 
+/// What a background call and its handle share.
 struct Submitted {
     done: watch::Sender<bool>,
-    /// Empty after a cancellation.
+    /// Set when the work ends. It stays empty if the call is cancelled.
     finish: Mutex<Option<Finish>>,
     objects: Mutex<Objects>,
 }
 
-/// Whether it finishes or is aborted, its fields drop in order. So by the time that `done` is
-/// announced, the work has stopped using its buffers.
+/// The task of a background call. Whether it finishes or is aborted, its fields drop in order. So by
+/// the time that `signal` announces the end, the work has stopped using its buffers.
 struct Job {
     work: Work,
     signal: DoneSignal,
@@ -96,9 +108,10 @@ impl Job {
     }
 }
 
+/// Announces the end of a call when it is dropped.
 struct DoneSignal {
     shared: Arc<Submitted>,
-    completions: Option<Arc<Events>>,
+    completions: Option<Arc<CompletionQueue>>,
     ticket: Option<u64>,
 }
 
@@ -122,9 +135,9 @@ pub struct Handle {
     process: Process,
 }
 
-/// The same exception, with no traceback. One that has been raised refers to frames, which may
-/// hold its handle in a cycle that Python cannot see.
-fn unraised(py: Python<'_>, error: &PyErr) -> PyErr {
+/// A copy of the exception, with no traceback. A handle keeps only such copies. A traceback refers to
+/// frames, which may refer to the handle, and Python's collector could not see that cycle.
+fn without_traceback(py: Python<'_>, error: &PyErr) -> PyErr {
     let copy = py.import("copy").and_then(|copy| copy.call_method1("copy", (error.value(py),)));
     copy.map_or_else(|error| error, PyErr::from_value)
 }
@@ -132,21 +145,21 @@ fn unraised(py: Python<'_>, error: &PyErr) -> PyErr {
 impl Handle {
     fn spawn(
         (work, objects): (Work, Objects),
-        completions: Option<Arc<Events>>,
+        completions: Option<Arc<CompletionQueue>>,
         ticket: Option<u64>,
     ) -> Self {
         let done = watch::Sender::new(false);
         let finish = Mutex::default();
         let objects = Mutex::new(objects);
         let shared = Arc::new(Submitted { done, finish, objects });
-        completions.iter().for_each(|events| events.running.send_modify(|count| *count += 1));
+        completions.iter().for_each(|queue| queue.running.send_modify(|count| *count += 1));
         let job = Job { work, signal: DoneSignal { shared: shared.clone(), completions, ticket } };
         let task = tensortier_transport::background().spawn(job.run()).abort_handle();
         Self { shared, task, result: PyOnceLock::new(), process: Process::current() }
     }
 
     fn check_process(&self, py: Python<'_>) -> PyResult<()> {
-        if self.process.is_current() { Ok(()) } else { Err(convert(py, Error::Forked)) }
+        if self.process.is_current() { Ok(()) } else { Err(to_exception(py, Error::Forked)) }
     }
 
     async fn until_done(&self) {
@@ -178,7 +191,7 @@ impl Handle {
             let limit = limit.unwrap_or(std::time::Duration::MAX);
             block_on(py, async { tokio::time::timeout(limit, self.until_done()).await.ok() })?;
             if !self.done(py)? {
-                return Err(raise(
+                return Err(exception(
                     py,
                     "WaitTimeout",
                     (format!("the call is still running after {limit:?}"),),
@@ -187,17 +200,20 @@ impl Handle {
         }
         let result = self.result.get_or_init(py, || {
             let finish = self.shared.finish.lock().take();
-            finish.ok_or_else(|| raise(py, "CancelledError", ("the call was cancelled",)))?(py)
-                .map_err(|error| unraised(py, &error))
+            finish.ok_or_else(|| exception(py, "CancelledError", ("the call was cancelled",)))?(py)
+                .map_err(|error| without_traceback(py, &error))
         });
-        result.as_ref().map(|value| value.clone_ref(py)).map_err(|error| unraised(py, error))
+        result
+            .as_ref()
+            .map(|value| value.clone_ref(py))
+            .map_err(|error| without_traceback(py, error))
     }
 
     /// Ends the call, and returns once it has released its buffers. A write may have applied.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         self.check_process(py)?;
         self.task.abort();
-        // Not even Ctrl-C may end the wait early. It is short: one step of a copy.
+        // Not even Ctrl-C may end the wait early. It lasts at most for one step of a copy.
         let mut interrupted = Ok(());
         while !self.done(py)? {
             interrupted = interrupted.and(block_on(py, self.until_done()));
@@ -206,15 +222,17 @@ impl Handle {
     }
 }
 
-struct Events {
+struct CompletionQueue {
     fd: OwnedFd,
+    /// Of the calls that have ended since the last `take`.
     tickets: Mutex<Vec<u64>>,
+    /// How many submitted calls have not ended.
     running: watch::Sender<usize>,
 }
 
 /// An eventfd that turns readable when a submitted call is done.
 #[pyclass(frozen, module = "tensortier._native")]
-pub struct Completions(Arc<Events>);
+pub struct Completions(Arc<CompletionQueue>);
 
 #[pymethods]
 impl Completions {
@@ -222,7 +240,11 @@ impl Completions {
     fn new() -> PyResult<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(std::io::Error::from)?;
-        Ok(Self(Arc::new(Events { fd, tickets: Mutex::default(), running: watch::Sender::new(0) })))
+        Ok(Self(Arc::new(CompletionQueue {
+            fd,
+            tickets: Mutex::default(),
+            running: watch::Sender::new(0),
+        })))
     }
 
     fn fileno(&self) -> i32 {

@@ -1,13 +1,17 @@
-//! Prepares each call once, for the blocking, submitted and asyncio forms alike.
+//! The native object behind `Client` and `AsyncClient`.
+//!
+//! A method that talks to a node only prepares its call: it reads the arguments with the GIL, and
+//! returns a [`Call`]. The blocking, the submitted and the asyncio form then each run that their way.
 
 use crate::blocking::block_on;
 use crate::call::Call;
-use crate::errors::{bad_argument, convert};
-use crate::inputs::{Any, Keys, Truth, key_bytes, optional_seconds, seconds, type_name};
+use crate::errors::{bad_argument, to_exception, type_name};
+use crate::inputs::{Flag, Keys, key_bytes, optional_seconds, seconds};
 use crate::lease::Lease;
-use crate::memory::{DeviceHeap, Identity, Kept, PythonHeap, Regions, view_object};
-use crate::results::{batch_list, stat_object, status_object, tensor_object, value_object};
-use crate::settings::client_config;
+use crate::memory::{DeviceHeap, Identity, Owner, PythonHeap, Regions, view_object};
+use crate::results::{batch_list, stat_object, tensor_object, value_object};
+use crate::settings::{Any, client_config};
+use crate::status::status_object;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -18,21 +22,29 @@ use tensortier::ClientConfig;
 use tensortier_client::{Access, Allocator, Batch, Client, Error, Options, PutOptions, Status};
 use tensortier_platform::fork::Process;
 
-/// In this order, so that memory is unregistered before it is released.
-type Registration = (Vec<tensortier_client::Registration>, Arc<Kept>);
+/// One `register` of a buffer. The fields drop in order, so that the memory is unregistered before its
+/// objects are released.
+struct Registration {
+    _parts: Vec<tensortier_client::Registration>,
+    owner: Arc<Owner>,
+}
 
+/// Owns a Rust client and the buffers that are registered with it. Each call takes a clone of the
+/// client, so it outlives `close`. The two locks are never held together.
 #[pyclass(frozen, module = "tensortier._native")]
 pub struct Connection {
     addresses: Vec<String>,
     options: Options,
     /// `None` once closed. A forked child makes its own at first use.
     client: Mutex<Option<ProcessClient>>,
+    /// A buffer has one entry in its list for each time that it is registered.
     registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
 }
 
 /// A client, and the process that made it. A forked child leaks the client, since its locks and
 /// threads are the parent's.
 struct ProcessClient {
+    /// `None` only during the drop.
     client: Option<Client>,
     process: Process,
 }
@@ -46,7 +58,7 @@ impl Drop for ProcessClient {
 }
 
 fn put_options(
-    (ttl, durable, lease): (Bound<'_, PyAny>, Truth, Bound<'_, PyAny>),
+    (ttl, durable, lease): (Bound<'_, PyAny>, Flag, Bound<'_, PyAny>),
 ) -> PyResult<PutOptions> {
     let mut options = PutOptions::default();
     options.ttl = optional_seconds("ttl", &ttl)?;
@@ -64,22 +76,27 @@ fn put_options(
 impl Connection {
     fn connect(&self, py: Python<'_>) -> PyResult<Client> {
         let client = block_on(py, Client::connect(&self.addresses, self.options.clone()))?
-            .map_err(|error| convert(py, error))?;
+            .map_err(|error| to_exception(py, error))?;
         *self.client.lock() =
             Some(ProcessClient { client: Some(client.clone()), process: Process::current() });
         Ok(client)
     }
 
+    /// A clone of this process's client. In a forked child, the first use connects.
     fn client(&self, py: Python<'_>) -> PyResult<Client> {
-        let own = self
-            .client
-            .lock()
-            .as_ref()
-            .map(|held| held.client.as_ref().filter(|_| held.process.is_current()).cloned());
-        own.ok_or_else(|| convert(py, Error::Closed))?.map_or_else(|| self.connect(py), Ok)
+        let current = self.client.lock();
+        let is_closed = current.is_none();
+        let own = current.as_ref().filter(|current| current.process.is_current());
+        let client = own.and_then(|own| own.client.clone());
+        drop(current);
+        match client {
+            Some(client) => Ok(client),
+            None if is_closed => Err(to_exception(py, Error::Closed)),
+            None => self.connect(py),
+        }
     }
 
-    fn timed(&self, deadline: Any) -> PyResult<Client> {
+    fn client_with_deadline(&self, deadline: Any) -> PyResult<Client> {
         let client = self.client(deadline.py())?;
         Ok(match optional_seconds("deadline", deadline)? {
             Some(deadline) => client.with_deadline(deadline),
@@ -96,46 +113,53 @@ impl Connection {
             return;
         }
         let used = regions.starts();
-        for (identity, counts) in registrations.iter() {
+        for (identity, entries) in registrations.iter() {
             if identity.iter().any(|&(start, len)| start < used.end && used.start < start + len) {
-                near.extend(counts.iter().map(|(_, kept)| kept.clone()));
+                near.extend(entries.iter().map(|entry| entry.owner.clone()));
             }
         }
         // Asking torch and releasing run Python code, so they happen outside the lock.
         drop(registrations);
-        near.retain(|kept| kept.has_moved(py));
+        near.retain(|owner| owner.has_moved(py));
         if !near.is_empty() {
-            let has_moved = |(_, kept): &Registration| near.iter().any(|it| Arc::ptr_eq(it, kept));
-            self.registrations.lock().retain(|_, counts| {
-                counts.retain(|registration| !has_moved(registration));
-                !counts.is_empty()
+            let has_moved =
+                |entry: &Registration| near.iter().any(|owner| Arc::ptr_eq(owner, &entry.owner));
+            self.registrations.lock().retain(|_, entries| {
+                entries.retain(|registration| !has_moved(registration));
+                !entries.is_empty()
             });
         }
     }
 
-    /// A call on keys alone, whose results `item` converts.
-    fn on_keys<T: Send + 'static, F: Future<Output = Result<Batch<T>, Error>> + Send + 'static>(
+    /// Prepares a call that has keys and no buffers. `work` makes its future, and `convert` turns each
+    /// key's result into a Python object. With `check`, a failed key raises.
+    fn call_on_keys<
+        T: Send + 'static,
+        F: Future<Output = Result<Batch<T>, Error>> + Send + 'static,
+    >(
         &self,
-        (keys, check, deadline): (Any, Truth, Any),
+        (keys, check, deadline): (Any, Flag, Any),
         work: impl FnOnce(Client, Keys) -> F,
-        item: impl Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
+        convert: impl Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
     ) -> PyResult<Call> {
-        let work = work(self.timed(deadline)?, Keys::read(keys)?);
-        Ok(Call::new(None, work, move |py, batch| batch_list(py, batch, check.0, item)))
+        let work = work(self.client_with_deadline(deadline)?, Keys::read(keys)?);
+        Ok(Call::new(None, work, move |py, batch| batch_list(py, batch, check.0, convert)))
     }
 }
 
-fn plain<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+/// A call whose output PyO3 can convert by itself.
+fn simple_call<T: for<'py> IntoPyObject<'py> + Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Call {
     Call::new(None, work, |py, output| output.into_py_any(py))
 }
 
-fn report<T: serde::Serialize + Send + 'static>(
+/// A call whose output becomes the dictionary that the REST API would give as JSON.
+fn json_call<T: serde::Serialize + Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Call {
     Call::new(None, work, |py, report| {
-        let json = serde_json::to_string(&report).expect("plain data");
+        let json = serde_json::to_string(&report).expect("a report is plain data");
         Ok(py.import("json")?.call_method1("loads", (json,))?.unbind())
     })
 }
@@ -178,13 +202,13 @@ impl Connection {
 
     fn lease(&self, py: Python<'_>, ttl: Any) -> PyResult<Lease> {
         let lease = self.client(py)?.lease(seconds("ttl", ttl)?);
-        lease.map(Lease::from).map_err(|error| convert(py, error))
+        lease.map(Lease::from).map_err(|error| to_exception(py, error))
     }
 
     fn lease_namespace(&self, py: Python<'_>, ttl: Any) -> PyResult<()> {
         let client = self.client(py)?;
         let ttl = seconds("ttl", ttl)?;
-        block_on(py, client.lease_namespace(ttl))?.map_err(|error| convert(py, error))
+        block_on(py, client.lease_namespace(ttl))?.map_err(|error| to_exception(py, error))
     }
 
     #[getter]
@@ -208,19 +232,23 @@ impl Connection {
 
     /// Calls that other threads have begun keep their own reference, and finish.
     fn close(&self) {
-        let released = (self.client.lock().take(), std::mem::take(&mut *self.registrations.lock()));
-        drop(released);
+        let client = self.client.lock().take();
+        let registrations = std::mem::take(&mut *self.registrations.lock());
+        // Releasing may run Python code, so it happens outside the locks.
+        drop(client);
+        drop(registrations);
     }
 
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<()> {
         let client = self.client(py)?;
         let regions = Regions::to_register(buffer)?;
         let identity = regions.identity();
-        let kept = regions.owner();
+        let owner = regions.owner();
         let memories = regions.into_memories();
         let registered: Result<_, _> = py
             .detach(|| memories.into_iter().map(|memory| client.register_shared(memory)).collect());
-        let registration = (registered.map_err(|error| convert(py, error))?, kept);
+        let parts = registered.map_err(|error| to_exception(py, error))?;
+        let registration = Registration { _parts: parts, owner };
         self.registrations.lock().entry(identity).or_default().push(registration);
         Ok(())
     }
@@ -237,24 +265,25 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
-    /// With `single`, the batch is of one key, which must end up with this value.
-    #[pyo3(signature = (keys, values, terms, check, deadline, single = false))]
+    /// `write_options` are `ttl`, `durable` and `lease`. With `single` this is `Client.put`, which fails
+    /// if a cache has another value under its one key.
+    #[pyo3(signature = (keys, values, write_options, check, deadline, single = false))]
     fn put(
         &self,
         keys: Any,
         values: Any,
-        terms: (Bound<'_, PyAny>, Truth, Bound<'_, PyAny>),
-        check: Truth,
+        write_options: (Bound<'_, PyAny>, Flag, Bound<'_, PyAny>),
+        check: Flag,
         deadline: Any,
         single: bool,
     ) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
+        let client = self.client_with_deadline(deadline)?;
         let keys = Keys::read(keys)?;
-        let (mut regions, streams) = Regions::of_batch("value", values, Access::Read)?;
+        let (mut regions, cuda_streams) = Regions::of_batch("value", values, Access::Read)?;
         self.end_moved_registrations(values.py(), &client, &regions);
         let objects = Some(regions.owner());
-        let options = put_options(terms)?;
-        let fences = streams.record(values.py())?;
+        let options = put_options(write_options)?;
+        let fences = cuda_streams.record(values.py())?;
         let work = async move {
             let client = client.after(&fences).await;
             let values = regions.values(&client)?;
@@ -266,18 +295,19 @@ impl Connection {
         Ok(Call::new(objects, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }
 
-    fn get_into(&self, keys: Any, buffers: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
+    fn get_into(&self, keys: Any, buffers: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        let client = self.client_with_deadline(deadline)?;
         let keys = Keys::read(keys)?;
-        let (mut regions, streams) = Regions::of_batch("buffer", buffers, Access::Write)?;
+        let (mut regions, cuda_streams) = Regions::of_batch("buffer", buffers, Access::Write)?;
         self.end_moved_registrations(buffers.py(), &client, &regions);
         let objects = Some(regions.owner());
-        let fences = streams.record(buffers.py())?;
+        let fences = cuda_streams.record(buffers.py())?;
         let work = async move {
             let client = client.after(&fences).await;
             let mut buffers = regions.buffers(&client)?;
             let mut batch = client.batch_get_into(&keys.slices(), &mut buffers).await?;
             drop(buffers);
+            // A value for a finely strided array has arrived in a bounce buffer, and is copied on here.
             for index in 0..batch.results().len() {
                 if batch.results()[index] == Ok(Status::Ok)
                     && let Err(error) = regions.scatter(index)
@@ -290,69 +320,71 @@ impl Connection {
         Ok(Call::new(objects, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }
 
-    fn get(&self, keys: Any, device: Any, check: Truth, deadline: Any) -> PyResult<Call> {
+    /// Prepares `batch_get`. Its values go into new Python objects, on `device` if that is a GPU.
+    fn get(&self, keys: Any, device: Any, check: Flag, deadline: Any) -> PyResult<Call> {
         if let Some(heap) = DeviceHeap::on(device)? {
-            // Waiting now for what the stream has spares the node's pages that wait.
+            // A new tensor may be filled only after the work already queued on the CUDA stream. The call
+            // waits for that before it sends anything, so that the node holds no pages meanwhile.
             let fence = heap.fence();
             let work = async move |client: Client, keys: Keys| {
                 client.after(fence.as_slice()).await.batch_get_with(&keys.slices(), &heap).await
             };
-            return self.on_keys(
+            return self.call_on_keys(
                 (keys, check, deadline),
                 |client, keys| async move { work(client, keys).await },
                 tensor_object,
             );
         }
-        self.on_keys(
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_get_with(&keys.slices(), &PythonHeap).await,
             value_object,
         )
     }
 
-    fn view(&self, keys: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        self.on_keys(
+    fn view(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_view(&keys.slices()).await,
             view_object,
         )
     }
 
-    fn remove(&self, keys: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        self.on_keys(
+    fn remove(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_remove(&keys.slices()).await,
             status_object,
         )
     }
 
-    fn exists(&self, keys: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        self.on_keys(
+    fn exists(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_exists(&keys.slices()).await,
             |py, found| found.into_py_any(py),
         )
     }
 
-    fn stat(&self, keys: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        self.on_keys(
+    fn stat(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_stat(&keys.slices()).await,
             stat_object,
         )
     }
 
-    fn pin(&self, keys: Any, ttl: Any, check: Truth, deadline: Any) -> PyResult<Call> {
+    fn pin(&self, keys: Any, ttl: Any, check: Flag, deadline: Any) -> PyResult<Call> {
         let ttl = seconds("ttl", ttl)?;
-        self.on_keys(
+        self.call_on_keys(
             (keys, check, deadline),
             async move |client, keys| client.batch_pin(&keys.slices(), ttl).await,
             status_object,
         )
     }
 
-    fn unpin(&self, keys: Any, check: Truth, deadline: Any) -> PyResult<Call> {
-        self.on_keys(
+    fn unpin(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+        self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_unpin(&keys.slices()).await,
             status_object,
@@ -360,14 +392,14 @@ impl Connection {
     }
 
     fn match_prefix(&self, keys: Any, pin_ttl: Any, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
+        let client = self.client_with_deadline(deadline)?;
         let keys = Keys::read(keys)?;
         let pin_ttl = optional_seconds("pin_ttl", pin_ttl)?;
-        Ok(plain(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
+        Ok(simple_call(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
     }
 
     fn clear(&self, delete: bool, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
+        let client = self.client_with_deadline(deadline)?;
         let work = async move {
             if delete { client.drop_namespace().await } else { client.clear().await }
         };
@@ -375,9 +407,9 @@ impl Connection {
     }
 
     fn list_keys(&self, prefix: Any, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
+        let client = self.client_with_deadline(deadline)?;
         let prefix = key_bytes(prefix)?.to_vec();
-        Ok(plain(async move {
+        Ok(simple_call(async move {
             Ok(client
                 .list_keys(&prefix)
                 .await?
@@ -388,12 +420,12 @@ impl Connection {
     }
 
     fn node_stats(&self, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
-        Ok(report(async move { client.node_stats().await }))
+        let client = self.client_with_deadline(deadline)?;
+        Ok(json_call(async move { client.node_stats().await }))
     }
 
     fn cluster(&self, deadline: Any) -> PyResult<Call> {
-        let client = self.timed(deadline)?;
-        Ok(report(async move { client.cluster().await }))
+        let client = self.client_with_deadline(deadline)?;
+        Ok(json_call(async move { client.cluster().await }))
     }
 }

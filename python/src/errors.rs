@@ -1,32 +1,42 @@
-//! The exceptions of `tensortier._errors`.
+//! Makes the exceptions that `tensortier._errors` defines.
 
-use crate::results::status_object;
+use crate::status::status_object;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
-use tensortier_client::Error;
+use tensortier_client::{Error, ErrorKind};
 
-pub fn raise<'py>(py: Python<'py>, class: &str, args: impl PyCallArgs<'py>) -> PyErr {
-    let exception =
+/// An instance of the exception class with this name.
+pub fn exception<'py>(py: Python<'py>, class: &str, args: impl PyCallArgs<'py>) -> PyErr {
+    let instance =
         py.import("tensortier._errors").and_then(|module| module.call_method1(class, args));
-    exception.map_or_else(|error| error, PyErr::from_value)
+    instance.map_or_else(|error| error, PyErr::from_value)
 }
 
 pub fn bad_argument(py: Python<'_>, message: impl ToString) -> PyErr {
-    raise(py, "ArgumentError", (message.to_string(),))
+    exception(py, "ArgumentError", (message.to_string(),))
 }
 
-pub fn convert(py: Python<'_>, error: Error) -> PyErr {
+/// The exception for the failure of a whole call.
+pub fn to_exception(py: Python<'_>, error: Error) -> PyErr {
     let message = error.to_string();
-    match error {
-        Error::Invalid(_) => bad_argument(py, message),
-        Error::Unreachable(_) => raise(py, "UnreachableError", (message,)),
-        Error::Refused(_) => raise(py, "RefusedError", (message,)),
-        Error::LeaseEnded => raise(py, "LeaseError", (message,)),
-        Error::OutOfMemory(_) => raise(py, "OutOfMemoryError", (message,)),
-        Error::Failed { status, .. } => match status_object(py, status) {
-            Ok(status) => raise(py, "BatchError", (message, [status])),
+    if let Error::Failed { status, .. } = error {
+        return match status_object(py, status) {
+            Ok(status) => exception(py, "BatchError", (message, [status])),
             Err(error) => error,
-        },
-        _ => raise(py, "Error", (message,)),
+        };
     }
+    let class = match error.kind() {
+        ErrorKind::Invalid => "ArgumentError",
+        ErrorKind::Unreachable => "UnreachableError",
+        ErrorKind::Refused => "RefusedError",
+        ErrorKind::LeaseEnded => "LeaseError",
+        ErrorKind::OutOfMemory => "OutOfMemoryError",
+        _ => "Error",
+    };
+    exception(py, class, (message,))
+}
+
+/// The name of an object's class, for a message.
+pub fn type_name(object: &Bound<'_, PyAny>) -> String {
+    object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string())
 }

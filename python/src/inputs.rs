@@ -1,29 +1,26 @@
-//! Keys, sequences and times, from Python's types.
+//! Reads the arguments of a call from Python objects: keys, lists, flags and times.
 
-use crate::errors::bad_argument;
-use crate::settings::{read_duration, read_flag};
+use crate::errors::{bad_argument, type_name};
+use crate::settings::{Any, read_duration, read_flag};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 use std::time::Duration;
 use tensortier_common::limits::{MAX_BATCH_KEYS, check_key};
 
-pub fn type_name(object: &Bound<'_, PyAny>) -> String {
-    object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string())
-}
-
-/// Visits a batch's items. A problem with one is reported with its index.
-pub fn each<'py>(
+/// Visits a batch's items, each of which is a `what`, such as "key". An exception from `visit` becomes
+/// an `ArgumentError` with the item's index, but a `KeyboardInterrupt` passes through.
+pub fn for_each_item<'py>(
     what: &str,
     items: &Bound<'py, PyAny>,
     mut visit: impl FnMut(&Bound<'py, PyAny>) -> PyResult<()>,
 ) -> PyResult<()> {
     let py = items.py();
-    // These iterate too, but as characters or numbers.
-    let single = items.is_instance_of::<PyString>()
+    // These are iterable too, but their items would be characters or numbers.
+    let is_single_value = items.is_instance_of::<PyString>()
         || items.is_instance_of::<PyBytes>()
         || items.is_instance_of::<PyByteArray>()
         || items.is_instance_of::<PyMemoryView>();
-    let Some(items) = items.try_iter().ok().filter(|_| !single) else {
+    let Some(items) = items.try_iter().ok().filter(|_| !is_single_value) else {
         return Err(bad_argument(py, format!("{what}s must be a list, not {}", type_name(items))));
     };
     for (index, item) in items.enumerate() {
@@ -50,13 +47,12 @@ pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     })
 }
 
-pub type Any<'a, 'py> = &'a Bound<'py, PyAny>;
-
-/// A flag, as Python's `if` takes it. Text is read as a setting is, so that "false" is false.
+/// A boolean argument, which is true if Python's `if` says so. Text is the exception: it is read as in
+/// a configuration, so that "false" is false.
 #[derive(Clone, Copy)]
-pub struct Truth(pub bool);
+pub struct Flag(pub bool);
 
-impl FromPyObject<'_, '_> for Truth {
+impl FromPyObject<'_, '_> for Flag {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
@@ -71,13 +67,14 @@ impl FromPyObject<'_, '_> for Truth {
 #[derive(Default)]
 pub struct Keys {
     bytes: Vec<u8>,
+    /// Where each key ends in `bytes`.
     ends: Vec<usize>,
 }
 
 impl Keys {
-    pub fn read(objects: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub fn read(objects: Any) -> PyResult<Self> {
         let mut keys = Self::default();
-        each("key", objects, |key| {
+        for_each_item("key", objects, |key| {
             let bytes = key_bytes(key)?;
             check_key(bytes).map_err(|error| bad_argument(key.py(), error))?;
             keys.bytes.extend_from_slice(bytes);
@@ -93,7 +90,8 @@ impl Keys {
     }
 }
 
-pub fn seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+/// A time, given as a number of seconds or as text such as "30s".
+pub fn seconds(what: &str, value: Any) -> PyResult<Duration> {
     if value.is_instance_of::<PyString>() {
         return read_duration(what, value);
     }
@@ -107,6 +105,6 @@ pub fn seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     })
 }
 
-pub fn optional_seconds(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
+pub fn optional_seconds(what: &str, value: Any) -> PyResult<Option<Duration>> {
     if value.is_none() { Ok(None) } else { seconds(what, value).map(Some) }
 }

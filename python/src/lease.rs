@@ -1,3 +1,5 @@
+//! `tensortier.Lease`, which wraps the client's value lease.
+
 use crate::blocking::block_on;
 use pyo3::prelude::*;
 use tensortier_platform::fork::Process;

@@ -1,21 +1,16 @@
-//! Results, as Python's types.
+//! Turns the results of a finished call into Python objects.
 
-use crate::errors::raise;
+use crate::errors::exception;
+use crate::memory::NewObject;
+use crate::status::status_object;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
-use tensortier_client::{Batch, Fetched, Framework, Stat, Status};
+use tensortier_client::{Batch, Fetched, Framework, Stat};
 
-pub fn status_object(py: Python<'_>, status: Status) -> PyResult<Py<PyAny>> {
-    static MEMBERS: [PyOnceLock<Py<PyAny>>; 16] = [const { PyOnceLock::new() }; 16];
-    let look_up = || {
-        py.import("tensortier._types")?.getattr("Status")?.getattr(status.name()).map(Bound::unbind)
-    };
-    Ok(MEMBERS[status as usize].get_or_try_init(py, look_up)?.clone_ref(py))
-}
-
-/// A list with each failure's status in its key's place. With `check`, a failure raises it.
+/// A list of each key's converted result, or of its `Status` if it failed. With `check`, any failure
+/// raises a `BatchError` that carries this list.
 pub fn batch_list<T>(
     py: Python<'_>,
     batch: Batch<T>,
@@ -28,7 +23,7 @@ pub fn batch_list<T>(
     });
     let list = PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?;
     match failure {
-        Some(failure) => Err(raise(py, "BatchError", (failure.to_string(), list))),
+        Some(failure) => Err(exception(py, "BatchError", (failure.to_string(), list))),
         None => list.into_py_any(py),
     }
 }
@@ -43,11 +38,9 @@ pub fn stat_object(py: Python<'_>, stat: Option<Stat>) -> PyResult<Py<PyAny>> {
         .unbind())
 }
 
-/// A flat CUDA tensor of bytes, viewed as the dtype and shape that it was put with.
-pub fn tensor_object(
-    py: Python<'_>,
-    fetched: Option<Fetched<crate::memory::Fresh>>,
-) -> PyResult<Py<PyAny>> {
+/// The result of a get to a GPU: its flat tensor of bytes, viewed with the dtype and shape that the
+/// value was put with. A miss is `None`.
+pub fn tensor_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyResult<Py<PyAny>> {
     static TYPED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let Some(Fetched { bytes, layout, .. }) = fetched else { return Ok(py.None()) };
     let Some(dtype) = layout.dtype() else { return Ok(bytes.into_object()) };
@@ -57,11 +50,9 @@ pub fn tensor_object(
         .unbind())
 }
 
-/// Bytes as they are, and anything else as the array or tensor that it was put as.
-pub fn value_object(
-    py: Python<'_>,
-    fetched: Option<Fetched<crate::memory::Fresh>>,
-) -> PyResult<Py<PyAny>> {
+/// The result of a get to the host: an array or a tensor over the fetched bytes if the value was put as
+/// one, and otherwise the `bytes` themselves. A miss is `None`.
+pub fn value_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyResult<Py<PyAny>> {
     static NDARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let Some(Fetched { bytes, layout, .. }) = fetched else { return Ok(py.None()) };

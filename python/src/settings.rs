@@ -1,7 +1,8 @@
-//! Options as Python programs and their YAML give them, read as a configuration's values are.
+//! Reads a client's options by the rules of a node's configuration, so that "30s" and "64MiB" work.
+//!
+//! Each Python object first becomes a JSON value, which is what the configuration's readers take.
 
-use crate::errors::bad_argument;
-use crate::inputs::{Any, type_name};
+use crate::errors::{bad_argument, type_name};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PySequence, PyString};
 use serde_json::{Map, Value};
@@ -9,6 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tensortier::{ClientConfig, Input, InputError, Variables};
 use tensortier_common::limits::MAX_ADDRESSES;
+
+/// A borrowed Python object of any class.
+pub type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 fn scalar(object: Any) -> PyResult<Value> {
     if let Ok(text) = object.cast::<PyString>() {
@@ -18,10 +22,10 @@ fn scalar(object: Any) -> PyResult<Value> {
         return scalar(&object.call_method0("__fspath__")?);
     }
     let flag = || object.extract::<bool>().map(Value::from);
-    let whole = |_| object.extract::<i64>().map(Value::from);
-    // JSON has no infinite number, so a float travels as its text.
-    let real = |_| object.extract::<f64>().map(|number| number.to_string().into());
-    flag().or_else(whole).or_else(real).map_err(|_| {
+    let integer = |_| object.extract::<i64>().map(Value::from);
+    // JSON has no infinite number, so a float is passed as text.
+    let float = |_| object.extract::<f64>().map(|number| number.to_string().into());
+    flag().or_else(integer).or_else(float).map_err(|_| {
         bad_argument(object.py(), format!("expected text or a number, not {}", type_name(object)))
     })
 }
@@ -31,7 +35,7 @@ fn to_value(object: Any) -> PyResult<Value> {
         || object.is_instance_of::<PyBytes>()
         || object.is_instance_of::<PyByteArray>();
     match object.cast::<PySequence>() {
-        // One item past the longest list is enough for its refusal.
+        // No option takes a longer list, and one item too many is enough to have it refused.
         Ok(items) if !is_text => {
             items.try_iter()?.take(MAX_ADDRESSES + 1).map(|item| scalar(&item?)).collect()
         }
@@ -45,19 +49,19 @@ fn named_value(name: &str, object: Any) -> PyResult<Value> {
     to_value(object).map_err(|error| bad_argument(py, format!("{name}: {}", error.value(py))))
 }
 
-/// Reads one argument. A refusal is an `ArgumentError` that names it.
+/// Reads one argument with `read`. If that fails, the `ArgumentError` names the argument.
 pub fn read<T: Send>(
     name: &str,
     object: Any,
     read: impl FnOnce(Input<'_>) -> Result<T, InputError> + Send,
 ) -> PyResult<T> {
     let value = named_value(name, object)?;
-    // A reader may look a host's name up.
+    // The GIL is released because a reader may wait for DNS.
     let outcome = object.py().detach(|| read(Input::from(&value)));
     outcome.map_err(|why| bad_argument(object.py(), format!("{name}: {why}")))
 }
 
-/// Warns once in a process, and not once for each of its clients.
+/// Warns of `TENSORTIER_*` variables that mean nothing, once in a process and not for each client.
 fn warn_of_unknown(py: Python<'_>, variables: &Variables) -> PyResult<()> {
     static WARNED: AtomicBool = AtomicBool::new(false);
     let unknown = variables.unknown();

@@ -12,11 +12,15 @@ from tensortier._interchange import TORCH_STREAM, Description, describe_foreign
 
 
 def describe(value: Any, writing: bool, lasting: bool) -> Description | None:
-    """Describe an array or a tensor. Anything else is plain bytes.
+    """Describe an array or a tensor. Return `None` for anything else, which is plain bytes.
 
-    A copy may stand for it, unless it is for `writing` or for a `lasting` registration.
+    `writing` means that the call writes to the value, and `lasting` that the value is being
+    registered. In both cases a copy of the value will not do. Raises `TypeError` for a value that
+    cannot be used.
     """
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    # A library that the program has not imported cannot have made the value.
+    numpy = sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         if isinstance(value, numpy.generic):
             if writing:
@@ -31,7 +35,7 @@ def describe(value: Any, writing: bool, lasting: bool) -> Description | None:
 
 
 def is_wrapper(torch: Any, tensor: Any) -> bool:
-    """Whether Python code decides what its items are, as for a DTensor or a fake tensor."""
+    """Return whether the tensor only wraps other data, as a DTensor or a fake tensor does."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -39,7 +43,7 @@ def _describe_tensor(torch: Any, tensor: Any, in_place: bool) -> Description:
     """Describe a tensor by its storage and its offset there, and not by an address.
 
     The native module first keeps the storage from being resized. Only then does it read the
-    address, and check the tensor's bounds.
+    address, and check the tensor's bounds. With `in_place`, a copy of the tensor will not do.
     """
     is_cuda = not tensor.is_cpu
     if is_cuda and not tensor.is_cuda:
@@ -64,14 +68,15 @@ def _describe_tensor(torch: Any, tensor: Any, in_place: bool) -> Description:
     item_bytes = tensor.element_size()
     offset = tensor.storage_offset() * item_bytes
     gpu = (tensor.get_device(), TORCH_STREAM) if is_cuda else None
+    # See `Placement` in `_interchange.py`. Torch counts strides in items.
     placement = offset, tensor.stride(), item_bytes, item_bytes, True, True, gpu
     return storage, str(tensor.dtype).removeprefix("torch."), tensor.shape, placement
 
 
 def resolved(tensor: Any) -> Any:
-    """The tensor with any lazy conjugation or negation applied, once its bounds are checked."""
+    """Check the tensor's bounds, and return it with any lazy conjugation or negation applied."""
     try:
-        # Unlike the kernels, this checks the tensor against the size of its storage.
+        # Unlike torch's kernels, this checks the tensor against the size of its storage.
         checked = tensor.detach().as_strided(tensor.shape, tensor.stride())
     except RuntimeError as error:
         raise ArgumentError(f"this tensor reaches past its storage ({error})") from None
@@ -79,6 +84,7 @@ def resolved(tensor: Any) -> Any:
 
 
 def mark_written(tensors: Iterable[Any]) -> None:
+    """Tell autograd that the tensors have changed, as an in-place operation does."""
     increment_version = sys.modules["torch"].autograd.graph.increment_version
     for tensor in tensors:
         # Autograd never saves an inference tensor, so that has no version.
@@ -88,7 +94,7 @@ def mark_written(tensors: Iterable[Any]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _numpy_name(dtype: Any) -> str:
-    """The name that torch has too where there is one, else numpy's own description."""
+    """Return a dtype's plain name, such as "float32", or else numpy's description as a literal."""
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds Python objects, not data")
     if dtype.isnative and dtype.kind not in "SU" and not dtype.name.startswith("void"):
@@ -97,6 +103,7 @@ def _numpy_name(dtype: Any) -> str:
 
 
 def require(module: str) -> Any:
+    """Import the library that a fetched value was put with."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -105,6 +112,7 @@ def require(module: str) -> Any:
 
 
 def as_ndarray(content: bytearray, dtype: str, shape: list[int]) -> Any:
+    """Return an array over the bytes that a get has fetched, without copying them."""
     numpy = require("numpy")
     try:
         described = ast.literal_eval(dtype) if dtype[0] in "['" else dtype
@@ -129,7 +137,9 @@ def torch_dtype(dtype: str) -> Any:
 
 
 def as_tensor(content: bytearray, dtype: str, shape: list[int]) -> Any:
-    torch, kind = require("torch"), torch_dtype(dtype)
+    """Return a CPU tensor over the bytes that a get has fetched, without copying them."""
+    torch = require("torch")
+    kind = torch_dtype(dtype)
     if not content:
         return torch.empty(0, dtype=kind, device="cpu").reshape(shape)
     return torch.frombuffer(content, dtype=kind).reshape(shape)

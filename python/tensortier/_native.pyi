@@ -116,7 +116,7 @@ class Connection:
         self,
         keys: Keys,
         values: Iterable[Value],
-        terms: tuple[Seconds, bool, Lease | None],
+        write_options: tuple[Seconds, bool, Lease | None],
         check: bool,
         deadline: Seconds,
         single: bool = False,

@@ -1,4 +1,4 @@
-//! Tells autograd of writes into torch tensors, as an operation in place does.
+//! Tells autograd of writes into torch tensors, as torch's own in-place operations do.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use tensortier_client::agent::Range;
 
-/// Afterwards, a backward pass that needs a tensor's earlier content raises.
+/// Increments the tensors' versions. A backward pass that needs their earlier content then raises.
 pub fn mark_written<'a>(
     py: Python<'_>,
     tensors: impl IntoIterator<Item = &'a Py<PyAny>>,
@@ -20,13 +20,14 @@ pub fn mark_written<'a>(
     Ok(())
 }
 
-/// The registered tensors of an agent that autograd tracks. A transfer names only their addresses.
+/// The registered tensors of an agent that autograd tracks, by their ranges. A transfer names only
+/// addresses, so this is how the tensors that it writes to are found.
 #[derive(Default)]
-pub struct Tracked(Mutex<HashMap<Range, Tensors>>);
+pub struct TrackedTensors(Mutex<HashMap<Range, Tensors>>);
 
 type Tensors = Vec<Arc<Py<PyAny>>>;
 
-impl Tracked {
+impl TrackedTensors {
     pub fn add(&self, py: Python<'_>, range: Range, tensor: &Py<PyAny>) -> PyResult<()> {
         if tensor.call_method0(py, "is_inference")?.is_truthy(py)? {
             return Ok(());

@@ -1,6 +1,6 @@
-//! The streams that a call waits for, and the CUDA tensors that a get allocates.
+//! The CUDA streams that a call waits for, and the CUDA tensors that a get allocates.
 
-use super::fresh::Fresh;
+use super::allocation::NewObject;
 use crate::errors::bad_argument;
 use pyo3::prelude::*;
 use tensortier_client::{Allocator, Device, Fence, Layout, SegmentMut};
@@ -8,23 +8,26 @@ use tensortier_client::{Allocator, Device, Fence, Layout, SegmentMut};
 /// `tensortier._interchange.TORCH_STREAM`.
 const TORCH_STREAM: isize = -1;
 
-/// The streams that a call's arrays have named.
+/// The CUDA streams whose queued work must end before a call touches its arrays.
 #[derive(Default, Clone)]
-pub struct Streams(Vec<(Device, isize)>);
+pub struct CudaStreams(Vec<(Device, isize)>);
 
-impl Streams {
+impl CudaStreams {
     pub fn add(&mut self, device: Device, stream: isize) {
         if !self.0.contains(&(device, stream)) {
             self.0.push((device, stream));
         }
     }
 
-    /// For memory that names no stream: torch's current one, or without torch the default stream.
+    /// For memory that names no CUDA stream: adds torch's current one, or without torch the default one.
     pub fn add_current(&mut self, device: Device) {
         self.add(device, TORCH_STREAM);
     }
 
-    /// Call it on the caller's thread, once all arrays have been exported, which may queue work.
+    /// Records a fence on each CUDA stream, which passes when the work queued so far has ended.
+    ///
+    /// Call it on the caller's thread, since torch's current stream is per thread. Call it after all
+    /// arrays have been exported, since exporting may queue work.
     pub fn record(&self, py: Python<'_>) -> PyResult<Vec<Fence>> {
         let record = |&(device, stream): &(Device, isize)| {
             let stream = match stream {
@@ -34,14 +37,14 @@ impl Streams {
                     .extract()?,
                 named => named as usize,
             };
-            // SAFETY: torch's streams last, and the other protocols have the array keep its own alive.
+            // SAFETY: torch never destroys a CUDA stream, and any other array keeps its own alive.
             Ok(unsafe { Fence::record(device, stream) })
         };
         self.0.iter().map(record).collect()
     }
 }
 
-/// `tensortier._cuda.DeviceHeap`.
+/// Allocates a get's values as torch tensors on a GPU, through `tensortier._cuda.DeviceHeap`.
 pub struct DeviceHeap {
     heap: Py<PyAny>,
     device: Device,
@@ -49,7 +52,7 @@ pub struct DeviceHeap {
 }
 
 impl DeviceHeap {
-    /// `None` for the CPU.
+    /// The heap for the `device` argument of a get, or `None` if that is absent or names the CPU.
     pub fn on(device: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         if device.is_none() {
             return Ok(None);
@@ -66,21 +69,21 @@ impl DeviceHeap {
 }
 
 impl Allocator for DeviceHeap {
-    type Memory = Fresh;
+    type Memory = NewObject;
 
-    fn allocate(&self, values: &[(usize, &Layout)]) -> Option<Vec<Fresh>> {
+    fn allocate(&self, values: &[(usize, &Layout)]) -> Option<Vec<NewObject>> {
         let lens: Vec<_> = values.iter().map(|&(len, _)| len).collect();
         let tensors: Vec<(Py<PyAny>, u64)> = Python::try_attach(|py| {
             self.heap.call_method1(py, "allocate", (&lens,)).ok()?.extract(py).ok()
         })??;
         // SAFETY: the tensor is new, and has this size.
-        let fresh = |((object, address), len)| unsafe {
-            Fresh::from_raw(object, address, len, Some(self.device))
+        let wrap = |((object, address), len)| unsafe {
+            NewObject::from_raw(object, address, len, Some(self.device))
         };
-        Some(tensors.into_iter().zip(lens).map(fresh).collect())
+        Some(tensors.into_iter().zip(lens).map(wrap).collect())
     }
 
-    fn segment(memory: &mut Fresh) -> SegmentMut<'_> {
+    fn segment(memory: &mut NewObject) -> SegmentMut<'_> {
         memory.content()
     }
 
@@ -88,9 +91,9 @@ impl Allocator for DeviceHeap {
         Some(self.device)
     }
 
-    /// torch hands out memory that earlier work on the stream may still be using.
+    /// torch hands out memory that earlier work on the CUDA stream may still be using.
     fn fence(&self) -> Option<Fence> {
-        // SAFETY: torch's streams last.
+        // SAFETY: torch never destroys a CUDA stream.
         Some(unsafe { Fence::record(self.device, self.stream) })
     }
 }

@@ -1,11 +1,15 @@
 //! Finds the memory behind a Python object, and keeps it alive.
+//!
+//! Bytes and numpy arrays give their memory through the buffer protocol. For torch tensors and CUDA
+//! arrays, `describe` in `_arrays.py` gives an address and strides. *Exporting* an object means either.
 
 use super::autograd::mark_written;
-use super::device::Streams;
-use super::region::{Part, Region};
-use super::storage::HeldStorage;
-use crate::errors::bad_argument;
-use crate::inputs::{each, type_name};
+use super::device::CudaStreams;
+use super::part::Part;
+use super::region::Region;
+use super::storage::StorageGuard;
+use crate::errors::{bad_argument, type_name};
+use crate::inputs::for_each_item;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -15,7 +19,7 @@ use smallvec::SmallVec;
 use std::ffi::CStr;
 use tensortier_client::{Access, Framework, Layout};
 
-/// Few enough for malloc's per-thread cache.
+/// A list of this many `Py_buffer`s is small enough for malloc's per-thread cache.
 const BUFFERS_PER_LIST: usize = 12;
 
 /// `tensortier._interchange.Description`.
@@ -28,7 +32,8 @@ type Placement = (usize, Vec<isize>, isize, usize, bool, bool, Option<Gpu>);
 /// `tensortier._interchange.Gpu`.
 type Gpu = (Option<usize>, Option<isize>);
 
-/// What `describe` has said of a numpy array holds for all of its class and dtype.
+/// What `describe` has said of a numpy array holds for every array of the same class and dtype, so a
+/// batch of such arrays calls `describe` only once.
 struct ArrayKind {
     class: Py<PyAny>,
     dtype: Py<PyAny>,
@@ -40,14 +45,15 @@ struct ArrayKind {
 pub struct Exports {
     /// An exporter may point into its `Py_buffer`, so no inner list ever grows.
     buffers: Vec<Vec<ffi::Py_buffer>>,
+    /// The objects that keep alive the CUDA arrays of libraries other than torch.
     owners: Vec<Py<PyAny>>,
-    storages: Vec<HeldStorage>,
+    storages: Vec<StorageGuard>,
     /// The torch tensors that may be written.
-    pub(super) targets: Vec<Py<PyAny>>,
-    /// Whether the memory outlasts the call, so that no copy of an array can stand for it.
-    pub(super) lasting: bool,
+    pub(super) writable_tensors: Vec<Py<PyAny>>,
+    /// Whether the objects are being registered, so that a temporary copy of an array will not do.
+    pub(super) is_registration: bool,
     last_array: Option<ArrayKind>,
-    pub streams: Streams,
+    pub cuda_streams: CudaStreams,
 }
 
 // SAFETY: the buffers are only released, which happens with the GIL.
@@ -67,7 +73,7 @@ impl Drop for Exports {
                 unsafe { ffi::PyBuffer_Release(buffer) };
             }
             self.storages.drain(..).for_each(|storage| storage.release(py));
-            self.targets.clear();
+            self.writable_tensors.clear();
             self.owners.clear();
             self.last_array = None;
         });
@@ -75,11 +81,13 @@ impl Drop for Exports {
 }
 
 /// What a library raises about one of its arrays, as an `ArgumentError`.
-fn refusal(py: Python<'_>, error: PyErr) -> PyErr {
+fn as_argument_error(py: Python<'_>, error: PyErr) -> PyErr {
     if error.is_instance_of::<PyException>(py) { bad_argument(py, error.value(py)) } else { error }
 }
 
 impl Exports {
+    /// One region for each object.
+    ///
     /// # Safety
     /// As for [`Exports::region`].
     pub(super) unsafe fn batch(
@@ -89,7 +97,7 @@ impl Exports {
         access: Access,
     ) -> PyResult<Vec<Region>> {
         let mut regions = Vec::with_capacity(objects.cast::<PyList>().map_or(0, |list| list.len()));
-        each(what, objects, |object| {
+        for_each_item(what, objects, |object| {
             // SAFETY: as the caller promises.
             unsafe { self.region(object, access) }.map(|region| regions.push(region))
         })?;
@@ -99,22 +107,22 @@ impl Exports {
 
     /// Tells autograd of the tensors that have been exported for writing.
     pub fn mark_tensors_written(&self, py: Python<'_>) -> PyResult<()> {
-        mark_written(py, &self.targets)
+        mark_written(py, &self.writable_tensors)
     }
 
-    /// Whether torch has moved the memory of an exported tensor, in spite of the hold on it.
+    /// Whether torch has moved the memory of an exported tensor, in spite of its guard.
     pub(super) fn has_moved(&self, py: Python<'_>) -> bool {
         self.storages.iter().any(|storage| storage.has_moved(py))
     }
 
     /// An object's address and size, if it is contiguous.
-    pub fn place(
+    pub fn contiguous_range(
         &mut self,
         object: &Bound<'_, PyAny>,
         access: Access,
     ) -> PyResult<Option<(u64, u64)>> {
         // SAFETY: the region ends here.
-        Ok(unsafe { self.region(object, access) }?.place())
+        Ok(unsafe { self.region(object, access) }?.contiguous_range())
     }
 
     /// One value or buffer. A list is the concatenation of its items.
@@ -132,14 +140,14 @@ impl Exports {
         }
         let mut parts = Vec::new();
         let mut common = None::<Layout>;
-        each("segment", object, |segment| {
+        for_each_item("segment", object, |segment| {
             let (part, layout) = self.part(segment, access)?;
             parts.push(part);
             let differs = common.as_ref().is_some_and(|common| common.dtype() != layout.dtype());
             common = Some(if differs { Layout::default() } else { layout });
             Ok(())
         })?;
-        if access == Access::Write && !self.lasting && Part::any_overlap(&parts) {
+        if access == Access::Write && !self.is_registration && Part::any_overlap(&parts) {
             return Err(bad_argument(object.py(), "its segments share memory"));
         }
         // A list has no shape to store, but as a buffer it can still insist on its dtype.
@@ -147,6 +155,7 @@ impl Exports {
         Ok(Region::new(parts, layout.without_shape()))
     }
 
+    /// Exports one array, tensor or buffer.
     fn part(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Part, Layout)> {
         static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = object.py();
@@ -154,18 +163,18 @@ impl Exports {
             || object.is_exact_instance_of::<PyBytes>()
             || object.is_exact_instance_of::<PyByteArray>();
         if !plain && self.is_like_last_array(object) {
-            return self.array(object, access);
+            return self.numpy_array(object, access);
         }
         let described = match plain {
             true => None,
             false => DESCRIBE
                 .import(py, "tensortier._arrays", "describe")?
-                .call1((object, access == Access::Write, self.lasting))
-                .map_err(|error| refusal(py, error))?
+                .call1((object, access == Access::Write, self.is_registration))
+                .map_err(|error| as_argument_error(py, error))?
                 .extract()?,
         };
         let Some(Described(owner, dtype, shape, placement)) = described else {
-            let part = self.export(object, access, ffi::PyBUF_RECORDS_RO, |_| {})?;
+            let part = self.get_buffer(object, access, ffi::PyBUF_RECORDS_RO, |_| {})?;
             return Ok((part, Layout::default()));
         };
         let Some((offset, strides, stride_bytes, item_bytes, is_torch, in_storage, gpu)) =
@@ -176,7 +185,7 @@ impl Exports {
                 dtype: owner.getattr(intern!(py, "dtype"))?.unbind(),
                 name: dtype.to_string(),
             });
-            return self.array(&owner, access);
+            return self.numpy_array(&owner, access);
         };
         let framework = if is_torch { Framework::Torch } else { Framework::Numpy };
         let layout =
@@ -185,13 +194,13 @@ impl Exports {
             return Err(bad_argument(py, "its shape does not fit its strides"));
         }
         let bounds = if in_storage {
-            self.hold(&owner)?
+            self.guard_storage(&owner)?
         } else {
             self.owners.push(owner.unbind());
             0..usize::MAX
         };
         if in_storage && access == Access::Write {
-            self.targets.push(object.clone().unbind());
+            self.writable_tensors.push(object.clone().unbind());
         }
         let axes = shape
             .iter()
@@ -211,22 +220,22 @@ impl Exports {
         }
         if let Some((ordinal, stream)) = gpu
             && let Some(device) =
-                part.move_to_gpu(ordinal).map_err(|error| bad_argument(py, error))?
+                part.mark_as_gpu(ordinal).map_err(|error| bad_argument(py, error))?
         {
-            stream.inspect(|&stream| self.streams.add(device, stream));
+            stream.inspect(|&stream| self.cuda_streams.add(device, stream));
         }
         Ok((part, layout))
     }
 
     /// Keeps a torch storage in place, and returns the addresses of its bytes.
-    fn hold(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<std::ops::Range<usize>> {
+    fn guard_storage(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<std::ops::Range<usize>> {
         let py = storage.py();
         let no_memory = |error: PyErr| {
             bad_argument(py, format!("this tensor has no memory of its own ({})", error.value(py)))
         };
         // A batch is often made of many views of one tensor.
         if self.storages.last().is_none_or(|last| !last.is(storage)) {
-            self.storages.push(HeldStorage::new(storage).map_err(no_memory)?);
+            self.storages.push(StorageGuard::new(storage).map_err(no_memory)?);
         }
         self.storages.last_mut().expect("there is one").bytes(py).map_err(no_memory)
     }
@@ -238,18 +247,23 @@ impl Exports {
         })
     }
 
-    /// A numpy array of the last kind.
-    fn array(&mut self, array: &Bound<'_, PyAny>, access: Access) -> PyResult<(Part, Layout)> {
+    /// Exports a numpy array that has the class and dtype of `last_array`.
+    fn numpy_array(
+        &mut self,
+        array: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<(Part, Layout)> {
         let mut shape = SmallVec::<[u64; 8]>::new();
         // Asking for no format lets numpy export the dtypes that have none.
-        let part = self.export(array, access, ffi::PyBUF_STRIDES, |count| shape.push(count))?;
+        let part = self.get_buffer(array, access, ffi::PyBUF_STRIDES, |count| shape.push(count))?;
         let name = &self.last_array.as_ref().expect("the caller has set it").name;
         let layout = Layout::tensor(Framework::Numpy, name, &shape);
         Ok((part, layout.map_err(|error| bad_argument(array.py(), error))?))
     }
 
-    /// `note_axis` is told the length of each, outermost first.
-    fn export(
+    /// Exports an object through the buffer protocol. `note_axis` is told the length of each axis,
+    /// outermost first.
+    fn get_buffer(
         &mut self,
         object: &Bound<'_, PyAny>,
         access: Access,

@@ -1,19 +1,19 @@
 //! The memory of a call or a registration, together with the Python objects that own it.
 
-use super::device::Streams;
+use super::device::CudaStreams;
 use super::export::Exports;
-use super::kept::Kept;
+use super::owner::Owner;
 use super::region::{Identity, Region};
 use pyo3::prelude::*;
 use std::ops::Range;
 use std::sync::Arc;
 use tensortier_client::{Access, Buffer, Client, CudaError, Error, Memory, Value};
 
-/// No region ever leaves this type, and whatever it lends borrows it or shares its owner. So no
-/// address is used after its object has been released.
+/// No region ever leaves this type. Each value, buffer or `Memory` that it returns either borrows it or
+/// shares its owner, so no address is used after its object has been released.
 pub struct Regions {
     regions: Vec<Region>,
-    owner: Arc<Kept>,
+    owner: Arc<Owner>,
 }
 
 impl Regions {
@@ -22,26 +22,26 @@ impl Regions {
         what: &str,
         objects: &Bound<'_, PyAny>,
         access: Access,
-    ) -> PyResult<(Self, Streams)> {
+    ) -> PyResult<(Self, CudaStreams)> {
         let mut exports = Exports::default();
         // SAFETY: the regions are kept beside the exports.
         let regions = unsafe { exports.batch(what, objects, access) }?;
-        let streams = std::mem::take(&mut exports.streams);
-        Ok((Self { regions, owner: Arc::new(Kept::new(exports)) }, streams))
+        let streams = std::mem::take(&mut exports.cuda_streams);
+        Ok((Self { regions, owner: Arc::new(Owner::new(exports)) }, streams))
     }
 
     /// The one region of a buffer that is to be registered. It is writable if the buffer is.
     pub fn to_register(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
         let mut exports = Exports::default();
-        exports.lasting = true;
+        exports.is_registration = true;
         // SAFETY: the region is kept beside the exports.
         let mut export = |access| unsafe { exports.region(buffer, access) };
         let region = export(Access::Write).or_else(|_| export(Access::Read))?;
-        Ok(Self { regions: vec![region], owner: Arc::new(Kept::new(exports)) })
+        Ok(Self { regions: vec![region], owner: Arc::new(Owner::new(exports)) })
     }
 
     /// Whoever keeps the last clone decides on which thread, and when, the objects are released.
-    pub fn owner(&self) -> Arc<Kept> {
+    pub fn owner(&self) -> Arc<Owner> {
         self.owner.clone()
     }
 
@@ -55,7 +55,7 @@ impl Regions {
         self.regions.iter_mut().map(|region| region.as_buffer(client)).collect()
     }
 
-    /// Copies what a get has left in a contiguous buffer to the strided array that it stands for.
+    /// Copies what a get has left in this buffer's bounce buffers, if it has any, to its strided arrays.
     pub fn scatter(&mut self, index: usize) -> Result<(), CudaError> {
         self.regions[index].scatter()
     }
@@ -73,7 +73,7 @@ impl Regions {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        self.regions.iter().all(|region| region.place().is_some())
+        self.regions.iter().all(|region| region.contiguous_range().is_some())
     }
 
     /// The contiguous parts, each of which keeps the objects alive.

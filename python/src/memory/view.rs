@@ -5,7 +5,8 @@ use pyo3::types::PyMemoryView;
 use pyo3::{IntoPyObjectExt, ffi};
 use tensortier_client::View;
 
-/// Everything exported from the memoryview refers to this, and so keeps the pages held.
+/// The object behind a view's `memoryview`. Every slice of that, and every array over it, refers to
+/// this object, so the node keeps the pages until the last of them is gone.
 #[pyclass(frozen, module = "tensortier._native")]
 struct Pages(View);
 

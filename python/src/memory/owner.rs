@@ -1,17 +1,18 @@
 //! Python's memory, kept alive for as long as other threads may use it.
 
-use super::autograd::Tracked;
+use super::autograd::TrackedTensors;
 use super::export::Exports;
 use pyo3::prelude::*;
 use tensortier_client::agent::Range;
 
-/// Exports that any thread may be the last to drop. Nothing releases them before that.
-pub struct Kept(
+/// Finished [`Exports`], for sharing between threads in an `Arc`. The objects are released when the
+/// last reference goes, on whichever thread that happens.
+pub struct Owner(
     /// `None` only during the drop.
     Option<Exports>,
 );
 
-impl Kept {
+impl Owner {
     pub(super) fn new(exports: Exports) -> Self {
         Self(Some(exports))
     }
@@ -20,9 +21,12 @@ impl Kept {
         self.0.as_ref().expect("it is not being dropped")
     }
 
-    /// Has `tracked` tell autograd of writes to the range, if this keeps a writable torch tensor.
-    pub fn track(&self, py: Python<'_>, range: Range, tracked: &Tracked) -> PyResult<()> {
-        self.exports().targets.first().map_or(Ok(()), |tensor| tracked.add(py, range, tensor))
+    /// Has `tracked` tell autograd of writes to the range, if this owns a writable torch tensor.
+    pub fn track(&self, py: Python<'_>, range: Range, tracked: &TrackedTensors) -> PyResult<()> {
+        self.exports()
+            .writable_tensors
+            .first()
+            .map_or(Ok(()), |tensor| tracked.add(py, range, tensor))
     }
 
     /// Tells autograd of the tensors that have been exported for writing.
@@ -36,9 +40,10 @@ impl Kept {
     }
 }
 
-impl Drop for Kept {
+impl Drop for Owner {
     fn drop(&mut self) {
-        // Releasing may run Python code that uses the client, which would block a worker.
+        // Releasing may run Python code that uses the client, which must not happen on a runtime's
+        // own thread.
         if let Some(exports) = self.0.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
