@@ -1,5 +1,5 @@
-//! The [`Client`] itself: connecting, its properties, and the entry to routing that its calls share.
-//! The calls are in `calls/`.
+//! The [`Client`] itself: connecting, its properties, and the entry to routing that its calls
+//! share. The calls are in `calls/`.
 
 use crate::batch::Batch;
 use crate::buffer::Registered;
@@ -75,7 +75,8 @@ pub struct ClientStats {
 }
 
 impl Client {
-    /// Connects to the first of `addresses` that answers, and from there to the rest of its cluster.
+    /// Connects to the first of `addresses` that answers, and from there to the rest of its
+    /// cluster.
     pub async fn connect(
         addresses: &[impl AsRef<str> + Sync],
         options: Options,
@@ -116,9 +117,9 @@ impl Client {
         self.deadline.map(|limit| limit.saturating_sub(start.elapsed()))
     }
 
-    /// Waits for the work that was queued on CUDA streams before these fences, and returns the client
-    /// for the one call that must follow that work. The call has the rest of the deadline, and fails
-    /// the keys on any GPU for which the wait failed.
+    /// Waits for the work that was queued on CUDA streams before these fences, and returns the
+    /// client for the one call that must follow that work. The call has the rest of the deadline,
+    /// and fails the keys on any GPU for which the wait failed.
     pub async fn after(mut self, fences: &[Fence]) -> Self {
         let start = Instant::now();
         for fence in fences {
@@ -140,7 +141,8 @@ impl Client {
         self
     }
 
-    /// False if [`Client::after`] waited for this GPU in vain, so that its memory must not be touched.
+    /// False if [`Client::after`] waited for this GPU in vain, so that its memory must not be
+    /// touched.
     #[doc(hidden)]
     pub fn is_ready(&self, device: Device) -> bool {
         self.failed_waits.iter().all(|wait| wait.device != device)
@@ -299,8 +301,8 @@ impl Client {
     }
 
     /// Runs `call` with the current router and the deadline. If it fails, in whole or as
-    /// `has_failures` says, and a search of the seeds has replaced the router, it runs once more with
-    /// the new router and the rest of the deadline.
+    /// `has_failures` says, and a search of the seeds has replaced the router, it runs once more
+    /// with the new router and the rest of the deadline.
     pub(crate) async fn with_router<T, F: Future<Output = Result<T, Error>>>(
         &self,
         call: impl Fn(Arc<Router>, Option<Duration>) -> F,
@@ -320,7 +322,12 @@ impl Client {
         if is_replaced() {
             return Box::pin(call(self.router(), self.time_left(start))).await;
         }
-        outcome
+        match (outcome, router.seed_refusal()) {
+            (Err(Error::Failed { status: status @ Status::Unavailable, .. }), Some(refusal)) => {
+                Err(Error::failed(status, refusal))
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     /// In a cache, turns the keys that are `Corrupt` into misses.

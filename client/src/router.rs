@@ -56,7 +56,7 @@ struct KnownNode {
 /// client gets a new router, and the calls in progress finish with the old one.
 ///
 /// The map is only ever replaced by a newer one, and as a whole, so a cancelled refresh leaves a
-/// valid map. `routes` is locked before `nodes`, and neither is held across an `await`.
+/// valid map. `routes` is locked before `nodes`, and no lock is held across an `await`.
 pub struct Router {
     /// The client for the incarnation of the seed node that was first reached. Closing the client
     /// closes it, so it also says whether the client is usable.
@@ -74,6 +74,8 @@ pub struct Router {
     pub replicated_writes: CallLimiter,
     /// Makes successive refreshes ask different nodes.
     refresh_offset: AtomicUsize,
+    /// See [`Router::seed_refusal`].
+    seed_refusal: Mutex<Option<Message>>,
 }
 
 impl Router {
@@ -107,6 +109,7 @@ impl Router {
             nodes: Mutex::new(nodes),
             replicated_writes: CallLimiter::default(),
             refresh_offset: 0.into(),
+            seed_refusal: Mutex::default(),
         })
     }
 
@@ -145,8 +148,8 @@ impl Router {
         }
         let address = (member.address.parse())
             .map_err(|error| Error::Refused(Message::with_context("the map is damaged", error)))?;
-        // The client of the earlier incarnation may have reached this one already, so the numbers of
-        // the calls go on from there.
+        // The client of the earlier incarnation may have reached this one already, so the numbers
+        // of the calls go on from there.
         let limiter = known.map(|known| known.client.limiter.clone()).unwrap_or_default();
         let peer = self.seed_node.peer.sibling(node, address);
         let fabric = self.seed_node.fabric.clone();
@@ -174,6 +177,16 @@ impl Router {
             self.nodes.lock().retain(|id, _| map.number_of(id).is_some());
             *routes = Routes::new(map);
         }
+    }
+
+    /// Set while the cluster does not answer, and the latest search has found a node at a seed that
+    /// is not in it. That explains a failed call better than the error of the node that it tried.
+    pub fn seed_refusal(&self) -> Option<Message> {
+        self.seed_refusal.lock().clone()
+    }
+
+    pub fn set_seed_refusal(&self, refusal: Option<Message>) {
+        *self.seed_refusal.lock() = refusal;
     }
 
     fn epoch(&self) -> u64 {
@@ -205,7 +218,10 @@ impl Router {
         let mut answers: FuturesUnordered<_> = asked.map(|&node| Box::pin(ask(node))).collect();
         let mut answered = false;
         while let Some(answer) = answers.next().await {
-            answered |= answer.is_ok();
+            if answer.is_ok() {
+                answered = true;
+                self.set_seed_refusal(None);
+            }
             if let Ok(Some(newer)) = answer {
                 self.adopt_map(newer);
             }

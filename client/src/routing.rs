@@ -75,6 +75,10 @@ async fn run_in_cluster<O: Operation>(
         Some(failure) if *failure == *text => failure,
         _ => text.into(),
     });
+    let cause = match cause {
+        Some(cause) if !deadline_passed => router.seed_refusal().or(Some(cause)),
+        other => other,
+    };
     let mut batch = Batch { results: results.each, cause };
     if !overdue.is_empty() {
         batch.fail_by_deadline(overdue.into_iter(), deadline);

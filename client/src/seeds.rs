@@ -14,10 +14,12 @@ use parking_lot::Mutex;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_cluster::map::Map;
-use tensortier_common::wire::Hello;
+use tensortier_common::wire::{Hello, Refusal};
 use tensortier_common::{NamespaceKind, limits};
 use tensortier_transport::rdma::Fabric;
-use tensortier_transport::{Address, ConnectOptions, Transport, background, random_id};
+use tensortier_transport::{
+    self as transport, Address, ConnectOptions, Transport, background, random_id,
+};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
@@ -29,7 +31,8 @@ const FAIL_FAST_PERIOD: Duration = Duration::from_secs(2);
 /// of namespace.
 ///
 /// At most one search runs at a time. It runs in the background, so cancelling the call that
-/// started it does not end it. `router` is locked before the router's own locks, and `search` alone.
+/// started it does not end it. `router` is locked before the router's own locks, and `search`
+/// alone.
 pub struct Seeds {
     /// How to connect to each address, in the user's order.
     addresses: Vec<ConnectOptions>,
@@ -75,7 +78,7 @@ impl Seeds {
         let addresses: Result<Vec<_>, _> =
             addresses.iter().map(|text| text.as_ref().parse().map(with_options)).collect();
         let addresses = addresses.map_err(Error::invalid)?;
-        let found = connect_to_first(&addresses, &hello, &options, &fabric).await?;
+        let found = connect_to_first(&addresses, &hello, &options, &fabric, |_, _| {}).await?;
         Ok(Arc::new_cyclic(|seeds: &Weak<Self>| Self {
             router: Mutex::new(Router::new(found.node, found.map, options.clone(), seeds.clone())),
             addresses,
@@ -112,7 +115,21 @@ impl Seeds {
             store: old.seed_node.peer.hello().store,
             ..self.hello.clone()
         };
-        let found = connect_to_first(&self.addresses, &hello, &self.options, &self.fabric).await?;
+        let mut seed_refusal = None;
+        let note_refusal = |address: &Address, error: &transport::Error| {
+            if let transport::Error::Refused(why @ Refusal::NotMember(_)) = error {
+                let text = format!(
+                    "the cluster that has this client's retained values does not answer, and \
+                     {address} refuses the client ({why}); if that cluster is gone, connect again"
+                );
+                seed_refusal.get_or_insert(Message::caused_by(text, why.clone()));
+            }
+        };
+        let found =
+            connect_to_first(&self.addresses, &hello, &self.options, &self.fabric, note_refusal);
+        let found = found.await;
+        old.set_seed_refusal(seed_refusal.filter(|_| hello.cluster.is_some() && found.is_err()));
+        let found = found?;
         let is_same_cluster = found.map.as_ref().map(|map| map.cluster) == old.cluster_id();
         let is_same_kind = found.node.peer.welcome().kind == old.kind();
         let mut router = self.router.lock();
@@ -160,11 +177,13 @@ impl SeedSearch for Seeds {
 }
 
 /// Tries the addresses in order. A permanent refusal, which every node would repeat, ends that.
+/// `on_failure` is told of every other failure to connect.
 async fn connect_to_first(
     addresses: &[ConnectOptions],
     hello: &Hello,
     options: &Options,
     fabric: &Arc<Fabric>,
+    mut on_failure: impl FnMut(&Address, &transport::Error),
 ) -> Result<Found, Error> {
     let mut failures = Vec::new();
     for seed in addresses {
@@ -173,6 +192,7 @@ async fn connect_to_first(
             Ok(peer) => peer,
             Err(error) if error.is_permanent() => return Err(refused_by(address, error)),
             Err(error) => {
+                on_failure(address, &error);
                 failures.push(Message::with_context(address, error));
                 continue;
             }

@@ -13,4 +13,5 @@ mod operators;
 mod quotas;
 mod recovery;
 mod repair;
+mod seeds;
 mod upgrade;

@@ -161,10 +161,11 @@ impl Node {
             return Err(Refusal::NotMember(why).into());
         }
         if hello.cluster.is_some_and(|expected| own_cluster.flatten() != Some(expected)) {
-            return Err(Refusal::NotMember(
-                "it is not in the cluster that was expected at its address".into(),
-            )
-            .into());
+            let why = match self.cluster {
+                None => "it is a standalone node, and a cluster was expected at its address",
+                Some(_) => "it is not in the cluster that was expected at its address",
+            };
+            return Err(Refusal::NotMember(why.into()).into());
         }
         if hello.node.is_some_and(|expected| member.map(|(_, own)| own) != Some(expected)) {
             let why = format!("node {:?} has the address of the one that was expected", self.id);
