@@ -47,15 +47,15 @@ impl<S: Piece> Segments<S> {
         }
     }
 
-    /// A value is stored with this dtype and shape. A buffer takes no value of another dtype, nor of
-    /// another shape unless one of the two has fewer than two dimensions.
+    /// A value is stored with this dtype and shape. A buffer takes no value of another dtype, nor
+    /// of another shape unless one of the two has fewer than two dimensions.
     #[must_use]
     pub fn with_layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
     }
 
-    /// Marks host memory as a temporary copy of memory on `device`, so that the node places it as it
-    /// would the original. If making that copy has failed, its key fails with `failure`.
+    /// Marks host memory as a temporary copy of memory on `device`, so that the node places it as
+    /// it would the original. If making that copy has failed, its key fails with `failure`.
     #[must_use]
     #[doc(hidden)]
     pub fn staged_for(self, device: Option<Device>, failure: Option<cuda::Error>) -> Self {
@@ -74,8 +74,8 @@ impl<'a> Value<'a> {
         Self::from_segments([bytes.as_ref()])
     }
 
-    /// Takes the place of a value that is too large to store, and so is not worth assembling. Its put
-    /// is always `TooLarge`.
+    /// Takes the place of a value that is too large to store, and so is not worth assembling. Its
+    /// put is always `TooLarge`.
     #[doc(hidden)]
     pub fn too_large() -> Self {
         Self { len: usize::MAX, ..Self::new(&[]) }
@@ -147,7 +147,8 @@ impl<M> Registered<M> {
     /// All of the memory, for [`Buffer::from_segments`]. [`Piece::split_at`] cuts it into several.
     ///
     /// RDMA writes straight to such a segment. A buffer that is made from a plain slice of the
-    /// memory is staged, since nothing could keep that slice from being used if the call was leaked.
+    /// memory is staged, since nothing could keep that slice from being used if the call was
+    /// leaked.
     pub fn segment_mut(&mut self) -> SegmentMut<'_> {
         self.bytes.segment_mut()
     }

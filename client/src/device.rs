@@ -29,8 +29,9 @@ impl FailedWait {
 /// The GPU's side of one put or get. All the parts of the call share it.
 ///
 /// A key is *withdrawn* once CUDA has failed for it. A failed copy closes the stream to the node,
-/// since half a payload may have gone, and the call goes on with another. Withdrawn keys stay in its
-/// requests, without payload, so that the other keys keep the positions that request ids refer to.
+/// since half a payload may have gone, and the call goes on with another. Withdrawn keys stay in
+/// its requests, without payload, so that the other keys keep the positions that request ids refer
+/// to.
 #[derive(Default)]
 pub struct DeviceKeys {
     /// The first GPU that any key has bytes on.
@@ -108,8 +109,8 @@ impl DeviceKeys {
 }
 
 impl Connection {
-    /// Prepares a GPU for copies to and from a node on this host: it page-locks the node's arena for
-    /// CUDA, and returns the node's GPU tier if this GPU can open that.
+    /// Prepares a GPU for copies to and from a node on this host: it page-locks the node's arena
+    /// for CUDA, and returns the node's GPU tier if this GPU can open that.
     pub async fn attach(&self, device: Device) -> Option<Arc<Allocation>> {
         self.link.arena()?.attach(device, self.link.welcome().gpu).await
     }

@@ -33,7 +33,8 @@ impl Default for CallLimiter {
     }
 }
 
-/// Held while a call runs. Once it is dropped, later request ids tell the node that the call is over.
+/// Held while a call runs. Once it is dropped, later request ids tell the node that the call is
+/// over.
 pub struct CallPermit<'a> {
     /// Set if the call writes.
     pub request_id: Option<RequestId>,

@@ -23,13 +23,14 @@ use tokio::time::Instant;
 
 /// A part gives up when this many streams in a row have broken, with no progress between them.
 const MAX_BROKEN_STREAMS: u32 = 3;
-/// Copies between GPUs are about this much faster than others, so their requests are this much larger.
+/// Copies between GPUs are about this much faster than others, so their requests are this much
+/// larger.
 const GPU_TIER_SPEEDUP: u64 = 16;
 
 /// What all the calls of one client to one node share. Any number of them may run at once.
 ///
-/// A part takes a permit from the limiter, then a stream from the peer, and then a staging buffer if
-/// it needs one. It has the stream to itself, and gives it back only if every key was answered.
+/// A part takes a permit from the limiter, then a stream from the peer, and then a staging buffer
+/// if it needs one. It has the stream to itself, and gives it back only if every key was answered.
 /// Dropping the part's future closes the stream, at which the node releases what it held for it.
 pub struct NodeClient {
     /// The connection to the node, with its idle streams.

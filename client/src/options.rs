@@ -14,8 +14,8 @@ use tensortier_transport::{Identity, Token, Transport, Trust, rdma};
 #[non_exhaustive]
 pub struct Options {
     pub namespace: String,
-    /// `None` accepts the kind of an existing namespace, and creates a missing one as a cache. A kind
-    /// that differs from the existing one is an error.
+    /// `None` accepts the kind of an existing namespace, and creates a missing one as a cache. A
+    /// kind that differs from the existing one is an error.
     pub kind: Option<NamespaceKind>,
     /// Create a missing namespace on connecting, if `kind` is set. Otherwise the first put does.
     pub create_namespace: bool,
@@ -33,8 +33,8 @@ pub struct Options {
     pub cert_file: Option<PathBuf>,
     /// The private key of that certificate. By default it is read from `cert_file`.
     pub key_file: Option<PathBuf>,
-    /// The GPU that this client writes for, by which a node with `by_gpu` sharding picks a path of its
-    /// file tier. The default is the GPU of a put's first CUDA value, or else 0.
+    /// The GPU that this client writes for, by which a node with `by_gpu` sharding picks a path of
+    /// its file tier. The default is the GPU of a put's first CUDA value, or else 0.
     pub device: Option<u16>,
     /// Each is `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`. Large batches are striped over
     /// them. By default, those in `TENSORTIER_RDMA_DEVICES`, else the one that reaches the node.
@@ -47,8 +47,8 @@ pub struct Options {
     pub request_items: usize,
     /// The most payload in the requests that one call has unanswered at one node.
     pub in_flight_bytes: u64,
-    /// How much of a value one system call or one copying thread takes at a time. With the default, a
-    /// chunk stays in a core's cache until its checksum has been computed.
+    /// How much of a value one system call or one copying thread takes at a time. With the default,
+    /// a chunk stays in a core's cache until its checksum has been computed.
     pub chunk_bytes: usize,
 }
 

@@ -24,8 +24,8 @@ impl RequestLimits {
         Self { bytes: self.bytes.saturating_mul(factor), ..self }
     }
 
-    /// Lowers the limit on keys, if need be, so that a request with keys of this length fits into one
-    /// frame of the protocol.
+    /// Lowers the limit on keys, if need be, so that a request with keys of this length fits into
+    /// one frame of the protocol.
     pub fn for_keys_up_to(self, key_bytes: usize) -> Self {
         // These are upper bounds for the other fields of a request, and of each of its items.
         const FIXED_BYTES: usize = 2048;

@@ -17,8 +17,8 @@ use tensortier_transport::staging::StagingQuota;
 use tensortier_transport::{self as transport, Stage, Stream, StreamHalves};
 use tokio::sync::Semaphore;
 
-/// [`Options::in_flight_bytes`] is divided into this many permits. A request holds its share of them
-/// from when it is sent until its last window has been answered.
+/// [`Options::in_flight_bytes`] is divided into this many permits. A request holds its share of
+/// them from when it is sent until its last window has been answered.
 const IN_FLIGHT_PERMITS: u32 = 1024;
 
 /// What one stream needs in order to carry a part.
@@ -38,8 +38,8 @@ pub struct Pipeline<'a, O> {
 }
 
 impl<O: Operation> Pipeline<'_, O> {
-    /// Sends every unanswered key, and returns once all have answers. It fails if the stream breaks,
-    /// or if nothing moves for the client's timeout.
+    /// Sends every unanswered key, and returns once all have answers. It fails if the stream
+    /// breaks, or if nothing moves for the client's timeout.
     pub async fn run(
         &self,
         progress: &mut Progress<O::Output>,

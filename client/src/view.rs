@@ -28,8 +28,8 @@ pub(crate) struct ViewHandle {
     pub id: u64,
     /// `None` only during the drop.
     pub pages: Option<SharedView>,
-    /// Keeps the arena mapped. Later clients in this process then share the mapping, and with it the
-    /// record of which pages are being read, so none of them can write to these.
+    /// Keeps the arena mapped. Later clients in this process then share the mapping, and with it
+    /// the record of which pages are being read, so none of them can write to these.
     pub _arena: Arc<SharedArena>,
     /// Takes the id to the control stream. It also keeps that stream open, whose end would free the
     /// pages. `None` only during the drop.

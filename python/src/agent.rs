@@ -28,7 +28,8 @@ pub struct Agent {
     /// One owner for each registration of a range. The Rust agent has references too. These outlive
     /// those, so that the objects are released by the call that ends their registration.
     owners: Mutex<HashMap<Range, Vec<Arc<Owner>>>>,
-    /// The current CUDA stream of each GPU on which memory has been registered. Transfers wait for them.
+    /// The current CUDA stream of each GPU on which memory has been registered. Transfers wait for
+    /// them.
     cuda_streams: Mutex<CudaStreams>,
     tracked: Arc<TrackedTensors>,
     process: Process,

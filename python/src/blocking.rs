@@ -10,8 +10,8 @@ use tokio::runtime::{Builder, Runtime};
 /// How long the main thread goes without running Python's signal handlers.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The tokio runtime of one Python thread. Each thread polls its own sockets, so an answer wakes the
-/// caller and no other thread.
+/// The tokio runtime of one Python thread. Each thread polls its own sockets, so an answer wakes
+/// the caller and no other thread.
 struct ThreadRuntime {
     runtime: Runtime,
     /// Python runs signal handlers on its main thread only.
@@ -36,13 +36,14 @@ fn thread_runtime(py: Python<'_>) -> PyResult<Arc<ThreadRuntime>> {
         .eq(threading.call_method0("get_ident")?)?;
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let thread = Arc::new(ThreadRuntime { runtime, handles_signals, process: Process::current() });
-    // A runtime that came through a fork is leaked, since it shares its epoll instance with the parent.
+    // A runtime that came through a fork is leaked, since it shares its epoll instance with the
+    // parent.
     std::mem::forget(RUNTIME.replace(Some(thread.clone())));
     Ok(thread)
 }
 
-/// Runs `work` until it ends. On the main thread it returns `None` if it is time to run signal handlers
-/// before that.
+/// Runs `work` until it ends. On the main thread it returns `None` if it is time to run signal
+/// handlers before that.
 pub fn block_briefly<T: Send>(
     py: Python<'_>,
     work: impl Future<Output = T> + Send,

@@ -3,8 +3,8 @@
 //! A [`Call`] has two halves. Its [`Work`] is a future that runs without the GIL. That yields its
 //! [`Finish`], which makes the Python result on the thread that asks for it, with the GIL.
 //!
-//! Cancelling a call drops its future. `run` does not return, and a [`Handle`] is not done, until the
-//! future has ended or been dropped. From then on nothing touches the caller's buffers.
+//! Cancelling a call drops its future. `run` does not return, and a [`Handle`] is not done, until
+//! the future has ended or been dropped. From then on nothing touches the caller's buffers.
 
 use crate::blocking::{block_briefly, block_on};
 use crate::errors::{exception, to_exception};
@@ -24,8 +24,9 @@ use tokio::sync::watch;
 /// Turns a call's output into Python objects.
 type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Work = Pin<Box<dyn Future<Output = Finish> + Send>>;
-/// The owner of a call's buffers, if it has any. The work has a reference of its own. This second one
-/// outlives it, so that the objects are released on the caller's thread when that sees the call end.
+/// The owner of a call's buffers, if it has any. The work has a reference of its own. This second
+/// one outlives it, so that the objects are released on the caller's thread when that sees the call
+/// end.
 type Objects = Option<Arc<Owner>>;
 
 /// A call that has not started. Running or submitting it empties it.
@@ -67,14 +68,15 @@ impl Call {
         if let Some(finish) = block_briefly(py, &mut call.0)? {
             return finish(py);
         }
-        // This is the main thread, and it is time to run signal handlers. A handler may use the client
-        // too, and wait for something that this call holds. So the call goes on in the background.
+        // This is the main thread, and it is time to run signal handlers. A handler may use the
+        // client too, and wait for something that this call holds. So the call goes on in the
+        // background.
         let handle = Handle::spawn(call, None, None);
         handle.wait(py, None).or_else(|error| handle.cancel(py).and(Err(error)))
     }
 
-    /// Starts the call in the background. At its end `completions` becomes readable, and reports the
-    /// `ticket`, which is any number by which the caller knows this call.
+    /// Starts the call in the background. At its end `completions` becomes readable, and reports
+    /// the `ticket`, which is any number by which the caller knows this call.
     #[pyo3(signature = (completions, ticket=None))]
     fn submit(
         &self,
@@ -94,8 +96,8 @@ struct Submitted {
     objects: Mutex<Objects>,
 }
 
-/// The task of a background call. Whether it finishes or is aborted, its fields drop in order. So by
-/// the time that `signal` announces the end, the work has stopped using its buffers.
+/// The task of a background call. Whether it finishes or is aborted, its fields drop in order. So
+/// by the time that `signal` announces the end, the work has stopped using its buffers.
 struct Job {
     work: Work,
     signal: DoneSignal,
@@ -135,8 +137,8 @@ pub struct Handle {
     process: Process,
 }
 
-/// A copy of the exception, with no traceback. A handle keeps only such copies. A traceback refers to
-/// frames, which may refer to the handle, and Python's collector could not see that cycle.
+/// A copy of the exception, with no traceback. A handle keeps only such copies. A traceback refers
+/// to frames, which may refer to the handle, and Python's collector could not see that cycle.
 fn without_traceback(py: Python<'_>, error: &PyErr) -> PyErr {
     let copy = py.import("copy").and_then(|copy| copy.call_method1("copy", (error.value(py),)));
     copy.map_or_else(|error| error, PyErr::from_value)
@@ -174,8 +176,8 @@ impl Handle {
         self.check_process(py)?;
         let done = *self.shared.done.borrow();
         if done {
-            // Marking and releasing may run Python code, so they happen outside the lock. Autograd is
-            // told again, since a forward pass may have read the tensors meanwhile.
+            // Marking and releasing may run Python code, so they happen outside the lock. Autograd
+            // is told again, since a forward pass may have read the tensors meanwhile.
             let objects = self.shared.objects.lock().take();
             objects.map_or(Ok(()), |objects| objects.mark_tensors_written(py))?;
         }

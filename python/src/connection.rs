@@ -1,7 +1,8 @@
 //! The native object behind `Client` and `AsyncClient`.
 //!
 //! A method that talks to a node only prepares its call: it reads the arguments with the GIL, and
-//! returns a [`Call`]. The blocking, the submitted and the asyncio form then each run that their way.
+//! returns a [`Call`]. The blocking, the submitted and the asyncio form then each run that their
+//! way.
 
 use crate::blocking::block_on;
 use crate::call::Call;
@@ -22,8 +23,8 @@ use tensortier::ClientConfig;
 use tensortier_client::{Access, Allocator, Batch, Client, Error, Options, PutOptions, Status};
 use tensortier_platform::fork::Process;
 
-/// One `register` of a buffer. The fields drop in order, so that the memory is unregistered before its
-/// objects are released.
+/// One `register` of a buffer. The fields drop in order, so that the memory is unregistered before
+/// its objects are released.
 struct Registration {
     _parts: Vec<tensortier_client::Registration>,
     owner: Arc<Owner>,
@@ -131,8 +132,8 @@ impl Connection {
         }
     }
 
-    /// Prepares a call that has keys and no buffers. `work` makes its future, and `convert` turns each
-    /// key's result into a Python object. With `check`, a failed key raises.
+    /// Prepares a call that has keys and no buffers. `work` makes its future, and `convert` turns
+    /// each key's result into a Python object. With `check`, a failed key raises.
     fn call_on_keys<
         T: Send + 'static,
         F: Future<Output = Result<Batch<T>, Error>> + Send + 'static,
@@ -265,8 +266,8 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
-    /// `write_options` are `ttl`, `durable` and `lease`. With `single` this is `Client.put`, which fails
-    /// if a cache has another value under its one key.
+    /// `write_options` are `ttl`, `durable` and `lease`. With `single` this is `Client.put`, which
+    /// fails if a cache has another value under its one key.
     #[pyo3(signature = (keys, values, write_options, check, deadline, single = false))]
     fn put(
         &self,
@@ -307,7 +308,8 @@ impl Connection {
             let mut buffers = regions.buffers(&client)?;
             let mut batch = client.batch_get_into(&keys.slices(), &mut buffers).await?;
             drop(buffers);
-            // A value for a finely strided array has arrived in a bounce buffer, and is copied on here.
+            // A value for a finely strided array has arrived in a bounce buffer, and is copied on
+            // here.
             for index in 0..batch.results().len() {
                 if batch.results()[index] == Ok(Status::Ok)
                     && let Err(error) = regions.scatter(index)
@@ -323,8 +325,9 @@ impl Connection {
     /// Prepares `batch_get`. Its values go into new Python objects, on `device` if that is a GPU.
     fn get(&self, keys: Any, device: Any, check: Flag, deadline: Any) -> PyResult<Call> {
         if let Some(heap) = DeviceHeap::on(device)? {
-            // A new tensor may be filled only after the work already queued on the CUDA stream. The call
-            // waits for that before it sends anything, so that the node holds no pages meanwhile.
+            // A new tensor may be filled only after the work already queued on the CUDA stream. The
+            // call waits for that before it sends anything, so that the node holds no pages
+            // meanwhile.
             let fence = heap.fence();
             let work = async move |client: Client, keys: Keys| {
                 client.after(fence.as_slice()).await.batch_get_with(&keys.slices(), &heap).await

@@ -7,8 +7,8 @@ use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 use std::time::Duration;
 use tensortier_common::limits::{MAX_BATCH_KEYS, check_key};
 
-/// Visits a batch's items, each of which is a `what`, such as "key". An exception from `visit` becomes
-/// an `ArgumentError` with the item's index, but a `KeyboardInterrupt` passes through.
+/// Visits a batch's items, each of which is a `what`, such as "key". An exception from `visit`
+/// becomes an `ArgumentError` with the item's index, but a `KeyboardInterrupt` passes through.
 pub fn for_each_item<'py>(
     what: &str,
     items: &Bound<'py, PyAny>,
@@ -47,8 +47,8 @@ pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     })
 }
 
-/// A boolean argument, which is true if Python's `if` says so. Text is the exception: it is read as in
-/// a configuration, so that "false" is false.
+/// A boolean argument, which is true if Python's `if` says so. Text is the exception: it is read as
+/// in a configuration, so that "false" is false.
 #[derive(Clone, Copy)]
 pub struct Flag(pub bool);
 

@@ -25,7 +25,8 @@
 //! or give up the GIL. Releasing a Python object may run such code.
 //!
 //! A forked child has its parent's objects, but not the threads behind them. So each object notes
-//! the `Process` that made it, and the child leaks it and never uses or drops it.
+//! the `Process` that made it, and a child never uses what its parent made. It leaks the parent's
+//! client, agent and runtime, since dropping them could wait for those threads.
 
 mod agent;
 mod blocking;

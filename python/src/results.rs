@@ -9,8 +9,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
 use tensortier_client::{Batch, Fetched, Framework, Stat};
 
-/// A list of each key's converted result, or of its `Status` if it failed. With `check`, any failure
-/// raises a `BatchError` that carries this list.
+/// A list of each key's converted result, or of its `Status` if it failed. With `check`, any
+/// failure raises a `BatchError` that carries this list.
 pub fn batch_list<T>(
     py: Python<'_>,
     batch: Batch<T>,
@@ -50,8 +50,8 @@ pub fn tensor_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyR
         .unbind())
 }
 
-/// The result of a get to the host: an array or a tensor over the fetched bytes if the value was put as
-/// one, and otherwise the `bytes` themselves. A miss is `None`.
+/// The result of a get to the host: an array or a tensor over the fetched bytes if the value was
+/// put as one, and otherwise the `bytes` themselves. A miss is `None`.
 pub fn value_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyResult<Py<PyAny>> {
     static NDARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();

@@ -75,7 +75,8 @@ fn warn_of_unknown(py: Python<'_>, variables: &Variables) -> PyResult<()> {
     Ok(())
 }
 
-/// Reads the arguments of a client or an agent, and takes those that are `None` from the environment.
+/// Reads the arguments of a client or an agent, and takes those that are `None` from the
+/// environment.
 pub fn client_config(arguments: &Bound<'_, PyDict>) -> PyResult<ClientConfig> {
     let py = arguments.py();
     let mut values = Map::new();
@@ -96,7 +97,8 @@ pub fn check_option(name: &str, value: Any) -> PyResult<()> {
     checked.map_err(|why| bad_argument(value.py(), format!("{name}: {why}")))
 }
 
-/// The text of a `TENSORTIER_*` variable without its quotes and line end, or `None` if it is not set.
+/// The text of a `TENSORTIER_*` variable without its quotes and line end, or `None` if it is not
+/// set.
 #[pyfunction]
 pub fn read_variable(py: Python<'_>, name: &str) -> PyResult<Option<String>> {
     let text = Variables::of_this_process().read(name, |input| Ok(input.text()?.into()));

@@ -50,7 +50,8 @@ impl Client {
         Ok(ClusterReport::of_single_node(stats.id.clone(), self.address(), stats.capacity_bytes()))
     }
 
-    /// For how long a call keeps retrying: the client's timeout, or the deadline if that is shorter.
+    /// For how long a call keeps retrying: the client's timeout, or the deadline if that is
+    /// shorter.
     pub(super) fn retry_limit(&self) -> Duration {
         self.deadline.unwrap_or(Duration::MAX).min(self.options().timeout)
     }

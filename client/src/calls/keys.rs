@@ -36,8 +36,8 @@ impl Client {
         self.batch_remove(&[key]).await?.into_single()
     }
 
-    /// Protects values from eviction. Pins are counted, and each ends with an unpin, after `ttl`, or
-    /// with the client.
+    /// Protects values from eviction. Pins are counted, and each ends with an unpin, after `ttl`,
+    /// or with the client.
     pub async fn batch_pin(
         &self,
         keys: &[impl Key],
@@ -71,7 +71,8 @@ impl Client {
         let failed = matches!(batch.results.get(leading), Some(Err(status)) if status.is_failure());
         if let Some(ttl) = pin_ttl {
             // Each request pins up to its own first miss, and knows nothing of the misses in the
-            // others. So the pins past the batch's first miss are taken back, or all after a failure.
+            // others. So the pins past the batch's first miss are taken back, or all after a
+            // failure.
             let kept = if failed { 0 } else { leading };
             let others = keys.iter().zip(&batch.results).skip(kept);
             let excess: Vec<&[u8]> =

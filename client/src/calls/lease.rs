@@ -118,8 +118,8 @@ impl Client {
         let limit = renewal_period(state.id.ttl()).min(self.deadline.unwrap_or(Duration::MAX));
         let confirmations = nodes.into_iter().map(|(node, is_up)| async move {
             let answer = async { node?.request(request.clone(), Some(limit)).await }.await;
-            // If the lease has expired at one node, the others must remove their copies too. They do
-            // once the renewals stop.
+            // If the lease has expired at one node, the others must remove their copies too. They
+            // do once the renewals stop.
             if matches!(answer, Err(Error::Failed { status: Status::NotFound, .. })) {
                 state.end();
             }

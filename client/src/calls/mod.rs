@@ -1,8 +1,8 @@
 //! The public calls of [`crate::Client`], by subject.
 //!
-//! Each checks its arguments, builds an operation or a request, and hands that to `client.rs`. A call
-//! of several steps gives each step what is left of the one deadline. Its rare steps are boxed, so
-//! that they do not enlarge the future of every call.
+//! Each checks its arguments, builds an operation or a request, and hands that to `client.rs`. A
+//! call of several steps gives each step what is left of the one deadline. Its rare steps are
+//! boxed, so that they do not enlarge the future of every call.
 
 mod arguments;
 mod cluster;

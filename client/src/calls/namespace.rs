@@ -43,9 +43,9 @@ impl Client {
         self.clear_or_delete(true).await
     }
 
-    /// A standalone node clears at the first request. A node of a cluster answers that with a ticket,
-    /// and clears at a second request that brings the ticket back. `Moved` then means that the ticket
-    /// is no longer valid and nothing was cleared, so both steps are repeated.
+    /// A standalone node clears at the first request. A node of a cluster answers that with a
+    /// ticket, and clears at a second request that brings the ticket back. `Moved` then means that
+    /// the ticket is no longer valid and nothing was cleared, so both steps are repeated.
     async fn clear_or_delete(&self, delete: bool) -> Result<(), Error> {
         let start = Instant::now();
         loop {

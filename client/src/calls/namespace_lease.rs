@@ -10,12 +10,12 @@ use tensortier_common::wire::{Capabilities, Request};
 use tokio::time::timeout;
 
 impl Client {
-    /// Ties the namespace to this client: once the client is dropped, or has been cut off for `ttl`,
-    /// a node drops the namespace with every client's values.
+    /// Ties the namespace to this client: once the client is dropped, or has been cut off for
+    /// `ttl`, a node drops the namespace with every client's values.
     ///
-    /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease in
-    /// the background, also at a node that has restarted. If the future is cancelled, some nodes may
-    /// have the lease already, and nothing renews it.
+    /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease
+    /// in the background, also at a node that has restarted. If the future is cancelled, some nodes
+    /// may have the lease already, and nothing renews it.
     pub async fn lease_namespace(&self, ttl: Duration) -> Result<(), Error> {
         limits::check_lease_ttl(ttl)?;
         let seed_node = self.router().seed_node.clone();

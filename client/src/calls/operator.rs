@@ -8,9 +8,9 @@ use tensortier_common::cluster::LossReport;
 use tensortier_common::wire::{Capabilities, Hello, Operation, Outcome, Reply, Request};
 
 impl Client {
-    /// Starts to move a node's slots to other nodes, and returns the number of slots. The node is empty
-    /// once [`Client::cluster`] shows none on it. The call is refused if fewer nodes than `replicas`
-    /// would stay.
+    /// Starts to move a node's slots to other nodes, and returns the number of slots. The node is
+    /// empty once [`Client::cluster`] shows none on it. The call is refused if fewer nodes than
+    /// `replicas` would stay.
     pub async fn drain(&self, id: &str) -> Result<u64, Error> {
         self.operate_for_count(Operation::Drain { node: id.into(), force: false }).await
     }
@@ -47,8 +47,8 @@ impl Client {
             .map(|report| report.slots)
     }
 
-    /// Rebuilds the cluster's map from the nodes' disks, after etcd was lost or restored, and returns
-    /// the number of nodes. It is refused if some are not running, unless `force` is set.
+    /// Rebuilds the cluster's map from the nodes' disks, after etcd was lost or restored, and
+    /// returns the number of nodes. It is refused if some are not running, unless `force` is set.
     ///
     /// It connects by itself, since nodes that wait for this admit no other client.
     pub async fn recover_cluster(

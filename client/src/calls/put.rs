@@ -28,8 +28,8 @@ pub struct PutOptions {
     /// Answer only once the values are synced to the node's file tier.
     pub durable: bool,
     lease: Option<LeaseId>,
-    /// Has the node look for the key in its object tier too. A single put sets this, because it must
-    /// learn of any existing value that a cache would keep in place of its own.
+    /// Has the node look for the key in its object tier too. A single put sets this, because it
+    /// must learn of any existing value that a cache would keep in place of its own.
     check_object_tier: bool,
 }
 
@@ -75,8 +75,8 @@ impl Client {
             }
         };
 
-        // A value that was damaged in transit is sent once more, unless that would overwrite a later
-        // value of the same key in this batch.
+        // A value that was damaged in transit is sent once more, unless that would overwrite a
+        // later value of the same key in this batch.
         let mut corrupt = batch.corrupt_indices();
         if !corrupt.is_empty() {
             let last_index: foldhash::HashMap<_, _> = keys.iter().zip(0..).collect();
@@ -123,8 +123,8 @@ impl Client {
         Ok(batch)
     }
 
-    /// Puts one value. Unlike [`Client::batch_put`], it fails with `Conflict` if a cache has another
-    /// value under the key. So the key has this value after `Exists` too.
+    /// Puts one value. Unlike [`Client::batch_put`], it fails with `Conflict` if a cache has
+    /// another value under the key. So the key has this value after `Exists` too.
     pub async fn put(&self, key: impl Key, value: Value<'_>) -> Result<Status, Error> {
         self.put_with(key, value, PutOptions::default()).await?.into_single()
     }

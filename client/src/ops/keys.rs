@@ -75,8 +75,8 @@ impl Operation for StatKeys<'_> {
     }
 }
 
-/// A request that names no key. It runs as a batch of one empty key, whose output is the node's reply.
-/// A reply of the wrong variant for the request is an error.
+/// A request that names no key. It runs as a batch of one empty key, whose output is the node's
+/// reply. A reply of the wrong variant for the request is an error.
 pub struct Keyless<'a>(pub Request<'a>);
 
 impl Operation for Keyless<'_> {

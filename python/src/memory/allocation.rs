@@ -5,7 +5,8 @@ use pyo3::prelude::*;
 use tensortier_client::{Allocator, Device, Layout, SegmentMut};
 use tensortier_platform::memory;
 
-/// A `bytes`, a `bytearray` or a tensor that no Python code has seen yet, and so may still be filled.
+/// A `bytes`, a `bytearray` or a tensor that no Python code has seen yet, and so may still be
+/// filled.
 pub struct NewObject {
     object: Py<PyAny>,
     address: u64,
@@ -58,15 +59,16 @@ impl NewObject {
     }
 }
 
-/// Allocates a get's values on the host. It takes the GIL once for each window, which is the group of
-/// values that a node sends at once.
+/// Allocates a get's values on the host. It takes the GIL once for each window, which is the group
+/// of values that a node sends at once.
 pub struct PythonHeap;
 
 impl Allocator for PythonHeap {
     type Memory = NewObject;
 
     fn allocate(&self, values: &[(usize, &Layout)]) -> Option<Vec<NewObject>> {
-        // A value that was put as an array or a tensor gets a `bytearray`, so that the result is writable.
+        // A value that was put as an array or a tensor gets a `bytearray`, so that the result is
+        // writable.
         Python::try_attach(|py| {
             values
                 .iter()

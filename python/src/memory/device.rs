@@ -19,15 +19,16 @@ impl CudaStreams {
         }
     }
 
-    /// For memory that names no CUDA stream: adds torch's current one, or without torch the default one.
+    /// For memory that names no CUDA stream: adds torch's current one, or without torch the default
+    /// one.
     pub fn add_current(&mut self, device: Device) {
         self.add(device, TORCH_STREAM);
     }
 
     /// Records a fence on each CUDA stream, which passes when the work queued so far has ended.
     ///
-    /// Call it on the caller's thread, since torch's current stream is per thread. Call it after all
-    /// arrays have been exported, since exporting may queue work.
+    /// Call it on the caller's thread, since torch's current stream is per thread. Call it after
+    /// all arrays have been exported, since exporting may queue work.
     pub fn record(&self, py: Python<'_>) -> PyResult<Vec<Fence>> {
         let record = |&(device, stream): &(Device, isize)| {
             let stream = match stream {

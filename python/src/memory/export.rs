@@ -1,7 +1,8 @@
 //! Finds the memory behind a Python object, and keeps it alive.
 //!
 //! Bytes and numpy arrays give their memory through the buffer protocol. For torch tensors and CUDA
-//! arrays, `describe` in `_arrays.py` gives an address and strides. *Exporting* an object means either.
+//! arrays, `describe` in `_arrays.py` gives an address and strides. *Exporting* an object means
+//! either.
 
 use super::autograd::mark_written;
 use super::device::CudaStreams;
@@ -32,8 +33,8 @@ type Placement = (usize, Vec<isize>, isize, usize, bool, bool, Option<Gpu>);
 /// `tensortier._interchange.Gpu`.
 type Gpu = (Option<usize>, Option<isize>);
 
-/// What `describe` has said of a numpy array holds for every array of the same class and dtype, so a
-/// batch of such arrays calls `describe` only once.
+/// What `describe` has said of a numpy array holds for every array of the same class and dtype, so
+/// a batch of such arrays calls `describe` only once.
 struct ArrayKind {
     class: Py<PyAny>,
     dtype: Py<PyAny>,

@@ -1,4 +1,5 @@
-//! Presents Python's memory to the client as segments, and the client's memory to Python as objects.
+//! Presents Python's memory to the client as segments, and the client's memory to Python as
+//! objects.
 //!
 //! For the caller's values and buffers, from the smallest unit up:
 //!

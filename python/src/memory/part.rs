@@ -170,7 +170,8 @@ impl Part {
             .is_some()
     }
 
-    /// Marks the part as CUDA memory. Without an ordinal the driver is asked, and checks its bounds.
+    /// Marks the part as CUDA memory. Without an ordinal the driver is asked, and checks its
+    /// bounds.
     pub(super) fn mark_as_gpu(
         &mut self,
         ordinal: Option<usize>,

@@ -21,8 +21,8 @@ impl Region {
         Self { parts: parts.into_iter().collect(), layout }
     }
 
-    /// The region as a value to put, with its bounce buffers filled. A strided value over `limit`, the
-    /// largest that a node stores, is not assembled.
+    /// The region as a value to put, with its bounce buffers filled. A strided value over `limit`,
+    /// the largest that a node stores, is not assembled.
     pub fn as_value(&mut self, client: &Client, limit: u64) -> Result<Value<'_>, Error> {
         let len = self.parts.iter().fold(0, |len: u64, part| len.saturating_add(part.len() as u64));
         if len > limit && self.parts.iter().any(|part| part.as_contiguous().is_none()) {

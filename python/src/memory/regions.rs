@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use tensortier_client::{Access, Buffer, Client, CudaError, Error, Memory, Value};
 
-/// No region ever leaves this type. Each value, buffer or `Memory` that it returns either borrows it or
-/// shares its owner, so no address is used after its object has been released.
+/// No region ever leaves this type. Each value, buffer or `Memory` that it returns either borrows
+/// it or shares its owner, so no address is used after its object has been released.
 pub struct Regions {
     regions: Vec<Region>,
     owner: Arc<Owner>,
@@ -55,7 +55,8 @@ impl Regions {
         self.regions.iter_mut().map(|region| region.as_buffer(client)).collect()
     }
 
-    /// Copies what a get has left in this buffer's bounce buffers, if it has any, to its strided arrays.
+    /// Copies what a get has left in this buffer's bounce buffers, if it has any, to its strided
+    /// arrays.
     pub fn scatter(&mut self, index: usize) -> Result<(), CudaError> {
         self.regions[index].scatter()
     }

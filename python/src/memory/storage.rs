@@ -1,7 +1,8 @@
 //! Keeps the memory of a torch storage in place while a call or a registration uses it.
 //!
-//! A reference keeps a storage alive, but `resize_` and `share_memory_` still free its memory. While
-//! the storage has a [`StorageGuard`], both raise instead, as a `bytearray` does while it is exported.
+//! A reference keeps a storage alive, but `resize_` and `share_memory_` still free its memory.
+//! While the storage has a [`StorageGuard`], both raise instead, as a `bytearray` does while it is
+//! exported.
 
 use parking_lot::Mutex;
 use pyo3::intern;
@@ -12,13 +13,14 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-/// By the address of each guarded `c10::StorageImpl`. It is locked only with the GIL, and never around
-/// Python code, so nobody ever waits for it.
+/// By the address of each guarded `c10::StorageImpl`. It is locked only with the GIL, and never
+/// around Python code, so nobody ever waits for it.
 static GUARDED: Mutex<BTreeMap<usize, Guards>> = Mutex::new(BTreeMap::new());
 
 struct Guards {
     count: usize,
-    /// The address of the storage's `resizable` flag, if the first guard found it set and cleared it.
+    /// The address of the storage's `resizable` flag, if the first guard found it set and cleared
+    /// it.
     cleared_flag: Option<usize>,
 }
 
@@ -28,8 +30,8 @@ fn moving_methods(py: Python<'_>) -> [&Bound<'_, PyString>; 3] {
     [intern!(py, "resize_"), intern!(py, "_share_fd_cpu_"), intern!(py, "_share_filename_cpu_")]
 }
 
-/// Stops a `torch.UntypedStorage` from moving. Guards are counted, and the last to be released lets it
-/// move again.
+/// Stops a `torch.UntypedStorage` from moving. Guards are counted, and the last to be released lets
+/// it move again.
 pub struct StorageGuard {
     storage: Py<PyAny>,
     /// The address of its `c10::StorageImpl`.
