@@ -212,10 +212,10 @@ impl Router {
         others.rotate_left(offset);
         let candidates = has_newer_map.iter().chain(&others);
         let asked = candidates.filter(|node| map.nodes.contains_key(node)).take(NODES_PER_REFRESH);
-        let ask = async |node| {
-            fetch_map(&*self.node_client(map, node)?, map.epoch, Some(REFRESH_TIMEOUT)).await
-        };
-        let mut answers: FuturesUnordered<_> = asked.map(|&node| Box::pin(ask(node))).collect();
+        let mut answers = FuturesUnordered::new();
+        for &node in asked {
+            answers.push(self.ask_for_map(map, node));
+        }
         let mut answered = false;
         while let Some(answer) = answers.next().await {
             if answer.is_ok() {
@@ -237,6 +237,21 @@ impl Router {
             }
         }
         answered || self.epoch() > map.epoch
+    }
+
+    /// Asks one node for a map that is newer than `map`.
+    ///
+    /// The future's type is erased because this call runs inside others. Nested in full, their
+    /// types would exceed the compiler's recursion limit in a program that spawns a call.
+    fn ask_for_map<'a>(
+        &'a self,
+        map: &'a Map,
+        node: NodeNumber,
+    ) -> BoxFuture<'a, Result<Option<Map>, Error>> {
+        Box::pin(async move {
+            let node_client = self.node_client(map, node)?;
+            fetch_map(&node_client, map.epoch, Some(REFRESH_TIMEOUT)).await
+        })
     }
 
     /// Resolves once a map newer than `map` shows that the node is down, gone or restarted. A call
