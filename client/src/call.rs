@@ -145,7 +145,8 @@ impl Caller {
     ) -> Result<Outcome<O::Output>, Error> {
         let attempt =
             self.run(operation, Part::default(), deadline, std::future::pending()).await?;
-        let node_failed = matches!(attempt.stopped, Some(Interruption::Node(_)));
+        let node_failed =
+            matches!(&attempt.stopped, Some(Interruption::Node(error)) if !error.is_local());
         let mut batch = Batch::unanswered(operation.keys().len());
         self.conclude(operation, None, attempt, deadline, &mut batch);
         Ok(Outcome { batch, node_failed })
@@ -177,6 +178,7 @@ impl Caller {
         };
         match stopped {
             None => *self.failing_since.lock() = None,
+            Some(Interruption::Node(ref error)) if error.is_local() => {}
             Some(Interruption::Node(_)) => _ = self.failing_since.lock().get_or_insert(start),
             Some(Interruption::Deadline) => self.peer.look_for_restart(),
         }
@@ -428,6 +430,7 @@ impl Caller {
                     transport::Error::Silent(limit) => {
                         (Status::Timeout, format!("node {address} was silent for {limit:?}"))
                     }
+                    error if error.is_local() => (Status::Unavailable, error.to_string()),
                     error => {
                         (Status::Unavailable, format!("node {address} is unreachable: {error}"))
                     }

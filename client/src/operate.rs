@@ -75,7 +75,7 @@ impl Client {
             return Err(Error::Refused("the node's release does not take this command".into()));
         }
         match self.ask(Asked::Any, Request::Operate(operation)).await? {
-            Reply::Operated(outcome) => outcome.map_err(Error::Refused),
+            Reply::Operated(outcome) => outcome.map_err(|error| Error::Refused(error.0)),
             _ => unreachable!("checked on arrival"),
         }
     }

@@ -77,7 +77,8 @@ impl Options {
     }
 
     pub(crate) fn rdma(&self) -> Result<rdma::Settings, Error> {
-        rdma::Settings::for_devices(&self.rdma_devices).map_err(Error::Invalid)
+        rdma::Settings::for_devices(&self.rdma_devices)
+            .map_err(|error| Error::Invalid(error.to_string()))
     }
 
     pub(crate) fn trust(&self) -> Result<Option<Trust>, Error> {

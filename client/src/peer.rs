@@ -1,8 +1,8 @@
-//! A client's standing with one node: its streams, reconnection, and failing fast after silence.
+//! A client's connection to one node: reconnecting, and failing fast while the node is silent.
 
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
-use std::io;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,109 +11,102 @@ use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
 use tensortier_transport::{
-    Address, AddressChoice, ConnectOptions, Error, Link, Stream, Transport, background,
+    Address, AddressChoice, ConnectOptions, Error, Link, Pool, Stream, Transport, background,
+    within,
 };
-use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
-use tokio::time::Instant;
 
 const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
-/// Of a look for a restart. A longer one would only wait out QUIC's growing pauses between tries.
-const REDIAL_TIMEOUT: Duration = Duration::from_millis(400);
-/// How long a node's advertised address is tried before the one that the user gave is too.
+/// The timeout of [`Peer::look_for_restart`]. A longer one would only wait through the growing
+/// pauses between QUIC's retries.
+const RESTART_CHECK_TIMEOUT: Duration = Duration::from_millis(400);
+/// How long a node's advertised address is tried alone, before the user's address is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// A burst of calls opens many streams. Beyond these few, they close once they have gone unused.
-const LASTING_STREAMS: usize = 2;
-const IDLE_STREAM_LIFE: Duration = Duration::from_secs(1);
+/// The idle streams that a connection keeps indefinitely. It is small because a node may have
+/// thousands of clients.
+const KEPT_STREAMS: usize = 2;
 
-/// The streams to one incarnation of a node.
+/// A session with one incarnation (one run) of a node: a [`Pool`] of streams, and a control stream.
 ///
-/// A call has a stream to itself, so a lookup never queues behind a transfer, and cancelling is just
-/// closing it. One more stream, the anchor, outlives all calls and keeps pins and views alive.
+/// A call has a pooled stream to itself, so a lookup never queues behind a transfer, and cancelling
+/// a call just closes its stream. The control stream carries no calls. The node ends a session, with
+/// its pins and views, when its last stream closes, so a background task keeps the control stream
+/// open for as long as this connection or any of its views exists.
 #[derive(Debug)]
 pub struct Connection {
-    pub link: Link,
-    /// The loans of views that have ended, on their way to the anchor.
+    pool: Pool,
+    /// Takes the ids of dropped views, which the control stream then releases at the node.
     pub returns: mpsc::UnboundedSender<u64>,
-    /// Each with where and when it was last used, oldest first.
-    idle: Mutex<Vec<(runtime::Id, Instant, Stream)>>,
-    trimming: AtomicBool,
 }
 
-impl Connection {
-    fn take_idle(&self) -> Option<Stream> {
-        let mut idle = self.idle.lock();
-        let here = Handle::current().id();
-        // Moving a stream to another runtime costs two system calls.
-        let at = idle
-            .iter()
-            .rposition(|(runtime, ..)| *runtime == here)
-            .or(idle.len().checked_sub(1))?;
-        Some(idle.remove(at).2)
-    }
+impl Deref for Connection {
+    type Target = Pool;
 
-    /// Takes back a stream whose requests have all been answered.
-    pub fn put_back(self: &Arc<Self>, stream: Stream) {
-        let mut idle = self.idle.lock();
-        idle.push((Handle::current().id(), Instant::now(), stream));
-        if idle.len() > LASTING_STREAMS && !self.trimming.swap(true, Ordering::Relaxed) {
-            let connection = Arc::downgrade(self);
-            background().spawn(async move {
-                while connection.upgrade().is_some_and(|connection| connection.trim()) {
-                    tokio::time::sleep(IDLE_STREAM_LIFE).await;
-                }
-            });
-        }
-    }
-
-    /// Returns whether there are still streams to spare.
-    fn trim(&self) -> bool {
-        let mut idle = self.idle.lock();
-        let spare = idle.len().saturating_sub(LASTING_STREAMS);
-        let unused = idle.partition_point(|(_, used, _)| used.elapsed() >= IDLE_STREAM_LIFE);
-        idle.drain(..unused.min(spare));
-        self.trimming.store(unused < spare, Ordering::Relaxed);
-        unused < spare
+    fn deref(&self) -> &Pool {
+        &self.pool
     }
 }
 
 #[derive(Debug, Clone)]
 enum State {
     Connected(Arc<Connection>),
+    /// The next call connects.
     Disconnected,
-    /// Calls fail fast until a probe gets through. The connection stays, for the sake of its pins.
+    /// A call timed out. Later calls fail at once, until a background probe connects again. The
+    /// connection is kept so that its pins survive.
     Silent(Option<Arc<Connection>>),
+    /// The client was closed. This state is final.
     Closed,
 }
 
+/// One node, as one client sees it across disconnections and restarts.
+///
+/// A call gets a stream from [`Peer::stream`]. It then either puts the stream back into its
+/// [`Connection`], or drops it and reports the error to [`Peer::note_failure`].
+///
+/// `reconnecting` is taken first, and is the only lock held across an `await`. The pool's lock is
+/// taken under `state`, and every other lock is held alone.
 pub struct Peer {
-    /// As the user or the map gave it.
+    /// The address as the user or the map gave it.
     address: Address,
-    dials: Mutex<Dials>,
+    targets: Mutex<Targets>,
     hello: Hello,
     state: Mutex<State>,
-    /// As of the latest connection.
-    terms: Mutex<(Transport, Welcome)>,
-    /// No kind was stated, so a cache may turn out to be a retained namespace.
+    latest: Mutex<Negotiated>,
+    /// The user stated no kind, so what was taken for a cache may turn out to be a retained namespace.
     follows_kind: bool,
     /// Shared by all peers of a cluster: see [`Peer::is_outdated`].
     outdated: Arc<AtomicBool>,
+    /// Lets only one call reconnect at a time.
     reconnecting: tokio::sync::Mutex<()>,
-    redialling: AtomicBool,
+    is_looking_for_restart: AtomicBool,
 }
 
-/// The ways to one node.
+/// What the latest handshake settled. It outlives its connection.
+#[derive(Clone, Copy)]
+struct Negotiated {
+    transport: Transport,
+    welcome: Welcome,
+}
+
+impl Negotiated {
+    fn of(link: &Link) -> Self {
+        Self { transport: link.transport(), welcome: *link.welcome() }
+    }
+}
+
+/// The addresses at which to connect to one node.
 #[derive(Clone)]
-struct Dials {
-    dial: ConnectOptions,
-    /// For the node that was first reached, its address in the map. It comes first, since the address
-    /// that the user gave may be a load balancer's.
+struct Targets {
+    given: ConnectOptions,
+    /// The node's address in the map, if the client first reached it at another. It is tried first,
+    /// since the address that the user gave may be a load balancer's.
     advertised: Option<ConnectOptions>,
 }
 
-impl Dials {
+impl Targets {
     async fn connect(self, hello: &Hello) -> Result<(Link, Stream), Error> {
-        let given = Box::pin(Link::connect(&self.dial, hello));
+        let given = Box::pin(Link::connect(&self.given, hello));
         let Some(advertised) = &self.advertised else { return given.await };
         let mut advertised = Box::pin(Link::connect(advertised, hello));
         match tokio::time::timeout(HEAD_START, &mut advertised).await {
@@ -124,73 +117,67 @@ impl Dials {
     }
 }
 
-async fn within<T>(
-    timeout: Duration,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    // Boxed, so that the rare handshake does not enlarge every call's future.
-    tokio::time::timeout(timeout, Box::pin(work)).await.unwrap_or(Err(Error::Silent(timeout)))
-}
-
 impl Peer {
-    pub async fn connect(dial: ConnectOptions, hello: Hello) -> Result<Arc<Self>, Error> {
-        let (link, anchor) = within(hello.timeout, Link::connect(&dial, &hello)).await?;
+    /// Connects to the client's first node, within the timeout of `hello`.
+    pub async fn connect(options: ConnectOptions, hello: Hello) -> Result<Arc<Self>, Error> {
+        let (link, control) = within(hello.timeout, Link::connect(&options, &hello)).await?;
         let (cluster, node) = link.welcome().member.unzip();
         let Welcome { kind, store, .. } = *link.welcome();
-        // Another node would report retained keys as missing, or have other values under them.
+        // Outside a cluster, retained values are in one store only. A different node at the same
+        // address would report them as missing, or have other values under their keys.
         let store = store.filter(|_| kind == NamespaceKind::Retained && cluster.is_none());
         let peer = Arc::new(Self {
-            address: dial.address.clone(),
-            dials: Mutex::new(Dials { dial, advertised: None }),
+            address: options.address.clone(),
+            targets: Mutex::new(Targets { given: options, advertised: None }),
             follows_kind: hello.kind.is_none(),
             // Later streams must neither revive a dropped namespace nor accept another kind or node.
             hello: Hello { kind: Some(kind), create: false, cluster, node, store, ..hello },
             state: Mutex::new(State::Disconnected),
-            terms: Mutex::new((link.transport(), *link.welcome())),
+            latest: Mutex::new(Negotiated::of(&link)),
             outdated: Arc::default(),
             reconnecting: tokio::sync::Mutex::default(),
-            redialling: false.into(),
+            is_looking_for_restart: false.into(),
         });
         if cluster.is_some() {
-            peer.dials.lock().dial.address_choice = AddressChoice::Only(link.address());
+            peer.targets.lock().given.address_choice = AddressChoice::Only(link.address());
         }
-        peer.install(link, anchor);
+        peer.install(link, control);
         Ok(peer)
     }
 
-    /// Another node of the same cluster. It is reached over shared memory only if that works.
+    /// A peer for another node of the same cluster, which connects at its first call.
     pub fn sibling(&self, node: NodeNumber, address: Address) -> Arc<Self> {
-        let mut dial = ConnectOptions {
-            address,
-            address_choice: AddressChoice::Any,
-            ..self.dials.lock().dial.clone()
-        };
-        if dial.transport == Transport::Shm {
-            dial.transport = Transport::Auto;
+        let mut options = self.targets.lock().given.clone();
+        options.address = address.clone();
+        options.address_choice = AddressChoice::Any;
+        // The other node is probably on another host, so shared memory cannot be required of it.
+        if options.transport == Transport::Shm {
+            options.transport = Transport::Auto;
         }
         Arc::new(Self {
-            address: dial.address.clone(),
-            dials: Mutex::new(Dials { dial, advertised: None }),
+            address,
+            targets: Mutex::new(Targets { given: options, advertised: None }),
             hello: Hello { node: Some(node), ..self.hello.clone() },
             state: Mutex::new(State::Disconnected),
-            terms: Mutex::new(self.terms()),
+            latest: Mutex::new(self.latest()),
             follows_kind: self.follows_kind,
             outdated: self.outdated.clone(),
             reconnecting: tokio::sync::Mutex::default(),
-            redialling: false.into(),
+            is_looking_for_restart: false.into(),
         })
     }
 
-    /// Gives the node that was first reached its address in the map.
+    /// Records the address that the map has for the client's first node.
     pub fn set_advertised(&self, address: Address) {
-        let mut dials = self.dials.lock();
-        if !matches!(dials.dial.address_choice, AddressChoice::Only(reached) if Address::from(reached) == address)
-        {
-            dials.advertised = Some(ConnectOptions {
-                address,
-                address_choice: AddressChoice::Any,
-                ..dials.dial.clone()
-            });
+        let mut targets = self.targets.lock();
+        let is_known = matches!(
+            targets.given.address_choice,
+            AddressChoice::Only(reached) if Address::from(reached) == address
+        );
+        if !is_known {
+            let address_choice = AddressChoice::Any;
+            targets.advertised =
+                Some(ConnectOptions { address, address_choice, ..targets.given.clone() });
         }
     }
 
@@ -198,12 +185,13 @@ impl Peer {
         &self.address
     }
 
-    /// Whether the client has to connect anew: its namespace has been created as a retained one, or a
-    /// node that was alone has joined a cluster.
+    /// Whether the client has to start over with a new peer: its namespace has been created as a
+    /// retained one, or a node that was alone has joined a cluster.
     pub fn is_outdated(&self) -> bool {
         self.outdated.load(Ordering::Relaxed)
     }
 
+    /// Why the connection does not use shared memory, if the node is on this host.
     pub fn shm_fallback(&self) -> Option<String> {
         self.current().ok()??.link.shm_fallback().map(Into::into)
     }
@@ -212,17 +200,17 @@ impl Peer {
         &self.hello
     }
 
+    /// The node's answer in the latest handshake.
     pub fn welcome(&self) -> Welcome {
-        self.terms().1
+        self.latest().welcome
     }
 
-    fn terms(&self) -> (Transport, Welcome) {
-        *self.terms.lock()
-    }
-
-    /// As of now, since a link leaves RDMA while its paths fail.
+    /// The transport in use at this moment. It changes from RDMA to TCP while RDMA fails.
     pub fn transport(&self) -> Transport {
-        self.current().ok().flatten().map_or_else(|| self.terms().0, |it| it.link.transport())
+        match self.current() {
+            Ok(Some(connection)) => connection.link.transport(),
+            _ => self.latest().transport,
+        }
     }
 
     pub fn close(&self) {
@@ -233,20 +221,26 @@ impl Peer {
         matches!(*self.state.lock(), State::Closed)
     }
 
-    fn dials(&self) -> Dials {
-        self.dials.lock().clone()
+    fn latest(&self) -> Negotiated {
+        *self.latest.lock()
     }
 
-    fn install(self: &Arc<Self>, link: Link, anchor: Stream) -> Arc<Connection> {
-        *self.terms.lock() = (link.transport(), *link.welcome());
+    fn targets(&self) -> Targets {
+        self.targets.lock().clone()
+    }
+
+    /// Makes a new link the current connection, with its first stream as the control stream.
+    fn install(self: &Arc<Self>, link: Link, control: Stream) -> Arc<Connection> {
+        *self.latest.lock() = Negotiated::of(&link);
         if self.hello.cluster.is_none() {
-            self.dials.lock().dial.address_choice = AddressChoice::Prefer(link.address());
+            self.targets.lock().given.address_choice = AddressChoice::Prefer(link.address());
             let has_joined = link.welcome().member.is_some() && !self.hello.management;
             self.outdated.fetch_or(has_joined, Ordering::Relaxed);
         }
-        let (returns, returned) = mpsc::unbounded_channel();
+        let (returns, dropped_views) = mpsc::unbounded_channel();
+        let hello = Hello { session: Some(link.welcome().session), ..self.hello.clone() };
         let connection =
-            Arc::new(Connection { link, returns, idle: Mutex::default(), trimming: false.into() });
+            Arc::new(Connection { pool: Pool::new(link, hello, KEPT_STREAMS), returns });
         let mut state = self.state.lock();
         if !matches!(*state, State::Closed) {
             *state = State::Connected(connection.clone());
@@ -254,8 +248,8 @@ impl Peer {
         let peer = Arc::downgrade(self);
         let weak = Arc::downgrade(&connection);
         background().spawn(async move {
-            hold_anchor(anchor, returned).await;
-            // Lets go of a dead node's arena, whose memory its successor needs.
+            run_control_stream(control, dropped_views).await;
+            // Forgetting the connection unmaps a dead node's arena, whose memory its successor needs.
             if let Some((peer, connection)) = peer.upgrade().zip(weak.upgrade()) {
                 peer.forget(&connection);
             }
@@ -263,6 +257,7 @@ impl Peer {
         connection
     }
 
+    /// Drops `connection`, unless it has already been replaced.
     fn forget(&self, connection: &Arc<Connection>) {
         let mut state = self.state.lock();
         match &*state {
@@ -276,106 +271,112 @@ impl Peer {
         }
     }
 
+    /// The current connection, if any. It fails in the states in which calls must not connect.
     fn current(&self) -> Result<Option<Arc<Connection>>, Error> {
         match &*self.state.lock() {
             State::Connected(connection) => Ok(Some(connection.clone())),
             State::Disconnected => Ok(None),
-            State::Silent(_) => {
-                Err(io::Error::other("it fell silent and has not answered a probe since").into())
-            }
+            State::Silent(_) => Err(Error::StillSilent),
             State::Closed => Err(Error::Closed),
         }
     }
 
-    /// A stream for one call. With `checked`, one that the node has already closed is passed over,
-    /// so that a write to a stopped node is known not to have happened.
+    /// Returns a stream for one call, and reconnects if the connection has broken. If dropped, it
+    /// leaves the peer usable.
+    ///
+    /// With `for_write`, it skips the idle streams that the node has already closed. A write to a
+    /// stopped node is then never sent, and so is known not to have happened.
     pub async fn stream(
         self: &Arc<Self>,
-        checked: bool,
+        for_write: bool,
     ) -> Result<(Arc<Connection>, Stream), Error> {
+        // `old` lives until the end of this function. If the node has not restarted, the new control
+        // stream therefore joins the old session, and its pins survive.
         let old = self.current()?;
         if let Some(connection) = &old {
-            let mut idle = std::iter::from_fn(|| connection.take_idle());
-            if let Some(stream) = idle.find(|stream| !checked || !stream.is_closed()) {
-                return Ok((connection.clone(), stream));
-            }
-            match self.open_stream(connection).await {
+            let taken =
+                if for_write { connection.take().await } else { connection.take_unchecked().await };
+            match taken {
                 Err(Error::Closed | Error::Io(_)) => self.forget(connection),
-                opened => return Ok((connection.clone(), opened?)),
+                taken => return Ok((connection.clone(), taken?)),
             }
         }
-        // `old` lives until here, so that if the node has not restarted its pins carry over.
         let connection = self.reconnect().await?;
-        let stream = self.open_stream(&connection).await?;
+        let stream = connection.take().await?;
         Ok((connection, stream))
     }
 
-    async fn open_stream(&self, Connection { link, .. }: &Connection) -> Result<Stream, Error> {
-        let hello = Hello { session: Some(link.welcome().session), ..self.hello.clone() };
-        within(self.hello.timeout, link.open_stream(&hello)).await
-    }
-
     async fn reconnect(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
-        let _alone = self.reconnecting.lock().await;
+        let _reconnecting = self.reconnecting.lock().await;
         if let Some(connection) = self.current()? {
             return Ok(connection);
         }
-        let attempt = within(self.hello.timeout, self.dials().connect(&self.hello)).await;
-        // Noted before the lock goes, so that those who wait for it fail fast.
-        let (link, anchor) = attempt.inspect_err(|error| self.note_failure(error))?;
-        Ok(self.install(link, anchor))
+        let attempt = within(self.hello.timeout, self.targets().connect(&self.hello)).await;
+        // A failure is recorded before the lock is released, so that the waiting calls fail fast.
+        let (link, control) = attempt.inspect_err(|error| self.note_failure(error))?;
+        Ok(self.install(link, control))
     }
 
-    /// A QUIC connection to a node that has restarted only stays silent, and calls whose deadline
-    /// is shorter than the timeout would never find that out.
+    /// Checks in the background whether the node has restarted, and if so switches to its new run.
+    ///
+    /// Only QUIC needs this. Its connection to a restarted node just stays silent, and calls whose
+    /// deadline is shorter than the timeout would never notice.
     pub fn look_for_restart(self: &Arc<Self>) {
-        let (Ok(Some(old)), Transport::Quic) = (self.current(), self.terms().0) else { return };
-        if self.redialling.swap(true, Ordering::Relaxed) {
+        let Ok(Some(old)) = self.current() else { return };
+        if self.latest().transport != Transport::Quic
+            || self.is_looking_for_restart.swap(true, Ordering::Relaxed)
+        {
             return;
         }
         let peer = self.clone();
         background().spawn(async move {
-            if let Ok((link, anchor)) =
-                within(REDIAL_TIMEOUT, peer.dials().connect(&peer.hello)).await
+            if let Ok((link, control)) =
+                within(RESTART_CHECK_TIMEOUT, peer.targets().connect(&peer.hello)).await
                 && link.incarnation() != old.link.incarnation()
             {
-                peer.install(link, anchor);
+                peer.install(link, control);
             }
-            peer.redialling.store(false, Ordering::Relaxed);
+            peer.is_looking_for_restart.store(false, Ordering::Relaxed);
         });
     }
 
-    /// Learns from a stream that failed.
+    /// Updates the peer's state after a stream has failed with `error`.
     pub fn note_failure(self: &Arc<Self>, error: &Error) {
+        if error.is_local() {
+            return;
+        }
         if self.follows_kind
             && matches!(error, Error::Refused(Refusal::Kind(NamespaceKind::Retained)))
         {
             self.outdated.store(true, Ordering::Relaxed);
         }
-        let dials = self.dials();
+        let targets = self.targets();
         let mut state = self.state.lock();
         let connection = match &*state {
             State::Connected(connection) => Some(connection.clone()),
             State::Disconnected => None,
             State::Silent(_) | State::Closed => return,
         };
-        // What broke one stream has probably broken the idle ones.
-        connection.iter().for_each(|connection| connection.idle.lock().clear());
+        // Whatever broke one stream has probably broken the idle ones too.
+        if let Some(connection) = &connection {
+            connection.close_idle_streams();
+        }
         if matches!(error, Error::Silent(_)) {
             *state = State::Silent(connection);
-            background().spawn(probe(Arc::downgrade(self), dials, self.hello.clone()));
+            background().spawn(probe(Arc::downgrade(self), targets, self.hello.clone()));
         }
     }
 }
 
-async fn probe(peer: Weak<Peer>, dials: Dials, hello: Hello) {
+/// Keeps connecting to a silent node, until it answers or the peer is closed or dropped.
+async fn probe(peer: Weak<Peer>, targets: Targets, hello: Hello) {
     loop {
-        let attempt = within(hello.timeout, dials.clone().connect(&hello)).await;
+        let attempt = within(hello.timeout, targets.clone().connect(&hello)).await;
         let Some(peer) = peer.upgrade().filter(|peer| !peer.is_closed()) else { return };
         match attempt {
-            Ok((link, anchor)) => return drop(peer.install(link, anchor)),
+            Ok((link, control)) => return drop(peer.install(link, control)),
             Err(Error::Silent(_) | Error::Io(_) | Error::Closed) => drop(peer),
-            // The node answers, so let the next call meet the refusal and report it.
+            // The node answers, with a refusal. The next call will get that too, and report it.
             Err(_) => {
                 let mut state = peer.state.lock();
                 if matches!(*state, State::Silent(_)) {
@@ -388,15 +389,16 @@ async fn probe(peer: Weak<Peer>, dials: Dials, hello: Hello) {
     }
 }
 
-/// Ends when the node closes the anchor, or the connection and all its views are gone.
-async fn hold_anchor(mut anchor: Stream, mut returned: mpsc::UnboundedReceiver<u64>) {
+/// Releases dropped views at the node. It returns when the node closes the stream, or when the
+/// connection and all its views have been dropped.
+async fn run_control_stream(mut stream: Stream, mut dropped_views: mpsc::UnboundedReceiver<u64>) {
     loop {
         let mut view_ids = Vec::new();
         let count = tokio::select! {
-            count = returned.recv_many(&mut view_ids, MAX_REQUEST_KEYS) => count,
-            () = anchor.receiver.closed() => 0,
+            count = dropped_views.recv_many(&mut view_ids, MAX_REQUEST_KEYS) => count,
+            () = stream.receiver.closed() => 0,
         };
-        if count == 0 || anchor.sender.send(&Request::Release { view_ids }).await.is_err() {
+        if count == 0 || stream.sender.send(&Request::Release { view_ids }).await.is_err() {
             return;
         }
     }

@@ -84,7 +84,8 @@ impl<O: Operation> Nodes for Split<'_, O> {
         indices: &[u32],
         results: &mut Results<O::Output>,
     ) -> Delivery {
-        let failed = matches!(attempt.stopped, Some(Interruption::Node(_)));
+        let failed =
+            matches!(&attempt.stopped, Some(Interruption::Node(error)) if !error.is_local());
         let delivery = Delivery {
             resent: attempt.resent().into(),
             deadline_passed: matches!(attempt.stopped, Some(Interruption::Deadline)),

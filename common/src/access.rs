@@ -1,5 +1,6 @@
-//! What a client that has been let in may do.
+//! What an authenticated client may do.
 
+use crate::KeywordError;
 use crate::limits::{self, LimitError, check_range};
 use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,19 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-pub const EXPIRED: &str = "the token has expired";
+/// Why a limited token does not allow an action.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum AccessError {
+    #[error("the token has expired")]
+    TokenExpired,
+    /// The action is not confined to one namespace: see [`Action::Operate`].
+    #[error("a limited token cannot {0}")]
+    NeedsFullToken(&'static str),
+    #[error("the token is for the namespaces {patterns:?}, not for {namespace:?}")]
+    OtherNamespace { patterns: Vec<String>, namespace: String },
+    #[error("the token can only read")]
+    ReadOnly,
+}
 
 /// What a limited token may do in its namespaces.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
@@ -17,7 +30,7 @@ pub const EXPIRED: &str = "the token has expired";
 pub enum Role {
     /// Get, look up, list and pin.
     Read,
-    /// All that, and put, remove, clear and drop.
+    /// Everything that `Read` allows, and also put, remove, clear and drop.
     Write,
 }
 
@@ -31,24 +44,25 @@ impl fmt::Display for Role {
 }
 
 impl FromStr for Role {
-    type Err = String;
+    type Err = KeywordError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, KeywordError> {
         match text {
             "read" => Ok(Self::Read),
             "write" => Ok(Self::Write),
-            _ => Err(format!("role must be \"read\" or \"write\", not {text:?}")),
+            _ => Err(KeywordError::new("role", "\"read\" or \"write\"", text)),
         }
     }
 }
 
-/// The terms that a limited token carries. Tokens outlive releases, so the encoding never changes.
+/// What a limited token allows: a role in some namespaces, until an expiry. Tokens outlive
+/// releases, so the encoding never changes.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Grant {
-    /// In each, `*` stands for any run of characters.
+    /// Patterns of namespace names, in which `*` stands for any run of characters.
     patterns: Vec<String>,
     role: Role,
-    /// The time since the Unix epoch.
+    /// When the token expires, as the time since the Unix epoch.
     expiry: Option<Duration>,
 }
 
@@ -93,6 +107,7 @@ pub enum Action<'a> {
     Operate(&'static str),
 }
 
+/// What the holder of a token may do. A node without a token gives every client all rights.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Rights {
     All,
@@ -108,24 +123,28 @@ impl Rights {
         }
     }
 
-    /// `None` for a token that does not expire. Only one that does costs a call of `now`.
+    /// The time until the token expires, or `None` if it never does. `now` is called only for a
+    /// token that expires, so that other requests do not pay for reading the clock.
     pub fn time_left(&self, now: fn() -> SystemTime) -> Option<Duration> {
         let Self::Limited(grant) = self else { return None };
         grant.expiry.map(|expiry| expiry.saturating_sub(since_epoch(now())))
     }
 
-    /// The error says why not.
-    pub fn check(&self, action: Action<'_>, now: fn() -> SystemTime) -> Result<(), String> {
+    /// Checks that the rights allow `action` at the time that `now` returns.
+    pub fn check(&self, action: Action<'_>, now: fn() -> SystemTime) -> Result<(), AccessError> {
         let Self::Limited(Grant { patterns, role, .. }) = self else { return Ok(()) };
         if self.time_left(now) == Some(Duration::ZERO) {
-            return Err(EXPIRED.into());
+            return Err(AccessError::TokenExpired);
         }
         match action {
-            Action::Operate(what) => Err(format!("a limited token cannot {what}")),
+            Action::Operate(what) => Err(AccessError::NeedsFullToken(what)),
             Action::Read { namespace } | Action::Write { namespace } if !self.covers(namespace) => {
-                Err(format!("the token is for the namespaces {patterns:?}, not for {namespace:?}"))
+                Err(AccessError::OtherNamespace {
+                    patterns: patterns.clone(),
+                    namespace: namespace.into(),
+                })
             }
-            Action::Write { .. } if *role == Role::Read => Err("the token can only read".into()),
+            Action::Write { .. } if *role == Role::Read => Err(AccessError::ReadOnly),
             Action::Read { .. } | Action::Write { .. } => Ok(()),
         }
     }
@@ -162,6 +181,7 @@ mod tests {
         let rights = Rights::Limited(Grant::new(vec!["*".into()], Role::Read, ttl, start).unwrap());
         let check = |now| rights.check(Action::Read { namespace: "kv" }, now);
         assert_eq!(check(|| SystemTime::UNIX_EPOCH + Duration::from_millis(4999)), Ok(()));
-        assert!(check(|| SystemTime::UNIX_EPOCH + Duration::from_secs(5)).is_err());
+        let expired = check(|| SystemTime::UNIX_EPOCH + Duration::from_secs(5));
+        assert_eq!(expired, Err(AccessError::TokenExpired));
     }
 }

@@ -4,16 +4,17 @@ use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// A member's number in the map. Another may get it once that member has been forgotten.
+/// A member's number in the map. It may be reused once the cluster has forgotten that member.
 pub type NodeNumber = u16;
 
-/// `docs/internals/formats.md` defines it, and it may never change.
+/// The hash that places a key in a cluster. `docs/internals/formats.md` defines it, and it must
+/// never change.
 pub fn key_hash(namespace: &str, key: &[u8]) -> u64 {
     xxh3_64_with_seed(key, xxh3_64(namespace.as_bytes()))
 }
 
-/// Where a key comes when two copies are compared. The lowest bits of a hash pick its slot, so in
-/// this order each slot is one range.
+/// A key's position in the order in which two replicas compare their keys. The lowest bits of a
+/// hash pick its slot, so reversing the bits makes each slot one contiguous range.
 pub fn key_position(key_hash: u64) -> u64 {
     key_hash.reverse_bits()
 }
@@ -29,7 +30,8 @@ pub fn missing_disks(disks: &[u64], hints: &[String]) -> String {
     )
 }
 
-/// The generation of a namespace that is not in the map yet. All nodes agree on it without etcd.
+/// The generation of a namespace that is not in the map yet. A generation tells a namespace from an
+/// earlier one of the same name. All nodes compute the same first one, without etcd.
 pub fn first_generation(salt: u64, name: &str) -> u64 {
     xxh3_64_with_seed(name.as_bytes(), salt)
 }
@@ -46,10 +48,10 @@ pub struct ClusterReport {
     pub nodes: Vec<NodeReport>,
     /// Slots with fewer than `replicas` complete copies on nodes that are up.
     pub under_replicated_slots: u64,
-    /// Those of them with none.
+    /// Under-replicated slots that have no complete copy on a node that is up.
     pub unavailable_slots: u64,
-    /// Those of the unavailable slots that come back by themselves after `cluster.repair_delay`. A node that
-    /// is up has all their durable values, and one that is down may have newer ones.
+    /// Unavailable slots that recover by themselves after `cluster.repair_delay`. A node that is up
+    /// has all their durable values, and one that is down may have newer ones.
     #[serde(default)]
     pub waiting_slots: u64,
     /// Available slots that have yet to gain or lose a copy, or to change their primary.
@@ -73,7 +75,7 @@ pub struct NodeReport {
     pub state: NodeState,
     pub capacity_bytes: u64,
     pub primary_slots: u64,
-    /// Slots of which it has a complete copy.
+    /// Slots of which the node has a complete copy.
     pub slots: u64,
     pub incoming_slots: u64,
 }
@@ -83,15 +85,16 @@ pub struct NodeReport {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub enum NodeState {
-    /// It serves cache keys, and is copying its first slots.
+    /// The node serves cache keys, and is copying its first slots.
     Joining,
     #[default]
     Up,
     Draining,
     Down,
-    /// It runs, but other nodes cannot reach its data port, or it cannot reach theirs.
+    /// The node runs, but other nodes cannot reach its data port, or it cannot reach theirs.
     Unreachable,
-    /// A disk of its file tier fails, so it serves only cache keys and the slots that no other can.
+    /// A disk of the node's file tier is failing, so the node serves only cache keys and the slots
+    /// that no other node can.
     #[serde(rename = "disk_failed")]
     DiskFailed,
 }
@@ -116,7 +119,7 @@ impl std::fmt::Display for NodeState {
 pub struct LossReport {
     pub slots: u64,
     pub total_slots: u64,
-    /// Those of `slots` that would be whole again if absent nodes returned.
+    /// How many of `slots` would be complete again if the absent nodes returned.
     pub recoverable_slots: u64,
     /// The nodes that are down, and have a copy of any of `slots`.
     pub absent_nodes: Vec<String>,

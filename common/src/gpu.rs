@@ -3,24 +3,26 @@
 use crate::Status;
 use bincode::{Decode, Encode};
 
-/// An extent from this offset on is in the node's GPU tier, and not in its arena.
+/// An extent at or above this offset lies in the node's GPU tier, and not in its arena.
 pub const GPU_OFFSET: u64 = 1 << 62;
 
-/// Where the client has a value, or wants it.
+/// Which kind of memory holds the client's side of a value.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub enum Placement {
     #[default]
     Host,
-    /// In CUDA memory. The bytes pass through the node's DRAM, and go on to its GPU tier.
+    /// CUDA memory. The bytes pass through the node's DRAM, and go on to its GPU tier.
     Device,
-    /// The same, but the client has mapped the GPU tier, and may be given extents in it.
+    /// CUDA memory of a client that has mapped the node's GPU tier through CUDA IPC, and so may be
+    /// given extents in that tier.
     Ipc,
-    /// CUDA has failed the client. The item moves nothing, and only keeps its position.
+    /// CUDA failed to copy this item, and the client is resending the request without it. The item
+    /// moves no bytes, and stays only so that the other items keep their positions.
     Withdrawn,
 }
 
 impl Placement {
-    /// The status of an item that is not to be served.
+    /// Fails with the item's status if the node must not serve the item.
     pub fn check(self) -> Result<(), Status> {
         if self == Self::Withdrawn { Err(Status::Unavailable) } else { Ok(()) }
     }

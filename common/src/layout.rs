@@ -17,8 +17,8 @@ pub enum Framework {
 
 /// A value's dtype and shape. The default describes plain bytes.
 ///
-/// It stays encoded, because a node holds one for every value: the framework, the length of the
-/// dtype's name, the name, then each dimension in LEB128.
+/// A node holds a layout for every value, so the layout stays in its compact encoding: the
+/// framework, the length of the dtype's name, the name, and then each dimension in LEB128.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Layout(SmallVec<[u8; 24]>);
 
@@ -85,7 +85,7 @@ impl Layout {
             && (is_flat(self) || is_flat(buffer) || self.dimensions().eq(buffer.dimensions()))
     }
 
-    /// The same dtype with no dimensions. As a buffer's, it accepts any shape.
+    /// The same dtype with no dimensions. A buffer with this layout accepts a value of any shape.
     #[doc(hidden)]
     #[must_use]
     pub fn without_shape(mut self) -> Self {

@@ -1,3 +1,5 @@
+//! The id of a value lease, which keeps a client's values alive while the client renews it.
+
 use crate::limits::{self, LimitError};
 use bincode::{Decode, Encode};
 use std::time::Duration;
@@ -5,9 +7,11 @@ use std::time::Duration;
 const MARK: u64 = 1 << 63;
 const RANDOM_BITS: u32 = 51;
 
-/// Names a lease, and carries its ttl, so that a value alone tells a node how long to wait for a
-/// renewal. From the top: a set bit, which no expiry before the year 2262 has, then the ttl in
-/// seconds, then random bits.
+/// Identifies a value lease and carries its ttl, so that a value alone tells a node how long to
+/// wait for a renewal.
+///
+/// From the highest bit down, an id has a set bit, the ttl in seconds, and random bits. No expiry
+/// time before the year 2262 has that first bit, so one field can hold either an id or an expiry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 pub struct LeaseId(u64);
 
@@ -19,8 +23,9 @@ impl LeaseId {
         Ok(Self(MARK | seconds << RANDOM_BITS | (random % (1 << RANDOM_BITS))))
     }
 
+    /// Returns `None` if the bits are not a lease's id, as an ordinary expiry time is not.
     pub fn from_bits(bits: u64) -> Option<Self> {
-        // Every put asks this of its expiry, and `check` would word an error for each.
+        // This runs for every put, so it avoids `check`, which formats a message when it fails.
         let ttls = limits::MIN_LEASE_TTL..=limits::MAX_LEASE_TTL;
         Some(Self(bits)).filter(|lease| ttls.contains(&lease.ttl()))
     }

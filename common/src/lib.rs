@@ -5,6 +5,7 @@
 pub mod access;
 pub mod cluster;
 pub mod gpu;
+mod keyword;
 mod layout;
 mod lease;
 pub mod limits;
@@ -14,6 +15,7 @@ mod status;
 pub mod text;
 pub mod wire;
 
+pub use keyword::KeywordError;
 pub use layout::{Framework, Layout, LayoutError};
 pub use lease::LeaseId;
 pub use report::{Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats};

@@ -6,16 +6,17 @@ pub const MAX_KEY_BYTES: usize = 1024;
 pub const MAX_NAMESPACE_BYTES: usize = 255;
 pub const MAX_NAMESPACES: usize = 65_536;
 pub const MAX_CLUSTER_NAMESPACES: usize = 1024;
-/// Of a cluster's map, as encoded. It must fit a frame.
+/// The size of a cluster's encoded map, which must fit in one frame.
 pub const MAX_MAP_BYTES: usize = 400 << 10;
 pub const MAX_REPLICAS: u8 = 5;
-/// Of a message between nodes, without its payloads.
+/// The size of a message between nodes, without its payloads.
 pub const MAX_PEER_MESSAGE_BYTES: usize = 64 << 20;
 pub const MAX_TOKEN_BYTES: usize = 1024;
-/// The namespace patterns of one limited token, and their bytes together.
+/// The number of namespace patterns in one limited token.
 pub const MAX_TOKEN_PATTERNS: usize = 16;
+/// The total size of those patterns.
 pub const MAX_TOKEN_PATTERN_BYTES: usize = 640;
-/// Of a dtype's name and a shape together, as encoded.
+/// The encoded size of a dtype's name and a shape together.
 pub const MAX_LAYOUT_BYTES: usize = 255;
 
 /// Nodes that a client may be given to try.
@@ -24,19 +25,20 @@ pub const MAX_ADDRESSES: usize = 1024;
 pub const MAX_BATCH_KEYS: usize = 1 << 20;
 /// Keys in one request on the wire.
 pub const MAX_REQUEST_KEYS: usize = 1024;
-/// Of a control frame. Payloads follow their frame and do not count.
+/// The size of a frame's body. Payloads follow their frame and do not count.
 pub const MAX_FRAME_BYTES: usize = 512 << 10;
 /// Requests that may be unanswered on one stream.
 pub const MAX_PIPELINED_REQUESTS: usize = 16;
-/// Offers of memory that may be unanswered on one stream.
+/// RDMA offers that may be unanswered on one stream.
 pub const MAX_PENDING_OFFERS: usize = 3;
-/// Up to this, sending a payload on the stream beats a second exchange about where it is.
+/// A payload up to this size goes inline, since sending it on the stream is faster than the second
+/// round trip that the other routes need.
 pub const INLINE_BYTES: u64 = 32 << 10;
 /// Calls that one client has in progress at one node; further calls wait.
 pub const MAX_CONCURRENT_CALLS: usize = 80;
-/// Those of them that may be puts and gets.
+/// How many of those calls may be puts and gets.
 pub const MAX_CONCURRENT_TRANSFERS: usize = 64;
-/// Removing a key ends all its pins in one step.
+/// Removing a key ends all its pins in one step, and this limit keeps that step short.
 pub const MAX_PINS_PER_KEY: u32 = 65_536;
 
 pub const MIN_CHUNK_BYTES: usize = 1024;
@@ -44,11 +46,11 @@ pub const MAX_CHUNK_BYTES: usize = 64 << 20;
 
 pub const MIN_TIMEOUT: Duration = Duration::from_millis(10);
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
-/// Of values and pins: ten years.
+/// The longest ttl of a value or a pin: ten years.
 pub const MAX_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
 pub const MIN_LEASE_TTL: Duration = Duration::from_secs(1);
 pub const MAX_LEASE_TTL: Duration = Duration::from_secs(3600);
-/// Of one client. Each is renewed at every node.
+/// The value leases of one client. It renews each of them at every node.
 pub const MAX_LEASES: usize = 256;
 
 /// Values start at multiples of this, and budgets count them rounded up to it.
@@ -64,6 +66,7 @@ pub fn aligned(len: u64) -> u64 {
 #[error("{0}")]
 pub struct LimitError(String);
 
+/// Checks that `value` is from `min` to `max`, inclusive. `what` names it in the error.
 pub fn check_range<T>(what: &str, value: T, min: T, max: T) -> Result<(), LimitError>
 where
     T: PartialOrd + std::fmt::Debug,

@@ -5,7 +5,7 @@ use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// Where a value is, fastest first.
+/// Where a value is stored. The tiers are ordered from the fastest to the slowest.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Encode, Decode, Serialize, Deserialize,
 )]
@@ -62,7 +62,7 @@ impl KeyInfo {
     }
 }
 
-/// Part of a listing. A page may be empty and still have a successor.
+/// Part of a listing. More pages may follow an empty one.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct KeyPage {
@@ -83,7 +83,8 @@ pub struct NamespaceInfo {
     pub quota_bytes: Option<u64>,
 }
 
-/// The body of `GET /v1/stats`. It travels as JSON on every route, so that fields can be added.
+/// The body of `GET /v1/stats`. It travels as JSON on the data port too, so that fields can be
+/// added.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -95,20 +96,22 @@ pub struct NodeStats {
     pub clients: u64,
     pub connections: u64,
     pub tiers: BTreeMap<Tier, TierStats>,
-    /// A key may have several.
+    /// The number of pins. A key may have several.
     pub pins: u64,
     pub pinned_bytes: u64,
     /// Space that only transfers in progress and views keep allocated.
     pub in_flight_bytes: u64,
     pub counters: Counters,
-    /// The node is in a cluster and has no lease from etcd, so it serves no retained keys.
+    /// The node is in a cluster and has no membership lease from etcd, so it serves no retained
+    /// keys.
     pub lacks_lease: bool,
     /// What an operator should know about the node, in whole sentences.
     pub warnings: Vec<String>,
 }
 
 impl NodeStats {
-    /// Of its largest tier. A cache keeps what is in DRAM on file too.
+    /// The capacity of the node's largest tier. Capacities do not add up, because a cache keeps
+    /// what is in DRAM on file too.
     pub fn capacity_bytes(&self) -> u64 {
         self.tiers.values().map(|tier| tier.capacity_bytes).max().unwrap_or(0)
     }
@@ -123,13 +126,13 @@ pub struct TierStats {
     /// Allocated space, with each value rounded up to its alignment.
     pub used_bytes: u64,
     pub objects: u64,
-    /// Values that are on their way to this tier.
+    /// Values that are not yet written to this tier.
     pub pending_objects: u64,
     /// The longest run of free pages. A larger value is stored in pieces.
     pub largest_free_bytes: u64,
     /// Gets that this tier served.
     pub hits: u64,
-    /// Gets that had to go below it, whether or not they found a value there.
+    /// Gets that had to look in a lower tier, whether or not they found a value there.
     pub misses: u64,
 }
 
@@ -145,11 +148,11 @@ pub struct Counters {
     pub hit_bytes: u64,
     pub misses: u64,
     pub removals: u64,
-    /// Cache entries that left the node for want of room.
+    /// Cache entries that were removed from the node to make room.
     pub evictions: u64,
-    /// Those of them that made room under their namespace's quota.
+    /// Evictions that made room under a namespace's quota.
     pub quota_evictions: u64,
-    /// Those of them that left DRAM without having reached the file tier.
+    /// Evictions of entries that left DRAM before they were written to the file tier.
     pub spill_drops: u64,
     /// Values that left DRAM, and are still on file.
     pub demotions: u64,
@@ -170,7 +173,7 @@ pub struct Counters {
     /// Cache entries that were not uploaded.
     pub object_drops: u64,
     pub object_errors: u64,
-    /// Over RDMA, with clients and with other nodes.
+    /// Bytes moved over RDMA, with clients and with other nodes.
     pub rdma_bytes: u64,
     pub rdma_work_requests: u64,
     pub rdma_failed_paths: u64,

@@ -77,7 +77,7 @@ impl FromStr for ByteSize {
 }
 
 impl fmt::Display for ByteSize {
-    /// For people: rounded to two decimals.
+    /// Formats the size in binary units, rounded to two decimals.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog(1024) as usize).min(PREFIXES.len());
         if power == 0 {

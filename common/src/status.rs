@@ -1,3 +1,6 @@
+//! The result of a call for one key, and the two kinds of namespace.
+
+use crate::KeywordError;
 use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -11,7 +14,7 @@ pub enum Status {
     /// A cache already held the key, and kept the old value.
     Exists,
     NotFound,
-    /// Nothing that may be evicted would make room.
+    /// The node has no room, and evicting everything that it may evict would not make enough.
     Full,
     /// The value is larger than the node's DRAM tier.
     TooLarge,
@@ -23,7 +26,7 @@ pub enum Status {
     Unavailable,
     /// No answer came in time. A write may or may not have happened.
     Timeout,
-    /// Only on the wire: another node has the key, or soon will.
+    /// Another node has the key, or soon will. The client retries there, so callers never see this.
     #[doc(hidden)]
     Moved,
     /// A cache already holds another value under the key of a single put, and has kept that.
@@ -52,7 +55,7 @@ impl Status {
         }
     }
 
-    /// What a node means by it.
+    /// Explains the status in a phrase, for error messages.
     #[doc(hidden)]
     pub fn meaning(self) -> &'static str {
         match self {
@@ -108,13 +111,13 @@ impl fmt::Display for NamespaceKind {
 }
 
 impl FromStr for NamespaceKind {
-    type Err = String;
+    type Err = KeywordError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, KeywordError> {
         match text {
             "cache" => Ok(Self::Cache),
             "retained" => Ok(Self::Retained),
-            _ => Err(format!("kind must be \"cache\" or \"retained\", not {text:?}")),
+            _ => Err(KeywordError::new("kind", "\"cache\" or \"retained\"", text)),
         }
     }
 }

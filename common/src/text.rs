@@ -1,4 +1,4 @@
-//! Text as editors save it.
+//! Decodes configuration and key files in the encodings and line endings that editors produce.
 
 use std::borrow::Cow;
 

@@ -168,7 +168,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("loss", Reply::Operated(Result::Ok(Outcome::Loss(loss())))),
         ("ticket", Reply::Ticket(6)),
         ("peer", Reply::Peer(vec![1])),
-        ("rdma", Reply::Rdma(Err("why".into()))),
+        ("rdma", Reply::Rdma(Err(RemoteError("why".into())))),
         ("transferred", Reply::Transferred { paths: 3, work_requests: 64 }),
         ("agent", Reply::Agent(vec![2])),
     ]

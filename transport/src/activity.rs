@@ -65,6 +65,17 @@ impl Activity {
     }
 }
 
+/// Runs a handshake, and fails with [`Error::Silent`] if it takes longer than `timeout` in all.
+///
+/// The future is boxed at once, so that a rare handshake does not enlarge the future of every call.
+pub fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> impl Future<Output = Result<T, Error>> {
+    let work = Box::pin(tokio::time::timeout(timeout, work));
+    async move { work.await.unwrap_or(Err(Error::Silent(timeout))) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,7 @@
 use crate::handshake::Greeted;
 use crate::io::tune_tcp;
 use crate::rdma::Fabric;
-use crate::{Address, Error, Stream, Token, Transport, Trust, quic, unix};
+use crate::{Address, Error, Stream, Token, Transport, Trust, Unusable, quic, unix};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -98,10 +98,7 @@ impl ConnectOptions {
     /// The addresses to try, of which there is at least one.
     pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
         if matches!(self.transport, Transport::Tcp | Transport::Rdma) && self.trust.is_some() {
-            return Err(Error::Unusable(format!(
-                "{} is not encrypted; with ca_file, use auto or quic",
-                self.transport
-            )));
+            return Err(Unusable::Unencrypted(self.transport).into());
         }
         if let AddressChoice::Only(address) = self.address_choice {
             return Ok(vec![address]);
@@ -178,13 +175,9 @@ impl ConnectOptions {
         address: SocketAddr,
     ) -> Result<Reached, Error> {
         if self.token.as_ref().is_some_and(Token::is_limited) {
-            let why = "a limited token cannot use shared memory, which holds every namespace";
-            return Err(Error::Unusable(why.into()));
+            return Err(Unusable::SharedMemoryNeedsFullToken.into());
         }
-        let dir = remote
-            .socket_dir
-            .as_ref()
-            .ok_or_else(|| Error::Unusable("the node offers no shared memory".into()))?;
+        let dir = remote.socket_dir.as_ref().ok_or(Unusable::NoSharedMemory)?;
         let path = unix::socket_path(dir.as_ref(), remote.incarnation);
         Path::Unix(path.clone()).reach(address).await.map_err(|error| {
             let remedy = "shm needs the node's host, and access to its node.socket_dir";

@@ -4,11 +4,11 @@
 //! whoever ends that session in the middle cannot pass the proof on. The dialling side goes first, so
 //! that a stranger who dials gets nothing to test guesses against.
 
-use crate::{Error, Stream, Token, random_id};
+use crate::{Error, Stream, Token, Unusable, random_id};
 use bincode::{BorrowDecode, Encode};
 use std::time::Duration;
 use subtle::ConstantTimeEq;
-use tensortier_common::access::Rights;
+use tensortier_common::access::{AccessError, Rights};
 use tensortier_common::wire::{self, Greeting, Mac, Opening, Proof, Refusal, Reply};
 
 const OF_DIALLER: &str = "dialling side";
@@ -68,11 +68,7 @@ impl Greeted {
             return receiver.reply().await;
         };
         if self.greeting.challenge.is_none() {
-            return Err(Error::Unusable(
-                "a token was given, and the node has none to prove itself with; set its \
-                 security.token_file, or leave the token out"
-                    .into(),
-            ));
+            return Err(Unusable::PeerHasNoToken.into());
         }
         let challenge = random_id();
         let transcript = Transcript { session_key, greeting: &self.frame, challenge, hello };
@@ -83,7 +79,7 @@ impl Greeted {
             Reply::Proof(mac) if transcript.is_proved(token, OF_LISTENER, &mac) => {
                 receiver.reply().await
             }
-            _ => Err(Error::Unusable("it has not proved that it has the token".into())),
+            _ => Err(Unusable::TokenNotProved.into()),
         }
     }
 }
@@ -93,6 +89,7 @@ impl Stream {
     pub async fn send_refusal(&mut self, error: &Error) {
         let refusal = match error {
             Error::Refused(refusal) => refusal.clone(),
+            Error::TokenExpired => AccessError::TokenExpired.into(),
             Error::Wire(error) => Refusal::Invalid(error.to_string()),
             _ if error.is_damage() => Refusal::Damaged,
             _ => return,

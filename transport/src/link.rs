@@ -4,7 +4,7 @@ use crate::connect::{Path, Reached};
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
 use crate::rdma::RdmaPeer;
-use crate::{ConnectOptions, Error, Stream, Token, Transport};
+use crate::{ConnectOptions, Error, Stream, Token, Transport, Unusable};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use std::net::SocketAddr;
@@ -108,7 +108,7 @@ impl<I: Introduction> Link<I> {
             let required = dial.transport == Transport::Rdma;
             match RdmaPeer::open(fabric, &mut stream, hello.timeout(), required).await? {
                 Ok(crossing) => link.crossing = Some(crossing),
-                Err(why) if required => return Err(Error::Unusable(why.to_string())),
+                Err(why) if required => return Err(Unusable::Rdma(why).into()),
                 Err(why) => fabric.note_fallback(why),
             }
         }

@@ -1,6 +1,6 @@
 //! QUIC endpoints. A client has one connection to a node, and each stream is a stream of it.
 
-use crate::{Error, Trust, tls};
+use crate::{Error, Trust, Unusable, tls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{ConnectionError, Endpoint, EndpointConfig, TransportConfig};
 use std::io;
@@ -64,10 +64,8 @@ impl Connection {
     /// In TLS 1.3, a client learns only after its handshake that its certificate was not taken.
     pub fn rejection(&self) -> Option<Error> {
         let ConnectionError::ConnectionClosed(close) = self.0.close_reason()? else { return None };
-        TLS_ALERTS.contains(&close.error_code.into()).then(|| {
-            let remedy = "give cert_file and key_file from its security.client_ca_file";
-            Error::Unusable(format!("the node demands a client certificate ({close}); {remedy}"))
-        })
+        let is_tls_alert = TLS_ALERTS.contains(&close.error_code.into());
+        is_tls_alert.then(|| Unusable::ClientCertificate(close.into()).into())
     }
 }
 
@@ -106,9 +104,9 @@ pub async fn connect(
             .map_err(io::Error::other)?
     };
     connecting.await.map(Connection).map_err(|error| match error {
-        ConnectionError::TransportError(error) => Error::Unusable(format!(
-            "the TLS handshake failed; ca_file must name the authority of a certificate for {host}: {error}"
-        )),
+        ConnectionError::TransportError(_) => {
+            Unusable::ServerCertificate { host: host.into(), cause: error.into() }.into()
+        }
         error => io::Error::from(error).into(),
     })
 }

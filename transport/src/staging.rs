@@ -1,7 +1,6 @@
 //! The staging ring: a fixed set of slots for bytes that a device cannot reach where they are.
 
-use crate::Error;
-
+use crate::{Error, StagingError};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -59,9 +58,7 @@ impl StagingRing {
         let both = async { [share.0.acquire().await, self.turns.acquire().await] };
         match tokio::time::timeout(limit, both).await {
             Ok(permits) => Ok(self.slot(permits.map(|permit| permit.expect("never closed")))),
-            Err(_) => {
-                Err(io::Error::other(format!("no staging slot came free in {limit:?}")).into())
-            }
+            Err(_) => Err(StagingError::Exhausted(limit).into()),
         }
     }
 
@@ -148,9 +145,8 @@ mod tests {
         assert_eq!(held.len(), SLOTS / 2);
         let last = ring.take(&other, second).await.unwrap();
         assert!(held.iter().all(|slot| address(slot) != address(&last)));
-        assert!(
-            ring.take(&other, second).await.unwrap_err().to_string().contains("no staging slot")
-        );
+        let error = ring.take(&other, second).await.unwrap_err();
+        assert!(matches!(error, Error::Staging(StagingError::Exhausted(_))) && error.is_local());
         let freed = address(&held.pop().unwrap());
         assert_eq!(address(&ring.take(&other, second).await.unwrap()), freed);
     }

@@ -7,20 +7,43 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
-use std::fmt::Display;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const ALPN: &[u8] = b"tensortier";
 const MAX_PEM_BYTES: u64 = 4 << 20;
 
+/// A file of certificates or keys cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TlsError(String);
+#[error("{path:?}: {kind}")]
+pub struct TlsError {
+    path: PathBuf,
+    kind: TlsErrorKind,
+}
 
-fn in_file(path: &Path, problem: impl Display) -> TlsError {
-    TlsError(format!("{path:?}: {problem}"))
+#[derive(Debug, thiserror::Error)]
+enum TlsErrorKind {
+    #[error(transparent)]
+    Read(#[from] std::io::Error),
+    #[error("a PEM file may have up to 4 MiB")]
+    TooLarge,
+    #[error(transparent)]
+    Text(#[from] tensortier_common::text::TextError),
+    #[error(transparent)]
+    Pem(#[from] rustls::pki_types::pem::Error),
+    #[error("it holds no PEM certificate")]
+    NoCertificate,
+    #[error("it holds no unencrypted PEM private key")]
+    NoKey,
+    #[error("it does not fit {certificate:?}: {source}")]
+    KeyMismatch { certificate: PathBuf, source: rustls::Error },
+    #[error(transparent)]
+    Authority(#[from] rustls::Error),
+}
+
+fn in_file(path: &Path, kind: impl Into<TlsErrorKind>) -> TlsError {
+    TlsError { path: path.into(), kind: kind.into() }
 }
 
 /// Reads a PEM file, with each marker at the start of a line. The parser would skip any other block in silence.
@@ -29,7 +52,7 @@ pub fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut text));
     if read.map_err(|error| in_file(path, error))? as u64 > MAX_PEM_BYTES {
-        return Err(in_file(path, "a PEM file may have up to 4 MiB"));
+        return Err(in_file(path, TlsErrorKind::TooLarge));
     }
     let text = tensortier_common::text::decode(&text).map_err(|error| in_file(path, error))?;
     // Files that were joined may have a byte-order mark, or no line end, between them.
@@ -40,7 +63,7 @@ pub fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
     let found = found.map_err(|error| in_file(path, error))?;
-    if found.is_empty() { Err(in_file(path, "it holds no PEM certificate")) } else { Ok(found) }
+    if found.is_empty() { Err(in_file(path, TlsErrorKind::NoCertificate)) } else { Ok(found) }
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
@@ -56,9 +79,10 @@ impl Identity {
     pub fn load(certificate: &Path, key: &Path) -> Result<Self, TlsError> {
         let chain = read_certificates(certificate)?;
         let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
-            .map_err(|_| in_file(key, "it holds no unencrypted PEM private key"))?;
-        Self::new(chain, secret)
-            .map_err(|error| in_file(key, format_args!("it does not fit {certificate:?}: {error}")))
+            .map_err(|_| in_file(key, TlsErrorKind::NoKey))?;
+        Self::new(chain, secret).map_err(|source| {
+            in_file(key, TlsErrorKind::KeyMismatch { certificate: certificate.into(), source })
+        })
     }
 
     /// A certificate that nobody can verify: it encrypts, and does not authenticate.

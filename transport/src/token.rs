@@ -8,14 +8,20 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use ring::hmac;
 use subtle::ConstantTimeEq;
 use tensortier_common::access::{Grant, Rights};
-use tensortier_common::limits::{MAX_TOKEN_BYTES, check_range};
+use tensortier_common::limits::{LimitError, MAX_TOKEN_BYTES, check_range};
 use tensortier_common::wire::{self, Mac};
 
 const LIMITED_PREFIX: &str = "tt1.";
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct TokenError(String);
+pub enum TokenError {
+    #[error(transparent)]
+    Length(#[from] LimitError),
+    #[error("the limited token is cut short or damaged")]
+    Malformed,
+    #[error("a limited token cannot create tokens")]
+    Limited,
+}
 
 #[derive(Clone)]
 pub struct Token {
@@ -45,8 +51,7 @@ impl Token {
     /// White space around the text is no part of it.
     pub fn parse(text: &str) -> Result<Self, TokenError> {
         let text = text.trim();
-        check_range("a token's length in bytes", text.len(), 1, MAX_TOKEN_BYTES)
-            .map_err(|error| TokenError(error.to_string()))?;
+        check_range("a token's length in bytes", text.len(), 1, MAX_TOKEN_BYTES)?;
         let Some(limited) = text.strip_prefix(LIMITED_PREFIX) else {
             return Ok(Self { secret: mac(&[], "token", &[text.as_bytes()]), terms: None });
         };
@@ -55,7 +60,7 @@ impl Token {
             let secret = BASE64.decode(secret).ok()?.try_into().ok()?;
             Some(Self { secret, terms: Some(BASE64.decode(terms).ok()?) })
         };
-        read().ok_or_else(|| TokenError("the limited token is cut short or damaged".into()))
+        read().ok_or(TokenError::Malformed)
     }
 
     pub fn is_limited(&self) -> bool {
@@ -65,7 +70,7 @@ impl Token {
     /// The text of a token that has only the rights of `grant`.
     pub fn limit(&self, grant: &Grant) -> Result<String, TokenError> {
         if self.is_limited() {
-            return Err(TokenError("a limited token cannot create tokens".into()));
+            return Err(TokenError::Limited);
         }
         let terms = wire::to_bytes(grant);
         let secret = BASE64.encode(self.sign("limited", &[&terms]));

@@ -130,7 +130,7 @@ struct TemporaryNode {
 impl TemporaryNode {
     async fn start(config: Config, client: &Options) -> Result<Self> {
         let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-        let rdma = rdma::Settings::for_devices(&client.rdma_devices).map_err(anyhow::Error::msg)?;
+        let rdma = rdma::Settings::for_devices(&client.rdma_devices)?;
         let config = Config { listen: any_port, admin: any_port, rdma, ..config };
         let runtime = super::serve::node_runtime()?;
         let starting = runtime.spawn(async move {

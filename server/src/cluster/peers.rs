@@ -8,16 +8,16 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use tensortier_cluster::map::Member;
 use tensortier_cluster::node::{Answer, Message, Network};
-use tensortier_common::limits::{INLINE_BYTES, MAX_CONCURRENT_CALLS};
+use tensortier_common::limits::MAX_CONCURRENT_CALLS;
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_storage::Block;
-use tensortier_transport::rdma::{self, Fabric};
+use tensortier_transport::rdma::Fabric;
 use tensortier_transport::{
-    ConnectOptions, Error, Pool, Stream, StreamHalves, Token, Transport, Trust, trailer,
+    ConnectOptions, Error, Pool, RoundTrip, Stream, StreamHalves, Token, Transport, Trust,
+    Unusable, trailer,
 };
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
 /// The pool of streams to one incarnation of a node.
 type Peer = Pool<Hello>;
@@ -67,8 +67,7 @@ impl Peers {
         if let Some(peer) = self.pools.lock().get(&to.id).cloned().filter(is_current) {
             return Ok(peer);
         }
-        let address =
-            to.peer_address.parse().map_err(|error| Error::Unusable(format!("{error}")))?;
+        let address = to.peer_address.parse().map_err(Unusable::Address)?;
         let transport = if self.trust.is_some() { Transport::Quic } else { Transport::Tcp };
         let options = ConnectOptions {
             trust: self.trust.clone(),
@@ -100,79 +99,84 @@ impl Peers {
             Message::FromPrimary(..) => self.call_limiter(to).acquire_owned().await.ok(),
             _ => None,
         };
-        let limit = self.hello.timeout;
         let body = wire::to_bytes(&message);
-        let blocks: Vec<&Block> = message
+        let blocks = message
             .writes_mut()
             .iter()
             .filter_map(|write| write.value.as_ref()?.pages.as_ref().ok())
             .collect();
-        let mut attempts = 1..rdma::ATTEMPTS;
-        loop {
-            let connecting = async {
-                let peer = self.peer(cluster, to).await?;
-                peer.take().await.map(|stream| (peer, stream))
-            };
-            let (peer, mut stream) =
-                timeout(limit, connecting).await.unwrap_or(Err(Error::Silent(limit)))?;
-            let route = match blocks.iter().map(|block| block.size()).sum() {
-                ..=INLINE_BYTES => Route::Inline,
-                _ => peer.link.route(&mut stream).await?,
-            };
-            let activity = stream.activity.clone();
-            let delivering = self.deliver(&mut stream, route, &body, &blocks);
-            match activity.watch(limit, delivering).await {
-                Ok(Reply::Peer(answer)) => {
-                    peer.put_back(stream);
-                    return Ok(wire::decode_large(&answer)?);
-                }
-                Ok(_) => return Err(Error::unexpected("a peer's answer")),
-                Err(_) if stream.rdma.may_resend() && attempts.next().is_some() => {}
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    /// Sends the encoded message `body`, and then its payloads. Inline payloads follow at once. Over
-    /// RDMA, the receiver first says which of them it has room for, and only those are transferred.
-    async fn deliver(
-        &self,
-        stream: &mut Stream,
-        route: Route,
-        body: &[u8],
-        blocks: &[&Block],
-    ) -> Result<Reply, Error> {
         let chunk_bytes = NonZeroUsize::new(self.hello.chunk_bytes as usize)
             .expect("`open` sets a chunk size above zero");
-        let inline = if route == Route::Inline { blocks } else { &[] };
-        let trailer = trailer(body);
-        let mut spans: Vec<Span> = vec![body.into(), trailer[..].into()];
-        spans.extend(inline.iter().flat_map(|block| block.spans()));
-        stream.sender.queue(&Request::Peer { len: body.len() as u64, route });
+        let peer = self.peer(cluster, to).await?;
+        let stream = peer.take().await?;
+        let answer = peer.round_trip(stream, &mut Delivery { body, blocks, chunk_bytes }).await?;
+        Ok(wire::decode_large(&answer)?)
+    }
+}
+
+/// One message to another node, with its payloads.
+struct Delivery<'a> {
+    /// The encoded message.
+    body: Vec<u8>,
+    blocks: Vec<&'a Block>,
+    chunk_bytes: NonZeroUsize,
+}
+
+impl RoundTrip for Delivery<'_> {
+    /// The encoded [`Answer`].
+    type Answer = Vec<u8>;
+
+    fn payload_bytes(&self) -> u64 {
+        self.blocks.iter().map(|block| block.size()).sum()
+    }
+
+    /// Inline payloads follow the message at once. On another route, the receiver first says which
+    /// of them it has room for, and only those are transferred.
+    async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Vec<u8>, Error> {
+        let trailer = trailer(&self.body);
+        let mut spans: Vec<Span> = vec![self.body[..].into(), trailer[..].into()];
+        if route == Route::Inline {
+            spans.extend(self.blocks.iter().flat_map(|block| block.spans()));
+        }
+        stream.sender.queue(&Request::Peer { len: self.body.len() as u64, route });
         // The receiver sends heartbeats while it waits for room. Reading while sending keeps the call
         // from timing out then.
-        let sending = stream.sender.send_payload(&spans, chunk_bytes);
-        let granted = match tokio::try_join!(sending, stream.receiver.reply())?.1 {
-            Reply::Granted(granted) if granted.len() == blocks.len() => granted,
-            reply => return Ok(reply),
+        let sending = stream.sender.send_payload(&spans, self.chunk_bytes);
+        let reply = match tokio::try_join!(sending, stream.receiver.reply())?.1 {
+            Reply::Granted(granted) if granted.len() == self.blocks.len() => {
+                self.send_granted(stream, route, granted).await?;
+                stream.receiver.reply().await?
+            }
+            reply => reply,
         };
-        let wanted: Vec<_> = blocks
-            .iter()
-            .zip(granted)
-            .filter_map(|(&block, granted)| granted.then_some(block))
-            .collect();
-        let lens: Vec<_> = wanted.iter().map(|block| block.size() as usize).collect();
+        match reply {
+            Reply::Peer(answer) => Ok(answer),
+            _ => Err(Error::unexpected("a peer's answer")),
+        }
+    }
+}
+
+impl Delivery<'_> {
+    async fn send_granted(
+        &self,
+        stream: &mut Stream,
+        _route: Route,
+        granted: Vec<bool>,
+    ) -> Result<(), Error> {
+        let pairs = self.blocks.iter().zip(granted);
+        let blocks: Vec<_> =
+            pairs.filter_map(|(&block, granted)| granted.then_some(block)).collect();
+        let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
+        let segments: Vec<_> = blocks.iter().flat_map(|block| block.segments()).collect();
         let sender = &tokio::sync::Mutex::new(&mut stream.sender);
         let mut halves = StreamHalves {
             stage: Default::default(),
             receiver: &mut stream.receiver,
             sender,
             activity: &stream.activity,
-            chunk_bytes,
+            chunk_bytes: self.chunk_bytes,
         };
-        let segments: Vec<_> = wanted.iter().flat_map(|block| block.segments()).collect();
-        stream.rdma.offer_source(&segments, &lens, false, &mut halves).await?;
-        stream.receiver.reply().await
+        stream.rdma.offer_source(&segments, &lens, false, &mut halves).await.map(drop)
     }
 }
 
@@ -180,6 +184,10 @@ impl Network for Peers {
     async fn call(&self, cluster: u128, to: &Member, message: Message) -> Option<Answer> {
         let error = match self.exchange(cluster, to, message).await {
             Ok(answer) => return Some(answer),
+            Err(error) if error.is_local() => {
+                tracing::warn!(node = to.id, "cannot send to a peer: {error}");
+                return None;
+            }
             Err(error) => error,
         };
         let was_connected = self.pools.lock().remove(&to.id).is_some();

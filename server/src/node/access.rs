@@ -3,7 +3,7 @@
 use super::Credentials;
 use crate::config::Config;
 use std::time::{Duration, SystemTime};
-use tensortier_common::access::{Action, EXPIRED, Rights};
+use tensortier_common::access::{AccessError, Action, Rights};
 use tensortier_common::wire::{Edit, Hello, Refusal, Request};
 use tensortier_platform::owner::{Connection, SocketOwners};
 use tensortier_transport::Token;
@@ -74,7 +74,7 @@ impl Access {
 }
 
 pub(super) fn check(rights: &Rights, action: Action<'_>) -> Result<(), Refusal> {
-    rights.check(action, SystemTime::now).map_err(Refusal::Denied)
+    rights.check(action, SystemTime::now).map_err(Refusal::from)
 }
 
 /// Ends a stream when its token does, so that an idle client keeps no pins or place past that.
@@ -82,7 +82,7 @@ pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     loop {
         match rights.time_left(SystemTime::now) {
             None => std::future::pending().await,
-            Some(Duration::ZERO) => return Refusal::Denied(EXPIRED.into()),
+            Some(Duration::ZERO) => return AccessError::TokenExpired.into(),
             Some(left) => tokio::time::sleep(left).await,
         }
     }

@@ -239,8 +239,8 @@ impl<'a> RequestHandler<'a, '_> {
             Some(cluster) => cluster
                 .operate(operation, &self.author(), self.timeout)
                 .await
-                .map_err(|rejection| rejection.to_string()),
-            None => Err("this node is in no cluster".into()),
+                .map_err(wire::RemoteError::new),
+            None => Err(wire::RemoteError::new("this node is in no cluster")),
         })
     }
 }

@@ -220,7 +220,7 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Peer { len, route } => self.hear_peer(len, route).await?,
             Request::Rdma(proposal) => {
                 let lease = self.lease();
-                let fabric = self.node.rdma.fabric();
+                let fabric = self.node.rdma.fabric().map_err(wire::RemoteError::new);
                 let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.halves);
                 return lease.bound(Box::pin(accepting)).await;
             }

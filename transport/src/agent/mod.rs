@@ -163,8 +163,10 @@ impl Agent {
         check_range("timeout", options.timeout, limits::MIN_TIMEOUT, limits::MAX_TIMEOUT)?;
         let token = options.token.as_deref().map(Token::parse).transpose();
         let token = token.map_err(|error| Error::Invalid(error.to_string()))?;
-        let fabric =
-            Fabric::new(Settings::for_devices(&options.rdma_devices).map_err(Error::Invalid)?);
+        let fabric = Fabric::new(
+            Settings::for_devices(&options.rdma_devices)
+                .map_err(|error| Error::Invalid(error.to_string()))?,
+        );
         let binding = Listener::bind(ListenOptions {
             address: options.listen,
             identity: None,

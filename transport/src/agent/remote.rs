@@ -3,18 +3,15 @@
 use super::ranges::{self, Held, Range, claim_local};
 use super::wire::{Answer, Ask, Direction, Hello, Info};
 use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
-use crate::{
-    ConnectOptions, Pool, Stage, Stream, StreamHalves, Transport, background, rdma, trailer,
-};
+use crate::{ConnectOptions, Pool, Stage, Stream, StreamHalves, Transport, background, trailer};
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use tensortier_common::limits::{INLINE_BYTES, check_range};
+use tensortier_common::limits::check_range;
 use tensortier_common::wire::{Refusal, Request, Route};
 use tensortier_platform::Claim;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
-use tokio::time::timeout;
 
 pub const CHUNK_BYTES: NonZeroUsize = NonZeroUsize::new(512 << 10).unwrap();
 /// Transfers that move at once. Further ones wait their turn.
@@ -78,11 +75,59 @@ fn failure(info: &Info, error: crate::Error) -> Error {
     }
 }
 
-async fn within<T>(
-    hello: &Hello,
-    work: impl Future<Output = Result<T, crate::Error>>,
-) -> Result<T, crate::Error> {
-    timeout(hello.timeout, work).await.unwrap_or(Err(crate::Error::Silent(hello.timeout)))
+/// A request to another agent.
+struct Exchange<'a, F> {
+    /// Encodes the request, once the payload's route is known.
+    request: F,
+    /// The encoded list of remote ranges.
+    list: &'a [u8],
+    local: Option<Payload<'a>>,
+    /// The length of each local range.
+    lens: Vec<usize>,
+    timeout: std::time::Duration,
+}
+
+impl<F: Fn(Route) -> Vec<u8> + Send> crate::RoundTrip for Exchange<'_, F> {
+    type Answer = Answer;
+
+    fn payload_bytes(&self) -> u64 {
+        self.lens.iter().sum::<usize>() as u64
+    }
+
+    async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Answer, crate::Error> {
+        stream.sender.queue(&Request::Agent((self.request)(route)));
+        let trailer = trailer(self.list);
+        stream.sender.send_payload(&[self.list.into(), trailer[..].into()], CHUNK_BYTES).await?;
+        let answer = Answer::read(stream.receiver.reply().await?)?;
+        let (&Answer::Moving(route), Some(local)) = (&answer, &mut self.local) else {
+            return Ok(answer);
+        };
+        let Payload { agent, direction, held, claim } = local;
+        let mut ring = None;
+        let quota = (&agent.own_share, self.timeout);
+        let buffer = agent.fabric.staging_buffer_for(held.staged_device(route), quota, &mut ring);
+        let mut buffer = stream.activity.exempt(buffer).await?;
+        let mut halves = StreamHalves {
+            receiver: &mut stream.receiver,
+            sender: &tokio::sync::Mutex::new(&mut stream.sender),
+            activity: &stream.activity,
+            chunk_bytes: CHUNK_BYTES,
+            stage: Stage::on(&mut buffer),
+        };
+        let lens = &self.lens;
+        match (*direction, route) {
+            (Direction::Write, Route::Rdma) => {
+                drop(stream.rdma.offer_source(claim.segments(), lens, false, &mut halves).await?)
+            }
+            (Direction::Write, _) => ranges::send(claim, &mut halves).await?,
+            (Direction::Read, Route::Rdma) => {
+                let mut targets = claim.segments_mut();
+                drop(stream.rdma.offer_target(&mut targets, lens, false, &mut halves).await?)
+            }
+            (Direction::Read, _) => ranges::receive(claim, &mut halves).await?,
+        }
+        Answer::read(halves.receiver.reply().await?)
+    }
 }
 
 impl Remote {
@@ -91,7 +136,7 @@ impl Remote {
         dial: ConnectOptions,
         hello: Hello,
     ) -> Result<Arc<Self>, Error> {
-        let pool = within(&hello, Pool::connect(&dial, hello.clone())).await;
+        let pool = Pool::connect(&dial, hello.clone()).await;
         let pool = Mutex::new(pool.map_err(|error| failure(&info, error))?);
         let (outbox, letters) = mpsc::channel(MAX_UNSENT_NOTIFICATIONS);
         let turns = Semaphore::new(MOVING_TRANSFERS);
@@ -127,91 +172,32 @@ impl Remote {
     }
 
     async fn reconnect(&self) -> Result<Arc<Pool<Hello>>, crate::Error> {
-        let pool = within(&self.hello, Pool::connect(&self.dial, self.hello.clone())).await?;
+        let pool = Pool::connect(&self.dial, self.hello.clone()).await?;
         *self.pool.lock() = pool.clone();
         Ok(pool)
     }
 
     async fn stream(&self) -> Result<(Arc<Pool<Hello>>, Stream), crate::Error> {
         let pool = self.pool.lock().clone();
-        let pool = match within(&self.hello, pool.take()).await {
+        let pool = match pool.take().await {
             // A QUIC connection ends when either process has been paused for long.
             Err(crate::Error::Closed | crate::Error::Io(_)) => self.reconnect().await?,
             taken => return Ok((pool, taken?)),
         };
-        within(&self.hello, pool.take()).await.map(|stream| (pool, stream))
+        pool.take().await.map(|stream| (pool, stream))
     }
 
-    /// Sends `ask` and its list. `payload` is moved if the answer calls for that.
-    async fn exchange(
+    /// Sends a request and its list of ranges. The bytes of `local` move if the answer calls for that.
+    async fn exchange<'a>(
         &self,
-        ask: impl Fn(Route) -> Vec<u8>,
-        list: &[u8],
-        mut payload: Option<Payload<'_>>,
+        request: impl Fn(Route) -> Vec<u8> + Send,
+        list: &'a [u8],
+        local: Option<Payload<'a>>,
     ) -> Result<Answer, crate::Error> {
-        let mut attempts = 1..rdma::ATTEMPTS;
-        loop {
-            let (pool, mut stream) = self.stream().await?;
-            match self.exchange_on((&pool, &mut stream), &ask, list, payload.as_mut()).await {
-                Err(_) if stream.rdma.may_resend() && attempts.next().is_some() => {}
-                answer => return answer.inspect(|_| pool.put_back(stream)),
-            }
-        }
-    }
-
-    async fn exchange_on(
-        &self,
-        (pool, stream): (&Pool<Hello>, &mut Stream),
-        ask: impl FnOnce(Route) -> Vec<u8>,
-        list: &[u8],
-        payload: Option<&mut Payload<'_>>,
-    ) -> Result<Answer, crate::Error> {
-        let lens = payload.as_ref().map(|payload| payload.held.lens()).unwrap_or_default();
-        let route = match lens.iter().sum::<usize>() as u64 {
-            ..=INLINE_BYTES => Route::Inline,
-            _ => pool.link.route(stream).await?,
-        };
-        let sender = &tokio::sync::Mutex::new(&mut stream.sender);
-        let activity = &stream.activity;
-        let mut halves = StreamHalves {
-            receiver: &mut stream.receiver,
-            sender,
-            activity,
-            chunk_bytes: CHUNK_BYTES,
-            stage: Stage::default(),
-        };
-        let conversation = async {
-            sender.lock().await.queue(&Request::Agent(ask(route)));
-            sender
-                .lock()
-                .await
-                .send_payload(&[list.into(), trailer(list)[..].into()], CHUNK_BYTES)
-                .await?;
-            let answer = Answer::read(halves.receiver.reply().await?)?;
-            let (&Answer::Moving(route), Some(Payload { agent, direction, held, claim })) =
-                (&answer, payload)
-            else {
-                return Ok(answer);
-            };
-            let mut ring = None;
-            let terms = (&agent.own_share, self.hello.timeout);
-            let slot = agent.fabric.staging_buffer_for(held.staged_device(route), terms, &mut ring);
-            let mut slot = activity.exempt(slot).await?;
-            let mut halves = halves.with_stage(Stage::on(&mut slot));
-            match (*direction, route) {
-                (Direction::Write, Route::Rdma) => drop(
-                    stream.rdma.offer_source(claim.segments(), &lens, false, &mut halves).await?,
-                ),
-                (Direction::Write, _) => ranges::send(claim, &mut halves).await?,
-                (Direction::Read, Route::Rdma) => {
-                    let mut targets = claim.segments_mut();
-                    drop(stream.rdma.offer_target(&mut targets, &lens, false, &mut halves).await?)
-                }
-                (Direction::Read, _) => ranges::receive(claim, &mut halves).await?,
-            }
-            Answer::read(halves.receiver.reply().await?)
-        };
-        activity.watch(self.hello.timeout, conversation).await
+        let lens = local.as_ref().map(|local| local.held.lens()).unwrap_or_default();
+        let mut exchange = Exchange { request, list, local, lens, timeout: self.hello.timeout };
+        let (pool, stream) = self.stream().await?;
+        pool.round_trip(stream, &mut exchange).await
     }
 
     fn conclude(&self, answer: Result<Answer, crate::Error>) -> Result<(), Error> {

@@ -112,7 +112,12 @@ impl Visit<'_, '_> {
         let ask = match wire::decode(&self.halves.receiver.frame().await?)? {
             Request::Agent(ask) => wire::decode(&ask)?,
             Request::Rdma(proposal) => {
-                let fabric = self.agent.no_rdma.as_deref().map_or(Ok(&self.agent.fabric), Err);
+                let fabric = self
+                    .agent
+                    .no_rdma
+                    .clone()
+                    .map(wire::RemoteError)
+                    .map_or(Ok(&self.agent.fabric), Err);
                 return self
                     .rdma
                     .accept(fabric, &proposal, self.hello.timeout, &mut self.halves)

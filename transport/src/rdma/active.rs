@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::wire::{Offer, Reply, Request};
+use tensortier_common::wire::{Offer, RemoteError, Reply, Request};
 use tensortier_platform::rdma::{Local, QueuePair, Work};
 use tensortier_platform::{CursorMut, InFlight, Piece, Segment, SegmentMut};
 
@@ -134,7 +134,7 @@ async fn next_offer(halves: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
 async fn give_up(fabric: &Fabric, on_gpu: bool, halves: &mut StreamHalves<'_, '_>) -> Error {
     let reply = if on_gpu {
         fabric.gpu_failed();
-        Reply::Rdma(Err("its devices cannot reach its GPU memory".into()))
+        Reply::Rdma(Err(RemoteError::new("its devices cannot reach its GPU memory")))
     } else {
         Reply::Transferred { paths: 0, work_requests: 0 }
     };

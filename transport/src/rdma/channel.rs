@@ -1,8 +1,9 @@
 //! A stream's queue pairs, and how the two ends set them up.
 
 use super::backoff::PathBackoff;
-use super::choice::{MAX_DEVICES, pair};
+use super::choice::pair;
 use super::fabric::{Fabric, Pinned};
+use super::settings::MAX_DEVICES;
 use crate::staging::StagingQuota;
 use crate::{Error, Stream, StreamHalves, background, random_id};
 use bincode::{Decode, Encode};
@@ -12,14 +13,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::check_range;
-use tensortier_common::wire::{self, Offer, Reply, Request};
+use tensortier_common::wire::{self, Offer, RemoteError, Reply, Request};
 use tensortier_platform::rdma::{Endpoint, QueuePair, Role, Tuning, lock_limit};
 use tokio::time::Instant;
 
 /// A path is given up within this part of the timeout, which leaves time to use another.
 const TIMEOUTS_PER_PATH: u32 = 3;
-/// A payload may fail in a GPU's memory and then in the ring, before it goes on the stream itself.
-pub const ATTEMPTS: usize = 3;
 
 /// One end of the path between two devices.
 #[derive(Debug)]
@@ -55,7 +54,7 @@ pub(super) enum Side {
 #[derive(Encode, Decode)]
 struct Agreement {
     /// For each endpoint that was proposed: none, if no device is of its kind.
-    endpoints: Vec<Option<Result<Endpoint, String>>>,
+    endpoints: Vec<Option<Result<Endpoint, RemoteError>>>,
     traffic_class: u8,
 }
 
@@ -193,14 +192,15 @@ impl RdmaPeer {
                 let Agreement { endpoints, traffic_class } = wire::decode(&agreement)?;
                 let tuning = Tuning { traffic_class, timeout: self.timeout };
                 unpaired = mask(&paths) & !mask(&endpoints);
-                let connect = |(slot, theirs): (&mut Option<Path>, Option<Result<_, String>>)| {
-                    let (mut path, theirs) = slot.take().zip(theirs)?;
-                    Some(off_thread(move || {
-                        path.queue_pair
-                            .connect(&theirs.map_err(io::Error::other)?, tuning)
-                            .map(|()| path)
-                    }))
-                };
+                let connect =
+                    |(slot, theirs): (&mut Option<Path>, Option<Result<_, RemoteError>>)| {
+                        let (mut path, theirs) = slot.take().zip(theirs)?;
+                        Some(off_thread(move || {
+                            path.queue_pair
+                                .connect(&theirs.map_err(io::Error::other)?, tuning)
+                                .map(|()| path)
+                        }))
+                    };
                 let connecting: Vec<_> = paths.iter_mut().zip(endpoints).map(connect).collect();
                 for (slot, task) in paths.iter_mut().zip(connecting) {
                     *slot = OptionFuture::from(task)
@@ -238,7 +238,7 @@ impl Channel {
     /// Answers a [`Request::Rdma`]. `fabric` is open, or says why there is none.
     pub async fn accept(
         &mut self,
-        fabric: Result<&Arc<Fabric>, &str>,
+        fabric: Result<&Arc<Fabric>, RemoteError>,
         proposal: &[u8],
         timeout: Duration,
         halves: &mut StreamHalves<'_, '_>,
@@ -248,14 +248,14 @@ impl Channel {
         check_range("the number of RDMA devices", proposal.len(), 1, MAX_DEVICES)?;
         let fabric = match fabric {
             Ok(fabric) => fabric,
-            Err(why) => return halves.send(&Reply::Rdma(Err(why.into()))).await,
+            Err(why) => return halves.send(&Reply::Rdma(Err(why))).await,
         };
         let own: Vec<_> = fabric.devices().iter().map(|device| device.port()).collect();
         let theirs: Vec<_> = proposal.iter().map(|it| it.map(|it| (it.network, it.gid))).collect();
         let pairs = pair(&own, &theirs);
         if mask(&pairs) == 0 {
             let why = format!("none of {:?} is of the same kind; name devices", fabric.devices());
-            return halves.send(&Reply::Rdma(Err(why))).await;
+            return halves.send(&Reply::Rdma(Err(RemoteError(why)))).await;
         }
         let traffic_class = fabric.settings.traffic_class;
         let tuning = Tuning { traffic_class, timeout: timeout / TIMEOUTS_PER_PATH };
@@ -277,7 +277,7 @@ impl Channel {
         for task in connecting {
             let path = OptionFuture::from(task).await;
             endpoints.push(path.as_ref().map(|path| {
-                path.as_ref().map(|path| path.queue_pair.endpoint()).map_err(ToString::to_string)
+                path.as_ref().map(|path| path.queue_pair.endpoint()).map_err(RemoteError::new)
             }));
             self.paths.push(path.and_then(Result::ok));
         }

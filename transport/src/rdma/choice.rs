@@ -1,50 +1,21 @@
 //! Which ports to use, and which of two hosts' ports belong together.
 
+use super::settings::{Choice, MAX_DEVICES};
 use std::net::{IpAddr, Ipv6Addr};
-use std::str::FromStr;
 use tensortier_platform::rdma::{Network, Port};
 
-pub const MAX_DEVICES: usize = 8;
-
-/// `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Choice {
+/// The user has named a port that this host lacks, or that is down.
+#[derive(Debug, thiserror::Error)]
+#[error("{device:?}{numbers} is no active RDMA port; these are: {}", active.join(", "))]
+pub struct NoSuchPort {
     device: String,
-    numbers: Vec<u8>,
-}
-
-impl FromStr for Choice {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut parts = text.trim().split(':');
-        let device = parts.next().filter(|name| (1..=64).contains(&name.len()));
-        let numbers: Option<Vec<u8>> = parts.map(|part| part.parse().ok()).collect();
-        match device.zip(numbers).filter(|(_, numbers)| numbers.len() <= 2) {
-            Some((device, numbers)) => Ok(Self { device: device.into(), numbers }),
-            None => Err(format!(
-                "{text:?} is not an RDMA device such as mlx5_0, mlx5_0:PORT or mlx5_0:PORT:GID_INDEX"
-            )),
-        }
-    }
-}
-
-impl std::fmt::Display for Choice {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.device)?;
-        self.numbers.iter().try_for_each(|number| write!(f, ":{number}"))
-    }
-}
-
-impl Choice {
-    fn covers(&self, port: &Port) -> bool {
-        port.device == self.device && [port.number, port.gid_index].starts_with(&self.numbers)
-    }
+    numbers: String,
+    active: Vec<String>,
 }
 
 /// The named ports; else the one that has the control address, or all if that is a wildcard; else
 /// the first.
-pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<Port>, String> {
+pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<Port>, NoSuchPort> {
     let is_control = |port: &Port| port.gid.to_canonical() == control.to_canonical();
     let best = |fits: &dyn Fn(&Port) -> bool| {
         let rank = |port: &&Port| {
@@ -57,7 +28,7 @@ pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<P
         let missing = |Choice { device, numbers }: &Choice| {
             let active: Vec<_> = ports.iter().map(Port::to_string).collect();
             let numbers: String = numbers.iter().map(|number| format!(":{number}")).collect();
-            format!("{device:?}{numbers} is no active RDMA port; these are: {}", active.join(", "))
+            NoSuchPort { device: device.clone(), numbers, active }
         };
         let find =
             |choice: &Choice| best(&|port| choice.covers(port)).ok_or_else(|| missing(choice));
@@ -123,7 +94,7 @@ mod tests {
         table.map(port).into()
     }
 
-    fn chosen(named: &[&str], control: &str) -> Result<String, String> {
+    fn chosen(named: &[&str], control: &str) -> Result<String, Box<dyn std::error::Error>> {
         let named: Vec<Choice> = named.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
         let ports = choose(&host(), &named, control.parse().unwrap())?;
         let names: Vec<_> =
@@ -146,7 +117,7 @@ mod tests {
         for (name, cause) in
             [("eth0:2", "these are: eth0:1:0"), ("", "such as"), ("a:b", "such as")]
         {
-            assert!(chosen(&[name], "::1").unwrap_err().contains(cause), "{name}");
+            assert!(chosen(&[name], "::1").unwrap_err().to_string().contains(cause), "{name}");
         }
     }
 

@@ -1,7 +1,9 @@
 //! One client's, node's or agent's devices, registered memory and staging ring.
 
 use super::backoff::Rest;
-use super::choice::{Choice, MAX_DEVICES, choose};
+use super::choice::choose;
+use super::settings::Settings;
+use crate::StagingError;
 use crate::staging::{SLOT_BYTES, SLOTS, StagingBuffer, StagingQuota, StagingRing};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
@@ -14,57 +16,6 @@ use tensortier_platform::rdma::{self, Device, Region, Role};
 use tensortier_platform::{Memory, cuda};
 use tokio::sync::watch;
 use tokio::time::Instant;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Settings {
-    /// Empty chooses by the control address.
-    pub devices: Vec<Choice>,
-    /// How long the active side spins for a completion before it sleeps.
-    pub poll: Duration,
-    /// The active side's holds for both.
-    pub traffic_class: u8,
-    /// The most bytes in one packet. The lowest of the two sides' and their ports' holds.
-    pub mtu: u16,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { devices: Vec::new(), poll: Duration::ZERO, traffic_class: 0, mtu: rdma::MAX_MTU }
-    }
-}
-
-/// Reads [`Settings::mtu`].
-pub fn parse_mtu(text: &str) -> Result<u16, String> {
-    let is_known = |bytes: &u16| bytes.is_power_of_two() && (256..=rdma::MAX_MTU).contains(bytes);
-    let mtu = text.trim().parse().ok().filter(is_known);
-    mtu.ok_or_else(|| format!("{text:?} is not an RDMA MTU: 256, 512, 1024, 2048 or 4096"))
-}
-
-fn mtu_from_environment() -> Result<u16, String> {
-    const VARIABLE: &str = "TENSORTIER_RDMA_MTU";
-    match std::env::var(VARIABLE).unwrap_or_default().as_str() {
-        "" => Ok(rdma::MAX_MTU),
-        text => parse_mtu(text).map_err(|why| format!("{VARIABLE}: {why}")),
-    }
-}
-
-impl Settings {
-    /// With no names, it takes those in `TENSORTIER_RDMA_DEVICES`.
-    pub fn for_devices(names: &[String]) -> Result<Self, String> {
-        const VARIABLE: &str = "TENSORTIER_RDMA_DEVICES";
-        let listed = std::env::var(VARIABLE).unwrap_or_default();
-        let (origin, names): (_, Vec<&str>) = match names {
-            [] => (VARIABLE, listed.split_terminator(',').collect()),
-            names => ("rdma_devices", names.iter().map(String::as_str).collect()),
-        };
-        if names.len() > MAX_DEVICES {
-            return Err(format!("{origin} may name up to {MAX_DEVICES} devices"));
-        }
-        let devices: Result<_, String> = names.into_iter().map(str::parse).collect();
-        let devices = devices.map_err(|why| format!("{origin}: {why}"))?;
-        Ok(Self { devices, mtu: mtu_from_environment()?, ..Self::default() })
-    }
-}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -82,7 +33,7 @@ pub struct Stats {
 #[derive(Debug)]
 pub struct Pinned {
     /// By device.
-    regions: OnceLock<Result<Vec<Region>, String>>,
+    regions: OnceLock<Result<Vec<Region>, Arc<io::Error>>>,
     pub memory: Memory,
     pub(super) role: Role,
     /// As of its registration.
@@ -204,7 +155,7 @@ impl Fabric {
     pub fn regions<'p>(&self, pinned: &'p Pinned) -> io::Result<&'p [Region]> {
         let register = |device| {
             self.stats().registrations += 1;
-            Region::new(device, pinned.memory.clone(), pinned.role).map_err(|why| why.to_string())
+            Region::new(device, pinned.memory.clone(), pinned.role).map_err(Arc::new)
         };
         let regions = pinned.regions.get_or_init(|| self.devices().iter().map(register).collect());
         regions.as_deref().map_err(|why| io::Error::other(why.clone()))
@@ -258,7 +209,7 @@ impl Fabric {
         kept: &'r mut Option<Arc<Staging>>,
     ) -> Result<Option<StagingBuffer<'r>>, crate::Error> {
         let Some(gpu) = gpu else { return Ok(None) };
-        let ring = &kept.insert(self.ring()?).ring;
+        let ring = &kept.insert(self.ring().map_err(StagingError::Allocation)?).ring;
         ring.pin(gpu);
         ring.take(share, 2 * timeout).await.map(Some)
     }

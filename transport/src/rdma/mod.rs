@@ -10,9 +10,10 @@ mod choice;
 mod fabric;
 mod local;
 mod passive;
+mod settings;
 
+pub use channel::Channel;
 pub(crate) use channel::RdmaPeer;
-pub use channel::{ATTEMPTS, Channel};
-pub use choice::{Choice, MAX_DEVICES};
-pub use fabric::{Fabric, Pinned, Registration, Settings, Stats, parse_mtu};
+pub use fabric::{Fabric, Pinned, Registration, Stats};
+pub use settings::{Choice, MAX_DEVICES, Settings, SettingsError, parse_mtu};
 pub use tensortier_platform::rdma::Role;

@@ -1,0 +1,317 @@
+//! The frames that a client sends after the handshake.
+
+use crate::gpu::Placement;
+use crate::limits::{self, LimitError, check_range};
+use crate::{Layout, LeaseId};
+use bincode::{BorrowDecode, Decode, Encode};
+use std::time::Duration;
+
+/// Identifies a write request, so that the node can apply it exactly once even if it is resent, and
+/// never after a write that its client began later.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct RequestId {
+    /// The number of the call. A client counts its writing calls upwards.
+    pub call: u64,
+    /// The earlier calls that were still running when this one began. Every other earlier call has
+    /// ended, so the node drops its late requests.
+    pub running: Vec<u64>,
+    /// The position of this request's first key among all the keys that the call sends to the node.
+    pub first: u32,
+    /// Set for a write that is replicated.
+    pub origin: Option<Origin>,
+}
+
+/// Identifies a replicated write on every node. A call is split by node, and split differently
+/// after the map changes, so a [`RequestId`] alone means something only to one node.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Origin {
+    /// The number of the whole call, before it was split.
+    pub call: u64,
+    /// As [`RequestId::running`], for whole calls.
+    pub running: Vec<u64>,
+    /// The epoch (version) of the client's map when the call first sent a write that may have
+    /// applied.
+    pub epoch: u64,
+    /// The index of each of the request's keys in the caller's batch.
+    pub indices: Vec<u32>,
+}
+
+/// An operator's change to the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum Operation {
+    /// Moves a node's data to the others. With `force`, it does so even if fewer nodes than
+    /// `replicas` would remain.
+    Drain {
+        node: String,
+        force: bool,
+    },
+    Undrain {
+        node: String,
+    },
+    /// Changes nothing, and says what `AcceptLoss` would give up.
+    AssessLoss,
+    /// Gives up the values of unavailable slots. It is refused if there are more such slots than
+    /// `at_most`.
+    AcceptLoss {
+        at_most: u64,
+    },
+    SetReplicas(u8),
+    /// Rebuilds the map from the nodes. With `force`, it does so even if some nodes are absent.
+    Recover {
+        force: bool,
+    },
+}
+
+/// The options that apply to every value of a put.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct WriteOptions {
+    pub ttl: Option<Duration>,
+    /// The node answers only once the values are synced to disk.
+    pub durable: bool,
+    /// The index of the writer's GPU, from which `by_gpu` sharding picks the file tier's directory.
+    pub device: u16,
+    /// The values last as long as this value lease does, whatever `ttl` says.
+    pub lease: Option<LeaseId>,
+}
+
+/// Describes one value of a put. Its bytes travel by the request's [`Route`].
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct PutItem<'a> {
+    pub key: &'a [u8],
+    pub len: u64,
+    pub layout: Layout,
+    pub placement: Placement,
+}
+
+/// Asks for one value.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub struct GetItem<'a> {
+    pub key: &'a [u8],
+    /// The size of the caller's buffer, if it has one.
+    pub len: Option<u64>,
+    /// The dtype and shape of that buffer.
+    pub layout: Layout,
+    pub placement: Placement,
+}
+
+impl<'a> GetItem<'a> {
+    /// Asks for the key's value in host memory, whatever its size and layout.
+    pub fn any(key: &'a [u8]) -> Self {
+        Self { key, len: None, layout: Layout::default(), placement: Placement::Host }
+    }
+}
+
+/// How the payload of a request moves, that is, the bytes of its values. The transport crate
+/// implements each route.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Route {
+    /// The payload follows its frame on the stream.
+    Inline,
+    /// The client copies the payload through its own mapping of the arena, which is the shared
+    /// memory that holds the node's values.
+    Mapped,
+    /// The node's network card reads or writes the ranges of memory that the client offers.
+    Rdma,
+}
+
+impl Route {
+    /// The route that one window of a get takes. A window is the part of a request that one reply
+    /// answers. A small one goes inline, which saves RDMA's second round trip. Both sides apply
+    /// this rule to the sizes in the reply, since the client may not know them earlier.
+    pub fn for_window(self, bytes: u64) -> Self {
+        if self == Self::Rdma && bytes <= limits::INLINE_BYTES { Self::Inline } else { self }
+    }
+}
+
+/// Ranges of the client's registered memory that the node may read or write by RDMA. They cover the
+/// next bytes of a payload.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Offer {
+    /// For each registered region, its remote key on each of the client's devices.
+    pub keys: Vec<Vec<u32>>,
+    pub ranges: Vec<RemoteRange>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct RemoteRange {
+    pub address: u64,
+    pub len: u32,
+    /// An index into [`Offer::keys`].
+    pub region: u16,
+}
+
+/// A write that has no payload and answers with one status for each key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Edit {
+    Remove,
+    Pin {
+        ttl: Duration,
+    },
+    Unpin,
+    /// Pins the keys before the first missing one, and starts to load them into DRAM.
+    PinPrefix {
+        ttl: Duration,
+    },
+    /// Undoes the pin that has just been made with this `ttl`.
+    Retract {
+        ttl: Duration,
+    },
+}
+
+/// A frame from a client, or from a node or an agent that connects as one.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
+pub enum Request<'a> {
+    Put {
+        request_id: RequestId,
+        route: Route,
+        options: WriteOptions,
+        items: Vec<PutItem<'a>>,
+        /// Whether a key that only the object tier holds counts as existing.
+        check_object_tier: bool,
+    },
+    /// With `view`, the node keeps the pages of each contiguous value until `Release`, so that the
+    /// client can read them in place.
+    Get {
+        route: Route,
+        view: bool,
+        items: Vec<GetItem<'a>>,
+    },
+    Edit {
+        request_id: RequestId,
+        edit: Edit,
+        keys: Vec<&'a [u8]>,
+    },
+    /// With `leading`, the node need not look for keys after the first missing one.
+    Exists {
+        leading: bool,
+        keys: Vec<&'a [u8]>,
+    },
+    Stat {
+        keys: Vec<&'a [u8]>,
+    },
+    /// Has the node verify its copies, and drop damaged cache entries.
+    Scrub {
+        keys: Vec<&'a [u8]>,
+    },
+    /// Empties the namespace, and with `delete` forgets its kind too.
+    Clear {
+        request_id: RequestId,
+        delete: bool,
+        /// A cluster answers a request that has no ticket with a `Ticket`, and clears only when
+        /// that ticket comes back in time. A request that arrives late therefore deletes nothing.
+        ticket: Option<u64>,
+    },
+    List {
+        prefix: &'a [u8],
+        cursor: u64,
+    },
+    NodeStats,
+    /// The client has finished with a window on the mapped route, or with a put's window over RDMA.
+    /// For a put it reports each value's checksum, or `None` if RDMA took the value straight from a
+    /// GPU.
+    Copied {
+        checksums: Vec<Option<u32>>,
+    },
+    /// Ends views. It has no answer.
+    Release {
+        view_ids: Vec<u64>,
+    },
+    /// Asks for the arena, and is allowed only on the Unix socket. The answer is one byte that
+    /// carries the arena's file descriptor.
+    Arena,
+    /// The epoch of the client's map, for the requests that follow. It has no answer.
+    Epoch(u64),
+    /// Asks for the node's map, if its epoch is later than `after`.
+    Map {
+        after: u64,
+    },
+    Operate(Operation),
+    /// A message from another node. Its `len` bytes follow the frame, then their checksum, and then
+    /// the message's payloads.
+    Peer {
+        len: u64,
+        route: Route,
+    },
+    /// Restarts a value lease's ttl, or with `end` removes its values. The answer is `NotFound` if
+    /// the lease has ended.
+    Renew {
+        lease: LeaseId,
+        end: bool,
+    },
+    /// Proposes RDMA queue pairs for this stream.
+    Rdma(Vec<u8>),
+    Offer(Offer),
+    /// An encoded request to a transfer agent. A node refuses it.
+    Agent(Vec<u8>),
+    /// Identifies the client's process before its GPU copies mapped pages, and is allowed only on
+    /// the Unix socket. The node answers with an empty `Statuses`, and the client then sends one
+    /// byte that carries a pidfd.
+    Process,
+    /// Has the namespace dropped unless this request comes again within `ttl`.
+    RenewNamespace {
+        ttl: Duration,
+    },
+}
+
+impl Request<'_> {
+    /// Checks the request against [`limits`].
+    pub fn check(&self) -> Result<(), LimitError> {
+        match self {
+            Self::Put { request_id, options, items, .. } => {
+                options.ttl.map_or(Ok(()), limits::check_ttl)?;
+                options.lease.map_or(Ok(()), LeaseId::check)?;
+                check_keys(items.iter().map(|item| item.key))?;
+                request_id.check(items.len())
+            }
+            Self::Get { items, .. } => check_keys(items.iter().map(|item| item.key)),
+            Self::Edit { request_id, edit, keys } => {
+                if let Edit::Pin { ttl } | Edit::PinPrefix { ttl } = edit {
+                    limits::check_ttl(*ttl)?;
+                }
+                check_keys(keys.iter().copied())?;
+                request_id.check(keys.len())
+            }
+            Self::Exists { keys, .. } | Self::Stat { keys } | Self::Scrub { keys } => {
+                check_keys(keys.iter().copied())
+            }
+            Self::Clear { request_id, .. } => request_id.check(1),
+            Self::List { prefix, .. } => check_prefix(prefix),
+            Self::Renew { lease, .. } => lease.check(),
+            Self::RenewNamespace { ttl } => limits::check_lease_ttl(*ttl),
+            Self::NodeStats
+            | Self::Copied { .. }
+            | Self::Release { .. }
+            | Self::Arena
+            | Self::Process
+            | Self::Rdma(_)
+            | Self::Offer(_)
+            | Self::Agent(_)
+            | Self::Epoch(_)
+            | Self::Map { .. }
+            | Self::Operate(_)
+            | Self::Peer { .. } => Ok(()),
+        }
+    }
+}
+
+pub fn check_prefix(prefix: &[u8]) -> Result<(), LimitError> {
+    check_range("a prefix's length in bytes", prefix.len(), 0, limits::MAX_KEY_BYTES)
+}
+
+fn check_keys<'a>(mut keys: impl ExactSizeIterator<Item = &'a [u8]>) -> Result<(), LimitError> {
+    check_range("the number of keys in a request", keys.len(), 1, limits::MAX_REQUEST_KEYS)?;
+    keys.try_for_each(limits::check_key)
+}
+
+impl RequestId {
+    fn check(&self, keys: usize) -> Result<(), LimitError> {
+        let end = self.first as usize + keys;
+        check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
+        check_range(
+            "the number of running calls",
+            self.running.len().max(self.origin.as_ref().map_or(0, |origin| origin.running.len())),
+            0,
+            limits::MAX_CONCURRENT_CALLS,
+        )
+    }
+}
