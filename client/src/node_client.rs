@@ -52,8 +52,9 @@ pub struct NodeClient {
 pub enum Interruption {
     /// The caller's deadline passed.
     Deadline,
-    /// The node could not be reached, stayed silent, or was marked down.
-    Node(transport::Error),
+    /// The node could not be reached, stayed silent or was marked down, or this process had no
+    /// staging buffer.
+    Transport(transport::Error),
 }
 
 /// What one run of a part has achieved. [`NodeClient::record`] turns it into results.
@@ -71,8 +72,9 @@ impl<T> Attempt<T> {
         self.progress.as_ref().map_or(&[], |progress| &progress.resent)
     }
 
+    /// False after a shortage in this process, which says nothing about the node.
     pub fn node_failed(&self) -> bool {
-        matches!(self.interruption, Some(Interruption::Node(_)))
+        matches!(&self.interruption, Some(Interruption::Transport(error)) if !error.is_local())
     }
 }
 
@@ -167,12 +169,13 @@ impl NodeClient {
             () = deadline_passed => Some(Interruption::Deadline),
             () = marked_down => {
                 let error = std::io::Error::other("the cluster has marked it down");
-                Some(Interruption::Node(error.into()))
+                Some(Interruption::Transport(error.into()))
             }
         };
         match interruption {
             None => *self.failing_since.lock() = None,
-            Some(Interruption::Node(_)) => _ = self.failing_since.lock().get_or_insert(start),
+            Some(Interruption::Transport(ref error)) if error.is_local() => {}
+            Some(Interruption::Transport(_)) => _ = self.failing_since.lock().get_or_insert(start),
             Some(Interruption::Deadline) => self.peer.look_for_restart(),
         }
         Ok(Attempt { progress, interruption })
@@ -248,7 +251,7 @@ impl NodeClient {
         if error.is_permanent() {
             Err(refused_by(self.peer.address(), error))
         } else {
-            Ok(Interruption::Node(error))
+            Ok(Interruption::Transport(error))
         }
     }
 
@@ -266,7 +269,7 @@ impl NodeClient {
         match attempt.interruption {
             None => {}
             Some(Interruption::Deadline) => batch.fail_by_deadline(all, deadline),
-            Some(Interruption::Node(error)) => {
+            Some(Interruption::Transport(error)) => {
                 let (status, cause) = self.describe_failure(error);
                 all.for_each(|index| batch.results[index as usize] = Err(status));
                 batch.cause = Some(cause);
@@ -284,6 +287,7 @@ impl NodeClient {
             transport::Error::Silent(limit) => {
                 (Status::Timeout, format!("node {address} was silent for {limit:?}"))
             }
+            _ if error.is_local() => (Status::Unavailable, error.to_string()),
             _ => (Status::Unavailable, format!("node {address} is unreachable: {error}")),
         };
         (status, Message::caused_by(text, error))

@@ -80,7 +80,7 @@ impl Client {
             return Err(Error::Refused("the node's release does not take this command".into()));
         }
         match self.request(Recipient::AnyNode, Request::Operate(operation)).await? {
-            Reply::Operated(outcome) => outcome.map_err(|why| Error::Refused(why.into())),
+            Reply::Operated(outcome) => outcome.map_err(|error| Error::Refused(error.0.into())),
             _ => unreachable!("`Keyless` has checked the reply's variant"),
         }
     }
