@@ -55,6 +55,8 @@ pub use client::{Client, ClientStats, Key};
 pub use error::Error;
 pub use lease::Lease;
 pub use options::{Options, PutOptions};
+#[doc(inline)]
+pub use tensortier_agent as agent;
 pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
 pub use tensortier_common::{
     Counters, Framework, KeyInfo, KeyPage, Layout, LayoutError, NamespaceKind, NodeStats, Stat,
@@ -63,7 +65,7 @@ pub use tensortier_common::{
 pub use tensortier_platform::cuda::{Device, Error as CudaError, Fence};
 pub use tensortier_platform::{Access, Claim, ClaimError, Memory, Piece, Segment, SegmentMut};
 pub use tensortier_transport::rdma::Registration;
-pub use tensortier_transport::{DEFAULT_ADDRESS, Transport, agent};
+pub use tensortier_transport::{DEFAULT_ADDRESS, Transport};
 pub use view::View;
 
 /// The bounds on a call's arguments. A later release may raise them.

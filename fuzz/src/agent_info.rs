@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tensortier_transport::agent::fuzz_wire(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tensortier_agent::fuzz_wire(bytes));

@@ -1,3 +1,5 @@
+//! The address of a node or an agent, as users write it.
+
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -65,7 +67,7 @@ impl Address {
         &self.host
     }
 
-    /// Never empty.
+    /// Looks the host up. The result is never empty.
     pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         if let Ok(ip) = self.host.parse() {
             return Ok(vec![SocketAddr::new(ip, self.port)]);

@@ -1,27 +1,30 @@
 //! The checksums of a payload's values, and the trailers that carry them on a stream.
 //!
-//! A writer that sends values inline follows each with its checksum, in little endian. It can so sum
-//! a chunk just before the kernel copies it, and the bytes come from memory only once.
+//! A writer that sends values inline follows each with a trailer: its CRC-32C in little endian. It
+//! can therefore sum a chunk just before the kernel copies it, and reads each byte from memory only
+//! once.
 
-use crate::{Error, Sender, StreamHalves};
-use std::num::NonZeroUsize;
-use tensortier_platform::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span, checksum};
+use tensortier_platform::{Piece, Segment, checksum};
 
 pub const TRAILER_BYTES: usize = 4;
 
-/// What follows a message that is too long for a frame. An empty one has nothing to check.
+/// The checksum that follows a message which is sent outside a frame. An empty message has none.
 pub fn trailer(message: &[u8]) -> Vec<u8> {
     if message.is_empty() { Vec::new() } else { checksum::of([message]).to_le_bytes().into() }
 }
 
 /// Sums consecutive values as their bytes pass, while those are still in the CPU's cache.
 pub(crate) struct Checksums<'a> {
-    lens: &'a [usize],
-    done: Vec<u32>,
+    /// Each value's length.
+    pub lens: &'a [usize],
+    /// The checksums of the values that are complete.
+    pub done: Vec<u32>,
     /// The values that had bytes on a GPU, which the CPU cannot sum.
     incomplete: Vec<usize>,
+    /// The checksum so far of the current value.
     sum: u32,
-    summed_bytes: usize,
+    /// How many bytes of the current value have been summed.
+    pub summed_bytes: usize,
 }
 
 impl<'a> Checksums<'a> {
@@ -63,72 +66,11 @@ impl<'a> Checksums<'a> {
         self.done
     }
 
-    /// `None` for each value that had bytes on a GPU.
+    /// Each value's checksum, or `None` for a value that had bytes on a GPU.
     pub fn finish(mut self) -> Vec<Option<u32>> {
         self.end_whole_values();
         let mut sums: Vec<_> = self.done.into_iter().map(Some).collect();
         self.incomplete.into_iter().for_each(|value| sums[value] = None);
         sums
-    }
-
-    /// Sends the next bytes of the values, and the trailer of each value that they complete.
-    pub async fn send(
-        &mut self,
-        sender: &mut Sender,
-        spans: &[Span<'_>],
-        chunk_bytes: NonZeroUsize,
-    ) -> Result<(), Error> {
-        let mut unsent = Cursor::new(spans);
-        loop {
-            let mut left: usize = unsent.clone().pieces(chunk_bytes.get()).map(|it| it.len()).sum();
-            let is_last = left < chunk_bytes.get();
-            let first = self.done.len();
-            let mut sent_of_first = self.summed_bytes;
-            self.add(unsent.clone().pieces(left));
-            let trailers: Vec<_> = self.done[first..].iter().map(|sum| sum.to_le_bytes()).collect();
-            let mut chunk = Vec::with_capacity(2 * trailers.len() + 1);
-            for (trailer, len) in trailers.iter().zip(&self.lens[first..]) {
-                let rest = len - std::mem::take(&mut sent_of_first);
-                unsent.pieces(rest).for_each(|piece| chunk.push(piece));
-                chunk.push(Span::from(&trailer[..]));
-                left -= rest;
-            }
-            unsent.pieces(left).for_each(|piece| chunk.push(piece));
-            sender.send_payload(&chunk, NonZeroUsize::MAX).await?;
-            if is_last {
-                return Ok(());
-            }
-        }
-    }
-}
-
-impl StreamHalves<'_, '_> {
-    /// Sends the values that `lens` cuts the segments into, each with its trailer.
-    pub async fn send_summed(
-        &mut self,
-        segments: &[Segment<'_>],
-        lens: &[usize],
-    ) -> Result<(), Error> {
-        self.stage.send(*self.sender.lock().await, segments, Some(lens), self.chunk_bytes).await
-    }
-
-    /// Receives what [`StreamHalves::send_summed`] sent. Returns each value's checksum, or `None` if the value
-    /// does not match its trailer.
-    pub async fn receive_checked(
-        &mut self,
-        segments: Vec<SegmentMut<'_>>,
-        lens: &[usize],
-    ) -> Result<Vec<Option<u32>>, Error> {
-        let mut trailers = vec![[0; TRAILER_BYTES]; lens.len()];
-        let mut targets = Vec::with_capacity(segments.len() + lens.len());
-        let mut unfilled = CursorMut::new(segments);
-        for (&len, trailer) in lens.iter().zip(&mut trailers) {
-            targets.extend(unfilled.pieces(len));
-            targets.push(SegmentMut::from(&mut trailer[..]));
-        }
-        let cuts: Vec<_> = lens.iter().flat_map(|&len| [len, TRAILER_BYTES]).collect();
-        let sums = self.receive_inline(&mut targets, &cuts).await?;
-        let pairs = sums.into_iter().step_by(2).zip(trailers);
-        Ok(pairs.map(|(sum, trailer)| (sum.to_le_bytes() == trailer).then_some(sum)).collect())
     }
 }

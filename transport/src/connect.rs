@@ -1,9 +1,10 @@
 //! Choosing an address and a transport for a node or an agent.
 
 use crate::handshake::Greeted;
-use crate::io::tune_tcp;
 use crate::rdma::Fabric;
-use crate::{Address, Error, Stream, Token, Transport, Trust, Unusable, quic, unix};
+use crate::stream::tcp::tune_tcp;
+use crate::stream::{quic, unix};
+use crate::{Address, Error, Stream, Token, Transport, Trust, Unusable};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use tensortier_common::wire::{Greeting, Refusal, Tls};
 use tensortier_platform::Socket;
 
-/// Which node to reach, and how.
+/// Which node or agent to connect to, and how.
 #[derive(Debug, Clone)]
 pub struct ConnectOptions {
     pub address: Address,
@@ -20,11 +21,11 @@ pub struct ConnectOptions {
     pub transport: Transport,
     /// If set, nothing is sent over the network in plain text.
     pub trust: Option<Trust>,
-    /// If set, the other side has to prove that it has it too.
+    /// If set, the peer has to prove that it has the token too.
     pub token: Option<Token>,
-    /// If set, only this start of a node or an agent is taken.
+    /// If set, only this incarnation (one run of the peer's process) is accepted.
     pub incarnation: Option<u128>,
-    /// If set, payloads beside a TCP stream go by RDMA where that works.
+    /// If set, the payloads of TCP streams go by RDMA where that works.
     pub fabric: Option<Arc<Fabric>>,
 }
 
@@ -32,30 +33,32 @@ pub struct ConnectOptions {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AddressChoice {
     Any,
-    /// While the name has this address, no other of its IP version is tried, since that would be
-    /// another node's.
+    /// While the name resolves to this address, no other address of the same IP version is tried,
+    /// since that would be another node's.
     Prefer(SocketAddr),
     Only(SocketAddr),
 }
 
+/// What is needed to open more streams to a peer.
 #[derive(Debug)]
-pub(crate) enum Path {
+pub(crate) enum Connector {
     Unix(PathBuf),
     Tcp(SocketAddr),
     Quic(quic::Connection),
 }
 
-/// A first stream, and the way to more of them.
+/// A first stream on which the peer has greeted, and the connector that opens more.
 pub(crate) struct Reached {
-    pub path: Path,
+    pub connector: Connector,
     pub greeted: Greeted,
-    /// Where the node first greeted.
+    /// The network address at which the peer first greeted.
     pub address: SocketAddr,
     /// Why `Auto` does not use shared memory with a node on this host.
     pub shm_fallback: Option<String>,
 }
 
-impl Path {
+impl Connector {
+    /// Opens a stream, and reads the peer's greeting.
     pub async fn greet(&self) -> Result<Greeted, Error> {
         let stream = match self {
             Self::Unix(path) => {
@@ -73,7 +76,9 @@ impl Path {
 
     async fn reach(self, address: SocketAddr) -> Result<Reached, Error> {
         match (self.greet().await, &self) {
-            (Ok(greeted), _) => Ok(Reached { path: self, greeted, address, shm_fallback: None }),
+            (Ok(greeted), _) => {
+                Ok(Reached { connector: self, greeted, address, shm_fallback: None })
+            }
             (Err(error), Self::Quic(connection)) => Err(connection.rejection().unwrap_or(error)),
             (Err(error), _) => Err(error),
         }
@@ -81,7 +86,7 @@ impl Path {
 }
 
 impl ConnectOptions {
-    /// For any node at the address, with no certificate, token or RDMA.
+    /// Options that accept any peer at the address, with no certificate, token or RDMA.
     pub fn new(address: Address, transport: Transport) -> Self {
         let address_choice = AddressChoice::Any;
         Self {
@@ -120,7 +125,7 @@ impl ConnectOptions {
     ) -> Result<Reached, Error> {
         let reached = match self.transport == Transport::Quic || self.trust.is_some() {
             true => self.over_quic(address, self.trust.as_ref(), timeout).await?,
-            false => Path::Tcp(address).reach(address).await?,
+            false => Connector::Tcp(address).reach(address).await?,
         };
         if self.incarnation.is_some_and(|it| it != reached.greeted.greeting.incarnation) {
             let why = "another process than the expected one has its address";
@@ -136,10 +141,11 @@ impl ConnectOptions {
         timeout: Duration,
     ) -> Result<Reached, Error> {
         let connection = quic::connect(address, self.address.host(), trust, timeout).await?;
-        Path::Quic(connection).reach(address).await
+        Connector::Quic(connection).reach(address).await
     }
 
-    /// Changes to the best transport that the greeting offers.
+    /// Switches to the best transport that the greeting offers: shared memory if the node's Unix
+    /// socket opens, or verified QUIC if the node's certificate calls for it.
     pub(crate) async fn upgrade(
         &self,
         mut network: Reached,
@@ -163,7 +169,7 @@ impl ConnectOptions {
         if must_verify && self.trust.is_none() {
             network = self.over_quic(address, Some(&Trust::of_system()), timeout).await?;
         }
-        if tls == Tls::Required && matches!(network.path, Path::Tcp(_)) {
+        if tls == Tls::Required && matches!(network.connector, Connector::Tcp(_)) {
             return Err(Refusal::NeedsTls.into());
         }
         Ok(Reached { shm_fallback, ..network })
@@ -179,7 +185,7 @@ impl ConnectOptions {
         }
         let dir = remote.socket_dir.as_ref().ok_or(Unusable::NoSharedMemory)?;
         let path = unix::socket_path(dir.as_ref(), remote.incarnation);
-        Path::Unix(path.clone()).reach(address).await.map_err(|error| {
+        Connector::Unix(path.clone()).reach(address).await.map_err(|error| {
             let remedy = "shm needs the node's host, and access to its node.socket_dir";
             io::Error::other(format!("cannot open {path:?} ({error}); {remedy}")).into()
         })

@@ -1,8 +1,8 @@
 //! The opening of a stream, in which each side proves that it has the token, and neither sends it.
 //!
-//! A proof is a MAC of both sides' challenges and frames. On QUIC it also covers the TLS session, so
-//! whoever ends that session in the middle cannot pass the proof on. The dialling side goes first, so
-//! that a stranger who dials gets nothing to test guesses against.
+//! A proof is a MAC of both sides' challenges and frames. On QUIC it also covers the TLS session,
+//! so a man in the middle who terminates that session cannot forward the proof. The connecting side
+//! proves first, so that a stranger who connects gets nothing to test guesses against.
 
 use crate::{Error, Stream, Token, Unusable, random_id};
 use bincode::{BorrowDecode, Encode};
@@ -11,10 +11,11 @@ use subtle::ConstantTimeEq;
 use tensortier_common::access::{AccessError, Rights};
 use tensortier_common::wire::{self, Greeting, Mac, Opening, Proof, Refusal, Reply};
 
-const OF_DIALLER: &str = "dialling side";
-const OF_LISTENER: &str = "listening side";
+// The proofs cover these two labels, so they are part of the protocol and never change.
+const CONNECTING_SIDE: &str = "dialling side";
+const ACCEPTING_SIDE: &str = "listening side";
 /// How long a refused peer has to read why.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What both proofs cover.
 struct Transcript<'a> {
@@ -35,7 +36,7 @@ impl Transcript<'_> {
     }
 }
 
-/// A stream of the dialling side on which the other has greeted.
+/// A stream of the connecting side, on which the peer's greeting has arrived.
 pub(crate) struct Greeted {
     pub stream: Stream,
     pub greeting: Greeting,
@@ -55,7 +56,8 @@ impl Greeted {
         }
     }
 
-    /// Sends `hello`, and returns the answer. With a token, the other side has proved it by then.
+    /// Sends `hello`, and returns the answer. With a token, it fails unless the peer proves that it
+    /// has the token too.
     pub async fn introduce(
         &mut self,
         hello: &impl Encode,
@@ -72,11 +74,11 @@ impl Greeted {
         }
         let challenge = random_id();
         let transcript = Transcript { session_key, greeting: &self.frame, challenge, hello };
-        let mac = transcript.proof(token, OF_DIALLER);
-        let proof = Some(Proof { challenge, grant: token.terms(), mac });
+        let mac = transcript.proof(token, CONNECTING_SIDE);
+        let proof = Some(Proof { challenge, grant: token.encoded_grant(), mac });
         sender.send(&Opening { proof, hello }).await?;
         match receiver.reply().await? {
-            Reply::Proof(mac) if transcript.is_proved(token, OF_LISTENER, &mac) => {
+            Reply::Proof(mac) if transcript.is_proved(token, ACCEPTING_SIDE, &mac) => {
                 receiver.reply().await
             }
             _ => Err(Unusable::TokenNotProved.into()),
@@ -85,7 +87,8 @@ impl Greeted {
 }
 
 impl Stream {
-    /// On the listening side: tells the other why its stream ends, if it could not know.
+    /// On the accepting side: tells the peer why its stream is ending, unless the error is one that
+    /// the peer sees for itself. It takes at most a second.
     pub async fn send_refusal(&mut self, error: &Error) {
         let refusal = match error {
             Error::Refused(refusal) => refusal.clone(),
@@ -94,18 +97,20 @@ impl Stream {
             _ if error.is_damage() => Refusal::Damaged,
             _ => return,
         };
-        let farewell = async {
+        let refusing = async {
             // Closing with unread input would reset the connection, and lose the message.
             if self.sender.send(&Reply::Refused(refusal)).await.is_ok() {
                 self.receiver.closed().await;
             }
         };
-        let _ = tokio::time::timeout(FAREWELL_TIMEOUT, farewell).await;
+        let _ = tokio::time::timeout(REFUSAL_TIMEOUT, refusing).await;
     }
 }
 
-/// On the listening side: greets, and returns the other's hello and its rights. With a token, that
-/// has been proved, and this side's proof is queued.
+/// The accepting side's handshake: sends the greeting, and returns the peer's hello and its rights.
+///
+/// With a token, it checks the peer's proof and queues its own, which is sent with the caller's
+/// welcome. It has no timeout of its own. If dropped, the stream is unusable.
 pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
     stream: &mut Stream,
     greeting: &Greeting,
@@ -121,10 +126,10 @@ pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
     let Proof { challenge, grant, mac } = proof.ok_or(Refusal::Token)?;
     let greeting = &wire::to_bytes(&greeting);
     let transcript = Transcript { session_key: &stream.session_key, greeting, challenge, hello };
-    let token = token.with_terms(grant);
-    let rights = transcript.is_proved(&token, OF_DIALLER, &mac).then(|| token.rights());
+    let token = token.with_grant(grant);
+    let rights = transcript.is_proved(&token, CONNECTING_SIDE, &mac).then(|| token.rights());
     let rights = rights.flatten().ok_or(Refusal::Token)?;
-    stream.sender.queue(&Reply::Proof(transcript.proof(&token, OF_LISTENER)));
+    stream.sender.queue(&Reply::Proof(transcript.proof(&token, ACCEPTING_SIDE)));
     Ok((wire::decode(hello)?, rights))
 }
 
@@ -150,11 +155,11 @@ mod tests {
         Listener::bind(options).await.unwrap()
     }
 
-    async fn dial(listener: std::net::SocketAddr, transport: Transport) -> Greeted {
-        let dial = ConnectOptions::new(listener.into(), transport);
-        let reached = dial.greet(listener, Duration::from_secs(60)).await.unwrap();
+    async fn connect(listener: std::net::SocketAddr, transport: Transport) -> Greeted {
+        let options = ConnectOptions::new(listener.into(), transport);
+        let reached = options.greet(listener, Duration::from_secs(60)).await.unwrap();
         // The stream outlives the test's use of its connection.
-        std::mem::forget(reached.path);
+        std::mem::forget(reached.connector);
         reached.greeted
     }
 
@@ -171,25 +176,26 @@ mod tests {
                     accepted.stream.sender.send(&answer).await.unwrap();
                     accepted
                 };
-                let client =
-                    async { dial(address, transport).await.introduce(&0, Some(&token("a"))).await };
+                let client = async {
+                    connect(address, transport).await.introduce(&0, Some(&token("a"))).await
+                };
                 let error = tokio::join!(client, pretend).0.unwrap_err();
                 assert!(error.to_string().contains("has not proved"), "{error}");
             }
         }
     }
 
-    /// Whether a node lets in a client whose frames are passed on by someone who is dialled in its place.
+    /// Whether a node accepts a client whose frames are forwarded by a man in the middle.
     async fn is_let_in_through_a_middleman(transport: Transport) -> bool {
         let mut node = listen().await;
         let mut middleman = listen().await;
         let node_address = node.address().unwrap();
         let address = middleman.address().unwrap();
         let client =
-            async { dial(address, transport).await.introduce(&7u8, Some(&token("a"))).await };
+            async { connect(address, transport).await.introduce(&7u8, Some(&token("a"))).await };
         let pass_on = async {
             let mut front = middleman.accept().await.unwrap();
-            let mut back = dial(node_address, transport).await;
+            let mut back = connect(node_address, transport).await;
             front.stream.sender.send(&Reply::Greeting(back.greeting.clone())).await.unwrap();
             front.stream.receiver.preamble().await.unwrap();
             let frame = front.stream.receiver.frame().await.unwrap();

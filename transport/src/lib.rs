@@ -1,42 +1,41 @@
-//! Shared memory, RDMA, TCP and QUIC behind one interface.
+//! Moves frames and payloads between processes, over shared memory, RDMA, TCP and QUIC.
 //!
-//! Each is a source of [`Stream`]s: ordered byte streams that carry the same frames. A client gets
-//! them from a [`Link`] and a node from a [`Listener`]. Payloads follow their frames on the stream,
-//! are copied by the client on shared memory (see [`mapped`]), or go by [`rdma`].
+//! Two things are chosen separately:
+//!
+//! - A [`Stream`] carries frames, over a Unix socket, TCP or QUIC. The connecting side opens streams
+//!   on a [`Link`] and reuses them through a [`Pool`]. The accepting side gets them from a
+//!   [`Listener`], and starts each with [`greet`].
+//! - A route carries the payload of one request, that is, the bytes of its values: inline on the
+//!   stream, through [`mapped`] shared memory, or by [`rdma`]. Each implements [`Payload`].
+//!
+//! `docs/internals/protocol.md` describes the order of the frames.
 
-mod activity;
 mod address;
-pub mod agent;
 mod checksums;
 mod connect;
-mod dma;
+mod data;
 mod error;
-mod halves;
 mod handshake;
 mod handshake_limiter;
-mod io;
 mod kind;
 mod link;
 mod listener;
-pub mod mapped;
 mod pool;
 mod process;
-mod quic;
 pub mod rdma;
-mod stage;
 pub mod staging;
 mod stream;
 mod tls;
 mod token;
-mod transfer;
-mod unix;
 
-pub use activity::{Activity, within};
 pub use address::{Address, AddressError, DEFAULT_ADDRESS, DEFAULT_PORT};
 pub use checksums::{TRAILER_BYTES, trailer};
 pub use connect::{AddressChoice, ConnectOptions};
+pub use data::{
+    ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext, Stage, StreamHalves,
+    heartbeat, mapped,
+};
 pub use error::{Error, StagingError, Unusable};
-pub use halves::{StreamHalves, heartbeat};
 pub use handshake::greet;
 pub use handshake_limiter::{HandshakeLimiter, HandshakePermit};
 pub use kind::Transport;
@@ -46,8 +45,6 @@ pub use listener::{
 };
 pub use pool::{Pool, RoundTrip};
 pub use process::{background, random_id};
-pub use stage::Stage;
-pub use stream::{Receiver, Sender, Stream};
+pub use stream::{Activity, Receiver, Sender, Stream, within};
 pub use tls::{Identity, Roots, TlsError, Trust, read_pem};
 pub use token::{Token, TokenError};
-pub use transfer::Transfer;

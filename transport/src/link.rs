@@ -1,6 +1,7 @@
-//! The dialling side's way to one node or agent, on which it opens streams.
+//! The connecting side's link to one node or agent, on which it opens streams.
 
-use crate::connect::{Path, Reached};
+use crate::connect::{Connector, Reached};
+use crate::data::AvailableRoutes;
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
 use crate::rdma::RdmaPeer;
@@ -13,13 +14,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::{Hello, Reply, Request, Route, Welcome};
 
-/// The first frame that the dialling side sends on each stream.
+/// The hello that the connecting side sends on each stream. Nodes and agents expect different ones.
 pub trait Introduction: bincode::Encode + Sync {
     type Welcome;
 
-    /// How much silence this side bears.
+    /// How long this side lets a stream stay silent.
     fn timeout(&self) -> Duration;
 
+    /// Reads the peer's answer to the hello. Returns `None` if it is not a welcome.
     fn welcome(reply: Reply) -> Option<Self::Welcome>;
 }
 
@@ -44,37 +46,40 @@ async fn introduce<I: Introduction>(
     Ok((welcome.ok_or_else(|| Error::unexpected("a welcome"))?, greeted.stream))
 }
 
-/// A way to one incarnation of one node or agent.
+/// What is needed to open streams to one incarnation (one run) of a node or an agent: the transport
+/// that was settled on, and the payload routes that work with it.
+///
+/// A link holds no stream itself, and never reconnects. Dropping a future of it closes only the
+/// stream that was being opened.
 pub struct Link<I: Introduction = Hello> {
-    path: Path,
+    connector: Connector,
     address: SocketAddr,
     incarnation: u128,
     token: Option<Token>,
     welcome: I::Welcome,
     shm_fallback: Option<String>,
-    arena: Option<Arc<SharedArena>>,
-    crossing: Option<Arc<RdmaPeer>>,
+    routes: AvailableRoutes,
 }
 
 impl<I: Introduction> std::fmt::Debug for Link<I> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Link({:?})", self.path)
+        write!(f, "Link({:?})", self.connector)
     }
 }
 
 impl<I: Introduction> Link<I> {
-    /// Returns the link and its first stream. It has no timeout of its own.
+    /// Connects, and returns the link and its first stream. It has no timeout of its own.
     ///
-    /// All the name's addresses are tried at once, since a wrong one may only stay silent. Those that
-    /// greet are then taken in turn, until one lets the stream in.
-    pub async fn connect(dial: &ConnectOptions, hello: &I) -> Result<(Self, Stream), Error> {
+    /// All the name's addresses are tried at once, since a wrong one may just stay silent. Those
+    /// that greet are then tried in order, until one accepts the stream.
+    pub async fn connect(options: &ConnectOptions, hello: &I) -> Result<(Self, Stream), Error> {
         let timeout = hello.timeout();
-        let addresses = dial.resolve().await?.into_iter();
+        let addresses = options.resolve().await?.into_iter();
         let mut greetings: FuturesUnordered<_> =
-            addresses.map(|address| Box::pin(dial.greet(address, timeout))).collect();
+            addresses.map(|address| Box::pin(options.greet(address, timeout))).collect();
         loop {
             let attempt = match greetings.next().await.expect("the last one returns") {
-                Ok(reached) => Self::establish(dial, hello, reached).await,
+                Ok(reached) => Self::establish(options, hello, reached).await,
                 Err(error) => Err(error),
             };
             match attempt {
@@ -85,36 +90,35 @@ impl<I: Introduction> Link<I> {
     }
 
     async fn establish(
-        dial: &ConnectOptions,
+        options: &ConnectOptions,
         hello: &I,
         network: Reached,
     ) -> Result<(Self, Stream), Error> {
-        let Reached { path, greeted, address, shm_fallback } =
-            dial.upgrade(network, hello.timeout()).await?;
+        let Reached { connector, greeted, address, shm_fallback } =
+            options.upgrade(network, hello.timeout()).await?;
         let incarnation = greeted.greeting.incarnation;
-        let token = dial.token.clone();
+        let token = options.token.clone();
         let (welcome, mut stream) = introduce(greeted, hello, token.as_ref()).await?;
         let mut link = Self {
-            path,
+            connector,
             address,
             incarnation,
             token,
             welcome,
             shm_fallback,
-            arena: None,
-            crossing: None,
+            routes: AvailableRoutes::default(),
         };
-        if let (Some(fabric), Path::Tcp(_)) = (&dial.fabric, &link.path) {
-            let required = dial.transport == Transport::Rdma;
+        if let (Some(fabric), Connector::Tcp(_)) = (&options.fabric, &link.connector) {
+            let required = options.transport == Transport::Rdma;
             match RdmaPeer::open(fabric, &mut stream, hello.timeout(), required).await? {
-                Ok(crossing) => link.crossing = Some(crossing),
+                Ok(peer) => link.routes.rdma = Some(peer),
                 Err(why) if required => return Err(Unusable::Rdma(why).into()),
                 Err(why) => fabric.note_fallback(why),
             }
         }
         if link.transport() == Transport::Shm {
             stream.sender.send(&Request::Arena).await?;
-            link.arena = Some(SharedArena::map(
+            link.routes.arena = Some(SharedArena::map(
                 link.incarnation,
                 stream.receiver.receive_fd().await?.as_fd(),
             )?);
@@ -122,32 +126,30 @@ impl<I: Introduction> Link<I> {
         Ok((link, stream))
     }
 
-    /// Fails if the node has restarted. It has no timeout of its own.
+    /// Opens another stream. It fails with [`Error::Closed`] if the peer has restarted, and has no
+    /// timeout of its own.
     pub async fn open_stream(&self, hello: &I) -> Result<Stream, Error> {
-        let greeted = self.path.greet().await?;
+        let greeted = self.connector.greet().await?;
         if greeted.greeting.incarnation != self.incarnation {
             return Err(Error::Closed);
         }
         Ok(introduce(greeted, hello, self.token.as_ref()).await?.1)
     }
 
-    /// Prepares the stream for a large payload, and says how that moves.
+    /// Chooses the route for a large payload, and prepares the stream for it. If dropped, the
+    /// stream is unusable.
     pub async fn route(&self, stream: &mut Stream) -> Result<Route, Error> {
-        Ok(match &self.crossing {
-            Some(crossing) if crossing.prepare(stream).await? => Route::Rdma,
-            _ if self.arena.is_some() => Route::Mapped,
-            _ => Route::Inline,
-        })
+        self.routes.choose(stream).await
     }
 
     pub fn transport(&self) -> Transport {
-        match self.path {
-            Path::Unix(_) => Transport::Shm,
-            Path::Tcp(_) if self.crossing.as_ref().is_some_and(|it| it.is_working()) => {
+        match self.connector {
+            Connector::Unix(_) => Transport::Shm,
+            Connector::Tcp(_) if self.routes.rdma.as_ref().is_some_and(|it| it.is_working()) => {
                 Transport::Rdma
             }
-            Path::Tcp(_) => Transport::Tcp,
-            Path::Quic(_) => Transport::Quic,
+            Connector::Tcp(_) => Transport::Tcp,
+            Connector::Quic(_) => Transport::Quic,
         }
     }
 
@@ -170,6 +172,6 @@ impl<I: Introduction> Link<I> {
     }
 
     pub fn arena(&self) -> Option<&Arc<SharedArena>> {
-        self.arena.as_ref()
+        self.routes.arena.as_ref()
     }
 }

@@ -1,8 +1,9 @@
-//! The node's side: streams from TCP, QUIC and the Unix socket, as one sequence.
+//! The accepting side: streams from TCP, QUIC and the Unix socket, as one sequence.
 
-use crate::io::tune_tcp;
-use crate::unix::SocketFile;
-use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport, quic};
+use crate::stream::quic;
+use crate::stream::tcp::tune_tcp;
+use crate::stream::unix::SocketFile;
+use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use tensortier_platform::owner::{Connection, Protocol};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, watch};
 
-/// For streams in their handshake, and again for QUIC connections without a stream.
+/// The limit on streams in their handshake, and separately on QUIC connections without a stream.
 pub const MAX_PENDING_HANDSHAKES: usize = 1024;
 /// Accepting fails when descriptors run out, and would fail again at once.
 pub const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
@@ -23,30 +24,31 @@ const EPHEMERAL_ATTEMPTS: usize = 16;
 
 #[derive(Debug)]
 pub struct ListenOptions {
-    /// For both TCP and QUIC.
+    /// The address of both TCP and QUIC.
     pub address: SocketAddr,
     /// Without one, QUIC uses a generated certificate.
     pub identity: Option<Identity>,
     /// Whether TCP stays open beside that identity.
     pub allows_tcp: bool,
-    /// If set, QUIC clients need a certificate from one of them.
+    /// If set, QUIC clients need a certificate from one of these authorities.
     pub clients: Option<Roots>,
     pub shared_memory: bool,
-    /// By default a directory that only this user can enter.
+    /// Where the Unix socket goes. The default is a directory that only this user can enter.
     pub socket_dir: Option<PathBuf>,
-    /// Streams that may be in their handshake.
+    /// How many streams may be in their handshake at once.
     pub max_handshakes: usize,
 }
 
+/// A new stream, on which nothing has been read or sent yet.
 #[derive(Debug)]
 pub struct Accepted {
     pub stream: Stream,
     pub transport: Transport,
     /// `None` on the Unix socket.
     pub addresses: Option<Connection>,
-    /// To be held until the stream has been let in.
+    /// Run the handshake under this permit.
     pub permit: HandshakePermit,
-    /// To be kept as long as the stream.
+    /// Keep this for as long as the stream.
     pub connection: InUse,
 }
 
@@ -56,6 +58,8 @@ pub struct InUse {
     _user: Option<watch::Receiver<()>>,
 }
 
+/// Listens on one port for TCP and QUIC, and optionally on a Unix socket. A background task accepts
+/// QUIC connections until the listener is closed or dropped.
 #[derive(Debug)]
 pub struct Listener {
     tcp: TcpListener,
@@ -70,7 +74,7 @@ fn explain(error: io::Error, what: impl std::fmt::Display) -> io::Error {
     io::Error::new(error.kind(), format!("cannot listen on {what}: {error}"))
 }
 
-/// With a backlog that a burst of connections does not overflow.
+/// Listens with a backlog that is large enough for a burst of connections.
 pub fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -138,9 +142,9 @@ impl Listener {
         &self.greeting
     }
 
-    /// If dropped, no stream is lost.
+    /// Waits for the next stream on any transport. If dropped, no stream is lost.
     pub async fn accept(&mut self) -> io::Result<Accepted> {
-        // A crowd must not keep the streams that were just accepted from running.
+        // A flood of connections must not keep the streams that were just accepted from running.
         tokio::task::yield_now().await;
         let local = async {
             match &self.unix {
@@ -168,7 +172,7 @@ impl Listener {
         })
     }
 
-    /// Tells QUIC clients, which would otherwise learn of it only by a timeout.
+    /// Stops listening and tells QUIC clients, which would otherwise learn of it only by a timeout.
     pub async fn close(self) {
         self.quic.close(0u32.into(), b"the node is stopping");
         let _ = tokio::time::timeout(Duration::from_millis(500), self.quic.wait_idle()).await;
@@ -198,7 +202,8 @@ async fn accept_connections(
     }
 }
 
-/// A connection sits in `unused` whenever it has no stream, so the streams' limits bound connections.
+/// Accepts the streams of one QUIC connection. The connection holds a permit of `unused` whenever
+/// it has no stream, so that idle connections are bounded as streams are.
 async fn accept_streams(
     incoming: quinn::Incoming,
     own: SocketAddr,
@@ -209,13 +214,13 @@ async fn accept_streams(
     let connection = unused.acquire().run(incoming.into_future()).await?.ok()?;
     let users = watch::Sender::new(());
     loop {
-        let turned_away = async {
+        let evicted = async {
             users.closed().await;
             unused.acquire().run(std::future::pending::<()>()).await
         };
         let halves = tokio::select! {
             halves = connection.accept_bi() => halves.ok()?,
-            _ = turned_away => return None,
+            _ = evicted => return None,
         };
         let accepted = Accepted {
             stream: Stream::over_quic(&connection, halves),

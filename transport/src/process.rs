@@ -3,7 +3,8 @@
 use tensortier_platform::fork::PerProcess;
 use tokio::runtime::{Builder, Runtime};
 
-/// Runs what must go on between a client's calls, such as QUIC's timers and probes of a silent node.
+/// The runtime for work that must continue between a client's calls, such as QUIC's timers and the
+/// probes of a silent node. A forked child gets its own.
 pub fn background() -> &'static Runtime {
     static RUNTIME: PerProcess<Runtime> = PerProcess::new(|| {
         let threads =
@@ -15,7 +16,7 @@ pub fn background() -> &'static Runtime {
     RUNTIME.get()
 }
 
-/// An identity that no other client or node has.
+/// A random 128-bit number, which is unique and cannot be guessed.
 pub fn random_id() -> u128 {
     let mut bytes = [0; 16];
     getrandom::getrandom(&mut bytes).expect("the kernel gives no random bytes");

@@ -1,4 +1,5 @@
-//! The staging ring: a fixed set of slots for bytes that a device cannot reach where they are.
+//! The staging ring: a fixed set of buffers in host memory. Bytes pass through them when a socket
+//! or a network card cannot reach them where they are, on a GPU or in unregistered memory.
 
 use crate::{Error, StagingError};
 use std::io;
@@ -11,68 +12,75 @@ use tensortier_platform::pages::{BlockMut, PAGE_BYTES, Pool};
 use tensortier_platform::{Arena, Memory, Piece, Segment, SegmentMut};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-pub const SLOTS: usize = 16;
-pub const SLOT_BYTES: usize = 2 << 20;
+pub const BUFFERS: usize = 16;
+pub const BUFFER_BYTES: usize = 2 << 20;
 
+/// Hands out staging buffers. Taking one needs a permit from the caller's quota, and then one from
+/// the ring.
 #[derive(Debug)]
 pub struct StagingRing {
-    /// Its blocks all have one size, so each is contiguous.
+    /// All its blocks have one size, so each is contiguous.
     pool: Arc<Pool>,
-    slot_bytes: usize,
-    turns: Semaphore,
+    buffer_bytes: usize,
+    permits: Semaphore,
 }
 
-/// The slots that transfers with one peer may hold, so that a frozen peer stalls no other.
+/// Limits the transfers with one peer to half of the buffers, so that a frozen peer stalls no
+/// other.
 #[derive(Debug)]
 pub struct StagingQuota(Semaphore);
 
 impl Default for StagingQuota {
     fn default() -> Self {
-        Self(Semaphore::new(SLOTS / 2))
+        Self(Semaphore::new(BUFFERS / 2))
     }
 }
 
 impl StagingRing {
-    pub fn new(slots: usize, slot_bytes: usize) -> io::Result<Self> {
-        assert!((slot_bytes as u64).is_multiple_of(PAGE_BYTES));
-        let pool = Pool::on_arena(Arena::new(slots * slot_bytes)?);
-        Ok(Self { pool, slot_bytes, turns: Semaphore::new(slots) })
+    pub fn new(buffers: usize, buffer_bytes: usize) -> io::Result<Self> {
+        assert!((buffer_bytes as u64).is_multiple_of(PAGE_BYTES));
+        let pool = Pool::on_arena(Arena::new(buffers * buffer_bytes)?);
+        Ok(Self { pool, buffer_bytes, permits: Semaphore::new(buffers) })
     }
 
-    /// All its slots.
+    /// The memory of all the buffers.
     pub fn memory(&self) -> &Memory {
         self.pool.memory().expect("the pool is on an arena")
     }
 
-    /// Has GPUs copy to and from it by DMA, if they can.
+    /// Pins the ring with CUDA, so that GPUs copy to and from it by DMA. A failure only costs
+    /// speed.
     pub fn pin(&self, device: Device) {
         let _ = self.pool.arena().expect("the pool is on an arena").pin(device);
     }
 
-    /// Whoever holds a slot must not wait for another, or two holders could wait for each other.
+    /// Waits up to `limit` for a buffer. The caller must not already hold one, or two holders could
+    /// wait for each other. If dropped, it has taken nothing.
     pub async fn take<'r>(
         &'r self,
-        share: &'r StagingQuota,
+        quota: &'r StagingQuota,
         limit: Duration,
     ) -> Result<StagingBuffer<'r>, Error> {
-        let both = async { [share.0.acquire().await, self.turns.acquire().await] };
+        let both = async { [quota.0.acquire().await, self.permits.acquire().await] };
         match tokio::time::timeout(limit, both).await {
-            Ok(permits) => Ok(self.slot(permits.map(|permit| permit.expect("never closed")))),
+            Ok(permits) => Ok(self.buffer(permits.map(|permit| permit.expect("never closed")))),
             Err(_) => Err(StagingError::Exhausted(limit).into()),
         }
     }
 
-    pub fn try_take<'r>(&'r self, share: &'r StagingQuota) -> Option<StagingBuffer<'r>> {
-        Some(self.slot([share.0.try_acquire().ok()?, self.turns.try_acquire().ok()?]))
+    pub fn try_take<'r>(&'r self, quota: &'r StagingQuota) -> Option<StagingBuffer<'r>> {
+        Some(self.buffer([quota.0.try_acquire().ok()?, self.permits.try_acquire().ok()?]))
     }
 
-    fn slot<'r>(&'r self, permits: [SemaphorePermit<'r>; 2]) -> StagingBuffer<'r> {
-        let block = self.pool.allocate(self.slot_bytes as u64).expect("a permit stands for a slot");
+    fn buffer<'r>(&'r self, permits: [SemaphorePermit<'r>; 2]) -> StagingBuffer<'r> {
+        let block =
+            self.pool.allocate(self.buffer_bytes as u64).expect("a permit stands for a buffer");
         StagingBuffer { block, used: 0, _permits: permits }
     }
 }
 
-/// It is reused once dropped, so drop it only when nothing can touch it any more.
+/// One buffer of the ring. It is reused once dropped, so drop it only when nothing can touch it any
+/// more.
 #[derive(Debug)]
 pub struct StagingBuffer<'r> {
     /// Declared first, so that it is free by the time that the permits are.
@@ -82,7 +90,8 @@ pub struct StagingBuffer<'r> {
 }
 
 impl StagingBuffer<'_> {
-    /// Room for as much of `len` bytes as fits, or `None` if nothing does.
+    /// Reserves room for as much of `len` bytes as fits, or returns `None` if the buffer is full.
+    /// The start of a value is aligned.
     pub fn place(&mut self, len: usize, starts_value: bool) -> Option<Range<usize>> {
         let start = if starts_value { self.footprint() } else { self.used };
         let len = Some(len.min(self.block.size() as usize - start)).filter(|&len| len > 0)?;
@@ -91,12 +100,12 @@ impl StagingBuffer<'_> {
     }
 
     pub fn segment(&self, place: &Range<usize>) -> Segment<'_> {
-        self.block.segments().next().expect("a slot is not empty").part(place.start, place.len())
+        self.block.segments().next().expect("a buffer is not empty").part(place.start, place.len())
     }
 
-    /// The places must be in the order in which [`Slot::place`] gave them.
+    /// The places must be in the order in which [`Self::place`] gave them.
     pub fn segments_mut(&mut self, places: &[Range<usize>]) -> Vec<SegmentMut<'_>> {
-        let mut rest = self.block.segments_mut().next().expect("a slot is not empty");
+        let mut rest = self.block.segments_mut().next().expect("a buffer is not empty");
         let mut passed = 0;
         let cut = |place: &Range<usize>| {
             rest.take_front(place.start - passed);
@@ -115,36 +124,36 @@ impl StagingBuffer<'_> {
 mod tests {
     use super::*;
 
-    fn address(slot: &StagingBuffer<'_>) -> u64 {
-        slot.segment(&(0..1)).address()
+    fn address(buffer: &StagingBuffer<'_>) -> u64 {
+        buffer.segment(&(0..1)).address()
     }
 
     #[test]
     fn values_are_packed_at_256_bytes_and_cut_at_the_end() {
         let ring = StagingRing::new(1, 4096).unwrap();
-        let share = StagingQuota::default();
-        let mut slot = ring.try_take(&share).unwrap();
+        let quota = StagingQuota::default();
+        let mut buffer = ring.try_take(&quota).unwrap();
 
-        let place = |slot: &mut StagingBuffer<'_>, len, starts_value| {
-            slot.place(len, starts_value).map(|place| (place.start, place.len()))
+        let place = |buffer: &mut StagingBuffer<'_>, len, starts_value| {
+            buffer.place(len, starts_value).map(|place| (place.start, place.len()))
         };
-        let placed = [100, 200, 300].map(|len| place(&mut slot, len, true).unwrap());
-        assert_eq!((placed, slot.footprint()), ([(0, 100), (256, 200), (512, 300)], 1024));
-        assert_eq!(place(&mut slot, 10, false), Some((812, 10)));
-        assert_eq!(place(&mut slot, 9000, true), Some((1024, 3072)));
-        assert_eq!(place(&mut slot, 1, false), None);
+        let placed = [100, 200, 300].map(|len| place(&mut buffer, len, true).unwrap());
+        assert_eq!((placed, buffer.footprint()), ([(0, 100), (256, 200), (512, 300)], 1024));
+        assert_eq!(place(&mut buffer, 10, false), Some((812, 10)));
+        assert_eq!(place(&mut buffer, 9000, true), Some((1024, 3072)));
+        assert_eq!(place(&mut buffer, 1, false), None);
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_slot_is_reused_only_once_dropped_and_waiting_has_a_deadline() {
-        let ring = StagingRing::new(SLOTS / 2 + 1, 4096).unwrap();
+    async fn a_buffer_is_reused_only_once_dropped_and_waiting_has_a_deadline() {
+        let ring = StagingRing::new(BUFFERS / 2 + 1, 4096).unwrap();
         let frozen = StagingQuota::default();
         let other = StagingQuota::default();
         let second = Duration::from_secs(1);
         let mut held: Vec<_> = std::iter::from_fn(|| ring.try_take(&frozen)).collect();
-        assert_eq!(held.len(), SLOTS / 2);
+        assert_eq!(held.len(), BUFFERS / 2);
         let last = ring.take(&other, second).await.unwrap();
-        assert!(held.iter().all(|slot| address(slot) != address(&last)));
+        assert!(held.iter().all(|buffer| address(buffer) != address(&last)));
         let error = ring.take(&other, second).await.unwrap_err();
         assert!(matches!(error, Error::Staging(StagingError::Exhausted(_))) && error.is_local());
         let freed = address(&held.pop().unwrap());

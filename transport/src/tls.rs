@@ -46,7 +46,8 @@ fn in_file(path: &Path, kind: impl Into<TlsErrorKind>) -> TlsError {
     TlsError { path: path.into(), kind: kind.into() }
 }
 
-/// Reads a PEM file, with each marker at the start of a line. The parser would skip any other block in silence.
+/// Reads a PEM file, and puts each marker at the start of a line. The parser would silently skip a
+/// block whose marker is anywhere else.
 pub fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
     let mut text = Vec::new();
     let read = std::fs::File::open(path)
@@ -100,13 +101,13 @@ impl Identity {
         Ok(Self(Arc::new(CertifiedKey::from_der(chain, key, &provider())?.into())))
     }
 
-    /// With `clients`, it demands a certificate from one of them.
+    /// With `clients`, it demands a client certificate from one of those authorities.
     pub(crate) fn for_quic(&self, clients: Option<&Roots>) -> ServerConfig {
         self.server_config(ALPN, clients.map(Roots::verifier))
     }
 
-    /// With `clients`, it checks a certificate that is given. Health checks need none, so the
-    /// caller demands it.
+    /// With `clients`, it verifies a client certificate if there is one. Health checks need none,
+    /// so it is up to the caller to demand one.
     pub fn for_https(&self, clients: Option<&Roots>) -> ServerConfig {
         self.server_config(b"http/1.1", clients.map(|it| it.verifier().allow_unauthenticated()))
     }
@@ -152,7 +153,8 @@ impl Roots {
     }
 }
 
-/// How the dialling side checks the other, and proves itself.
+/// The authorities with which the connecting side verifies its peer, and its own certificate if it
+/// has one.
 #[derive(Debug, Clone)]
 pub struct Trust {
     roots: Roots,
@@ -160,7 +162,7 @@ pub struct Trust {
 }
 
 impl Trust {
-    /// Without `ca_file`, the system's authorities.
+    /// Without `ca_file`, it trusts the system's authorities.
     pub fn new(ca_file: Option<&Path>, identity: Option<Identity>) -> Result<Self, TlsError> {
         Ok(Self { roots: ca_file.map_or_else(|| Ok(Roots::of_system()), Roots::load)?, identity })
     }
@@ -170,7 +172,7 @@ impl Trust {
     }
 }
 
-/// Without `trust`, any certificate is taken.
+/// Without `trust`, any certificate is accepted.
 pub fn client_config(trust: Option<&Trust>) -> ClientConfig {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();

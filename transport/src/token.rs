@@ -1,7 +1,8 @@
-//! Tokens: a cluster's own, which has every right, and the limited ones that are made from it.
+//! Tokens: a cluster's own, which has every right, and the limited ones that are derived from it.
 //!
-//! A limited token is `tt1.TERMS.SECRET`, where the secret is a MAC of the terms under the cluster's
-//! token. So any node can work the secret out from the terms, and nobody can change them.
+//! A limited token is `tt1.GRANT.SECRET`, where the secret is a MAC of the encoded [`Grant`] under
+//! the cluster's token. Any node can therefore compute the secret from the grant, and the holder
+//! cannot change the grant.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
@@ -27,7 +28,7 @@ pub enum TokenError {
 pub struct Token {
     secret: Mac,
     /// An encoded [`Grant`], if the token is limited.
-    terms: Option<Vec<u8>>,
+    encoded_grant: Option<Vec<u8>>,
 }
 
 impl std::fmt::Debug for Token {
@@ -48,23 +49,23 @@ fn mac(key: &[u8], purpose: &str, parts: &[&[u8]]) -> Mac {
 }
 
 impl Token {
-    /// White space around the text is no part of it.
+    /// White space around the text is ignored.
     pub fn parse(text: &str) -> Result<Self, TokenError> {
         let text = text.trim();
         check_range("a token's length in bytes", text.len(), 1, MAX_TOKEN_BYTES)?;
         let Some(limited) = text.strip_prefix(LIMITED_PREFIX) else {
-            return Ok(Self { secret: mac(&[], "token", &[text.as_bytes()]), terms: None });
+            return Ok(Self { secret: mac(&[], "token", &[text.as_bytes()]), encoded_grant: None });
         };
         let read = || {
-            let (terms, secret) = limited.split_once('.')?;
+            let (encoded_grant, secret) = limited.split_once('.')?;
             let secret = BASE64.decode(secret).ok()?.try_into().ok()?;
-            Some(Self { secret, terms: Some(BASE64.decode(terms).ok()?) })
+            Some(Self { secret, encoded_grant: Some(BASE64.decode(encoded_grant).ok()?) })
         };
         read().ok_or(TokenError::Malformed)
     }
 
     pub fn is_limited(&self) -> bool {
-        self.terms.is_some()
+        self.encoded_grant.is_some()
     }
 
     /// The text of a token that has only the rights of `grant`.
@@ -72,44 +73,45 @@ impl Token {
         if self.is_limited() {
             return Err(TokenError::Limited);
         }
-        let terms = wire::to_bytes(grant);
-        let secret = BASE64.encode(self.sign("limited", &[&terms]));
-        Ok(format!("{LIMITED_PREFIX}{}.{secret}", BASE64.encode(terms)))
+        let encoded_grant = wire::to_bytes(grant);
+        let secret = BASE64.encode(self.sign("limited", &[&encoded_grant]));
+        Ok(format!("{LIMITED_PREFIX}{}.{secret}", BASE64.encode(encoded_grant)))
     }
 
     /// The rights of a token whose text a client has sent, as on the admin port. `None` if it is
     /// neither this token nor made from it.
     pub fn rights_of(&self, offered: &str) -> Option<Rights> {
         let offered = Self::parse(offered).ok()?;
-        let expected = self.with_terms(offered.terms());
+        let expected = self.with_grant(offered.encoded_grant());
         bool::from(expected.secret.ct_eq(&offered.secret)).then(|| expected.rights())?
     }
 
-    /// Tells tokens apart. It is too short to stand in for one.
+    /// Tells tokens apart. It is too short to be used in place of one.
     pub fn fingerprint(&self) -> u32 {
         u32::from_le_bytes(*self.sign("fingerprint", &[]).first_chunk().expect("it is longer"))
     }
 
-    /// The token that a client must hold who presents these terms.
-    pub(crate) fn with_terms(&self, terms: Option<&[u8]>) -> Self {
-        let secret = terms.map_or(self.secret, |terms| self.sign("limited", &[terms]));
-        Self { secret, terms: terms.map(Into::into) }
+    /// The token that a client must hold if it presents this grant.
+    pub(crate) fn with_grant(&self, encoded_grant: Option<&[u8]>) -> Self {
+        let secret = encoded_grant
+            .map_or(self.secret, |encoded_grant| self.sign("limited", &[encoded_grant]));
+        Self { secret, encoded_grant: encoded_grant.map(Into::into) }
     }
 
-    /// A token that takes both `secret` and, if there is one, `token` to know.
-    pub(crate) fn joining(secret: u128, token: Option<&Self>) -> Self {
+    /// Derives a token that can be computed only from both `secret` and, if there is one, `token`.
+    pub fn combine(secret: u128, token: Option<&Self>) -> Self {
         let other = token.map_or(&[][..], |token| &token.secret);
-        Self { secret: mac(&secret.to_le_bytes(), "joined", &[other]), terms: None }
+        Self { secret: mac(&secret.to_le_bytes(), "joined", &[other]), encoded_grant: None }
     }
 
-    pub(crate) fn terms(&self) -> Option<&[u8]> {
-        self.terms.as_deref()
+    pub(crate) fn encoded_grant(&self) -> Option<&[u8]> {
+        self.encoded_grant.as_deref()
     }
 
-    /// `None` if the terms cannot be read.
+    /// `None` if the grant cannot be decoded.
     pub(crate) fn rights(&self) -> Option<Rights> {
-        match &self.terms {
-            Some(terms) => wire::decode(terms).ok().map(Rights::Limited),
+        match &self.encoded_grant {
+            Some(encoded_grant) => wire::decode(encoded_grant).ok().map(Rights::Limited),
             None => Some(Rights::All),
         }
     }
@@ -151,15 +153,15 @@ mod tests {
         assert_eq!(reading, "tt1.AQRrdi0qAAE8AA.1zUFP7cJ5u4XFN8Yenwg2Willz5OQBKy6V-qmwFOGNk");
         assert_eq!(token.rights_of(&reading), Some(Rights::Limited(grant(Role::Read))));
         assert_eq!(Token::parse("abd").unwrap().rights_of(&reading), None);
-        let terms = writing.rsplit_once('.').unwrap().0;
+        let encoded_grant = writing.rsplit_once('.').unwrap().0;
         let secret = reading.rsplit_once('.').unwrap().1;
-        assert_eq!(token.rights_of(&format!("{terms}.{secret}")), None);
+        assert_eq!(token.rights_of(&format!("{encoded_grant}.{secret}")), None);
         assert!(Token::parse(&reading[..reading.len() - 1]).is_err());
         assert!(Token::parse(&writing).unwrap().limit(&grant(Role::Read)).is_err());
     }
 
     #[test]
-    fn the_longest_terms_fit_a_token() {
+    fn the_longest_grant_fits_a_token() {
         let pattern = "x".repeat(MAX_TOKEN_PATTERN_BYTES / MAX_TOKEN_PATTERNS);
         let patterns = vec![pattern; MAX_TOKEN_PATTERNS];
         let grant = Grant::new(patterns, Role::Write, Some(MAX_TTL), SystemTime::now()).unwrap();

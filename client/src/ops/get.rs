@@ -1,19 +1,24 @@
+//! The client's side of a get.
+//!
+//! The client sends [`Request::Get`]. The node answers in windows, each a [`Reply::Values`] for the
+//! next few keys. For each window, the client finds or allocates the target memory, lets the
+//! request's route fill it, and compares the checksums.
+
 use super::{Answers, Buffers, Exchange, Fault, Operation, Outgoing, check_count};
 use crate::device::DeviceKeys;
 use crate::view::ViewHandle;
 use crate::{Allocator, Layout, Status};
-use tensortier_common::gpu::GPU_OFFSET;
-use tensortier_common::wire::{Extent, Found, GetItem, Reply, Request, Route};
+use tensortier_common::wire::{Found, GetItem, Reply, Request, Route};
 use tensortier_platform::cuda::Failures;
 use tensortier_platform::fork::Process;
-use tensortier_platform::{Access, SegmentMut, SharedView, checksum};
-use tensortier_transport::{Activity, Error, Sender, Transfer, mapped};
+use tensortier_platform::{SegmentMut, checksum};
+use tensortier_transport::{Activity, Error, GetWindow, Payload, Received, Sender};
 
 /// Where a get leaves its values.
 pub enum Target<'a, 'b> {
     Buffers(&'a mut [crate::Buffer<'b>]),
     Allocated,
-    /// In place where the node agrees, else allocated.
+    /// In the node's own pages if the node allows a view, and otherwise in allocated memory.
     Views,
 }
 
@@ -27,6 +32,7 @@ impl<'b> Target<'_, 'b> {
     }
 }
 
+/// Where one value of a get has ended up.
 pub enum Got<M> {
     InBuffer,
     Allocated(M, Layout),
@@ -39,22 +45,17 @@ pub struct Get<'a, 'b, A> {
     pub buffers: Option<Buffers<'a, 'b>>,
     pub wants_views: bool,
     pub allocator: &'a A,
+    /// Whether to check each value against its checksum.
     pub verify: bool,
     pub on_gpu: DeviceKeys,
 }
 
-/// What the transfer of one window has produced.
-struct Received {
-    /// Of the copied values, if they are to be verified. One that passed no CPU has none.
-    checksums: Vec<Option<u32>>,
-    views: Vec<SharedView>,
-}
-
 impl<A: Allocator> Get<'_, '_, A> {
+    /// Refuses a value that does not fit its buffer, or a view that was not asked for.
     fn check(&self, index: u32, found: &Found, route: Route) -> Result<(), Error> {
-        let may_lend = self.wants_views && route == Route::Mapped && found.len > 0;
+        let may_be_view = self.wants_views && route.shares_pages() && found.len > 0;
         let fits = self.size(index as usize).is_none_or(|len| len == found.len);
-        if fits && (may_lend || found.view_id.is_none()) {
+        if fits && (may_be_view || found.view_id.is_none()) {
             Ok(())
         } else {
             Err(Error::unexpected("the value that was asked for"))
@@ -78,6 +79,7 @@ impl<A: Allocator> Get<'_, '_, A> {
         })
     }
 
+    /// Allocates memory for the copied values, unless the caller has given buffers.
     fn allocate(&self, copied: &[(u32, &Found)]) -> Result<Vec<A::Memory>, Fault> {
         if copied.is_empty() || self.buffers.is_some() {
             return Ok(Vec::new());
@@ -106,8 +108,8 @@ impl<A: Allocator> Get<'_, '_, A> {
         })
     }
 
-    /// Withdraws the keys that a CUDA error concerns.
-    fn blame(&self, copied: &[(u32, &Found)], memory: &mut [A::Memory], error: &Error) {
+    /// Withdraws the keys whose copy CUDA has failed, so that the call can go on without them.
+    fn withdraw_failed(&self, copied: &[(u32, &Found)], memory: &mut [A::Memory], error: &Error) {
         let Error::Device(failures) = error else { return };
         let buffers = self.buffers.as_ref().map(Buffers::lock);
         for (at, &(index, _)) in copied.iter().enumerate() {
@@ -122,77 +124,17 @@ impl<A: Allocator> Get<'_, '_, A> {
         }
     }
 
-    async fn transfer(
+    /// Receives the payload of one window into `to`.
+    async fn receive_payload(
         &self,
-        hits: &[(u32, &Found)],
+        values: &[Result<Found, Status>],
         to: &mut [SegmentMut<'_>],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Received, Error> {
-        let copied = hits.iter().filter(|(_, found)| found.view_id.is_none());
-        let lens: Vec<usize> = copied.map(|(_, found)| found.len as usize).collect();
-        let chunk_bytes = exchange.halves.chunk_bytes;
-        let total = hits.iter().fold(0, |total: u64, (_, found)| total.saturating_add(found.len));
-        let route = exchange.route.for_window(total);
-        let halves = &mut exchange.halves;
-        if route != Route::Mapped || hits.is_empty() {
-            let summed = if self.verify { &lens[..] } else { &[] };
-            let checksums = match route {
-                Route::Rdma => exchange.rdma.offer_target(to, &lens, self.verify, halves).await?,
-                _ => halves.receive_inline(to, summed).await?.into_iter().map(Some).collect(),
-            };
-            return Ok(Received { checksums, views: Vec::new() });
-        }
-        let Placed { of_copies, extents, on_gpu } =
-            split_off_loans(hits, mapped::receive_extents(exchange.halves.receiver, total).await?)?;
-        let arena = exchange.arena();
-        let views = extents.into_iter().map(|it| arena.view(it)).collect::<Result<_, _>>()?;
-        let pages = arena.claim(&of_copies, exchange.tier, Access::Read)?;
-        let from = pages.segments();
-        let transfer = Transfer { from, to, lens: &lens, chunk_bytes, checksum: self.verify };
-        let checksums = transfer.run(exchange.halves.activity).await?;
-        drop(pages);
-        exchange.acknowledge(Vec::new()).await?;
-        let checksums = checksums
-            .into_iter()
-            .zip(on_gpu)
-            .map(|(sum, on_gpu)| (!on_gpu).then_some(sum))
-            .collect();
-        Ok(Received { checksums, views })
+        let window = GetWindow { values, to, verify: self.verify };
+        let route = exchange.route.for_window(window.bytes());
+        route.receive_get(&mut exchange.route_context(), window).await
     }
-}
-
-/// Where the values of a mapped window are.
-struct Placed {
-    of_copies: Vec<Extent>,
-    /// The single extent of each lent value.
-    extents: Vec<Extent>,
-    /// For each copied value, whether it is in the GPU tier.
-    on_gpu: Vec<bool>,
-}
-
-fn split_off_loans(hits: &[(u32, &Found)], extents: Vec<Extent>) -> Result<Placed, Error> {
-    let mut copied = Vec::with_capacity(extents.len());
-    let mut lent = Vec::new();
-    let mut extents = extents.into_iter().peekable();
-    let mut on_gpu = Vec::with_capacity(hits.len());
-    for (_, found) in hits {
-        let mut left = found.len;
-        if found.view_id.is_none() {
-            on_gpu.push(left > 0 && extents.peek().is_some_and(|it| it.offset >= GPU_OFFSET));
-        }
-        while left > 0 {
-            let fitting = |extent: &Extent| {
-                extent.len == left || (extent.len < left && found.view_id.is_none())
-            };
-            let extent = extents
-                .next()
-                .filter(fitting)
-                .ok_or_else(|| Error::unexpected("the extents of each value"))?;
-            left -= extent.len;
-            if found.view_id.is_some() { &mut lent } else { &mut copied }.push(extent);
-        }
-    }
-    Ok(Placed { of_copies: copied, extents: lent, on_gpu })
 }
 
 impl<A: Allocator> Operation for Get<'_, '_, A> {
@@ -225,14 +167,14 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
             return Err(Error::unexpected("values").into());
         };
         let values = check_count(values, waiting)?;
-        let hits: Vec<_> = waiting
-            .iter()
-            .zip(&values)
-            .filter_map(|(&index, value)| Some((index, value.as_ref().ok()?)))
-            .collect();
-        hits.iter().try_for_each(|(index, found)| self.check(*index, found, exchange.route))?;
-        let copied: Vec<_> =
-            hits.iter().copied().filter(|(_, found)| found.view_id.is_none()).collect();
+        let mut copied = Vec::with_capacity(values.len());
+        for (&index, value) in waiting.iter().zip(&values) {
+            let Ok(found) = value else { continue };
+            self.check(index, found, exchange.route)?;
+            if found.view_id.is_none() {
+                copied.push((index, found));
+            }
+        }
         let mut memory = self.allocate(&copied)?;
         if self.allocator.device().is_some() {
             Box::pin(self.await_allocation(&copied, exchange.halves.activity)).await?;
@@ -240,20 +182,22 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         let received = match &self.buffers {
             Some(buffers) => {
                 let mut taken = buffers.take(copied.iter().map(|(index, _)| *index).collect());
-                self.transfer(&hits, taken.segments(), exchange).await
+                self.receive_payload(&values, taken.segments(), exchange).await
             }
             None => {
                 let mut to: Vec<_> = memory.iter_mut().map(A::segment).collect();
-                self.transfer(&hits, &mut to, exchange).await
+                self.receive_payload(&values, &mut to, exchange).await
             }
         };
-        let received = received.inspect_err(|error| self.blame(&copied, &mut memory, error))?;
+        let received =
+            received.inspect_err(|error| self.withdraw_failed(&copied, &mut memory, error))?;
 
-        // Nothing is awaited from here on: the node now expects each loan to be returned.
+        // Nothing may be awaited from here on. The node keeps each view until it is released, so
+        // every view must reach a `ViewHandle` before this future can be dropped.
         let mut memory = memory.into_iter();
-        let lent = received.views.iter().filter(|_| self.verify);
-        let lent: Vec<_> = lent.map(|view| view.bytes().unwrap_or_default().into()).collect();
-        let mut lent_checksums = checksum::of_each(&lent).into_iter();
+        let viewed = received.views.iter().filter(|_| self.verify);
+        let viewed: Vec<_> = viewed.map(|view| view.bytes().unwrap_or_default().into()).collect();
+        let mut view_checksums = checksum::of_each(&viewed).into_iter();
         let mut checksums = received.checksums.into_iter();
         let mut views = received.views.into_iter();
         let mut finish = |found: Found| {
@@ -267,9 +211,9 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
                     .is_none_or(|sum| sum == found.checksum)
                     .then_some(got);
             };
-            let _arena = exchange.arena().clone();
-            let pages = Some(views.next().expect("one for each view_id"));
-            let intact = lent_checksums.next().is_none_or(|sum| sum == found.checksum);
+            let _arena = exchange.connection.link.arena().expect("views are in the arena").clone();
+            let pages = Some(views.next().expect("each view has pages"));
+            let intact = view_checksums.next().is_none_or(|sum| sum == found.checksum);
             let returns = Some(exchange.connection.returns.clone());
             intact.then_some(Got::InPlace(
                 ViewHandle { id, pages, _arena, returns, process: Process::current() },

@@ -1,4 +1,7 @@
-//! What each kind of call says to a node, and how it reads the answers.
+//! What each kind of call sends to a node, and how it reads the answers.
+//!
+//! The caller of an [`Operation`] cuts its keys into requests. It calls [`Operation::send`] for
+//! each request, and concurrently [`Operation::receive`] until every key has an answer.
 
 mod buffers;
 mod get;
@@ -14,18 +17,19 @@ use crate::device::DeviceKeys;
 use crate::peer::Connection;
 use crate::{Error, Status};
 use std::num::NonZeroUsize;
-use tensortier_common::wire::{Reply, Request, RequestId, Route};
+use tensortier_common::wire::{Reply, RequestId, Route};
 use tensortier_platform::cuda::{Allocation, Device};
-use tensortier_transport::mapped::SharedArena;
 use tensortier_transport::rdma::Channel;
-use tensortier_transport::{self as transport, Sender, Stage, StreamHalves};
+use tensortier_transport::{self as transport, RouteContext, Sender, Stage, StreamHalves};
 
 /// Results for the next keys of a request. Any status but `Ok` is an `Err` here.
 pub type Answers<T> = Vec<Result<T, Status>>;
 
+/// Why an operation stopped before all its keys were answered.
 pub enum Fault {
-    /// Another stream may do better.
+    /// The stream has failed. The call may go on with another.
     Stream(transport::Error),
+    /// The whole call has failed.
     Call(Error),
 }
 
@@ -35,8 +39,9 @@ impl From<transport::Error> for Fault {
     }
 }
 
+/// One request that is about to be sent.
 pub struct Outgoing<'a> {
-    /// Of the request's keys in the batch.
+    /// The index of each of the request's keys in the caller's batch.
     pub indices: &'a [u32],
     pub request_id: RequestId,
     pub route: Route,
@@ -52,7 +57,7 @@ impl Outgoing<'_> {
     }
 }
 
-/// A stream, as the reader of answers has it.
+/// The stream of a call, as the side that reads the answers uses it.
 pub struct Exchange<'a, 'stream> {
     pub halves: StreamHalves<'a, 'stream>,
     pub rdma: &'a mut Channel,
@@ -61,24 +66,29 @@ pub struct Exchange<'a, 'stream> {
     pub route: Route,
 }
 
-impl<'a> Exchange<'a, '_> {
-    fn arena(&self) -> &'a std::sync::Arc<SharedArena> {
-        self.connection.link.arena().expect("only a link with an arena takes the mapped route")
-    }
-
-    /// Tells the node that this side has finished with the window.
-    async fn acknowledge(&mut self, checksums: Vec<Option<u32>>) -> Result<(), transport::Error> {
-        self.halves.send(&Request::Copied { checksums }).await
+impl<'stream> Exchange<'_, 'stream> {
+    /// What the route needs to move one window's payload.
+    fn route_context(&mut self) -> RouteContext<'_, 'stream> {
+        RouteContext {
+            halves: self.halves.reborrow(),
+            rdma: self.rdma,
+            arena: self.connection.link.arena().map(|arena| &**arena),
+            gpu_tier: self.tier,
+        }
     }
 }
 
+/// One kind of call, over a batch of keys.
+///
+/// If either future fails or is dropped, the stream is unusable, and nothing touches the caller's
+/// memory any more. The unanswered keys may then be sent again on another stream.
 pub trait Operation: Sync {
     type Output: Send;
     const MOVES_PAYLOAD: bool = false;
 
     fn keys(&self) -> &[&[u8]];
 
-    /// Whether it changes the store, and so needs a stamp.
+    /// Whether it changes the store, and so needs a request id.
     fn writes(&self) -> bool {
         false
     }
@@ -92,7 +102,7 @@ pub trait Operation: Sync {
         self.on_gpu()?.device
     }
 
-    /// The payload of one key, if the client knows it.
+    /// The size of one key's payload, if the client knows it.
     fn size(&self, _index: usize) -> Option<u64> {
         Some(0)
     }

@@ -1,10 +1,16 @@
+//! The client's side of a put.
+//!
+//! On the inline route, the values follow [`Request::Put`] at once. On the others, the node first
+//! reserves pages for a window of values and answers with [`Reply::Granted`], and the client then
+//! sends only those values. Either way, each window ends with [`Reply::Statuses`].
+
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Value;
 use crate::device::DeviceKeys;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{PutItem, Reply, Request, Route, WriteOptions};
-use tensortier_platform::{Access, Segment};
-use tensortier_transport::{Error, Sender, Transfer, mapped};
+use tensortier_common::wire::{PutItem, Reply, Request, WriteOptions};
+use tensortier_platform::Segment;
+use tensortier_transport::{ChecksumDelivery, Error, Payload, Sender};
 
 pub struct Put<'a, 'b> {
     pub keys: &'a [&'a [u8]],
@@ -15,7 +21,7 @@ pub struct Put<'a, 'b> {
 }
 
 impl<'b> Put<'_, 'b> {
-    fn spans(&self, indices: &[u32]) -> Vec<Segment<'b>> {
+    fn segments(&self, indices: &[u32]) -> Vec<Segment<'b>> {
         indices
             .iter()
             .filter(|&&index| !self.on_gpu.is_withdrawn(index))
@@ -23,8 +29,8 @@ impl<'b> Put<'_, 'b> {
             .collect()
     }
 
-    /// Withdraws the keys that a CUDA error concerns.
-    fn blame(&self, indices: &[u32], error: &Error) {
+    /// Withdraws the keys whose copy CUDA has failed, so that the call can go on without them.
+    fn withdraw_failed(&self, indices: &[u32], error: &Error) {
         let Error::Device(failures) = error else { return };
         for &index in indices {
             let segments = self.values[index as usize].segments.iter().copied();
@@ -32,30 +38,19 @@ impl<'b> Put<'_, 'b> {
         }
     }
 
-    /// Moves the values that the node has given pages.
-    async fn fill(&self, indices: &[u32], exchange: &mut Exchange<'_, '_>) -> Result<(), Error> {
+    /// Sends the values for which the node has reserved pages.
+    async fn send_granted(
+        &self,
+        indices: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<(), Error> {
         let lens: Vec<usize> =
             indices.iter().map(|&index| self.values[index as usize].len).collect();
-        let from = self.spans(indices);
-        if exchange.route == Route::Rdma {
-            let checksums =
-                exchange.rdma.offer_source(&from, &lens, true, &mut exchange.halves).await?;
-            return exchange.acknowledge(checksums).await;
-        }
-        let extents =
-            mapped::receive_extents(exchange.halves.receiver, lens.iter().sum::<usize>() as u64)
-                .await?;
-        let mut pages = exchange.arena().claim(&extents, exchange.tier, Access::Write)?;
-        let transfer = Transfer {
-            from: &from,
-            to: &mut pages.segments_mut(),
-            lens: &lens,
-            chunk_bytes: exchange.halves.chunk_bytes,
-            checksum: true,
-        };
-        let checksums = transfer.run(exchange.halves.activity).await?;
-        drop(pages);
-        exchange.acknowledge(checksums.into_iter().map(Some).collect()).await
+        let from = self.segments(indices);
+        let route = exchange.route;
+        route
+            .send_put(&mut exchange.route_context(), &from, &lens, ChecksumDelivery::WithPayload)
+            .await
     }
 }
 
@@ -94,14 +89,12 @@ impl Operation for Put<'_, '_> {
             items,
             check_object_tier: self.check_object_tier,
         });
-        match request.route {
-            Route::Inline => {
-                let Outgoing { indices, mut stage, chunk_bytes, .. } = request;
-                let sent = stage.send(sender, &self.spans(indices), Some(&lens), chunk_bytes).await;
-                sent.inspect_err(|error| self.blame(indices, error))
-            }
-            Route::Mapped | Route::Rdma => sender.flush().await,
+        if request.route.needs_grant() {
+            return sender.flush().await;
         }
+        let Outgoing { indices, mut stage, chunk_bytes, .. } = request;
+        let sent = stage.send(sender, &self.segments(indices), Some(&lens), chunk_bytes).await;
+        sent.inspect_err(|error| self.withdraw_failed(indices, error))
     }
 
     async fn receive(
@@ -110,13 +103,13 @@ impl Operation for Put<'_, '_> {
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<()>, Fault> {
         match exchange.halves.receiver.reply().await? {
-            Reply::Granted(granted) if exchange.route != Route::Inline => {
+            Reply::Granted(granted) if exchange.route.needs_grant() => {
                 let granted = check_count(granted, waiting)?.into_iter().zip(waiting);
                 let indices: Vec<_> =
                     granted.filter_map(|(granted, &index)| granted.then_some(index)).collect();
-                self.fill(&indices, exchange)
+                self.send_granted(&indices, exchange)
                     .await
-                    .inspect_err(|error| self.blame(&indices, error))?;
+                    .inspect_err(|error| self.withdraw_failed(&indices, error))?;
                 statuses(exchange.halves.receiver.reply().await?, waiting)
             }
             reply => statuses(reply, waiting),

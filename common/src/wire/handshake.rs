@@ -4,7 +4,10 @@
 use crate::NamespaceKind;
 use crate::cluster::NodeNumber;
 use crate::gpu::GpuShare;
-use crate::limits::{self, LimitError, check_range};
+use crate::limits::{
+    LimitError, MAX_CHUNK_BYTES, MAX_TIMEOUT, MIN_CHUNK_BYTES, MIN_TIMEOUT, check_namespace,
+    check_range,
+};
 use bincode::{BorrowDecode, Decode, Encode};
 use std::time::Duration;
 
@@ -108,7 +111,6 @@ pub struct Hello {
 
 impl Hello {
     pub fn check(&self) -> Result<(), LimitError> {
-        use limits::*;
         check_namespace(&self.namespace)?;
         check_range("timeout", self.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
         check_range("chunk_bytes", self.chunk_bytes as usize, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)

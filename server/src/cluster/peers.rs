@@ -14,8 +14,8 @@ use tensortier_platform::Span;
 use tensortier_storage::Block;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::{
-    ConnectOptions, Error, Pool, RoundTrip, Stream, StreamHalves, Token, Transport, Trust,
-    Unusable, trailer,
+    ChecksumDelivery, ConnectOptions, Error, Payload, Pool, RoundTrip, RouteContext, Stream,
+    StreamHalves, Token, Transport, Trust, Unusable, trailer,
 };
 use tokio::sync::Semaphore;
 
@@ -135,7 +135,7 @@ impl RoundTrip for Delivery<'_> {
     async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Vec<u8>, Error> {
         let trailer = trailer(&self.body);
         let mut spans: Vec<Span> = vec![self.body[..].into(), trailer[..].into()];
-        if route == Route::Inline {
+        if !route.needs_grant() {
             spans.extend(self.blocks.iter().flat_map(|block| block.spans()));
         }
         stream.sender.queue(&Request::Peer { len: self.body.len() as u64, route });
@@ -160,7 +160,7 @@ impl Delivery<'_> {
     async fn send_granted(
         &self,
         stream: &mut Stream,
-        _route: Route,
+        route: Route,
         granted: Vec<bool>,
     ) -> Result<(), Error> {
         let pairs = self.blocks.iter().zip(granted);
@@ -169,14 +169,15 @@ impl Delivery<'_> {
         let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
         let segments: Vec<_> = blocks.iter().flat_map(|block| block.segments()).collect();
         let sender = &tokio::sync::Mutex::new(&mut stream.sender);
-        let mut halves = StreamHalves {
+        let halves = StreamHalves {
             stage: Default::default(),
             receiver: &mut stream.receiver,
             sender,
             activity: &stream.activity,
             chunk_bytes: self.chunk_bytes,
         };
-        stream.rdma.offer_source(&segments, &lens, false, &mut halves).await.map(drop)
+        let mut context = RouteContext::new(halves, &mut stream.rdma);
+        route.send_put(&mut context, &segments, &lens, ChecksumDelivery::InMessage).await
     }
 }
 

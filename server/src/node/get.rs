@@ -1,4 +1,8 @@
-//! A get, in windows that keep the client within its allowance.
+//! The node's side of a get.
+//!
+//! The node answers in windows: runs of consecutive keys whose values together fit in the client's
+//! byte budget. For each window it looks the keys up, waits for values that are still being loaded,
+//! and sends them. A window's blocks keep its pages allocated until the client has the bytes.
 
 use super::allowance::BytePermit;
 use super::handler::RequestHandler;
@@ -6,10 +10,11 @@ use super::refusal;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Block, Gate, Lookup, StallTimeout, Value, Window, WouldBlock};
-use tensortier_transport::Error;
+use tensortier_storage::{Gate, Lookup, StallTimeout, Value, Window, WouldBlock};
+use tensortier_transport::{Error, Payload};
 
 impl<'a> RequestHandler<'a, '_> {
+    /// Answers every item, in order. With `view`, the client reads values in place where it can.
     pub async fn get(
         &mut self,
         route: Route,
@@ -30,7 +35,7 @@ impl<'a> RequestHandler<'a, '_> {
                         prepared.split_off(..values.len()).expect("within the prepared items");
                     for (item, value) in asked.iter().zip(&mut values) {
                         if matches!(value, Err(Status::Corrupt | Status::Unavailable)) {
-                            self.retry_mended(item, value).await?;
+                            self.retry_after_repair(item, value).await?;
                         }
                     }
                     self.deliver(values, route, view).await?;
@@ -41,13 +46,15 @@ impl<'a> RequestHandler<'a, '_> {
         Ok(())
     }
 
-    /// Looks a value up again that could not be read, if another node had a good copy of it.
-    async fn retry_mended(
+    /// Asks another node for a good copy of a value that could not be read, and then looks it up
+    /// again.
+    async fn retry_after_repair(
         &mut self,
         item: &GetItem<'_>,
         value: &mut Result<Value, Status>,
     ) -> Result<(), Error> {
-        // The key may never have been read, or have been failed over since.
+        // The status may have come from the gate and not from a failed read, or another node may
+        // have become the key's primary since.
         if let Err(status) = self.gate().hold(|check| check(item.key)) {
             *value = Err(status);
             return Ok(());
@@ -56,22 +63,23 @@ impl<'a> RequestHandler<'a, '_> {
             return Ok(());
         }
         let found =
-            self.with_keys(|turn, gate| gate(item.key).map(|()| turn.get(item, |_| true)))?;
+            self.with_keys(|guard, gate| gate(item.key).map(|()| guard.get(item, |_| true)))?;
         *value = match found {
             Ok(Ok(Some(Lookup::Ready(found)))) => found,
-            // It has left DRAM again already, so the client has to ask once more.
+            // The repaired value is not ready to be read, so the client has to ask again.
             Ok(_) => Err(Status::Moved),
             Err(status) => Err(status),
         };
         Ok(())
     }
 
-    /// What a value is that the disk has not brought in time.
-    fn overdue(&self) -> Status {
+    /// The status of a value that has not been loaded within the timeout.
+    fn overdue_status(&self) -> Status {
         if self.namespace.kind == NamespaceKind::Cache { Status::NotFound } else { Status::Timeout }
     }
 
-    /// Looks up as many leading items as the client may hold, and at least one.
+    /// Looks up as many leading items as the client's byte budget allows, and at least one. The
+    /// permit must be kept until their values have been sent.
     async fn find_window(
         &mut self,
         items: &[GetItem<'_>],
@@ -80,7 +88,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut permit = self.session.transfers.hold();
         loop {
             let change = self.storage.pool().change();
-            let if_blocked = timeout.has_elapsed().then(|| self.overdue());
+            let if_blocked = timeout.has_elapsed().then(|| self.overdue_status());
             let mut wanted = 0;
             let may_hold = |bytes| {
                 wanted = bytes;
@@ -105,22 +113,22 @@ impl<'a> RequestHandler<'a, '_> {
     async fn take_ready(
         &mut self,
         window: &mut VecDeque<Lookup>,
-        patience: &mut StallTimeout,
+        timeout: &mut StallTimeout,
     ) -> Vec<Result<Value, Status>> {
         if let Some(Lookup::Loading(loading)) = window.front_mut() {
-            patience.wait(WouldBlock::Transfers, loading.finished()).await;
+            timeout.wait(WouldBlock::Transfers, loading.finished()).await;
         }
         let mut values = Vec::with_capacity(window.len());
-        let spent = patience.has_elapsed();
+        let has_timed_out = timeout.has_elapsed();
         while let Some(lookup) = window.pop_front() {
             values.push(match lookup {
                 Lookup::Ready(value) => value,
                 Lookup::Loading(loading) => match loading.outcome() {
                     Some(value) => {
-                        patience.reset();
+                        timeout.reset();
                         value
                     }
-                    None if spent => Err(self.overdue()),
+                    None if has_timed_out => Err(self.overdue_status()),
                     None => {
                         window.push_front(Lookup::Loading(loading));
                         break;
@@ -131,6 +139,8 @@ impl<'a> RequestHandler<'a, '_> {
         values
     }
 
+    /// Sends the values' descriptions and bytes, and creates the views that the client has asked
+    /// for.
     async fn deliver(
         &mut self,
         values: Vec<Result<Value, Status>>,
@@ -144,7 +154,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut view_ids = Vec::new();
         let mut describe = |Value { block, layout, checksum }| {
             let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
-            let view_id = (view && route == Route::Mapped).then(lend).flatten();
+            let view_id = (view && route.shares_pages()).then(lend).flatten();
             let found = Found { len: block.size(), layout, checksum, view_id };
             view_ids.extend(view_id);
             blocks.push(block);
@@ -152,11 +162,6 @@ impl<'a> RequestHandler<'a, '_> {
         };
         let reply =
             Reply::Values(values.into_iter().map(|value| value.map(&mut describe)).collect());
-        if route != Route::Mapped || blocks.is_empty() {
-            let bytes = blocks.iter().map(Block::size).sum();
-            self.send(route.for_window(bytes), &reply, &blocks).await
-        } else {
-            self.expose_to_read(&reply, blocks, view_ids).await
-        }
+        self.send_window(route, &reply, blocks, view_ids).await
     }
 }

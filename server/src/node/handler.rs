@@ -1,4 +1,4 @@
-//! Takes a stream's requests in order, and moves their payloads by any route.
+//! Serves the requests of one stream, in order.
 
 use super::clustered::visible_part;
 use super::session::Session;
@@ -14,18 +14,18 @@ use tensortier_common::NamespaceKind;
 use tensortier_common::access::Rights;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
-use tensortier_platform::SegmentMut;
 use tensortier_storage::{Block, BlockMut, Namespace, Storage, StoreGuard};
-use tensortier_transport::rdma::Channel;
 use tensortier_transport::{
-    Activity, Error, Stage, Stream, StreamHalves, Transport, heartbeat, mapped,
+    Activity, ChecksumDelivery, Error, Payload, PutWindow, RouteContext, Stage, Stream,
+    StreamHalves, Transport, heartbeat,
 };
 use tokio::sync::Mutex;
 
 /// A network client may stall in a request for this many of its own timeouts.
-const LEASE_TIMEOUTS: u32 = 3;
+const STALL_TIMEOUTS: u32 = 3;
 
-/// What a shared-memory client may be touching, until it says otherwise or closes the stream.
+/// The pages that a shared-memory client may be touching. They outlive the [`RequestHandler`], and
+/// must stay allocated until the client says that it has finished or closes the stream.
 #[derive(Default)]
 pub struct Exposed {
     /// The values of a get.
@@ -34,15 +34,21 @@ pub struct Exposed {
     pub unfilled: Vec<BlockMut>,
     /// Whether a GPU may be copying them.
     pub by_dma: bool,
-    /// Loans that the client may not have learnt of.
+    /// The views of the current window. The client may never have received their ids, so the node
+    /// releases them if the stream ends.
     pub view_ids: Vec<u64>,
 }
 
+/// Reads a stream's requests, and answers each before it starts the next. While it is busy, it
+/// sends heartbeats.
+///
+/// Any error ends the stream. Dropping the handler releases everything that its request held,
+/// except the pages in [`Exposed`]. No lock of the store or the cluster is held across an `await`.
 pub struct RequestHandler<'a, 'stream> {
     pub node: &'a Node,
     pub storage: &'a Arc<Storage>,
     pub cluster: Option<&'a Arc<Cluster>>,
-    /// Of the client's map.
+    /// The epoch (version) of the client's cluster map.
     pub client_epoch: u64,
     /// False if the node could not learn from etcd whether the retained namespace exists.
     pub map_is_current: bool,
@@ -50,21 +56,21 @@ pub struct RequestHandler<'a, 'stream> {
     pub etcd_has_failed: bool,
     /// The client's address, unless it is on the Unix socket.
     pub peer: Option<SocketAddr>,
-    /// The stream may not touch keys.
-    control: bool,
+    /// The stream is for operators and other nodes, and may not touch keys.
+    management: bool,
     rights: &'a Rights,
     pub session: &'a Session,
     pub namespace: Namespace<'a>,
-    /// The client's.
+    /// The client's timeout.
     pub timeout: Duration,
     transport: Transport,
-    halves: StreamHalves<'a, 'stream>,
-    rdma: &'a mut Channel,
+    context: RouteContext<'a, 'stream>,
     exposed: &'a mut Exposed,
     meter: Meter<'a>,
 }
 
 impl<'a> RequestHandler<'a, '_> {
+    /// Sends the queued welcome, and serves requests until the stream ends.
     pub async fn run(
         node: &Node,
         session: &Session,
@@ -76,7 +82,7 @@ impl<'a> RequestHandler<'a, '_> {
     ) -> Result<Infallible, Error> {
         stream.sender.flush().await?;
         let sender = Mutex::new(&mut stream.sender);
-        let mut conversation = RequestHandler {
+        let mut handler = RequestHandler {
             node,
             storage: &node.storage,
             cluster: node.cluster.as_ref(),
@@ -85,34 +91,36 @@ impl<'a> RequestHandler<'a, '_> {
             etcd_has_failed: false,
             rights,
             peer,
-            control: hello.management,
+            management: hello.management,
             session,
             namespace: Namespace { name: &hello.namespace, kind },
             timeout: hello.timeout,
             transport,
-            halves: StreamHalves {
-                receiver: &mut stream.receiver,
-                sender: &sender,
-                activity: &stream.activity,
-                stage: Stage::default(),
-                chunk_bytes: NonZeroUsize::new(hello.chunk_bytes as usize)
-                    .expect("checked in the handshake"),
-            },
-            rdma: &mut stream.rdma,
+            context: RouteContext::new(
+                StreamHalves {
+                    receiver: &mut stream.receiver,
+                    sender: &sender,
+                    activity: &stream.activity,
+                    stage: Stage::default(),
+                    chunk_bytes: NonZeroUsize::new(hello.chunk_bytes as usize)
+                        .expect("checked in the handshake"),
+                },
+                &mut stream.rdma,
+            ),
             exposed,
             meter: node.requests.meter(transport, &hello.namespace),
         };
         loop {
             // An idle stream has no timer.
-            conversation.halves.receiver.readable().await?;
+            handler.context.halves.receiver.readable().await?;
             let handled = tokio::select! {
                 biased;
-                handled = conversation.handle_next() => handled,
+                handled = handler.handle_next() => handled,
                 error = heartbeat(&sender, hello.timeout) => Err(error),
             };
-            conversation.meter.end(handled.is_ok());
+            handler.meter.end(handled.is_ok());
             handled?;
-            if conversation.halves.receiver.has_buffered() {
+            if handler.context.halves.receiver.has_buffered() {
                 // A long pipeline must not keep other streams of this thread waiting.
                 tokio::task::yield_now().await;
             }
@@ -120,16 +128,16 @@ impl<'a> RequestHandler<'a, '_> {
     }
 
     async fn handle_next(&mut self) -> Result<(), Error> {
-        let frame = self.lease().bound(self.halves.receiver.frame()).await?;
+        let frame = self.watchdog().run(self.context.halves.receiver.frame()).await?;
         let _busy = self.session.presence.begin()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
         access::check(self.rights, access::action_of(&request, self.namespace.name))?;
         self.meter.begin(&request);
-        let local = self.transport == Transport::Shm;
+        self.check_stream_allows(&request)?;
         self.exposed.by_dma = dma::is_used_by(&request);
         match &request {
-            Request::Put { .. } if !self.control => self.enter_cache().await,
+            Request::Put { .. } if !self.management => self.enter_cache().await,
             Request::Get { items, .. } => {
                 self.until_readable(items.iter().map(|item| item.key)).await
             }
@@ -142,35 +150,6 @@ impl<'a> RequestHandler<'a, '_> {
             _ => {}
         }
         let reply = match request {
-            Request::Put { .. }
-            | Request::Get { .. }
-            | Request::Edit { .. }
-            | Request::Clear { .. }
-                if self.control =>
-            {
-                return Err(Error::unexpected("no use of keys on a control stream"));
-            }
-            Request::Put { route: Route::Mapped, .. }
-            | Request::Get { route: Route::Mapped, .. }
-            | Request::Peer { route: Route::Mapped, .. }
-            | Request::Arena
-            | Request::Process
-                if !local =>
-            {
-                return Err(Error::unexpected("no use of shared memory over the network"));
-            }
-            Request::Put { route, items, .. }
-                if route != Route::Mapped
-                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
-            {
-                return Err(Error::unexpected("CUDA IPC only on the mapped route"));
-            }
-            Request::Get { route, view, items }
-                if (view || route != Route::Mapped)
-                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
-            {
-                return Err(Error::unexpected("CUDA IPC only on the mapped route"));
-            }
             Request::Put { request_id, route, options, items, check_object_tier } => {
                 if check_object_tier {
                     let keys = items.iter().map(|item| item.key);
@@ -191,7 +170,7 @@ impl<'a> RequestHandler<'a, '_> {
                 self.clear(&request_id, delete, ticket).await?
             }
             Request::List { prefix, cursor } => {
-                Reply::Keys(self.with_guard(|turn| turn.list(prefix, cursor))?)
+                Reply::Keys(self.with_guard(|guard| guard.list(prefix, cursor))?)
             }
             Request::NodeStats => {
                 let mut stats = self.node.stats().await;
@@ -200,9 +179,16 @@ impl<'a> RequestHandler<'a, '_> {
                 Reply::NodeStats(serde_json::to_string(&stats).expect("plain data"))
             }
             Request::Arena => {
-                return self.halves.sender.lock().await.send_fd(self.storage.arena().fd()).await;
+                return self
+                    .context
+                    .halves
+                    .sender
+                    .lock()
+                    .await
+                    .send_fd(self.storage.arena().fd())
+                    .await;
             }
-            Request::Process => return self.session.process.learn(&mut self.halves).await,
+            Request::Process => return self.session.process.learn(&mut self.context.halves).await,
             Request::Release { view_ids } => {
                 self.session.release(&view_ids);
                 return Ok(());
@@ -219,10 +205,15 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Operate(operation) => self.operate(&operation).await,
             Request::Peer { len, route } => self.hear_peer(len, route).await?,
             Request::Rdma(proposal) => {
-                let lease = self.lease();
+                let watchdog = self.watchdog();
                 let fabric = self.node.rdma.fabric().map_err(wire::RemoteError::new);
-                let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.halves);
-                return lease.bound(Box::pin(accepting)).await;
+                let accepting = self.context.rdma.accept(
+                    fabric,
+                    &proposal,
+                    self.timeout,
+                    &mut self.context.halves,
+                );
+                return watchdog.run(Box::pin(accepting)).await;
             }
             Request::Renew { lease, end } => self.node.renew(lease, end).await,
             Request::RenewNamespace { ttl } => {
@@ -235,138 +226,123 @@ impl<'a> RequestHandler<'a, '_> {
         self.answer(&reply).await
     }
 
+    /// Refuses a request that this kind of stream cannot carry.
+    fn check_stream_allows(&self, request: &Request<'_>) -> Result<(), Error> {
+        let is_local = self.transport == Transport::Shm;
+        let expected = match request {
+            Request::Put { .. }
+            | Request::Get { .. }
+            | Request::Edit { .. }
+            | Request::Clear { .. }
+                if self.management =>
+            {
+                "no use of keys on a management stream"
+            }
+            Request::Put { route, .. }
+            | Request::Get { route, .. }
+            | Request::Peer { route, .. }
+                if route.shares_pages() && !is_local =>
+            {
+                "no use of shared memory over the network"
+            }
+            Request::Arena | Request::Process if !is_local => {
+                "no use of shared memory over the network"
+            }
+            Request::Put { route, items, .. }
+                if !route.shares_pages()
+                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
+            {
+                "CUDA IPC only on the mapped route"
+            }
+            Request::Get { route, view, items }
+                if (*view || !route.shares_pages())
+                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
+            {
+                "CUDA IPC only on the mapped route"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::unexpected(expected))
+    }
+
+    /// Runs `work` on this stream's namespace, under the store's lock.
     pub fn with_guard<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
         self.storage.with_guard(self.namespace, work).map_err(refusal)
     }
 
-    fn lease(&self) -> Lease<'a> {
-        // Closing a shared-memory stream would free nothing: the client could still touch its pages.
-        let limit = (self.transport != Transport::Shm).then_some(LEASE_TIMEOUTS * self.timeout);
-        Lease { activity: self.halves.activity, limit }
+    fn watchdog(&self) -> StallWatchdog<'a> {
+        // A shared-memory stream has no limit. Closing it would free nothing, since the client
+        // could still touch its pages.
+        let limit = (self.transport != Transport::Shm).then_some(STALL_TIMEOUTS * self.timeout);
+        StallWatchdog { activity: self.context.halves.activity, limit }
     }
 
     pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {
-        self.lease().bound(self.halves.send(reply)).await
+        self.watchdog().run(self.context.halves.send(reply)).await
     }
 
-    /// Sends a reply, then the bytes of `blocks`, by a route that the node drives.
-    pub async fn send(
-        &mut self,
-        route: Route,
-        reply: &Reply,
-        blocks: &[Block],
-    ) -> Result<(), Error> {
-        self.meter.carry(route, blocks.iter().map(Block::size).sum());
-        let lease = self.lease();
-        let spans: Vec<_> = blocks.iter().flat_map(Block::segments).collect();
-        self.halves.sender.lock().await.queue(reply);
-        lease.bound(self.halves.push(route, self.rdma, &spans)).await
-    }
-
-    /// Fills `blocks` by a route that the node drives, and returns their checksums.
-    pub async fn receive(
-        &mut self,
-        route: Route,
-        blocks: &mut [BlockMut],
-    ) -> Result<Vec<u32>, Error> {
-        let (mut targets, lens) = self.begin_receiving(route, blocks);
-        self.lease().bound(self.halves.pull(route, self.rdma, &mut targets, &lens)).await
-    }
-
-    /// Meters the payload, and returns the blocks' segments and each block's length.
-    fn begin_receiving<'b>(
-        &mut self,
-        route: Route,
-        blocks: &'b mut [BlockMut],
-    ) -> (Vec<SegmentMut<'b>>, Vec<usize>) {
-        let lens: Vec<_> = blocks.iter().map(|block| block.size() as usize).collect();
-        self.meter.carry(route, lens.iter().sum::<usize>() as u64);
-        (blocks.iter_mut().flat_map(BlockMut::segments_mut).collect(), lens)
-    }
-
-    /// Fills `blocks` with values that are each followed by their checksum. Returns that, or `None` if
-    /// the value does not match it.
-    pub async fn receive_checked(
-        &mut self,
-        blocks: &mut [BlockMut],
-    ) -> Result<Vec<Option<u32>>, Error> {
-        let (targets, lens) = self.begin_receiving(Route::Inline, blocks);
-        self.lease().bound(self.halves.receive_checked(targets, &lens)).await
-    }
-
-    /// The checksums that the client reports after a put's window has come over RDMA.
-    pub async fn reported_checksums(&mut self) -> Result<Vec<Option<u32>>, Error> {
-        self.lease().bound(self.halves.receiver.next_matching(checksums_in)).await
-    }
-
+    /// Receives a message from another node, which is too long for a frame.
     pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
-        self.lease().bound(self.halves.receive_bytes(len)).await
+        self.watchdog().run(self.context.halves.receive_bytes(len)).await
     }
 
-    pub async fn discard(&mut self, bytes: u64) -> Result<(), Error> {
-        self.lease().bound(self.halves.receiver.discard(bytes as usize)).await
-    }
-
-    /// Sends a reply and the extents of `blocks`, and waits until the client has copied them.
-    pub async fn expose_to_read(
+    /// Sends one window of a get: `reply`, and then the values in `blocks`. `view_ids` are the views
+    /// that `reply` announces.
+    ///
+    /// If the route shares pages and this fails or is dropped, the blocks stay in [`Exposed`].
+    pub async fn send_window(
         &mut self,
+        route: Route,
         reply: &Reply,
         blocks: Vec<Block>,
         view_ids: Vec<u64>,
     ) -> Result<(), Error> {
-        self.meter.carry(Route::Mapped, blocks.iter().map(Block::size).sum());
-        self.exposed.blocks = blocks;
+        let bytes = blocks.iter().map(Block::size).sum();
+        let route = route.for_window(bytes);
+        self.meter.carry(route, bytes);
+        let watchdog = self.watchdog();
+        let mut private = Vec::new();
+        let held = if route.shares_pages() { &mut self.exposed.blocks } else { &mut private };
+        *held = blocks;
         self.exposed.view_ids = view_ids;
-        self.show_exposed(reply).await?;
-        self.exposed.blocks = Vec::new();
+        watchdog.run(route.send_get(&mut self.context, reply, held)).await?;
+        *held = Vec::new();
         self.exposed.view_ids = Vec::new();
         Ok(())
     }
 
-    /// Sends a reply and the extents of `blocks`, and waits until the client has filled them. Returns
-    /// the checksums that it reports. Until then the blocks are in [`Exposed`], and stay there if this
-    /// fails or is dropped.
-    pub async fn expose_to_fill(
+    /// Receives one window of a put into `blocks`. The arguments are those of a [`PutWindow`].
+    ///
+    /// If the route shares pages and this fails or is dropped, the blocks stay in [`Exposed`].
+    pub async fn receive_window(
         &mut self,
-        reply: &Reply,
+        route: Route,
+        values: &[(u64, bool)],
         blocks: &mut Vec<BlockMut>,
+        checksums: ChecksumDelivery,
     ) -> Result<Vec<Option<u32>>, Error> {
-        self.meter.carry(Route::Mapped, blocks.iter().map(BlockMut::size).sum());
-        self.exposed.unfilled = std::mem::take(blocks);
-        let checksums = self.show_exposed(reply).await?;
-        *blocks = std::mem::take(&mut self.exposed.unfilled);
+        if !blocks.is_empty() {
+            self.meter.carry(route, blocks.iter().map(BlockMut::size).sum());
+        }
+        let watchdog = self.watchdog();
+        let mut private = Vec::new();
+        let held = if route.shares_pages() { &mut self.exposed.unfilled } else { &mut private };
+        *held = std::mem::take(blocks);
+        let window = PutWindow { values, blocks: held, checksums };
+        let checksums = watchdog.run(route.receive_put(&mut self.context, window)).await?;
+        *blocks = std::mem::take(held);
         Ok(checksums)
     }
-
-    async fn show_exposed(&mut self, reply: &Reply) -> Result<Vec<Option<u32>>, Error> {
-        let sending = async {
-            let mut sender = self.halves.sender.lock().await;
-            sender.queue(reply);
-            let Exposed { blocks, unfilled, .. } = &*self.exposed;
-            mapped::queue_extents(&mut sender, blocks.iter().flat_map(Block::shared_extents));
-            mapped::queue_extents(&mut sender, unfilled.iter().flat_map(BlockMut::shared_extents));
-            sender.flush().await
-        };
-        // The client sends its requests before it reads, so both directions must keep moving.
-        let acknowledged = self.halves.receiver.next_matching(checksums_in);
-        let ((), checksums) = tokio::try_join!(biased; sending, acknowledged)?;
-
-        Ok(checksums)
-    }
-}
-
-fn checksums_in(request: Request<'_>) -> Option<Vec<Option<u32>>> {
-    if let Request::Copied { checksums } = request { Some(checksums) } else { None }
 }
 
 /// Ends a stream whose client has stalled in the middle of a request.
-struct Lease<'a> {
+struct StallWatchdog<'a> {
     activity: &'a Activity,
     limit: Option<Duration>,
 }
 
-impl Lease<'_> {
-    async fn bound<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+impl StallWatchdog<'_> {
+    async fn run<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         match self.limit {
             Some(limit) => self.activity.watch(limit, work).await,
             None => work.await,

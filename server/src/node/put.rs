@@ -1,4 +1,9 @@
-//! A put, in windows: reserve pages, fill them, commit.
+//! The node's side of a put.
+//!
+//! The node works in windows: runs of consecutive values that fit in the client's byte budget and
+//! in the free space. For each window it reserves pages, has the route fill them, commits the
+//! values, and answers with their statuses. A value is invisible until its commit, so a put that is
+//! cancelled before then leaves nothing behind.
 
 use super::allowance::BytePermit;
 use super::handler::RequestHandler;
@@ -8,14 +13,14 @@ use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{
     Admission, BlockMut, KeyCheck, StallTimeout, StoreGuard, Value, WouldBlock,
 };
-use tensortier_transport::{Error, TRAILER_BYTES};
+use tensortier_transport::{ChecksumDelivery, Error};
 
 /// Who sends a payload, which says where its checksums come from.
 #[derive(Clone, Copy)]
 pub enum Writer<'a> {
-    /// They come with or after the payload.
+    /// A client, whose checksums come with the payload.
     Client,
-    /// Its message had them. These are those of the values that have pages.
+    /// Another node, whose message had these checksums: one for each value that has pages.
     Peer(&'a [u32]),
 }
 
@@ -29,25 +34,25 @@ fn split_window(window: Vec<Admission>) -> (Vec<BlockMut>, Vec<Option<Status>>) 
         }
         Admission::Decided(status) => Some(status),
     };
-    let settled = window.into_iter().map(status).collect();
-    (blocks, settled)
+    let decided = window.into_iter().map(status).collect();
+    (blocks, decided)
 }
 
 /// Each item's filled value, or else its status.
 fn filled_values(
     items: &[PutItem<'_>],
-    settled: Vec<Option<Status>>,
+    decided: Vec<Option<Status>>,
     blocks: Vec<BlockMut>,
     checksums: Vec<Option<u32>>,
 ) -> Vec<Result<Value, Status>> {
     let mut filled = blocks.into_iter().zip(checksums);
-    let value = |(item, settled): (&PutItem<'_>, Option<Status>)| {
-        settled.map_or(Ok(()), Err)?;
+    let value = |(item, decided): (&PutItem<'_>, Option<Status>)| {
+        decided.map_or(Ok(()), Err)?;
         let (block, checksum) = filled.next().expect("each item without a status has pages");
         let checksum = checksum.ok_or(Status::Corrupt)?;
         Ok(Value { block: block.freeze(), layout: item.layout.clone(), checksum })
     };
-    items.iter().zip(settled).map(value).collect()
+    items.iter().zip(decided).map(value).collect()
 }
 
 /// Why a window ends before the request does.
@@ -56,13 +61,15 @@ enum Obstacle {
     Store(WouldBlock),
 }
 
-/// Admits leading items until one has to wait. With `patient` off, none waits for transfers.
+/// Admits leading items until one has to wait. Admitting an item reserves its pages, or decides its
+/// status without any. With `may_wait` off, an item that would wait for other transfers or for a
+/// disk times out instead.
 fn admit(
-    turn: &mut StoreGuard<'_>,
+    guard: &mut StoreGuard<'_>,
     gate: KeyCheck<'_>,
     items: &[PutItem<'_>],
-    hold: &mut BytePermit<'_>,
-    (patient, durable): (bool, bool),
+    permit: &mut BytePermit<'_>,
+    (may_wait, durable): (bool, bool),
     window: &mut Vec<Admission>,
 ) -> Result<(), Obstacle> {
     let mut has_pages = false;
@@ -71,17 +78,17 @@ fn admit(
             window.push(Admission::Decided(status));
             continue;
         }
-        if !hold.try_spend(item.len) {
+        if !permit.try_spend(item.len) {
             return Err(Obstacle::ByteBudget);
         }
-        let admission = turn.admit_item(item, durable, has_pages);
+        let admission = guard.admit_item(item, durable, has_pages);
         if !matches!(admission, Ok(Admission::Reserved(_))) {
-            hold.refund(item.len);
+            permit.refund(item.len);
         }
         let admission = match admission {
             // Committing this window may free the space, by overwriting.
             Ok(Admission::Decided(Status::Full)) if has_pages => break,
-            Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if !patient && !has_pages => {
+            Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if !may_wait && !has_pages => {
                 Admission::Decided(Status::Timeout)
             }
             other => other.map_err(Obstacle::Store)?,
@@ -93,6 +100,7 @@ fn admit(
 }
 
 impl<'a> RequestHandler<'a, '_> {
+    /// Stores and answers every item, in order.
     pub async fn put(
         &mut self,
         mut request_id: RequestId,
@@ -101,20 +109,20 @@ impl<'a> RequestHandler<'a, '_> {
         mut items: &[PutItem<'_>],
     ) -> Result<(), Error> {
         let mut unseen = items;
-        let mut patience = StallTimeout::new(self.timeout);
+        let mut timeout = StallTimeout::new(self.timeout);
         while !items.is_empty() {
-            let (window, hold) =
-                self.admit_window(items, &mut unseen, options.durable, &mut patience).await?;
+            let (window, permit) =
+                self.admit_window(items, &mut unseen, options.durable, &mut timeout).await?;
             let admitted;
             (admitted, items) = items.split_at(window.len());
-            let (mut blocks, settled) = split_window(window);
-            let places = admitted.iter().zip(&settled).map(|(item, it)| (item.len, it.is_none()));
+            let (mut blocks, decided) = split_window(window);
+            let places = admitted.iter().zip(&decided).map(|(item, it)| (item.len, it.is_none()));
             let places: Vec<_> = places.collect();
             let checksums = self.fill(route, &places, &mut blocks, Writer::Client).await?;
             self.report_damage(&checksums);
-            let values = filled_values(admitted, settled, blocks, checksums);
+            let values = filled_values(admitted, decided, blocks, checksums);
             let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
-            drop(hold);
+            drop(permit);
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
             if options.durable || self.namespace.kind == NamespaceKind::Retained {
                 self.wait_durable(
@@ -128,38 +136,39 @@ impl<'a> RequestHandler<'a, '_> {
         Ok(())
     }
 
-    /// Admits at least one item. It prefetches `unseen`, and empties it so that no later window does.
+    /// Waits until it has admitted at least one item. It prefetches the index entries of `unseen`,
+    /// and empties that list so that no later window does so again.
     async fn admit_window(
         &mut self,
         items: &[PutItem<'_>],
         unseen: &mut &[PutItem<'_>],
         durable: bool,
-        patience: &mut StallTimeout,
+        timeout: &mut StallTimeout,
     ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
         let storage = self.storage;
-        let allowance = &self.session.transfers;
+        let budget = &self.session.transfers;
         let mut window = Vec::with_capacity(items.len());
-        let mut hold = allowance.hold();
+        let mut permit = budget.hold();
         loop {
-            let patient = !patience.has_elapsed();
+            let may_wait = !timeout.has_elapsed();
             let change = storage.pool().change();
             let obstacle = self
-                .with_keys_to_write(|turn, gate| {
-                    turn.prefetch(std::mem::take(unseen).iter().map(|item| item.key));
-                    admit(turn, gate, items, &mut hold, (patient, durable), &mut window)
+                .with_keys_to_write(|guard, gate| {
+                    guard.prefetch(std::mem::take(unseen).iter().map(|item| item.key));
+                    admit(guard, gate, items, &mut permit, (may_wait, durable), &mut window)
                 })?
                 .err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
                 if window.iter().any(Admission::is_reserved) {
-                    patience.reset();
+                    timeout.reset();
                 }
-                return Ok((window, hold));
+                return Ok((window, permit));
             };
-            drop(hold);
-            if let Obstacle::Store(delay) = obstacle {
-                patience.wait(delay, change).await;
+            drop(permit);
+            if let Obstacle::Store(blocked) = obstacle {
+                timeout.wait(blocked, change).await;
             }
-            hold = allowance.hold_for(items[0].len).await;
+            permit = budget.hold_for(items[0].len).await;
         }
     }
 
@@ -172,55 +181,15 @@ impl<'a> RequestHandler<'a, '_> {
         blocks: &mut Vec<BlockMut>,
         writer: Writer<'_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        let count = blocks.len();
-        let granted = || Reply::Granted(values.iter().map(|&(_, has_block)| has_block).collect());
-        let one_each = |checksums: Vec<Option<u32>>| match checksums.len() == count {
-            true => Ok(checksums),
-            false => Err(Error::unexpected("one checksum for each value")),
+        let delivery = match writer {
+            Writer::Client => ChecksumDelivery::WithPayload,
+            Writer::Peer(_) => ChecksumDelivery::InMessage,
         };
-        let own = match route {
-            Route::Inline => self.fill_inline(values, blocks, writer).await?,
-            _ if count == 0 => return Ok(Vec::new()),
-            // The client sums as it copies. Reading the pages again here would halve the rate, so
-            // their readers check them.
-            Route::Mapped => one_each(self.expose_to_fill(&granted(), blocks).await?)?,
-            Route::Rdma => {
-                self.answer(&granted()).await?;
-                self.receive(route, blocks).await?.into_iter().map(Some).collect()
-            }
-        };
-        let theirs = match (writer, route) {
-            (Writer::Peer(checksums), _) => checksums.iter().copied().map(Some).collect(),
-            (Writer::Client, Route::Rdma) => one_each(self.reported_checksums().await?)?,
-            (Writer::Client, _) => return Ok(own),
-        };
-        let agreed = |(own, theirs): (Option<u32>, Option<u32>)| {
-            own.filter(|_| theirs.is_none() || theirs == own)
-        };
-        Ok(own.into_iter().zip(theirs).map(agreed).collect())
-    }
-
-    async fn fill_inline(
-        &mut self,
-        values: &[(u64, bool)],
-        mut unfilled: &mut [BlockMut],
-        writer: Writer<'_>,
-    ) -> Result<Vec<Option<u32>>, Error> {
-        let trailer_bytes = if matches!(writer, Writer::Client) { TRAILER_BYTES as u64 } else { 0 };
-        let mut checksums = Vec::with_capacity(values.len());
-        let stretches: Vec<_> = values.chunk_by(|a, b| a.1 == b.1).collect();
-        for stretch in stretches {
-            let count = if stretch[0].1 { stretch.len() } else { 0 };
-            let blocks = unfilled.split_off_mut(..count).expect("there is a block for each");
-            match writer {
-                _ if blocks.is_empty() => {
-                    let lens = stretch.iter().map(|(len, _)| len.saturating_add(trailer_bytes));
-                    let bytes = lens.fold(0, u64::saturating_add);
-                    self.discard(bytes).await?
-                }
-                Writer::Client => checksums.extend(self.receive_checked(blocks).await?),
-                Writer::Peer(_) => checksums
-                    .extend(self.receive(Route::Inline, blocks).await?.into_iter().map(Some)),
+        let mut checksums = self.receive_window(route, values, blocks, delivery).await?;
+        if let Writer::Peer(expected) = writer {
+            assert_eq!(checksums.len(), expected.len(), "each block has an expected checksum");
+            for (checksum, expected) in checksums.iter_mut().zip(expected) {
+                checksum.take_if(|checksum| *checksum != *expected);
             }
         }
         Ok(checksums)
@@ -234,7 +203,8 @@ impl<'a> RequestHandler<'a, '_> {
         }
     }
 
-    /// Advances `stamp` past the window.
+    /// Commits a window's values, on every replica if they are replicated, and returns their
+    /// statuses. It advances `request_id` past the window.
     async fn commit<'k>(
         &mut self,
         request_id: &mut RequestId,
@@ -256,31 +226,33 @@ impl<'a> RequestHandler<'a, '_> {
             return Ok(statuses);
         }
         let mut statuses = Vec::with_capacity(items.len());
-        let mut patience = StallTimeout::new(self.timeout);
+        let mut timeout = StallTimeout::new(self.timeout);
         loop {
             let items = &items[statuses.len()..];
             let values = &values[statuses.len()..];
             let change = self.storage.pool().change();
-            let mut delay = None;
+            let mut blocked = None;
             let done =
-                self.write_once(request_id, items.len(), |turn, _, at| match &values[at] {
-                    Ok(value) => match turn.commit(items[at].key, value.clone(), options) {
+                self.write_once(request_id, items.len(), |guard, _, at| match &values[at] {
+                    Ok(value) => match guard.commit(items[at].key, value.clone(), options) {
                         Err(WouldBlock::Transfers | WouldBlock::Disk(_))
-                            if patience.has_elapsed() =>
+                            if timeout.has_elapsed() =>
                         {
                             Ok(Status::Timeout)
                         }
-                        outcome => outcome.map_err(|put_off| delay = Some(put_off)),
+                        outcome => outcome.map_err(|reason| blocked = Some(reason)),
                     },
-                    Err(status) => Ok(turn.finish_without_payload(items[at].key, *status, options)),
+                    Err(status) => {
+                        Ok(guard.finish_without_payload(items[at].key, *status, options))
+                    }
                 })?;
             request_id.first += done.len() as u32;
             statuses.extend(&done);
-            let Some(delay) = delay else { return Ok(statuses) };
+            let Some(blocked) = blocked else { return Ok(statuses) };
             if !done.is_empty() {
-                patience.reset();
+                timeout.reset();
             }
-            patience.wait(delay, change).await;
+            timeout.wait(blocked, change).await;
         }
     }
 }

@@ -1,24 +1,24 @@
-//! Which paths new streams leave out, since trying one that is broken costs a call seconds.
+//! Which paths new streams skip after a failure, since trying a broken path costs a call seconds.
 
-use super::MAX_DEVICES;
+use super::settings::MAX_DEVICES;
 use std::time::Duration;
 use tokio::time::Instant;
 
 const FIRST: Duration = Duration::from_secs(30);
 const LONGEST: Duration = Duration::from_secs(3600);
-/// So many calls in a row that were cancelled on RDMA are no coincidence.
+/// If this many calls in a row are cancelled while they wait for RDMA, it is taken to be broken.
 const ABANDONED_CALLS: usize = 3;
 
 /// The pause after a failure, which doubles while failures follow each other.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Rest {
+pub struct Backoff {
     /// When the latest pause ends, and how long it is.
     latest: Option<(Instant, Duration)>,
 }
 
-impl Rest {
+impl Backoff {
     pub fn begin(&mut self, now: Instant) {
-        // Each stream finds the same failure.
+        // Every stream reports the same failure, so only the first report starts a pause.
         if !self.lasts(now) {
             let length = self.latest.map_or(FIRST, |(_, length)| (2 * length).min(LONGEST));
             self.latest = Some((now + length, length));
@@ -29,7 +29,8 @@ impl Rest {
         self.latest.is_some_and(|(end, _)| now < end)
     }
 
-    /// Notes a success. One during the pause began before the failure, and so counts for nothing.
+    /// Records a success. A transfer that ends during the pause began before the failure, and is
+    /// ignored.
     pub fn forget(&mut self, now: Instant) {
         if !self.lasts(now) {
             self.latest = None;
@@ -37,10 +38,11 @@ impl Rest {
     }
 }
 
+/// The backoff of each path to one peer.
 #[derive(Debug)]
 pub struct PathBackoff {
-    /// By device, or `None` if the peer has no device for it.
-    paths: [Option<Rest>; MAX_DEVICES],
+    /// Indexed by device. `None` if the peer has no device to pair with it.
+    paths: [Option<Backoff>; MAX_DEVICES],
     /// The uses of RDMA that have begun since bytes last moved, and have not come to their end.
     unfinished: usize,
     /// When the first of those began.
@@ -49,7 +51,11 @@ pub struct PathBackoff {
 
 impl Default for PathBackoff {
     fn default() -> Self {
-        Self { paths: [Some(Rest::default()); MAX_DEVICES], unfinished: 0, unfinished_since: None }
+        Self {
+            paths: [Some(Backoff::default()); MAX_DEVICES],
+            unfinished: 0,
+            unfinished_since: None,
+        }
     }
 }
 
@@ -61,7 +67,7 @@ impl PathBackoff {
     }
 
     pub fn failed(&mut self, device: usize, now: Instant) {
-        self.paths[device].iter_mut().for_each(|rest| rest.begin(now));
+        self.paths[device].iter_mut().for_each(|backoff| backoff.begin(now));
         self.unfinished = 0;
     }
 
@@ -74,11 +80,11 @@ impl PathBackoff {
     }
 
     pub fn is_working(&self, device: usize) -> bool {
-        self.paths[device].is_some_and(|rest| rest.latest.is_none())
+        self.paths[device].is_some_and(|backoff| backoff.latest.is_none())
     }
 
     pub fn is_worth_trying(&self, device: usize, now: Instant) -> bool {
-        self.paths[device].is_some_and(|rest| !rest.lasts(now))
+        self.paths[device].is_some_and(|backoff| !backoff.lasts(now))
     }
 
     /// Notes that a call waits for a probe or a payload. If it is cancelled, no `ended` follows.
@@ -108,38 +114,38 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     #[test]
-    fn rests_double_up_to_an_hour_and_start_again_after_success() {
-        let mut rests = PathBackoff::default();
+    fn pauses_double_up_to_an_hour_and_start_again_after_success() {
+        let mut backoff = PathBackoff::default();
         let mut now = Instant::now();
-        rests.unpaired(1);
+        backoff.unpaired(1);
         for seconds in [30, 60, 120, 240, 480, 960, 1920, 3600, 3600, 30] {
             if seconds == 30 {
-                rests.worked(0, now);
+                backoff.worked(0, now);
             }
-            rests.failed(0, now);
-            rests.worked(0, now + SECOND);
-            rests.failed(0, now + SECOND);
+            backoff.failed(0, now);
+            backoff.worked(0, now + SECOND);
+            backoff.failed(0, now + SECOND);
             now += seconds * SECOND;
-            assert!(!rests.is_worth_trying(0, now - SECOND) && rests.is_worth_trying(0, now));
+            assert!(!backoff.is_worth_trying(0, now - SECOND) && backoff.is_worth_trying(0, now));
         }
-        rests.failed(1, now);
-        assert!(!rests.is_paired(1) && rests.is_worth_trying(2, now));
+        backoff.failed(1, now);
+        assert!(!backoff.is_paired(1) && backoff.is_worth_trying(2, now));
     }
 
     #[test]
     fn only_a_run_of_abandoned_calls_is_silence() {
-        let mut rests = PathBackoff::default();
+        let mut backoff = PathBackoff::default();
         let start = Instant::now();
         let later = start + SECOND;
         for _ in 0..ABANDONED_CALLS {
-            assert!(!rests.are_silent(later, SECOND));
+            assert!(!backoff.are_silent(later, SECOND));
             // Its probe is answered, and its payload is not.
-            rests.began(start);
-            rests.ended();
-            rests.began(start);
+            backoff.began(start);
+            backoff.ended();
+            backoff.began(start);
         }
-        assert!(rests.are_silent(later, SECOND) && !rests.are_silent(later, 2 * SECOND));
-        rests.worked(0, later);
-        assert!(!rests.are_silent(later, SECOND));
+        assert!(backoff.are_silent(later, SECOND) && !backoff.are_silent(later, 2 * SECOND));
+        backoff.worked(0, later);
+        assert!(!backoff.are_silent(later, SECOND));
     }
 }

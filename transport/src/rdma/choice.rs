@@ -13,8 +13,9 @@ pub struct NoSuchPort {
     active: Vec<String>,
 }
 
-/// The named ports; else the one that has the control address, or all if that is a wildcard; else
-/// the first.
+/// Chooses the named ports. If none is named, it chooses the port that has the address `control`,
+/// which is that of the TCP streams. Failing that, it chooses all ports if `control` is a wildcard,
+/// and otherwise the first.
 pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<Port>, NoSuchPort> {
     let is_control = |port: &Port| port.gid.to_canonical() == control.to_canonical();
     let best = |fits: &dyn Fn(&Port) -> bool| {
@@ -42,7 +43,8 @@ pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<P
     })
 }
 
-/// For each of the peer's ports, the own one of its kind whose address is nearest. Each is used once.
+/// For each of the peer's ports, the index of the local port of the same kind whose address is
+/// nearest. No local port is used twice.
 pub fn pair(own: &[&Port], theirs: &[Option<(Network, Ipv6Addr)>]) -> Vec<Option<usize>> {
     let mut candidates = Vec::new();
     for (their_index, &(network, gid)) in

@@ -1,10 +1,10 @@
 //! One client's, node's or agent's devices, registered memory and staging ring.
 
-use super::backoff::Rest;
+use super::backoff::Backoff;
 use super::choice::choose;
 use super::settings::Settings;
 use crate::StagingError;
-use crate::staging::{SLOT_BYTES, SLOTS, StagingBuffer, StagingQuota, StagingRing};
+use crate::staging::{BUFFER_BYTES, BUFFERS, StagingBuffer, StagingQuota, StagingRing};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
 use std::io;
@@ -17,14 +17,15 @@ use tensortier_platform::{Memory, cuda};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+/// Counters of the RDMA transfers of one client, node or agent.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
     pub bytes: u64,
-    /// Those of them that the CPU copied through the ring.
+    /// How many of `bytes` were copied through the staging ring.
     pub staged_bytes: u64,
     pub work_requests: u64,
-    /// One for each range on each device.
+    /// Memory registrations: one for each range on each device.
     pub registrations: u64,
     pub failed_paths: u64,
 }
@@ -32,13 +33,13 @@ pub struct Stats {
 /// Memory that is registered, or will be once a device needs it.
 #[derive(Debug)]
 pub struct Pinned {
-    /// By device.
+    /// The memory's region on each device, or why it could not be registered.
     regions: OnceLock<Result<Vec<Region>, Arc<io::Error>>>,
     pub memory: Memory,
-    pub(super) role: Role,
-    /// As of its registration.
+    pub(crate) role: Role,
+    /// CUDA's id of the allocation, at the time of registration.
     buffer_id: Option<u64>,
-    /// It closes when all of the above has gone.
+    /// Declared last, so that it closes once the other fields have been dropped.
     gone: watch::Sender<()>,
 }
 
@@ -71,24 +72,31 @@ struct Registry {
     longest: u64,
 }
 
+/// The staging ring, with its registration.
 #[derive(Debug)]
-pub struct Staging {
-    pub(super) pinned: Arc<Pinned>,
-    pub(super) ring: StagingRing,
+pub struct RegisteredRing {
+    pub(crate) pinned: Arc<Pinned>,
+    pub(crate) ring: StagingRing,
 }
 
+/// The RDMA devices, registered memory and staging ring that all streams of one client, node or
+/// agent share.
+///
+/// Everything is set up at its first use, so a fabric also works on a host without RDMA. There it
+/// only tracks registrations and stages GPU memory. No lock is held across an `await`.
 #[derive(Debug, Default)]
 pub struct Fabric {
-    pub(super) settings: Settings,
+    pub(crate) settings: Settings,
     devices: OnceLock<Vec<Arc<Device>>>,
     registry: Mutex<Registry>,
-    staging: Mutex<Option<Arc<Staging>>>,
+    staging: Mutex<Option<Arc<RegisteredRing>>>,
     closed: AtomicBool,
     stats: Mutex<Stats>,
+    /// Why TCP was first used in place of RDMA.
     fallback: OnceLock<String>,
-    /// While it lasts, GPU memory is staged. With PCIe ACS or an IOMMU in the way, such memory
-    /// registers well, and every access fails.
-    gpu_rest: Mutex<Rest>,
+    /// During this backoff, GPU memory is staged. With PCIe ACS or an IOMMU in the way, such memory
+    /// registers without an error, and then every access to it fails.
+    gpu_backoff: Mutex<Backoff>,
 }
 
 impl Fabric {
@@ -151,7 +159,7 @@ impl Fabric {
         near.or_else(|| self.find(address, len, writable))
     }
 
-    /// One for each device, made at the first call. The devices must be open.
+    /// The memory's region on each device. The first call registers them. The devices must be open.
     pub fn regions<'p>(&self, pinned: &'p Pinned) -> io::Result<&'p [Region]> {
         let register = |device| {
             self.stats().registrations += 1;
@@ -162,59 +170,63 @@ impl Fabric {
     }
 
     /// Whether a transfer may use the memory in place. The devices must be open.
-    pub(super) fn reaches(&self, pinned: &Pinned) -> bool {
-        let is_resting = || self.gpu_rest.lock().lasts(Instant::now());
-        let is_staged = pinned.memory.device().is_some() && (is_resting() || pinned.is_remapped());
+    pub(crate) fn reaches(&self, pinned: &Pinned) -> bool {
+        let is_backing_off = || self.gpu_backoff.lock().lasts(Instant::now());
+        let is_staged =
+            pinned.memory.device().is_some() && (is_backing_off() || pinned.is_remapped());
         !is_staged && self.regions(pinned).is_ok()
     }
 
     /// Notes that every path has failed on GPU memory that was used in place.
-    pub(super) fn gpu_failed(&self) {
+    pub(crate) fn gpu_failed(&self) {
         tracing::warn!(
             "RDMA has failed on GPU memory, which is now staged; check ACS and the IOMMU"
         );
-        self.gpu_rest.lock().begin(Instant::now());
+        self.gpu_backoff.lock().begin(Instant::now());
     }
 
-    pub(super) fn gpu_worked(&self) {
-        self.gpu_rest.lock().forget(Instant::now());
+    pub(crate) fn gpu_worked(&self) {
+        self.gpu_backoff.lock().forget(Instant::now());
     }
 
     /// The ring, registered with the devices, which must be open.
-    pub(super) fn staging(&self) -> io::Result<Arc<Staging>> {
+    pub(crate) fn staging(&self) -> io::Result<Arc<RegisteredRing>> {
         let staging = self.ring()?;
-        // The next call tries again.
+        // After a failure the ring is dropped, so that the next call tries again.
         self.regions(&staging.pinned).inspect_err(|_| drop(self.staging.lock().take()))?;
         Ok(staging)
     }
 
-    fn ring(&self) -> io::Result<Arc<Staging>> {
+    fn ring(&self) -> io::Result<Arc<RegisteredRing>> {
         let mut kept = self.staging.lock();
         if let Some(staging) = &*kept {
             return Ok(staging.clone());
         }
-        let ring = StagingRing::new(SLOTS, SLOT_BYTES)?;
+        let ring = StagingRing::new(BUFFERS, BUFFER_BYTES)?;
         let pinned = Pinned::new(ring.memory().clone(), Role::Passive);
-        let staging = Arc::new(Staging { pinned, ring });
+        let staging = Arc::new(RegisteredRing { pinned, ring });
         *kept = Some(staging.clone()).filter(|_| !self.closed.load(Ordering::Relaxed));
         Ok(staging)
     }
 
-    /// Waits for a pinned slot of the ring, if a `gpu` needs one. `kept` keeps the ring meanwhile.
-    /// It gives up after twice `timeout`.
+    /// Waits for a staging buffer that is pinned for `gpu`, or returns `None` if there is no `gpu`.
+    /// `kept` keeps the ring alive for as long as the buffer borrows it.
+    ///
+    /// It fails with [`StagingError::Exhausted`] after twice `timeout`. If dropped, it has taken
+    /// nothing.
     pub async fn staging_buffer_for<'r>(
         &self,
         gpu: Option<cuda::Device>,
-        (share, timeout): (&'r StagingQuota, Duration),
-        kept: &'r mut Option<Arc<Staging>>,
+        (quota, timeout): (&'r StagingQuota, Duration),
+        kept: &'r mut Option<Arc<RegisteredRing>>,
     ) -> Result<Option<StagingBuffer<'r>>, crate::Error> {
         let Some(gpu) = gpu else { return Ok(None) };
         let ring = &kept.insert(self.ring().map_err(StagingError::Allocation)?).ring;
         ring.pin(gpu);
-        ring.take(share, 2 * timeout).await.map(Some)
+        ring.take(quota, 2 * timeout).await.map(Some)
     }
 
-    /// The ring goes with the last transfer that uses it.
+    /// Frees the staging ring, once the last transfer that uses it has ended.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
         self.staging.lock().take();
@@ -224,8 +236,8 @@ impl Fabric {
         self.stats.lock()
     }
 
-    /// Logs the first reason only.
-    pub(crate) fn note_fallback(&self, why: impl ToString) {
+    /// Records why TCP is used in place of RDMA. Only the first reason is kept and logged.
+    pub fn note_fallback(&self, why: impl ToString) {
         self.fallback.get_or_init(|| {
             tracing::info!("using TCP, not RDMA: {}", why.to_string());
             why.to_string()
@@ -238,7 +250,8 @@ impl Fabric {
     }
 }
 
-/// One count of a registration. Transfers in progress keep the memory after it has ended.
+/// One reference to registered memory. The memory stays registered until every reference has ended,
+/// and no transfer uses it.
 #[derive(Debug)]
 pub struct Registration {
     fabric: Arc<Fabric>,
@@ -257,7 +270,7 @@ impl Registration {
         }
     }
 
-    /// Ends this count. If it was the last, it returns [`Registration::released`].
+    /// Ends this reference. If it was the last, it returns [`Registration::released`].
     #[doc(hidden)]
     pub fn end(mut self) -> Option<impl Future<Output = ()> + use<>> {
         self.uncount().then(|| self.released())
@@ -272,7 +285,7 @@ impl Registration {
         *count == 0 && registry.entries.remove(&key).is_some()
     }
 
-    /// Resolves once every count has ended, and no transfer uses the memory.
+    /// Resolves once every reference has ended, and no transfer uses the memory.
     #[doc(hidden)]
     pub fn released(&self) -> impl Future<Output = ()> + use<> {
         let mut gone = self.pinned.gone.subscribe();

@@ -14,6 +14,10 @@ const REMEMBERED_SENDERS: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 /// Each sender's name, with its messages in the order in which it sent them.
 pub type Notifications = BTreeMap<String, Vec<Vec<u8>>>;
 
+#[derive(Debug, thiserror::Error)]
+#[error("it holds {} MiB of notifications that it has not taken", MAX_BYTES >> 20)]
+pub struct InboxFull;
+
 struct State {
     waiting: Notifications,
     bytes: usize,
@@ -34,22 +38,21 @@ impl Default for Inbox {
 }
 
 impl Inbox {
+    /// Stores a notification from the sender with this id and name, unless its number shows that it
+    /// is a repeat.
     pub fn deliver(
         &self,
         sender: (u128, &str),
         number: u64,
         message: Vec<u8>,
-    ) -> Result<(), String> {
+    ) -> Result<(), InboxFull> {
         let mut state = self.state.lock();
         if state.last_numbers.get(&sender.0).is_some_and(|&last| number <= last) {
             return Ok(());
         }
         let bytes = state.bytes + OVERHEAD_BYTES + sender.1.len() + message.len();
         if bytes > MAX_BYTES {
-            return Err(format!(
-                "it holds {} MiB of notifications that it has not taken",
-                MAX_BYTES >> 20
-            ));
+            return Err(InboxFull);
         }
         state.bytes = bytes;
         state.waiting.entry(sender.1.into()).or_default().push(message);

@@ -1,4 +1,5 @@
-//! When a stream last moved a byte. Deadlines count from there, so a slow transfer is not a dead one.
+//! Timeouts that measure silence. They count from a stream's last progress, so a slow transfer is
+//! not taken for a dead one.
 
 use crate::Error;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use tensortier_common::limits::MIN_TIMEOUT;
 use tokio::time::Instant;
 
+/// When a stream last made progress. Clones share that time.
 #[derive(Debug, Clone)]
 pub struct Activity {
     origin: Instant,
@@ -20,6 +22,7 @@ impl Default for Activity {
 }
 
 impl Activity {
+    /// Records that the stream has just made progress.
     pub fn note(&self) {
         self.last_nanos.store(self.origin.elapsed().as_nanos() as u64, Ordering::Relaxed);
     }
@@ -28,7 +31,8 @@ impl Activity {
         self.origin + Duration::from_nanos(self.last_nanos.load(Ordering::Relaxed))
     }
 
-    /// Runs a wait of this side's own, which is no silence of the peer's.
+    /// Runs a wait for something local, such as a staging buffer. That time does not count as the
+    /// peer's silence.
     pub async fn exempt<T>(&self, wait: impl Future<Output = T>) -> T {
         let noting = async {
             loop {
@@ -39,7 +43,8 @@ impl Activity {
         tokio::select! { biased; outcome = wait => outcome, never = noting => never }
     }
 
-    /// Runs `work` until it ends or nothing has moved for `limit`.
+    /// Runs `work`. If the stream makes no progress for `limit`, drops it and fails with
+    /// [`Error::Silent`].
     pub async fn watch<T, E: From<Error>>(
         &self,
         limit: Duration,
@@ -49,7 +54,8 @@ impl Activity {
             let mut due = Instant::now() + limit;
             loop {
                 tokio::time::sleep_until(due).await;
-                // If this process was paused, what arrived meanwhile shows only after a turn.
+                // If this process was paused, `work` must be polled once more to see what arrived
+                // meanwhile.
                 tokio::task::yield_now().await;
                 due = self.last() + limit;
                 if due <= Instant::now() {
@@ -61,6 +67,32 @@ impl Activity {
             biased;
             outcome = work => outcome,
             () = silence => Err(Error::Silent(limit).into()),
+        }
+    }
+}
+
+/// After this much, a transfer lets the other tasks of its thread run.
+const BYTES_BETWEEN_YIELDS: usize = 1 << 20;
+
+/// Records the progress of one half of a stream.
+#[derive(Debug)]
+pub(super) struct Progress {
+    pub activity: Activity,
+    bytes_since_yield: usize,
+}
+
+impl Progress {
+    pub fn new(activity: &Activity) -> Self {
+        Self { activity: activity.clone(), bytes_since_yield: 0 }
+    }
+
+    /// Records that payload bytes have moved, and yields now and then.
+    pub async fn moved(&mut self, bytes: usize) {
+        self.activity.note();
+        self.bytes_since_yield += bytes;
+        if self.bytes_since_yield >= BYTES_BETWEEN_YIELDS {
+            self.bytes_since_yield = 0;
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -81,7 +113,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_wait_of_its_own_is_no_silence() {
+    async fn a_local_wait_does_not_count_as_silence() {
         let activity = Activity::default();
         let wait = async {
             tokio::time::sleep(100 * MIN_TIMEOUT).await;

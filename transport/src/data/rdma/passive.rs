@@ -1,12 +1,13 @@
-//! Offers a payload's memory to the peer: in place if it is registered, else through the ring.
+//! The passive side of a transfer, which offers a payload's memory to the peer: in place if it is
+//! registered, and otherwise through the staging ring.
 
 use super::active::stripe_count;
-use super::channel::{Channel, Paths, RdmaPeer, Side, mask};
-use super::fabric::{Pinned, Staging};
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
+use crate::data::local_copy::LocalCopy;
+use crate::rdma::{Channel, Paths, Pinned, RdmaPeer, RegisteredRing, Side, mask};
 use crate::staging::StagingBuffer;
-use crate::{Activity, Error, StreamHalves, Transfer};
+use crate::{Activity, Error, StreamHalves};
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
@@ -18,7 +19,8 @@ use tensortier_platform::rdma::{Region, Role};
 use tensortier_platform::{InFlight, Piece, Segment, SegmentMut};
 use tokio::time::Instant;
 
-/// Of one offer, so that it fits a frame and its end shows progress.
+/// The limits of one offer. It must fit in a frame, and end soon enough that its answer shows
+/// progress.
 const OFFER_BYTES: usize = 16 << 20;
 const OFFER_RANGES: usize = 4096;
 
@@ -34,28 +36,29 @@ struct Part<'a> {
 #[derive(Default)]
 struct Pending<'a, 'r> {
     offer: Offer,
-    /// By the offer's region.
+    /// The registration of each region of the offer.
     pinned: Vec<Arc<Pinned>>,
-    slot: Option<StagingBuffer<'r>>,
-    /// Each piece of the payload, with its place in the slot if it is staged.
+    buffer: Option<StagingBuffer<'r>>,
+    /// Each piece of the payload, with its place in the staging buffer if it is staged.
     pieces: Vec<(LocalBytes<'a>, Option<Range<usize>>)>,
     bytes: usize,
 }
 
-/// Its fields drop in order, so access is revoked before a slot or a buffer is let go.
+/// The memory that the peer may access, and the queue pairs through which it does. The fields drop
+/// in order, so access is revoked before any memory is released.
 struct Exposure<'a, 'r> {
     paths: Paths,
     pending: VecDeque<Pending<'a, 'r>>,
 }
 
 impl<'a> Pending<'a, '_> {
-    /// What the peer reaches for a piece: its place in the slot, or the piece itself.
+    /// What the peer reaches for a piece: its place in the staging buffer, or the piece itself.
     fn offered<'s>(
         &'s self,
         (piece, place): &'s (LocalBytes<'a>, Option<Range<usize>>),
     ) -> Segment<'s> {
         match place {
-            Some(place) => self.slot.as_ref().expect("the place is in it").segment(place),
+            Some(place) => self.buffer.as_ref().expect("the place is in it").segment(place),
             None => piece.as_segment(),
         }
     }
@@ -95,10 +98,10 @@ impl<'a> Pending<'a, '_> {
         self.pieces.iter().filter_map(|(_, place)| place.as_ref()).map(Range::len).sum()
     }
 
-    /// Copies staged sources into the slot, or staged targets out of it.
+    /// Copies staged sources into the staging buffer, or staged targets out of it.
     async fn copy(&mut self, halves: &StreamHalves<'_, '_>) -> Result<(), Error> {
         let lens = [self.staged_bytes()];
-        let Some(slot) = &mut self.slot else { return Ok(()) };
+        let Some(buffer) = &mut self.buffer else { return Ok(()) };
         let mut places = Vec::new();
         let mut from = Vec::new();
         let mut to = Vec::new();
@@ -111,13 +114,13 @@ impl<'a> Pending<'a, '_> {
             }
         }
         if to.is_empty() {
-            to = slot.segments_mut(&places);
+            to = buffer.segments_mut(&places);
         } else {
-            from.extend(places.iter().map(|place| slot.segment(place)));
+            from.extend(places.iter().map(|place| buffer.segment(place)));
         }
         let chunk_bytes = halves.chunk_bytes;
         let transfer =
-            Transfer { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: false };
+            LocalCopy { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: false };
         transfer.run(halves.activity).await.map(drop)
     }
 
@@ -146,11 +149,12 @@ impl RdmaPeer {
         parts
     }
 
-    /// Takes leading parts for one offer. It is empty if no slot is free and it may not wait.
+    /// Builds one offer from the leading parts. The offer is empty if no staging buffer is free and
+    /// `may_wait` is off.
     async fn fill<'a, 'r>(
         &'r self,
         parts: &mut VecDeque<Part<'a>>,
-        staging: Option<&'r Staging>,
+        staging: Option<&'r RegisteredRing>,
         may_wait: bool,
         activity: &Activity,
     ) -> Result<Pending<'a, 'r>, Error> {
@@ -167,15 +171,17 @@ impl RdmaPeer {
             let (place, pinned) = match (&part.pinned, staging) {
                 (Some(pinned), _) => (None, pinned),
                 (None, staging) => {
-                    let Staging { ring, pinned } = staging.expect("made for such parts");
-                    next.slot = match next.slot.take().or_else(|| ring.try_take(&self.share)) {
+                    let RegisteredRing { ring, pinned } = staging.expect("made for such parts");
+                    next.buffer = match next.buffer.take().or_else(|| ring.try_take(&self.quota)) {
                         None if may_wait && next.bytes == 0 => {
-                            Some(activity.exempt(ring.take(&self.share, 2 * self.timeout)).await?)
+                            Some(activity.exempt(ring.take(&self.quota, 2 * self.timeout)).await?)
                         }
-                        slot => slot,
+                        buffer => buffer,
                     };
-                    let place =
-                        next.slot.as_mut().and_then(|slot| slot.place(len, part.starts_value));
+                    let place = next
+                        .buffer
+                        .as_mut()
+                        .and_then(|buffer| buffer.place(len, part.starts_value));
                     let Some(place) = place else { break };
                     (Some(place), pinned)
                 }
@@ -187,7 +193,8 @@ impl RdmaPeer {
         Ok(next)
     }
 
-    /// Learns from the peer's answer to `offer`, and returns its work requests if the bytes have moved.
+    /// Updates the paths from the peer's answer to `offer`. If the bytes have moved, returns the
+    /// number of work requests that it took.
     fn conclude(
         &self,
         offer: &Pending<'_, '_>,
@@ -207,18 +214,19 @@ impl RdmaPeer {
             let why = io::Error::other("every RDMA path has failed");
             match offer.gpu() {
                 Some(_) => self.fabric.gpu_failed(),
-                None => self.rest_all(&why),
+                None => self.back_off_all(&why),
             }
             return Err(why.into());
         }
         let stripes = stripe_count(offer.bytes, had.count_ones() as usize);
         for (stripe, device) in (0..paths.len()).filter(|at| had >> at & 1 == 1).enumerate() {
             if alive >> device & 1 == 0 {
-                // A failed path's packets may still be on their way.
+                // A failed path's packets may still be in transit, so its queue pair is destroyed
+                // before the bytes are used.
                 paths[device] = None;
-                self.rest(device);
+                self.back_off(device);
             } else if stripe < stripes {
-                self.rests.lock().worked(device, Instant::now());
+                self.backoff.lock().worked(device, Instant::now());
             }
         }
         if offer.gpu().is_some() {
@@ -229,10 +237,12 @@ impl RdmaPeer {
 }
 
 impl Channel {
-    /// Has the peer read the spans, which `lens` cuts into values. Once it has ended or been
-    /// dropped, nothing touches them. If `summed`, it returns each value's checksum, or `None` for one
-    /// that went straight from or to a GPU.
-    pub async fn offer_source(
+    /// Lets the peer read the spans, which hold values of the lengths `lens`. Once this has ended
+    /// or been dropped, nothing touches them.
+    ///
+    /// If `summed`, it returns each value's checksum, or `None` for one that the network card read
+    /// or wrote straight on a GPU.
+    pub(super) async fn offer_source(
         &mut self,
         spans: &[Segment<'_>],
         lens: &[usize],
@@ -242,8 +252,9 @@ impl Channel {
         self.offer(LocalBytes::sources(spans), (lens, summed), halves).await
     }
 
-    /// Has the peer fill the spans, in the same way. Those that do not allow RDMA writes are staged.
-    pub async fn offer_target(
+    /// Like [`Self::offer_source`], but the peer fills the spans. Those that do not allow RDMA
+    /// writes are staged.
+    pub(super) async fn offer_target(
         &mut self,
         targets: &mut [SegmentMut<'_>],
         lens: &[usize],
@@ -255,11 +266,11 @@ impl Channel {
         self.offer(LocalBytes::targets(targets.segments_mut()), (lens, summed), halves).await
     }
 
-    /// Leaves RDMA after an error that names no path. A peer whose devices retry for longer than it
-    /// bears a stalled request, for one, only closes the stream.
-    fn fall_back(&mut self, crossing: &RdmaPeer, error: &Error) {
-        if !crossing.required && matches!(error, Error::Closed | Error::Io(_)) {
-            crossing.rest_all(error);
+    /// Backs off from every path, after an error that names none. For example, if a node's devices
+    /// retry for longer than the node lets a request stall, it just closes the stream.
+    fn fall_back(&mut self, peer: &RdmaPeer, error: &Error) {
+        if !peer.required && matches!(error, Error::Closed | Error::Io(_)) {
+            peer.back_off_all(error);
             self.may_resend = true;
         }
     }
@@ -270,15 +281,15 @@ impl Channel {
         (lens, summed): (&[usize], bool),
         halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<Option<u32>>, Error> {
-        let Some(Side::Passive(crossing)) = self.side.clone() else {
+        let Some(Side::Passive(peer)) = self.side.clone() else {
             return Err(Error::unexpected("queue pairs before their use"));
         };
         let is_filled = local.iter().any(LocalBytes::is_target);
         let device = local.iter().find_map(Piece::device);
-        let mut parts = crossing.parts(local, lens);
+        let mut parts = peer.parts(local, lens);
         let staged = parts.iter().any(|part| part.pinned.is_none());
-        let staging = staged.then(|| crossing.fabric.staging()).transpose().map_err(Error::from);
-        let staging = staging.inspect_err(|error| self.fall_back(&crossing, error))?;
+        let staging = staged.then(|| peer.fabric.staging()).transpose().map_err(Error::from);
+        let staging = staging.inspect_err(|error| self.fall_back(&peer, error))?;
         if let Some((staging, device)) = staging.as_ref().zip(device) {
             staging.ring.pin(device);
         }
@@ -286,13 +297,12 @@ impl Channel {
 
         let mut exposure =
             Exposure { paths: std::mem::take(&mut self.paths), pending: VecDeque::new() };
-        crossing.rests.lock().began(Instant::now());
+        peer.backoff.lock().began(Instant::now());
         loop {
             while exposure.pending.len() < MAX_PENDING_OFFERS && !parts.is_empty() {
                 let may_wait = exposure.pending.is_empty();
-                let mut next = crossing
-                    .fill(&mut parts, staging.as_deref(), may_wait, halves.activity)
-                    .await?;
+                let mut next =
+                    peer.fill(&mut parts, staging.as_deref(), may_wait, halves.activity).await?;
                 if next.bytes == 0 {
                     break;
                 }
@@ -301,25 +311,25 @@ impl Channel {
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
-                halves.send(&offer).await.inspect_err(|error| self.fall_back(&crossing, error))?;
+                halves.send(&offer).await.inspect_err(|error| self.fall_back(&peer, error))?;
             }
             let Some(oldest) = exposure.pending.front_mut() else { break };
             let reply = halves.receiver.reply().await;
-            let reply = reply.inspect_err(|error| self.fall_back(&crossing, error))?;
-            let outcome = crossing.conclude(oldest, &mut exposure.paths, reply);
+            let reply = reply.inspect_err(|error| self.fall_back(&peer, error))?;
+            let outcome = peer.conclude(oldest, &mut exposure.paths, reply);
             self.may_resend = matches!(outcome, Err(Error::Io(_)));
             let work_requests = outcome?;
             if is_filled {
                 oldest.copy(halves).await?;
             }
             oldest.sum(&mut sums);
-            let mut stats = crossing.fabric.stats();
+            let mut stats = peer.fabric.stats();
             stats.bytes += oldest.bytes as u64;
             stats.staged_bytes += oldest.staged_bytes() as u64;
             stats.work_requests += u64::from(work_requests);
             exposure.pending.pop_front();
         }
-        crossing.rests.lock().ended();
+        peer.backoff.lock().ended();
         self.paths = std::mem::take(&mut exposure.paths);
         Ok(sums.finish())
     }

@@ -1,20 +1,19 @@
-//! Loopback transfers: between registered memory and a file.
+//! Transfers between registered memory and a local file.
 
-use super::ranges::{Held, Range, claim_local};
-use super::{Direction, Error, Shared};
-use crate::staging::StagingBuffer;
+use crate::ranges::{PinnedRanges, Range, claim_local};
+use crate::shared::Shared;
+use crate::{Direction, Error};
 use std::fs::{File, OpenOptions};
 use std::io;
-
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-
 use tensortier_common::wire::Route;
 use tensortier_platform::cuda::file::DirectFile;
 use tensortier_platform::cuda::{Failures, copy_all};
 use tensortier_platform::disk::{BLOCK_BYTES, DeviceIo, Disk, Io};
 use tensortier_platform::{Piece, Segment, SegmentMut};
+use tensortier_transport::staging::StagingBuffer;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -23,7 +22,7 @@ const STEP_PIECES: usize = 32;
 /// Less than this is not worth registering the file with cuFile.
 const MIN_GDS_BYTES: usize = 128 << 10;
 
-/// It runs on the polling thread, so that a dropped transfer has let go of its memory.
+/// Runs blocking work on the polling thread, so that nothing touches a dropped transfer's memory.
 fn blocking<R>(work: impl FnOnce() -> R) -> R {
     match Handle::current().runtime_flavor() {
         RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
@@ -46,7 +45,7 @@ fn pieces<P: Piece>(spans: Vec<P>, ranges: &[Range]) -> Vec<(u64, P)> {
 pub async fn transfer(
     agent: &Shared,
     direction: Direction,
-    local: &Held,
+    local: &PinnedRanges,
     path: &Path,
     ranges: &[Range],
 ) -> Result<(), Error> {
@@ -101,10 +100,10 @@ pub async fn transfer(
             step.len()
         } else {
             let mut ring = None;
-            let terms = (&agent.own_share, agent.options.timeout);
-            let slot = agent.fabric.staging_buffer_for(gpu, terms, &mut ring).await;
-            let slot = slot.map_err(|error| Error::Device(error.to_string()))?;
-            blocking(|| run_staged(&disk, step, slot, failed))?
+            let quota = (&agent.own_quota, agent.options.timeout);
+            let buffer = agent.fabric.staging_buffer_for(gpu, quota, &mut ring).await;
+            let buffer = buffer.map_err(|error| Error::Refused(error.to_string()))?;
+            blocking(|| run_staged(&disk, step, buffer, failed))?
         };
         rest = &mut rest[done..];
         tokio::task::yield_now().await;
@@ -124,22 +123,23 @@ fn open_direct(file: &File, writes: bool) -> Option<Disk> {
     Some(disk)
 }
 
-/// Does as many leading transfers as have room for their GPU's bytes in `slot`, and says how many.
+/// Runs as many leading reads or writes as have room in `buffer` for their GPU bytes, and returns
+/// how many.
 fn run_staged(
     disk: &Disk,
     step: &mut [DeviceIo<'_>],
-    mut slot: Option<StagingBuffer<'_>>,
+    mut buffer: Option<StagingBuffer<'_>>,
     failed: impl Fn(io::Error) -> Error,
 ) -> Result<usize, Error> {
     let mut places = Vec::new();
     let mut has_room = |len| {
-        let place = slot.as_mut().and_then(|slot| slot.place(len, true));
+        let place = buffer.as_mut().and_then(|buffer| buffer.place(len, true));
         place.filter(|place| place.len() == len).map(|place| places.push(place)).is_some()
     };
     let fitting = step.iter().map(memory_of);
     let count = fitting.take_while(|it| it.device().is_none() || has_room(it.len())).count();
     let step = &mut step[..count];
-    let mut staged = slot.as_mut().map(|slot| slot.segments_mut(&places)).unwrap_or_default();
+    let mut staged = buffer.as_mut().map(|buffer| buffer.segments_mut(&places)).unwrap_or_default();
     let copy_failed = |error: Failures| Error::Device(error.to_string());
     let writes = matches!(step[0], DeviceIo::Write(..));
     if writes {

@@ -1,13 +1,17 @@
 //! What agents say to each other. New variants go at the end.
 
-use super::{Error, MAX_NAME_BYTES};
-use crate::link::Introduction;
+use crate::{Error, MAX_NAME_BYTES};
 use bincode::{Decode, Encode};
+use std::num::NonZeroUsize;
 use std::time::Duration;
 use tensortier_common::wire::{self, PREAMBLE_BYTES, Reply, Route};
 use tensortier_platform::checksum;
+use tensortier_transport::{self as transport, Introduction};
 
-/// As the agent that starts a transfer sees it.
+/// The most bytes of an inline payload that one system call moves.
+pub const CHUNK_BYTES: NonZeroUsize = NonZeroUsize::new(512 << 10).unwrap();
+
+/// The direction of a transfer, as the agent that starts it sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub enum Direction {
     /// From the peer into local memory.
@@ -15,13 +19,14 @@ pub enum Direction {
     Write,
 }
 
+/// The contents of an agent's connection info.
 #[derive(Clone, PartialEq, Eq, Encode, Decode)]
 pub struct Info {
     pub name: String,
     pub address: String,
     /// Tells this agent from an earlier one at its address.
     pub incarnation: u128,
-    /// Random. It lets its holder in, who proves it and never sends it.
+    /// A random secret. A connecting agent proves that it knows it, and never sends it.
     pub secret: u128,
 }
 
@@ -37,9 +42,9 @@ fn seal(fields: &[u8]) -> Vec<u8> {
 /// Reads `bytes` as they are, and as the fields of intact connection info.
 #[cfg(feature = "fuzz")]
 pub fn fuzz_wire(bytes: &[u8]) {
-    let _ = (wire::decode::<Hello>(bytes), wire::decode::<Ask>(bytes));
+    let _ = (wire::decode::<Hello>(bytes), wire::decode::<AgentRequest>(bytes));
     for info in [Info::from_bytes(bytes), Info::from_bytes(&seal(bytes))].into_iter().flatten() {
-        if let Ok(address) = info.address.parse::<crate::Address>() {
+        if let Ok(address) = info.address.parse::<transport::Address>() {
             assert_eq!(address.to_string().parse().ok(), Some(address));
         }
         assert!(Info::from_bytes(&info.to_bytes()) == Ok(info));
@@ -84,18 +89,18 @@ impl Introduction for Hello {
     }
 }
 
-/// The lists of ranges follow their frame, since they may not fit one.
+/// A request to an agent. A list of ranges follows the frame, since it may not fit in one.
 #[derive(Debug, Encode, Decode)]
-pub enum Ask {
-    /// `Moving`, the payload, then `Done`; or else `Invalid`.
+pub enum AgentRequest {
+    /// Answered with `Invalid`, or else with `Moving`, and with `Done` after the payload.
     Transfer { direction: Direction, route: Route, list_bytes: u32 },
-    /// `Done`, or `Invalid` if a range is not registered.
+    /// Answered with `Done`, or with `Invalid` if a range is not registered.
     Check { list_bytes: u32 },
     /// A number that is not above the sender's last is a repeat, and is dropped.
     Notify { number: u64, message: Vec<u8> },
 }
 
-impl Ask {
+impl AgentRequest {
     pub fn to_bytes(&self) -> Vec<u8> {
         wire::to_bytes(self)
     }
@@ -104,6 +109,7 @@ impl Ask {
 #[derive(Debug, Encode, Decode)]
 pub enum Answer {
     Done,
+    /// The ranges are valid, and the payload moves next by this route.
     Moving(Route),
     Invalid(String),
     Full(String),
@@ -114,10 +120,10 @@ impl Answer {
         Reply::Agent(wire::to_bytes(self))
     }
 
-    pub fn read(reply: Reply) -> Result<Self, crate::Error> {
+    pub fn read(reply: Reply) -> Result<Self, transport::Error> {
         match reply {
             Reply::Agent(body) => Ok(wire::decode(&body)?),
-            _ => Err(crate::Error::unexpected("an agent's answer")),
+            _ => Err(transport::Error::unexpected("an agent's answer")),
         }
     }
 }

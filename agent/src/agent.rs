@@ -1,149 +1,40 @@
-//! The transfer agent: moves bytes between two processes' registered memory, with no store between.
-//!
-//! An agent dials each agent that it has loaded, as a client dials a node. The dialled side checks
-//! a transfer's ranges, then moves the bytes: by RDMA if both have it, else on the stream.
+//! The agent itself: its registrations, and the other agents that it has loaded.
 
-mod file;
-mod inbox;
-mod ranges;
-mod remote;
-mod serve;
-#[cfg(test)]
-mod tests;
-mod transfer;
-mod wire;
-
-pub use inbox::Notifications;
-pub use ranges::Range;
-pub use transfer::{Handle, Peer, Transfer};
-pub use wire::Direction;
-#[cfg(feature = "fuzz")]
-pub use wire::fuzz_wire;
-
-pub use crate::rdma::Stats;
-
-use crate::rdma::{Fabric, Registration, Role, Settings};
-use crate::staging::StagingQuota;
-use crate::{
-    Address, ConnectOptions, ListenOptions, Listener, Token, Transport, background, random_id,
-};
-use inbox::Inbox;
+use crate::error::Error;
+use crate::inbox::{Inbox, Notifications};
+use crate::limits::{MAX_NAME_BYTES, MAX_RANGES, MAX_REMOTES};
+use crate::options::Options;
+use crate::ranges::Range;
+use crate::remote::Remote;
+use crate::serve;
+use crate::shared::Shared;
+use crate::wire::{self, Hello, Info};
 use parking_lot::Mutex;
-use remote::Remote;
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
-use tensortier_common::limits::{self, LimitError, check_range};
+use tensortier_common::limits::{self, check_range};
+use tensortier_common::wire::RemoteError;
 use tensortier_platform::Memory;
+use tensortier_transport::rdma::{Fabric, Registration, Role, Settings, Stats};
+use tensortier_transport::staging::StagingQuota;
+use tensortier_transport::{
+    Address, ConnectOptions, ListenOptions, Listener, MAX_PENDING_HANDSHAKES, Token, Transport,
+    background, random_id,
+};
 use tokio::sync::watch;
-use wire::{Hello, Info};
 
-pub const MAX_NAME_BYTES: usize = 255;
-/// In each list of one transfer.
-pub const MAX_RANGES: usize = 1 << 20;
-pub const MAX_NOTIFICATION_BYTES: usize = 64 << 10;
-/// That one agent has loaded.
-pub const MAX_REMOTES: usize = 4096;
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// An argument is wrong, or names memory that is not registered. Nothing was touched.
-    #[error("{0}")]
-    Invalid(String),
-    /// The transport that was asked for cannot work, or a limit has been reached. Nothing was touched.
-    #[error("{0}")]
-    Refused(String),
-    /// The peer is dead, silent or invalidated. If that came mid-transfer, some bytes have moved.
-    #[error("{0}")]
-    Unreachable(String),
-    #[error("{0}")]
-    File(String),
-    /// CUDA has failed a copy or a wait. Some bytes may have moved.
-    #[error("{0}")]
-    Device(String),
-    #[error("the transfer was cancelled")]
-    Cancelled,
-    #[error("the agent is closed")]
-    Closed,
-}
-
-impl From<LimitError> for Error {
-    fn from(error: LimitError) -> Self {
-        Self::Invalid(error.to_string())
-    }
-}
-
-/// Start from the default and set fields.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Options {
-    /// For TCP and QUIC. By default a free port of loopback.
-    pub listen: SocketAddr,
-    /// What other agents dial, with the port of `listen` unless it has one. A wildcard needs it.
-    pub advertise: Option<String>,
-    /// How this agent reaches others: `Auto`, `Rdma`, `Tcp` or `Quic`.
-    pub transport: Transport,
-    /// How long a peer may stay silent.
-    pub timeout: Duration,
-    /// As a client's.
-    pub rdma_devices: Vec<String>,
-    /// Two agents work together only if both have the same token, or neither has one.
-    pub token: Option<String>,
-    /// It is told the ranges that a peer writes, before the peer learns that the write has ended. It
-    /// runs beside the transfer, on a thread that may block.
-    pub on_write: Option<WriteObserver>,
-}
-
-pub type WriteObserver = Arc<dyn Fn(&[Range]) + Send + Sync>;
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            listen: (Ipv4Addr::LOCALHOST, 0).into(),
-            advertise: None,
-            transport: Transport::Auto,
-            timeout: Duration::from_secs(10),
-            rdma_devices: Vec::new(),
-            token: None,
-            on_write: None,
-        }
-    }
-}
-
-/// Any number of tasks may use it at once. Dropping it ends its transfers.
+/// One end of direct transfers. It listens for other agents in the background, from its creation
+/// on.
+///
+/// Register memory, exchange [`Agent::connection_info`] with a peer, [`Agent::load`] the peer's,
+/// and then [`Agent::submit`] transfers. Any number of tasks may use an agent at once. Dropping it
+/// ends its transfers.
 pub struct Agent {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     registrations: Mutex<HashMap<Range, Vec<Registration>>>,
     remotes: Mutex<HashMap<String, Arc<Remote>>>,
-}
-
-/// What an agent shares with its tasks.
-struct Shared {
-    /// Tells its notifications from those of another agent with its name.
-    id: u128,
-    info: Info,
-    options: Options,
-    token: Option<Token>,
-    /// It holds the registered memory, whether or not RDMA works.
-    fabric: Arc<Fabric>,
-    /// Why RDMA is not used.
-    no_rdma: Option<String>,
-    /// Of the staging ring: for its own transfers, and for those that it serves. With one share, two
-    /// agents could wait for each other.
-    own_share: StagingQuota,
-    served_share: StagingQuota,
-    inbox: Inbox,
-    next_notification: AtomicU64,
-    closed: watch::Sender<bool>,
-}
-
-impl Shared {
-    async fn until_closed(&self) {
-        drop(self.closed.subscribe().wait_for(|closed| *closed).await);
-    }
 }
 
 fn advertised(options: &Options, bound: SocketAddr) -> Result<Address, Error> {
@@ -151,7 +42,7 @@ fn advertised(options: &Options, bound: SocketAddr) -> Result<Address, Error> {
         Some(text) => Address::parse(text, bound.port())
             .map_err(|error| Error::Invalid(format!("advertise: {error}"))),
         None if bound.ip().is_unspecified() => Err(Error::Invalid(format!(
-            "{bound} cannot be dialled; set advertise to an address that other agents reach"
+            "{bound} cannot be connected to; set advertise to an address that other agents reach"
         ))),
         None => Ok(bound.into()),
     }
@@ -174,7 +65,7 @@ impl Agent {
             clients: None,
             shared_memory: false,
             socket_dir: None,
-            max_handshakes: crate::MAX_PENDING_HANDSHAKES,
+            max_handshakes: MAX_PENDING_HANDSHAKES,
         });
         let refused = |error: std::io::Error| Error::Refused(error.to_string());
         let listener = background().spawn(binding).await.expect("it runs on").map_err(refused)?;
@@ -188,9 +79,9 @@ impl Agent {
             }
             Transport::Rdma => open().map(|_| None).map_err(refused)?,
             Transport::Auto => {
-                open().inspect_err(|why| fabric.note_fallback(why)).err().map(|why| why.to_string())
+                open().inspect_err(|why| fabric.note_fallback(why)).err().map(RemoteError::new)
             }
-            other => Some(format!("its transport is {other}")),
+            other => Some(RemoteError(format!("its transport is {other}"))),
         };
         let info = Info {
             name: name.into(),
@@ -205,8 +96,8 @@ impl Agent {
             token,
             fabric,
             no_rdma,
-            own_share: StagingQuota::default(),
-            served_share: StagingQuota::default(),
+            own_quota: StagingQuota::default(),
+            served_quota: StagingQuota::default(),
             inbox: Inbox::default(),
             next_notification: 1.into(),
             closed: watch::Sender::new(false),
@@ -219,7 +110,8 @@ impl Agent {
         &self.shared.info.name
     }
 
-    /// For another agent's [`Agent::load`]. Whoever has it can read and write all registered memory.
+    /// The bytes to pass to another agent's [`Agent::load`]. Whoever has them can read and write
+    /// all registered memory.
     pub fn connection_info(&self) -> Vec<u8> {
         self.shared.info.to_bytes()
     }
@@ -233,11 +125,12 @@ impl Agent {
         self.shared.fabric.fallback()
     }
 
-    fn check_open(&self) -> Result<(), Error> {
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
         if *self.shared.closed.borrow() { Err(Error::Closed) } else { Ok(()) }
     }
 
-    /// Opens the memory to transfers, by this agent and by those that have loaded it. It is counted.
+    /// Opens the memory to transfers, by this agent and by those that have loaded it. Registrations
+    /// are reference-counted.
     pub fn register(&self, memory: Memory) -> Result<Range, Error> {
         let range = Range { address: memory.address(), len: memory.size() };
         let on_host = memory.device().is_none();
@@ -269,15 +162,15 @@ impl Agent {
         Ok(async { _ = futures_util::future::OptionFuture::from(released).await })
     }
 
-    /// Connects to the agent that gave `connection_info`, and returns its name. It takes the place
-    /// of another agent of that name.
+    /// Connects to the agent that gave `connection_info`, and returns its name. That agent replaces
+    /// any other loaded agent of the same name. If dropped, nothing has been loaded.
     pub async fn load(&self, connection_info: &[u8]) -> Result<String, Error> {
         self.check_open()?;
         let info = Info::from_bytes(connection_info)?;
         let shared = &self.shared;
         let address = info.address.parse().map_err(|_| wire::not_info())?;
-        let dial = ConnectOptions {
-            token: Some(Token::joining(info.secret, shared.token.as_ref())),
+        let connect_options = ConnectOptions {
+            token: Some(Token::combine(info.secret, shared.token.as_ref())),
             incarnation: Some(info.incarnation),
             fabric: shared.no_rdma.is_none().then(|| shared.fabric.clone()),
             ..ConnectOptions::new(address, shared.options.transport)
@@ -288,7 +181,7 @@ impl Agent {
             timeout: shared.options.timeout,
         };
         let name = info.name.clone();
-        let remote = Remote::connect(info, dial, hello).await?;
+        let remote = Remote::connect(info, connect_options, hello).await?;
         let mut remotes = self.remotes.lock();
         self.check_open()?;
         match remotes.get(&name) {
@@ -301,7 +194,7 @@ impl Agent {
         Ok(name)
     }
 
-    fn remote(&self, name: &str) -> Result<Arc<Remote>, Error> {
+    pub(crate) fn remote(&self, name: &str) -> Result<Arc<Remote>, Error> {
         self.check_open()?;
         self.remotes.lock().get(name).cloned().ok_or_else(|| {
             Error::Invalid(format!("agent {name:?} is not loaded, or has been invalidated"))
@@ -326,7 +219,8 @@ impl Agent {
         self.remote(name)?.check(ranges).await
     }
 
-    /// Sends a message behind this agent's earlier ones to `name`. The future resolves once it is there.
+    /// Queues a message, which arrives after this agent's earlier ones to `name`. The future
+    /// resolves once it has arrived. The message is sent even if the future is dropped.
     pub fn notify(
         &self,
         name: &str,

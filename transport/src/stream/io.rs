@@ -40,10 +40,15 @@ impl WriteHalf {
 
 impl ReadHalf {
     /// Fills a prefix of the spans and returns its length, which is 0 at the end of the stream.
-    /// `owed` says that enough is coming to fill them all. If dropped, it has read nothing.
-    pub async fn read(&mut self, spans: &mut [SpanMut<'_>], owed: bool) -> io::Result<usize> {
+    /// `expects_all` says that the peer will send enough to fill them all.
+    /// If dropped, it has read nothing.
+    pub async fn read(
+        &mut self,
+        spans: &mut [SpanMut<'_>],
+        expects_all: bool,
+    ) -> io::Result<usize> {
         match self {
-            Self::Socket(socket) => socket.read(spans, owed).await,
+            Self::Socket(socket) => socket.read(spans, expects_all).await,
             Self::Quic(stream) => {
                 poll_fn(|cx| {
                     poll_each(spans.iter_mut().map(SpanMut::reborrow), |mut span| {
@@ -75,38 +80,4 @@ fn poll_each<P: Piece>(
         }
     }
     Poll::Ready(Ok(total))
-}
-
-/// Sends small frames at once, and notices within a minute that the peer's host is gone.
-pub fn tune_tcp(socket: Socket) -> io::Result<Socket> {
-    let ten_seconds = std::time::Duration::from_secs(10);
-    let probes = socket2::TcpKeepalive::new()
-        .with_time(3 * ten_seconds)
-        .with_interval(ten_seconds)
-        .with_retries(3);
-    socket.options().set_tcp_nodelay(true)?;
-    socket.options().set_tcp_keepalive(&probes)?;
-    let ip = |address: io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip());
-    let near = ip(socket.options().local_addr());
-    let far = ip(socket.options().peer_addr());
-    if near == far || far.is_some_and(|far| far.to_canonical().is_loopback()) {
-        // Within a host nothing is congested, and BBR's pacing would halve the rate.
-        let _ = socket.options().set_tcp_congestion(b"reno");
-    }
-    Ok(socket)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_connection_within_the_host_is_not_paced() {
-        let listener = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
-        let dialled = Socket::connect(&listener.local_addr().unwrap().into()).await.unwrap();
-        for socket in [dialled, Socket::adopt(listener.accept().unwrap().0.into()).unwrap()] {
-            let name = tune_tcp(socket).unwrap().options().tcp_congestion().unwrap();
-            assert!(name.starts_with(b"reno"), "{name:?}");
-        }
-    }
 }

@@ -1,5 +1,5 @@
-//! Inline payloads with bytes on a GPU. They pass through two buffers, so that one is on the stream
-//! while the device copies the other.
+//! Inline payloads with bytes on a GPU. A socket cannot reach those, so they pass through two
+//! buffers in host memory: one is on the stream while the device copies the other.
 
 use crate::checksums::Checksums;
 use crate::staging::StagingBuffer;
@@ -11,23 +11,24 @@ use tensortier_platform::{Cursor, CursorMut, InFlight, Piece, Segment, SegmentMu
 
 const HEAP_BYTES: usize = 64 << 10;
 
-/// A pinned slot of the staging ring. The default has none, and is for small payloads and the host's.
+/// The staging buffer of an inline payload, if it has one. The default has none: it moves host
+/// memory directly, and GPU memory through a small buffer on the heap.
 #[derive(Debug, Default)]
 pub struct Stage<'a>(Option<&'a mut BlockMut>);
 
 impl<'a> Stage<'a> {
-    pub fn on(slot: &'a mut Option<StagingBuffer<'_>>) -> Self {
-        Self(slot.as_mut().map(|slot| &mut slot.block))
+    pub fn on(buffer: &'a mut Option<StagingBuffer<'_>>) -> Self {
+        Self(buffer.as_mut().map(|buffer| &mut buffer.block))
     }
 
     pub fn reborrow(&mut self) -> Stage<'_> {
         Stage(self.0.as_deref_mut())
     }
 
-    /// The two halves of the slot, or without one of `heap`.
+    /// The two halves of the staging buffer, or of `heap` if there is none.
     fn buffers<'b>(&'b mut self, heap: &'b mut Vec<u8>) -> [SegmentMut<'b>; 2] {
         let whole = match &mut self.0 {
-            Some(block) => block.segments_mut().next().expect("a slot is not empty"),
+            Some(block) => block.segments_mut().next().expect("a buffer is not empty"),
             None => {
                 heap.resize(HEAP_BYTES, 0);
                 heap.as_mut_slice().into()
@@ -37,8 +38,8 @@ impl<'a> Stage<'a> {
         whole.split_at(half).into()
     }
 
-    /// [`Sender::send_payload`], from anywhere. With `lens`, each of the values that those cut the
-    /// segments into is followed by its checksum.
+    /// Like [`Sender::send_payload`], for segments on the host or on a GPU. With `lens`, each of
+    /// the values of those lengths is followed by its checksum.
     pub async fn send(
         &mut self,
         sender: &mut Sender,
@@ -74,7 +75,7 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// [`Receiver::receive_payload`], to anywhere.
+    /// Like [`Receiver::receive_payload`], for segments on the host or on a GPU.
     pub async fn receive(
         &mut self,
         receiver: &mut Receiver,
@@ -82,7 +83,7 @@ impl<'a> Stage<'a> {
         lens: &[usize],
         chunk_bytes: NonZeroUsize,
     ) -> Result<Vec<u32>, Error> {
-        if let Some(spans) = crate::transfer::on_host(segments) {
+        if let Some(spans) = super::local_copy::on_host(segments) {
             return receiver.receive_payload(spans, lens, chunk_bytes).await;
         }
         let mut heap = Vec::new();
@@ -156,7 +157,37 @@ async fn send_spans(
     chunk_bytes: NonZeroUsize,
 ) -> Result<(), Error> {
     match sums {
-        Some(sums) => sums.send(sender, spans, chunk_bytes).await,
+        Some(sums) => send_with_trailers(sender, spans, sums, chunk_bytes).await,
         None => sender.send_payload(spans, chunk_bytes).await,
+    }
+}
+
+/// Sends the next bytes of the values in `sums`, and the trailer of each value that they complete.
+async fn send_with_trailers(
+    sender: &mut Sender,
+    spans: &[Span<'_>],
+    sums: &mut Checksums<'_>,
+    chunk_bytes: NonZeroUsize,
+) -> Result<(), Error> {
+    let mut unsent = Cursor::new(spans);
+    loop {
+        let mut left: usize = unsent.clone().pieces(chunk_bytes.get()).map(|it| it.len()).sum();
+        let is_last = left < chunk_bytes.get();
+        let first = sums.done.len();
+        let mut sent_of_first = sums.summed_bytes;
+        sums.add(unsent.clone().pieces(left));
+        let trailers: Vec<_> = sums.done[first..].iter().map(|sum| sum.to_le_bytes()).collect();
+        let mut chunk = Vec::with_capacity(2 * trailers.len() + 1);
+        for (trailer, len) in trailers.iter().zip(&sums.lens[first..]) {
+            let rest = len - std::mem::take(&mut sent_of_first);
+            unsent.pieces(rest).for_each(|piece| chunk.push(piece));
+            chunk.push(Span::from(&trailer[..]));
+            left -= rest;
+        }
+        unsent.pieces(left).for_each(|piece| chunk.push(piece));
+        sender.send_payload(&chunk, NonZeroUsize::MAX).await?;
+        if is_last {
+            return Ok(());
+        }
     }
 }

@@ -1,46 +1,55 @@
-//! The dialling side: a loaded agent, its streams, and the notifications on their way to it.
+//! The connecting side: a loaded agent, its streams, and the notifications that are queued for it.
 
-use super::ranges::{self, Held, Range, claim_local};
-use super::wire::{Answer, Ask, Direction, Hello, Info};
-use super::{Error, MAX_NOTIFICATION_BYTES, Shared};
-use crate::{ConnectOptions, Pool, Stage, Stream, StreamHalves, Transport, background, trailer};
+use crate::ranges::{self, PinnedRanges, Range, claim_local};
+use crate::shared::Shared;
+use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Direction, Hello, Info};
+use crate::{Error, MAX_NOTIFICATION_BYTES};
 use parking_lot::Mutex;
-use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::{Refusal, Request, Route};
 use tensortier_platform::Claim;
+use tensortier_transport::{
+    self as transport, ConnectOptions, Payload, Pool, RoundTrip, RouteContext, Stage, Stream,
+    StreamHalves, Transport, background, trailer,
+};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-pub const CHUNK_BYTES: NonZeroUsize = NonZeroUsize::new(512 << 10).unwrap();
-/// Transfers that move at once. Further ones wait their turn.
+/// How many transfers to one agent move at once. Further ones wait.
 const MOVING_TRANSFERS: usize = 8;
 pub const MAX_UNSENT_NOTIFICATIONS: usize = 65_536;
-/// Streams that may break under one notification. The receiver drops repeats.
+/// How many streams one notification is tried on. The receiver drops repeats.
 const ATTEMPTS: usize = 3;
 
+/// Another agent that this one has loaded.
+///
+/// A transfer takes a permit, then claims its local memory, and then takes a stream from the pool.
+/// Dropping it closes that stream. Notifications go through a queue that one background task sends
+/// in order.
 pub struct Remote {
     pub info: Info,
-    dial: ConnectOptions,
+    options: ConnectOptions,
     hello: Hello,
     pool: Mutex<Arc<Pool<Hello>>>,
-    turns: Semaphore,
-    outbox: Mutex<mpsc::Sender<Letter>>,
+    permits: Semaphore,
+    outbox: Mutex<mpsc::Sender<Notification>>,
     invalidated: watch::Sender<bool>,
 }
 
 /// The local side of a transfer.
-struct Payload<'a> {
+struct LocalSide<'a> {
     agent: &'a Shared,
     direction: Direction,
-    held: &'a Held,
+    held: &'a PinnedRanges,
     claim: Claim,
 }
 
-struct Letter {
-    ask: Ask,
-    /// It is dropped unsent if this closes.
+struct Notification {
+    request: AgentRequest,
+    /// Resolves when the notification may be sent. If it closes instead, the notification is
+    /// dropped.
     due: oneshot::Receiver<()>,
     outcome: oneshot::Sender<Result<(), Error>>,
 }
@@ -53,22 +62,25 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// It goes whether or not the future is awaited.
+    /// Lets the notification be sent, whether or not the future is awaited.
     pub fn send(self) -> impl Future<Output = Result<(), Error>> {
         let _ = self.due.send(());
         async { self.outcome.await.unwrap_or(Err(self.ended)) }
     }
 }
 
-fn failure(info: &Info, error: crate::Error) -> Error {
+fn failure(info: &Info, error: transport::Error) -> Error {
     let Info { name, address, .. } = info;
     match error {
-        crate::Error::Device(why) => Error::Device(why.to_string()),
-        crate::Error::Unusable(why) => Error::Refused(format!("cannot use agent {name:?}: {why}")),
-        crate::Error::Refused(Refusal::Token) => Error::Refused(format!(
+        transport::Error::Device(why) => Error::Device(why.to_string()),
+        transport::Error::Staging(why) => Error::Refused(why.to_string()),
+        transport::Error::Unusable(why) => {
+            Error::Refused(format!("cannot use agent {name:?}: {why}"))
+        }
+        transport::Error::Refused(Refusal::Token) => Error::Refused(format!(
             "agent {name:?} and this one must have the same token, or both none"
         )),
-        crate::Error::Refused(Refusal::NotMember(_)) => Error::Unreachable(format!(
+        transport::Error::Refused(Refusal::NotMember(_)) => Error::Unreachable(format!(
             "agent {name:?} has gone, and another has its address {address}; load its new connection info"
         )),
         error => Error::Unreachable(format!("cannot reach agent {name:?} at {address}: {error}")),
@@ -81,20 +93,20 @@ struct Exchange<'a, F> {
     request: F,
     /// The encoded list of remote ranges.
     list: &'a [u8],
-    local: Option<Payload<'a>>,
+    local: Option<LocalSide<'a>>,
     /// The length of each local range.
     lens: Vec<usize>,
-    timeout: std::time::Duration,
+    timeout: Duration,
 }
 
-impl<F: Fn(Route) -> Vec<u8> + Send> crate::RoundTrip for Exchange<'_, F> {
+impl<F: Fn(Route) -> Vec<u8> + Send> RoundTrip for Exchange<'_, F> {
     type Answer = Answer;
 
     fn payload_bytes(&self) -> u64 {
         self.lens.iter().sum::<usize>() as u64
     }
 
-    async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Answer, crate::Error> {
+    async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Answer, transport::Error> {
         stream.sender.queue(&Request::Agent((self.request)(route)));
         let trailer = trailer(self.list);
         stream.sender.send_payload(&[self.list.into(), trailer[..].into()], CHUNK_BYTES).await?;
@@ -102,48 +114,52 @@ impl<F: Fn(Route) -> Vec<u8> + Send> crate::RoundTrip for Exchange<'_, F> {
         let (&Answer::Moving(route), Some(local)) = (&answer, &mut self.local) else {
             return Ok(answer);
         };
-        let Payload { agent, direction, held, claim } = local;
+        let LocalSide { agent, direction, held, claim } = local;
         let mut ring = None;
-        let quota = (&agent.own_share, self.timeout);
+        let quota = (&agent.own_quota, self.timeout);
         let buffer = agent.fabric.staging_buffer_for(held.staged_device(route), quota, &mut ring);
         let mut buffer = stream.activity.exempt(buffer).await?;
-        let mut halves = StreamHalves {
+        let halves = StreamHalves {
             receiver: &mut stream.receiver,
             sender: &tokio::sync::Mutex::new(&mut stream.sender),
             activity: &stream.activity,
             chunk_bytes: CHUNK_BYTES,
             stage: Stage::on(&mut buffer),
         };
-        let lens = &self.lens;
-        match (*direction, route) {
-            (Direction::Write, Route::Rdma) => {
-                drop(stream.rdma.offer_source(claim.segments(), lens, false, &mut halves).await?)
+        let mut context = RouteContext::new(halves, &mut stream.rdma);
+        match direction {
+            Direction::Write => {
+                route.send_direct(&mut context, claim.segments(), &self.lens).await?
             }
-            (Direction::Write, _) => ranges::send(claim, &mut halves).await?,
-            (Direction::Read, Route::Rdma) => {
-                let mut targets = claim.segments_mut();
-                drop(stream.rdma.offer_target(&mut targets, lens, false, &mut halves).await?)
+            Direction::Read => {
+                route.receive_direct(&mut context, claim.segments_mut(), &self.lens).await?
             }
-            (Direction::Read, _) => ranges::receive(claim, &mut halves).await?,
         }
-        Answer::read(halves.receiver.reply().await?)
+        Answer::read(context.halves.receiver.reply().await?)
     }
 }
 
 impl Remote {
     pub async fn connect(
         info: Info,
-        dial: ConnectOptions,
+        options: ConnectOptions,
         hello: Hello,
     ) -> Result<Arc<Self>, Error> {
-        let pool = Pool::connect(&dial, hello.clone()).await;
+        let pool = Pool::connect(&options, hello.clone()).await;
         let pool = Mutex::new(pool.map_err(|error| failure(&info, error))?);
-        let (outbox, letters) = mpsc::channel(MAX_UNSENT_NOTIFICATIONS);
-        let turns = Semaphore::new(MOVING_TRANSFERS);
+        let (outbox, queued) = mpsc::channel(MAX_UNSENT_NOTIFICATIONS);
+        let permits = Semaphore::new(MOVING_TRANSFERS);
         let invalidated = watch::Sender::new(false);
-        let remote =
-            Arc::new(Self { info, dial, hello, pool, turns, outbox: outbox.into(), invalidated });
-        background().spawn(post(Arc::downgrade(&remote), letters));
+        let remote = Arc::new(Self {
+            info,
+            options,
+            hello,
+            pool,
+            permits,
+            outbox: outbox.into(),
+            invalidated,
+        });
+        background().spawn(send_notifications(Arc::downgrade(&remote), queued));
         Ok(remote)
     }
 
@@ -171,17 +187,17 @@ impl Remote {
         }
     }
 
-    async fn reconnect(&self) -> Result<Arc<Pool<Hello>>, crate::Error> {
-        let pool = Pool::connect(&self.dial, self.hello.clone()).await?;
+    async fn reconnect(&self) -> Result<Arc<Pool<Hello>>, transport::Error> {
+        let pool = Pool::connect(&self.options, self.hello.clone()).await?;
         *self.pool.lock() = pool.clone();
         Ok(pool)
     }
 
-    async fn stream(&self) -> Result<(Arc<Pool<Hello>>, Stream), crate::Error> {
+    async fn stream(&self) -> Result<(Arc<Pool<Hello>>, Stream), transport::Error> {
         let pool = self.pool.lock().clone();
         let pool = match pool.take().await {
             // A QUIC connection ends when either process has been paused for long.
-            Err(crate::Error::Closed | crate::Error::Io(_)) => self.reconnect().await?,
+            Err(transport::Error::Closed | transport::Error::Io(_)) => self.reconnect().await?,
             taken => return Ok((pool, taken?)),
         };
         pool.take().await.map(|stream| (pool, stream))
@@ -192,15 +208,15 @@ impl Remote {
         &self,
         request: impl Fn(Route) -> Vec<u8> + Send,
         list: &'a [u8],
-        local: Option<Payload<'a>>,
-    ) -> Result<Answer, crate::Error> {
+        local: Option<LocalSide<'a>>,
+    ) -> Result<Answer, transport::Error> {
         let lens = local.as_ref().map(|local| local.held.lens()).unwrap_or_default();
         let mut exchange = Exchange { request, list, local, lens, timeout: self.hello.timeout };
         let (pool, stream) = self.stream().await?;
         pool.round_trip(stream, &mut exchange).await
     }
 
-    fn conclude(&self, answer: Result<Answer, crate::Error>) -> Result<(), Error> {
+    fn conclude(&self, answer: Result<Answer, transport::Error>) -> Result<(), Error> {
         let name = &self.info.name;
         match answer.map_err(|error| failure(&self.info, error))? {
             Answer::Done => Ok(()),
@@ -208,15 +224,17 @@ impl Remote {
             Answer::Full(why) => {
                 Err(Error::Refused(format!("agent {name:?} is at a limit: {why}")))
             }
-            Answer::Moving(_) => Err(failure(&self.info, crate::Error::unexpected("no payload"))),
+            Answer::Moving(_) => {
+                Err(failure(&self.info, transport::Error::unexpected("no payload")))
+            }
         }
     }
 
     pub async fn check(&self, ranges: &[Range]) -> Result<bool, Error> {
         let list = ranges::encode(ranges);
-        let ask = |_| Ask::Check { list_bytes: list.len() as u32 }.to_bytes();
+        let request = |_| AgentRequest::Check { list_bytes: list.len() as u32 }.to_bytes();
         let checking = async {
-            match self.exchange(ask, &list, None).await {
+            match self.exchange(request, &list, None).await {
                 Ok(Answer::Invalid(_)) => Ok(false),
                 answer => self.conclude(answer).map(|()| true),
             }
@@ -228,18 +246,19 @@ impl Remote {
         &self,
         agent: &Shared,
         direction: Direction,
-        local: &Held,
+        local: &PinnedRanges,
         remote: &[Range],
     ) -> Result<(), Error> {
         let moving = async {
-            let _turn = self.turns.acquire().await;
+            let _permit = self.permits.acquire().await;
             let claim = claim_local(local, direction).await?;
-            let payload = Payload { agent, direction, held: local, claim };
+            let payload = LocalSide { agent, direction, held: local, claim };
             let list = ranges::encode(remote);
-            let ask = |route| {
-                Ask::Transfer { direction, route, list_bytes: list.len() as u32 }.to_bytes()
+            let request = |route| {
+                AgentRequest::Transfer { direction, route, list_bytes: list.len() as u32 }
+                    .to_bytes()
             };
-            self.conclude(self.exchange(ask, &list, Some(payload)).await)
+            self.conclude(self.exchange(request, &list, Some(payload)).await)
         };
         self.while_valid(moving).await
     }
@@ -256,7 +275,11 @@ impl Remote {
         let outbox = self.outbox.lock();
         let number = agent.next_notification.fetch_add(1, Ordering::Relaxed);
         outbox
-            .try_send(Letter { ask: Ask::Notify { number, message }, due, outcome: report })
+            .try_send(Notification {
+                request: AgentRequest::Notify { number, message },
+                due,
+                outcome: report,
+            })
             .map_err(|_| {
                 Error::Refused(format!(
                     "{MAX_UNSENT_NOTIFICATIONS} notifications are waiting to go to {:?}",
@@ -266,11 +289,12 @@ impl Remote {
         Ok(Reservation { due: make_due, outcome, ended: self.ended() })
     }
 
-    async fn deliver(&self, ask: &Ask) -> Result<(), Error> {
+    async fn deliver(&self, request: &AgentRequest) -> Result<(), Error> {
         let mut attempts = 1..ATTEMPTS;
         loop {
-            match self.exchange(|_| ask.to_bytes(), &[], None).await {
-                Err(crate::Error::Closed | crate::Error::Io(_)) if attempts.next().is_some() => {}
+            match self.exchange(|_| request.to_bytes(), &[], None).await {
+                Err(transport::Error::Closed | transport::Error::Io(_))
+                    if attempts.next().is_some() => {}
                 answer => return self.conclude(answer),
             }
         }
@@ -278,11 +302,11 @@ impl Remote {
 }
 
 /// Sends notifications one at a time, each once it is due.
-async fn post(remote: Weak<Remote>, mut letters: mpsc::Receiver<Letter>) {
-    while let Some(Letter { ask, due, outcome }) = letters.recv().await {
+async fn send_notifications(remote: Weak<Remote>, mut queued: mpsc::Receiver<Notification>) {
+    while let Some(Notification { request, due, outcome }) = queued.recv().await {
         if due.await.is_ok() {
             let Some(remote) = remote.upgrade() else { return };
-            let _ = outcome.send(remote.while_valid(remote.deliver(&ask)).await);
+            let _ = outcome.send(remote.while_valid(remote.deliver(&request)).await);
         }
     }
 }

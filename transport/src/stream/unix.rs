@@ -9,7 +9,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 const PREFIX: &str = "tensortier-";
 const SUFFIX: &str = ".sock";
-/// What `sockaddr_un` holds.
+/// The longest path that `sockaddr_un` holds.
 const MAX_PATH_BYTES: usize = 107;
 /// A younger socket may belong to a node that has bound it and does not listen yet.
 const STALE_AFTER: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ pub fn socket_path(dir: &Path, incarnation: u128) -> PathBuf {
     dir.join(format!("{PREFIX}{incarnation:032x}{SUFFIX}"))
 }
 
-/// A listening socket whose file goes with it.
+/// A listening socket. Dropping it removes its file.
 #[derive(Debug)]
 pub struct SocketFile {
     pub listener: UnixListener,

@@ -1,21 +1,20 @@
-//! The dialled side.
+//! The accepting side, which serves the requests of the agents that have loaded this one.
 
-use super::ranges::{self, Held};
-use super::remote::CHUNK_BYTES;
-use super::wire::{Answer, Ask, Direction, Hello};
-use super::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Shared};
-use crate::HandshakePermit;
-use crate::rdma::Channel;
-use crate::{
-    Accepted, Error, Listener, PAUSE_AFTER_ACCEPT_ERROR, Stage, Stream, StreamHalves, Token, greet,
-    heartbeat,
-};
+use crate::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES};
+use crate::ranges::{self, PinnedRanges, RangeError};
+use crate::shared::Shared;
+use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Direction, Hello};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
 use tensortier_common::wire::{self, Greeting, Request, Route};
 use tensortier_platform::Access;
+use tensortier_transport::rdma::Channel;
+use tensortier_transport::{
+    Accepted, Error, HandshakePermit, Listener, PAUSE_AFTER_ACCEPT_ERROR, Payload, RouteContext,
+    Stage, Stream, StreamHalves, Token, greet, heartbeat,
+};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -23,8 +22,9 @@ use tokio::time::{sleep, timeout};
 pub const MAX_STREAMS: usize = 8192;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer may stall in a request for this many of this agent's timeouts.
-const LEASE_TIMEOUTS: u32 = 3;
+const STALL_TIMEOUTS: u32 = 3;
 
+/// Accepts streams and serves each in its own task, until the agent is closed.
 pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
     let mut streams = JoinSet::new();
     loop {
@@ -39,7 +39,7 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
                 let greeting = listener.greeting().clone();
                 streams.spawn(async move {
                     let Accepted { mut stream, permit, connection: _in_use, .. } = accepted;
-                    let Err(error) = converse(&agent, greeting, &mut stream, permit).await;
+                    let Err(error) = serve_stream(&agent, greeting, &mut stream, permit).await;
                     stream.send_refusal(&error).await;
                     match (&agent.info.name, error) {
                         (name, Error::Device(error)) => {
@@ -64,14 +64,14 @@ async fn handshake(
     greeting: Greeting,
     stream: &mut Stream,
 ) -> Result<Hello, Error> {
-    let token = Token::joining(agent.info.secret, agent.token.as_ref());
+    let token = Token::combine(agent.info.secret, agent.token.as_ref());
     let (hello, _) = greet::<Hello>(stream, &greeting, Some(&token)).await?;
     check_range("a name's length in bytes", hello.name.len(), 1, MAX_NAME_BYTES)?;
     check_range("timeout", hello.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
     stream.sender.send(&Answer::Done.frame()).await.map(|()| hello)
 }
 
-async fn converse(
+async fn serve_stream(
     agent: &Shared,
     greeting: Greeting,
     stream: &mut Stream,
@@ -89,35 +89,31 @@ async fn converse(
         chunk_bytes: CHUNK_BYTES,
         stage: Stage::default(),
     };
-    let mut visit = Visit { agent, hello: &hello, halves, rdma: &mut stream.rdma };
+    let mut handler = RequestHandler { agent, hello: &hello, halves, rdma: &mut stream.rdma };
     loop {
-        visit.halves.receiver.readable().await?;
+        handler.halves.receiver.readable().await?;
         tokio::select! {
             biased;
-            served = activity.watch(LEASE_TIMEOUTS * agent.options.timeout, visit.serve_next()) => served?,
+            served = activity.watch(STALL_TIMEOUTS * agent.options.timeout, handler.serve_next()) => served?,
             error = heartbeat(sender, hello.timeout) => return Err(error),
         }
     }
 }
 
-struct Visit<'a, 'stream> {
+/// Serves the requests of one stream, one at a time.
+struct RequestHandler<'a, 'stream> {
     agent: &'a Shared,
     hello: &'a Hello,
     halves: StreamHalves<'a, 'stream>,
     rdma: &'a mut Channel,
 }
 
-impl Visit<'_, '_> {
+impl RequestHandler<'_, '_> {
     async fn serve_next(&mut self) -> Result<(), Error> {
-        let ask = match wire::decode(&self.halves.receiver.frame().await?)? {
-            Request::Agent(ask) => wire::decode(&ask)?,
+        let request = match wire::decode(&self.halves.receiver.frame().await?)? {
+            Request::Agent(request) => wire::decode(&request)?,
             Request::Rdma(proposal) => {
-                let fabric = self
-                    .agent
-                    .no_rdma
-                    .clone()
-                    .map(wire::RemoteError)
-                    .map_or(Ok(&self.agent.fabric), Err);
+                let fabric = self.agent.no_rdma.clone().map_or(Ok(&self.agent.fabric), Err);
                 return self
                     .rdma
                     .accept(fabric, &proposal, self.hello.timeout, &mut self.halves)
@@ -125,42 +121,44 @@ impl Visit<'_, '_> {
             }
             _ => return Err(Error::unexpected("an agent's request")),
         };
-        let answer = match ask {
-            Ask::Check { list_bytes } => {
-                self.hold(list_bytes, false).await?.map_or_else(Answer::Invalid, |_| Answer::Done)
-            }
-            Ask::Notify { number, message } => {
+        let answer = match request {
+            AgentRequest::Check { list_bytes } => self
+                .hold(list_bytes, false)
+                .await?
+                .map_or_else(|error| Answer::Invalid(error.to_string()), |_| Answer::Done),
+            AgentRequest::Notify { number, message } => {
                 check_range("a notification in bytes", message.len(), 0, MAX_NOTIFICATION_BYTES)?;
                 let sender = (self.hello.sender, &*self.hello.name);
                 self.agent
                     .inbox
                     .deliver(sender, number, message)
-                    .map_or_else(Answer::Full, |()| Answer::Done)
+                    .map_or_else(|error| Answer::Full(error.to_string()), |()| Answer::Done)
             }
-            Ask::Transfer { direction, route, list_bytes } => {
+            AgentRequest::Transfer { direction, route, list_bytes } => {
                 match self.hold(list_bytes, direction == Direction::Write).await? {
                     Ok(held) => self.transfer(direction, route, &held).await?,
-                    Err(why) => Answer::Invalid(why),
+                    Err(error) => Answer::Invalid(error.to_string()),
                 }
             }
         };
         self.halves.send(&answer.frame()).await
     }
 
+    /// Receives a request's list of ranges, and keeps their memory registered.
     async fn hold(
         &mut self,
         list_bytes: u32,
         writable: bool,
-    ) -> Result<Result<Held, String>, Error> {
+    ) -> Result<Result<PinnedRanges, RangeError>, Error> {
         let list = self.halves.receive_bytes(ranges::check_list_bytes(list_bytes)?).await?;
-        Ok(Held::new(&self.agent.fabric, &ranges::decode(&list), writable))
+        Ok(PinnedRanges::new(&self.agent.fabric, &ranges::decode(&list), writable))
     }
 
     async fn transfer(
         &mut self,
         direction: Direction,
         route: Route,
-        held: &Held,
+        held: &PinnedRanges,
     ) -> Result<Answer, Error> {
         // The wait counts as a stall, so two transfers that each claim the other's target do not
         // wait for ever.
@@ -171,15 +169,15 @@ impl Visit<'_, '_> {
         };
         let by_rdma = route == Route::Rdma && self.rdma.hold(held.pinned());
         let route = if by_rdma { Route::Rdma } else { Route::Inline };
-        let Shared { fabric, served_share, .. } = self.agent;
+        let Shared { fabric, served_quota, .. } = self.agent;
         let mut ring = None;
-        let slot = fabric.staging_buffer_for(
+        let buffer = fabric.staging_buffer_for(
             held.staged_device(route),
-            (served_share, self.hello.timeout),
+            (served_quota, self.hello.timeout),
             &mut ring,
         );
-        let mut slot = self.halves.activity.exempt(slot).await?;
-        let mut halves = self.halves.with_stage(Stage::on(&mut slot));
+        let mut buffer = self.halves.activity.exempt(buffer).await?;
+        let mut halves = self.halves.with_stage(Stage::on(&mut buffer));
         halves.send(&Answer::Moving(route).frame()).await?;
         let observer =
             self.agent.options.on_write.clone().filter(|_| direction == Direction::Write);
@@ -187,13 +185,10 @@ impl Visit<'_, '_> {
             let ranges = held.ranges();
             tokio::task::spawn_blocking(move || observer(&ranges))
         });
-        let moved = match (direction, route) {
-            (Direction::Read, Route::Rdma) => halves.push(route, self.rdma, claim.segments()).await,
-            (Direction::Read, _) => ranges::send(&claim, &mut halves).await,
-            (Direction::Write, Route::Rdma) => {
-                halves.pull(route, self.rdma, &mut claim.segments_mut(), &[]).await.map(drop)
-            }
-            (Direction::Write, _) => ranges::receive(&mut claim, &mut halves).await,
+        let mut context = RouteContext::new(halves, self.rdma);
+        let moved = match direction {
+            Direction::Read => route.send_direct(&mut context, claim.segments(), &[]).await,
+            Direction::Write => route.receive_direct(&mut context, claim.segments_mut(), &[]).await,
         };
         drop(claim);
         self.rdma.hold([].iter());

@@ -1,13 +1,13 @@
 //! Ranges of addresses, and the registered memory behind them.
 
-use super::{Direction, Error, MAX_RANGES};
-use crate::StreamHalves;
-use crate::rdma::{Fabric, Pinned};
+use crate::{Direction, Error, MAX_RANGES};
 use std::sync::Arc;
 use tensortier_common::limits::check_range;
-use tensortier_common::wire::{Route, WireError};
+use tensortier_common::wire::Route;
 use tensortier_platform::cuda::Device;
-use tensortier_platform::{Access, Claim, ClaimError, MemoryRange, Piece};
+use tensortier_platform::{Access, Claim, ClaimError, MemoryRange};
+use tensortier_transport as transport;
+use tensortier_transport::rdma::{Fabric, Pinned};
 
 const ENCODED_BYTES: usize = 16;
 
@@ -37,7 +37,7 @@ pub fn encode(ranges: &[Range]) -> Vec<u8> {
     ranges.iter().flat_map(|range| [range.address, range.len]).flat_map(u64::to_le_bytes).collect()
 }
 
-pub fn check_list_bytes(bytes: u32) -> Result<usize, crate::Error> {
+pub fn check_list_bytes(bytes: u32) -> Result<usize, transport::Error> {
     check_range("a list of ranges in bytes", bytes as usize, 0, MAX_RANGES * ENCODED_BYTES)?;
     Ok(bytes as usize)
 }
@@ -47,20 +47,29 @@ pub fn decode(bytes: &[u8]) -> Vec<Range> {
     pairs.map(|pair| Range { address: pair as u64, len: (pair >> 64) as u64 }).collect()
 }
 
-/// Ranges that stay registered while this lives. Their bytes are reached through [`Held::claim`].
-pub struct Held(Vec<(Range, Arc<Pinned>)>);
+/// A range of a transfer, at this index in its list, cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum RangeError {
+    #[error("{range}, at index {index}, is read-only")]
+    ReadOnly { range: Range, index: usize },
+    #[error("{range}, at index {index}, is outside registered memory")]
+    Unregistered { range: Range, index: usize },
+}
 
-impl Held {
+/// Ranges that stay registered while this lives. Their bytes are reached through [`Self::claim`].
+pub struct PinnedRanges(Vec<(Range, Arc<Pinned>)>);
+
+impl PinnedRanges {
     /// The error names the first range that no one registration holds.
-    pub fn new(fabric: &Fabric, ranges: &[Range], writable: bool) -> Result<Self, String> {
+    pub fn new(fabric: &Fabric, ranges: &[Range], writable: bool) -> Result<Self, RangeError> {
         let mut held = Vec::<(Range, Arc<Pinned>)>::with_capacity(ranges.len());
         for (index, &range) in ranges.iter().enumerate().filter(|(_, range)| range.len > 0) {
             let near = held.last().map(|(_, pinned)| pinned);
             let pinned =
                 fabric.find_near(near, range.address, range.len, writable).ok_or_else(|| {
                     match fabric.find(range.address, range.len, false) {
-                        Some(_) => format!("{range}, at index {index}, is read-only"),
-                        None => format!("{range}, at index {index}, is outside registered memory"),
+                        Some(_) => RangeError::ReadOnly { range, index },
+                        None => RangeError::Unregistered { range, index },
                     }
                 })?;
             held.push((range, pinned));
@@ -102,23 +111,7 @@ impl Held {
 }
 
 /// Claims the local ranges of a transfer that this agent has started.
-pub async fn claim_local(local: &Held, direction: Direction) -> Result<Claim, Error> {
+pub async fn claim_local(local: &PinnedRanges, direction: Direction) -> Result<Claim, Error> {
     let access = if direction == Direction::Read { Access::Write } else { Access::Read };
     local.claim(access).await.map_err(|error| Error::Invalid(format!("locally, {error}")))
-}
-
-/// Sends all the claimed bytes on the stream, and one checksum of them.
-pub async fn send(claim: &Claim, halves: &mut StreamHalves<'_, '_>) -> Result<(), crate::Error> {
-    let len = claim.segments().iter().map(Piece::len).sum();
-    halves.send_summed(claim.segments(), &[len]).await
-}
-
-/// Fills the claimed bytes with what [`send`] sent.
-pub async fn receive(
-    claim: &mut Claim,
-    halves: &mut StreamHalves<'_, '_>,
-) -> Result<(), crate::Error> {
-    let len = claim.segments().iter().map(Piece::len).sum();
-    let sums = halves.receive_checked(claim.segments_mut(), &[len]).await?;
-    sums[0].map(drop).ok_or(WireError::Damaged.into())
 }

@@ -1,4 +1,4 @@
-//! QUIC endpoints. A client has one connection to a node, and each stream is a stream of it.
+//! QUIC endpoints. A client has one QUIC connection to a node, which carries all its streams.
 
 use crate::{Error, Trust, Unusable, tls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -13,10 +13,12 @@ use tensortier_common::limits::MAX_CONCURRENT_CALLS;
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
-/// Only silence shows that a client has vanished, so its pins last this long.
+/// Only silence shows that a QUIC client has vanished, so its pins outlive it by the idle timeout.
 const MIN_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a dropped connection stays open, so that the ends of its streams can arrive.
 const LINGER: Duration = Duration::from_secs(1);
+/// The QUIC error codes that carry a TLS alert.
 const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
 
 fn transport_config(incoming_streams: u32, idle_timeout: Duration) -> TransportConfig {
@@ -47,7 +49,8 @@ fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> io::Res
 pub fn listen(address: SocketAddr, tls: rustls::ServerConfig) -> io::Result<Endpoint> {
     let crypto = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
-    // Twice the calls, since the streams of cancelled ones take a moment to close.
+    // The limit is twice the number of calls, since the streams of cancelled calls take a moment to
+    // close.
     config.transport_config(Arc::new(transport_config(
         2 * MAX_CONCURRENT_CALLS as u32,
         MAX_IDLE_TIMEOUT,
@@ -61,7 +64,8 @@ pub fn listen(address: SocketAddr, tls: rustls::ServerConfig) -> io::Result<Endp
 pub struct Connection(pub quinn::Connection);
 
 impl Connection {
-    /// In TLS 1.3, a client learns only after its handshake that its certificate was not taken.
+    /// The error to report if the node has rejected this client's certificate. In TLS 1.3, a client
+    /// learns of that only after its own handshake has completed.
     pub fn rejection(&self) -> Option<Error> {
         let ConnectionError::ConnectionClosed(close) = self.0.close_reason()? else { return None };
         let is_tls_alert = TLS_ALERTS.contains(&close.error_code.into());
@@ -92,7 +96,8 @@ pub async fn connect(
     let mut config = quinn::ClientConfig::new(Arc::new(crypto));
     config.transport_config(Arc::new(transport));
     let connecting = {
-        // Its tasks must run while the caller's runtime does not.
+        // The endpoint's tasks must keep running between calls, when the caller's runtime may be
+        // idle.
         let _background = crate::background().enter();
         let any = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()

@@ -1,4 +1,5 @@
-//! Copies a window of values between two lists of segments: by the CPU, or by DMA if a GPU has any.
+//! Copies values within this process, between two lists of segments: with the CPU, or by DMA if any
+//! segment is on a GPU.
 
 use crate::{Activity, Error};
 use std::num::NonZeroUsize;
@@ -9,17 +10,18 @@ use tensortier_platform::{
     Cursor, CursorMut, Piece, Segment, SegmentMut, Span, SpanMut, checksum, parallel,
 };
 
-/// A copy blocks its task for this much at a time: a few milliseconds.
+/// A copy yields to other tasks after each this many bytes, which take a few milliseconds.
 const STEP_BYTES: usize = 32 << 20;
 /// Waking a helper thread costs about as much as copying half of this.
 const BYTES_PER_THREAD: usize = 1 << 20;
 /// Threads take small values in bundles of this size.
 const BUNDLE_BYTES: usize = 128 << 10;
-/// Less than this is likely to stay cached until it is used.
+/// From this size on, a copy bypasses the CPU's cache. A smaller one is likely to stay cached until
+/// it is used.
 const STREAMING_BYTES: usize = 256 << 10;
 
 /// Consecutive values, and the two lists of segments that they are copied between.
-pub struct Transfer<'s, 'a> {
+pub struct LocalCopy<'s, 'a> {
     pub from: &'s [Segment<'s>],
     pub to: &'s mut [SegmentMut<'a>],
     pub lens: &'s [usize],
@@ -36,7 +38,7 @@ pub(crate) fn on_host<'s>(segments: &'s mut [SegmentMut<'_>]) -> Option<Vec<Span
     Some(spans)
 }
 
-impl Transfer<'_, '_> {
+impl LocalCopy<'_, '_> {
     /// Returns each value's checksum, if asked for; bytes that go from device to device are left
     /// out of it. Once it has ended or been dropped, nothing touches the segments.
     pub async fn run(self, activity: &Activity) -> Result<Vec<u32>, Error> {
@@ -202,7 +204,7 @@ mod tests {
         let mut to: Vec<SegmentMut> = target.chunks_mut(777).map(Into::into).collect();
         let chunk_bytes = NonZeroUsize::new(4096).unwrap();
         let transfer =
-            Transfer { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: true };
+            LocalCopy { from: &from, to: &mut to, lens: &lens, chunk_bytes, checksum: true };
         let sums = transfer.run(&Activity::default()).await.unwrap();
         let mut rest = &source[..];
         assert_eq!(sums, lens.map(|len| checksum::of(rest.split_off(..len))));

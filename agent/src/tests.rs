@@ -1,9 +1,12 @@
 //! The limits that take thousands of peers or messages to reach.
 
-use super::remote::MAX_UNSENT_NOTIFICATIONS;
-use super::serve::MAX_STREAMS;
-use super::*;
+use crate::remote::MAX_UNSENT_NOTIFICATIONS;
+use crate::serve::MAX_STREAMS;
+use crate::wire::Info;
+use crate::{Agent, Error, MAX_REMOTES, Options};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::time::Duration;
+use tensortier_transport::Transport;
 
 async fn agent(name: &str) -> Agent {
     let transport = Transport::Tcp;

@@ -1,23 +1,26 @@
-//! Payloads on shared memory: the node names extents of its arena, and the client copies.
+//! A client's mapping of a node's arena, which is the shared memory that holds the node's values.
 
-use crate::{Error, Receiver, Sender};
+use crate::Error;
 use parking_lot::Mutex;
 use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use tensortier_common::chunks;
 use tensortier_common::gpu::GpuShare;
-use tensortier_common::wire::{Extent, Reply};
+use tensortier_common::wire::Extent;
 use tensortier_platform::cuda::{Allocation, Device};
 use tensortier_platform::exit::own_pidfd;
 use tensortier_platform::fork::PerProcess;
 use tensortier_platform::{Access, ClaimError, SharedMapping, SharedPages, SharedView};
 
-const EXTENTS_PER_FRAME: usize = 16_384;
-/// Populating holds a lock of the whole process, so it goes in pieces.
+/// Filling the page tables holds a lock of the whole process, so it is done in pieces of this size.
 const POPULATE_BYTES: usize = 32 << 20;
 
 /// A node's arena, as a client on its host sees it.
+///
+/// The client touches the arena only through a *claim* on the extents that the node has named.
+/// Claims keep two calls of this process from racing on the same bytes, even if the node names them
+/// twice. `attaching` is locked before `attached`.
 #[derive(Debug)]
 pub struct SharedArena {
     incarnation: u128,
@@ -55,7 +58,9 @@ impl SharedArena {
         Ok(arena)
     }
 
-    /// Pins the arena and opens the node's GPU tier, at a device's first call. Both only add speed.
+    /// At a device's first call, pins the arena for it and opens the node's GPU tier. Returns that
+    /// tier, if the device can use it. Both steps only add speed. If dropped, they finish in the
+    /// background.
     pub async fn attach(
         self: &Arc<Self>,
         device: Device,
@@ -122,30 +127,4 @@ fn wrong_extents(error: ClaimError) -> Error {
         ClaimError::OutOfBounds => "extents in the arena",
         _ => "extents that nothing else uses",
     })
-}
-
-pub fn queue_extents(sender: &mut Sender, extents: impl Iterator<Item = Extent>) {
-    let mut extents = extents.peekable();
-    while extents.peek().is_some() {
-        sender.queue(&Reply::Extents(extents.by_ref().take(EXTENTS_PER_FRAME).collect()));
-    }
-}
-
-/// Reads the extents of a window of `bytes` bytes.
-pub async fn receive_extents(
-    receiver: &mut Receiver,
-    mut bytes: u64,
-) -> Result<Vec<Extent>, Error> {
-    let mut all = Vec::new();
-    while bytes > 0 {
-        let Reply::Extents(extents) = receiver.reply().await? else {
-            return Err(Error::unexpected("extents"));
-        };
-        for extent in &extents {
-            let rest = bytes.checked_sub(extent.len).filter(|_| extent.len > 0);
-            bytes = rest.ok_or_else(|| Error::unexpected("extents that add up to the values"))?;
-        }
-        all.extend(extents);
-    }
-    Ok(all)
 }

@@ -1,12 +1,12 @@
 //! A transfer, from its lists of ranges to its handle.
 
-use super::ranges::{Held, Range};
-use super::{Agent, Direction, Error, MAX_RANGES, file};
-use crate::background;
+use crate::ranges::{PinnedRanges, Range};
+use crate::{Agent, Direction, Error, MAX_RANGES, file};
 use std::path::Path;
 use std::time::Duration;
 use tensortier_common::limits::check_range;
 use tensortier_platform::cuda::Fence;
+use tensortier_transport::background;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
@@ -72,15 +72,15 @@ impl<'a> Transfer<'a> {
 }
 
 impl Agent {
-    /// Checks a transfer, and gives its notification its place. Once the future has ended or been
-    /// dropped, nothing touches the local ranges.
+    /// Checks a transfer, reserves its notification's place in the queue, and returns a future that
+    /// runs it. Once that has ended or been dropped, nothing touches the local ranges.
     pub fn prepare(
         &self,
         transfer: Transfer<'_>,
     ) -> Result<impl Future<Output = Result<(), Error>> + Send + use<>, Error> {
         self.check_open().and(transfer.check())?;
         let Transfer { direction, peer, local, remote: ranges, notification, after } = transfer;
-        let held = Held::new(&self.shared.fabric, local, direction == Direction::Read)
+        let held = PinnedRanges::new(&self.shared.fabric, local, direction == Direction::Read)
             .map_err(|why| Error::Invalid(format!("locally, {why}")))?;
         let (target, reservation) = match (peer, notification) {
             (Peer::Agent(name), _) => {
@@ -125,7 +125,8 @@ impl Agent {
     /// Starts a transfer in the background.
     pub fn submit(&self, transfer: Transfer<'_>) -> Result<Handle, Error> {
         let (report, outcome) = watch::channel(None);
-        // A tuple drops in order, so even when it is aborted the work has let go before the handle learns.
+        // A tuple drops in order, so even an aborted transfer releases its memory before the handle
+        // sees it end.
         let mut job = (Box::pin(self.prepare(transfer)?), report);
         let task = background().spawn(async move {
             let job = &mut job;
@@ -143,19 +144,20 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// `None` while it runs.
+    /// The transfer's outcome, or `None` while it runs.
     pub fn poll(&self) -> Option<Result<(), Error>> {
         let ended = self.outcome.has_changed().is_err();
         self.outcome.borrow().clone().or(ended.then_some(Err(Error::Cancelled)))
     }
 
-    /// `None` if it still runs after `timeout`, and then it goes on.
+    /// Waits for the outcome. Returns `None` if the transfer still runs after `timeout`, and does
+    /// not cancel it.
     pub async fn wait(&self, timeout: Duration) -> Option<Result<(), Error>> {
         let _ = tokio::time::timeout(timeout, self.outcome.clone().wait_for(Option::is_some)).await;
         self.poll()
     }
 
-    /// Ends it, and resolves once it has let go of the local ranges.
+    /// Cancels the transfer, and resolves once nothing touches its local ranges.
     pub async fn cancel(&self) {
         self.task.abort();
         self.wait(Duration::MAX).await;

@@ -1,9 +1,12 @@
-//! Moves a payload between registered memory and the ranges that the peer offers.
+//! The active side of a transfer, which moves a payload between its registered memory and the
+//! ranges that the peer offers.
+//!
+//! Each offer is cut into *stripes* of equal size, one for each path. If a path fails, the
+//! remaining paths move its stripe again.
 
-use super::channel::{Channel, Path, Side, mask};
-use super::fabric::{Fabric, Pinned};
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
+use crate::rdma::{Channel, Fabric, Path, Pinned, Side, mask};
 use crate::{Activity, Error, StreamHalves};
 use futures_util::future::join_all;
 use std::io;
@@ -13,17 +16,17 @@ use tensortier_common::wire::{Offer, RemoteError, Reply, Request};
 use tensortier_platform::rdma::{Local, QueuePair, Work};
 use tensortier_platform::{CursorMut, InFlight, Piece, Segment, SegmentMut};
 
-/// Less than this on a device costs more in requests than it gains.
+/// A smaller stripe costs more in work requests than another device gains.
 const MIN_STRIPE_BYTES: usize = 256 << 10;
 
-/// Local bytes and their place at the peer, on any path.
+/// Contiguous local bytes, and their address at the peer.
 struct Move<'a, 'o> {
     local: LocalBytes<'a>,
     /// How many of the offer's bytes come before these.
     position: usize,
     pinned: Arc<Pinned>,
     address: u64,
-    /// By path.
+    /// The remote key for each path.
     keys: &'o [u32],
 }
 
@@ -71,7 +74,7 @@ fn moves<'a, 'o>(
     if moves.is_empty() { Err(Error::unexpected("some ranges")) } else { Ok(moves) }
 }
 
-/// Over how many of these paths so many bytes are spread. They are the first ones.
+/// How many of `paths` carry a stripe of an offer of this size. The first paths are the ones used.
 pub(super) fn stripe_count(bytes: usize, paths: usize) -> usize {
     paths.clamp(1, (bytes / MIN_STRIPE_BYTES).max(1))
 }
@@ -153,14 +156,16 @@ impl Channel {
         }
     }
 
-    /// Keeps this memory for the next transfers, and says whether the devices can reach all of it.
-    pub(crate) fn hold<'p>(&mut self, memory: impl Iterator<Item = &'p Arc<Pinned>>) -> bool {
+    /// On the active side: keeps this memory registered for the next transfers, in place of what it
+    /// kept before. Returns whether the devices can reach all of it.
+    pub fn hold<'p>(&mut self, memory: impl Iterator<Item = &'p Arc<Pinned>>) -> bool {
         let mut seen = std::collections::HashSet::new();
         self.held = memory.filter(|&pinned| seen.insert(Arc::as_ptr(pinned))).cloned().collect();
         self.active().is_ok_and(|fabric| self.held.iter().all(|pinned| fabric.reaches(pinned)))
     }
 
-    /// Writes the spans, which are registered, to the peer. If dropped, it has let go of them.
+    /// Writes the spans, which must be registered, to the peer. If dropped, nothing touches them
+    /// any more.
     pub(crate) async fn push(
         &mut self,
         spans: &[Segment<'_>],
@@ -169,8 +174,8 @@ impl Channel {
         self.transfer(LocalBytes::sources(spans), &[], halves).await.map(drop)
     }
 
-    /// Fills the spans, which must allow RDMA writes, from the peer. `lens` cuts them into the values
-    /// whose checksums are returned.
+    /// Fills the spans, which must allow RDMA writes, from the peer. Returns the checksums of the
+    /// values whose lengths are `lens`. If dropped, nothing touches the spans any more.
     pub(crate) async fn pull(
         &mut self,
         spans: &mut [SegmentMut<'_>],
@@ -239,7 +244,8 @@ impl Channel {
         Ok((moved.into_iter().map(|it| it.local).collect(), work_requests))
     }
 
-    /// Gives each stripe a path, and returns its work requests, or `None` if the path has failed.
+    /// Runs each stripe on its own path. Returns for each the number of work requests, or `None` if
+    /// its path has failed.
     async fn run(
         &mut self,
         fabric: &Fabric,
@@ -253,8 +259,8 @@ impl Channel {
         let mut runs = Vec::new();
         let activity = halves.activity;
         let paths = self.paths.iter_mut().enumerate().filter(|(_, path)| path.is_some());
-        for (stripe, (index, slot)) in stripes.iter_mut().zip(paths) {
-            let Path { queue_pair, device } = slot.take().expect("filtered");
+        for (stripe, (index, entry)) in stripes.iter_mut().zip(paths) {
+            let Path { queue_pair, device } = entry.take().expect("filtered");
             let mut work = Vec::with_capacity(stripe.len());
             for (Move { address, keys, .. }, pinned) in stripe.iter().zip(&mut memory) {
                 let region = &fabric.regions(pinned)?[device];
@@ -270,7 +276,7 @@ impl Channel {
                     })
                     .ok()?;
                 fabric.stats().work_requests += count as u64;
-                *slot = Some(Path { queue_pair, device });
+                *entry = Some(Path { queue_pair, device });
                 Some(count)
             });
         }

@@ -1,0 +1,9 @@
+//! The RDMA route. [`crate::rdma`] defines its terms: passive side, active side and path.
+
+mod active;
+mod local;
+mod passive;
+mod route;
+mod set_up;
+
+pub(super) use route::Rdma;

@@ -1,0 +1,233 @@
+//! How the two sides of a stream connect their queue pairs.
+//!
+//! The passive side proposes a queue pair for each of its devices, in a [`Request::Rdma`]. The active
+//! side pairs them with its own devices, and answers with an [`Agreement`]. An empty offer then has
+//! the active side probe each path, and its `Transferred` names those that work.
+
+use crate::rdma::{
+    Channel, Fabric, MAX_DEVICES, Path, PathBackoff, Paths, RdmaPeer, Side, mask, pair,
+};
+use crate::staging::StagingQuota;
+use crate::{Error, Stream, StreamHalves, background, random_id};
+use bincode::{Decode, Encode};
+use futures_util::future::OptionFuture;
+use parking_lot::Mutex;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::limits::check_range;
+use tensortier_common::wire::{self, Offer, RemoteError, Reply, Request};
+use tensortier_platform::rdma::{Endpoint, QueuePair, Role, Tuning, lock_limit};
+use tokio::time::Instant;
+
+/// A path may retry for the stream's timeout divided by this, which leaves time to use another.
+const TIMEOUTS_PER_PATH: u32 = 3;
+
+/// The active side's answer to a proposal.
+#[derive(Encode, Decode)]
+struct Agreement {
+    /// The active side's endpoint for each one that was proposed, or `None` if it has no device of
+    /// that kind.
+    endpoints: Vec<Option<Result<Endpoint, RemoteError>>>,
+    traffic_class: u8,
+}
+
+/// Starts `connect` at once on another thread, since connecting a queue pair can block for a second
+/// while it resolves the neighbour's address.
+fn off_thread(
+    connect: impl FnOnce() -> io::Result<Path> + Send + 'static,
+) -> impl Future<Output = io::Result<Path>> {
+    let task = background().spawn_blocking(connect);
+    async { task.await? }
+}
+
+impl RdmaPeer {
+    /// Sets RDMA up on a link's first stream.
+    ///
+    /// The outer error means that the stream has failed. The inner one says why RDMA can never work
+    /// with this peer, or if it is `required`, why it does not work at the moment.
+    pub async fn open(
+        fabric: &Arc<Fabric>,
+        stream: &mut Stream,
+        timeout: Duration,
+        required: bool,
+    ) -> Result<io::Result<Arc<Self>>, Error> {
+        if let Err(why) = fabric.open(stream.local_address()?.ip()) {
+            return Ok(Err(why));
+        }
+        let fabric = fabric.clone();
+        let quota = StagingQuota::default();
+        let backoff = Mutex::default();
+        let peer = Arc::new(Self { fabric, quota, timeout, required, backoff });
+        if let Err(why) = peer.set_up(stream, peer.paths(|_, _| true)).await? {
+            if required || peer.paths(PathBackoff::is_paired) == 0 {
+                return Ok(Err(why));
+            }
+            peer.fabric.note_fallback(why);
+        }
+        // Under a limit on locked memory, register the ring here, so that a failure shows before
+        // any call.
+        Ok(lock_limit().map_or(Ok(()), |_| peer.fabric.staging().map(drop)).map(|()| peer))
+    }
+
+    /// Gives the stream every path that is worth trying, and returns whether it has one. If
+    /// dropped, the stream is unusable.
+    pub async fn prepare(self: &Arc<Self>, stream: &mut Stream) -> Result<bool, Error> {
+        let had = mask(&stream.rdma.paths);
+        let now = Instant::now();
+        if !self.required && self.backoff.lock().are_silent(now, self.timeout) {
+            self.back_off_all("calls keep ending before a path answers");
+        }
+        let mut wanted = self.paths(|backoff, device| backoff.is_worth_trying(device, now));
+        if wanted == 0 && !self.required {
+            return Ok(false);
+        }
+        if wanted == 0 && had == 0 {
+            wanted = self.paths(|_, _| true);
+        }
+        if wanted & !had == 0 {
+            return Ok(had != 0);
+        }
+        let activity = stream.activity.clone();
+        self.backoff.lock().began(now);
+        let outcome =
+            activity.watch(self.timeout, Box::pin(self.set_up(stream, wanted | had))).await;
+        self.backoff.lock().ended();
+        match outcome? {
+            Ok(()) => Ok(true),
+            Err(why) if self.required => Err(why.into()),
+            Err(why) => {
+                self.fabric.note_fallback(why);
+                Ok(false)
+            }
+        }
+    }
+
+    /// Replaces the stream's paths with new ones, on the devices that have a bit in `wanted`. The
+    /// inner error says why none works.
+    async fn set_up(
+        self: &Arc<Self>,
+        stream: &mut Stream,
+        wanted: u8,
+    ) -> Result<io::Result<()>, Error> {
+        stream.rdma = Channel { side: Some(Side::Passive(self.clone())), ..Channel::default() };
+        let mut why = io::Error::other(format!(
+            "no RDMA packet gets through from {:?}; check the fabric and its MTU, or name other devices",
+            self.fabric.devices()
+        ));
+        let mtu = self.fabric.settings.mtu;
+        let create = |(device, opened)| {
+            let made = (wanted >> device & 1 == 1)
+                .then(|| QueuePair::new(opened, Role::Passive, random_id() as u32, mtu))?;
+            Some(Path { queue_pair: made.map_err(|error| why = error).ok()?, device })
+        };
+        let mut paths: Paths = self.fabric.devices().iter().enumerate().map(create).collect();
+        let proposal: Vec<_> =
+            paths.iter().map(|path| Some(path.as_ref()?.queue_pair.endpoint())).collect();
+        stream.sender.send(&Request::Rdma(wire::to_bytes(&proposal))).await?;
+        let Reply::Rdma(answer) = stream.receiver.reply().await? else {
+            return Err(Error::unexpected("queue pairs"));
+        };
+        let unpaired;
+        let mut alive = 0;
+        match answer {
+            Err(refusal) => {
+                why = io::Error::other(format!("the peer has no RDMA: {refusal}"));
+                unpaired = mask(&paths);
+            }
+            Ok(agreement) => {
+                let Agreement { endpoints, traffic_class } = wire::decode(&agreement)?;
+                let tuning = Tuning { traffic_class, timeout: self.timeout };
+                unpaired = mask(&paths) & !mask(&endpoints);
+                let connect =
+                    |(entry, theirs): (&mut Option<Path>, Option<Result<_, RemoteError>>)| {
+                        let (mut path, theirs) = entry.take().zip(theirs)?;
+                        Some(off_thread(move || {
+                            path.queue_pair
+                                .connect(&theirs.map_err(io::Error::other)?, tuning)
+                                .map(|()| path)
+                        }))
+                    };
+                let connecting: Vec<_> = paths.iter_mut().zip(endpoints).map(connect).collect();
+                for (entry, task) in paths.iter_mut().zip(connecting) {
+                    *entry = OptionFuture::from(task)
+                        .await
+                        .and_then(|path| path.map_err(|error| why = error).ok());
+                }
+                // An empty offer has the peer try each path.
+                stream.sender.send(&Request::Offer(Offer::default())).await?;
+                let Reply::Transferred { paths, .. } = stream.receiver.reply().await? else {
+                    return Err(Error::unexpected("the paths that work"));
+                };
+                alive = paths;
+            }
+        }
+        for device in (0..paths.len()).filter(|device| wanted >> device & 1 == 1) {
+            paths[device].take_if(|_| alive >> device & 1 == 0);
+            if unpaired >> device & 1 == 1 {
+                self.backoff.lock().unpaired(device);
+            } else if paths[device].is_none() {
+                self.back_off(device);
+                self.fabric.stats().failed_paths += 1;
+            }
+        }
+        stream.rdma.paths = paths;
+        Ok(if mask(&stream.rdma.paths) == 0 { Err(why) } else { Ok(()) })
+    }
+}
+
+impl Channel {
+    /// On the active side: answers a [`Request::Rdma`], and probes the new paths. `fabric` is open,
+    /// or says why this side has no RDMA. If dropped, the stream is unusable.
+    pub async fn accept(
+        &mut self,
+        fabric: Result<&Arc<Fabric>, RemoteError>,
+        proposal: &[u8],
+        timeout: Duration,
+        halves: &mut StreamHalves<'_, '_>,
+    ) -> Result<(), Error> {
+        *self = Self::default();
+        let proposal: Vec<Option<Endpoint>> = wire::decode(proposal)?;
+        check_range("the number of RDMA devices", proposal.len(), 1, MAX_DEVICES)?;
+        let fabric = match fabric {
+            Ok(fabric) => fabric,
+            Err(why) => return halves.send(&Reply::Rdma(Err(why))).await,
+        };
+        let own: Vec<_> = fabric.devices().iter().map(|device| device.port()).collect();
+        let theirs: Vec<_> = proposal.iter().map(|it| it.map(|it| (it.network, it.gid))).collect();
+        let pairs = pair(&own, &theirs);
+        if mask(&pairs) == 0 {
+            let why = format!("none of {:?} is of the same kind; name devices", fabric.devices());
+            return halves.send(&Reply::Rdma(Err(RemoteError(why)))).await;
+        }
+        let traffic_class = fabric.settings.traffic_class;
+        let tuning = Tuning { traffic_class, timeout: timeout / TIMEOUTS_PER_PATH };
+        let mtu = fabric.settings.mtu;
+        let connect = |device: usize, theirs: Endpoint| {
+            let opened = fabric.devices()[device].clone();
+            off_thread(move || {
+                let mut queue_pair =
+                    QueuePair::new(&opened, Role::Active, random_id() as u32, mtu)?;
+                queue_pair.connect(&theirs, tuning).map(|()| Path { queue_pair, device })
+            })
+        };
+        let connecting: Vec<_> = pairs
+            .into_iter()
+            .zip(proposal)
+            .map(|(device, theirs)| Some(connect(device?, theirs?)))
+            .collect();
+        let mut endpoints = Vec::new();
+        for task in connecting {
+            let path = OptionFuture::from(task).await;
+            endpoints.push(path.as_ref().map(|path| {
+                path.as_ref().map(|path| path.queue_pair.endpoint()).map_err(RemoteError::new)
+            }));
+            self.paths.push(path.and_then(Result::ok));
+        }
+        self.side = Some(Side::Active(fabric.clone()));
+        halves
+            .send(&Reply::Rdma(Ok(wire::to_bytes(&Agreement { endpoints, traffic_class }))))
+            .await?;
+        self.try_paths(tuning.timeout, halves).await
+    }
+}
