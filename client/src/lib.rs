@@ -103,6 +103,8 @@ pub use calls::{Key, Lease, PutOptions};
 pub use client::{Client, ClientStats};
 pub use error::{Error, ErrorKind, Message};
 pub use options::Options;
+#[doc(inline)]
+pub use tensortier_agent as agent;
 pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
 pub use tensortier_common::{
     Counters, Framework, KeyInfo, KeyPage, Layout, LayoutError, NamespaceKind, NodeStats, Stat,
@@ -111,7 +113,7 @@ pub use tensortier_common::{
 pub use tensortier_platform::cuda::{Device, Error as CudaError, Fence};
 pub use tensortier_platform::{Access, Claim, ClaimError, Memory, Piece, Segment, SegmentMut};
 pub use tensortier_transport::rdma::Registration;
-pub use tensortier_transport::{DEFAULT_ADDRESS, Transport, agent};
+pub use tensortier_transport::{DEFAULT_ADDRESS, Transport};
 pub use view::View;
 
 /// The bounds on a call's arguments. A later release may raise them.
