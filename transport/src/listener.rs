@@ -1,8 +1,9 @@
-//! The node's side: streams from TCP, QUIC and the Unix socket, as one sequence.
+//! The accepting side: streams from TCP, QUIC and the Unix socket, as one sequence.
 
-use crate::halves::tune_tcp;
-use crate::unix::SocketFile;
-use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport, quic};
+use crate::stream::quic;
+use crate::stream::tcp::tune_tcp;
+use crate::stream::unix::SocketFile;
+use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transport};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use tensortier_platform::owner::{Connection, Protocol};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{mpsc, watch};
 
-/// For streams in their handshake, and again for QUIC connections without a stream.
+/// The limit on streams in their handshake, and separately on QUIC connections without a stream.
 pub const MAX_PENDING_HANDSHAKES: usize = 1024;
 /// Accepting fails when descriptors run out, and would fail again at once.
 pub const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
@@ -23,30 +24,31 @@ const EPHEMERAL_ATTEMPTS: usize = 16;
 
 #[derive(Debug)]
 pub struct ListenOptions {
-    /// For both TCP and QUIC.
+    /// The address of both TCP and QUIC.
     pub address: SocketAddr,
     /// Without one, QUIC uses a generated certificate.
     pub identity: Option<Identity>,
     /// Whether TCP stays open beside that identity.
     pub allows_tcp: bool,
-    /// If set, QUIC clients need a certificate from one of them.
+    /// If set, QUIC clients need a certificate from one of these authorities.
     pub clients: Option<Roots>,
     pub shared_memory: bool,
-    /// By default a directory that only this user can enter.
+    /// Where the Unix socket goes. The default is a directory that only this user can enter.
     pub socket_dir: Option<PathBuf>,
-    /// Streams that may be in their handshake.
-    pub lobby_seats: usize,
+    /// How many streams may be in their handshake at once.
+    pub max_handshakes: usize,
 }
 
+/// A new stream, on which nothing has been read or sent yet.
 #[derive(Debug)]
 pub struct Accepted {
     pub stream: Stream,
     pub transport: Transport,
     /// `None` on the Unix socket.
     pub addresses: Option<Connection>,
-    /// To be held until the stream has been let in.
-    pub seat: HandshakePermit,
-    /// To be kept as long as the stream.
+    /// Run the handshake under this permit.
+    pub permit: HandshakePermit,
+    /// Keep this for as long as the stream.
     pub connection: InUse,
 }
 
@@ -56,6 +58,8 @@ pub struct InUse {
     _user: Option<watch::Receiver<()>>,
 }
 
+/// Listens on one port for TCP and QUIC, and optionally on a Unix socket. A background task accepts
+/// QUIC connections until the listener is closed or dropped.
 #[derive(Debug)]
 pub struct Listener {
     tcp: TcpListener,
@@ -63,14 +67,14 @@ pub struct Listener {
     quic_streams: mpsc::Receiver<Accepted>,
     unix: Option<SocketFile>,
     greeting: Greeting,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
 }
 
 fn explain(error: io::Error, what: impl std::fmt::Display) -> io::Error {
     io::Error::new(error.kind(), format!("cannot listen on {what}: {error}"))
 }
 
-/// With a backlog that a burst of connections does not overflow.
+/// Listens with a backlog that is large enough for a burst of connections.
 pub fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -118,15 +122,15 @@ impl Listener {
         };
         let socket_dir = unix.as_ref().map(|file| file.dir.to_string_lossy().into_owned());
         let (streams, quic_streams) = mpsc::channel(1);
-        let lobby = HandshakeLimiter::new(options.lobby_seats);
-        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, lobby.clone()));
+        let limiter = HandshakeLimiter::new(options.max_handshakes);
+        tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, limiter.clone()));
         Ok(Self {
             tcp,
             quic,
             quic_streams,
             unix,
             greeting: Greeting { incarnation, socket_dir, tls, challenge: None },
-            lobby,
+            limiter,
         })
     }
 
@@ -138,9 +142,9 @@ impl Listener {
         &self.greeting
     }
 
-    /// If dropped, no stream is lost.
+    /// Waits for the next stream on any transport. If dropped, no stream is lost.
     pub async fn accept(&mut self) -> io::Result<Accepted> {
-        // A crowd must not keep the streams that were just accepted from running.
+        // A flood of connections must not keep the streams that were just accepted from running.
         tokio::task::yield_now().await;
         let local = async {
             match &self.unix {
@@ -150,19 +154,25 @@ impl Listener {
         };
         let (socket, transport, addresses) = tokio::select! {
             Some(accepted) = self.quic_streams.recv() => return Ok(accepted),
-            accepted = self.lobby.when_clear(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
-            accepted = self.lobby.when_clear(self.tcp.accept()) => {
+            accepted = self.limiter.throttle(local) => (Socket::adopt(accepted?.0.into_std()?.into())?, Transport::Shm, None),
+            accepted = self.limiter.throttle(self.tcp.accept()) => {
                 let (socket, peer) = accepted?;
                 let addresses = Connection { protocol: Protocol::Tcp, own: socket.local_addr()?, peer };
                 (tune_tcp(Socket::adopt(socket.into_std()?.into())?)?, Transport::Tcp, Some(addresses))
             }
         };
-        let seat = self.lobby.enter();
+        let permit = self.limiter.acquire();
         let connection = InUse { _user: None };
-        Ok(Accepted { stream: Stream::over_socket(socket), transport, addresses, seat, connection })
+        Ok(Accepted {
+            stream: Stream::over_socket(socket),
+            transport,
+            addresses,
+            permit,
+            connection,
+        })
     }
 
-    /// Tells QUIC clients, which would otherwise learn of it only by a timeout.
+    /// Stops listening and tells QUIC clients, which would otherwise learn of it only by a timeout.
     pub async fn close(self) {
         self.quic.close(0u32.into(), b"the node is stopping");
         let _ = tokio::time::timeout(Duration::from_millis(500), self.quic.wait_idle()).await;
@@ -173,7 +183,7 @@ async fn accept_connections(
     endpoint: quinn::Endpoint,
     own: SocketAddr,
     streams: mpsc::Sender<Accepted>,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
 ) {
     let unused = HandshakeLimiter::new(MAX_PENDING_HANDSHAKES);
     loop {
@@ -182,28 +192,35 @@ async fn accept_connections(
             () = streams.closed() => None,
         };
         let Some(incoming) = incoming else { return };
-        tokio::spawn(accept_streams(incoming, own, streams.clone(), lobby.clone(), unused.clone()));
+        tokio::spawn(accept_streams(
+            incoming,
+            own,
+            streams.clone(),
+            limiter.clone(),
+            unused.clone(),
+        ));
     }
 }
 
-/// A connection sits in `unused` whenever it has no stream, so the streams' limits bound connections.
+/// Accepts the streams of one QUIC connection. The connection holds a permit of `unused` whenever
+/// it has no stream, so that idle connections are bounded as streams are.
 async fn accept_streams(
     incoming: quinn::Incoming,
     own: SocketAddr,
     streams: mpsc::Sender<Accepted>,
-    lobby: HandshakeLimiter,
+    limiter: HandshakeLimiter,
     unused: HandshakeLimiter,
 ) -> Option<()> {
-    let connection = unused.enter().hold(incoming.into_future()).await?.ok()?;
+    let connection = unused.acquire().run(incoming.into_future()).await?.ok()?;
     let users = watch::Sender::new(());
     loop {
-        let turned_away = async {
+        let evicted = async {
             users.closed().await;
-            unused.enter().hold(std::future::pending::<()>()).await
+            unused.acquire().run(std::future::pending::<()>()).await
         };
         let halves = tokio::select! {
             halves = connection.accept_bi() => halves.ok()?,
-            _ = turned_away => return None,
+            _ = evicted => return None,
         };
         let accepted = Accepted {
             stream: Stream::over_quic(&connection, halves),
@@ -213,7 +230,7 @@ async fn accept_streams(
                 own,
                 peer: connection.remote_address(),
             }),
-            seat: lobby.enter(),
+            permit: limiter.acquire(),
             connection: InUse { _user: Some(users.subscribe()) },
         };
         streams.send(accepted).await.ok()?;

@@ -1,16 +1,18 @@
-//! Calls that move no payload.
+//! The operations that move no payload.
 
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Stat;
 use tensortier_common::wire::{Edit, Reply, Request};
 use tensortier_transport::{Error, Sender};
 
-/// Those that get one status for each key.
+/// The operations whose answer is one status for each key.
 pub enum KeyRequest<'a> {
+    /// Removes, pins or unpins the keys.
     Edit(&'a [&'a [u8]], Edit),
     Exists(&'a [&'a [u8]]),
-    /// Only the answers up to the first missing key count.
+    /// Like `Exists`, but only the answers up to the first missing key count.
     Prefix(&'a [&'a [u8]]),
+    /// Has the node verify its copies of the keys, and repair or drop those that are damaged.
     Scrub(&'a [&'a [u8]]),
 }
 
@@ -30,7 +32,7 @@ impl Operation for KeyRequest<'_> {
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         let keys = request.pick(|index| self.keys()[index]);
         let request = match *self {
-            Self::Edit(_, edit) => Request::Edit { stamp: request.stamp, edit, keys },
+            Self::Edit(_, edit) => Request::Edit { request_id: request.request_id, edit, keys },
             Self::Exists(_) => Request::Exists { leading: false, keys },
             Self::Prefix(_) => Request::Exists { leading: true, keys },
             Self::Scrub(_) => Request::Scrub { keys },
@@ -43,10 +45,11 @@ impl Operation for KeyRequest<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<()>, Fault> {
-        statuses(exchange.ends.receiver.reply().await?, waiting)
+        statuses(exchange.halves.receiver.reply().await?, waiting)
     }
 }
 
+/// Asks for each value's size, layout and tier.
 pub struct StatKeys<'a>(pub &'a [&'a [u8]]);
 
 impl Operation for StatKeys<'_> {
@@ -65,17 +68,18 @@ impl Operation for StatKeys<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<Stat>, Fault> {
-        let Reply::Stats(stats) = exchange.ends.receiver.reply().await? else {
+        let Reply::Stats(stats) = exchange.halves.receiver.reply().await? else {
             return Err(Error::unexpected("stats").into());
         };
         Ok(check_count(stats, waiting)?)
     }
 }
 
-/// A request that names no key, run as a batch of one. Its output is the node's reply.
-pub struct Single<'a>(pub Request<'a>);
+/// A request that names no key. It runs as a batch of one empty key, whose output is the node's
+/// reply. A reply of the wrong variant for the request is an error.
+pub struct Keyless<'a>(pub Request<'a>);
 
-impl Operation for Single<'_> {
+impl Operation for Keyless<'_> {
     type Output = Reply;
 
     fn keys(&self) -> &[&[u8]] {
@@ -89,7 +93,9 @@ impl Operation for Single<'_> {
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         match self.0 {
             Request::Clear { delete, ticket, .. } => {
-                sender.send(&Request::Clear { stamp: request.stamp, delete, ticket }).await
+                sender
+                    .send(&Request::Clear { request_id: request.request_id, delete, ticket })
+                    .await
             }
             _ => sender.send(&self.0).await,
         }
@@ -100,7 +106,7 @@ impl Operation for Single<'_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<Reply>, Fault> {
-        let reply = exchange.ends.receiver.reply().await?;
+        let reply = exchange.halves.receiver.reply().await?;
         match (&self.0, &reply) {
             (Request::List { .. }, Reply::Keys(_))
             | (Request::NodeStats, Reply::NodeStats(_))

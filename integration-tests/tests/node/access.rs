@@ -93,7 +93,7 @@ fn create_token(node: &Node, flags: &[&str]) -> String {
 
 fn refusal<T: std::fmt::Debug>(outcome: Result<T, Error>) -> String {
     match outcome {
-        Err(Error::Refused(why)) => why,
+        Err(Error::Refused(why)) => why.into(),
         other => panic!("{other:?}"),
     }
 }
@@ -229,7 +229,7 @@ async fn a_limited_token_gets_no_shared_memory_and_cannot_speak_as_a_peer() {
         assert!(error.contains("a limited token cannot"), "{error}");
     }
     let error =
-        Link::connect(&connect_options, &Hello { control: true, ..hello }).await.unwrap_err();
+        Link::connect(&connect_options, &Hello { management: true, ..hello }).await.unwrap_err();
     assert!(error.to_string().contains("a limited token cannot"), "{error}");
 }
 

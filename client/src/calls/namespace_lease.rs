@@ -1,0 +1,59 @@
+//! A namespace that lasts as long as the client that has leased it.
+
+use super::lease::{renewal_period, renewal_ticks};
+use crate::client::{Client, WeakClient};
+use crate::error::Error;
+use futures_util::future::join_all;
+use std::time::Duration;
+use tensortier_common::limits;
+use tensortier_common::wire::{Capabilities, Request};
+use tokio::time::timeout;
+
+impl Client {
+    /// Ties the namespace to this client: once the client is dropped, or has been cut off for
+    /// `ttl`, a node drops the namespace with every client's values.
+    ///
+    /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease
+    /// in the background, also at a node that has restarted. If the future is cancelled, some nodes
+    /// may have the lease already, and nothing renews it.
+    pub async fn lease_namespace(&self, ttl: Duration) -> Result<(), Error> {
+        limits::check_lease_ttl(ttl)?;
+        let seed_node = self.router().seed_node.clone();
+        seed_node.check_usable()?;
+        if !seed_node.peer.welcome().capabilities.has(Capabilities::NAMESPACE_LEASES) {
+            return Err(Error::Refused("the node's release has no namespace leases".into()));
+        }
+        self.renew_namespace(ttl).await;
+        tensortier_transport::background().spawn(keep_renewing(self.downgrade(), ttl));
+        Ok(())
+    }
+
+    /// Renews at every node, since any of them may come to count the lease's time. A failure is
+    /// left to the next renewal.
+    async fn renew_namespace(&self, ttl: Duration) {
+        let router = self.router();
+        let nodes: Vec<_> = match router.routes() {
+            None => vec![router.seed_node.clone()],
+            Some(routes) => (routes.map.nodes.iter())
+                .filter(|(_, member)| member.capabilities.has(Capabilities::NAMESPACE_LEASES))
+                .filter_map(|(&node, _)| router.node_client(&routes.map, node).ok())
+                .collect(),
+        };
+        let limit = Some(renewal_period(ttl));
+        let renewals =
+            nodes.iter().map(|node| node.request(Request::RenewNamespace { ttl }, limit));
+        join_all(renewals.collect::<Vec<_>>()).await;
+    }
+}
+
+async fn keep_renewing(client: WeakClient, ttl: Duration) {
+    let mut ticks = renewal_ticks(ttl);
+    loop {
+        ticks.tick().await;
+        let Some(client) = client.upgrade() else { return };
+        // The map is refreshed so that nodes that have joined get the lease too.
+        let router = client.router();
+        let refresh = timeout(renewal_period(ttl), router.refresh_map(None, &[]));
+        let _ = tokio::join!(client.renew_namespace(ttl), refresh);
+    }
+}

@@ -1,0 +1,351 @@
+//! Serves the requests of one stream, in order.
+
+use super::clustered::visible_part;
+use super::session::Session;
+use super::{Node, access, dma, refusal};
+use crate::cluster::Cluster;
+use crate::metrics::Meter;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::NamespaceKind;
+use tensortier_common::access::Rights;
+use tensortier_common::gpu::Placement;
+use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
+use tensortier_storage::{Block, BlockMut, Namespace, Storage, StoreGuard};
+use tensortier_transport::{
+    Activity, ChecksumDelivery, Error, Payload, PutWindow, RouteContext, Stage, Stream,
+    StreamHalves, Transport, heartbeat,
+};
+use tokio::sync::Mutex;
+
+/// A network client may stall in a request for this many of its own timeouts.
+const STALL_TIMEOUTS: u32 = 3;
+
+/// The pages that a shared-memory client may be touching. They outlive the [`RequestHandler`], and
+/// must stay allocated until the client says that it has finished or closes the stream.
+#[derive(Default)]
+pub struct Exposed {
+    /// The values of a get.
+    pub blocks: Vec<Block>,
+    /// The pages of a put.
+    pub unfilled: Vec<BlockMut>,
+    /// Whether a GPU may be copying them.
+    pub by_dma: bool,
+    /// The views of the current window. The client may never have received their ids, so the node
+    /// releases them if the stream ends.
+    pub view_ids: Vec<u64>,
+}
+
+/// Reads a stream's requests, and answers each before it starts the next. While it is busy, it
+/// sends heartbeats.
+///
+/// Any error ends the stream. Dropping the handler releases everything that its request held,
+/// except the pages in [`Exposed`]. No lock of the store or the cluster is held across an `await`.
+pub struct RequestHandler<'a, 'stream> {
+    pub node: &'a Node,
+    pub storage: &'a Arc<Storage>,
+    pub cluster: Option<&'a Arc<Cluster>>,
+    /// The epoch (version) of the client's cluster map.
+    pub client_epoch: u64,
+    /// False if the node could not learn from etcd whether the retained namespace exists.
+    pub map_is_current: bool,
+    /// etcd has not answered about the cache's namespace, so this stream does not ask again.
+    pub etcd_has_failed: bool,
+    /// The client's address, unless it is on the Unix socket.
+    pub peer: Option<SocketAddr>,
+    /// The stream is for operators and other nodes, and may not touch keys.
+    management: bool,
+    rights: &'a Rights,
+    pub session: &'a Session,
+    pub namespace: Namespace<'a>,
+    /// The client's timeout.
+    pub timeout: Duration,
+    transport: Transport,
+    context: RouteContext<'a, 'stream>,
+    exposed: &'a mut Exposed,
+    meter: Meter<'a>,
+}
+
+impl<'a> RequestHandler<'a, '_> {
+    /// Sends the queued welcome, and serves requests until the stream ends.
+    pub async fn run(
+        node: &Node,
+        session: &Session,
+        (hello, rights): (&Hello, &Rights),
+        kind: NamespaceKind,
+        (transport, peer): (Transport, Option<SocketAddr>),
+        stream: &mut Stream,
+        exposed: &mut Exposed,
+    ) -> Result<Infallible, Error> {
+        stream.sender.flush().await?;
+        let sender = Mutex::new(&mut stream.sender);
+        let mut handler = RequestHandler {
+            node,
+            storage: &node.storage,
+            cluster: node.cluster.as_ref(),
+            client_epoch: 0,
+            map_is_current: true,
+            etcd_has_failed: false,
+            rights,
+            peer,
+            management: hello.management,
+            session,
+            namespace: Namespace { name: &hello.namespace, kind },
+            timeout: hello.timeout,
+            transport,
+            context: RouteContext::new(
+                StreamHalves {
+                    receiver: &mut stream.receiver,
+                    sender: &sender,
+                    activity: &stream.activity,
+                    stage: Stage::default(),
+                    chunk_bytes: NonZeroUsize::new(hello.chunk_bytes as usize)
+                        .expect("checked in the handshake"),
+                },
+                &mut stream.rdma,
+            ),
+            exposed,
+            meter: node.requests.meter(transport, &hello.namespace),
+        };
+        loop {
+            // An idle stream has no timer.
+            handler.context.halves.receiver.readable().await?;
+            let handled = tokio::select! {
+                biased;
+                handled = handler.handle_next() => handled,
+                error = heartbeat(&sender, hello.timeout) => Err(error),
+            };
+            handler.meter.end(handled.is_ok());
+            handled?;
+            if handler.context.halves.receiver.has_buffered() {
+                // A long pipeline must not keep other streams of this thread waiting.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    async fn handle_next(&mut self) -> Result<(), Error> {
+        let frame = self.watchdog().run(self.context.halves.receiver.frame()).await?;
+        let _busy = self.session.presence.begin()?;
+        let request: Request = wire::decode(&frame)?;
+        request.check()?;
+        access::check(self.rights, access::action_of(&request, self.namespace.name))?;
+        self.meter.begin(&request);
+        self.check_stream_allows(&request)?;
+        self.exposed.by_dma = dma::is_used_by(&request);
+        match &request {
+            Request::Put { .. } if !self.management => self.enter_cache().await,
+            Request::Get { items, .. } => {
+                self.until_readable(items.iter().map(|item| item.key)).await
+            }
+            Request::Exists { keys, .. } | Request::Stat { keys } => {
+                self.until_readable(keys.iter().copied()).await
+            }
+            Request::Edit { edit, keys, .. } if *edit != Edit::Remove => {
+                self.until_readable(keys.iter().copied()).await
+            }
+            _ => {}
+        }
+        let reply = match request {
+            Request::Put { request_id, route, options, items, check_object_tier } => {
+                if check_object_tier {
+                    let keys = items.iter().map(|item| item.key);
+                    self.storage.prepare_reads(self.namespace, keys).await;
+                }
+                return self.put(request_id, route, options, &items).await;
+            }
+            Request::Get { route, view, items } => return self.get(route, view, &items).await,
+            Request::Edit { request_id, edit, keys } => {
+                Reply::Statuses(self.edit(&request_id, edit, &keys).await?)
+            }
+            Request::Exists { leading, keys } => {
+                Reply::Statuses(self.exists(&keys, leading).await?)
+            }
+            Request::Stat { keys } => Reply::Stats(self.stat(&keys).await?),
+            Request::Scrub { keys } => self.scrub(&keys).await?,
+            Request::Clear { request_id, delete, ticket } => {
+                self.clear(&request_id, delete, ticket).await?
+            }
+            Request::List { prefix, cursor } => {
+                Reply::Keys(self.with_guard(|guard| guard.list(prefix, cursor))?)
+            }
+            Request::NodeStats => {
+                let mut stats = self.node.stats().await;
+                // Warnings may name other namespaces and their keys.
+                stats.warnings.retain(|_| *self.rights == Rights::All);
+                Reply::NodeStats(serde_json::to_string(&stats).expect("plain data"))
+            }
+            Request::Arena => {
+                return self
+                    .context
+                    .halves
+                    .sender
+                    .lock()
+                    .await
+                    .send_fd(self.storage.arena().fd())
+                    .await;
+            }
+            Request::Process => return self.session.process.learn(&mut self.context.halves).await,
+            Request::Release { view_ids } => {
+                self.session.release(&view_ids);
+                return Ok(());
+            }
+            Request::Epoch(epoch) => {
+                self.client_epoch = epoch;
+                return Ok(());
+            }
+            Request::Map { after } => {
+                let later =
+                    self.cluster.and_then(|cluster| cluster.map()).filter(|map| map.epoch > after);
+                Reply::Map(later.map(|map| visible_part(map, self.rights).to_bytes()))
+            }
+            Request::Operate(operation) => self.operate(&operation).await,
+            Request::Peer { len, route } => self.hear_peer(len, route).await?,
+            Request::Rdma(proposal) => {
+                let watchdog = self.watchdog();
+                let fabric = self.node.rdma.fabric().map_err(wire::RemoteError::new);
+                let accepting = self.context.rdma.accept(
+                    fabric,
+                    &proposal,
+                    self.timeout,
+                    &mut self.context.halves,
+                );
+                return watchdog.run(Box::pin(accepting)).await;
+            }
+            Request::Renew { lease, end } => self.node.renew(lease, end).await,
+            Request::RenewNamespace { ttl } => {
+                self.node.namespace_leases.renew(self.namespace.name, ttl)
+            }
+            Request::Copied { .. } | Request::Offer(_) | Request::Agent(_) => {
+                return Err(Error::unexpected("a request"));
+            }
+        };
+        self.answer(&reply).await
+    }
+
+    /// Refuses a request that this kind of stream cannot carry.
+    fn check_stream_allows(&self, request: &Request<'_>) -> Result<(), Error> {
+        let is_local = self.transport == Transport::Shm;
+        let expected = match request {
+            Request::Put { .. }
+            | Request::Get { .. }
+            | Request::Edit { .. }
+            | Request::Clear { .. }
+                if self.management =>
+            {
+                "no use of keys on a management stream"
+            }
+            Request::Put { route, .. }
+            | Request::Get { route, .. }
+            | Request::Peer { route, .. }
+                if route.shares_pages() && !is_local =>
+            {
+                "no use of shared memory over the network"
+            }
+            Request::Arena | Request::Process if !is_local => {
+                "no use of shared memory over the network"
+            }
+            Request::Put { route, items, .. }
+                if !route.shares_pages()
+                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
+            {
+                "CUDA IPC only on the mapped route"
+            }
+            Request::Get { route, view, items }
+                if (*view || !route.shares_pages())
+                    && items.iter().any(|item| item.placement == Placement::Ipc) =>
+            {
+                "CUDA IPC only on the mapped route"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::unexpected(expected))
+    }
+
+    /// Runs `work` on this stream's namespace, under the store's lock.
+    pub fn with_guard<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
+        self.storage.with_guard(self.namespace, work).map_err(refusal)
+    }
+
+    fn watchdog(&self) -> StallWatchdog<'a> {
+        // A shared-memory stream has no limit. Closing it would free nothing, since the client
+        // could still touch its pages.
+        let limit = (self.transport != Transport::Shm).then_some(STALL_TIMEOUTS * self.timeout);
+        StallWatchdog { activity: self.context.halves.activity, limit }
+    }
+
+    pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {
+        self.watchdog().run(self.context.halves.send(reply)).await
+    }
+
+    /// Receives a message from another node, which is too long for a frame.
+    pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
+        self.watchdog().run(self.context.halves.receive_bytes(len)).await
+    }
+
+    /// Sends one window of a get: `reply`, and then the values in `blocks`. `view_ids` are the views
+    /// that `reply` announces.
+    ///
+    /// If the route shares pages and this fails or is dropped, the blocks stay in [`Exposed`].
+    pub async fn send_window(
+        &mut self,
+        route: Route,
+        reply: &Reply,
+        blocks: Vec<Block>,
+        view_ids: Vec<u64>,
+    ) -> Result<(), Error> {
+        let bytes = blocks.iter().map(Block::size).sum();
+        let route = route.for_window(bytes);
+        self.meter.carry(route, bytes);
+        let watchdog = self.watchdog();
+        let mut private = Vec::new();
+        let held = if route.shares_pages() { &mut self.exposed.blocks } else { &mut private };
+        *held = blocks;
+        self.exposed.view_ids = view_ids;
+        watchdog.run(route.send_get(&mut self.context, reply, held)).await?;
+        *held = Vec::new();
+        self.exposed.view_ids = Vec::new();
+        Ok(())
+    }
+
+    /// Receives one window of a put into `blocks`. The arguments are those of a [`PutWindow`].
+    ///
+    /// If the route shares pages and this fails or is dropped, the blocks stay in [`Exposed`].
+    pub async fn receive_window(
+        &mut self,
+        route: Route,
+        values: &[(u64, bool)],
+        blocks: &mut Vec<BlockMut>,
+        checksums: ChecksumDelivery,
+    ) -> Result<Vec<Option<u32>>, Error> {
+        if !blocks.is_empty() {
+            self.meter.carry(route, blocks.iter().map(BlockMut::size).sum());
+        }
+        let watchdog = self.watchdog();
+        let mut private = Vec::new();
+        let held = if route.shares_pages() { &mut self.exposed.unfilled } else { &mut private };
+        *held = std::mem::take(blocks);
+        let window = PutWindow { values, blocks: held, checksums };
+        let checksums = watchdog.run(route.receive_put(&mut self.context, window)).await?;
+        *blocks = std::mem::take(held);
+        Ok(checksums)
+    }
+}
+
+/// Ends a stream whose client has stalled in the middle of a request.
+struct StallWatchdog<'a> {
+    activity: &'a Activity,
+    limit: Option<Duration>,
+}
+
+impl StallWatchdog<'_> {
+    async fn run<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        match self.limit {
+            Some(limit) => self.activity.watch(limit, work).await,
+            None => work.await,
+        }
+    }
+}

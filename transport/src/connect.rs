@@ -1,0 +1,200 @@
+//! Choosing an address and a transport for a node or an agent.
+
+use crate::handshake::Greeted;
+use crate::rdma::Fabric;
+use crate::stream::tcp::tune_tcp;
+use crate::stream::{quic, unix};
+use crate::{Address, Error, Stream, Token, Transport, Trust, Unusable};
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tensortier_common::wire::{Greeting, Refusal, Tls};
+use tensortier_platform::Socket;
+
+/// Which node or agent to connect to, and how.
+#[derive(Debug, Clone)]
+pub struct ConnectOptions {
+    pub address: Address,
+    pub address_choice: AddressChoice,
+    pub transport: Transport,
+    /// If set, nothing is sent over the network in plain text.
+    pub trust: Option<Trust>,
+    /// If set, the peer has to prove that it has the token too.
+    pub token: Option<Token>,
+    /// If set, only this incarnation (one run of the peer's process) is accepted.
+    pub incarnation: Option<u128>,
+    /// If set, the payloads of TCP streams go by RDMA where that works.
+    pub fabric: Option<Arc<Fabric>>,
+}
+
+/// Which of a name's addresses to try.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum AddressChoice {
+    Any,
+    /// While the name resolves to this address, no other address of the same IP version is tried,
+    /// since that would be another node's.
+    Prefer(SocketAddr),
+    Only(SocketAddr),
+}
+
+/// What is needed to open more streams to a peer.
+#[derive(Debug)]
+pub(crate) enum Connector {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+    Quic(quic::Connection),
+}
+
+/// A first stream on which the peer has greeted, and the connector that opens more.
+pub(crate) struct Reached {
+    pub connector: Connector,
+    pub greeted: Greeted,
+    /// The network address at which the peer first greeted.
+    pub address: SocketAddr,
+    /// Why `Auto` does not use shared memory with a node on this host.
+    pub shm_fallback: Option<String>,
+}
+
+impl Connector {
+    /// Opens a stream, and reads the peer's greeting.
+    pub async fn greet(&self) -> Result<Greeted, Error> {
+        let stream = match self {
+            Self::Unix(path) => {
+                Stream::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
+            }
+            Self::Tcp(address) => {
+                Stream::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
+            }
+            Self::Quic(quic::Connection(connection)) => {
+                Stream::over_quic(connection, connection.open_bi().await.map_err(io::Error::from)?)
+            }
+        };
+        Greeted::on(stream).await
+    }
+
+    async fn reach(self, address: SocketAddr) -> Result<Reached, Error> {
+        match (self.greet().await, &self) {
+            (Ok(greeted), _) => {
+                Ok(Reached { connector: self, greeted, address, shm_fallback: None })
+            }
+            (Err(error), Self::Quic(connection)) => Err(connection.rejection().unwrap_or(error)),
+            (Err(error), _) => Err(error),
+        }
+    }
+}
+
+impl ConnectOptions {
+    /// Options that accept any peer at the address, with no certificate, token or RDMA.
+    pub fn new(address: Address, transport: Transport) -> Self {
+        let address_choice = AddressChoice::Any;
+        Self {
+            address,
+            address_choice,
+            transport,
+            trust: None,
+            token: None,
+            incarnation: None,
+            fabric: None,
+        }
+    }
+
+    /// The addresses to try, of which there is at least one.
+    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
+        if matches!(self.transport, Transport::Tcp | Transport::Rdma) && self.trust.is_some() {
+            return Err(Unusable::Unencrypted(self.transport).into());
+        }
+        if let AddressChoice::Only(address) = self.address_choice {
+            return Ok(vec![address]);
+        }
+        let mut all = self.address.resolve().await?;
+        if let AddressChoice::Prefer(last) = self.address_choice
+            && all.contains(&last)
+        {
+            all.retain(|address| *address == last || address.is_ipv4() != last.is_ipv4());
+        }
+        Ok(all)
+    }
+
+    /// Gets a greeting over the network, which tells what else the node offers.
+    pub(crate) async fn greet(
+        &self,
+        address: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let reached = match self.transport == Transport::Quic || self.trust.is_some() {
+            true => self.over_quic(address, self.trust.as_ref(), timeout).await?,
+            false => Connector::Tcp(address).reach(address).await?,
+        };
+        if self.incarnation.is_some_and(|it| it != reached.greeted.greeting.incarnation) {
+            let why = "another process than the expected one has its address";
+            return Err(Refusal::NotMember(why.into()).into());
+        }
+        Ok(reached)
+    }
+
+    async fn over_quic(
+        &self,
+        address: SocketAddr,
+        trust: Option<&Trust>,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let connection = quic::connect(address, self.address.host(), trust, timeout).await?;
+        Connector::Quic(connection).reach(address).await
+    }
+
+    /// Switches to the best transport that the greeting offers: shared memory if the node's Unix
+    /// socket opens, or verified QUIC if the node's certificate calls for it.
+    pub(crate) async fn upgrade(
+        &self,
+        mut network: Reached,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let address = network.address;
+        let tls = network.greeted.greeting.tls;
+        let mut shm_fallback = None;
+        if matches!(self.transport, Transport::Auto | Transport::Shm) {
+            match self.over_unix_socket(&network.greeted.greeting, address).await {
+                Ok(local) => return Ok(local),
+                Err(error) if self.transport == Transport::Shm => return Err(error),
+                Err(error) => shm_fallback = network.is_on_this_host().then(|| error.to_string()),
+            }
+        }
+        let must_verify = match self.transport {
+            Transport::Tcp | Transport::Rdma => false,
+            Transport::Quic => tls != Tls::Unverifiable,
+            _ => tls == Tls::Required,
+        };
+        if must_verify && self.trust.is_none() {
+            network = self.over_quic(address, Some(&Trust::of_system()), timeout).await?;
+        }
+        if tls == Tls::Required && matches!(network.connector, Connector::Tcp(_)) {
+            return Err(Refusal::NeedsTls.into());
+        }
+        Ok(Reached { shm_fallback, ..network })
+    }
+
+    async fn over_unix_socket(
+        &self,
+        remote: &Greeting,
+        address: SocketAddr,
+    ) -> Result<Reached, Error> {
+        if self.token.as_ref().is_some_and(Token::is_limited) {
+            return Err(Unusable::SharedMemoryNeedsFullToken.into());
+        }
+        let dir = remote.socket_dir.as_ref().ok_or(Unusable::NoSharedMemory)?;
+        let path = unix::socket_path(dir.as_ref(), remote.incarnation);
+        Connector::Unix(path.clone()).reach(address).await.map_err(|error| {
+            let remedy = "shm needs the node's host, and access to its node.socket_dir";
+            io::Error::other(format!("cannot open {path:?} ({error}); {remedy}")).into()
+        })
+    }
+}
+
+impl Reached {
+    fn is_on_this_host(&self) -> bool {
+        let ip = self.address.ip().to_canonical();
+        ip.is_loopback() || self.greeted.stream.local_address().is_ok_and(|own| own.ip() == ip)
+    }
+}
