@@ -6,12 +6,13 @@ retained namespace of its own. Its options are under `backend.TensorTier`:
     address: The node to use. Without one, the first process starts a local node.
     dram, config: The DRAM size and the configuration file of that local node.
     namespace: The start of the namespace's name. A random suffix follows.
-    lease_ttl: The seconds, from 1 to 3,600, for which the namespace outlasts a first process that
-        is killed, stopped or cut off. The default is 30.
+    lease_ttl: The seconds, from 1 to 3,600, for which the namespace is kept once every process of
+        the job is dead, stopped or cut off. The default is 600.
     output_device: Where a get puts its tensors. The default is "cpu".
     Any other argument of `Client` except `kind`.
 
-Errors: a put into a full store raises `BatchError`, since nothing is evicted.
+Errors: a put into a full store raises `BatchError`, since nothing is evicted. If the job's
+namespace is gone, a put, a get and a checkpoint's save raise an `Error` that says so.
 
 Threads: each process has one client. Calls to the store run in the event loop's executor.
 
@@ -20,8 +21,9 @@ Fork: a forked child that exits does not end its parent's job.
 Cancellation: a cancelled coroutine raises only once its call to the store has ended, so nothing is
 written later.
 
-Closing: the first process drops the namespace at `tq.close()` or at exit. If that process is
-killed, a node drops the namespace after `lease_ttl`, or the local node stops.
+Closing: the first process drops the namespace at `tq.close()` or at exit. Every process renews a
+lease on the namespace, so a node drops it `lease_ttl` after the last of them has fallen silent. A
+local node stops with the first process instead.
 """
 
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider

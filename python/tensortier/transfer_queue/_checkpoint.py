@@ -16,6 +16,7 @@ import torch
 from tensortier._client import Client
 from tensortier._errors import Error
 from tensortier._memory import bytes_of, tensor_of
+from tensortier.transfer_queue._liveness import check_namespace, mark_namespace
 from tensortier.transfer_queue._samples import with_signature, without_signature
 from tensortier.transfer_queue._signing import Signer
 
@@ -59,7 +60,11 @@ def _restore(value: Any) -> Any:
 
 
 def save(client: Client, signer: Signer, path: Path) -> None:
-    """Write every value to `path` and sync it. Raises `Error` if a signature is invalid."""
+    """Write every value to `path` and sync it.
+
+    Raises `Error` if a signature is invalid or the job's namespace is gone.
+    """
+    check_namespace(client)
     with path.open("wb") as file:
         with zipfile.ZipFile(file, "w") as archive:
             for number, keys in enumerate(_batches(client)):
@@ -70,17 +75,23 @@ def save(client: Client, signer: Signer, path: Path) -> None:
                     if value is not None
                 }
                 archive.writestr(f"{number}.pickle", pickle.dumps(batch, protocol=5))
+        # If the namespace has gone meanwhile, the file lacks values.
+        check_namespace(client)
         file.flush()
         os.fsync(file.fileno())
 
 
 def load(client: Client, signer: Signer, path: Path) -> None:
-    """Replace the namespace's values. A damaged file raises `Error`, and changes nothing."""
+    """Replace the namespace's values, also if the namespace is gone.
+
+    A damaged file raises `Error`, and changes nothing.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
             client.clear()
+            mark_namespace(client)
             for name in archive.namelist():
                 batch = pickle.loads(archive.read(name))
                 values = [

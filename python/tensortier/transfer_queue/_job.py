@@ -25,11 +25,13 @@ from tensortier._options import (
     default_namespace,
     read_seconds,
 )
+from tensortier.transfer_queue._liveness import mark_namespace
 from tensortier.transfer_queue._signing import SECRET_BYTES
 
 BACKEND = "TensorTier"
 DEFAULT_DRAM = "4GiB"
-DEFAULT_LEASE_TTL_SECONDS = 30
+# Long enough to outlast a pause in a debugger or a network fault. A late clean-up costs only space.
+DEFAULT_LEASE_TTL_SECONDS = 600
 OWN_OPTIONS = ("dram", "config", "lease_ttl", "output_device")
 
 logger = logging.getLogger("tensortier")
@@ -44,14 +46,17 @@ class Job(str):
 
     options: dict[str, Any]
     output_device: torch.device
+    # The seconds of the namespace's lease, or `None` on a local node, which ends with the job.
+    lease_ttl: float | None
     # The key that signs the job's pickles.
     secret: bytes
 
 
-def _new_job(options: dict[str, Any], output_device: torch.device) -> Job:
+def _new_job(options: dict[str, Any], output_device: torch.device, lease_ttl: float | None) -> Job:
     job = Job(options["namespace"])
     job.options = options
     job.output_device = output_device
+    job.lease_ttl = lease_ttl
     job.secret = secrets.token_bytes(SECRET_BYTES)
     return job
 
@@ -126,6 +131,8 @@ def start_job(conf: DictConfig) -> object:
         # A local node needs no lease, since it ends with this process.
         if not has_local_node:
             client._lease_namespace(lease_ttl)
+        mark_namespace(client)
+        job = _new_job(options, output_device, None if has_local_node else lease_ttl)
         with open_dict(conf.backend):
-            conf.backend[BACKEND] = {**settings, "job": _new_job(options, output_device)}
+            conf.backend[BACKEND] = {**settings, "job": job}
         return _Owner(resources.pop_all())

@@ -17,6 +17,7 @@ from tensortier._devices import with_current_index
 from tensortier._errors import ArgumentError, Error
 from tensortier._options import connect
 from tensortier.transfer_queue import _checkpoint
+from tensortier.transfer_queue._liveness import NamespaceGoneError
 from tensortier.transfer_queue._samples import Samples
 from tensortier.transfer_queue._signing import Signer
 
@@ -66,6 +67,8 @@ class Manager(StorageManager):
         if (job := config.get("job")) is None:
             raise ArgumentError("TensorTier needs the configuration that tq.init has completed")
         self._client = connect(job.options, "retained")
+        if job.lease_ttl is not None:
+            self._client._lease_namespace(job.lease_ttl)
         self._signer = Signer(job.secret)
         # This is the only call that TransferQueue makes on the user's thread.
         device = with_current_index(job.output_device)
@@ -77,8 +80,9 @@ class Manager(StorageManager):
     ) -> None:
         """Store each field of each sample, then tell the controller that they are ready.
 
-        Raises `BatchError` if the store is full or fails, `ArgumentError` if `data` does not match
-        `metadata`, and `NotImplementedError` for a `data_parser`.
+        Raises `BatchError` if the store is full or fails, `Error` if the job's namespace is gone,
+        `ArgumentError` if `data` does not match `metadata`, and `NotImplementedError` for a
+        `data_parser`.
         """
         if data_parser is not None:
             raise NotImplementedError("TensorTier has no data_parser: its nodes run no Python")
@@ -95,7 +99,8 @@ class Manager(StorageManager):
     async def get_data(self, metadata: BatchMeta) -> TensorDict:
         """Return the samples and fields that `metadata` names, with tensors on `output_device`.
 
-        Raises `Error` if a value is missing, unreadable, or a pickle that this job did not sign.
+        Raises `Error` if the job's namespace is gone, or if a value is missing, unreadable, or a
+        pickle that this job did not sign.
         """
         indexes = metadata.global_indexes
         fields = sorted(metadata.field_names)
@@ -106,8 +111,10 @@ class Manager(StorageManager):
         """Remove every field of the samples. A failure is logged and not raised."""
         try:
             await _in_thread(self._samples.clear, metadata.global_indexes)
+        # Raising would leave the samples half cleared in the controller.
+        except NamespaceGoneError as error:
+            logger.error("%s", error)
         except Error as error:
-            # Raising would leave the samples half cleared in the controller.
             logger.error("cleared samples stay in the store until the job is closed: %s", error)
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -122,7 +129,7 @@ class Manager(StorageManager):
         self._samples.announce_new_columns()
 
     def close(self) -> None:
-        """Disconnect this process. The samples stay until the job ends."""
+        """Disconnect this process, which ends its renewals. The samples stay until the job ends."""
         super().close()
         # The base class calls this when it is collected, even if the constructor has raised.
         if hasattr(self, "_client"):

@@ -26,6 +26,7 @@ from tensortier._devices import wait_for_devices
 from tensortier._errors import ArgumentError, Error
 from tensortier._memory import bytes_of, tensor_of
 from tensortier._types import Stat, Status
+from tensortier.transfer_queue._liveness import JOB_KEY, check_namespace, gone_error
 from tensortier.transfer_queue._signing import SIGNATURE_BYTES, Signer, foreign_value_error
 from tensortier.transfer_queue._values import allocate_batch, encode, stack_rows
 
@@ -130,8 +131,13 @@ class Samples:
         self._declared: frozenset[str] = frozenset()
 
     def _columns(self) -> frozenset[str]:
-        """Return the columns that any process of the job has written to."""
-        revision = self._client.get(REVISION_KEY)
+        """Return the columns that any process of the job has written to.
+
+        Every put and clear starts here, so this also raises if the job's namespace is gone.
+        """
+        mark, revision = self._client.batch_get([JOB_KEY, REVISION_KEY])
+        if mark is None:
+            raise gone_error(self._client)
         known = self._known
         if revision != known.revision:
             markers = self._client.list_keys(MARKER_PREFIX)
@@ -229,6 +235,7 @@ class Samples:
         key = f"{index}@0@{field}"
         for _ in range(READ_ATTEMPTS):
             if stored is None:
+                check_namespace(self._client)
                 raise Error(f"field {field!r} of sample {index} is not in the store")
             if isinstance(stored, torch.Tensor):
                 return stored.to(self._device)

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import pytest
 import ray
 import torch
 import transfer_queue as tq
-from nodes import Node, eventually, http_get
+from nodes import Node, eventually, http_get, running
 from omegaconf import OmegaConf
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
@@ -389,11 +390,80 @@ def test_an_actor_starts_the_job_and_a_killed_driver_leaves_nothing(ray_cluster,
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as driver:
         job = driver.stdout.readline().strip()
         assert namespaces(own_node) == [job]
-        assert own_node.stats()["tiers"]["dram"]["objects"] == 3
+        assert own_node.stats()["tiers"]["dram"]["objects"] == 4
         driver.kill()
     eventually(lambda: own_node.stats()["tiers"]["dram"]["objects"] == 0)
     assert namespaces(own_node) == []
     eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
+
+
+FIRST_PROCESS = """
+import sys, ray, torch, transfer_queue as tq, tensortier.transfer_queue
+ray.init(sys.argv[1], log_to_driver=False)
+options = {"address": sys.argv[2], "lease_ttl": float(sys.argv[3])}
+conf = tq.init({"backend": {"storage_backend": "TensorTier", "TensorTier": options}})
+tq.kv_put("a", "train", {"x": torch.ones(2)})
+print("job", conf.backend.TensorTier.job, flush=True)
+input()
+try:
+    tq.kv_batch_get("a", "train")
+except Exception as error:
+    print("failed:", error, flush=True)
+tq.close()
+"""
+
+
+def test_a_worker_keeps_the_samples_of_a_stopped_first_process(ray_cluster, own_node):
+    @ray.remote
+    class Worker:
+        def read(self):
+            tq.init()
+            return tq.kv_batch_get("a", "train")["x"][0].tolist()
+
+    lease_ttl = 3
+    cluster = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-c", FIRST_PROCESS, cluster, own_node.address, str(lease_ttl)]
+    worker = Worker.remote()
+    with running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
+        job = next(line for line in first.stdout if line.startswith("job ")).split()[1]
+        assert ray.get(worker.read.remote()) == [1, 1]
+        first.send_signal(signal.SIGSTOP)
+        # Only the passing of time can show that the lease does not run out.
+        time.sleep(3 * lease_ttl)
+        assert namespaces(own_node) == [job]
+        assert ray.get(worker.read.remote()) == [1, 1]
+
+        ray.kill(worker)
+        eventually(lambda: namespaces(own_node) == [])
+        first.send_signal(signal.SIGCONT)
+        output, _ = first.communicate("\n", timeout=60)
+        assert f"the job's namespace {job!r} is gone" in output
+    eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
+
+
+def test_a_job_whose_namespace_is_gone_is_told_so(ray_cluster, own_node, tmp_path, caplog):
+    with running_job(address=own_node.address) as conf:
+        job = conf.backend.TensorTier.job
+        assert job.lease_ttl == 600
+        put("ab", x=torch.ones(2, 2))
+        tq.save_checkpoint(tmp_path / "before")
+        with Client(own_node.address, job) as other:
+            other.drop()
+        calls = [
+            lambda: put("c", x=torch.ones(1, 2)),
+            lambda: get("a", "x"),
+            lambda: tq.save_checkpoint(tmp_path / "after"),
+        ]
+        for call in calls:
+            with pytest.raises(Error, match=r"is gone.*lease_ttl"):
+                call()
+        tq.kv_clear("b", "train")
+        assert "is gone" in caplog.text and namespaces(own_node) == []
+
+        tq.load_checkpoint(tmp_path / "before")
+        put("c", x=torch.ones(1, 2))
+        assert get("abc", "x") == [comparable(torch.ones(2))] * 3
+    assert namespaces(own_node) == []
 
 
 def local_nodes(parent):
