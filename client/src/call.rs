@@ -354,8 +354,7 @@ impl Caller {
                 let indices = &order[first..positions.end];
                 let origin = part.origin.map(|whole| Origin {
                     epoch: part.first_epoch,
-                    call: whole.call,
-                    running: whole.running.clone(),
+                    sequence: whole.sequence.clone(),
                     indices: indices.into(),
                 });
                 let request_id = RequestId {

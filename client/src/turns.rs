@@ -38,8 +38,8 @@ impl Turns {
         let request_id = writes.then(|| {
             let mut next = self.next_stamp.lock();
             let request_id = next.clone();
-            next.running.push(request_id.call);
-            next.call += 1;
+            next.sequence.running.push(request_id.sequence.call);
+            next.sequence.call += 1;
             request_id
         });
         Turn { request_id, turns: self, _permit: permit }
@@ -49,7 +49,12 @@ impl Turns {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if let Some(request_id) = &self.request_id {
-            self.turns.next_stamp.lock().running.retain(|&call| call != request_id.call);
+            self.turns
+                .next_stamp
+                .lock()
+                .sequence
+                .running
+                .retain(|&call| call != request_id.sequence.call);
         }
     }
 }

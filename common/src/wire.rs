@@ -245,13 +245,26 @@ pub struct Welcome {
     pub store: Option<u128>,
 }
 
+/// The number of one of a sender's calls, and its earlier calls that were still in flight then. The
+/// sender has finished or abandoned every other earlier call.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Sequence {
+    pub call: u64,
+    pub running: Vec<u64>,
+}
+
+impl Sequence {
+    /// Whether the sender had finished or abandoned `call` by this point.
+    pub fn is_over(&self, call: u64) -> bool {
+        call < self.call && !self.running.contains(&call)
+    }
+}
+
 /// Makes a write apply once, and never after a write that its client began later.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct RequestId {
-    /// Numbers the client's writing calls.
-    pub call: u64,
-    /// Earlier calls that were still in progress when this one began. All others are over.
-    pub running: Vec<u64>,
+    /// The call's place among the client's writing calls to this node.
+    pub sequence: Sequence,
     /// The position, among all that the call sends, of this request's first key.
     pub first: u32,
     /// Set for a write that is replicated.
@@ -261,8 +274,8 @@ pub struct RequestId {
 /// Identifies writes across nodes, for a call that is split and may be split anew.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Origin {
-    pub call: u64,
-    pub running: Vec<u64>,
+    /// The call's place among the client's writing calls to the whole cluster.
+    pub sequence: Sequence,
     /// Of the client's map when it first sent a write that may have applied.
     pub epoch: u64,
     /// Of the request's keys in the caller's batch.
@@ -529,9 +542,10 @@ impl RequestId {
     fn check(&self, keys: usize) -> Result<(), LimitError> {
         let end = self.first as usize + keys;
         check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
+        let in_cluster = self.origin.as_ref().map_or(0, |origin| origin.sequence.running.len());
         check_range(
             "the number of running calls",
-            self.running.len().max(self.origin.as_ref().map_or(0, |origin| origin.running.len())),
+            self.sequence.running.len().max(in_cluster),
             0,
             limits::MAX_CONCURRENT_CALLS,
         )

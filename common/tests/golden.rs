@@ -37,9 +37,16 @@ fn hello() -> Hello {
 }
 
 fn requests() -> Vec<(&'static str, Request<'static>)> {
-    let origin = Some(Origin { call: 5, running: vec![2], epoch: 8, indices: vec![300] });
-    let request_id =
-        || RequestId { call: 7, running: vec![3, 4], first: 1, origin: origin.clone() };
+    let origin = Some(Origin {
+        sequence: Sequence { call: 5, running: vec![2] },
+        epoch: 8,
+        indices: vec![300],
+    });
+    let request_id = || RequestId {
+        sequence: Sequence { call: 7, running: vec![3, 4] },
+        first: 1,
+        origin: origin.clone(),
+    };
     let keys = || vec![&b"a"[..], b"key"];
     let edit = |edit| Request::Edit { request_id: RequestId::default(), edit, keys: keys() };
     let options = WriteOptions { ttl: Some(TTL), durable: true, device: 3, lease: Some(lease()) };

@@ -1,31 +1,127 @@
-//! The deduplication table, which makes a client's resent write apply only once.
+//! Deduplication: a client's resent write applies only once, and a write that the client has
+//! abandoned never applies after its next one.
+//!
+//! [`DedupEntry`] has the rules, for one client. A node keeps two kinds of entry, since a client
+//! numbers its calls to one node and its calls to the whole cluster separately:
+//!
+//! | | Replicated writes | All other writes |
+//! |---|---|---|
+//! | Call number | `Origin::sequence` | `RequestId::sequence` |
+//! | Results | One for each key, with its hash, since they move with the key's slot | Runs of equal statuses |
+//! | Kept in | The [`DedupTable`], under the lock of the cluster's state | The client's session, under a lock of its own |
 
 use crate::map::SlotId;
 use bincode::{Decode, Encode};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tensortier_common::Status;
+use tensortier_common::wire::{Origin, Sequence};
 
 /// Beyond either limit, the clients that are closest to expiry are dropped early.
 const MAX_CLIENTS: usize = 65_536;
 const MAX_RESULTS: usize = 1 << 21;
 
-/// The number of one of a sender's calls, and its earlier calls that were still in flight then. The
-/// sender has finished or abandoned every other earlier call.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
-pub struct Sequence {
-    pub call: u64,
-    pub running: Vec<u64>,
+/// For how long a client with this timeout may resend a write.
+pub fn resend_period(client_timeout: Duration) -> Duration {
+    Duration::from_secs(60) + 4 * client_timeout
 }
 
-impl Sequence {
-    /// Whether the sender had finished or abandoned `call` by this point.
-    pub fn is_over(&self, call: u64) -> bool {
-        call < self.call && !self.running.contains(&call)
+/// The key under which a result is recorded.
+pub trait ResultKey: Ord {
+    /// The number of the call that the result belongs to.
+    fn call(&self) -> u64;
+}
+
+/// A whole call.
+impl ResultKey for u64 {
+    fn call(&self) -> u64 {
+        *self
     }
 }
 
-/// Identifies the client's call that some writes belong to.
+/// A call, and the index of one write in it.
+impl ResultKey for (u64, u32) {
+    fn call(&self) -> u64 {
+        self.0
+    }
+}
+
+/// What a node knows about one client's writes. It keeps results only until their call is over, so
+/// its size is bounded by the calls that the client may have in flight.
+#[derive(Debug, Clone, Encode, Decode)]
+pub struct DedupEntry<K: ResultKey, V> {
+    /// The client's latest call.
+    latest: Sequence,
+    results: BTreeMap<K, V>,
+}
+
+impl<K: ResultKey, V> Default for DedupEntry<K, V> {
+    fn default() -> Self {
+        Self { latest: Sequence::default(), results: BTreeMap::new() }
+    }
+}
+
+impl<K: ResultKey, V> DedupEntry<K, V> {
+    /// Moves on to this call if it is a later one, and drops the results of the calls that are over.
+    fn observe(&mut self, sequence: &Sequence) {
+        if sequence.call > self.latest.call {
+            self.latest.clone_from(sequence);
+            self.results.retain(|key, _| !sequence.is_over(key.call()));
+        }
+    }
+
+    /// Whether the client has finished or abandoned the call. None of its writes may apply then.
+    fn is_over(&self, sequence: &Sequence) -> bool {
+        self.latest.is_over(sequence.call)
+    }
+}
+
+/// The entry for a client's writes that are not replicated, with the results of each call.
+pub type LocalDedupEntry = DedupEntry<u64, CallResults>;
+
+impl LocalDedupEntry {
+    /// Records that the client has reached this call, and returns the call's results so far, or
+    /// `None` if the call is over. The caller keeps the entry locked until it has applied the writes.
+    pub fn results_of(&mut self, sequence: &Sequence) -> Option<&mut CallResults> {
+        self.observe(sequence);
+        (!self.is_over(sequence)).then(|| self.results.entry(sequence.call).or_default())
+    }
+
+    /// The memory that the results take.
+    pub fn bytes(&self) -> usize {
+        self.results.values().map(|results| size_of_val(&results.runs[..])).sum()
+    }
+}
+
+/// The statuses of one call's writes. They are decided in order and are mostly equal, so they are
+/// kept as runs.
+#[derive(Debug, Default)]
+pub struct CallResults {
+    /// For each run, the position in the call at which it ends, and its status.
+    runs: Vec<(u32, Status)>,
+}
+
+impl CallResults {
+    /// Returns the recorded status of the write at `position`. If there is none, this calls `apply`
+    /// and records its status. An `Err` records nothing, so the write can be tried again.
+    pub fn apply_once<E>(
+        &mut self,
+        position: u32,
+        apply: impl FnOnce() -> Result<Status, E>,
+    ) -> Result<Status, E> {
+        if self.runs.last().is_some_and(|&(end, _)| position < end) {
+            return Ok(self.runs[self.runs.partition_point(|&(end, _)| end <= position)].1);
+        }
+        let status = apply()?;
+        match self.runs.last_mut() {
+            Some((end, last)) if *last == status => *end = position + 1,
+            _ => self.runs.push((position + 1, status)),
+        }
+        Ok(status)
+    }
+}
+
+/// Identifies the client's call that some replicated writes belong to.
 #[derive(Debug, Clone, Encode, Decode)]
 pub struct Caller {
     pub client: u128,
@@ -36,31 +132,37 @@ pub struct Caller {
     pub memory: Duration,
 }
 
-/// What the table knows about one client.
-#[derive(Debug, Clone, Default, Encode, Decode)]
-struct Client {
-    /// The client's latest call.
-    latest: Sequence,
-    /// The key hash and the status of each applied write, by call number and index in the call.
-    results: BTreeMap<(u64, u32), (u64, Status)>,
-    /// The time until this entry expires.
-    remaining: Duration,
-}
-
-impl Client {
-    /// Moves on to a later call, and drops the results of the calls that are over.
-    fn advance(&mut self, sequence: &Sequence, memory: Duration) {
-        self.remaining = self.remaining.max(memory);
-        if sequence.call > self.latest.call {
-            self.latest = sequence.clone();
-            self.results.retain(|&(call, _), _| !sequence.is_over(call));
+impl Caller {
+    pub fn new(client: u128, origin: &Origin, client_timeout: Duration) -> Self {
+        Self {
+            client,
+            sequence: origin.sequence.clone(),
+            first_epoch: origin.epoch,
+            memory: resend_period(client_timeout),
         }
     }
 }
 
-/// The results of clients' recent writes. Every copy of a slot records them as it applies the
-/// writes. So a write that is resent, even to a new primary, applies once, and never after its
-/// client's next write.
+/// What the table knows about one client.
+#[derive(Debug, Clone, Default, Encode, Decode)]
+struct Client {
+    /// Has the key hash and the status of each applied write.
+    entry: DedupEntry<(u64, u32), (u64, Status)>,
+    /// The time until the entry expires.
+    remaining: Duration,
+}
+
+impl Client {
+    /// Observes a call, and keeps the entry for at least `memory`.
+    fn advance(&mut self, sequence: &Sequence, memory: Duration) {
+        self.remaining = self.remaining.max(memory);
+        self.entry.observe(sequence);
+    }
+}
+
+/// The results of clients' recent replicated writes. Every copy of a slot records them as it
+/// applies the writes. So a write that is resent, even to a new primary, applies once, and never
+/// after its client's next write.
 ///
 /// For each write, a primary calls `observe_call`, then `result_of`, and then `reason_to_refuse` if
 /// there is no result. Whoever applies a write calls `record` in the same hold of the state's lock.
@@ -84,14 +186,14 @@ impl DedupTable {
 
     /// The write's status, if it has been applied already.
     pub(super) fn result_of(&self, caller: &Caller, index: u32) -> Option<Status> {
-        let results = &self.clients.get(&caller.client)?.results;
+        let results = &self.clients.get(&caller.client)?.entry.results;
         results.get(&(caller.sequence.call, index)).map(|&(_, status)| status)
     }
 
     /// The status with which to refuse a write that has no result here, if it must be refused: its
     /// client has abandoned the call, or it falls in a gap.
     pub(super) fn reason_to_refuse(&self, caller: &Caller, slot: SlotId) -> Option<Status> {
-        if self.clients.get(&caller.client)?.latest.is_over(caller.sequence.call) {
+        if self.clients.get(&caller.client)?.entry.is_over(&caller.sequence) {
             return Some(Status::Timeout);
         }
         // If the write is new, its client retries with a later `first_epoch`, which passes. If it
@@ -108,13 +210,16 @@ impl DedupTable {
         self.observe_call(caller);
         let client = self.clients.get_mut(&caller.client).expect("`observe_call` has added it");
         let call = caller.sequence.call;
-        client.results.extend(results.map(|(index, hash, status)| ((call, index), (hash, status))));
+        client
+            .entry
+            .results
+            .extend(results.map(|(index, hash, status)| ((call, index), (hash, status))));
     }
 
     /// Keeps only the results of the keys whose hash `keep` accepts.
     pub(super) fn retain(&mut self, keep: impl Fn(u64) -> bool) {
         for client in self.clients.values_mut() {
-            client.results.retain(|_, (hash, _)| keep(*hash));
+            client.entry.results.retain(|_, (hash, _)| keep(*hash));
         }
     }
 
@@ -127,8 +232,8 @@ impl DedupTable {
     pub(super) fn merge(&mut self, other: Self, slots: &[SlotId]) {
         for (id, theirs) in other.clients {
             let client = self.clients.entry(id).or_default();
-            client.results.extend(theirs.results);
-            client.advance(&theirs.latest, theirs.remaining);
+            client.entry.results.extend(theirs.entry.results);
+            client.advance(&theirs.entry.latest, theirs.remaining);
         }
         for &slot in slots {
             self.gaps.insert(slot, other.gaps.get(&slot).copied().unwrap_or(0));
@@ -142,7 +247,8 @@ impl DedupTable {
             !client.remaining.is_zero()
         });
         let fits = |results, clients| results <= MAX_RESULTS && clients <= MAX_CLIENTS;
-        let mut results: usize = self.clients.values().map(|client| client.results.len()).sum();
+        let mut results: usize =
+            self.clients.values().map(|client| client.entry.results.len()).sum();
         if fits(results, self.clients.len()) {
             return;
         }
@@ -155,7 +261,56 @@ impl DedupTable {
         while !fits(results, self.clients.len())
             && let Some((_, id)) = latest_expiry_first.pop()
         {
-            results -= self.clients.remove(&id).map_or(0, |client| client.results.len());
+            results -= self.clients.remove(&id).map_or(0, |client| client.entry.results.len());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tensortier_common::wire::to_bytes;
+
+    fn sequence(call: u64, running: &[u64]) -> Sequence {
+        Sequence { call, running: running.into() }
+    }
+
+    #[test]
+    fn a_resent_write_gets_its_first_status() {
+        let mut entry = LocalDedupEntry::default();
+        let first = [Status::Ok, Status::Ok, Status::NotFound, Status::Ok];
+        for (position, status) in (0..).zip(first) {
+            let results = entry.results_of(&sequence(0, &[])).unwrap();
+            assert_eq!(results.apply_once(position, || Ok::<_, ()>(status)), Ok(status));
+        }
+        entry.results_of(&sequence(1, &[0]));
+        let results = entry.results_of(&sequence(0, &[])).unwrap();
+        let resent = [0, 1, 2, 3].map(|position| results.apply_once(position, || Err(())).unwrap());
+        assert_eq!(resent, first);
+        assert!(results.apply_once(4, || Err(())).is_err());
+    }
+
+    #[test]
+    fn a_later_call_ends_those_that_it_does_not_list() {
+        let mut entry = LocalDedupEntry::default();
+        assert!(entry.results_of(&sequence(5, &[2])).is_some());
+        assert!(entry.results_of(&sequence(2, &[1])).is_some());
+        assert!(entry.results_of(&sequence(4, &[2, 3])).is_none());
+        assert!(entry.results_of(&sequence(6, &[])).is_some());
+        assert!(entry.results_of(&sequence(2, &[1])).is_none());
+        assert_eq!(entry.results.len(), 1);
+    }
+
+    /// Markers on disk and the messages of other nodes hold the table in this layout.
+    #[test]
+    fn the_table_keeps_its_encoding() {
+        let memory = Duration::from_secs(9);
+        let caller = Caller { client: 7, sequence: sequence(5, &[2]), first_epoch: 1, memory };
+        let mut table = DedupTable::default();
+        table.record(&caller, [(3, 400, Status::NotFound)].into_iter());
+        let results = vec![((5_u64, 3_u32), (400_u64, Status::NotFound))];
+        let clients = vec![(7_u128, (5_u64, vec![2_u64], results, memory))];
+        let gaps: Vec<(SlotId, u64)> = Vec::new();
+        assert_eq!(to_bytes(&table), to_bytes(&(clients, gaps)));
     }
 }

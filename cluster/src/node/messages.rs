@@ -1,12 +1,13 @@
 //! The messages between nodes. Their encoding may change only by the rules of
 //! `tensortier_common::wire`.
 
-use super::dedup::{Caller, DedupTable, Sequence};
+use super::dedup::{Caller, DedupTable};
 use super::store::{KeyVersion, Name, Write};
 use crate::map::{Edit, SlotId};
 use bincode::{Decode, Encode};
 use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
+use tensortier_common::wire::Sequence;
 
 /// Identifies the primary that sends a message.
 #[derive(Debug, Clone, Encode, Decode)]

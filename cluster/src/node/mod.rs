@@ -59,7 +59,7 @@ mod watch;
 mod write;
 mod write_progress;
 
-pub use dedup::{Caller, Sequence};
+pub use dedup::{CallResults, Caller, LocalDedupEntry, resend_period};
 pub use error::{Conflict, ExitReason, MarkerError, Rejection, Rollback};
 pub use io::{Commit, Event, MarkerStore, MetadataStore, Network, Snapshot, Summary, World};
 pub use marker::ClusterMarker;

@@ -4,7 +4,7 @@
 //! the change that the message makes. So it takes nothing from a primary that it knows has been
 //! replaced.
 
-use super::dedup::{Caller, Sequence};
+use super::dedup::Caller;
 use super::io::World;
 use super::messages::{Answer, Content, Header, Message};
 use super::replica::Replica;
@@ -14,6 +14,7 @@ use crate::map::{Map, SlotId, SyncState};
 use foldhash::HashSet;
 use std::sync::Arc;
 use tensortier_common::Status;
+use tensortier_common::wire::Sequence;
 
 impl State {
     /// Records the message's sequence number. Returns false if the message is a duplicate, comes

@@ -1,6 +1,6 @@
 //! [`State`]: everything that a node knows about its cluster, under one lock.
 
-use super::dedup::{DedupTable, Sequence};
+use super::dedup::DedupTable;
 use super::error::{RepairProblem, Rollback};
 use super::marker::ClusterMarker;
 use super::mirror::Mirror;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::cluster::{NodeNumber, key_position};
+use tensortier_common::wire::Sequence;
 use tokio::time::Instant;
 
 /// For this long after its membership lease has run out, a node tells clients to look for a new

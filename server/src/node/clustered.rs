@@ -6,7 +6,7 @@ use crate::cluster::Cluster;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::Map;
-use tensortier_cluster::node::{Caller, Message, Name, Payload, Sequence, Write};
+use tensortier_cluster::node::{Caller, Message, Name, Payload, Write};
 use tensortier_common::access::Rights;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
@@ -168,13 +168,7 @@ impl<'a> RequestHandler<'a, '_> {
                 value.map(|value| open.push(Write { name, value, index: Some(index) })).err(),
             );
         }
-        let sequence = Sequence { call: origin.call, running: origin.running.clone() };
-        let caller = Caller {
-            client: self.session.client,
-            sequence,
-            first_epoch: origin.epoch,
-            memory: super::session::resend_window(self.timeout),
-        };
+        let caller = Caller::new(self.session.client, origin, self.timeout);
         // A large window moves for longer than a timeout, and a stalled follower is soon passed by.
         let bytes: u64 = open.iter().filter_map(|write| Some(write.value.as_ref()?.info.len)).sum();
         let limit = self.timeout + Duration::from_secs(bytes >> 24);

@@ -21,13 +21,13 @@ impl RequestHandler<'_, '_> {
     ) -> Result<Vec<Status>, Error> {
         // The ledger stays locked, so that no later call slips in between the check and the write.
         let mut ledger = self.session.ledger.lock();
-        let Some(outcomes) = ledger.call(request_id) else {
+        let Some(outcomes) = ledger.results_of(&request_id.sequence) else {
             return Ok(vec![Status::Timeout; count]);
         };
         self.with_keys(|turn, gate| {
             (0..count)
                 .map_while(|at| {
-                    outcomes.once(request_id.first + at as u32, || apply(turn, gate, at)).ok()
+                    outcomes.apply_once(request_id.first + at as u32, || apply(turn, gate, at)).ok()
                 })
                 .collect()
         })

@@ -10,7 +10,6 @@ mod get;
 mod handler;
 mod keys;
 mod leases;
-mod ledger;
 mod namespace_leases;
 mod places;
 mod presence;

@@ -2,28 +2,23 @@
 
 use super::allowance::{ByteBudget, Transfers};
 use super::dma::ClientProcess;
-use super::ledger::Ledger;
 use super::presence::Presence;
 use foldhash::HashMap;
 use lru::LruCache;
 use parking_lot::Mutex;
 use std::sync::{Arc, Once};
 use std::time::Duration;
+use tensortier_cluster::node::{LocalDedupEntry, resend_period};
 use tensortier_common::NamespaceKind;
 use tensortier_storage::{Block, Owner, Storage, Timestamp, View};
 
 const REMEMBERED_CLIENTS: usize = 4096;
 const REMEMBERED_BYTES: usize = 16 << 20;
 
-/// For how long a client with this timeout may resend a write.
-pub fn resend_window(timeout: Duration) -> Duration {
-    Duration::from_secs(60) + 4 * timeout
-}
-
 pub struct Session {
     pub client: u128,
     pub owner: Owner,
-    pub ledger: Mutex<Ledger>,
+    pub ledger: Mutex<LocalDedupEntry>,
     pub transfers: ByteBudget,
     pub presence: Presence,
     pub process: ClientProcess,
@@ -67,7 +62,7 @@ pub struct Sessions {
     /// Each with its number of streams.
     live: HashMap<u128, (Arc<Session>, usize)>,
     /// The ledgers of clients that may reconnect and resend, each until it expires.
-    departed: LruCache<u128, (Ledger, Timestamp)>,
+    departed: LruCache<u128, (LocalDedupEntry, Timestamp)>,
     departed_bytes: usize,
     next_owner: u64,
 }
@@ -128,7 +123,7 @@ impl Sessions {
         self.live.remove(&session.client);
         let ledger = std::mem::take(&mut *session.ledger.lock());
         self.departed_bytes += ledger.bytes();
-        self.departed.put(session.client, (ledger, now.after(resend_window(timeout))));
+        self.departed.put(session.client, (ledger, now.after(resend_period(timeout))));
         while let Some((_, (oldest, expiry))) = self.departed.peek_lru()
             && (*expiry <= now
                 || self.departed.len() > REMEMBERED_CLIENTS
