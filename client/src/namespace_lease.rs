@@ -1,4 +1,4 @@
-//! A namespace that lasts as long as the client that has leased it.
+//! A namespace that lasts as long as any client that has leased it.
 
 use crate::client::WeakClient;
 use crate::{Client, Error};
@@ -8,11 +8,17 @@ use tensortier_common::limits;
 use tensortier_common::wire::{Capabilities, Request};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-const RENEWALS_PER_TTL: u32 = 4;
+/// A silence can start just before a renewal is due, and end just after one has failed. So a lease
+/// is sure to outlast only a silence of its `ttl` less two periods, which this keeps close to `ttl`.
+const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(15);
+
+fn renewal_period(ttl: Duration) -> Duration {
+    MAX_RENEWAL_PERIOD.min(ttl / 4)
+}
 
 impl Client {
-    /// Ties the namespace to this client: once the client is dropped, or has been cut off for `ttl`,
-    /// a node drops the namespace with every client's values.
+    /// Leases the namespace. Several clients may do so. Once all of them have been dropped or cut off
+    /// for `ttl`, a node drops the namespace with every client's values.
     ///
     /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease in
     /// the background, also at a node that has restarted. If the future is cancelled, some nodes may
@@ -40,7 +46,7 @@ impl Client {
                 .filter_map(|(&node, _)| router.caller(&routes.map, node).ok())
                 .collect(),
         };
-        let limit = Some(ttl / RENEWALS_PER_TTL);
+        let limit = Some(renewal_period(ttl));
         let renewals =
             callers.iter().map(|caller| caller.ask(Request::RenewNamespace { ttl }, limit));
         join_all(renewals.collect::<Vec<_>>()).await;
@@ -48,7 +54,7 @@ impl Client {
 }
 
 async fn keep_renewing(client: WeakClient, ttl: Duration) {
-    let period = ttl / RENEWALS_PER_TTL;
+    let period = renewal_period(ttl);
     let mut ticks = interval_at(Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

@@ -176,7 +176,7 @@ class Client(BaseClient):
         self._connection.clear(delete=True, deadline=deadline).run()
 
     def _lease_namespace(self, ttl: float) -> None:
-        """Have a node drop the namespace `ttl` seconds after this client is closed or cut off.
+        """Have a node drop the namespace once all its leasing clients are silent for `ttl` seconds.
 
         A value lease would not do for a namespace that several processes write to: only its own
         client can put values with it, and its end leaves the empty namespace behind.
