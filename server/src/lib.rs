@@ -8,6 +8,7 @@ mod admin;
 mod cli;
 mod cluster;
 mod config;
+mod credentials;
 mod descriptors;
 mod logging;
 mod metrics;

@@ -14,8 +14,9 @@
 use crate::admin::{Admin, Port};
 use crate::cluster;
 use crate::config::Config;
+use crate::credentials::Credentials;
 use crate::descriptors::Budget;
-use crate::node::{Access, Credentials, Node, Rdma};
+use crate::node::{Access, Node, Rdma};
 use anyhow::{Context, Result, bail};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -90,7 +91,7 @@ impl Server {
                     config,
                     cluster,
                     member,
-                    (&credentials, &access),
+                    &credentials,
                     &storage,
                     marker,
                     rdma.fabric().ok().cloned(),
@@ -149,7 +150,7 @@ impl Server {
             run_until_stopped(&self.node, &self.admin, &self.summary, self.flush_timeout, stop);
         let result = tokio::select! {
             never = accepting => never,
-            never = self.node.age_leases() => never,
+            never = self.node.expire_value_leases() => never,
             never = self.node.expire_namespaces() => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
             result = running => result,

@@ -2,7 +2,8 @@
 
 use super::failure::Failure;
 use crate::config::Config;
-use crate::node::{Access, Credentials, Node};
+use crate::credentials::Credentials;
+use crate::node::{Access, Node};
 use crate::saved_changes::{ChangeStore, Record};
 use axum::extract::State;
 use axum::http::StatusCode;

@@ -1,4 +1,4 @@
-//! What connects a node's part in its cluster to etcd, to the network and to its disks.
+//! Gives the `cluster` crate, which does no I/O itself, a real etcd, network and disks.
 
 mod etcd;
 mod peers;
@@ -6,7 +6,7 @@ mod peers;
 pub use etcd::Etcd;
 
 use crate::config::{ClusterConfig, Config};
-use crate::node::{Access, Credentials};
+use crate::credentials::Credentials;
 use anyhow::{Context, Result};
 use std::io;
 use std::sync::Arc;
@@ -17,33 +17,38 @@ use tensortier_storage::Storage;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::{Transport, Trust};
 
-/// The default of `cluster.repair_delay`, in leases. A crashed node needs one before it can even rejoin.
+/// The default of `cluster.repair_delay`, in membership leases. A crashed node cannot rejoin before
+/// its old lease has ended, so the delay must be well above one.
 const REPAIR_DELAY_LEASES: u32 = 4;
 
-pub struct Real;
+/// The I/O of a running node, as opposed to that of the simulation.
+pub struct RealWorld;
 
-impl World for Real {
+impl World for RealWorld {
     type Metadata = etcd::Etcd;
     type Network = peers::Peers;
     type Marker = Disks;
 }
 
-pub type Cluster = Replica<Real>;
+/// This node's part in its cluster.
+pub type Cluster = Replica<RealWorld>;
 
+/// Keeps the cluster's marker, the node's record of its membership, on the storage's disks.
 pub struct Disks(Arc<Storage>);
 
 impl MarkerStore for Disks {
-    async fn save(&self, note: Vec<u8>) -> io::Result<()> {
+    async fn save(&self, marker: Vec<u8>) -> io::Result<()> {
         let storage = self.0.clone();
-        tokio::task::spawn_blocking(move || storage.write_note(&note)).await?
+        tokio::task::spawn_blocking(move || storage.write_note(&marker)).await?
     }
 }
 
+/// Prepares this node's part in its cluster. Nothing is contacted before [`Replica::run`].
 pub fn open(
     config: &Config,
     cluster: &ClusterConfig,
     member: Member,
-    (credentials, access): (&Credentials, &Access),
+    credentials: &Credentials,
     storage: &Arc<Storage>,
     marker: ClusterMarker,
     fabric: Option<Arc<Fabric>>,
@@ -57,7 +62,8 @@ pub fn open(
         without_disks: config.file.without_disks.clone(),
         member,
     };
-    // Where RDMA is allowed, it is for replication too.
+    // Nodes use TLS among themselves unless unencrypted RDMA is allowed, which replication then uses
+    // too.
     let identity = credentials.identity.clone().filter(|_| !config.allows(Transport::Rdma));
     let trust = identity.map(|own| Trust::new(config.ca_file.as_deref(), Some(own)));
     let hello = Hello {
@@ -75,7 +81,7 @@ pub fn open(
         store: None,
     };
     let trust = trust.transpose().context("security.ca_file")?;
-    let peers = peers::Peers::new(hello, trust, access.token.clone(), fabric);
-    let ports = (etcd::Etcd::new(cluster)?, peers, Disks(storage.clone()));
-    Ok(Cluster::new(settings, ports, storage.clone(), marker))
+    let peers = peers::Peers::new(hello, trust, credentials.token.clone(), fabric);
+    let io = (etcd::Etcd::new(cluster)?, peers, Disks(storage.clone()));
+    Ok(Cluster::new(settings, io, storage.clone(), marker))
 }

@@ -1,8 +1,11 @@
-//! Who is let in, on every port, and what each request needs.
+//! Decides who may connect, on the clients' port and the admin port, and which right each request
+//! needs.
 
-use super::Credentials;
 use crate::config::Config;
+use crate::credentials::Credentials;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+use tensortier_cluster::Map;
 use tensortier_common::access::{Action, EXPIRED, Rights};
 use tensortier_common::wire::{Edit, Hello, Refusal, Request};
 use tensortier_platform::owner::{Connection, SocketOwners};
@@ -10,19 +13,23 @@ use tensortier_transport::Token;
 
 const ROOT: u32 = 0;
 
+/// A node with a token admits whoever has that token or one derived from it. A node without one
+/// admits only certain users of its own host.
 pub struct Access {
     pub token: Option<Token>,
-    /// The users of this host who get in without a token. `None` if nobody is asked who they are.
+    /// The users of this host who are admitted without a token. `None` if users are not checked,
+    /// because the node has a token or is configured as insecure.
     users: Option<Vec<u32>>,
     owners: SocketOwners,
 }
 
-/// How the user behind a connection can be told.
+/// Where a connection comes from, which decides how its user is identified.
 pub enum Origin {
     /// The kernel names the user of a Unix socket.
     User(u32),
+    /// The user is looked up in the kernel's table of this host's sockets.
     Network(Connection),
-    /// It has shown a certificate from `security.client_ca_file`.
+    /// The client has shown a certificate from `security.client_ca_file`.
     Certified,
 }
 
@@ -35,7 +42,7 @@ impl Access {
         Self { token, users, owners: SocketOwners::open() }
     }
 
-    /// Refuses other users, if the node has no token.
+    /// Refuses a connection unless its user is admitted, or users are not checked.
     pub async fn check_user(&self, origin: Origin) -> Result<(), Refusal> {
         let Some(users) = &self.users else { return Ok(()) };
         let user = match origin {
@@ -56,7 +63,8 @@ impl Access {
         )))
     }
 
-    /// Checks that the rights allow the stream, and takes from `hello` what they do not allow.
+    /// For a limited token, checks that its rights allow the stream, and reduces `hello` to what they
+    /// allow.
     pub(super) fn restrict(&self, hello: &mut Hello, rights: &Rights) -> Result<(), Refusal> {
         let (Rights::Limited(grant), Some(token)) = (rights, &self.token) else { return Ok(()) };
         let namespace = &hello.namespace;
@@ -65,10 +73,12 @@ impl Access {
             check(rights, Action::Operate("operate the cluster"))?;
         }
         hello.create &= check(rights, Action::Write { namespace }).is_ok();
-        // Streams of one identity share a session, and the map shows the identities of the nodes.
-        let terms = tensortier_common::wire::to_bytes(grant);
-        let identity = token.sign("identity", &[&terms, &hello.client.to_le_bytes()]);
-        hello.client = u128::from_le_bytes(*identity.first_chunk().expect("it is longer"));
+        // Streams with the same client id share a session, and the map shows the ids that nodes use.
+        // Deriving the id from the grant keeps this client out of sessions with other rights.
+        let encoded_grant = tensortier_common::wire::to_bytes(grant);
+        let identity = token.sign("identity", &[&encoded_grant, &hello.client.to_le_bytes()]);
+        hello.client =
+            u128::from_le_bytes(*identity.first_chunk().expect("a signature has 16 bytes or more"));
         Ok(())
     }
 }
@@ -77,7 +87,8 @@ pub(super) fn check(rights: &Rights, action: Action<'_>) -> Result<(), Refusal> 
     rights.check(action, SystemTime::now).map_err(Refusal::Denied)
 }
 
-/// Ends a stream when its token does, so that an idle client keeps no pins or place past that.
+/// Completes when the stream's token expires. The stream then ends, so that an idle client does not
+/// keep its pins and its stream permit.
 pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     loop {
         match rights.time_left(SystemTime::now) {
@@ -88,7 +99,17 @@ pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     }
 }
 
-/// What a request on a stream of this namespace asks to do.
+/// Returns the map without the namespaces that the rights do not cover.
+pub(super) fn visible_part(mut map: Arc<Map>, rights: &Rights) -> Arc<Map> {
+    if *rights != Rights::All {
+        let map = Arc::make_mut(&mut map);
+        map.namespaces.retain(|name, _| rights.covers(name));
+        map.clears.retain(|name, _| rights.covers(name));
+    }
+    map
+}
+
+/// The action that a client's rights must allow for this request on a stream of `namespace`.
 pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action<'a> {
     match request {
         Request::Put { .. }

@@ -1,8 +1,8 @@
 //! A get, in windows that keep the client within its allowance.
 
-use super::allowance::BytePermit;
+use super::byte_budget::BytePermit;
+use super::errors::refusal;
 use super::handler::RequestHandler;
-use super::refusal;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
@@ -52,7 +52,7 @@ impl<'a> RequestHandler<'a, '_> {
             *value = Err(status);
             return Ok(());
         }
-        if !self.mend(item.key).await {
+        if !self.repair(item.key).await {
             return Ok(());
         }
         let found =
@@ -77,7 +77,7 @@ impl<'a> RequestHandler<'a, '_> {
         items: &[GetItem<'_>],
         timeout: &mut StallTimeout,
     ) -> Result<(VecDeque<Lookup>, BytePermit<'a>), Error> {
-        let mut permit = self.session.transfers.hold();
+        let mut permit = self.session.byte_budget.empty_permit();
         loop {
             let change = self.storage.pool().change();
             let if_blocked = timeout.has_elapsed().then(|| self.overdue());
@@ -96,7 +96,7 @@ impl<'a> RequestHandler<'a, '_> {
             if let Some(reason) = blocked {
                 timeout.wait(reason, change).await;
             }
-            permit = self.session.transfers.hold_for(wanted).await;
+            permit = self.session.byte_budget.acquire(wanted).await;
         }
     }
 
@@ -143,7 +143,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut blocks = Vec::with_capacity(values.len());
         let mut view_ids = Vec::new();
         let mut describe = |Value { block, layout, checksum }| {
-            let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
+            let lend = || self.session.create_view(self.storage, &block, self.namespace.kind);
             let view_id = (view && route == Route::Mapped).then(lend).flatten();
             let found = Found { len: block.size(), layout, checksum, view_id };
             view_ids.extend(view_id);

@@ -1,8 +1,10 @@
 //! Takes a stream's requests in order, and moves their payloads by any route.
 
-use super::clustered::visible_part;
+use super::access::visible_part;
+use super::errors::refusal;
 use super::session::Session;
-use super::{Node, access, dma, refusal};
+use super::state::Node;
+use super::{access, dma};
 use crate::cluster::Cluster;
 use crate::metrics::Meter;
 use std::convert::Infallible;
@@ -121,7 +123,7 @@ impl<'a> RequestHandler<'a, '_> {
 
     async fn handle_next(&mut self) -> Result<(), Error> {
         let frame = self.lease().bound(self.halves.receiver.frame()).await?;
-        let _busy = self.session.presence.begin()?;
+        let _busy = self.session.idle_tracker.begin_request()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
         access::check(self.rights, access::action_of(&request, self.namespace.name))?;
@@ -129,7 +131,7 @@ impl<'a> RequestHandler<'a, '_> {
         let local = self.transport == Transport::Shm;
         self.exposed.by_dma = dma::is_used_by(&request);
         match &request {
-            Request::Put { .. } if !self.control => self.enter_cache().await,
+            Request::Put { .. } if !self.control => self.add_cache_to_map().await,
             Request::Get { items, .. } => {
                 self.until_readable(items.iter().map(|item| item.key)).await
             }
@@ -202,9 +204,9 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Arena => {
                 return self.halves.sender.lock().await.send_fd(self.storage.arena().fd()).await;
             }
-            Request::Process => return self.session.process.learn(&mut self.halves).await,
+            Request::Process => return self.session.process.register(&mut self.halves).await,
             Request::Release { view_ids } => {
-                self.session.release(&view_ids);
+                self.session.release_views(&view_ids);
                 return Ok(());
             }
             Request::Epoch(epoch) => {
@@ -217,14 +219,14 @@ impl<'a> RequestHandler<'a, '_> {
                 Reply::Map(later.map(|map| visible_part(map, self.rights).to_bytes()))
             }
             Request::Operate(operation) => self.operate(&operation).await,
-            Request::Peer { len, route } => self.hear_peer(len, route).await?,
+            Request::Peer { len, route } => self.receive_peer_message(len, route).await?,
             Request::Rdma(proposal) => {
                 let lease = self.lease();
                 let fabric = self.node.rdma.fabric();
                 let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.halves);
                 return lease.bound(Box::pin(accepting)).await;
             }
-            Request::Renew { lease, end } => self.node.renew(lease, end).await,
+            Request::Renew { lease, end } => self.node.renew_value_lease(lease, end).await,
             Request::RenewNamespace { ttl } => {
                 self.node.namespace_leases.renew(self.namespace.name, ttl)
             }

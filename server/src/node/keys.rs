@@ -1,8 +1,8 @@
-//! Requests that move no payload.
+//! The requests that move no payload, and the deduplication of writes that are not replicated.
 
-use super::clear::{Clearing, begin_clear};
+use super::clear::{ClearRequest, take_ticket};
+use super::errors::refusal;
 use super::handler::RequestHandler;
-use super::refusal;
 use std::convert::Infallible;
 use std::time::Duration;
 use tensortier_common::wire::{Edit, Reply, RequestId};
@@ -11,37 +11,41 @@ use tensortier_storage::{KeyCheck, StoreGuard};
 use tensortier_transport::Error;
 
 impl RequestHandler<'_, '_> {
-    /// Applies the write at each of `count` positions, unless an earlier send of it already has.
-    /// It stops at the first that `apply` puts off, and returns the statuses so far.
+    /// Calls `apply` with each position from 0 to `count`, and returns the statuses. A write that an
+    /// earlier send of the request has applied gets its recorded status instead, and all writes of
+    /// an abandoned call get `Timeout`. An `Err` from `apply` postpones that write and the later
+    /// ones, so fewer statuses are returned.
     pub fn write_once<E>(
         &self,
         request_id: &RequestId,
         count: usize,
         mut apply: impl FnMut(&mut StoreGuard<'_>, KeyCheck<'_>, usize) -> Result<Status, E>,
     ) -> Result<Vec<Status>, Error> {
-        // The ledger stays locked, so that no later call slips in between the check and the write.
-        let mut ledger = self.session.ledger.lock();
-        let Some(outcomes) = ledger.results_of(&request_id.sequence) else {
+        // The entry stays locked, so that no later call can come between the check and the write.
+        let mut dedup = self.session.dedup.lock();
+        let Some(results) = dedup.results_of(&request_id.sequence) else {
             return Ok(vec![Status::Timeout; count]);
         };
-        self.with_keys(|turn, gate| {
-            (0..count)
-                .map_while(|at| {
-                    outcomes.apply_once(request_id.first + at as u32, || apply(turn, gate, at)).ok()
-                })
-                .collect()
+        self.with_keys(|guard, check_key| {
+            let write = |at| {
+                results
+                    .apply_once(request_id.first + at as u32, || apply(guard, check_key, at))
+                    .ok()
+            };
+            (0..count).map_while(write).collect()
         })
     }
 
-    /// Waits until a crash would not undo the writes that have succeeded. If that cannot be had,
-    /// their outcome is unknown.
+    /// Waits until a crash would not undo the writes that have succeeded. Where that takes too long,
+    /// the outcome is unknown, so the status becomes `Timeout`.
     pub async fn wait_durable(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
         // A replicated write has waited already.
-        if self.replicating().is_none() {
-            let safe = self.storage.wait_durable(self.namespace, keys, self.timeout).await;
-            for (status, _) in
-                statuses.iter_mut().zip(safe).filter(|(status, safe)| !safe && !status.is_failure())
-            {
+        if self.replicating().is_some() {
+            return;
+        }
+        let durable = self.storage.wait_durable(self.namespace, keys, self.timeout).await;
+        for (status, is_durable) in statuses.iter_mut().zip(durable) {
+            if !is_durable && !status.is_failure() {
                 *status = Status::Timeout;
             }
         }
@@ -64,38 +68,53 @@ impl RequestHandler<'_, '_> {
         keys: &[&[u8]],
     ) -> Result<Vec<Status>, Error> {
         let owner = self.session.owner;
-        let each = |apply: &dyn Fn(&mut StoreGuard<'_>, &[u8]) -> Status| {
-            self.write_once::<Infallible>(request_id, keys.len(), |turn, gate, at| {
-                Ok(gate(keys[at]).err().unwrap_or_else(|| apply(turn, keys[at])))
-            })
-        };
         match edit {
             Edit::Pin { ttl } => self.pin(request_id.clone(), keys, ttl, false).await,
             Edit::PinPrefix { ttl } => self.pin(request_id.clone(), keys, ttl, true).await,
-            Edit::Unpin => each(&|turn, key| turn.unpin(key, owner)),
-            Edit::Retract { ttl } => each(&|turn, key| turn.retract(key, owner, ttl)),
-            Edit::Remove => {
-                let mut statuses = match self.replicating() {
-                    None => each(&|turn, key| turn.remove(key))?,
-                    Some(cluster) => {
-                        self.replicate(
-                            cluster,
-                            request_id,
-                            keys.iter().map(|&key| (key, Ok(None))).collect(),
-                        )
-                        .await?
-                    }
-                };
-                if !statuses.contains(&Status::Moved) {
-                    self.storage.finish_removals(self.namespace, keys, &mut statuses).await;
-                }
-                self.wait_durable(keys, &mut statuses).await;
-                Ok(statuses)
+            Edit::Unpin => self.edit_each(request_id, keys, |guard, key| guard.unpin(key, owner)),
+            Edit::Retract { ttl } => {
+                self.edit_each(request_id, keys, |guard, key| guard.retract(key, owner, ttl))
             }
+            Edit::Remove => self.remove(request_id, keys).await,
         }
     }
 
-    /// Only what the node holds can be pinned, so each stage of the keys is prepared first.
+    /// Applies `edit` once to each key that this node answers for.
+    fn edit_each(
+        &self,
+        request_id: &RequestId,
+        keys: &[&[u8]],
+        edit: impl Fn(&mut StoreGuard<'_>, &[u8]) -> Status,
+    ) -> Result<Vec<Status>, Error> {
+        self.write_once::<Infallible>(request_id, keys.len(), |guard, check_key, at| {
+            Ok(check_key(keys[at]).err().unwrap_or_else(|| edit(guard, keys[at])))
+        })
+    }
+
+    async fn remove(
+        &mut self,
+        request_id: &RequestId,
+        keys: &[&[u8]],
+    ) -> Result<Vec<Status>, Error> {
+        let mut statuses = match self.replicating() {
+            None => self.edit_each(request_id, keys, |guard, key| guard.remove(key))?,
+            Some(cluster) => {
+                let removals = keys.iter().map(|&key| (key, Ok(None))).collect();
+                self.replicate(cluster, request_id, removals).await?
+            }
+        };
+        // After `Moved`, the client sends the removal again with a newer map.
+        if !statuses.contains(&Status::Moved) {
+            self.storage.finish_removals(self.namespace, keys, &mut statuses).await;
+        }
+        self.wait_durable(keys, &mut statuses).await;
+        Ok(statuses)
+    }
+
+    /// Pins the keys, or with `prefix` only those before the first that cannot be pinned.
+    ///
+    /// The storage may have to fetch a value before it can be pinned, and fetches only so many at a
+    /// time. So the keys are taken in windows, and each is pinned before the next is fetched.
     async fn pin(
         &mut self,
         mut request_id: RequestId,
@@ -103,40 +122,44 @@ impl RequestHandler<'_, '_> {
         ttl: Duration,
         prefix: bool,
     ) -> Result<Vec<Status>, Error> {
+        let owner = self.session.owner;
         let gate = self.gate();
         let unprepared = self.storage.unprepared_keys(self.namespace, keys, &gate, prefix).await;
         let unprepared = unprepared.map_err(refusal)?;
+        // The positions of the keys that are still to be fetched.
         let mut unprepared = &unprepared[..];
         let mut statuses = Vec::with_capacity(keys.len());
-        let mut unbroken = true;
+        let mut prefix_has_ended = false;
         while statuses.len() < keys.len() {
-            if !unbroken {
+            if prefix_has_ended {
                 unprepared = &[];
             }
             let wanted: Vec<_> = unprepared.iter().map(|&at| keys[at]).collect();
             let prepared = self.storage.prepare_reads(self.namespace, wanted.into_iter()).await;
             unprepared = &unprepared[prepared..];
-            let stage = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
-            statuses.extend(self.write_once::<Infallible>(
+            let window = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
+            let pinned = self.write_once::<Infallible>(
                 &request_id,
-                stage.len(),
-                |turn, gate, at| {
-                    if let Err(status) = gate(stage[at]) {
+                window.len(),
+                |guard, check_key, at| {
+                    let key = window[at];
+                    if let Err(status) = check_key(key) {
                         return Ok(status);
                     }
-                    let status = if unbroken {
-                        turn.pin(stage[at], self.session.owner, ttl)
-                    } else {
+                    let status = if prefix_has_ended {
                         Status::NotFound
+                    } else {
+                        guard.pin(key, owner, ttl)
                     };
-                    unbroken = status == Status::Ok || !prefix;
+                    prefix_has_ended = prefix && status != Status::Ok;
                     Ok(status)
                 },
-            )?);
-            request_id.first += stage.len() as u32;
+            )?;
+            statuses.extend(pinned);
+            request_id.first += window.len() as u32;
         }
         if statuses.contains(&Status::Full) {
-            self.session.first_refused_pin.call_once(|| {
+            self.session.refused_pin_warning.call_once(|| {
                 tracing::warn!(
                     namespace = self.namespace.name,
                     by = self.author(),
@@ -145,17 +168,18 @@ impl RequestHandler<'_, '_> {
             });
         }
         if prefix {
-            // A prefix ends where its pins do, which leaves an engine the blocks before.
+            // A refused pin ends the prefix as a miss does, so the caller can still use the keys
+            // before it.
             let refused = statuses.iter_mut().filter(|status| **status == Status::Full);
             refused.for_each(|status| *status = Status::NotFound);
-        }
-        if prefix {
             let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
-            self.with_guard(|turn| turn.preload(&keys[..pinned]))?;
+            self.with_guard(|guard| guard.preload(&keys[..pinned]))?;
         }
         Ok(statuses)
     }
 
+    /// Clears the namespace. In a cluster, a request without a ticket only gets one, and the client
+    /// then asks again with it.
     pub async fn clear(
         &mut self,
         request_id: &RequestId,
@@ -163,26 +187,28 @@ impl RequestHandler<'_, '_> {
         ticket: Option<u64>,
     ) -> Result<Reply, Error> {
         if let (Some(cluster), None) = (self.cluster, ticket) {
-            let ticket = begin_clear(cluster, self.namespace, self.timeout).await;
+            let ticket = take_ticket(cluster, self.namespace, self.timeout).await;
             return Ok(ticket.map_or_else(|status| Reply::Statuses(vec![status]), Reply::Ticket));
         }
         let author = &self.author();
-        let clearing =
-            Clearing { namespace: self.namespace, delete, ticket, author, patience: self.timeout };
-        let once = |step: &mut dyn FnMut(&mut StoreGuard<'_>)| {
-            let statuses = self.write_once::<Infallible>(request_id, 1, |turn, _, _| {
-                step(turn);
+        let request =
+            ClearRequest { namespace: self.namespace, delete, ticket, author, limit: self.timeout };
+        let run_once = |step: &mut dyn FnMut(&mut StoreGuard<'_>)| {
+            let statuses = self.write_once::<Infallible>(request_id, 1, |guard, _, _| {
+                step(guard);
                 Ok(Status::Ok)
             });
             Ok(statuses?[0])
         };
-        Ok(Reply::Statuses(vec![self.node.clear(clearing, once).await?]))
+        Ok(Reply::Statuses(vec![self.node.clear(request, run_once).await?]))
     }
 
+    /// Verifies the checksums of values that a client has found damaged. The status is `Corrupt` if
+    /// the node's copy is damaged too.
     pub async fn scrub(&mut self, keys: &[&[u8]]) -> Result<Reply, Error> {
         let mut statuses = Vec::with_capacity(keys.len());
         for key in keys {
-            statuses.push(match self.with_guard(|turn| turn.peek(key))? {
+            statuses.push(match self.with_guard(|guard| guard.peek(key))? {
                 None => Status::NotFound,
                 Some(value) if self.storage.is_intact(&value).await => Status::Ok,
                 Some(value) => {
@@ -191,9 +217,9 @@ impl RequestHandler<'_, '_> {
                         key = crate::text::printable(key),
                         "a value in DRAM is damaged"
                     );
-                    self.with_guard(|turn| turn.report_damage(key, &value))?;
-                    // The caller's next get then succeeds.
-                    self.mend(key).await;
+                    self.with_guard(|guard| guard.report_damage(key, &value))?;
+                    // If another node has a good copy, the client's next get succeeds.
+                    self.repair(key).await;
                     Status::Corrupt
                 }
             });

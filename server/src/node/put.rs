@@ -1,6 +1,6 @@
 //! A put, in windows: reserve pages, fill them, commit.
 
-use super::allowance::BytePermit;
+use super::byte_budget::BytePermit;
 use super::handler::RequestHandler;
 use tensortier_cluster::node::Payload;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
@@ -137,9 +137,9 @@ impl<'a> RequestHandler<'a, '_> {
         patience: &mut StallTimeout,
     ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
         let storage = self.storage;
-        let allowance = &self.session.transfers;
+        let allowance = &self.session.byte_budget;
         let mut window = Vec::with_capacity(items.len());
-        let mut hold = allowance.hold();
+        let mut hold = allowance.empty_permit();
         loop {
             let patient = !patience.has_elapsed();
             let change = storage.pool().change();
@@ -159,7 +159,7 @@ impl<'a> RequestHandler<'a, '_> {
             if let Obstacle::Store(delay) = obstacle {
                 patience.wait(delay, change).await;
             }
-            hold = allowance.hold_for(items[0].len).await;
+            hold = allowance.acquire(items[0].len).await;
         }
     }
 

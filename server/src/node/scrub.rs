@@ -1,28 +1,30 @@
-//! Reads every retained value now and then, so that damage is found while a good copy still exists.
+//! The scrub: a background task that reads every retained value over and over, so that damage is
+//! found while a good copy still exists.
 
-use super::Node;
+use super::state::Node;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tensortier_cluster::node::Name;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// Before each pass, so that a small store is not read all the time.
-const REST: Duration = Duration::from_secs(10);
-/// A small value counts as this much, which bounds the reads in a second.
+/// The pause before each pass, so that a small store is not read all the time.
+const PAUSE: Duration = Duration::from_secs(10);
+/// A smaller value counts as this much against the rate, which bounds the reads in a second.
 const MIN_COST_BYTES: u64 = 16 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Node {
-    /// `rate` is in bytes a second.
+    /// Scrubs at `rate` bytes a second. It does nothing if that is 0, or if no value outlives the
+    /// process.
     pub async fn scrub_forever(&self, rate: u64) -> ! {
         if rate == 0 || !self.storage.is_persistent() {
             std::future::pending::<()>().await;
         }
         loop {
-            sleep(REST).await;
+            sleep(PAUSE).await;
             let (count, first) = self.scrub_pass(rate).await;
-            let known_damage = self.damaged_values.swap(count, Ordering::Relaxed);
-            if let Some(first) = first.filter(|_| count != known_damage) {
+            let previous_count = self.damaged_values.swap(count, Ordering::Relaxed);
+            if let Some(first) = first.filter(|_| count != previous_count) {
                 tracing::error!(
                     count,
                     namespace = first.namespace,
@@ -33,7 +35,8 @@ impl Node {
         }
     }
 
-    /// Returns how many values could not be mended, and the first of them.
+    /// Reads each value once. Returns how many are damaged and could not be repaired, and the first
+    /// of them.
     async fn scrub_pass(&self, rate: u64) -> (u64, Option<Name>) {
         let mut count = 0;
         let mut first = None;

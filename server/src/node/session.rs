@@ -1,8 +1,11 @@
-//! What the streams of one client share. It ends with the client's last stream.
+//! Sessions: the state that all streams of one client share.
+//!
+//! A session starts with its client's first stream, and ends with the last one. Only its
+//! deduplication entry is kept for longer, since the client may connect again and resend a write.
 
-use super::allowance::{ByteBudget, Transfers};
+use super::byte_budget::{ByteBudget, NodeBudget};
 use super::dma::ClientProcess;
-use super::presence::Presence;
+use super::idle_tracker::IdleTracker;
 use foldhash::HashMap;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -12,69 +15,92 @@ use tensortier_cluster::node::{LocalDedupEntry, resend_period};
 use tensortier_common::NamespaceKind;
 use tensortier_storage::{Block, Owner, Storage, Timestamp, View};
 
-const REMEMBERED_CLIENTS: usize = 4096;
-const REMEMBERED_BYTES: usize = 16 << 20;
+/// Beyond either limit, the deduplication entries of the sessions that ended first are dropped early.
+const MAX_ENDED_SESSIONS: usize = 4096;
+const MAX_ENDED_BYTES: usize = 16 << 20;
+/// A view's id has its session's id above this many bits.
+const VIEW_NUMBER_BITS: u32 = 40;
 
 pub struct Session {
+    /// The random id that the client has chosen. It stays the same when the client reconnects.
     pub client: u128,
+    /// The session's id, which is never used again. The store records pins under it.
     pub owner: Owner,
-    pub ledger: Mutex<LocalDedupEntry>,
-    pub transfers: ByteBudget,
-    pub presence: Presence,
+    /// The results of the client's writes that are not replicated.
+    pub dedup: Mutex<LocalDedupEntry>,
+    pub byte_budget: ByteBudget,
+    pub idle_tracker: IdleTracker,
     pub process: ClientProcess,
-    /// Guards the one log line about pins that were refused.
-    pub first_refused_pin: Once,
-    loans: Mutex<Loans>,
+    /// Limits the warning about refused pins to one for each session.
+    pub refused_pin_warning: Once,
+    views: Mutex<Views>,
 }
 
+/// The values that the client reads in place, in shared memory. Their pages stay allocated until it
+/// releases them.
 #[derive(Default)]
-struct Loans {
-    views: HashMap<u64, View>,
+struct Views {
+    by_id: HashMap<u64, View>,
     bytes: u64,
-    next_id: u64,
+    created: u64,
 }
 
 impl Session {
-    /// Keeps a block for a view, unless it is in pieces or views are at their cap.
-    pub fn lend(&self, storage: &Storage, block: &Block, kind: NamespaceKind) -> Option<u64> {
-        let mut loans = self.loans.lock();
-        let view = storage.with_store(|store| store.view(block, kind, loans.bytes))?;
-        loans.next_id += 1;
-        // With the owner in it, a loan of an earlier session cannot be taken for this one.
-        let id = (self.owner.0 << 40).wrapping_add(loans.next_id);
-        loans.bytes += view.bytes();
-        loans.views.insert(id, view);
+    /// Makes a view of the block, and returns its id. Returns `None` if the block is not contiguous,
+    /// or if views have reached their share of the memory.
+    pub fn create_view(
+        &self,
+        storage: &Storage,
+        block: &Block,
+        kind: NamespaceKind,
+    ) -> Option<u64> {
+        let mut views = self.views.lock();
+        let view = storage.with_store(|store| store.view(block, kind, views.bytes))?;
+        views.created += 1;
+        // The id includes the session's, so that the late release of an earlier session's view does
+        // not release this one.
+        let id = (self.owner.0 << VIEW_NUMBER_BITS).wrapping_add(views.created);
+        views.bytes += view.bytes();
+        views.by_id.insert(id, view);
         Some(id)
     }
 
-    pub fn has_loans(&self) -> bool {
-        !self.loans.lock().views.is_empty()
+    pub fn has_views(&self) -> bool {
+        !self.views.lock().by_id.is_empty()
     }
 
-    pub fn release(&self, ids: &[u64]) {
-        let Loans { views, bytes, .. } = &mut *self.loans.lock();
-        *bytes -= ids.iter().filter_map(|id| views.remove(id)).map(|it| it.bytes()).sum::<u64>();
+    /// Unknown ids are ignored.
+    pub fn release_views(&self, ids: &[u64]) {
+        let Views { by_id, bytes, .. } = &mut *self.views.lock();
+        for view in ids.iter().filter_map(|id| by_id.remove(id)) {
+            *bytes -= view.bytes();
+        }
     }
 }
 
+struct LiveSession {
+    session: Arc<Session>,
+    streams: usize,
+}
+
+/// All of a node's sessions, by client id.
 pub struct Sessions {
-    transfers: Arc<Transfers>,
-    /// Each with its number of streams.
-    live: HashMap<u128, (Arc<Session>, usize)>,
-    /// The ledgers of clients that may reconnect and resend, each until it expires.
-    departed: LruCache<u128, (LocalDedupEntry, Timestamp)>,
-    departed_bytes: usize,
-    next_owner: u64,
+    budget: Arc<NodeBudget>,
+    live: HashMap<u128, LiveSession>,
+    /// The deduplication entries of ended sessions, each with the time at which it expires.
+    ended: LruCache<u128, (LocalDedupEntry, Timestamp)>,
+    ended_bytes: usize,
+    last_owner: u64,
 }
 
 impl Sessions {
-    pub fn new(capacity_bytes: u64) -> Self {
+    pub fn new(dram_bytes: u64) -> Self {
         Self {
-            transfers: Transfers::new(capacity_bytes),
+            budget: NodeBudget::new(dram_bytes),
             live: HashMap::default(),
-            departed: LruCache::unbounded(),
-            departed_bytes: 0,
-            next_owner: 0,
+            ended: LruCache::unbounded(),
+            ended_bytes: 0,
+            last_owner: 0,
         }
     }
 
@@ -82,55 +108,59 @@ impl Sessions {
         self.live.len()
     }
 
+    /// The client's session, if that has this id.
     pub fn find(&self, client: u128, id: u64) -> Option<Arc<Session>> {
-        self.live.get(&client).map(|(session, _)| session.clone()).filter(|it| it.owner.0 == id)
+        let LiveSession { session, .. } = self.live.get(&client)?;
+        (session.owner.0 == id).then(|| session.clone())
     }
 
     pub fn all(&self) -> Vec<Arc<Session>> {
-        self.live.values().map(|(session, _)| session.clone()).collect()
+        self.live.values().map(|live| live.session.clone()).collect()
     }
 
-    /// Counts a stream, until [`Sessions::leave`]. `None` while a dismissed session's streams close.
+    /// Adds a stream to the client's session, which it starts if there is none. Returns `None` while
+    /// the streams of a session that was disconnected as idle are still closing.
     pub fn join(&mut self, client: u128) -> Option<Arc<Session>> {
-        let (session, streams) = self.live.entry(client).or_insert_with(|| {
-            self.next_owner += 1;
-            let (ledger, _) = self.departed.pop(&client).unwrap_or_default();
-            self.departed_bytes -= ledger.bytes();
+        let live = self.live.entry(client).or_insert_with(|| {
+            self.last_owner += 1;
+            let (dedup, _) = self.ended.pop(&client).unwrap_or_default();
+            self.ended_bytes -= dedup.bytes();
             let session = Session {
                 client,
-                owner: Owner(self.next_owner),
-                ledger: Mutex::new(ledger),
-                transfers: ByteBudget::new(self.transfers.clone()),
-                first_refused_pin: Once::new(),
-                presence: Presence::default(),
+                owner: Owner(self.last_owner),
+                dedup: Mutex::new(dedup),
+                byte_budget: ByteBudget::new(self.budget.clone()),
+                idle_tracker: IdleTracker::default(),
                 process: ClientProcess::default(),
-                loans: Mutex::default(),
+                refused_pin_warning: Once::new(),
+                views: Mutex::default(),
             };
-            (Arc::new(session), 0)
+            LiveSession { session: Arc::new(session), streams: 0 }
         });
-        session.presence.begin().ok()?;
-        *streams += 1;
-        Some(session.clone())
+        live.session.idle_tracker.begin_request().ok()?;
+        live.streams += 1;
+        Some(live.session.clone())
     }
 
-    /// Returns whether that was the client's last stream. `timeout` is the client's.
-    pub fn leave(&mut self, session: &Session, now: Timestamp, timeout: Duration) -> bool {
-        let (_, streams) = self.live.get_mut(&session.client).expect("joined before");
-        *streams -= 1;
-        if *streams > 0 {
+    /// Removes a stream from its session, and returns whether that has ended the session.
+    pub fn leave(&mut self, session: &Session, now: Timestamp, client_timeout: Duration) -> bool {
+        let live = self.live.get_mut(&session.client).expect("a stream joins before it leaves");
+        assert_eq!(live.session.owner.0, session.owner.0, "a client has one session at a time");
+        live.streams -= 1;
+        if live.streams > 0 {
             return false;
         }
         self.live.remove(&session.client);
-        let ledger = std::mem::take(&mut *session.ledger.lock());
-        self.departed_bytes += ledger.bytes();
-        self.departed.put(session.client, (ledger, now.after(resend_period(timeout))));
-        while let Some((_, (oldest, expiry))) = self.departed.peek_lru()
+        let dedup = std::mem::take(&mut *session.dedup.lock());
+        self.ended_bytes += dedup.bytes();
+        self.ended.put(session.client, (dedup, now.after(resend_period(client_timeout))));
+        while let Some((_, (oldest, expiry))) = self.ended.peek_lru()
             && (*expiry <= now
-                || self.departed.len() > REMEMBERED_CLIENTS
-                || self.departed_bytes > REMEMBERED_BYTES)
+                || self.ended.len() > MAX_ENDED_SESSIONS
+                || self.ended_bytes > MAX_ENDED_BYTES)
         {
-            self.departed_bytes -= oldest.bytes();
-            self.departed.pop_lru();
+            self.ended_bytes -= oldest.bytes();
+            self.ended.pop_lru();
         }
         true
     }

@@ -238,7 +238,7 @@ impl Channel {
     /// Answers a [`Request::Rdma`]. `fabric` is open, or says why there is none.
     pub async fn accept(
         &mut self,
-        fabric: Result<&Arc<Fabric>, &str>,
+        fabric: Result<&Arc<Fabric>, impl std::fmt::Display>,
         proposal: &[u8],
         timeout: Duration,
         halves: &mut StreamHalves<'_, '_>,
@@ -248,7 +248,7 @@ impl Channel {
         check_range("the number of RDMA devices", proposal.len(), 1, MAX_DEVICES)?;
         let fabric = match fabric {
             Ok(fabric) => fabric,
-            Err(why) => return halves.send(&Reply::Rdma(Err(why.into()))).await,
+            Err(why) => return halves.send(&Reply::Rdma(Err(why.to_string()))).await,
         };
         let own: Vec<_> = fabric.devices().iter().map(|device| device.port()).collect();
         let theirs: Vec<_> = proposal.iter().map(|it| it.map(|it| (it.network, it.gid))).collect();

@@ -1,4 +1,4 @@
-//! What a node proves itself with, and demands of others.
+//! Loads the token and the certificates with which a node and its clients authenticate each other.
 
 use crate::config::Config;
 use anyhow::{Context, Result};
@@ -7,8 +7,9 @@ use tensortier_transport::{Identity, Roots, Token};
 #[derive(Clone)]
 pub struct Credentials {
     pub token: Option<Token>,
+    /// The node's own certificate and key.
     pub identity: Option<Identity>,
-    /// Who must have signed a client's certificate.
+    /// The authorities of which one must have signed a client's certificate.
     pub clients: Option<Roots>,
 }
 
