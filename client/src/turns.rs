@@ -49,12 +49,8 @@ impl Turns {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if let Some(request_id) = &self.request_id {
-            self.turns
-                .next_stamp
-                .lock()
-                .sequence
-                .running
-                .retain(|&call| call != request_id.sequence.call);
+            let mut next = self.turns.next_stamp.lock();
+            next.sequence.running.retain(|&call| call != request_id.sequence.call);
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::credentials::Credentials;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tensortier_cluster::Map;
-use tensortier_common::access::{Action, EXPIRED, Rights};
+use tensortier_common::access::{AccessError, Action, Rights};
 use tensortier_common::wire::{Edit, Hello, Refusal, Request};
 use tensortier_platform::owner::{Connection, SocketOwners};
 use tensortier_transport::Token;
@@ -84,7 +84,7 @@ impl Access {
 }
 
 pub(super) fn check(rights: &Rights, action: Action<'_>) -> Result<(), Refusal> {
-    rights.check(action, SystemTime::now).map_err(Refusal::Denied)
+    rights.check(action, SystemTime::now).map_err(Refusal::from)
 }
 
 /// Completes when the stream's token expires. The stream then ends, so that an idle client does not
@@ -93,7 +93,7 @@ pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     loop {
         match rights.time_left(SystemTime::now) {
             None => std::future::pending().await,
-            Some(Duration::ZERO) => return Refusal::Denied(EXPIRED.into()),
+            Some(Duration::ZERO) => return AccessError::TokenExpired.into(),
             Some(left) => tokio::time::sleep(left).await,
         }
     }

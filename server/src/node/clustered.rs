@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::node::{Caller, Name, Payload, Write};
 use tensortier_common::cluster::key_hash;
-use tensortier_common::wire::{Operation, Refusal, Reply, RequestId};
+use tensortier_common::wire::{Operation, Refusal, RemoteError, Reply, RequestId};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Gate, KeyCheck, Namespace, OpenGate, StoreGuard};
 use tensortier_transport::Error;
@@ -194,8 +194,8 @@ impl<'a> RequestHandler<'a, '_> {
             Some(cluster) => cluster
                 .operate(operation, &self.author(), self.timeout)
                 .await
-                .map_err(|rejection| rejection.to_string()),
-            None => Err("this node is in no cluster".into()),
+                .map_err(RemoteError::new),
+            None => Err(RemoteError::new("this node is in no cluster")),
         })
     }
 }

@@ -222,7 +222,7 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Peer { len, route } => self.receive_peer_message(len, route).await?,
             Request::Rdma(proposal) => {
                 let lease = self.lease();
-                let fabric = self.node.rdma.fabric();
+                let fabric = self.node.rdma.fabric().map_err(wire::RemoteError::new);
                 let accepting = self.rdma.accept(fabric, &proposal, self.timeout, &mut self.halves);
                 return lease.bound(Box::pin(accepting)).await;
             }
