@@ -50,9 +50,12 @@ impl CallLimiter {
         let request_id = operation.writes().then(|| {
             let mut next = self.next_request_id.lock();
             let request_id = next.clone();
-            next.running.push(request_id.call);
-            next.call += 1;
-            assert!(next.running.len() <= MAX_CONCURRENT_CALLS, "each running write has a permit");
+            next.sequence.running.push(request_id.sequence.call);
+            next.sequence.call += 1;
+            assert!(
+                next.sequence.running.len() <= MAX_CONCURRENT_CALLS,
+                "each running write has a permit"
+            );
             request_id
         });
         CallPermit { request_id, limiter: self, _permit: permit }
@@ -62,7 +65,12 @@ impl CallLimiter {
 impl Drop for CallPermit<'_> {
     fn drop(&mut self) {
         if let Some(request_id) = &self.request_id {
-            self.limiter.next_request_id.lock().running.retain(|&call| call != request_id.call);
+            self.limiter
+                .next_request_id
+                .lock()
+                .sequence
+                .running
+                .retain(|&call| call != request_id.sequence.call);
         }
     }
 }

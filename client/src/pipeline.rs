@@ -154,8 +154,7 @@ impl<O: Operation> Pipeline<'_, O> {
     fn request_id_for(&self, first: usize, indices: &[u32]) -> RequestId {
         let origin = self.part.origin.map(|whole_call| Origin {
             epoch: self.part.first_epoch,
-            call: whole_call.call,
-            running: whole_call.running.clone(),
+            sequence: whole_call.sequence.clone(),
             indices: indices.into(),
         });
         RequestId { first: first as u32, origin, ..self.request_id.cloned().unwrap_or_default() }

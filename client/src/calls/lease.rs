@@ -14,6 +14,7 @@ use tensortier_common::{LeaseId, NamespaceKind, Status};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 
 const RENEWALS_PER_TTL: u32 = 4;
+const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(15);
 
 /// A value lease. It is renewed in the background until it or its client is dropped. One ttl after
 /// that, the values that were put with it are removed.
@@ -56,8 +57,11 @@ impl Drop for Lease {
     }
 }
 
+/// A silence can start just before a renewal is due, and end just after one has failed. So a lease
+/// is sure to outlast only a silence of its `ttl` less two periods, and a long lease is renewed more
+/// often to keep that close to `ttl`.
 pub fn renewal_period(ttl: Duration) -> Duration {
-    ttl / RENEWALS_PER_TTL
+    MAX_RENEWAL_PERIOD.min(ttl / RENEWALS_PER_TTL)
 }
 
 /// Ticks whenever a lease of this ttl is to be renewed.

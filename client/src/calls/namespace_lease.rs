@@ -1,4 +1,4 @@
-//! A namespace that lasts as long as the client that has leased it.
+//! A namespace that lasts as long as any client that has leased it.
 
 use super::lease::{renewal_period, renewal_ticks};
 use crate::client::{Client, WeakClient};
@@ -10,8 +10,8 @@ use tensortier_common::wire::{Capabilities, Request};
 use tokio::time::timeout;
 
 impl Client {
-    /// Ties the namespace to this client: once the client is dropped, or has been cut off for
-    /// `ttl`, a node drops the namespace with every client's values.
+    /// Leases the namespace. Several clients may do so. Once all of them have been dropped or cut
+    /// off for `ttl`, a node drops the namespace with every client's values.
     ///
     /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease
     /// in the background, also at a node that has restarted. If the future is cancelled, some nodes

@@ -18,5 +18,5 @@ pub use handshake::{Capabilities, Greeting, Hello, Mac, Opening, Proof, Tls, Wel
 pub use reply::{Extent, Found, Outcome, Refusal, RemoteError, Reply};
 pub use request::{
     Edit, GetItem, Offer, Operation, Origin, PutItem, RemoteRange, Request, RequestId, Route,
-    WriteOptions, check_prefix,
+    Sequence, WriteOptions, check_prefix,
 };

@@ -6,15 +6,28 @@ use crate::{Layout, LeaseId};
 use bincode::{BorrowDecode, Decode, Encode};
 use std::time::Duration;
 
+/// The number of one of a sender's calls, and its earlier calls that were still running when that one
+/// began. The sender has finished or abandoned every other earlier call.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Sequence {
+    pub call: u64,
+    pub running: Vec<u64>,
+}
+
+impl Sequence {
+    /// Whether the sender had finished or abandoned `call` by this point.
+    pub fn is_over(&self, call: u64) -> bool {
+        call < self.call && !self.running.contains(&call)
+    }
+}
+
 /// Identifies a write request, so that the node can apply it exactly once even if it is resent, and
 /// never after a write that its client began later.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct RequestId {
-    /// The number of the call. A client counts its writing calls upwards.
-    pub call: u64,
-    /// The earlier calls that were still running when this one began. Every other earlier call has
-    /// ended, so the node drops its late requests.
-    pub running: Vec<u64>,
+    /// The call's place among the client's writing calls to this node. The node drops the late
+    /// requests of the calls that are over.
+    pub sequence: Sequence,
     /// The position of this request's first key among all the keys that the call sends to the node.
     pub first: u32,
     /// Set for a write that is replicated.
@@ -25,10 +38,8 @@ pub struct RequestId {
 /// after the map changes, so a [`RequestId`] alone means something only to one node.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Origin {
-    /// The number of the whole call, before it was split.
-    pub call: u64,
-    /// As [`RequestId::running`], for whole calls.
-    pub running: Vec<u64>,
+    /// The place of the whole call, before it was split, among the client's writing calls.
+    pub sequence: Sequence,
     /// The epoch (version) of the client's map when the call first sent a write that may have
     /// applied.
     pub epoch: u64,
@@ -307,9 +318,10 @@ impl RequestId {
     fn check(&self, keys: usize) -> Result<(), LimitError> {
         let end = self.first as usize + keys;
         check_range("the number of keys in a batch", end, 1, limits::MAX_BATCH_KEYS)?;
+        let in_cluster = self.origin.as_ref().map_or(0, |origin| origin.sequence.running.len());
         check_range(
             "the number of running calls",
-            self.running.len().max(self.origin.as_ref().map_or(0, |origin| origin.running.len())),
+            self.sequence.running.len().max(in_cluster),
             0,
             limits::MAX_CONCURRENT_CALLS,
         )

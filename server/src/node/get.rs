@@ -4,9 +4,9 @@
 //! byte budget. For each window it looks the keys up, waits for values that are still being loaded,
 //! and sends them. A window's blocks keep its pages allocated until the client has the bytes.
 
-use super::allowance::BytePermit;
+use super::byte_budget::BytePermit;
+use super::errors::refusal;
 use super::handler::RequestHandler;
-use super::refusal;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
@@ -59,7 +59,7 @@ impl<'a> RequestHandler<'a, '_> {
             *value = Err(status);
             return Ok(());
         }
-        if !self.mend(item.key).await {
+        if !self.repair(item.key).await {
             return Ok(());
         }
         let found =
@@ -85,7 +85,7 @@ impl<'a> RequestHandler<'a, '_> {
         items: &[GetItem<'_>],
         timeout: &mut StallTimeout,
     ) -> Result<(VecDeque<Lookup>, BytePermit<'a>), Error> {
-        let mut permit = self.session.transfers.hold();
+        let mut permit = self.session.byte_budget.empty_permit();
         loop {
             let change = self.storage.pool().change();
             let if_blocked = timeout.has_elapsed().then(|| self.overdue_status());
@@ -104,7 +104,7 @@ impl<'a> RequestHandler<'a, '_> {
             if let Some(reason) = blocked {
                 timeout.wait(reason, change).await;
             }
-            permit = self.session.transfers.hold_for(wanted).await;
+            permit = self.session.byte_budget.acquire(wanted).await;
         }
     }
 
@@ -153,7 +153,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut blocks = Vec::with_capacity(values.len());
         let mut view_ids = Vec::new();
         let mut describe = |Value { block, layout, checksum }| {
-            let lend = || self.session.lend(self.storage, &block, self.namespace.kind);
+            let lend = || self.session.create_view(self.storage, &block, self.namespace.kind);
             let view_id = (view && route.shares_pages()).then(lend).flatten();
             let found = Found { len: block.size(), layout, checksum, view_id };
             view_ids.extend(view_id);

@@ -1,8 +1,10 @@
 //! Serves the requests of one stream, in order.
 
-use super::clustered::visible_part;
+use super::access::visible_part;
+use super::errors::refusal;
 use super::session::Session;
-use super::{Node, access, dma, refusal};
+use super::state::Node;
+use super::{access, dma};
 use crate::cluster::Cluster;
 use crate::metrics::Meter;
 use std::convert::Infallible;
@@ -129,7 +131,7 @@ impl<'a> RequestHandler<'a, '_> {
 
     async fn handle_next(&mut self) -> Result<(), Error> {
         let frame = self.watchdog().run(self.context.halves.receiver.frame()).await?;
-        let _busy = self.session.presence.begin()?;
+        let _busy = self.session.idle_tracker.begin_request()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
         access::check(self.rights, access::action_of(&request, self.namespace.name))?;
@@ -137,7 +139,7 @@ impl<'a> RequestHandler<'a, '_> {
         self.check_stream_allows(&request)?;
         self.exposed.by_dma = dma::is_used_by(&request);
         match &request {
-            Request::Put { .. } if !self.management => self.enter_cache().await,
+            Request::Put { .. } if !self.management => self.add_cache_to_map().await,
             Request::Get { items, .. } => {
                 self.until_readable(items.iter().map(|item| item.key)).await
             }
@@ -188,9 +190,11 @@ impl<'a> RequestHandler<'a, '_> {
                     .send_fd(self.storage.arena().fd())
                     .await;
             }
-            Request::Process => return self.session.process.learn(&mut self.context.halves).await,
+            Request::Process => {
+                return self.session.process.register(&mut self.context.halves).await;
+            }
             Request::Release { view_ids } => {
-                self.session.release(&view_ids);
+                self.session.release_views(&view_ids);
                 return Ok(());
             }
             Request::Epoch(epoch) => {
@@ -203,7 +207,7 @@ impl<'a> RequestHandler<'a, '_> {
                 Reply::Map(later.map(|map| visible_part(map, self.rights).to_bytes()))
             }
             Request::Operate(operation) => self.operate(&operation).await,
-            Request::Peer { len, route } => self.hear_peer(len, route).await?,
+            Request::Peer { len, route } => self.receive_peer_message(len, route).await?,
             Request::Rdma(proposal) => {
                 let watchdog = self.watchdog();
                 let fabric = self.node.rdma.fabric().map_err(wire::RemoteError::new);
@@ -215,7 +219,7 @@ impl<'a> RequestHandler<'a, '_> {
                 );
                 return watchdog.run(Box::pin(accepting)).await;
             }
-            Request::Renew { lease, end } => self.node.renew(lease, end).await,
+            Request::Renew { lease, end } => self.node.renew_value_lease(lease, end).await,
             Request::RenewNamespace { ttl } => {
                 self.node.namespace_leases.renew(self.namespace.name, ttl)
             }

@@ -5,7 +5,7 @@
 //! values, and answers with their statuses. A value is invisible until its commit, so a put that is
 //! cancelled before then leaves nothing behind.
 
-use super::allowance::BytePermit;
+use super::byte_budget::BytePermit;
 use super::handler::RequestHandler;
 use tensortier_cluster::node::Payload;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
@@ -146,9 +146,9 @@ impl<'a> RequestHandler<'a, '_> {
         timeout: &mut StallTimeout,
     ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
         let storage = self.storage;
-        let budget = &self.session.transfers;
+        let budget = &self.session.byte_budget;
         let mut window = Vec::with_capacity(items.len());
-        let mut permit = budget.hold();
+        let mut permit = budget.empty_permit();
         loop {
             let may_wait = !timeout.has_elapsed();
             let change = storage.pool().change();
@@ -168,7 +168,7 @@ impl<'a> RequestHandler<'a, '_> {
             if let Obstacle::Store(blocked) = obstacle {
                 timeout.wait(blocked, change).await;
             }
-            permit = budget.hold_for(items[0].len).await;
+            permit = budget.acquire(items[0].len).await;
         }
     }
 
