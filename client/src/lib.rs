@@ -107,8 +107,8 @@ pub use options::Options;
 pub use tensortier_agent as agent;
 pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
 pub use tensortier_common::{
-    Counters, Framework, KeyInfo, KeyPage, Layout, LayoutError, NamespaceKind, NodeStats, Stat,
-    Status, Tier, TierStats,
+    Counters, Framework, KeyInfo, KeyPage, KeywordError, Layout, LayoutError, NamespaceKind,
+    NodeStats, Stat, Status, Tier, TierStats,
 };
 pub use tensortier_platform::cuda::{Device, Error as CudaError, Fence};
 pub use tensortier_platform::{Access, Claim, ClaimError, Memory, Piece, Segment, SegmentMut};

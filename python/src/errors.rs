@@ -28,12 +28,18 @@ pub fn to_exception(py: Python<'_>, error: Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::Invalid => "ArgumentError",
         ErrorKind::Unreachable => "UnreachableError",
+        ErrorKind::Refused if is_token_expired(&error) => "TokenExpiredError",
         ErrorKind::Refused => "RefusedError",
         ErrorKind::LeaseEnded => "LeaseError",
         ErrorKind::OutOfMemory => "OutOfMemoryError",
         _ => "Error",
     };
     exception(py, class, (message,))
+}
+
+fn is_token_expired(error: &Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(tensortier_transport::Error::TokenExpired))
 }
 
 /// The name of an object's class, for a message.

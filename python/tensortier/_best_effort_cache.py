@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensortier._client import Client
-from tensortier._errors import BatchError, Error, RefusedError, UnreachableError
+from tensortier._errors import BatchError, Error, TokenExpiredError, UnreachableError
 from tensortier._options import connect, default_namespace
 from tensortier._types import Seconds, Stat, Status, Value
 
@@ -111,7 +111,7 @@ class BestEffortCache:
             return call(client)
         except Error as error:
             self._record_failure(error)
-            if isinstance(error, RefusedError) and "token has expired" in str(error):
+            if isinstance(error, TokenExpiredError):
                 # A new client reads the token's file again.
                 self._start_connecting()
             return default

@@ -19,6 +19,10 @@ class RefusedError(Error):
     """The node or agent rejected the user, the token, the transport or the namespace's kind."""
 
 
+class TokenExpiredError(RefusedError):
+    """The node rejected a limited token that has expired."""
+
+
 class LeaseError(Error):
     """A put named a value lease that has ended or is another client's. Nothing was sent."""
 

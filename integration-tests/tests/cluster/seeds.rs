@@ -17,7 +17,9 @@ async fn a_retained_client_says_that_its_address_leads_to_a_standalone_node() {
     let mut cluster = Cluster::start(2, FILES).await;
     let address = cluster.nodes[0].address;
     let connect = async |kind| {
-        Client::connect(&[address.to_string()], impatient(Transport::Tcp, kind)).await.unwrap()
+        Client::connect(&[address.to_string()], short_timeout_options(Transport::Tcp, kind))
+            .await
+            .unwrap()
     };
     let retained = connect(Retained).await;
     let cache = connect(Cache).await;
