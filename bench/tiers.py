@@ -2,7 +2,7 @@
 
     make bench-tiers    or    python bench/tiers.py --dir /mnt/nvme0
 
-GB means 1e9 bytes. It needs fio, and 7 GiB on the disk.
+GB means 1e9 bytes. It needs fio, and 17 GiB on the disk.
 """
 
 import argparse
@@ -34,10 +34,12 @@ BATCH = 128 * MIB
 
 
 @contextlib.contextmanager
-def node(folder: Path, dram: int) -> Iterator[tuple[Client, subprocess.Popen[str]]]:
+def node(
+    folder: Path, dram: int, capacity: int = TOTAL + BATCH
+) -> Iterator[tuple[Client, subprocess.Popen[str]]]:
     """Run a node with its file tier in `folder`, and kill it at the end."""
     config = folder / "node.toml"
-    config.write_text(f"file = {{ paths = 'data', capacity = {TOTAL + BATCH} }}")
+    config.write_text(f"file = {{ paths = 'data', capacity = {capacity} }}")
     command = [sys.executable, "-m", "tensortier", "serve", f"--config={config}", f"--dram={dram}"]
     command += ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -142,13 +144,14 @@ def throughput(folder: Path, rounds: int) -> None:
             print(f"{size // MIB:2} MiB", ("{:17.2f} {:.2f}" * 3).format(*medians))
 
 
-def warm_start(folder: Path) -> None:
-    print("values on disk   ready after kill -9   without the index   memory")
+def warm_start(folder: Path, size: int, counts: list[int]) -> None:
+    print(f"values of {size} bytes   ready after kill -9   without the catalog   memory")
+    run_node = partial(node, folder, 64 * MIB, max(TOTAL, counts[-1] * size * 17 // 16))
     stored = 0
-    for count in 250_000, 500_000, 1_000_000, 2_000_000:
-        with node(folder, 64 * MIB) as (client, _):
+    for count in counts:
+        with run_node() as (client, _):
             keys = [f"{number:032}" for number in range(stored, count)]
-            client.batch_put(keys, [bytes(512)] * len(keys), durable=True)
+            client.batch_put(keys, [bytes(size)] * len(keys), durable=True)
         stored = count
         seconds = []
         memory = []
@@ -156,13 +159,13 @@ def warm_start(folder: Path) -> None:
             if scan:
                 shutil.rmtree(folder / "data/tensortier.index")
             start = time.perf_counter()
-            with node(folder, 64 * MIB) as (client, process):
+            with run_node() as (client, process):
                 seconds.append(time.perf_counter() - start)
                 memory.append(heap_bytes(process.pid) // MIB)
                 if client.node_stats()["tiers"]["file"]["objects"] != count:
                     sys.exit("values are missing")
                 client.remove(keys[0])
-                client.put(keys[0], bytes(512), durable=True)
+                client.put(keys[0], bytes(size), durable=True)
         print(f"{count:14,} {seconds[0]:19.2f} s {seconds[1]:17.2f} s {memory[0]:5} MiB")
 
 
@@ -171,7 +174,11 @@ def main() -> None:
     parser.add_argument("--dir", help="on the disk to measure; default: the temporary directory")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    for measure in partial(throughput, rounds=args.rounds), warm_start:
+    for measure in (
+        partial(throughput, rounds=args.rounds),
+        partial(warm_start, size=512, counts=[250_000, 500_000, 1_000_000, 2_000_000]),
+        partial(warm_start, size=256 << 10, counts=[64_000]),
+    ):
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             measure(Path(folder))
 

@@ -164,23 +164,23 @@ pub enum MarkerError {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub(super) enum RepairProblem {
     #[error(
-        "repair is resting: node {id:?} does not answer, or its disk is full or failing; see its \
+        "repair is paused: node {id:?} does not answer, or its disk is full or failing; see its \
          log"
     )]
     FollowerFails { id: String },
     #[error(
-        "repair is resting: node {id:?} has no room for more copies; add a node, or remove values"
+        "repair is paused: node {id:?} has no room for more copies; add a node, or remove values"
     )]
     FollowerIsFull { id: String },
     #[error(
-        "repair is resting: no node can read key \"{}\" of namespace {:?}, so its slot cannot be \
+        "repair is paused: no node can read key \"{}\" of namespace {:?}, so its slot cannot be \
          copied to node {id:?}; remove the key, or put it again",
         .name.key.escape_ascii(),
         .name.namespace
     )]
     UnreadableValue { id: String, name: Name },
     #[error(
-        "repair is resting: this node has no room for the values that have survived on others, so \
+        "repair is paused: this node has no room for the values that have survived on others, so \
          their slots stay unavailable"
     )]
     NoRoomToSalvage,

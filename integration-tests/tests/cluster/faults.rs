@@ -18,7 +18,7 @@ async fn assert_survives(
         options.timeout = 10 * LEASE;
         clients.push(cluster.connect(options).await);
     }
-    let untouched = keys("resting", 3000);
+    let untouched = keys("idle", 3000);
     let workload = Workload::start(clients.clone());
     assert!(store(&clients[0], &untouched, 1, 2000).await == [Status::Ok; 3000]);
     workload.advance().await;
@@ -26,7 +26,7 @@ async fn assert_survives(
     cluster.until_settled(up).await;
     assert_eq!(workload.finish().await, 0);
     assert_holds(&clients[1], &untouched, 1).await;
-    assert_eq!(clients[1].list_keys("resting").await.unwrap().len(), 3000);
+    assert_eq!(clients[1].list_keys("idle").await.unwrap().len(), 3000);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -11,7 +11,7 @@ fn repair_bytes(nodes: &[Node]) -> u64 {
 async fn a_rolling_restart_and_a_pause_under_light_load_copy_only_what_changed() {
     let mut cluster = Cluster::start(3, &format!("{FILES}\ncluster.repair_delay = '1m'")).await;
     let client = cluster.retained().await;
-    let untouched = keys("resting", 3000);
+    let untouched = keys("idle", 3000);
     let stored = 3000 * 16 * KIB as u64;
     assert!(store_durably(&client, &untouched, 1, 16 * KIB).await == [Status::Ok; 3000]);
     let workload = Workload::start(vec![cluster.retained().await]);
@@ -49,7 +49,7 @@ async fn repair_without_room_copies_what_fits_backs_off_and_says_why() {
         })
         .await;
     }
-    assert!(cluster.run(&["status"]).await.unwrap().contains("warning: repair is resting"));
+    assert!(cluster.run(&["status"]).await.unwrap().contains("warning: repair is paused"));
     // This is long enough for repair to try twice more.
     let later = survivors[0].stats().uptime_seconds + 5 * LEASE.as_secs();
     survivors[0].until("time has passed", |stats| stats.uptime_seconds > later).await;

@@ -14,7 +14,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// After this long without progress, a waiting command asks the nodes whether repair is blocked.
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How a node's warning starts when repair cannot continue until the operator fixes something.
-const REPAIR_BLOCKED: &str = "repair is resting";
+const REPAIR_BLOCKED: &str = "repair is paused";
 
 #[derive(clap::Args)]
 pub struct DrainArgs {

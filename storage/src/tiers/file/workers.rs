@@ -48,8 +48,8 @@ impl Reader {
             return false;
         }
         let bytes: u64 = reads.iter().map(|read| read.load.to.size()).sum();
-        let turn = (bytes >= LARGE_READ_BYTES).then(|| self.large_batch.lock());
-        let after_disk = || drop(turn);
+        let permit = (bytes >= LARGE_READ_BYTES).then(|| self.large_batch.lock());
+        let after_disk = || drop(permit);
         let results = match &self.gpu {
             Some(gpu) => gds::read(&*volume.medium, gpu, &mut reads, after_disk),
             None => transfer::read(&*volume.medium, &mut reads, after_disk),
