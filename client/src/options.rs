@@ -122,7 +122,7 @@ impl Options {
             session: None,
             management: false,
             capabilities: Capabilities::OWN,
-            store: None,
+            store_id: None,
         };
         hello.check()?;
         Ok(hello)

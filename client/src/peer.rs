@@ -122,16 +122,16 @@ impl Peer {
     pub async fn connect(options: ConnectOptions, hello: Hello) -> Result<Arc<Self>, Error> {
         let (link, control) = within(hello.timeout, Link::connect(&options, &hello)).await?;
         let (cluster, node) = link.welcome().member.unzip();
-        let Welcome { kind, store, .. } = *link.welcome();
+        let Welcome { kind, store_id, .. } = *link.welcome();
         // Outside a cluster, retained values are in one store only. A different node at the same
         // address would report them as missing, or have other values under their keys.
-        let store = store.filter(|_| kind == NamespaceKind::Retained && cluster.is_none());
+        let store_id = store_id.filter(|_| kind == NamespaceKind::Retained && cluster.is_none());
         let peer = Arc::new(Self {
             address: options.address.clone(),
             targets: Mutex::new(Targets { given: options, advertised: None }),
             follows_kind: hello.kind.is_none(),
             // Later streams must neither revive a dropped namespace nor accept another kind or node.
-            hello: Hello { kind: Some(kind), create: false, cluster, node, store, ..hello },
+            hello: Hello { kind: Some(kind), create: false, cluster, node, store_id, ..hello },
             state: Mutex::new(State::Disconnected),
             latest: Mutex::new(Negotiated::of(&link)),
             outdated: Arc::default(),

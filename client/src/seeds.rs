@@ -112,7 +112,7 @@ impl Seeds {
             kind: is_retained.then_some(NamespaceKind::Retained).or(self.hello.kind),
             create: false,
             cluster: old.cluster_id().filter(|_| is_retained),
-            store: old.seed_node.peer.hello().store,
+            store_id: old.seed_node.peer.hello().store_id,
             ..self.hello.clone()
         };
         let mut seed_refusal = None;

@@ -1,4 +1,5 @@
-//! The logic of a cluster, without any I/O.
+//! The logic of a cluster. It opens no socket and no file: it reaches etcd, the network and the disks
+//! only through the traits and the `Storage` that its caller supplies.
 //!
 //! - [`map`] is the shared record of members, namespaces and the nodes that hold each key.
 //! - [`routing`] is the client's side: it splits a call among nodes, and retries after a failover.

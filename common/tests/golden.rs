@@ -32,7 +32,7 @@ fn hello() -> Hello {
         session: Some(4),
         management: false,
         capabilities: Capabilities(1),
-        store: Some(6),
+        store_id: Some(6),
     }
 }
 
@@ -127,7 +127,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         member: Some((9, 1)),
         gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
         capabilities: Capabilities(1),
-        store: Some(6),
+        store_id: Some(6),
     };
     let statuses = vec![
         Ok,

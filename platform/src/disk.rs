@@ -185,6 +185,7 @@ impl Disk {
         }
         let mut results: Vec<_> = batch.iter().map(|_| Ok(())).collect();
         if let ([only], [result]) = (&mut *batch, &mut results[..]) {
+            // A single transfer has nothing to overlap with, so it uses `pread` or `pwrite` directly.
             *result = self.positional(only, 0);
         } else if !self.through_ring(batch, &mut results) {
             on_threads(batch, &mut results, |io| self.positional(io, 0));

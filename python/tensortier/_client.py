@@ -21,9 +21,10 @@ class Client(BaseClient):
     Errors: one key's failure never affects another key. If any key fails, the call raises
     `BatchError` once the batch is done. With `check=False` it returns the results instead, with a
     `Status` in the place of each failed key. A miss is not a failure, and a cache reports an
-    unreachable node or a damaged value as a miss. An invalid argument raises `ArgumentError`, and
-    nothing is sent. `deadline` limits a whole call, in seconds; keys that are not done by then fail
-    with `TIMEOUT`.
+    unreachable node, a damaged value or a disk that stalls for `timeout` as a miss. For a retained
+    key, such a disk means `TIMEOUT`. An invalid argument raises `ArgumentError`, and nothing is
+    sent. `deadline` limits a whole call, in seconds; keys that are not done by then fail with
+    `TIMEOUT`.
 
     Threads: any number of threads may share a client. Calls release the GIL while they wait.
 

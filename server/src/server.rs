@@ -41,8 +41,10 @@ pub struct Server {
 }
 
 impl Server {
-    /// Logs nothing until every step that can fail has succeeded, so that a failed start prints
-    /// only its error.
+    /// Binds the ports and opens the storage. No client is accepted before [`Server::serve`].
+    ///
+    /// The tiers log what they find while they open. This function's own lines wait until every step
+    /// that can fail has succeeded, so that they do not hide the error of a failed start.
     pub async fn start(config: &Config) -> Result<Self> {
         let credentials = Credentials::load(config)?;
         let access = Arc::new(Access::new(config, &credentials));

@@ -25,7 +25,7 @@ pub use crate::core::{
     StoredNamespace, UnknownPolicy, Value, View, VolumeGuard, WouldBlock, disk_protocol,
     disk_protocol::Sharding, is_fair_share,
 };
-pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, StallTimeout, Storage, Window};
+pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
 pub use open::OpenError;
 pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool};
 #[cfg(feature = "simulation")]

@@ -42,11 +42,12 @@ pub trait DiskTier: Send + Sync {
     /// Adds the capacity and the use of its space.
     fn add_stats(&self, stats: &mut TierStats);
 
-    /// Durably stores a few bytes of the node's own, in place of the previous ones. It blocks.
-    fn write_note(&self, note: &[u8]) -> io::Result<()>;
+    /// Durably replaces the *marker*, in which a node records its part in a cluster. The tier does not
+    /// interpret the bytes. It blocks.
+    fn write_marker(&self, marker: &[u8]) -> io::Result<()>;
 
-    /// The note that each volume has, if any. It blocks.
-    fn read_notes(&self) -> Vec<Vec<u8>>;
+    /// The marker that each volume has, if any. It blocks.
+    fn read_markers(&self) -> Vec<Vec<u8>>;
 }
 
 /// Storage for cache entries that several nodes may share. Retained values never go there.

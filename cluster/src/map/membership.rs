@@ -53,7 +53,9 @@ impl Map {
             let state = &mut slot.copy_mut(node).expect("just found").state;
             match surviving {
                 SurvivingData::All => {}
-                SurvivingData::DurableOnly => *state = SyncState::DurableOnly.max(*state),
+                SurvivingData::DurableOnly => {
+                    *state = SyncState::worse_of(*state, SyncState::DurableOnly)
+                }
                 SurvivingData::Damaged => *state = SyncState::Stale,
                 SurvivingData::Empty => slot.copies.retain(|copy| copy.node != node),
             }

@@ -49,6 +49,13 @@ pub enum SyncState {
     Stale,
 }
 
+impl SyncState {
+    /// The less complete of two states. The variants are declared from best to worst.
+    pub(super) fn worse_of(one: Self, other: Self) -> Self {
+        one.max(other)
+    }
+}
+
 impl SlotReplica {
     /// Whether the copy could become the primary without an operator.
     pub fn is_usable(&self) -> bool {

@@ -1,15 +1,15 @@
 //! Switching to a new map, and updating the parts of the state that derive from it.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
 use super::map_log::log_changes;
-use super::replica::Replica;
 use super::rollback::EPOCH_GAP;
 use super::state::{State, Unconfirmed};
 use crate::map::{Map, SlotReplica, SyncState};
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::Instant;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Starts to act on the mirror's map, if that is newer than the current one. `author` made the
     /// change, or is empty if that is unknown.
     pub(super) fn adopt(&self, state: &mut State, author: &str) {

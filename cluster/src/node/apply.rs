@@ -1,14 +1,14 @@
 //! Applying writes to the local store, and waiting until a crash cannot undo them. Primaries and
 //! followers both use this.
 
+use super::cluster_node::ClusterNode;
 use super::dedup::Caller;
 use super::io::World;
-use super::replica::Replica;
 use super::state::State;
 use super::store::{Name, Write};
 use tensortier_common::Status;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Applies prepared writes to the store. Records their results in the deduplication table, and
     /// holds back reads of the keys whose write a crash could still undo.
     pub(super) fn apply(
@@ -37,14 +37,14 @@ impl<W: World> Replica<W> {
 
     /// Waits until the disks have what the keys' writes promise, and a marker with the map of
     /// `epoch` or a later one. Returns for each key whether that happened in time.
-    pub(super) async fn wait_durable(&self, names: &[&Name], epoch: u64) -> Vec<bool> {
+    pub(super) async fn wait_synced(&self, names: &[&Name], epoch: u64) -> Vec<bool> {
         if !self.store.has_disks() {
             return vec![true; names.len()];
         }
         let recorded = self.until_recorded(epoch).await;
-        let durable = self.store.wait_durable(names).await;
+        let synced = self.store.wait_synced(names).await;
         self.release_synced(names.iter().map(|name| name.position()));
-        durable.into_iter().map(|durable| durable && recorded).collect()
+        synced.into_iter().map(|is_synced| is_synced && recorded).collect()
     }
 
     /// Lets reads through again for those keys at `positions` whose writes a crash can no longer

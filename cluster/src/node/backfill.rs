@@ -5,10 +5,10 @@
 //! while it is read and sent, so it cannot overwrite a newer write. A backfill that is dropped
 //! leaves the follower partly updated, and the next one continues from the differences that remain.
 
+use super::cluster_node::ClusterNode;
 use super::compare::{Comparison, batches};
 use super::io::World;
 use super::messages::{Answer, Content};
-use super::replica::Replica;
 use super::store::Name;
 use crate::map::{Edit, EditKind, Map, SlotId, SyncState};
 use futures_util::future::join_all;
@@ -65,7 +65,7 @@ impl Backfill<'_> {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Runs a backfill. The caller then has the completed copies marked in sync.
     pub(super) async fn backfill<'a>(
         &self,

@@ -1,9 +1,9 @@
 //! Backing off from followers whose backfill has failed, and telling the operator why.
 
 use super::backfill::{Backfill, BackfillFailure};
+use super::cluster_node::ClusterNode;
 use super::error::RepairProblem;
 use super::io::World;
-use super::replica::Replica;
 use crate::map::Map;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -37,7 +37,7 @@ impl Backoffs {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Backs off from a node whose backfill has failed, and warns the operator if the cause may
     /// last.
     pub(super) fn back_off_if_failed(&self, backfill: &Backfill<'_>, backoffs: &mut Backoffs) {

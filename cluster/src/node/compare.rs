@@ -3,9 +3,9 @@
 //! The primary sends a digest for each range of keys. The other node lists its keys only for the
 //! ranges whose digest differs from its own, so equal copies cost little to compare.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
 use super::messages::{Answer, Content, Listing, RangeDigest};
-use super::replica::Replica;
 use super::store::{KeyVersion, Name};
 use crate::map::{Map, SlotId};
 use std::collections::{BTreeMap, VecDeque};
@@ -94,7 +94,7 @@ pub(super) fn batches(differences: Vec<Difference>, max_value_bytes: u64) -> Vec
     batches
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Compares the next ranges with a node. Returns the differences, and how many bytes the node
     /// has room for, or `None` if it does not answer. A key that is written meanwhile may or may
     /// not be reported.

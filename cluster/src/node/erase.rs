@@ -1,14 +1,14 @@
 //! Erasing a node's copies of the slots that have moved to other nodes.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
-use super::replica::Replica;
 use super::state::State;
 use super::store::{KeyVersion, Write};
 use crate::map::{Map, SlotId};
 use std::convert::Infallible;
 use tensortier_common::cluster::key_position;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// After each change of the map, erases the keys of the slots that have moved to other nodes.
     pub(super) async fn erase_surplus_forever(&self) -> Infallible {
         loop {

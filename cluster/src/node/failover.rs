@@ -3,9 +3,9 @@
 //! Such a member is *fenced*: it stops serving by its own clock before etcd ends its lease. So its
 //! slots can go to other nodes without any answer from it.
 
+use super::cluster_node::ClusterNode;
 use super::io::{MetadataStore, World};
 use super::registration::incarnation_in;
-use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Map, Member};
@@ -48,7 +48,7 @@ impl Fenced {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Marks down the other members whose membership lease has ended. The same change of the map
     /// elects new primaries for their slots.
     pub(super) async fn mark_down_forever(&self) -> Infallible {

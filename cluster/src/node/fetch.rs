@@ -4,11 +4,11 @@
 //! Payloads travel only with requests. So the node that wants values sends [`Message::Fetch`], and
 //! the other node sends them in a [`Message::Offer`] before it answers.
 
+use super::cluster_node::ClusterNode;
 use super::compare::{Comparison, Difference, batches};
 use super::error::RepairProblem;
 use super::io::World;
 use super::messages::{Answer, Message};
-use super::replica::Replica;
 use super::state::State;
 use super::store::{Name, Write};
 use crate::map::{Map, SlotId};
@@ -16,7 +16,7 @@ use futures_util::future::join_all;
 use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Checks this node's copy of a value, and repairs it if it is damaged. Returns whether the
     /// copy is good afterwards.
     pub async fn scrub(&self, name: &Name) -> bool {
@@ -124,7 +124,7 @@ impl<W: World> Replica<W> {
         }
         let names: Vec<_> = writes.iter().map(|write| &write.name).collect();
         if writes.iter().any(|write| self.is_salvaging(&self.state(), &write.name))
-            && self.wait_durable(&names, 0).await.contains(&false)
+            && self.wait_synced(&names, 0).await.contains(&false)
         {
             return Answer::Failed;
         }

@@ -1,24 +1,24 @@
 //! Key locks, and the guard that restores the state when a future ends or is dropped.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
-use super::replica::Replica;
 use super::state::State;
 
 /// Runs a closure on the state when it is dropped, and then wakes the tasks that wait for keys. It
 /// takes the state's lock, so it must not be dropped while that is held.
 pub(super) struct CleanupGuard<'a, W: World, F: FnMut(&mut State)> {
-    pub replica: &'a Replica<W>,
+    pub node: &'a ClusterNode<W>,
     pub cleanup: F,
 }
 
 impl<W: World, F: FnMut(&mut State)> Drop for CleanupGuard<'_, W, F> {
     fn drop(&mut self) {
-        (self.cleanup)(&mut self.replica.state.write());
-        self.replica.released.notify_waiters();
+        (self.cleanup)(&mut self.node.state.write());
+        self.node.released.notify_waiters();
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Locks the keys at all these positions at once, until the guard is dropped. If the future is
     /// dropped, it has locked nothing.
     pub(super) async fn lock_keys(
@@ -41,6 +41,6 @@ impl<W: World> Replica<W> {
                 state.locked.remove(position);
             }
         };
-        CleanupGuard { replica: self, cleanup: unlock }
+        CleanupGuard { node: self, cleanup: unlock }
     }
 }

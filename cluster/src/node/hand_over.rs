@@ -6,8 +6,8 @@
 
 use super::backfill::Backfill;
 use super::backoff::Backoffs;
+use super::cluster_node::ClusterNode;
 use super::io::World;
-use super::replica::Replica;
 use super::settings::TICK;
 use super::state::State;
 use super::update::collection_time;
@@ -25,7 +25,7 @@ const MAX_WAITS: usize = 8;
 /// The next primary of each slot.
 type Moves = BTreeMap<SlotId, NodeNumber>;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub(super) async fn hand_over_forever(&self) -> Infallible {
         let mut backoffs = Backoffs::default();
         loop {

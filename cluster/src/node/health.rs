@@ -3,9 +3,9 @@
 //!
 //! The loop that does so also makes the other changes of the map that fall due with time.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
 use super::messages::{Answer, Message};
-use super::replica::Replica;
 use super::settings::TICK;
 use crate::map::{Condition, Map};
 use futures_util::future::join_all;
@@ -22,7 +22,7 @@ const DISK_HANG: Duration = Duration::from_secs(20);
 /// A clear that is not finished within this time is cancelled, because it holds back keys.
 const CLEAR_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Keeps checking that this node and at least one other can reach each other, in both
     /// directions.
     pub(super) async fn probe_forever(&self) -> Infallible {

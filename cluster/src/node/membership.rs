@@ -3,9 +3,9 @@
 //! A node registers its id under a lease, keeps the lease alive, and writes itself into the map. If
 //! the lease ends, or the map marks the node down, it starts over.
 
+use super::cluster_node::ClusterNode;
 use super::error::{Conflict, ExitReason, MarkerError, Rejection};
 use super::io::{MetadataStore, World};
-use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Map, Member, SurvivingData};
@@ -24,7 +24,7 @@ impl State {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Registers and joins, again and again as needed. Returns only if the node cannot be a member.
     pub(super) async fn hold_membership(&self) -> ExitReason {
         // The count of starts goes to the disks before it goes to the map. A lower count on disk

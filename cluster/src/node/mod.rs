@@ -1,12 +1,12 @@
 //! A node's part in its cluster: membership, and the replication of retained keys. Start at
-//! [`Replica`], whose documentation gives the order of calls and of locks.
+//! [`ClusterNode`], whose documentation gives the order of calls and of locks.
 //! `docs/internals/replication.md` follows a write, a failover and a crash through these files.
 //!
-//! The methods of `Replica` are spread over one file for each job. Each file imports and calls only
+//! The methods of `ClusterNode` are spread over one file for each job. Each file imports and calls only
 //! files that come before it in this order:
 //!
 //! 1. Types: `settings`, `dedup`, `store`, `messages`, `error`, `registration`, `io`, `marker`,
-//!    `mirror`, `state`, `replica`.
+//!    `mirror`, `state`, `cluster_node`.
 //! 2. The node's own disks: `record_map`, `apply`.
 //! 3. Reading and changing the map: `rollback`, `map_log`, `adopt`, `watch`, `update`.
 //! 4. Membership: `startup`, `failover`, `membership`, `health`.
@@ -21,6 +21,7 @@ mod adopt;
 mod apply;
 mod backfill;
 mod backoff;
+mod cluster_node;
 mod compare;
 mod dedup;
 mod erase;
@@ -44,7 +45,6 @@ mod receive;
 mod record_map;
 mod registration;
 mod repair;
-mod replica;
 mod rollback;
 mod run;
 mod send;
@@ -59,13 +59,13 @@ mod watch;
 mod write;
 mod write_progress;
 
+pub use cluster_node::ClusterNode;
 pub use dedup::{CallResults, Caller, LocalDedupEntry, resend_period};
 pub use error::{Conflict, ExitReason, MarkerError, Rejection, Rollback};
 pub use io::{Commit, Event, MarkerStore, MetadataStore, Network, Snapshot, Summary, World};
 pub use marker::ClusterMarker;
 pub use messages::{Answer, Message};
 pub use registration::incarnation_in;
-pub use replica::Replica;
 pub use settings::{DEFAULT_REPLICAS, Settings};
 pub use state::State;
 pub use store::{Name, Payload, Write};

@@ -6,10 +6,10 @@
 //! keys. The second clears, but only if the ticket is still there. So no write is acknowledged
 //! while a clear could still take effect.
 
+use super::cluster_node::ClusterNode;
 use super::error::{Conflict, Rejection};
 use super::io::World;
 use super::messages::{Answer, Message};
-use super::replica::Replica;
 use super::settings::RETRY;
 use crate::map::Map;
 use futures_util::future::join_all;
@@ -40,7 +40,7 @@ fn find_or_add(
     Ok(*map.namespaces.entry(name.into()).or_insert((kind, generation)))
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Returns a namespace's kind and generation. If the map lacks the namespace, this adds it with
     /// `kind`.
     pub async fn namespace(
@@ -56,7 +56,7 @@ impl<W: World> Replica<W> {
         added.unwrap_or(Err(Rejection::NoAnswer))
     }
 
-    /// Starts a clear, and returns the ticket for [`Replica::finish_clear`]. For a retained
+    /// Starts a clear, and returns the ticket for [`ClusterNode::finish_clear`]. For a retained
     /// namespace, it returns once every node holds the keys back.
     pub async fn begin_clear(&self, name: &str, kind: NamespaceKind) -> Result<u64, Rejection> {
         let fresh = self.rng.lock().u64(..);

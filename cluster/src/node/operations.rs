@@ -1,9 +1,9 @@
 //! The operator's commands that change the map, and the checks that keep them from losing data by
 //! accident.
 
+use super::cluster_node::ClusterNode;
 use super::error::{Conflict, Rejection};
 use super::io::World;
-use super::replica::Replica;
 use crate::map::{Drain, Map};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tensortier_common::limits::{MAX_REPLICAS, check_range};
 use tensortier_common::wire::{Operation, Outcome};
 use tokio::time::{Instant, timeout, timeout_at};
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Runs an operator's command, within about `limit`. `author` says who asked, and appears in
     /// every node's log.
     pub async fn operate(

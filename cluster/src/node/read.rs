@@ -1,13 +1,13 @@
 //! What precedes a client's read of retained keys. The read itself checks [`State::serves`], and
 //! then uses the primary's store alone.
 
+use super::cluster_node::ClusterNode;
 use super::io::World;
-use super::replica::Replica;
 use super::state::State;
 use tensortier_common::cluster::{key_hash, key_position};
 use tokio::time::timeout;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Prepares a read of retained keys: waits briefly for their latest writes to reach the disk.
     /// If the namespace is not in the map, it catches up with etcd instead, and returns false if
     /// that fails, because the namespace may then exist all the same.

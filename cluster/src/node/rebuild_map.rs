@@ -4,11 +4,11 @@
 //! Each node records a map before it acknowledges a write under it. So the newest map that any
 //! member has recorded is right about which copies are complete.
 
+use super::cluster_node::ClusterNode;
 use super::error::{Conflict, Rejection};
 use super::io::{Commit, MetadataStore, Network, World};
 use super::messages::{Answer, Message};
 use super::registration::{WaitingNode, is_waiting, waiting_nodes_in};
-use super::replica::Replica;
 use super::rollback::{EPOCH_GAP, is_rolled_back};
 use super::settings::RETRY;
 use super::state::State;
@@ -33,7 +33,7 @@ impl State {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub(super) fn recorded_map(&self) -> Answer {
         self.state().marker.map.as_ref().map_or(Answer::Failed, |map| Answer::Map(map.to_bytes()))
     }

@@ -4,10 +4,10 @@
 //! the change that the message makes. So it takes nothing from a primary that it knows has been
 //! replaced.
 
+use super::cluster_node::ClusterNode;
 use super::dedup::Caller;
 use super::io::World;
 use super::messages::{Answer, Content, Header, Message};
-use super::replica::Replica;
 use super::state::{Received, State, Unconfirmed};
 use super::store::{Name, Write};
 use crate::map::{Map, SlotId, SyncState};
@@ -59,20 +59,22 @@ impl State {
     }
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Handles one message from another node.
     pub async fn receive(&self, message: Message) -> Answer {
         match message {
             Message::Ping if self.state().stopped => Answer::Failed,
             Message::Ping => Answer::Done(Vec::new()),
             Message::Probe { from } => self.answer_probe(from).await,
-            Message::Sync { epoch } if self.sync_to(epoch).await => Answer::Done(Vec::new()),
+            Message::Sync { epoch } if self.wait_for_epoch(epoch).await => Answer::Done(Vec::new()),
             Message::Sync { .. } => Answer::Behind,
             Message::Propose(edits) => self.write_proposed(edits).await,
             Message::Fetch { from, names } => self.offer(from, names).await,
             Message::Offer(writes) => self.take_offer(writes).await,
             Message::RecordedMap => self.recorded_map(),
-            Message::FromPrimary(header, _) if !self.sync_to(header.epoch).await => Answer::Behind,
+            Message::FromPrimary(header, _) if !self.wait_for_epoch(header.epoch).await => {
+                Answer::Behind
+            }
             Message::FromPrimary(header, content) => {
                 self.follow(&header, content).await.unwrap_or_else(|refusal| refusal)
             }
@@ -102,13 +104,13 @@ impl<W: World> Replica<W> {
                     }
                     map.epoch
                 };
-                self.done_once_durable(&names.iter().collect::<Vec<_>>(), epoch, Vec::new()).await
+                self.done_once_synced(&names.iter().collect::<Vec<_>>(), epoch, Vec::new()).await
             }
             Content::Confirm { slots, last_call } => {
                 let mut state = self.state.write();
                 let map = state.accept(header, &slots)?;
                 for slot in slots {
-                    let confirmed = Unconfirmed { term: map.slot(slot).term, call: last_call };
+                    let confirmed = Unconfirmed { term: map.slot(slot).term, message: last_call };
                     if state.unconfirmed.get(&slot).is_some_and(|latest| *latest <= confirmed) {
                         state.unconfirmed.remove(&slot);
                     }
@@ -138,7 +140,8 @@ impl<W: World> Replica<W> {
             let state = &mut *self.state.write();
             let map = state.accept(header, &slots)?;
             for slot in taken.iter().map(|&at| slots[at]) {
-                let latest = Unconfirmed { term: map.slot(slot).term, call: header.sequence.call };
+                let latest =
+                    Unconfirmed { term: map.slot(slot).term, message: header.sequence.call };
                 let known = state.unconfirmed.entry(slot).or_default();
                 *known = latest.max(*known);
             }
@@ -157,16 +160,16 @@ impl<W: World> Replica<W> {
             map.epoch
         };
         let names: Vec<_> = accepted.iter().map(|write| &write.name).collect();
-        self.done_once_durable(&names, epoch, statuses).await
+        self.done_once_synced(&names, epoch, statuses).await
     }
 
-    async fn done_once_durable(
+    async fn done_once_synced(
         &self,
         names: &[&Name],
         epoch: u64,
         statuses: Vec<Status>,
     ) -> Result<Answer, Answer> {
-        if self.wait_durable(names, epoch).await.contains(&false) {
+        if self.wait_synced(names, epoch).await.contains(&false) {
             return Err(Answer::Failed);
         }
         Ok(Answer::Done(statuses))

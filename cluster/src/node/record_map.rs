@@ -1,7 +1,7 @@
 //! Writing the marker, and with it each new map, to the node's disks.
 
+use super::cluster_node::ClusterNode;
 use super::io::{MarkerStore, World};
-use super::replica::Replica;
 use super::state::State;
 use std::convert::Infallible;
 use std::io;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub(super) async fn save_marker(&self) -> io::Result<()> {
         if !self.store.has_disks() {
             return Ok(());

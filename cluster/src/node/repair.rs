@@ -5,8 +5,8 @@
 //! `DurableOnly` copy is left to `verify`.
 
 use super::backoff::Backoffs;
+use super::cluster_node::ClusterNode;
 use super::io::World;
-use super::replica::Replica;
 use super::settings::TICK;
 use crate::map::{Edit, EditKind, Map, SlotId, SyncState};
 use futures_util::future::join_all;
@@ -33,7 +33,7 @@ struct Work {
     is_deferred: bool,
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub(super) async fn repair_forever(&self) -> Infallible {
         let mut backoffs = Backoffs::default();
         loop {

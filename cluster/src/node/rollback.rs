@@ -3,11 +3,11 @@
 //! An old map is wrong about which copies are complete. So a node that has seen a newer one refuses
 //! it, tells the other nodes through its registration, and waits for `cluster recover`.
 
+use super::cluster_node::ClusterNode;
 use super::error::Rollback;
 use super::io::World;
 use super::marker::ClusterMarker;
 use super::registration::{WaitingNode, waiting_nodes_in};
-use super::replica::Replica;
 use crate::map::Map;
 use std::collections::BTreeMap;
 use tensortier_common::wire;
@@ -22,7 +22,7 @@ pub(super) fn is_rolled_back(map: &Map, id: &str, seen: u64) -> bool {
     map.epoch < seen || map.nodes.values().any(|it| it.id == id && !it.up && it.since <= seen)
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Checks the map `found` in etcd against what this node and the waiting nodes have seen.
     /// `acted_on` is the epoch of the map that this process has been using, or 0.
     pub(super) fn detect_rollback(

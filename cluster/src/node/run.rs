@@ -1,10 +1,10 @@
 //! The list of a node's background loops.
 
+use super::cluster_node::ClusterNode;
 use super::error::ExitReason;
 use super::io::World;
-use super::replica::Replica;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Joins the cluster and runs the background loops. Returns only when the node cannot stay in
     /// the cluster, with the reason.
     pub async fn run(&self) -> ExitReason {

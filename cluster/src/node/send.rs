@@ -1,14 +1,14 @@
 //! Sending a primary's messages to a follower. `receive` is the other end.
 
+use super::cluster_node::ClusterNode;
 use super::guards::CleanupGuard;
 use super::io::World;
 use super::messages::{Answer, Content, Header, Message};
-use super::replica::Replica;
 use super::state::State;
 use crate::map::Map;
 use tensortier_common::cluster::NodeNumber;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Sends one message as a primary. Once this call has ended, this node's later messages say so,
     /// and the receiver then refuses the message if it arrives late.
     ///
@@ -25,13 +25,15 @@ impl<W: World> Replica<W> {
         };
         let call = sequence.call;
         let end_call = |state: &mut State| state.sending.running.retain(|&it| it != call);
-        let running = CleanupGuard { replica: self, cleanup: end_call };
+        let running = CleanupGuard { node: self, cleanup: end_call };
         let incarnation = self.settings.member.incarnation;
         let header = Header { from, incarnation, epoch: map.epoch, sequence };
         let answer = self.call(map, to, Message::FromPrimary(header, content)).await;
         drop(running);
         match answer {
-            Some(Answer::Epoch(epoch)) if epoch <= map.epoch || !self.sync_to(epoch).await => {
+            Some(Answer::Epoch(epoch))
+                if epoch <= map.epoch || !self.wait_for_epoch(epoch).await =>
+            {
                 Some(Answer::Behind)
             }
             answer => answer,

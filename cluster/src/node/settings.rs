@@ -26,7 +26,7 @@ pub struct Settings {
     pub repair_delay: Duration,
     /// Missing disks that the operator has chosen to go on without.
     pub without_disks: Vec<u64>,
-    /// The node's entry in the map. [`Replica::new`](super::Replica::new) fills in `disks` and
+    /// The node's entry in the map. [`ClusterNode::new`](super::ClusterNode::new) fills in `disks` and
     /// `starts`.
     pub member: Member,
 }

@@ -1,8 +1,8 @@
 //! The steps of a clean shutdown, in the order in which the server takes them.
 
+use super::cluster_node::ClusterNode;
 use super::io::{MetadataStore, World};
 use super::marker::CleanShutdown;
-use super::replica::Replica;
 use super::state::State;
 use crate::map::{Drain, Map};
 use std::time::Duration;
@@ -11,14 +11,14 @@ use tokio::time::{sleep, timeout};
 /// How long each step of a shutdown may wait for etcd or for other nodes.
 const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Whether an operator has drained this node.
     pub fn is_draining(&self) -> bool {
         self.state().map_and_me().is_some_and(|(map, me)| map.nodes[&me].drain != Drain::No)
     }
 
     /// Drains a node without disks before it stops. Returns true once no slot has its only copy
-    /// here, or false if no other node can take those copies. [`Replica::run`] must be running
+    /// here, or false if no other node can take those copies. [`ClusterNode::run`] must be running
     /// meanwhile.
     pub async fn evacuate(&self) -> bool {
         let sole_copies =
@@ -48,7 +48,7 @@ impl<W: World> Replica<W> {
 
     /// Stops serving clients, lets the writes in progress finish, and confirms them to the
     /// followers. The followers can then take over without marking this node's copies `Stale`.
-    /// [`Replica::run`] must be running meanwhile.
+    /// [`ClusterNode::run`] must be running meanwhile.
     pub async fn stop_serving(&self) {
         self.state.write().stopping = true;
         let finish = async {
@@ -61,7 +61,7 @@ impl<W: World> Replica<W> {
     }
 
     /// Marks this node down, ends its membership lease, and saves its deduplication table. Call it
-    /// after dropping the future of [`Replica::run`]. With `for_good`, a node that has no copies
+    /// after dropping the future of [`ClusterNode::run`]. With `for_good`, a node that has no copies
     /// left is removed from the map.
     pub async fn leave(&self, for_good: bool) {
         let lease = {

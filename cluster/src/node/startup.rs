@@ -1,13 +1,13 @@
 //! What a new process decides before its first join: whether it may join at all, and how much of
 //! its node's data has survived.
 
+use super::cluster_node::ClusterNode;
 use super::error::Conflict;
 use super::io::World;
-use super::replica::Replica;
 use crate::map::{Map, Member, SurvivingData};
 use std::sync::Arc;
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Refuses a start that would harm the cluster or this node's data. Otherwise returns how much
     /// of the node's data has survived since its previous process.
     pub(super) fn check_startup(&self, map: &Map) -> Result<SurvivingData, Conflict> {
@@ -32,6 +32,8 @@ impl<W: World> Replica<W> {
         if own.disks.is_empty() || !known.may_have_disks() {
             return Ok(SurvivingData::Empty);
         }
+        // `own.starts` has already been raised for this start. So it equals the map's count only if
+        // the count on the disks was lower.
         let is_older_backup = own.starts <= known.starts;
         if disks_are_new_to_cluster
             || marker.detached

@@ -24,7 +24,7 @@ const FAILOVER_GRACE: Duration = Duration::from_secs(2);
 pub(super) struct Unconfirmed {
     pub term: u64,
     /// The sequence number of the primary's message.
-    pub call: u64,
+    pub message: u64,
 }
 
 /// The duplicate filter for the messages of one primary.
@@ -38,7 +38,7 @@ pub(super) struct Received {
     pub sequence: Sequence,
 }
 
-/// The mutable state of a [`Replica`](super::Replica), whose documentation gives the lock order.
+/// The mutable state of a [`ClusterNode`](super::ClusterNode), whose documentation gives the lock order.
 ///
 /// A decision made from this state holds only while the lock does. So a request handler calls
 /// [`State::serves`] and looks the key up in the store under one guard.

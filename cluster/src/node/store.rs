@@ -1,9 +1,9 @@
 //! The node's local store, as replication sees it. This is the only file of the crate that calls
 //! into `tensortier_storage`.
 //!
-//! A write takes three calls. [`ReplicaStore::prepare`] makes room, and may wait or refuse.
-//! [`ReplicaStore::apply`] then changes the key without waiting, so it can run under the lock of the
-//! replica's state. [`ReplicaStore::wait_durable`] waits for the disks. A write that is dropped
+//! A write takes three calls. [`NodeStore::prepare`] makes room, and may wait or refuse.
+//! [`NodeStore::apply`] then changes the key without waiting, so it can run under the lock of the
+//! node's state. [`NodeStore::wait_synced`] waits for the disks. A write that is dropped
 //! after `prepare` has not changed its key.
 //!
 //! Each method takes the store's lock, which comes last in the order of locks, and releases it
@@ -130,12 +130,12 @@ bincode::impl_borrow_decode!(Payload);
 
 /// The encoded marker of each disk that has one.
 pub(super) fn read_markers(storage: &Storage) -> Vec<Vec<u8>> {
-    storage.read_notes()
+    storage.read_markers()
 }
 
 /// Replaces the encoded marker on the disks, and blocks until that is durable.
 pub(super) fn write_marker(storage: &Storage, marker: &[u8]) -> io::Result<()> {
-    storage.write_note(marker)
+    storage.write_marker(marker)
 }
 
 fn is_same_generation(a: &Name, b: &Name) -> bool {
@@ -147,7 +147,7 @@ fn by_generation(writes: &[Write]) -> Vec<&[Write]> {
     writes.chunk_by(|a, b| is_same_generation(&a.name, &b.name)).collect()
 }
 
-pub(super) struct ReplicaStore {
+pub(super) struct NodeStore {
     pub storage: Arc<Storage>,
     /// How long one call may wait for room or for a disk.
     pub timeout: Duration,
@@ -156,7 +156,7 @@ pub(super) struct ReplicaStore {
 }
 
 /// The state of the store as a whole.
-impl ReplicaStore {
+impl NodeStore {
     /// Makes the store keep its retained keys in the order of their positions.
     pub fn new(storage: Arc<Storage>, timeout: Duration) -> Self {
         let crash_flags = storage.with_store(|store| {
@@ -225,7 +225,7 @@ impl ReplicaStore {
 }
 
 /// Writes and reads of single keys.
-impl ReplicaStore {
+impl NodeStore {
     /// Runs `work` under the store's lock. Returns `None` if the key's generation has been cleared.
     fn with_key<R>(&self, name: &Name, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Option<R> {
         let if_current = |guard: &mut StoreGuard<'_>| {
@@ -272,7 +272,7 @@ impl ReplicaStore {
     }
 
     /// Applies prepared writes. A write to a generation that has been cleared does nothing. Returns
-    /// each write's status, and whether it is synced already: see [`ReplicaStore::is_synced`].
+    /// each write's status, and whether it is synced already: see [`NodeStore::is_synced`].
     pub fn apply(&self, writes: &[Write]) -> Vec<(Status, bool)> {
         let has_disks = self.has_disks();
         let apply_one = |guard: &mut StoreGuard<'_>, Write { name, value, .. }: &Write| {
@@ -283,7 +283,7 @@ impl ReplicaStore {
                     guard.apply(&name.key, value, info.options, info.version, claim.as_ref())
                 }
             };
-            (status, !has_disks || guard.durability(&name.key) == Poll::Ready(true))
+            (status, !has_disks || guard.poll_synced(&name.key) == Poll::Ready(true))
         };
         let apply_run = |run: &[Write]| {
             self.with_key(&run[0].name, |guard| run.iter().map(|it| apply_one(guard, it)).collect())
@@ -296,16 +296,16 @@ impl ReplicaStore {
     /// For another put, it is the value or the crash flag `unwritten`. In every case, a value that
     /// has been replaced or removed cannot come back after a crash.
     pub fn is_synced(&self, name: &Name) -> bool {
-        self.with_key(name, |guard| guard.durability(&name.key) == Poll::Ready(true))
+        self.with_key(name, |guard| guard.poll_synced(&name.key) == Poll::Ready(true))
             .unwrap_or(true)
     }
 
     /// Waits until the keys are synced. Returns for each key whether that happened in time.
-    pub async fn wait_durable(&self, names: &[&Name]) -> Vec<bool> {
+    pub async fn wait_synced(&self, names: &[&Name]) -> Vec<bool> {
         let mut synced = Vec::with_capacity(names.len());
         for run in names.chunk_by(|a, b| is_same_generation(a, b)).collect::<Vec<_>>() {
             let keys: Vec<&[u8]> = run.iter().map(|name| &name.key[..]).collect();
-            synced.extend(self.storage.wait_durable(run[0].retained(), &keys, self.timeout).await);
+            synced.extend(self.storage.wait_synced(run[0].retained(), &keys, self.timeout).await);
         }
         synced
     }
@@ -349,7 +349,7 @@ impl ReplicaStore {
 /// Scans in the order of positions. Each call covers a limited number of keys, so that it holds the
 /// store's lock only briefly. It returns the last position that it has covered, and the caller
 /// continues from the next.
-impl ReplicaStore {
+impl NodeStore {
     /// The position of the first retained key at or after `from`.
     pub fn next_position(&self, from: u64) -> Option<u64> {
         self.storage.with_store(|store| store.next_position(from))

@@ -3,10 +3,10 @@
 //! Every change is a closure over the map. If another node's change gets there first, the closure
 //! runs again on the newer map, so it must be safe to repeat.
 
+use super::cluster_node::ClusterNode;
 use super::error::{Conflict, Rejection};
 use super::io::{Commit, MetadataStore, World};
 use super::messages::{Answer, Message};
-use super::replica::Replica;
 use super::settings::{DEFAULT_REPLICAS, RETRY};
 use crate::map::{Change, Edit, EditKind, Map};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ struct Base {
     is_first: bool,
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Applies `change` to the latest map, and retries until the result is known to be in etcd or
     /// `change` changes nothing. If the future is dropped, the change may still take effect.
     pub(super) async fn update<T>(
@@ -45,7 +45,7 @@ impl<W: World> Replica<W> {
         self.update_locked(author, None, change).await
     }
 
-    /// [`Replica::update`], for a caller that holds `changing`.
+    /// [`ClusterNode::update`], for a caller that holds `changing`.
     ///
     /// A join passes its `registration`. The change then founds the cluster if there is none, and
     /// is written only while this node's id is still registered with that value.
@@ -137,12 +137,12 @@ impl<W: World> Replica<W> {
         }
     }
 
-    /// Queues edits, waits for `window` so that more can join them, and writes all queued edits as
+    /// Queues edits, waits for `delay` so that more can join them, and writes all queued edits as
     /// one change. It gives up after a timeout, so the caller must check the map for the outcome.
-    pub(super) async fn submit(&self, edits: Vec<Edit>, window: Duration) {
+    pub(super) async fn submit(&self, edits: Vec<Edit>, delay: Duration) {
         self.state.write().edits.extend(edits);
-        if !window.is_zero() {
-            sleep(window).await;
+        if !delay.is_zero() {
+            sleep(delay).await;
         }
         let write = async {
             let _changing = self.changing.lock().await;
@@ -180,22 +180,22 @@ impl<W: World> Replica<W> {
             && let Some(Answer::Epoch(epoch)) =
                 self.call(map, node, Message::Propose(edits.clone())).await
             && epoch > map.epoch
-            && self.sync_to(epoch).await
+            && self.wait_for_epoch(epoch).await
         {
             return;
         }
-        let window = batch_window(map, &edits);
-        self.submit(edits, window).await;
+        let delay = batch_delay(map, &edits);
+        self.submit(edits, delay).await;
     }
 
     /// Handles [`Message::Propose`].
     pub(super) async fn write_proposed(&self, edits: Vec<Edit>) -> Answer {
         let latest_term = edits.iter().map(|edit| edit.term).max().unwrap_or(0);
-        if !self.sync_to(latest_term).await {
+        if !self.wait_for_epoch(latest_term).await {
             return Answer::Behind;
         }
-        let window = self.map().map_or(Duration::ZERO, |map| batch_window(&map, &edits));
-        self.submit(edits, window).await;
+        let delay = self.map().map_or(Duration::ZERO, |map| batch_delay(&map, &edits));
+        self.submit(edits, delay).await;
         Answer::Epoch(self.map().map_or(0, |map| map.epoch))
     }
 
@@ -217,7 +217,7 @@ pub(super) fn collection_time(map: &Map) -> Duration {
 
 /// The time for which these edits wait. Hand-overs wait less, because their slots are not served
 /// meanwhile.
-fn batch_window(map: &Map, edits: &[Edit]) -> Duration {
+fn batch_delay(map: &Map, edits: &[Edit]) -> Duration {
     let has_paused = edits.iter().any(|edit| edit.kind == EditKind::HandOver);
     collection_time(map) / if has_paused { 4 } else { 1 }
 }

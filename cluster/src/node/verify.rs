@@ -9,9 +9,9 @@
 //! that at the start of its term, when a follower rejoins, and after giving up on a write.
 
 use super::backoff::Backoffs;
+use super::cluster_node::ClusterNode;
 use super::io::World;
 use super::messages::{Answer, Content};
-use super::replica::Replica;
 use super::settings::TICK;
 use super::state::State;
 use crate::map::{Edit, EditKind, Map, SlotId};
@@ -35,7 +35,7 @@ struct Work {
     is_deferred: bool,
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub(super) async fn verify_forever(&self) -> Infallible {
         let mut backoffs = Backoffs::default();
         loop {

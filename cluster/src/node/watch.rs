@@ -3,10 +3,10 @@
 //! The snapshot is read again whenever the watch breaks, falls behind, or delivers a change that
 //! does not follow from the mirror. Each snapshot is checked for a rollback of etcd.
 
+use super::cluster_node::ClusterNode;
 use super::error::ExitReason;
 use super::io::{Event, MetadataStore, Snapshot, Summary, World};
 use super::registration::is_waiting;
-use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Change, Map, StoredMap};
@@ -37,7 +37,7 @@ fn read_map(snapshot: &Snapshot) -> Result<Option<StoredMap>, WireError> {
     Ok(Some(StoredMap { map, is_format_1 }))
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Keeps the mirror current. Returns only if etcd holds something that this node cannot
     /// continue with.
     pub(super) async fn mirror_etcd(&self) -> ExitReason {
@@ -227,7 +227,7 @@ impl<W: World> Replica<W> {
 
     /// Waits for up to a timeout until this node's map reaches an epoch that another node has
     /// named. Returns whether it has.
-    pub(super) async fn sync_to(&self, epoch: u64) -> bool {
+    pub(super) async fn wait_for_epoch(&self, epoch: u64) -> bool {
         let has_it = |state: &State| state.map().is_some_and(|map| map.epoch >= epoch);
         has_it(&self.state())
             || timeout(self.settings.call_timeout(), self.until_mirrored(has_it)).await.is_ok()

@@ -1,21 +1,24 @@
-//! A client's write at its primary. [`Replica::write`] takes a batch through these steps:
+//! A client's write at its primary. [`ClusterNode::write`] takes a batch through these steps:
 //!
 //! 1. Lock the keys, so that the writes to one key reach all copies in the same order.
 //! 2. `admit`: check that this node is the primary, look for resent writes, and assign versions.
 //! 3. `prepare`: make room in the local store, so that the commit cannot fail for lack of it.
-//! 4. `deliver`: send the writes to every follower. If none can be reached, add a substitute.
-//!    Followers that miss a write are marked `Stale`, but only once the write has enough copies.
-//! 5. `commit`: apply the writes locally, in the same hold of the state's lock as a last check of
+//! 4. `deliver`: send the writes to every follower.
+//! 5. Go on without failed followers. If none can be reached, `add_substitute`. Followers that miss
+//!    a write are marked `Stale`, but only once the write has enough copies.
+//! 6. `commit`: apply the writes locally, in the same hold of the state's lock as a last check of
 //!    the term and the membership lease.
-//! 6. Wait until the local disks have what the writes promise. Reads of the keys wait too.
+//! 7. `wait_synced`: wait until the local disks have what the writes promise. Reads of the keys
+//!    wait too.
 //!
 //! The primary applies a write last. So whatever it has served, every copy that could take over has
-//! too. `write_progress` decides what step 4 does next.
+//! too. `write_progress` decides what steps 4 and 5 do next. `docs/internals/replication.md` numbers
+//! the steps alike.
 
+use super::cluster_node::ClusterNode;
 use super::dedup::Caller;
 use super::io::World;
 use super::messages::{Answer, Content};
-use super::replica::Replica;
 use super::settings::RETRY;
 use super::state::State;
 use super::store::Write;
@@ -36,7 +39,7 @@ const VERSION_COUNT_BITS: u32 = 35;
 /// How many nodes one search for a substitute pings, one after another.
 const SUBSTITUTES_TRIED: usize = 3;
 
-/// What [`Replica::advance`] has found or done.
+/// What [`ClusterNode::advance`] has found or done.
 enum Step {
     /// Some writes cannot commit under this map yet. If they need nothing, they are waiting for the
     /// membership lease or for a clear.
@@ -46,7 +49,7 @@ enum Step {
     Finished { epoch: u64 },
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     /// Replicates and applies a client's writes, and returns a status for each. `Timeout` means
     /// that the write may or may not have been applied.
     ///
@@ -87,8 +90,8 @@ impl<W: World> Replica<W> {
             progress.iter().map(|it| it.status.expect("every write has a status")).collect();
         let done: Vec<_> = (0..writes.len()).filter(|&at| !statuses[at].is_failure()).collect();
         let names: Vec<_> = done.iter().map(|&at| &writes[at].name).collect();
-        for (&at, durable) in done.iter().zip(self.wait_durable(&names, epoch).await) {
-            if !durable {
+        for (&at, is_synced) in done.iter().zip(self.wait_synced(&names, epoch).await) {
+            if !is_synced {
                 statuses[at] = Status::Timeout;
             }
         }
@@ -311,12 +314,12 @@ impl<W: World> Replica<W> {
     async fn add_substitute(&self, map: &Map, progress: &[Progress]) {
         let refusing = progress.iter().flat_map(|it| &it.refusals).map(|(node, _)| *node);
         let refusing: BTreeSet<_> = refusing.collect();
-        let is_usable =
+        let can_take_writes =
             |state: &State, node| state.can_reach(map, node) && !refusing.contains(&node);
         let candidates: Vec<_> = {
             let state = self.state();
             let others = state.me.into_iter().flat_map(|me| possible_substitutes(map, me));
-            others.filter(|&node| is_usable(&state, node)).take(SUBSTITUTES_TRIED).collect()
+            others.filter(|&node| can_take_writes(&state, node)).take(SUBSTITUTES_TRIED).collect()
         };
         for node in candidates {
             if !self.ping(map, node).await {
@@ -327,7 +330,10 @@ impl<W: World> Replica<W> {
                 let state = self.state();
                 let lacks_follower = |slot: &&SlotId| {
                     map.primary(**slot) == state.me
-                        && !map.slot(**slot).followers().any(|copy| is_usable(&state, copy.node))
+                        && !map
+                            .slot(**slot)
+                            .followers()
+                            .any(|copy| can_take_writes(&state, copy.node))
                 };
                 state
                     .primary_slots

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_cluster::map::{Map, Member, SyncState};
-use tensortier_cluster::node::{ClusterMarker, MarkerStore, Name, Replica, Settings, World};
+use tensortier_cluster::node::{ClusterMarker, ClusterNode, MarkerStore, Name, Settings, World};
 use tensortier_platform::Arena;
 use tensortier_storage::{FakeDisk, FileSettings, Storage};
 use tokio::sync::Notify;
@@ -44,7 +44,7 @@ pub struct Shape {
     pub flaw: Flaw,
 }
 
-pub type Node = Arc<Replica<Sim>>;
+pub type Node = Arc<ClusterNode<Sim>>;
 
 /// A running node. Killing it aborts all its tasks.
 pub struct Process {
@@ -117,7 +117,7 @@ impl MarkerStore for NodeIo {
             .and_then(|it| it.map())
             .map_or(0, |it| it.epoch);
         sleep(self.sim.millis(5)).await;
-        self.storage.write_note(&marker)?;
+        self.storage.write_marker(&marker)?;
         let mut host = self.sim.host(self.host);
         host.recorded_epoch = host.recorded_epoch.max(epoch);
         Ok(())
@@ -257,7 +257,8 @@ impl Sim {
         };
         let io = NodeIo { sim: self.clone(), host, storage: storage.clone() };
         let marker = ClusterMarker::read(&storage).unwrap();
-        let node = Replica::new(settings, (io.clone(), io.clone(), io), storage.clone(), marker);
+        let node =
+            ClusterNode::new(settings, (io.clone(), io.clone(), io), storage.clone(), marker);
         self.host(host).lost_unwritten = storage.with_store(|store| store.crash_flags().unwritten);
         self.host(host).disk_ids = storage.with_store(|store| store.disks());
         self.host(host).process =

@@ -105,8 +105,8 @@ pub struct Hello {
     /// A node accepts such a stream even while it waits for `cluster recover`.
     pub management: bool,
     pub capabilities: Capabilities,
-    /// The [`Welcome::store`] that the node must have.
-    pub store: Option<u128>,
+    /// The [`Welcome::store_id`] that the node must have.
+    pub store_id: Option<u128>,
 }
 
 impl Hello {
@@ -134,5 +134,5 @@ pub struct Welcome {
     pub capabilities: Capabilities,
     /// Identifies the node's store at any address and across restarts. `None` if the node has no
     /// such lasting identity.
-    pub store: Option<u128>,
+    pub store_id: Option<u128>,
 }

@@ -32,7 +32,7 @@ pub fn hello(kind: NamespaceKind) -> Hello {
         session: None,
         management: false,
         capabilities: Default::default(),
-        store: None,
+        store_id: None,
     }
 }
 

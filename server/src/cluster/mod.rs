@@ -1,4 +1,5 @@
-//! Gives the `cluster` crate, which does no I/O itself, a real etcd, network and disks.
+//! Gives the `cluster` crate a real etcd, network and disks. That crate reaches them only through
+//! [`World`] and the node's `Storage`.
 
 mod etcd;
 mod peers;
@@ -11,7 +12,7 @@ use anyhow::{Context, Result};
 use std::io;
 use std::sync::Arc;
 use tensortier_cluster::map::{Member, SLOTS};
-use tensortier_cluster::node::{ClusterMarker, MarkerStore, Replica, Settings, World};
+use tensortier_cluster::node::{ClusterMarker, ClusterNode, MarkerStore, Settings, World};
 use tensortier_common::wire::{Capabilities, Hello};
 use tensortier_storage::Storage;
 use tensortier_transport::rdma::Fabric;
@@ -31,7 +32,7 @@ impl World for RealWorld {
 }
 
 /// This node's part in its cluster.
-pub type Cluster = Replica<RealWorld>;
+pub type Cluster = ClusterNode<RealWorld>;
 
 /// Keeps the cluster's marker, the node's record of its membership, on the storage's disks.
 pub struct Disks(Arc<Storage>);
@@ -39,11 +40,11 @@ pub struct Disks(Arc<Storage>);
 impl MarkerStore for Disks {
     async fn save(&self, marker: Vec<u8>) -> io::Result<()> {
         let storage = self.0.clone();
-        tokio::task::spawn_blocking(move || storage.write_note(&marker)).await?
+        tokio::task::spawn_blocking(move || storage.write_marker(&marker)).await?
     }
 }
 
-/// Prepares this node's part in its cluster. Nothing is contacted before [`Replica::run`].
+/// Prepares this node's part in its cluster. Nothing is contacted before [`ClusterNode::run`].
 pub fn open(
     config: &Config,
     cluster: &ClusterConfig,
@@ -78,7 +79,7 @@ pub fn open(
         session: None,
         management: true,
         capabilities: Capabilities::OWN,
-        store: None,
+        store_id: None,
     };
     let trust = trust.transpose().context("security.ca_file")?;
     let peers = peers::Peers::new(hello, trust, credentials.token.clone(), fabric);

@@ -2,8 +2,8 @@
 //! the others.
 //!
 //! Each session has a [`ByteBudget`], and all of them share one [`NodeBudget`]. A request takes a
-//! [`BytePermit`] for each window, and spends it value by value. Dropping the permit returns the
-//! bytes.
+//! [`BytePermit`] for each window of a put or reservation of a get, and spends it value by value.
+//! Dropping the permit returns the bytes.
 
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -103,16 +103,16 @@ impl ByteBudget {
     }
 }
 
-/// The bytes that one window has taken from its client's budget.
+/// The bytes that a put's window or a get's reservation has taken from its client's budget.
 pub struct BytePermit<'a> {
     budget: &'a ByteBudget,
     taken: u64,
-    /// The part of `taken` that the window's values use.
+    /// The part of `taken` that its values use.
     spent: u64,
 }
 
 impl BytePermit<'_> {
-    /// Adds a value of `bytes` to the window, and takes more from the budget if that is needed.
+    /// Adds a value of `bytes` to the permit, and takes more from the budget if that is needed.
     /// Returns false if the budget has no more.
     pub fn try_spend(&mut self, bytes: u64) -> bool {
         let spent = self.spent + self.budget.cost(bytes);

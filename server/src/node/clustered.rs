@@ -169,7 +169,7 @@ impl<'a> RequestHandler<'a, '_> {
         // use up the extra time, since the primary soon goes on without it.
         let bytes: u64 = writes.iter().filter_map(|it| Some(it.value.as_ref()?.info.len)).sum();
         let limit = self.timeout + Duration::from_secs(bytes / MIN_REPLICATED_BYTES_PER_SECOND);
-        // `Replica::write` must be polled to its end, so it gets a task of its own.
+        // `ClusterNode::write` must be polled to its end, so it gets a task of its own.
         let cluster = cluster.clone();
         let writing = tokio::spawn(async move { cluster.write(caller, writes).await });
         let written = timeout(limit, writing).await.ok().and_then(Result::ok);

@@ -1,8 +1,10 @@
 //! The node's side of a get.
 //!
-//! The node answers in windows: runs of consecutive keys whose values together fit in the client's
-//! byte budget. For each window it looks the keys up, waits for values that are still being loaded,
-//! and sends them. A window's blocks keep its pages allocated until the client has the bytes.
+//! The node first makes a *reservation*: it looks up as many consecutive keys as have room in the
+//! client's byte budget, and starts to load the values that are not in DRAM. It then sends those keys
+//! in *windows*, one for each reply. A window is the leading keys whose values are ready. So a
+//! reservation is one window if all its values are in DRAM, and may be several if they come from disk.
+//! A window's blocks keep its pages allocated until the client has the bytes.
 
 use super::byte_budget::BytePermit;
 use super::errors::refusal;
@@ -10,7 +12,7 @@ use super::handler::RequestHandler;
 use std::collections::VecDeque;
 use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
-use tensortier_storage::{Gate, Lookup, StallTimeout, Value, Window, WouldBlock};
+use tensortier_storage::{Gate, Lookup, Reservation, StallTimeout, Value, WouldBlock};
 use tensortier_transport::{Error, Payload};
 
 impl<'a> RequestHandler<'a, '_> {
@@ -28,9 +30,9 @@ impl<'a> RequestHandler<'a, '_> {
             let count = self.storage.prepare_reads(self.namespace, keys).await;
             let mut prepared = items.split_off(..count).expect("within the request");
             while !prepared.is_empty() {
-                let (mut window, _permit) = self.find_window(prepared, &mut timeout).await?;
-                while !window.is_empty() {
-                    let mut values = self.take_ready(&mut window, &mut timeout).await;
+                let (mut lookups, _permit) = self.reserve(prepared, &mut timeout).await?;
+                while !lookups.is_empty() {
+                    let mut values = self.take_ready(&mut lookups, &mut timeout).await;
                     let asked =
                         prepared.split_off(..values.len()).expect("within the prepared items");
                     for (item, value) in asked.iter().zip(&mut values) {
@@ -80,7 +82,7 @@ impl<'a> RequestHandler<'a, '_> {
 
     /// Looks up as many leading items as the client's byte budget allows, and at least one. The
     /// permit must be kept until their values have been sent.
-    async fn find_window(
+    async fn reserve(
         &mut self,
         items: &[GetItem<'_>],
         timeout: &mut StallTimeout,
@@ -94,9 +96,9 @@ impl<'a> RequestHandler<'a, '_> {
                 wanted = bytes;
                 permit.try_spend(bytes)
             };
-            let window =
+            let reservation =
                 self.storage.get(self.namespace, items, &self.gate(), may_hold, if_blocked);
-            let Window { lookups, blocked } = window.map_err(refusal)?;
+            let Reservation { lookups, blocked } = reservation.map_err(refusal)?;
             if !lookups.is_empty() {
                 return Ok((lookups, permit));
             }
@@ -108,19 +110,19 @@ impl<'a> RequestHandler<'a, '_> {
         }
     }
 
-    /// Waits for the first value, and takes all that are ready behind it. The rest go on loading
-    /// while those are delivered.
+    /// Takes the next window from a reservation: it waits for the first value, and takes all that are
+    /// ready behind it. The rest go on loading while those are delivered.
     async fn take_ready(
         &mut self,
-        window: &mut VecDeque<Lookup>,
+        lookups: &mut VecDeque<Lookup>,
         timeout: &mut StallTimeout,
     ) -> Vec<Result<Value, Status>> {
-        if let Some(Lookup::Loading(loading)) = window.front_mut() {
+        if let Some(Lookup::Loading(loading)) = lookups.front_mut() {
             timeout.wait(WouldBlock::Transfers, loading.finished()).await;
         }
-        let mut values = Vec::with_capacity(window.len());
+        let mut values = Vec::with_capacity(lookups.len());
         let has_timed_out = timeout.has_elapsed();
-        while let Some(lookup) = window.pop_front() {
+        while let Some(lookup) = lookups.pop_front() {
             values.push(match lookup {
                 Lookup::Ready(value) => value,
                 Lookup::Loading(loading) => match loading.outcome() {
@@ -130,7 +132,7 @@ impl<'a> RequestHandler<'a, '_> {
                     }
                     None if has_timed_out => Err(self.overdue_status()),
                     None => {
-                        window.push_front(Lookup::Loading(loading));
+                        lookups.push_front(Lookup::Loading(loading));
                         break;
                     }
                 },

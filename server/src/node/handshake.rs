@@ -73,7 +73,7 @@ impl Node {
             "it is not in the cluster that was expected at its address".into()
         } else if hello.node.is_some() && hello.node != own_number {
             format!("node {:?} has the address of the one that was expected", self.id)
-        } else if hello.store.is_some() && hello.store != self.store_id {
+        } else if hello.store_id.is_some() && hello.store_id != self.store_id {
             "it is not the node that had this client's retained values, since its disks or its \
              node.id differ; connect again to use it"
                 .into()

@@ -38,14 +38,14 @@ impl RequestHandler<'_, '_> {
 
     /// Waits until a crash would not undo the writes that have succeeded. Where that takes too long,
     /// the outcome is unknown, so the status becomes `Timeout`.
-    pub async fn wait_durable(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
+    pub async fn wait_synced(&mut self, keys: &[&[u8]], statuses: &mut [Status]) {
         // A replicated write has waited already.
         if self.replicating().is_some() {
             return;
         }
-        let durable = self.storage.wait_durable(self.namespace, keys, self.timeout).await;
-        for (status, is_durable) in statuses.iter_mut().zip(durable) {
-            if !is_durable && !status.is_failure() {
+        let synced = self.storage.wait_synced(self.namespace, keys, self.timeout).await;
+        for (status, is_synced) in statuses.iter_mut().zip(synced) {
+            if !is_synced && !status.is_failure() {
                 *status = Status::Timeout;
             }
         }
@@ -107,14 +107,14 @@ impl RequestHandler<'_, '_> {
         if !statuses.contains(&Status::Moved) {
             self.storage.finish_removals(self.namespace, keys, &mut statuses).await;
         }
-        self.wait_durable(keys, &mut statuses).await;
+        self.wait_synced(keys, &mut statuses).await;
         Ok(statuses)
     }
 
     /// Pins the keys, or with `prefix` only those before the first that cannot be pinned.
     ///
     /// The storage may have to fetch a value before it can be pinned, and fetches only so many at a
-    /// time. So the keys are taken in windows, and each is pinned before the next is fetched.
+    /// time. So the keys are taken in groups, and each is pinned before the next is fetched.
     async fn pin(
         &mut self,
         mut request_id: RequestId,
@@ -137,12 +137,10 @@ impl RequestHandler<'_, '_> {
             let wanted: Vec<_> = unprepared.iter().map(|&at| keys[at]).collect();
             let prepared = self.storage.prepare_reads(self.namespace, wanted.into_iter()).await;
             unprepared = &unprepared[prepared..];
-            let window = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
-            let pinned = self.write_once::<Infallible>(
-                &request_id,
-                window.len(),
-                |guard, check_key, at| {
-                    let key = window[at];
+            let group = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
+            let pinned =
+                self.write_once::<Infallible>(&request_id, group.len(), |guard, check_key, at| {
+                    let key = group[at];
                     if let Err(status) = check_key(key) {
                         return Ok(status);
                     }
@@ -153,10 +151,9 @@ impl RequestHandler<'_, '_> {
                     };
                     prefix_has_ended = prefix && status != Status::Ok;
                     Ok(status)
-                },
-            )?;
+                })?;
             statuses.extend(pinned);
-            request_id.first += window.len() as u32;
+            request_id.first += group.len() as u32;
         }
         if statuses.contains(&Status::Full) {
             self.session.refused_pin_warning.call_once(|| {

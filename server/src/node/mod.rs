@@ -3,7 +3,7 @@
 //!
 //! A *stream* is one ordered channel to a client: a Unix socket, a TCP connection or a QUIC stream.
 //! A *session* is what all streams of one client share. A *window* is the part of a request's keys
-//! that the node works on at one time. The *arena* is the shared memory that holds the values.
+//! that one reply answers. The *arena* is the shared memory that holds the values.
 //!
 //! | Job | Modules |
 //! |---|---|

@@ -125,7 +125,7 @@ impl<'a> RequestHandler<'a, '_> {
             drop(permit);
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
             if options.durable || self.namespace.kind == NamespaceKind::Retained {
-                self.wait_durable(
+                self.wait_synced(
                     &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
                     &mut statuses,
                 )

@@ -92,7 +92,7 @@ impl Node {
             member: self.membership(),
             gpu: self.gpu_share.filter(|_| transport == Transport::Shm),
             capabilities: hello.capabilities.agreed(),
-            store: self.store_id,
+            store_id: self.store_id,
         }));
         let error = tokio::select! {
             biased;

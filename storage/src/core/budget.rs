@@ -15,7 +15,7 @@ pub const ENTRY_BYTES: u64 = 80;
 pub const TREE_BYTES: u64 = 32;
 pub const GPU_ENTRY_BYTES: u64 = 128;
 pub const LEASE_BYTES: u64 = 128;
-/// Retained keys leave one part in this many to caches, both of the budget and of `max_objects`.
+/// Retained keys leave 1/8 of the budget, and 1/8 of `max_objects`, to caches.
 pub const CACHE_SHARE: u64 = 8;
 
 #[derive(Debug)]

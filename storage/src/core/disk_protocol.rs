@@ -159,7 +159,7 @@ pub struct Load {
     pub(super) id: EntryId,
     pub(super) serial: u64,
     pub(super) layout: Layout,
-    pub(super) is_cached: bool,
+    pub(super) is_cache_entry: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

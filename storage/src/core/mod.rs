@@ -1,6 +1,6 @@
 //! The storage core: it records where each value's copies are, and decides what is kept.
 //!
-//! The core does no I/O, reads no clock and starts no thread. Every call is given the time, so tests
+//! The core does no I/O, reads no clock and starts no thread. Every store call is given the time, so tests
 //! drive it with virtual time. It imports no tier. Instead it emits [`Command`]s, and tiers report
 //! their completions through [`VolumeGuard`] and [`Store::finish_moves`].
 //!

@@ -81,8 +81,12 @@ impl StoreReader {
                 accesses.misses += 1;
                 return Some(Err(Status::NotFound));
             };
-            // A reader on the GPU would rather have a copy there, of which only the store knows.
+            // Two kinds of get need the store. A client that reads GPU memory would rather have a copy
+            // there, of which only the store knows. And the first get of a value that was `fetched` from
+            // a remote tier counts as a hit of that tier, and must clear the flag.
             let is_plain = item.placement != Placement::Ipc && !entry.fetched;
+            // The `?` ends the lookups at such a get, and at a value that is not in DRAM. The caller
+            // goes on from this item under the store's lock.
             let block = entry.block.as_ref().filter(|_| is_plain)?;
             let size = block.size();
             let layout = entry.layout();

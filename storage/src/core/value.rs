@@ -1,4 +1,4 @@
-//! What the store's calls take and return.
+//! What store calls take and return.
 
 use std::time::Duration;
 use tensortier_common::wire::GetItem;
@@ -44,7 +44,7 @@ impl Admission {
     }
 }
 
-/// Why a call cannot finish now. It has changed nothing that a client could see, except that it may
+/// Why a store call cannot finish now. It has changed nothing that a client could see, except that it may
 /// have evicted cache entries, and the caller repeats it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WouldBlock {

@@ -51,17 +51,17 @@ impl Storage {
         });
     }
 
-    /// What [`Storage::write_note`] last left on each disk. It blocks.
-    pub fn read_notes(&self) -> Vec<Vec<u8>> {
-        self.disk.get().map_or_else(Vec::new, |tier| tier.read_notes())
+    /// What [`Storage::write_marker`] last left on each disk. It blocks.
+    pub fn read_markers(&self) -> Vec<Vec<u8>> {
+        self.disk.get().map_or_else(Vec::new, |tier| tier.read_markers())
     }
 
-    /// Durably leaves a few bytes on the disks, if there are any. It blocks.
-    pub fn write_note(&self, note: &[u8]) -> io::Result<()> {
-        self.disk.get().map_or(Ok(()), |tier| tier.write_note(note))
+    /// Durably replaces the node's cluster marker on the disks, if there are any. It blocks.
+    pub fn write_marker(&self, marker: &[u8]) -> io::Result<()> {
+        self.disk.get().map_or(Ok(()), |tier| tier.write_marker(marker))
     }
 
-    /// Frees all that has expired or been cleared, and lets other requests run between its calls.
+    /// Frees all that has expired or been cleared, and lets other requests run between its store calls.
     pub async fn clean_up(&self) {
         while !self.with_store(|store| store.clean_up(self.now())) {
             tokio::task::yield_now().await;

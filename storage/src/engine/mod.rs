@@ -12,7 +12,7 @@ mod storage;
 mod writes;
 
 pub use gate::{Gate, KeyCheck, OpenGate};
-pub use reads::Window;
+pub use reads::Reservation;
 pub use stall_timeout::StallTimeout;
 pub use storage::{Clock, Storage};
 pub use writes::BegunClear;

@@ -14,11 +14,12 @@ use tensortier_common::{Stat, Status};
 /// Promoting a value is optional, so a GPU that hangs holds a request up for no longer than this.
 const PROMOTION_WAIT: Duration = Duration::from_secs(1);
 
-/// What one call has found for the leading items of a get.
+/// The leading items of a get that have room in the caller's byte budget. Their values are held in
+/// memory, or are being loaded. The caller may send them in several replies, as they become ready.
 #[derive(Debug)]
-pub struct Window {
+pub struct Reservation {
     pub lookups: VecDeque<Lookup>,
-    /// Why the store could not look the next item up, if that is what has ended the window.
+    /// Why the store could not look the next item up, if that is what has ended the reservation.
     pub blocked: Option<WouldBlock>,
 }
 
@@ -43,8 +44,8 @@ impl Storage {
 
     /// Looks leading items up, and starts to load those that are not in DRAM.
     ///
-    /// `may_hold` is asked with the size of each value, and ends the window by declining. An item whose
-    /// load would have to wait for room ends it too, unless `if_blocked` gives it a status.
+    /// `may_hold` is asked with the size of each value, and ends the reservation by declining. An item
+    /// whose load would have to wait for room ends it too, unless `if_blocked` gives it a status.
     pub fn get(
         &self,
         namespace: Namespace<'_>,
@@ -52,12 +53,12 @@ impl Storage {
         gate: &impl Gate,
         mut may_hold: impl FnMut(u64) -> bool,
         if_blocked: Option<Status>,
-    ) -> Result<Window, NamespaceError> {
+    ) -> Result<Reservation, NamespaceError> {
         gate.hold(|check_key| {
             let check =
                 |item: &GetItem<'_>| item.placement.check().and_then(|()| check_key(item.key));
-            let mut window =
-                Window { lookups: VecDeque::with_capacity(items.len()), blocked: None };
+            let mut reservation =
+                Reservation { lookups: VecDeque::with_capacity(items.len()), blocked: None };
             let now = self.now();
             let (accesses, needs_lock) = self.reader.get(
                 namespace,
@@ -65,34 +66,38 @@ impl Storage {
                 now,
                 check,
                 &mut may_hold,
-                &mut window.lookups,
+                &mut reservation.lookups,
             )?;
             if !needs_lock {
                 self.record_accesses(accesses);
-                return Ok(window);
+                return Ok(reservation);
             }
-            let rest = &items[window.lookups.len()..];
+            let rest = &items[reservation.lookups.len()..];
             self.with_guard(namespace, |guard| {
                 guard.continue_after(&accesses);
                 for group in rest.chunks(LOOKUP_GROUP) {
                     guard.prefetch(group.iter().map(|item| item.key));
                     for item in group {
                         let lookup = match check(item).map(|()| guard.get(item, &mut may_hold)) {
+                            // The value is ready, is being loaded, or has a status such as a miss.
                             Ok(Ok(Some(lookup))) => lookup,
+                            // `may_hold` has declined the value.
                             Ok(Ok(None)) => return,
+                            // The store would have to wait before it could start the load.
                             Ok(Err(reason)) => match if_blocked {
                                 Some(status) if reason != WouldBlock::Yield => {
                                     Lookup::Ready(Err(status))
                                 }
-                                _ => return window.blocked = Some(reason),
+                                _ => return reservation.blocked = Some(reason),
                             },
+                            // The placement is invalid, or the gate has refused the key.
                             Err(status) => Lookup::Ready(Err(status)),
                         };
-                        window.lookups.push_back(lookup);
+                        reservation.lookups.push_back(lookup);
                     }
                 }
             })?;
-            Ok(window)
+            Ok(reservation)
         })
     }
 

@@ -26,8 +26,8 @@ impl StallTimeout {
         self.until = None;
     }
 
-    /// Waits until a call that would have blocked is worth repeating, or until the timeout elapses.
-    /// `change` must have been created before that call, so that no change is missed.
+    /// Waits until a store call that would have blocked is worth repeating, or until the timeout
+    /// elapses. `change` must have been created before that call, so that no change is missed.
     pub async fn wait(&mut self, reason: WouldBlock, change: impl Future<Output = ()>) {
         let longest = match reason {
             WouldBlock::Yield => return tokio::task::yield_now().await,

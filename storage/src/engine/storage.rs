@@ -50,8 +50,8 @@ struct AccessQueue {
 /// # Locks
 ///
 /// Gets of values in DRAM, and existence checks, take only read locks on a few shards of the index.
-/// Everything else takes the *store's lock*, for one bounded call at a time. That lock is never held
-/// across an await, a disk tier's planning or any I/O.
+/// Everything else takes the *store's lock*, for one bounded *store call* at a time. That lock is
+/// never held across an await, a disk tier's planning or any I/O.
 ///
 /// A node takes its locks in this order: a session's deduplication table, the cluster's state, the
 /// store, the index's shards or a tier's queues, and last a pool's allocator.

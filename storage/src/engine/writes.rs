@@ -115,7 +115,7 @@ impl Storage {
         self.clean_up().await;
         // No key is empty, so this waits only for the manifest.
         let mut is_final =
-            self.wait_durable(namespace, &[&[]], limit).await[0] || status.is_failure();
+            self.wait_synced(namespace, &[&[]], limit).await[0] || status.is_failure();
         let mut begun = begun.0.into_iter();
         for tier in self.remote_tiers(namespace) {
             is_final &= tier.clone().finish_clear(namespace, begun.next().flatten()).await;
@@ -123,10 +123,11 @@ impl Storage {
         if is_final { status } else { Status::Timeout }
     }
 
-    /// Waits until a crash would leave each key as its writes have promised, and says for which keys
-    /// that is so. It gives up once no disk has finished a flush for `limit`. Without a disk tier, nothing
-    /// has been promised.
-    pub async fn wait_durable(
+    /// Waits until each key is *synced*, which means that a crash would leave it as its writes have
+    /// promised, and says for which keys that is so. That applies to values that are not durable too. It
+    /// gives up once no disk has finished a flush for `limit`. Without a disk tier, nothing has been
+    /// promised.
+    pub async fn wait_synced(
         &self,
         namespace: Namespace<'_>,
         keys: &[&[u8]],
@@ -141,8 +142,8 @@ impl Storage {
         loop {
             let change = self.pool().change();
             let has_elapsed = timeout.has_elapsed();
-            let decide = |guard: &mut StoreGuard<'_>, key| match guard.durability(key) {
-                Poll::Ready(is_durable) => Some(is_durable),
+            let decide = |guard: &mut StoreGuard<'_>, key| match guard.poll_synced(key) {
+                Poll::Ready(is_synced) => Some(is_synced),
                 Poll::Pending => has_elapsed.then_some(false),
             };
             let rest = &keys[answers.len()..];

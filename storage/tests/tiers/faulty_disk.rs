@@ -145,11 +145,11 @@ impl DiskTier for FaultyDisk {
         stats.used_bytes += self.capacity_bytes - self.free_bytes();
     }
 
-    fn write_note(&self, _note: &[u8]) -> io::Result<()> {
+    fn write_marker(&self, _marker: &[u8]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    fn read_notes(&self) -> Vec<Vec<u8>> {
+    fn read_markers(&self) -> Vec<Vec<u8>> {
         Vec::new()
     }
 }

@@ -54,9 +54,9 @@ async fn get(storage: &Storage, namespace: Namespace<'_>, key: &[u8]) -> Result<
     storage.prepare_reads(namespace, [key].into_iter()).await;
     let lookup = loop {
         let change = storage.pool().change();
-        let mut window =
+        let mut reservation =
             storage.get(namespace, &[GetItem::any(key)], &OpenGate, |_| true, None).unwrap();
-        match window.lookups.pop_front() {
+        match reservation.lookups.pop_front() {
             Some(lookup) => break lookup,
             None => tokio::time::timeout(TIMEOUT, change).await.expect("a get has waited in vain"),
         }
@@ -151,11 +151,11 @@ async fn a_durable_put_is_confirmed_only_once_a_flush_has_succeeded() {
     FaultyDisk::register(&storage, 8 * PAGE_BYTES, faults.clone());
     assert_eq!(put(&storage, RETAINED, b"key", b"bytes", true).await, Status::Ok);
     faults.set_percent(100);
-    assert_eq!(storage.wait_durable(RETAINED, &[b"key"], TIMEOUT).await, [false]);
+    assert_eq!(storage.wait_synced(RETAINED, &[b"key"], TIMEOUT).await, [false]);
     assert_eq!(put(&storage, RETAINED, b"other", b"bytes", true).await, Status::Unavailable);
     faults.set_percent(0);
     tokio::time::sleep(TIMEOUT).await;
-    assert_eq!(storage.wait_durable(RETAINED, &[b"key"], TIMEOUT).await, [true]);
+    assert_eq!(storage.wait_synced(RETAINED, &[b"key"], TIMEOUT).await, [true]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -81,12 +81,12 @@ impl List {
 
 impl DiskCopy {
     #[inline]
-    pub fn list(&self, is_cached: bool) -> Option<List> {
+    pub fn list(&self, is_cache_entry: bool) -> Option<List> {
         match self.state {
             DiskState::Queued if self.urgent => Some(List::Queued(self.volume, Queue::Urgent)),
-            DiskState::Queued if is_cached => Some(List::Queued(self.volume, Queue::Cache)),
+            DiskState::Queued if is_cache_entry => Some(List::Queued(self.volume, Queue::Cache)),
             DiskState::Queued => Some(List::Queued(self.volume, Queue::Retained)),
-            DiskState::Written if is_cached => Some(List::Written(self.volume)),
+            DiskState::Written if is_cache_entry => Some(List::Written(self.volume)),
             DiskState::NoRoom => Some(List::NoRoom),
             _ => None,
         }
@@ -102,7 +102,7 @@ impl DiskCopy {
     }
 }
 
-/// The store's note of a [`Load`] that is under way. All readers of the value share it.
+/// The store's note of a [`Load`] that is under way. All gets of the value share it.
 #[derive(Debug)]
 pub struct PendingLoad {
     pub outcome: watch::Sender<LoadOutcome>,
@@ -136,7 +136,7 @@ pub struct DiskTotals {
 /// What the totals depend on, beside an entry's [`DiskCopy`].
 #[derive(Debug, Clone, Copy)]
 pub struct Counted {
-    pub is_cached: bool,
+    pub is_cache_entry: bool,
     pub is_pinned: bool,
     pub is_in_dram: bool,
     /// What a record of the current value takes.
@@ -150,12 +150,12 @@ impl DiskTotals {
 
     pub fn count(&mut self, copy: &DiskCopy, entry: Counted, adjust: Adjust) {
         let apply = |total: &mut u64, amount: u64| *total = adjust(*total, amount);
-        if !entry.is_cached && entry.is_in_dram && !copy.durable && copy.record.is_none() {
+        if !entry.is_cache_entry && entry.is_in_dram && !copy.durable && copy.record.is_none() {
             apply(&mut self.unwritten_values, 1);
         }
         if copy.is_pending() {
             apply(&mut self.pending, 1);
-            if let Some(List::Queued(volume, queue)) = copy.list(entry.is_cached) {
+            if let Some(List::Queued(volume, queue)) = copy.list(entry.is_cache_entry) {
                 let volume = &mut self.by_volume[usize::from(volume)];
                 apply(&mut volume.queued_bytes[queue as usize], entry.record_bytes);
             }
@@ -171,12 +171,12 @@ impl DiskTotals {
         let Some(RecordPlace { bytes, volume, .. }) = copy.record else { return };
         let volume = &mut self.by_volume[usize::from(volume)];
         apply(&mut self.records, 1);
-        if entry.is_cached && !entry.is_pinned {
+        if entry.is_cache_entry && !entry.is_pinned {
             return apply(&mut volume.evictable_bytes, bytes + PAGE_BYTES);
         }
         apply(&mut self.protected_records, 1);
         apply(&mut volume.protected_bytes, bytes);
-        if entry.is_cached {
+        if entry.is_cache_entry {
             apply(&mut self.pinned_records, 1);
             apply(&mut volume.pinned_bytes, bytes);
         }

@@ -31,13 +31,13 @@ impl Store {
     /// Counts an access in every eviction order that has the entry.
     #[inline]
     pub(super) fn touch(&mut self, id: EntryId, access: Access) {
-        let is_cached = self.is_cached(id);
+        let is_cache_entry = self.is_cache_entry(id);
         self.touch_outside_dram(id, access);
-        if self.is_in_dram_order(&self.index[id], is_cached) {
+        if self.is_in_dram_order(&self.index[id], is_cache_entry) {
             let access = match access {
                 Access::Announced => access,
                 // Retained keys do not form prefixes.
-                _ if !is_cached => Access::SINGLE,
+                _ if !is_cache_entry => Access::SINGLE,
                 // With a disk below, a block that has left DRAM does not end its prefix.
                 Access::Get(_) if self.disk.is_enabled() => Access::SINGLE,
                 _ => access,
@@ -50,7 +50,7 @@ impl Store {
     #[inline]
     pub(super) fn touch_outside_dram(&mut self, id: EntryId, access: Access) {
         self.gpu.touch(id);
-        if !self.is_cached(id) {
+        if !self.is_cache_entry(id) {
             return;
         }
         let entry = &self.index[id];

@@ -35,7 +35,7 @@ fn check_lists(
 
 impl Store {
     /// Panics if any total, list or copy disagrees with the entries. It visits every entry, so it is
-    /// for tests, which call it between two calls to the store.
+    /// for tests, which call it between two store calls.
     pub fn check(&self) {
         self.index.check();
         self.check_copies();
@@ -57,7 +57,10 @@ impl Store {
             let copy = self.disk.copy(id);
             let on_gpu = self.gpu.copies.get(&id);
             let is_below_gpu = entry.block.is_some() || copy.state == DiskState::Written;
-            assert!(is_below_gpu || (on_gpu.is_some() && self.is_cached(id)), "{id} is nowhere");
+            assert!(
+                is_below_gpu || (on_gpu.is_some() && self.is_cache_entry(id)),
+                "{id} is nowhere"
+            );
             assert!(
                 on_gpu.is_none_or(|it| it.has_checksum || !is_below_gpu),
                 "{id} lacks a checksum"
@@ -90,7 +93,7 @@ impl Store {
             *objects += 1;
             totals.bytes += bytes;
             totals.pinned_bytes += if entry.pins > 0 { bytes } else { 0 };
-            if state.is_cached {
+            if state.is_cache_entry {
                 totals.index_bytes += self.index_bytes_of(id);
                 totals.held_index_bytes += if state.held { self.index_bytes_of(id) } else { 0 };
             } else {
@@ -112,7 +115,7 @@ impl Store {
         assert_eq!(self.stats.pinned_bytes, sum(|totals| totals.pinned_bytes));
         assert_eq!(self.budget.cache_bytes, sum(|totals| totals.index_bytes));
         assert_eq!(self.budget.retained_bytes, retained_index_bytes);
-        let cached = self.index.iter().filter(|&(id, _)| self.is_cached(id));
+        let cached = self.index.iter().filter(|&(id, _)| self.is_cache_entry(id));
         let listed =
             cached.map(|(id, it)| (id, it.generation as usize, !self.eviction_state(id).held));
         check_lists(&self.caches.order.members(), listed);
@@ -131,7 +134,7 @@ impl Store {
                     expected.kept_bytes += block.footprint();
                     expected.kept_objects += 1;
                     expected.kept_pages.count(block, ADD);
-                    if entry.pins > 0 && self.is_cached(id) {
+                    if entry.pins > 0 && self.is_cache_entry(id) {
                         expected.objects_kept_by_pins += 1;
                         expected.pages_kept_by_pins.count(block, ADD);
                     }
@@ -176,7 +179,7 @@ impl Store {
         for (id, entry) in self.index.iter().filter(|_| disk.is_enabled()) {
             let copy = disk.copy(id);
             let counted = Counted {
-                is_cached: self.is_cached(id),
+                is_cache_entry: self.is_cache_entry(id),
                 is_pinned: entry.pins > 0,
                 is_in_dram: entry.block.is_some(),
                 record_bytes: disk.record_bytes(entry.label_len(), self.size(id)),
@@ -224,7 +227,7 @@ impl Store {
         let mut leases = expiries.iter().filter_map(|(expiry, _)| expiry.lease());
         assert!(leases.all(|lease| self.leases.is_tracked(lease)), "a value outlives its lease");
         if let Some(by_position) = &self.retained.by_position {
-            let retained = self.index.iter().filter(|&(id, _)| !self.is_cached(id));
+            let retained = self.index.iter().filter(|&(id, _)| !self.is_cache_entry(id));
             let expected = retained.map(|(id, entry)| (position(&self.namespaces, entry), id));
             assert_eq!(*by_position, expected.collect());
         }

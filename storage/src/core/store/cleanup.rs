@@ -1,6 +1,6 @@
 //! Ending what is due: expired pins and values, ended leases, and the entries of cleared namespaces.
 //!
-//! There are no timers. Each call begins with some of this work, so an idle store does none, and room
+//! There are no timers. Each store call begins with some of this work, so an idle store does none, and room
 //! is always taken from what has ended before anything is evicted.
 
 use super::state::Store;

@@ -57,7 +57,7 @@ impl Store {
         self.index.iter().any(|(_, entry)| self.is_live_retained(entry))
     }
 
-    /// Visits some retained keys, and returns the cursor for the next call. The first cursor is 0. A
+    /// Visits some retained keys, and returns the cursor for the next store call. The first cursor is 0. A
     /// key that exists throughout a scan is visited once.
     pub fn scan_retained(&self, cursor: u64, visit: impl FnMut(RetainedKey<'_>)) -> Option<u64> {
         let limit = u64::from(self.index.id_limit());
@@ -68,7 +68,7 @@ impl Store {
 
     /// Starts to keep the retained keys in the order that [`Store::scan_positions`] needs.
     pub fn order_by_position(&mut self) {
-        let retained = self.index.iter().filter(|&(id, _)| !self.is_cached(id));
+        let retained = self.index.iter().filter(|&(id, _)| !self.is_cache_entry(id));
         let positions = retained.map(|(id, entry)| (position(&self.namespaces, entry), id));
         self.retained.by_position = Some(positions.collect());
     }

@@ -1,4 +1,4 @@
-//! What the store asks of its tiers after a call, and how it winds them down.
+//! What the store asks of its tiers after a store call, and how it winds them down.
 
 use super::state::Store;
 use crate::core::disk_protocol::Load;

@@ -21,8 +21,8 @@ use tokio::sync::watch;
 /// The tier takes this much at a time, so that the first values arrive while others are copied.
 const BATCH_BYTES: u64 = 32 << 20;
 const BATCH_MOVES: usize = 1024;
-/// One part in this many of the GPU is demoted at once, up to a batch, so that small puts need not
-/// each wait for a copy.
+/// The store demotes 1/32 of the GPU tier at once, up to a batch, so that small puts need not each
+/// wait for a copy.
 const DEMOTION_SHARE: u64 = 32;
 
 impl Store {

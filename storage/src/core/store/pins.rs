@@ -30,7 +30,7 @@ impl Store {
         self.pins.any_of(owner).is_some()
     }
 
-    /// Ends the pins of a client that has disconnected, over the next calls.
+    /// Ends the pins of a client that has disconnected, over the next store calls.
     pub fn end_pins(&mut self, owner: Owner) {
         if self.has_pins(owner) {
             self.pins.departed.push(owner);
@@ -41,7 +41,7 @@ impl Store {
     /// What a pin costs, given whether the entry has other pins, and whether the same owner has one.
     pub(super) fn pin_cost(&self, id: EntryId, has_any: bool, has_own: bool) -> PinCost {
         let bare = Pinned { pins: 1, index_bytes: PIN_BYTES, ..Pinned::default() };
-        if !self.is_cached(id) || has_own {
+        if !self.is_cache_entry(id) || has_own {
             return PinCost { own: bare, all: bare, quota_bytes: 0 };
         }
         let size = self.size(id);

@@ -18,7 +18,7 @@ pub(super) enum Step {
 }
 
 impl Store {
-    /// Replaces all quotas. A cache that is over its new quota shrinks in the next calls.
+    /// Replaces all quotas. A cache that is over its new quota shrinks in the next store calls.
     pub fn set_quotas(&mut self, quotas: &BTreeMap<String, u64>) {
         self.namespaces.set_quotas(quotas);
         self.review_namespaces();

@@ -23,7 +23,8 @@ use tensortier_platform::pages::{Block, Pool, footprint};
 
 /// The index of one node, with all that decides which values stay.
 ///
-/// A store is used in short *calls*, each with exclusive access and at one moment of time. A call
+/// A store is used in short *store calls*. Each is one hold of the store's lock, at one moment of time,
+/// and has nothing to do with a client's call. The rest of this crate says "call" for short. A call
 /// first ends what has expired, and then evicts a bounded number of entries at most. One that cannot
 /// finish returns [`crate::WouldBlock`] and is repeated. No call waits, so there is none to cancel.
 ///
@@ -94,7 +95,8 @@ pub(super) struct EvictionState {
     pub residence: Residence,
     pub in_dram_order: bool,
     pub disk_list: Option<List>,
-    pub is_cached: bool,
+    /// The entry belongs to a cache namespace, and not to a retained one.
+    pub is_cache_entry: bool,
     /// The entry is retained or pinned, so its record may not be evicted.
     pub protected: bool,
     /// It is protected, or its write is urgent, so the entry as a whole may not be evicted.
@@ -107,7 +109,7 @@ impl EvictionState {
         residence: Residence::Absent,
         in_dram_order: false,
         disk_list: None,
-        is_cached: false,
+        is_cache_entry: false,
         protected: false,
         held: false,
     };
@@ -149,7 +151,7 @@ impl Store {
     }
 
     #[inline]
-    pub(super) fn is_cached(&self, id: EntryId) -> bool {
+    pub(super) fn is_cache_entry(&self, id: EntryId) -> bool {
         self.namespaces.kind(self.index[id].generation) == NamespaceKind::Cache
     }
 
@@ -172,27 +174,36 @@ impl Store {
     }
 
     /// What an entry takes of the heap. `label_len` counts its key and its layout.
-    pub(super) fn index_bytes_for(&self, label_len: usize, is_cached: bool, expires: bool) -> u64 {
-        let trees = u64::from(!is_cached) + u64::from(expires);
+    pub(super) fn index_bytes_for(
+        &self,
+        label_len: usize,
+        is_cache_entry: bool,
+        expires: bool,
+    ) -> u64 {
+        let trees = u64::from(!is_cache_entry) + u64::from(expires);
         self.id_bytes() + ENTRY_BYTES + label_len as u64 + trees * TREE_BYTES
     }
 
     pub(super) fn index_bytes_of(&self, id: EntryId) -> u64 {
         let entry = &self.index[id];
-        self.index_bytes_for(entry.label_len(), self.is_cached(id), entry.expiry != Expiry::NEVER)
+        self.index_bytes_for(
+            entry.label_len(),
+            self.is_cache_entry(id),
+            entry.expiry != Expiry::NEVER,
+        )
     }
 
     #[inline]
-    pub(super) fn is_in_dram_order(&self, entry: &Entry, is_cached: bool) -> bool {
-        entry.block.is_some() && (is_cached || self.disk.is_enabled())
+    pub(super) fn is_in_dram_order(&self, entry: &Entry, is_cache_entry: bool) -> bool {
+        entry.block.is_some() && (is_cache_entry || self.disk.is_enabled())
     }
 
     #[inline]
     pub(super) fn eviction_state(&self, id: EntryId) -> EvictionState {
         let entry = &self.index[id];
         let copy = self.disk.copy(id);
-        let is_cached = self.namespaces.kind(entry.generation) == NamespaceKind::Cache;
-        let protected = !is_cached || entry.pins > 0;
+        let is_cache_entry = self.namespaces.kind(entry.generation) == NamespaceKind::Cache;
+        let protected = !is_cache_entry || entry.pins > 0;
         let held = protected || copy.urgent;
         let residence = match copy.state {
             _ if entry.block.is_none() => Residence::Absent,
@@ -201,9 +212,9 @@ impl Store {
             DiskState::Writing => Residence::BeingWritten,
             _ => Residence::Evictable,
         };
-        let in_dram_order = self.is_in_dram_order(entry, is_cached);
-        let disk_list = copy.list(is_cached);
-        EvictionState { residence, in_dram_order, disk_list, is_cached, protected, held }
+        let in_dram_order = self.is_in_dram_order(entry, is_cache_entry);
+        let disk_list = copy.list(is_cache_entry);
+        EvictionState { residence, in_dram_order, disk_list, is_cache_entry, protected, held }
     }
 
     /// Adjusts every total that the entry counts in, and returns its state.
@@ -216,7 +227,7 @@ impl Store {
         let entry = &self.index[id];
         let is_pinned = entry.pins > 0;
         let expires = entry.expiry != Expiry::NEVER;
-        let index_bytes = self.index_bytes_for(entry.label_len(), state.is_cached, expires);
+        let index_bytes = self.index_bytes_for(entry.label_len(), state.is_cache_entry, expires);
 
         let namespace = &mut self.namespaces.usage_mut(entry.generation).totals;
         apply(&mut namespace.bytes, bytes);
@@ -224,7 +235,7 @@ impl Store {
             apply(&mut namespace.pinned_bytes, bytes);
             apply(&mut self.stats.pinned_bytes, bytes);
         }
-        if state.is_cached {
+        if state.is_cache_entry {
             apply(&mut self.budget.cache_bytes, index_bytes);
             apply(&mut namespace.index_bytes, index_bytes);
             apply(&mut namespace.held_index_bytes, if state.held { index_bytes } else { 0 });
@@ -233,7 +244,7 @@ impl Store {
         }
         if self.disk.is_enabled() {
             let counted = Counted {
-                is_cached: state.is_cached,
+                is_cache_entry: state.is_cache_entry,
                 is_pinned,
                 is_in_dram: entry.block.is_some(),
                 record_bytes: self.disk.record_bytes(entry.label_len(), size),
@@ -253,7 +264,7 @@ impl Store {
             apply(&mut dram.kept_bytes, bytes);
             apply(&mut dram.kept_objects, 1);
             dram.kept_pages.count(block, adjust);
-            if is_pinned && state.is_cached {
+            if is_pinned && state.is_cache_entry {
                 apply(&mut dram.objects_kept_by_pins, 1);
                 dram.pages_kept_by_pins.count(block, adjust);
             }
@@ -293,7 +304,7 @@ impl Store {
         self.namespaces.count_added(generation);
         let id = self.index.insert(entry);
         let state = self.count(id, ADD);
-        if state.is_cached {
+        if state.is_cache_entry {
             self.choose_policy(generation);
             self.caches.order.insert(generation as usize, id, access, &|| self.index.hash_of(id));
         } else if let Some(by_position) = &mut self.retained.by_position {
@@ -417,7 +428,7 @@ impl Store {
             let copy = std::mem::take(self.disk.copy_mut(id));
             self.delete_outdated_records(id, copy, DiskCopy::default());
         }
-        if state.is_cached {
+        if state.is_cache_entry {
             self.caches.order.remove(self.index[id].generation as usize, id);
         } else if let Some(by_position) = &mut self.retained.by_position {
             by_position.remove(&(position(&self.namespaces, &self.index[id]), id));

@@ -11,7 +11,7 @@ use tensortier_platform::pages::PAGE_BYTES;
 const MAX_EVICTIONS: usize = 16_384;
 /// The groups that are relocated together, at most.
 const MAX_GROUPS: usize = 256;
-/// The records that one call to the store relocates, which bounds how long it holds the lock.
+/// The records that one store call relocates, which bounds how long it holds the lock.
 const RELOCATIONS_PER_CALL: usize = 256;
 
 impl Space {

@@ -14,8 +14,8 @@ use tensortier_platform::pages::PAGE_BYTES;
 
 pub const SUPERBLOCK: &Magic = b"TTVOLUME";
 pub const MANIFEST: &Magic = b"TTNAMESP";
-/// The magic of the note that the node's cluster membership keeps on each volume.
-pub const NOTE: &Magic = b"TTMEMBER";
+/// The magic of the marker that the node's cluster membership keeps on each volume.
+pub const MARKER: &Magic = b"TTMEMBER";
 pub const INTENT: &Magic = b"TTINTENT";
 pub const GROUP: &Magic = b"TTRECORD";
 
@@ -42,7 +42,7 @@ const COUNT_BYTES: usize = 2;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Superblock {
     /// The id that all volumes of one node share.
-    pub store: u128,
+    pub store_id: u128,
     pub volume: u64,
     /// The number of the latest flush that has begun.
     pub begun_flush: u64,
@@ -102,10 +102,10 @@ impl Intent {
 /// `sequence` counts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Manifest {
-    pub store: u128,
+    pub store_id: u128,
     pub sequence: u64,
     pub namespaces: Vec<StoredNamespace>,
-    pub members: Vec<Member>,
+    pub volumes: Vec<ManifestVolume>,
 }
 
 impl Manifest {
@@ -119,19 +119,20 @@ impl Manifest {
 
     /// The volumes that may hold retained values which still count.
     pub fn needed_volumes(&self) -> impl Iterator<Item = u64> {
-        let is_needed =
-            |member: &&Member| self.retained().any(|it| !member.stale.contains(&it.uid));
-        self.members.iter().filter(is_needed).map(|member| member.volume)
+        let is_needed = |listed: &&ManifestVolume| {
+            self.retained().any(|it| !listed.void_namespaces.contains(&it.uid))
+        };
+        self.volumes.iter().filter(is_needed).map(|listed| listed.volume)
     }
 }
 
 /// A volume, as a manifest lists it.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
-pub struct Member {
+pub struct ManifestVolume {
     pub volume: u64,
     /// The uids of the namespaces that went on while this volume was missing. Its records of them
     /// may be outdated, and so count as deleted.
-    pub stale: BTreeSet<u64>,
+    pub void_namespaces: BTreeSet<u64>,
 }
 
 pub fn is_large(len: u64) -> bool {

@@ -21,8 +21,8 @@ use tensortier_platform::disk::{DeviceIo, Disk, Io};
 /// The names of all the node's files in a path begin with this.
 const PREFIX: &str = "tensortier.";
 const DATA: &str = "tensortier.data";
-/// The file in which the node's cluster membership keeps its note.
-pub const NOTE: &str = "tensortier.cluster";
+/// The file in which the node's cluster membership keeps its marker.
+pub const MARKER: &str = "tensortier.cluster";
 const CATALOG: &str = "tensortier.index";
 /// The manifest is stored twice, since no record counts without it, and one flipped bit would
 /// otherwise lose them all.

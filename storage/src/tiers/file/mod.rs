@@ -9,9 +9,11 @@
 //!
 //! - The writer asks the store for values to write, finds space for them (`planner`), and then writes and
 //!   syncs them (`volume`). It alone owns the volume's `space`, so it plans without any lock.
-//! - The readers take the store's loads from a queue (`tier`), and read and verify them (`transfer`).
+//! - The reader threads take the store's loads from a queue (`tier`), and read and verify them
+//!   (`transfer`).
 //!
-//! At a start, `recovery` reads the headers and hands the live records to the store.
+//! At a start, `recovery` checks that the paths belong together. `volume` then reads the headers, from
+//! the `catalog` or by a `scan`, and `restore` hands the live records to the store.
 
 mod catalog;
 mod compaction;

@@ -1,7 +1,7 @@
 //! Decides what a volume's next flush contains, and tells the store how it has ended.
 //!
-//! The planner holds no lock. It calls the store many times for one flush, each time for a bounded number
-//! of records, and clients go on between those calls.
+//! The planner holds no lock. It makes many store calls for one flush, each for a bounded number of
+//! records, and clients go on between them.
 
 use super::format::{self, GROUP_OVERHEAD, MAX_EXTENTS, MAX_RECORDS};
 use super::plan::{FlushBatch, Location, NewGroup};
@@ -17,7 +17,7 @@ use tensortier_platform::pages::PAGE_BYTES;
 /// With this many bytes, the three syncs of a flush cost a few percent of its time.
 const FLUSH_BYTES: u64 = 128 << 20;
 const FLUSH_RECORDS: usize = 8192;
-/// The writes that one call to the store takes or finishes, which bounds how long it holds the lock.
+/// The writes that one store call takes or finishes, which bounds how long it holds the lock.
 const WRITES_PER_CALL: usize = 256;
 
 /// The bounds on one volume, which follow from the node's memory.
@@ -61,7 +61,7 @@ pub struct Planner {
     pub limits: Limits,
     /// The data file is longer than the volume's capacity.
     pub is_oversized: bool,
-    /// Until the first flush, the volume may have records that only the manifest marks as stale. It takes
+    /// Until the first flush, the volume may have records that only the manifest marks as void. It takes
     /// no new ones meanwhile, since the next start could not tell them apart.
     has_flushed: bool,
     /// When the volume needs an empty flush. Until one has followed a durable record, a start that finds
@@ -271,7 +271,8 @@ impl Planner {
             erased.for_each(|revision| self.space.free(revision.group));
             self.is_oversized &= shrink_to.is_none();
             if !std::mem::replace(&mut self.has_flushed, true) {
-                manifest_has_changed = self.space.tier.clear_stale(self.space.shared().id);
+                manifest_has_changed =
+                    self.space.tier.clear_void_namespaces(self.space.shared().id);
             }
         } else {
             self.space.changed.extend(revisions.iter().map(|revision| revision.group));

@@ -1,6 +1,6 @@
 //! The start of the tier: which paths belong together, and whether all that are needed are there.
 //!
-//! No path is changed before all have been surveyed and found to agree.
+//! No stored data is changed before all paths have been surveyed and found to agree.
 
 use super::error::Error;
 use super::format::Manifest;
@@ -19,7 +19,8 @@ use tensortier_platform::pages::PAGE_BYTES;
 
 /// A header numbers pages in 32 bits.
 const MAX_PATH_BYTES: u64 = u32::MAX as u64 * PAGE_BYTES;
-/// A start keeps headers in one part in this many of the index's budget, and reads the others twice.
+/// The headers that a start keeps in memory take at most 1/8 of the index's budget. It reads the others
+/// a second time when it restores their records.
 const HEADER_SHARE: u64 = 8;
 
 /// For each of `file.paths`, its files or why they could not be opened.
@@ -39,19 +40,19 @@ fn agree(surveys: &[&Survey]) -> Result<Option<Manifest>, Error> {
         if let Some(twin) = surveys[..at].iter().find(is_twin) {
             return Err(Error::Copied { path, other: twin.medium.path().to_owned() });
         }
-        let in_manifests = survey.manifests().map(|manifest| manifest.store);
-        for store in
-            survey.identity().map(|identity| identity.store).into_iter().chain(in_manifests)
+        let in_manifests = survey.manifests().map(|manifest| manifest.store_id);
+        for store_id in
+            survey.identity().map(|identity| identity.store_id).into_iter().chain(in_manifests)
         {
-            let (known, other) = *first.get_or_insert((store, survey));
-            if store != known {
+            let (known, other) = *first.get_or_insert((store_id, survey));
+            if store_id != known {
                 return Err(Error::OtherNode { path, other: other.medium.path().to_owned() });
             }
         }
     }
     let manifests = surveys.iter().flat_map(|survey| survey.manifests());
     let latest = manifests.max_by_key(|manifest| manifest.sequence);
-    Ok(latest.cloned().or(first.map(|(store, _)| Manifest { store, ..Manifest::default() })))
+    Ok(latest.cloned().or(first.map(|(store_id, _)| Manifest { store_id, ..Manifest::default() })))
 }
 
 /// The disks that may hold retained values, each with the path that it was at if that is known.
@@ -67,7 +68,7 @@ impl<'a> NeededDisks<'a> {
             let recorded = settings.record_of(path).and_then(|record| record.read());
             // If the manifest knows the disk, it also knows better whether that is needed.
             let is_needed = |id: &u64| {
-                disks.contains_key(id) || manifest.members.iter().all(|it| it.volume != *id)
+                disks.contains_key(id) || manifest.volumes.iter().all(|it| it.volume != *id)
             };
             disks.extend(recorded.filter(is_needed).map(|id| (id, Some(path))));
         }
@@ -107,8 +108,8 @@ pub fn recover(
     let path_bytes = path_bytes / PAGE_BYTES * PAGE_BYTES;
     let surveys: Vec<_> = media.into_iter().map(|medium| Survey::new(medium?)).collect();
     let readable: Vec<_> = surveys.iter().flatten().collect();
-    let manifest =
-        agree(&readable)?.unwrap_or(Manifest { store: fastrand::u128(..), ..Manifest::default() });
+    let manifest = agree(&readable)?
+        .unwrap_or(Manifest { store_id: fastrand::u128(..), ..Manifest::default() });
     let needed = NeededDisks::new(settings, &manifest);
     // An empty path is about to be formatted, so a disk that is not mounted must be noticed now.
     let surveyed: Vec<_> = readable.iter().filter_map(|it| Some(it.identity()?.volume)).collect();
@@ -125,7 +126,9 @@ pub fn recover(
     let opened: Vec<_> = std::thread::scope(|scope| {
         let open = |survey: io::Result<Survey>| {
             let id = fastrand::u64(..);
-            scope.spawn(move || Volume::open(survey?, manifest.store, id, path_bytes, header_room))
+            scope.spawn(move || {
+                Volume::open(survey?, manifest.store_id, id, path_bytes, header_room)
+            })
         };
         let threads: Vec<_> = surveys.into_iter().map(open).collect();
         threads

@@ -1,7 +1,7 @@
 //! Hands the records that a start has found to the store, and rebuilds each volume's space.
 
 use super::error::Error;
-use super::format::{self, Manifest, Member, StoredGroup};
+use super::format::{self, Manifest, ManifestVolume, StoredGroup};
 use super::plan::Location;
 use super::planner::{Limits, Planner};
 use super::settings::FileSettings;
@@ -37,16 +37,19 @@ struct Restoring<'a> {
     is_known_cut_short: bool,
 }
 
-/// The members for the next manifests: those of `present` in their order, then the missing ones.
-fn members(manifest: &Manifest, present: &[u64]) -> Vec<Member> {
-    let member = |&volume: &u64| {
-        let known = manifest.members.iter().find(|member| member.volume == volume);
+/// The volumes that the next manifests list: those of `present` in their order, then the missing ones.
+fn listed_volumes(manifest: &Manifest, present: &[u64]) -> Vec<ManifestVolume> {
+    let listed = |&volume: &u64| {
+        let known = manifest.volumes.iter().find(|listed| listed.volume == volume);
         // The manifest may have forgotten a volume that was missing, so none of its retained records count.
-        let unknown = || Member { volume, stale: manifest.retained().map(|it| it.uid).collect() };
+        let unknown = || ManifestVolume {
+            volume,
+            void_namespaces: manifest.retained().map(|it| it.uid).collect(),
+        };
         known.cloned().unwrap_or_else(unknown)
     };
-    let missing = manifest.members.iter().filter(|member| !present.contains(&member.volume));
-    present.iter().map(member).chain(missing.take(MAX_MISSING_VOLUMES).cloned()).collect()
+    let missing = manifest.volumes.iter().filter(|listed| !present.contains(&listed.volume));
+    present.iter().map(listed).chain(missing.take(MAX_MISSING_VOLUMES).cloned()).collect()
 }
 
 pub fn restore(
@@ -57,20 +60,20 @@ pub fn restore(
     index_budget: u64,
 ) -> Result<Recovered, Error> {
     let present: Vec<_> = volumes.iter().map(|(_, contents)| contents.id).collect();
-    let members = members(&manifest, &present);
+    let listed_volumes = listed_volumes(&manifest, &present);
     // The manifest is what keeps a missing volume's outdated records from coming back with it.
-    findings.needs_manifest = members.len() > present.len();
+    findings.needs_manifest = listed_volumes.len() > present.len();
     let shared = |(volume, contents): &(Volume, Contents)| {
         SharedVolume::new(contents.id, volume.medium.clone(), contents.capacity_bytes)
     };
     let tier = Arc::new(FileTier {
-        store_id: manifest.store,
+        store_id: manifest.store_id,
         volumes: volumes.iter().map(shared).collect(),
-        members: Mutex::new(members.clone()),
-        writing_note: Mutex::new(()),
+        listed_volumes: Mutex::new(listed_volumes.clone()),
+        writing_marker: Mutex::new(()),
     });
     let setup = DiskSetup {
-        store_id: manifest.store,
+        store_id: manifest.store_id,
         volumes: volumes.iter().map(|(_, contents)| (contents.id, contents.flags)).collect(),
         namespaces: manifest.namespaces.clone(),
         manifest_sequence: manifest.sequence,
@@ -87,10 +90,12 @@ pub fn restore(
 
     let mut groups = Vec::new();
     let mut restoring = Vec::new();
-    for (number, ((volume, contents), member)) in volumes.into_iter().zip(&members).enumerate() {
-        let (stale, current): (Vec<_>, Vec<_>) =
-            manifest.namespaces.iter().partition(|it| member.stale.contains(&it.uid));
-        for namespace in stale.iter().filter(|_| !contents.groups.is_empty()) {
+    for (number, ((volume, contents), listed)) in
+        volumes.into_iter().zip(&listed_volumes).enumerate()
+    {
+        let (void, current): (Vec<_>, Vec<_>) =
+            manifest.namespaces.iter().partition(|it| listed.void_namespaces.contains(&it.uid));
+        for namespace in void.iter().filter(|_| !contents.groups.is_empty()) {
             tracing::error!(
                 namespace = namespace.name,
                 "the node has gone on without a path that is now back, so its values there are void"

@@ -1,7 +1,7 @@
 //! The file tier on disks that fail, hang and lose power, against a model.
 //!
-//! A seed takes the place of the threads. It also lets clients act between any two calls that a writer
-//! makes to the store, as they can in a node.
+//! A seed takes the place of the threads. It also lets clients act between any two store calls of a
+//! writer, as they can in a node.
 
 use super::fake::FakeDisk;
 use super::plan::FlushBatch;
@@ -266,7 +266,7 @@ impl World {
         let storage = &self.node.as_ref().unwrap().storage;
         let waiting = self.model.iter_mut().filter(|(_, it)| it.once_acknowledged.is_some());
         for (&(retained, key), expected) in waiting {
-            if storage.with_guard(namespace(retained), |it| it.durability(&[key]))
+            if storage.with_guard(namespace(retained), |it| it.poll_synced(&[key]))
                 == Ok(Poll::Ready(true))
             {
                 expected.after_crash = expected.once_acknowledged.take().unwrap();

@@ -95,10 +95,7 @@ async fn cache_puts_go_on_while_the_disk_hangs() {
         put(&storage, CACHE, &key.to_le_bytes(), false).await;
     }
     put(&storage, CACHE, b"durable", true).await;
-    assert_eq!(
-        storage.wait_durable(CACHE, &[b"durable"], Duration::from_millis(10)).await,
-        [false]
-    );
+    assert_eq!(storage.wait_synced(CACHE, &[b"durable"], Duration::from_millis(10)).await, [false]);
     let counters = storage.stats().await.counters;
     assert!(counters.file_writes == 0 && counters.spill_drops > 1990, "{counters:?}");
 }

@@ -1,6 +1,6 @@
 //! The state that the store and the tier's threads share.
 
-use super::format::{Manifest, Member, NOTE, RESERVED_BYTES};
+use super::format::{MARKER, Manifest, ManifestVolume, RESERVED_BYTES};
 use super::medium::{self, Medium};
 use super::plan::{GroupId, Location, Read};
 use crate::core::disk_protocol::{self, Load, RecordId};
@@ -30,8 +30,9 @@ pub fn split_record_id(RecordId(bits): RecordId) -> (GroupId, usize) {
     ((bits >> 32) as GroupId, bits as u32 as usize)
 }
 
-/// The part of a volume that more than its writer uses. Its locks are taken under the store's, so they
-/// are held only briefly, and never while calling the store.
+/// The part of a volume that its writer shares with the reader threads, the other volumes' writers and
+/// the store's commands. Its locks are taken under the store's, so they are held only briefly, and never
+/// while calling the store.
 #[derive(Debug)]
 pub struct SharedVolume {
     pub id: u64,
@@ -142,34 +143,37 @@ pub struct FileTier {
     pub store_id: u128,
     pub volumes: Vec<SharedVolume>,
     /// All volumes that the manifest knows, including those that are missing.
-    pub members: Mutex<Vec<Member>>,
-    /// Two notes at once would share their draft file.
-    pub writing_note: Mutex<()>,
+    pub listed_volumes: Mutex<Vec<ManifestVolume>>,
+    /// Lets one thread at a time write the marker. Each write goes to a temporary file of a fixed name
+    /// and then renames that, so two at once would mix their bytes.
+    pub writing_marker: Mutex<()>,
 }
 
 impl FileTier {
     /// Completes the store's manifest with what the tier knows of the volumes.
     pub fn manifest(&self, manifest: disk_protocol::Manifest) -> Manifest {
         let disk_protocol::Manifest { sequence, namespaces } = manifest;
-        let stale_on = |member: &Member| -> BTreeSet<u64> {
-            // A missing volume cannot delete its records, so all retained namespaces are stale there.
-            let is_missing = self.volumes.iter().all(|volume| volume.id != member.volume);
-            let stale = namespaces.iter().filter(|namespace| {
-                member.stale.contains(&namespace.uid)
+        let void_on = |listed: &ManifestVolume| -> BTreeSet<u64> {
+            // A missing volume cannot delete its records, so all retained namespaces are void there.
+            let is_missing = self.volumes.iter().all(|volume| volume.id != listed.volume);
+            let void = namespaces.iter().filter(|namespace| {
+                listed.void_namespaces.contains(&namespace.uid)
                     || (is_missing && namespace.kind == NamespaceKind::Retained)
             });
-            stale.map(|namespace| namespace.uid).collect()
+            void.map(|namespace| namespace.uid).collect()
         };
-        let members = self.members.lock();
-        let members = members.iter().map(|it| Member { volume: it.volume, stale: stale_on(it) });
-        Manifest { store: self.store_id, sequence, members: members.collect(), namespaces }
+        let listed = self.listed_volumes.lock();
+        let volumes = listed
+            .iter()
+            .map(|it| ManifestVolume { volume: it.volume, void_namespaces: void_on(it) });
+        Manifest { store_id: self.store_id, sequence, volumes: volumes.collect(), namespaces }
     }
 
-    /// Notes that a volume has deleted the records of its stale namespaces. Returns whether it had any.
-    pub fn clear_stale(&self, volume_id: u64) -> bool {
-        let mut members = self.members.lock();
-        let own = members.iter_mut().find(|member| member.volume == volume_id);
-        own.is_some_and(|member| !std::mem::take(&mut member.stale).is_empty())
+    /// Notes that a volume has deleted the records of its void namespaces. Returns whether it had any.
+    pub fn clear_void_namespaces(&self, volume_id: u64) -> bool {
+        let mut listed_volumes = self.listed_volumes.lock();
+        let own = listed_volumes.iter_mut().find(|listed| listed.volume == volume_id);
+        own.is_some_and(|listed| !std::mem::take(&mut listed.void_namespaces).is_empty())
     }
 }
 
@@ -188,19 +192,19 @@ impl DiskTier for FileTier {
         self.volumes.iter().for_each(|volume| volume.pool.add_to(stats));
     }
 
-    /// One path that works is enough, since a start needs all paths and reads every note.
-    fn write_note(&self, note: &[u8]) -> io::Result<()> {
-        let _writing = self.writing_note.lock();
-        let bytes = envelope::seal(NOTE, 0, &(self.volumes.len() as u32, note));
-        let results = self.volumes.iter().map(|it| it.medium.replace_file(medium::NOTE, &bytes));
+    /// One path that works is enough, since a start needs all paths and reads every marker.
+    fn write_marker(&self, marker: &[u8]) -> io::Result<()> {
+        let _writing = self.writing_marker.lock();
+        let bytes = envelope::seal(MARKER, 0, &(self.volumes.len() as u32, marker));
+        let results = self.volumes.iter().map(|it| it.medium.replace_file(medium::MARKER, &bytes));
         results.reduce(Result::or).expect("the tier has a volume")
     }
 
-    fn read_notes(&self) -> Vec<Vec<u8>> {
+    fn read_markers(&self) -> Vec<Vec<u8>> {
         let read = |volume: &SharedVolume| {
-            let sealed = volume.medium.read_file(medium::NOTE).ok()?;
-            envelope::unseal::<(u32, Vec<u8>)>(NOTE, 0, &sealed).ok()
+            let sealed = volume.medium.read_file(medium::MARKER).ok()?;
+            envelope::unseal::<(u32, Vec<u8>)>(MARKER, 0, &sealed).ok()
         };
-        self.volumes.iter().filter_map(read).map(|(_paths, note)| note).collect()
+        self.volumes.iter().filter_map(read).map(|(_paths, marker)| marker).collect()
     }
 }

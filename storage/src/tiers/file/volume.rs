@@ -52,6 +52,9 @@
 //!    and builds a new catalog.
 //! 4. The module `restore` hands the live records to the store. The first flush then clears the
 //!    marks of the torn records on disk.
+//!
+//! `docs/internals/storage.md#a-start` covers the start of the whole tier, and
+//! `docs/internals/replication.md#a-starts-again` what a node in a cluster does next.
 
 use super::catalog::{self, Catalog, Edits, INCOMPLETE};
 use super::format::{
@@ -207,14 +210,14 @@ fn commit_catalog(
 }
 
 impl Volume {
-    /// Finds the groups of a surveyed path, or formats it as the volume `new_id` of `store` if it
+    /// Finds the groups of a surveyed path, or formats it as the volume `new_id` of `store_id` if it
     /// has no readable superblock.
     ///
     /// The returned groups keep their headers in memory up to `header_budget` bytes in all.
     /// [`Volume::reload_header`] reads the others again.
     pub fn open(
         survey: Survey,
-        store: u128,
+        store_id: u128,
         new_id: u64,
         capacity_bytes: u64,
         header_budget: u64,
@@ -222,7 +225,7 @@ impl Volume {
         let identity = survey.identity().copied();
         let Survey { medium, file_bytes, superblocks, intent, summary, .. } = survey;
         let superblock =
-            identity.unwrap_or(Superblock { store, volume: new_id, ..Superblock::default() });
+            identity.unwrap_or(Superblock { store_id, volume: new_id, ..Superblock::default() });
         let mut volume = Self {
             medium,
             catalog: None,

@@ -11,6 +11,10 @@ use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::{BlockMut, footprint};
 use tokio::sync::watch;
 
+/// The loads in flight take at most 1/4 of DRAM, so that loads from a disk that hangs cannot collect all
+/// of it. A single load may be larger.
+const LOADING_SHARE: u64 = 4;
+
 /// Why a value is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::core::store) enum Purpose {
@@ -34,9 +38,9 @@ impl Store {
     ) -> Result<Result<Loading, Status>, WouldBlock> {
         let key = (id, self.disk.copy(id).serial);
         if !self.disk.loads.contains_key(&key) {
-            let is_cached = self.is_cached(id);
+            let is_cache_entry = self.is_cache_entry(id);
             if let Err(status) = self.emit_load(id, purpose == Purpose::Get { to_gpu: true })? {
-                return Ok(Err(if is_cached { Status::NotFound } else { status }));
+                return Ok(Err(if is_cache_entry { Status::NotFound } else { status }));
             }
         }
         let load = self.disk.loads.entry(key).or_insert_with(|| PendingLoad {
@@ -65,9 +69,8 @@ impl Store {
         if copy.size > capacity {
             return Ok(Err(Status::TooLarge));
         }
-        // Loads from a disk that hangs must not collect all of DRAM.
         let loading_bytes = self.disk.loading_bytes;
-        if loading_bytes > 0 && loading_bytes + footprint(copy.size) > capacity / 4 {
+        if loading_bytes > 0 && loading_bytes + footprint(copy.size) > capacity / LOADING_SHARE {
             return Err(WouldBlock::Transfers);
         }
         // A load never waits for room on the GPU, since its value can still be promoted afterwards.
@@ -92,12 +95,12 @@ impl Store {
             id,
             serial: copy.serial,
             layout: entry.layout(),
-            is_cached: self.is_cached(id),
+            is_cache_entry: self.is_cache_entry(id),
         });
         Ok(Ok(()))
     }
 
-    /// Takes the completions of loads from the disk tier, and wakes their readers.
+    /// Takes the completions of loads from the disk tier, and wakes the gets that wait for them.
     pub fn finish_loads(&mut self, loads: Vec<(Load, Result<(), LoadError>)>, now: Timestamp) {
         self.begin_call(now);
         for (load, result) in loads {
@@ -107,7 +110,7 @@ impl Store {
     }
 
     fn finish_load(&mut self, load: Load, result: Result<(), LoadError>) {
-        let Load { volume, checksum, to, to_gpu, id, serial, layout, is_cached, .. } = load;
+        let Load { volume, checksum, to, to_gpu, id, serial, layout, is_cache_entry, .. } = load;
         let pending = self.disk.loads.remove(&(id, serial)).expect("a load is finished once");
         self.disk.loading_bytes -= to.footprint();
         self.disk.relocation_loads -= u64::from(pending.relocate_to.is_some());
@@ -118,13 +121,13 @@ impl Store {
         };
         if let Err(error) = result {
             let status = self.count_failed_load(volume, error);
-            if is_cached {
+            if is_cache_entry {
                 self.stats.counters.misses += pending.gets;
                 if is_current(self) {
                     self.discard(id);
                 }
             }
-            pending.outcome.send_replace(Some(Err(if is_cached {
+            pending.outcome.send_replace(Some(Err(if is_cache_entry {
                 Status::NotFound
             } else {
                 status
@@ -135,7 +138,7 @@ impl Store {
         let on_gpu = to_gpu.map(BlockMut::freeze);
         self.count_hits(Tier::File, pending.gets, pending.gets * block.size());
         self.stats.counters.file_hits += pending.gets;
-        // If DRAM cannot keep the copy, the readers that wait for it still get it.
+        // If DRAM cannot keep the copy, the gets that wait for it still get it.
         let may_keep = !pending.scrub_only
             && (self.make_object_room(Need::Load, 0) == Ok(true) || pending.relocate_to.is_some());
         if is_current(self) {

@@ -8,7 +8,7 @@ use tensortier_common::wire::WriteOptions;
 use tensortier_platform::checksum;
 use tensortier_platform::pages::footprint;
 
-/// The entries that one call queues again, which bounds how long it holds the store's lock.
+/// The entries that one store call queues again, which bounds how long it holds the store's lock.
 pub const REQUEUES_PER_CALL: u64 = 2048;
 
 impl Store {
@@ -34,7 +34,7 @@ impl Store {
             ..DiskCopy::default()
         };
         self.update_disk_copy(id, |copy| *copy = new);
-        if !durable && !self.is_cached(id) {
+        if !durable && !self.is_cache_entry(id) {
             self.disk.flags.note_unwritten(self.call.now);
         }
         self.note_retained_size(id);
@@ -42,7 +42,7 @@ impl Store {
     }
 
     pub(super) fn note_retained_size(&mut self, id: EntryId) {
-        if self.is_cached(id) {
+        if self.is_cache_entry(id) {
             return;
         }
         // The largest size is not lowered by a removal, so it starts afresh when no other is left.
@@ -112,7 +112,7 @@ impl Store {
     }
 
     fn give_up_writing(&mut self, id: EntryId) {
-        let is_cached = self.is_cached(id);
+        let is_cache_entry = self.is_cache_entry(id);
         self.update_disk_copy(id, |copy| match copy.record.filter(|_| copy.relocating) {
             Some(record) => {
                 copy.state = DiskState::Written;
@@ -120,7 +120,7 @@ impl Store {
                 copy.urgent = false;
                 copy.relocating = false;
             }
-            None if is_cached => {
+            None if is_cache_entry => {
                 copy.state = DiskState::Absent;
                 copy.urgent = false;
             }

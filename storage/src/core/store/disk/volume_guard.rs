@@ -1,4 +1,4 @@
-//! The calls that the writer of one volume makes.
+//! The store calls that the writer of one volume makes.
 
 use super::loads::Purpose;
 use super::queues::REQUEUES_PER_CALL;
@@ -19,7 +19,7 @@ const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 /// The records that one call evicts, at most.
 const EVICTIONS_PER_CALL: usize = 256;
 
-/// One call of a volume's writer to the store. It is all that the writer can reach of the store.
+/// One store call of a volume's writer. It is all that the writer can reach of the store.
 ///
 /// The writer plans and does its I/O between calls, so clients may change any key between two of them.
 /// Its loop is:
@@ -173,7 +173,7 @@ impl VolumeGuard<'_> {
             },
             block: entry.block.clone().expect("a queued value is in DRAM"),
             // A retained value is always written from DRAM, where its checksum was computed.
-            on_gpu: store.gpu.block(id).filter(|_| store.is_cached(id)).cloned(),
+            on_gpu: store.gpu.block(id).filter(|_| store.is_cache_entry(id)).cloned(),
             relocates: copy.relocating,
         }
     }

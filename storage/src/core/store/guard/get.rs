@@ -15,8 +15,9 @@ use tensortier_common::{Status, Tier};
 impl StoreGuard<'_> {
     /// Looks a value up for a client, which counts as an access.
     ///
-    /// `may_hold` is asked first, with the value's size, scaled to DRAM if the value is on the GPU. If
-    /// it declines, nothing is counted and the result is `None`.
+    /// `may_hold` is asked first, with the value's size. If it declines, nothing is counted and the result
+    /// is `None`. Its budget is a share of DRAM, so for a value that is read from the GPU the size is
+    /// multiplied by DRAM's capacity over the GPU's. A client can then hold the same share of either.
     pub fn get(
         &mut self,
         item: &GetItem<'_>,

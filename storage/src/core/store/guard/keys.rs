@@ -27,11 +27,11 @@ impl StoreGuard<'_> {
 
     /// Whether a crash would now leave the key as its writes so far have promised. `Ready(false)` means
     /// that this will not come about, since a disk has failed or is full.
-    pub fn durability(&mut self, key: &[u8]) -> Poll<bool> {
+    pub fn poll_synced(&mut self, key: &[u8]) -> Poll<bool> {
         let id = self.find(key);
         match self.generation {
-            Some(generation) => self.store.durability(self.store.index.hash(generation, key), id),
-            None => self.store.manifest_durability(),
+            Some(generation) => self.store.poll_synced(self.store.index.hash(generation, key), id),
+            None => self.store.poll_manifest_synced(),
         }
     }
 

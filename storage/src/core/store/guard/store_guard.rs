@@ -1,4 +1,4 @@
-//! One call to the store for one namespace, and what concerns that namespace as a whole.
+//! One store call for one namespace, and what concerns that namespace as a whole.
 
 use crate::core::eviction::Access;
 use crate::core::index::{EntryId, GenerationId};

@@ -1,11 +1,11 @@
-//! The [`Replica`] type, and the helpers for waiting and calling that the rest of the module uses.
+//! The [`ClusterNode`] type, and the helpers for waiting and calling that the rest of the module uses.
 
 use super::io::{Network, World};
 use super::marker::ClusterMarker;
 use super::messages::{Answer, Message};
 use super::settings::Settings;
 use super::state::State;
-use super::store::{ReplicaStore, Storage};
+use super::store::{NodeStore, Storage};
 use crate::map::Map;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use std::sync::Arc;
@@ -18,13 +18,13 @@ use tokio::sync::Notify;
 ///
 /// # Order of calls
 ///
-/// 1. [`Replica::new`] takes the opened store and the marker that was read from its disks.
-/// 2. [`Replica::run`] joins the cluster and drives all background work. While it is being polled,
-///    any number of tasks may call the request methods, such as [`Replica::write`] and
-///    [`Replica::receive`].
-/// 3. To stop, call [`Replica::evacuate`] if the node has no disks, and then
-///    [`Replica::stop_serving`], both while `run` is still being polled.
-/// 4. Drop the future of `run`, and call [`Replica::leave`].
+/// 1. [`ClusterNode::new`] takes the opened store and the marker that was read from its disks.
+/// 2. [`ClusterNode::run`] joins the cluster and drives all background work. While it is being polled,
+///    any number of tasks may call the request methods, such as [`ClusterNode::write`] and
+///    [`ClusterNode::receive`].
+/// 3. To stop, call [`ClusterNode::evacuate`] if the node has no disks, and then
+///    [`ClusterNode::stop_serving`], both while `run` is still being polled.
+/// 4. Drop the future of `run`, and call [`ClusterNode::leave`].
 ///
 /// # Order of locks
 ///
@@ -37,15 +37,15 @@ use tokio::sync::Notify;
 ///
 /// # Cancellation
 ///
-/// The future of [`Replica::write`] must be polled to its end while the node runs. Any other future
+/// The future of [`ClusterNode::write`] must be polled to its end while the node runs. Any other future
 /// may be dropped, but a message or an etcd transaction that it has sent may still take effect, at
 /// any later time.
-pub struct Replica<W: World> {
+pub struct ClusterNode<W: World> {
     pub(super) settings: Settings,
     pub(super) metadata: W::Metadata,
     pub(super) network: W::Network,
     pub(super) marker_store: W::Marker,
-    pub(super) store: ReplicaStore,
+    pub(super) store: NodeStore,
     pub(super) state: RwLock<State>,
     /// Notified when the map, the membership lease or the recorded epoch changes, and when there is
     /// new background work.
@@ -60,7 +60,7 @@ pub struct Replica<W: World> {
     pub(super) rng: Mutex<fastrand::Rng>,
 }
 
-impl<W: World> Replica<W> {
+impl<W: World> ClusterNode<W> {
     pub fn new(
         mut settings: Settings,
         (metadata, network, marker_store): (W::Metadata, W::Network, W::Marker),
@@ -69,7 +69,7 @@ impl<W: World> Replica<W> {
     ) -> Arc<Self> {
         marker.starts += 1;
         settings.member.starts = marker.starts;
-        let store = ReplicaStore::new(storage, 4 * settings.call_timeout());
+        let store = NodeStore::new(storage, 4 * settings.call_timeout());
         settings.member.disks = store.disk_ids();
         let saved_dedup = marker.clean_shutdown.take().map(|it| it.dedup);
         let state =

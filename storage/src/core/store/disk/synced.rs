@@ -1,4 +1,5 @@
-//! Whether a crash would leave a key as its writes have promised, and the health of the volumes.
+//! Whether a key is *synced*, which means that a crash would leave it as its writes have promised, and
+//! the health of the volumes.
 
 use crate::core::copies::disk::DiskState;
 use crate::core::copies::volume::Volume;
@@ -15,21 +16,21 @@ impl Store {
     ///
     /// Four things must be on disk: the value if it is durable, the deletion of the key's earlier
     /// records, the flag that warns of a value which is not durable, and the latest clear.
-    pub(in crate::core::store) fn durability(
+    pub(in crate::core::store) fn poll_synced(
         &self,
         key_hash: u64,
         id: Option<EntryId>,
     ) -> Poll<bool> {
         let conditions = [
-            id.map_or(Poll::Ready(true), |id| self.value_durability(id)),
-            self.deletion_durability(key_hash),
-            id.map_or(Poll::Ready(true), |id| self.flag_durability(id)),
-            self.manifest_durability(),
+            id.map_or(Poll::Ready(true), |id| self.poll_value_synced(id)),
+            self.poll_deletion_synced(key_hash),
+            id.map_or(Poll::Ready(true), |id| self.poll_flag_synced(id)),
+            self.poll_manifest_synced(),
         ];
         conditions.into_iter().find(|&it| it != Poll::Ready(true)).unwrap_or(Poll::Ready(true))
     }
 
-    fn value_durability(&self, id: EntryId) -> Poll<bool> {
+    fn poll_value_synced(&self, id: EntryId) -> Poll<bool> {
         let copy = self.disk.copy(id);
         match copy.state {
             _ if !copy.durable || copy.is_on_disk() => Poll::Ready(true),
@@ -39,7 +40,7 @@ impl Store {
         }
     }
 
-    fn deletion_durability(&self, key_hash: u64) -> Poll<bool> {
+    fn poll_deletion_synced(&self, key_hash: u64) -> Poll<bool> {
         match self.disk.deleting(key_hash).map(|volume| volume.faulty).max() {
             None => Poll::Ready(true),
             Some(false) => Poll::Pending,
@@ -48,9 +49,9 @@ impl Store {
     }
 
     /// Whether the next start would notice a crash that loses the entry's value.
-    fn flag_durability(&self, id: EntryId) -> Poll<bool> {
+    fn poll_flag_synced(&self, id: EntryId) -> Poll<bool> {
         let volumes = &self.disk.volumes;
-        if self.is_cached(id)
+        if self.is_cache_entry(id)
             || self.disk.copy(id).record.is_some()
             || volumes.is_empty()
             || volumes.iter().any(|volume| volume.flags.unwritten)
@@ -60,7 +61,7 @@ impl Store {
         if volumes.iter().all(|volume| volume.faulty) { Poll::Ready(false) } else { Poll::Pending }
     }
 
-    pub(in crate::core::store) fn manifest_durability(&self) -> Poll<bool> {
+    pub(in crate::core::store) fn poll_manifest_synced(&self) -> Poll<bool> {
         let volumes = &self.disk.volumes;
         let has_it = |volume: &Volume| volume.manifest_sequence >= self.disk.required_sequence;
         match volumes.iter().all(|volume| has_it(volume) || volume.faulty) {
