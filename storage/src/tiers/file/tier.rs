@@ -192,7 +192,9 @@ impl DiskTier for FileTier {
         self.volumes.iter().for_each(|volume| volume.pool.add_to(stats));
     }
 
-    /// One path that works is enough, since a start needs all paths and reads every marker.
+    /// One path that works is enough, since a start reads the markers of all paths. It goes on without
+    /// a path only if there is no retained namespace, or if the operator has given that disk up, and
+    /// then the node's copies count as damaged.
     fn write_marker(&self, marker: &[u8]) -> io::Result<()> {
         let _writing = self.writing_marker.lock();
         let bytes = envelope::seal(MARKER, 0, &(self.volumes.len() as u32, marker));
