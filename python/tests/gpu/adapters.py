@@ -70,7 +70,7 @@ def open_manager(node, namespace, monkeypatch):
     monkeypatch.setattr(StorageManager, "__init__", lambda *arguments: None)
     monkeypatch.setattr(StorageManager, "close", lambda self: None)
     options = {"address": node.address, "namespace": namespace, "transport": "tcp"}
-    return lambda device: Manager(None, {"job": _new_job(options, torch.device(device))})
+    return lambda device: Manager(None, {"job": _new_job(options, torch.device(device), None)})
 
 
 def first_rows(manager):
