@@ -83,6 +83,9 @@ impl DiskCopy {
     #[inline]
     pub fn list(&self, is_cache_entry: bool) -> Option<List> {
         match self.state {
+            DiskState::Queued if self.relocating => {
+                Some(List::Queued(self.volume, Queue::Relocation))
+            }
             DiskState::Queued if self.urgent => Some(List::Queued(self.volume, Queue::Urgent)),
             DiskState::Queued if is_cache_entry => Some(List::Queued(self.volume, Queue::Cache)),
             DiskState::Queued => Some(List::Queued(self.volume, Queue::Retained)),

@@ -8,14 +8,16 @@ use foldhash::HashSet;
 /// A volume's queues of values to write, by priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Queue {
-    /// Durable puts and relocations.
+    /// These come first, since the other writes may be waiting for the space that they free.
+    Relocation,
+    /// Durable puts.
     Urgent,
     Retained,
     Cache,
 }
 
 impl Queue {
-    pub const ALL: [Self; 3] = [Self::Urgent, Self::Retained, Self::Cache];
+    pub const ALL: [Self; 4] = [Self::Relocation, Self::Urgent, Self::Retained, Self::Cache];
 }
 
 /// The hashes of keys that may still have an outdated record on the volume. A crash could bring such

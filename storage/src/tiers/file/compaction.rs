@@ -79,8 +79,11 @@ impl Space {
         if gain == 0 {
             return false;
         }
+        // Only a group that is relocated whole frees space, so none is begun after an unfinished one.
         for &group in &candidates[..count] {
-            self.relocate(port, group, self.number);
+            if !self.relocate(port, group, self.number) {
+                break;
+            }
         }
         true
     }

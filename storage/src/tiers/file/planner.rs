@@ -192,7 +192,11 @@ impl Planner {
     fn place(&mut self, write: Write, placed: &mut Placed) -> Result<(), Box<Write>> {
         let bytes = format::bytes_of(&write.record);
         let is_large = format::is_large(write.record.len);
+        // Only relocations may use the spare bytes, so no other write may join their group.
+        let is_like_open =
+            placed.open_group.last().is_some_and(|it| it.relocates == write.relocates);
         if is_large
+            || !is_like_open
             || placed.open_bytes + bytes > placed.open_limit
             || placed.open_group.len() == MAX_RECORDS
         {
