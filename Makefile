@@ -135,6 +135,7 @@ soak-sanitizer: test-servers
 
 soak-simulation:
 	TENSORTIER_TEST_SEEDS=100000 cargo test --locked --release --package tensortier-cluster --test simulation -- --nocapture
+	TENSORTIER_TEST_SEEDS=5000 cargo test --locked --release --package tensortier-storage --lib crashes_give
 
 soak-rdma: install-release test-servers
 	RDMA_VM_TIMEOUT=3600 tools/rdma-vm env TENSORTIER_TEST_STEPS=4000 \

@@ -243,12 +243,15 @@ pub fn group_start(records: usize, sealed: &[u8]) -> Vec<u8> {
 }
 
 /// Sets the marks in a group's first page. An empty `live` erases the group, by zeroing its count,
-/// its marks and its magic. Nothing else in the page changes, so a torn write of it leaves each
-/// record either whole or dead.
+/// its marks and its header's frame. Nothing else in the page changes, so a torn write of it leaves
+/// each record either whole or dead.
+///
+/// Zeroing the magic alone would not do. The next group at this offset may begin with the same bytes
+/// up to the checksum, and a write of it that is torn there would bring the erased group back.
 pub fn set_marks(page: &mut [u8], live: &[bool]) {
     if live.is_empty() {
         let marks = split_marks(page).map_or(0, |(marks, _)| marks.len().min(MAX_RECORDS));
-        page[..COUNT_BYTES + marks + GROUP.len()].fill(0);
+        page[..COUNT_BYTES + marks + envelope::FRAME_BYTES].fill(0);
     }
     for (mark, &live) in page[COUNT_BYTES..].iter_mut().zip(live) {
         *mark = if live { 0xff } else { 0 };
@@ -384,6 +387,30 @@ mod tests {
         assert!(!opens(&[33, 0], &[LARGE_BYTES], 1), "an empty run");
         assert!(!opens(&[64], &[1, LARGE_BYTES], 1), "a large value among others");
         assert!(!opens(&[1, 1], &[1], 1) && !opens(&[u32::MAX], &[1], 1), "not one short run");
+    }
+
+    #[test]
+    fn a_torn_write_of_the_next_group_does_not_bring_an_erased_one_back() {
+        let [mut page, next] = [1, 2].map(|version| {
+            let record = Record {
+                namespace: 1,
+                key: b"key".to_vec(),
+                version,
+                len: 0,
+                layout: Layout::default(),
+                checksum: 0,
+                expiry: None,
+                durable: false,
+            };
+            let header = Header { flush: version, runs: vec![(3, 1)], records: vec![record] };
+            group_start(1, &header.seal(0))
+        });
+        set_marks(&mut page, &[]);
+        for cut in 0..=next.len() {
+            page[..cut].copy_from_slice(&next[..cut]);
+            let found = StoredGroup::parse(0, RESERVED_BYTES, &page);
+            assert!(found.is_none_or(|(_, header)| header.flush == 2), "torn after {cut} bytes");
+        }
     }
 
     #[test]
