@@ -16,6 +16,7 @@ from transfer_queue.storage.managers.base import StorageManager
 
 import tensortier.ray
 from tensortier.transfer_queue._job import _new_job
+from tensortier.transfer_queue._liveness import mark_namespace
 from tensortier.transfer_queue._manager import Manager
 
 pytestmark = pytest.mark.parametrize("node", ["dram"], indirect=True)
@@ -70,6 +71,8 @@ def open_manager(node, namespace, monkeypatch):
     monkeypatch.setattr(StorageManager, "__init__", lambda *arguments: None)
     monkeypatch.setattr(StorageManager, "close", lambda self: None)
     options = {"address": node.address, "namespace": namespace, "transport": "tcp"}
+    with tensortier.Client(node.address, namespace, kind="retained") as client:
+        mark_namespace(client)
     return lambda device: Manager(None, {"job": _new_job(options, torch.device(device), None)})
 
 
