@@ -224,6 +224,8 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
         options.transport = Auto;
         options
     };
+    // The first set-up in each process takes the guest seconds, so it gets the long timeout.
+    node.connect(on(&["rxe1"], options(Auto, Retained))).await;
     let client = node.connect(on(&["rxe1"], auto())).await;
     assert_eq!((client.transport(), client.rdma_fallback()), (Rdma, None));
 
