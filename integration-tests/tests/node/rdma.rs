@@ -218,15 +218,9 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
     let without = Node::start("dram.capacity = '4M'\nrdma.enabled = false").await;
     node.hide_socket();
     without.hide_socket();
-    // `Auto` sets up RDMA here, which takes as long in the emulated guest as it does for `Rdma`.
-    let auto = || {
-        let mut options = short_timeout_options(Rdma, Retained);
-        options.transport = Auto;
-        options
-    };
     // The first set-up in each process takes the guest seconds, so it gets the long timeout.
     node.connect(on(&["rxe1"], options(Auto, Retained))).await;
-    let client = node.connect(on(&["rxe1"], auto())).await;
+    let client = node.connect(on(&["rxe1"], short_timeout_options(Auto, Retained))).await;
     assert_eq!((client.transport(), client.rdma_fallback()), (Rdma, None));
 
     let _dead = Impairment::on(0, "loss 100%");
@@ -239,7 +233,7 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
         (&node, "mlx5_0", "these are: rxe"),
         (&without, "rxe1", "rdma.enabled is false"),
     ] {
-        let client = node.connect(on(&[device], auto())).await;
+        let client = node.connect(on(&[device], short_timeout_options(Auto, Retained))).await;
         assert!(client.transport() == Tcp && client.rdma_fallback().unwrap().contains(cause));
         let required = on(&[device], short_timeout_options(Rdma, Retained));
         let refused = Client::connect(&[node.address.to_string()], required).await;
