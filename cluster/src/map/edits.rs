@@ -58,7 +58,9 @@ impl Map {
             EditKind::MarkStale(seen) if copy_epoch == Some(seen) => {
                 self.set_state(id, node, SyncState::Stale);
             }
-            EditKind::MarkInSync(seen) if copy_epoch == Some(seen) => {
+            // A primary cannot have seen the epoch that is being made. If it has, this map is
+            // outdated, and its match with `seen` is by chance.
+            EditKind::MarkInSync(seen) if seen < epoch && copy_epoch == Some(seen) => {
                 self.set_state(id, node, SyncState::InSync);
             }
             EditKind::RemoveSubstitute if follower.is_some() && self.can_spare(slot, node) => {

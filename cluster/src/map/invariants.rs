@@ -63,7 +63,7 @@ fn assert_copies_follow(id: SlotId, before: &Slot, after: &Slot) {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Member, SurvivingData};
+    use super::super::{EditKind, Member, SurvivingData};
     use super::*;
     use tensortier_common::NamespaceKind;
 
@@ -101,6 +101,16 @@ mod tests {
     #[should_panic(expected = "a new primary in an old term")]
     fn a_new_primary_without_a_new_term_is_caught() {
         changed(&two_nodes(), |map| map.slot_mut(0).primary = Some(1));
+    }
+
+    #[test]
+    fn edits_from_a_later_map_do_not_complete_a_stale_copy() {
+        let stale = changed(&two_nodes(), |map| set_follower(map, SyncState::Stale));
+        let map = changed(&stale, |map| {
+            map.apply(map.edit(0, 1, EditKind::AddFollower));
+            map.apply(map.edit(0, 1, EditKind::MarkInSync(map.epoch)));
+        });
+        assert!(map.slot(0).followers().any(|copy| copy.node == 1 && !copy.is_usable()));
     }
 
     #[test]
