@@ -21,9 +21,9 @@ mod time;
 
 pub use crate::core::{
     Admission, ClusterNamespaces, Command, CrashFlags, Loading, Lookup, Move, Namespace,
-    NamespaceError, Owner, Policy, QuotaClaim, Record, RetainedKey, Store, StoreGuard,
-    StoredNamespace, UnknownPolicy, Value, View, VolumeGuard, WouldBlock, disk_protocol,
-    disk_protocol::Sharding, is_fair_share,
+    NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey, Store,
+    StoreGuard, StoredNamespace, UnknownPolicy, Value, View, VolumeGuard, WouldBlock,
+    disk_protocol, disk_protocol::Sharding, is_fair_share,
 };
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
 pub use open::OpenError;
@@ -32,7 +32,9 @@ pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool};
 pub use tiers::file::FakeDisk;
 #[cfg(feature = "fuzz")]
 pub use tiers::file::fuzz_records;
-pub use tiers::file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, create_private_dir};
+pub use tiers::file::{
+    Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, create_private_dir, is_catalog_thread,
+};
 pub use tiers::gpu::GpuSettings;
 pub use tiers::object::{ObjectSettings, PresenceSettings};
 pub use time::Timestamp;

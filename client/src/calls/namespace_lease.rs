@@ -13,9 +13,9 @@ impl Client {
     /// Leases the namespace. Several clients may do so. Once all of them have been dropped or cut
     /// off for `ttl`, a node drops the namespace with every client's values.
     ///
-    /// The namespace must exist, and the lease ends if it is dropped. The client renews the lease
-    /// in the background, also at a node that has restarted. If the future is cancelled, some nodes
-    /// may have the lease already, and nothing renews it.
+    /// The client renews the lease in the background for as long as it lives. A clear, a drop or a
+    /// node's restart ends the lease, and the next renewal leases whatever namespace has the name
+    /// then. If the future is cancelled, some nodes may have the lease already, and nothing renews it.
     pub async fn lease_namespace(&self, ttl: Duration) -> Result<(), Error> {
         limits::check_lease_ttl(ttl)?;
         let seed_node = self.router().seed_node.clone();
@@ -23,14 +23,14 @@ impl Client {
         if !seed_node.peer.welcome().capabilities.has(Capabilities::NAMESPACE_LEASES) {
             return Err(Error::Refused("the node's release has no namespace leases".into()));
         }
-        self.renew_namespace(ttl).await;
+        self.renew_namespace(ttl).await?;
         tensortier_transport::background().spawn(keep_renewing(self.downgrade(), ttl));
         Ok(())
     }
 
-    /// Renews at every node, since any of them may come to count the lease's time. A failure is
-    /// left to the next renewal.
-    async fn renew_namespace(&self, ttl: Duration) {
+    /// Renews at every node, since the lease lasts while any of them has it. It fails only if a node
+    /// refuses this client. Any other failure is left to the next renewal.
+    async fn renew_namespace(&self, ttl: Duration) -> Result<(), Error> {
         let router = self.router();
         let nodes: Vec<_> = match router.routes() {
             None => vec![router.seed_node.clone()],
@@ -42,7 +42,9 @@ impl Client {
         let limit = Some(renewal_period(ttl));
         let renewals =
             nodes.iter().map(|node| node.request(Request::RenewNamespace { ttl }, limit));
-        join_all(renewals.collect::<Vec<_>>()).await;
+        let mut errors =
+            join_all(renewals.collect::<Vec<_>>()).await.into_iter().filter_map(Result::err);
+        errors.find(|error| matches!(error, Error::Refused(_))).map_or(Ok(()), Err)
     }
 }
 

@@ -75,6 +75,9 @@ pub enum Message {
     /// Asks for the map in the receiver's marker.
     RecordedMap,
     FromPrimary(Header, Content),
+    /// Asks whether a client still renews this namespace's lease at the receiver. The answer has `Ok`
+    /// if one does, and otherwise `NotFound`.
+    IsLeased(String),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]

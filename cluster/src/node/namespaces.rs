@@ -11,13 +11,14 @@ use super::error::{Conflict, Rejection};
 use super::io::World;
 use super::messages::{Answer, Message};
 use super::settings::RETRY;
-use crate::map::Map;
+use crate::map::{Map, Member};
 use futures_util::future::join_all;
 use std::time::Duration;
-use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::{NodeNumber, first_generation};
 use tensortier_common::limits::MAX_CLUSTER_NAMESPACES;
-use tokio::time::{sleep, timeout};
+use tensortier_common::wire::Capabilities;
+use tensortier_common::{NamespaceKind, Status};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How many nodes are told of a change at once.
 const NODES_PER_BROADCAST_BATCH: usize = 64;
@@ -109,6 +110,31 @@ impl<W: World> ClusterNode<W> {
             self.until_recorded(u64::MAX).await;
         }
         Ok(cleared)
+    }
+
+    /// Whether this node may drop a namespace whose lease has expired here. That is so if it is the
+    /// first reachable node, which keeps all others from asking too, and if each of those says that no
+    /// client renews the lease there.
+    pub async fn may_drop_leased(&self, namespace: &str) -> bool {
+        let Some((map, me)) = self.state().map_and_me() else { return false };
+        let takes_leases = |member: &Member| {
+            member.is_reachable() && member.capabilities.has(Capabilities::NAMESPACE_LEASES)
+        };
+        let nodes: Vec<_> =
+            map.nodes.iter().filter(|(_, it)| takes_leases(it)).map(|(&node, _)| node).collect();
+        if nodes.first() != Some(&me) {
+            return false;
+        }
+        let is_abandoned_at = async |node: NodeNumber| {
+            let answer = self.call(&map, node, Message::IsLeased(namespace.into())).await;
+            matches!(answer, Some(Answer::Done(statuses)) if statuses == [Status::NotFound])
+        };
+        for some in nodes[1..].chunks(NODES_PER_BROADCAST_BATCH) {
+            if join_all(some.iter().map(|&node| is_abandoned_at(node))).await.contains(&false) {
+                return false;
+            }
+        }
+        self.state().has_lease(Instant::now())
     }
 
     /// Waits until every node that may serve keys has this node's current map, or a newer one.

@@ -72,6 +72,10 @@ impl<W: World> ClusterNode<W> {
             Message::Fetch { from, names } => self.offer(from, names).await,
             Message::Offer(writes) => self.take_offer(writes).await,
             Message::RecordedMap => self.recorded_map(),
+            Message::IsLeased(name) => {
+                let is_leased = self.store.is_leased(&name);
+                Answer::Done(vec![if is_leased { Status::Ok } else { Status::NotFound }])
+            }
             Message::FromPrimary(header, _) if !self.wait_for_epoch(header.epoch).await => {
                 Answer::Behind
             }

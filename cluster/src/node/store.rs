@@ -22,7 +22,7 @@ use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
 pub(super) use tensortier_storage::Storage;
 use tensortier_storage::{
-    Block, CrashFlags, Namespace, QuotaClaim, RetainedKey, StoreGuard, Value,
+    Block, CrashFlags, Namespace, NamespaceLease, QuotaClaim, RetainedKey, StoreGuard, Value,
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
@@ -179,6 +179,12 @@ impl NodeStore {
     pub fn has_failed_disk(&self, hang: Duration) -> bool {
         let now = self.storage.now();
         self.storage.with_store(|store| store.has_failed_disk(now, hang))
+    }
+
+    /// Whether the namespace has a lease that has not expired at this node.
+    pub fn is_leased(&self, namespace: &str) -> bool {
+        let lease = self.storage.with_store(|store| store.namespace_lease(namespace));
+        matches!(lease, Some(NamespaceLease::Held(_)))
     }
 
     pub fn has_retained_values(&self) -> bool {

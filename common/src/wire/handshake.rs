@@ -16,9 +16,9 @@ use std::time::Duration;
 pub struct Capabilities(pub u64);
 
 impl Capabilities {
-    /// [`Request::Operate`].
+    /// [`super::Request::Operate`].
     pub const OPERATE: Self = Self(1);
-    /// [`Request::RenewNamespace`].
+    /// [`super::Request::RenewNamespace`], and another node's question about such a lease.
     pub const NAMESPACE_LEASES: Self = Self(2);
     /// Every capability of this release.
     pub const OWN: Self = Self(Self::OPERATE.0 | Self::NAMESPACE_LEASES.0);

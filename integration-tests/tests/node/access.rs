@@ -221,7 +221,7 @@ async fn a_limited_token_gets_no_shared_memory_and_cannot_speak_as_a_peer() {
     let token = Some(Token::parse(&token).unwrap());
     let connect_options =
         ConnectOptions { token, ..ConnectOptions::new(node.address.into(), Transport::Tcp) };
-    let hello = crate::bad_input::hello(Cache);
+    let hello = hello(Cache);
     for request in [Request::Peer { len: 1, route: Route::Inline }, Request::Arena] {
         let (_link, mut stream) = Link::connect(&connect_options, &hello).await.unwrap();
         stream.sender.send(&request).await.unwrap();

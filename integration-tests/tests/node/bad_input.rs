@@ -6,40 +6,16 @@ use std::num::NonZeroUsize;
 use tensortier_client::NamespaceKind::{Cache, Retained};
 use tensortier_client::*;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{
-    self, GetItem, Header, Hello, PutItem, Reply, Request, RequestId, Route,
-};
+use tensortier_common::wire::{self, GetItem, Header, PutItem, Reply, Request, RequestId, Route};
 use tensortier_integration_tests::*;
 use tensortier_platform::copy;
-use tensortier_transport::{ConnectOptions, Link, Stream, mapped};
+use tensortier_transport::{Link, Stream, mapped};
 
 transport_tests!(
     bad_frames_are_refused_and_affect_no_other_client,
     mangled_frames_never_stop_the_node,
     damage_in_memory_is_caught,
 );
-
-pub fn hello(kind: NamespaceKind) -> Hello {
-    Hello {
-        client: fastrand::u128(..),
-        namespace: kind.to_string(),
-        kind: Some(kind),
-        create: true,
-        timeout: MINUTE,
-        chunk_bytes: 1024,
-        cluster: None,
-        node: None,
-        session: None,
-        management: false,
-        capabilities: Default::default(),
-        store_id: None,
-    }
-}
-
-pub fn connect_options(node: &Node, transport: Transport) -> ConnectOptions {
-    let fabric = (transport == Transport::Rdma).then(Default::default);
-    ConnectOptions { fabric, ..ConnectOptions::new(node.address.into(), transport) }
-}
 
 async fn open(node: &Node, transport: Transport, kind: NamespaceKind) -> (Link, Stream) {
     Link::connect(&connect_options(node, transport), &hello(kind)).await.unwrap()

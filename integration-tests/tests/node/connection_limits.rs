@@ -1,6 +1,5 @@
 //! Idle, slow and half-open connections, up to the limits and past them.
 
-use crate::bad_input::{connect_options, hello};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};

@@ -105,4 +105,10 @@ async fn a_leased_namespace_outlasts_restarts_and_stalls_of_its_node_but_not_its
     drop(holder);
     eventually("it is dropped", async || node.log().contains("the end of its lease")).await;
     assert_eq!(node.rest("GET /v1/namespaces/retained/keys", "").0, 404);
+
+    // The expired lease does not pass to a new namespace of that name.
+    let successor = node.retained(Transport::Shm).await;
+    store_with(&successor, &["k"], 2, 100, PutOptions::default().durable()).await;
+    outlast_ttl(&successor).await;
+    assert_holds(&successor, &["k"], 2).await;
 }

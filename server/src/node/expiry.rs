@@ -5,10 +5,9 @@
 
 use super::state::Node;
 use std::time::Duration;
-use tensortier_common::cluster::NodeState;
 use tensortier_common::wire::Reply;
 use tensortier_common::{LeaseId, Status};
-use tensortier_storage::Namespace;
+use tensortier_storage::{Namespace, NamespaceLease};
 use tokio::time::sleep;
 
 const VALUE_LEASE_TICK: Duration = Duration::from_millis(100);
@@ -17,14 +16,12 @@ const NAMESPACE_LEASE_TICK: Duration = Duration::from_secs(1);
 const DROP_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Node {
-    /// Removes the values whose leases run out. No time is counted while this node lacks its
-    /// membership lease, since renewals may not reach it then.
+    /// Removes the values whose leases run out.
     pub async fn expire_value_leases(&self) -> ! {
         let first_lease = self.storage.with_store(|store| store.first_lease());
         loop {
             sleep(VALUE_LEASE_TICK).await;
-            let is_serving = self.has_membership_lease() != Some(false);
-            let elapsed = if is_serving { VALUE_LEASE_TICK } else { Duration::ZERO };
+            let elapsed = self.time_counted(VALUE_LEASE_TICK);
             let has_leases = self.storage.with_store(|store| store.age_leases(elapsed));
             if has_leases {
                 self.storage.clean_up().await;
@@ -46,34 +43,49 @@ impl Node {
         Reply::Statuses(vec![status])
     }
 
-    /// Drops the namespaces whose leases run out, one in each tick.
+    /// Starts the namespace's lease, or starts its `ttl` again.
+    pub(super) fn renew_namespace_lease(&self, name: &str, ttl: Duration) -> Reply {
+        self.storage.with_store(|store| store.renew_namespace_lease(name, ttl));
+        self.namespace_renewed.notify_one();
+        Reply::Statuses(vec![Status::Ok])
+    }
+
+    /// Drops the namespaces whose leases run out.
     pub async fn expire_namespaces(&self) -> ! {
-        let leases = &self.namespace_leases;
         loop {
             sleep(NAMESPACE_LEASE_TICK).await;
-            leases.retain(|name| self.namespace_kind(name).is_some());
-            if leases.is_empty() {
-                leases.until_renewed().await;
-            } else if self.counts_namespace_leases().await
-                && let Some(name) = leases.tick(NAMESPACE_LEASE_TICK)
-                && let Some(kind) = self.namespace_kind(&name)
-            {
-                // If the drop fails, the lease stays in the table, and a later tick tries again.
-                let namespace = Namespace { name: &name, kind };
-                self.clear_now(namespace, true, "the end of its lease", DROP_TIMEOUT).await;
+            let elapsed = self.time_counted(NAMESPACE_LEASE_TICK);
+            match self.storage.with_store(|store| store.age_namespace_leases(elapsed)) {
+                None => self.namespace_renewed.notified().await,
+                Some(expired) => {
+                    for name in expired {
+                        self.drop_if_abandoned(&name).await;
+                    }
+                }
             }
         }
     }
 
-    /// Only one node of a cluster counts the time of namespace leases: the first one that is up. A
-    /// node that is cut off therefore drops nothing, and when the counting node fails, the next one
-    /// takes over.
-    async fn counts_namespace_leases(&self) -> bool {
-        if self.cluster.is_none() {
-            return true;
+    /// Drops a namespace whose lease has expired at this node, unless a holder still reaches another.
+    /// If the drop fails, the lease stays expired, so the next tick tries again.
+    async fn drop_if_abandoned(&self, name: &str) {
+        if let Some(cluster) = &self.cluster
+            && !cluster.may_drop_leased(name).await
+        {
+            return;
         }
-        let Some(report) = self.cluster_report().await else { return false };
-        let first_up = report.nodes.iter().find(|node| node.state == NodeState::Up);
-        first_up.is_some_and(|node| node.id == self.id) && self.has_membership_lease() == Some(true)
+        // The lease may have been renewed meanwhile, or have ended with its namespace.
+        let is_expired = self.storage.with_store(|store| store.namespace_lease(name))
+            == Some(NamespaceLease::Expired);
+        if is_expired && let Some(kind) = self.namespace_kind(name) {
+            let namespace = Namespace { name, kind };
+            self.clear_now(namespace, true, "the end of its lease", DROP_TIMEOUT).await;
+        }
+    }
+
+    /// How much of a tick counts against leases. None does while this node lacks its membership
+    /// lease, since renewals may not reach it then.
+    fn time_counted(&self, tick: Duration) -> Duration {
+        if self.has_membership_lease() == Some(false) { Duration::ZERO } else { tick }
     }
 }

@@ -221,7 +221,7 @@ impl<'a> RequestHandler<'a, '_> {
             }
             Request::Renew { lease, end } => self.node.renew_value_lease(lease, end).await,
             Request::RenewNamespace { ttl } => {
-                self.node.namespace_leases.renew(self.namespace.name, ttl)
+                self.node.renew_namespace_lease(self.namespace.name, ttl)
             }
             Request::Copied { .. } | Request::Offer(_) | Request::Agent(_) => {
                 return Err(Error::unexpected("a request"));

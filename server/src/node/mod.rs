@@ -12,7 +12,7 @@
 //! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma` |
 //! | Requests | `handler`, `get`, `put`, `keys`, `clear`, `errors` |
 //! | Requests in a cluster | `clustered`, `peer_message` |
-//! | Background work | `expiry`, `namespace_leases`, `scrub` |
+//! | Background work | `expiry`, `scrub` |
 
 mod access;
 mod byte_budget;
@@ -26,7 +26,6 @@ mod handler;
 mod handshake;
 mod idle_tracker;
 mod keys;
-mod namespace_leases;
 mod peer_message;
 mod put;
 mod rdma;

@@ -1,7 +1,6 @@
 //! The state that all of a node's streams and background tasks share.
 
 use super::access::Access;
-use super::namespace_leases::NamespaceLeases;
 use super::rdma::Rdma;
 use super::session::Sessions;
 use crate::cluster::Cluster;
@@ -16,7 +15,7 @@ use tensortier_common::cluster::key_hash;
 use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::Greeting;
 use tensortier_storage::{CrashFlags, Storage};
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 
 /// A running node. It owns the storage, the clients' sessions and its part in the cluster.
 ///
@@ -31,7 +30,7 @@ use tokio::sync::Semaphore;
 /// 1. `next_idle_search`
 /// 2. `sessions`
 /// 3. A session's idle tracker
-/// 4. One of: a session's deduplication entry, a session's views, and `namespace_leases`
+/// 4. Either a session's deduplication entry or a session's views
 /// 5. The cluster's state
 /// 6. The store's lock, and then the other locks of [`Storage`]
 /// 7. A session's byte budget, which the storage asks while it looks keys up
@@ -59,7 +58,8 @@ pub struct Node {
     /// Whether a QUIC client must show a certificate.
     pub(super) requires_client_certificate: bool,
     pub(super) sessions: Mutex<Sessions>,
-    pub(super) namespace_leases: NamespaceLeases,
+    /// Wakes [`Node::expire_namespaces`], which does not tick while no namespace has a lease.
+    pub(super) namespace_renewed: Notify,
     pub(super) max_streams: usize,
     /// Has `max_streams` permits. Each open stream holds one.
     pub(super) stream_permits: Semaphore,
@@ -109,7 +109,7 @@ impl Node {
             access,
             requires_client_certificate: config.client_ca_file.is_some(),
             sessions: Mutex::new(Sessions::new(dram_bytes)),
-            namespace_leases: NamespaceLeases::default(),
+            namespace_renewed: Notify::new(),
             max_streams,
             stream_permits: Semaphore::new(max_streams),
             next_idle_search: Mutex::new(Instant::now()),

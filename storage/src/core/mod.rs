@@ -35,7 +35,7 @@ pub use crash_flags::QUIET_PERIOD;
 pub use eviction::{Policy, UnknownPolicy};
 pub use fair_share::is_fair_share;
 pub use index::LOOKUP_GROUP;
-pub use namespaces::{ClusterNamespaces, Namespace, NamespaceError};
+pub use namespaces::{ClusterNamespaces, Namespace, NamespaceError, NamespaceLease};
 pub use pins::Owner;
 pub use quota::QuotaClaim;
 pub use reader::{Accesses, StoreReader};

@@ -10,6 +10,7 @@ use super::records::StoredNamespace;
 use foldhash::HashMap;
 use slab::Slab;
 use std::collections::BTreeMap;
+use std::time::Duration;
 use tensortier_common::cluster::first_generation;
 use tensortier_common::limits::MAX_NAMESPACES;
 use tensortier_common::{NamespaceInfo, NamespaceKind};
@@ -53,6 +54,14 @@ impl Names {
     }
 }
 
+/// The state of a namespace's lease at one node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NamespaceLease {
+    /// This much time is left.
+    Held(Duration),
+    Expired,
+}
+
 #[derive(Debug)]
 struct Generation {
     name: Box<str>,
@@ -73,6 +82,8 @@ pub struct Namespaces {
     revision: u64,
     /// By name. A namespace may have a quota before it exists.
     quotas: BTreeMap<String, u64>,
+    /// By name. A lease ends with its generation, so it never drops a later namespace of that name.
+    pub leases: BTreeMap<String, NamespaceLease>,
     /// In a cluster, every node derives a new namespace's uid from this, so that all agree on it.
     pub salt: Option<u64>,
 }
@@ -135,6 +146,7 @@ impl Namespaces {
     /// Hides the namespace and all its keys.
     pub fn delete(&mut self, name: &str) {
         let Some((id, _)) = self.names.write().current.remove(name) else { return };
+        self.leases.remove(name);
         let generation = &mut self.generations[id as usize];
         generation.cleared = true;
         self.revision += 1;

@@ -1,8 +1,7 @@
 //! The store and its operations.
 //!
-//! `state` defines [`Store`], and is the only module that adds, changes and removes entries, so it
-//! alone keeps the totals and lists in step with them. The other modules each add the operations of
-//! one subject, and change entries through it.
+//! `state` defines [`Store`], and makes every change to an entry that a total or a list depends on,
+//! so it alone keeps those in step. The other modules each add the operations of one subject.
 
 mod accesses;
 mod check;
@@ -13,6 +12,7 @@ mod disk;
 mod gpu;
 mod guard;
 mod index_budget;
+mod namespace_leases;
 mod pins;
 mod quotas;
 mod room;

@@ -56,6 +56,16 @@ const HEADER: u8 = b'h';
 /// number of the flush that set the marks, and then a byte for each mark. An erased group has none.
 const MARKS: u8 = b'm';
 
+thread_local! {
+    static IS_LOADING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is loading a catalog, or is one of sled's own. Damaged files can make those
+/// panic, and [`Catalog::load`] then fails.
+pub fn is_catalog_thread() -> bool {
+    IS_LOADING.get() || std::thread::current().name().is_some_and(|name| name.starts_with("sled-"))
+}
+
 pub struct Catalog {
     db: sled::Db,
     volume: u64,
@@ -191,8 +201,10 @@ impl Catalog {
             let mut catalog = Self::open(dir, superblock.volume)?;
             catalog.read(superblock, intent, header_budget).map(|contents| (catalog, contents))
         };
-        let loaded = catch_unwind(AssertUnwindSafe(load))
-            .map_err(|_| io::Error::other("sled panicked"))??;
+        IS_LOADING.set(true);
+        let loaded = catch_unwind(AssertUnwindSafe(load));
+        IS_LOADING.set(false);
+        let loaded = loaded.map_err(|_| io::Error::other("sled panicked"))??;
         std::fs::remove_file(dir.join(OPENING))?;
         Ok(loaded)
     }

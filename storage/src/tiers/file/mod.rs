@@ -44,6 +44,7 @@ mod transfer;
 mod volume;
 mod workers;
 
+pub use catalog::is_catalog_thread;
 pub use error::Error;
 #[cfg(feature = "simulation")]
 pub use fake::FakeDisk;
