@@ -1,6 +1,6 @@
 //! How a tier is registered with a [`Storage`], and all that it can then ask of it.
 //!
-//! Each method of a port takes the store's lock for one bounded store call. So a tier must not hold a lock of
+//! A method of a port that reads or changes the store takes the store's lock. So a tier must not hold a lock of
 //! its own meanwhile that the methods of its trait take.
 
 use crate::core::disk_protocol::{DiskSetup, EntryRef, Load, LoadError, RecordId};

@@ -22,6 +22,13 @@ pub struct Record {
     pub durable: bool,
 }
 
+impl Record {
+    /// The bytes of its key and its layout.
+    pub fn label_len(&self) -> usize {
+        self.key.len() + self.layout.as_bytes().len()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct StoredNamespace {
     pub name: String,

@@ -49,9 +49,10 @@ struct AccessQueue {
 ///
 /// # Locks
 ///
-/// Gets of values in DRAM, and existence checks, take only read locks on a few shards of the index.
-/// Everything else takes the *store's lock*, for one bounded *store call* at a time. That lock is
-/// never held across an await, a disk tier's planning or any I/O.
+/// Existence checks, and gets of values in DRAM, look keys up under read locks on a few shards of the
+/// index. `core::reader` has the exceptions. Everything else takes the *store's lock*, for one bounded
+/// *store call* at a time. That lock is never held across an await, a disk tier's planning or any I/O.
+/// A get takes it afterwards to record its accesses, but waits for it only if too many are queued.
 ///
 /// A node takes its locks in this order: a session's deduplication table, the cluster's state, the
 /// store, the index's shards or a tier's queues, and last a pool's allocator.
@@ -144,7 +145,7 @@ impl Storage {
     /// Has the store record a reader's accesses, now if its lock is free and else by its next holder.
     pub(super) fn record_accesses(&self, accesses: Accesses) {
         if let Some(store) = self.store.try_lock() {
-            return self.run_locked(store, |store| store.record_accesses(&accesses));
+            return self.run_locked(store, |store| store.finish_reading(&accesses));
         }
         let mut queue = self.queued_accesses.lock();
         queue.heap_bytes += accesses.heap_bytes();

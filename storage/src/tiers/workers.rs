@@ -26,11 +26,12 @@ impl Wakeup {
         self.sleepers.notify_one();
     }
 
-    pub fn sleep(&self, longest: Duration) {
+    /// Returns whether it was woken, during the sleep or since the previous one.
+    pub fn sleep(&self, longest: Duration) -> bool {
         let mut is_pending = self.is_pending.lock();
         if !*is_pending {
             self.sleepers.wait_for(&mut is_pending, longest);
         }
-        *is_pending = false;
+        std::mem::take(&mut *is_pending)
     }
 }

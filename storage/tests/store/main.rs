@@ -5,6 +5,7 @@ mod policies;
 mod quotas;
 mod workloads;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, LeaseId, NamespaceKind, Status, Tier};
@@ -62,8 +63,25 @@ impl Fixture {
         attempts.take(1000).find(|result| *result != Err(WouldBlock::Yield)).unwrap().unwrap()
     }
 
+    /// Gets as the engine does: through a reader, and under the store's lock if that cannot answer.
     fn get(&mut self, key: &str) -> Option<Value> {
-        match self.guard().get(&GetItem::any(key.as_bytes()), |_| true) {
+        let item = GetItem::any(key.as_bytes());
+        let mut lookups = VecDeque::new();
+        let items = std::slice::from_ref(&item);
+        let read = self.store.reader().get(
+            self.namespace,
+            items,
+            self.now,
+            |_| Ok(()),
+            |_| true,
+            &mut lookups,
+        );
+        self.store.finish_reading(&read.unwrap().0);
+        let lookup = match lookups.pop_front() {
+            Some(lookup) => Ok(Some(lookup)),
+            None => self.guard().get(&item, |_| true),
+        };
+        match lookup {
             Ok(Some(Lookup::Ready(value))) => value.ok(),
             other => panic!("{other:?}"),
         }
@@ -88,6 +106,32 @@ impl Fixture {
         self.store.check();
         self.store.stats().tiers[&Tier::Dram].used_bytes
     }
+}
+
+#[test]
+fn a_get_alone_frees_the_values_that_have_expired() {
+    let pool = Pool::new(100 * PAGE);
+    let mut fixture = Fixture { store: Store::new(pool.clone(), 100), ..Fixture::new(PAGE, 1) };
+    fixture.try_put("brief", PAGE, Some(MINUTE)).unwrap();
+    assert!(fixture.get("brief").is_some());
+    fixture.now = fixture.now.after(2 * MINUTE);
+    assert!(fixture.get("brief").is_none());
+    assert_eq!(pool.used_bytes(), 0);
+}
+
+#[test]
+fn a_namespace_lease_expires_a_tick_after_its_ttl_and_ends_with_its_namespace() {
+    let mut fixture = Fixture::new(100 * PAGE, 100);
+    fixture.store.renew_namespace_lease(CACHE.name, MINUTE);
+    assert_eq!(fixture.store.age_namespace_leases(MINUTE), None, "there is no such namespace");
+    fixture.put("a", PAGE);
+    fixture.store.renew_namespace_lease(CACHE.name, MINUTE);
+    assert_eq!(fixture.store.age_namespace_leases(MINUTE), Some(vec![]));
+    assert_eq!(fixture.store.age_namespace_leases(MINUTE), Some(vec![CACHE.name.into()]));
+
+    fixture.guard().clear(true);
+    fixture.put("b", PAGE);
+    assert_eq!(fixture.store.age_namespace_leases(MINUTE), None);
 }
 
 #[test]

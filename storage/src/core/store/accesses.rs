@@ -8,6 +8,13 @@ use crate::core::reader::Accesses;
 use tensortier_common::Tier;
 
 impl Store {
+    /// A call that only records the gets of a reader. It ends what is due, as every call does, so a node
+    /// that is only read from still frees expired values and pins.
+    pub fn finish_reading(&mut self, accesses: &Accesses) {
+        self.record_accesses(accesses);
+        self.begin_call(accesses.now);
+    }
+
     /// Records the gets that a [`crate::core::StoreReader`] has answered.
     pub fn record_accesses(&mut self, accesses: &Accesses) {
         self.call.now = self.call.now.max(accesses.now);

@@ -153,17 +153,13 @@ pub fn bytes_alone(label_len: usize, len: u64) -> u64 {
     if is_large(len) { bytes } else { (bytes + GROUP_OVERHEAD).next_multiple_of(PAGE_BYTES) }
 }
 
-pub fn label_len(record: &Record) -> usize {
-    record.key.len() + record.layout.as_bytes().len()
-}
-
 pub fn bytes_of(record: &Record) -> u64 {
-    record_bytes(label_len(record), record.len)
+    record_bytes(record.label_len(), record.len)
 }
 
 /// The most that a record takes of its group's header.
 pub fn header_bytes_of(record: &Record) -> u64 {
-    record_bytes(label_len(record), 0)
+    record_bytes(record.label_len(), 0)
 }
 
 /// Describes a group and its records. It never changes once it is written.

@@ -240,7 +240,7 @@ impl Planner {
 
     /// Starts to make room for a write that could not be placed. Returns false if there will never be any.
     fn make_room(&mut self, port: &mut impl VolumePort, write: &Write) -> bool {
-        let bytes = format::bytes_alone(format::label_len(&write.record), write.record.len);
+        let bytes = format::bytes_alone(write.record.label_len(), write.record.len);
         let spare = self.space.spare_bytes();
         let space = self.space.report();
         let reachable = port.call(|store| {

@@ -4,7 +4,7 @@ use super::fake::FakeDisk;
 use super::recovery::recover;
 use super::settings::FileSettings;
 use super::workers::{Recovered, Writer};
-use crate::{Clock, Namespace, Pool, Storage, Value};
+use crate::{Clock, Namespace, Pool, Sharding, Storage, Value};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,27 +16,34 @@ const CACHE: Namespace = Namespace { name: "cache", kind: NamespaceKind::Cache }
 const RETAINED: Namespace = Namespace { name: "retained", kind: NamespaceKind::Retained };
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn start_on(disk: &Arc<FakeDisk>) -> (Arc<Storage>, Recovered) {
-    let paths = vec![PathBuf::new()];
-    let settings = FileSettings { paths, capacity_bytes: 8 << 20, ..FileSettings::default() };
+fn start_on(disks: &[Arc<FakeDisk>]) -> (Arc<Storage>, Recovered) {
+    let settings = FileSettings {
+        paths: vec![PathBuf::new(); disks.len()],
+        capacity_bytes: 8 << 20,
+        sharding: Sharding::ByGpu,
+        ..FileSettings::default()
+    };
     let pool = Pool::on_arena(tensortier_platform::Arena::new(1 << 20).unwrap());
     let storage = Storage::new(pool, 1000, Clock::system());
-    let tier = recover(&storage, &settings, vec![Ok(disk.clone() as _)]).unwrap();
+    let media = disks.iter().map(|disk| Ok(disk.clone() as _)).collect();
+    let tier = recover(&storage, &settings, media).unwrap();
     (storage, tier)
 }
 
-fn flush_once(tier: &mut Recovered) {
-    let Writer { planner, volume } = &mut tier.writers[0];
-    let mut port = tier.port.volume(0);
-    let mut flush = planner.plan(&mut port).unwrap();
+/// Runs the next flush of a volume. Returns whether it had one.
+fn flush_once(tier: &mut Recovered, number: usize) -> bool {
+    let Writer { planner, volume } = &mut tier.writers[number];
+    let mut port = tier.port.volume(number);
+    let Ok(mut flush) = planner.plan(&mut port) else { return false };
     volume.flush(&mut flush).unwrap();
     planner.finish(&mut port, flush, true);
+    true
 }
 
 #[tokio::test]
 async fn a_repair_survives_a_crash_before_the_damaged_record_is_deleted() {
-    let disk = Arc::new(FakeDisk::default());
-    let (storage, mut tier) = start_on(&disk);
+    let disks = [Arc::default(), Arc::default()];
+    let (storage, mut tier) = start_on(&disks);
     let value = async |bytes: &[u8; 4]| {
         let mut block = storage.reserve(RETAINED, b"key", 4, MINUTE).await.unwrap();
         copy::copy(bytes[..].into(), block.spans_mut().next().unwrap());
@@ -44,27 +51,53 @@ async fn a_repair_survives_a_crash_before_the_damaged_record_is_deleted() {
         Value { block: block.freeze(), layout: Layout::default(), checksum }
     };
     let [damaged, good] = [value(b"evil").await, value(b"good").await];
-    let durable = WriteOptions { durable: true, ..WriteOptions::default() };
-    flush_once(&mut tier);
+    // The damaged record is on a volume that a put without options would not choose.
+    let durable = WriteOptions { durable: true, device: 1, ..WriteOptions::default() };
+    assert!(flush_once(&mut tier, 0) && flush_once(&mut tier, 1));
     let version = storage.with_guard(RETAINED, |guard| {
         guard.commit(b"key", damaged, durable).unwrap();
         guard.version(b"key").unwrap()
     });
-    flush_once(&mut tier);
+    assert!(flush_once(&mut tier, 1));
     assert!(
         storage.with_guard(RETAINED, |guard| guard.repair(b"key", version.unwrap(), good)).unwrap()
     );
-    flush_once(&mut tier);
+    assert!(flush_once(&mut tier, 1));
 
-    let (storage, tier) = start_on(&disk);
+    let (storage, tier) = start_on(&disks);
     tier.spawn_threads(None).unwrap();
     assert!(storage.read_for_copy(RETAINED, b"key", MINUTE).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn the_space_of_a_value_that_was_removed_during_its_read_is_reported_as_free() {
+    let disks = [Arc::default()];
+    let (storage, mut tier) = start_on(&disks);
+    put(&storage, RETAINED, b"key", true).await;
+    while flush_once(&mut tier, 0) {}
+
+    // After a restart the value is only on disk.
+    let (storage, mut tier) = start_on(&disks);
+    let loading = storage.with_guard(RETAINED, |guard| guard.read_for_copy(b"key"));
+    storage.with_guard(RETAINED, |guard| guard.remove(b"key")).unwrap();
+    while flush_once(&mut tier, 0) {}
+    let room = || storage.with_store(|store| store.room_for_retained(false));
+    let room_during_read = room();
+    let reader = tier.reader(0, None);
+    let writer = &reader.tier.volumes[0].writer;
+    writer.sleep(Duration::ZERO);
+
+    assert!(reader.read_batch(false));
+    assert!(writer.sleep(Duration::ZERO), "the writer is not woken");
+    while flush_once(&mut tier, 0) {}
+    assert!(room() >= room_during_read + (128 << 10));
+    drop(loading);
 }
 
 /// A storage with real threads, whose disk hangs for good.
 fn on_hanging_disk() -> Arc<Storage> {
     let disk = Arc::new(FakeDisk::default());
-    let (storage, tier) = start_on(&disk);
+    let (storage, tier) = start_on(std::slice::from_ref(&disk));
     std::mem::forget(disk.gate.write());
     tier.spawn_threads(None).unwrap();
     storage

@@ -118,13 +118,16 @@ impl SharedVolume {
         !self.reads.lock().is_empty()
     }
 
-    /// Releases the space that a read has held.
-    pub fn end_read(&self, read: Read) -> Load {
-        if read.location.excess_bytes() > 0 && self.excess_reads.fetch_sub(1, Ordering::AcqRel) == 1
-        {
+    /// Releases the space that a read has held. The writer is woken if it can now cut the file, or if
+    /// the group has been erased meanwhile, since the store learns of free space only from the writer.
+    pub fn end_read(&self, Read { location, load, .. }: Read) -> Load {
+        let is_excess = location.excess_bytes() > 0;
+        let frees_space = Arc::into_inner(location).is_some();
+        let is_last_excess = is_excess && self.excess_reads.fetch_sub(1, Ordering::AcqRel) == 1;
+        if frees_space || is_last_excess {
             self.wake_writer();
         }
-        read.load
+        load
     }
 
     pub fn has_excess_reads(&self) -> bool {

@@ -41,7 +41,7 @@ pub struct Target<'a> {
     pub path: Path,
 }
 
-/// None of its blocking locks is held across an await, or while it calls its port.
+/// None of its blocking locks is held across an await, or while it takes the store's lock.
 pub struct ObjectTier {
     pub(super) port: RemotePort,
     pub(super) settings: ObjectSettings,

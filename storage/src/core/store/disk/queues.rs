@@ -17,18 +17,32 @@ impl Store {
         if !self.disk.is_enabled() {
             return;
         }
-        let old = self.disk.copy(id);
-        let durable = options.durable || old.durable;
         let spread = match self.disk.settings.sharding {
             Sharding::ByKey => checksum::of([self.index[id].key()]),
             Sharding::ByGpu => options.device.into(),
         };
+        let volume = (spread as usize % self.disk.volumes.len()) as u8;
+        self.start_writing_to(volume, id, options.durable);
+    }
+
+    /// Queues a repaired value for the volume that has its damaged record. The two records have one
+    /// version, and a start can tell which is the later only within a volume.
+    pub(in crate::core::store) fn start_rewriting(&mut self, id: EntryId) {
+        if self.disk.is_enabled() {
+            let old = self.disk.copy(id);
+            self.start_writing_to(old.record.map_or(old.volume, |record| record.volume), id, false);
+        }
+    }
+
+    fn start_writing_to(&mut self, volume: u8, id: EntryId, durable: bool) {
+        let old = self.disk.copy(id);
+        let durable = durable || old.durable;
         let new = DiskCopy {
             size: self.size(id),
             serial: self.disk.new_serial(),
             // A crash must leave a durable key one of its values, so the old record stays for now.
             record: old.record.filter(|_| durable),
-            volume: (spread as usize % self.disk.volumes.len()) as u8,
+            volume,
             durable,
             urgent: durable,
             ..DiskCopy::default()

@@ -56,8 +56,7 @@ impl Store {
     ) -> Option<EntryRef> {
         let named = Namespace { name: &namespace.name, kind: namespace.kind };
         let generation = self.namespaces.find(named).ok().flatten().expect("the setup had it");
-        let label_len = record.key.len() + record.layout.as_bytes().len();
-        let bytes = self.disk.record_bytes(label_len, record.len);
+        let bytes = self.disk.record_bytes(record.label_len(), record.len);
         let place = RecordPlace { id, bytes, volume: volume as u8 };
         let expiry = Expiry::from_stored(record.expiry);
         self.note_version(record.version);

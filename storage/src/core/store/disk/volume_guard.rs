@@ -81,6 +81,9 @@ impl VolumeGuard<'_> {
         deletes.queued.extend(deletes.being_written.drain());
         let faulty = volume.faulty;
         let paused = volume.paused_until > now;
+        if !paused {
+            volume.paused_until = Timestamp::default();
+        }
         self.store.retry_without_room();
         if faulty {
             for _ in 0..REQUEUES_PER_CALL {
@@ -265,8 +268,9 @@ impl VolumeGuard<'_> {
         }
         let mut until = self.store.next_work(self.number);
         let paused_until = self.volume().paused_until;
-        if paused_until > self.now() && !self.store.namespaces.is_closed() {
-            // The writer may have work of its own that the pause holds back.
+        if paused_until != Timestamp::default() && !self.store.namespaces.is_closed() {
+            // The writer may have work of its own that the pause has held back. That holds even if
+            // the pause has ended since the poll.
             until = until.min(paused_until);
         }
         self.volume().asleep_until = Some(until);
@@ -328,8 +332,7 @@ impl VolumeGuard<'_> {
         for &(ticket, record_id, ref record) in writes {
             let current = self.end_write(ticket);
             let store = &mut *self.store;
-            let label_len = record.key.len() + record.layout.as_bytes().len();
-            let bytes = store.disk.record_bytes(label_len, record.len);
+            let bytes = store.disk.record_bytes(record.label_len(), record.len);
             let place = RecordPlace { id: record_id, bytes, volume: self.number as u8 };
             match current {
                 Some(id) if succeeded => {

@@ -234,7 +234,7 @@ impl StoreGuard<'_> {
         let Some(id) = found.filter(is_same) else { return false };
         store.drop_gpu_copy(id);
         store.set_dram_copy(id, Some(good.block));
-        store.start_writing(id, WriteOptions::default());
+        store.start_rewriting(id);
         store.stats.counters.mended_values += 1;
         true
     }
