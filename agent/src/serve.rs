@@ -160,12 +160,16 @@ impl RequestHandler<'_, '_> {
         route: Route,
         held: &PinnedRanges,
     ) -> Result<Answer, Error> {
-        // The wait counts as a stall, so two transfers that each claim the other's target do not
-        // wait for ever.
+        // The wait has a limit, since two transfers may each have claimed the other's target.
         let access = if direction == Direction::Write { Access::Write } else { Access::Read };
-        let mut claim = match held.claim(access).await {
-            Ok(claim) => claim,
-            Err(error) => return Ok(Answer::Invalid(error.to_string())),
+        let limit = STALL_TIMEOUTS * self.agent.options.timeout;
+        let mut claim = match self.halves.activity.exempt(timeout(limit, held.claim(access))).await
+        {
+            Ok(Ok(claim)) => claim,
+            Ok(Err(error)) => return Ok(Answer::Invalid(error.to_string())),
+            Err(_) => {
+                return Ok(Answer::Full(format!("the ranges have been in use for {limit:?}")));
+            }
         };
         let by_rdma = route == Route::Rdma && self.rdma.hold(held.pinned());
         let route = if by_rdma { Route::Rdma } else { Route::Inline };

@@ -22,7 +22,8 @@ pub enum Peer<'a> {
 /// Each local range moves from or to the remote range at its index, which has the same length.
 ///
 /// The ranges that it writes must not overlap each other. It waits for any transfer or
-/// [`tensortier_platform::Claim`] that writes what it reads, or that uses what it writes.
+/// [`tensortier_platform::Claim`] that writes what it reads, or that uses what it writes. The peer
+/// refuses it once that wait has lasted three of the peer's timeouts.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Transfer<'a> {

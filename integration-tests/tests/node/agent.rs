@@ -218,6 +218,23 @@ async fn no_transfer_changes_memory_that_is_claimed(transport: Transport) {
     }
 }
 
+#[tokio::test]
+async fn a_transfer_to_ranges_that_stay_in_use_is_refused_and_its_peer_stays_usable() {
+    let mut options = Options::default();
+    options.timeout = SHORT;
+    let target = Agent::new("target", options).await.unwrap();
+    let source = agent("source", Transport::Tcp).await;
+    source.load(&target.connection_info()).await.unwrap();
+    let (_, local) = register(&source, vec![1; KIB]);
+    let (theirs, remote) = register(&target, vec![2; KIB]);
+    let claim = theirs.try_claim(Access::Read).unwrap();
+    let error = outcome(source.submit(with_target(Write, &[local], &[remote]))).await;
+    assert!(matches!(&error, Err(Error::Refused(why)) if why.contains("in use")), "{error:?}");
+    drop(claim);
+    outcome(source.submit(with_target(Write, &[local], &[remote]))).await.unwrap();
+    assert_eq!(bytes(&theirs), [1; KIB]);
+}
+
 async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport) {
     let (source, target) = pair(transport).await;
     let len = large(transport) + 2 * MIB;
