@@ -261,14 +261,15 @@ impl Client {
 
 /// The ways in which the calls in `calls/` reach the nodes.
 impl Client {
-    /// Runs a get, or another operation that only reads. In a cache, the keys that a failed node
-    /// left unanswered become misses. If the caller's deadline passed, they stay failures.
+    /// Runs a get, or another operation that only reads. In a cache, the keys that a failed node or a
+    /// lack of staging buffers left unanswered become misses. If the caller's deadline passed, they stay
+    /// failures.
     pub(crate) async fn run_lookup<O: Operation>(
         &self,
         operation: &O,
     ) -> Result<Batch<O::Output>, Error> {
-        let Outcome { mut batch, blames_nodes } = self.route(operation).await?;
-        if blames_nodes {
+        let Outcome { mut batch, blames_transport } = self.route(operation).await?;
+        if blames_transport {
             let unanswered = [Status::Unavailable, Status::Timeout];
             self.turn_into_misses(&mut batch, &unanswered, &self.shared.unreachable_misses);
         }

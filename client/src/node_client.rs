@@ -81,8 +81,8 @@ impl<T> Attempt<T> {
 /// A call's results, before a cache turns failures into misses.
 pub struct Outcome<T> {
     pub batch: Batch<T>,
-    /// Whether nodes, and not the caller's deadline, are to blame for any keys that got no answer.
-    pub blames_nodes: bool,
+    /// Whether the transport, and not the caller's deadline, is to blame for any keys that got no answer.
+    pub blames_transport: bool,
 }
 
 impl NodeClient {
@@ -137,10 +137,10 @@ impl NodeClient {
     ) -> Result<Outcome<O::Output>, Error> {
         let never = std::future::pending();
         let attempt = self.run_part(operation, Part::default(), deadline, never).await?;
-        let blames_nodes = attempt.node_failed();
+        let blames_transport = matches!(attempt.interruption, Some(Interruption::Transport(_)));
         let mut batch = Batch::unanswered(operation.keys().len());
         self.record(operation, None, attempt, deadline, &mut batch);
-        Ok(Outcome { batch, blames_nodes })
+        Ok(Outcome { batch, blames_transport })
     }
 
     /// Runs a part until every key is answered, the node fails, the deadline passes, or

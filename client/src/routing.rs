@@ -54,7 +54,7 @@ async fn run_in_cluster<O: Operation>(
         if permit.is_none() {
             let mut batch = Batch::unanswered(keys.len());
             batch.fail_by_deadline(0..keys.len() as u32, deadline);
-            return Ok(Outcome { batch, blames_nodes: false });
+            return Ok(Outcome { batch, blames_transport: false });
         }
     }
     let origin = permit.as_ref().and_then(|permit| permit.request_id.as_ref());
@@ -83,7 +83,7 @@ async fn run_in_cluster<O: Operation>(
     if !overdue.is_empty() {
         batch.fail_by_deadline(overdue.into_iter(), deadline);
     }
-    Ok(Outcome { batch, blames_nodes: !deadline_passed })
+    Ok(Outcome { batch, blames_transport: !deadline_passed })
 }
 
 /// The I/O of one call in a cluster.

@@ -197,7 +197,12 @@ mod tests {
 
     #[tokio::test]
     async fn values_are_copied_and_summed_between_differently_cut_lists() {
-        let lens = [0, 1, 0, 5000, 300_000, 0];
+        // Only the larger copy uses non-temporal stores.
+        copy_between_differently_cut_lists([0, 1, 0, 5000, 30_000, 0]).await;
+        copy_between_differently_cut_lists([0, 1, 0, 5000, 300_000, 0]).await;
+    }
+
+    async fn copy_between_differently_cut_lists(lens: [usize; 6]) {
         let source: Vec<u8> = (0..lens.iter().sum()).map(|at: usize| (at % 251) as u8).collect();
         let mut target = vec![0; source.len()];
         let from: Vec<Segment> = source.chunks(1300).map(Into::into).collect();

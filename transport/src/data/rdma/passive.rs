@@ -5,6 +5,7 @@ use super::active::stripe_count;
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
 use crate::data::local_copy::LocalCopy;
+use crate::error::StagingError;
 use crate::rdma::{Channel, Paths, Pinned, RdmaPeer, RegisteredRing, Side, mask};
 use crate::staging::StagingBuffer;
 use crate::{Activity, Error, StreamHalves};
@@ -288,7 +289,12 @@ impl Channel {
         let device = local.iter().find_map(Piece::device);
         let mut parts = peer.parts(local, lens);
         let staged = parts.iter().any(|part| part.pinned.is_none());
-        let staging = staged.then(|| peer.fabric.staging()).transpose().map_err(Error::from);
+        let staging = staged.then(|| peer.fabric.staging()).transpose();
+        // After an I/O error the call is sent again without RDMA, where that is allowed.
+        let staging = staging.map_err(|error| match peer.required {
+            true => StagingError::Allocation(error).into(),
+            false => Error::from(error),
+        });
         let staging = staging.inspect_err(|error| self.fall_back(&peer, error))?;
         if let Some((staging, device)) = staging.as_ref().zip(device) {
             staging.ring.pin(device);
