@@ -123,7 +123,7 @@ impl Agent {
         let is_used = |whole: Range| {
             local.iter().any(|range| range.address.wrapping_sub(whole.address) < whole.len)
         };
-        match near.iter().find(|(whole, owner)| owner.has_moved(py) && is_used(*whole)) {
+        match near.iter().find(|(whole, owner)| is_used(*whole) && owner.has_moved(py)) {
             Some((whole, _)) => Err(bad_argument(
                 py,
                 format!(

@@ -113,7 +113,7 @@ impl Connection {
         if registrations.is_empty() || client.stats().rdma_registrations == 0 {
             return;
         }
-        let used = regions.starts();
+        let used = regions.hull();
         for (identity, entries) in registrations.iter() {
             if identity.iter().any(|&(start, len)| start < used.end && used.start < start + len) {
                 near.extend(entries.iter().map(|entry| entry.owner.clone()));

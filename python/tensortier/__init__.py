@@ -19,6 +19,7 @@ from tensortier._errors import (
     LeaseError,
     OutOfMemoryError,
     RefusedError,
+    TokenExpiredError,
     UnreachableError,
     WaitTimeout,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "RefusedError",
     "Stat",
     "Status",
+    "TokenExpiredError",
     "UnreachableError",
     "Views",
     "WaitTimeout",

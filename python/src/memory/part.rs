@@ -149,7 +149,7 @@ impl Part {
     }
 
     /// The lowest address of any item, and the bytes from there to the end of the highest.
-    fn hull(&self) -> (usize, usize) {
+    pub(super) fn hull(&self) -> (usize, usize) {
         let mut start = self.start.addr();
         let mut len = self.run_bytes;
         for &(count, stride) in &self.outer {

@@ -68,6 +68,11 @@ impl Region {
         self.parts.iter().map(|part| (part.address(), part.len()))
     }
 
+    /// Each part's lowest address, and the bytes from there to its end.
+    pub(super) fn hulls(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.parts.iter().map(Part::hull)
+    }
+
     pub(super) fn contiguous_parts(
         &self,
     ) -> impl Iterator<Item = (*mut u8, usize, Access, Option<Device>)> {

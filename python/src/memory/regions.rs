@@ -65,12 +65,11 @@ impl Regions {
         self.regions.iter().flat_map(Region::identity).collect()
     }
 
-    /// The smallest range of addresses that holds the start of every part.
-    pub fn starts(&self) -> Range<usize> {
-        let starts = self.regions.iter().flat_map(Region::identity).map(|(start, _)| start);
-        let (lowest, highest) =
-            starts.fold((usize::MAX, 0), |(low, high), start| (start.min(low), start.max(high)));
-        lowest..highest.saturating_add(1)
+    /// The smallest range of addresses that holds every byte of every part.
+    pub fn hull(&self) -> Range<usize> {
+        let ranges = self.regions.iter().flat_map(Region::hulls);
+        let ranges = ranges.map(|(start, len)| start..start.saturating_add(len));
+        ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
     }
 
     pub fn is_contiguous(&self) -> bool {

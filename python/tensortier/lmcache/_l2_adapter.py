@@ -69,7 +69,7 @@ class _TaskPool:
             try:
                 self.results[task] = work()
             except Exception:
-                logger.exception("a task for LMCache result_on_failure")
+                logger.exception("a task for LMCache failed")
                 self.results[task] = result_on_failure
             self.notifier.notify()
 
