@@ -55,8 +55,8 @@ def size(row: Row) -> str:
 
 
 def draw_peers(figure: Figure, rows: list[Row]) -> None:
-    positions = {"On one host": LOCAL, "Over the network stack": NETWORK}
-    for panels, (place, stores) in zip(figure.subplots(2, 2), positions.items(), strict=True):
+    places = {"On one host": LOCAL, "Over the network stack": NETWORK}
+    for panels, (place, stores) in zip(figure.subplots(2, 2), places.items(), strict=True):
         for axes, verb in zip(panels, ("put", "get"), strict=True):
             series = [
                 (name, colour, column(where(rows, driver=driver), size, f"{verb}_GB/s"))

@@ -2,8 +2,8 @@
 //! parts at once, and retries the keys that a failover or a newer map may still answer.
 //!
 //! This module makes the decisions and does no I/O. The real client and the simulation each supply
-//! the I/O as an implementation of [`Nodes`]. A write that may have been applied, and that got no
-//! successful answer, always ends as `Timeout`.
+//! the I/O as an implementation of [`Nodes`]. A retained write that may have been applied, and
+//! that got no successful answer, always ends as `Timeout`.
 //!
 //! The module keeps no state between calls. Dropping the future of [`run`] drops the requests in
 //! flight, and a write among them may still be applied.

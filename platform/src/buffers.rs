@@ -254,11 +254,17 @@ impl std::fmt::Debug for Claim {
 ///
 /// Every access panics once a transfer into [`Owned::segment_mut`] has been leaked, and the memory
 /// is then never freed.
-#[derive(Debug)]
 pub struct Owned<M> {
     memory: LeakSafeMemory,
     /// This mutex is never locked. It only makes the owner `Sync`.
     owner: Arc<Mutex<M>>,
+}
+
+// A derived `Debug` would lend the owner to its own `fmt`, which could reallocate the bytes.
+impl<M> std::fmt::Debug for Owned<M> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Owned").field("memory", &self.memory).finish_non_exhaustive()
+    }
 }
 
 /// Memory that stays allocated for ever if a transfer into it has been leaked.

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::timeout;
 
-/// How often a hand-over is postponed because the map keeps changing.
+/// The most times that a hand-over is postponed because the map keeps changing.
 const MAX_WAITS: usize = 8;
 
 /// The next primary of each slot.

@@ -13,13 +13,16 @@ impl<W: World> ClusterNode<W> {
     /// that fails, because the namespace may then exist all the same.
     pub async fn until_readable(&self, namespace: &str, keys: &[&[u8]]) -> bool {
         let limit = self.settings.call_timeout();
-        let is_known = self.state().map().is_some_and(|map| map.namespaces.contains_key(namespace));
+        let (is_known, has_unsynced) = {
+            let state = self.state();
+            let is_known = state.map().is_some_and(|map| map.namespaces.contains_key(namespace));
+            (is_known, !state.unsynced.is_empty())
+        };
         if !is_known {
             // While no retained namespace exists, slots move without their primary's consent. So
             // this node's map may be outdated even though it holds its membership lease.
             return timeout(limit, self.catch_up()).await == Ok(true);
         }
-        let has_unsynced = !self.state().unsynced.is_empty();
         if has_unsynced {
             let positions: Vec<_> =
                 keys.iter().map(|key| key_position(key_hash(namespace, key))).collect();

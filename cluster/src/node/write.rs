@@ -242,7 +242,7 @@ impl<W: World> ClusterNode<W> {
         state.to_confirm.extend(undecided.iter().map(|&at| progress[at].slot));
         for &at in undecided {
             progress[at].assert_replicated(&map, me);
-            assert!(
+            debug_assert!(
                 state.locked.contains(&writes[at].name.position()),
                 "a write lacks its key lock"
             );

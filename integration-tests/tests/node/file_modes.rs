@@ -36,15 +36,15 @@ async fn files_are_private_whatever_the_umask_and_older_ones_become_so() {
     });
     node.until_logged("ready").await;
     assert_eq!(store_durably(&node.retained(Transport::Shm).await, &["k"], 1, 100).await, [OK]);
+    // A running node replaces its manifests, so a file could vanish while it is looked at.
+    node.kill();
     assert!(assert_private(&node.path("new")) >= 5);
     assert_eq!(assert_private(&node.path("state")), 1);
 
     let own = [node.path("new/a"), node.path("state/tensortier")];
-    node.kill();
     own.iter().for_each(|dir| open_to_all(dir));
     node.restart().await;
     assert_holds(&node.retained(Transport::Shm).await, &["k"], 1).await;
-    // A running node replaces its manifests, so a file could vanish while it is looked at.
     node.kill();
     own.iter().for_each(|dir| _ = assert_private(dir));
 
@@ -52,6 +52,7 @@ async fn files_are_private_whatever_the_umask_and_older_ones_become_so() {
     fs::write(node.path("new/a/notes"), "").unwrap();
     open_to_all(&node.path("new/a"));
     node.restart().await;
+    node.kill();
     assert_eq!([mode(&node.path("new/a")), mode(&node.path("new/a/notes")) & 0o4], [0o755, 0o4]);
     assert_private(&node.path("new/a/tensortier.index"));
     assert_private(&node.path("new/a/tensortier.data"));

@@ -8,7 +8,7 @@ mod fence;
 pub mod file;
 mod memory;
 
-pub use crate::cuda_driver::{Device, Error, ErrorKind, STUB_FOUND};
+pub use crate::cuda_driver::{Device, Error, ErrorKind};
 pub use copy::{Copying, Failures, Move, copy_all, copy_while, pair};
 pub use fence::Fence;
 pub(crate) use memory::Pinning;

@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-/// The message of [`ErrorKind::Stub`].
-pub const STUB_FOUND: &str = "libcuda.so.1 on the library path is the CUDA toolkit's stub";
-
 /// A failure of CUDA. It is cheap to clone, since one failure often affects many values.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(transparent)]
@@ -18,7 +15,7 @@ pub enum ErrorKind {
     NoDriver,
     #[error("the CUDA driver is too old: it lacks {function}")]
     OldDriver { function: &'static str },
-    #[error("{STUB_FOUND}")]
+    #[error("libcuda.so.1 on the library path is the CUDA toolkit's stub")]
     Stub,
     #[error("there is no CUDA device {ordinal}: this process sees {count}, numbered from 0")]
     NoSuchDevice { ordinal: usize, count: usize },

@@ -8,6 +8,6 @@ mod error;
 mod library;
 
 pub use device::{Device, Handle, driver};
-pub use error::{Error, ErrorKind, STUB_FOUND};
+pub use error::{Error, ErrorKind};
 pub(crate) use library::call;
 pub use library::{NOT_READY, check, library};

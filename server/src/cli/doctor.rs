@@ -119,7 +119,8 @@ pub fn run(args: Args) -> Result<()> {
     let dir = args.path.unwrap_or_else(std::env::temp_dir);
     let register = |file| Ok(cuda::file::DirectFile::register(file, None).map(drop)?);
     let gpu = gpu();
-    let gpu_remedy = match gpu.as_ref().is_err_and(|error| error.to_string() == cuda::STUB_FOUND) {
+    let cuda_error = gpu.as_ref().err().and_then(|error| error.downcast_ref::<cuda::Error>());
+    let gpu_remedy = match cuda_error.is_some_and(|error| *error.kind() == cuda::ErrorKind::Stub) {
         true => "There is no GPU tier. Take the stubs directory off LD_LIBRARY_PATH.",
         false => {
             "There is no GPU tier. Install NVIDIA's driver, and start a container with --gpus."

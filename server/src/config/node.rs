@@ -35,7 +35,7 @@ pub struct Config {
     pub gpu: GpuSettings,
     pub file: FileSettings,
     pub object: ObjectSettings,
-    /// With `None`, the node uses RDMA if it works, and otherwise starts without it.
+    /// With `None`, the node uses RDMA if it works, and needs it only if `rdma.devices` is set.
     pub rdma_enabled: Option<bool>,
     pub rdma: rdma::Settings,
     pub cluster: ClusterConfig,

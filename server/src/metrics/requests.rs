@@ -48,7 +48,7 @@ impl Operation {
     }
 
     /// Returns the request's operation and its number of keys. Returns `None` for the requests that
-    /// the client library sends by itself, such as heartbeats, which are not measured.
+    /// the client library sends by itself, such as renewals, which are not measured.
     fn of(request: &Request<'_>) -> Option<(Self, usize)> {
         Some(match request {
             Request::Put { items, .. } => (Self::Put, items.len()),

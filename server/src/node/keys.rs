@@ -169,8 +169,10 @@ impl RequestHandler<'_, '_> {
             // before it.
             let refused = statuses.iter_mut().filter(|status| **status == Status::Full);
             refused.for_each(|status| *status = Status::NotFound);
-            let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
-            self.with_guard(|guard| guard.preload(&keys[..pinned]))?;
+            if self.storage.is_persistent() {
+                let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
+                self.with_guard(|guard| guard.preload(&keys[..pinned]))?;
+            }
         }
         Ok(statuses)
     }

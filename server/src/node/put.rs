@@ -124,7 +124,8 @@ impl<'a> RequestHandler<'a, '_> {
             let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
             drop(permit);
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
-            if options.durable || self.namespace.kind == NamespaceKind::Retained {
+            let has_promised = options.durable || self.namespace.kind == NamespaceKind::Retained;
+            if has_promised && self.storage.is_persistent() {
                 self.wait_synced(
                     &admitted.iter().map(|item| item.key).collect::<Vec<_>>(),
                     &mut statuses,
