@@ -5,6 +5,7 @@ use crate::ranges::{self, PinnedRanges, RangeError};
 use crate::shared::Shared;
 use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Direction, Hello};
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
@@ -92,9 +93,10 @@ async fn serve_stream(
     let mut handler = RequestHandler { agent, hello: &hello, halves, rdma: &mut stream.rdma };
     loop {
         handler.halves.receiver.readable().await?;
+        let serving = pin!(handler.serve_next());
         tokio::select! {
             biased;
-            served = activity.watch(STALL_TIMEOUTS * agent.options.timeout, handler.serve_next()) => served?,
+            served = activity.watch(STALL_TIMEOUTS * agent.options.timeout, serving) => served?,
             error = heartbeat(sender, hello.timeout) => return Err(error),
         }
     }

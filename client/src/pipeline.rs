@@ -9,6 +9,7 @@ use crate::options::Options;
 use crate::peer::Connection;
 use crate::progress::{Part, PlannedRequest, Progress};
 use std::num::NonZeroUsize;
+use std::pin::pin;
 use tensortier_common::limits::{INLINE_BYTES, MAX_PIPELINED_REQUESTS};
 use tensortier_common::wire::{Origin, Request, RequestId, Route};
 use tensortier_platform::cuda::Allocation;
@@ -76,7 +77,7 @@ impl<O: Operation> Pipeline<'_, O> {
         let sender = tokio::sync::Mutex::new(&mut stream.sender);
         let in_flight = Semaphore::new(IN_FLIGHT_PERMITS as usize);
 
-        let send = async {
+        let send = pin!(async {
             for request in requests {
                 let permits = in_flight.acquire_many(self.permits_for(request)).await;
                 permits.expect("the semaphore is never closed").forget();
@@ -95,12 +96,12 @@ impl<O: Operation> Pipeline<'_, O> {
                 }
             }
             std::future::pending().await
-        };
+        });
 
         let receiver = &mut stream.receiver;
         let activity = &stream.activity;
         let rdma = &mut stream.rdma;
-        let receive = async {
+        let receive = pin!(async {
             let stage = receive_stage;
             let halves = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
             let mut exchange = Exchange { halves, rdma, connection, route, tier };
@@ -113,7 +114,7 @@ impl<O: Operation> Pipeline<'_, O> {
                 in_flight.add_permits(self.permits_for(request) as usize);
             }
             Ok(())
-        };
+        });
 
         let both = async {
             tokio::select! {
@@ -122,7 +123,7 @@ impl<O: Operation> Pipeline<'_, O> {
                 received = receive => received,
             }
         };
-        activity.watch(options.timeout, both).await
+        activity.watch(options.timeout, pin!(both)).await
     }
 
     /// Whether the payload is known to be so small that the stream carries it faster than another

@@ -10,6 +10,7 @@ use crate::blocking::{block_briefly, block_on};
 use crate::errors::{exception, to_exception};
 use crate::inputs::optional_seconds;
 use crate::memory::Owner;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -39,12 +40,12 @@ impl Call {
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
         finish: impl FnOnce(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
     ) -> Self {
-        let work = async move {
-            let output = work.await;
+        // An `async` block would store the future twice, and it takes several kilobytes.
+        let work = work.map(|output| {
             Box::new(move |py: Python<'_>| {
                 finish(py, output.map_err(|error| to_exception(py, error))?)
             }) as Finish
-        };
+        });
         Self(Mutex::new(Some((Box::pin(work), objects))))
     }
 

@@ -3,6 +3,7 @@
 use crate::link::Introduction;
 use crate::{ConnectOptions, Error, Link, Stream, background, within};
 use parking_lot::Mutex;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::INLINE_BYTES;
@@ -161,7 +162,7 @@ impl<I: Introduction> Pool<I> {
             };
             let activity = stream.activity.clone();
             let outcome =
-                activity.watch(self.hello.timeout(), request.run(&mut stream, route)).await;
+                activity.watch(self.hello.timeout(), pin!(request.run(&mut stream, route))).await;
             match outcome {
                 Ok(answer) => {
                     self.put_back(stream);

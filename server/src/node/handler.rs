@@ -10,6 +10,7 @@ use crate::metrics::Meter;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
@@ -130,7 +131,7 @@ impl<'a> RequestHandler<'a, '_> {
     }
 
     async fn handle_next(&mut self) -> Result<(), Error> {
-        let frame = self.watchdog().run(self.context.halves.receiver.frame()).await?;
+        let frame = self.watchdog().run(pin!(self.context.halves.receiver.frame())).await?;
         let _busy = self.session.idle_tracker.begin_request()?;
         let request: Request = wire::decode(&frame)?;
         request.check()?;
@@ -217,7 +218,7 @@ impl<'a> RequestHandler<'a, '_> {
                     self.timeout,
                     &mut self.context.halves,
                 );
-                return watchdog.run(Box::pin(accepting)).await;
+                return watchdog.run(Box::pin(accepting).as_mut()).await;
             }
             Request::Renew { lease, end } => self.node.renew_value_lease(lease, end).await,
             Request::RenewNamespace { ttl } => {
@@ -282,12 +283,12 @@ impl<'a> RequestHandler<'a, '_> {
     }
 
     pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {
-        self.watchdog().run(self.context.halves.send(reply)).await
+        self.watchdog().run(pin!(self.context.halves.send(reply))).await
     }
 
     /// Receives a message from another node, which is too long for a frame.
     pub async fn receive_bytes(&mut self, len: usize) -> Result<Vec<u8>, Error> {
-        self.watchdog().run(self.context.halves.receive_bytes(len)).await
+        self.watchdog().run(pin!(self.context.halves.receive_bytes(len))).await
     }
 
     /// Sends one window of a get: `reply`, and then the values in `blocks`. `view_ids` are the views
@@ -309,7 +310,7 @@ impl<'a> RequestHandler<'a, '_> {
         let held = if route.shares_pages() { &mut self.exposed.blocks } else { &mut private };
         *held = blocks;
         self.exposed.view_ids = view_ids;
-        watchdog.run(route.send_get(&mut self.context, reply, held)).await?;
+        watchdog.run(pin!(route.send_get(&mut self.context, reply, held))).await?;
         *held = Vec::new();
         self.exposed.view_ids = Vec::new();
         Ok(())
@@ -333,7 +334,7 @@ impl<'a> RequestHandler<'a, '_> {
         let held = if route.shares_pages() { &mut self.exposed.unfilled } else { &mut private };
         *held = std::mem::take(blocks);
         let window = PutWindow { values, blocks: held, checksums };
-        let checksums = watchdog.run(route.receive_put(&mut self.context, window)).await?;
+        let checksums = watchdog.run(pin!(route.receive_put(&mut self.context, window))).await?;
         *blocks = std::mem::take(held);
         Ok(checksums)
     }
@@ -346,7 +347,10 @@ struct StallWatchdog<'a> {
 }
 
 impl StallWatchdog<'_> {
-    async fn run<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    async fn run<T>(
+        self,
+        work: Pin<&mut impl Future<Output = Result<T, Error>>>,
+    ) -> Result<T, Error> {
         match self.limit {
             Some(limit) => self.activity.watch(limit, work).await,
             None => work.await,

@@ -2,6 +2,7 @@
 //! not taken for a dead one.
 
 use crate::Error;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -43,12 +44,14 @@ impl Activity {
         tokio::select! { biased; outcome = wait => outcome, never = noting => never }
     }
 
-    /// Runs `work`. If the stream makes no progress for `limit`, drops it and fails with
-    /// [`Error::Silent`].
+    /// Runs `work`. If the stream makes no progress for `limit`, it fails with [`Error::Silent`].
+    ///
+    /// The caller pins `work`, because a future that is passed by value is stored and copied once more.
+    /// That of a call takes several kilobytes.
     pub async fn watch<T, E: From<Error>>(
         &self,
         limit: Duration,
-        work: impl Future<Output = Result<T, E>>,
+        work: Pin<&mut impl Future<Output = Result<T, E>>>,
     ) -> Result<T, E> {
         let silence = async {
             let mut due = Instant::now() + limit;
@@ -111,6 +114,7 @@ pub fn within<T>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::pin::pin;
 
     #[tokio::test(start_paused = true)]
     async fn a_local_wait_does_not_count_as_silence() {
@@ -119,7 +123,7 @@ mod tests {
             tokio::time::sleep(100 * MIN_TIMEOUT).await;
             Ok::<_, Error>(())
         };
-        assert!(activity.watch(MIN_TIMEOUT, activity.exempt(wait)).await.is_ok());
+        assert!(activity.watch(MIN_TIMEOUT, pin!(activity.exempt(wait))).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]
@@ -135,7 +139,7 @@ mod tests {
             std::future::pending::<Result<(), Error>>().await
         };
         assert!(matches!(
-            activity.watch(2 * second, moves_then_stalls).await,
+            activity.watch(2 * second, pin!(moves_then_stalls)).await,
             Err(Error::Silent(_))
         ));
         assert_eq!(start.elapsed(), 102 * second);

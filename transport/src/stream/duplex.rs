@@ -8,6 +8,7 @@ use super::sender::Sender;
 use crate::Error;
 use crate::rdma::Channel;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_common::wire::{Reply, Request, Route};
@@ -113,7 +114,7 @@ impl Stream {
                 _ => Err(Error::unexpected("a call for the pidfd")),
             }
         };
-        self.activity.watch(timeout, passing).await?;
+        self.activity.watch(timeout, pin!(passing)).await?;
         self.half_close = self.socket().cloned().map(HalfClose);
         Ok(route)
     }

@@ -90,8 +90,9 @@ impl RdmaPeer {
         }
         let activity = stream.activity.clone();
         self.backoff.lock().began(now);
-        let outcome =
-            activity.watch(self.timeout, Box::pin(self.set_up(stream, wanted | had))).await;
+        let outcome = activity
+            .watch(self.timeout, Box::pin(self.set_up(stream, wanted | had)).as_mut())
+            .await;
         self.backoff.lock().ended();
         match outcome? {
             Ok(()) => Ok(true),
