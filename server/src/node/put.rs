@@ -233,20 +233,22 @@ impl<'a> RequestHandler<'a, '_> {
             let values = &values[statuses.len()..];
             let change = self.storage.pool().change();
             let mut blocked = None;
-            let done =
-                self.write_once(request_id, items.len(), |guard, _, at| match &values[at] {
-                    Ok(value) => match guard.commit(items[at].key, value.clone(), options) {
-                        Err(WouldBlock::Transfers | WouldBlock::Disk(_))
-                            if timeout.has_elapsed() =>
-                        {
-                            Ok(Status::Timeout)
-                        }
-                        outcome => outcome.map_err(|reason| blocked = Some(reason)),
-                    },
-                    Err(status) => {
-                        Ok(guard.finish_without_payload(items[at].key, *status, options))
+            let done = self.write_once(request_id, items.len(), |guard, _, at| {
+                if at == 0 {
+                    guard.prefetch_vacancies(items.iter().map(|item| item.key));
+                }
+                let key = items[at].key;
+                let outcome = match &values[at] {
+                    Ok(value) => guard.commit(key, value.clone(), options),
+                    Err(status) => Ok(guard.finish_without_payload(key, *status, options)),
+                };
+                match outcome {
+                    Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if timeout.has_elapsed() => {
+                        Ok(Status::Timeout)
                     }
-                })?;
+                    outcome => outcome.map_err(|reason| blocked = Some(reason)),
+                }
+            })?;
             request_id.first += done.len() as u32;
             statuses.extend(&done);
             let Some(blocked) = blocked else { return Ok(statuses) };

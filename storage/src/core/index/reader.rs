@@ -1,7 +1,7 @@
 //! Lookups that do not take the store's lock.
 
 use super::entry::{Entry, EntryId, GenerationId};
-use super::shards::{Placed, Segment, Table, first_match, offset_of, segment_of};
+use super::shards::{Placed, Segment, TABLES, Table, first_match, offset_of, segment_of};
 use foldhash::quality::RandomState;
 use parking_lot::RwLockReadGuard;
 use smallvec::SmallVec;
@@ -33,23 +33,32 @@ pub struct IndexReader {
 /// The read locks of one group. Each shard is locked once, however many keys it has.
 struct Locks<'a, T> {
     shards: &'a [Reader<T>],
-    numbers: Group<u32>,
-    guards: Group<RwLockReadGuard<'a, T>>,
+    guards: Group<(usize, RwLockReadGuard<'a, T>)>,
+    /// Whether a shard with this remainder has been locked. It spares most keys a search of `guards`.
+    may_be_locked: [bool; TABLES],
 }
 
 impl<'a, T> Locks<'a, T> {
+    #[inline]
     fn new(shards: &'a [Reader<T>]) -> Self {
-        Self { shards, numbers: Group::new(), guards: Group::new() }
+        Self { shards, guards: Group::new(), may_be_locked: [false; TABLES] }
     }
 
     /// Returns the position of the shard's guard.
     #[inline]
     fn lock(&mut self, shard: usize) -> usize {
-        self.numbers.iter().rposition(|&locked| locked == shard as u32).unwrap_or_else(|| {
-            self.numbers.push(shard as u32);
-            self.guards.push(self.shards[shard].read());
-            self.guards.len() - 1
-        })
+        if std::mem::replace(&mut self.may_be_locked[shard % TABLES], true)
+            && let Some(position) = self.guards.iter().rposition(|&(locked, _)| locked == shard)
+        {
+            return position;
+        }
+        self.guards.push((shard, self.shards[shard].read()));
+        self.guards.len() - 1
+    }
+
+    #[inline]
+    fn get(&self, position: usize) -> &T {
+        &self.guards[position].1
     }
 }
 
@@ -66,22 +75,30 @@ impl IndexReader {
     ) -> usize {
         let mut visited = 0;
         loop {
-            let group: Group<_> = keys.by_ref().take(LOOKUP_GROUP).collect();
+            let mut group = Group::new();
+            group.extend(keys.by_ref().take(LOOKUP_GROUP).map(|key| Probe {
+                key,
+                id: None,
+                guard: 0,
+            }));
             if group.is_empty() {
                 return visited;
             }
-            let ids = self.find_ids(generation, &group);
+            self.find_ids(generation, &mut group);
             let segments = self.segments.read();
             let mut locks = Locks::new(&segments);
-            let lock = |&id: &Option<EntryId>| id.map(|id| (id, locks.lock(segment_of(id))));
-            let places: Group<_> = ids.iter().map(lock).collect();
-            let entry = |(id, guard): (EntryId, usize)| locks.guards[guard][offset_of(id)].as_ref();
-            let entries: Group<_> = places.iter().map(|&place| entry(place?)).collect();
-            entries.iter().flatten().for_each(|entry| entry.prefetch());
-            for ((key, id), entry) in group.into_iter().zip(ids).zip(entries) {
-                let found = match (id, entry) {
+            for probe in &mut group {
+                probe.guard = probe.id.map_or(0, |id| locks.lock(segment_of(id)));
+            }
+            let mut entries = [None; LOOKUP_GROUP];
+            for (entry, probe) in entries.iter_mut().zip(&group) {
+                *entry = probe.id.and_then(|id| locks.get(probe.guard)[offset_of(id)].as_ref());
+            }
+            entries[..group.len()].iter().flatten().for_each(|entry| entry.prefetch());
+            for (probe, &entry) in group.iter().zip(&entries) {
+                let found = match (probe.id, entry) {
                     (None, _) => Found::Absent,
-                    (Some(id), Some(entry)) if entry.has_key(generation, key) => {
+                    (Some(id), Some(entry)) if entry.has_key(generation, probe.key) => {
                         Found::Entry(id, entry)
                     }
                     _ => Found::Unknown,
@@ -94,14 +111,26 @@ impl IndexReader {
         }
     }
 
-    fn find_ids(&self, generation: GenerationId, keys: &[&[u8]]) -> Group<Option<EntryId>> {
+    fn find_ids(&self, generation: GenerationId, group: &mut [Probe<'_>]) {
         let mut locks = Locks::new(&self.tables);
+        let mut hashes = [0; LOOKUP_GROUP];
         // Taking a lock waits for earlier loads, so all locks are taken before any table is read.
-        let lock = |&key: &&[u8]| {
-            let placed = Placed::new(self.hasher.hash_one((generation, key)));
-            (locks.lock(placed.table), placed.hash)
-        };
-        let places: Group<_> = keys.iter().map(lock).collect();
-        places.into_iter().map(|(guard, hash)| first_match(&locks.guards[guard], hash)).collect()
+        for (probe, hash) in group.iter_mut().zip(&mut hashes) {
+            let placed = Placed::new(self.hasher.hash_one((generation, probe.key)));
+            probe.guard = locks.lock(placed.table);
+            *hash = placed.hash;
+        }
+        for (probe, &hash) in group.iter_mut().zip(&hashes) {
+            probe.id = first_match(locks.get(probe.guard), hash);
+        }
     }
+}
+
+/// The lookup of one key in a group.
+struct Probe<'k> {
+    key: &'k [u8],
+    /// The id that the key's hash has led to.
+    id: Option<EntryId>,
+    /// The position in [`Locks`] of the shard that the lookup reads next.
+    guard: usize,
 }

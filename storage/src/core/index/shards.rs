@@ -7,6 +7,7 @@ use hashbrown::HashTable;
 /// and small tables keep that pause short.
 pub const TABLES: usize = 256;
 pub const SEGMENT_ENTRIES: usize = 1024;
+const BUCKETS_PER_CACHE_LINE: usize = 64 / size_of::<Bucket>();
 
 pub type Table = HashTable<Bucket>;
 pub type Segment = [Option<Entry>; SEGMENT_ENTRIES];
@@ -42,6 +43,14 @@ pub fn widen(hash: u32) -> u64 {
 #[inline]
 pub fn first_match(table: &Table, hash: u32) -> Option<EntryId> {
     table.find(widen(hash), |bucket| bucket.hash == hash).map(|bucket| bucket.id)
+}
+
+/// The buckets around the one that an insertion of this hash takes. A table tries them in order, from
+/// the one that the hash's low bits name. Only the speed of insertions relies on that.
+#[inline]
+pub fn neighbours(table: &Table, hash: u32) -> impl Iterator<Item = Option<&Bucket>> {
+    let first = hash as usize & (table.num_buckets() - 1);
+    (first..first + BUCKETS_PER_CACHE_LINE).map(|position| table.get_bucket(position))
 }
 
 #[inline]

@@ -3,8 +3,8 @@
 use super::entry::{Entry, EntryId, GenerationId};
 use super::reader::{IndexReader, LOOKUP_GROUP};
 use super::shards::{
-    Bucket, Placed, SEGMENT_ENTRIES, Segment, TABLES, Table, first_match, offset_of, segment_of,
-    widen,
+    Bucket, Placed, SEGMENT_ENTRIES, Segment, TABLES, Table, first_match, neighbours, offset_of,
+    segment_of, widen,
 };
 use crate::core::side_table;
 use foldhash::quality::RandomState;
@@ -122,6 +122,24 @@ impl Index {
         entries.into_iter().for_each(Entry::prefetch);
     }
 
+    /// Brings what insertions of these keys will write into the CPU's cache. Releasing a table's lock
+    /// waits for the write, so these misses could not overlap otherwise.
+    pub fn prefetch_vacancies<'k>(
+        &self,
+        generation: GenerationId,
+        keys: impl Iterator<Item = &'k [u8]>,
+    ) {
+        let places: Vec<_> = keys.map(|key| Placed::new(self.hash(generation, key))).collect();
+        let around = |place: &Placed| neighbours(&self.tables[place.table], place.hash);
+        // The first pass reads which buckets are in use, and does not branch on that.
+        for place in &places {
+            black_box(around(place).next());
+        }
+        for place in &places {
+            black_box(around(place).flatten().next().copied());
+        }
+    }
+
     /// The key must be absent.
     pub fn insert(&mut self, entry: Entry) -> EntryId {
         debug_assert_eq!(self.find(entry.generation, entry.key()), None, "a key has one entry");
@@ -139,11 +157,17 @@ impl Index {
         let id = self.id_limit;
         self.id_limit += 1;
         if segment_of(id) == self.segments.len() {
-            let segment = Writer::new([const { None }; SEGMENT_ENTRIES]);
-            self.shared_segments.write().push(segment.reader());
-            self.segments.push(segment);
+            self.add_segment();
         }
         id
+    }
+
+    /// The segment passes through the stack. Inlined, it would make every insertion probe those pages.
+    #[inline(never)]
+    fn add_segment(&mut self) {
+        let segment = Writer::new([const { None }; SEGMENT_ENTRIES]);
+        self.shared_segments.write().push(segment.reader());
+        self.segments.push(segment);
     }
 
     pub fn remove(&mut self, id: EntryId) -> Entry {

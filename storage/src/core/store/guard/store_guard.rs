@@ -76,6 +76,13 @@ impl StoreGuard<'_> {
         }
     }
 
+    /// Speeds up the commits of these keys, if they are new.
+    pub fn prefetch_vacancies<'k>(&self, keys: impl ExactSizeIterator<Item = &'k [u8]>) {
+        if let Some(generation) = self.generation.filter(|_| keys.len() > 1) {
+            self.store.index.prefetch_vacancies(generation, keys);
+        }
+    }
+
     /// The key's entry. One that has expired is removed.
     #[inline]
     pub(super) fn find(&mut self, key: &[u8]) -> Option<EntryId> {
