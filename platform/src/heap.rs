@@ -91,11 +91,12 @@ fn configure_mimalloc() {
         // is used. The default step of 1 GiB would count in full where overcommit is off.
         mi::mi_option_set(mi::mi_option_arena_reserve, 64 << 10);
         mi::mi_option_set(mi::mi_option_arena_eager_commit, 0);
-        // These keep little free memory resident while the index turns over. Free pages go back to the
-        // system after 10 ms, a thread hands its full pages to the others at once, and it looks for
-        // its free pages ten times as often as by default.
-        mi::mi_option_set(mi::mi_option_purge_delay, 10);
+        // Free pages go back to the system after a second. With a shorter delay, QUIC would fault in
+        // the pages of its buffers again and again.
+        mi::mi_option_set(mi::mi_option_purge_delay, 1000);
         mi::mi_option_set(mi::mi_option_arena_purge_mult, 1);
+        // These keep little free memory resident while the index turns over. A thread hands its full
+        // pages to the others at once, and looks for its free pages ten times as often as by default.
         mi::mi_option_set(mi::mi_option_page_full_retain, 0);
         mi::mi_option_set(mi::mi_option_generic_collect, 1000);
         // Huge pages would make the unused part of each thread's share resident. mimalloc has been
