@@ -8,10 +8,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::MAX_CONCURRENT_CALLS;
+use tensortier_platform::heap;
 
 /// Ten of these must fit one segmented send of 64 KiB, or quinn stalls.
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+const SEND_WINDOW_BYTES: u32 = 4 * STREAM_WINDOW_BYTES;
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// Only silence shows that a QUIC client has vanished, so its pins outlive it by the idle timeout.
 const MIN_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,7 +33,7 @@ fn transport_config(incoming_streams: u32, idle_timeout: Duration) -> TransportC
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
-        .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
+        .send_window(SEND_WINDOW_BYTES.into())
         .max_idle_timeout(idle_timeout.try_into().ok());
     config
 }
@@ -89,6 +91,8 @@ pub async fn connect(
     trust: Option<&Trust>,
     timeout: Duration,
 ) -> Result<Connection, Error> {
+    // quinn copies all that is in flight into blocks of the heap, and frees them as they arrive.
+    heap::keep_free(SEND_WINDOW_BYTES as usize);
     let crypto = QuicClientConfig::try_from(tls::client_config(trust)).map_err(io::Error::other)?;
     let idle_timeout = (3 * timeout).clamp(MIN_IDLE_TIMEOUT, MAX_IDLE_TIMEOUT);
     let mut transport = transport_config(0, idle_timeout);
