@@ -25,8 +25,9 @@ use std::time::Duration;
 const LARGE_BYTES: usize = 1 << 20;
 /// mimalloc would make a separate mapping for a block with a much larger alignment.
 const MAX_MIMALLOC_ALIGNMENT: usize = 4096;
-/// How long the purge thread waits after a block has been freed.
-const PURGE_DELAY: Duration = Duration::from_secs(2);
+/// How long free pages are kept before they go back to the system. With less, a node would fault in
+/// the pages of QUIC's buffers and of replaced keys again and again.
+const PURGE_DELAY: Duration = Duration::from_secs(5);
 
 /// Once set, it is never cleared.
 static USES_MIMALLOC: AtomicBool = AtomicBool::new(false);
@@ -100,9 +101,7 @@ fn configure_mimalloc() {
         // is used. The default step of 1 GiB would count in full where overcommit is off.
         mi::mi_option_set(mi::mi_option_arena_reserve, 64 << 10);
         mi::mi_option_set(mi::mi_option_arena_eager_commit, 0);
-        // Free pages go back to the system after a second. With a shorter delay, QUIC would fault in
-        // the pages of its buffers again and again.
-        mi::mi_option_set(mi::mi_option_purge_delay, 1000);
+        mi::mi_option_set(mi::mi_option_purge_delay, PURGE_DELAY.as_millis() as _);
         mi::mi_option_set(mi::mi_option_arena_purge_mult, 1);
         // These keep little free memory resident while the index turns over. A thread hands its full
         // pages to the others at once, and looks for its free pages ten times as often as by default.
