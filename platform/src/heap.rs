@@ -1,4 +1,4 @@
-//! The heap allocator of a node, and the one setting that a client makes to its own.
+//! The heap allocator of a node.
 //!
 //! The Python module holds both the client and the `tensortier` command, so the allocator is chosen
 //! at run time. [`Allocator`] passes every request to the C library's `malloc` until
@@ -64,15 +64,6 @@ pub fn configure_for_node() -> io::Result<()> {
 /// chunk that QUIC sends would fault its pages in again.
 pub fn finish_start() {
     purge_at_once_from(LARGE_BYTES);
-}
-
-/// Makes the C library's `malloc` keep at least `bytes` of free memory, in a process that is not a
-/// node. It otherwise returns all but 128 KiB to the system, and faults it in again when it needs it.
-///
-/// glibc raises that limit to twice the size of any large block that is freed, up to 32 MiB. Freeing
-/// one changes nothing in a program that has set the limit itself, or has freed a larger array.
-pub fn keep_free(bytes: usize) {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(bytes / 2)));
 }
 
 /// Makes mimalloc return a free range of at least this size to the system without a delay.

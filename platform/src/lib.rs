@@ -34,6 +34,7 @@ pub mod fork;
 #[cfg(feature = "heap")]
 pub mod heap;
 mod kernels;
+pub mod malloc;
 pub mod memory;
 pub mod owner;
 pub mod pages;

@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::limits::MAX_CONCURRENT_CALLS;
-use tensortier_platform::heap;
+use tensortier_platform::malloc;
 
 /// Ten of these must fit one segmented send of 64 KiB, or quinn stalls.
 const MAX_DATAGRAM_BYTES: u16 = 6500;
@@ -92,7 +92,7 @@ pub async fn connect(
     timeout: Duration,
 ) -> Result<Connection, Error> {
     // quinn copies all that is in flight into blocks of the heap, and frees them as they arrive.
-    heap::keep_free(SEND_WINDOW_BYTES as usize);
+    malloc::keep_free(SEND_WINDOW_BYTES as usize);
     let crypto = QuicClientConfig::try_from(tls::client_config(trust)).map_err(io::Error::other)?;
     let idle_timeout = (3 * timeout).clamp(MIN_IDLE_TIMEOUT, MAX_IDLE_TIMEOUT);
     let mut transport = transport_config(0, idle_timeout);
