@@ -39,9 +39,10 @@ async fn the_index_is_small_and_levels_off_under_endless_tiny_values() {
     let empty = node.memory("RssAnon");
     for round in 0..5 {
         put_tiny(&client, round * OBJECTS..(round + 1) * OBJECTS).await;
-        let per_object = (node.memory("RssAnon") - empty) / OBJECTS - 32;
-        println!("round {round}: {per_object} bytes an object beyond its key");
-        assert!(per_object <= 200);
+        let per_object = || (node.memory("RssAnon") - empty) / OBJECTS - 32;
+        println!("round {round}: {} bytes an object beyond its key", per_object());
+        // The node keeps the pages of evicted keys for a few seconds.
+        eventually("an object takes at most 200 bytes", async || per_object() <= 200).await;
         assert_eq!(node.stats().tiers[&Tier::Dram].objects, OBJECTS as u64);
     }
 }
