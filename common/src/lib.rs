@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock.
 
 pub mod access;
+pub mod cache;
 pub mod cluster;
 pub mod gpu;
 mod keyword;

@@ -9,6 +9,7 @@ use bincode::{Decode, Encode};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tensortier_common::NamespaceKind;
+use tensortier_common::cache::NamespaceLimits;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{self, WireError};
 
@@ -29,6 +30,7 @@ pub struct Change {
     slots: Vec<(SlotId, Arc<Slot>)>,
     namespaces: Vec<(String, Option<(NamespaceKind, u64)>)>,
     clears: Vec<(String, Option<u64>)>,
+    limits: Vec<(String, Option<NamespaceLimits>)>,
 }
 
 /// The entries that differ in `new`, with `None` for each that was removed.
@@ -75,6 +77,7 @@ impl Change {
             slots: changed.map(|(id, (_, new))| (id, new.clone())).collect(),
             namespaces: differences(&old.namespaces, &new.namespaces),
             clears: differences(&old.clears, &new.clears),
+            limits: differences(&old.limits, &new.limits),
         }
     }
 
@@ -124,6 +127,7 @@ impl Map {
             patch(&mut map.nodes, change.nodes);
             patch(&mut map.namespaces, change.namespaces);
             patch(&mut map.clears, change.clears);
+            patch(&mut map.limits, change.limits);
             for (id, slot) in change.slots {
                 let place = map.slots.get_mut(usize::from(id));
                 *place.ok_or(WireError::Unexpected("a slot of the map"))? = slot;

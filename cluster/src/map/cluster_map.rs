@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use tensortier_common::NamespaceKind;
+use tensortier_common::cache::NamespaceLimits;
 use tensortier_common::cluster::{NodeNumber, first_generation, key_position};
 use tensortier_common::wire::{self, WireError};
 
@@ -41,6 +42,8 @@ pub struct Map {
     /// The namespaces that are being cleared, each with the random ticket that identifies its
     /// clear. Their retained keys are not served meanwhile.
     pub clears: BTreeMap<String, u64>,
+    /// What operators have set with `namespace set`, by name. The namespace need not exist.
+    pub limits: BTreeMap<String, NamespaceLimits>,
 }
 
 impl Map {
@@ -56,6 +59,7 @@ impl Map {
             namespaces: BTreeMap::new(),
             drops: 0,
             clears: BTreeMap::new(),
+            limits: BTreeMap::new(),
         }
     }
 

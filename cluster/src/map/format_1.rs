@@ -103,5 +103,6 @@ pub(super) fn migrate(body: &[u8]) -> Result<Map, WireError> {
         namespaces: old.namespaces,
         drops: old.drops,
         clears: BTreeMap::new(),
+        limits: BTreeMap::new(),
     })
 }

@@ -62,6 +62,12 @@ fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
                 .map_err(Conflict::ReplicasOutOfRange)?;
             Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
         }
+        Operation::SetLimits { namespace, quota_bytes, reserve_bytes } => {
+            let limits = map.limits.entry(namespace.clone()).or_default();
+            limits.quota_bytes = quota_bytes.unwrap_or(limits.quota_bytes);
+            limits.reserve_bytes = reserve_bytes.unwrap_or(limits.reserve_bytes);
+            Ok(Outcome::Count(0))
+        }
         Operation::Recover { .. } => unreachable!("`operate` handles a recovery itself"),
     }
 }

@@ -71,6 +71,12 @@ pub enum Operation {
     Recover {
         force: bool,
     },
+    /// Changes a namespace's limits. `None` leaves one as it is, and `Some(None)` lifts it.
+    SetLimits {
+        namespace: String,
+        quota_bytes: Option<Option<u64>>,
+        reserve_bytes: Option<Option<u64>>,
+    },
 }
 
 /// The options that apply to every value of a put.

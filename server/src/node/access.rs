@@ -105,6 +105,7 @@ pub(super) fn visible_part(mut map: Arc<Map>, rights: &Rights) -> Arc<Map> {
         let map = Arc::make_mut(&mut map);
         map.namespaces.retain(|name, _| rights.covers(name));
         map.clears.retain(|name, _| rights.covers(name));
+        map.limits.retain(|name, _| rights.covers(name));
     }
     map
 }

@@ -17,6 +17,7 @@ mod fair_share;
 mod held_pages;
 mod hits;
 mod index;
+mod journal;
 mod leases;
 mod lru;
 mod namespaces;

@@ -9,6 +9,7 @@ use crate::core::value::WouldBlock;
 use crate::time::{Expiry, Timestamp};
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::cache::Loss;
 use tensortier_common::{LeaseId, Status};
 use tokio::sync::Notify;
 
@@ -69,7 +70,7 @@ impl Store {
     }
 
     pub(super) fn expire(&mut self, id: EntryId) {
-        self.discard(id);
+        self.discard(id, Loss::Expired);
         self.stats.counters.expirations += 1;
     }
 
@@ -95,7 +96,7 @@ impl Store {
             self.call.sweep_cursor = (id + 1) % self.index.id_limit();
             if self.index.get(id).is_some_and(|entry| !self.namespaces.is_current(entry.generation))
             {
-                self.discard(id);
+                self.discard(id, Loss::Cleared);
                 break;
             }
         }

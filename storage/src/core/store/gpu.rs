@@ -14,6 +14,7 @@ use crate::core::value::{Loaded, Loading, Value, WouldBlock};
 use crate::time::Timestamp;
 use std::sync::Arc;
 use tensortier_common::Status;
+use tensortier_common::cache::Loss;
 use tensortier_common::wire::WriteOptions;
 use tensortier_platform::pages::{Block, BlockMut, Pool, footprint};
 use tokio::sync::watch;
@@ -109,7 +110,7 @@ impl Store {
         if self.index[id].pins > 0 && (self.gpu.honours_pins() || would_be_lost) {
             self.gpu.order.pass_over(GPU, id);
         } else if would_be_lost {
-            self.discard(id);
+            self.discard(id, Loss::Evicted);
             self.stats.counters.evictions += 1;
         } else if has_other_copy {
             self.drop_gpu_copy(id);
@@ -265,7 +266,7 @@ impl Store {
             return if self.has_copy_below_gpu(id) {
                 self.drop_gpu_copy(id)
             } else {
-                self.discard(id)
+                self.discard(id, Loss::Damaged)
             };
         };
         let copy = self.gpu.copies.get_mut(&id).expect("a move is forgotten with its copy");

@@ -9,6 +9,7 @@ mod cleanup;
 mod cluster;
 mod commands;
 mod disk;
+mod events;
 mod gpu;
 mod guard;
 mod index_budget;

@@ -7,6 +7,7 @@ use crate::core::index::GenerationId;
 use crate::core::value::WouldBlock;
 use std::collections::BTreeMap;
 use tensortier_common::NamespaceKind;
+use tensortier_common::cache::Loss;
 
 /// The outcome of one step of eviction within a cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,7 +121,7 @@ impl Store {
             return Step::Skipped;
         }
         self.caches.order.note_eviction(scope, id, &|| self.index.hash_of(id));
-        self.discard(id);
+        self.discard(id, Loss::Evicted);
         self.stats.counters.evictions += 1;
         Step::Evicted
     }

@@ -4,6 +4,7 @@ use super::state::Store;
 use crate::core::copies::disk::{DiskCopy, DiskState};
 use crate::core::copies::dram::{DRAM, Residence};
 use crate::core::value::WouldBlock;
+use tensortier_common::cache::Loss;
 use tensortier_platform::pages::{BlockMut, PAGE_BYTES, footprint};
 
 /// What the room is for, which decides how long the caller waits for it.
@@ -119,7 +120,7 @@ impl Store {
             }
             self.set_dram_copy(id, None);
         } else {
-            self.discard(id);
+            self.discard(id, Loss::Evicted);
             self.stats.counters.evictions += 1;
             self.stats.counters.spill_drops += u64::from(self.disk.is_enabled());
         }

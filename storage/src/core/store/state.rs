@@ -8,6 +8,7 @@ use crate::core::disk_protocol::RecordChange;
 use crate::core::eviction::{Access, Order, Policy};
 use crate::core::hits::Hits;
 use crate::core::index::{Entry, EntryId, GenerationId, Index};
+use crate::core::journal::Journal;
 use crate::core::leases::Leases;
 use crate::core::namespaces::Namespaces;
 use crate::core::pins::Pins;
@@ -17,6 +18,7 @@ use crate::core::views::Views;
 use crate::time::{Expiry, Timestamp};
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use tensortier_common::cache::Loss;
 use tensortier_common::cluster::{key_hash, key_position};
 use tensortier_common::{Counters, NamespaceKind};
 use tensortier_platform::pages::{Block, Pool, footprint};
@@ -47,6 +49,7 @@ pub struct Store {
     pub(super) expiries: BTreeSet<(Expiry, EntryId)>,
     pub(super) leases: Leases,
     pub(super) budget: IndexBudget,
+    pub(super) journal: Journal,
     pub(super) stats: Statistics,
     pub(super) call: Call,
 }
@@ -136,6 +139,7 @@ impl Store {
             expiries: BTreeSet::new(),
             leases: Leases::default(),
             budget: IndexBudget::default(),
+            journal: Journal::default(),
             stats: Statistics::default(),
             call: Call::default(),
         }
@@ -312,6 +316,7 @@ impl Store {
         }
         self.relist(id, EvictionState::OUTSIDE, state, access);
         self.schedule_expiry(id);
+        self.report_gain(id);
         id
     }
 
@@ -417,7 +422,8 @@ impl Store {
     }
 
     /// Removes an entry, with its pins and its copies in every tier.
-    pub(super) fn discard(&mut self, id: EntryId) {
+    pub(super) fn discard(&mut self, id: EntryId, loss: Loss) {
+        self.report_loss(id, loss);
         while let Some(pin) = self.pins.any_on(id) {
             self.forget_pin(pin);
         }

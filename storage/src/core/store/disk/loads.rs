@@ -7,6 +7,7 @@ use crate::core::store::room::Need;
 use crate::core::store::state::Store;
 use crate::core::value::{Loaded, Loading, Value, WouldBlock};
 use crate::time::Timestamp;
+use tensortier_common::cache::Loss;
 use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::{BlockMut, footprint};
 use tokio::sync::watch;
@@ -124,7 +125,7 @@ impl Store {
             if is_cache_entry {
                 self.stats.counters.misses += pending.gets;
                 if is_current(self) {
-                    self.discard(id);
+                    self.discard(id, Loss::Damaged);
                 }
             }
             pending.outcome.send_replace(Some(Err(if is_cache_entry {

@@ -4,6 +4,7 @@ use crate::core::copies::disk::{DiskCopy, DiskState, List};
 use crate::core::disk_protocol::{RecordChange, Sharding};
 use crate::core::index::EntryId;
 use crate::core::store::state::Store;
+use tensortier_common::cache::Loss;
 use tensortier_common::wire::WriteOptions;
 use tensortier_platform::checksum;
 use tensortier_platform::pages::footprint;
@@ -180,7 +181,7 @@ impl Store {
                 copy.durable = false;
             });
         } else {
-            self.discard(id);
+            self.discard(id, Loss::Evicted);
             self.stats.counters.evictions += 1;
         }
         Some(bytes)

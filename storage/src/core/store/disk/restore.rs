@@ -9,6 +9,7 @@ use crate::core::records::{CrashFlags, Record, StoredNamespace};
 use crate::core::store::state::Store;
 use crate::time::{Expiry, Timestamp};
 use std::cmp::Ordering;
+use tensortier_common::cache::Loss;
 
 impl Store {
     /// Gives a store that is still empty its disk tier. The tier then hands over each of its records
@@ -76,7 +77,7 @@ impl Store {
                 self.delete_record(place, Some(self.index.hash_of(other)));
                 return None;
             }
-            self.discard(other);
+            self.discard(other, Loss::Removed);
         }
         let entry = Entry::new(generation, &record.key, &record.layout, record.checksum, expiry);
         let entry = self.insert(entry, Access::SINGLE);

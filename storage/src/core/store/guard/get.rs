@@ -8,6 +8,7 @@ use crate::core::index::EntryId;
 use crate::core::store::disk::loads::Purpose;
 use crate::core::store::room::Need;
 use crate::core::value::{Loading, Lookup, Value, WouldBlock, matches};
+use tensortier_common::cache::Loss;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Status, Tier};
@@ -179,7 +180,7 @@ impl StoreGuard<'_> {
         if self.store.disk.copy(id).state == DiskState::Written {
             self.store.set_dram_copy(id, None);
         } else if self.is_cache() {
-            self.store.discard(id);
+            self.store.discard(id, Loss::Damaged);
         }
     }
 }

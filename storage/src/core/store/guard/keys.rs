@@ -5,6 +5,7 @@ use crate::core::index::EntryId;
 use crate::core::pins::{Owner, Pin};
 use std::task::Poll;
 use std::time::Duration;
+use tensortier_common::cache::Loss;
 use tensortier_common::{Stat, Status};
 
 impl StoreGuard<'_> {
@@ -63,7 +64,7 @@ impl StoreGuard<'_> {
     /// The second half, which cannot be refused.
     pub fn apply_removal(&mut self, key: &[u8]) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
-        self.store.discard(id);
+        self.store.discard(id, Loss::Removed);
         self.store.stats.counters.removals += 1;
         Status::Ok
     }
@@ -74,7 +75,7 @@ impl StoreGuard<'_> {
         let Some(id) = self.find(key) else { return };
         let entry = &self.store.index[id];
         if entry.checksum == checksum && entry.pins == 0 && !self.store.disk.copy(id).durable {
-            self.store.discard(id);
+            self.store.discard(id, Loss::Removed);
         }
     }
 

@@ -1,0 +1,4 @@
+//! The recent gains and losses of cache entries, for subscribers to read.
+
+#[derive(Debug, Default)]
+pub struct Journal {}
