@@ -19,7 +19,9 @@ pub mod wire;
 pub use keyword::KeywordError;
 pub use layout::{Framework, Layout, LayoutError};
 pub use lease::LeaseId;
-pub use report::{Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats};
+pub use report::{
+    CacheCounts, Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats,
+};
 pub use size::{ByteSize, SizeError, parse_whole_number};
 pub use status::{NamespaceKind, Status};
 

@@ -1,5 +1,6 @@
 //! What a node reports about its values and itself.
 
+use crate::cache::LookupCounts;
 use crate::{Layout, NamespaceKind};
 use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub enum Tier {
 }
 
 impl Tier {
+    pub const ALL: [Self; 4] = [Self::Gpu, Self::Dram, Self::File, Self::Object];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Gpu => "gpu",
@@ -81,6 +84,33 @@ pub struct NamespaceInfo {
     /// What counts against the quota: each value once, rounded up to its alignment.
     pub bytes: u64,
     pub quota_bytes: Option<u64>,
+}
+
+/// How clients have read a cache at one node. The counts of several nodes add up to those of their
+/// cluster.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct CacheCounts {
+    pub lookups: LookupCounts,
+    /// The keys that gets found before the cache's first lookup.
+    pub gets_found: u64,
+    /// The keys that those gets missed.
+    pub gets_missed: u64,
+}
+
+impl CacheCounts {
+    /// The usable blocks over the blocks asked for. A cache that has had no lookups has the ratio of
+    /// its gets, and one that has not been read has none.
+    pub fn hit_ratio(&self) -> Option<f64> {
+        let LookupCounts { asked, local, remote, .. } = &self.lookups;
+        let (hits, all) = match *asked {
+            0 => (self.gets_found, self.gets_found + self.gets_missed),
+            asked => (local.values().chain(remote.values()).sum(), asked),
+        };
+        (all > 0).then(|| hits as f64 / all as f64)
+    }
 }
 
 /// The body of `GET /v1/stats`. It travels as JSON on the data port too, so that fields can be

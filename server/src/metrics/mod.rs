@@ -4,11 +4,13 @@
 //! time of a scrape, so an idle node does no work for metrics. No label contains text from a
 //! client.
 
+mod lookups;
 mod requests;
 mod scrape;
 mod slow;
 mod state;
 
+pub use lookups::Lookups;
 pub use requests::{Meter, Requests};
 pub use state::State;
 

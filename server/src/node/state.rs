@@ -5,7 +5,7 @@ use super::rdma::Rdma;
 use super::session::Sessions;
 use crate::cluster::Cluster;
 use crate::config::Config;
-use crate::metrics::Requests;
+use crate::metrics::{Lookups, Requests};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -44,6 +44,7 @@ pub struct Node {
     pub storage: Arc<Storage>,
     pub cluster: Option<Arc<Cluster>>,
     pub rdma: Rdma,
+    pub lookups: Lookups,
     /// The address that clients are told to use.
     pub(super) address: String,
     /// Identifies this node's values across restarts, so that a client notices another node at the
@@ -97,10 +98,14 @@ impl Node {
         let store_id = storage.with_store(|store| store.id_on_disk()).or(configured_id);
         let dram_bytes = storage.pool().capacity_bytes();
         let max_streams = config.max_connections as usize;
+        let store = storage.clone();
+        let lookups =
+            Lookups::new(move |name| store.with_store(|it| it.namespace_kind(name)).is_some());
         Self {
             id,
             cluster,
             rdma,
+            lookups,
             address,
             store_id,
             max_value_bytes: dram_bytes,
