@@ -99,13 +99,16 @@ mod view;
 
 pub use batch::Batch;
 pub use buffer::{Allocator, Buffer, Fetched, Registered, Segments, Value};
+pub use calls::{Event, EventBatch, EventCursor, EventOptions, Events};
 pub use calls::{Key, Lease, PutOptions};
 pub use client::{Client, ClientStats};
 pub use error::{Error, ErrorKind, Message};
 pub use options::Options;
 #[doc(inline)]
 pub use tensortier_agent as agent;
+pub use tensortier_common::cache::Loss;
 pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
+pub use tensortier_common::events::EventKind;
 pub use tensortier_common::{
     Counters, Framework, KeyInfo, KeyPage, KeywordError, Layout, LayoutError, NamespaceKind,
     NodeStats, Stat, Status, Tier, TierStats,

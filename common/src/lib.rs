@@ -5,6 +5,7 @@
 pub mod access;
 pub mod cache;
 pub mod cluster;
+pub mod events;
 pub mod gpu;
 mod keyword;
 mod layout;

@@ -3,13 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::time::Duration;
+use tensortier_common::cache::Loss;
 use tensortier_common::cluster::LossReport;
+use tensortier_common::events::{EventKind, EventPage, Position};
 use tensortier_common::gpu::{GpuShare, Placement};
 use tensortier_common::wire::*;
 use tensortier_common::*;
 
 const TTL: Duration = Duration::from_millis(1500);
 const ID: u128 = 0x0123_4567_89ab_cdef_0011_2233_4455_6677;
+const POSITION: Position = Position { recording: 9, record: 300, listing: Some(2) };
 
 fn layout() -> Layout {
     Layout::tensor(Framework::Torch, "bfloat16", &[2, 300]).unwrap()
@@ -96,6 +99,7 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("ask-agent", Request::Agent(vec![3])),
         ("process", Request::Process),
         ("renew-namespace", Request::RenewNamespace { ttl: Duration::from_secs(30) }),
+        ("ask-events", Request::Events { after: Some(POSITION), epoch: 12, wait: TTL }),
     ]
 }
 
@@ -107,6 +111,15 @@ fn loss() -> LossReport {
     report.absent_nodes = vec!["a".into()];
     report.namespaces = vec!["kv".into()];
     report
+}
+
+fn event_page() -> EventPage {
+    use EventKind::*;
+    use Loss::{Damaged, Evicted, Expired, Moved, Removed};
+    let mut events = vec![Reset, Stored { key: b"k".into() }, Synced, Cleared];
+    let causes = [Evicted, Expired, Removed, Damaged, Moved];
+    events.extend(causes.map(|cause| Lost { key: b"k".into(), cause }));
+    EventPage { node: "a".into(), epoch: 12, events, next: POSITION }
 }
 
 fn replies() -> Vec<(&'static str, Reply)> {
@@ -178,6 +191,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("rdma", Reply::Rdma(Err(RemoteError("why".into())))),
         ("transferred", Reply::Transferred { paths: 3, work_requests: 64 }),
         ("agent", Reply::Agent(vec![2])),
+        ("events", Reply::Events(event_page())),
     ]
 }
 

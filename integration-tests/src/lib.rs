@@ -21,6 +21,7 @@ mod rdma_links;
 mod relay;
 mod s3;
 mod s3_proxy;
+mod subscriber;
 mod units;
 mod users;
 mod values;
@@ -39,6 +40,7 @@ pub use rdma_links::{Impairment, Outage, packets_sent};
 pub use relay::{Direction, Relay};
 pub use s3::S3;
 pub use s3_proxy::{S3Proxy, Treatment};
+pub use subscriber::{KeysByNode, Subscriber};
 pub use units::{KIB, MIB, MINUTE};
 pub use users::{OTHER_UID, can_change_user, run_as_other_user};
 pub use values::{

@@ -25,6 +25,7 @@ pub use crate::core::{
     StoreGuard, StoredNamespace, UnknownPolicy, Value, View, VolumeGuard, WouldBlock,
     disk_protocol, disk_protocol::Sharding, is_fair_share,
 };
+pub use crate::core::{CaughtUp, EventReader};
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
 pub use open::OpenError;
 pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool};

@@ -6,6 +6,8 @@
 
 mod arguments;
 mod cluster;
+mod event_cursor;
+mod events;
 mod get;
 mod keys;
 mod lease;
@@ -15,5 +17,7 @@ mod operator;
 mod put;
 
 pub use arguments::Key;
+pub use event_cursor::EventCursor;
+pub use events::{Event, EventBatch, EventOptions, Events};
 pub use lease::Lease;
 pub use put::PutOptions;

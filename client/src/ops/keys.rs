@@ -109,6 +109,7 @@ impl Operation for Keyless<'_> {
         let reply = exchange.halves.receiver.reply().await?;
         match (&self.0, &reply) {
             (Request::List { .. }, Reply::Keys(_))
+            | (Request::Events { .. }, Reply::Events(_))
             | (Request::NodeStats, Reply::NodeStats(_))
             | (Request::Map { .. }, Reply::Map(_))
             | (Request::Clear { ticket: None, .. }, Reply::Ticket(_))

@@ -20,8 +20,10 @@ impl Capabilities {
     pub const OPERATE: Self = Self(1);
     /// [`super::Request::RenewNamespace`], and another node's question about such a lease.
     pub const NAMESPACE_LEASES: Self = Self(2);
+    /// [`super::Request::Events`].
+    pub const EVENTS: Self = Self(4);
     /// Every capability of this release.
-    pub const OWN: Self = Self(Self::OPERATE.0 | Self::NAMESPACE_LEASES.0);
+    pub const OWN: Self = Self(Self::OPERATE.0 | Self::NAMESPACE_LEASES.0 | Self::EVENTS.0);
 
     /// The capabilities of a peer that this release has too.
     #[must_use]

@@ -3,6 +3,7 @@
 use super::handshake::{Greeting, Mac, Welcome};
 use crate::access::AccessError;
 use crate::cluster::LossReport;
+use crate::events::EventPage;
 use crate::{KeyPage, Layout, NamespaceKind, Stat, Status};
 use bincode::{Decode, Encode};
 
@@ -125,4 +126,5 @@ pub enum Reply {
     Ticket(u64),
     /// Proves that the node has the token too. It comes before the `Welcome`.
     Proof(Mac),
+    Events(EventPage),
 }

@@ -1,5 +1,6 @@
 //! The frames that a client sends after the handshake.
 
+use crate::events::{self, Position};
 use crate::gpu::Placement;
 use crate::limits::{self, LimitError, check_range};
 use crate::{Layout, LeaseId};
@@ -268,6 +269,13 @@ pub enum Request<'a> {
     RenewNamespace {
         ttl: Duration,
     },
+    /// Asks for a cache's events after a position, or else for a `Reset` and the node's keys. While
+    /// there are none, the node waits for up to `wait`, or until its map's epoch is not `epoch`.
+    Events {
+        after: Option<Position>,
+        epoch: u64,
+        wait: Duration,
+    },
 }
 
 impl Request<'_> {
@@ -295,6 +303,9 @@ impl Request<'_> {
             Self::List { prefix, .. } => check_prefix(prefix),
             Self::Renew { lease, .. } => lease.check(),
             Self::RenewNamespace { ttl } => limits::check_lease_ttl(*ttl),
+            Self::Events { wait, .. } => {
+                check_range("a wait for events", *wait, Duration::ZERO, events::MAX_WAIT)
+            }
             Self::NodeStats
             | Self::Copied { .. }
             | Self::Release { .. }

@@ -6,6 +6,7 @@ mod compose;
 mod disks;
 mod dns;
 mod etcd;
+mod event_stream;
 mod faults;
 mod leases;
 mod membership;

@@ -127,6 +127,7 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Stat { .. }
         | Request::Scrub { .. }
         | Request::List { .. }
+        | Request::Events { .. }
         | Request::NodeStats
         | Request::Copied { .. }
         | Request::Release { .. }

@@ -175,6 +175,9 @@ impl<'a> RequestHandler<'a, '_> {
             Request::List { prefix, cursor } => {
                 Reply::Keys(self.with_guard(|guard| guard.list(prefix, cursor))?)
             }
+            Request::Events { after, epoch, wait } => {
+                Reply::Events(Box::pin(self.events(after, epoch, wait)).await?)
+            }
             Request::NodeStats => {
                 let mut stats = self.node.stats().await;
                 // Warnings may name other namespaces and their keys.
@@ -280,6 +283,11 @@ impl<'a> RequestHandler<'a, '_> {
         // could still touch its pages.
         let limit = (self.transport != Transport::Shm).then_some(STALL_TIMEOUTS * self.timeout);
         StallWatchdog { activity: self.context.halves.activity, limit }
+    }
+
+    /// Resolves once the client sends more, and fails once it closes the stream. It consumes nothing.
+    pub async fn until_next_request(&mut self) -> Result<(), Error> {
+        self.context.halves.receiver.readable().await
     }
 
     pub async fn answer(&mut self, reply: &Reply) -> Result<(), Error> {

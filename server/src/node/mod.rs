@@ -10,7 +10,7 @@
 //! | The node as a whole | `state`, `stats`, `rdma` |
 //! | A stream, from its start to its end | `stream`, `handshake`, `access`, `stream_limit` |
 //! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma` |
-//! | Requests | `handler`, `get`, `put`, `keys`, `clear`, `errors` |
+//! | Requests | `handler`, `get`, `put`, `keys`, `clear`, `events`, `errors` |
 //! | Requests in a cluster | `clustered`, `peer_message` |
 //! | Background work | `expiry`, `scrub` |
 
@@ -20,6 +20,7 @@ mod clear;
 mod clustered;
 mod dma;
 mod errors;
+mod events;
 mod expiry;
 mod get;
 mod handler;

@@ -41,6 +41,7 @@ pub use pins::Owner;
 pub use quota::QuotaClaim;
 pub use reader::{Accesses, StoreReader};
 pub use records::{CrashFlags, Record, StoredNamespace};
+pub use store::{CaughtUp, EventReader};
 pub use store::{Command, RetainedKey, Store, StoreGuard, VolumeGuard};
 pub use value::{Admission, Loading, Lookup, Value, WouldBlock};
 pub use views::View;

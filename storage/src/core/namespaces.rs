@@ -5,6 +5,7 @@
 //! generation is forgotten with its last entry.
 
 use super::index::GenerationId;
+use super::journal::Signal;
 use super::quota::NamespaceUsage;
 use super::records::StoredNamespace;
 use foldhash::HashMap;
@@ -86,6 +87,8 @@ pub struct Namespaces {
     pub leases: BTreeMap<String, NamespaceLease>,
     /// In a cluster, every node derives a new namespace's uid from this, so that all agree on it.
     pub salt: Option<u64>,
+    /// Tells the subscribers to events that a namespace has been cleared or dropped.
+    pub deleted: Signal,
 }
 
 impl Namespaces {
@@ -147,6 +150,7 @@ impl Namespaces {
     pub fn delete(&mut self, name: &str) {
         let Some((id, _)) = self.names.write().current.remove(name) else { return };
         self.leases.remove(name);
+        self.deleted.raise();
         let generation = &mut self.generations[id as usize];
         generation.cleared = true;
         self.revision += 1;

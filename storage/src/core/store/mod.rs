@@ -23,5 +23,6 @@ mod stats;
 pub use cluster::RetainedKey;
 pub use commands::Command;
 pub use disk::VolumeGuard;
+pub use events::{CaughtUp, EventReader};
 pub use guard::StoreGuard;
 pub use state::Store;
