@@ -28,6 +28,17 @@ impl KeyId {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Usage(pub u64);
 
+/// One use of a cache key, for the node that keeps the key's history to learn from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Use {
+    /// The [`KeyId::short`] of the key.
+    pub hash: u64,
+    pub usage: Usage,
+    /// A hash of the namespace's name, if a match has asked for the key. Only such uses count in a
+    /// [`HitEstimate`].
+    pub asked_in: Option<u64>,
+}
+
 /// Why a node no longer has an entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -21,9 +21,9 @@ mod time;
 
 pub use crate::core::{
     Admission, ClusterNamespaces, Command, CrashFlags, Loading, Lookup, Move, Namespace,
-    NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey, Store,
-    StoreGuard, StoredNamespace, UnknownPolicy, Value, View, VolumeGuard, WouldBlock,
-    disk_protocol, disk_protocol::Sharding, is_fair_share,
+    NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey, Room, Run,
+    Store, StoreGuard, StoredNamespace, UnknownPolicy, Value, Victim, View, VolumeGuard, Worth,
+    WouldBlock, disk_protocol, disk_protocol::Sharding, is_fair_share,
 };
 pub use crate::core::{CaughtUp, EventReader};
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};

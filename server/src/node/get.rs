@@ -96,8 +96,14 @@ impl<'a> RequestHandler<'a, '_> {
                 wanted = bytes;
                 permit.try_spend(bytes)
             };
-            let reservation =
-                self.storage.get(self.namespace, items, &self.gate(), may_hold, if_blocked);
+            let reservation = self.storage.get(
+                self.namespace,
+                items,
+                &self.gate(),
+                may_hold,
+                if_blocked,
+                &mut tensortier_storage::Run::default(),
+            );
             let Reservation { lookups, blocked } = reservation.map_err(refusal)?;
             if !lookups.is_empty() {
                 return Ok((lookups, permit));

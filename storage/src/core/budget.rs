@@ -6,9 +6,9 @@
 use super::index::GenerationId;
 
 /// An id's place in the segments, side tables and hash tables, which stay when its entry goes.
-pub const ID_BYTES: u64 = 112;
+pub const ID_BYTES: u64 = 120;
 /// What a disk tier adds to that.
-pub const DISK_ID_BYTES: u64 = 56;
+pub const DISK_ID_BYTES: u64 = 72;
 /// The allocations of an entry's label and of its block, without the label's own bytes.
 pub const ENTRY_BYTES: u64 = 80;
 /// A place in the set of expiries, or in that of retained keys by position.

@@ -53,6 +53,23 @@ impl Names {
             found => Ok(found.map(|&(id, _)| id)),
         }
     }
+
+    /// Makes `limits` equal to `new`. Returns each generation whose limit that changes, with the new one.
+    fn changes(
+        &self,
+        limits: &mut BTreeMap<String, u64>,
+        new: &BTreeMap<String, u64>,
+    ) -> Vec<(GenerationId, Option<u64>)> {
+        if limits == new {
+            return Vec::new();
+        }
+        let old = std::mem::replace(limits, new.clone());
+        let names = new.keys().chain(old.keys().filter(|&name| !new.contains_key(name)));
+        let changed = names.filter(|&name| old.get(name) != new.get(name));
+        let change =
+            |name: &String| Some((self.current.get(name.as_str())?.0, new.get(name).copied()));
+        changed.filter_map(change).collect()
+    }
 }
 
 /// The state of a namespace's lease at one node.
@@ -83,6 +100,8 @@ pub struct Namespaces {
     revision: u64,
     /// By name. A namespace may have a quota before it exists.
     quotas: BTreeMap<String, u64>,
+    /// Likewise by name.
+    reserves: BTreeMap<String, u64>,
     /// By name. A lease ends with its generation, so it never drops a later namespace of that name.
     pub leases: BTreeMap<String, NamespaceLease>,
     /// In a cluster, every node derives a new namespace's uid from this, so that all agree on it.
@@ -132,12 +151,13 @@ impl Namespaces {
 
     /// Adds a namespace with a known uid, whatever the limit on their number.
     pub fn add(&mut self, stored: &StoredNamespace) -> GenerationId {
+        let reserve = self.reserves.get(&stored.name).copied().unwrap_or(0);
         let generation = Generation {
             name: stored.name.as_str().into(),
             kind: stored.kind,
             uid: stored.uid,
             objects: 0,
-            usage: NamespaceUsage::new(self.quota(&stored.name)),
+            usage: NamespaceUsage::new(self.quota(&stored.name), reserve),
             cleared: false,
         };
         let id = self.generations.insert(generation) as GenerationId;
@@ -200,11 +220,22 @@ impl Namespaces {
         self.generations.get(id as usize).is_some_and(|generation| !generation.cleared)
     }
 
-    pub fn set_quotas(&mut self, quotas: &BTreeMap<String, u64>) {
-        self.quotas.clone_from(quotas);
-        for (name, &(id, _)) in &self.names.current {
-            self.generations[id as usize].usage.quota = quotas.get(&**name).copied();
+    /// Returns the generations whose quota has changed.
+    pub fn set_quotas(&mut self, quotas: &BTreeMap<String, u64>) -> Vec<GenerationId> {
+        let changes = self.names.changes(&mut self.quotas, quotas);
+        for &(id, quota) in &changes {
+            self.usage_mut(id).quota = quota;
         }
+        changes.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Returns whether the reserve of any generation has changed.
+    pub fn set_reserves(&mut self, reserves: &BTreeMap<String, u64>) -> bool {
+        let changes = self.names.changes(&mut self.reserves, reserves);
+        for &(id, reserve) in &changes {
+            self.usage_mut(id).reserve = reserve.unwrap_or(0);
+        }
+        !changes.is_empty()
     }
 
     pub fn quota(&self, name: &str) -> Option<u64> {

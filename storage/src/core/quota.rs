@@ -19,13 +19,15 @@ pub struct NamespaceTotals {
 pub struct NamespaceUsage {
     pub totals: NamespaceTotals,
     pub quota: Option<u64>,
+    /// Other namespaces cannot evict this one below so many bytes.
+    pub reserve: u64,
     /// The sum of the live [`QuotaClaim`]s, which may be dropped without the store's lock.
     claimed_bytes: Arc<AtomicU64>,
 }
 
 impl NamespaceUsage {
-    pub fn new(quota: Option<u64>) -> Self {
-        Self { totals: NamespaceTotals::default(), quota, claimed_bytes: Arc::default() }
+    pub fn new(quota: Option<u64>, reserve: u64) -> Self {
+        Self { totals: NamespaceTotals::default(), quota, reserve, claimed_bytes: Arc::default() }
     }
 
     /// Whether the quota has room for `bytes` more.

@@ -4,6 +4,7 @@
 //! stops at the first key that needs more, and its caller goes on under the lock. What the gets mean
 //! for eviction and for the counters is returned as [`Accesses`], for the store to record later.
 
+use super::eviction::Run;
 use super::index::{Entry, EntryId, Found, GenerationId, IndexReader};
 use super::namespaces::{Names, Namespace, NamespaceError};
 use super::value::{Lookup, Value, matches};
@@ -23,9 +24,17 @@ pub struct Accesses {
     pub(super) hits: Vec<EntryId>,
     pub(super) hit_bytes: u64,
     pub(super) misses: u64,
+    /// The run that the hits continue.
+    pub(super) run: Run,
 }
 
 impl Accesses {
+    /// Makes the hits the next keys of `run`.
+    pub fn continue_run(&mut self, run: &mut Run) {
+        self.run = run.clone();
+        run.skip(self.hits.len());
+    }
+
     /// About what they take of the heap while they wait to be recorded.
     pub fn heap_bytes(&self) -> usize {
         size_of::<Self>() + self.hits.capacity() * size_of::<EntryId>()

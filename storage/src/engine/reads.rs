@@ -3,11 +3,12 @@
 use super::gate::Gate;
 use super::storage::Storage;
 use crate::core::{
-    LOOKUP_GROUP, Loading, Lookup, Namespace, NamespaceError, StoreGuard, Value, WouldBlock,
+    LOOKUP_GROUP, Loading, Lookup, Namespace, NamespaceError, Run, StoreGuard, Value, WouldBlock,
 };
 use std::collections::VecDeque;
 use std::time::Duration;
 use tensortier_common::gpu::Placement;
+use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Stat, Status};
 
@@ -46,6 +47,7 @@ impl Storage {
     ///
     /// `may_hold` is asked with the size of each value, and ends the reservation by declining. An item
     /// whose load would have to wait for room ends it too, unless `if_blocked` gives it a status.
+    /// The hits continue `run`.
     pub fn get(
         &self,
         namespace: Namespace<'_>,
@@ -53,6 +55,7 @@ impl Storage {
         gate: &impl Gate,
         mut may_hold: impl FnMut(u64) -> bool,
         if_blocked: Option<Status>,
+        run: &mut Run,
     ) -> Result<Reservation, NamespaceError> {
         gate.hold(|check_key| {
             let check =
@@ -60,7 +63,7 @@ impl Storage {
             let mut reservation =
                 Reservation { lookups: VecDeque::with_capacity(items.len()), blocked: None };
             let now = self.now();
-            let (accesses, needs_lock) = self.reader.get(
+            let (mut accesses, needs_lock) = self.reader.get(
                 namespace,
                 items,
                 now,
@@ -68,27 +71,33 @@ impl Storage {
                 &mut may_hold,
                 &mut reservation.lookups,
             )?;
+            accesses.continue_run(run);
             if !needs_lock {
-                self.record_accesses(accesses);
+                let may_go_on =
+                    reservation.lookups.len() < items.len() || items.len() >= MAX_REQUEST_KEYS;
+                self.record_accesses(accesses, run, may_go_on && !run.has_begun());
                 return Ok(reservation);
             }
             let rest = &items[reservation.lookups.len()..];
             self.with_guard(namespace, |guard| {
                 guard.continue_after(&accesses);
-                for group in rest.chunks(LOOKUP_GROUP) {
+                'items: for group in rest.chunks(LOOKUP_GROUP) {
                     guard.prefetch(group.iter().map(|item| item.key));
                     for item in group {
                         let lookup = match check(item).map(|()| guard.get(item, &mut may_hold)) {
                             // The value is ready, is being loaded, or has a status such as a miss.
                             Ok(Ok(Some(lookup))) => lookup,
                             // `may_hold` has declined the value.
-                            Ok(Ok(None)) => return,
+                            Ok(Ok(None)) => break 'items,
                             // The store would have to wait before it could start the load.
                             Ok(Err(reason)) => match if_blocked {
                                 Some(status) if reason != WouldBlock::Yield => {
                                     Lookup::Ready(Err(status))
                                 }
-                                _ => return reservation.blocked = Some(reason),
+                                _ => {
+                                    reservation.blocked = Some(reason);
+                                    break 'items;
+                                }
                             },
                             // The placement is invalid, or the gate has refused the key.
                             Err(status) => Lookup::Ready(Err(status)),
@@ -96,6 +105,7 @@ impl Storage {
                         reservation.lookups.push_back(lookup);
                     }
                 }
+                *run = guard.run();
             })?;
             Ok(reservation)
         })

@@ -2,7 +2,7 @@
 
 use super::stall_timeout::StallTimeout;
 use crate::core::{
-    Accesses, Command, Namespace, NamespaceError, Store, StoreGuard, StoreReader, WouldBlock,
+    Accesses, Command, Namespace, NamespaceError, Run, Store, StoreGuard, StoreReader, WouldBlock,
 };
 use crate::tier::{DeviceTier, DiskTier, RemoteTier};
 use crate::time::Timestamp;
@@ -139,13 +139,17 @@ impl Storage {
         self.has_queued_accesses.store(false, Ordering::Release);
         let AccessQueue { batches, .. } = std::mem::take(&mut *queue);
         drop(queue);
-        batches.iter().for_each(|accesses| store.record_accesses(accesses));
+        for accesses in &batches {
+            store.record_accesses(accesses);
+        }
     }
 
     /// Has the store record a reader's accesses, now if its lock is free and else by its next holder.
-    pub(super) fn record_accesses(&self, accesses: Accesses) {
-        if let Some(store) = self.store.try_lock() {
-            return self.run_locked(store, |store| store.finish_reading(&accesses));
+    /// With `must_begin_run` it waits for the lock, since only the store can give the run its time.
+    pub(super) fn record_accesses(&self, accesses: Accesses, run: &mut Run, must_begin_run: bool) {
+        let store = if must_begin_run { Some(self.store.lock()) } else { self.store.try_lock() };
+        if let Some(store) = store {
+            return *run = self.run_locked(store, |store| store.finish_reading(&accesses));
         }
         let mut queue = self.queued_accesses.lock();
         queue.heap_bytes += accesses.heap_bytes();

@@ -54,8 +54,9 @@ async fn get(storage: &Storage, namespace: Namespace<'_>, key: &[u8]) -> Result<
     storage.prepare_reads(namespace, [key].into_iter()).await;
     let lookup = loop {
         let change = storage.pool().change();
-        let mut reservation =
-            storage.get(namespace, &[GetItem::any(key)], &OpenGate, |_| true, None).unwrap();
+        let mut reservation = storage
+            .get(namespace, &[GetItem::any(key)], &OpenGate, |_| true, None, &mut Run::default())
+            .unwrap();
         match reservation.lookups.pop_front() {
             Some(lookup) => break lookup,
             None => tokio::time::timeout(TIMEOUT, change).await.expect("a get has waited in vain"),

@@ -63,7 +63,10 @@ fn readers_see_whole_values_and_never_an_older_one_while_a_writer_changes_the_in
         let mut gets = 0;
         while !is_done.load(Ordering::SeqCst) {
             let at_least = finished_round.load(Ordering::SeqCst);
-            for lookup in storage.get(RETAINED, &items, &OpenGate, |_| true, None).unwrap().lookups
+            for lookup in storage
+                .get(RETAINED, &items, &OpenGate, |_| true, None, &mut Run::default())
+                .unwrap()
+                .lookups
             {
                 let Lookup::Ready(Ok(value)) = lookup else { panic!("{lookup:?}") };
                 let bytes = crate::faults::bytes_of(&value.block);

@@ -3,8 +3,9 @@
 use super::volume::{Queue, Volume, VolumeTotals};
 use crate::core::crash_flags::FlagState;
 use crate::core::disk_protocol::{DiskSetup, Load, RecordCosts, RecordId, Sharding};
+use crate::core::eviction::Order;
 use crate::core::index::EntryId;
-use crate::core::lru::Lru;
+use crate::core::lists::Lists;
 use crate::core::side_table;
 use crate::core::totals::Adjust;
 use crate::core::value::{LoadOutcome, WouldBlock};
@@ -64,17 +65,15 @@ pub struct DiskCopy {
 pub enum List {
     NoRoom,
     Queued(u8, Queue),
-    /// The cache entries on a volume, in eviction order.
-    Written(u8),
 }
 
 impl List {
     pub fn number(self) -> usize {
-        let first_of = |volume: u8| 1 + usize::from(volume) * (Queue::ALL.len() + 1);
         match self {
             Self::NoRoom => 0,
-            Self::Queued(volume, queue) => first_of(volume) + queue as usize,
-            Self::Written(volume) => first_of(volume) + Queue::ALL.len(),
+            Self::Queued(volume, queue) => {
+                1 + usize::from(volume) * Queue::ALL.len() + queue as usize
+            }
         }
     }
 }
@@ -89,7 +88,6 @@ impl DiskCopy {
             DiskState::Queued if self.urgent => Some(List::Queued(self.volume, Queue::Urgent)),
             DiskState::Queued if is_cache_entry => Some(List::Queued(self.volume, Queue::Cache)),
             DiskState::Queued => Some(List::Queued(self.volume, Queue::Retained)),
-            DiskState::Written if is_cache_entry => Some(List::Written(self.volume)),
             DiskState::NoRoom => Some(List::NoRoom),
             _ => None,
         }
@@ -234,7 +232,9 @@ pub struct DiskCopies {
     pub volumes: Vec<Volume>,
     /// By entry id.
     copies: Vec<DiskCopy>,
-    pub lists: Lru,
+    pub lists: Lists,
+    /// The cache entries that are written. Its groups are the volumes.
+    pub order: Order,
     pub totals: DiskTotals,
     last_serial: u64,
     /// Writes that the tier has taken and not ended, including outdated ones.

@@ -1,13 +1,13 @@
 //! The copies in DRAM. The blocks themselves are in the index's entries, where readers find them.
 
 use crate::core::budget::CACHE_SHARE;
-use crate::core::eviction::Order;
+use crate::core::eviction::{Order, Scope};
 use crate::core::held_pages::HeldPages;
 use std::sync::Arc;
 use tensortier_platform::pages::Pool;
 
-/// The only scope of [`DramCopies::order`].
-pub const DRAM: usize = 0;
+/// The only group of [`DramCopies::order`].
+pub const DRAM: Scope = Scope::of(0);
 
 /// Whether eviction may free an entry's copy in DRAM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,7 +51,8 @@ impl DramTotals {
 pub struct DramCopies {
     pub pool: Arc<Pool>,
     pub max_objects: u64,
-    /// It has every cache entry in DRAM. With a disk tier, it has the retained ones too.
+    /// It has every cache entry in DRAM. With a disk tier, it has the retained ones too. It also
+    /// keeps the usages of the entries that are not in DRAM.
     pub order: Order,
     pub totals: DramTotals,
 }

@@ -3,8 +3,8 @@
 //! An entry may have a copy there beside those in DRAM and on disk. Only a cache entry may have no
 //! other copy, and only such a copy may lack a checksum.
 
+use crate::core::eviction::{Order, Scope};
 use crate::core::index::EntryId;
-use crate::core::lru::Lru;
 use crate::core::totals::Adjust;
 use crate::core::value::{LoadOutcome, Loading, Value};
 use foldhash::HashMap;
@@ -14,8 +14,8 @@ use tensortier_common::TierStats;
 use tensortier_platform::pages::{Block, BlockMut, Pool};
 use tokio::sync::watch;
 
-/// The only list of [`GpuCopies::order`].
-pub const GPU: usize = 0;
+/// The only group of [`GpuCopies::order`].
+pub const GPU: Scope = Scope::of(0);
 
 #[derive(Debug)]
 pub struct GpuCopy {
@@ -62,7 +62,7 @@ pub struct GpuCopies {
     pub pool: Arc<Pool>,
     pub max_objects: usize,
     pub copies: HashMap<EntryId, GpuCopy>,
-    pub order: Lru,
+    pub order: Order,
     pub totals: GpuTotals,
     /// Moves that the tier has yet to take.
     pub queue: VecDeque<Move>,
@@ -85,7 +85,7 @@ impl GpuCopies {
             pool,
             max_objects: max_objects as usize,
             copies: HashMap::default(),
-            order: Lru::default(),
+            order: Order::default(),
             totals: GpuTotals::default(),
             queue: VecDeque::new(),
             moves: HashMap::default(),
@@ -154,14 +154,6 @@ impl GpuCopies {
             let totals = &mut self.totals;
             totals.bytes = adjust(totals.bytes, bytes);
             totals.pinned_bytes = adjust(totals.pinned_bytes, if pinned { bytes } else { 0 });
-        }
-    }
-
-    #[inline]
-    pub fn touch(&mut self, id: EntryId) {
-        if let Some(copy) = self.copies.get_mut(&id) {
-            copy.demotion_tried = false;
-            self.order.make_newest(GPU, id);
         }
     }
 

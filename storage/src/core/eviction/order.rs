@@ -1,166 +1,301 @@
-//! Entries in eviction order, in one or more scopes that each have a policy.
+//! Entries in eviction order.
+//!
+//! Each class of each scope has a list, sorted by recency. The entry to evict is the first of one of
+//! the lists. The links and the usages are in one vector, at 16 bytes an entry.
 
-use super::adaptive::Adaptive;
-use super::policy::{Access, CLASSES, EvictionPolicy, KeyHash, Mark, Policy};
-use super::recency::Recency;
-use crate::core::index::EntryId;
-use crate::core::lru::Lru;
+use super::policy::{Ranking, Worth};
+use super::usage::{MAX_DEPTH, UsageFields};
+use crate::core::index::{EntryId, GenerationId};
 use crate::core::side_table;
-use std::collections::BTreeMap;
+use foldhash::HashSet;
+use slab::Slab;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use tensortier_common::cache::Usage;
 
-#[derive(Debug)]
-struct Scope {
-    setting: Policy,
-    policy: Box<dyn EvictionPolicy>,
-    len: u64,
-    /// A bit for each class that may have a candidate.
-    occupied: u32,
+/// A list is a ring through its *end*, which has a number from here on in place of an entry's id.
+const FIRST_END: u32 = u32::MAX - (1 << 28);
+/// In a link, it means that the entry is in no list.
+const UNLINKED: u32 = u32::MAX;
+/// One id in so many is a *landmark*, from which the place for an old usage is searched.
+const LANDMARK_SPACING: u32 = 32;
+/// A search ends after so many entries, and leaves the list a little out of order.
+const MAX_SEARCH: usize = 16 * LANDMARK_SPACING as usize;
+const FINGERS: usize = 8;
+
+/// Entries compete only with those of the same group, such as a volume.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Scope {
+    pub group: u32,
+    /// The entries are set aside from the rest of their group, since this cache has a reserve.
+    pub reserved_for: Option<GenerationId>,
 }
 
-/// Entries compete only with those of their own scope. An entry is in at most one.
-#[derive(Debug)]
-pub struct Order {
-    /// One list for each class of each scope.
-    lists: Lru,
-    /// By entry id. It grows only for marks that are not plain.
-    marks: Vec<Mark>,
-    scopes: Vec<Scope>,
-}
-
-fn list(scope: usize, class: usize) -> usize {
-    scope * CLASSES + class
-}
-
-impl Default for Order {
-    /// It has the scope 0, under LRU.
-    fn default() -> Self {
-        let mut order = Self { lists: Lru::default(), marks: Vec::new(), scopes: Vec::new() };
-        order.set_policy(0, Policy::Lru);
-        order
+impl Scope {
+    pub const fn of(group: u32) -> Self {
+        Self { group, reserved_for: None }
     }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Slot {
+    older: u32,
+    newer: u32,
+    usage: Usage,
+}
+
+const VACANT: Slot = Slot { older: UNLINKED, newer: UNLINKED, usage: Usage(0) };
+
+type ListKey = (Scope, u8);
+
+/// The entry that was last added to a list. The next of its run belongs just before it.
+#[derive(Debug, Clone, Copy)]
+struct Finger {
+    id: EntryId,
+    key: ListKey,
+    end: u32,
+}
+
+/// An entry that cannot be evicted when its turn comes is *passed over*: it leaves its list, so that
+/// later searches do not meet it again, until it is *released*.
+#[derive(Debug, Default)]
+pub struct Order {
+    /// By entry id.
+    slots: Vec<Slot>,
+    ends: Slab<(Slot, ListKey)>,
+    /// The end of each list. None is empty.
+    lists: BTreeMap<ListKey, u32>,
+    /// By the end of their list and their recency.
+    landmarks: BTreeSet<(u32, u64, EntryId)>,
+    /// The end of each landmark's list, by its id over the spacing.
+    landmark_ends: Vec<u32>,
+    /// By class, of which several share one.
+    fingers: [Option<Finger>; FINGERS],
+    passed_over: HashSet<EntryId>,
 }
 
 impl Order {
-    /// Creates the scope if it is new. No entry moves, since the new policy ranks the old one's marks.
-    pub fn set_policy(&mut self, scope: usize, setting: Policy) {
-        while self.scopes.len() <= scope {
-            let policy = Box::new(Recency::default());
-            self.scopes.push(Scope { setting: Policy::Lru, policy, len: 0, occupied: 0 });
-        }
-        let scope = &mut self.scopes[scope];
-        if std::mem::replace(&mut scope.setting, setting) != setting {
-            let since = scope.policy.now();
-            scope.policy = match setting {
-                Policy::Lru => Box::new(Recency { since }),
-                Policy::Adaptive => Box::new(Adaptive::after(since)),
-            };
-        }
+    /// An entry keeps its usage while it is outside the order.
+    #[inline]
+    pub fn usage(&self, id: EntryId) -> Usage {
+        self.slots[id as usize].usage
     }
 
-    pub fn insert(&mut self, scope: usize, id: EntryId, access: Access, key: KeyHash<'_>) {
-        let Scope { policy, len, .. } = &mut self.scopes[scope];
-        *len += 1;
-        let mark = policy.add(key, access, *len);
-        self.link(scope, id, mark);
-    }
-
-    pub fn touch(&mut self, scope: usize, id: EntryId, access: Access) {
-        let before = self.unlink(scope, id);
-        let mark = self.scopes[scope].policy.touch(id, before, access);
-        self.link(scope, id, mark);
-    }
-
-    /// Tells the policy that the entry is evicted. The caller then removes it like any other entry.
-    pub fn note_eviction(&mut self, scope: usize, id: EntryId, key: KeyHash<'_>) {
-        let mark = self.mark(id);
-        self.scopes[scope].policy.remove(id, mark, Some(key));
-        if mark != Mark::PLAIN {
-            // With a plain mark, the policy is not told of the entry's removal a second time.
-            self.unlink(scope, id);
-            self.link(scope, id, Mark::PLAIN);
-        }
-    }
-
-    pub fn remove(&mut self, scope: usize, id: EntryId) {
-        let mark = self.unlink(scope, id);
-        let scope = &mut self.scopes[scope];
-        scope.len -= 1;
-        if mark != Mark::PLAIN {
-            scope.policy.remove(id, mark, None);
-        }
-    }
-
-    /// The entry to evict next, of those that are not being passed over. One that `is_costly` to evict
-    /// is picked only if the oldest entry of every class is.
-    pub fn candidate(
-        &mut self,
-        scope: usize,
-        is_costly: impl Fn(EntryId) -> bool,
-    ) -> Option<EntryId> {
-        let mut left = self.scopes[scope].occupied;
-        let mut best = None;
-        if left == 1 {
-            return self.lists.oldest(list(scope, 0));
-        }
-        while left != 0 {
-            let class = left.trailing_zeros() as usize;
-            left &= left - 1;
-            let Some(id) = self.lists.oldest(list(scope, class)) else {
-                self.scopes[scope].occupied &= !(1 << class);
-                continue;
-            };
-            let ranked = (is_costly(id), self.scopes[scope].policy.rank(self.mark(id)), class, id);
-            best = Some(best.map_or(ranked, |best| ranked.min(best)));
-        }
-        best.map(|(.., id)| id)
-    }
-
-    /// Hides a candidate until [`Order::release`], without changing its age.
-    pub fn pass_over(&mut self, scope: usize, id: EntryId) {
-        self.lists.pass_over(list(scope, self.mark(id).class()), id);
-    }
-
-    pub fn release(&mut self, scope: usize, id: EntryId) {
-        let class = self.mark(id).class();
-        self.lists.release(list(scope, class), id);
-        self.scopes[scope].occupied |= 1 << class;
-    }
-
-    fn mark(&self, id: EntryId) -> Mark {
-        self.marks.get(id as usize).copied().unwrap_or(Mark::PLAIN)
+    /// The entry must be outside the order.
+    #[inline]
+    pub fn set_usage(&mut self, id: EntryId, usage: Usage) {
+        side_table::extend_to(&mut self.slots, id, VACANT);
+        debug_assert_eq!(self.slots[id as usize].older, UNLINKED);
+        self.slots[id as usize].usage = usage;
     }
 
     #[inline]
-    fn link(&mut self, scope: usize, id: EntryId, mark: Mark) {
-        if mark != Mark::PLAIN {
-            side_table::extend_to(&mut self.marks, id, Mark::PLAIN);
+    pub fn insert(&mut self, scope: Scope, id: EntryId, usage: Usage) {
+        self.set_usage(id, usage);
+        let key = (scope, usage.class() as u8);
+        let finger = self.fingers[usage.class() % FINGERS].filter(|finger| finger.key == key);
+        let end = finger.map_or_else(|| self.end_of(key), |finger| finger.end);
+        let older = self.place_for(usage, end, finger.map(|finger| finger.id));
+        let newer = std::mem::replace(&mut self.slot_mut(older).newer, id);
+        self.slot_mut(newer).older = id;
+        self.slots[id as usize] = Slot { older, newer, usage };
+        self.fingers[usage.class() % FINGERS] = Some(Finger { id, key, end });
+        if id.is_multiple_of(LANDMARK_SPACING) {
+            side_table::extend_to(&mut self.landmark_ends, id / LANDMARK_SPACING, end);
+            self.landmark_ends[(id / LANDMARK_SPACING) as usize] = end;
+            self.landmarks.insert((end, usage.recency(), id));
         }
-        if let Some(own) = self.marks.get_mut(id as usize) {
-            *own = mark;
+    }
+
+    /// Creates the list if there is none.
+    fn end_of(&mut self, key: ListKey) -> u32 {
+        *self.lists.entry(key).or_insert_with(|| {
+            let end = FIRST_END + self.ends.vacant_key() as u32;
+            self.ends.insert((Slot { older: end, newer: end, ..VACANT }, key));
+            end
+        })
+    }
+
+    /// The entry, or the end, after which an entry with this usage belongs.
+    #[inline]
+    fn place_for(&self, usage: Usage, end: u32, finger: Option<EntryId>) -> u32 {
+        // Of equal usages the later goes last, but past the greatest depth it is a run's deeper key.
+        let follows = |id: EntryId| match usage.depth() {
+            MAX_DEPTH => self.usage(id).is_older_than(usage),
+            _ => !usage.is_older_than(self.usage(id)),
+        };
+        let Slot { older: newest, newer: oldest, .. } = *self.slot(end);
+        if newest == end || follows(newest) {
+            return newest;
         }
-        self.lists.insert(list(scope, mark.class()), id);
-        self.scopes[scope].occupied |= 1 << mark.class();
+        if let Some(older) = finger.filter(|&id| !follows(id)).map(|id| self.slot(id).older)
+            && (older == end || follows(older))
+        {
+            return older;
+        }
+        if !follows(oldest) {
+            return end;
+        }
+        let earlier = self.landmarks.range((end, 0, 0)..(end, usage.recency(), 0)).next_back();
+        let mut place = earlier.map_or(oldest, |&(.., id)| id);
+        for _ in 0..MAX_SEARCH {
+            match self.slot(place).newer {
+                next if next != end && follows(next) => place = next,
+                _ => break,
+            }
+        }
+        place
     }
 
     #[inline]
-    fn unlink(&mut self, scope: usize, id: EntryId) -> Mark {
-        let mark = self.mark(id);
-        self.lists.remove(list(scope, mark.class()), id);
-        mark
+    pub fn remove(&mut self, id: EntryId) {
+        let Slot { older, newer, usage } = self.slots[id as usize];
+        if older == UNLINKED {
+            self.passed_over.remove(&id);
+            return;
+        }
+        self.slot_mut(older).newer = newer;
+        self.slot_mut(newer).older = older;
+        self.slots[id as usize].older = UNLINKED;
+        self.fingers[usage.class() % FINGERS].take_if(|finger| finger.id == id);
+        if id.is_multiple_of(LANDMARK_SPACING) {
+            let end = self.landmark_ends[(id / LANDMARK_SPACING) as usize];
+            self.landmarks.remove(&(end, usage.recency(), id));
+        }
+        if older == newer {
+            let (_, key) = self.ends.remove((older - FIRST_END) as usize);
+            self.lists.remove(&key);
+        }
     }
 
-    /// Every entry with its scope, or with `None` while it is being passed over. It is for checks, and
-    /// panics if an entry could never become a candidate.
+    /// Gives an entry of the order another usage. That ends its being passed over or set aside.
+    #[inline]
+    pub fn touch(&mut self, scope: Scope, id: EntryId, usage: Usage) {
+        self.remove(id);
+        self.insert(scope, id, usage);
+    }
+
+    pub fn move_to(&mut self, scope: Scope, id: EntryId) {
+        self.touch(scope, id, self.usage(id));
+    }
+
+    pub fn pass_over(&mut self, id: EntryId) {
+        self.remove(id);
+        self.passed_over.insert(id);
+    }
+
+    /// It does nothing to an entry that is not being passed over.
+    #[inline]
+    pub fn release(&mut self, scope: Scope, id: EntryId) {
+        if self.passed_over.contains(&id) {
+            self.move_to(scope, id);
+        }
+    }
+
+    /// The first entry of each of the scope's lists.
+    fn firsts(&self, scope: Scope) -> impl Iterator<Item = EntryId> {
+        self.lists.range((scope, 0)..=(scope, u8::MAX)).map(|(_, &end)| self.slot(end).newer)
+    }
+
+    /// The scope's entry of the lowest worth, of those that are not being passed over.
+    #[inline]
+    pub fn candidate(&self, scope: Scope, ranking: &Ranking<'_>) -> Option<(Worth, EntryId)> {
+        self.firsts(scope).map(|id| (ranking.worth(self.usage(id)), id)).min()
+    }
+
+    /// The caches for which the group has entries set aside.
+    pub fn reserved_in(&self, group: u32) -> impl Iterator<Item = GenerationId> {
+        let from = move |generation| {
+            let first = (Scope { group, reserved_for: Some(generation) }, 0);
+            let (&(scope, _), _) = self.lists.range(first..).next()?;
+            scope.reserved_for.filter(|_| scope.group == group)
+        };
+        std::iter::successors(from(0), move |generation| from(generation + 1))
+    }
+
+    /// The entries of the scopes, in the order in which they would become candidates.
+    pub fn candidates(
+        &self,
+        scopes: impl Iterator<Item = Scope>,
+        ranking: Ranking<'_>,
+    ) -> impl Iterator<Item = EntryId> {
+        let ranked = move |id| Reverse((ranking.worth(self.usage(id)), id));
+        let mut firsts: BinaryHeap<_> = scopes.flat_map(|it| self.firsts(it)).map(ranked).collect();
+        std::iter::from_fn(move || {
+            let Reverse((_, id)) = firsts.pop()?;
+            firsts.extend(Some(self.slot(id).newer).filter(|&next| next < FIRST_END).map(ranked));
+            Some(id)
+        })
+    }
+
+    #[inline]
+    fn slot(&self, id: u32) -> &Slot {
+        match id.checked_sub(FIRST_END) {
+            None => &self.slots[id as usize],
+            Some(list) => &self.ends[list as usize].0,
+        }
+    }
+
+    #[inline]
+    fn slot_mut(&mut self, id: u32) -> &mut Slot {
+        match id.checked_sub(FIRST_END) {
+            None => &mut self.slots[id as usize],
+            Some(list) => &mut self.ends[list as usize].0,
+        }
+    }
+
+    /// Every entry with its group, or with `None` while it is being passed over. It is for checks, and
+    /// panics if the links are broken.
     pub fn members(&self) -> BTreeMap<EntryId, Option<usize>> {
-        let mut members = self.lists.members();
-        assert_eq!(members.len() as u64, self.scopes.iter().map(|scope| scope.len).sum::<u64>());
-        for (&id, list) in &mut members {
-            let Some(list) = list else { continue };
-            let scope = *list / CLASSES;
-            assert_eq!(*list % CLASSES, self.mark(id).class());
-            assert_ne!(self.scopes[scope].occupied & 1 << self.mark(id).class(), 0);
-            *list = scope;
+        let mut members: BTreeMap<_, _> = self.passed_over.iter().map(|&id| (id, None)).collect();
+        let mut landmarks = BTreeSet::new();
+        for (&(scope, class), &end) in &self.lists {
+            let mut older = end;
+            let mut id = self.slot(end).newer;
+            assert_ne!(id, end, "an empty list is dropped");
+            while id != end {
+                let slot = self.slot(id);
+                assert_eq!((slot.older, slot.usage.class()), (older, class.into()));
+                assert_eq!(members.insert(id, Some(scope.group as usize)), None, "{id} is twice");
+                if id.is_multiple_of(LANDMARK_SPACING) {
+                    landmarks.insert((end, slot.usage.recency(), id));
+                }
+                older = id;
+                id = slot.newer;
+            }
+            assert_eq!(self.slot(end).older, older);
         }
+        assert_eq!(self.landmarks, landmarks);
         members
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::eviction::curves::Curves;
+
+    #[test]
+    fn entries_come_out_by_recency_in_whatever_order_they_went_in() {
+        const SCOPE: Scope = Scope::of(0);
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut order = Order::default();
+        let mut model = BTreeMap::new();
+        for _ in 0..20_000 {
+            let id = rng.u32(..3000);
+            let usage = Usage::new(rng.u64(..500), rng.u32(..4), 1, rng.usize(..3) * FINGERS);
+            match (model.insert(id, usage), rng.u8(..4)) {
+                (None, _) => order.insert(SCOPE, id, usage),
+                (Some(_), 0) => drop((order.remove(id), model.remove(&id))),
+                (Some(_), 1) => drop((order.touch(SCOPE, id, usage), order.pass_over(id))),
+                (Some(_), _) => order.touch(SCOPE, id, usage),
+            }
+        }
+        model.keys().for_each(|&id| order.release(SCOPE, id));
+        assert!(order.members().keys().eq(model.keys()));
+        let ranking = Ranking { now: 500, protected_age: u64::MAX, curves: &Curves::default() };
+        let listed = order.candidates([SCOPE].into_iter(), ranking);
+        let listed: Vec<_> = listed.map(|id| model[&id].recency()).collect();
+        assert!(listed.is_sorted() && listed.len() == model.len());
     }
 }

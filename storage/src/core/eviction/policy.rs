@@ -1,20 +1,18 @@
-//! What an eviction policy is told, and what it decides.
+//! The policies, and how they rank entries.
 
-use crate::core::index::EntryId;
+use super::curves::Curves;
+use super::usage::UsageFields;
 use std::fmt;
 use std::str::FromStr;
-
-const CLASS_BITS: u32 = 4;
-const TIME_BITS: u32 = 20;
-pub const CLASSES: usize = 1 << CLASS_BITS;
+use tensortier_common::cache::Usage;
 
 /// The policies that a node can be set to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Policy {
-    /// Evicts the least recently used entry.
-    #[default]
+    /// Evicts the tail of the least recently used run.
     Lru,
     /// Evicts the entry that promises the fewest hits for the time that it would stay.
+    #[default]
     Adaptive,
 }
 
@@ -48,70 +46,57 @@ impl FromStr for Policy {
     }
 }
 
-/// All that a policy keeps with an entry: its class, and the low bits of the time of its last access.
-/// That time is by the policy's own clock.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Mark([u8; 3]);
+/// The entry of the lowest worth is evicted first. Only worths from one store call are comparable.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Worth {
+    /// The bits of a float that is not negative, which sort like the float.
+    density: u32,
+    /// It is negative, and lower for an earlier use.
+    recency: i64,
+}
 
-impl Mark {
-    /// The mark of class 0, which has no times. An entry with it takes no memory for a mark.
-    pub const PLAIN: Self = Self([0; 3]);
-
-    pub fn new(class: usize, time: u64) -> Self {
-        Self::from_bits((time as u32) << CLASS_BITS | class as u32)
-    }
-
-    pub fn from_bits(bits: u32) -> Self {
-        let [low, middle, high, _] = bits.to_le_bytes();
-        Self([low, middle, high])
-    }
-
-    pub fn bits(self) -> u32 {
-        let [low, middle, high] = self.0;
-        u32::from_le_bytes([low, middle, high, 0])
-    }
-
-    pub fn class(self) -> usize {
-        self.bits() as usize % CLASSES
-    }
-
-    pub fn age(self, now: u64) -> u64 {
-        now.wrapping_sub((self.bits() >> CLASS_BITS).into()) % (1 << TIME_BITS)
+impl Worth {
+    pub(super) fn new(density: f32, recency: i64) -> Self {
+        Self { density: density.to_bits(), recency }
     }
 }
 
-/// An access to an entry. A get or a put comes with the key's position in its batch, since a KV block
-/// is of use only with the blocks before it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Get(u32),
-    Put(u32),
-    /// A get or a put is about to come. The entry should stay until then, but only that later access
-    /// counts towards how often the entry is wanted.
-    Announced,
+/// Ranks usages at one moment.
+#[derive(Debug, Clone, Copy)]
+pub struct Ranking<'a> {
+    pub(super) now: u64,
+    /// Uses up to this age rank above all others, and among themselves by recency. Under LRU, all do.
+    pub(super) protected_age: u64,
+    pub(super) curves: &'a Curves,
 }
 
-impl Access {
-    /// A get that depends on no other key.
-    pub const SINGLE: Self = Self::Get(0);
-}
+/// By how much an entry must be denser, or else younger, to be clearly worth more than another.
+const MARGIN: f32 = 1.0 + 1.0 / 16.0;
 
-/// Computes the hash of an entry's key, which not every policy needs.
-pub type KeyHash<'a> = &'a dyn Fn() -> u64;
+impl Ranking<'_> {
+    /// Ranks by recency alone.
+    pub fn by_recency(self) -> Self {
+        Self { protected_age: u64::MAX, ..self }
+    }
 
-/// A policy sorts entries into classes, each of which is kept in the order of last access. It then
-/// ranks the oldest entries of the classes against each other.
-///
-/// The policy of a running node can change, so a policy may be shown marks that another has given.
-pub trait EvictionPolicy: fmt::Debug + Send {
-    /// `len` counts the entries, including the new one.
-    fn add(&mut self, key: KeyHash<'_>, access: Access, len: u64) -> Mark;
-    fn touch(&mut self, id: EntryId, mark: Mark, access: Access) -> Mark;
-    /// `evicted` is given if the entry leaves for want of room, and so may be asked for again.
-    /// Removing an entry whose mark is plain must have no effect.
-    fn remove(&mut self, id: EntryId, mark: Mark, evicted: Option<KeyHash<'_>>);
-    /// The lowest rank is evicted first. Of equal ranks, that of the lowest class is.
-    fn rank(&self, mark: Mark) -> (u32, u32);
-    /// The policy's clock. No mark that it has given is later.
-    fn now(&self) -> u64;
+    #[inline]
+    fn density(&self, usage: Usage) -> f32 {
+        match usage.age(self.now) {
+            age if age <= self.protected_age => f32::INFINITY,
+            age => self.curves.density(usage.class(), age),
+        }
+    }
+
+    #[inline]
+    pub fn worth(&self, usage: Usage) -> Worth {
+        let next = Usage::new(self.now + 1, 0, 0, 0);
+        Worth::new(self.density(usage), usage.recency().wrapping_sub(next.recency()) as i64)
+    }
+
+    pub fn is_clearly_worth_more(&self, usage: Usage, other: Usage) -> bool {
+        let density = self.density(usage);
+        let other_density = self.density(other);
+        let is_younger = MARGIN * (usage.age(self.now) as f32) < other.age(self.now) as f32;
+        density > MARGIN * other_density || (density >= other_density && is_younger)
+    }
 }

@@ -1,7 +1,7 @@
 //! What the index keeps for each key.
 
 use crate::time::Expiry;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use tensortier_common::Layout;
 use tensortier_platform::pages::Block;
 
@@ -9,6 +9,16 @@ pub type EntryId = u32;
 
 /// Names one generation of a namespace within this process. A clear starts a new generation.
 pub type GenerationId = u32;
+
+/// Whether an entry's last use has already counted its next get or put.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Expects {
+    Nothing,
+    /// A match has, so the entry keeps its place in that match's run.
+    Match,
+    /// An announcement has, and the entry moves to the run of the get or the put.
+    Announced,
+}
 
 /// A key, the description of its value, and that value's copy in DRAM.
 ///
@@ -27,8 +37,8 @@ pub struct Entry {
     pub pins: u32,
     /// The value has come from a remote tier, and its first get counts as a hit of that tier.
     pub fetched: bool,
-    /// See [`Entry::set_accessed`]. It is atomic only so that setting it takes no lock.
-    accessed: AtomicBool,
+    /// An [`Expects`]. It is atomic only so that setting it takes no lock.
+    expects: AtomicU8,
 }
 
 impl Entry {
@@ -48,7 +58,7 @@ impl Entry {
             expiry,
             pins: 0,
             fetched: false,
-            accessed: AtomicBool::new(false),
+            expects: AtomicU8::new(Expects::Nothing as u8),
         }
     }
 
@@ -70,14 +80,15 @@ impl Entry {
         self.generation == generation && self.key() == key
     }
 
-    /// Notes an access that has not moved the entry in its namespace's eviction order.
     #[inline]
-    pub fn set_accessed(&self, accessed: bool) {
-        self.accessed.store(accessed, Ordering::Relaxed);
+    pub fn set_expects(&self, expects: Expects) {
+        self.expects.store(expects as u8, Ordering::Relaxed);
     }
 
-    pub fn was_accessed(&self) -> bool {
-        self.accessed.load(Ordering::Relaxed)
+    #[inline]
+    pub fn expects(&self) -> Expects {
+        let all = [Expects::Nothing, Expects::Match, Expects::Announced];
+        all[usize::from(self.expects.load(Ordering::Relaxed))]
     }
 
     /// Reads all that a get reads beyond the entry itself, to bring it into the CPU's cache.

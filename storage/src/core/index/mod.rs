@@ -16,6 +16,6 @@ mod reader;
 mod shards;
 mod writer;
 
-pub use entry::{Entry, EntryId, GenerationId};
+pub use entry::{Entry, EntryId, Expects, GenerationId};
 pub use reader::{Found, IndexReader, LOOKUP_GROUP};
 pub use writer::Index;

@@ -2,7 +2,7 @@
 
 use super::state::{Store, position};
 use crate::core::copies::disk::{Counted, DiskState, DiskTotals};
-use crate::core::copies::dram::{DRAM, DramTotals, Residence};
+use crate::core::copies::dram::{DramTotals, Residence};
 use crate::core::copies::gpu::GpuTotals;
 use crate::core::index::{EntryId, GenerationId};
 use crate::core::pins::{Pin, PinTotals};
@@ -116,6 +116,16 @@ impl Store {
         assert_eq!(self.budget.cache_bytes, sum(|totals| totals.index_bytes));
         assert_eq!(self.budget.retained_bytes, retained_index_bytes);
         let cached = self.index.iter().filter(|&(id, _)| self.is_cache_entry(id));
+        let sizes: Vec<_> = self
+            .ids()
+            .filter(|&id| self.is_cache_entry(id))
+            .map(|id| footprint(self.size(id)))
+            .collect();
+        assert_eq!(
+            (self.caches.objects, self.caches.bytes),
+            (sizes.len() as u64, sizes.iter().sum())
+        );
+        let cached = cached.filter(|&(id, _)| self.caches.is_ordered(id));
         let listed =
             cached.map(|(id, it)| (id, it.generation as usize, !self.eviction_state(id).held));
         check_lists(&self.caches.order.members(), listed);
@@ -149,7 +159,7 @@ impl Store {
         );
         let states = self.ids().map(|id| (id, self.eviction_state(id)));
         let listed = states.filter(|(_, state)| state.in_dram_order);
-        let listed = listed.map(|(id, state)| (id, DRAM, state.residence == Residence::Evictable));
+        let listed = listed.map(|(id, state)| (id, 0, state.residence == Residence::Evictable));
         check_lists(&self.dram.order.members(), listed);
     }
 
@@ -194,12 +204,13 @@ impl Store {
         let relocations = disk.loads.values().filter(|load| load.relocate_to.is_some());
         assert_eq!(disk.relocation_loads, relocations.count() as u64);
         assert!(disk.loading_bytes == 0 || !disk.loads.is_empty());
-        let listed = self.ids().filter_map(|id| {
-            let state = self.eviction_state(id);
-            let may_be_hidden = disk.copy(id).state == DiskState::Written && state.protected;
-            Some((id, state.disk_list?.number(), !may_be_hidden))
+        let states = || self.ids().map(|id| (id, self.eviction_state(id)));
+        let queued = states().filter_map(|(id, state)| Some((id, state.disk_list?.number(), true)));
+        check_lists(&disk.lists.members(), queued);
+        let written = states().filter_map(|(id, state)| {
+            Some((id, state.volume_scope?.group as usize, !state.protected))
         });
-        check_lists(&disk.lists.members(), listed);
+        check_lists(&disk.order.members(), written);
     }
 
     fn check_pins(&self) {
@@ -267,8 +278,8 @@ mod tests {
     fn the_check_notices_each_kind_of_drift() {
         let drifts: [fn(&mut Store); _] = [
             |store| store.dram.totals.evictable_bytes += 1,
-            |store| store.dram.order.pass_over(DRAM, 1),
-            |store| store.caches.order.remove(0, 1),
+            |store| store.dram.order.pass_over(1),
+            |store| store.caches.ordered_below = 2,
             |store| store.namespaces.usage_mut(0).totals.bytes += 1,
             |store| store.budget.cache_bytes += 1,
             |store| store.pins.totals.all.entries += 1,

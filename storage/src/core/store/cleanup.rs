@@ -24,6 +24,7 @@ impl Store {
     pub(super) fn begin_call(&mut self, now: Timestamp) {
         self.call.now = self.call.now.max(now);
         self.call.steps_left = STEPS_PER_CALL;
+        self.call.namespace = None;
         self.budget.largest_cache = None;
         while self.call.steps_left > STEPS_PER_CALL / 2 && self.end_one_due() {
             self.call.steps_left -= 1;
@@ -64,7 +65,10 @@ impl Store {
         } else if let Some(&(_, id)) = self.expiries.first().filter(|it| it.0.has_passed(now)) {
             self.expire(id);
         } else {
-            return self.end_one_leased() || self.trim_to_quota() || self.trim_index();
+            return self.end_one_leased()
+                || self.order_one()
+                || self.trim_to_quota()
+                || self.trim_index();
         }
         true
     }

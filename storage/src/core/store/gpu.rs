@@ -6,16 +6,15 @@
 use super::room::Need;
 use super::state::Store;
 use crate::core::copies::disk::DiskState;
-use crate::core::copies::dram::DRAM;
 use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy, Move, PendingMove};
-use crate::core::eviction::Access;
+use crate::core::eviction::Scope;
 use crate::core::index::EntryId;
 use crate::core::value::{Loaded, Loading, Value, WouldBlock};
 use crate::time::Timestamp;
 use std::sync::Arc;
-use tensortier_common::Status;
 use tensortier_common::cache::Loss;
 use tensortier_common::wire::WriteOptions;
+use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::{Block, BlockMut, Pool, footprint};
 use tokio::sync::watch;
 
@@ -89,8 +88,10 @@ impl Store {
             let gpu = &self.gpu;
             let held_by_transfers = gpu.held_bytes() + gpu.in_flight_bytes() + bytes > capacity;
             let demotion_helps = !held_by_transfers && gpu.demoting_bytes < demotion_target;
-            if let Some(id) = gpu.order.oldest(GPU).filter(|_| demotion_helps) {
-                match self.demote(id) {
+            if let Some((id, scope)) =
+                self.next_victim(Tier::Gpu, GPU.group).filter(|_| demotion_helps)
+            {
+                match self.demote(id, scope) {
                     Ok(()) => continue,
                     Err(WouldBlock::Transfers) => {}
                     Err(other) => return Err(other),
@@ -102,22 +103,21 @@ impl Store {
     }
 
     /// Frees the oldest copy, or passes over it while it is pinned or is being copied to DRAM.
-    fn demote(&mut self, id: EntryId) -> Result<(), WouldBlock> {
+    fn demote(&mut self, id: EntryId, scope: Scope) -> Result<(), WouldBlock> {
         let has_been_tried =
             self.gpu.copies[&id].demotion_tried && !self.gpu.moves.contains_key(&id);
         let has_other_copy = self.has_copy_below_gpu(id);
         let would_be_lost = has_been_tried && !has_other_copy;
         if self.index[id].pins > 0 && (self.gpu.honours_pins() || would_be_lost) {
-            self.gpu.order.pass_over(GPU, id);
+            self.gpu.order.pass_over(id);
+        } else if let Some(aside) = self.must_set_aside(id, scope).filter(|_| would_be_lost) {
+            self.gpu.order.move_to(aside, id);
         } else if would_be_lost {
             self.discard(id, Loss::Evicted);
             self.stats.counters.evictions += 1;
         } else if has_other_copy {
             self.drop_gpu_copy(id);
             self.stats.counters.gpu_demotions += 1;
-            if self.eviction_state(id).in_dram_order {
-                self.dram.order.touch(DRAM, id, Access::Announced);
-            }
         } else {
             self.copy_to_dram(id, Need::CachePut)?;
             let GpuCopies { copies, moves, order, demoting_bytes, .. } = &mut self.gpu;
@@ -126,7 +126,7 @@ impl Store {
                 if !std::mem::replace(&mut pending.demotes, true) {
                     *demoting_bytes += pending.bytes;
                 }
-                order.pass_over(GPU, id);
+                order.pass_over(id);
             }
         }
         Ok(())

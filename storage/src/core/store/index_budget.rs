@@ -4,10 +4,11 @@ use super::quotas::Step;
 use super::room::Need;
 use super::state::Store;
 use crate::core::budget::{GPU_ENTRY_BYTES, LEASE_BYTES};
+use crate::core::eviction::Scope;
 use crate::core::index::GenerationId;
 use crate::core::pins::PIN_BYTES;
 use crate::core::value::WouldBlock;
-use tensortier_common::ByteSize;
+use tensortier_common::{ByteSize, Tier};
 
 /// No entry takes more, even with the longest key and layout.
 const LARGEST_ENTRY_BYTES: u64 = 2048;
@@ -83,15 +84,26 @@ impl Store {
         self.index_bytes() > self.budget.limit_bytes && self.evict_for_index()
     }
 
-    /// Evicts from the cache with the largest index, so that a flood of keys displaces its own.
+    /// Evicts from the cache with the largest index, so that a flood of keys displaces its own. A cache
+    /// that is within its reserve gives way only to its own puts.
     fn evict_for_index(&mut self) -> bool {
         let namespaces = &self.namespaces;
         let evictable_bytes = |&id: &GenerationId| namespaces.usage(id).evictable_index_bytes();
-        let can_evict = |id: &GenerationId| namespaces.is_current(*id) && evictable_bytes(id) > 0;
-        let largest = || namespaces.current().max_by_key(evictable_bytes).filter(can_evict);
-        self.budget.largest_cache = self.budget.largest_cache.filter(can_evict).or_else(largest);
-        self.budget
-            .largest_cache
-            .is_some_and(|cache| self.evict_from_cache(cache) != Step::NothingLeft)
+        let has_any = |id: &GenerationId| namespaces.is_current(*id) && evictable_bytes(id) > 0;
+        let can_evict = |id: &GenerationId| has_any(id) && self.has_surplus(*id);
+        let largest = || namespaces.current().filter(can_evict).max_by_key(evictable_bytes);
+        let cache = self.budget.largest_cache.filter(can_evict).or_else(largest);
+        let own = self.call.namespace.filter(has_any);
+        self.budget.largest_cache = cache;
+        cache.or(own).is_some_and(|cache| self.evict_from_cache(cache) != Step::NothingLeft)
+    }
+
+    /// Whether the cache's reserve allows the loss of its next entry.
+    fn has_surplus(&self, cache: GenerationId) -> bool {
+        let usage = self.namespaces.usage(cache);
+        let next = || self.caches.order.candidate(Scope::of(cache), &self.ranking(Tier::File));
+        usage.reserve == 0
+            || (usage.totals.bytes > usage.reserve
+                && next().is_none_or(|(_, id)| !self.is_reserved(id, 0)))
     }
 }

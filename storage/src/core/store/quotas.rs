@@ -1,13 +1,12 @@
 //! Keeping namespaces within their quotas. `docs/eviction.md` gives the rules.
 
 use super::state::Store;
-use crate::core::copies::dram::DRAM;
-use crate::core::eviction::{Access, Policy};
-use crate::core::index::GenerationId;
+use crate::core::eviction::{Policy, Scope};
+use crate::core::index::{EntryId, GenerationId};
 use crate::core::value::WouldBlock;
 use std::collections::BTreeMap;
-use tensortier_common::NamespaceKind;
 use tensortier_common::cache::Loss;
+use tensortier_common::{NamespaceKind, Tier};
 
 /// The outcome of one step of eviction within a cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,11 +18,14 @@ pub(super) enum Step {
 }
 
 impl Store {
-    /// Replaces all quotas. A cache that is over its new quota shrinks in the next store calls.
+    /// Replaces all quotas. A cache that is over its new quota shrinks in the next store calls. The work
+    /// is in proportion to the number of quotas.
     pub fn set_quotas(&mut self, quotas: &BTreeMap<String, u64>) {
-        self.namespaces.set_quotas(quotas);
-        self.review_namespaces();
-        self.dram.pool.announce_change();
+        for generation in self.namespaces.set_quotas(quotas) {
+            self.caches.needs_order |= self.namespaces.kind(generation) == NamespaceKind::Cache;
+            self.note_if_over_quota(generation);
+            self.dram.pool.announce_change();
+        }
     }
 
     pub fn policy(&self) -> Policy {
@@ -33,23 +35,20 @@ impl Store {
     /// No entry is evicted by the change.
     pub fn set_policy(&mut self, policy: Policy) {
         self.caches.policy = policy;
-        self.dram.order.set_policy(DRAM, policy);
-        self.review_namespaces();
     }
 
-    fn review_namespaces(&mut self) {
-        for generation in self.namespaces.current().collect::<Vec<_>>() {
-            self.choose_policy(generation);
-            self.note_if_over_quota(generation);
+    /// Takes one step of building the order within each cache. Returns false if there is none to take.
+    #[inline]
+    pub(super) fn order_one(&mut self) -> bool {
+        let id = self.caches.ordered_below;
+        if !self.caches.needs_order || id == EntryId::MAX {
+            return false;
         }
-    }
-
-    /// A cache without a quota keeps its own order under LRU, which is the cheapest.
-    pub(super) fn choose_policy(&mut self, generation: GenerationId) {
-        let has_quota = self.namespaces.kind(generation) == NamespaceKind::Cache
-            && self.namespaces.usage(generation).quota.is_some();
-        let policy = if has_quota { self.caches.policy } else { Policy::Lru };
-        self.caches.order.set_policy(generation as usize, policy);
+        self.caches.ordered_below = if id < self.index.id_limit() { id + 1 } else { EntryId::MAX };
+        if self.index.get(id).is_some() && self.is_cache_entry(id) {
+            self.caches.order.insert(Scope::of(self.index[id].generation), id, self.usage(id));
+        }
+        true
     }
 
     fn is_over_quota(&self, generation: GenerationId) -> bool {
@@ -107,20 +106,18 @@ impl Store {
 
     /// Evicts the cache's next entry from every tier, unless that has to stay.
     pub(super) fn evict_from_cache(&mut self, generation: GenerationId) -> Step {
-        let scope = generation as usize;
-        let Some(id) = self.caches.order.candidate(scope, |_| false) else {
+        self.caches.needs_order = true;
+        if self.order_one() {
+            return Step::Skipped;
+        }
+        let ranking = self.ranking(Tier::File);
+        let Some((_, id)) = self.caches.order.candidate(Scope::of(generation), &ranking) else {
             return Step::NothingLeft;
         };
-        if self.index[id].was_accessed() {
-            self.index[id].set_accessed(false);
-            self.caches.order.touch(scope, id, Access::SINGLE);
-            return Step::Skipped;
-        }
         if self.eviction_state(id).held {
-            self.caches.order.pass_over(scope, id);
+            self.caches.order.pass_over(id);
             return Step::Skipped;
         }
-        self.caches.order.note_eviction(scope, id, &|| self.index.hash_of(id));
         self.discard(id, Loss::Evicted);
         self.stats.counters.evictions += 1;
         Step::Evicted

@@ -4,6 +4,7 @@ use super::state::Store;
 use crate::core::copies::disk::{DiskCopy, DiskState};
 use crate::core::copies::dram::{DRAM, Residence};
 use crate::core::value::WouldBlock;
+use tensortier_common::Tier;
 use tensortier_common::cache::Loss;
 use tensortier_platform::pages::{BlockMut, PAGE_BYTES, footprint};
 
@@ -97,8 +98,7 @@ impl Store {
     /// Frees the DRAM of the next entry in the order, or passes over it. Returns false if there is
     /// no next entry.
     fn evict_from_dram(&mut self) -> Result<bool, WouldBlock> {
-        let is_pending = |id| self.disk.copy(id).is_pending();
-        let Some(id) = self.dram.order.candidate(DRAM, is_pending) else { return Ok(false) };
+        let Some((id, scope)) = self.next_victim(Tier::Dram, DRAM.group) else { return Ok(false) };
         let residence = self.eviction_state(id).residence;
         let copy = self.disk.copy(id);
         if residence != Residence::Kept && copy.is_pending() {
@@ -107,10 +107,9 @@ impl Store {
             self.disk.wait_briefly(self.call.now)?;
         }
         if residence != Residence::Evictable {
-            self.dram.order.pass_over(DRAM, id);
+            self.dram.order.pass_over(id);
             return Ok(true);
         }
-        self.dram.order.note_eviction(DRAM, id, &|| self.index.hash_of(id));
         if copy.state == DiskState::Written {
             self.set_dram_copy(id, None);
             self.stats.counters.demotions += 1;
@@ -119,6 +118,8 @@ impl Store {
                 self.update_disk_copy(id, |copy| *copy = DiskCopy::default());
             }
             self.set_dram_copy(id, None);
+        } else if let Some(aside) = self.must_set_aside(id, scope) {
+            self.dram.order.move_to(aside, id);
         } else {
             self.discard(id, Loss::Evicted);
             self.stats.counters.evictions += 1;

@@ -1,11 +1,12 @@
 //! The store's state, and the three ways in which an entry changes: insert, update and discard.
 
+use super::learning::Learning;
 use crate::core::budget::{DISK_ID_BYTES, ENTRY_BYTES, ID_BYTES, IndexBudget, TREE_BYTES};
 use crate::core::copies::disk::{Counted, DiskCopies, DiskCopy, DiskState, List, RecordPlace};
 use crate::core::copies::dram::{DRAM, DramCopies, Residence};
 use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy};
 use crate::core::disk_protocol::RecordChange;
-use crate::core::eviction::{Access, Order, Policy};
+use crate::core::eviction::{Order, Policy, Scope};
 use crate::core::hits::Hits;
 use crate::core::index::{Entry, EntryId, GenerationId, Index};
 use crate::core::journal::Journal;
@@ -18,7 +19,7 @@ use crate::core::views::Views;
 use crate::time::{Expiry, Timestamp};
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use tensortier_common::cache::Loss;
+use tensortier_common::cache::{Loss, Usage};
 use tensortier_common::cluster::{key_hash, key_position};
 use tensortier_common::{Counters, NamespaceKind};
 use tensortier_platform::pages::{Block, Pool, footprint};
@@ -42,6 +43,7 @@ pub struct Store {
     pub(super) gpu: GpuCopies,
     pub(super) disk: DiskCopies,
     pub(super) caches: Caches,
+    pub(super) learning: Learning,
     pub(super) retained: Retained,
     pub(super) pins: Pins,
     pub(super) views: Views,
@@ -54,14 +56,29 @@ pub struct Store {
     pub(super) call: Call,
 }
 
-/// The eviction order within each cache, across all tiers. Quotas and the index's budget evict by it.
+/// The cache entries of all tiers.
 #[derive(Debug, Default)]
 pub(super) struct Caches {
     pub policy: Policy,
-    /// Its scopes are the generations.
+    pub objects: u64,
+    /// Their footprints.
+    pub bytes: u64,
+    /// The order within each cache, by which quotas and the index's budget evict. Its groups are the
+    /// generations. It costs memory and time, so it is built only once it is needed.
     pub order: Order,
+    /// The order has the cache entries with ids below this.
+    pub ordered_below: EntryId,
+    /// Whether the order is being built, or has been.
+    pub needs_order: bool,
     /// Caches that may be over their quota and have something to evict.
     pub over_quota: BTreeSet<GenerationId>,
+}
+
+impl Caches {
+    #[inline]
+    pub fn is_ordered(&self, id: EntryId) -> bool {
+        id < self.ordered_below
+    }
 }
 
 #[derive(Debug)]
@@ -89,6 +106,8 @@ pub(super) struct Call {
     pub steps_left: u32,
     /// The next id at which to look for entries of cleared generations.
     pub sweep_cursor: EntryId,
+    /// The namespace for which the call is made, if any.
+    pub namespace: Option<GenerationId>,
 }
 
 /// The lists that an entry belongs in, and whether each may evict it. It is derived from the entry,
@@ -98,6 +117,8 @@ pub(super) struct EvictionState {
     pub residence: Residence,
     pub in_dram_order: bool,
     pub disk_list: Option<List>,
+    /// The volume in whose eviction order it is.
+    pub volume_scope: Option<Scope>,
     /// The entry belongs to a cache namespace, and not to a retained one.
     pub is_cache_entry: bool,
     /// The entry is retained or pinned, so its record may not be evicted.
@@ -112,6 +133,7 @@ impl EvictionState {
         residence: Residence::Absent,
         in_dram_order: false,
         disk_list: None,
+        volume_scope: None,
         is_cache_entry: false,
         protected: false,
         held: false,
@@ -133,6 +155,7 @@ impl Store {
             gpu: GpuCopies::new(Pool::new(0), 0),
             disk: DiskCopies::default(),
             caches: Caches::default(),
+            learning: Learning::default(),
             retained: Retained { by_position: None, next_version: 1 },
             pins: Pins::default(),
             views: Views::default(),
@@ -218,7 +241,17 @@ impl Store {
         };
         let in_dram_order = self.is_in_dram_order(entry, is_cache_entry);
         let disk_list = copy.list(is_cache_entry);
-        EvictionState { residence, in_dram_order, disk_list, is_cache_entry, protected, held }
+        let is_written = is_cache_entry && copy.state == DiskState::Written;
+        let volume_scope = is_written.then(|| Scope::of(copy.volume.into()));
+        EvictionState {
+            residence,
+            in_dram_order,
+            disk_list,
+            volume_scope,
+            is_cache_entry,
+            protected,
+            held,
+        }
     }
 
     /// Adjusts every total that the entry counts in, and returns its state.
@@ -240,6 +273,8 @@ impl Store {
             apply(&mut self.stats.pinned_bytes, bytes);
         }
         if state.is_cache_entry {
+            apply(&mut self.caches.objects, 1);
+            apply(&mut self.caches.bytes, bytes);
             apply(&mut self.budget.cache_bytes, index_bytes);
             apply(&mut namespace.index_bytes, index_bytes);
             apply(&mut namespace.held_index_bytes, if state.held { index_bytes } else { 0 });
@@ -276,13 +311,12 @@ impl Store {
         state
     }
 
-    /// Moves an entry to the DRAM and disk lists that its new state calls for. `access` is what the
-    /// eviction policy is told if the entry enters DRAM.
+    /// Moves an entry to the DRAM and disk lists that its new state calls for.
     #[inline(always)]
-    fn relist(&mut self, id: EntryId, before: EvictionState, after: EvictionState, access: Access) {
+    fn relist(&mut self, id: EntryId, before: EvictionState, after: EvictionState) {
         match (before.in_dram_order, after.in_dram_order) {
-            (false, true) => self.dram.order.insert(DRAM, id, access, &|| self.index.hash_of(id)),
-            (true, false) => self.dram.order.remove(DRAM, id),
+            (false, true) => self.dram.order.insert(DRAM, id, self.usage(id)),
+            (true, false) => self.dram.order.remove(id),
             _ => {}
         }
         if after.residence == Residence::Evictable && before.residence != after.residence {
@@ -294,27 +328,43 @@ impl Store {
         }
         if before.disk_list != after.disk_list {
             self.disk.relist(id, before.disk_list, after.disk_list, self.call.now);
-        } else if let Some(list) = after.disk_list.filter(|_| before.protected && !after.protected)
+        }
+        if before.volume_scope != after.volume_scope {
+            before.volume_scope.inspect(|_| self.disk.order.remove(id));
+            if let Some(scope) = after.volume_scope {
+                self.disk.order.insert(scope, id, self.usage(id));
+                // A value that was set aside for a reserve can leave DRAM now without being lost.
+                if after.in_dram_order
+                    && self.namespaces.usage(self.index[id].generation).reserve > 0
+                {
+                    self.dram.order.move_to(DRAM, id);
+                }
+            }
+        } else if let Some(scope) =
+            after.volume_scope.filter(|_| before.protected && !after.protected)
         {
-            self.disk.lists.release(list.number(), id);
+            self.disk.order.release(scope, id);
             self.disk.retry.wanted = true;
         }
     }
 
     /// Adds a new key, with a copy in DRAM if the entry has a block. Otherwise the caller must give
     /// it a copy in another tier before its call ends.
-    pub(super) fn insert(&mut self, entry: Entry, access: Access) -> EntryId {
+    pub(super) fn insert(&mut self, entry: Entry, usage: Usage) -> EntryId {
         let generation = entry.generation;
         self.namespaces.count_added(generation);
         let id = self.index.insert(entry);
+        self.dram.order.set_usage(id, usage);
         let state = self.count(id, ADD);
         if state.is_cache_entry {
-            self.choose_policy(generation);
-            self.caches.order.insert(generation as usize, id, access, &|| self.index.hash_of(id));
+            self.caches.needs_order |= self.namespaces.usage(generation).quota.is_some();
+            if self.caches.is_ordered(id) {
+                self.caches.order.insert(Scope::of(generation), id, usage);
+            }
         } else if let Some(by_position) = &mut self.retained.by_position {
             by_position.insert((position(&self.namespaces, &self.index[id]), id));
         }
-        self.relist(id, EvictionState::OUTSIDE, state, access);
+        self.relist(id, EvictionState::OUTSIDE, state);
         self.schedule_expiry(id);
         self.report_gain(id);
         id
@@ -323,24 +373,24 @@ impl Store {
     /// Runs `change`, which may alter this one entry and its copies, and then brings the totals and
     /// lists up to date.
     #[inline(always)]
-    fn update(&mut self, id: EntryId, access: Access, change: impl FnOnce(&mut Self)) {
+    fn update(&mut self, id: EntryId, change: impl FnOnce(&mut Self)) {
         let before = self.count(id, SUBTRACT);
         change(self);
         let after = self.count(id, ADD);
-        self.relist(id, before, after, access);
+        self.relist(id, before, after);
         if before.held && !after.held {
             let generation = self.index[id].generation;
-            self.caches.order.release(generation as usize, id);
+            self.caches.order.release(Scope::of(generation), id);
             self.note_if_over_quota(generation);
         }
     }
 
     /// Gives a key a new value in DRAM. Readers see the old value or the new one. Its pins stay.
-    pub(super) fn replace_value(&mut self, id: EntryId, mut entry: Entry, access: Access) {
+    pub(super) fn replace_value(&mut self, id: EntryId, mut entry: Entry) {
         assert!(entry.block.is_some() && self.gpu.block(id).is_none());
         self.expiries.remove(&(self.index[id].expiry, id));
         entry.pins = self.index[id].pins;
-        self.update(id, access, |store| {
+        self.update(id, |store| {
             // The old block is dropped after the shard has been unlocked.
             drop(store.index.update(id, |old| std::mem::replace(old, entry)));
         });
@@ -349,25 +399,33 @@ impl Store {
 
     /// Adds, replaces or drops the copy in DRAM. The value stays the same.
     pub(super) fn set_dram_copy(&mut self, id: EntryId, block: Option<Block>) {
-        self.update(id, Access::SINGLE, |store| {
+        self.update(id, |store| {
             drop(store.index.update(id, |entry| std::mem::replace(&mut entry.block, block)));
         });
     }
 
     pub(super) fn set_pin_count(&mut self, id: EntryId, pins: u32) {
-        self.update(id, Access::SINGLE, |store| store.index.update(id, |entry| entry.pins = pins));
+        self.update(id, |store| store.index.update(id, |entry| entry.pins = pins));
     }
 
     pub(super) fn set_gpu_copy(&mut self, id: EntryId, copy: Option<GpuCopy>) {
-        self.update(id, Access::SINGLE, |Self { gpu, .. }| {
+        let usage = self.usage(id);
+        self.update(id, |Self { gpu, .. }| {
             if gpu.copies.remove(&id).is_some() {
-                gpu.order.remove(GPU, id);
+                gpu.order.remove(id);
             }
             if let Some(copy) = copy {
                 gpu.copies.insert(id, copy);
-                gpu.order.insert(GPU, id);
+                gpu.order.insert(GPU, id, usage);
             }
         });
+        // The copy in DRAM was left to age while the GPU served the gets.
+        if self.gpu.block(id).is_none() && self.dram.order.usage(id) != usage {
+            match self.eviction_state(id).in_dram_order {
+                true => self.dram.order.touch(DRAM, id, usage),
+                false => self.dram.order.set_usage(id, usage),
+            }
+        }
     }
 
     /// Forgets the copy on the GPU, if there is one, and any move of the entry. If that was the last
@@ -384,7 +442,7 @@ impl Store {
     /// gives up a value that is being written, that record will be deleted too.
     pub(super) fn update_disk_copy(&mut self, id: EntryId, change: impl FnOnce(&mut DiskCopy)) {
         let old = self.disk.copy(id);
-        self.update(id, Access::SINGLE, |store| change(store.disk.copy_mut(id)));
+        self.update(id, |store| change(store.disk.copy_mut(id)));
         self.delete_outdated_records(id, old, self.disk.copy(id));
     }
 
@@ -429,13 +487,16 @@ impl Store {
         }
         self.drop_gpu_copy(id);
         let state = self.count(id, SUBTRACT);
-        self.relist(id, state, EvictionState::OUTSIDE, Access::SINGLE);
+        self.relist(id, state, EvictionState::OUTSIDE);
         if self.disk.is_enabled() {
             let copy = std::mem::take(self.disk.copy_mut(id));
             self.delete_outdated_records(id, copy, DiskCopy::default());
         }
         if state.is_cache_entry {
-            self.caches.order.remove(self.index[id].generation as usize, id);
+            self.remember_loss(id, loss);
+            if self.caches.is_ordered(id) {
+                self.caches.order.remove(id);
+            }
         } else if let Some(by_position) = &mut self.retained.by_position {
             by_position.remove(&(position(&self.namespaces, &self.index[id]), id));
         }

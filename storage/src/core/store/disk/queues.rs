@@ -4,6 +4,7 @@ use crate::core::copies::disk::{DiskCopy, DiskState, List};
 use crate::core::disk_protocol::{RecordChange, Sharding};
 use crate::core::index::EntryId;
 use crate::core::store::state::Store;
+use tensortier_common::Tier;
 use tensortier_common::cache::Loss;
 use tensortier_common::wire::WriteOptions;
 use tensortier_platform::checksum;
@@ -164,14 +165,17 @@ impl Store {
         }
     }
 
-    /// Drops the record of the volume's oldest cache entry, or passes over it if that is pinned.
+    /// Drops the record of the volume's next cache entry, or skips it if that is pinned or reserved.
     /// Returns the bytes of what it has dropped, or `None` if the volume has no such entry.
     pub(super) fn evict_from_volume(&mut self, volume: usize) -> Option<u64> {
-        let list = List::Written(volume as u8);
-        let id = self.disk.oldest(list)?;
+        let (id, scope) = self.next_victim(Tier::File, volume as u32)?;
         let bytes = self.disk.copy(id).record.expect("a written value has a record").bytes;
         if self.index[id].pins > 0 {
-            self.disk.lists.pass_over(list.number(), id);
+            self.disk.order.pass_over(id);
+            return Some(0);
+        }
+        if let Some(aside) = self.must_set_aside(id, scope) {
+            self.disk.order.move_to(aside, id);
             return Some(0);
         }
         if self.index[id].block.is_some() || self.gpu.block(id).is_some() {

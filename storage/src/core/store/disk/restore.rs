@@ -2,14 +2,14 @@
 
 use crate::core::copies::disk::{DiskCopies, DiskCopy, DiskState, RecordPlace};
 use crate::core::disk_protocol::{DiskSetup, EntryRef, RecordId};
-use crate::core::eviction::Access;
+use crate::core::eviction::{UsageFields, class};
 use crate::core::index::Entry;
 use crate::core::namespaces::Namespace;
 use crate::core::records::{CrashFlags, Record, StoredNamespace};
 use crate::core::store::state::Store;
 use crate::time::{Expiry, Timestamp};
 use std::cmp::Ordering;
-use tensortier_common::cache::Loss;
+use tensortier_common::cache::{Loss, Usage};
 
 impl Store {
     /// Gives a store that is still empty its disk tier. The tier then hands over each of its records
@@ -80,7 +80,7 @@ impl Store {
             self.discard(other, Loss::Removed);
         }
         let entry = Entry::new(generation, &record.key, &record.layout, record.checksum, expiry);
-        let entry = self.insert(entry, Access::SINGLE);
+        let entry = self.insert(entry, Usage::new(self.clock(), 0, 0, class::UNKNOWN));
         self.index.set_version(entry, record.version);
         let restored = DiskCopy {
             size: record.len,

@@ -2,8 +2,6 @@
 
 use super::store_guard::StoreGuard;
 use crate::core::copies::disk::DiskState;
-use crate::core::copies::dram::DRAM;
-use crate::core::eviction::Access;
 use crate::core::index::EntryId;
 use crate::core::store::disk::loads::Purpose;
 use crate::core::store::room::Need;
@@ -42,12 +40,8 @@ impl StoreGuard<'_> {
         if !may_hold(held_bytes) {
             return Ok(None);
         }
-        let access = self.next_access(Access::Get);
         let store = &mut *self.store;
-        match on_gpu {
-            Some(_) => store.touch_outside_dram(id, access),
-            None => store.touch(id, access),
-        }
+        store.access(id, &mut self.run, if on_gpu.is_some() { Tier::Gpu } else { Tier::Dram });
         let was_fetched = store.index[id].fetched;
         if was_fetched {
             store.index.update(id, |entry| entry.fetched = false);
@@ -108,11 +102,9 @@ impl StoreGuard<'_> {
             };
             let Some(left) = room.checked_sub(self.store.size(id)) else { return };
             room = left;
-            let entry = &self.store.index[id];
-            if self.store.is_in_dram_order(entry, self.is_cache()) {
-                // The loads of the other keys must not evict this one.
-                self.store.dram.order.touch(DRAM, id, Access::Announced);
-            } else if entry.block.is_none() && self.store.load(id, Purpose::Use).is_err() {
+            // The loads of the other keys must not evict this one.
+            self.store.announce(id, &mut self.run);
+            if self.store.index[id].block.is_none() && self.store.load(id, Purpose::Use).is_err() {
                 return;
             }
         }
@@ -121,7 +113,7 @@ impl StoreGuard<'_> {
     /// Keeps the key from eviction until a get or a put that is about to come. Returns whether it
     /// exists.
     pub fn announce(&mut self, key: &[u8]) -> bool {
-        self.find(key).map(|id| self.store.touch(id, Access::Announced)).is_some()
+        self.find(key).map(|id| self.store.announce(id, &mut self.run)).is_some()
     }
 
     /// Starts to read a value's record, only to verify it. `None` if the value is not on disk, or if

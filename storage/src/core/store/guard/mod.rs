@@ -2,6 +2,7 @@
 
 mod get;
 mod keys;
+mod prefixes;
 mod put;
 mod store_guard;
 

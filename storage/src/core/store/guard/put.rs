@@ -4,16 +4,18 @@
 //! its commit further, into `prepare` and `apply`, with the other copies' writes in between.
 
 use super::store_guard::StoreGuard;
-use crate::core::eviction::Access;
-use crate::core::index::{Entry, EntryId};
+use crate::core::eviction::UsageFields;
+use crate::core::index::{Entry, EntryId, Expects, GenerationId};
 use crate::core::quota::QuotaClaim;
 use crate::core::store::room::Need;
+use crate::core::store::state::Store;
 use crate::core::value::{Admission, Value, WouldBlock};
 use crate::time::Expiry;
 use std::time::Duration;
-use tensortier_common::Status;
+use tensortier_common::cache::Usage;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, WriteOptions};
+use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::footprint;
 
 impl StoreGuard<'_> {
@@ -136,8 +138,9 @@ impl StoreGuard<'_> {
     }
 
     fn keep_existing(&mut self, id: EntryId, options: WriteOptions) -> Status {
-        let access = self.next_access(Access::Put);
-        self.store.touch(id, access);
+        if self.arriving.is_none() {
+            self.store.access(id, &mut self.run, Tier::Dram);
+        }
         if options.durable && !self.store.disk.is_enabled() {
             return Status::Unavailable;
         } else if options.durable {
@@ -171,6 +174,27 @@ impl StoreGuard<'_> {
         })
     }
 
+    /// Commits a cache entry that comes from another node, where it had `usage`. It keeps its class and
+    /// its age, and counts neither as a use nor as a put. An entry that is here already keeps the later
+    /// of the two usages. With the default usage, the entry is among the first to be evicted.
+    pub fn commit_with_usage(
+        &mut self,
+        key: &[u8],
+        value: Value,
+        options: WriteOptions,
+        usage: Usage,
+    ) -> Result<Status, WouldBlock> {
+        self.store.learning.history.catch_up_with(usage);
+        let is_older = |store: &Store, id| store.usage(id).is_older_than(usage);
+        if let Some(id) = self.find(key).filter(|&id| self.is_cache() && is_older(self.store, id)) {
+            self.store.move_use(id, usage, Tier::Dram);
+        }
+        self.arriving = Some(usage);
+        let status = self.commit(key, value, options);
+        self.arriving = None;
+        status
+    }
+
     /// Commits a value that a remote tier had.
     pub fn commit_fetched(
         &mut self,
@@ -181,7 +205,7 @@ impl StoreGuard<'_> {
         let status = self.commit(key, value, WriteOptions { ttl, ..WriteOptions::default() })?;
         if let Some(id) = self.find(key).filter(|_| status == Status::Ok) {
             self.store.index.update(id, |entry| entry.fetched = true);
-            self.store.touch(id, Access::Announced);
+            self.store.index[id].set_expects(Expects::Announced);
         }
         Ok(status)
     }
@@ -292,6 +316,16 @@ impl StoreGuard<'_> {
         Ok(self.check_disks(key, self.if_still_there(existing)))
     }
 
+    #[inline]
+    fn usage_for_put(&mut self, generation: GenerationId, key: &[u8]) -> Usage {
+        if !self.is_cache() {
+            return self.store.retained_usage(&mut self.run);
+        }
+        let hash = self.store.history_hash(generation, key);
+        let arriving = self.arriving.inspect(|&usage| self.store.adopt(hash, usage));
+        arriving.unwrap_or_else(|| self.store.use_new(hash, &mut self.run))
+    }
+
     fn write(
         &mut self,
         key: &[u8],
@@ -301,11 +335,13 @@ impl StoreGuard<'_> {
         version: u64,
     ) -> Status {
         let generation = self.generation.expect("the namespace has been created");
-        let access = self.next_access(Access::Put);
+        let usage = self.usage_for_put(generation, key);
         let needs_version = !self.is_cache() || self.store.disk.is_enabled();
         let store = &mut *self.store;
-        store.stats.counters.puts += 1;
-        store.stats.counters.put_bytes += block.size();
+        if self.arriving.is_none() {
+            store.stats.counters.puts += 1;
+            store.stats.counters.put_bytes += block.size();
+        }
         let expiry = match (options.lease, options.ttl) {
             (Some(lease), _) => Expiry::with_lease(lease),
             (None, Some(ttl)) => Expiry::at(store.call.now.after(ttl)),
@@ -317,11 +353,11 @@ impl StoreGuard<'_> {
         let id = match existing {
             Some(id) => {
                 store.drop_gpu_copy(id);
-                store.touch(id, access);
-                store.replace_value(id, entry, access);
+                store.set_usage(id, usage, Tier::Dram);
+                store.replace_value(id, entry);
                 id
             }
-            None => store.insert(entry, access),
+            None => store.insert(entry, usage),
         };
         if needs_version {
             store.index.set_version(id, version);

@@ -1,11 +1,12 @@
 //! One store call for one namespace, and what concerns that namespace as a whole.
 
-use crate::core::eviction::Access;
+use crate::core::eviction::Run;
 use crate::core::index::{EntryId, GenerationId};
 use crate::core::namespaces::{Namespace, NamespaceError};
 use crate::core::reader::Accesses;
 use crate::core::store::state::Store;
 use crate::time::Timestamp;
+use tensortier_common::cache::Usage;
 use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Tier};
 
 /// With the longest keys and layouts, a page of this many still fits a frame.
@@ -15,7 +16,7 @@ const ENTRIES_SEEN_PER_PAGE: u64 = 65_536;
 
 /// Exclusive use of the store for one namespace, at one moment, for a bounded amount of work.
 ///
-/// The gets and puts made through one guard count as one batch, in the order in which they are made.
+/// The gets and puts made through one guard form one [`Run`], in the order in which they are made.
 #[derive(Debug)]
 pub struct StoreGuard<'a> {
     pub(super) store: &'a mut Store,
@@ -24,8 +25,9 @@ pub struct StoreGuard<'a> {
     pub(super) generation: Option<GenerationId>,
     /// What the puts that this guard has admitted will add to a namespace that has a quota.
     pub(super) admitted_bytes: u64,
-    /// How many keys of the batch have been got or put.
-    accesses: u32,
+    pub(super) run: Run,
+    /// The usage of the entry that is being committed, if that comes from another node.
+    pub(super) arriving: Option<Usage>,
 }
 
 impl Store {
@@ -37,15 +39,22 @@ impl Store {
     ) -> Result<StoreGuard<'a>, NamespaceError> {
         let generation = self.namespaces.find(namespace)?;
         self.begin_call(now);
-        Ok(StoreGuard { store: self, namespace, generation, admitted_bytes: 0, accesses: 0 })
+        self.call.namespace = generation;
+        Ok(StoreGuard {
+            store: self,
+            namespace,
+            generation,
+            admitted_bytes: 0,
+            run: Run::default(),
+            arriving: None,
+        })
     }
 }
 
 impl StoreGuard<'_> {
     /// Goes on with a batch whose first gets a [`crate::core::StoreReader`] has answered.
     pub fn continue_after(&mut self, accesses: &Accesses) {
-        self.store.record_accesses(accesses);
-        self.accesses += accesses.hits.len() as u32;
+        self.run = self.store.record_accesses(accesses);
     }
 
     /// Creates the namespace if it does not exist.
@@ -96,12 +105,6 @@ impl StoreGuard<'_> {
 
     pub(super) fn is_cache(&self) -> bool {
         self.namespace.kind == NamespaceKind::Cache
-    }
-
-    /// Numbers a get or a put within its batch. Retained keys do not depend on the keys before them.
-    pub(super) fn next_access(&mut self, kind: fn(u32) -> Access) -> Access {
-        self.accesses += 1;
-        if self.is_cache() { kind(self.accesses - 1) } else { Access::SINGLE }
     }
 
     /// Hides every key at once, and with `delete` the namespace too. Their space is freed by

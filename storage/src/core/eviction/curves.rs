@@ -1,0 +1,158 @@
+//! Learns how likely a key of each class is to be used again at each age, and from that its *hit
+//! density*: the most hits for each unit of time that keeping it for a while longer can earn.
+//!
+//! As in a life table, the chance at an age is the number of keys that were reused at that age, over
+//! the number that have reached it. Ages are grouped in *bands*, three for each doubling.
+
+use super::class::{self, UNKNOWN};
+use super::cohorts::{ByClass, Cohorts};
+use super::usage::CLASSES;
+
+/// Ages from about 2 to the power of 32 on share the last band.
+const BANDS: usize = 96;
+/// A class is taken to have the average chance at an age until about so many keys have reached it.
+const PRIOR_KEYS: f32 = 32.0;
+const ZEROS: ByClass = [0.0; CLASSES];
+
+#[inline]
+fn band(age: u64) -> usize {
+    let age = age.saturating_add(1).min(u32::MAX.into());
+    let doublings = age.ilog2();
+    if age < 4 {
+        age as usize - 1
+    } else {
+        (3 * doublings as u64 + (3 * age >> doublings) - 6) as usize
+    }
+}
+
+/// The lowest age of a band.
+pub fn band_start(band: usize) -> u64 {
+    if band < 3 { band as u64 } else { (((3 + band as u64 % 3) << (band / 3 + 1)).div_ceil(3)) - 1 }
+}
+
+#[derive(Debug, Default)]
+pub struct Curves {
+    /// By band, the weights of the keys that were reused at that age.
+    reused: Vec<ByClass>,
+    /// By band.
+    density: Vec<ByClass>,
+}
+
+impl Curves {
+    #[inline]
+    pub fn density(&self, class: usize, age: u64) -> f32 {
+        self.density.get(band(age)).map_or(0.0, |density| density[class])
+    }
+
+    #[inline]
+    pub fn count_reuse(&mut self, class: usize, age: u64, weight: f32) {
+        let band = band(age);
+        if band >= self.reused.len() {
+            self.reused.resize(band + 1, ZEROS);
+        }
+        self.reused[band][class] += weight;
+    }
+
+    /// Recomputes the densities, and then multiplies the weights of past reuse by `fade`.
+    pub fn update(&mut self, cohorts: &Cohorts, now: u64, fade: f32) {
+        let classes = cohorts.classes();
+        let bands = self.reused.len().min(BANDS);
+        let waiting = waiting_by_band(cohorts, &classes, now, bands);
+        let mut chances = vec![ZEROS; bands];
+        let mut reached = waiting[bands];
+        for band in (0..bands).rev() {
+            let reused = &mut self.reused[band];
+            // A key that still waits within the band has been through half of it, on average.
+            let mut at_risk = ZEROS;
+            for &class in &classes {
+                at_risk[class] = reached[class] + reused[class] + waiting[band][class] / 2.0;
+                reached[class] += reused[class] + waiting[band][class];
+            }
+            let sum = |of: &ByClass| classes.iter().map(|&class| of[class]).sum::<f32>();
+            let average = sum(reused) / (sum(&at_risk) + 1.0);
+            chances[band] = [average; CLASSES];
+            for &class in &classes {
+                chances[band][class] =
+                    (reused[class] + PRIOR_KEYS * average) / (at_risk[class] + PRIOR_KEYS);
+                reused[class] = if reused[class] < 1e-9 { 0.0 } else { reused[class] * fade };
+            }
+        }
+        self.density.resize(bands, ZEROS);
+        for (row, density) in self.density.iter_mut().zip(densities(&chances, UNKNOWN)) {
+            *row = [density; CLASSES];
+        }
+        for &class in &classes {
+            for (row, density) in self.density.iter_mut().zip(densities(&chances, class)) {
+                row[class] = density;
+            }
+        }
+        self.density.iter_mut().for_each(class::rank_heads_higher);
+    }
+}
+
+/// The weights of the waiting keys. One more row than `bands` has all that are older.
+fn waiting_by_band(cohorts: &Cohorts, classes: &[usize], now: u64, bands: usize) -> Vec<ByClass> {
+    let mut waiting = vec![ZEROS; bands + 1];
+    for (cohort, end) in cohorts.newest_first(now).filter(|(cohort, _)| cohort.total > 0) {
+        let youngest = (now + 1).saturating_sub(end);
+        let past_oldest = youngest + (end - cohort.start);
+        let mut from = youngest;
+        while from < past_oldest {
+            let band = band(from).min(bands);
+            let next = if band < bands { band_start(band + 1) } else { u64::MAX };
+            let to = if next > from { next.min(past_oldest) } else { past_oldest };
+            let share = cohort.weight * (to - from) as f32 / (past_oldest - youngest) as f32;
+            for &class in classes {
+                waiting[band][class] += share * cohort.waiting[class] as f32;
+            }
+            from = to;
+        }
+    }
+    waiting
+}
+
+/// Keeping a key through some consecutive bands.
+#[derive(Debug, Clone, Copy)]
+struct Stay {
+    /// The chance of a hit.
+    hits: f32,
+    /// The expected time until the hit, or else the end of the stay.
+    time: f32,
+}
+
+/// For each band, the density of the best stay that begins there.
+fn densities(chances: &[ByClass], class: usize) -> [f32; BANDS] {
+    let mut densities = [0.0; BANDS];
+    // The stays that follow the current band, each less dense than the one above it.
+    let mut later = [Stay { hits: 0.0, time: 0.0 }; BANDS];
+    let mut count = 0;
+    for band in (0..chances.len()).rev() {
+        let hits = chances[band][class];
+        let width = (band_start(band + 1) - band_start(band)) as f32;
+        let mut stay = Stay { hits, time: (1.0 - hits / 2.0) * width };
+        while count > 0 && later[count - 1].hits * stay.time > stay.hits * later[count - 1].time {
+            count -= 1;
+            let unused = (1.0 - stay.hits).max(0.0);
+            stay.hits += unused * later[count].hits;
+            stay.time += unused * later[count].time;
+        }
+        later[count] = stay;
+        count += 1;
+        densities[band] = stay.hits / stay.time;
+    }
+    densities
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bands_follow_each_other_without_a_gap() {
+        for number in 1..=band(u64::MAX) {
+            let start = band_start(number);
+            assert_eq!((band(start - 1), band(start)), (number - 1, number));
+        }
+        assert!(band(u64::MAX) < BANDS);
+    }
+}

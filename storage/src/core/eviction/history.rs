@@ -1,0 +1,259 @@
+//! Remembers the last use of keys, and learns from their reuse.
+//!
+//! A key *waits* from a use until its next use, its removal or its expiry. An eviction does not end
+//! that, since a larger cache would still have the key. One that was looked up waits only once it
+//! has been stored.
+//!
+//! An *epoch* is a number of uses, in proportion to the capacity. What is learned changes at its end.
+
+use super::class::UNKNOWN;
+use super::cohorts::Cohorts;
+use super::curves::Curves;
+use super::estimates::Estimates;
+use super::fallback::{Fallback, SHORT_STAY_REQUESTS};
+use super::policy::{Policy, Ranking};
+use super::table::Table;
+use super::usage::UsageFields;
+use std::ops::RangeInclusive;
+use tensortier_common::Tier;
+use tensortier_common::cache::{HitEstimate, MissCause, Usage, Use};
+
+const EPOCHS_PER_CAPACITY: u64 = 32;
+const EPOCH_USES: RangeInclusive<u64> = 64..=1 << 16;
+/// What has been learned loses half its weight once both of these have passed: so many uses for each
+/// key of the capacity, and so many requests.
+const HALF_LIFE_CAPACITIES: f32 = 8.0;
+const HALF_LIFE_REQUESTS: f32 = 4096.0;
+
+/// What the history is to assume of its node.
+#[derive(Debug, Clone, Copy)]
+pub struct Capacity {
+    /// How many cache entries the node can hold.
+    pub entries: u64,
+    /// How many of them DRAM can, if a file tier holds more.
+    pub dram_entries: Option<u64>,
+    /// The most keys that the history may remember.
+    pub history_cells: u64,
+}
+
+/// What the table has for a key.
+#[derive(Debug, Clone, Copy)]
+struct Cell {
+    /// Its class is `UNKNOWN` if the key has been stored, and word of its use has yet to come.
+    usage: Usage,
+    /// What to report if no node has the key.
+    cause: MissCause,
+}
+
+impl Cell {
+    fn waiting(self) -> Option<Usage> {
+        Some(self.usage).filter(|_| matches!(self.cause, MissCause::Evicted | MissCause::NodeAway))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct History {
+    /// The logical clock. It counts requests.
+    now: u64,
+    table: Table,
+    max_cells: u64,
+    cohorts: Cohorts,
+    curves: Curves,
+    fallback: Fallback,
+    /// For DRAM above a file tier.
+    dram_fallback: Option<Box<Fallback>>,
+    estimates: Estimates,
+    epoch_start: u64,
+    epoch_uses: u64,
+    uses_per_epoch: u64,
+    /// The earliest times of the runs that have had puts in this short stay and in the one before.
+    /// Such a run is protected as if it were new, however long after its match the put has come.
+    earliest_puts: [Option<u64>; 2],
+    stay_start: u64,
+    short_stay: u64,
+}
+
+impl History {
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    #[inline]
+    pub fn advance_to(&mut self, time: u64) {
+        // No clock gets this far, and a peer's claim that it has must not make sums overflow.
+        self.now = self.now.max(time.min(u64::MAX / 2));
+        if self.now - self.stay_start > self.short_stay.max(SHORT_STAY_REQUESTS) {
+            self.stay_start = self.now;
+            self.earliest_puts = [None, self.earliest_puts[0]];
+        }
+    }
+
+    #[inline]
+    pub fn time_of(&self, usage: Usage) -> u64 {
+        usage.time(self.now)
+    }
+
+    /// Makes sure that the clock is not behind a usage from another node.
+    pub fn catch_up_with(&mut self, usage: Usage) {
+        self.advance_to(self.now + (-usage.lag(self.now)).max(0) as u64);
+    }
+
+    /// Whether a use at `time` is so recent that a get or a put may still belong to its request.
+    #[inline]
+    pub fn is_recent(&self, time: u64) -> bool {
+        self.now - time <= (self.fallback.lru_age / 2).max(SHORT_STAY_REQUESTS)
+    }
+
+    #[inline]
+    pub fn is_in_short_stay(&self, usage: Usage) -> bool {
+        usage.age(self.now) <= self.short_stay.max(SHORT_STAY_REQUESTS)
+    }
+
+    /// Gives a short stay to a value that has just arrived in a tier, if its use is recent.
+    #[inline]
+    pub fn protect(&mut self, usage: Usage) {
+        let time = usage.time(self.now);
+        if time < self.now && self.is_recent(time) {
+            self.earliest_puts[0] = Some(self.earliest_puts[0].map_or(time, |it| it.min(time)));
+        }
+    }
+
+    /// The ranking for a tier. That of the file tier is also that of the node as a whole.
+    #[inline]
+    pub fn ranking(&self, policy: Policy, tier: Tier) -> Ranking<'_> {
+        let fallback = self.dram_fallback.as_deref().filter(|_| tier == Tier::Dram);
+        let earliest_put = self.earliest_puts.into_iter().flatten().min().unwrap_or(self.now);
+        let protected_age = fallback.unwrap_or(&self.fallback).protected_age;
+        let protected_age = protected_age.max(self.now - earliest_put);
+        let ranking = Ranking { now: self.now, protected_age, curves: &self.curves };
+        if policy == Policy::Lru || tier == Tier::Gpu { ranking.by_recency() } else { ranking }
+    }
+
+    fn cell(&self, hash: u64) -> Option<Cell> {
+        let (usage, note) = self.table.get(hash)?;
+        Some(Cell { usage, cause: MissCause::ALL[usize::from(note) - 1] })
+    }
+
+    fn store(&mut self, hash: u64, cell: Cell) {
+        let note = MissCause::ALL.iter().position(|&cause| cause == cell.cause).unwrap_or(0) + 1;
+        self.table.insert(hash, cell.usage, note as u8, self.max_cells);
+    }
+
+    pub fn recall(&self, hash: u64) -> Option<(Usage, MissCause)> {
+        self.cell(hash).map(|cell| (cell.usage, cell.cause))
+    }
+
+    /// Starts the wait of a key.
+    #[inline]
+    pub fn begin(&mut self, usage: Usage) {
+        if usage.class() != UNKNOWN {
+            self.cohorts.add(usage.class(), usage.time(self.now));
+        }
+    }
+
+    /// Ends the wait of a key without a reuse. Returns the weight that it had.
+    #[inline]
+    pub fn end(&mut self, usage: Usage) -> Option<f32> {
+        self.cohorts.remove(usage.class(), usage.time(self.now))
+    }
+
+    /// Learns from a use, and ends the wait that began with `before`. `asked_in` is as in a [`Use`].
+    #[inline]
+    pub fn count(&mut self, before: Option<Usage>, usage: Usage, asked_in: Option<u64>) {
+        self.epoch_uses += 1;
+        if let Some(namespace) = asked_in {
+            // A value of an unknown class was found on disk, so any cache would have it.
+            let time = |it: Usage| if it.class() == UNKNOWN { self.now } else { it.time(self.now) };
+            self.estimates.count(namespace, before.map(|it| (it.class(), time(it))));
+        }
+        let Some(before) = before else { return };
+        let Some(weight) = self.end(before) else { return };
+        let time = before.time(self.now);
+        self.curves.count_reuse(before.class(), before.age(usage.time(self.now)), weight);
+        self.fallback.score(before.class(), time);
+        if let Some(fallback) = &mut self.dram_fallback {
+            fallback.score(before.class(), time);
+        }
+    }
+
+    /// Learns from the use of a key whose last use only the table knows.
+    pub fn learn(&mut self, &Use { hash, usage, asked_in }: &Use) {
+        let old = self.cell(hash);
+        let before = old.and_then(Cell::waiting);
+        let is_late = |old: &Cell| old.usage.class() != UNKNOWN && usage.is_older_than(old.usage);
+        // The match that led to a put may be reported after the put, and was a miss.
+        self.count(before.filter(|before| before.class() != UNKNOWN), usage, asked_in);
+        let cause = old.map_or(MissCause::NeverStored, |old| old.cause);
+        let cell = old.filter(is_late).unwrap_or(Cell { usage, cause });
+        cell.waiting().inspect(|&usage| self.begin(usage));
+        self.store(hash, cell);
+    }
+
+    /// Sets what to report if no node has the key.
+    pub fn set_cause(&mut self, hash: u64, cause: MissCause) {
+        let old = self.cell(hash);
+        let usage = old.map_or(Usage::new(self.now, 0, 0, UNKNOWN), |old| old.usage);
+        let cell = Cell { usage, cause };
+        match (old.and_then(Cell::waiting), cell.waiting()) {
+            (None, Some(usage)) => self.begin(usage),
+            (Some(usage), None) => drop(self.end(usage)),
+            _ => {}
+        }
+        self.store(hash, cell);
+    }
+
+    /// Takes a key out of the table, since an entry holds its usage from now on. Returns its last use
+    /// if it is waiting, and then the caller must end that wait.
+    #[inline]
+    pub fn take(&mut self, hash: u64) -> Option<Usage> {
+        let cell = self.cell(hash)?;
+        self.table.remove(hash);
+        cell.waiting()
+    }
+
+    /// The reverse of [`History::take`], for an entry that is lost.
+    #[inline]
+    pub fn put_back(&mut self, hash: u64, usage: Usage, cause: MissCause) {
+        let cell = Cell { usage, cause };
+        if cell.waiting().is_none() {
+            self.end(usage);
+        }
+        if cause != MissCause::NeverStored {
+            self.store(hash, cell);
+        }
+    }
+
+    pub fn estimate(&self, namespace: u64) -> Option<HitEstimate> {
+        self.estimates.of(namespace)
+    }
+
+    #[inline]
+    pub fn is_epoch_over(&self) -> bool {
+        self.epoch_uses >= self.uses_per_epoch.max(*EPOCH_USES.start())
+    }
+
+    pub fn end_epoch(&mut self, capacity: Capacity, policy: Policy) {
+        let Self { now, cohorts, curves, .. } = self;
+        let entries = capacity.entries.max(1) as f64;
+        let by_uses = self.epoch_uses as f32 / (HALF_LIFE_CAPACITIES * entries as f32);
+        let by_requests = (*now - self.epoch_start) as f32 / HALF_LIFE_REQUESTS;
+        let fade = 1.0 / (1.0 + std::f32::consts::LN_2 * by_uses.min(by_requests));
+        curves.update(cohorts, *now, fade);
+        let ranking = Ranking { now: *now, protected_age: 0, curves };
+        self.fallback.update(entries, cohorts, ranking);
+        self.dram_fallback = capacity.dram_entries.map(|entries| {
+            let mut fallback = self.dram_fallback.take().unwrap_or_default();
+            fallback.update(entries as f64, cohorts, ranking);
+            fallback
+        });
+        self.estimates.update(entries, policy, cohorts, ranking);
+        self.short_stay = super::fallback::short_stay(entries, cohorts, *now);
+        cohorts.start_epoch(*now, fade);
+        self.epoch_start = *now;
+        self.epoch_uses = 0;
+        let smallest = capacity.dram_entries.unwrap_or(capacity.entries);
+        self.uses_per_epoch = (smallest / EPOCHS_PER_CAPACITY).min(*EPOCH_USES.end());
+        self.max_cells = capacity.history_cells;
+    }
+}

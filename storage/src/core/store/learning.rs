@@ -1,0 +1,250 @@
+//! How the store keeps its history, alone or as a node of a cluster.
+//!
+//! A lone store learns from each use at once. The last use of a key that it has is with the entry,
+//! and the history's table has only the other keys.
+//!
+//! In a cluster, a key's history is at the node that its hash picks, wherever the key is stored. So
+//! after [`Store::share_history`], the store only queues its uses. The node sends them to their keys'
+//! owners, and reports what its directory learns through [`Store::note_stored`] and
+//! [`Store::note_loss`]. A hash is `KeyId::new(uid of the generation, key).short()`.
+
+use super::state::Store;
+use crate::core::eviction::{Capacity, History, Ranking, Run, Table, Worth};
+use crate::core::index::{EntryId, GenerationId};
+use tensortier_common::Tier;
+use tensortier_common::cache::{HitEstimate, KeyId, Loss, MissCause, Usage, Use};
+use tensortier_common::cluster::key_hash;
+
+/// Further uses are dropped until [`Store::take_uses`].
+const MAX_QUEUED_USES: usize = 1 << 16;
+/// The history may remember this many keys for each entry of the cache, up to [`AMPLE_CELLS`].
+const MAX_CELLS_PER_ENTRY: u64 = 128;
+/// These take 16 MiB. Past them, the history gets only what the estimates need.
+const AMPLE_CELLS: u64 = 5 << 18;
+const MIN_CELLS_PER_ENTRY: u64 = 8;
+/// These take 2 MiB. A lone store keeps no more until it has had a match, so that a cache of tiny
+/// values that are no prefixes pays little for its history.
+const CELLS_WITHOUT_MATCHES: u64 = 5 << 15;
+/// The history takes no more than 1/8 of what the index may, beside that.
+const BUDGET_SHARE: u64 = 8;
+/// For this many epochs after an eviction, the cache is taken to be as large as it can get.
+const EPOCHS_FULL: u32 = 32;
+
+#[derive(Debug, Default)]
+pub(super) struct Learning {
+    pub history: History,
+    /// The usages that matches have planned for the keys which they missed.
+    pub plans: Table,
+    /// The uses that other nodes are to learn from. A lone store has `None`.
+    queued: Option<Vec<Use>>,
+    epochs_full: u32,
+    pub has_matches: bool,
+}
+
+/// Stands for a namespace in a [`Use`].
+pub(super) fn namespace_hash(name: &str) -> u64 {
+    key_hash(name, &[])
+}
+
+impl Store {
+    /// From now on, uses are queued for [`Store::take_uses`] and not learned here. A cluster's node
+    /// calls it once, before it serves.
+    pub fn share_history(&mut self) {
+        self.learning.queued.get_or_insert_default();
+        self.learning.has_matches = true;
+    }
+
+    /// The uses since the last call, by matches and by the gets and puts that no match has preceded.
+    pub fn take_uses(&mut self) -> Vec<Use> {
+        self.learning.queued.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Learns from uses of keys that hash to this node. They may be late, out of order or incomplete.
+    /// The work is in proportion to their number.
+    pub fn learn(&mut self, uses: &[Use]) {
+        for used in uses {
+            self.learning.history.catch_up_with(used.usage);
+            self.learning.history.learn(used);
+            self.end_epoch_if_over();
+        }
+    }
+
+    /// A key's last use, and what to report if no node has the key. A lone store recalls only the keys
+    /// that it lacks.
+    pub fn recall(&self, hash: u64) -> Option<(Usage, MissCause)> {
+        self.learning.history.recall(hash)
+    }
+
+    /// Tells the history that some node has the key.
+    pub fn note_stored(&mut self, hash: u64) {
+        self.learning.history.set_cause(hash, MissCause::Evicted);
+    }
+
+    /// Tells the history that no node has the key any more.
+    pub fn note_loss(&mut self, hash: u64, cause: MissCause) {
+        self.learning.history.set_cause(hash, cause);
+    }
+
+    /// The logical clock by which uses are timed. Each request that uses a key advances it by one.
+    pub fn clock(&self) -> u64 {
+        self.learning.history.now()
+    }
+
+    /// Takes on another node's clock if that is ahead.
+    pub fn advance_clock(&mut self, time: u64) {
+        self.learning.history.advance_to(time);
+    }
+
+    #[inline]
+    pub(super) fn ranking(&self, tier: Tier) -> Ranking<'_> {
+        self.learning.history.ranking(self.caches.policy, tier)
+    }
+
+    /// The node loses the entry of the lowest worth first.
+    pub fn worth(&self, usage: Usage) -> Worth {
+        self.ranking(Tier::File).worth(usage)
+    }
+
+    /// Whether replacing an entry that has `other` by one that has `usage` is worth a transfer.
+    pub fn is_clearly_worth_more(&self, usage: Usage, other: Usage) -> bool {
+        self.ranking(Tier::File).is_clearly_worth_more(usage, other)
+    }
+
+    /// What the namespace's recent matches would have found with other amounts of memory. In a
+    /// cluster, it covers the keys that hash to this node. `None` if there has been no match.
+    pub fn hit_estimate(&self, namespace: &str) -> Option<HitEstimate> {
+        self.learning.history.estimate(namespace_hash(namespace))
+    }
+
+    #[inline]
+    pub(super) fn history_hash(&self, generation: GenerationId, key: &[u8]) -> u64 {
+        KeyId::new(self.namespaces.uid(generation), key).short()
+    }
+
+    fn history_hash_of(&self, id: EntryId) -> u64 {
+        self.history_hash(self.index[id].generation, self.index[id].key())
+    }
+
+    pub(super) fn is_history_shared(&self) -> bool {
+        self.learning.queued.is_some()
+    }
+
+    /// Counts a use of a key that the store lacks.
+    pub(super) fn use_absent(&mut self, used: Use) {
+        match &mut self.learning.queued {
+            Some(queued) => queued.extend((queued.len() < MAX_QUEUED_USES).then_some(used)),
+            None => self.learning.history.learn(&used),
+        }
+    }
+
+    /// Counts a use of a cache entry. `asked_in` is as in a [`Use`].
+    #[inline]
+    pub(super) fn use_entry(
+        &mut self,
+        id: EntryId,
+        usage: Usage,
+        asked_in: Option<u64>,
+        tier: Tier,
+    ) {
+        if self.is_history_shared() {
+            self.use_absent(Use { hash: self.history_hash_of(id), usage, asked_in });
+        } else {
+            self.learning.history.count(Some(self.usage(id)), usage, asked_in);
+            self.learning.history.begin(usage);
+        }
+        self.set_usage(id, usage, tier);
+        self.end_epoch_if_over();
+    }
+
+    /// Changes a cache entry's last use, without counting another.
+    pub(super) fn move_use(&mut self, id: EntryId, usage: Usage, tier: Tier) {
+        if !self.is_history_shared() {
+            self.learning.history.end(self.usage(id));
+            self.learning.history.begin(usage);
+        }
+        self.set_usage(id, usage, tier);
+    }
+
+    /// The usage that a recent match has planned for the put of a key.
+    #[inline]
+    pub(super) fn plan(&self, hash: u64) -> Option<Usage> {
+        let Learning { history, plans, .. } = &self.learning;
+        let (usage, _) = plans.get(hash)?;
+        history.is_recent(history.time_of(usage)).then_some(usage)
+    }
+
+    /// Counts the put of a new cache entry, and returns its usage.
+    #[inline]
+    pub(super) fn use_new(&mut self, hash: u64, run: &mut Run) -> Usage {
+        if let Some(usage) = self.plan(hash) {
+            *run = Run::after(usage, self.clock());
+            self.learning.history.protect(usage);
+            self.adopt(hash, usage);
+            return usage;
+        }
+        self.end_epoch_if_over();
+        let usage = if self.is_history_shared() {
+            let usage = self.next_usage(run, None);
+            self.use_absent(Use { hash, usage, asked_in: None });
+            usage
+        } else {
+            let before = self.learning.history.take(hash);
+            let usage = self.next_usage(run, before);
+            self.learning.history.count(before, usage, None);
+            self.learning.history.begin(usage);
+            usage
+        };
+        self.learning.history.protect(usage);
+        usage
+    }
+
+    /// Prepares for a new cache entry whose last use has been counted already.
+    pub(super) fn adopt(&mut self, hash: u64, usage: Usage) {
+        self.learning.plans.remove(hash);
+        if !self.is_history_shared() {
+            let history = &mut self.learning.history;
+            history.take(hash).and_then(|before| history.end(before));
+            history.begin(usage);
+        }
+    }
+
+    /// A cache entry is about to be discarded.
+    #[inline]
+    pub(super) fn remember_loss(&mut self, id: EntryId, loss: Loss) {
+        if loss == Loss::Evicted {
+            self.learning.epochs_full = EPOCHS_FULL;
+        }
+        if !self.is_history_shared() {
+            self.learning.history.put_back(self.history_hash_of(id), self.usage(id), loss.into());
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_epoch_if_over(&mut self) {
+        if self.learning.history.is_epoch_over() {
+            self.learning.history.end_epoch(self.capacity(), self.caches.policy);
+            self.learning.epochs_full = self.learning.epochs_full.saturating_sub(1);
+        }
+    }
+
+    /// The history counts keys and not bytes, so it takes all entries to be of the average size.
+    fn capacity(&self) -> Capacity {
+        let objects = self.caches.objects;
+        let average_bytes = self.caches.bytes / objects.max(1);
+        let room = self.room();
+        let more = room.bytes.checked_div(average_bytes).unwrap_or(u64::MAX).min(room.objects);
+        let entries = objects + if self.learning.epochs_full > 0 { 0 } else { more };
+        let in_dram = self.dram.capacity_bytes().checked_div(average_bytes).unwrap_or(u64::MAX);
+        let in_dram = in_dram.min(self.dram.max_objects);
+        let most = match self.learning.has_matches {
+            true => AMPLE_CELLS.max(MIN_CELLS_PER_ENTRY * objects),
+            false => CELLS_WITHOUT_MATCHES,
+        };
+        let affordable = self.budget.limit_bytes / BUDGET_SHARE / Table::CELL_BYTES;
+        Capacity {
+            entries,
+            dram_entries: self.is_disk_larger().then_some(in_dram),
+            history_cells: entries.saturating_mul(MAX_CELLS_PER_ENTRY).min(most).min(affordable),
+        }
+    }
+}
