@@ -1,5 +1,6 @@
 //! The store's decisions, under virtual time.
 
+mod engines;
 mod pins;
 mod policies;
 mod quotas;

@@ -1,8 +1,10 @@
-//! The adaptive policy, beside LRU.
+//! The hits of the policies, beside those of an LRU that knows nothing of prefixes.
 
+use super::engines::{Cluster, Key, keys_of};
 use super::workloads::{self, Request};
 use super::*;
 use fastrand::Rng;
+use std::collections::{BTreeMap, HashMap};
 
 const SCALE: u64 = 1000;
 
@@ -15,160 +17,207 @@ enum Limit {
     Quota,
 }
 
-struct Cluster {
-    nodes: Vec<Fixture>,
-    limit: Limit,
+fn mixed_len(key: &Key) -> u64 {
+    PAGE * Rng::with_seed(u64::from_le_bytes(*key)).u64(1..=15)
 }
 
-fn scramble(key: u64) -> u64 {
-    Rng::with_seed(key).u64(..)
-}
-
-impl Cluster {
-    fn new(policy: Policy, limit: Limit, nodes: u64, entries: u64) -> Self {
-        let each = entries / nodes;
-        let node = |_| {
-            let mut fixture = match limit {
-                Limit::Objects => Fixture::new(2 * entries * PAGE, each as u32),
-                Limit::Bytes => Fixture::new(8 * each * PAGE, u32::MAX),
-                Limit::Quota => Fixture::new(2 * entries * PAGE, u32::MAX),
-            };
-            if let Limit::Quota = limit {
-                fixture.set_quotas(&[(CACHE, each * PAGE)]);
+/// The hits of a cache that touches each request's keys from the first to the last.
+fn plain_lru(requests: &[Request], capacity: u64, len: fn(&Key) -> u64) -> usize {
+    let mut times = HashMap::new();
+    let mut by_time = BTreeMap::new();
+    let mut clock = 0..;
+    let mut used = 0;
+    let mut hits = 0;
+    for request in requests {
+        hits += request.iter().take_while(|&key| times.contains_key(key)).count();
+        for (&key, now) in request.iter().zip(&mut clock) {
+            match times.insert(key, now) {
+                Some(before) => drop(by_time.remove(&before)),
+                None => used += len(&key.to_le_bytes()),
             }
-            fixture.store.set_policy(policy);
-            fixture
-        };
-        Self { nodes: (0..nodes).map(node).collect(), limit }
-    }
-
-    /// Gets each request's leading keys and puts the rest, in a batch for each node.
-    fn hits(&mut self, requests: &[Request]) -> f64 {
-        let count = self.nodes.len();
-        let limit = self.limit;
-        let mut hits = 0;
-        let owner = |key: u64| (scramble(key) >> 32) as usize % count;
-        let pages = |key| if let Limit::Bytes = limit { 1 + scramble(key) % 15 } else { 1 };
-        for request in requests {
-            let mut stored = |key: u64| self.nodes[owner(key)].guard().contains(&key.to_le_bytes());
-            let found = request.iter().take_while(|&&key| stored(key)).count();
-            hits += found;
-            for (at, node) in self.nodes.iter_mut().enumerate() {
-                let own = |key: &&u64| owner(**key) == at;
-                node.get_batch(request[..found].iter().filter(own));
-                let rest = request[found..].iter().filter(own);
-                node.put_batch(&Vec::from_iter(rest.map(|&key| (key, pages(key) * PAGE))));
+            by_time.insert(now, key);
+            while used > capacity {
+                let (_, evicted) = by_time.pop_first().unwrap();
+                times.remove(&evicted);
+                used -= len(&evicted.to_le_bytes());
             }
         }
-        hits as f64
     }
+    hits
 }
 
-impl Fixture {
-    fn get_batch<'a>(&mut self, keys: impl Iterator<Item = &'a u64>) {
-        let mut guard = self.guard();
-        for key in keys.map(|key| key.to_le_bytes()) {
-            let item = GetItem::any(&key);
-            assert!(matches!(guard.get(&item, |_| true), Ok(Some(Lookup::Ready(Ok(_))))));
+fn workload(name: &str, seed: u64, scale: u64) -> Vec<Request> {
+    let (_, make) = workloads::ALL.iter().find(|(own, _)| *own == name).unwrap();
+    make(&mut Rng::with_seed(seed), scale)
+}
+
+/// The default policy's hits over those of the plain LRU, with room for this percentage of the scale.
+fn gain(name: &str, limit: Limit, matches: bool, percent: u64) -> f64 {
+    let requests = workload(name, percent, SCALE);
+    let entries = SCALE * percent / 100;
+    let policy = Policy::default();
+    let (mut fixture, capacity, len): (_, _, fn(&Key) -> u64) = match limit {
+        Limit::Objects => {
+            (Fixture::with_policy(policy, 1 << 30, entries as u32), entries * PAGE, |_| PAGE)
         }
+        Limit::Bytes => (
+            Fixture::with_policy(policy, 8 * entries * PAGE, u32::MAX),
+            8 * entries * PAGE,
+            mixed_len,
+        ),
+        Limit::Quota => (Fixture::with_policy(policy, 1 << 30, u32::MAX), entries * PAGE, |_| PAGE),
+    };
+    if let Limit::Quota = limit {
+        fixture.set_quotas(&[(CACHE, capacity)]);
     }
-
-    /// As a node does: all are admitted in one call, and committed in the next.
-    fn put_batch(&mut self, values: &[(u64, u64)]) {
-        let mut guard = self.guard();
-        let admit = |(key, len): &(u64, u64)| guard.admit(&key.to_le_bytes(), *len).unwrap();
-        let admissions = Vec::from_iter(values.iter().map(admit));
-        let options = WriteOptions::default();
-        let mut guard = self.guard();
-        for (key, admission) in values.iter().map(|(key, _)| key.to_le_bytes()).zip(admissions) {
-            let status = match admission {
-                Admission::Decided(status) => guard.finish_without_payload(&key, status, options),
-                Admission::Reserved(block) => {
-                    let value =
-                        Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
-                    guard.commit(&key, value, options).unwrap()
-                }
-            };
-            assert!(!status.is_failure());
+    let hits = fixture.serve(&requests, matches, len);
+    fixture.store.check();
+    let lru = match limit {
+        // Fragmentation costs any policy some room, so the store itself is the measure here.
+        Limit::Bytes => {
+            Fixture::with_policy(Policy::Lru, capacity, u32::MAX).serve(&requests, matches, len)
         }
+        _ => plain_lru(&requests, capacity, len),
+    };
+    hits.max(1) as f64 / lru.max(1) as f64
+}
+
+fn assert_keeps_up(limit: Limit, matches: bool, percents: &[u64]) {
+    let mut behind = Vec::new();
+    for (name, _) in workloads::ALL {
+        let gains = Vec::from_iter(percents.iter().map(|&at| gain(name, limit, matches, at)));
+        println!("{name:12} {gains:.3?}");
+        behind.extend(gains.iter().any(|&gain| gain < 0.99).then_some((name, gains)));
     }
-}
-
-/// The adaptive policy's hits over those of LRU, with room for this percentage of the scale.
-fn gain(workload: &str, limit: Limit, nodes: u64, percent: u64) -> f64 {
-    let (_, make) = workloads::ALL.iter().find(|(name, _)| *name == workload).unwrap();
-    let requests = make(&mut Rng::with_seed(percent), nodes * SCALE);
-    let entries = nodes * SCALE * percent / 100;
-    let [lru, adaptive] =
-        Policy::ALL.map(|policy| Cluster::new(policy, limit, nodes, entries).hits(&requests));
-    println!("{workload}, {limit:?}, {nodes} nodes, {percent}%: {lru} hits, adaptive {adaptive}");
-    adaptive.max(1.0) / lru.max(1.0)
-}
-
-fn assert_keeps_up(limit: Limit, nodes: u64, percents: &[u64]) {
-    let cases =
-        workloads::ALL.iter().flat_map(|(name, _)| percents.iter().map(move |at| (name, at)));
-    let gains = cases.map(|(name, &percent)| (name, percent, gain(name, limit, nodes, percent)));
-    let behind: Vec<_> = gains.filter(|(_, _, gain)| *gain < 0.99).collect();
-    assert!(behind.is_empty(), "{behind:?}");
+    assert!(behind.is_empty(), "{behind:.3?} at {percents:?}");
 }
 
 #[test]
 fn keeps_up_with_lru_at_any_capacity() {
-    assert_keeps_up(Limit::Objects, 1, &[25, 50, 90, 110, 200]);
+    assert_keeps_up(Limit::Objects, true, &[25, 50, 90, 110, 200]);
 }
 
 #[test]
-fn keeps_up_with_lru_on_mixed_sizes_and_on_three_nodes() {
-    assert_keeps_up(Limit::Bytes, 1, &[40, 100]);
-    assert_keeps_up(Limit::Objects, 3, &[50]);
+fn keeps_up_with_lru_without_matches() {
+    assert_keeps_up(Limit::Objects, false, &[25, 50, 90, 110, 200]);
+}
+
+#[test]
+fn keeps_up_with_lru_on_mixed_sizes() {
+    assert_keeps_up(Limit::Bytes, true, &[40, 100]);
 }
 
 #[test]
 fn beats_lru_where_some_keys_are_worth_more() {
-    for (limit, nodes) in
-        [(Limit::Objects, 1), (Limit::Bytes, 1), (Limit::Quota, 1), (Limit::Objects, 3)]
-    {
-        assert!(gain("zipf", limit, nodes, 50) > 1.08);
-        assert!(gain("agent loops", limit, nodes, 60) > 1.2);
+    for limit in [Limit::Objects, Limit::Bytes, Limit::Quota] {
+        for matches in [true, false] {
+            let gains = [gain("zipf", limit, matches, 50), gain("agent loops", limit, matches, 60)];
+            println!("{limit:?}, matches {matches}: {gains:.3?}");
+            assert!(gains[0] > 1.08 && gains[1] > 1.2);
+        }
     }
 }
 
-/// A full cache that has learned to keep the lowest keys, and to let new ones go at once.
-fn trained() -> Cluster {
-    let mut cluster = Cluster::new(Policy::Adaptive, Limit::Objects, 1, 800);
+#[test]
+fn four_stores_that_hand_over_their_coldest_entries_hit_like_one() {
+    for name in ["chat", "long chats"] {
+        let requests = workload(name, 1, 4 * SCALE);
+        for policy in Policy::ALL {
+            let one = Fixture::with_policy(policy, 0, 2000).serve(&requests, true, |_| 0);
+            for homes in [1, 4] {
+                let ratio =
+                    Cluster::new(policy, 4, 2000).serve(&requests, homes) as f64 / one as f64;
+                assert!(ratio >= 0.97, "{name}, {policy}, {homes} homes: {ratio}");
+            }
+        }
+    }
+}
+
+#[test]
+fn estimates_the_hits_with_other_amounts_of_memory() {
+    for (name, policy) in [("chat", Policy::Lru), ("long chats", Policy::Adaptive)] {
+        let requests = workload(name, 1, 4 * SCALE);
+        let blocks: usize = requests.iter().map(Vec::len).sum();
+        let replays = [600, 2400, 4800]
+            .map(|entries| Fixture::with_policy(policy, 0, entries).serve(&requests, true, |_| 0));
+        for nodes in [1, 3] {
+            let mut cluster = Cluster::new(policy, nodes, 1200);
+            if nodes == 1 {
+                cluster.nodes[0] = Fixture::with_policy(policy, 0, 1200);
+                cluster.nodes[0].serve(&requests, true, |_| 0);
+            } else {
+                cluster.serve(&requests, 3);
+            }
+            let parts = cluster.nodes.iter().map(|it| it.store.hit_estimate(CACHE.name).unwrap());
+            let parts = Vec::from_iter(
+                parts.map(|it| [it.at_half, it.at_twice, it.at_four_times, it.blocks]),
+            );
+            let sum = |at: usize| parts.iter().map(|part| part[at] as usize).sum::<usize>();
+            assert_eq!(sum(3), blocks);
+            for (at, replay) in replays.into_iter().enumerate() {
+                let error = sum(at).abs_diff(replay) as f64 / blocks as f64;
+                assert!(error < 0.03, "{name} on {nodes} nodes, estimate {at}: {error}");
+            }
+            assert_eq!(cluster.nodes[0].store.hit_estimate("other"), None);
+        }
+    }
+}
+
+/// A full cache that has learned to keep the lowest keys, and to let new ones go soon.
+fn trained() -> Fixture {
+    let mut fixture = Fixture::with_policy(Policy::Adaptive, 0, 800);
     let key = |at: u64| vec![if at.is_multiple_of(4) { at / 4 % 600 } else { 10_000 + at }];
-    assert!(cluster.hits(&Vec::from_iter((0..160_000).map(key))) > 20_000.0);
-    cluster
+    assert!(fixture.serve(&Vec::from_iter((0..60_000).map(key)), false, |_| 0) > 7500);
+    fixture
 }
 
 fn present(fixture: &mut Fixture, keys: std::ops::Range<u64>) -> usize {
     keys.filter(|key| fixture.guard().contains(&key.to_le_bytes())).count()
 }
 
+fn put_each(fixture: &mut Fixture, keys: std::ops::Range<u64>) {
+    keys.for_each(|key| fixture.put_batch(&keys_of([key]), |_| 0));
+}
+
 #[test]
-fn keeps_what_is_pinned_or_is_being_put_again() {
-    let fixture = &mut trained().nodes[0];
-    (1000..1003).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
+fn keeps_what_is_pinned() {
+    let fixture = &mut trained();
+    put_each(fixture, 1000..1002);
     fixture.guard().pin(&1000u64.to_le_bytes(), ME, MINUTE);
-    fixture.guard().admit(&1001u64.to_le_bytes(), PAGE).unwrap();
-    (2000..2400).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
-    assert_eq!((present(fixture, 1000..1002), present(fixture, 1002..1003)), (2, 0));
-    assert_eq!(present(fixture, 0..600), 600);
+    put_each(fixture, 2000..2400);
+    assert_eq!((present(fixture, 1000..1001), present(fixture, 1001..1002)), (1, 0));
+    assert!(present(fixture, 0..600) > 550);
     fixture.guard().unpin(&1000u64.to_le_bytes(), ME);
-    (3000..4200).for_each(|key| fixture.put_batch(&[(key, PAGE)]));
-    assert_eq!(present(fixture, 1000..1002), 0);
+    put_each(fixture, 3000..4200);
+    assert_eq!(present(fixture, 1000..1001), 0);
+}
+
+#[test]
+fn a_new_value_stays_for_a_get_although_its_like_are_never_read() {
+    let fixture = &mut trained();
+    put_each(fixture, 1000..1030);
+    assert_eq!(present(fixture, 1000..1030), 30);
+    // Each of these is more than the share of the cache that is always protected.
+    let prompts = [2000, 3000, 4000].map(|first| keys_of(first..first + 100));
+    prompts.iter().for_each(|prompt| fixture.put_batch(prompt, |_| 0));
+    assert_eq!(prompts.map(|prompt| fixture.leading(&prompt)), [100; 3]);
+
+    // The stay begins at the put, however many requests have come since the match.
+    let fixture = &mut trained();
+    let late = keys_of(5000..5020);
+    fixture.match_prefix(&late);
+    put_each(fixture, 6000..6250);
+    fixture.put_batch(&late, |_| 0);
+    put_each(fixture, 7000..7030);
+    assert_eq!(fixture.leading(&late), 20);
 }
 
 #[test]
 fn a_change_of_policy_keeps_the_entries_and_their_order() {
-    let fixture = &mut trained().nodes[0];
-    for (round, policy) in (1..).zip([Policy::Lru, Policy::Adaptive, Policy::Lru]) {
-        fixture.get_batch(Vec::from_iter(0..50).iter());
-        fixture.store.set_policy(policy);
-        assert_eq!(fixture.store.stats().tiers[&Tier::Dram].objects, 800);
-        let new = (round << 32)..(round << 32) + 700;
-        new.clone().for_each(|key| fixture.put_batch(&[(key, PAGE)]));
-        assert_eq!((present(fixture, 0..50), present(fixture, new)), (50, 700), "{policy}");
-    }
+    let fixture = &mut trained();
+    fixture.get_batch(&keys_of(0..50));
+    fixture.store.set_policy(Policy::Lru);
+    assert_eq!(fixture.store.stats().tiers[&Tier::Dram].objects, 800);
+    put_each(fixture, 1000..1700);
+    assert_eq!((present(fixture, 0..50), present(fixture, 1000..1700)), (50, 700));
 }

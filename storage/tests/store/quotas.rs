@@ -219,7 +219,9 @@ fn follows_a_plain_model_under_random_use_pins_quotas_and_clears() {
                 }
                 (38.., _) => {
                     model.quota = Some(rng.u64(..10 * PAGE));
-                    models[..2].iter_mut().for_each(|cache| cache.trim(0));
+                    if cached {
+                        model.trim(0);
+                    }
                     let quotas = all.iter().zip(&models);
                     let quotas =
                         quotas.filter_map(|(at, model)| Some((at.name.into(), model.quota?)));

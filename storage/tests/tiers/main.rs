@@ -55,7 +55,14 @@ async fn get(storage: &Storage, namespace: Namespace<'_>, key: &[u8]) -> Result<
     let lookup = loop {
         let change = storage.pool().change();
         let mut reservation = storage
-            .get(namespace, &[GetItem::any(key)], &OpenGate, |_| true, None, &mut Default::default())
+            .get(
+                namespace,
+                &[GetItem::any(key)],
+                &OpenGate,
+                |_| true,
+                None,
+                &mut Default::default(),
+            )
             .unwrap();
         match reservation.lookups.pop_front() {
             Some(lookup) => break lookup,
