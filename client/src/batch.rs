@@ -19,7 +19,19 @@ pub struct Batch<T> {
 impl<T> Batch<T> {
     /// A batch in which every key is `Unavailable` until it gets its answer.
     pub(crate) fn unanswered(keys: usize) -> Self {
-        Self { results: (0..keys).map(|_| Err(Status::Unavailable)).collect(), cause: None }
+        Self::all(keys, Status::Unavailable)
+    }
+
+    pub(crate) fn all(keys: usize, status: Status) -> Self {
+        Self { results: (0..keys).map(|_| Err(status)).collect(), cause: None }
+    }
+
+    /// Takes the results of a later step, which has sent only the keys at `indices`.
+    pub(crate) fn take_from(&mut self, mut later: Self, indices: &[usize]) {
+        for &index in indices {
+            std::mem::swap(&mut self.results[index], &mut later.results[index]);
+        }
+        self.cause = later.cause.or(self.cause.take());
     }
 
     /// Fails these keys with `Timeout`, because the caller's deadline has passed.

@@ -5,13 +5,15 @@ use crate::batch::Batch;
 use crate::buffer::Registered;
 use crate::device::FailedWait;
 use crate::error::{Error, Message};
+use crate::homes::Need;
 use crate::lease_table::LeaseTable;
 use crate::node_client::Outcome;
 use crate::ops::Operation;
 use crate::options::Options;
 use crate::router::{Recipient, Router, SeedSearch};
-use crate::routing;
+use crate::routing::{self, Destination};
 use crate::seeds::Seeds;
+use futures_util::TryFutureExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -264,11 +266,19 @@ impl Client {
     /// Runs a get, or another operation that only reads. In a cache, the keys that a failed node or a
     /// lack of staging buffers left unanswered become misses. If the caller's deadline passed, they stay
     /// failures.
-    pub(crate) async fn run_lookup<O: Operation>(
+    pub(crate) fn run_lookup<O: Operation>(
         &self,
         operation: &O,
+    ) -> impl Future<Output = Result<Batch<O::Output>, Error>> {
+        self.run_lookup_at(operation, Destination::Home(Need::default()))
+    }
+
+    pub(crate) async fn run_lookup_at<O: Operation>(
+        &self,
+        operation: &O,
+        destination: Destination<'_>,
     ) -> Result<Batch<O::Output>, Error> {
-        let Outcome { mut batch, blames_transport } = self.route(operation).await?;
+        let Outcome { mut batch, blames_transport } = self.route(operation, destination).await?;
         if blames_transport {
             let unanswered = [Status::Unavailable, Status::Timeout];
             self.turn_into_misses(&mut batch, &unanswered, &self.shared.unreachable_misses);
@@ -276,9 +286,31 @@ impl Client {
         Ok(batch)
     }
 
+    /// Whether the keys are a cache's, and may be on any node of a cluster.
+    pub(crate) fn is_pooled(&self) -> bool {
+        let router = self.router();
+        router.is_cluster() && router.kind() == NamespaceKind::Cache
+    }
+
+    /// Counts misses whose node is down or does not answer.
+    pub(crate) fn count_unreachable(&self, keys: u64) {
+        self.shared.unreachable_misses.fetch_add(keys, Ordering::Relaxed);
+    }
+
     /// Runs an operation whose failures stay failures, in a cache too.
-    pub(crate) async fn run<O: Operation>(&self, operation: &O) -> Result<Batch<O::Output>, Error> {
-        Ok(self.route(operation).await?.batch)
+    pub(crate) fn run<O: Operation>(
+        &self,
+        operation: &O,
+    ) -> impl Future<Output = Result<Batch<O::Output>, Error>> {
+        self.run_at(operation, Destination::Home(Need::default()))
+    }
+
+    pub(crate) fn run_at<O: Operation>(
+        &self,
+        operation: &O,
+        destination: Destination<'_>,
+    ) -> impl Future<Output = Result<Batch<O::Output>, Error>> {
+        self.route(operation, destination).map_ok(|outcome| outcome.batch)
     }
 
     /// Sends a request that names no key.
@@ -294,11 +326,21 @@ impl Client {
         self.with_router(send, |_| false).await
     }
 
-    async fn route<O: Operation>(&self, operation: &O) -> Result<Outcome<O::Output>, Error> {
+    async fn route<O: Operation>(
+        &self,
+        operation: &O,
+        destination: Destination<'_>,
+    ) -> Result<Outcome<O::Output>, Error> {
         let run = |router: Arc<Router>, deadline| async move {
-            routing::run(&router, operation, deadline).await
+            routing::run(&router, operation, destination, deadline).await
         };
-        self.with_router(run, |outcome| outcome.batch.has_failures()).await
+        match destination {
+            // The nodes' numbers would mean nothing to another router.
+            Destination::Each(_) => Box::pin(run(self.router(), self.deadline)).await,
+            Destination::Home(_) => {
+                self.with_router(run, |outcome| outcome.batch.has_failures()).await
+            }
+        }
     }
 
     /// Runs `call` with the current router and the deadline. If it fails, in whole or as

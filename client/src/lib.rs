@@ -83,6 +83,7 @@ mod calls;
 mod client;
 mod device;
 mod error;
+mod homes;
 mod lease_table;
 mod limiter;
 mod node_client;

@@ -12,6 +12,7 @@ use crate::pipeline::Pipeline;
 use crate::progress::{Part, Progress, each_index};
 use parking_lot::Mutex;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::wire::{Reply, Request};
@@ -45,6 +46,8 @@ pub struct NodeClient {
     request_limits: RequestLimits,
     /// When the first of the node's unbroken run of failed calls began.
     failing_since: Mutex<Option<Instant>>,
+    /// Set while a cache's calls should rather go to another node, since this one has not answered.
+    pub is_suspect: AtomicBool,
     process: Process,
 }
 
@@ -100,6 +103,7 @@ impl NodeClient {
             request_limits: options.request_limits()?,
             options,
             failing_since: Mutex::default(),
+            is_suspect: false.into(),
             process: Process::current(),
         })
     }
@@ -126,20 +130,22 @@ impl NodeClient {
         request: Request<'_>,
         deadline: Option<Duration>,
     ) -> Result<Reply, Error> {
-        self.run_whole(&Keyless(request), deadline).await?.batch.into_single()
+        self.run_alone(&Keyless(request), None, deadline).await?.batch.into_single()
     }
 
-    /// Sends all of an operation's keys to this node.
-    pub async fn run_whole<O: Operation>(
+    /// Sends an operation's keys to this node alone: those at `indices`, or else all.
+    pub async fn run_alone<O: Operation>(
         &self,
         operation: &O,
+        indices: Option<&[u32]>,
         deadline: Option<Duration>,
     ) -> Result<Outcome<O::Output>, Error> {
         let never = std::future::pending();
-        let attempt = self.run_part(operation, Part::default(), deadline, never).await?;
+        let attempt =
+            self.run_part(operation, Part { indices, ..Part::default() }, deadline, never).await?;
         let blames_transport = matches!(attempt.interruption, Some(Interruption::Transport(_)));
         let mut batch = Batch::unanswered(operation.keys().len());
-        self.record(operation, None, attempt, deadline, &mut batch);
+        self.record(operation, indices, attempt, deadline, &mut batch);
         Ok(Outcome { batch, blames_transport })
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
-use tensortier_common::limits::MAX_REQUEST_KEYS;
+use tensortier_common::limits::{KEPT_CLIENT_STREAMS, MAX_REQUEST_KEYS};
 use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
 use tensortier_transport::{
     Address, AddressChoice, ConnectOptions, Error, Link, Pool, Stream, Transport, background,
@@ -22,9 +22,6 @@ const PAUSE_BETWEEN_PROBES: Duration = Duration::from_millis(200);
 const RESTART_CHECK_TIMEOUT: Duration = Duration::from_millis(400);
 /// How long a node's advertised address is tried alone, before the user's address is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// The idle streams that a connection keeps indefinitely. It is small because a node may have
-/// thousands of clients.
-const KEPT_STREAMS: usize = 2;
 
 /// A session with one incarnation (one run) of a node: a [`Pool`] of streams, and a control stream.
 ///
@@ -217,6 +214,13 @@ impl Peer {
         *self.state.lock() = State::Closed;
     }
 
+    /// Lets the connection end with its last call and view. The next call connects again.
+    pub fn disconnect(&self) {
+        if let Ok(Some(connection)) = self.current() {
+            self.forget(&connection);
+        }
+    }
+
     pub fn is_closed(&self) -> bool {
         matches!(*self.state.lock(), State::Closed)
     }
@@ -240,7 +244,7 @@ impl Peer {
         let (returns, dropped_views) = mpsc::unbounded_channel();
         let hello = Hello { session: Some(link.welcome().session), ..self.hello.clone() };
         let connection =
-            Arc::new(Connection { pool: Pool::new(link, hello, KEPT_STREAMS), returns });
+            Arc::new(Connection { pool: Pool::new(link, hello, KEPT_CLIENT_STREAMS), returns });
         let mut state = self.state.lock();
         if !matches!(*state, State::Closed) {
             *state = State::Connected(connection.clone());

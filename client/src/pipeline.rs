@@ -87,7 +87,11 @@ impl<O: Operation> Pipeline<'_, O> {
                 let stage = send_stage.reborrow();
                 let outgoing = Outgoing { indices, request_id, route, chunk_bytes, stage, tier };
                 *sent = request.positions.end.max(*sent);
-                match operation.send(outgoing, *sender.lock().await).await {
+                let mut sender = sender.lock().await;
+                if first > resume_at {
+                    sender.queue(&Request::Continue);
+                }
+                match operation.send(outgoing, *sender).await {
                     Ok(()) => {}
                     Err(error @ transport::Error::Device(_)) => return Err(error.into()),
                     // The stream broke. The receiving side may still find answers on it, and then

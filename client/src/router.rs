@@ -1,6 +1,7 @@
 //! The nodes that a client knows: its cluster's map, and a [`NodeClient`] for each node in use.
 
 use crate::error::{Error, Message};
+use crate::homes::{Homes, Need, is_on_this_host};
 use crate::limiter::CallLimiter;
 use crate::node_client::NodeClient;
 use crate::options::Options;
@@ -9,14 +10,16 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 use tensortier_cluster::map::{Map, Member};
 use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::NodeNumber;
+use tensortier_common::limits::MAX_CONNECTED_NODES;
 use tensortier_common::wire::{Reply, Request};
 use tensortier_common::{NamespaceKind, Status};
+use tensortier_transport::{Transport, background};
 use tokio::time::{Instant, sleep, timeout};
 
 /// How many nodes one refresh asks for a newer map, all at once.
@@ -25,6 +28,9 @@ const NODES_PER_REFRESH: usize = 3;
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(300);
 /// While a call waits for a node, it asks the other nodes this often whether that one is down.
 const DOWN_CHECK_INTERVAL: Duration = Duration::from_millis(400);
+
+/// A node that has not answered is asked again for this long. By then the map says that it is down.
+const MAX_SUSPICION: Duration = Duration::from_secs(60);
 
 /// A router's way back to the addresses that the user gave, for when no node of its map answers.
 pub trait SeedSearch: Send + Sync {
@@ -50,13 +56,15 @@ struct KnownNode {
     /// The epoch of the map that named this incarnation.
     epoch: u64,
     client: Arc<NodeClient>,
+    /// When it was last used, by the router's count. It is `None` once it has been disconnected.
+    last_use: Option<u64>,
 }
 
 /// Serves one cluster or one standalone node, and one kind of namespace. If either changes, the
 /// client gets a new router, and the calls in progress finish with the old one.
 ///
 /// The map is only ever replaced by a newer one, and as a whole, so a cancelled refresh leaves a
-/// valid map. `routes` is locked before `nodes`, and no lock is held across an `await`.
+/// valid map. The locks are taken in the order `routes`, `homes`, `nodes`, and no lock is held across an `await`.
 pub struct Router {
     /// The client for the incarnation of the seed node that was first reached. Closing the client
     /// closes it, so it also says whether the client is usable.
@@ -70,8 +78,12 @@ pub struct Router {
     routes: Option<Mutex<Arc<Routes>>>,
     /// By node id.
     nodes: Mutex<HashMap<String, KnownNode>>,
-    /// Limits and numbers the writes to a retained namespace, across all nodes.
-    pub replicated_writes: CallLimiter,
+    homes: Mutex<Homes>,
+    uses: AtomicU64,
+    /// The id of a standalone node, once it has been asked for.
+    pub standalone_id: OnceLock<String>,
+    /// Limits and numbers the puts and removals in a cluster, across all nodes.
+    pub cluster_writes: CallLimiter,
     /// Makes successive refreshes ask different nodes.
     refresh_offset: AtomicUsize,
     /// See [`Router::seed_refusal`].
@@ -96,18 +108,31 @@ impl Router {
                 seed_node.peer.set_advertised(address);
             }
             let client = seed_node.clone();
-            let known = KnownNode { incarnation: member.incarnation, epoch: map.epoch, client };
+            let known = KnownNode {
+                incarnation: member.incarnation,
+                epoch: map.epoch,
+                client,
+                last_use: Some(0),
+            };
             nodes.insert(member.id.clone(), known);
             seed_id = Some(member.id.clone());
         }
+        let is_local = || {
+            seed_node.peer.transport() == Transport::Shm
+                || is_on_this_host(&seed_node.peer.address().to_string())
+        };
+        let local_seed = seed_id.clone().filter(|_| is_local());
         Arc::new(Self {
+            homes: Mutex::new(Homes::new(local_seed, seed_node.peer.hello().client as u64)),
+            uses: 0.into(),
+            standalone_id: OnceLock::new(),
             seed_node,
             seed_id,
             seeds,
             options,
             routes: map.map(|map| Mutex::new(Routes::new(map))),
             nodes: Mutex::new(nodes),
-            replicated_writes: CallLimiter::default(),
+            cluster_writes: CallLimiter::default(),
             refresh_offset: 0.into(),
             seed_refusal: Mutex::default(),
         })
@@ -137,14 +162,44 @@ impl Router {
 
     /// The client for a node of `map`. A new one connects at its first call.
     pub fn node_client(&self, map: &Map, node: NodeNumber) -> Result<Arc<NodeClient>, Error> {
-        let member = &map.nodes[&node];
+        let (client, was_connected) = self.find_or_add(map, node)?;
+        if !was_connected && self.kind() == NamespaceKind::Cache {
+            self.disconnect_unused(map);
+        }
+        Ok(client)
+    }
+
+    /// Keeps a cache's client from staying connected to every node that it has ever read from.
+    fn disconnect_unused(&self, map: &Map) {
+        let pinned = self.pinned_nodes();
+        let is_needed = |id: &String| {
+            Some(id) == self.seed_id.as_ref()
+                || pinned.iter().any(|node| map.nodes.get(node).is_some_and(|it| it.id == *id))
+        };
         let mut nodes = self.nodes.lock();
-        let known = nodes.get(&member.id);
+        let mut connected: Vec<_> = nodes
+            .iter_mut()
+            .filter(|(id, known)| known.last_use.is_some() && !is_needed(id))
+            .collect();
+        connected.sort_unstable_by_key(|(_, known)| std::cmp::Reverse(known.last_use));
+        for (_, known) in connected.into_iter().skip(MAX_CONNECTED_NODES) {
+            known.last_use = None;
+            known.client.peer.disconnect();
+        }
+    }
+
+    /// Also returns whether the client has been in use.
+    fn find_or_add(&self, map: &Map, node: NodeNumber) -> Result<(Arc<NodeClient>, bool), Error> {
+        let member = &map.nodes[&node];
+        let last_use = Some(self.uses.fetch_add(1, Ordering::Relaxed));
+        let mut nodes = self.nodes.lock();
+        let mut known = nodes.get_mut(&member.id);
         // A call that still uses an older map must not replace the client of a newer incarnation.
-        if let Some(known) = known
+        if let Some(known) = &mut known
             && (known.incarnation == member.incarnation || known.epoch > map.epoch)
         {
-            return Ok(known.client.clone());
+            let was_connected = std::mem::replace(&mut known.last_use, last_use).is_some();
+            return Ok((known.client.clone(), was_connected));
         }
         let address = (member.address.parse())
             .map_err(|error| Error::Refused(Message::with_context("the map is damaged", error)))?;
@@ -154,10 +209,79 @@ impl Router {
         let peer = self.seed_node.peer.sibling(node, address);
         let fabric = self.seed_node.fabric.clone();
         let client = Arc::new(NodeClient::new(peer, self.options.clone(), fabric, limiter)?);
-        let known =
-            KnownNode { incarnation: member.incarnation, epoch: map.epoch, client: client.clone() };
+        let known = KnownNode {
+            incarnation: member.incarnation,
+            epoch: map.epoch,
+            client: client.clone(),
+            last_use,
+        };
         nodes.insert(member.id.clone(), known);
-        Ok(client)
+        Ok((client, false))
+    }
+
+    /// The node that a cache's call goes to first, in the newest map.
+    pub fn home(&self, need: Need) -> Option<NodeNumber> {
+        self.home_in(&*self.routes()?, need)
+    }
+
+    pub fn home_in(&self, routes: &Routes, need: Need) -> Option<NodeNumber> {
+        let is_suspect = |member: &Member| {
+            let nodes = self.nodes.lock();
+            let known = nodes.get(&member.id).filter(|it| it.incarnation == member.incarnation);
+            known.is_some_and(|known| known.client.is_suspect.load(Ordering::Relaxed))
+        };
+        self.homes.lock().choose(routes, need, is_suspect)
+    }
+
+    /// Keeps a cache's calls away from the node until it answers again.
+    pub fn suspect(&self, node: NodeNumber) {
+        let routes = self.routes().filter(|routes| routes.map.nodes.contains_key(&node));
+        let Some(Ok(client)) = routes.map(|routes| self.node_client(&routes.map, node)) else {
+            return;
+        };
+        if client.is_suspect.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let client = Arc::downgrade(&client);
+        background().spawn(async move {
+            let start = Instant::now();
+            while let Some(client) = client.upgrade() {
+                let answers = client.request(Request::Map { after: u64::MAX }, None).await.is_ok();
+                if answers || client.peer.is_closed() || start.elapsed() >= MAX_SUSPICION {
+                    return client.is_suspect.store(false, Ordering::Relaxed);
+                }
+                drop(client);
+                sleep(DOWN_CHECK_INTERVAL / 2).await;
+            }
+        });
+    }
+
+    /// The transport to the node that a cache's puts go to, or to a standalone node.
+    pub fn home_transport(&self, need: Need) -> Transport {
+        let home = self
+            .routes()
+            .and_then(|routes| self.node_client(&routes.map, self.home_in(&routes, need)?).ok());
+        home.as_ref().unwrap_or(&self.seed_node).peer.transport()
+    }
+
+    /// See [`Homes::note_predecessor`].
+    pub fn note_predecessor(&self, key_hash: u64, holder: NodeNumber) {
+        self.homes.lock().note_predecessor(key_hash, holder);
+    }
+
+    /// Remembers that keys are about to be pinned at the node.
+    pub fn note_pins(&self, node: NodeNumber, ttl: Duration) {
+        self.homes.lock().note_pins(node, Instant::now() + ttl + self.options.timeout);
+    }
+
+    /// See [`Homes::pinned_nodes`].
+    pub fn pinned_nodes(&self) -> Vec<NodeNumber> {
+        self.homes.lock().pinned_nodes()
+    }
+
+    pub fn ids_of(&self, nodes: &[NodeNumber]) -> Vec<String> {
+        let Some(routes) = self.routes() else { return Vec::new() };
+        nodes.iter().filter_map(|node| Some(routes.map.nodes.get(node)?.id.clone())).collect()
     }
 
     /// The client for the seed node's current incarnation and address.

@@ -1,10 +1,10 @@
-//! Sends an operation's keys to the nodes that own them.
+//! Sends an operation's keys to the nodes that serve them.
 //!
 //! In a cluster, `tensortier_cluster::routing::run` makes the decisions. It splits the keys into
-//! parts by owner and runs all parts at once. If a node fails, or answers `Moved` because it does
+//! parts by node and runs all parts at once. If a node fails, or answers `Moved` because it does
 //! not serve a key, it looks for a newer map and sends those keys again:
 //!
-//! - to their new owner, if they have one;
+//! - to another node, if one serves them now;
 //! - otherwise to the same node, for up to the client's timeout. A cache does this only after
 //!   `Moved`, since a miss is better than a wait for a failed node.
 //!
@@ -12,6 +12,7 @@
 
 use crate::batch::Batch;
 use crate::error::{Error, Message};
+use crate::homes::Need;
 use crate::node_client::{Attempt, Interruption, NodeClient, Outcome};
 use crate::ops::Operation;
 use crate::progress::Part;
@@ -19,37 +20,52 @@ use crate::router::Router;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_cluster::routing::{self, Call, Delivery, Finished, Nodes, Results, Routes};
+use tensortier_cluster::routing::{
+    self, Call, Delivery, Finished, Nodes, Recipients, Results, Routes,
+};
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::RequestId;
 use tokio::time::{Instant, timeout};
 
+/// Where a cache's keys go in a cluster. Retained keys always go to their primaries.
+#[derive(Clone, Copy)]
+pub enum Destination<'a> {
+    Home(Need),
+    /// See [`Recipients::Each`]. The other keys are left `NotFound`.
+    Each(&'a [(u32, NodeNumber)]),
+}
+
 pub async fn run<O: Operation>(
     router: &Router,
     operation: &O,
+    destination: Destination<'_>,
     deadline: Option<Duration>,
 ) -> Result<Outcome<O::Output>, Error> {
     router.seed_node.check_usable()?;
     if router.is_cluster() {
         // Boxed, so that the future of a call to a standalone node stays small.
-        Box::pin(run_in_cluster(router, operation, deadline)).await
+        Box::pin(run_in_cluster(router, operation, destination, deadline)).await
+    } else if let Destination::Each(keys) = destination {
+        let indices: Vec<_> = keys.iter().map(|&(index, _)| index).collect();
+        Box::pin(router.seed_node.run_alone(operation, Some(&indices), deadline)).await
     } else {
-        router.seed_node.run_whole(operation, deadline).await
+        router.seed_node.run_alone(operation, None, deadline).await
     }
 }
 
 async fn run_in_cluster<O: Operation>(
     router: &Router,
     operation: &O,
+    destination: Destination<'_>,
     deadline: Option<Duration>,
 ) -> Result<Outcome<O::Output>, Error> {
     let start = Instant::now();
     let keys = operation.keys();
-    // A replicated write may be retried at another node, so it needs an id that all nodes share.
+    // The next write of a key may go to another node, so each needs an id that all nodes share.
     let mut permit = None;
-    if router.kind() == NamespaceKind::Retained && operation.writes() {
-        let acquire = router.replicated_writes.acquire(operation);
+    if operation.changes_values() {
+        let acquire = router.cluster_writes.acquire(operation);
         permit = timeout(deadline.unwrap_or(Duration::MAX), acquire).await.ok();
         if permit.is_none() {
             let mut batch = Batch::unanswered(keys.len());
@@ -58,9 +74,17 @@ async fn run_in_cluster<O: Operation>(
         }
     }
     let origin = permit.as_ref().and_then(|permit| permit.request_id.as_ref());
+    let home = |routes: &Routes| match destination {
+        Destination::Home(need) => router.home_in(routes, need),
+        Destination::Each(_) => None,
+    };
     let call = Call {
         namespace: &router.options.namespace,
-        kind: router.kind(),
+        recipients: match destination {
+            _ if router.kind() == NamespaceKind::Retained => Recipients::Primaries,
+            Destination::Home(_) => Recipients::One(&home),
+            Destination::Each(nodes) => Recipients::Each(nodes),
+        },
         keys,
         writes: operation.writes(),
         timeout: router.options.timeout,
@@ -114,11 +138,18 @@ impl<O: Operation> Nodes for ClusterCall<'_, O> {
     async fn send(&self, part: routing::Part<'_>) -> Result<Self::Attempt, Error> {
         let routing::Part { map, node, indices, first_epoch } = part;
         let node_client = self.router.node_client(map, node)?;
+        let is_cache = self.router.kind() == NamespaceKind::Cache;
+        if let Some(ttl) = self.operation.pin_ttl().filter(|_| is_cache) {
+            self.router.note_pins(node, ttl);
+        }
         let part =
             Part { indices: Some(indices), origin: self.origin, epoch: map.epoch, first_epoch };
         let time_left = self.deadline.map(|limit| limit.saturating_sub(self.start.elapsed()));
         let marked_down = self.router.until_marked_down(map, node);
         let attempt = node_client.run_part(self.operation, part, time_left, marked_down).await?;
+        if is_cache && attempt.node_failed() {
+            self.router.suspect(node);
+        }
         Ok((node_client, attempt))
     }
 

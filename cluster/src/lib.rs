@@ -9,6 +9,8 @@
 //! The only clock is tokio's, so the simulation in `tests/simulation` runs all of this under
 //! virtual time. `docs/internals/replication.md` explains the design.
 
+#[cfg(feature = "node")]
+mod directory;
 #[cfg(feature = "history")]
 pub mod history;
 pub mod map;

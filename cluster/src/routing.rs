@@ -1,4 +1,4 @@
-//! The client's side of a call in a cluster. [`run`] splits the call's keys by owner, sends all
+//! The client's side of a call in a cluster. [`run`] splits the call's keys by node, sends all
 //! parts at once, and retries the keys that a failover or a newer map may still answer.
 //!
 //! This module makes the decisions and does no I/O. The real client and the simulation each supply
@@ -14,8 +14,8 @@ use futures_util::future::join_all;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::Status;
 use tensortier_common::cluster::{NodeNumber, key_hash};
-use tensortier_common::{NamespaceKind, Status};
 use tokio::time::{Instant, sleep, timeout};
 
 /// While the map stays the same, the pause between retries doubles from the first to the maximum.
@@ -23,10 +23,15 @@ const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 const NO_COPY: &str =
     "no node that is up has a complete copy; start one that has, or run `tensortier accept-loss`";
+const NO_NODE: &str = "no node that could answer is up";
+const CACHE_NOT_SERVED: &str =
+    "the node has lost etcd and most of its peers, or is still checking its cache after a restart";
+/// A cache's call turns to another node at most this often.
+const MAX_CHANGES_OF_NODE: u32 = 4;
 const NOT_SERVED: &str =
     "its primary has no lease from etcd, cannot reach a node for a second copy, or is changing";
 
-/// A map, together with the table for looking up the owners of cache keys in it.
+/// A map, together with the table that spreads hashes over its nodes.
 pub struct Routes {
     pub map: Map,
     owners: Rendezvous,
@@ -37,21 +42,32 @@ impl Routes {
         Arc::new(Self { owners: Rendezvous::of(&map), map })
     }
 
-    /// The node that serves a key: the primary of its slot if it is retained, or else its owner by
-    /// rendezvous hashing.
-    pub fn owner(&self, namespace: &str, kind: NamespaceKind, key: &[u8]) -> Option<NodeNumber> {
-        let hash = key_hash(namespace, key);
-        match kind {
-            NamespaceKind::Retained => self.map.primary(self.map.slot_of(hash)),
-            _ => self.owners.owner(hash),
-        }
+    /// The primary of a retained key.
+    pub fn primary(&self, namespace: &str, key: &[u8]) -> Option<NodeNumber> {
+        self.map.primary(self.map.slot_of(key_hash(namespace, key)))
     }
+
+    /// A node that takes cache entries, chosen by a hash in proportion to the nodes' capacities.
+    pub fn owner_of(&self, hash: u64) -> Option<NodeNumber> {
+        self.owners.owner(hash)
+    }
+}
+
+/// Where a call's keys go.
+#[derive(Clone, Copy)]
+pub enum Recipients<'a> {
+    /// Each retained key goes to its primary.
+    Primaries,
+    /// All keys of a cache go to the node that this function chooses. After a failure it is asked again.
+    One(&'a (dyn Fn(&Routes) -> Option<NodeNumber> + Sync)),
+    /// Only the keys with these indices are sent, each to its node. The indices rise.
+    Each(&'a [(u32, NodeNumber)]),
 }
 
 /// What routing needs to know about a client's call.
 pub struct Call<'a> {
     pub namespace: &'a str,
-    pub kind: NamespaceKind,
+    pub recipients: Recipients<'a>,
     pub keys: &'a [&'a [u8]],
     /// Whether the call changes its keys.
     pub writes: bool,
@@ -160,6 +176,7 @@ struct RoutedCall<'a, N: Nodes> {
     /// When a key last got a final result.
     last_progress: Instant,
     pause: Duration,
+    changes_of_node: u32,
     results: Results<N::Output>,
     /// The indices of writes that may have been applied, whatever later answers say.
     uncertain: HashSet<u32>,
@@ -170,7 +187,11 @@ struct RoutedCall<'a, N: Nodes> {
 
 /// Runs a call until every key has a final result, or is not worth waiting for any longer.
 pub async fn run<N: Nodes>(nodes: &N, call: Call<'_>) -> Result<Finished<N::Output>, N::Error> {
-    let each = call.keys.iter().map(|_| Err(Status::Unavailable)).collect();
+    let mut each: Vec<_> = call.keys.iter().map(|_| Err(Status::Unavailable)).collect();
+    if let Recipients::Each(sent) = call.recipients {
+        each.fill_with(|| Err(Status::NotFound));
+        sent.iter().for_each(|&(index, _)| each[index as usize] = Err(Status::Unavailable));
+    }
     let routed = RoutedCall {
         nodes,
         call,
@@ -179,6 +200,7 @@ pub async fn run<N: Nodes>(nodes: &N, call: Call<'_>) -> Result<Finished<N::Outp
         deadline_passed: false,
         last_progress: Instant::now(),
         pause: FIRST_PAUSE,
+        changes_of_node: 0,
         results: Results { each, cause: None },
         uncertain: HashSet::default(),
         superseded: Vec::new(),
@@ -188,7 +210,10 @@ pub async fn run<N: Nodes>(nodes: &N, call: Call<'_>) -> Result<Finished<N::Outp
 
 impl<N: Nodes> RoutedCall<'_, N> {
     async fn run(mut self) -> Result<Finished<N::Output>, N::Error> {
-        let mut pending: Vec<u32> = (0..self.call.keys.len() as u32).collect();
+        let mut pending: Vec<u32> = match self.call.recipients {
+            Recipients::Each(keys) => keys.iter().map(|&(index, _)| index).collect(),
+            _ => (0..self.call.keys.len() as u32).collect(),
+        };
         let mut overdue = Vec::new();
         while !pending.is_empty() {
             let round = self.send(&pending).await?;
@@ -217,25 +242,39 @@ impl<N: Nodes> RoutedCall<'_, N> {
     }
 
     fn is_retained(&self) -> bool {
-        self.call.kind == NamespaceKind::Retained
+        matches!(self.call.recipients, Recipients::Primaries)
     }
 
-    fn owner(&self, index: u32) -> Option<NodeNumber> {
-        self.routes.owner(self.call.namespace, self.call.kind, self.call.keys[index as usize])
+    /// Returns a function that gives a key's node in the current map.
+    fn recipient(&self) -> impl Fn(u32) -> Option<NodeNumber> {
+        let Call { namespace, recipients, keys, .. } = self.call;
+        let routes = &self.routes;
+        let one = if let Recipients::One(choose) = recipients { choose(routes) } else { None };
+        move |index| match recipients {
+            Recipients::Primaries => routes.primary(namespace, keys[index as usize]),
+            Recipients::One(_) => one,
+            Recipients::Each(nodes) => {
+                let node = nodes[nodes.partition_point(|&(other, _)| other < index)].1;
+                routes.map.nodes.get(&node).filter(|it| it.is_reachable()).map(|_| node)
+            }
+        }
     }
 
-    /// Sends every owner its keys, all at once.
+    /// Sends every node its keys, all at once.
     async fn send(&mut self, pending: &[u32]) -> Result<Round, N::Error> {
         let mut parts = BTreeMap::<NodeNumber, Vec<u32>>::new();
         let mut round = Round::default();
-        for &index in pending {
-            match self.owner(index) {
-                Some(node) => parts.entry(node).or_default().push(index),
-                None => round.open.push(PendingKey { index, node: None, worth_waiting: false }),
+        {
+            let recipient = self.recipient();
+            for &index in pending {
+                match recipient(index) {
+                    Some(node) => parts.entry(node).or_default().push(index),
+                    None => round.open.push(PendingKey { index, node: None, worth_waiting: false }),
+                }
             }
         }
         if !round.open.is_empty() {
-            self.results.cause = Some(NO_COPY.into());
+            self.results.cause = Some(if self.is_retained() { NO_COPY } else { NO_NODE }.into());
         }
         let map = &self.routes.map;
         if self.uncertain.is_empty() {
@@ -319,13 +358,22 @@ impl<N: Nodes> RoutedCall<'_, N> {
         let process =
             |routes: &Routes, node| Some((node?, routes.map.nodes.get(&node?)?.incarnation));
         let mut again = Vec::new();
-        for key in &round.open {
-            let has_moved =
-                process(&self.routes, self.owner(key.index)) != process(&before, key.node);
-            if has_moved || (key.worth_waiting && may_wait) {
-                again.push(key.index);
+        let mut has_changed_node = false;
+        {
+            let recipient = self.recipient();
+            let may_move = self.is_retained() || self.changes_of_node < MAX_CHANGES_OF_NODE;
+            for key in &round.open {
+                let has_moved =
+                    process(&self.routes, recipient(key.index)) != process(&before, key.node);
+                // A cache's first attempt could otherwise take effect after the second and a removal.
+                let is_repeatable = self.is_retained() || !self.uncertain.contains(&key.index);
+                has_changed_node |= has_moved;
+                if is_repeatable && ((has_moved && may_move) || (key.worth_waiting && may_wait)) {
+                    again.push(key.index);
+                }
             }
         }
+        self.changes_of_node += u32::from(has_changed_node);
         again.sort_unstable();
         if self.routes.map.epoch == before.map.epoch && !again.is_empty() {
             sleep(self.pause).await;
@@ -353,6 +401,7 @@ impl<N: Nodes> RoutedCall<'_, N> {
 
     /// Gives superseded, uncertain and `Moved` keys their final statuses.
     fn finish(&mut self) {
+        let not_served = if self.is_retained() { NOT_SERVED } else { CACHE_NOT_SERVED };
         let Self { results: Results { each, cause }, uncertain, superseded, .. } = self;
         for &(index, later) in superseded.iter().rev() {
             each[index] = Err(each[later].as_ref().err().copied().unwrap_or(Status::Ok));
@@ -367,7 +416,7 @@ impl<N: Nodes> RoutedCall<'_, N> {
                 }
                 Err(status @ Status::Moved) => {
                     *status = Status::Unavailable;
-                    cause.get_or_insert_with(|| NOT_SERVED.into());
+                    cause.get_or_insert_with(|| not_served.into());
                 }
                 _ => {}
             }

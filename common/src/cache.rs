@@ -39,6 +39,36 @@ pub struct Use {
     pub asked_in: Option<u64>,
 }
 
+/// An amount of room for cache entries. Each needs both its bytes and one object.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Room {
+    pub bytes: u64,
+    pub objects: u64,
+}
+
+impl Room {
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            objects: self.objects.saturating_add(other.objects),
+        }
+    }
+
+    /// Neither part goes below zero.
+    #[must_use]
+    pub fn minus(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_sub(other.bytes),
+            objects: self.objects.saturating_sub(other.objects),
+        }
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.bytes >= other.bytes && self.objects >= other.objects
+    }
+}
+
 /// Why a node no longer has an entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

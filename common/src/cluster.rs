@@ -78,6 +78,9 @@ pub struct NodeReport {
     /// Slots of which the node has a complete copy.
     pub slots: u64,
     pub incoming_slots: u64,
+    /// The node is draining, and has yet to hand its cache entries over.
+    #[serde(default)]
+    pub has_cache_to_hand_over: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

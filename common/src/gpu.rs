@@ -19,6 +19,9 @@ pub enum Placement {
     /// CUDA failed to copy this item, and the client is resending the request without it. The item
     /// moves no bytes, and stays only so that the other items keep their positions.
     Withdrawn,
+    /// The client believes that a cache has this put's key already, and sends no bytes. If it does not,
+    /// the status is `NotFound`.
+    Omitted,
 }
 
 impl Placement {

@@ -38,6 +38,19 @@ pub const INLINE_BYTES: u64 = 32 << 10;
 pub const MAX_CONCURRENT_CALLS: usize = 80;
 /// How many of those calls may be puts and gets.
 pub const MAX_CONCURRENT_TRANSFERS: usize = 64;
+/// The holders of one key that a lookup names.
+pub const MAX_NAMED_HOLDERS: usize = 64;
+/// The nodes to which a cache's client stays connected, besides those at which it has pins.
+pub const MAX_CONNECTED_NODES: usize = 32;
+/// The idle streams that a client keeps to each node, besides its control stream. It is small because
+/// a node may have thousands of clients.
+pub const KEPT_CLIENT_STREAMS: usize = 2;
+
+/// The idle streams that a node keeps to each of so many other nodes.
+pub fn kept_peer_streams(peers: usize) -> usize {
+    (2048 / peers.max(1)).clamp(1, 16)
+}
+
 /// Removing a key ends all its pins in one step, and this limit keeps that step short.
 pub const MAX_PINS_PER_KEY: u32 = 65_536;
 

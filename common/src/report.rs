@@ -2,6 +2,9 @@
 
 use crate::cache::LookupCounts;
 use crate::{Layout, NamespaceKind};
+use bincode::de::Decoder;
+use bincode::enc::Encoder;
+use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -34,18 +37,36 @@ impl Tier {
 }
 
 /// One value's description.
-#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stat {
     pub size: u64,
     pub layout: Layout,
     pub tier: Tier,
+    /// The ids of the nodes that have the value. It is empty in a listing, and for a value that is only
+    /// in the object tier. The client fills it in, so it is not encoded.
+    pub nodes: Vec<String>,
 }
+
+impl Encode for Stat {
+    fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
+        (self.size, &self.layout, self.tier).encode(encoder)
+    }
+}
+
+impl<C> Decode<C> for Stat {
+    fn decode<D: Decoder<Context = C>>(decoder: &mut D) -> Result<Self, DecodeError> {
+        let (size, layout, tier) = Decode::decode(decoder)?;
+        Ok(Self::new(size, layout, tier))
+    }
+}
+
+bincode::impl_borrow_decode!(Stat);
 
 impl Stat {
     #[doc(hidden)]
     pub fn new(size: u64, layout: Layout, tier: Tier) -> Self {
-        Self { size, layout, tier }
+        Self { size, layout, tier, nodes: Vec::new() }
     }
 }
 

@@ -30,6 +30,10 @@ use tensortier_platform::{Arena, memory};
 use tensortier_storage::{FileSettings, PAGE_BYTES, Storage, create_private_dir};
 use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Token, Transport};
 
+/// For how long a node that starts with cache entries waits for the directory, before it says that it
+/// is ready.
+const DIRECTORY_WAIT: Duration = Duration::from_secs(20);
+
 pub struct Server {
     listener: Listener,
     node: Arc<Node>,
@@ -197,6 +201,9 @@ async fn run_until_stopped(
     let log_when_joined = async {
         tracing::info!("joining the cluster");
         cluster.until(|state| state.me()).await;
+        // The node serves retained keys meanwhile, so it does not wait for a directory that is stuck.
+        let is_listed = cluster.until(|state| state.is_in_directory().then_some(()));
+        let _ = tokio::time::timeout(DIRECTORY_WAIT, is_listed).await;
         tracing::info!("ready {summary}");
         std::future::pending().await
     };
@@ -207,6 +214,7 @@ async fn run_until_stopped(
             () = stop => {}
         }
         let was_drained = cluster.is_draining();
+        let deadline = tokio::time::Instant::now() + handover_timeout;
         // A node with a file tier keeps its slots, since it still has their values after a restart.
         if !node.storage.is_persistent()
             && tokio::time::timeout(handover_timeout, cluster.evacuate()).await != Ok(true)
@@ -216,6 +224,9 @@ async fn run_until_stopped(
                 "stopping with the only copy of some slots, so up to {held} retained values are lost; give \
                  nodes a [file] tier, or drain one before stopping it"
             );
+        }
+        if !node.storage.is_persistent() {
+            let _ = tokio::time::timeout_at(deadline, cluster.evacuate_caches()).await;
         }
         cluster.stop_serving().await;
         was_drained

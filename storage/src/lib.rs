@@ -20,15 +20,16 @@ mod tiers;
 mod time;
 
 pub use crate::core::{
-    Admission, ClusterNamespaces, Command, CrashFlags, Loading, Lookup, Move, Namespace,
-    NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey, Room, Run,
-    Store, StoreGuard, StoredNamespace, UnknownPolicy, Value, Victim, View, VolumeGuard, Worth,
-    WouldBlock, disk_protocol, disk_protocol::Sharding, is_fair_share,
+    Admission, CacheKey, ClusterNamespaces, Command, CrashFlags, Loading, Lookup, Lost, Move,
+    Namespace, NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey,
+    Reviewed, Run, Store, StoreGuard, StoredNamespace, UnknownPolicy, Value, Victim, View,
+    VolumeGuard, Worth, WouldBlock, disk_protocol, disk_protocol::Sharding, is_fair_share,
 };
 pub use crate::core::{CaughtUp, EventReader};
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
 pub use open::OpenError;
-pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool};
+pub use tensortier_common::cache::Room;
+pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool, footprint};
 #[cfg(feature = "simulation")]
 pub use tiers::file::FakeDisk;
 #[cfg(feature = "fuzz")]

@@ -140,6 +140,11 @@ impl<I: Introduction> Pool<I> {
         }
     }
 
+    /// Changes how many idle streams are kept indefinitely.
+    pub fn keep_streams(&self, count: usize) {
+        self.idle.lock().kept = count;
+    }
+
     pub fn close_idle_streams(&self) {
         self.idle.lock().streams.clear();
     }

@@ -78,7 +78,8 @@ impl Client {
         // copies, and repair or drop the damaged ones. A cache is write-once, so otherwise it would
         // keep them.
         let keys = pick(&keys, &corrupt);
-        let _ = Box::pin(self.with_time_left(start).run(&KeyRequest::Scrub(&keys))).await;
+        let _ =
+            Box::pin(self.with_time_left(start).run_at_holders(&KeyRequest::Scrub(&keys))).await;
         let mut picked;
         let target = match target {
             Target::Buffers(all) => {
@@ -114,7 +115,7 @@ impl Client {
             if let Target::Buffers(all) = target { Some(Buffers::new(all)) } else { None };
         let verify = self.options().verify;
         let get = Get { keys, buffers, wants_views, allocator, verify, on_gpu };
-        let mut batch = self.run_lookup(&get).await?;
+        let mut batch = self.run_at_holders(&get).await?;
         get.on_gpu.fail_withdrawn(&mut batch);
         Ok(batch)
     }

@@ -5,15 +5,18 @@
 //! boxed, so that they do not enlarge the future of every call.
 
 mod arguments;
+mod cache_put;
 mod cluster;
 mod event_cursor;
 mod events;
 mod get;
 mod keys;
 mod lease;
+mod locate;
 mod namespace;
 mod namespace_lease;
 mod operator;
+mod pins;
 mod put;
 
 pub use arguments::Key;

@@ -88,7 +88,7 @@ impl Client {
     }
 
     /// One page of the keys that start with `prefix`, in no order. Begin with no cursor. Keys that
-    /// change nodes meanwhile may be missed.
+    /// change nodes meanwhile may be missed, and a cache's key is listed once for each node that has it.
     pub async fn list(&self, prefix: impl Key, cursor: Option<u64>) -> Result<KeyPage, Error> {
         let prefix = prefix.as_ref();
         wire::check_prefix(prefix)?;
@@ -116,17 +116,21 @@ impl Client {
             let why = "some slots have no complete copy, so a listing would miss keys";
             return Err(Error::failed(Status::Unavailable, why));
         }
-        let may_own_keys = |&node: &NodeNumber| {
-            map.nodes[&node].is_reachable()
-                || map.slot_ids().any(|slot| map.primary(slot) == Some(node))
+        let may_own_keys = |&node: &NodeNumber| match router.kind() {
+            NamespaceKind::Cache => map.nodes[&node].serves_caches(),
+            _ => {
+                map.nodes[&node].is_reachable()
+                    || map.slot_ids().any(|slot| map.primary(slot) == Some(node))
+            }
         };
         let mut nodes = map.nodes.range(cursor.node..).map(|(&node, _)| node).filter(may_own_keys);
         let Some(node) = nodes.next() else { return Ok(KeyPage::default()) };
         let in_node = if node == cursor.node { cursor.in_node } else { 0 };
         let mut page = self.list_node(&*router.node_client(map, node)?, prefix, in_node).await?;
-        // A node also lists its copies of other nodes' keys.
-        let owner = |key: &[u8]| routes.owner(self.namespace(), router.kind(), key);
-        page.keys.retain(|info| owner(&info.key) == Some(node));
+        if router.kind() == NamespaceKind::Retained {
+            // A node also lists its copies of other primaries' keys.
+            page.keys.retain(|info| routes.primary(self.namespace(), &info.key) == Some(node));
+        }
         let next = match page.next {
             Some(in_node) => Some(ListCursor { node, in_node }),
             None => nodes.next().map(|node| ListCursor { node, in_node: 0 }),

@@ -11,7 +11,7 @@ use crate::ops::Put;
 use crate::view::View;
 use std::time::Duration;
 use tensortier_common::wire::WriteOptions;
-use tensortier_common::{LeaseId, Status, limits};
+use tensortier_common::{LeaseId, NamespaceKind, Status, limits};
 use tensortier_platform::cuda::{self, Device, copy_all};
 use tensortier_platform::{Cursor, SegmentMut};
 use tokio::time::Instant;
@@ -28,6 +28,7 @@ pub struct PutOptions {
     /// Answer only once the values are synced to the node's file tier.
     pub durable: bool,
     lease: Option<LeaseId>,
+    pin_ttl: Option<Duration>,
     /// Has the node look for the key in its object tier too. A single put sets this, because it
     /// must learn of any existing value that a cache would keep in place of its own.
     check_object_tier: bool,
@@ -44,6 +45,14 @@ impl PutOptions {
     #[must_use]
     pub fn lease(mut self, lease: &Lease) -> Self {
         self.lease = Some(lease.id());
+        self
+    }
+
+    /// Pins each key as it is stored, or is found to exist, as [`Client::batch_pin`] would. A cache's key
+    /// that cannot be pinned has the status `Full`, and its value is not stored.
+    #[must_use]
+    pub fn pin(mut self, ttl: Duration) -> Self {
+        self.pin_ttl = Some(ttl);
         self
     }
 
@@ -96,7 +105,7 @@ impl Client {
     }
 
     fn check_put_options(&self, options: &PutOptions) -> Result<(), Error> {
-        options.ttl.map_or(Ok(()), limits::check_ttl)?;
+        options.ttl.into_iter().chain(options.pin_ttl).try_for_each(limits::check_ttl)?;
         if options.ttl.is_some() && options.lease.is_some() {
             return Err(Error::Invalid("a put takes a ttl or a lease, not both".into()));
         }
@@ -112,13 +121,17 @@ impl Client {
         &self,
         keys: &[&[u8]],
         values: &[Value<'_>],
-        PutOptions { ttl, durable, lease, check_object_tier }: PutOptions,
+        PutOptions { ttl, durable, lease, pin_ttl, check_object_tier }: PutOptions,
     ) -> Result<Batch<()>, Error> {
         let on_gpu = DeviceKeys::of(values, &self.failed_waits);
         let device = self.options().device.or(on_gpu.device.map(Device::ordinal));
         let options = WriteOptions { ttl, durable, device: device.unwrap_or(0), lease };
-        let put = Put { keys, values, options, check_object_tier, on_gpu };
-        let mut batch = self.run(&put).await?;
+        let mut put =
+            Put { keys, values, options, check_object_tier, on_gpu, pin_ttl, omitted: Vec::new() };
+        let mut batch = match self.kind() {
+            NamespaceKind::Cache => self.put_in_cache(&mut put).await?,
+            _ => self.run(&put).await?,
+        };
         put.on_gpu.fail_withdrawn(&mut batch);
         Ok(batch)
     }

@@ -2,7 +2,8 @@
 
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Stat;
-use tensortier_common::wire::{Edit, Reply, Request};
+use std::time::Duration;
+use tensortier_common::wire::{Edit, Place, Purpose, Reply, Request};
 use tensortier_transport::{Error, Sender};
 
 /// The operations whose answer is one status for each key.
@@ -27,6 +28,17 @@ impl Operation for KeyRequest<'_> {
 
     fn writes(&self) -> bool {
         matches!(self, Self::Edit(..))
+    }
+
+    fn changes_values(&self) -> bool {
+        matches!(self, Self::Edit(_, Edit::Remove))
+    }
+
+    fn pin_ttl(&self) -> Option<Duration> {
+        match *self {
+            Self::Edit(_, Edit::Pin { ttl } | Edit::PinPrefix { ttl }) => Some(ttl),
+            _ => None,
+        }
     }
 
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
@@ -72,6 +84,37 @@ impl Operation for StatKeys<'_> {
             return Err(Error::unexpected("stats").into());
         };
         Ok(check_count(stats, waiting)?)
+    }
+}
+
+/// Asks where each key is.
+pub struct Locate<'a> {
+    pub keys: &'a [&'a [u8]],
+    pub purpose: Purpose,
+    pub patience: Option<Duration>,
+}
+
+impl Operation for Locate<'_> {
+    type Output = Place;
+
+    fn keys(&self) -> &[&[u8]] {
+        self.keys
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        let keys = request.pick(|index| self.keys[index]);
+        sender.send(&Request::Locate { purpose: self.purpose, patience: self.patience, keys }).await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<Place>, Fault> {
+        let Reply::Places(places) = exchange.halves.receiver.reply().await? else {
+            return Err(Error::unexpected("places").into());
+        };
+        Ok(check_count(places, waiting)?)
     }
 }
 

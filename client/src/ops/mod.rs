@@ -10,13 +10,14 @@ mod put;
 
 pub use buffers::Buffers;
 pub use get::{Get, Got, Target};
-pub use keys::{KeyRequest, Keyless, StatKeys};
+pub use keys::{KeyRequest, Keyless, Locate, StatKeys};
 pub use put::Put;
 
 use crate::device::DeviceKeys;
 use crate::peer::Connection;
 use crate::{Error, Status};
 use std::num::NonZeroUsize;
+use std::time::Duration;
 use tensortier_common::wire::{Reply, RequestId, Route};
 use tensortier_platform::cuda::{Allocation, Device};
 use tensortier_transport::rdma::Channel;
@@ -91,6 +92,16 @@ pub trait Operation: Sync {
     /// Whether it changes the store, and so needs a request id.
     fn writes(&self) -> bool {
         false
+    }
+
+    /// Whether it puts or removes keys, which in a cluster may concern several nodes.
+    fn changes_values(&self) -> bool {
+        false
+    }
+
+    /// For how long it pins keys, if it does.
+    fn pin_ttl(&self) -> Option<Duration> {
+        None
     }
 
     fn on_gpu(&self) -> Option<&DeviceKeys> {

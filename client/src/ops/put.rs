@@ -7,6 +7,7 @@
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Value;
 use crate::device::DeviceKeys;
+use std::time::Duration;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, Request, WriteOptions};
 use tensortier_platform::Segment;
@@ -18,13 +19,20 @@ pub struct Put<'a, 'b> {
     pub options: WriteOptions,
     pub check_object_tier: bool,
     pub on_gpu: DeviceKeys,
+    pub pin_ttl: Option<Duration>,
+    /// Says for each key whether it is believed to exist, so that its bytes are not sent. It may be empty.
+    pub omitted: Vec<bool>,
 }
 
 impl<'b> Put<'_, 'b> {
+    fn is_omitted(&self, index: usize) -> bool {
+        self.omitted.get(index) == Some(&true)
+    }
+
     fn segments(&self, indices: &[u32]) -> Vec<Segment<'b>> {
         indices
             .iter()
-            .filter(|&&index| !self.on_gpu.is_withdrawn(index))
+            .filter(|&&index| !self.on_gpu.is_withdrawn(index) && !self.is_omitted(index as usize))
             .flat_map(|&index| self.values[index as usize].segments.iter().copied())
             .collect()
     }
@@ -66,22 +74,37 @@ impl Operation for Put<'_, '_> {
         true
     }
 
+    fn changes_values(&self) -> bool {
+        true
+    }
+
+    fn pin_ttl(&self) -> Option<Duration> {
+        self.pin_ttl
+    }
+
     fn on_gpu(&self) -> Option<&DeviceKeys> {
         Some(&self.on_gpu)
     }
 
     fn size(&self, index: usize) -> Option<u64> {
-        Some(self.values[index].len as u64)
+        Some(if self.is_omitted(index) { 0 } else { self.values[index].len as u64 })
     }
 
     async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
         let items = request.pick(|index| {
             let value = &self.values[index];
-            let placement = self.on_gpu.placement(index as u32, value.devices(), request.tier);
-            let len = if placement == Placement::Withdrawn { 0 } else { value.len as u64 };
+            let (placement, len) =
+                match self.on_gpu.placement(index as u32, value.devices(), request.tier) {
+                    Placement::Withdrawn => (Placement::Withdrawn, 0),
+                    _ if self.is_omitted(index) => (Placement::Omitted, 0),
+                    placement => (placement, value.len as u64),
+                };
             PutItem { key: self.keys[index], len, layout: value.layout.clone(), placement }
         });
         let lens: Vec<_> = items.iter().map(|item| item.len as usize).collect();
+        if let Some(ttl) = self.pin_ttl {
+            sender.queue(&Request::PinNext { ttl });
+        }
         sender.queue(&Request::Put {
             request_id: request.request_id,
             route: request.route,

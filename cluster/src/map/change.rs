@@ -24,6 +24,7 @@ pub struct Change {
     /// Who asked for the change. Every node logs this.
     pub author: String,
     owners_epoch: u64,
+    previous_owners_epoch: u64,
     replicas: u8,
     drops: u64,
     nodes: Vec<(NodeNumber, Option<Arc<Member>>)>,
@@ -31,6 +32,8 @@ pub struct Change {
     namespaces: Vec<(String, Option<(NamespaceKind, u64)>)>,
     clears: Vec<(String, Option<u64>)>,
     limits: Vec<(String, Option<NamespaceLimits>)>,
+    removals: Vec<(u64, Option<Arc<[u64]>>)>,
+    removals_floor: u64,
 }
 
 /// The entries that differ in `new`, with `None` for each that was removed.
@@ -71,6 +74,7 @@ impl Change {
             epoch: new.epoch,
             author,
             owners_epoch: new.owners_epoch,
+            previous_owners_epoch: new.previous_owners_epoch,
             replicas: new.replicas,
             drops: new.drops,
             nodes: differences(&old.nodes, &new.nodes),
@@ -78,6 +82,8 @@ impl Change {
             namespaces: differences(&old.namespaces, &new.namespaces),
             clears: differences(&old.clears, &new.clears),
             limits: differences(&old.limits, &new.limits),
+            removals: differences(&old.removals, &new.removals),
+            removals_floor: new.removals_floor,
         }
     }
 
@@ -122,12 +128,15 @@ impl Map {
             }
             map.epoch = change.epoch;
             map.owners_epoch = change.owners_epoch;
+            map.previous_owners_epoch = change.previous_owners_epoch;
+            map.removals_floor = change.removals_floor;
             map.replicas = change.replicas;
             map.drops = change.drops;
             patch(&mut map.nodes, change.nodes);
             patch(&mut map.namespaces, change.namespaces);
             patch(&mut map.clears, change.clears);
             patch(&mut map.limits, change.limits);
+            patch(&mut map.removals, change.removals);
             for (id, slot) in change.slots {
                 let place = map.slots.get_mut(usize::from(id));
                 *place.ok_or(WireError::Unexpected("a slot of the map"))? = slot;

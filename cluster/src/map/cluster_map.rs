@@ -28,8 +28,10 @@ pub struct Map {
     pub name: String,
     /// The map's version number, which rises with every change.
     pub epoch: u64,
-    /// The epoch at which cache keys last changed owners.
+    /// The epoch at which the members of the cache directory last changed. It names their *view*.
     pub owners_epoch: u64,
+    /// The one before that, by which a node notices that it has missed a view.
+    pub previous_owners_epoch: u64,
     /// How many copies each slot should have.
     pub replicas: u8,
     pub nodes: BTreeMap<NodeNumber, Arc<Member>>,
@@ -44,6 +46,10 @@ pub struct Map {
     pub clears: BTreeMap<String, u64>,
     /// What operators have set with `namespace set`, by name. The namespace need not exist.
     pub limits: BTreeMap<String, NamespaceLimits>,
+    /// The cache keys that were removed while a node was away, by epoch. See `removals`.
+    pub removals: BTreeMap<u64, Arc<[u64]>>,
+    /// Removals up to this epoch have been dropped to make room for later ones.
+    pub removals_floor: u64,
 }
 
 impl Map {
@@ -53,6 +59,7 @@ impl Map {
             name,
             epoch: 0,
             owners_epoch: 0,
+            previous_owners_epoch: 0,
             replicas,
             nodes: BTreeMap::new(),
             slots: std::iter::repeat_n(Arc::default(), slots).collect(),
@@ -60,6 +67,8 @@ impl Map {
             drops: 0,
             clears: BTreeMap::new(),
             limits: BTreeMap::new(),
+            removals: BTreeMap::new(),
+            removals_floor: 0,
         }
     }
 

@@ -65,6 +65,8 @@ fn member(old: OldMember, epoch: u64) -> Member {
         incarnation,
         since: epoch,
         up,
+        has_signed_off: !up,
+        away_since: (!up).then_some(epoch),
         drain: if old.draining { Drain::Yes } else { Drain::No },
         ..Member::default()
     }
@@ -97,6 +99,7 @@ pub(super) fn migrate(body: &[u8]) -> Result<Map, WireError> {
         name: old.name,
         epoch: old.epoch,
         owners_epoch: old.owners_epoch,
+        previous_owners_epoch: 0,
         replicas: old.replicas,
         nodes: nodes.collect(),
         slots,
@@ -104,5 +107,7 @@ pub(super) fn migrate(body: &[u8]) -> Result<Map, WireError> {
         drops: old.drops,
         clears: BTreeMap::new(),
         limits: BTreeMap::new(),
+        removals: BTreeMap::new(),
+        removals_floor: 0,
     })
 }

@@ -33,6 +33,15 @@ pub struct Member {
     /// Whether the cluster has stopped waiting for this absent or unhealthy node, and gives its
     /// slots to other nodes.
     pub replaced: bool,
+    /// Whether the node marked itself down, and so is known to have stopped serving.
+    pub has_signed_off: bool,
+    /// The epoch since which removals have not reached the node's cache entries. It stays set after
+    /// the node's return, until the directory has checked and listed them again.
+    pub away_since: Option<u64>,
+    /// The directory's pointers to this node count only if it made them from this epoch on.
+    pub pointers_since: u64,
+    /// Whether the node is draining, and has yet to hand its cache entries over.
+    pub has_cache_to_hand_over: bool,
 }
 
 /// The health of a node that is up, as the node itself reports it.
@@ -60,6 +69,10 @@ pub enum Drain {
 impl Member {
     pub fn is_reachable(&self) -> bool {
         self.up && self.condition != Condition::Unreachable
+    }
+
+    pub fn serves_caches(&self) -> bool {
+        self.is_reachable() && self.away_since.is_none()
     }
 
     pub fn is_healthy(&self) -> bool {

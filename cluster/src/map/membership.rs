@@ -26,12 +26,15 @@ impl Map {
         let unused_number =
             || (0..).find(|it| !self.nodes.contains_key(it)).expect("the map's size is limited");
         let node = self.number_of(&member.id).unwrap_or_else(unused_number);
-        if self.nodes.get(&node).is_none_or(|known| known.incarnation != member.incarnation) {
+        let is_new = self.nodes.get(&node).is_none_or(|it| it.incarnation != member.incarnation);
+        if is_new {
             // In a cluster without retained values, a node may bring its disks back under another
             // id. The member that had them before then has them no more.
             for other in self.nodes.values_mut() {
                 if other.disks.iter().any(|disk| member.disks.contains(disk)) {
-                    Arc::make_mut(other).disks.clear();
+                    let other = Arc::make_mut(other);
+                    other.disks.clear();
+                    other.has_signed_off = !other.up;
                 }
             }
             self.nodes.insert(node, Arc::new(member));
@@ -39,6 +42,9 @@ impl Map {
         }
         let epoch = self.epoch;
         let member = self.member_mut(node);
+        if is_new || !member.up {
+            member.pointers_since = epoch;
+        }
         member.up = true;
         member.since = epoch;
         let condition = member.condition;
@@ -84,6 +90,7 @@ impl Map {
         let epoch = self.epoch;
         let member = self.member_mut(node);
         member.up = false;
+        member.away_since.get_or_insert(epoch);
         member.since = epoch;
         member.replaced |= !member.may_have_disks();
     }

@@ -11,6 +11,12 @@ use tensortier_common::cluster::NodeNumber;
 /// needs only the differences.
 const MAX_ABSENT_COPIES: usize = 2;
 
+/// The processes whose cache entries the directory lists.
+fn holders(map: &Map) -> impl Iterator<Item = (NodeNumber, u128, u64)> {
+    let reachable = map.nodes.iter().filter(|(_, member)| member.is_reachable());
+    reachable.map(|(&node, member)| (node, member.incarnation, member.pointers_since))
+}
+
 impl Map {
     /// Completes a change: updates the targets, primaries and copies to match what has changed
     /// since `before`, the previous epoch's map. Panics if the change breaks an invariant.
@@ -26,7 +32,10 @@ impl Map {
         }
         if self.nodes != before.nodes || self.replicas != before.replicas {
             self.place_slots();
-            if Rendezvous::of(self) != Rendezvous::of(before) {
+            self.reconcile_caches(before);
+            if Rendezvous::of(self) != Rendezvous::of(before) || !holders(self).eq(holders(before))
+            {
+                self.previous_owners_epoch = before.owners_epoch;
                 self.owners_epoch = self.epoch;
             }
         }

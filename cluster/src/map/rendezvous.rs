@@ -1,6 +1,6 @@
-//! Weighted rendezvous hashing, which gives each cache key its owner. Clients and nodes of all
+//! Weighted rendezvous hashing, which gives each cache key its owner in the directory. Nodes of all
 //! releases must agree on the result, so the definition under "Placement" in
-//! `docs/internals/replication.md` may never change.
+//! `docs/internals/formats.md` may never change.
 
 use super::cluster_map::Map;
 use super::member::Drain;

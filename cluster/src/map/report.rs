@@ -55,6 +55,7 @@ impl Map {
             node.id = member.id.clone();
             node.address = member.address.clone();
             node.capacity_bytes = member.weight;
+            node.has_cache_to_hand_over = member.has_cache_to_hand_over;
             node.state = state_of(member, &node);
             report.nodes.push(node);
         }

@@ -5,7 +5,9 @@ use super::io::World;
 use super::map_log::log_changes;
 use super::rollback::EPOCH_GAP;
 use super::state::{State, Unconfirmed};
-use crate::map::{Map, SlotReplica, SyncState};
+use crate::directory::first_stamp;
+use crate::map::{Map, Member, SlotReplica, SyncState};
+use std::sync::Arc;
 use tensortier_common::cluster::NodeNumber;
 use tokio::time::Instant;
 
@@ -44,6 +46,17 @@ impl<W: World> ClusterNode<W> {
             state.marker.map = Some(map.clone());
             state.marker.id.clone_from(&own.id);
         }
+        if self.cache.lock().adopt(&map) {
+            self.storage().with_store(|store| store.raise_stamp(first_stamp(map.epoch)));
+            self.cache_changed.notify_waiters();
+        }
+        let is_back = |(node, member): (&NodeNumber, &Arc<Member>)| {
+            let before = old.as_ref().and_then(|old| old.nodes.get(node));
+            member.away_since.is_none() && before.is_some_and(|it| it.away_since.is_some())
+        };
+        let has_returns = map.nodes.iter().any(is_back);
+        state.caches_epoch =
+            state.caches_epoch.max(if has_returns { map.epoch } else { map.owners_epoch });
         update_member_state(state, old.as_deref(), &map);
         update_slot_state(state, old.as_deref(), &map);
         state.check();

@@ -1,5 +1,6 @@
 //! The [`ClusterNode`] type, and the helpers for waiting and calling that the rest of the module uses.
 
+use super::cache_state::CacheState;
 use super::io::{Network, World};
 use super::marker::ClusterMarker;
 use super::messages::{Answer, Message};
@@ -32,7 +33,9 @@ use tokio::sync::Notify;
 ///    batch are taken at once, so two batches cannot deadlock.
 /// 2. `changing`, which is held across the calls to etcd of one change of the map.
 /// 3. `state`, which is never held across an `await`, and is not reentrant.
-/// 4. The store's lock. A check of the state and the store access that depends on it therefore fit
+/// 4. `cache`, which is never held across an `await` either. The locks of cache keys, and
+///    `handing_over` before them, are held across `await`s, and come before `state`.
+/// 5. The store's lock. A check of the state and the store access that depends on it therefore fit
 ///    in one hold of `state`.
 ///
 /// # Cancellation
@@ -56,6 +59,12 @@ pub struct ClusterNode<W: World> {
     pub(super) check_mirror: Notify,
     /// Held while this node changes the map, so that its own changes do not conflict in etcd.
     pub(super) changing: tokio::sync::Mutex<()>,
+    pub(super) cache: Mutex<CacheState>,
+    /// Notified when the view changes or settles, a member falls silent, or a copy is wanted.
+    pub(super) cache_changed: Notify,
+    pub(super) cache_unlocked: Notify,
+    /// Held while a put waits for entries to be handed over, so that two do not pick the same.
+    pub(super) handing_over: tokio::sync::Mutex<()>,
     /// Seeded with the incarnation, so that a simulation can be replayed.
     pub(super) rng: Mutex<fastrand::Rng>,
 }
@@ -84,6 +93,10 @@ impl<W: World> ClusterNode<W> {
             released: Notify::new(),
             check_mirror: Notify::new(),
             changing: tokio::sync::Mutex::default(),
+            cache: Mutex::default(),
+            cache_changed: Notify::new(),
+            cache_unlocked: Notify::new(),
+            handing_over: tokio::sync::Mutex::default(),
             rng: Mutex::new(fastrand::Rng::with_seed(settings.member.incarnation as u64)),
             settings,
         })
@@ -161,6 +174,12 @@ impl<W: World> ClusterNode<W> {
     pub fn warnings(&self) -> Vec<String> {
         let state = self.state();
         let rollback = state.rollback.iter().map(ToString::to_string);
-        rollback.chain(state.repair_problems.values().map(ToString::to_string)).collect()
+        let removals = state.map().filter(|map| map.has_lost_majority()).map(|_| {
+            "most nodes are down, so no key can be removed from a cache; start them, or drain those \
+             that are gone for good"
+                .into()
+        });
+        let problems = state.repair_problems.values().map(ToString::to_string);
+        rollback.chain(problems).chain(removals).collect()
     }
 }

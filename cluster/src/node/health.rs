@@ -134,6 +134,7 @@ impl<W: World> ClusterNode<W> {
             self.update_own(|map, me| {
                 let condition = self.own_condition(map, me);
                 if map.nodes[&me].condition != condition {
+                    self.state.write().is_leaving_view |= condition == Condition::Unreachable;
                     map.set_condition(me, condition);
                 }
                 for &node in &overdue {
@@ -144,6 +145,7 @@ impl<W: World> ClusterNode<W> {
                 map.clears.retain(|_, ticket| !expired.contains(ticket));
             })
             .await;
+            self.state.write().is_leaving_view = false;
         }
     }
 }

@@ -164,7 +164,8 @@ impl<W: World> ClusterNode<W> {
             if let Some(other) = map.nodes.values().find(|it| it.up && self.has_another_token(it)) {
                 return Err(Conflict::TokensDiffer { other: other.id.clone() }.into());
             }
-            map.join(own.clone(), surviving);
+            let away_since = is_first_join.then(|| self.cache_absence(map)).flatten();
+            map.join(Member { away_since, ..own.clone() }, surviving);
             Ok(())
         };
         let _changing = self.changing.lock().await;

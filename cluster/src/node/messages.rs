@@ -1,13 +1,14 @@
 //! The messages between nodes. Their encoding may change only by the rules of
 //! `tensortier_common::wire`.
 
+use super::cache_messages::{CacheAnswer, CacheMessage, Question};
 use super::dedup::{Caller, DedupTable};
 use super::store::{KeyVersion, Name, Write};
 use crate::map::{Edit, SlotId};
 use bincode::{Decode, Encode};
-use tensortier_common::Status;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::Sequence;
+use tensortier_common::{NamespaceKind, Status};
 
 /// Identifies the primary that sends a message.
 #[derive(Debug, Clone, Encode, Decode)]
@@ -78,6 +79,7 @@ pub enum Message {
     /// Asks whether a client still renews this namespace's lease at the receiver. The answer has `Ok`
     /// if one does, and otherwise `NotFound`.
     IsLeased(String),
+    Cache(CacheMessage),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -99,13 +101,20 @@ pub enum Answer {
         room_bytes: u64,
     },
     Map(Vec<u8>),
+    Cache(CacheAnswer),
 }
 
 impl Message {
+    /// The kind of the namespaces that the message's writes belong to.
+    pub fn kind(&self) -> NamespaceKind {
+        if matches!(self, Self::Cache(_)) { NamespaceKind::Cache } else { NamespaceKind::Retained }
+    }
+
     /// The message's writes. Their payloads follow the message on the stream, in this order.
     pub fn writes_mut(&mut self) -> &mut [Write] {
         match self {
             Self::Offer(writes)
+            | Self::Cache(CacheMessage { question: Question::Take { writes, .. }, .. })
             | Self::FromPrimary(_, Content::Writes(_, writes) | Content::Backfill(writes)) => {
                 writes
             }

@@ -1,26 +1,30 @@
-//! A node's part in its cluster: membership, and the replication of retained keys. Start at
-//! [`ClusterNode`], whose documentation gives the order of calls and of locks.
+//! A node's part in its cluster: membership, the replication of retained keys, and the cache directory.
+//! Start at [`ClusterNode`], whose documentation gives the order of calls and of locks.
 //! `docs/internals/replication.md` follows a write, a failover and a crash through these files.
 //!
 //! The methods of `ClusterNode` are spread over one file for each job. Each file imports and calls only
 //! files that come before it in this order:
 //!
-//! 1. Types: `settings`, `dedup`, `store`, `messages`, `error`, `registration`, `io`, `marker`,
-//!    `mirror`, `state`, `cluster_node`.
+//! 1. Types: `settings`, `dedup`, `store`, `cache_messages`, `messages`, `error`, `registration`,
+//!    `io`, `marker`, `mirror`, `state`, `cache_state`, `cluster_node`.
 //! 2. The node's own disks: `record_map`, `apply`.
 //! 3. Reading and changing the map: `rollback`, `map_log`, `adopt`, `watch`, `update`.
 //! 4. Membership: `startup`, `failover`, `membership`, `health`.
 //! 5. Clients' requests: `guards`, `send`, `write_progress`, `write`, `read`, `namespaces`.
 //! 6. Keeping copies equal: `compare`, `fetch`, `backfill`, `backoff`, `verify`, `repair`, `erase`,
 //!    `hand_over`.
-//! 7. Operators' commands: `rebuild_map`, `operations`.
-//! 8. Entry points: `receive` for other nodes' messages, `run` for the background loops, and
+//! 7. Caches: `cache`, which has an order of its own.
+//! 8. Operators' commands: `rebuild_map`, `operations`.
+//! 9. Entry points: `receive` for other nodes' messages, `run` for the background loops, and
 //!    `shutdown`.
 
 mod adopt;
 mod apply;
 mod backfill;
 mod backoff;
+mod cache;
+mod cache_messages;
+mod cache_state;
 mod cluster_node;
 mod compare;
 mod dedup;
@@ -59,6 +63,8 @@ mod watch;
 mod write;
 mod write_progress;
 
+pub use cache::{Claim, Located, PromisedRoom, Search};
+pub use cache_messages::{CacheCall, CacheMessage, Question};
 pub use cluster_node::ClusterNode;
 pub use dedup::{CallResults, Caller, LocalDedupEntry, resend_period};
 pub use error::{Conflict, ExitReason, MarkerError, Rejection, Rollback};

@@ -71,6 +71,7 @@ impl<W: World> ClusterNode<W> {
             Message::Propose(edits) => self.write_proposed(edits).await,
             Message::Fetch { from, names } => self.offer(from, names).await,
             Message::Offer(writes) => self.take_offer(writes).await,
+            Message::Cache(message) => Answer::Cache(self.receive_cache_message(message).await),
             Message::RecordedMap => self.recorded_map(),
             Message::IsLeased(name) => {
                 let is_leased = self.store.is_leased(&name);

@@ -16,6 +16,7 @@ impl<W: World> ClusterNode<W> {
             never = self.mark_down_forever() => match never {},
             never = self.probe_forever() => match never {},
             never = self.keep_map_current_forever() => match never {},
+            never = self.serve_caches_forever() => match never {},
             never = self.verify_forever() => match never {},
             never = self.confirm_forever() => match never {},
             never = self.hand_over_forever() => match never {},

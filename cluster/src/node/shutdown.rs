@@ -46,6 +46,21 @@ impl<W: World> ClusterNode<W> {
         sole_copies(&self.state()) == 0
     }
 
+    /// Hands the cache entries of a node without disks over before it stops, if another node can take
+    /// them. [`ClusterNode::run`] must be running meanwhile.
+    pub async fn evacuate_caches(&self) {
+        if !self.has_takers() || !self.storage().with_store(|store| store.has_cache_entries()) {
+            return;
+        }
+        let drain = self.update_own(|map, me| map.member_mut(me).drain = Drain::Forced);
+        let is_done = |state: &State| {
+            state.map_and_me().is_none_or(|(map, me)| !map.nodes[&me].has_cache_to_hand_over)
+        };
+        if timeout(SHUTDOWN_STEP_TIMEOUT, drain).await.is_ok() {
+            self.until(|state| is_done(state).then_some(())).await;
+        }
+    }
+
     /// Stops serving clients, lets the writes in progress finish, and confirms them to the
     /// followers. The followers can then take over without marking this node's copies `Stale`.
     /// [`ClusterNode::run`] must be running meanwhile.
@@ -76,6 +91,7 @@ impl<W: World> ClusterNode<W> {
             let lease = lease?;
             self.update_own(|map, me| {
                 map.mark_down(me);
+                map.member_mut(me).has_signed_off = true;
                 if for_good && map.slots.iter().all(|slot| slot.copy(me).is_none()) {
                     map.forget(me);
                 }

@@ -4,7 +4,7 @@
 use super::cluster_node::ClusterNode;
 use super::error::Conflict;
 use super::io::World;
-use crate::map::{Map, Member, SurvivingData};
+use crate::map::{Map, Member, SurvivingData, UNKNOWN_ABSENCE};
 use std::sync::Arc;
 
 impl<W: World> ClusterNode<W> {
@@ -55,6 +55,18 @@ impl<W: World> ClusterNode<W> {
             return Ok(SurvivingData::DurableOnly);
         }
         Ok(SurvivingData::All)
+    }
+
+    /// Since when the cache entries on this node's disks may have missed removals, if there are any.
+    pub(super) fn cache_absence(&self, map: &Map) -> Option<u64> {
+        let own = &self.settings.member;
+        if !self.storage().with_store(|store| store.has_cache_entries()) {
+            return None;
+        }
+        let known = map.number_of(&own.id).map(|node| &map.nodes[&node]);
+        let is_older_backup =
+            known.is_some_and(|it| it.incarnation != own.incarnation && own.starts <= it.starts);
+        Some(if is_older_backup { UNKNOWN_ABSENCE } else { map.absence_of(&own.disks, &own.id) })
     }
 
     /// Refuses a number of replicas that differs from the cluster's, and disks that hold another

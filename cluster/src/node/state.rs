@@ -5,7 +5,7 @@ use super::error::{RepairProblem, Rollback};
 use super::marker::ClusterMarker;
 use super::mirror::Mirror;
 use super::store::Name;
-use crate::map::{Edit, Map, SlotId, SyncState};
+use crate::map::{Drain, Edit, Map, Member, SlotId, SyncState};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -77,6 +77,10 @@ pub struct State {
     pub(super) joined: Option<Instant>,
     /// Until when the membership lease is certain to last.
     pub(super) valid_until: Option<Instant>,
+    /// Until when the node may serve caches without a lease, since most members have confirmed it.
+    pub(super) confirmed_until: Option<Instant>,
+    /// A client whose map is older than this may be using the wrong node for a cache.
+    pub(super) caches_epoch: u64,
     /// The node is shutting down, and serves no more clients.
     pub(super) stopping: bool,
     /// The node has left, and accepts nothing from other nodes either.
@@ -86,6 +90,8 @@ pub struct State {
     pub(super) probes_failing: Option<Instant>,
     /// Probes have failed for so long that the node considers itself cut off from its peers.
     pub(super) unreachable: bool,
+    /// The node is writing that to the map.
+    pub(super) is_leaving_view: bool,
     /// Nodes that are healthy in the map, but do not answer this one.
     pub(super) unresponsive: BTreeSet<NodeNumber>,
     /// For each node whose copies cannot be completed, the warning that `status` shows.
@@ -178,12 +184,48 @@ impl State {
         {
             return Err(Status::Moved);
         }
-        if self.has_lease(now) {
+        if self.has_lease(now) { Ok(()) } else { Err(self.status_without_lease(now)) }
+    }
+
+    fn status_without_lease(&self, now: Instant) -> Status {
+        let is_recent = self.valid_until.is_some_and(|until| now < until + FAILOVER_GRACE);
+        if is_recent { Status::Moved } else { Status::Unavailable }
+    }
+
+    /// Whether no view of the cache directory can have settled without this node.
+    pub(super) fn is_in_view(&self, now: Instant) -> bool {
+        let is_confirmed = !self.stopped && self.confirmed_until.is_some_and(|until| now < until);
+        self.has_lease(now) || is_confirmed
+    }
+
+    pub fn caches_epoch(&self) -> u64 {
+        self.caches_epoch
+    }
+
+    /// Whether the map says that the directory lists all of this node's cache entries.
+    pub fn is_in_directory(&self) -> bool {
+        self.me.zip(self.map()).is_some_and(|(me, map)| map.nodes[&me].serves_caches())
+    }
+
+    /// Checks that this node cannot have missed the removal of one of its cache entries. The answer
+    /// holds while the state stays locked.
+    pub fn serves_caches(&self, now: Instant) -> Result<(), Status> {
+        // A node that finds itself cut off says so in the map, which it may be the last to see.
+        if !self.is_in_directory() || self.is_leaving_view {
+            return Err(Status::Moved);
+        }
+        if self.is_in_view(now) { Ok(()) } else { Err(self.status_without_lease(now)) }
+    }
+
+    /// [`State::serves_caches`], for a new entry. A draining node takes one only if all nodes drain.
+    pub fn takes_cache_entries(&self, now: Instant) -> Result<(), Status> {
+        self.serves_caches(now)?;
+        let (me, map) = self.me.zip(self.map()).ok_or(Status::Unavailable)?;
+        let stays = |member: &Arc<Member>| member.is_reachable() && member.drain == Drain::No;
+        if stays(&map.nodes[&me]) || !map.nodes.values().any(stays) {
             Ok(())
-        } else if self.valid_until.is_some_and(|until| now < until + FAILOVER_GRACE) {
-            Err(Status::Moved)
         } else {
-            Err(Status::Unavailable)
+            Err(Status::Moved)
         }
     }
 

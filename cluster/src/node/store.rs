@@ -1,5 +1,4 @@
-//! The node's local store, as replication sees it. This is the only file of the crate that calls
-//! into `tensortier_storage`.
+//! The node's local store, as replication sees it.
 //!
 //! A write takes three calls. [`NodeStore::prepare`] makes room, and may wait or refuse.
 //! [`NodeStore::apply`] then changes the key without waiting, so it can run under the lock of the
@@ -26,7 +25,7 @@ use tensortier_storage::{
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-/// The full name of a retained key.
+/// The full name of a key.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Name {
     pub namespace: String,
@@ -107,7 +106,7 @@ impl Payload {
         Self { info, pages: Ok(block), claim: Some(QuotaClaim::default()) }
     }
 
-    fn value(&self) -> Result<Value, Status> {
+    pub(super) fn value(&self) -> Result<Value, Status> {
         let layout = self.info.layout.clone();
         Ok(Value { block: self.pages.clone()?, layout, checksum: self.info.checksum })
     }
@@ -161,6 +160,7 @@ impl NodeStore {
     pub fn new(storage: Arc<Storage>, timeout: Duration) -> Self {
         let crash_flags = storage.with_store(|store| {
             store.order_by_position();
+            store.become_holder();
             store.crash_flags()
         });
         Self { storage, timeout, crash_flags }

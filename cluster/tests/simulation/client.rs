@@ -173,9 +173,15 @@ impl Client {
         let deadline = deadline.map(|limit| Instant::now() + limit);
         let request = Request { client: self, call, action, keys, deadline };
         let writes = !matches!(action, Action::Get);
-        let Namespace { name: namespace, kind } = NAMESPACE;
-        let call =
-            Call { namespace, kind, keys, writes, timeout: 2 * self.sim.shape.lease, deadline };
+        let namespace = NAMESPACE.name;
+        let call = Call {
+            namespace,
+            recipients: routing::Recipients::Primaries,
+            keys,
+            writes,
+            timeout: 2 * self.sim.shape.lease,
+            deadline,
+        };
         let Ok(finished) = routing::run(&request, call).await;
         finished
             .results

@@ -9,7 +9,7 @@ use tensortier_cluster::map::Member;
 use tensortier_cluster::node::{Answer, Message, Network};
 use tensortier_common::wire;
 use tensortier_platform::{Piece, copy};
-use tensortier_storage::{Block, BlockMut};
+use tensortier_storage::{Block, BlockMut, Namespace};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -118,6 +118,7 @@ impl Sim {
 /// returns the encoded answer.
 async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
     let mut message: Message = wire::decode_large(&body).unwrap();
+    let kind = message.kind();
     let values = message
         .writes_mut()
         .iter_mut()
@@ -125,7 +126,12 @@ async fn receive(node: Node, body: Vec<u8>, payloads: Vec<Vec<u8>>) -> Vec<u8> {
     for ((name, value), bytes) in values.collect::<Vec<_>>().into_iter().zip(payloads) {
         let storage = node.storage();
         let reserved = storage
-            .reserve_for_copy(name.retained(), &name.key, value.info.len, CALL_TIMEOUT)
+            .reserve_for_copy(
+                Namespace { name: &name.namespace, kind },
+                &name.key,
+                value.info.len,
+                CALL_TIMEOUT,
+            )
             .await;
         value.pages = reserved.map(|block| fill_block(block, &bytes));
     }

@@ -15,8 +15,8 @@ pub use frame::{
     encode, preamble, to_bytes,
 };
 pub use handshake::{Capabilities, Greeting, Hello, Mac, Opening, Proof, Tls, Welcome};
-pub use reply::{Extent, Found, Outcome, Refusal, RemoteError, Reply};
+pub use reply::{Extent, Found, Outcome, Place, Refusal, RemoteError, Reply};
 pub use request::{
-    Edit, GetItem, Offer, Operation, Origin, PutItem, RemoteRange, Request, RequestId, Route,
-    Sequence, WriteOptions, check_prefix,
+    Edit, GetItem, Offer, Operation, Origin, Purpose, PutItem, RemoteRange, Request, RequestId,
+    Route, Sequence, WriteOptions, check_prefix,
 };

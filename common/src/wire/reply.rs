@@ -2,7 +2,8 @@
 
 use super::handshake::{Greeting, Mac, Welcome};
 use crate::access::AccessError;
-use crate::cluster::LossReport;
+use crate::cache::MissCause;
+use crate::cluster::{LossReport, NodeNumber};
 use crate::events::EventPage;
 use crate::{KeyPage, Layout, NamespaceKind, Stat, Status};
 use bincode::{Decode, Encode};
@@ -35,6 +36,18 @@ pub struct Found {
     pub checksum: u32,
     /// Set if the node keeps the pages as a view, until the client releases this id.
     pub view_id: Option<u64>,
+}
+
+/// Where a cache's key is.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum Place {
+    /// `stat` describes the first holder's copy. A standalone node names no holder, and neither has a
+    /// key that is only in the object tier.
+    At {
+        holders: Vec<NodeNumber>,
+        stat: Stat,
+    },
+    Missing(MissCause),
 }
 
 /// A contiguous part of the arena, or of the GPU tier: see [`crate::gpu::GPU_OFFSET`].
@@ -127,4 +140,5 @@ pub enum Reply {
     /// Proves that the node has the token too. It comes before the `Welcome`.
     Proof(Mac),
     Events(EventPage),
+    Places(Vec<Result<Place, Status>>),
 }

@@ -31,7 +31,7 @@ pub struct RequestId {
     pub sequence: Sequence,
     /// The position of this request's first key among all the keys that the call sends to the node.
     pub first: u32,
-    /// Set for a write that is replicated.
+    /// Set for a put or a removal in a cluster.
     pub origin: Option<Origin>,
 }
 
@@ -176,6 +176,30 @@ pub enum Edit {
     },
 }
 
+/// Why a client asks where keys are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Purpose {
+    Exists,
+    /// It wants to know every holder.
+    Stat,
+    /// Only the keys before the first miss matter.
+    Match,
+    Pin,
+    /// It wants to leave the values that exist out of a put. The object tier does not count.
+    Put,
+    /// A get has missed the keys at this node.
+    Get,
+    /// The node is to bring the values into its DRAM.
+    Prefetch,
+}
+
+impl Purpose {
+    /// Whether it counts as a use of the keys, and as a lookup in the hit ratio.
+    pub fn is_use(self) -> bool {
+        matches!(self, Self::Match | Self::Pin)
+    }
+}
+
 /// A frame from a client, or from a node or an agent that connects as one.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub enum Request<'a> {
@@ -276,6 +300,19 @@ pub enum Request<'a> {
         epoch: u64,
         wait: Duration,
     },
+    /// Asks where a cache's keys are, anywhere in the cluster. With `patience`, the node waits only so
+    /// long for each round of other nodes' answers.
+    Locate {
+        purpose: Purpose,
+        patience: Option<Duration>,
+        keys: Vec<&'a [u8]>,
+    },
+    /// The next request has further keys of the same call as the last. It has no answer.
+    Continue,
+    /// The next request is a put, whose keys are to be pinned as they are stored. It has no answer.
+    PinNext {
+        ttl: Duration,
+    },
 }
 
 impl Request<'_> {
@@ -296,9 +333,11 @@ impl Request<'_> {
                 check_keys(keys.iter().copied())?;
                 request_id.check(keys.len())
             }
-            Self::Exists { keys, .. } | Self::Stat { keys } | Self::Scrub { keys } => {
-                check_keys(keys.iter().copied())
-            }
+            Self::PinNext { ttl } => limits::check_ttl(*ttl),
+            Self::Exists { keys, .. }
+            | Self::Stat { keys }
+            | Self::Scrub { keys }
+            | Self::Locate { keys, .. } => check_keys(keys.iter().copied()),
             Self::Clear { request_id, .. } => request_id.check(1),
             Self::List { prefix, .. } => check_prefix(prefix),
             Self::Renew { lease, .. } => lease.check(),
@@ -310,6 +349,7 @@ impl Request<'_> {
             | Self::Copied { .. }
             | Self::Release { .. }
             | Self::Arena
+            | Self::Continue
             | Self::Process
             | Self::Rdma(_)
             | Self::Offer(_)

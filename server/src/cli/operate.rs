@@ -95,7 +95,7 @@ pub async fn drain(args: DrainArgs) -> Result<()> {
             state if is_staying(state) || state == NodeState::Down => {
                 bail!("{name} is {state} before it was empty")
             }
-            _ if node.slots + node.incoming_slots == 0 => Ok(0),
+            _ if node.slots + node.incoming_slots == 0 => Ok(node.has_cache_to_hand_over.into()),
             _ if report.unavailable_slots >= node.slots.max(1) => {
                 bail!(
                     "{} slots have no complete copy, and cannot move before accept-loss",
@@ -111,7 +111,10 @@ pub async fn drain(args: DrainArgs) -> Result<()> {
         }
     };
     wait_for(&client, "draining", left).await?;
-    Ok(writeln!(io::stdout(), "{name} holds no retained data, and can be stopped")?)
+    Ok(writeln!(
+        io::stdout(),
+        "{name} holds no retained data, has handed over what fits of its cache, and can be stopped"
+    )?)
 }
 
 #[derive(clap::Args)]

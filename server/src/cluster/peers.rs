@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use tensortier_cluster::map::Member;
 use tensortier_cluster::node::{Answer, Message, Network};
-use tensortier_common::limits::MAX_CONCURRENT_CALLS;
+use tensortier_common::limits::{MAX_CONCURRENT_CALLS, kept_peer_streams};
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
 use tensortier_platform::Span;
 use tensortier_storage::Block;
@@ -64,7 +64,12 @@ impl Peers {
     /// Returns the pool for this incarnation of the node, and connects if there is none.
     async fn peer(&self, cluster: u128, to: &Member) -> Result<Arc<Peer>, Error> {
         let is_current = |peer: &Arc<Peer>| peer.link.incarnation() == to.incarnation;
-        if let Some(peer) = self.pools.lock().get(&to.id).cloned().filter(is_current) {
+        let (known, peers) = {
+            let pools = self.pools.lock();
+            (pools.get(&to.id).cloned().filter(is_current), pools.len())
+        };
+        if let Some(peer) = known {
+            peer.keep_streams(kept_peer_streams(peers));
             return Ok(peer);
         }
         let address = to.peer_address.parse().map_err(Unusable::Address)?;

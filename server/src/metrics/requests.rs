@@ -54,7 +54,9 @@ impl Operation {
             Request::Put { items, .. } => (Self::Put, items.len()),
             Request::Get { items, .. } => (Self::Get, items.len()),
             Request::Peer { .. } => (Self::Replicate, 0),
-            Request::Exists { keys, .. } | Request::Stat { keys } => (Self::Lookup, keys.len()),
+            Request::Exists { keys, .. }
+            | Request::Stat { keys }
+            | Request::Locate { keys, .. } => (Self::Lookup, keys.len()),
             Request::Edit { edit: Edit::Remove, keys, .. } => (Self::Remove, keys.len()),
             Request::Edit { keys, .. } => (Self::Pin, keys.len()),
             Request::Scrub { keys } => (Self::Other, keys.len()),

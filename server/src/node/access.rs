@@ -99,8 +99,12 @@ pub(super) async fn until_expired(rights: &Rights) -> Refusal {
     }
 }
 
-/// Returns the map without the namespaces that the rights do not cover.
+/// Returns the map without the namespaces that the rights do not cover, and without the removals, which
+/// only nodes need.
 pub(super) fn visible_part(mut map: Arc<Map>, rights: &Rights) -> Arc<Map> {
+    if !map.removals.is_empty() {
+        Arc::make_mut(&mut map).removals.clear();
+    }
     if *rights != Rights::All {
         let map = Arc::make_mut(&mut map);
         map.namespaces.retain(|name, _| rights.covers(name));
@@ -128,6 +132,9 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Scrub { .. }
         | Request::List { .. }
         | Request::Events { .. }
+        | Request::Locate { .. }
+        | Request::Continue
+        | Request::PinNext { .. }
         | Request::NodeStats
         | Request::Copied { .. }
         | Request::Release { .. }

@@ -34,13 +34,15 @@ impl Gate for ClusterGate<'_> {
         let Namespace { name, kind } = self.namespace;
         let state = cluster.state();
         let now = Instant::now();
-        // A cache accepts any key, unless keys have changed owners since the client's map.
-        let is_outdated = state.map().is_some_and(|map| self.client_epoch < map.owners_epoch);
+        // A cache accepts any key, unless the client's map may have led it to the wrong node.
+        let serves_cache = match self.client_epoch < state.caches_epoch() {
+            true => Err(Status::Moved),
+            false => state.serves_caches(now),
+        };
         work(&|key| match kind {
             NamespaceKind::Retained if !self.map_is_current => Err(Status::Unavailable),
             NamespaceKind::Retained => state.serves(name, key_hash(name, key), now),
-            _ if is_outdated => Err(Status::Moved),
-            _ => Ok(()),
+            _ => serves_cache,
         })
     }
 }
@@ -78,6 +80,11 @@ impl<'a> RequestHandler<'a, '_> {
     /// Returns the cluster if this stream's writes have to be replicated.
     pub fn replicating(&self) -> Option<&'a Arc<Cluster>> {
         self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Retained)
+    }
+
+    /// Returns the cluster if this stream's keys may be on any of its nodes.
+    pub fn pooling(&self) -> Option<&'a Cluster> {
+        self.cluster.filter(|_| self.namespace.kind == NamespaceKind::Cache).map(|it| &**it)
     }
 
     /// Waits for the brief conditions that keep this node from answering for retained keys, such as
@@ -131,6 +138,10 @@ impl<'a> RequestHandler<'a, '_> {
         &self,
         work: impl FnOnce(&mut StoreGuard<'_>, KeyCheck<'_>) -> R,
     ) -> Result<R, Error> {
+        if let Some(cluster) = self.pooling() {
+            let takes = cluster.state().takes_cache_entries(Instant::now());
+            return self.with_keys(|guard, serves| work(guard, &|key| serves(key).and(takes)));
+        }
         let Some(cluster) = self.replicating() else { return self.with_keys(work) };
         let state = cluster.state();
         let now = Instant::now();

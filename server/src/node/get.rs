@@ -27,7 +27,7 @@ impl<'a> RequestHandler<'a, '_> {
         let mut timeout = StallTimeout::new(self.timeout);
         while !items.is_empty() {
             let keys = items.iter().map(|item| item.key);
-            let count = self.storage.prepare_reads(self.namespace, keys).await;
+            let count = self.prepare_reads(keys).await;
             let mut prepared = items.split_off(..count).expect("within the request");
             while !prepared.is_empty() {
                 let (mut lookups, _permit) = self.reserve(prepared, &mut timeout).await?;
@@ -96,13 +96,14 @@ impl<'a> RequestHandler<'a, '_> {
                 wanted = bytes;
                 permit.try_spend(bytes)
             };
+            let gate = self.gate();
             let reservation = self.storage.get(
                 self.namespace,
                 items,
-                &self.gate(),
+                &gate,
                 may_hold,
                 if_blocked,
-                &mut tensortier_storage::Run::default(),
+                &mut self.call.run,
             );
             let Reservation { lookups, blocked } = reservation.map_err(refusal)?;
             if !lookups.is_empty() {
@@ -157,6 +158,12 @@ impl<'a> RequestHandler<'a, '_> {
     ) -> Result<(), Error> {
         if values.is_empty() {
             return Ok(());
+        }
+        if self.namespace.kind == NamespaceKind::Cache {
+            let found = values.iter().filter(|value| value.is_ok()).count();
+            // In a cluster, the client goes on to look for the others elsewhere.
+            let missed = if self.cluster.is_some() { 0 } else { values.len() - found };
+            self.node.lookups.record_gets(self.namespace.name, found as u64, missed as u64);
         }
         let mut blocks = Vec::with_capacity(values.len());
         let mut view_ids = Vec::new();

@@ -2,6 +2,7 @@
 
 use super::access::visible_part;
 use super::errors::refusal;
+use super::object_fetch::prepare_reads;
 use super::session::Session;
 use super::state::Node;
 use super::{access, dma};
@@ -15,9 +16,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::access::Rights;
+use tensortier_common::cache::MissCause;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
-use tensortier_storage::{Block, BlockMut, Namespace, Storage, StoreGuard};
+use tensortier_storage::{Block, BlockMut, Namespace, Run, Storage, StoreGuard};
 use tensortier_transport::{
     Activity, ChecksumDelivery, Error, Payload, PutWindow, RouteContext, Stage, Stream,
     StreamHalves, Transport, heartbeat,
@@ -42,6 +44,16 @@ pub struct Exposed {
     pub view_ids: Vec<u64>,
 }
 
+/// What the requests of one call have in common, if the call has too many keys for one.
+#[derive(Default)]
+pub struct Call {
+    pub run: Run,
+    /// Why the first block of a lookup that was missing was so.
+    pub first_miss: Option<MissCause>,
+    /// Whether the next request belongs to this call too.
+    goes_on: bool,
+}
+
 /// Reads a stream's requests, and answers each before it starts the next. While it is busy, it
 /// sends heartbeats.
 ///
@@ -57,6 +69,9 @@ pub struct RequestHandler<'a, 'stream> {
     pub map_is_current: bool,
     /// etcd has not answered about the cache's namespace, so this stream does not ask again.
     pub etcd_has_failed: bool,
+    pub call: Call,
+    /// Set while a put is to pin its keys.
+    pub pin_ttl: Option<Duration>,
     /// The client's address, unless it is on the Unix socket.
     pub peer: Option<SocketAddr>,
     /// The stream is for operators and other nodes, and may not touch keys.
@@ -92,6 +107,8 @@ impl<'a> RequestHandler<'a, '_> {
             client_epoch: 0,
             map_is_current: true,
             etcd_has_failed: false,
+            call: Call::default(),
+            pin_ttl: None,
             rights,
             peer,
             management: hello.management,
@@ -139,14 +156,19 @@ impl<'a> RequestHandler<'a, '_> {
         self.meter.begin(&request);
         self.check_stream_allows(&request)?;
         self.exposed.by_dma = dma::is_used_by(&request);
+        if !matches!(request, Request::Continue | Request::PinNext { .. } | Request::Epoch(_))
+            && !std::mem::take(&mut self.call.goes_on)
+        {
+            self.call = Call::default();
+        }
         match &request {
             Request::Put { .. } if !self.management => self.add_cache_to_map().await,
             Request::Get { items, .. } => {
                 self.until_readable(items.iter().map(|item| item.key)).await
             }
-            Request::Exists { keys, .. } | Request::Stat { keys } => {
-                self.until_readable(keys.iter().copied()).await
-            }
+            Request::Exists { keys, .. }
+            | Request::Stat { keys }
+            | Request::Locate { keys, .. } => self.until_readable(keys.iter().copied()).await,
             Request::Edit { edit, keys, .. } if *edit != Edit::Remove => {
                 self.until_readable(keys.iter().copied()).await
             }
@@ -155,10 +177,22 @@ impl<'a> RequestHandler<'a, '_> {
         let reply = match request {
             Request::Put { request_id, route, options, items, check_object_tier } => {
                 if check_object_tier {
-                    let keys = items.iter().map(|item| item.key);
-                    self.storage.prepare_reads(self.namespace, keys).await;
+                    self.prepare_reads(items.iter().map(|item| item.key)).await;
                 }
-                return self.put(request_id, route, options, &items).await;
+                let done = self.put(request_id, route, options, &items).await;
+                self.pin_ttl = None;
+                return done;
+            }
+            Request::Locate { purpose, patience, keys } => {
+                Reply::Places(self.look_up(&keys, purpose, patience).await?)
+            }
+            Request::Continue => {
+                self.call.goes_on = true;
+                return Ok(());
+            }
+            Request::PinNext { ttl } => {
+                self.pin_ttl = Some(ttl);
+                return Ok(());
             }
             Request::Get { route, view, items } => return self.get(route, view, &items).await,
             Request::Edit { request_id, edit, keys } => {
@@ -241,6 +275,7 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Put { .. }
             | Request::Get { .. }
             | Request::Edit { .. }
+            | Request::Locate { .. }
             | Request::Clear { .. }
                 if self.management =>
             {
@@ -276,6 +311,24 @@ impl<'a> RequestHandler<'a, '_> {
     /// Runs `work` on this stream's namespace, under the store's lock.
     pub fn with_guard<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
         self.storage.with_guard(self.namespace, work).map_err(refusal)
+    }
+
+    /// See [`prepare_reads`].
+    pub fn prepare_reads<'k>(
+        &self,
+        keys: impl ExactSizeIterator<Item = &'k [u8]>,
+    ) -> impl Future<Output = usize> {
+        let count = keys.len();
+        let Self { storage, cluster, namespace, timeout, .. } = *self;
+        let keys: Vec<_> =
+            if storage.has_remote_tier(namespace) { keys.collect() } else { Vec::new() };
+        async move {
+            if keys.is_empty() {
+                return count;
+            }
+            let cluster = cluster.map(|cluster| &**cluster);
+            Box::pin(prepare_reads(storage, cluster, namespace, &keys, timeout / 2)).await
+        }
     }
 
     fn watchdog(&self) -> StallWatchdog<'a> {

@@ -5,8 +5,8 @@ use super::errors::refusal;
 use super::handler::RequestHandler;
 use std::convert::Infallible;
 use std::time::Duration;
-use tensortier_common::wire::{Edit, Reply, RequestId};
-use tensortier_common::{Stat, Status};
+use tensortier_common::wire::{Edit, Place, Purpose, Reply, RequestId};
+use tensortier_common::{NamespaceKind, Stat, Status};
 use tensortier_storage::{KeyCheck, StoreGuard};
 use tensortier_transport::Error;
 
@@ -53,10 +53,19 @@ impl RequestHandler<'_, '_> {
 
     pub async fn stat(&mut self, keys: &[&[u8]]) -> Result<Vec<Result<Stat, Status>>, Error> {
         let gate = self.gate();
-        self.storage.stat(self.namespace, keys, &gate).await.map_err(refusal)
+        self.storage.stat(self.namespace, keys, &gate, false).await.map_err(refusal)
     }
 
     pub async fn exists(&mut self, keys: &[&[u8]], leading: bool) -> Result<Vec<Status>, Error> {
+        if leading && self.namespace.kind == NamespaceKind::Cache {
+            let status = |place| match place {
+                Ok(Place::At { .. }) => Status::Ok,
+                Ok(Place::Missing(_)) => Status::NotFound,
+                Err(status) => status,
+            };
+            let places = self.look_up(keys, Purpose::Match, None).await?;
+            return Ok(places.into_iter().map(status).collect());
+        }
         let gate = self.gate();
         self.storage.exists(self.namespace, keys, &gate, leading).await.map_err(refusal)
     }
@@ -96,6 +105,20 @@ impl RequestHandler<'_, '_> {
         request_id: &RequestId,
         keys: &[&[u8]],
     ) -> Result<Vec<Status>, Error> {
+        if let Some(cluster) = self.pooling() {
+            // A resent removal must not take what another client has put since.
+            let mut statuses = self.write_once(request_id, keys.len(), |_, _, _| Err(()))?;
+            let call = self.cache_call(request_id)?;
+            let recorded = statuses.len();
+            if recorded < keys.len() {
+                let name = self.namespace.name;
+                statuses.extend(
+                    cluster.remove_cached(name, &keys[recorded..], &call, self.timeout).await,
+                );
+            }
+            return self
+                .write_once::<Infallible>(request_id, keys.len(), |_, _, at| Ok(statuses[at]));
+        }
         let mut statuses = match self.replicating() {
             None => self.edit_each(request_id, keys, |guard, key| guard.remove(key))?,
             Some(cluster) => {
@@ -122,6 +145,10 @@ impl RequestHandler<'_, '_> {
         ttl: Duration,
         prefix: bool,
     ) -> Result<Vec<Status>, Error> {
+        // In a cluster, the client has looked the keys up first.
+        if self.cluster.is_none() && self.namespace.kind == NamespaceKind::Cache {
+            self.look_up(keys, if prefix { Purpose::Match } else { Purpose::Pin }, None).await?;
+        }
         let owner = self.session.owner;
         let gate = self.gate();
         let unprepared = self.storage.unprepared_keys(self.namespace, keys, &gate, prefix).await;
@@ -135,7 +162,7 @@ impl RequestHandler<'_, '_> {
                 unprepared = &[];
             }
             let wanted: Vec<_> = unprepared.iter().map(|&at| keys[at]).collect();
-            let prepared = self.storage.prepare_reads(self.namespace, wanted.into_iter()).await;
+            let prepared = self.prepare_reads(wanted.into_iter()).await;
             unprepared = &unprepared[prepared..];
             let group = &keys[statuses.len()..unprepared.first().copied().unwrap_or(keys.len())];
             let pinned =
@@ -169,10 +196,11 @@ impl RequestHandler<'_, '_> {
             // before it.
             let refused = statuses.iter_mut().filter(|status| **status == Status::Full);
             refused.for_each(|status| *status = Status::NotFound);
-            if self.storage.is_persistent() {
-                let pinned = statuses.iter().take_while(|status| **status == Status::Ok).count();
-                self.with_guard(|guard| guard.preload(&keys[..pinned]))?;
-            }
+        }
+        if self.storage.is_persistent() {
+            let pinned = keys.iter().zip(&statuses).filter(|(_, status)| **status == Status::Ok);
+            let pinned: Vec<_> = pinned.map(|(&key, _)| key).collect();
+            self.with_guard(|guard| guard.preload(&pinned))?;
         }
         Ok(statuses)
     }

@@ -10,8 +10,8 @@
 //! | The node as a whole | `state`, `stats`, `rdma` |
 //! | A stream, from its start to its end | `stream`, `handshake`, `access`, `stream_limit` |
 //! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma` |
-//! | Requests | `handler`, `get`, `put`, `keys`, `clear`, `events`, `errors` |
-//! | Requests in a cluster | `clustered`, `peer_message` |
+//! | Requests | `handler`, `get`, `put`, `keys`, `lookup`, `clear`, `events`, `errors` |
+//! | Requests in a cluster | `clustered`, `pooled_put`, `object_fetch`, `peer_message` |
 //! | Background work | `expiry`, `scrub` |
 
 mod access;
@@ -27,7 +27,10 @@ mod handler;
 mod handshake;
 mod idle_tracker;
 mod keys;
+mod lookup;
+mod object_fetch;
 mod peer_message;
+mod pooled_put;
 mod put;
 mod rdma;
 mod scrub;

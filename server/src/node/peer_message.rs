@@ -7,6 +7,7 @@ use tensortier_cluster::node::{Message, Payload, Write};
 use tensortier_common::Status;
 use tensortier_common::limits::{self, MAX_PEER_MESSAGE_BYTES};
 use tensortier_common::wire::{self, Reply, Route};
+use tensortier_storage::Namespace;
 use tensortier_transport::Error;
 
 /// The wait for room for one value may last this many of the sender's timeouts. Heartbeats keep the
@@ -27,11 +28,13 @@ impl RequestHandler<'_, '_> {
         // For each block, where it goes in the message and the checksum that it must have.
         let mut destinations = Vec::new();
         let mut expected = Vec::new();
+        let kind = message.kind();
         for Write { name, value, .. } in message.writes_mut() {
             limits::check_namespace(&name.namespace).and(limits::check_key(&name.key))?;
             let Some(Payload { info, pages, .. }) = value else { continue };
+            let namespace = Namespace { name: &name.namespace, kind };
             let reserved =
-                self.storage.reserve_for_copy(name.retained(), &name.key, info.len, limit).await;
+                self.storage.reserve_for_copy(namespace, &name.key, info.len, limit).await;
             // The message's own values may be what fills the node, so the later ones do not wait.
             if matches!(reserved, Err(Status::Full)) {
                 limit = Duration::ZERO;

@@ -7,7 +7,9 @@
 
 use super::byte_budget::BytePermit;
 use super::handler::RequestHandler;
+use super::pooled_put::HELD_ELSEWHERE;
 use tensortier_cluster::node::Payload;
+use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{
@@ -67,14 +69,21 @@ enum Obstacle {
 fn admit(
     guard: &mut StoreGuard<'_>,
     gate: KeyCheck<'_>,
-    items: &[PutItem<'_>],
+    (items, is_elsewhere): (&[PutItem<'_>], &[bool]),
     permit: &mut BytePermit<'_>,
     (may_wait, durable): (bool, bool),
     window: &mut Vec<Admission>,
 ) -> Result<(), Obstacle> {
     let mut has_pages = false;
-    for item in items {
-        if let Err(status) = item.placement.check().and_then(|()| gate(item.key)) {
+    for (item, &is_elsewhere) in items.iter().zip(is_elsewhere) {
+        let decided = match item.placement.check().and_then(|()| gate(item.key)) {
+            Err(status) => Some(status),
+            Ok(()) if is_elsewhere => Some(HELD_ELSEWHERE),
+            Ok(()) if item.placement != Placement::Omitted => None,
+            Ok(()) if guard.announce(item.key) => Some(Status::Exists),
+            Ok(()) => Some(Status::NotFound),
+        };
+        if let Some(status) = decided {
             window.push(Admission::Decided(status));
             continue;
         }
@@ -110,9 +119,20 @@ impl<'a> RequestHandler<'a, '_> {
     ) -> Result<(), Error> {
         let mut unseen = items;
         let mut timeout = StallTimeout::new(self.timeout);
+        let is_elsewhere = self.held_elsewhere(route, items).await;
         while !items.is_empty() {
+            let is_elsewhere = &is_elsewhere[is_elsewhere.len() - items.len()..];
+            let mut next = items;
+            let mut room = None;
+            if let Some(cluster) = self.pooling() {
+                let (count, promised) =
+                    Box::pin(self.promise_room(cluster, items, is_elsewhere)).await?;
+                next = &items[..count];
+                room = Some(promised);
+            }
+            let next = (next, is_elsewhere);
             let (window, permit) =
-                self.admit_window(items, &mut unseen, options.durable, &mut timeout).await?;
+                self.admit_window(next, &mut unseen, options.durable, &mut timeout).await?;
             let admitted;
             (admitted, items) = items.split_at(window.len());
             let (mut blocks, decided) = split_window(window);
@@ -122,7 +142,7 @@ impl<'a> RequestHandler<'a, '_> {
             self.report_damage(&checksums);
             let values = filled_values(admitted, decided, blocks, checksums);
             let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
-            drop(permit);
+            drop((permit, room));
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
             let has_promised = options.durable || self.namespace.kind == NamespaceKind::Retained;
             if has_promised && self.storage.is_persistent() {
@@ -141,11 +161,12 @@ impl<'a> RequestHandler<'a, '_> {
     /// and empties that list so that no later window does so again.
     async fn admit_window(
         &mut self,
-        items: &[PutItem<'_>],
+        next: (&[PutItem<'_>], &[bool]),
         unseen: &mut &[PutItem<'_>],
         durable: bool,
         timeout: &mut StallTimeout,
     ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
+        let items = next.0;
         let storage = self.storage;
         let budget = &self.session.byte_budget;
         let mut window = Vec::with_capacity(items.len());
@@ -156,7 +177,7 @@ impl<'a> RequestHandler<'a, '_> {
             let obstacle = self
                 .with_keys_to_write(|guard, gate| {
                     guard.prefetch(std::mem::take(unseen).iter().map(|item| item.key));
-                    admit(guard, gate, items, &mut permit, (may_wait, durable), &mut window)
+                    admit(guard, gate, next, &mut permit, (may_wait, durable), &mut window)
                 })?
                 .err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
@@ -211,8 +232,9 @@ impl<'a> RequestHandler<'a, '_> {
         request_id: &mut RequestId,
         options: WriteOptions,
         items: &[PutItem<'k>],
-        values: Vec<Result<Value, Status>>,
+        mut values: Vec<Result<Value, Status>>,
     ) -> Result<Vec<Status>, Error> {
+        let pin = self.pin_ttl.map(|ttl| (self.session.owner, ttl));
         if let Some(cluster) = self.replicating() {
             let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
                 (item.key, value.map(|value| Some(Payload::new(value, options))))
@@ -224,8 +246,22 @@ impl<'a> RequestHandler<'a, '_> {
                 .origin
                 .iter_mut()
                 .for_each(|origin| drop(origin.indices.drain(..items.len())));
+            if let Some((owner, ttl)) = pin {
+                let stored = items.iter().zip(&statuses).filter(|(_, it)| **it == Status::Ok);
+                self.with_guard(|guard| {
+                    stored.for_each(|(item, _)| _ = guard.pin(item.key, owner, ttl))
+                })?;
+            }
             return Ok(statuses);
         }
+        let mut filled_keys = Vec::new();
+        let mut claim = None;
+        if let Some(cluster) = self.pooling() {
+            let filled = items.iter().zip(&values).filter(|(_, value)| value.is_ok());
+            filled_keys.extend(filled.map(|(item, _)| item.key));
+            claim = Box::pin(self.claim(cluster, request_id, &filled_keys, &mut values)).await?;
+        }
+        let mut run = std::mem::take(&mut self.call.run);
         let mut statuses = Vec::with_capacity(items.len());
         let mut timeout = StallTimeout::new(self.timeout);
         loop {
@@ -233,15 +269,35 @@ impl<'a> RequestHandler<'a, '_> {
             let values = &values[statuses.len()..];
             let change = self.storage.pool().change();
             let mut blocked = None;
-            let done = self.write_once(request_id, items.len(), |guard, _, at| {
-                if at == 0 {
-                    guard.prefetch_vacancies(items.iter().map(|item| item.key));
-                }
+            let mut is_first = true;
+            let mut may_commit = Ok(());
+            let done = self.write_once(request_id, items.len(), |guard, check_key, at| {
                 let key = items[at].key;
-                let outcome = match &values[at] {
-                    Ok(value) => guard.commit(key, value.clone(), options),
-                    Err(status) => Ok(guard.finish_without_payload(key, *status, options)),
+                if std::mem::take(&mut is_first) {
+                    guard.prefetch_vacancies(items.iter().map(|item| item.key));
+                    guard.continue_run(run.clone());
+                    let is_valid = claim.as_ref().is_none_or(|claim| claim.is_valid(guard));
+                    may_commit = if is_valid { check_key(key) } else { Err(Status::Moved) };
+                }
+                let outcome = match (&values[at], may_commit) {
+                    (Ok(value), Ok(())) => guard.commit(key, value.clone(), options),
+                    (Ok(_), Err(status)) => Ok(status),
+                    // Only the holder can pin the key or make it durable, so the client has to go there.
+                    (Err(HELD_ELSEWHERE), _) if pin.is_some() || options.durable => {
+                        Ok(Status::NotFound)
+                    }
+                    (Err(HELD_ELSEWHERE), _) => Ok(Status::Exists),
+                    (Err(status), _) => Ok(guard.finish_without_payload(key, *status, options)),
                 };
+                let outcome = match (outcome, pin) {
+                    (Ok(status @ (Status::Ok | Status::Exists)), Some((owner, ttl))) => {
+                        Ok(guard.pin_after_put(key, status, owner, ttl))
+                    }
+                    (outcome, _) => outcome,
+                };
+                if at + 1 == items.len() || outcome.is_err() {
+                    run = guard.run();
+                }
                 match outcome {
                     Err(WouldBlock::Transfers | WouldBlock::Disk(_)) if timeout.has_elapsed() => {
                         Ok(Status::Timeout)
@@ -251,7 +307,10 @@ impl<'a> RequestHandler<'a, '_> {
             })?;
             request_id.first += done.len() as u32;
             statuses.extend(&done);
-            let Some(blocked) = blocked else { return Ok(statuses) };
+            let Some(blocked) = blocked else {
+                self.call.run = run;
+                return Ok(statuses);
+            };
             if !done.is_empty() {
                 timeout.reset();
             }

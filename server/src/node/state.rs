@@ -17,6 +17,8 @@ use tensortier_common::wire::Greeting;
 use tensortier_storage::{CrashFlags, Storage};
 use tokio::sync::{Notify, Semaphore};
 
+const MAX_PREFETCHES: usize = 16;
+
 /// A running node. It owns the storage, the clients' sessions and its part in the cluster.
 ///
 /// Its owner spawns [`Node::serve_stream`] for each accepted stream, and polls
@@ -66,6 +68,8 @@ pub struct Node {
     pub(super) stream_permits: Semaphore,
     /// The earliest time for the next search for an idle client to disconnect.
     pub(super) next_idle_search: Mutex<Instant>,
+    /// Limits the prefetches from the object tier that run in the background.
+    pub(super) prefetches: Arc<Semaphore>,
     pub(super) started: Instant,
     pub(super) requests: Requests,
     /// How the previous run ended.
@@ -118,6 +122,7 @@ impl Node {
             max_streams,
             stream_permits: Semaphore::new(max_streams),
             next_idle_search: Mutex::new(Instant::now()),
+            prefetches: Arc::new(Semaphore::new(MAX_PREFETCHES)),
             started: Instant::now(),
             requests: Requests::new(config.log_slow_request),
             crash_flags,

@@ -184,12 +184,13 @@ impl Storage {
         Ok(results.into_iter().map(|result| result.err().unwrap_or(Status::Ok)).collect())
     }
 
-    /// Describes each key's value, in whichever tier it is.
+    /// Describes each key's value, in whichever tier it is. `leading` is as for [`Storage::exists`].
     pub async fn stat(
         &self,
         namespace: Namespace<'_>,
         keys: &[&[u8]],
         gate: &impl Gate,
+        leading: bool,
     ) -> Result<Vec<Result<Stat, Status>>, NamespaceError> {
         let mut results = gate.hold(|check| {
             let stat = |guard: &mut StoreGuard<'_>, key: &[u8]| {
@@ -197,7 +198,7 @@ impl Storage {
             };
             self.with_guard(namespace, |guard| each(guard, keys, stat))
         })?;
-        self.find_remotely(namespace, keys, &mut results, false, |stat| stat).await;
+        self.find_remotely(namespace, keys, &mut results, leading, |stat| stat).await;
         Ok(results)
     }
 

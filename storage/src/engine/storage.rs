@@ -106,6 +106,10 @@ impl Storage {
         self.disk.get().is_some()
     }
 
+    pub fn has_remote_tier(&self, namespace: Namespace<'_>) -> bool {
+        self.remote_tiers(namespace).next().is_some()
+    }
+
     /// The remote tiers that may have values of the namespace.
     pub(super) fn remote_tiers(
         &self,

@@ -37,6 +37,10 @@ impl PendingDeletes {
         [&self.being_written, &self.queued, &self.flushing].iter().any(|it| it.contains(&key_hash))
     }
 
+    pub fn is_empty(&self) -> bool {
+        !self.needs_flush() && self.flushing.is_empty()
+    }
+
     pub fn needs_flush(&self) -> bool {
         !self.queued.is_empty() || !self.being_written.is_empty()
     }

@@ -22,7 +22,9 @@ impl Store {
     /// Records the gets that a [`crate::core::StoreReader`] has answered, and returns their run.
     pub fn record_accesses(&mut self, accesses: &Accesses) -> Run {
         self.call.now = self.call.now.max(accesses.now);
-        self.stats.counters.misses += accesses.misses;
+        if self.counts_misses(Some(accesses.generation)) {
+            self.stats.counters.misses += accesses.misses;
+        }
         self.count_hits(Tier::Dram, accesses.hits.len() as u64, accesses.hit_bytes);
         let mut run = accesses.run.clone();
         for &id in &accesses.hits {

@@ -21,6 +21,7 @@ impl Store {
     /// and the tier has to learn of the load first, so that it does not reuse the record's space.
     #[inline]
     pub fn take_commands(&mut self, mut send: impl FnMut(Command)) {
+        self.announce_news();
         if !std::mem::take(&mut self.gpu.just_idled) && self.gpu.has_work() {
             send(Command::WakeMovers);
         }

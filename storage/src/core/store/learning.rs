@@ -59,6 +59,10 @@ impl Store {
         self.learning.queued.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
+    pub(super) fn has_uses(&self) -> bool {
+        self.learning.queued.as_ref().is_some_and(|queued| !queued.is_empty())
+    }
+
     /// Learns from uses of keys that hash to this node. They may be late, out of order or incomplete.
     /// The work is in proportion to their number.
     pub fn learn(&mut self, uses: &[Use]) {

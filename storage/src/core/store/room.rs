@@ -98,6 +98,10 @@ impl Store {
     /// Frees the DRAM of the next entry in the order, or passes over it. Returns false if there is
     /// no next entry.
     fn evict_from_dram(&mut self) -> Result<bool, WouldBlock> {
+        // With a larger disk tier, leaving DRAM costs an entry nothing.
+        if self.holder.surplus.count() > 0 && !self.is_disk_larger() && self.evict_surplus() {
+            return Ok(true);
+        }
         let Some((id, scope)) = self.next_victim(Tier::Dram, DRAM.group) else { return Ok(false) };
         let residence = self.eviction_state(id).residence;
         let copy = self.disk.copy(id);

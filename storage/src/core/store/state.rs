@@ -8,6 +8,7 @@ use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy};
 use crate::core::disk_protocol::RecordChange;
 use crate::core::eviction::{Order, Policy, Scope};
 use crate::core::hits::Hits;
+use crate::core::holder::Holder;
 use crate::core::index::{Entry, EntryId, GenerationId, Index};
 use crate::core::journal::Journal;
 use crate::core::leases::Leases;
@@ -52,6 +53,7 @@ pub struct Store {
     pub(super) leases: Leases,
     pub(super) budget: IndexBudget,
     pub(super) journal: Journal,
+    pub(super) holder: Holder,
     pub(super) stats: Statistics,
     pub(super) call: Call,
 }
@@ -163,6 +165,7 @@ impl Store {
             leases: Leases::default(),
             budget: IndexBudget::default(),
             journal: Journal::default(),
+            holder: Holder::default(),
             stats: Statistics::default(),
             call: Call::default(),
         }
@@ -482,6 +485,7 @@ impl Store {
     /// Removes an entry, with its pins and its copies in every tier.
     pub(super) fn discard(&mut self, id: EntryId, loss: Loss) {
         self.report_loss(id, loss);
+        self.note_holder_loss(id, loss);
         while let Some(pin) = self.pins.any_on(id) {
             self.forget_pin(pin);
         }

@@ -10,19 +10,12 @@ use crate::core::index::{EntryId, GenerationId};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use tensortier_common::Tier;
-use tensortier_common::cache::Usage;
+use tensortier_common::cache::{Room, Usage};
 use tensortier_platform::pages::footprint;
 
 const MAX_VICTIMS: usize = 1024;
 /// This bounds how long [`Store::coldest`] holds the store's lock.
 const MAX_ENTRIES_SEEN: usize = 4 * MAX_VICTIMS;
-
-/// An amount of room for cache entries. Each needs both its bytes and one object.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Room {
-    pub bytes: u64,
-    pub objects: u64,
-}
 
 /// A cache entry that the node is going to lose.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -156,7 +149,7 @@ impl Store {
         victims
     }
 
-    fn describe_victim(&self, id: EntryId, tier: Tier) -> Victim {
+    pub(super) fn describe_victim(&self, id: EntryId, tier: Tier) -> Victim {
         let entry = &self.index[id];
         let record = self.disk.copy(id).record.filter(|_| tier == Tier::File);
         Victim {

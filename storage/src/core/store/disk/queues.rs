@@ -168,6 +168,18 @@ impl Store {
     /// Drops the record of the volume's next cache entry, or skips it if that is pinned or reserved.
     /// Returns the bytes of what it has dropped, or `None` if the volume has no such entry.
     pub(super) fn evict_from_volume(&mut self, volume: usize) -> Option<u64> {
+        let surplus =
+            self.holder.surplus.first().and_then(|copy| self.disk.copy(copy.entry).record);
+        if let Some(record) = surplus.filter(|record| usize::from(record.volume) == volume) {
+            let evictions = self.stats.counters.evictions;
+            if self.evict_surplus() {
+                return Some(if self.stats.counters.evictions > evictions {
+                    record.bytes
+                } else {
+                    0
+                });
+            }
+        }
         let (id, scope) = self.next_victim(Tier::File, volume as u32)?;
         let bytes = self.disk.copy(id).record.expect("a written value has a record").bytes;
         if self.index[id].pins > 0 {

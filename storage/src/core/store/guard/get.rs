@@ -23,7 +23,8 @@ impl StoreGuard<'_> {
         may_hold: impl FnOnce(u64) -> bool,
     ) -> Result<Option<Lookup>, WouldBlock> {
         let Some(id) = self.find(item.key) else {
-            self.store.stats.counters.misses += 1;
+            self.store.stats.counters.misses +=
+                u64::from(self.store.counts_misses(self.generation));
             return Ok(Some(Lookup::Ready(Err(Status::NotFound))));
         };
         let size = self.store.size(id);

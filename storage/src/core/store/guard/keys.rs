@@ -87,6 +87,26 @@ impl StoreGuard<'_> {
         if self.store.pin(id, owner, expiry) { Status::Ok } else { Status::Full }
     }
 
+    /// Pins the key of a put that has just had `status`, and returns the put's final status. A cache's new
+    /// value that cannot be pinned is not kept.
+    pub fn pin_after_put(
+        &mut self,
+        key: &[u8],
+        status: Status,
+        owner: Owner,
+        ttl: Duration,
+    ) -> Status {
+        match self.pin(key, owner, ttl) {
+            Status::Full if self.is_cache() && status == Status::Ok => {
+                self.let_go(key, Loss::Removed);
+                Status::Full
+            }
+            Status::Ok => status,
+            refusal if self.is_cache() => refusal,
+            _ => status,
+        }
+    }
+
     /// Ends the owner's pin that would expire first. Returns `NotFound` if it has none on the key.
     pub fn unpin(&mut self, key: &[u8], owner: Owner) -> Status {
         let pin = self.find(key).and_then(|id| self.store.pins.shortest(id, owner));

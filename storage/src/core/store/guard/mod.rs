@@ -1,6 +1,7 @@
 //! The operations on the keys of one namespace.
 
 mod get;
+mod holder;
 mod keys;
 mod prefixes;
 mod put;
