@@ -206,3 +206,16 @@ tests:
         exp_alerts:
           - exp_labels: {job: tensortier, instance: a, severity: warning}
             exp_annotations: {summary: "a may have lost retained values when it last stopped."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'tensortier_cache_asked_blocks_total{job="tensortier", instance="a", namespace="kv"}', values: 0+1000x40}
+      - {series: 'tensortier_cache_missed_blocks_total{job="tensortier", instance="a", namespace="kv", cause="evicted"}', values: 0+500x40}
+      - {series: 'tensortier_cache_missed_blocks_total{job="tensortier", instance="a", namespace="kv", cause="node_away"}', values: 0+10x20 400+200x19}
+    alert_rule_test:
+      - {alertname: TensortierBlocksUnreachable, eval_time: 20m}
+      - alertname: TensortierBlocksUnreachable
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {job: tensortier, severity: warning}
+            exp_annotations: {summary: "Over 5% of the blocks that engines ask for miss because a node does not answer."}

@@ -38,6 +38,15 @@ groups:
         annotations:
           summary: "Nodes that are {{ $labels.state }}, and have stepped down: {{ $value }}."
 
+      - alert: TensortierBlocksUnreachable
+        expr: >-
+          sum by (job) (rate(tensortier_cache_missed_blocks_total{cause="node_away"}[5m]))
+          > 0.05 * sum by (job) (rate(tensortier_cache_asked_blocks_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the blocks that engines ask for miss because a node does not answer."
+
   - name: tensortier-node
     rules:
       - alert: TensortierScrapeFailing

@@ -101,18 +101,18 @@ mod view;
 pub use batch::Batch;
 pub use buffer::{Allocator, Buffer, Fetched, Registered, Segments, Value};
 pub use calls::{Event, EventBatch, EventCursor, EventOptions, Events};
-pub use calls::{Key, Lease, PutOptions};
+pub use calls::{Key, Lease, LimitChange, PutOptions};
 pub use client::{Client, ClientStats};
 pub use error::{Error, ErrorKind, Message};
 pub use options::Options;
 #[doc(inline)]
 pub use tensortier_agent as agent;
-pub use tensortier_common::cache::Loss;
+pub use tensortier_common::cache::{HitEstimate, LookupCounts, Loss, MissCause, NamespaceLimits};
 pub use tensortier_common::cluster::{ClusterReport, LossReport, NodeReport, NodeState};
 pub use tensortier_common::events::EventKind;
 pub use tensortier_common::{
-    Counters, Framework, KeyInfo, KeyPage, KeywordError, Layout, LayoutError, NamespaceKind,
-    NodeStats, Stat, Status, Tier, TierStats,
+    CacheCounts, Counters, Framework, KeyInfo, KeyPage, KeywordError, Layout, LayoutError,
+    NamespaceKind, NamespaceListing, NamespaceReport, NodeStats, Stat, Status, Tier, TierStats,
 };
 pub use tensortier_platform::cuda::{Device, Error as CudaError, Fence};
 pub use tensortier_platform::{Access, Claim, ClaimError, Memory, Piece, Segment, SegmentMut};

@@ -21,7 +21,8 @@ pub use keyword::KeywordError;
 pub use layout::{Framework, Layout, LayoutError};
 pub use lease::LeaseId;
 pub use report::{
-    CacheCounts, Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats,
+    CacheCounts, Counters, KeyInfo, KeyPage, NamespaceInfo, NamespaceListing, NamespacePage,
+    NamespaceReport, NodeStats, Stat, Tier, TierStats, without_replicas,
 };
 pub use size::{ByteSize, SizeError, parse_whole_number};
 pub use status::{NamespaceKind, Status};

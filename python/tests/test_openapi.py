@@ -20,8 +20,8 @@ CHECKS = [
 # Without a fixed namespace, nearly every generated request would fail with "no such namespace".
 SETTINGS = """
 [[operations]]
-include-path-regex = "keys|clear"
-parameters = { "path.name" = "default", "query.name" = "default" }
+include-path-regex = "keys|clear|events"
+parameters = { "path.name" = "default", "query.name" = "default", "query.wait" = 0 }
 """
 HOOKS = """
 import schemathesis

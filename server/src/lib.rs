@@ -10,6 +10,8 @@ mod cluster;
 mod config;
 mod credentials;
 mod descriptors;
+mod event_text;
+mod limit_text;
 mod logging;
 mod metrics;
 mod node;

@@ -7,10 +7,12 @@ use crate::cluster::Etcd;
 use crate::config::{Changes, Config};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
+use tensortier_common::cache::NamespaceLimits;
 use tensortier_storage::create_private_dir;
 
 /// The subdirectory of each of `file.paths` that holds a copy of the record.
@@ -25,6 +27,9 @@ pub struct Record {
     /// older.
     pub sequence: u64,
     pub changes: Changes,
+    /// What `namespace set` has set while the node was in no cluster. A cluster has its own, in its map.
+    #[serde(default)]
+    pub limits: BTreeMap<String, NamespaceLimits>,
 }
 
 /// The places where one node saves its record.

@@ -158,6 +158,8 @@ impl Server {
             never = accepting => never,
             never = self.node.expire_value_leases() => never,
             never = self.node.expire_namespaces() => never,
+            never = self.node.share_limits() => never,
+            never = self.admin.serve_limits_requests(&self.node) => never,
             never = self.node.scrub_forever(self.scrub_rate) => never,
             result = running => result,
         };

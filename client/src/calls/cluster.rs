@@ -3,21 +3,36 @@
 use crate::client::Client;
 use crate::error::{Error, Message};
 use crate::router::{Recipient, Router};
+use futures_util::stream::{self, StreamExt};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::routing::Routes;
-use tensortier_common::cluster::ClusterReport;
+use tensortier_common::cluster::{ClusterReport, NodeReport, NodeState};
 use tensortier_common::wire::{Reply, Request};
-use tensortier_common::{NodeStats, Status};
+use tensortier_common::{
+    NamespaceKind, NamespaceListing, NamespacePage, NamespaceReport, NodeStats, Status,
+    without_replicas,
+};
 use tokio::time::Instant;
 
 const PAUSE_BETWEEN_REFRESHES: Duration = Duration::from_millis(20);
+/// How many nodes [`Client::namespaces`] asks at once.
+const NODES_ASKED_AT_ONCE: usize = 64;
 
 fn parse_stats(reply: Reply) -> Result<NodeStats, Error> {
+    parse_reply(reply, |json| serde_json::from_str(json))
+}
+
+fn parse_namespaces(reply: Reply) -> Result<NamespacePage, Error> {
+    parse_reply(reply, |json| serde_json::from_str(json))
+}
+
+fn parse_reply<T>(reply: Reply, parse: fn(&str) -> serde_json::Result<T>) -> Result<T, Error> {
     let Reply::NodeStats(json) = reply else {
         unreachable!("`Keyless` has checked the reply's variant")
     };
-    serde_json::from_str(&json).map_err(|error| {
+    parse(&json).map_err(|error| {
         Error::failed(Status::Corrupt, Message::with_context("unreadable statistics", error))
     })
 }
@@ -30,13 +45,70 @@ impl Client {
 
     /// [`Client::node_stats`], at the node with this id.
     pub async fn stats_of(&self, id: &str) -> Result<NodeStats, Error> {
+        parse_stats(self.request_stats(id).await?)
+    }
+
+    async fn request_stats(&self, id: &str) -> Result<Reply, Error> {
         let router = self.router();
-        let Some(routes) = router.routes() else { return self.node_stats().await };
+        let Some(routes) = router.routes() else {
+            return self.request(Recipient::SeedNode, Request::NodeStats).await;
+        };
         let Some(node) = routes.map.number_of(id) else {
             return Err(Error::Invalid(format!("the cluster has no node {id:?}").into()));
         };
         let node_client = router.node_client(&routes.map, node)?;
-        parse_stats(node_client.request(Request::NodeStats, self.deadline).await?)
+        node_client.request(Request::NodeStats, self.deadline).await
+    }
+
+    /// Lists the namespaces that this client's token covers. It waits for each node for `patience`,
+    /// and fails only if none answers.
+    pub async fn namespaces(&self, patience: Duration) -> Result<NamespaceListing, Error> {
+        let cluster = self.cluster().await?;
+        let client = &self.with_deadline(patience);
+        let ask = |node: NodeReport| async move {
+            let page = match node.state {
+                NodeState::Down => Err(Error::failed(Status::Unavailable, "the node is down")),
+                _ => client.request_stats(&node.id).await.and_then(parse_namespaces),
+            };
+            (node, page)
+        };
+        let mut answers =
+            stream::iter(cluster.nodes).map(ask).buffer_unordered(NODES_ASKED_AT_ONCE);
+        let mut listing = NamespaceListing::default();
+        let mut sums = BTreeMap::<String, NamespaceReport>::new();
+        let mut first_omitted = None;
+        let mut copies = None;
+        let mut failure = None;
+        while let Some((node, page)) = answers.next().await {
+            let page = match page {
+                Ok(page) => page,
+                Err(error) => {
+                    failure = Some(error);
+                    listing.silent_nodes.push(node.id);
+                    continue;
+                }
+            };
+            *copies.get_or_insert(0) += node.slots;
+            first_omitted = first_omitted.into_iter().chain(page.first_omitted).min();
+            for report in page.namespaces {
+                sums.entry(report.name.clone()).and_modify(|sum| *sum += &report).or_insert(report);
+            }
+        }
+        if let (None, Some(error)) = (copies, failure) {
+            return Err(error);
+        }
+        listing.silent_nodes.sort_unstable();
+        listing.is_truncated = first_omitted.is_some();
+        sums.retain(|name, _| first_omitted.as_ref().is_none_or(|omitted| name < omitted));
+        if let Some((routes, copies)) = self.router().routes().zip(copies) {
+            let once = |total| without_replicas(total, copies, routes.map.slots.len() as u64);
+            for sum in sums.values_mut().filter(|it| it.kind == Some(NamespaceKind::Retained)) {
+                sum.objects = once(sum.objects);
+                sum.bytes = once(sum.bytes);
+            }
+        }
+        listing.namespaces = sums.into_values().collect();
+        Ok(listing)
     }
 
     /// What `GET /v1/cluster` returns. A standalone node reports itself.

@@ -23,4 +23,5 @@ pub use arguments::Key;
 pub use event_cursor::EventCursor;
 pub use events::{Event, EventBatch, EventOptions, Events};
 pub use lease::Lease;
+pub use operator::LimitChange;
 pub use put::PutOptions;

@@ -5,9 +5,50 @@ use crate::error::Error;
 use crate::options::Options;
 use crate::router::Recipient;
 use tensortier_common::cluster::LossReport;
+use tensortier_common::limits::check_namespace;
 use tensortier_common::wire::{Capabilities, Hello, Operation, Outcome, Reply, Request};
 
+/// What [`Client::set_limits`] does with a quota or a reserve.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum LimitChange {
+    #[default]
+    Keep,
+    Lift,
+    /// Sets it to this many bytes.
+    Set(u64),
+}
+
+impl LimitChange {
+    fn encode(self) -> Option<Option<u64>> {
+        match self {
+            Self::Keep => None,
+            Self::Lift => Some(None),
+            Self::Set(bytes) => Some(Some(bytes)),
+        }
+    }
+}
+
 impl Client {
+    /// Changes the most that a namespace may hold in the whole cluster, and the size below which other
+    /// namespaces cannot evict it. The namespace need not exist.
+    ///
+    /// Returns whether the change is kept across restarts. It is not on a standalone node that has no
+    /// file tier to save it in.
+    pub async fn set_limits(
+        &self,
+        namespace: &str,
+        quota: LimitChange,
+        reserve: LimitChange,
+    ) -> Result<bool, Error> {
+        check_namespace(namespace)?;
+        let operation = Operation::SetLimits {
+            namespace: namespace.into(),
+            quota_bytes: quota.encode(),
+            reserve_bytes: reserve.encode(),
+        };
+        self.operate_for_count(operation).await.map(|unsaved| unsaved == 0)
+    }
+
     /// Starts to move a node's slots to other nodes, and returns the number of slots. The node is
     /// empty once [`Client::cluster`] shows none on it. The call is refused if fewer nodes than
     /// `replicas` would stay.

@@ -2,6 +2,7 @@
 
 use super::cache_state::CacheState;
 use super::io::{Network, World};
+use super::ledger::Ledger;
 use super::marker::ClusterMarker;
 use super::messages::{Answer, Message};
 use super::settings::Settings;
@@ -9,6 +10,7 @@ use super::state::State;
 use super::store::{NodeStore, Storage};
 use crate::map::Map;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::cluster::NodeNumber;
@@ -65,6 +67,10 @@ pub struct ClusterNode<W: World> {
     pub(super) cache_unlocked: Notify,
     /// Held while a put waits for entries to be handed over, so that two do not pick the same.
     pub(super) handing_over: tokio::sync::Mutex<()>,
+    /// The usage reports that this node has got as the coordinator. It is locked alone.
+    pub(super) ledger: Mutex<Ledger>,
+    /// The nodes that have not answered this one's usage report. It is locked alone.
+    pub(super) silent_coordinators: Mutex<BTreeSet<NodeNumber>>,
     /// Seeded with the incarnation, so that a simulation can be replayed.
     pub(super) rng: Mutex<fastrand::Rng>,
 }
@@ -97,6 +103,8 @@ impl<W: World> ClusterNode<W> {
             cache_changed: Notify::new(),
             cache_unlocked: Notify::new(),
             handing_over: tokio::sync::Mutex::default(),
+            ledger: Mutex::default(),
+            silent_coordinators: Mutex::default(),
             rng: Mutex::new(fastrand::Rng::with_seed(settings.member.incarnation as u64)),
             settings,
         })

@@ -1,6 +1,7 @@
 //! The errors of a node's part in its cluster. Operators see their messages, so each message says
 //! what to do where there is a remedy.
 
+use super::limits::LimitsError;
 use super::store::Name;
 use std::io;
 use tensortier_common::cluster::missing_disks;
@@ -79,6 +80,10 @@ pub enum Conflict {
     // `cluster set-replicas`.
     #[error(transparent)]
     ReplicasOutOfRange(LimitError),
+
+    // `namespace set`.
+    #[error(transparent)]
+    Limits(LimitsError),
 
     // `cluster recover`.
     #[error("no node is waiting for a recovery, so nothing was changed")]

@@ -1,5 +1,6 @@
 //! The log lines that every node writes when the map changes.
 
+use super::limits::log_limits;
 use crate::map::{Condition, Drain, Map, Member};
 use std::sync::Arc;
 
@@ -30,6 +31,7 @@ pub(super) fn log_changes(old: &Map, new: &Map, by: &str) {
             Some(_) => {}
         }
     }
+    log_limits(&old.limits, &new.limits, by);
     let reopened =
         new.slots.iter().zip(&old.slots).filter(|(new, old)| new.salvaging && !old.salvaging);
     let reopened = reopened.count();

@@ -3,6 +3,7 @@
 
 use super::cache_messages::{CacheAnswer, CacheMessage, Question};
 use super::dedup::{Caller, DedupTable};
+use super::ledger::{Shares, UsageReport};
 use super::store::{KeyVersion, Name, Write};
 use crate::map::{Edit, SlotId};
 use bincode::{Decode, Encode};
@@ -80,6 +81,11 @@ pub enum Message {
     /// if one does, and otherwise `NotFound`.
     IsLeased(String),
     Cache(CacheMessage),
+    /// Asks the receiver, as the coordinator, for the sender's shares of the namespaces' limits.
+    Usage {
+        from: NodeNumber,
+        report: UsageReport,
+    },
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -102,6 +108,8 @@ pub enum Answer {
     },
     Map(Vec<u8>),
     Cache(CacheAnswer),
+    /// Answers `Usage`, with `None` while the coordinator waits for other nodes' reports.
+    Shares(Option<Shares>),
 }
 
 impl Message {

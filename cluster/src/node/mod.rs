@@ -5,8 +5,9 @@
 //! The methods of `ClusterNode` are spread over one file for each job. Each file imports and calls only
 //! files that come before it in this order:
 //!
-//! 1. Types: `settings`, `dedup`, `store`, `cache_messages`, `messages`, `error`, `registration`,
-//!    `io`, `marker`, `mirror`, `state`, `cache_state`, `cluster_node`.
+//! 1. Types: `settings`, `dedup`, `store`, `limits`, `sharing`, `ledger`, `cache_messages`,
+//!    `messages`, `error`, `registration`, `io`, `marker`, `mirror`, `state`, `cache_state`,
+//!    `cluster_node`.
 //! 2. The node's own disks: `record_map`, `apply`.
 //! 3. Reading and changing the map: `rollback`, `map_log`, `adopt`, `watch`, `update`.
 //! 4. Membership: `startup`, `failover`, `membership`, `health`.
@@ -14,7 +15,7 @@
 //! 6. Keeping copies equal: `compare`, `fetch`, `backfill`, `backoff`, `verify`, `repair`, `erase`,
 //!    `hand_over`.
 //! 7. Caches: `cache`, which has an order of its own.
-//! 8. Operators' commands: `rebuild_map`, `operations`.
+//! 8. Operators' commands and limits: `rebuild_map`, `operations`, `usage`.
 //! 9. Entry points: `receive` for other nodes' messages, `run` for the background loops, and
 //!    `shutdown`.
 
@@ -36,6 +37,8 @@ mod guards;
 mod hand_over;
 mod health;
 mod io;
+mod ledger;
+mod limits;
 mod map_log;
 mod marker;
 mod membership;
@@ -53,11 +56,13 @@ mod rollback;
 mod run;
 mod send;
 mod settings;
+mod sharing;
 mod shutdown;
 mod startup;
 mod state;
 mod store;
 mod update;
+mod usage;
 mod verify;
 mod watch;
 mod write;
@@ -69,9 +74,12 @@ pub use cluster_node::ClusterNode;
 pub use dedup::{CallResults, Caller, LocalDedupEntry, resend_period};
 pub use error::{Conflict, ExitReason, MarkerError, Rejection, Rollback};
 pub use io::{Commit, Event, MarkerStore, MetadataStore, Network, Snapshot, Summary, World};
+pub use ledger::{NamespaceUsage, REPORT_INTERVAL, Share, Shares, Terms, UsageReport};
+pub use limits::{LimitsChange, LimitsError, MAX_LIMIT_BYTES, log_limits};
 pub use marker::ClusterMarker;
 pub use messages::{Answer, Message};
 pub use registration::incarnation_in;
 pub use settings::{DEFAULT_REPLICAS, Settings};
+pub use sharing::Holding;
 pub use state::State;
 pub use store::{Name, Payload, Write};

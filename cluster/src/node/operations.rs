@@ -4,6 +4,7 @@
 use super::cluster_node::ClusterNode;
 use super::error::{Conflict, Rejection};
 use super::io::World;
+use super::limits::LimitsChange;
 use crate::map::{Drain, Map};
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,10 +63,11 @@ fn apply(map: &mut Map, operation: &Operation) -> Result<Outcome, Rejection> {
                 .map_err(Conflict::ReplicasOutOfRange)?;
             Ok(Outcome::Count(std::mem::replace(&mut map.replicas, *replicas).into()))
         }
-        Operation::SetLimits { namespace, quota_bytes, reserve_bytes } => {
-            let limits = map.limits.entry(namespace.clone()).or_default();
-            limits.quota_bytes = quota_bytes.unwrap_or(limits.quota_bytes);
-            limits.reserve_bytes = reserve_bytes.unwrap_or(limits.reserve_bytes);
+        &Operation::SetLimits { ref namespace, quota_bytes, reserve_bytes } => {
+            let staying = map.nodes.values().filter(|member| member.drain == Drain::No);
+            let capacity_bytes = staying.map(|member| member.weight).fold(0, u64::saturating_add);
+            let change = LimitsChange { namespace: namespace.clone(), quota_bytes, reserve_bytes };
+            change.apply(&mut map.limits, capacity_bytes).map_err(Conflict::Limits)?;
             Ok(Outcome::Count(0))
         }
         Operation::Recover { .. } => unreachable!("`operate` handles a recovery itself"),

@@ -77,6 +77,7 @@ impl<W: World> ClusterNode<W> {
                 let is_leased = self.store.is_leased(&name);
                 Answer::Done(vec![if is_leased { Status::Ok } else { Status::NotFound }])
             }
+            Message::Usage { from, report } => Answer::Shares(self.coordinate(from, report).await),
             Message::FromPrimary(header, _) if !self.wait_for_epoch(header.epoch).await => {
                 Answer::Behind
             }

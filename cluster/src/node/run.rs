@@ -21,6 +21,7 @@ impl<W: World> ClusterNode<W> {
             never = self.confirm_forever() => match never {},
             never = self.hand_over_forever() => match never {},
             never = self.repair_forever() => match never {},
+            never = self.ping_coordinators_forever() => match never {},
             never = self.erase_surplus_forever() => match never {},
         }
     }

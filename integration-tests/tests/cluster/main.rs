@@ -15,4 +15,5 @@ mod quotas;
 mod recovery;
 mod repair;
 mod seeds;
+mod tenants;
 mod upgrade;

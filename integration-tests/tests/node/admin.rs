@@ -130,7 +130,8 @@ async fn quotas_and_the_policy_change_live_and_all_or_nothing() {
         assert_eq!(store(&cache, &[key], 1, 32 * KIB).await, [Status::Ok]);
     }
     let own = json!({ "name": "cache", "kind": "cache", "objects": 4, "bytes": 128 * KIB, "quota_bytes": 128 * KIB });
-    assert_eq!(node.rest("GET /v1/namespaces", "").1["namespaces"][0], own);
+    let listed = &node.rest("GET /v1/namespaces", "").1["namespaces"][0];
+    own.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(&listed[field], value));
     assert_holds(&retained, &["a", "b"], 1).await;
 }
 

@@ -18,6 +18,7 @@ mod index_budget;
 mod leases;
 mod memory;
 mod metrics;
+mod namespaces;
 mod network_corruption;
 mod object_races;
 mod object_tier;

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from nodes import Node
+from nodes import Node, eventually
 from playwright.sync_api import Error, expect, sync_playwright
 from servers import ETCD, TOKEN, configured_node
 
@@ -78,7 +78,7 @@ def test_an_empty_node_says_so(visit, own_node):
     expect(page.locator("#health")).to_have_text("Healthy")
     expect(page.locator("#tiers")).to_contain_text("0 B of 16 MiB")
     expect(page.locator("#cluster")).to_have_text("This node is in no cluster.")
-    expect(page.locator("#hit-ratio")).to_contain_text("No gets yet")
+    expect(page.locator("#hit-ratio")).to_contain_text("No reads of a cache yet")
     page.get_by_role("link", name="Namespaces").click()
     expect(page.get_by_text("No namespace yet")).to_be_visible()
     expect(page.locator("#overview")).to_be_hidden()
@@ -98,6 +98,25 @@ def test_the_plots_follow_the_traffic(visit, own_node):
     page.mouse.move(line["x"] + line["width"] / 2, line["y"])
     expect(page.locator("#hit-ratio b")).to_have_text(re.compile("%"))
     assert page.locator("#tiers .bar div").bounding_box()["width"] > 0
+
+
+def test_the_hit_ratio_counts_usable_blocks_and_is_explained(visit, own_node):
+    page = visit(own_node)
+    with Client(own_node.address, "kv") as client:
+        client.put("shared", b"block")
+
+        def shows_a_tenth():
+            assert client.match_prefix(["shared", *"123456789"]) == 1
+            client.get("shared")
+            return page.locator("#hit-ratio b").text_content() == "10%"
+
+        eventually(shows_a_tenth)
+    page.get_by_role("link", name="Namespaces").click()
+    expect(page.locator("#namespace-list td").last).to_have_text("10%")
+    choose(page, "kv")
+    for what, share in ("Usable: local, DRAM", "10%"), ("Missed: never stored", "90%"):
+        expect(page.locator("#hits tr", has_text=what).locator("td").last).to_have_text(share)
+    expect(page.locator("#hits")).to_contain_text("Twice the memory")
 
 
 def test_quantiles_are_read_from_the_histogram(visit, own_node):

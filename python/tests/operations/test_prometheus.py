@@ -10,7 +10,7 @@ from pathlib import Path
 import promql_parser
 import pytest
 import yaml
-from nodes import etcd_server, eventually, http_get, running
+from nodes import COMMAND, etcd_server, eventually, http_get, running
 from servers import DEPLOY, ETCD, ROOT, TOKEN, configured_node
 
 from tensortier import Client
@@ -82,6 +82,11 @@ def prometheus(node, tmp_path_factory):
         eventually(lambda: results("up == 1"))
         client.put("key", bytes(100_000))
         client.batch_get(["key", "missing"])
+        client.match_prefix(["key", "missing"])
+        limits = ["namespace", "set", "default", "--quota", "32MiB", "--reserve", "1MiB"]
+        connection = ["--address", node.address, "--token-file", node.token_file]
+        subprocess.run([COMMAND, *limits, *connection], check=True)
+        eventually(lambda: results("tensortier_namespace_quota_bytes"))
         eventually(lambda: results('tensortier_request_payload_bytes_sum{operation="get"} > 0'))
         yield
 
@@ -92,19 +97,20 @@ def test_promtool_accepts_the_metrics(node, own_node):
         promtool("check", "metrics", stdin=text)
 
 
-def test_clients_add_no_series(own_node):
-    def series():
+def test_clients_add_a_bounded_number_of_series(own_node):
+    def series_after_using(numbers):
+        for number in numbers:
+            with Client(own_node.address, f'"{number}\\\r\n\u2028') as client:
+                client.put("key", b"value")
+                assert client.match_prefix(["key", "missing"]) == 1
         return [line.rpartition(" ")[0] for line in scrape(own_node).splitlines()]
 
-    before = series()
-    for transport in "shm", "tcp", "quic":
-        with Client(own_node.address, f"on {transport}", transport=transport) as client:
-            client.put(transport, b"value")
-            assert client.get(transport) == b"value"
-    assert series() == before
+    assert series_after_using(range(64)) == series_after_using(range(64, 70))
+    assert 'tensortier_cache_asked_blocks_total{namespace=""} 12' in scrape(own_node).splitlines()
+    promtool("check", "metrics", stdin=scrape(own_node))
 
 
-def test_the_manual_has_every_metric_and_every_alert(node):
+def test_the_manual_has_every_metric_and_every_alert(node, prometheus):
     exported = re.findall(r"^# TYPE tensortier_(\w+)", scrape(node), re.MULTILINE)
     table = MANUAL.partition("## Metrics")[2].partition("## Alerts")[0]
     cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
@@ -135,6 +141,28 @@ def test_every_panel_has_data_and_a_healthy_node_raises_no_alert(prometheus):
     assert [name for name, query in PANELS.items() if not results(query)] == []
     quiet = {name: query for name, query in ALERTS.items() if name != "TensortierSlowRequests"}
     assert [name for name, query in quiet.items() if results(query)] == []
+
+
+def test_the_hit_ratio_counts_lookups_or_else_gets(node, prometheus):
+    def ratios():
+        found = results(PANELS["Hit ratio by namespace A"])
+        return {it["metric"]["namespace"]: float(it["value"][1]) for it in found}
+
+    with (
+        Client(node.address, "engine", token=TOKEN) as engine,
+        Client(node.address, "plain", token=TOKEN) as plain,
+    ):
+        engine.put("shared", b"value")
+        plain.put("shared", b"value")
+
+        def has_ratios():
+            assert engine.match_prefix(["shared", *"123456789"]) == 1
+            engine.get("shared")
+            plain.batch_get(["shared", "missing"])
+            now = ratios()
+            return [now.get("engine"), now.get("plain")] == pytest.approx([0.1, 0.5], abs=0.01)
+
+        eventually(has_ratios)
 
 
 def test_the_dashboards_variables_have_values(prometheus):

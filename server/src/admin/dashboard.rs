@@ -17,6 +17,7 @@ const SCRIPT: &str = concat!(
     include_str!("dashboard/plot.js"),
     include_str!("dashboard/overview.js"),
     include_str!("dashboard/pager.js"),
+    include_str!("dashboard/hits.js"),
     include_str!("dashboard/namespaces.js"),
     include_str!("dashboard/checker.js"),
     include_str!("dashboard/main.js"),

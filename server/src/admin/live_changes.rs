@@ -3,11 +3,12 @@
 use super::failure::Failure;
 use super::state::{Admin, SavedChanges};
 use crate::config::{Config, Document, Problem};
-use crate::node::Node;
+use crate::node::{LimitsRequest, Node};
 use crate::saved_changes::{ChangeStore, Record};
 use anyhow::Result;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_cluster::node::{LimitsChange, LimitsError, log_limits};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
@@ -52,6 +53,39 @@ impl Admin {
         Ok(Applied { config: self.config.lock().clone(), warning })
     }
 
+    /// Carries out each `namespace set` that a node in no cluster gets, on either port.
+    pub async fn serve_limits_requests(&self, node: &Node) -> ! {
+        loop {
+            let LimitsRequest { change, author, answer } = node.limits.next_request().await;
+            let _ = answer.send(self.change_limits(node, &change, &author).await);
+        }
+    }
+
+    /// Returns whether the change has been saved.
+    async fn change_limits(
+        &self,
+        node: &Node,
+        change: &LimitsChange,
+        author: &str,
+    ) -> Result<bool, LimitsError> {
+        let mut saved = self.saved.lock().await;
+        if saved.record.is_none() {
+            // The limits of earlier runs come first. A failure shows again at the save below.
+            let _ = self.synchronize(node, &mut saved).await;
+        }
+        let before = node.limits.all();
+        let mut limits = before.clone();
+        change.apply(&mut limits, node.stats().await.capacity_bytes())?;
+        node.limits.set_standalone(&limits);
+        log_limits(&before, &limits, author);
+        let written = self.synchronize(node, &mut saved).await;
+        Ok(written
+            .inspect_err(|error| {
+                tracing::warn!("the limits are not kept across a restart: {error:#}")
+            })
+            .is_ok())
+    }
+
     /// Applies the changes that earlier runs of the node saved. If they must be read from etcd,
     /// this retries until etcd answers.
     pub async fn restore_changes(&self, node: &Node) {
@@ -88,14 +122,21 @@ impl Admin {
                     log_restored(record, &config);
                     self.apply(node, &config);
                 }
+                if node.cluster.is_none() && !record.limits.is_empty() {
+                    node.limits.set_standalone(&record.limits);
+                    log_limits(&Default::default(), &record.limits, "an earlier run of this node");
+                }
                 record
             }
         };
-        let is_current = record.changes == config.changes && !saved.last_write_failed;
-        if is_current || (store.has_no_destination() && config.changes.is_empty()) {
+        let limits = if node.cluster.is_none() { node.limits.all() } else { record.limits.clone() };
+        let is_current =
+            record.changes == config.changes && record.limits == limits && !saved.last_write_failed;
+        let is_empty = config.changes.is_empty() && limits.is_empty();
+        if is_current || (store.has_no_destination() && is_empty) {
             return Ok(());
         }
-        *record = Record { sequence: record.sequence + 1, changes: config.changes };
+        *record = Record { sequence: record.sequence + 1, changes: config.changes, limits };
         let written = store.write(record).await;
         saved.last_write_failed = written.is_err();
         written
@@ -103,10 +144,7 @@ impl Admin {
 
     fn apply(&self, node: &Node, next: &Config) {
         node.storage.set_policy(next.policy);
-        node.storage.set_quotas(&next.quotas);
-        // A cache may be over a lowered quota, and the eviction runs in the background.
-        let storage = node.storage.clone();
-        tokio::spawn(async move { storage.clean_up().await });
+        node.limits.configure(&next.quotas);
         crate::logging::set_level(next.log_level);
         *self.config.lock() = next.clone();
     }

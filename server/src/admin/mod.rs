@@ -10,7 +10,9 @@
 mod authorize;
 mod config;
 mod dashboard;
+mod events;
 mod failure;
+mod limits;
 mod live_changes;
 mod namespaces;
 mod operate;

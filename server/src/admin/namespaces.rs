@@ -12,7 +12,7 @@ use base64::Engine;
 use serde::{Deserialize, Serialize};
 use tensortier_common::access::Action;
 use tensortier_common::limits::{MAX_REQUEST_KEYS, check_range};
-use tensortier_common::{KeyInfo, NamespaceInfo, Status, Tier, wire};
+use tensortier_common::{KeyInfo, NamespaceReport, Status, Tier, wire};
 use tensortier_storage::Namespace;
 use utoipa::{IntoParams, ToSchema};
 
@@ -53,7 +53,7 @@ pub struct NamespaceName {
     /// since HTTP clients remove them from paths.
     #[param(value_type = Option<String>, required = false)]
     #[serde(default)]
-    name: String,
+    pub name: String,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for NamespaceName {
@@ -94,11 +94,11 @@ impl NamespaceName {
 
 #[derive(Serialize, ToSchema)]
 pub struct Namespaces {
-    namespaces: Vec<NamespaceInfo>,
+    namespaces: Vec<NamespaceReport>,
     next: Option<String>,
 }
 
-/// The namespaces, sorted by name, with how much of each this node holds
+/// The namespaces, sorted by name, with their limits, and their sizes and hits at this node
 #[utoipa::path(get, path = "/v1/namespaces", params(Paging), responses(
     (status = 200, description = "One page", body = Namespaces),
 ))]
@@ -107,9 +107,8 @@ pub async fn list(
     Query(paging): Query<Paging>,
 ) -> Result<Json<Namespaces>, Failure> {
     let limit = paging.limit()?;
-    let mut namespaces = admin.node()?.storage.namespaces();
-    namespaces.retain(|namespace| Some(namespace.name.as_str()) > paging.cursor());
-    namespaces.sort_unstable_by(|first, second| first.name.cmp(&second.name));
+    let reports = admin.node()?.namespace_reports(|name| Some(name) > paging.cursor());
+    let mut namespaces: Vec<_> = reports.take(limit + 1).collect();
     let next = (namespaces.len() > limit).then(|| namespaces[limit - 1].name.clone());
     namespaces.truncate(limit);
     Ok(Json(Namespaces { namespaces, next }))

@@ -12,7 +12,7 @@ use tensortier_common::cluster::LossReport;
 use tensortier_common::limits::{MAX_REPLICAS, check_range};
 use tensortier_common::wire::{Operation, Outcome};
 
-async fn operate(
+pub async fn operate(
     admin: &AdminState,
     origin: &Origin,
     operation: Operation,

@@ -2,7 +2,7 @@
 
 use super::failure::{self, Failure};
 use super::state::Admin;
-use super::{authorize, config, dashboard, namespaces, operate, status, tokens};
+use super::{authorize, config, dashboard, events, limits, namespaces, operate, status, tokens};
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -35,6 +35,8 @@ fn protected_routes() -> Routes {
         .routes(routes!(namespaces::clear))
         .routes(routes!(namespaces::delete))
         .routes(routes!(namespaces::keys))
+        .routes(routes!(events::poll))
+        .routes(routes!(limits::set))
         .routes(routes!(config::show, config::patch))
         .routes(routes!(config::validate))
         .routes(routes!(tokens::create))

@@ -1,7 +1,9 @@
 //! Parses the command line, runs the subcommand, and turns its result into an exit status.
 
 use super::output::escape_lines;
-use super::{bench, config, doctor, files, operate, replay, serve, status, token};
+use super::{
+    bench, config, doctor, events, files, namespace, operate, replay, serve, status, token,
+};
 use crate::config::Variables;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -30,6 +32,11 @@ enum Command {
     Ls(files::ListArgs),
     /// Show the nodes and their tiers
     Status(status::Args),
+    /// List namespaces with their hit ratios, set their limits, or empty them
+    #[command(subcommand)]
+    Namespace(namespace::Command),
+    /// Print what the nodes gain and lose of a cache, as it happens
+    Events(events::Args),
     /// Move retained data off a node, before it is stopped
     Drain(operate::DrainArgs),
     /// Reverse a drain
@@ -116,6 +123,8 @@ fn run(command: Command) -> Result<()> {
         Command::Rm(args) => runtime.block_on(files::remove(args)),
         Command::Ls(args) => runtime.block_on(files::list(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
+        Command::Namespace(command) => runtime.block_on(namespace::run(command)),
+        Command::Events(args) => runtime.block_on(events::run(args)),
         Command::Drain(args) => runtime.block_on(operate::drain(args)),
         Command::Undrain(args) => runtime.block_on(operate::undrain(args)),
         Command::Cluster(command) => runtime.block_on(operate::cluster(command)),

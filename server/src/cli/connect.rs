@@ -41,6 +41,11 @@ pub struct Connect {
 }
 
 impl Connect {
+    /// Replaces the namespace of `--namespace` and of the variable.
+    pub fn in_namespace(self, name: &str) -> Self {
+        Self { namespace: Some(name.into()), ..self }
+    }
+
     /// Reads the client's options. Flags override variables.
     pub fn config(&self) -> Result<ClientConfig> {
         let address = (!self.address.is_empty()).then(|| self.address.join(","));

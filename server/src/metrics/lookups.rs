@@ -58,6 +58,13 @@ impl Lookups {
         });
     }
 
+    /// Gives the namespace series of its own, if any are left, although no client has read it here.
+    pub fn label(&self, namespace: &str) {
+        if self.table.read().labelled < MAX_LABELLED {
+            self.add(namespace, |_| false, |_| {});
+        }
+    }
+
     /// Calls `add` on each tally that the namespace counts in, if `applies` accepts its total.
     fn add(&self, namespace: &str, applies: impl Fn(&Tally) -> bool, add: impl Fn(&Tally)) {
         let add_to = |entry: &Entry| {

@@ -206,7 +206,7 @@ mod tests {
         assign_unique_numbers(&mut stats, "", &mut numbered);
         let stats = serde_json::from_value(stats).unwrap();
         let state = State { stats, max_connections: 1, cluster: None, has_lease: None };
-        let text = text(&Requests::new(Duration::MAX), &state);
+        let text = text(&Requests::new(Duration::MAX), &state, &Default::default());
         for (field, value) in numbered {
             let line = text.lines().find(|line| line.ends_with(&format!(" {value}")));
             assert!(line.is_some_and(|line| line.contains(&field)), "{field} is not exported");

@@ -69,6 +69,9 @@ impl Node {
                 }
             }
         };
+        if delete && status == Status::Ok {
+            self.lookups.forget(namespace.name);
+        }
         Ok(storage.finish_clear(namespace, begun, status, limit).await)
     }
 

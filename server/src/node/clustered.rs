@@ -156,7 +156,7 @@ impl<'a> RequestHandler<'a, '_> {
         &mut self,
         cluster: &Arc<Cluster>,
         request_id: &RequestId,
-        changes: Vec<(&[u8], Change)>,
+        mut changes: Vec<(&[u8], Change)>,
     ) -> Result<Vec<Status>, Error> {
         let origin = request_id.origin.as_ref().filter(|it| it.indices.len() >= changes.len());
         let origin = origin.ok_or_else(|| Error::unexpected("a write that names its call"))?;
@@ -166,6 +166,7 @@ impl<'a> RequestHandler<'a, '_> {
             Ok((other_kind, _)) => return Err(Refusal::Kind(other_kind).into()),
             Err(_) => return Ok(vec![Status::Unavailable; changes.len()]),
         };
+        let _charge = self.charge_quota(cluster, &mut changes).await?;
         let mut known_statuses = Vec::with_capacity(changes.len());
         let mut writes = Vec::new();
         for ((key, change), &index) in changes.into_iter().zip(&origin.indices) {
@@ -206,7 +207,7 @@ impl<'a> RequestHandler<'a, '_> {
                 .operate(operation, &self.author(), self.timeout)
                 .await
                 .map_err(RemoteError::new),
-            None => Err(RemoteError::new("this node is in no cluster")),
+            None => self.operate_standalone(operation).await,
         })
     }
 }

@@ -155,6 +155,7 @@ impl<'a> RequestHandler<'a, '_> {
         access::check(self.rights, access::action_of(&request, self.namespace.name))?;
         self.meter.begin(&request);
         self.check_stream_allows(&request)?;
+        self.node.limits.note_use(&request, self.namespace.name);
         self.exposed.by_dma = dma::is_used_by(&request);
         if !matches!(request, Request::Continue | Request::PinNext { .. } | Request::Epoch(_))
             && !std::mem::take(&mut self.call.goes_on)
@@ -212,12 +213,7 @@ impl<'a> RequestHandler<'a, '_> {
             Request::Events { after, epoch, wait } => {
                 Reply::Events(Box::pin(self.events(after, epoch, wait)).await?)
             }
-            Request::NodeStats => {
-                let mut stats = self.node.stats().await;
-                // Warnings may name other namespaces and their keys.
-                stats.warnings.retain(|_| *self.rights == Rights::All);
-                Reply::NodeStats(serde_json::to_string(&stats).expect("plain data"))
-            }
+            Request::NodeStats => Reply::NodeStats(self.node.stats_json(self.rights).await),
             Request::Arena => {
                 return self
                     .context

@@ -12,9 +12,11 @@
 //! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma` |
 //! | Requests | `handler`, `get`, `put`, `keys`, `lookup`, `clear`, `events`, `errors` |
 //! | Requests in a cluster | `clustered`, `pooled_put`, `object_fetch`, `peer_message` |
+//! | Quotas and reserves | `limits`, `account`, `retained_quota`, `tenants` |
 //! | Background work | `expiry`, `scrub` |
 
 mod access;
+mod account;
 mod byte_budget;
 mod clear;
 mod clustered;
@@ -27,19 +29,23 @@ mod handler;
 mod handshake;
 mod idle_tracker;
 mod keys;
+mod limits;
 mod lookup;
 mod object_fetch;
 mod peer_message;
 mod pooled_put;
 mod put;
 mod rdma;
+mod retained_quota;
 mod scrub;
 mod session;
 mod state;
 mod stats;
 mod stream;
 mod stream_limit;
+mod tenants;
 
 pub use access::{Access, Origin};
+pub use limits::LimitsRequest;
 pub use rdma::Rdma;
 pub use state::Node;

@@ -1,6 +1,7 @@
 //! The state that all of a node's streams and background tasks share.
 
 use super::access::Access;
+use super::limits::Limits;
 use super::rdma::Rdma;
 use super::session::Sessions;
 use crate::cluster::Cluster;
@@ -22,8 +23,8 @@ const MAX_PREFETCHES: usize = 16;
 /// A running node. It owns the storage, the clients' sessions and its part in the cluster.
 ///
 /// Its owner spawns [`Node::serve_stream`] for each accepted stream, and polls
-/// [`Node::expire_value_leases`], [`Node::expire_namespaces`] and [`Node::scrub_forever`] for as
-/// long as it serves.
+/// [`Node::expire_value_leases`], [`Node::expire_namespaces`], [`Node::share_limits`] and
+/// [`Node::scrub_forever`] for as long as it serves.
 ///
 /// # Order of locks
 ///
@@ -33,7 +34,7 @@ const MAX_PREFETCHES: usize = 16;
 /// 2. `sessions`
 /// 3. A session's idle tracker
 /// 4. Either a session's deduplication entry or a session's views
-/// 5. The cluster's state
+/// 5. Either the cluster's state or `limits`
 /// 6. The store's lock, and then the other locks of [`Storage`]
 /// 7. A session's byte budget, which the storage asks while it looks keys up
 ///
@@ -47,6 +48,7 @@ pub struct Node {
     pub cluster: Option<Arc<Cluster>>,
     pub rdma: Rdma,
     pub lookups: Lookups,
+    pub limits: Limits,
     /// The address that clients are told to use.
     pub(super) address: String,
     /// Identifies this node's values across restarts, so that a client notices another node at the
@@ -110,6 +112,7 @@ impl Node {
             cluster,
             rdma,
             lookups,
+            limits: Limits::new(storage.clone(), config.quotas.clone()),
             address,
             store_id,
             max_value_bytes: dram_bytes,

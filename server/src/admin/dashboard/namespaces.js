@@ -1,4 +1,4 @@
-// Lists the namespaces, and the keys of the chosen namespace.
+// Lists the namespaces, and the hits and keys of the chosen namespace.
 
 const TYPING_PAUSE_MS = 200;
 
@@ -23,16 +23,27 @@ function listKeys() {
   });
 }
 
-function namespaceRow({ name, kind, objects, bytes, quota_bytes }) {
+/** A namespace may have a quota in the whole cluster, and another on this node. */
+function quotaText({ limits, quota_bytes }) {
+  const quotas = [limits.quota_bytes !== null && size(limits.quota_bytes), quota_bytes !== null && `${size(quota_bytes)} here`];
+  return quotas.filter(Boolean).join(", ") || "–";
+}
+
+function namespaceRow(namespace) {
+  const { name, kind, objects, bytes, limits, hit_ratio } = namespace;
   const choice = button("link", literal(name), () => {
     chosenName = name;
     for (const other of namespaceList.body.querySelectorAll("button")) other.ariaPressed = other === choice;
     byId("chosen").replaceChildren("in ", literal(name));
     Object.assign(byId("prefix"), { disabled: false, value: "" });
+    showHits(namespace);
     listKeys();
   });
   choice.ariaPressed = name === chosenName;
-  return row([choice, kind], [count(objects), size(bytes), quota_bytes == null ? "–" : size(quota_bytes)]);
+  if (name === chosenName) showHits(namespace);
+  const reserve = limits.reserve_bytes === null ? "–" : size(limits.reserve_bytes);
+  const ratio = hit_ratio === null ? "–" : percent(hit_ratio);
+  return row([choice, kind ?? "not created"], [count(objects), size(bytes), quotaText(namespace), reserve, ratio]);
 }
 
 function listNamespaces() {

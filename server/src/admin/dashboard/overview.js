@@ -14,10 +14,10 @@ const plots = [
     whenEmpty: "Measuring",
   }),
   new Plot(byId("hit-ratio"), {
-    series: [{ field: "hitRatio", label: "keys found", style: "first" }],
+    series: [{ field: "hitRatio", label: "usable blocks", style: "first" }],
     format: percent,
     minimumTop: 1,
-    whenEmpty: "No gets yet",
+    whenEmpty: "No reads of a cache yet",
   }),
   new Plot(byId("latency"), {
     series: [
@@ -117,7 +117,7 @@ async function refresh() {
   }
   const notices = findProblems(cluster, metrics);
   showHealth(notices[0]?.[0] ?? "good", notices.length > 0 ? "Degraded" : "Healthy", notices);
-  return { time: performance.now() / 1000, stats, buckets: latencyBuckets(metrics) };
+  return { time: performance.now() / 1000, stats, buckets: latencyBuckets(metrics), reads: cacheReads(metrics) };
 }
 
 async function pollForever() {

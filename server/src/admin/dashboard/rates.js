@@ -13,6 +13,20 @@ function latencyBuckets(metrics) {
   return operations;
 }
 
+/** Sums the samples of a metric whose labels end with `lastLabel`, over all namespaces. */
+function sumOf(metrics, name, lastLabel = "") {
+  const samples = metrics.matchAll(new RegExp(`^tensortier_${name}\\{.*${lastLabel}\\} (\\S+)$`, "gm"));
+  return [...samples].reduce((sum, [, value]) => sum + Number(value), 0);
+}
+
+/** The two sides of the hit ratio. A cache that has had no lookups counts the keys of its gets. */
+function cacheReads(metrics) {
+  return {
+    hits: sumOf(metrics, "cache_usable_blocks_total") + sumOf(metrics, "cache_plain_gets_total", 'result="found"'),
+    asked: sumOf(metrics, "cache_asked_blocks_total") + sumOf(metrics, "cache_plain_gets_total"),
+  };
+}
+
 /** Interpolates within a bucket, as Prometheus does. Returns `null` if there was no request. */
 function quantile(share, before, after) {
   const requestsUpTo = (bound) => after.get(bound) - before.get(bound);
@@ -37,13 +51,15 @@ function ratesBetween(before, after) {
     after.stats.uptime_seconds < before.stats.uptime_seconds || ["hits", "misses", "puts"].some((name) => increase(name) < 0);
   if (restarted) return { time: after.time };
   const seconds = after.time - before.time;
-  const gets = increase("hits") + increase("misses");
+  const hits = after.reads.hits - before.reads.hits;
+  const asked = after.reads.asked - before.reads.asked;
   const took = (operation, share) => quantile(share, before.buckets[operation], after.buckets[operation]);
   return {
     time: after.time,
     get: increase("hit_bytes") / seconds,
     put: increase("put_bytes") / seconds,
-    hitRatio: gets > 0 ? increase("hits") / gets : null,
+    // The sums fall when a namespace is dropped, which leaves a gap too.
+    hitRatio: asked > 0 && hits >= 0 ? Math.min(hits / asked, 1) : null,
     getMedian: took("get", 0.5),
     getTail: took("get", 0.99),
     putMedian: took("put", 0.5),
