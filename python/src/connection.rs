@@ -13,6 +13,7 @@ use crate::memory::{DeviceHeap, Identity, Owner, PythonHeap, Regions, view_objec
 use crate::results::{batch_list, stat_object, tensor_object, value_object};
 use crate::settings::{Any, client_config};
 use crate::status::status_object;
+use crate::subscription::{Subscription, Subscriptions};
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -31,7 +32,7 @@ struct Registration {
 }
 
 /// Owns a Rust client and the buffers that are registered with it. Each call takes a clone of the
-/// client, so it outlives `close`. The two locks are never held together.
+/// client, so it outlives `close`. Its locks are never held together.
 #[pyclass(frozen, module = "tensortier._native")]
 pub struct Connection {
     addresses: Vec<String>,
@@ -40,6 +41,7 @@ pub struct Connection {
     client: Mutex<Option<ProcessClient>>,
     /// A buffer has one entry in its list for each time that it is registered.
     registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
+    subscriptions: Subscriptions,
 }
 
 /// A client, and the process that made it. A forked child leaks the client, since its locks and
@@ -170,8 +172,13 @@ impl Connection {
     #[new]
     fn new(py: Python<'_>, arguments: &Bound<'_, PyDict>) -> PyResult<Self> {
         let ClientConfig { addresses, options, .. } = client_config(arguments)?;
-        let connection =
-            Self { addresses, options, client: Mutex::default(), registrations: Mutex::default() };
+        let connection = Self {
+            addresses,
+            options,
+            client: Mutex::default(),
+            registrations: Mutex::default(),
+            subscriptions: Subscriptions::default(),
+        };
         connection.connect(py)?;
         Ok(connection)
     }
@@ -231,9 +238,10 @@ impl Connection {
         .into())
     }
 
-    /// Calls that other threads have begun keep their own reference, and finish.
+    /// Calls that other threads have begun keep their own reference, and finish. Subscriptions end.
     fn close(&self) {
         let client = self.client.lock().take();
+        self.subscriptions.close();
         let registrations = std::mem::take(&mut *self.registrations.lock());
         // Releasing may run Python code, so it happens outside the locks.
         drop(client);
@@ -399,6 +407,12 @@ impl Connection {
         let keys = Keys::read(keys)?;
         let pin_ttl = optional_seconds("pin_ttl", pin_ttl)?;
         Ok(simple_call(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
+    }
+
+    fn events(&self, py: Python<'_>, node: Any, cursor: Any, wait: Any) -> PyResult<Subscription> {
+        let subscription = self.subscriptions.add(self.client(py)?, node, cursor, wait)?;
+        // Another thread may have closed the connection before the subscription was added.
+        self.client(py).map(|_| subscription)
     }
 
     fn clear(&self, delete: bool, deadline: Any) -> PyResult<Call> {

@@ -39,6 +39,7 @@ mod memory;
 mod results;
 mod settings;
 mod status;
+mod subscription;
 
 use pyo3::prelude::*;
 
@@ -52,7 +53,7 @@ mod _native {
     };
 
     #[pymodule_export]
-    use super::agent::Agent;
+    use super::{agent::Agent, subscription::Subscription};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

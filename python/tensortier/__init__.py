@@ -24,7 +24,7 @@ from tensortier._errors import (
     WaitTimeout,
 )
 from tensortier._native import Handle, Lease
-from tensortier._types import Stat, Status, Views
+from tensortier._types import Event, EventBatch, Stat, Status, Views
 
 __version__ = _native.VERSION
 
@@ -36,6 +36,8 @@ __all__ = [
     "CancelledError",
     "Client",
     "Error",
+    "Event",
+    "EventBatch",
     "Handle",
     "Lease",
     "LeaseError",

@@ -1,14 +1,15 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, TypeVar
 
 from tensortier._asyncio import PendingViews, run_on_loop
 from tensortier._base import BaseClient
 from tensortier._client import Client
 from tensortier._native import Lease
-from tensortier._types import Key, Keys, Seconds, Stat, Status, Value
+from tensortier._types import EventBatch, Key, Keys, Seconds, Stat, Status, Value
 
 T = TypeVar("T")
 
@@ -101,6 +102,19 @@ class AsyncClient(BaseClient):
     async def list_keys(self, prefix: Key = "", *, deadline: Seconds = None) -> list[bytes]:
         return await run_on_loop(self._connection.list_keys(prefix, deadline))
 
+    def events(
+        self, *, node: str | None = None, cursor: str | None = None, wait: Seconds = None
+    ) -> AsyncGenerator[EventBatch, None]:
+        """Like `Client.events`, for `async for`. A cancellation ends the iterator."""
+        subscription = self._connection.events(node, cursor, wait)
+
+        async def batches() -> AsyncGenerator[EventBatch, None]:
+            with contextlib.closing(subscription):
+                while batch := await run_on_loop(subscription.next()):
+                    yield batch
+
+        return batches()
+
     async def node_stats(self, *, deadline: Seconds = None) -> dict[str, Any]:
         return await run_on_loop(self._connection.node_stats(deadline))
 
@@ -139,8 +153,8 @@ class AsyncClient(BaseClient):
     async def close(self) -> None:
         """Refuse new calls, then wait for those that the `submit_*` methods have started.
 
-        Coroutines that have already begun run to their end. The client's pins end once no view is
-        left.
+        Coroutines that have already begun run to their end, and iterators of events end. The
+        client's pins end once no view is left.
         """
         self._connection.close()
         await asyncio.to_thread(self._completions.join)

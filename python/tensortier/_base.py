@@ -202,3 +202,13 @@ class BaseClient:
         The handle's `wait()` returns or raises what `batch_exists` would.
         """
         return self._connection.exists(keys, check, deadline).submit(self._completions)
+
+    def submit_match_prefix(
+        self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None
+    ) -> Handle[int]:
+        """Start a `match_prefix` in the background, and return its handle at once.
+
+        The handle's `wait()` returns or raises what `match_prefix` would. If it is cancelled, keys
+        may stay pinned until `pin_ttl` has passed.
+        """
+        return self._connection.match_prefix(keys, pin_ttl, deadline).submit(self._completions)

@@ -1,11 +1,12 @@
 """The blocking client."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Generator, Iterable
 from typing import Any, Self
 
 from tensortier._base import BaseClient
 from tensortier._native import Lease
-from tensortier._types import Key, Keys, Seconds, Stat, Status, Value, Views
+from tensortier._types import EventBatch, Key, Keys, Seconds, Stat, Status, Value, Views
 
 
 class Client(BaseClient):
@@ -191,6 +192,35 @@ class Client(BaseClient):
         """
         return self._connection.list_keys(prefix, deadline).run()
 
+    def events(
+        self, *, node: str | None = None, cursor: str | None = None, wait: Seconds = None
+    ) -> Generator[EventBatch, None, None]:
+        """Return an iterator over what the nodes gain and lose of this cache, in batches.
+
+        It ends when the client is closed, from any thread. Like any generator, it also ends once it
+        has raised, as at Ctrl-C. To go on then, call this again with the last batch's cursor. A
+        node that fails is an event, and not an error.
+
+        Args:
+            node: The id of the one node to follow. The default is all, and those that join later.
+            cursor: The cursor of the last batch that was applied. Without one, or if events have
+                been missed since, a node begins with "reset" and all the keys that it has.
+            wait: After so many seconds without an event, an empty batch comes. By default none do.
+
+        Raises:
+            ArgumentError: The cursor is damaged. Or, at the first batch, the node is unknown or the
+                namespace is retained.
+            RefusedError: A node refuses the client, as when its token has expired.
+        """
+        subscription = self._connection.events(node, cursor, wait)
+
+        def batches() -> Generator[EventBatch, None, None]:
+            with contextlib.closing(subscription):
+                while batch := subscription.next().run():
+                    yield batch
+
+        return batches()
+
     def node_stats(self, *, deadline: Seconds = None) -> dict[str, Any]:
         """Return the tiers and counters of the node at `address`, as `GET /v1/stats` does."""
         return self._connection.node_stats(deadline).run()
@@ -245,7 +275,8 @@ class Client(BaseClient):
     def close(self) -> None:
         """Wait for the calls that the `submit_*` methods have started, then disconnect.
 
-        The client's leases stop being renewed, and its pins end once no view is left.
+        Its iterators of events end, its leases stop being renewed, and its pins end once no view is
+        left.
         """
         try:
             self._completions.join()

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 Key: TypeAlias = str | bytes
 Keys: TypeAlias = Iterable[Key]
@@ -64,6 +64,37 @@ class Stat:
     dtype: str | None
     shape: tuple[int, ...] | None
     tier: str
+
+
+class Event(NamedTuple):
+    """Something that has happened to a cache at one node, from `Client.events`.
+
+    Attributes:
+        node: The node's id.
+        kind: "stored" or "lost" for one key. After "cleared", "reset", "node_down" or "node_left",
+            forget all keys of the node. A "reset" is followed by a "stored" for each key that the
+            node has, and then by "synced". "node_up" comes before a node's first "reset".
+        key: The key that was stored or lost, or else `None`.
+        cause: Why a key was lost: "evicted", "expired", "removed", "damaged" or "moved".
+    """
+
+    node: str
+    kind: str
+    key: bytes | None
+    cause: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class EventBatch:
+    """One item of `Client.events`.
+
+    Attributes:
+        events: Each node's events, in the order in which they have happened there.
+        cursor: Pass it to `Client.events` to go on after the last of these events.
+    """
+
+    events: list[Event]
+    cursor: str
 
 
 class Views(list[Any]):

@@ -40,6 +40,8 @@ def test_a_handle_survives_a_wait_timeout_and_signals_the_eventfd(own_node, tran
         buffer = bytearray(len(VALUE))
         assert client.submit_get_into(["k"], [buffer]).wait() == [Status.OK] and buffer == VALUE
         assert client.submit_exists(["k", "no"]).wait() == [True, False]
+        assert client.submit_match_prefix(["k", "no", "k"], pin_ttl=60).wait() == 1
+        assert client.batch_unpin(["k", "k"]) == [Status.OK, Status.NOT_FOUND]
         with pytest.raises(BatchError, match="MISMATCH"):
             client.submit_get_into(["k"], [bytearray(1)]).wait()
 
