@@ -60,10 +60,14 @@ impl Drop for ProcessClient {
     }
 }
 
-fn put_options(
-    (ttl, durable, lease): (Bound<'_, PyAny>, Flag, Bound<'_, PyAny>),
-) -> PyResult<PutOptions> {
+/// The arguments `ttl`, `durable`, `lease` and `pin_ttl` of a put.
+type WriteOptions<'py> = (Bound<'py, PyAny>, Flag, Bound<'py, PyAny>, Bound<'py, PyAny>);
+
+fn put_options((ttl, durable, lease, pin_ttl): WriteOptions<'_>) -> PyResult<PutOptions> {
     let mut options = PutOptions::default();
+    if let Some(pin_ttl) = optional_seconds("pin_ttl", &pin_ttl)? {
+        options = options.pin(pin_ttl);
+    }
     options.ttl = optional_seconds("ttl", &ttl)?;
     options.durable = durable.0;
     match lease.cast::<Lease>() {
@@ -274,14 +278,13 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
-    /// `write_options` are `ttl`, `durable` and `lease`. With `single` this is `Client.put`, which
-    /// fails if a cache has another value under its one key.
+    /// With `single` this is `Client.put`, which fails if a cache has another value under its one key.
     #[pyo3(signature = (keys, values, write_options, check, deadline, single = false))]
     fn put(
         &self,
         keys: Any,
         values: Any,
-        write_options: (Bound<'_, PyAny>, Flag, Bound<'_, PyAny>),
+        write_options: WriteOptions<'_>,
         check: Flag,
         deadline: Any,
         single: bool,
@@ -407,6 +410,13 @@ impl Connection {
         let keys = Keys::read(keys)?;
         let pin_ttl = optional_seconds("pin_ttl", pin_ttl)?;
         Ok(simple_call(async move { client.match_prefix(&keys.slices(), pin_ttl).await }))
+    }
+
+    fn prefetch(&self, keys: Any, deadline: Any) -> PyResult<Call> {
+        let client = self.client_with_deadline(deadline)?;
+        let keys = Keys::read(keys)?;
+        let work = async move { client.prefetch(&keys.slices()).await };
+        Ok(Call::new(None, work, |py, ()| Ok(py.None())))
     }
 
     fn events(&self, py: Python<'_>, node: Any, cursor: Any, wait: Any) -> PyResult<Subscription> {

@@ -47,10 +47,11 @@ class AsyncClient(BaseClient):
         *,
         durable: bool = False,
         lease: Lease | None = None,
+        pin_ttl: Seconds = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> list[Status]:
-        call = self._connection.put(keys, values, (ttl, durable, lease), check, deadline)
+        call = self._connection.put(keys, values, (ttl, durable, lease, pin_ttl), check, deadline)
         return await run_on_loop(call)
 
     async def batch_get(
@@ -82,6 +83,9 @@ class AsyncClient(BaseClient):
         self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None
     ) -> int:
         return await run_on_loop(self._connection.match_prefix(keys, pin_ttl, deadline))
+
+    async def prefetch(self, keys: Keys, *, deadline: Seconds = None) -> None:
+        await run_on_loop(self._connection.prefetch(keys, deadline))
 
     async def batch_pin(
         self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None
@@ -129,10 +133,11 @@ class AsyncClient(BaseClient):
         *,
         durable: bool = False,
         lease: Lease | None = None,
+        pin_ttl: Seconds = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
-        write_options = (ttl, durable, lease)
+        write_options = (ttl, durable, lease, pin_ttl)
         call = self._connection.put([key], [value], write_options, check, deadline, single=True)
         return (await run_on_loop(call))[0]
 

@@ -173,6 +173,7 @@ class BaseClient:
         *,
         durable: bool = False,
         lease: Lease | None = None,
+        pin_ttl: Seconds = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Handle[list[Status]]:
@@ -181,7 +182,7 @@ class BaseClient:
         The handle's `wait()` returns or raises what `batch_put` would. Do not change the values
         until the handle is done.
         """
-        call = self._connection.put(keys, values, (ttl, durable, lease), check, deadline)
+        call = self._connection.put(keys, values, (ttl, durable, lease, pin_ttl), check, deadline)
         return call.submit(self._completions)
 
     def submit_get_into(

@@ -1,6 +1,9 @@
 """A cache client for inference servers, which must keep serving when the store fails."""
 
+import contextlib
+import functools
 import hashlib
+import itertools
 import logging
 import os
 import threading
@@ -10,7 +13,7 @@ from typing import Any, TypeVar
 
 from tensortier._client import Client
 from tensortier._errors import BatchError, Error, TokenExpiredError, UnreachableError
-from tensortier._options import connect, default_namespace
+from tensortier._options import connect, default_namespace, read_seconds
 from tensortier._types import Seconds, Stat, Status, Value
 
 T = TypeVar("T")
@@ -20,6 +23,10 @@ logger = logging.getLogger("tensortier")
 MAX_KEY_BYTES = 1024
 RETRY_SECONDS = 0.5
 LOG_INTERVAL_SECONDS = 30.0
+# The options that `BestEffortCache` takes besides those of `Client`.
+CACHE_OPTIONS = ("lookup_deadline",)
+LOOKUP_DEADLINE_SECONDS = 0.8
+SLOW_TIERS = frozenset({"file", "object"})
 
 
 def _encode_key(key: str) -> bytes:
@@ -31,6 +38,18 @@ def _encode_key(key: str) -> bytes:
     return text if len(text) <= MAX_KEY_BYTES else b"\xff" + hashlib.sha256(text).digest()
 
 
+def _prefetch_from_slow_tiers(client: Client, keys: list[bytes], end: float) -> None:
+    """Prefetch the values that are not in memory, as far as that is possible by the time `end`.
+
+    A value in another node's DRAM is left there. Its copy would race with the get that follows, and
+    so cross the network twice.
+    """
+    with contextlib.suppress(BatchError):
+        stats = client.batch_stat(keys, deadline=max(end - time.monotonic(), 0))
+        is_slow = [stat is not None and stat.tier in SLOW_TIERS for stat in stats]
+        client.prefetch(itertools.compress(keys, is_slow), deadline=max(end - time.monotonic(), 0))
+
+
 class BestEffortCache:
     """A client of a cache namespace that counts and logs each failure, and reports it as a miss.
 
@@ -39,10 +58,18 @@ class BestEffortCache:
 
     It is thread-safe, and usable after a fork. Its methods are the batch calls of `Client`.
     `adapter` names the default namespace.
+
+    A lookup takes up to the option `lookup_deadline`, so that a frozen node costs an engine only
+    the blocks on that node. It takes longer only while it waits for the object tier.
     """
 
     def __init__(self, options: Mapping[str, Any], adapter: str) -> None:
         self._options = dict(options)
+        given = self._options.pop("lookup_deadline", None)
+        deadline = LOOKUP_DEADLINE_SECONDS if given is None else given
+        self._lookup_deadline = read_seconds("lookup_deadline", deadline, 0.01, 3600)
+        # The tiers below DRAM that the store may have.
+        self._slow_tiers = SLOW_TIERS
         if options.get("namespace") is None:
             self._options["namespace"] = default_namespace(adapter)
         self._client: Client | None = None
@@ -54,10 +81,17 @@ class BestEffortCache:
         # The process that has a thread trying to connect. A forked child must start its own thread.
         self._connecting_pid: int | None = None
         try:
-            self._client = connect(self._options, "cache")
+            self._client = self._connect()
         except UnreachableError as error:
             self._record_failure(error)
             self._start_connecting()
+
+    def _connect(self) -> Client:
+        client = connect(self._options, "cache")
+        with contextlib.suppress(Error):
+            tiers = client.node_stats(deadline=self._lookup_deadline)["tiers"]
+            self._slow_tiers = SLOW_TIERS.intersection(tiers)
+        return client
 
     def _start_connecting(self) -> None:
         with self._lock:
@@ -70,7 +104,7 @@ class BestEffortCache:
         """Make a new client, which then reconnects by itself for as long as its token is valid."""
         while not self._closed.wait(RETRY_SECONDS):
             try:
-                client = connect(self._options, "cache")
+                client = self._connect()
             except Error as error:
                 self._record_failure(error)
                 continue
@@ -130,6 +164,35 @@ class BestEffortCache:
 
         return self._call_or_default(results, [Status.UNAVAILABLE] * len(keys))
 
+    def _waits_for_object_tier(self, client: Client) -> bool:
+        """Return whether the node has an object tier and answers, as a frozen one would not."""
+        if "object" not in self._slow_tiers:
+            return False
+        try:
+            return "object" in client.node_stats(deadline=self._lookup_deadline / 8)["tiers"]
+        except BatchError:
+            return False
+
+    def _look_up(
+        self,
+        client: Client,
+        keys: list[bytes],
+        call: Callable[..., T],
+        *,
+        deadline: float,
+        pins: bool = False,
+    ) -> T:
+        """Make a lookup within `deadline`, or without one if the object tier is what delays it."""
+        try:
+            return call(keys, deadline=deadline)
+        except BatchError as error:
+            if Status.TIMEOUT not in error.results or not self._waits_for_object_tier(client):
+                raise
+        if pins:
+            # The call that ran out of time has pinned the values that it had by then.
+            client.batch_unpin(keys, check=False)
+        return call(keys, deadline=None)
+
     def put(
         self, keys: Sequence[str], values: Sequence[Value], ttl: Seconds = None
     ) -> list[Status]:
@@ -137,8 +200,22 @@ class BestEffortCache:
         return self._call_batch(keys, lambda client, keys: client.batch_put(keys, values, ttl))
 
     def get(self, keys: Sequence[str]) -> list[Any]:
-        """Return each key's value, or `None`."""
-        values = self._call_batch(keys, lambda client, keys: client.batch_get(keys))
+        """Return each key's value, or `None`. It is a lookup too, for callers that make no other.
+
+        The deadline cannot tell a frozen node from a long transfer. So the keys that take over a
+        third of it are looked up in the rest, and those that are found are read without one.
+        """
+        third = self._lookup_deadline / 3
+        values = self._call_batch(
+            keys, lambda client, keys: client.batch_get(keys, deadline=third, check=False)
+        )
+        failed = [index for index, value in enumerate(values) if isinstance(value, Status)]
+        if failed:
+            exist = self._exists([keys[index] for index in failed], 2 * third)
+            found = list(itertools.compress(failed, exist))
+            again = self._call_batch([keys[index] for index in found], Client.batch_get)
+            for index, value in zip(found, again, strict=True):
+                values[index] = value
         return [None if isinstance(value, Status) else value for value in values]
 
     def get_into(self, keys: Sequence[str], buffers: Sequence[Value]) -> list[bool]:
@@ -163,17 +240,44 @@ class BestEffortCache:
         stats = self._call_batch(keys, lambda client, keys: client.batch_stat(keys))
         return [stat if isinstance(stat, Stat) else None for stat in stats]
 
-    def match_prefix(self, keys: Sequence[str], pin_ttl: Seconds = None) -> int:
-        """Return how many keys exist before the first miss. With `pin_ttl`, pin those keys."""
-        return self._call_or_default(
-            lambda client: client.match_prefix(map(_encode_key, keys), pin_ttl), 0
-        )
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        """Return whether each key exists. This is no use of it, and is not in the hit ratio."""
+        return self._exists(keys, self._lookup_deadline)
+
+    def _exists(self, keys: Sequence[str], deadline: float) -> list[bool]:
+        def exists(client: Client, names: list[bytes]) -> list[bool]:
+            return self._look_up(client, names, client.batch_exists, deadline=deadline)
+
+        return list(map(bool, self._call_batch(keys, exists)))
+
+    def match_prefix(
+        self, keys: Sequence[str], pin_ttl: Seconds = None, *, prefetch: bool = False
+    ) -> int:
+        """Return how many keys exist before the first miss.
+
+        With `pin_ttl` it pins those keys, and with `prefetch` it starts to bring them into DRAM.
+        """
+        deadline = self._lookup_deadline
+        end = time.monotonic() + deadline
+        names = list(map(_encode_key, keys))
+
+        def match(client: Client) -> int:
+            call = functools.partial(client.match_prefix, pin_ttl=pin_ttl)
+            count = self._look_up(client, names, call, deadline=deadline, pins=pin_ttl is not None)
+            if prefetch and count and self._slow_tiers:
+                _prefetch_from_slow_tiers(client, names[:count], end)
+            return count
+
+        return self._call_or_default(match, 0)
 
     def pin(self, keys: Sequence[str], ttl: float) -> list[bool]:
         """Return whether each key was pinned."""
-        return list(
-            map(bool, self._call_batch(keys, lambda client, keys: client.batch_pin(keys, ttl)))
-        )
+
+        def pin(client: Client, names: list[bytes]) -> list[Status]:
+            call = functools.partial(client.batch_pin, ttl=ttl)
+            return self._look_up(client, names, call, deadline=self._lookup_deadline, pins=True)
+
+        return list(map(bool, self._call_batch(keys, pin)))
 
     def unpin(self, keys: Sequence[str]) -> None:
         """End one pin on each key. If that fails, the pins still expire."""

@@ -48,6 +48,7 @@ class Client(BaseClient):
         *,
         durable: bool = False,
         lease: Lease | None = None,
+        pin_ttl: Seconds = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> list[Status]:
@@ -64,6 +65,9 @@ class Client(BaseClient):
             durable: Return only once the values are synced to the node's file tier.
             lease: A lease from `self.lease()`, in place of `ttl`. The values are removed when it
                 ends.
+            pin_ttl: Pin each key for that many seconds, as by `batch_pin`, in the same step that
+                stores it or finds that it exists. A cache's key that cannot be pinned fails with
+                `FULL`, and its value is not stored.
             check: Whether to raise `BatchError` if a key fails.
             deadline: The limit for the whole call, in seconds.
 
@@ -75,7 +79,7 @@ class Client(BaseClient):
                 have been stored.
             LeaseError: The lease has ended, or belongs to another client.
         """
-        call = self._connection.put(keys, values, (ttl, durable, lease), check, deadline)
+        call = self._connection.put(keys, values, (ttl, durable, lease, pin_ttl), check, deadline)
         return call.run()
 
     def batch_get(
@@ -135,17 +139,31 @@ class Client(BaseClient):
         return self._connection.stat(keys, check, deadline).run()
 
     def match_prefix(self, keys: Keys, pin_ttl: Seconds = None, *, deadline: Seconds = None) -> int:
-        """Return how many keys exist before the first miss. Does not affect eviction order.
+        """Return how many keys exist before the first miss. Marks the keys as recently used.
+
+        Give it a whole prompt, in order: eviction learns prefixes from these calls, and the hit
+        ratio counts them.
 
         With `pin_ttl`, exactly those keys are pinned for that many seconds, as by `batch_pin`, and
         the node starts to bring their values into DRAM. See the class for `deadline` and errors.
         """
         return self._connection.match_prefix(keys, pin_ttl, deadline).run()
 
+    def prefetch(self, keys: Keys, *, deadline: Seconds = None) -> None:
+        """Start to bring the values into the DRAM of this client's home, for a get that follows.
+
+        They come from a disk, the object tier or another node. A retained value goes into the DRAM
+        of its primary instead. It does not wait for them, pins nothing, ignores missing keys, and
+        stops at half of that DRAM. See the class for `deadline` and errors.
+        """
+        self._connection.prefetch(keys, deadline).run()
+
     def batch_pin(
         self, keys: Keys, ttl: float = 60.0, *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
-        """Protect the keys' values from eviction. Does not affect eviction order.
+        """Protect the keys' values from eviction, and start to bring them into DRAM.
+
+        It counts as a use and as a lookup, as `match_prefix` does.
 
         Pins are counted. Each ends with a `batch_unpin`, after `ttl` seconds, or with this client.
         A pinned value can still be removed or expire.
@@ -237,6 +255,7 @@ class Client(BaseClient):
         *,
         durable: bool = False,
         lease: Lease | None = None,
+        pin_ttl: Seconds = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
@@ -245,7 +264,7 @@ class Client(BaseClient):
         Unlike `batch_put`, it fails with `CONFLICT` if a cache has other bytes, another dtype or
         another shape under the key.
         """
-        write_options = (ttl, durable, lease)
+        write_options = (ttl, durable, lease, pin_ttl)
         call = self._connection.put([key], [value], write_options, check, deadline, single=True)
         return call.run()[0]
 

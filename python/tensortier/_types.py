@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeAlias
 
 Key: TypeAlias = str | bytes
@@ -58,12 +58,15 @@ class Stat:
         dtype: The name of its dtype, such as "bfloat16", or `None` for plain bytes.
         shape: Its shape, or `None` for plain bytes.
         tier: Where it is: "gpu", "dram", "file" or "object".
+        nodes: The ids of the nodes that have it, or none if it is only in the object tier.
+            Comparisons ignore them.
     """
 
     size: int
     dtype: str | None
     shape: tuple[int, ...] | None
     tier: str
+    nodes: tuple[str, ...] = field(default=(), compare=False)
 
 
 class Event(NamedTuple):

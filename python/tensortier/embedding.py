@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
-from tensortier._best_effort_cache import BestEffortCache
+from tensortier._best_effort_cache import CACHE_OPTIONS, BestEffortCache
 from tensortier._encoder_prefixes import EncoderPrefixes
 from tensortier._errors import ArgumentError, BatchError
 from tensortier._key_prefixes import read_label
@@ -202,13 +202,14 @@ class EmbeddingCache:
             device: Where the local cache and the results are.
             claim_ttl: The longest wait, in seconds, for another caller that is encoding the same
                 item. With 0, no caller waits.
-            options: Other arguments of `Client`, except `kind`.
+            options: `lookup_deadline`, the seconds for which a lookup waits for a node that does
+                not answer, and other arguments of `Client`, except `kind`.
 
         Raises:
             ArgumentError: An argument is unknown or invalid.
             RefusedError: The node rejects the client.
         """
-        check_options(options, "encoder", "local_bytes", "claim_ttl")
+        check_options(options, "encoder", "local_bytes", "claim_ttl", *CACHE_OPTIONS)
         self._capacity_bytes = read_size("local_bytes", local_bytes)
         self._claim_ttl = read_seconds("claim_ttl", claim_ttl, 0, 3600)
         try:
@@ -246,7 +247,7 @@ class EmbeddingCache:
     def __contains__(self, key: Key) -> bool:
         """Return whether either cache has the key. Does not affect eviction order."""
         name = _store_key(self._prefixes.default(), key)
-        return name in self._local or self._store.match_prefix([name]) == 1
+        return name in self._local or self._store.exists([name])[0]
 
     def __len__(self) -> int:
         """Return the number of entries in the local cache."""

@@ -10,7 +10,7 @@ from sglang.srt.arg_groups.fields.model import Model
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, HiCacheStorageConfig, PoolName
 from sglang.srt.runtime_context import get_context, get_model, get_serving, get_spec
 
-from tensortier._best_effort_cache import BestEffortCache
+from tensortier._best_effort_cache import CACHE_OPTIONS, BestEffortCache
 from tensortier._errors import ArgumentError
 from tensortier._key_prefixes import digest_of
 from tensortier._memory import bytes_of, dtype_name, view_at
@@ -66,9 +66,9 @@ def _flattened(entries: Iterable[int | list[int]]) -> Iterator[int]:
 class HiCacheBackend(HiCacheStorage):
     """Stores HiCache's KV pages in a cache namespace. SGLang creates one for each rank.
 
-    Its options are in `--hicache-storage-backend-extra-config`: any argument of `Client` except
-    `kind`. The default namespace is "sglang". A key includes the model's settings, the rank and the
-    pool's layout, so servers share only pages that have the same bytes.
+    Its options are in `--hicache-storage-backend-extra-config`: `lookup_deadline`, and any argument
+    of `Client` except `kind`. The default namespace is "sglang". A key includes the model's
+    settings, the rank and the pool's layout, so servers share only pages that have the same bytes.
 
     Errors: a failure of the store is logged and counts as a miss. Only `clear` raises for one.
 
@@ -91,12 +91,12 @@ class HiCacheBackend(HiCacheStorage):
             raise ArgumentError("tensortier does not serve --hicache-storage-key-scheme unified")
         self._config = config
         extra = config.extra_config or {}
-        check_options(extra, *SGLANG_OPTIONS)
+        check_options(extra, *SGLANG_OPTIONS, *CACHE_OPTIONS)
         self._launch_settings = _launch_settings()
         self._form = SEGMENTS if extra.get("interface_v1") else FLAT
         self._tag = extra.get("extra_backend_tag")
-        client_options = {name: extra[name] for name in OPTIONS & set(extra)}
-        self._cache = BestEffortCache(client_options, "sglang")
+        own_options = {name: extra[name] for name in OPTIONS.union(CACHE_OPTIONS) & set(extra)}
+        self._cache = BestEffortCache(own_options, "sglang")
         self._prefix: str | None = None
         self._region_starts: list[int] = []
         self._regions: list[memoryview] = []
@@ -185,12 +185,15 @@ class HiCacheBackend(HiCacheStorage):
         return self._cache.get_into(names, self._pages(len(keys), host_indices))
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
-        """Return how many keys exist before the first miss. Does not affect eviction order."""
-        return self._cache.match_prefix(self._store_keys(keys, self._form))
+        """Return how many keys exist before the first miss. Marks the keys as recently used.
+
+        SGLang loads those pages next, so the ones on a disk or in S3 start to move into DRAM.
+        """
+        return self._cache.match_prefix(self._store_keys(keys, self._form), prefetch=True)
 
     def exists(self, key: str) -> bool:
         """Return whether the page exists. Does not affect eviction order."""
-        return self.batch_exists([key]) == 1
+        return self._cache.exists(self._store_keys([key], self._form))[0]
 
     def batch_set(
         self,

@@ -9,14 +9,16 @@ import numpy
 import torch
 from lmcache.v1.memory_management import MemoryObj
 
-from tensortier._best_effort_cache import BestEffortCache
+from tensortier._best_effort_cache import CACHE_OPTIONS, BestEffortCache
 from tensortier._key_prefixes import digest_of, read_label
 from tensortier._options import check_options, read_seconds
 from tensortier._types import Value
 
 THREADS = 4
+# A lookup's deadline starts when it gets a thread, so these are as many as a client runs at once.
+LOOKUP_THREADS = 16
 MAX_PIN_TTL = 86_400
-OWN_OPTIONS = ("pin_ttl", "shard", "kv_format")
+OWN_OPTIONS = ("pin_ttl", "shard", "kv_format", *CACHE_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Settings:
     shard: str | None
     # The user's name for the format of uint8 chunks, which their dtype does not tell.
     kv_format: str | None
-    client_options: Mapping[str, Any]
+    cache_options: Mapping[str, Any]
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
@@ -43,7 +45,7 @@ class Settings:
 
     def open_cache(self) -> BestEffortCache:
         """Connect to the store. The default namespace is "lmcache"."""
-        return BestEffortCache(self.client_options, "lmcache")
+        return BestEffortCache(self.cache_options, "lmcache")
 
 
 def dtypes_of(chunk: MemoryObj) -> tuple[torch.dtype, ...]:

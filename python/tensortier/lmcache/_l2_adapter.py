@@ -18,7 +18,7 @@ from lmcache.v1.platform import create_event_notifier
 from tensortier._key_prefixes import digest_of, random_prefix, warn_not_shared
 from tensortier._memory import view_at
 from tensortier._types import Status
-from tensortier.lmcache._common import THREADS, Settings, dtypes_of, memory_of
+from tensortier.lmcache._common import LOOKUP_THREADS, THREADS, Settings, dtypes_of, memory_of
 from tensortier.lmcache._config_checks import check_command_line
 
 logger = logging.getLogger("tensortier")
@@ -40,9 +40,23 @@ def _key_prefix(settings: Settings) -> str:
     return random_prefix()
 
 
-def _bitmap(flags: Sequence[bool]) -> Bitmap:
+def _prompt_order(keys: Sequence[ObjectKey]) -> list[int]:
+    """Return the keys' indices by group of layers, then by chunk, and then by rank.
+
+    LMCache lists all chunks of one rank before those of the next. The store takes a batch for a
+    prompt, whose end it evicts first, and a chunk is of use only if every rank's part is there.
+    """
+    first_index: dict[bytes, int] = {}
+    for index, key in enumerate(keys):
+        first_index.setdefault(key.chunk_hash, index)
+    places = [(key.object_group_id, first_index[key.chunk_hash]) for key in keys]
+    return sorted(range(len(keys)), key=places.__getitem__)
+
+
+def _bitmap(order: Sequence[int], flags: Sequence[bool]) -> Bitmap:
+    """Return a bitmap in which the bit `order[n]` is `flags[n]`."""
     bitmap = Bitmap(len(flags))
-    for index in itertools.compress(itertools.count(), flags):
+    for index in itertools.compress(order, flags):
         bitmap.set(index)
     return bitmap
 
@@ -55,8 +69,8 @@ class _TaskPool:
 
     _ids = itertools.count()
 
-    def __init__(self, name: str) -> None:
-        self.threads = ThreadPoolExecutor(THREADS, f"tt-{name}")
+    def __init__(self, name: str, threads: int = THREADS) -> None:
+        self.threads = ThreadPoolExecutor(threads, f"tt-{name}")
         self.notifier = create_event_notifier()
         self.results: dict[int, Any] = {}
 
@@ -89,6 +103,7 @@ class L2Adapter(L2AdapterInterface):
         shard: The server's position among its engine's servers. Without it, nothing is shared.
         kv_format: A name for the format of uint8 chunks. With `shard`, storing those needs it.
         pin_ttl: The seconds after which a lock expires. The default is 60.
+        lookup_deadline: The seconds for which a lookup waits for a silent node. The default is 0.8.
         Any argument of `Client` except `kind`. The default namespace is "lmcache".
 
     Errors: a failure of the store is logged and counts as a miss. Every task gets a result.
@@ -124,8 +139,10 @@ class L2Adapter(L2AdapterInterface):
             size = l1_memory_desc.stable_registration_size or l1_memory_desc.size
             self._cache.register(view_at(l1_memory_desc.ptr, size))
         self._stores = _TaskPool("store")
-        self._lookups = _TaskPool("lookup")
+        self._lookups = _TaskPool("lookup", LOOKUP_THREADS)
         self._loads = _TaskPool("load")
+        # An unpin has no deadline, so it must not take a lookup's thread.
+        self._unpins = ThreadPoolExecutor(THREADS, "tt-unpin")
 
     def _store_keys(self, keys: Sequence[ObjectKey]) -> list[str]:
         """The keys are unambiguous, since LMCache allows no "@" in a model's name or a salt."""
@@ -167,8 +184,9 @@ class L2Adapter(L2AdapterInterface):
 
         A chunk that the store has already is marked as recently used, and counts as 0 bytes.
         """
-        keys = list(keys)
-        objects = list(objects)
+        order = _prompt_order(keys)
+        keys = [keys[index] for index in order]
+        objects = [objects[index] for index in order]
 
         def store() -> L2StoreResult:
             if not self._may_store(objects):
@@ -192,11 +210,13 @@ class L2Adapter(L2AdapterInterface):
     def submit_lookup_and_lock_task(self, keys: list[ObjectKey], group_layout_descs: object) -> int:
         """Start to pin the keys that exist, and return the id for `query_lookup_and_lock_result`.
 
-        The pins last until `submit_unlock` or for `pin_ttl`. Does not affect eviction order.
+        The pins last until `submit_unlock` or for `pin_ttl`. Marks the keys as recently used, and
+        starts to move the chunks that are on a disk into DRAM.
         """
-        names = self._store_keys(keys)
+        order = _prompt_order(keys)
+        names = self._store_keys([keys[index] for index in order])
         return self._lookups.submit(
-            lambda: _bitmap(self._cache.pin(names, self._pin_ttl)), Bitmap(len(keys))
+            lambda: _bitmap(order, self._cache.pin(names, self._pin_ttl)), Bitmap(len(keys))
         )
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
@@ -205,15 +225,16 @@ class L2Adapter(L2AdapterInterface):
 
     def submit_unlock(self, keys: list[ObjectKey]) -> None:
         """Start to end one pin on each key."""
-        self._lookups.threads.submit(self._cache.unpin, self._store_keys(keys))
+        self._unpins.submit(self._cache.unpin, self._store_keys(keys))
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         """Start to load chunks into `objects`, and return the id for `query_load_result`.
 
         Marks the keys as recently used. A stored chunk with another layout misses and is removed.
         """
-        keys = list(keys)
-        objects = list(objects)
+        order = _prompt_order(keys)
+        keys = [keys[index] for index in order]
+        objects = [objects[index] for index in order]
 
         def load() -> Bitmap:
             hits = self._cache.get_into(
@@ -221,7 +242,7 @@ class L2Adapter(L2AdapterInterface):
             )
             if any(hits):
                 self._notify_keys_accessed(list(itertools.compress(keys, hits)))
-            return _bitmap(hits)
+            return _bitmap(order, hits)
 
         return self._loads.submit(load, Bitmap(len(keys)))
 
@@ -245,4 +266,5 @@ class L2Adapter(L2AdapterInterface):
         """End the tasks and disconnect. Afterwards nothing touches LMCache's memory."""
         for tasks in self._stores, self._lookups, self._loads:
             tasks.close()
+        self._unpins.shutdown(cancel_futures=True)
         self._cache.close()

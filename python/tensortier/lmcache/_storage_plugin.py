@@ -16,7 +16,7 @@ from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
 
 from tensortier._errors import ArgumentError
 from tensortier._types import Stat
-from tensortier.lmcache._common import THREADS, Settings, memory_of
+from tensortier.lmcache._common import LOOKUP_THREADS, THREADS, Settings, memory_of
 from tensortier.lmcache._config_checks import check_extra_config
 from tensortier.lmcache._engine import Engine
 
@@ -59,6 +59,7 @@ class StoragePlugin(StoragePluginInterface):
             settings cannot be read.
         kv_format: A name for the format of uint8 chunks. Sharing those needs it outside vLLM.
         pin_ttl: The seconds after which a pin expires. The default is 60.
+        lookup_deadline: The seconds for which a lookup waits for a silent node. The default is 0.8.
         Any argument of `Client` except `kind`. The default namespace is "lmcache".
 
     Errors: a failure of the store is logged and counts as a miss.
@@ -91,7 +92,8 @@ class StoragePlugin(StoragePluginInterface):
         self._cache = settings.open_cache()
         self._stores = ThreadPoolExecutor(THREADS, "tt-store")
         self._loads = ThreadPoolExecutor(THREADS, "tt-load")
-        self._lookups = ThreadPoolExecutor(THREADS, "tt-lookup")
+        self._lookups = ThreadPoolExecutor(LOOKUP_THREADS, "tt-lookup")
+        self._unpins = ThreadPoolExecutor(1, "tt-unpin")
         self._lock = threading.Lock()
         self._storing: Counter[str] = Counter()
         self._to_unpin: list[str] = []
@@ -109,13 +111,13 @@ class StoragePlugin(StoragePluginInterface):
         return self.local_cpu_backend
 
     def contains(self, key: CacheEngineKey, pin: bool = False) -> bool:
-        """Return whether the chunk exists, and pin it if asked. See `batched_contains`."""
-        return self.batched_contains([key], pin) == 1
+        """Return whether the chunk exists, and pin it if asked. Only a pin marks it as used."""
+        return self.pin(key) if pin else self._cache.exists(self._store_keys([key]))[0]
 
     def batched_contains(self, keys: Sequence[CacheEngineKey], pin: bool = False) -> int:
         """Return how many keys exist before the first miss, and with `pin` pin those.
 
-        Does not affect eviction order.
+        Marks the keys as recently used. A pinned chunk on a disk starts to move into DRAM.
         """
         return self._cache.match_prefix(self._store_keys(keys), self._pin_ttl if pin else None)
 
@@ -129,7 +131,7 @@ class StoragePlugin(StoragePluginInterface):
         return hits
 
     def pin(self, key: CacheEngineKey) -> bool:
-        """Pin the chunk for `pin_ttl`, and return success. Does not affect eviction order."""
+        """Pin the chunk for `pin_ttl`, and return success. Marks it as recently used."""
         return self._cache.pin(self._store_keys([key]), self._pin_ttl)[0]
 
     def unpin(self, key: CacheEngineKey) -> bool:
@@ -139,7 +141,7 @@ class StoragePlugin(StoragePluginInterface):
         """
         with self._lock:
             if not self._to_unpin:
-                self._lookups.submit(self._send_unpins)
+                self._unpins.submit(self._send_unpins)
             self._to_unpin.append(self._engine.store_key(key))
         return True
 
@@ -275,6 +277,6 @@ class StoragePlugin(StoragePluginInterface):
 
     def close(self) -> None:
         """Wait for all queued work, then disconnect. The store keeps the chunks."""
-        for threads in self._stores, self._loads, self._lookups:
+        for threads in self._stores, self._loads, self._lookups, self._unpins:
             threads.shutdown()
         self._cache.close()

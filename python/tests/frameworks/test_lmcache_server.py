@@ -152,6 +152,33 @@ def test_locks_are_pins_and_loads_return_what_was_stored(own_node, dtypes):
         assert harness.lock(KEYS) == [] and harness.adapter.get_usage().total_bytes_used == 0
 
 
+def test_the_ranks_of_a_prompt_reach_the_store_chunk_by_chunk(own_node):
+    keys = [ObjectKey(key.chunk_hash, "org/model", rank) for rank in (0, 1) for key in KEYS]
+    present = [0, 1, 3, 4, 5]
+    with AdapterHarness(own_node.address) as harness, Client(own_node.address, "lmcache") as client:
+        stream = client.events()
+        next(stream)
+        stored = harness.chunks(5)
+        assert harness.store([keys[index] for index in present], stored).is_successful()
+        events = (event for batch in stream for event in batch.events)
+        ranks = [int(next(events).key.split(b"@")[2], 16) for _ in present]
+        assert ranks == [0, 1, 0, 1, 1]
+
+        loaded = harness.chunks(6)
+        assert harness.lock(keys) == harness.load(keys, loaded) == present
+        assert contents(loaded[index] for index in present) == contents(stored)
+
+
+def test_a_lookup_does_not_wait_for_a_frozen_node_or_behind_unlocks(own_node):
+    with AdapterHarness(own_node.address, timeout=3600, lookup_deadline="200ms") as harness:
+        harness.store(KEYS, harness.chunks(3))
+        with own_node.paused():
+            for _ in range(20):
+                harness.adapter.submit_unlock(KEYS)
+            assert harness.lock(KEYS) == []
+        eventually(lambda: harness.lock(KEYS) == [0, 1, 2])
+
+
 def test_a_lock_that_is_never_released_expires(own_node):
     with (
         AdapterHarness(own_node.address, pin_ttl=0.2) as harness,

@@ -192,6 +192,15 @@ def test_a_node_that_is_killed_gives_misses_until_it_is_back(attach):
         assert backend.batch_get_v1(["a"], indices(1)) == [True]
 
 
+def test_a_lookup_does_not_wait_for_a_frozen_node(attach, own_node):
+    options = {"timeout": 3600, "lookup_deadline": 0.2}
+    backend = attach(host_pool(), own_node.address, options=options)
+    assert backend.batch_set_v1(["a"], indices(0)) == [True]
+    with own_node.paused():
+        assert backend.batch_exists(["a"]) == 0 and not backend.exists("a")
+    eventually(lambda: backend.batch_exists(["a"]) == 1)
+
+
 def test_unsupported_pools_and_invalid_indices_are_refused(attach):
     backend = attach(pool := host_pool())
     for keys, pages in (["a"], [1000]), (["a"], [-1]), (KEYS, [0]):
