@@ -189,6 +189,7 @@ bench-tiers: install-release
 bench-cluster: install-release test-servers
 	cargo run --locked --release --package tensortier-cluster --example placement
 	$(BIN)/python bench/cluster.py
+	$(BIN)/python bench/prefixes.py
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready
 	tools/apt-install libcurl4 libibverbs1 libnuma1

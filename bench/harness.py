@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def heap_bytes(pid: int) -> int:
 @dataclass
 class Node:
     address: str
+    admin: str
     process: subprocess.Popen[bytes]
 
 
@@ -76,25 +78,32 @@ class Servers(ExitStack):
         port = free_port()
         config = self.folder() / "node.toml"
         config.write_text(settings)
-        flags = f"--listen={HOST}:{port}", f"--admin={HOST}:0", f"--dram={dram}"
+        admin = f"{HOST}:{free_port()}"
+        flags = f"--listen={HOST}:{port}", f"--admin={admin}", f"--dram={dram}"
         process = self.spawn(port, "tensortier", "serve", f"--config={config}", *flags)
-        return Node(f"{HOST}:{port}", process)
+        return Node(f"{HOST}:{port}", admin, process)
 
-    def three_nodes(self, dram: int) -> list[Node]:
-        """Start etcd and three nodes, and wait until each has its share of the hash slots."""
-        from tensortier import Client, UnreachableError
-
+    @cached_property
+    def etcd(self) -> str:
+        """The URL of an etcd, which is started at the first use."""
         port = free_port()
-        etcd = f"http://{HOST}:{port}"
-        urls = [f"--{flag}-client-urls={etcd}" for flag in ("listen", "advertise")]
+        url = f"http://{HOST}:{port}"
+        urls = [f"--{flag}-client-urls={url}" for flag in ("listen", "advertise")]
         peers = f"--listen-peer-urls=http://{HOST}:{free_port()}"
         self.spawn(port, "etcd", f"--data-dir={self.folder()}/etcd", peers, *urls)
-        started = [self.node(dram, f"cluster.etcd = '{etcd}'") for _ in range(3)]
+        return url
+
+    def member(self, dram: int) -> Node:
+        """Start a node of the cluster, and wait until it has joined and no slot is moving."""
+        from tensortier import Client, UnreachableError
+
+        node = self.node(dram, f"cluster.etcd = '{self.etcd}'")
         for _ in range(600):
-            with suppress(UnreachableError), Client(started[0].address) as client:
-                nodes = client.cluster()["nodes"]
-                shares = [node["primary_slots"] > 1000 for node in nodes]
-                if shares == [True] * 3 and sum(node["slots"] for node in nodes) == 2 * 4096:
-                    return started
+            with suppress(UnreachableError), Client(node.address) as client:
+                if client.cluster()["moving_slots"] == 0:
+                    return node
             time.sleep(0.1)
-        raise RuntimeError("the cluster did not form")
+        raise RuntimeError("the node did not join")
+
+    def cluster(self, size: int, dram: int) -> list[Node]:
+        return [self.member(dram) for _ in range(size)]

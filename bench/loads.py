@@ -324,7 +324,7 @@ def checksums(servers: Servers) -> Iterator[Row]:
 
 def replicas(servers: Servers) -> Iterator[Row]:
     """Three nodes: a cache keeps one copy, and a retained namespace two."""
-    addresses = [node.address for node in servers.three_nodes(GIB)]
+    addresses = [node.address for node in servers.cluster(3, GIB)]
     src = random_bytes(GIB // 4)
     dst = random_bytes(GIB // 4)
     for transport in TRANSPORTS:

@@ -70,7 +70,7 @@ fn main() {
         let before = route(&hashing, &keys);
         println!("capacities {label}:");
         println!(
-            "  cache keys of a node, over its share: {}",
+            "  directory keys of a node, over its share: {}",
             spread(&map, before.iter().copied())
         );
         println!(

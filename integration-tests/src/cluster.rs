@@ -123,6 +123,11 @@ impl Cluster {
         self.connect(options(Transport::Tcp, NamespaceKind::Retained)).await
     }
 
+    /// A client of a cache whose home is this node.
+    pub async fn engine(&self, node: usize) -> Client {
+        self.nodes[node].cache(Transport::Auto).await
+    }
+
     pub async fn until_state(&self, observer: usize, node: usize, state: NodeState) {
         let id = format!("n{node}");
         let holds =

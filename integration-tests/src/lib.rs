@@ -44,7 +44,8 @@ pub use subscriber::{KeysByNode, Subscriber};
 pub use units::{KIB, MIB, MINUTE};
 pub use users::{OTHER_UID, can_change_user, run_as_other_user};
 pub use values::{
-    assert_holds, content, fetch, keys, noise, store, store_durably, store_with, tiers, version_in,
+    assert_holds, content, fetch, holders, keys, noise, serve_prompt, store, store_durably,
+    store_with, tiers, usable, version_in,
 };
 pub use wait::{eventually, start_until};
 pub use workload::Workload;

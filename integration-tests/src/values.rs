@@ -79,6 +79,28 @@ pub async fn assert_holds(client: &Client, keys: &[impl AsRef<str>], version: u3
     assert_eq!(fetch(client, keys).await, vec![Some(version); keys.len()]);
 }
 
+/// How many of a prompt's blocks are usable. It reads those, and asserts that they have version 1.
+pub async fn usable(client: &Client, prompt: &[String]) -> usize {
+    let matched = client.match_prefix(prompt, None).await.unwrap();
+    assert_holds(client, &prompt[..matched], 1).await;
+    matched
+}
+
+/// Does what an engine does with a prompt: it reads the usable blocks, and puts the rest. Returns the
+/// number of the former.
+pub async fn serve_prompt(client: &Client, prompt: &[String], len: usize) -> usize {
+    let matched = usable(client, prompt).await;
+    let statuses = store(client, &prompt[matched..], 1, len).await;
+    assert!(statuses.iter().all(|status| !status.is_failure()), "{statuses:?}");
+    matched
+}
+
+/// The ids of the nodes that have each key.
+pub async fn holders(client: &Client, keys: &[String]) -> Vec<Vec<String>> {
+    let stats = client.batch_stat(keys).await.unwrap().check().unwrap();
+    stats.into_iter().map(|stat| stat.map(|stat| stat.nodes).unwrap_or_default()).collect()
+}
+
 /// The tier that each key is in, or `None` if it is missing.
 pub async fn tiers(client: &Client, keys: &[impl AsRef<str>]) -> Vec<Option<Tier>> {
     let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();

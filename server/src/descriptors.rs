@@ -6,8 +6,8 @@ use tensortier_transport::MAX_PENDING_HANDSHAKES;
 
 const ADMIN_CONNECTIONS: usize = 256;
 /// The descriptors that are set aside for files, and for connections to peers, etcd and the object
-/// store.
-const RESERVED: usize = 1024;
+/// store. The idle streams to peers alone may be 2,048.
+const RESERVED: usize = 3072;
 
 /// How many connections of each kind may be open at once.
 #[derive(Debug, PartialEq, Eq)]

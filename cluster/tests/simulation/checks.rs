@@ -20,6 +20,19 @@ pub enum Failure {
     NeedsOperator,
     /// The cluster did not return to full health after the faults had ended.
     NotHealed,
+    /// A cache has returned a value after its removal.
+    Returned {
+        key: u8,
+        value: u32,
+    },
+    /// Two nodes would have served different values for a cache's key at the same moment.
+    TwoValues {
+        key: u8,
+    },
+    /// A node has this cache key, and another cannot find it.
+    NotInDirectory {
+        key: Vec<u8>,
+    },
 }
 
 /// The client id in the records of a clear.

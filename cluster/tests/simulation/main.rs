@@ -7,12 +7,15 @@
 //!
 //! - `scenario` is one run: clients work while `faults` are injected, the cluster heals, and
 //!   `checks` judges the recorded history.
+//! - `caches` is such a run with a cache's traffic, which tests the directory.
 //! - `world` has the hosts, and starts, pauses and kills their node processes.
-//! - `etcd`, `network` and `client` are the mocks that the nodes talk to.
+//! - `etcd`, `network`, `client` and `cache_client` are the mocks that the nodes talk to.
 //! - `scale` is a separate test with 1,000 nodes.
 //!
 //! `TENSORTIER_TEST_SEEDS=N` runs N seeds, and `TENSORTIER_TEST_SEED=N` replays one with its log.
 
+mod cache_client;
+mod caches;
 mod checks;
 mod client;
 mod etcd;
@@ -25,7 +28,7 @@ mod world;
 
 use checks::Failure;
 use parking_lot::Mutex;
-use scenario::{Coverage, run};
+use scenario::{Coverage, Outcome, run};
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -58,17 +61,19 @@ fn watchdog() -> mpsc::Sender<u64> {
     sender
 }
 
-#[test]
-fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
+/// Runs many seeds, and returns their number and what they have covered. It returns `None` if the
+/// environment asks for a single seed.
+fn run_seeds(run: fn(u64, Flaw) -> Outcome, default_seeds: u64) -> Option<(u64, Coverage)> {
     if let Some(seed) = env_number("TENSORTIER_TEST_SEED") {
         tracing_subscriber::fmt()
             .without_time()
             .with_target(false)
             .with_max_level(tracing::Level::DEBUG)
             .init();
-        return run(seed, Flaw::None).verdict.unwrap();
+        run(seed, Flaw::None).verdict.unwrap();
+        return None;
     }
-    let seeds = env_number("TENSORTIER_TEST_SEEDS").unwrap_or(300);
+    let seeds = env_number("TENSORTIER_TEST_SEEDS").unwrap_or(default_seeds);
     let next = AtomicU64::new(0);
     let coverage = Mutex::new(Coverage::default());
     let failures = Mutex::new(Vec::new());
@@ -100,6 +105,30 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
     let failures = failures.into_inner();
     println!("{seeds} seeds: {coverage:#?}");
     assert!(failures.is_empty(), "these seeds have failed: {failures:?}");
+    Some((seeds, coverage))
+}
+
+#[test]
+fn no_removed_value_returns_to_a_cache_and_its_holders_agree() {
+    let Some((seeds, coverage)) = run_seeds(caches::run, 150) else { return };
+    for what in
+        ["cache hits", "cache removals", "moments with several copies", "entries found at the end"]
+    {
+        assert!(coverage.get(what) > 5 * seeds, "too few {what}");
+    }
+}
+
+#[test]
+fn serving_a_cache_without_regard_to_missed_removals_is_caught() {
+    let is_caught = |seed| {
+        matches!(caches::run(seed, Flaw::UngatedCache).verdict, Err(Failure::Returned { .. }))
+    };
+    assert!((0..300).any(is_caught), "no seed returns a removed value");
+}
+
+#[test]
+fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
+    let Some((seeds, coverage)) = run_seeds(run, 300) else { return };
     let checked_enough = coverage.get("acknowledged writes") > 30 * seeds
         && coverage.get("linearizable keys") > 3 * seeds;
     assert!(checked_enough, "too little was checked");

@@ -149,6 +149,7 @@ fn boxed_receive(
 
 impl Network for NodeIo {
     async fn call(&self, _: u128, to: &Member, mut message: Message) -> Option<Answer> {
+        self.sim.host(host_of(to)).callers.insert(self.host);
         let body = wire::to_bytes(&message);
         let values = message.writes_mut().iter().filter_map(|write| write.value.as_ref());
         let payloads: Vec<_> = values.map(|it| read_block(it.pages.as_ref().unwrap())).collect();

@@ -16,7 +16,7 @@ use tensortier_common::cluster::key_hash;
 use tensortier_common::wire::Operation;
 use tokio::time::{Instant, sleep};
 
-const LEASE: Duration = Duration::from_secs(2);
+pub const LEASE: Duration = Duration::from_secs(2);
 pub const KEYS: u8 = 10;
 /// These keys are put only once, so they test copies that no later write refreshes.
 const COLD_KEYS: std::ops::Range<u8> = 6..KEYS;
@@ -215,7 +215,7 @@ impl Run {
     }
 
     /// Waits until all nodes are healthy members, and `is_done` holds.
-    async fn until_healthy(&self, limit: Duration, is_done: impl Fn(&Map) -> bool) -> bool {
+    pub async fn until_healthy(&self, limit: Duration, is_done: impl Fn(&Map) -> bool) -> bool {
         let deadline = Instant::now() + limit;
         let sim = &self.sim;
         while Instant::now() < deadline {
@@ -317,7 +317,7 @@ impl Run {
         self.until_healthy(20 * LEASE, is_repaired).await.then_some(()).ok_or(Failure::NotHealed)
     }
 
-    async fn play(&self) -> Result<(), Failure> {
+    pub async fn form_cluster(&self) {
         let sim = &self.sim;
         for host in 0..sim.shape.nodes {
             sim.start(host);
@@ -328,9 +328,11 @@ impl Run {
             node.namespace(NAMESPACE.name, NAMESPACE.kind, 5 * LEASE).await.unwrap()
         })
         .await;
-        let cold_keys: Vec<_> = COLD_KEYS.collect();
-        self.call(&Client::new(sim, 99), self.put(KEYS), &cold_keys, None).await;
+    }
 
+    /// Injects faults while `work` runs, which is to end at the time that it is given.
+    pub async fn under_faults(&self, work: impl AsyncFnOnce(Instant)) {
+        let sim = &self.sim;
         *sim.loss.lock() = sim.draw(7).saturating_sub(2);
         let until = Instant::now() + 8 * LEASE;
         let inject_faults = async || {
@@ -342,16 +344,30 @@ impl Run {
                 self.fault().await;
             }
         };
-        let clients = join_all((0..3).map(|id| self.work(id, until)));
         let faults = join_all((0..=sim.draw(3)).map(|_| inject_faults()));
-        tokio::join!(biased; clients, faults);
+        tokio::join!(biased; work(until), faults);
         *sim.loss.lock() = 0;
         sim.note(format_args!("all faults are over"));
-        self.check().await
     }
 }
 
+/// A run with the traffic of a retained namespace.
 pub fn run(seed: u64, flaw: Flaw) -> Outcome {
+    run_scenario(seed, flaw, async |run| {
+        run.form_cluster().await;
+        let cold_keys: Vec<_> = COLD_KEYS.collect();
+        run.call(&Client::new(&run.sim, 99), run.put(KEYS), &cold_keys, None).await;
+        run.under_faults(async |until| drop(join_all((0..3).map(|id| run.work(id, until))).await))
+            .await;
+        run.check().await
+    })
+}
+
+pub fn run_scenario(
+    seed: u64,
+    flaw: Flaw,
+    play: impl AsyncFnOnce(&Run) -> Result<(), Failure>,
+) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let shape = Shape {
         nodes: rng.usize(3..=4),
@@ -375,7 +391,7 @@ pub fn run(seed: u64, flaw: Flaw) -> Outcome {
             corrupted: Mutex::default(),
             accepted_loss: Mutex::default(),
         };
-        let verdict = run.play().await;
+        let verdict = play(&run).await;
         let trace = run.records.lock().iter().map(|it| (it.key, it.called, it.returned)).collect();
         Outcome { verdict, coverage: run.coverage.into_inner(), trace }
     })

@@ -30,6 +30,8 @@ pub enum Flaw {
     KnownShortLeases,
     /// A node erases a copy as soon as the map marks it stale or drops it.
     EarlyErasure,
+    /// A node serves its cache entries although it may have missed their removal.
+    UngatedCache,
 }
 
 /// The parameters of a simulated cluster.
@@ -74,6 +76,8 @@ pub struct Host {
     pub unplugged: bool,
     /// The hosts that this host's packets do not reach.
     pub cannot_reach: BTreeSet<usize>,
+    /// The hosts whose nodes have called this one's.
+    pub callers: BTreeSet<usize>,
     /// Whether the current process found that the previous one had values which were not on disk.
     pub lost_unwritten: bool,
     /// The epoch of the latest map that the node has recorded on disk.
@@ -282,6 +286,7 @@ impl Sim {
             let drained = node.is_draining();
             if !self.shape.has_disks {
                 let _ = tokio::time::timeout(self.shape.lease, node.evacuate()).await;
+                let _ = tokio::time::timeout(self.shape.lease, node.evacuate_caches()).await;
             }
             node.stop_serving().await;
             drained

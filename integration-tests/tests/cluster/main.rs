@@ -1,6 +1,8 @@
 //! Node processes on a real etcd.
 
 mod access;
+mod cache_placement;
+mod cache_removals;
 mod calls;
 mod compose;
 mod disks;

@@ -7,6 +7,7 @@ mod bad_input;
 mod calls;
 mod command;
 mod connection_limits;
+mod engine_calls;
 mod event_stream;
 mod fair_share;
 mod faults;
