@@ -10,6 +10,15 @@ async fn hits(client: &Client, keys: &[String]) -> usize {
     fetch(client, keys).await.iter().flatten().count()
 }
 
+/// Has an engine on each of three nodes put every third key.
+async fn store_on_each(cluster: &Cluster, keys: &[String], len: usize) {
+    for node in 0..3 {
+        let own: Vec<_> = keys.iter().skip(node).step_by(3).collect();
+        let statuses = store(&cluster.engine(node).await, &own, 1, len).await;
+        assert!(statuses.iter().all(|status| *status == OK));
+    }
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn every_call_covers_the_whole_cluster() {
     let cluster = Cluster::start(3, "").await;
@@ -17,13 +26,13 @@ async fn every_call_covers_the_whole_cluster() {
         cluster.nodes.iter().map(|node| node.stats().tiers[&Tier::Dram].objects).collect::<Vec<_>>()
     };
     let keys = keys("k", 3000);
-    for (kind, copies) in [(Cache, 1), (Retained, 2)] {
-        let client = cluster.connect(options(Transport::Auto, kind)).await;
+    for (kind, shares) in [(Cache, [3000, 0, 0]), (Retained, [2000; 3])] {
+        let client = cluster.nodes[0].connect(options(Transport::Auto, kind)).await;
         let other = cluster.nodes[2].connect(options(Transport::Tcp, kind)).await;
         assert!(store(&client, &keys, 1, 100).await == [OK; 3000]);
         assert!(
-            objects().iter().all(|count| count.abs_diff(1000 * copies) < 200)
-                && objects().iter().sum::<u64>() == 3000 * copies
+            objects().iter().zip(shares).all(|(count, share)| count.abs_diff(share) < 200)
+                && objects().iter().sum::<u64>() == shares.iter().sum::<u64>()
         );
         assert_eq!(
             store(&other, &["large", "large"], 1, 20 * MIB).await,
@@ -82,29 +91,32 @@ async fn a_full_cluster_refuses_and_keeps_both_copies() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() {
     let cluster = Cluster::start(3, "cluster.lease = 60").await;
-    let client = cluster.connect(short_timeout_options(Transport::Auto, Cache)).await;
+    let mut options = options(Transport::Auto, Cache);
+    options.timeout = 4 * SHORT;
+    let client = cluster.nodes[0].connect(options).await;
     let keys = keys("k", 3000);
-    eventually("all is stored", async || {
-        store(&client, &keys, 1, 100).await.iter().all(|status| !status.is_failure())
-    })
-    .await;
+    store_on_each(&cluster, &keys, 100).await;
     cluster.nodes[1].pause().await;
-    let left = hits(&client, &keys).await;
-    assert!(left.abs_diff(2000) < 150, "{left}");
-    // A call that waited for the node would fail at this deadline, instead of reporting misses.
-    assert_eq!(hits(&client.with_deadline(SHORT * 9 / 10), &keys).await, left);
+    assert_eq!(hits(&client, &keys).await, 2000);
+    // Each of these would take a whole timeout if it waited for the node.
+    let calls = async {
+        for _ in 0..50 {
+            assert_eq!(hits(&client, &keys[..3]).await, 2);
+        }
+    };
+    tokio::time::timeout(MINUTE, calls).await.unwrap();
     cluster.nodes[1].resume();
     eventually("it is back", async || hits(&client, &keys).await == 3000).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn one_loaded_node_stops_and_the_others_keep_answering() {
-    let mut cluster = Cluster::start(3, "dram.capacity = '256M'\ncluster.lease = 10").await;
-    let client = cluster.connect(options(Transport::Auto, Cache)).await;
-    let keys = keys("k", 2_000_000);
-    for some in keys.chunks(500_000) {
-        assert!(store(&client, some, 1, 4).await.iter().all(|status| *status == OK));
-    }
+    let mut cluster =
+        Cluster::start(3, "dram.capacity = '256M'\ncluster.lease = 10\nfile.flush_timeout = 1")
+            .await;
+    let client = cluster.engine(0).await;
+    let keys = keys("k", 1_500_000);
+    store_on_each(&cluster, &keys, 4).await;
     cluster.nodes[1].signal(rustix::process::Signal::TERM);
     let stopping = cluster.nodes[1].exit();
     let reading = async {
@@ -113,9 +125,11 @@ async fn one_loaded_node_stops_and_the_others_keep_answering() {
         }
     };
     assert!(tokio::join!(stopping, reading).0.success());
-    assert!(hits(&client, &keys[..3000]).await.abs_diff(2000) < 150);
-    assert!(store(&client, &keys[..3000], 1, 4).await.iter().all(|status| !status.is_failure()));
-    assert_eq!(hits(&client, &keys[..3000]).await, 3000);
+    // The node has had no time to hand these over.
+    let last = &keys[keys.len() - 3000..];
+    assert_eq!(hits(&client, last).await, 2000);
+    assert!(store(&client, last, 1, 4).await.iter().all(|status| !status.is_failure()));
+    assert_eq!(hits(&client, last).await, 3000);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

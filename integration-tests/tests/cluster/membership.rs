@@ -112,12 +112,14 @@ async fn clients_use_the_advertised_address() {
     node.until_logged("ready").await;
     let client = seed.connect(short_timeout_options(Transport::Tcp, NamespaceKind::Cache)).await;
     let keys = keys("k", 100);
-    eventually("both have keys", async || {
-        !store(&client, &keys, 1, 10).await.is_empty() && node.stats().counters.puts > 0
-    })
-    .await;
+    store(&node.cache(Transport::Tcp).await, &keys, 1, 10).await;
+    eventually("it reads the keys", async || !fetch(&client, &keys[..50]).await.contains(&None))
+        .await;
     forwarded.allow(Direction::ToNode, 0);
-    assert!(fetch(&client, &keys).await.contains(&None), "it went past the forwarded address");
+    assert!(
+        fetch(&client, &keys[50..]).await.contains(&None),
+        "it went past the forwarded address"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -65,6 +65,7 @@ impl RequestHandler<'_, '_> {
             if let Err(status) = self.gate().hold(|check| check(keys[0])) {
                 return Ok(Err(status));
             }
+            let patience = patience.or(Some(self.timeout));
             let run = purpose.is_use().then_some(&mut self.call.run);
             let search = Search { run, all_holders: purpose == Purpose::Stat, patience };
             return Ok(cluster.locate(self.namespace.name, keys, search).await);

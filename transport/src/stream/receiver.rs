@@ -128,8 +128,8 @@ impl Receiver {
     async fn extend_backlog(&mut self) -> Result<(), Error> {
         let frame = self.read_frame().await?;
         // The backlog is bounded, and cannot hold a request that is followed by inline bytes, since
-        // those would be read as frames.
-        if self.backlog.len() > MAX_PIPELINED_REQUESTS + MAX_PENDING_OFFERS
+        // those would be read as frames. `Continue` and `PinNext` may precede each request.
+        if self.backlog.len() > 3 * MAX_PIPELINED_REQUESTS + MAX_PENDING_OFFERS
             || matches!(
                 wire::decode(&frame)?,
                 Request::Put { route: Route::Inline, .. }
