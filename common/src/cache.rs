@@ -69,6 +69,15 @@ impl Room {
     }
 }
 
+/// What one node's eviction policy has learned, for the other nodes to rank their entries by. Only the
+/// policy looks inside.
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
+pub struct Ranks {
+    pub densities: Vec<f32>,
+    pub ages: [u64; 2],
+    pub depth: u32,
+}
+
 /// Why a node no longer has an entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

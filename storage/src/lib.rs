@@ -8,11 +8,13 @@
 //!   handlers see.
 //! - [`ports`] are the narrow handles through which tiers report to a [`Storage`].
 //! - `tiers` are the GPU, the file and the object tier. Each owns its state and its workers.
+//! - `model` is [`CacheModel`], which runs the core alone to count the hits of a trace.
 //! - `open` registers the tiers that a node is configured with.
 
 mod core;
 mod engine;
 mod heap;
+mod model;
 mod open;
 pub mod ports;
 pub mod tier;
@@ -27,6 +29,7 @@ pub use crate::core::{
 };
 pub use crate::core::{CaughtUp, EventReader};
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
+pub use model::CacheModel;
 pub use open::OpenError;
 pub use tensortier_common::cache::Room;
 pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool, footprint};

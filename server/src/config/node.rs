@@ -88,7 +88,7 @@ impl Default for Config {
             max_connections: 8192,
             dram_capacity: ByteSize(1 << 30),
             dram_max_objects: 1_000_000,
-            policy: Policy::Lru,
+            policy: Policy::default(),
             quotas: BTreeMap::new(),
             gpu: GpuSettings::default(),
             file: FileSettings::default(),

@@ -176,8 +176,8 @@ pub const SETTINGS: &[Setting] = settings! {
     "dram.max_objects" [DEFAULT]
     dram_max_objects = |input| input.count(1..=BILLION)?;
 
-    /// `lru`, or `adaptive`, which learns which entries are used again, and gets more hits from a
-    /// small cache.
+    /// `adaptive`, which learns which entries are used again and gets more hits from a small cache,
+    /// or `lru`.
     "eviction.policy" [DEFAULT]
     policy = |input| input.choice(POLICIES)?;
 

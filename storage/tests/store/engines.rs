@@ -3,7 +3,6 @@
 
 use super::workloads::Request;
 use super::*;
-use tensortier_common::cache::{KeyId, MissCause, Usage};
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 
 pub type Key = [u8; 8];
@@ -12,7 +11,7 @@ pub fn keys_of(numbers: impl IntoIterator<Item = u64>) -> Vec<Key> {
     numbers.into_iter().map(u64::to_le_bytes).collect()
 }
 
-fn slices(keys: &[Key]) -> Vec<&[u8]> {
+pub fn slices(keys: &[Key]) -> Vec<&[u8]> {
     keys.iter().map(|key| &key[..]).collect()
 }
 
@@ -89,108 +88,5 @@ impl Fixture {
             found
         };
         requests.iter().map(serve).sum()
-    }
-}
-
-/// Stores that pool their memory, with a directory that is never late.
-pub struct Cluster {
-    pub nodes: Vec<Fixture>,
-    generation: u64,
-}
-
-impl Cluster {
-    pub fn new(policy: Policy, nodes: u32, entries: u32) -> Self {
-        let mut nodes =
-            Vec::from_iter((0..nodes).map(|_| Fixture::with_policy(policy, 0, entries / nodes)));
-        nodes.iter_mut().for_each(|node| node.store.share_history());
-        Self { generation: nodes[0].guard().generation().unwrap(), nodes }
-    }
-
-    fn owner(&mut self, key: &[u8]) -> (&mut Store, u64) {
-        let hash = KeyId::new(self.generation, key).short();
-        let count = self.nodes.len();
-        (&mut self.nodes[hash as usize % count].store, hash)
-    }
-
-    fn holder(&mut self, key: &[u8]) -> Option<usize> {
-        self.nodes.iter_mut().position(|node| node.guard().contains(key))
-    }
-
-    /// Returns the hits. Engines at the first `homes` nodes take turns.
-    pub fn serve(&mut self, requests: &[Request], homes: usize) -> usize {
-        let mut hits = 0;
-        for (number, request) in requests.iter().enumerate() {
-            let home = number % homes;
-            let keys = keys_of(request.iter().copied());
-            let holders = Vec::from_iter(keys.iter().map(|key| self.holder(key)));
-            hits += holders.iter().take_while(|holder| holder.is_some()).count();
-            let recall = |key: &Key| {
-                let (owner, hash) = self.owner(key);
-                owner.recall(hash).map(|(usage, _)| usage)
-            };
-            let elsewhere = Vec::from_iter(keys.iter().map(recall));
-            let usages = self.nodes[home].guard().use_prefix(&slices(&keys), &elsewhere);
-            let mut missing = Vec::new();
-            for ((key, holder), usage) in keys.iter().zip(holders).zip(usages) {
-                match holder {
-                    Some(holder) => assert!(self.nodes[holder].guard().use_as(key, usage)),
-                    None => missing.push(*key),
-                }
-            }
-            self.send_uses(home);
-            for window in missing.chunks(16) {
-                self.make_room(home, window.len() as u64);
-                self.nodes[home].put_batch(window, |_| 0);
-                for key in window {
-                    let (owner, hash) = self.owner(key);
-                    owner.note_stored(hash);
-                }
-            }
-        }
-        hits
-    }
-
-    fn send_uses(&mut self, home: usize) {
-        let clock = self.nodes[home].store.clock();
-        self.nodes.iter_mut().for_each(|node| node.store.advance_clock(clock));
-        for used in self.nodes[home].store.take_uses() {
-            let owner = used.hash as usize % self.nodes.len();
-            self.nodes[owner].store.learn(&[used]);
-        }
-    }
-
-    /// Hands the coldest entries to a node with room, or else to the one with the coldest entry.
-    fn make_room(&mut self, home: usize, objects: u64) {
-        let objects = objects.saturating_sub(self.nodes[home].store.room().objects);
-        for Victim { key, usage, .. } in self.nodes[home].store.coldest(Room { bytes: 0, objects })
-        {
-            assert_eq!(self.nodes[home].guard().remove(&key), Status::Ok);
-            let mut lost = Some(key.clone());
-            if let Some((target, replaced)) = self.target_for(usage, home) {
-                let mut guard = self.nodes[target].guard();
-                let Ok(Admission::Reserved(block)) = guard.admit(&key, 0) else { panic!() };
-                let status = guard.commit_with_usage(&key, value(block), Default::default(), usage);
-                assert_eq!((status, guard.usage(&key)), (Ok(Status::Ok), Some(usage)));
-                lost = replaced;
-            }
-            if let Some(key) = lost {
-                let (owner, hash) = self.owner(&key);
-                owner.note_loss(hash, MissCause::Evicted);
-            }
-        }
-    }
-
-    /// The node, and the key that it will evict.
-    fn target_for(&mut self, usage: Usage, home: usize) -> Option<(usize, Option<Vec<u8>>)> {
-        let others = Vec::from_iter((0..self.nodes.len()).filter(|&node| node != home));
-        if let Some(&node) = others.iter().find(|&&it| self.nodes[it].store.room().objects > 0) {
-            return Some((node, None));
-        }
-        let one = Room { bytes: 0, objects: 1 };
-        let coldest = others.iter().map(|&it| (it, self.nodes[it].store.coldest(one).remove(0)));
-        let coldest = Vec::from_iter(coldest);
-        let store = &self.nodes[home].store;
-        let (node, victim) = coldest.into_iter().min_by_key(|(_, it)| store.worth(it.usage))?;
-        store.is_clearly_worth_more(usage, victim.usage).then_some((node, Some(victim.key)))
     }
 }

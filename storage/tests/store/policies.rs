@@ -1,10 +1,11 @@
 //! The hits of the policies, beside those of an LRU that knows nothing of prefixes.
 
-use super::engines::{Cluster, Key, keys_of};
+use super::engines::{Key, keys_of, slices};
 use super::workloads::{self, Request};
 use super::*;
 use fastrand::Rng;
 use std::collections::{BTreeMap, HashMap};
+use tensortier_common::cache::HitEstimate;
 
 const SCALE: u64 = 1000;
 
@@ -118,17 +119,24 @@ fn beats_lru_where_some_keys_are_worth_more() {
     }
 }
 
+/// The hits and the live estimate, with engines at the first `homes` nodes.
+fn replay(mut cache: CacheModel, requests: &[Request], homes: usize) -> (f64, HitEstimate) {
+    let serve = |(number, request): (usize, &Request)| {
+        cache.serve(&slices(&keys_of(request.iter().copied())), number % homes)
+    };
+    (requests.iter().enumerate().map(serve).sum::<usize>() as f64, cache.hit_estimate())
+}
+
 #[test]
 fn four_stores_that_hand_over_their_coldest_entries_hit_like_one() {
-    for name in ["chat", "long chats"] {
+    for name in ["long chats", "agent loops"] {
         let requests = workload(name, 1, 4 * SCALE);
         for policy in Policy::ALL {
-            let one = Fixture::with_policy(policy, 0, 2000).serve(&requests, true, |_| 0);
-            for homes in [1, 4] {
-                let ratio =
-                    Cluster::new(policy, 4, 2000).serve(&requests, homes) as f64 / one as f64;
-                assert!(ratio >= 0.97, "{name}, {policy}, {homes} homes: {ratio}");
-            }
+            let hits =
+                |nodes, homes| replay(CacheModel::new(policy, 3000, nodes), &requests, homes).0;
+            let ratios = [1, 4].map(|homes| hits(4, homes) / hits(1, 1));
+            println!("{name}, {policy}: {ratios:.3?}");
+            assert!(ratios.iter().all(|&ratio| ratio >= 0.97));
         }
     }
 }
@@ -137,29 +145,31 @@ fn four_stores_that_hand_over_their_coldest_entries_hit_like_one() {
 fn estimates_the_hits_with_other_amounts_of_memory() {
     for (name, policy) in [("chat", Policy::Lru), ("long chats", Policy::Adaptive)] {
         let requests = workload(name, 1, 4 * SCALE);
-        let blocks: usize = requests.iter().map(Vec::len).sum();
-        let replays = [600, 2400, 4800]
-            .map(|entries| Fixture::with_policy(policy, 0, entries).serve(&requests, true, |_| 0));
+        let blocks = requests.iter().map(Vec::len).sum::<usize>() as u64;
+        let replay = |entries, nodes| replay(CacheModel::new(policy, entries, nodes), &requests, 3);
+        let hits = [600, 2400, 4800].map(|entries| replay(entries, 1).0);
         for nodes in [1, 3] {
-            let mut cluster = Cluster::new(policy, nodes, 1200);
-            if nodes == 1 {
-                cluster.nodes[0] = Fixture::with_policy(policy, 0, 1200);
-                cluster.nodes[0].serve(&requests, true, |_| 0);
-            } else {
-                cluster.serve(&requests, 3);
-            }
-            let parts = cluster.nodes.iter().map(|it| it.store.hit_estimate(CACHE.name).unwrap());
-            let parts = Vec::from_iter(
-                parts.map(|it| [it.at_half, it.at_twice, it.at_four_times, it.blocks]),
+            let (_, estimate) = replay(1200, nodes);
+            assert_eq!(estimate.blocks, blocks);
+            let estimates = [estimate.at_half, estimate.at_twice, estimate.at_four_times];
+            let is_close = |(estimate, hits): (u64, f64)| {
+                (estimate as f64 - hits).abs() < 0.03 * blocks as f64
+            };
+            assert!(
+                estimates.into_iter().zip(hits).all(is_close),
+                "{name}: {estimate:?}, {hits:?}"
             );
-            let sum = |at: usize| parts.iter().map(|part| part[at] as usize).sum::<usize>();
-            assert_eq!(sum(3), blocks);
-            for (at, replay) in replays.into_iter().enumerate() {
-                let error = sum(at).abs_diff(replay) as f64 / blocks as f64;
-                assert!(error < 0.03, "{name} on {nodes} nodes, estimate {at}: {error}");
-            }
-            assert_eq!(cluster.nodes[0].store.hit_estimate("other"), None);
         }
+    }
+}
+
+#[test]
+fn the_same_requests_get_the_same_hits() {
+    let requests = workload("agent loops", 1, SCALE);
+    for nodes in [1, 2] {
+        let [first, second] =
+            [(); 2].map(|()| replay(CacheModel::new(Policy::Adaptive, 600, nodes), &requests, 2));
+        assert_eq!(first, second);
     }
 }
 

@@ -1,7 +1,7 @@
 //! The `replay` subcommand, which measures the hit ratio on a trace.
 //!
-//! It sends each request to a node as an inference engine's prefix cache would: it gets the leading
-//! blocks that are stored, and puts the rest. With `--sweep`, it simulates several capacities
+//! It sends each request to a node as an inference engine's prefix cache would: it matches the blocks,
+//! gets the leading ones that are stored, and puts the rest. With `--sweep`, it simulates several capacities
 //! instead.
 
 mod optimum;
@@ -49,7 +49,7 @@ pub struct Args {
     /// Compare both policies and the optimum at several capacities, by simulation
     #[arg(long, conflicts_with = "address")]
     sweep: bool,
-    /// How many nodes share each capacity of a sweep
+    /// How many nodes pool their memory to make up each capacity of a sweep
     #[arg(long, default_value_t = 1, requires = "sweep", value_parser = flags::count(1..=1000))]
     nodes: u32,
     /// Also draw the sweep, as SVG

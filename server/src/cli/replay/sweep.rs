@@ -5,14 +5,8 @@ use super::optimum::Optimum;
 use crate::cli::progress::Steps;
 use crate::trace::BlockId;
 use std::fmt;
-use tensortier_common::cluster::key_hash;
-use tensortier_common::limits::MAX_REQUEST_KEYS;
-use tensortier_common::wire::{GetItem, WriteOptions};
-use tensortier_common::{ByteSize, Layout, NamespaceKind};
-use tensortier_storage::{Admission, Namespace, Policy, Pool, Store, StoreGuard, Timestamp, Value};
-
-const CACHE: Namespace = Namespace { name: "sweep", kind: NamespaceKind::Cache };
-const FITS_ONE_GUARD: &str = "one guard has room for a request's keys";
+use tensortier_common::ByteSize;
+use tensortier_storage::{CacheModel, Policy};
 
 #[derive(serde::Serialize)]
 pub struct Sweep {
@@ -42,7 +36,7 @@ impl Sweep {
         nodes: u32,
         block_size: Option<ByteSize>,
     ) -> Self {
-        let optimum = Optimum::of(requests.iter().flatten());
+        let optimum = Optimum::of(requests);
         let blocks = requests.iter().map(Vec::len).sum();
         if capacities.is_empty() {
             capacities = round_capacities(optimum.distinct() as u32, nodes);
@@ -78,58 +72,13 @@ fn round_capacities(distinct: u32, least: u32) -> Vec<u32> {
     series[end.saturating_sub(7)..end].to_vec()
 }
 
+/// The requests go to the nodes in turn.
 fn count_hits(requests: &[Vec<BlockId>], policy: Policy, capacity: u32, nodes: u32) -> usize {
-    let start = |node| {
-        let mut store = Store::new(Pool::new(0), (capacity + node) / nodes);
-        store.set_policy(policy);
-        store
+    let mut cache = CacheModel::new(policy, capacity, nodes);
+    let serve = |(number, blocks): (usize, &Vec<BlockId>)| {
+        cache.serve(&Vec::from_iter(blocks.iter().map(AsRef::as_ref)), number)
     };
-    let mut stores: Vec<Store> = (0..nodes).map(start).collect();
-    let owner = |key: &[u8]| (key_hash(CACHE.name, key) % u64::from(nodes)) as usize;
-    let mut replay = |blocks: &Vec<BlockId>| {
-        let mut keys: Vec<_> = blocks.iter().map(|id| (owner(id.as_ref()), id.as_ref())).collect();
-        let leading = keys.iter().take_while(|(at, key)| guard(&mut stores[*at]).contains(key));
-        let hits = leading.count();
-        let (found, rest) = keys.split_at_mut(hits);
-        for (keys, call) in [(found, get as fn(&mut Store, &[&[u8]])), (rest, put)] {
-            keys.sort_by_key(|(owner, _)| *owner);
-            for batch in
-                keys.chunk_by(|a, b| a.0 == b.0).flat_map(|own| own.chunks(MAX_REQUEST_KEYS))
-            {
-                call(&mut stores[batch[0].0], &Vec::from_iter(batch.iter().map(|(_, key)| *key)));
-            }
-        }
-        hits
-    };
-    requests.iter().map(&mut replay).sum()
-}
-
-fn guard(store: &mut Store) -> StoreGuard<'_> {
-    store.guard(CACHE, Timestamp::default()).expect("it is open and has no other namespace")
-}
-
-fn get(store: &mut Store, keys: &[&[u8]]) {
-    let mut guard = guard(store);
-    for key in keys {
-        let item = GetItem::any(key);
-        guard.get(&item, |_| true).expect(FITS_ONE_GUARD);
-    }
-}
-
-fn put(store: &mut Store, keys: &[&[u8]]) {
-    let mut guard = guard(store);
-    let options = WriteOptions::default();
-    let admissions: Vec<_> =
-        keys.iter().map(|key| guard.admit(key, 0).expect(FITS_ONE_GUARD)).collect();
-    for (key, admission) in keys.iter().zip(admissions) {
-        match admission {
-            Admission::Decided(status) => guard.finish_without_payload(key, status, options),
-            Admission::Reserved(block) => {
-                let value = Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
-                guard.commit(key, value, options).expect(FITS_ONE_GUARD)
-            }
-        };
-    }
+    requests.iter().enumerate().map(serve).sum()
 }
 
 impl fmt::Display for Sweep {

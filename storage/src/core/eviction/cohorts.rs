@@ -7,8 +7,35 @@ use super::usage::CLASSES;
 
 /// Two cohorts are merged once their age is so many times their span.
 const AGE_OVER_SPAN: u64 = 8;
+/// How many simulations the cohorts keep the state of.
+pub const SIMULATIONS: usize = 5;
 
 pub type ByClass<T = f32> = [T; CLASSES];
+
+/// The numbers of the bits that are set.
+fn bits(mut set: u128) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        bit
+    })
+}
+
+/// The keys of one class in one cohort.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Keys {
+    pub waiting: u32,
+    /// The share of them that each simulation has evicted.
+    evicted: [f32; SIMULATIONS],
+}
+
+/// What is known of the cohort of a key whose wait has ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Ended {
+    pub weight: f32,
+    /// The chance that each simulation held the key.
+    pub held: [f32; SIMULATIONS],
+}
 
 #[derive(Debug, Clone)]
 pub struct Cohort {
@@ -16,13 +43,50 @@ pub struct Cohort {
     pub start: u64,
     /// How much its keys count in what is learned. It fades with time.
     pub weight: f32,
-    pub waiting: Box<ByClass<u32>>,
-    pub total: u32,
+    pub by_class: Box<ByClass<Keys>>,
+    total: u64,
+    /// A bit for each class that has waiting keys.
+    classes: u128,
+    /// For each simulation, a bit for each class that it has evicted all of.
+    gone: [u128; SIMULATIONS],
 }
 
 impl Cohort {
     fn new(start: u64) -> Self {
-        Self { start, weight: 1.0, waiting: Box::new([0; CLASSES]), total: 0 }
+        let by_class = Box::new([Keys::default(); CLASSES]);
+        Self { start, weight: 1.0, by_class, total: 0, classes: 0, gone: [0; SIMULATIONS] }
+    }
+
+    pub fn classes(&self) -> impl Iterator<Item = usize> + use<> {
+        bits(self.classes)
+    }
+
+    pub fn held_classes(&self, simulation: usize) -> impl Iterator<Item = usize> + use<> {
+        bits(self.classes & !self.gone[simulation])
+    }
+
+    pub fn held_keys(&self, simulation: usize, class: usize) -> f32 {
+        let keys = &self.by_class[class];
+        keys.waiting as f32 * (1.0 - keys.evicted[simulation])
+    }
+
+    /// Adds keys, of which each simulation has evicted the given share.
+    #[inline]
+    fn add(&mut self, class: usize, added: Keys) {
+        let keys = &mut self.by_class[class];
+        let Some(waiting) = keys.waiting.checked_add(added.waiting) else { return };
+        if keys.evicted != added.evicted {
+            let share = added.waiting as f32 / waiting as f32;
+            for ((own, other), gone) in
+                keys.evicted.iter_mut().zip(added.evicted).zip(&mut self.gone)
+            {
+                *own += share * (other - *own);
+                *gone = *gone & !(1 << class) | u128::from(*own >= 1.0) << class;
+            }
+        }
+        keys.waiting = waiting;
+        self.total += u64::from(added.waiting);
+        self.classes |= 1 << class;
     }
 }
 
@@ -58,46 +122,64 @@ impl Cohorts {
     #[inline]
     pub fn add(&mut self, class: usize, time: u64) {
         self.classes |= 1 << class;
-        let cohort = self.at(time);
-        if let Some(total) = cohort.total.checked_add(1) {
-            cohort.total = total;
-            cohort.waiting[class] += 1;
-        }
+        self.at(time).add(class, Keys { waiting: 1, ..Keys::default() });
     }
 
-    /// Returns the key's weight, or `None` if no such key is counted.
+    /// Returns `None` if no such key is counted.
     #[inline]
-    pub fn remove(&mut self, class: usize, time: u64) -> Option<f32> {
+    pub fn remove(&mut self, class: usize, time: u64) -> Option<Ended> {
         let cohort = self.at(time);
-        cohort.waiting[class] = cohort.waiting[class].checked_sub(1)?;
+        let keys = &mut cohort.by_class[class];
+        keys.waiting = keys.waiting.checked_sub(1)?;
         cohort.total -= 1;
-        Some(cohort.weight)
+        if keys.waiting == 0 {
+            cohort.classes &= !(1 << class);
+        }
+        Some(Ended { weight: cohort.weight, held: keys.evicted.map(|evicted| 1.0 - evicted) })
     }
 
+    /// Has a simulation evict up to `most` keys of one class and cohort. Returns how many it has.
+    pub fn evict(&mut self, simulation: usize, position: usize, class: usize, most: f32) -> f32 {
+        let cohort = &mut self.all[position];
+        let held = cohort.held_keys(simulation, class);
+        let keys = &mut cohort.by_class[class];
+        if held > most {
+            keys.evicted[simulation] += most / keys.waiting as f32;
+            return most;
+        }
+        keys.evicted[simulation] = 1.0;
+        cohort.gone[simulation] |= 1 << class;
+        held
+    }
+
+    /// The classes that have ever had a key.
     pub fn classes(&self) -> Vec<usize> {
-        (0..CLASSES).filter(|class| self.classes & 1 << class != 0).collect()
+        bits(self.classes).collect()
     }
 
-    /// Each cohort with the end of its span, from the newest to the oldest.
-    pub fn newest_first(&self, now: u64) -> impl Iterator<Item = (&Cohort, u64)> {
-        let mut end = now + 1;
-        let with_end = move |it: &Cohort| std::mem::replace(&mut end, it.start).max(it.start + 1);
-        self.all.iter().rev().zip(self.all.iter().rev().map(with_end))
+    /// The oldest comes first.
+    pub fn all(&self) -> &[Cohort] {
+        &self.all
     }
 
-    /// The cohort that has `time`, with the end of its span.
-    pub fn containing(&self, time: u64, now: u64) -> (&Cohort, u64) {
-        let next = self.all.partition_point(|cohort| cohort.start <= time);
-        (&self.all[next - 1], self.all.get(next).map_or(now + 1, |cohort| cohort.start))
+    /// The first time after a cohort's span, which is never empty.
+    pub fn end(&self, position: usize, now: u64) -> u64 {
+        let next = self.all.get(position + 1).map_or(now + 1, |next| next.start);
+        next.max(self.all[position].start + 1)
+    }
+
+    pub fn middle(&self, position: usize, now: u64) -> u64 {
+        self.all[position].start.midpoint(self.end(position, now) - 1)
     }
 
     /// The time since which `keys` keys have been used, which is what LRU would hold. It is `None` if
-    /// there are fewer.
+    /// there are fewer. The uses at a time `t` are taken to be spread from `t` to `t + 1`.
     pub fn time_holding(&self, keys: f64, now: u64) -> Option<f64> {
         let mut left = keys;
-        for (cohort, end) in self.newest_first(now) {
-            let total = f64::from(cohort.total);
+        for (position, cohort) in self.all.iter().enumerate().rev() {
+            let total = cohort.total as f64;
             if total > left {
+                let end = self.end(position, now);
                 return Some(end as f64 - (end - cohort.start) as f64 * left / total);
             }
             left -= total;
@@ -107,23 +189,15 @@ impl Cohorts {
 
     /// Starts a cohort for the uses after `now`, and multiplies the weights of the others by `fade`.
     pub fn start_epoch(&mut self, now: u64, fade: f32) {
-        let mut end = now + 1;
-        let mut newer = self.all.len() - 1;
-        while newer > 0 {
-            let start = self.all[newer - 1].start;
-            if end.saturating_sub(start).saturating_mul(AGE_OVER_SPAN) > (now + 1) - end {
-                end = self.all[newer].start.min(now + 1);
-            } else {
+        for newer in (1..self.all.len()).rev() {
+            let end = self.end(newer, now);
+            let span = end - self.all[newer - 1].start;
+            if span <= (now + 1).saturating_sub(end) / AGE_OVER_SPAN {
                 let merged = self.all.remove(newer);
                 let older = &mut self.all[newer - 1];
-                let room = u32::MAX - older.total;
-                if merged.total <= room {
-                    older.total += merged.total;
-                    older.waiting.iter_mut().zip(*merged.waiting).for_each(|(sum, it)| *sum += it);
-                }
-                older.weight = f32::midpoint(older.weight, merged.weight);
+                merged.classes().for_each(|class| older.add(class, merged.by_class[class]));
+                older.weight = older.weight.midpoint(merged.weight);
             }
-            newer -= 1;
         }
         // Subnormal numbers are slow, so a weight does not fade to nothing.
         self.all.iter_mut().for_each(|cohort| cohort.weight = (cohort.weight * fade).max(1e-9));

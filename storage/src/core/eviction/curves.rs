@@ -44,6 +44,16 @@ impl Curves {
         self.density.get(band(age)).map_or(0.0, |density| density[class])
     }
 
+    /// Curves that only rank, from what [`Curves::densities`] has returned on another node.
+    pub fn from_densities(densities: &[f32]) -> Self {
+        let rows = densities.as_chunks::<CLASSES>().0.iter().take(BANDS);
+        Self { reused: Vec::new(), density: rows.map(|row| row.map(|it| it.max(0.0))).collect() }
+    }
+
+    pub fn densities(&self) -> Vec<f32> {
+        self.density.concat()
+    }
+
     #[inline]
     pub fn count_reuse(&mut self, class: usize, age: u64, weight: f32) {
         let band = band(age);
@@ -57,7 +67,7 @@ impl Curves {
     pub fn update(&mut self, cohorts: &Cohorts, now: u64, fade: f32) {
         let classes = cohorts.classes();
         let bands = self.reused.len().min(BANDS);
-        let waiting = waiting_by_band(cohorts, &classes, now, bands);
+        let waiting = waiting_by_band(cohorts, now, bands);
         let mut chances = vec![ZEROS; bands];
         let mut reached = waiting[bands];
         for band in (0..bands).rev() {
@@ -78,11 +88,11 @@ impl Curves {
             }
         }
         self.density.resize(bands, ZEROS);
-        for (row, density) in self.density.iter_mut().zip(densities(&chances, UNKNOWN)) {
+        for (row, density) in self.density.iter_mut().zip(best_densities(&chances, UNKNOWN)) {
             *row = [density; CLASSES];
         }
         for &class in &classes {
-            for (row, density) in self.density.iter_mut().zip(densities(&chances, class)) {
+            for (row, density) in self.density.iter_mut().zip(best_densities(&chances, class)) {
                 row[class] = density;
             }
         }
@@ -91,9 +101,10 @@ impl Curves {
 }
 
 /// The weights of the waiting keys. One more row than `bands` has all that are older.
-fn waiting_by_band(cohorts: &Cohorts, classes: &[usize], now: u64, bands: usize) -> Vec<ByClass> {
+fn waiting_by_band(cohorts: &Cohorts, now: u64, bands: usize) -> Vec<ByClass> {
     let mut waiting = vec![ZEROS; bands + 1];
-    for (cohort, end) in cohorts.newest_first(now).filter(|(cohort, _)| cohort.total > 0) {
+    for (position, cohort) in cohorts.all().iter().enumerate() {
+        let end = cohorts.end(position, now);
         let youngest = (now + 1).saturating_sub(end);
         let past_oldest = youngest + (end - cohort.start);
         let mut from = youngest;
@@ -102,8 +113,8 @@ fn waiting_by_band(cohorts: &Cohorts, classes: &[usize], now: u64, bands: usize)
             let next = if band < bands { band_start(band + 1) } else { u64::MAX };
             let to = if next > from { next.min(past_oldest) } else { past_oldest };
             let share = cohort.weight * (to - from) as f32 / (past_oldest - youngest) as f32;
-            for &class in classes {
-                waiting[band][class] += share * cohort.waiting[class] as f32;
+            for class in cohort.classes() {
+                waiting[band][class] += share * cohort.by_class[class].waiting as f32;
             }
             from = to;
         }
@@ -121,7 +132,7 @@ struct Stay {
 }
 
 /// For each band, the density of the best stay that begins there.
-fn densities(chances: &[ByClass], class: usize) -> [f32; BANDS] {
+fn best_densities(chances: &[ByClass], class: usize) -> [f32; BANDS] {
     let mut densities = [0.0; BANDS];
     // The stays that follow the current band, each less dense than the one above it.
     let mut later = [Stay { hits: 0.0, time: 0.0 }; BANDS];

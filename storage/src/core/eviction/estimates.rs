@@ -1,14 +1,15 @@
 //! Estimates each namespace's hits with other amounts of memory.
 
-use super::cohorts::Cohorts;
-use super::fallback::short_stay;
-use super::policy::{Policy, Ranking};
-use super::simulation::Simulation;
+use super::cohorts::{Cohorts, SIMULATIONS};
+use super::fallback::protect;
+use super::policy::{Policy, Protection, Ranking};
+use super::simulation;
 use foldhash::HashMap;
 use tensortier_common::cache::HitEstimate;
 use tensortier_common::limits::MAX_NAMESPACES;
 
-const SCALES: [f64; 3] = [0.5, 2.0, 4.0];
+/// The first simulations of the cohorts are those of these multiples of the capacity.
+pub const SCALES: [f64; 3] = [0.5, 2.0, 4.0];
 /// All counts are halved after so many blocks, so that an estimate follows the traffic.
 const BLOCKS_PER_HALVING: u64 = 1 << 22;
 
@@ -20,16 +21,14 @@ struct Counts {
 
 #[derive(Debug, Default)]
 pub struct Estimates {
-    simulations: [Simulation; SCALES.len()],
     /// By the hash of the namespace's name.
     counts: HashMap<u64, Counts>,
     blocks_since_halving: u64,
 }
 
 impl Estimates {
-    /// Counts a block that a match has asked for. `before` is the class and the time of its last use,
-    /// if a cache without a limit would have it.
-    pub fn count(&mut self, namespace: u64, before: Option<(usize, u64)>) {
+    /// Counts a block that a match has asked for. `held` has the chance that each simulation had it.
+    pub fn count(&mut self, namespace: u64, held: [f32; SIMULATIONS]) {
         self.blocks_since_halving += 1;
         if self.blocks_since_halving == BLOCKS_PER_HALVING {
             self.halve();
@@ -39,11 +38,7 @@ impl Estimates {
         }
         let counts = self.counts.entry(namespace).or_default();
         counts.blocks += 1.0;
-        if let Some((class, time)) = before {
-            for (hits, simulation) in counts.hits.iter_mut().zip(&self.simulations) {
-                *hits += simulation.holds(class, time);
-            }
-        }
+        counts.hits.iter_mut().zip(held).for_each(|(hits, held)| *hits += f64::from(held));
     }
 
     fn halve(&mut self) {
@@ -59,19 +54,24 @@ impl Estimates {
         &mut self,
         capacity: f64,
         policy: Policy,
-        cohorts: &Cohorts,
+        cohorts: &mut Cohorts,
         ranking: Ranking<'_>,
     ) {
         // Nobody has asked for a block, so the work would be in vain.
         if self.counts.is_empty() {
             return;
         }
-        for (simulation, scale) in self.simulations.iter_mut().zip(SCALES) {
-            let protected_age = match policy {
-                Policy::Lru => u64::MAX,
-                Policy::Adaptive => short_stay(scale * capacity, cohorts, ranking.now),
+        for (number, scale) in SCALES.into_iter().enumerate() {
+            let protection = match policy {
+                Policy::Lru => Protection::ALL,
+                Policy::Adaptive => protect(0.0, scale * capacity, cohorts, ranking.now),
             };
-            simulation.evict(scale * capacity, cohorts, &Ranking { protected_age, ..ranking });
+            simulation::evict(
+                number,
+                scale * capacity,
+                cohorts,
+                &Ranking { protection, ..ranking },
+            );
         }
     }
 

@@ -7,17 +7,19 @@
 //! An *epoch* is a number of uses, in proportion to the capacity. What is learned changes at its end.
 
 use super::class::UNKNOWN;
-use super::cohorts::Cohorts;
+use super::cohorts::{Cohorts, Ended, SIMULATIONS};
 use super::curves::Curves;
-use super::estimates::Estimates;
-use super::fallback::{Fallback, SHORT_STAY_REQUESTS};
-use super::policy::{Policy, Ranking};
+use super::estimates::{Estimates, SCALES};
+use super::fallback::{Fallback, SHORT_STAY_REQUESTS, protect};
+use super::policy::{Policy, Protection, Ranking};
 use super::table::Table;
 use super::usage::UsageFields;
 use std::ops::RangeInclusive;
 use tensortier_common::Tier;
-use tensortier_common::cache::{HitEstimate, MissCause, Usage, Use};
+use tensortier_common::cache::{HitEstimate, MissCause, Ranks, Usage, Use};
 
+const NODE_SIMULATION: usize = SCALES.len();
+const DRAM_SIMULATION: usize = SIMULATIONS - 1;
 const EPOCHS_PER_CAPACITY: u64 = 32;
 const EPOCH_USES: RangeInclusive<u64> = 64..=1 << 16;
 /// What has been learned loses half its weight once both of these have passed: so many uses for each
@@ -51,7 +53,14 @@ impl Cell {
     }
 }
 
-#[derive(Debug, Default)]
+/// What another node has learned. Entries are ranked by it, and the simulations by this node's own.
+#[derive(Debug)]
+struct Adopted {
+    curves: Curves,
+    protection: Protection,
+}
+
+#[derive(Debug)]
 pub struct History {
     /// The logical clock. It counts requests.
     now: u64,
@@ -61,8 +70,11 @@ pub struct History {
     curves: Curves,
     fallback: Fallback,
     /// For DRAM above a file tier.
-    dram_fallback: Option<Box<Fallback>>,
+    dram_fallback: Option<Fallback>,
     estimates: Estimates,
+    adopted: Option<Adopted>,
+    /// The epochs since the node last asked another for its ranks.
+    epochs_unasked: u32,
     epoch_start: u64,
     epoch_uses: u64,
     uses_per_epoch: u64,
@@ -71,6 +83,29 @@ pub struct History {
     earliest_puts: [Option<u64>; 2],
     stay_start: u64,
     short_stay: u64,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self {
+            now: 0,
+            table: Table::default(),
+            max_cells: 0,
+            cohorts: Cohorts::default(),
+            curves: Curves::default(),
+            fallback: Fallback::new(NODE_SIMULATION),
+            dram_fallback: None,
+            estimates: Estimates::default(),
+            adopted: None,
+            epochs_unasked: 0,
+            epoch_start: 0,
+            epoch_uses: 0,
+            uses_per_epoch: 0,
+            earliest_puts: [None; 2],
+            stay_start: 0,
+            short_stay: 0,
+        }
+    }
 }
 
 impl History {
@@ -122,12 +157,39 @@ impl History {
     /// The ranking for a tier. That of the file tier is also that of the node as a whole.
     #[inline]
     pub fn ranking(&self, policy: Policy, tier: Tier) -> Ranking<'_> {
-        let fallback = self.dram_fallback.as_deref().filter(|_| tier == Tier::Dram);
+        let fallback = self.dram_fallback.as_ref().filter(|_| tier == Tier::Dram);
         let earliest_put = self.earliest_puts.into_iter().flatten().min().unwrap_or(self.now);
-        let protected_age = fallback.unwrap_or(&self.fallback).protected_age;
-        let protected_age = protected_age.max(self.now - earliest_put);
-        let ranking = Ranking { now: self.now, protected_age, curves: &self.curves };
+        let (curves, protection) = match &self.adopted {
+            Some(adopted) => (&adopted.curves, adopted.protection),
+            None => (&self.curves, self.fallback.protection),
+        };
+        let mut protection = fallback.map_or(protection, |fallback| fallback.protection);
+        protection.age = protection.age.max(self.now - earliest_put);
+        protection.known_age = protection.known_age.max(self.now - earliest_put);
+        let ranking = Ranking { now: self.now, protection, curves };
         if policy == Policy::Lru || tier == Tier::Gpu { ranking.by_recency() } else { ranking }
+    }
+
+    pub fn ranks(&self) -> Ranks {
+        let Protection { age, known_age, known_depth } = self.fallback.protection;
+        Ranks { densities: self.curves.densities(), ages: [age, known_age], depth: known_depth }
+    }
+
+    pub fn adopt(&mut self, ranks: Option<&Ranks>) {
+        self.adopted =
+            ranks.map(|&Ranks { ref densities, ages: [age, known_age], depth }| Adopted {
+                curves: Curves::from_densities(densities),
+                protection: Protection { age, known_age, known_depth: depth },
+            });
+    }
+
+    /// Returns true once in so many epochs.
+    pub fn is_due_to_ask(&mut self, epochs: u32) -> bool {
+        let is_due = self.epochs_unasked >= epochs;
+        if is_due {
+            self.epochs_unasked = 0;
+        }
+        is_due
     }
 
     fn cell(&self, hash: u64) -> Option<Cell> {
@@ -152,9 +214,9 @@ impl History {
         }
     }
 
-    /// Ends the wait of a key without a reuse. Returns the weight that it had.
+    /// Ends the wait of a key without a reuse.
     #[inline]
-    pub fn end(&mut self, usage: Usage) -> Option<f32> {
+    pub fn end(&mut self, usage: Usage) -> Option<Ended> {
         self.cohorts.remove(usage.class(), usage.time(self.now))
     }
 
@@ -162,18 +224,18 @@ impl History {
     #[inline]
     pub fn count(&mut self, before: Option<Usage>, usage: Usage, asked_in: Option<u64>) {
         self.epoch_uses += 1;
+        let ended = before.and_then(|before| self.end(before));
         if let Some(namespace) = asked_in {
-            // A value of an unknown class was found on disk, so any cache would have it.
-            let time = |it: Usage| if it.class() == UNKNOWN { self.now } else { it.time(self.now) };
-            self.estimates.count(namespace, before.map(|it| (it.class(), time(it))));
+            // A key that has not been counted was found on disk, so any cache would have it.
+            let uncounted = [f32::from(before.is_some()); SIMULATIONS];
+            self.estimates.count(namespace, ended.map_or(uncounted, |ended| ended.held));
         }
-        let Some(before) = before else { return };
-        let Some(weight) = self.end(before) else { return };
+        let Some((before, ended)) = before.zip(ended) else { return };
         let time = before.time(self.now);
-        self.curves.count_reuse(before.class(), before.age(usage.time(self.now)), weight);
-        self.fallback.score(before.class(), time);
+        self.curves.count_reuse(before.class(), before.age(usage.time(self.now)), ended.weight);
+        self.fallback.score(&ended, time);
         if let Some(fallback) = &mut self.dram_fallback {
-            fallback.score(before.class(), time);
+            fallback.score(&ended, time);
         }
     }
 
@@ -240,18 +302,19 @@ impl History {
         let by_requests = (*now - self.epoch_start) as f32 / HALF_LIFE_REQUESTS;
         let fade = 1.0 / (1.0 + std::f32::consts::LN_2 * by_uses.min(by_requests));
         curves.update(cohorts, *now, fade);
-        let ranking = Ranking { now: *now, protected_age: 0, curves };
+        let ranking = Ranking { now: *now, protection: Protection::ALL, curves };
         self.fallback.update(entries, cohorts, ranking);
         self.dram_fallback = capacity.dram_entries.map(|entries| {
-            let mut fallback = self.dram_fallback.take().unwrap_or_default();
+            let mut fallback = self.dram_fallback.take().unwrap_or(Fallback::new(DRAM_SIMULATION));
             fallback.update(entries as f64, cohorts, ranking);
             fallback
         });
         self.estimates.update(entries, policy, cohorts, ranking);
-        self.short_stay = super::fallback::short_stay(entries, cohorts, *now);
+        self.short_stay = protect(0.0, entries, cohorts, *now).age;
         cohorts.start_epoch(*now, fade);
         self.epoch_start = *now;
         self.epoch_uses = 0;
+        self.epochs_unasked = self.epochs_unasked.saturating_add(1);
         let smallest = capacity.dram_entries.unwrap_or(capacity.entries);
         self.uses_per_epoch = (smallest / EPOCHS_PER_CAPACITY).min(*EPOCH_USES.end());
         self.max_cells = capacity.history_cells;

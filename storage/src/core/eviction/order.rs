@@ -1,7 +1,8 @@
 //! Entries in eviction order.
 //!
-//! Each class of each scope has a list, sorted by recency. The entry to evict is the first of one of
-//! the lists. The links and the usages are in one vector, at 16 bytes an entry.
+//! Each class of each scope has a list, sorted by recency. A class's hit density usually rises with
+//! age and then falls, so the entry to evict is the tail either of a list's oldest run or of its
+//! youngest that is not protected. The links and the usages are in one vector, at 16 bytes an entry.
 
 use super::policy::{Ranking, Worth};
 use super::usage::{MAX_DEPTH, UsageFields};
@@ -9,6 +10,7 @@ use crate::core::index::{EntryId, GenerationId};
 use crate::core::side_table;
 use foldhash::HashSet;
 use slab::Slab;
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use tensortier_common::cache::Usage;
@@ -56,6 +58,18 @@ struct Finger {
     end: u32,
 }
 
+/// The latest candidate, or else the key before it in its run. Until the clock moves, that is the next
+/// candidate, which spares most evictions a search.
+#[derive(Debug, Clone, Copy)]
+struct Turn {
+    id: EntryId,
+    scope: Scope,
+    now: u64,
+    worth: Worth,
+    /// Whether the latest candidate has gone, and `id` is the key before it.
+    is_next: bool,
+}
+
 /// An entry that cannot be evicted when its turn comes is *passed over*: it leaves its list, so that
 /// later searches do not meet it again, until it is *released*.
 #[derive(Debug, Default)]
@@ -72,6 +86,7 @@ pub struct Order {
     /// By class, of which several share one.
     fingers: [Option<Finger>; FINGERS],
     passed_over: HashSet<EntryId>,
+    turn: Cell<Option<Turn>>,
 }
 
 impl Order {
@@ -157,6 +172,12 @@ impl Order {
         self.slot_mut(older).newer = newer;
         self.slot_mut(newer).older = older;
         self.slots[id as usize].older = UNLINKED;
+        if let Some(turn) = self.turn.get_mut().take_if(|turn| turn.id == id)
+            && newer < FIRST_END
+            && self.usage(newer).comes_just_before(usage)
+        {
+            self.turn.set(Some(Turn { id: newer, is_next: true, ..turn }));
+        }
         self.fingers[usage.class() % FINGERS].take_if(|finger| finger.id == id);
         if id.is_multiple_of(LANDMARK_SPACING) {
             let end = self.landmark_ends[(id / LANDMARK_SPACING) as usize];
@@ -192,15 +213,45 @@ impl Order {
         }
     }
 
-    /// The first entry of each of the scope's lists.
-    fn firsts(&self, scope: Scope) -> impl Iterator<Item = EntryId> {
-        self.lists.range((scope, 0)..=(scope, u8::MAX)).map(|(_, &end)| self.slot(end).newer)
+    /// The class and the end of each of the scope's lists.
+    fn lists_of(&self, scope: Scope) -> impl Iterator<Item = (usize, u32)> {
+        let lists = self.lists.range((scope, 0)..=(scope, u8::MAX));
+        lists.map(|(&(_, class), &end)| (class.into(), end))
+    }
+
+    /// The deepest key of a list's latest run at `time` or before.
+    fn tail_up_to(&self, time: u64, end: u32, now: u64) -> Option<EntryId> {
+        let last_before = |time| self.place_for(Usage::new(time, MAX_DEPTH, 0, 0), end, None);
+        let head = Some(last_before(time + 1)).filter(|&id| id != end)?;
+        let time = self.usage(head).time(now);
+        match self.slot(head).older {
+            older if older == end || self.usage(older).time(now) != time => Some(head),
+            _ => Some(self.slot(last_before(time)).newer).filter(|&id| id != end),
+        }
     }
 
     /// The scope's entry of the lowest worth, of those that are not being passed over.
     #[inline]
     pub fn candidate(&self, scope: Scope, ranking: &Ranking<'_>) -> Option<(Worth, EntryId)> {
-        self.firsts(scope).map(|id| (ranking.worth(self.usage(id)), id)).min()
+        let ranked = |id| (ranking.worth(self.usage(id)), id);
+        let now = ranking.now;
+        if let Some(turn) =
+            self.turn.get().filter(|it| it.is_next && (it.scope, it.now) == (scope, now))
+            && let next = ranked(turn.id)
+            && next.0.is_as_dense_as(turn.worth)
+        {
+            return Some(next);
+        }
+        let mut best = self.lists_of(scope).map(|(_, end)| ranked(self.slot(end).newer)).min()?;
+        if ranking.has_unprotected() {
+            for (class, end) in self.lists_of(scope) {
+                let times = ranking.young_rivals(class, best.0);
+                let rivals = times.filter_map(|time| self.tail_up_to(time, end, now));
+                best = rivals.map(ranked).fold(best, Ord::min);
+            }
+        }
+        self.turn.set(Some(Turn { id: best.1, scope, now, worth: best.0, is_next: false }));
+        Some(best)
     }
 
     /// The caches for which the group has entries set aside.
@@ -219,11 +270,30 @@ impl Order {
         scopes: impl Iterator<Item = Scope>,
         ranking: Ranking<'_>,
     ) -> impl Iterator<Item = EntryId> {
-        let ranked = move |id| Reverse((ranking.worth(self.usage(id)), id));
-        let mut firsts: BinaryHeap<_> = scopes.flat_map(|it| self.firsts(it)).map(ranked).collect();
+        let now = ranking.now;
+        // The third item is the end of a list that is being walked from its young side.
+        let ranked = move |id, young_of| Reverse((ranking.worth(self.usage(id)), id, young_of));
+        let mut next = BinaryHeap::new();
+        for (class, end) in scopes.flat_map(|scope| self.lists_of(scope)) {
+            let oldest = ranked(self.slot(end).newer, None);
+            let times = ranking.young_rivals(class, oldest.0.0);
+            let rivals = times.filter_map(|time| self.tail_up_to(time, end, now));
+            next.extend(rivals.map(|id| ranked(id, Some(end))).chain([oldest]));
+        }
+        let mut seen = HashSet::default();
         std::iter::from_fn(move || {
-            let Reverse((_, id)) = firsts.pop()?;
-            firsts.extend(Some(self.slot(id).newer).filter(|&next| next < FIRST_END).map(ranked));
+            // The two walks of a list end where they meet.
+            let Reverse((_, id, young_of)) =
+                std::iter::from_fn(|| next.pop()).find(|it| seen.insert(it.0.1))?;
+            let time = self.usage(id).time(now);
+            let newer = Some(self.slot(id).newer).filter(|&newer| newer < FIRST_END);
+            let following = match young_of {
+                Some(end) if newer.is_none_or(|newer| self.usage(newer).time(now) != time) => {
+                    time.checked_sub(1).and_then(|earlier| self.tail_up_to(earlier, end, now))
+                }
+                _ => newer,
+            };
+            next.extend(following.map(|id| ranked(id, young_of)));
             Some(id)
         })
     }
@@ -274,6 +344,7 @@ impl Order {
 mod tests {
     use super::*;
     use crate::core::eviction::curves::Curves;
+    use crate::core::eviction::policy::Protection;
 
     #[test]
     fn entries_come_out_by_recency_in_whatever_order_they_went_in() {
@@ -293,7 +364,7 @@ mod tests {
         }
         model.keys().for_each(|&id| order.release(SCOPE, id));
         assert!(order.members().keys().eq(model.keys()));
-        let ranking = Ranking { now: 500, protected_age: u64::MAX, curves: &Curves::default() };
+        let ranking = Ranking { now: 500, protection: Protection::ALL, curves: &Curves::default() };
         let listed = order.candidates([SCOPE].into_iter(), ranking);
         let listed: Vec<_> = listed.map(|id| model[&id].recency()).collect();
         assert!(listed.is_sorted() && listed.len() == model.len());

@@ -1,5 +1,6 @@
 //! The policies, and how they rank entries.
 
+use super::class;
 use super::curves::Curves;
 use super::usage::UsageFields;
 use std::fmt;
@@ -56,17 +57,35 @@ pub struct Worth {
 }
 
 impl Worth {
+    pub(super) fn is_as_dense_as(self, other: Self) -> bool {
+        self.density == other.density
+    }
+
     pub(super) fn new(density: f32, recency: i64) -> Self {
         Self { density: density.to_bits(), recency }
     }
+}
+
+/// Which uses rank above all others, and among themselves by recency.
+#[derive(Debug, Clone, Copy)]
+pub struct Protection {
+    /// Those up to this age do.
+    pub age: u64,
+    /// Of the keys that a prompt shares with earlier ones, only those up to this age and depth do.
+    pub known_age: u64,
+    pub known_depth: u32,
+}
+
+impl Protection {
+    /// It makes the order that of LRU.
+    pub const ALL: Self = Self { age: u64::MAX, known_age: u64::MAX, known_depth: u32::MAX };
 }
 
 /// Ranks usages at one moment.
 #[derive(Debug, Clone, Copy)]
 pub struct Ranking<'a> {
     pub(super) now: u64,
-    /// Uses up to this age rank above all others, and among themselves by recency. Under LRU, all do.
-    pub(super) protected_age: u64,
+    pub(super) protection: Protection,
     pub(super) curves: &'a Curves,
 }
 
@@ -76,21 +95,43 @@ const MARGIN: f32 = 1.0 + 1.0 / 16.0;
 impl Ranking<'_> {
     /// Ranks by recency alone.
     pub fn by_recency(self) -> Self {
-        Self { protected_age: u64::MAX, ..self }
+        Self { protection: Protection::ALL, ..self }
     }
 
     #[inline]
     fn density(&self, usage: Usage) -> f32 {
-        match usage.age(self.now) {
-            age if age <= self.protected_age => f32::INFINITY,
-            age => self.curves.density(usage.class(), age),
-        }
+        let age = usage.age(self.now);
+        let is_protected = match class::is_known_part(usage.class()) {
+            true => {
+                age <= self.protection.known_age && usage.depth() <= self.protection.known_depth
+            }
+            false => age <= self.protection.age,
+        };
+        if is_protected { f32::INFINITY } else { self.curves.density(usage.class(), age) }
     }
 
     #[inline]
     pub fn worth(&self, usage: Usage) -> Worth {
         let next = Usage::new(self.now + 1, 0, 0, 0);
         Worth::new(self.density(usage), usage.recency().wrapping_sub(next.recency()) as i64)
+    }
+
+    #[inline]
+    pub(super) fn has_unprotected(&self) -> bool {
+        self.protection.known_age != u64::MAX
+    }
+
+    /// The latest times at which a run's tail of the class may be unprotected, if that would be less
+    /// dense than an entry of this worth.
+    #[inline]
+    pub(super) fn young_rivals(&self, class: usize, worth: Worth) -> impl Iterator<Item = u64> {
+        let Protection { age, known_age, .. } = self.protection;
+        let ages = match class::is_known_part(class) {
+            true => [Some(0), known_age.checked_add(1)],
+            false => [None, age.checked_add(1)],
+        };
+        let is_rival = move |&age: &u64| self.curves.density(class, age).to_bits() < worth.density;
+        ages.into_iter().flatten().filter(is_rival).filter_map(|age| self.now.checked_sub(age))
     }
 
     pub fn is_clearly_worth_more(&self, usage: Usage, other: Usage) -> bool {

@@ -34,6 +34,11 @@ pub trait UsageFields: Copy {
         now.saturating_sub(self.age(now))
     }
 
+    /// Whether this is the key before `other` in one run.
+    fn comes_just_before(self, other: Self) -> bool {
+        other.depth() > 0 && self.recency() == other.recency() + (1 << DEPTH_SHIFT)
+    }
+
     fn is_older_than(self, other: Self) -> bool {
         (self.recency().wrapping_sub(other.recency()) as i64) < 0
     }

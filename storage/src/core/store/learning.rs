@@ -7,12 +7,16 @@
 //! after [`Store::share_history`], the store only queues its uses. The node sends them to their keys'
 //! owners, and reports what its directory learns through [`Store::note_stored`] and
 //! [`Store::note_loss`]. A hash is `KeyId::new(uid of the generation, key).short()`.
+//!
+//! Each node so learns from a sample of the keys, and their curves differ a little. If each ranked by its
+//! own, one would evict the head of a prompt while another kept its tail. So all rank by those of one
+//! node, through [`Store::ranks`] and [`Store::adopt_ranks`].
 
 use super::state::Store;
 use crate::core::eviction::{Capacity, History, Ranking, Run, Table, Worth};
 use crate::core::index::{EntryId, GenerationId};
 use tensortier_common::Tier;
-use tensortier_common::cache::{HitEstimate, KeyId, Loss, MissCause, Usage, Use};
+use tensortier_common::cache::{HitEstimate, KeyId, Loss, MissCause, Ranks, Usage, Use};
 use tensortier_common::cluster::key_hash;
 
 /// Further uses are dropped until [`Store::take_uses`].
@@ -27,6 +31,8 @@ const MIN_CELLS_PER_ENTRY: u64 = 8;
 const CELLS_WITHOUT_MATCHES: u64 = 5 << 15;
 /// The history takes no more than 1/8 of what the index may, beside that.
 const BUDGET_SHARE: u64 = 8;
+/// In each epoch, about so many nodes ask for the ranks that all share.
+const ASKERS_PER_EPOCH: usize = 8;
 /// For this many epochs after an eviction, the cache is taken to be as large as it can get.
 const EPOCHS_FULL: u32 = 32;
 
@@ -87,6 +93,21 @@ impl Store {
     /// Tells the history that no node has the key any more.
     pub fn note_loss(&mut self, hash: u64, cause: MissCause) {
         self.learning.history.set_cause(hash, cause);
+    }
+
+    /// What this node has learned from the keys that hash to it. It takes at most 48 KiB.
+    pub fn ranks(&self) -> Ranks {
+        self.learning.history.ranks()
+    }
+
+    /// Ranks entries by what another node has learned, or with `None` by what this one has.
+    pub fn adopt_ranks(&mut self, ranks: Option<&Ranks>) {
+        self.learning.history.adopt(ranks);
+    }
+
+    /// Returns true whenever it is time to adopt newer ranks. That is less often in a larger cluster.
+    pub fn needs_ranks(&mut self, nodes: usize) -> bool {
+        self.learning.history.is_due_to_ask(nodes.div_ceil(ASKERS_PER_EPOCH) as u32)
     }
 
     /// The logical clock by which uses are timed. Each request that uses a key advances it by one.
