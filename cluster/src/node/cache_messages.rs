@@ -3,7 +3,7 @@
 use super::store::Write;
 use crate::directory::Pointer;
 use bincode::{Decode, Encode};
-use tensortier_common::cache::{KeyId, Loss, MissCause, Room, Usage, Use};
+use tensortier_common::cache::{KeyId, Loss, MissCause, Ranks, Room, Usage, Use};
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::Sequence;
 use tensortier_common::{NamespaceKind, Stat, Status};
@@ -127,6 +127,8 @@ pub enum Question {
     Take { stamp: u64, transfer: Transfer, writes: Vec<Write>, usages: Vec<Usage> },
     /// To any member: has it lost etcd too, and does it still count this process as a member?
     Confirm { incarnation: u128 },
+    /// To one member: what has its eviction policy learned?
+    Ranks,
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -147,6 +149,7 @@ pub enum Response {
         free: Room,
         coldest: Vec<(Usage, u64)>,
     },
+    Ranks(Ranks),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]

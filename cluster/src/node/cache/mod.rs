@@ -5,7 +5,7 @@
 //! Each file calls only files that come before it in this order:
 //!
 //! 1. `calls`: asking other members, and the access to this node's own entries.
-//! 2. `confirm`: serving without etcd.
+//! 2. `confirm`: serving without etcd. `ranks`: sharing what the eviction policy has learned.
 //! 3. `owner` and `holder`: the two sides of the directory.
 //! 4. `claim`, `lookup` and `remove`: what clients' requests need.
 //! 5. `announce`: bringing the directory up to date after a change of members.
@@ -21,6 +21,7 @@ mod holder;
 mod lookup;
 mod owner;
 mod pool;
+mod ranks;
 mod remove;
 mod run;
 mod transfer;

@@ -38,6 +38,7 @@ impl<W: World> ClusterNode<W> {
             while let Some((time, view)) = pause.zip(self.view()) {
                 sleep(time.max(REPORT_DELAY_PER_MEMBER * view.members().count() as u32)).await;
                 pause = self.report_to_owners(&view).await;
+                self.renew_ranks(&view).await;
                 if reviewed.elapsed() >= SURPLUS_REVIEW_INTERVAL {
                     self.review_surplus(&view).await;
                     reviewed = Instant::now();
@@ -77,6 +78,7 @@ impl<W: World> ClusterNode<W> {
             Question::Find { ids, all } => return self.find(&ids, all),
             Question::Describe { keys, usages } => return self.describe(&keys, &usages),
             Question::Drop(keys) => return self.drop_keys(&keys).await,
+            Question::Ranks => return Response::Ranks(self.storage().with_store(|it| it.ranks())),
             Question::Room(wanted) => return self.offer_room(wanted).await,
             Question::Confirm { incarnation } => return self.confirm_member(node, incarnation),
             Question::Report { losses, uses } => {
