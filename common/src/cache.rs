@@ -69,8 +69,8 @@ impl Room {
     }
 }
 
-/// What one node's eviction policy has learned, for the other nodes to rank their entries by. Only the
-/// policy looks inside.
+/// What the eviction policy has learned. The nodes of a cluster exchange it, so that all rank their
+/// entries alike. Only the policy looks inside.
 #[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Ranks {
     pub densities: Vec<f32>,

@@ -4,11 +4,11 @@
 //! is never late and they lose no message. The same requests always get the same hits.
 
 use crate::core::{
-    Admission, ClusterNamespaces, Namespace, Policy, Room, Run, Store, StoreGuard, Value, Victim,
+    Admission, ClusterNamespaces, Namespace, Policy, Run, Store, StoreGuard, Value, Victim,
 };
 use crate::time::Timestamp;
 use foldhash::HashMap;
-use tensortier_common::cache::{HitEstimate, KeyId, Usage};
+use tensortier_common::cache::{HitEstimate, KeyId, Room, Usage};
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind};
@@ -162,10 +162,11 @@ impl CacheModel {
 
     fn share_ranks(&mut self) {
         let count = self.nodes.len();
-        let [first, others @ ..] = &mut self.nodes[..] else { return };
-        for node in others {
-            if node.needs_ranks(count) {
-                node.adopt_ranks(Some(&first.ranks()));
+        for node in (0..count).filter(|_| count > 1) {
+            if self.nodes[node].needs_ranks(count) {
+                let own = self.nodes[node].ranks();
+                let average = self.nodes[0].merge_ranks(&own);
+                self.nodes[node].adopt_ranks(&average);
             }
         }
     }

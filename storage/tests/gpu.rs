@@ -141,6 +141,20 @@ fn the_oldest_unpinned_value_is_demoted_and_a_device_get_promotes() {
 }
 
 #[test]
+fn a_prompt_leaves_the_gpu_and_then_dram_from_its_tail() {
+    for policy in Policy::ALL {
+        let mut fixture = Fixture::new(4, 2, 100);
+        fixture.store.set_policy(policy);
+        fixture.guard().create_namespace().unwrap();
+        fixture.guard().use_prefix(&[b"a", b"b", b"c", b"d"], &[]);
+        fixture.put("abcdx", 1);
+        assert_eq!(fixture.tiers("abcd"), "gggd");
+        fixture.put("yz", 1);
+        assert_eq!(fixture.tiers("abcd"), "gdd-");
+    }
+}
+
+#[test]
 fn pins_hold_at_most_half_of_the_gpu_and_lose_no_value() {
     let mut fixture = Fixture::new(4, 12, 100);
     fixture.put("abcd", 1);

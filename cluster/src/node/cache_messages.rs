@@ -127,8 +127,8 @@ pub enum Question {
     Take { stamp: u64, transfer: Transfer, writes: Vec<Write>, usages: Vec<Usage> },
     /// To any member: has it lost etcd too, and does it still count this process as a member?
     Confirm { incarnation: u128 },
-    /// To one member: what has its eviction policy learned?
-    Ranks,
+    /// To one member: what is the average of all members' ranks, with these of the sender?
+    Ranks(Ranks),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]

@@ -3,7 +3,9 @@
 mod engines;
 mod pins;
 mod policies;
+mod prefixes;
 mod quotas;
+mod reserves;
 mod workloads;
 
 use std::collections::VecDeque;

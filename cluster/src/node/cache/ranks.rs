@@ -1,4 +1,4 @@
-//! Makes all members rank their entries alike, by what the eviction policy of one of them has learned.
+//! Makes all members rank their entries alike, by the average of what their eviction policies have learned.
 
 use crate::directory::View;
 use crate::node::cache_messages::{Question, Response};
@@ -6,20 +6,20 @@ use crate::node::cluster_node::ClusterNode;
 use crate::node::io::World;
 
 impl<W: World> ClusterNode<W> {
-    /// Adopts the ranks of the owner of the hash 0, if they are due. Until that answers, the earlier ones
-    /// stay in use.
+    /// If new ranks are due, exchanges this node's for the average, which the owner of the hash 0 keeps.
+    /// Until that answers, the earlier ones stay in use.
     pub(super) async fn renew_ranks(&self, view: &View) {
         let members = view.members().count();
         let is_due = self.storage().with_store(|store| store.needs_ranks(members));
         let Some(source) = view.owner_of(0).filter(|_| is_due) else { return };
-        if self.state().me == Some(source) {
-            return self.storage().with_store(|store| store.adopt_ranks(None));
-        }
+        let own = self.storage().with_store(|store| store.ranks());
         let asked = [(source, Vec::new())].into();
         let patience = Some(self.settings.call_timeout());
-        for (.., response) in self.ask_each(view, asked, patience, |_| Question::Ranks).await {
+        for (.., response) in
+            self.ask_each(view, asked, patience, |_| Question::Ranks(own.clone())).await
+        {
             if let Some(Response::Ranks(ranks)) = response {
-                self.storage().with_store(|store| store.adopt_ranks(Some(&ranks)));
+                self.storage().with_store(|store| store.adopt_ranks(&ranks));
             }
         }
     }

@@ -78,7 +78,9 @@ impl<W: World> ClusterNode<W> {
             Question::Find { ids, all } => return self.find(&ids, all),
             Question::Describe { keys, usages } => return self.describe(&keys, &usages),
             Question::Drop(keys) => return self.drop_keys(&keys).await,
-            Question::Ranks => return Response::Ranks(self.storage().with_store(|it| it.ranks())),
+            Question::Ranks(own) => {
+                return Response::Ranks(self.storage().with_store(|it| it.merge_ranks(&own)));
+            }
             Question::Room(wanted) => return self.offer_room(wanted).await,
             Question::Confirm { incarnation } => return self.confirm_member(node, incarnation),
             Question::Report { losses, uses } => {

@@ -6,8 +6,10 @@ use crate::core::held_pages::HeldPages;
 use std::sync::Arc;
 use tensortier_platform::pages::Pool;
 
-/// The only group of [`DramCopies::order`].
+/// The group of [`DramCopies::order`] that is evicted from first.
 pub const DRAM: Scope = Scope::of(0);
+/// The entries whose turn has come while they were waiting to be written to disk.
+pub const UNWRITTEN: Scope = Scope::of(1);
 
 /// Whether eviction may free an entry's copy in DRAM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

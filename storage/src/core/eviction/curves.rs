@@ -50,6 +50,16 @@ impl Curves {
         Self { reused: Vec::new(), density: rows.map(|row| row.map(|it| it.max(0.0))).collect() }
     }
 
+    /// Moves each density by this share of the way to that of `other`.
+    pub fn approach(&mut self, other: &Self, share: f32) {
+        self.density.resize(self.density.len().max(other.density.len()), ZEROS);
+        let others = other.density.iter().flatten().chain(std::iter::repeat(&0.0));
+        for (own, other) in self.density.iter_mut().flatten().zip(others) {
+            // Subnormal numbers are slow.
+            *own = Some(*own + share * (other - *own)).filter(|it| it.is_normal()).unwrap_or(0.0);
+        }
+    }
+
     pub fn densities(&self) -> Vec<f32> {
         self.density.concat()
     }
@@ -63,8 +73,10 @@ impl Curves {
         self.reused[band][class] += weight;
     }
 
-    /// Recomputes the densities, and then multiplies the weights of past reuse by `fade`.
-    pub fn update(&mut self, cohorts: &Cohorts, now: u64, fade: f32) {
+    /// Recomputes the densities, and then multiplies the weights of past reuse by `fade`. The cohorts
+    /// have a `sample` of all keys.
+    pub fn update(&mut self, cohorts: &Cohorts, now: u64, fade: f32, sample: f32) {
+        let prior_keys = PRIOR_KEYS * sample;
         let classes = cohorts.classes();
         let bands = self.reused.len().min(BANDS);
         let waiting = waiting_by_band(cohorts, now, bands);
@@ -83,7 +95,7 @@ impl Curves {
             chances[band] = [average; CLASSES];
             for &class in &classes {
                 chances[band][class] =
-                    (reused[class] + PRIOR_KEYS * average) / (at_risk[class] + PRIOR_KEYS);
+                    (reused[class] + prior_keys * average) / (at_risk[class] + prior_keys);
                 reused[class] = if reused[class] < 1e-9 { 0.0 } else { reused[class] * fade };
             }
         }

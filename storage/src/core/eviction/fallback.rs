@@ -77,15 +77,21 @@ impl Fallback {
         self.gain = gain.clamp(GAIN.start * self.capacity, GAIN.end * self.capacity);
     }
 
-    /// Ends an epoch. `ranking` is by hit density.
-    pub fn update(&mut self, capacity: f64, cohorts: &mut Cohorts, ranking: Ranking<'_>) {
+    /// Ends an epoch. `ranking` is by hit density, and the cohorts have a `sample` of all keys.
+    pub fn update(
+        &mut self,
+        capacity: f64,
+        cohorts: &mut Cohorts,
+        ranking: Ranking<'_>,
+        sample: f32,
+    ) {
         let now = ranking.now;
         self.capacity = capacity;
         self.lru_cutoff = cohorts.time_holding(capacity, now).unwrap_or(0.0);
         self.lru_age = age_holding(capacity, cohorts, now);
         let protection = protect(0.0, capacity, cohorts, now);
         simulation::evict(self.simulation, capacity, cohorts, &Ranking { protection, ..ranking });
-        let unprotected = ENTRIES_PER_HIT * (self.gain - NOISE_HITS);
+        let unprotected = ENTRIES_PER_HIT * (self.gain - NOISE_HITS * f64::from(sample));
         self.protection = match unprotected > 0.0 {
             true => protect(capacity - unprotected, capacity, cohorts, now),
             false => Protection::ALL,

@@ -27,11 +27,17 @@ const EPOCH_USES: RangeInclusive<u64> = 64..=1 << 16;
 const HALF_LIFE_CAPACITIES: f32 = 8.0;
 const HALF_LIFE_REQUESTS: f32 = 4096.0;
 
+/// The weight of one node's ranks in the average. With more, nodes that ask at different times would
+/// disagree more.
+const MERGED_SHARE: f32 = 1.0 / 16.0;
+
 /// What the history is to assume of its node.
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
     /// How many cache entries the node can hold.
     pub entries: u64,
+    /// The share of a cluster's keys that the history has.
+    pub sample: f32,
     /// How many of them DRAM can, if a file tier holds more.
     pub dram_entries: Option<u64>,
     /// The most keys that the history may remember.
@@ -53,11 +59,23 @@ impl Cell {
     }
 }
 
-/// What another node has learned. Entries are ranked by it, and the simulations by this node's own.
+/// What all nodes have learned. Entries are ranked by it, and the simulations by this node's own.
 #[derive(Debug)]
 struct Adopted {
     curves: Curves,
     protection: Protection,
+}
+
+impl From<&Ranks> for Adopted {
+    fn from(ranks: &Ranks) -> Self {
+        let [age, known_age] = ranks.ages;
+        let protection = Protection { age, known_age, known_depth: ranks.depth };
+        Self { curves: Curves::from_densities(&ranks.densities), protection }
+    }
+}
+
+fn to_ranks(curves: &Curves, Protection { age, known_age, known_depth }: Protection) -> Ranks {
+    Ranks { densities: curves.densities(), ages: [age, known_age], depth: known_depth }
 }
 
 #[derive(Debug)]
@@ -171,16 +189,19 @@ impl History {
     }
 
     pub fn ranks(&self) -> Ranks {
-        let Protection { age, known_age, known_depth } = self.fallback.protection;
-        Ranks { densities: self.curves.densities(), ages: [age, known_age], depth: known_depth }
+        to_ranks(&self.curves, self.fallback.protection)
     }
 
-    pub fn adopt(&mut self, ranks: Option<&Ranks>) {
-        self.adopted =
-            ranks.map(|&Ranks { ref densities, ages: [age, known_age], depth }| Adopted {
-                curves: Curves::from_densities(densities),
-                protection: Protection { age, known_age, known_depth: depth },
-            });
+    pub fn adopt(&mut self, ranks: &Ranks) {
+        self.adopted = Some(Adopted::from(ranks));
+    }
+
+    /// The protection is this node's own. An average of ages would mean nothing.
+    pub fn merge(&mut self, ranks: &Ranks) -> Ranks {
+        let average = self.adopted.get_or_insert_with(|| Adopted::from(ranks));
+        average.curves.approach(&Curves::from_densities(&ranks.densities), MERGED_SHARE);
+        average.protection = self.fallback.protection;
+        to_ranks(&average.curves, average.protection)
     }
 
     /// Returns true once in so many epochs.
@@ -295,18 +316,22 @@ impl History {
         self.epoch_uses >= self.uses_per_epoch.max(*EPOCH_USES.start())
     }
 
+    pub fn shorten_epoch(&mut self) {
+        self.uses_per_epoch = 0;
+    }
+
     pub fn end_epoch(&mut self, capacity: Capacity, policy: Policy) {
         let Self { now, cohorts, curves, .. } = self;
         let entries = capacity.entries.max(1) as f64;
         let by_uses = self.epoch_uses as f32 / (HALF_LIFE_CAPACITIES * entries as f32);
         let by_requests = (*now - self.epoch_start) as f32 / HALF_LIFE_REQUESTS;
         let fade = 1.0 / (1.0 + std::f32::consts::LN_2 * by_uses.min(by_requests));
-        curves.update(cohorts, *now, fade);
+        curves.update(cohorts, *now, fade, capacity.sample);
         let ranking = Ranking { now: *now, protection: Protection::ALL, curves };
-        self.fallback.update(entries, cohorts, ranking);
+        self.fallback.update(entries, cohorts, ranking, capacity.sample);
         self.dram_fallback = capacity.dram_entries.map(|entries| {
             let mut fallback = self.dram_fallback.take().unwrap_or(Fallback::new(DRAM_SIMULATION));
-            fallback.update(entries as f64, cohorts, ranking);
+            fallback.update(entries as f64, cohorts, ranking, capacity.sample);
             fallback
         });
         self.estimates.update(entries, policy, cohorts, ranking);

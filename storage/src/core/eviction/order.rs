@@ -107,6 +107,9 @@ impl Order {
     #[inline]
     pub fn insert(&mut self, scope: Scope, id: EntryId, usage: Usage) {
         self.set_usage(id, usage);
+        if self.turn.get().is_some_and(|turn| !self.usage(turn.id).is_older_than(usage)) {
+            self.turn.set(None);
+        }
         let key = (scope, usage.class() as u8);
         let finger = self.fingers[usage.class() % FINGERS].filter(|finger| finger.key == key);
         let end = finger.map_or_else(|| self.end_of(key), |finger| finger.end);
@@ -200,6 +203,13 @@ impl Order {
         self.touch(scope, id, self.usage(id));
     }
 
+    /// [`Order::move_to`], for an entry that is usually in the first scope already.
+    pub fn bring_back(&mut self, first: Scope, id: EntryId) {
+        if self.lists.last_key_value().is_some_and(|(&(scope, _), _)| scope != first) {
+            self.move_to(first, id);
+        }
+    }
+
     pub fn pass_over(&mut self, id: EntryId) {
         self.remove(id);
         self.passed_over.insert(id);
@@ -282,19 +292,24 @@ impl Order {
         }
         let mut seen = HashSet::default();
         std::iter::from_fn(move || {
-            // The two walks of a list end where they meet.
-            let Reverse((_, id, young_of)) =
-                std::iter::from_fn(|| next.pop()).find(|it| seen.insert(it.0.1))?;
-            let time = self.usage(id).time(now);
-            let newer = Some(self.slot(id).newer).filter(|&newer| newer < FIRST_END);
-            let following = match young_of {
-                Some(end) if newer.is_none_or(|newer| self.usage(newer).time(now) != time) => {
-                    time.checked_sub(1).and_then(|earlier| self.tail_up_to(earlier, end, now))
+            loop {
+                let Reverse((_, id, young_of)) = next.pop()?;
+                let is_new = seen.insert(id);
+                let time = self.usage(id).time(now);
+                let newer = Some(self.slot(id).newer).filter(|&newer| newer < FIRST_END);
+                let following = match young_of {
+                    // A walk from the young side ends where it meets another.
+                    Some(_) if !is_new => None,
+                    Some(end) if newer.is_none_or(|newer| self.usage(newer).time(now) != time) => {
+                        time.checked_sub(1).and_then(|earlier| self.tail_up_to(earlier, end, now))
+                    }
+                    _ => newer,
+                };
+                next.extend(following.map(|id| ranked(id, young_of)));
+                if is_new {
+                    return Some(id);
                 }
-                _ => newer,
-            };
-            next.extend(following.map(|id| ranked(id, young_of)));
-            Some(id)
+            }
         })
     }
 

@@ -113,7 +113,9 @@ impl Ranking<'_> {
     #[inline]
     pub fn worth(&self, usage: Usage) -> Worth {
         let next = Usage::new(self.now + 1, 0, 0, 0);
-        Worth::new(self.density(usage), usage.recency().wrapping_sub(next.recency()) as i64)
+        // Past the greatest depth, only the classes tell a run's tail from its head.
+        let recency = usage.recency().wrapping_sub(next.recency() + usage.class() as u64);
+        Worth::new(self.density(usage), recency as i64)
     }
 
     #[inline]

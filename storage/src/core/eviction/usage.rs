@@ -16,6 +16,11 @@ pub const MAX_DEPTH: u32 = (1 << DEPTH_BITS) - 1;
 pub trait UsageFields: Copy {
     /// The depth and the count saturate.
     fn new(time: u64, depth: u32, count: u32, class: usize) -> Self;
+    /// A usage that is older than any real one.
+    fn ancient(now: u64) -> Self {
+        Self::new(now.wrapping_sub(1 << (u64::BITS - TIME_SHIFT - 2)), 0, 0, 0)
+    }
+
     fn class(self) -> usize;
     /// How often the key has been used.
     fn count(self) -> u32;
@@ -36,7 +41,7 @@ pub trait UsageFields: Copy {
 
     /// Whether this is the key before `other` in one run.
     fn comes_just_before(self, other: Self) -> bool {
-        other.depth() > 0 && self.recency() == other.recency() + (1 << DEPTH_SHIFT)
+        other.depth() > 0 && self.recency().wrapping_sub(other.recency()) == 1 << DEPTH_SHIFT
     }
 
     fn is_older_than(self, other: Self) -> bool {

@@ -16,6 +16,8 @@ pub enum Expects {
     Nothing,
     /// A match has, so the entry keeps its place in that match's run.
     Match,
+    /// The get that follows a match has come. Other ranks of its engine may repeat it at once.
+    Repeats,
     /// An announcement has, and the entry moves to the run of the get or the put.
     Announced,
 }
@@ -87,7 +89,7 @@ impl Entry {
 
     #[inline]
     pub fn expects(&self) -> Expects {
-        let all = [Expects::Nothing, Expects::Match, Expects::Announced];
+        let all = [Expects::Nothing, Expects::Match, Expects::Repeats, Expects::Announced];
         all[usize::from(self.expects.load(Ordering::Relaxed))]
     }
 

@@ -95,37 +95,38 @@ impl Store {
             return self.set_usage(id, usage, tier);
         }
         let before = self.usage(id);
-        let history = &self.learning.history;
         let entry = &self.index[id];
-        match entry.expects() {
-            Expects::Match => {
-                // Several ranks of an engine may get the same blocks at about the same time.
-                if !history.is_in_short_stay(before) {
-                    entry.set_expects(Expects::Nothing);
-                }
-                *run = Run::after(before, history.now());
-            }
-            Expects::Announced => {
-                entry.set_expects(Expects::Nothing);
-                let (time, depth) = self.next_in(run, Some(before));
-                self.move_use(id, Usage::new(time, depth, before.count(), before.class()), tier);
-            }
-            Expects::Nothing => {
-                let usage = self.next_usage(run, Some(before));
-                self.use_entry(id, usage, None, tier);
-            }
+        if self.is_counted_by_match(id, before) {
+            entry.set_expects(Expects::Repeats);
+            return *run = Run::after(before, self.clock());
+        }
+        let was_announced = entry.expects() == Expects::Announced;
+        entry.set_expects(Expects::Nothing);
+        if was_announced {
+            let (time, depth) = self.next_in(run, Some(before));
+            self.move_use(id, Usage::new(time, depth, before.count(), before.class()), tier);
+        } else {
+            let usage = self.next_usage(run, Some(before));
+            self.use_entry(id, usage, None, tier);
+        }
+    }
+
+    /// Whether a get or a put that comes now belongs to the match that has given the entry its usage.
+    #[inline]
+    fn is_counted_by_match(&self, id: EntryId, usage: Usage) -> bool {
+        let history = &self.learning.history;
+        match self.index[id].expects() {
+            Expects::Match => history.is_recent(history.time_of(usage)),
+            Expects::Repeats => history.is_in_short_stay(usage),
+            Expects::Nothing | Expects::Announced => false,
         }
     }
 
     /// Keeps an entry for a get or a put that is about to come. The two count as one use.
     pub(super) fn announce(&mut self, id: EntryId, run: &mut Run) {
-        let expects = self.index[id].expects();
-        let history = &self.learning.history;
-        if expects == Expects::Match && history.is_recent(self.usage(id).time(history.now())) {
-            return self.learning.history.protect(self.usage(id));
-        }
-        if expects == Expects::Match {
-            self.index[id].set_expects(Expects::Nothing);
+        let usage = self.usage(id);
+        if self.is_counted_by_match(id, usage) {
+            return self.learning.history.protect(usage);
         }
         self.access(id, run, Tier::Dram);
         self.index[id].set_expects(Expects::Announced);

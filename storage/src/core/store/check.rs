@@ -160,7 +160,11 @@ impl Store {
         let states = self.ids().map(|id| (id, self.eviction_state(id)));
         let listed = states.filter(|(_, state)| state.in_dram_order);
         let listed = listed.map(|(id, state)| (id, 0, state.residence == Residence::Evictable));
-        check_lists(&self.dram.order.members(), listed);
+        let mut members = self.dram.order.members();
+        let pending = members.iter_mut().filter(|(id, _)| self.disk.copy(**id).is_pending());
+        // Only these may be in another group than the first.
+        pending.for_each(|(_, group)| *group = group.map(|_| 0));
+        check_lists(&members, listed);
     }
 
     fn check_gpu(&self) {

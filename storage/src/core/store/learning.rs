@@ -9,8 +9,9 @@
 //! [`Store::note_loss`]. A hash is `KeyId::new(uid of the generation, key).short()`.
 //!
 //! Each node so learns from a sample of the keys, and their curves differ a little. If each ranked by its
-//! own, one would evict the head of a prompt while another kept its tail. So all rank by those of one
-//! node, through [`Store::ranks`] and [`Store::adopt_ranks`].
+//! own, one would evict the head of a prompt while another kept its tail. So one node averages them.
+//! Whenever [`Store::needs_ranks`] says so, a node gives its [`Store::ranks`] to that one's
+//! [`Store::merge_ranks`], and the result to its own [`Store::adopt_ranks`].
 
 use super::state::Store;
 use crate::core::eviction::{Capacity, History, Ranking, Run, Table, Worth};
@@ -33,6 +34,8 @@ const CELLS_WITHOUT_MATCHES: u64 = 5 << 15;
 const BUDGET_SHARE: u64 = 8;
 /// In each epoch, about so many nodes ask for the ranks that all share.
 const ASKERS_PER_EPOCH: usize = 8;
+/// With more nodes than this, each needs no less evidence before it departs from LRU.
+const MAX_SAMPLE_SCALING: usize = 4;
 /// For this many epochs after an eviction, the cache is taken to be as large as it can get.
 const EPOCHS_FULL: u32 = 32;
 
@@ -44,6 +47,8 @@ pub(super) struct Learning {
     /// The uses that other nodes are to learn from. A lone store has `None`.
     queued: Option<Vec<Use>>,
     epochs_full: u32,
+    /// How many nodes share the keys. A lone store has 0.
+    nodes: usize,
     pub has_matches: bool,
 }
 
@@ -100,13 +105,19 @@ impl Store {
         self.learning.history.ranks()
     }
 
-    /// Ranks entries by what another node has learned, or with `None` by what this one has.
-    pub fn adopt_ranks(&mut self, ranks: Option<&Ranks>) {
+    /// Adds a node's ranks to the average that this node keeps and ranks by, and returns that.
+    pub fn merge_ranks(&mut self, ranks: &Ranks) -> Ranks {
+        self.learning.history.merge(ranks)
+    }
+
+    /// Ranks entries by what all nodes have learned.
+    pub fn adopt_ranks(&mut self, ranks: &Ranks) {
         self.learning.history.adopt(ranks);
     }
 
     /// Returns true whenever it is time to adopt newer ranks. That is less often in a larger cluster.
     pub fn needs_ranks(&mut self, nodes: usize) -> bool {
+        self.learning.nodes = nodes;
         self.learning.history.is_due_to_ask(nodes.div_ceil(ASKERS_PER_EPOCH) as u32)
     }
 
@@ -236,8 +247,11 @@ impl Store {
     /// A cache entry is about to be discarded.
     #[inline]
     pub(super) fn remember_loss(&mut self, id: EntryId, loss: Loss) {
-        if loss == Loss::Evicted {
-            self.learning.epochs_full = EPOCHS_FULL;
+        if loss == Loss::Evicted
+            && std::mem::replace(&mut self.learning.epochs_full, EPOCHS_FULL) == 0
+        {
+            // A quota may have made the cache much smaller than the history takes it to be.
+            self.learning.history.shorten_epoch();
         }
         if !self.is_history_shared() {
             self.learning.history.put_back(self.history_hash_of(id), self.usage(id), loss.into());
@@ -268,6 +282,7 @@ impl Store {
         let affordable = self.budget.limit_bytes / BUDGET_SHARE / Table::CELL_BYTES;
         Capacity {
             entries,
+            sample: 1.0 / self.learning.nodes.clamp(1, MAX_SAMPLE_SCALING) as f32,
             dram_entries: self.is_disk_larger().then_some(in_dram),
             history_cells: entries.saturating_mul(MAX_CELLS_PER_ENTRY).min(most).min(affordable),
         }

@@ -2,7 +2,8 @@
 
 use super::state::Store;
 use crate::core::copies::disk::{DiskCopy, DiskState};
-use crate::core::copies::dram::{DRAM, Residence};
+use crate::core::copies::dram::{DRAM, Residence, UNWRITTEN};
+use crate::core::eviction::Scope;
 use crate::core::value::WouldBlock;
 use tensortier_common::Tier;
 use tensortier_common::cache::Loss;
@@ -102,10 +103,16 @@ impl Store {
         if self.holder.surplus.count() > 0 && !self.is_disk_larger() && self.evict_surplus() {
             return Ok(true);
         }
-        let Some((id, scope)) = self.next_victim(Tier::Dram, DRAM.group) else { return Ok(false) };
+        let next = |scope: Scope| self.next_victim(Tier::Dram, scope.group);
+        let Some((id, scope)) = next(DRAM).or_else(|| next(UNWRITTEN)) else { return Ok(false) };
         let residence = self.eviction_state(id).residence;
         let copy = self.disk.copy(id);
         if residence != Residence::Kept && copy.is_pending() {
+            // A run's tail is the last to be written, and a put need not wait while others can go.
+            if scope.group == DRAM.group {
+                self.dram.order.move_to(UNWRITTEN, id);
+                return Ok(true);
+            }
             // Dropping the entry would lose it, although a disk that keeps up is about to have it.
             self.disk.request_flush();
             self.disk.wait_briefly(self.call.now)?;

@@ -6,7 +6,7 @@ use crate::core::copies::disk::{Counted, DiskCopies, DiskCopy, DiskState, List, 
 use crate::core::copies::dram::{DRAM, DramCopies, Residence};
 use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy};
 use crate::core::disk_protocol::RecordChange;
-use crate::core::eviction::{Order, Policy, Scope};
+use crate::core::eviction::{Order, Policy, Scope, UsageFields};
 use crate::core::hits::Hits;
 use crate::core::holder::Holder;
 use crate::core::index::{Entry, EntryId, GenerationId, Index};
@@ -119,6 +119,8 @@ pub(super) struct EvictionState {
     pub residence: Residence,
     pub in_dram_order: bool,
     pub disk_list: Option<List>,
+    /// It is queued for a disk, or is being written.
+    pub is_pending: bool,
     /// The volume in whose eviction order it is.
     pub volume_scope: Option<Scope>,
     /// The entry belongs to a cache namespace, and not to a retained one.
@@ -135,6 +137,7 @@ impl EvictionState {
         residence: Residence::Absent,
         in_dram_order: false,
         disk_list: None,
+        is_pending: false,
         volume_scope: None,
         is_cache_entry: false,
         protected: false,
@@ -250,6 +253,7 @@ impl Store {
             residence,
             in_dram_order,
             disk_list,
+            is_pending: copy.is_pending(),
             volume_scope,
             is_cache_entry,
             protected,
@@ -326,6 +330,10 @@ impl Store {
             self.dram.order.release(DRAM, id);
             self.dram.pool.announce_change();
         }
+        // The entry may have been set aside, since evicting it would have lost it.
+        if before.is_pending && !after.is_pending && after.in_dram_order {
+            self.dram.order.bring_back(DRAM, id);
+        }
         if before.held && !after.held {
             self.dram.pool.announce_change();
         }
@@ -336,12 +344,6 @@ impl Store {
             before.volume_scope.inspect(|_| self.disk.order.remove(id));
             if let Some(scope) = after.volume_scope {
                 self.disk.order.insert(scope, id, self.usage(id));
-                // A value that was set aside for a reserve can leave DRAM now without being lost.
-                if after.in_dram_order
-                    && self.namespaces.usage(self.index[id].generation).reserve > 0
-                {
-                    self.dram.order.move_to(DRAM, id);
-                }
             }
         } else if let Some(scope) =
             after.volume_scope.filter(|_| before.protected && !after.protected)
@@ -422,12 +424,11 @@ impl Store {
                 gpu.order.insert(GPU, id, usage);
             }
         });
-        // The copy in DRAM was left to age while the GPU served the gets.
-        if self.gpu.block(id).is_none() && self.dram.order.usage(id) != usage {
-            match self.eviction_state(id).in_dram_order {
-                true => self.dram.order.touch(DRAM, id, usage),
-                false => self.dram.order.set_usage(id, usage),
-            }
+        // A second copy in DRAM is the first to go, since that loses nothing.
+        let usage = if self.gpu.block(id).is_some() { Usage::ancient(self.clock()) } else { usage };
+        match self.eviction_state(id).in_dram_order {
+            true => self.dram.order.touch(DRAM, id, usage),
+            false => self.dram.order.set_usage(id, usage),
         }
     }
 

@@ -4,7 +4,7 @@
 //! meet it again. It competes with the others once more whenever its cache is above the reserve.
 
 use super::state::Store;
-use crate::core::copies::dram::{DRAM, Residence};
+use crate::core::copies::dram::{DRAM, Residence, UNWRITTEN};
 use crate::core::eviction::{Order, Scope};
 use crate::core::index::{EntryId, GenerationId};
 use foldhash::HashMap;
@@ -115,7 +115,8 @@ impl Store {
     pub fn coldest(&mut self, wanted: Room) -> Vec<Victim> {
         let tier = if self.is_disk_larger() { Tier::File } else { Tier::Dram };
         let order = self.order_of(tier);
-        let groups = if tier == Tier::File { self.disk.volumes.len() as u32 } else { 1 };
+        let groups =
+            if tier == Tier::File { self.disk.volumes.len() as u32 } else { UNWRITTEN.group + 1 };
         let has_surplus = |scope: &Scope| {
             let first = order.candidate(*scope, &self.ranking(tier));
             first.is_some_and(|(_, id)| scope.reserved_for.is_none() || !self.is_reserved(id, 0))

@@ -147,7 +147,9 @@ impl Store {
                 self.add_promoted_copy(id, block.clone());
             }
             if may_keep {
-                self.learning.history.protect(self.usage(id));
+                if pending.relocate_to.is_none() {
+                    self.learning.history.protect(self.usage(id));
+                }
                 self.set_dram_copy(id, Some(block.clone()));
                 pending.relocate_to.inspect(|&volume| self.start_relocating(id, volume));
             }
