@@ -34,7 +34,7 @@ def own_node():
         yield node
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     if not S3_SERVER.exists():
         pytest.skip("the S3 server is in the checkout, and not in the GPU bundle")

@@ -200,7 +200,7 @@ impl Events {
         }
     }
 
-    /// Starts and ends polls, so that they are those of the nodes that the client's map has up.
+    /// Starts and ends polls, so that they are those of the nodes that serve caches in the client's map.
     fn match_nodes(&mut self) -> Result<(), Error> {
         let router = self.client.router();
         let routes = router.routes();
@@ -224,7 +224,7 @@ impl Events {
 
         for (id, member) in members {
             if member.is_some_and(|(_, it)| {
-                !it.is_reachable() || !it.capabilities.has(Capabilities::EVENTS)
+                !it.serves_caches() || !it.capabilities.has(Capabilities::EVENTS)
             }) {
                 self.polls.remove(&id);
                 self.mark_down(&id);

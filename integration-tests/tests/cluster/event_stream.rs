@@ -72,7 +72,9 @@ async fn a_subscriber_follows_nodes_that_join_freeze_restart_and_leave() {
     assert!(["n0", "n1", "n2"].iter().all(|node| all.names(node)[0] == "cleared"));
 
     assert!(cluster.run(&["drain", "n2"]).await.unwrap().contains("can be stopped"));
+    all.until_told("n2", "moved").await;
     cluster.nodes[2].terminate().await;
     all.until_told("n2", "node_left").await;
     catch_up(&mut all, &cluster, &[0, 1]).await;
+    assert_eq!(all.keys.values().flatten().count(), 30);
 }
