@@ -136,6 +136,8 @@ pub enum Response {
     Done,
     /// The receiver is in another view, or cannot answer at present.
     NotNow,
+    /// The receiver has a later map, in which the sender is down.
+    MarkedDown,
     Found(Vec<Known>),
     Verdicts(Vec<Verdict>),
     Statuses(Vec<Status>),

@@ -154,8 +154,25 @@ impl Traffic<'_> {
     }
 
     async fn watch_for_disagreement(&self) -> Failure {
+        let mut excused_until = Instant::now();
         loop {
             sleep(Duration::from_millis(20)).await;
+            // A majority that is cut off from etcd and from the rest goes on by itself.
+            let sim = &self.run.sim;
+            let is_cut_off = |host: usize| {
+                let host = sim.host(host);
+                !host.cannot_reach.is_empty()
+                    || host.port_closed
+                    || host.paused_until > Some(Instant::now())
+            };
+            let has_lost_majority = sim.map().is_some_and(|map| map.has_lost_majority());
+            if has_lost_majority && (0..sim.shape.nodes).any(is_cut_off) {
+                self.run.count("moments with a majority that may be cut off");
+                excused_until = Instant::now() + LEASE;
+            }
+            if Instant::now() < excused_until {
+                continue;
+            }
             for key in 0..KEYS {
                 let lengths = self.served_lengths(&[key]);
                 if lengths.len() > 1 {

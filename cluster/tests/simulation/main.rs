@@ -137,6 +137,8 @@ fn retained_keys_stay_linearizable_and_nothing_durable_is_lost() {
 #[test]
 fn a_seed_replays() {
     assert!((0..5).all(|seed| run(seed, Flaw::None).trace == run(seed, Flaw::None).trace));
+    let copies = |seed| caches::run(seed, Flaw::None).coverage.get("moments with several copies");
+    assert!((0..3).all(|seed| copies(seed) == copies(seed)));
 }
 
 #[test]

@@ -4,6 +4,7 @@
 use crate::cache_client;
 use crate::client::NAMESPACE;
 use crate::world::{Flaw, Shape, Sim, host_of, simulate};
+use futures_util::future::join_all;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -60,19 +61,24 @@ async fn serve_prompt(sim: &Arc<Sim>, engine: usize, keys: Vec<Vec<u8>>) -> BTre
     found.iter().map(|holder| host_of(&map.nodes[holder])).chain([home]).collect()
 }
 
-/// Every engine's prompt has the same first block, then the block that the engine before it has put on
-/// another host, and then a new one.
+/// Engines start in waves. Each one's prompt has the same first block, then a block that the wave before
+/// has put on another host, and then a new one.
 async fn check_connections(sim: &Arc<Sim>) {
+    const WAVE: usize = 250;
     let block = |engine: usize| engine.to_string().into_bytes();
+    serve_prompt(sim, 0, vec![b"system".into()]).await;
+    let serve = async |engine: usize| {
+        let earlier = engine.checked_sub(WAVE);
+        let prompt =
+            [b"system".into()].into_iter().chain(earlier.map(block)).chain([block(engine)]);
+        let hosts = serve_prompt(sim, engine, prompt.collect()).await;
+        assert!(earlier.is_none_or(|it| hosts.contains(&(it % NODES))), "a block was not found");
+        hosts
+    };
     let mut engines_at = vec![0; NODES];
-    for engine in 0..ENGINES {
-        let prompt = [b"system".to_vec()].into_iter().chain(engine.checked_sub(1).map(block));
-        let hosts = serve_prompt(sim, engine, prompt.chain([block(engine)]).collect()).await;
-        assert!(
-            engine == 0 || hosts.contains(&((engine - 1) % NODES)),
-            "the last block was not found"
-        );
-        hosts.into_iter().for_each(|host| engines_at[host] += 1);
+    for first in (0..ENGINES).step_by(WAVE) {
+        let hosts = join_all((first..first + WAVE).map(serve)).await;
+        hosts.into_iter().flatten().for_each(|host| engines_at[host] += 1);
     }
     let per_engine = 1 + KEPT_CLIENT_STREAMS;
     let per_peer = kept_peer_streams(NODES - 1);

@@ -1,10 +1,11 @@
 //! What store calls take and return.
 
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::GetItem;
 use tensortier_common::{Layout, Status};
 use tensortier_platform::pages::{Block, BlockMut};
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
 
 /// A value's pages and description. The pages stay allocated while this lives.
 #[derive(Debug, Clone)]
@@ -66,20 +67,21 @@ pub struct Loaded {
     pub on_gpu: Option<Block>,
 }
 
-/// `None` until the copy has ended.
-pub type LoadOutcome = Option<Result<Loaded, Status>>;
+/// It is set when the copy ends. Its readers wake in a fixed order, which a simulation needs in order to
+/// replay, and which a `watch` channel does not give.
+pub type LoadOutcome = Arc<SetOnce<Result<Loaded, Status>>>;
 
 /// A reader's handle on a copy between tiers. Dropping it does not stop the copy, which other
 /// readers may share. The copied pages stay allocated while it lives.
 #[derive(Debug)]
 pub struct Loading {
-    outcome: watch::Receiver<LoadOutcome>,
+    outcome: LoadOutcome,
     /// Whether the reader can take pages on the GPU.
     reads_gpu: bool,
 }
 
 impl Loading {
-    pub(super) fn new(outcome: watch::Receiver<LoadOutcome>) -> Self {
+    pub(super) fn new(outcome: LoadOutcome) -> Self {
         Self { outcome, reads_gpu: false }
     }
 
@@ -93,12 +95,11 @@ impl Loading {
             Some(block) => Value { block, ..value },
             None => value,
         };
-        Some(self.outcome.borrow().clone()?.map(nearest))
+        Some(self.outcome.get()?.clone().map(nearest))
     }
 
     /// It can be cancelled and called again.
     pub async fn finished(&mut self) {
-        // An error means that the sender has been dropped unsent, which happens only with the store.
-        let _ = self.outcome.wait_for(Option::is_some).await;
+        self.outcome.wait().await;
     }
 }

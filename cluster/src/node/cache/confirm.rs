@@ -2,7 +2,8 @@
 //!
 //! A node that has no membership lease may have been marked down, and have missed removals. So it goes
 //! on only while most members *confirm* that they cannot reach etcd either, and still count it as one
-//! of them. A member that has confirmed a node lets no view without that node settle for one lease.
+//! of them. A member that has confirmed a node lets no view without that node settle for one lease. A
+//! node stops at once if any member says that it has been marked down.
 
 use crate::directory::View;
 use crate::node::cache_messages::{Question, Response};
@@ -13,7 +14,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use std::convert::Infallible;
 use tensortier_common::cluster::NodeNumber;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 impl<W: World> ClusterNode<W> {
     /// Whether renewals of the lease are overdue. While they succeed, seven tenths of it are left.
@@ -25,38 +26,52 @@ impl<W: World> ClusterNode<W> {
         let lease = self.settings.lease;
         loop {
             sleep(lease / 10).await;
-            let is_due = |state: &State| {
+            let (joined, is_due) = {
+                let state = self.state();
                 let left = state.confirmed_until.map(|until| until - Instant::now());
-                self.is_losing_lease(state) && left.is_none_or(|left| left < lease * 7 / 10)
+                let is_ending = left.is_none_or(|left| left < lease * 7 / 10);
+                (state.joined, self.is_losing_lease(&state) && is_ending)
             };
-            let Some(view) = self.view().filter(|_| is_due(&self.state())) else { continue };
+            let Some(view) = self.view().filter(|_| is_due) else { continue };
             let asked = Instant::now();
-            if timeout(lease / 4, self.is_confirmed_by_most(&view)).await == Ok(true) {
+            let responses = self.ask_members(&view).await;
+            let confirmations = responses.iter().filter(|it| matches!(it, Response::Done)).count();
+            if responses.iter().any(|it| matches!(it, Response::MarkedDown)) {
+                self.state.write().confirmed_until = None;
+                self.until(|state| {
+                    (state.joined.is_some() && state.joined != joined).then_some(())
+                })
+                .await;
+            } else if confirmations > view.members().count() / 2 {
                 self.state.write().confirmed_until = Some(asked + lease * 9 / 10);
                 self.changed.notify_waiters();
             }
         }
     }
 
-    async fn is_confirmed_by_most(&self, view: &View) -> bool {
+    /// The responses that come soon enough for a confirmation to begin before the lease ends.
+    async fn ask_members(&self, view: &View) -> Vec<Response> {
         let incarnation = self.settings.member.incarnation;
         let ask = |node| self.ask(view, node, Question::Confirm { incarnation });
-        let mut responses: FuturesUnordered<_> = view.members().map(ask).collect();
-        let mut needed = responses.len() / 2 + 1;
-        while let Some(response) = responses.next().await {
-            needed -= usize::from(matches!(response, Some(Response::Done)));
-            if needed == 0 {
-                return true;
-            }
-        }
-        false
+        let asking: FuturesUnordered<_> = view.members().map(ask).collect();
+        let in_time = asking.take_until(sleep(self.settings.lease / 8));
+        in_time.filter_map(std::future::ready).collect().await
     }
 
     /// Handles [`Question::Confirm`].
-    pub(super) fn confirm_member(&self, node: NodeNumber, incarnation: u128) -> Response {
+    pub(super) fn confirm_member(
+        &self,
+        node: NodeNumber,
+        view: u64,
+        incarnation: u128,
+    ) -> Response {
         let state = self.state();
         let member = state.map().and_then(|map| map.nodes.get(&node));
         let is_member = member.is_some_and(|it| it.is_reachable() && it.incarnation == incarnation);
+        if member.is_none_or(|it| !it.up) && state.map().is_some_and(|map| map.owners_epoch > view)
+        {
+            return Response::MarkedDown;
+        }
         if !is_member || state.stopped || !self.is_losing_lease(&state) {
             return Response::NotNow;
         }
@@ -64,8 +79,12 @@ impl<W: World> ClusterNode<W> {
         Response::Done
     }
 
-    /// Waits until no node outside the view is serving on this node's confirmation.
+    /// Waits until no node outside the view is serving on this node's confirmation. If those outside are
+    /// enough to confirm each other, it also gives them the time to hear that they are down.
     pub(super) async fn outlast_confirmations(&self, view: &View) {
+        if view.map.has_lost_majority() {
+            sleep(self.settings.lease * 5 / 4).await;
+        }
         let is_outside = |node| view.map.nodes.get(node).is_none_or(|it| !it.is_reachable());
         let confirmed = self.cache.lock().confirmed.clone();
         let outside = confirmed.iter().filter(|(node, _)| is_outside(*node));

@@ -82,7 +82,9 @@ impl<W: World> ClusterNode<W> {
                 return Response::Ranks(self.storage().with_store(|it| it.merge_ranks(&own)));
             }
             Question::Room(wanted) => return self.offer_room(wanted).await,
-            Question::Confirm { incarnation } => return self.confirm_member(node, incarnation),
+            Question::Confirm { incarnation } => {
+                return self.confirm_member(node, epoch, incarnation);
+            }
             Question::Report { losses, uses } => {
                 self.take_report(node, &losses, &uses);
                 return Response::Done;

@@ -14,7 +14,6 @@ use foldhash::HashMap;
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_platform::pages::PAGE_BYTES;
-use tokio::sync::watch;
 
 /// How far an entry's current value is on its way to disk.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -106,7 +105,7 @@ impl DiskCopy {
 /// The store's note of a [`Load`] that is under way. All gets of the value share it.
 #[derive(Debug)]
 pub struct PendingLoad {
-    pub outcome: watch::Sender<LoadOutcome>,
+    pub outcome: LoadOutcome,
     /// The gets that wait for it, which count as hits or misses once it has ended.
     pub gets: u64,
     /// The volume that the value is then relocated to.

@@ -12,7 +12,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tensortier_common::TierStats;
 use tensortier_platform::pages::{Block, BlockMut, Pool};
-use tokio::sync::watch;
 
 /// The only group of [`GpuCopies::order`].
 pub const GPU: Scope = Scope::of(0);
@@ -38,7 +37,7 @@ pub struct Move {
     pub(in crate::core) serial: u64,
     /// Whether the checksum in `from` is valid.
     pub(in crate::core) has_checksum: bool,
-    pub(in crate::core) outcome: watch::Sender<LoadOutcome>,
+    pub(in crate::core) outcome: LoadOutcome,
 }
 
 /// The store's note of a [`Move`] that is queued or under way.
@@ -46,7 +45,7 @@ pub struct Move {
 pub struct PendingMove {
     pub serial: u64,
     pub bytes: u64,
-    pub outcome: watch::Receiver<LoadOutcome>,
+    pub outcome: LoadOutcome,
     /// Whether it makes room on the GPU, for which a caller is waiting.
     pub demotes: bool,
 }

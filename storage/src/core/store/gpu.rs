@@ -9,14 +9,13 @@ use crate::core::copies::disk::DiskState;
 use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy, Move, PendingMove};
 use crate::core::eviction::Scope;
 use crate::core::index::EntryId;
-use crate::core::value::{Loaded, Loading, Value, WouldBlock};
+use crate::core::value::{LoadOutcome, Loaded, Loading, Value, WouldBlock};
 use crate::time::Timestamp;
 use std::sync::Arc;
 use tensortier_common::cache::Loss;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::{Block, BlockMut, Pool, footprint};
-use tokio::sync::watch;
 
 /// The tier takes this much at a time, so that the first values arrive while others are copied.
 const BATCH_BYTES: u64 = 32 << 20;
@@ -135,13 +134,14 @@ impl Store {
     fn queue_move(&mut self, id: EntryId, from: Block, to: BlockMut) {
         let entry = &self.index[id];
         let gpu = &mut self.gpu;
-        let (outcome, receiver) = watch::channel(None);
+        let outcome = LoadOutcome::default();
         let has_checksum = gpu.copies.get(&id).is_none_or(|copy| copy.has_checksum);
         let serial = gpu.next_serial;
         let bytes = to.footprint();
         gpu.next_serial += 1;
         gpu.bytes_to_dram += if from.is_on_gpu() { bytes } else { 0 };
-        gpu.moves.insert(id, PendingMove { serial, bytes, outcome: receiver, demotes: false });
+        gpu.moves
+            .insert(id, PendingMove { serial, bytes, outcome: outcome.clone(), demotes: false });
         let from = Value { block: from, layout: entry.layout(), checksum: entry.checksum };
         gpu.queue.push_back(Move { from, to, id, serial, has_checksum, outcome });
     }
@@ -242,7 +242,7 @@ impl Store {
                     .map(|value| Loaded { value, on_gpu: Some(from.block) })
                     .ok_or(Status::NotFound)
             };
-            outcome.send_replace(Some(loaded));
+            let _ = outcome.set(loaded);
         }
         self.dram.pool.announce_change();
     }

@@ -10,7 +10,6 @@ use crate::time::Timestamp;
 use tensortier_common::cache::Loss;
 use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::{BlockMut, footprint};
-use tokio::sync::watch;
 
 /// The loads in flight take at most 1/4 of DRAM, so that loads from a disk that hangs cannot collect all
 /// of it. A single load may be larger.
@@ -45,7 +44,7 @@ impl Store {
             }
         }
         let load = self.disk.loads.entry(key).or_insert_with(|| PendingLoad {
-            outcome: watch::Sender::new(None),
+            outcome: Default::default(),
             gets: 0,
             relocate_to: None,
             scrub_only: true,
@@ -59,7 +58,7 @@ impl Store {
             }
             _ => {}
         }
-        Ok(Ok(Loading::new(load.outcome.subscribe())))
+        Ok(Ok(Loading::new(load.outcome.clone())))
     }
 
     /// Allocates pages for the value, and leaves the command for the tier.
@@ -128,11 +127,8 @@ impl Store {
                     self.discard(id, Loss::Damaged);
                 }
             }
-            pending.outcome.send_replace(Some(Err(if is_cache_entry {
-                Status::NotFound
-            } else {
-                status
-            })));
+            let _ =
+                pending.outcome.set(Err(if is_cache_entry { Status::NotFound } else { status }));
             return;
         }
         let block = to.freeze();
@@ -155,7 +151,7 @@ impl Store {
             }
         }
         let value = Value { block, layout, checksum };
-        pending.outcome.send_replace(Some(Ok(Loaded { value, on_gpu })));
+        let _ = pending.outcome.set(Ok(Loaded { value, on_gpu }));
     }
 
     /// Returns the status that a get of a retained value has.
