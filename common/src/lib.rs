@@ -11,6 +11,7 @@ mod keyword;
 mod layout;
 mod lease;
 pub mod limits;
+mod namespace_report;
 mod report;
 mod size;
 mod status;
@@ -20,10 +21,10 @@ pub mod wire;
 pub use keyword::KeywordError;
 pub use layout::{Framework, Layout, LayoutError};
 pub use lease::LeaseId;
-pub use report::{
-    CacheCounts, Counters, KeyInfo, KeyPage, NamespaceInfo, NamespaceListing, NamespacePage,
-    NamespaceReport, NodeStats, Stat, Tier, TierStats, without_replicas,
+pub use namespace_report::{
+    CacheCounts, NamespaceListing, NamespacePage, NamespaceReport, without_replicas,
 };
+pub use report::{Counters, KeyInfo, KeyPage, NamespaceInfo, NodeStats, Stat, Tier, TierStats};
 pub use size::{ByteSize, SizeError, parse_whole_number};
 pub use status::{NamespaceKind, Status};
 

@@ -1,6 +1,5 @@
 //! What a node reports about its values and itself.
 
-use crate::cache::{HitEstimate, LookupCounts, NamespaceLimits};
 use crate::{Layout, NamespaceKind};
 use bincode::de::Decoder;
 use bincode::enc::Encoder;
@@ -8,7 +7,6 @@ use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
 
 /// Where a value is stored. The tiers are ordered from the fastest to the slowest.
 #[derive(
@@ -105,130 +103,6 @@ pub struct NamespaceInfo {
     /// What counts against the quota: each value once, rounded up to its alignment.
     pub bytes: u64,
     pub quota_bytes: Option<u64>,
-}
-
-/// How clients have read a cache at one node. The counts of several nodes add up to those of their
-/// cluster.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct CacheCounts {
-    pub lookups: LookupCounts,
-    /// The keys that gets found before the cache's first lookup.
-    pub gets_found: u64,
-    /// The keys that those gets missed.
-    pub gets_missed: u64,
-}
-
-impl CacheCounts {
-    /// The blocks that came before the first miss of their lookup.
-    pub fn usable_blocks(&self) -> u64 {
-        self.lookups.local.values().chain(self.lookups.remote.values()).sum()
-    }
-
-    /// The usable blocks over the blocks asked for. A cache that has had no lookups has the ratio of
-    /// its gets, and one that has not been read has none.
-    pub fn hit_ratio(&self) -> Option<f64> {
-        let (hits, all) = match self.lookups.asked {
-            0 => (self.gets_found, self.gets_found + self.gets_missed),
-            asked => (self.usable_blocks(), asked),
-        };
-        (all > 0).then(|| hits as f64 / all as f64)
-    }
-}
-
-impl AddAssign<&Self> for CacheCounts {
-    fn add_assign(&mut self, other: &Self) {
-        fn add_each<K: Ord + Copy>(sums: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
-            for (&key, count) in more {
-                *sums.entry(key).or_default() += count;
-            }
-        }
-        self.lookups.asked += other.lookups.asked;
-        add_each(&mut self.lookups.local, &other.lookups.local);
-        add_each(&mut self.lookups.remote, &other.lookups.remote);
-        add_each(&mut self.lookups.misses, &other.lookups.misses);
-        self.gets_found += other.gets_found;
-        self.gets_missed += other.gets_missed;
-    }
-}
-
-impl AddAssign<&Self> for HitEstimate {
-    fn add_assign(&mut self, other: &Self) {
-        self.blocks += other.blocks;
-        self.at_half += other.at_half;
-        self.at_twice += other.at_twice;
-        self.at_four_times += other.at_four_times;
-    }
-}
-
-/// A namespace's size, limits and hits, at one node or summed over a cluster.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct NamespaceReport {
-    pub name: String,
-    /// It is missing for a name that has limits and no namespace.
-    pub kind: Option<NamespaceKind>,
-    pub objects: u64,
-    /// What counts against a quota: each value once, rounded up to its alignment.
-    pub bytes: u64,
-    /// The node's own `quotas` setting.
-    pub quota_bytes: Option<u64>,
-    pub limits: NamespaceLimits,
-    pub counts: CacheCounts,
-    /// The usable blocks over the blocks asked for, or without lookups the share of keys that gets
-    /// have found.
-    pub hit_ratio: Option<f64>,
-    pub estimate: Option<HitEstimate>,
-}
-
-/// Adds another node's report of the same namespace.
-impl AddAssign<&Self> for NamespaceReport {
-    fn add_assign(&mut self, other: &Self) {
-        self.kind = self.kind.or(other.kind);
-        self.objects += other.objects;
-        self.bytes += other.bytes;
-        self.quota_bytes =
-            self.quota_bytes.zip(other.quota_bytes).map(|(own, more)| own.saturating_add(more));
-        self.counts += &other.counts;
-        self.hit_ratio = self.counts.hit_ratio();
-        if let Some(estimate) = &other.estimate {
-            *self.estimate.get_or_insert_default() += estimate;
-        }
-    }
-}
-
-/// The namespaces of a cluster, each summed over the nodes that answered.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct NamespaceListing {
-    /// In the order of their names. A retained value counts once, however many replicas it has.
-    pub namespaces: Vec<NamespaceReport>,
-    /// The ids of the nodes that are down or did not answer.
-    pub silent_nodes: Vec<String>,
-    /// Further namespaces did not fit a node's answer.
-    pub is_truncated: bool,
-}
-
-/// The namespaces that a node adds to its [`NodeStats`] on the data port, in the order of their names.
-#[doc(hidden)]
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NamespacePage {
-    pub namespaces: Vec<NamespaceReport>,
-    /// The first name that did not fit the frame.
-    pub first_omitted: Option<String>,
-}
-
-/// How much a retained namespace has with each value counted once. `total` is the sum over some nodes,
-/// which have `copies` copies of slots among them, in a cluster of `slots` slots. The result is exact
-/// if every slot has equally many of those copies, and else an estimate.
-pub fn without_replicas(total: u64, copies: u64, slots: u64) -> u64 {
-    let scaled = (u128::from(total) * u128::from(slots)).checked_div(copies.into());
-    scaled.map_or(total, |scaled| scaled.try_into().unwrap_or(u64::MAX))
 }
 
 /// The body of `GET /v1/stats`. It travels as JSON on the data port too, so that fields can be
