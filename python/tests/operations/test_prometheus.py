@@ -82,7 +82,9 @@ def prometheus(node, tmp_path_factory):
         eventually(lambda: results("up == 1"))
         client.put("key", bytes(100_000))
         client.batch_get(["key", "missing"])
-        client.match_prefix(["key", "missing"])
+        # A namespace's series appear with its first use, and have a rate only once they rise.
+        rising = "rate(tensortier_cache_asked_blocks_total[1m]) > 0"
+        eventually(lambda: client.match_prefix(["key", "missing"]) and results(rising))
         limits = ["namespace", "set", "default", "--quota", "32MiB", "--reserve", "1MiB"]
         connection = ["--address", node.address, "--token-file", node.token_file]
         subprocess.run([COMMAND, *limits, *connection], check=True)
