@@ -129,7 +129,9 @@ def compare(path: Path, capacities: list[int]) -> None:
         for clients in 1, 4:
             began = time.perf_counter()
             pooled, estimate = replay(trace, blocks, 4, clients)
-            print(f"  four nodes, {clients} engines: {pooled:.1%}, or {pooled / alone:.3f}.", end=" ")
+            print(
+                f"  four nodes, {clients} engines: {pooled:.1%}, or {pooled / alone:.3f}.", end=" "
+            )
             print(f"Estimated {estimate:.1%} ({time.perf_counter() - began:.0f} s)", flush=True)
 
 

@@ -211,8 +211,7 @@ impl NodeClient {
             let progress = progress.get_or_insert_with(|| {
                 let speedup = if gpu_tier.is_some() { GPU_TIER_SPEEDUP } else { 1 };
                 let limits = self.request_limits.with_bytes_times(speedup);
-                let max_value_bytes = connection.link.welcome().max_value_bytes;
-                Progress::plan(operation, part.indices, limits, max_value_bytes)
+                Progress::plan(operation, part.indices, limits, connection.link.welcome())
             });
             let answered_before = progress.answers.len();
             let pipeline = Pipeline {

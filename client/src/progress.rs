@@ -8,8 +8,8 @@ use crate::batch::Batch;
 use crate::ops::Operation;
 use crate::pack::{RequestLimits, pack};
 use std::ops::Range;
-use tensortier_common::Status;
-use tensortier_common::wire::RequestId;
+use tensortier_common::wire::{RequestId, Welcome};
+use tensortier_common::{NamespaceKind, Status};
 
 /// The keys of a call that go to one node. The default is a whole call to a standalone node.
 #[derive(Default, Clone, Copy)]
@@ -60,11 +60,11 @@ impl<T> Progress<T> {
         operation: &O,
         indices: Option<&[u32]>,
         limits: RequestLimits,
-        max_value_bytes: u64,
+        Welcome { max_value_bytes, kind, .. }: &Welcome,
     ) -> Self {
         let keys = operation.keys();
         // `Value::too_large` has the size `u64::MAX`, which must exceed every limit.
-        let max_value_bytes = max_value_bytes.min(u64::MAX - 1);
+        let max_value_bytes = (*max_value_bytes).min(u64::MAX - 1);
         let is_too_large = |&index: &u32| {
             operation.writes() && operation.size(index as usize) > Some(max_value_bytes)
         };
@@ -77,7 +77,8 @@ impl<T> Progress<T> {
 
         let longest_key = own_keys.clone().map(<[u8]>::len).max().unwrap_or(0);
         let limits = limits.for_keys_up_to(longest_key);
-        let mut groups = pack(sizes.clone(), limits, false);
+        // A cache takes a call's keys as a prompt's blocks, so their order matters to it.
+        let mut groups = pack(sizes.clone(), limits, *kind == NamespaceKind::Cache);
         let is_reordered = !groups.iter().flat_map(|group| &group.indices).is_sorted();
         // The repeats of a key must reach the node in the caller's order.
         if is_reordered && has_repeats(own_keys) {

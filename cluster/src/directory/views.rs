@@ -20,11 +20,12 @@ pub struct View {
     /// The first map in which this node saw the view.
     pub map: Arc<Map>,
     owners: Rendezvous,
+    epoch: u64,
 }
 
 impl View {
     pub fn epoch(&self) -> u64 {
-        self.map.owners_epoch
+        self.epoch
     }
 
     pub fn owner(&self, id: KeyId) -> Option<NodeNumber> {
@@ -84,7 +85,11 @@ impl Views {
         if self.current.as_ref().is_some_and(|view| view.epoch() == map.owners_epoch) {
             return false;
         }
-        let view = Arc::new(View { map: map.clone(), owners: Rendezvous::of(map) });
+        let view = Arc::new(View {
+            map: map.clone(),
+            owners: Rendezvous::of(map),
+            epoch: map.owners_epoch,
+        });
         let Some(before) = self.current.replace(view) else { return true };
         if self.has_settled() || self.former.is_none() {
             self.former = Some(before.clone());

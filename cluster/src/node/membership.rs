@@ -8,7 +8,7 @@ use super::error::{Conflict, ExitReason, MarkerError, Rejection};
 use super::io::{MetadataStore, World};
 use super::settings::RETRY;
 use super::state::State;
-use crate::map::{Map, Member, SurvivingData};
+use crate::map::{Map, Member, SurvivingData, UNKNOWN_ABSENCE};
 use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -164,7 +164,10 @@ impl<W: World> ClusterNode<W> {
             if let Some(other) = map.nodes.values().find(|it| it.up && self.has_another_token(it)) {
                 return Err(Conflict::TokensDiffer { other: other.id.clone() }.into());
             }
-            let away_since = is_first_join.then(|| self.cache_absence(map)).flatten();
+            // The map takes this only for a process that it does not list. A running one has then been
+            // drained while it was down, and removals have not been kept for it.
+            let away_since =
+                if is_first_join { self.cache_absence(map) } else { Some(UNKNOWN_ABSENCE) };
             map.join(Member { away_since, ..own.clone() }, surviving);
             Ok(())
         };

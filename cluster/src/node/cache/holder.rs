@@ -141,7 +141,7 @@ impl<W: World> ClusterNode<W> {
         let report = |positions: &[usize]| {
             let (lost, used) = positions.split_at(split(positions));
             let describe = |Lost { id, stamp, loss, .. }| (id, stamp, loss);
-            let uses = used.iter().map(|&at| uses[at - losses.len()].clone()).collect();
+            let uses = used.iter().map(|&at| uses[at - losses.len()]).collect();
             Question::Report {
                 losses: pick(&losses, lost).into_iter().map(describe).collect(),
                 uses,

@@ -82,7 +82,10 @@ impl<W: World> ClusterNode<W> {
         if !self.state().has_lease(Instant::now()) {
             return Err(Status::Unavailable);
         }
-        let record = |map: &mut Map| Ok(map.record_removals(keys));
+        let record = |map: &mut Map| {
+            map.record_removals(keys);
+            Ok(())
+        };
         self.update("", record).await.map_err(|_| Status::Unavailable)?;
         let epoch = self.map().map_or(0, |map| map.epoch);
         // `cluster recover` starts from a map on the disks, which must not lack the removal.

@@ -116,9 +116,8 @@ impl Store {
 
     /// About the most entries that the index can have.
     pub fn max_entries(&self) -> u64 {
-        let by_budget =
-            self.disk.is_enabled().then(|| self.budget.limit_bytes / (ID_BYTES + ENTRY_BYTES));
-        by_budget.unwrap_or(0).max(self.dram.max_objects)
+        let budget_bytes = if self.disk.is_enabled() { self.budget.limit_bytes } else { 0 };
+        (budget_bytes / (ID_BYTES + ENTRY_BYTES)).max(self.dram.max_objects)
     }
 
     pub fn has_cache_entries(&self) -> bool {
