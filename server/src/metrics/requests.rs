@@ -6,7 +6,7 @@ use super::scrape::Scrape;
 use super::slow::SlowLog;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, exponential_buckets};
 use std::time::{Duration, Instant};
-use tensortier_common::wire::{Edit, Request, Route};
+use tensortier_common::wire::{Edit, Purpose, Request, Route};
 use tensortier_transport::Transport;
 
 const DURATION_BUCKETS_SECONDS: [f64; 21] = [
@@ -54,6 +54,7 @@ impl Operation {
             Request::Put { items, .. } => (Self::Put, items.len()),
             Request::Get { items, .. } => (Self::Get, items.len()),
             Request::Peer { .. } => (Self::Replicate, 0),
+            Request::Locate { purpose: Purpose::Put | Purpose::Get, .. } => return None,
             Request::Exists { keys, .. }
             | Request::Stat { keys }
             | Request::Locate { keys, .. } => (Self::Lookup, keys.len()),
