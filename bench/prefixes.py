@@ -80,7 +80,7 @@ def after_filling() -> float:
 
 
 def local_reads(block_bytes: int) -> tuple[float, float]:
-    """Return the share of an engine's reads that its home serves, and their speed over a lone node's."""
+    """Return the share of reads that the home serves, and their speed over a lone node's."""
     with Servers() as stack:
         lone, pooled = engines(stack, [stack.node(256 * MIB), stack.cluster(4, 256 * MIB)[0]])
         stored = prompts(128 * MIB // (BLOCKS * block_bytes))
