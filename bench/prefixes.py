@@ -113,7 +113,8 @@ def replay(trace: list[list[str]], blocks: int, nodes: int, clients: int) -> tup
         estimates = []
         for node in started:
             with urlopen(f"http://{node.admin}/v1/namespaces") as answer:
-                estimates += [it["estimate"] for it in json.load(answer) if it["name"] == NAMESPACE]
+                listed = json.load(answer)["namespaces"]
+            estimates += [it["estimate"] for it in listed if it["name"] == NAMESPACE]
         at_twice = sum(it["at_twice"] for it in estimates) / sum(it["blocks"] for it in estimates)
         return hits / sum(map(len, trace)), at_twice
 
