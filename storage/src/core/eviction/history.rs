@@ -313,7 +313,9 @@ impl History {
 
     #[inline]
     pub fn is_epoch_over(&self) -> bool {
+        // Within one request no age changes, so a second epoch would learn little.
         self.epoch_uses >= self.uses_per_epoch.max(*EPOCH_USES.start())
+            && self.now > self.epoch_start
     }
 
     pub fn shorten_epoch(&mut self) {

@@ -27,9 +27,10 @@ const MAX_CELLS_PER_ENTRY: u64 = 128;
 /// These take 16 MiB. Past them, the history gets only what the estimates need.
 const AMPLE_CELLS: u64 = 5 << 18;
 const MIN_CELLS_PER_ENTRY: u64 = 8;
-/// These take 2 MiB. A lone store keeps no more until it has had a match, so that a cache of tiny
-/// values that are no prefixes pays little for its history.
-const CELLS_WITHOUT_MATCHES: u64 = 5 << 15;
+/// Until a lone store has had a match, its history gets these 256 KiB, and beyond them one cell for
+/// so many bytes of values. A cache of tiny values that are no prefixes then pays little for it.
+const CELLS_WITHOUT_MATCHES: u64 = 5 << 12;
+const BYTES_PER_CELL_WITHOUT_MATCHES: u64 = 4096;
 /// The history takes no more than 1/8 of what the index may, beside that.
 const BUDGET_SHARE: u64 = 8;
 /// In each epoch, about so many nodes ask for the ranks that all share.
@@ -277,7 +278,8 @@ impl Store {
         let in_dram = in_dram.min(self.dram.max_objects);
         let most = match self.learning.has_matches {
             true => AMPLE_CELLS.max(MIN_CELLS_PER_ENTRY * objects),
-            false => CELLS_WITHOUT_MATCHES,
+            false => (self.caches.bytes / BYTES_PER_CELL_WITHOUT_MATCHES)
+                .clamp(CELLS_WITHOUT_MATCHES, AMPLE_CELLS),
         };
         let affordable = self.budget.limit_bytes / BUDGET_SHARE / Table::CELL_BYTES;
         Capacity {
