@@ -21,7 +21,7 @@ fn band(age: u64) -> usize {
     if age < 4 {
         age as usize - 1
     } else {
-        (3 * doublings as u64 + (3 * age >> doublings) - 6) as usize
+        (3 * doublings as u64 + ((3 * age) >> doublings) - 6) as usize
     }
 }
 

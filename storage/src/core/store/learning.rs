@@ -13,8 +13,8 @@
 //! Whenever [`Store::needs_ranks`] says so, a node gives its [`Store::ranks`] to that one's
 //! [`Store::merge_ranks`], and the result to its own [`Store::adopt_ranks`].
 
-use super::state::Store;
-use crate::core::eviction::{Capacity, History, Ranking, Run, Table, Worth};
+use super::state::{Learning, Store};
+use crate::core::eviction::{Capacity, Ranking, Run, Table, Worth};
 use crate::core::index::{EntryId, GenerationId};
 use tensortier_common::Tier;
 use tensortier_common::cache::{HitEstimate, KeyId, Loss, MissCause, Ranks, Usage, Use};
@@ -39,19 +39,6 @@ const ASKERS_PER_EPOCH: usize = 8;
 const MAX_SAMPLE_SCALING: usize = 4;
 /// For this many epochs after an eviction, the cache is taken to be as large as it can get.
 const EPOCHS_FULL: u32 = 32;
-
-#[derive(Debug, Default)]
-pub(super) struct Learning {
-    pub history: History,
-    /// The usages that matches have planned for the keys which they missed.
-    pub plans: Table,
-    /// The uses that other nodes are to learn from. A lone store has `None`.
-    queued: Option<Vec<Use>>,
-    epochs_full: u32,
-    /// How many nodes share the keys. A lone store has 0.
-    nodes: usize,
-    pub has_matches: bool,
-}
 
 /// Stands for a namespace in a [`Use`].
 pub(super) fn namespace_hash(name: &str) -> u64 {

@@ -1,12 +1,11 @@
 //! The store's state, and the three ways in which an entry changes: insert, update and discard.
 
-use super::learning::Learning;
 use crate::core::budget::{DISK_ID_BYTES, ENTRY_BYTES, ID_BYTES, IndexBudget, TREE_BYTES};
 use crate::core::copies::disk::{Counted, DiskCopies, DiskCopy, DiskState, List, RecordPlace};
 use crate::core::copies::dram::{DRAM, DramCopies, Residence};
 use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy};
 use crate::core::disk_protocol::RecordChange;
-use crate::core::eviction::{Order, Policy, Scope, UsageFields};
+use crate::core::eviction::{History, Order, Policy, Scope, Table, UsageFields};
 use crate::core::hits::Hits;
 use crate::core::holder::Holder;
 use crate::core::index::{Entry, EntryId, GenerationId, Index};
@@ -20,7 +19,7 @@ use crate::core::views::Views;
 use crate::time::{Expiry, Timestamp};
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use tensortier_common::cache::{Loss, Usage};
+use tensortier_common::cache::{Loss, Usage, Use};
 use tensortier_common::cluster::{key_hash, key_position};
 use tensortier_common::{Counters, NamespaceKind};
 use tensortier_platform::pages::{Block, Pool, footprint};
@@ -81,6 +80,21 @@ impl Caches {
     pub fn is_ordered(&self, id: EntryId) -> bool {
         id < self.ordered_below
     }
+}
+
+/// What the store knows of the uses of keys.
+#[derive(Debug, Default)]
+pub(super) struct Learning {
+    pub history: History,
+    /// The usages that matches have planned for the keys which they missed.
+    pub plans: Table,
+    /// The uses that other nodes are to learn from. A lone store has `None`.
+    pub queued: Option<Vec<Use>>,
+    /// For how many more epochs the cache is taken to be full.
+    pub epochs_full: u32,
+    /// How many nodes share the keys. A lone store has 0.
+    pub nodes: usize,
+    pub has_matches: bool,
 }
 
 #[derive(Debug)]
