@@ -2,9 +2,9 @@
 //! evicts the key whose next hit is the furthest away.
 //!
 //! An access can be a hit only if earlier requests have named its key and all the keys before it. If
-//! each id stands for its whole prefix, Belady's policy keeps a key's prefix for as long as the key, so
-//! the bound is reached. On other traces it may count a key whose prefix it has evicted, so the bound
-//! is sure to be reached only by a cache that holds everything.
+//! each id stands for its whole prefix, Belady's policy keeps the prefix of every key but the latest,
+//! so a cache of one more block reaches the bound. On other traces it may count any key whose prefix
+//! it has evicted, so the bound is sure to be reached only by a cache that holds everything.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn the_bound_is_reached_if_ids_stand_for_prefixes() {
+    fn one_more_block_reaches_the_bound_if_ids_stand_for_prefixes() {
         let mut rng = fastrand::Rng::with_seed(9);
         for capacity in (0..300).map(|round| 2 + round % 3) {
             let request = |_| {
@@ -99,8 +99,9 @@ mod tests {
                 [head, 10 * head + rng.u8(..2)][..rng.usize(1..3)].to_vec()
             };
             let requests = Vec::from_iter((0..7).map(request));
-            let most = most_hits(&[], &requests, &[], capacity);
-            assert_eq!(Optimum::of(&requests).hits(capacity), most, "{requests:?}");
+            let most = |capacity| most_hits(&[], &requests, &[], capacity);
+            let bound = Optimum::of(&requests).hits(capacity);
+            assert!((most(capacity)..=most(capacity + 1)).contains(&bound), "{requests:?}");
         }
     }
 
