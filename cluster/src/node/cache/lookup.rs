@@ -73,8 +73,17 @@ impl<W: World> ClusterNode<W> {
             let located = guard.stat(key).map(|stat| Located { holders: vec![me], stat });
             located.ok_or(MissCause::NeverStored)
         };
-        let results =
-            self.with_served(&cache, |guard| keys.iter().map(|key| here(guard, key)).collect());
+        let results = self.with_served(&cache, |guard| {
+            guard.prefetch(keys.iter().copied());
+            keys.iter().map(|key| here(guard, key)).collect()
+        });
+        let results: Vec<_> = results.ok_or(Status::Moved)?;
+        let mut open: Vec<_> =
+            (0..keys.len()).filter(|&at| all_holders || results[at].is_err()).collect();
+        if open.is_empty() {
+            run.map(|run| self.use_prefix(&cache, keys, &[], run)).transpose()?;
+            return Ok(results);
+        }
         let mut lookup = Lookup {
             view: &view,
             cache: &cache,
@@ -82,24 +91,16 @@ impl<W: World> ClusterNode<W> {
             ids: keys.iter().map(|key| cache.id(key)).collect(),
             all_holders,
             patience: Some(patience.unwrap_or(Duration::MAX).min(self.settings.call_timeout())),
-            results: results.ok_or(Status::Moved)?,
+            results,
             known: vec![Known::default(); keys.len()],
             usages: Vec::new(),
         };
-        let is_open = |&at: &usize| all_holders || lookup.results[at].is_err();
-        let mut open: Vec<_> = (0..keys.len()).filter(is_open).collect();
         for _ in 0..PASSES {
             self.ask_directory(&mut lookup, &open).await;
             if let Some(run) = run.take() {
                 let history = lookup.known.iter().map(|known| Some(known.history?.0));
                 let elsewhere: Vec<_> = history.collect();
-                let usages = self.with_cache(&cache, |guard| {
-                    guard.continue_run(run.clone());
-                    let usages = guard.use_prefix(keys, &elsewhere);
-                    *run = guard.run();
-                    usages
-                });
-                lookup.usages = usages.ok_or(Status::Moved)?;
+                lookup.usages = self.use_prefix(&cache, keys, &elsewhere, run)?;
             }
             open = self.ask_holders(&mut lookup, open, me).await;
             if open.is_empty() {
@@ -107,6 +108,22 @@ impl<W: World> ClusterNode<W> {
             }
         }
         Ok(lookup.results)
+    }
+
+    fn use_prefix(
+        &self,
+        cache: &Cache,
+        keys: &[&[u8]],
+        elsewhere: &[Option<Usage>],
+        run: &mut Run,
+    ) -> Result<Vec<Usage>, Status> {
+        let count = |guard: &mut StoreGuard<'_>| {
+            guard.continue_run(run.clone());
+            let usages = guard.use_prefix(keys, elsewhere);
+            *run = guard.run();
+            usages
+        };
+        self.with_cache(cache, count).ok_or(Status::Moved)
     }
 
     /// Asks the owners of the `open` keys, and their former owners while the view has not settled.

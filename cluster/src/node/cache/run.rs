@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 /// Losses and uses wait this long for each member of the view, so that a report has several of them.
 const REPORT_DELAY_PER_MEMBER: Duration = Duration::from_millis(1);
+const DELAY_OF_USES_ALONE: Duration = Duration::from_millis(20);
 const SURPLUS_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 impl<W: World> ClusterNode<W> {
@@ -37,6 +38,10 @@ impl<W: World> ClusterNode<W> {
             let mut pause = Some(Duration::ZERO);
             while let Some((time, view)) = pause.zip(self.view()) {
                 sleep(time.max(REPORT_DELAY_PER_MEMBER * view.members().count() as u32)).await;
+                // A node that loses nothing has no use for fresh histories, and its reads stay faster.
+                if !self.storage().with_store(|store| store.has_losses()) {
+                    sleep(DELAY_OF_USES_ALONE).await;
+                }
                 pause = self.report_to_owners(&view).await;
                 self.renew_ranks(&view).await;
                 if reviewed.elapsed() >= SURPLUS_REVIEW_INTERVAL {

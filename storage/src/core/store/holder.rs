@@ -88,6 +88,10 @@ impl Store {
         }
     }
 
+    pub fn has_losses(&self) -> bool {
+        !self.holder.lost.is_empty()
+    }
+
     /// Takes up to `count` losses that a crash can no longer undo. With `despite_faults`, that includes
     /// those whose record is on a disk that has failed.
     pub fn take_losses(&mut self, count: usize, despite_faults: bool) -> Vec<Lost> {
