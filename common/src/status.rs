@@ -77,7 +77,8 @@ impl Status {
                 "the node cannot be reached, has no lease from etcd, or has a failed disk"
             }
             Self::Timeout => {
-                "the node's space stayed held, or its disk or object store stalled or failed"
+                "the node's space stayed held, or a disk, the object store, etcd or another node that it \
+                 needs stalled or failed; see `tensortier status`"
             }
         }
     }

@@ -11,6 +11,9 @@ use tensortier_common::cluster::key_hash;
 use tensortier_common::wire::{Edit, Purpose};
 use tensortier_common::{Stat, Status, Tier};
 
+const NOT_FINAL: &str = "the removal cannot be made final, since a node that may have the key is away \
+    while etcd is down, or most nodes are down; see `tensortier status`";
+
 impl Client {
     /// Whether each key exists. Does not affect eviction order.
     pub async fn batch_exists(&self, keys: &[impl Key]) -> Result<Batch<bool>, Error> {
@@ -69,7 +72,11 @@ impl Client {
     /// Removes the keys, pinned or not. `Ok` or `NotFound` for each.
     pub async fn batch_remove(&self, keys: &[impl Key]) -> Result<Batch<Status>, Error> {
         let keys = check_keys(keys)?;
-        Ok(self.run(&KeyRequest::Edit(&keys, Edit::Remove)).await?.answers_as_statuses())
+        let mut batch = self.run(&KeyRequest::Edit(&keys, Edit::Remove)).await?;
+        if batch.has_failures() && self.is_pooled() {
+            batch.cause.get_or_insert_with(|| NOT_FINAL.into());
+        }
+        Ok(batch.answers_as_statuses())
     }
 
     /// [`Client::batch_remove`] for one key.

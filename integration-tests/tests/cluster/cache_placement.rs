@@ -116,6 +116,44 @@ async fn one_writer_fills_three_quarters_of_the_cluster() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn entries_are_handed_over_from_a_full_file_tier_and_from_a_reserve() {
+    let files = "dram.capacity = '4MiB'\nfile.paths = 'a'\nfile.capacity = '16MiB'";
+    for (settings, reserve, count) in [(files, "none", 48), ("dram.capacity = '4MiB'", "9MiB", 16)]
+    {
+        let cluster = Cluster::start(3, settings).await;
+        cluster.run(&["namespace", "set", "cache", "--reserve", reserve]).await.unwrap();
+        let engine = cluster.engine(0).await;
+        let prompts = prompts("p", count);
+        for prompt in &prompts {
+            serve_prompt(&engine, prompt, BLOCK_BYTES).await;
+            for node in &cluster.nodes {
+                node.until_written().await;
+            }
+        }
+        let share = share_usable(&engine, &prompts).await;
+        assert!(share >= 0.95, "{share} with {settings}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn copies_cost_a_cache_at_its_quota_nothing() {
+    let cluster = Cluster::start(3, "").await;
+    cluster.run(&["namespace", "set", "cache", "--quota", "1100KiB"]).await.unwrap();
+    let prompt = keys("k", 2 * BLOCKS);
+    let writer = cluster.engine(0).await;
+    serve_prompt(&writer, &prompt, BLOCK_BYTES).await;
+    cluster.engine(1).await.prefetch(&prompt).await.unwrap();
+    let reader = cluster.engine(2).await;
+    eventually("each node has every block", async || {
+        assert_eq!(usable(&reader, &prompt).await, prompt.len());
+        holders(&writer, &prompt).await.iter().all(|nodes| nodes.len() == 3)
+    })
+    .await;
+    let counted = writer.namespaces().await.unwrap().namespaces[0].bytes;
+    assert_eq!(counted, (prompt.len() * BLOCK_BYTES) as u64);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_full_cluster_gives_up_its_coldest_prompts_wherever_they_are() {
     let cluster = Cluster::start(2, "dram.capacity = '4MiB'\neviction.policy = 'lru'").await;
     let (idle, busy) = (cluster.engine(0).await, cluster.engine(1).await);

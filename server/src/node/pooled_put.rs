@@ -16,6 +16,8 @@ use tensortier_transport::{Error, Payload};
 pub const HELD_ELSEWHERE: Status = Status::Conflict;
 /// One window takes no more than this part of DRAM.
 const WINDOW_SHARE: u64 = 8;
+/// A window that needs a hand-over is smaller, so that the put's own earlier values can be among the coldest.
+const HAND_OVER_SHARE: u64 = 32;
 
 impl<'a> RequestHandler<'a, '_> {
     /// The client's call, as a key's owner needs to know it.
@@ -58,6 +60,7 @@ impl<'a> RequestHandler<'a, '_> {
         is_elsewhere: &[bool],
     ) -> Result<(usize, PromisedRoom<'a, RealWorld>), Error> {
         let dram_bytes = self.storage.pool().capacity_bytes();
+        let free = self.storage.with_store(|store| store.room_without_surplus());
         let mut room = Room::default();
         let count = self.with_guard(|guard| {
             for (count, (item, &is_elsewhere)) in items.iter().zip(is_elsewhere).enumerate() {
@@ -65,7 +68,8 @@ impl<'a> RequestHandler<'a, '_> {
                     continue;
                 }
                 let more = room.plus(Room { bytes: footprint(item.len), objects: 1 });
-                if room.objects > 0 && more.bytes > dram_bytes / WINDOW_SHARE {
+                let share = if free.covers(more) { WINDOW_SHARE } else { HAND_OVER_SHARE };
+                if room.objects > 0 && more.bytes > dram_bytes / share {
                     return count;
                 }
                 room = more;

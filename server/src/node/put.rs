@@ -75,6 +75,7 @@ fn admit(
     window: &mut Vec<Admission>,
 ) -> Result<(), Obstacle> {
     let mut has_pages = false;
+    let mut reserved_bytes = 0;
     for (item, &is_elsewhere) in items.iter().zip(is_elsewhere) {
         let decided = match item.placement.check().and_then(|()| gate(item.key)) {
             Err(status) => Some(status),
@@ -86,6 +87,9 @@ fn admit(
         if let Some(status) = decided {
             window.push(Admission::Decided(status));
             continue;
+        }
+        if guard.should_commit_first(reserved_bytes, item.len) {
+            break;
         }
         if !permit.try_spend(item.len) {
             return Err(Obstacle::ByteBudget);
@@ -103,6 +107,7 @@ fn admit(
             other => other.map_err(Obstacle::Store)?,
         };
         has_pages |= admission.is_reserved();
+        reserved_bytes += if admission.is_reserved() { item.len } else { 0 };
         window.push(admission);
     }
     Ok(())

@@ -71,6 +71,8 @@ pub struct VolumeSpace {
     pub usable_bytes: u64,
     /// What new records can take without any eviction, though perhaps only after a compaction.
     pub available_bytes: u64,
+    /// The part of that which the volume can fill before it begins to evict.
+    pub unused_bytes: u64,
     /// What the tier takes of the heap to keep track of the volume's records.
     pub heap_bytes: u64,
 }

@@ -71,18 +71,18 @@ impl Surplus {
         self.queue.len() as u64
     }
 
-    /// Adds a copy as the last to be evicted.
+    /// Adds a copy that is not queued, as the last to be evicted.
     pub fn push(&mut self, copy: SurplusCopy) {
-        self.remove(copy.entry);
         self.queue.insert(self.next_number, copy);
         self.numbers.insert(copy.entry, self.next_number);
         self.next_number += 1;
         self.bytes += copy.bytes;
     }
 
-    pub fn remove(&mut self, entry: EntryId) {
-        let copy = self.numbers.remove(&entry).and_then(|number| self.queue.remove(&number));
-        self.bytes -= copy.map_or(0, |copy| copy.bytes);
+    pub fn remove(&mut self, entry: EntryId) -> Option<SurplusCopy> {
+        let copy = self.queue.remove(&self.numbers.remove(&entry)?)?;
+        self.bytes -= copy.bytes;
+        Some(copy)
     }
 
     pub fn first(&self) -> Option<SurplusCopy> {

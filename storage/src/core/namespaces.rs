@@ -200,7 +200,7 @@ impl Namespaces {
             name: self.name(id).into(),
             kind: self.kind(id),
             objects: self.objects(id),
-            bytes: self.usage(id).totals.bytes,
+            bytes: self.usage(id).counted_bytes(),
             quota_bytes: self.usage(id).quota,
         };
         self.current().map(report).collect()

@@ -18,6 +18,8 @@ pub struct NamespaceTotals {
 #[derive(Debug)]
 pub struct NamespaceUsage {
     pub totals: NamespaceTotals,
+    /// The part of `totals.bytes` that is surplus copies of other nodes' entries.
+    pub surplus_bytes: u64,
     pub quota: Option<u64>,
     /// Other namespaces cannot evict this one below so many bytes.
     pub reserve: u64,
@@ -27,12 +29,24 @@ pub struct NamespaceUsage {
 
 impl NamespaceUsage {
     pub fn new(quota: Option<u64>, reserve: u64) -> Self {
-        Self { totals: NamespaceTotals::default(), quota, reserve, claimed_bytes: Arc::default() }
+        Self {
+            totals: NamespaceTotals::default(),
+            surplus_bytes: 0,
+            quota,
+            reserve,
+            claimed_bytes: Arc::default(),
+        }
+    }
+
+    /// What counts against the quota and the reserve. Surplus copies do not, since reading a value from
+    /// another node would then evict the only copy of another.
+    pub fn counted_bytes(&self) -> u64 {
+        self.totals.bytes - self.surplus_bytes
     }
 
     /// Whether the quota has room for `bytes` more.
     pub fn has_room(&self, bytes: u64) -> bool {
-        let taken = || self.totals.bytes + self.claimed_bytes.load(Ordering::Relaxed);
+        let taken = || self.counted_bytes() + self.claimed_bytes.load(Ordering::Relaxed);
         self.quota.is_none_or(|quota| taken() + bytes <= quota)
     }
 

@@ -72,6 +72,7 @@ impl FaultyDisk {
             capacity_bytes: self.capacity_bytes,
             usable_bytes: self.capacity_bytes,
             available_bytes: self.free_bytes(),
+            unused_bytes: self.free_bytes(),
             heap_bytes: 0,
         });
     }

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 /// From this many reads on, a value is copied into free room.
 const READS_FOR_A_COPY: u8 = 2;
 /// From this many on, it is copied even if that evicts other entries.
-const READS_WHEN_FULL: u8 = 4;
+const READS_WHEN_FULL: u8 = 8;
 /// The counts of reads start over after this time, or with this many keys.
 const READS_COUNTED_FOR: Duration = Duration::from_secs(60);
 const MAX_COUNTED_KEYS: usize = 1 << 16;
@@ -67,7 +67,7 @@ impl<W: World> ClusterNode<W> {
             let needed = Room { bytes: bytes + size, objects: chosen.len() as u64 + 1 };
             let is_wanted = prefetch
                 || (*reads >= READS_FOR_A_COPY && free.covers(needed))
-                || (*reads >= READS_WHEN_FULL && allowance.covers(needed));
+                || (*reads >= READS_WHEN_FULL && allowance.iter().any(|it| it.covers(needed)));
             if let Some(&holder) =
                 found.holders.first().filter(|_| is_wanted && needed.bytes <= half_of_dram)
             {
@@ -76,7 +76,9 @@ impl<W: World> ClusterNode<W> {
                 chosen.push((holder, at));
             }
         }
-        let transfer = if prefetch { Transfer::Prefetch } else { Transfer::Copy };
+        // Under a quota, a copy that counts would evict entries before the sender's had ceased to count.
+        let has_quota = self.with_cache(&cache, |guard| guard.quota().is_some()) == Some(true);
+        let transfer = if prefetch && !has_quota { Transfer::Prefetch } else { Transfer::Copy };
         for (holder, positions) in group(chosen) {
             let sizes = positions.iter().filter_map(|&at| located[at].as_ref().ok());
             let bytes = sizes.map(|found| footprint(found.stat.size)).sum();

@@ -48,7 +48,7 @@ struct Offer {
 }
 
 /// Gives each entry to a node that has room, or else to the one with the coldest entries if those are
-/// clearly worth less. `victims` begin with the coldest, and the others are served first.
+/// clearly worth less or the entry is reserved. `victims` begin with the coldest, and the others are served first.
 fn assign(store: &Store, victims: &[Victim], offers: &mut [Offer]) -> Groups {
     let mut groups = Groups::new();
     for (at, victim) in victims.iter().enumerate().rev() {
@@ -69,10 +69,9 @@ fn assign(store: &Store, victims: &[Victim], offers: &mut [Offer]) -> Groups {
                 break;
             }
             let is_colder = |offer: &&mut Offer| {
-                offer
-                    .coldest
-                    .front()
-                    .is_some_and(|it| store.is_clearly_worth_more(victim.usage, it.0))
+                offer.coldest.front().is_some_and(|it| {
+                    victim.is_reserved || store.is_clearly_worth_more(victim.usage, it.0)
+                })
             };
             let colder = full.into_iter().filter(is_colder);
             let Some(offer) = colder.min_by_key(|offer| store.worth(offer.coldest[0].0)) else {
@@ -127,7 +126,7 @@ impl<W: World> ClusterNode<W> {
                 break;
             }
             shortage.bytes = shortage.bytes.max(smallest.min(SMALLEST_HAND_OVER_LIMIT));
-            let victims = self.storage().with_store(|store| store.coldest(shortage));
+            let victims = self.storage().with_store(|store| store.coldest_to_move(shortage));
             let outcome = self.hand_over_entries(&view, &victims).await;
             if outcome.stored == 0 || outcome.unwanted_bytes > 0 {
                 self.cache.lock().unwanted_bytes =

@@ -13,8 +13,9 @@ use tensortier_common::cluster::NodeNumber;
 use tokio::time::{Instant, sleep, timeout};
 
 /// Losses and uses wait this long for each member of the view, so that a report has several of them.
-const REPORT_DELAY_PER_MEMBER: Duration = Duration::from_millis(1);
+const REPORT_DELAY_PER_MEMBER: Duration = Duration::from_micros(250);
 const DELAY_OF_USES_ALONE: Duration = Duration::from_millis(20);
+const LOSSES_RECENT_FOR: Duration = Duration::from_secs(1);
 const SURPLUS_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 impl<W: World> ClusterNode<W> {
@@ -33,13 +34,16 @@ impl<W: World> ClusterNode<W> {
     async fn report_forever(&self) -> Infallible {
         let news = self.storage().with_store(|store| store.news());
         let mut reviewed = Instant::now();
+        let mut last_loss = None;
         loop {
             news.notified().await;
             let mut pause = Some(Duration::ZERO);
             while let Some((time, view)) = pause.zip(self.view()) {
                 sleep(time.max(REPORT_DELAY_PER_MEMBER * view.members().count() as u32)).await;
                 // A node that loses nothing has no use for fresh histories, and its reads stay faster.
-                if !self.storage().with_store(|store| store.has_losses()) {
+                if self.storage().with_store(|store| store.has_losses()) {
+                    last_loss = Some(Instant::now());
+                } else if last_loss.is_none_or(|time| time.elapsed() > LOSSES_RECENT_FOR) {
                     sleep(DELAY_OF_USES_ALONE).await;
                 }
                 pause = self.report_to_owners(&view).await;

@@ -114,6 +114,9 @@ impl<W: World> ClusterNode<W> {
         let mut statuses = Vec::with_capacity(keys.len());
         let commit = |guard: &mut StoreGuard<'_>| {
             let is_valid = claim.is_valid(guard);
+            if transfer == Transfer::Copy {
+                guard.take_surplus();
+            }
             for ((write, usage), &status) in
                 entries.iter().zip(&claim.statuses).skip(statuses.len())
             {

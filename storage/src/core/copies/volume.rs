@@ -116,7 +116,7 @@ impl Volume {
     /// What is left once the queued values are written, without any eviction.
     pub fn free_bytes(&self, totals: &VolumeTotals) -> u64 {
         let deleted = self.deleted_bytes_untaken + self.deleted_bytes_unreported;
-        (self.space.available_bytes + deleted).saturating_sub(totals.queued_bytes.iter().sum())
+        (self.space.unused_bytes + deleted).saturating_sub(totals.queued_bytes.iter().sum())
     }
 
     pub fn take_changes(&mut self) -> Vec<RecordChange> {

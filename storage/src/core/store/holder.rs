@@ -15,8 +15,8 @@ use tokio::sync::Notify;
 /// This bounds how long a scan holds the store's lock.
 const ENTRIES_PER_SCAN: u64 = 1024;
 /// Surplus copies may take this part of DRAM even from other entries. Beyond it, they are evicted first.
-const SURPLUS_SHARE: u64 = 64;
-/// The first surplus copy may take this part, since it may be larger than the other.
+const SURPLUS_SHARE: u64 = 256;
+/// A single surplus copy may take this part, so that a small node can have one too.
 const FIRST_SURPLUS_SHARE: u64 = 16;
 
 #[derive(Debug, Clone, Copy)]
@@ -83,7 +83,7 @@ impl Store {
     #[inline]
     pub(super) fn note_holder_loss(&mut self, id: EntryId, loss: Loss) {
         if self.holder.is_enabled && self.is_cache_entry(id) {
-            self.holder.surplus.remove(id);
+            self.forget_surplus(id);
             self.holder.note_loss(self.directory_id(id), self.index.hash_of(id), loss);
         }
     }
@@ -151,24 +151,34 @@ impl Store {
         self.scan_caches(cursor, |found| into.push(self.describe_victim(found.entry, Tier::Dram)))
     }
 
+    /// Returns whether the entry was a surplus copy.
+    fn forget_surplus(&mut self, entry: EntryId) -> bool {
+        let Some(copy) = self.holder.surplus.remove(entry) else { return false };
+        self.namespaces.usage_mut(self.index[entry].generation).surplus_bytes -= copy.bytes;
+        true
+    }
+
     pub(super) fn set_surplus(&mut self, entry: EntryId, is_surplus: bool) {
+        let generation = self.index[entry].generation;
+        let was_surplus = self.forget_surplus(entry);
         if is_surplus {
             let bytes = footprint(self.size(entry));
             self.holder.surplus.push(SurplusCopy { entry, bytes, usage: self.usage(entry) });
-        } else {
-            self.holder.surplus.remove(entry);
+            self.namespaces.usage_mut(generation).surplus_bytes += bytes;
+        } else if was_surplus {
+            self.note_if_over_quota(generation);
         }
     }
 
-    /// The room that further surplus copies may take from other entries.
-    pub fn surplus_allowance(&self) -> Room {
+    /// The room that further surplus copies may take from other entries. They must fit one of the two.
+    pub fn surplus_allowance(&self) -> [Room; 2] {
         let surplus = &self.holder.surplus;
-        let share = if surplus.count() == 0 { FIRST_SURPLUS_SHARE } else { SURPLUS_SHARE };
-        let whole = Room {
+        let part = |share| Room {
             bytes: self.dram.capacity_bytes() / share,
             objects: self.dram.max_objects / share,
         };
-        whole.minus(Room { bytes: surplus.bytes, objects: surplus.count() })
+        let single = Room { objects: u64::from(surplus.count() == 0), ..part(FIRST_SURPLUS_SHARE) };
+        [part(SURPLUS_SHARE).minus(Room { bytes: surplus.bytes, objects: surplus.count() }), single]
     }
 
     /// The surplus copies that are evicted before any other entry.
@@ -200,7 +210,7 @@ impl Store {
             return false;
         }
         if self.eviction_state(copy.entry).held {
-            self.holder.surplus.remove(copy.entry);
+            self.set_surplus(copy.entry, false);
         } else if self.usage(copy.entry) != copy.usage {
             self.set_surplus(copy.entry, true);
         } else {
@@ -218,6 +228,8 @@ impl Store {
 
     /// The copy has turned out to be the only one.
     pub fn keep_last(&mut self, copy: Reviewed) {
-        self.holder.surplus.remove(copy.entry);
+        if self.index.get(copy.entry).is_some() && self.directory_id(copy.entry) == copy.id {
+            self.set_surplus(copy.entry, false);
+        }
     }
 }

@@ -27,6 +27,8 @@ pub struct Victim {
     /// The room that losing it frees.
     pub bytes: u64,
     pub usage: Usage,
+    /// Whether losing it would take its cache below the reserve.
+    pub is_reserved: bool,
 }
 
 impl Store {
@@ -46,7 +48,7 @@ impl Store {
         let usage = self.namespaces.usage(generation);
         usage.reserve > 0
             && self.namespaces.is_current(generation)
-            && usage.totals.bytes
+            && usage.counted_bytes()
                 < usage.reserve.saturating_add(also_lost + footprint(self.size(id)))
     }
 
@@ -150,6 +152,33 @@ impl Store {
         victims
     }
 
+    /// [`Store::coldest`], followed by reserved entries if the others are too few. Those may not be lost,
+    /// but can move to another node.
+    pub fn coldest_to_move(&mut self, wanted: Room) -> Vec<Victim> {
+        let mut victims = self.coldest(wanted);
+        let tier = if self.is_disk_larger() { Tier::File } else { Tier::Dram };
+        let order = self.order_of(tier);
+        let groups = if tier == Tier::File { self.disk.volumes.len() as u32 } else { 1 };
+        let set_aside = (0..groups).flat_map(|group| {
+            order.reserved_in(group).map(move |cache| Scope { group, reserved_for: Some(cache) })
+        });
+        let mut bytes: u64 = victims.iter().map(|victim| victim.bytes).sum();
+        let unreserved = victims.len();
+        for id in order.candidates(set_aside, self.ranking(tier)).take(MAX_ENTRIES_SEEN) {
+            let count = victims.len();
+            if count == MAX_VICTIMS || (bytes >= wanted.bytes && count as u64 >= wanted.objects) {
+                break;
+            }
+            let victim = Victim { is_reserved: true, ..self.describe_victim(id, tier) };
+            let is_same = |it: &Victim| it.generation == victim.generation && it.key == victim.key;
+            if !self.eviction_state(id).held && !victims[..unreserved].iter().any(is_same) {
+                bytes += victim.bytes;
+                victims.push(victim);
+            }
+        }
+        victims
+    }
+
     pub(super) fn describe_victim(&self, id: EntryId, tier: Tier) -> Victim {
         let entry = &self.index[id];
         let record = self.disk.copy(id).record.filter(|_| tier == Tier::File);
@@ -159,6 +188,7 @@ impl Store {
             key: entry.key().to_vec(),
             bytes: record.map_or(footprint(self.size(id)), |record| record.bytes),
             usage: self.usage(id),
+            is_reserved: self.is_reserved(id, 0),
         }
     }
 

@@ -170,6 +170,10 @@ impl Space {
             capacity_bytes: self.capacity_bytes(),
             usable_bytes: self.capacity_bytes().saturating_sub(RESERVED_BYTES + spare),
             available_bytes: (free + recoverable).saturating_sub(spare),
+            // `free_up` evicts rather than compacts until there is this much waste, and frees whole groups.
+            unused_bytes: (free
+                + self.summary.waste_bytes.saturating_sub(self.capacity_bytes() / 4))
+            .saturating_sub(2 * spare + self.capacity_bytes() / 64),
             heap_bytes: self.summary.heap_bytes,
         }
     }

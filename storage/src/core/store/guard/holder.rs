@@ -20,6 +20,11 @@ impl StoreGuard<'_> {
         }
     }
 
+    /// Exempts this guard's commits from the quota. The caller marks each new entry as surplus.
+    pub fn take_surplus(&mut self) {
+        self.takes_surplus = true;
+    }
+
     /// Says whether another node has the key too, and this copy is the one to evict first.
     pub fn set_surplus(&mut self, key: &[u8], is_surplus: bool) {
         if let Some(id) = self.find(key) {

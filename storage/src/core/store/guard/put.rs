@@ -18,6 +18,9 @@ use tensortier_common::wire::{PutItem, WriteOptions};
 use tensortier_common::{Status, Tier};
 use tensortier_platform::pages::footprint;
 
+/// A put into a full cache reserves about this part of DRAM at a time.
+const EVICTING_WINDOW_SHARE: u64 = 128;
+
 impl StoreGuard<'_> {
     fn need(&self) -> Need {
         if self.is_cache() { Need::CachePut } else { Need::RetainedPut }
@@ -72,6 +75,16 @@ impl StoreGuard<'_> {
         let admission = reserve(self)?;
         self.admitted_bytes += if admission.is_reserved() { growth } else { 0 };
         Ok(admission)
+    }
+
+    /// Whether a cache's put that has reserved `bytes` should commit them before it admits `len` more.
+    /// Values that are not committed cannot be evicted, so a long prompt would otherwise displace
+    /// entries that are worth more than its own tail.
+    pub fn should_commit_first(&self, bytes: u64, len: u64) -> bool {
+        let dram = &self.store.dram;
+        self.is_cache()
+            && bytes >= (dram.capacity_bytes() / EVICTING_WINDOW_SHARE).max(1)
+            && dram.capacity_bytes() - dram.pool.used_bytes() < footprint(len)
     }
 
     /// Reserves pages in DRAM for a value. A `Full` may no longer hold once the other puts that this
@@ -164,7 +177,7 @@ impl StoreGuard<'_> {
         if self.create_namespace().is_err() {
             return Ok(self.refuse());
         }
-        Ok(match self.make_room(key, existing, &value, options, true, &mut 0)? {
+        Ok(match self.make_room(key, existing, &value, options, !self.takes_surplus, &mut 0)? {
             Status::Ok => {
                 let version = self.store.retained.next_version;
                 self.store.retained.next_version += 1;

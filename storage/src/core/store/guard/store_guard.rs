@@ -28,6 +28,8 @@ pub struct StoreGuard<'a> {
     pub(super) run: Run,
     /// The usage of the entry that is being committed, if that comes from another node.
     pub(super) arriving: Option<Usage>,
+    /// Whether the values that are committed are surplus copies, which a quota does not count.
+    pub(super) takes_surplus: bool,
 }
 
 impl Store {
@@ -47,6 +49,7 @@ impl Store {
             admitted_bytes: 0,
             run: Run::default(),
             arriving: None,
+            takes_surplus: false,
         })
     }
 }
