@@ -78,6 +78,14 @@ pub struct Ranks {
     pub depth: u32,
 }
 
+/// What one node's eviction policy has seen of its sample of the keys, by age and then by class.
+#[derive(Debug, Clone, Default, PartialEq, Encode, Decode)]
+pub struct ReuseCounts {
+    pub reused: Vec<f32>,
+    /// The keys that have reached the age.
+    pub at_risk: Vec<f32>,
+}
+
 /// Why a node no longer has an entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

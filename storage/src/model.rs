@@ -164,7 +164,7 @@ impl CacheModel {
         let count = self.nodes.len();
         for node in (0..count).filter(|_| count > 1) {
             if self.nodes[node].needs_ranks(count) {
-                let own = self.nodes[node].ranks();
+                let own = self.nodes[node].reuse_counts();
                 let average = self.nodes[0].merge_ranks(&own);
                 self.nodes[node].adopt_ranks(&average);
             }

@@ -3,7 +3,7 @@
 use super::store::Write;
 use crate::directory::Pointer;
 use bincode::{Decode, Encode};
-use tensortier_common::cache::{KeyId, Loss, MissCause, Ranks, Room, Usage, Use};
+use tensortier_common::cache::{KeyId, Loss, MissCause, Ranks, ReuseCounts, Room, Usage, Use};
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::Sequence;
 use tensortier_common::{NamespaceKind, Stat, Status};
@@ -127,8 +127,8 @@ pub enum Question {
     Take { stamp: u64, transfer: Transfer, writes: Vec<Write>, usages: Vec<Usage> },
     /// To any member: has it lost etcd too, and does it still count this process as a member?
     Confirm { incarnation: u128 },
-    /// To one member: what is the average of all members' ranks, with these of the sender?
-    Ranks(Ranks),
+    /// To one member: which ranks follow from all members' counts, with these of the sender?
+    Ranks(ReuseCounts),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]

@@ -149,7 +149,7 @@ async fn copies_cost_a_cache_at_its_quota_nothing() {
         holders(&writer, &prompt).await.iter().all(|nodes| nodes.len() == 3)
     })
     .await;
-    let counted = writer.namespaces().await.unwrap().namespaces[0].bytes;
+    let counted = writer.namespaces(MINUTE).await.unwrap().namespaces[0].bytes;
     assert_eq!(counted, (prompt.len() * BLOCK_BYTES) as u64);
 }
 

@@ -172,12 +172,15 @@ fn usages_and_ranks_of_any_bits_do_no_harm() {
         uses.iter().for_each(|used| fixture.store.note_stored(used.hash));
         fixture.store.learn(&uses);
         if round % 50 == 0 {
-            let mut ranks = fixture.store.ranks();
-            ranks.densities =
-                (0..rng.usize(..20_000)).map(|_| f32::from_bits(rng.u32(..))).collect();
+            let mut floats =
+                || (0..rng.usize(..20_000)).map(|_| f32::from_bits(rng.u32(..))).collect();
+            let counts =
+                tensortier_common::cache::ReuseCounts { reused: floats(), at_risk: floats() };
+            let mut ranks = fixture.store.merge_ranks(&counts);
+            ranks.densities = floats();
             ranks.ages = [rng.u64(..) >> rng.u8(..64), rng.u64(..) >> rng.u8(..64)];
             fixture.store.adopt_ranks(&ranks);
-            fixture.store.merge_ranks(&ranks);
+            fixture.store.merge_ranks(&counts);
             assert_eq!(
                 fixture.store.coldest(Room { bytes: 0, objects: 1000 }).len() as u64,
                 fixture.store.namespaces()[0].objects

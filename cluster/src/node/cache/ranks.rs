@@ -6,13 +6,13 @@ use crate::node::cluster_node::ClusterNode;
 use crate::node::io::World;
 
 impl<W: World> ClusterNode<W> {
-    /// If new ranks are due, exchanges this node's for the average, which the owner of the hash 0 keeps.
+    /// If new ranks are due, exchanges this node's counts for the ranks of their average, which the owner of the hash 0 keeps.
     /// Until that answers, the earlier ones stay in use.
     pub(super) async fn renew_ranks(&self, view: &View) {
         let members = view.members().count();
         let is_due = self.storage().with_store(|store| store.needs_ranks(members));
         let Some(source) = view.owner_of(0).filter(|_| is_due) else { return };
-        let own = self.storage().with_store(|store| store.ranks());
+        let own = self.storage().with_store(|store| store.reuse_counts());
         let asked = [(source, Vec::new())].into();
         let patience = Some(self.settings.call_timeout());
         for (.., response) in

@@ -7,6 +7,7 @@
 use super::class::{self, UNKNOWN};
 use super::cohorts::{ByClass, Cohorts};
 use super::usage::CLASSES;
+use tensortier_common::cache::ReuseCounts;
 
 /// Ages from about 2 to the power of 32 on share the last band.
 const BANDS: usize = 96;
@@ -34,6 +35,7 @@ pub fn band_start(band: usize) -> u64 {
 pub struct Curves {
     /// By band, the weights of the keys that were reused at that age.
     reused: Vec<ByClass>,
+    counts: ReuseCounts,
     /// By band.
     density: Vec<ByClass>,
 }
@@ -47,17 +49,17 @@ impl Curves {
     /// Curves that only rank, from what [`Curves::densities`] has returned on another node.
     pub fn from_densities(densities: &[f32]) -> Self {
         let rows = densities.as_chunks::<CLASSES>().0.iter().take(BANDS);
-        Self { reused: Vec::new(), density: rows.map(|row| row.map(|it| it.max(0.0))).collect() }
+        Self { density: rows.map(|row| row.map(|it| it.max(0.0))).collect(), ..Self::default() }
     }
 
-    /// Moves each density by this share of the way to that of `other`.
-    pub fn approach(&mut self, other: &Self, share: f32) {
-        self.density.resize(self.density.len().max(other.density.len()), ZEROS);
-        let others = other.density.iter().flatten().chain(std::iter::repeat(&0.0));
-        for (own, other) in self.density.iter_mut().flatten().zip(others) {
-            // Subnormal numbers are slow.
-            *own = Some(*own + share * (other - *own)).filter(|it| it.is_normal()).unwrap_or(0.0);
-        }
+    /// Curves that only rank, from the counts of a `sample` of all keys.
+    pub fn from_counts(counts: &ReuseCounts, sample: f32) -> Self {
+        Self { density: densities(counts, sample), ..Self::default() }
+    }
+
+    /// What the densities were last computed from.
+    pub fn counts(&self) -> &ReuseCounts {
+        &self.counts
     }
 
     pub fn densities(&self) -> Vec<f32> {
@@ -76,40 +78,67 @@ impl Curves {
     /// Recomputes the densities, and then multiplies the weights of past reuse by `fade`. The cohorts
     /// have a `sample` of all keys.
     pub fn update(&mut self, cohorts: &Cohorts, now: u64, fade: f32, sample: f32) {
-        let prior_keys = PRIOR_KEYS * sample;
         let classes = cohorts.classes();
         let bands = self.reused.len().min(BANDS);
         let waiting = waiting_by_band(cohorts, now, bands);
-        let mut chances = vec![ZEROS; bands];
+        let mut at_risk = vec![ZEROS; bands];
         let mut reached = waiting[bands];
+        self.counts.reused = self.reused[..bands].concat();
         for band in (0..bands).rev() {
             let reused = &mut self.reused[band];
-            // A key that still waits within the band has been through half of it, on average.
-            let mut at_risk = ZEROS;
             for &class in &classes {
-                at_risk[class] = reached[class] + reused[class] + waiting[band][class] / 2.0;
+                // A key that still waits within the band has been through half of it, on average.
+                at_risk[band][class] = reached[class] + reused[class] + waiting[band][class] / 2.0;
                 reached[class] += reused[class] + waiting[band][class];
-            }
-            let sum = |of: &ByClass| classes.iter().map(|&class| of[class]).sum::<f32>();
-            let average = sum(reused) / (sum(&at_risk) + 1.0);
-            chances[band] = [average; CLASSES];
-            for &class in &classes {
-                chances[band][class] =
-                    (reused[class] + prior_keys * average) / (at_risk[class] + prior_keys);
                 reused[class] = if reused[class] < 1e-9 { 0.0 } else { reused[class] * fade };
             }
         }
-        self.density.resize(bands, ZEROS);
-        for (row, density) in self.density.iter_mut().zip(best_densities(&chances, UNKNOWN)) {
-            *row = [density; CLASSES];
-        }
-        for &class in &classes {
-            for (row, density) in self.density.iter_mut().zip(best_densities(&chances, class)) {
-                row[class] = density;
-            }
-        }
-        self.density.iter_mut().for_each(class::rank_heads_higher);
+        self.counts.at_risk = at_risk.concat();
+        self.density = densities(&self.counts, sample);
     }
+}
+
+/// Moves each of the `average`'s counts by this share of the way to that of `other`.
+pub fn approach(average: &mut ReuseCounts, other: &ReuseCounts, share: f32) {
+    for (own, other) in
+        [(&mut average.reused, &other.reused), (&mut average.at_risk, &other.at_risk)]
+    {
+        own.resize(own.len().max(other.len()).min(BANDS * CLASSES), 0.0);
+        for (own, other) in own.iter_mut().zip(other.iter().chain(std::iter::repeat(&0.0))) {
+            // Subnormal numbers are slow.
+            *own = Some(*own + share * (other.max(0.0) - *own))
+                .filter(|it| it.is_normal())
+                .unwrap_or(0.0);
+        }
+    }
+}
+
+/// Each class's density in each band.
+fn densities(counts: &ReuseCounts, sample: f32) -> Vec<ByClass> {
+    let prior_keys = PRIOR_KEYS * sample;
+    let reused = counts.reused.as_chunks::<CLASSES>().0;
+    let at_risk = counts.at_risk.as_chunks::<CLASSES>().0;
+    let is_seen = |&class: &usize| at_risk.first().is_some_and(|youngest| youngest[class] > 0.0);
+    let classes: Vec<_> = (0..CLASSES).filter(is_seen).collect();
+    let chances_in = |(reused, at_risk): (&ByClass, &ByClass)| {
+        let sum = |of: &ByClass| classes.iter().map(|&class| of[class]).sum::<f32>();
+        let average = sum(reused) / (sum(at_risk) + 1.0);
+        let mut chances = [average; CLASSES];
+        for &class in &classes {
+            chances[class] = (reused[class] + prior_keys * average) / (at_risk[class] + prior_keys);
+        }
+        chances
+    };
+    let chances: Vec<_> = reused.iter().zip(at_risk).take(BANDS).map(chances_in).collect();
+    let average = best_densities(&chances, UNKNOWN).into_iter().take(chances.len());
+    let mut density: Vec<_> = average.map(|density| [density; CLASSES]).collect();
+    for &class in &classes {
+        for (row, density) in density.iter_mut().zip(best_densities(&chances, class)) {
+            row[class] = density;
+        }
+    }
+    density.iter_mut().for_each(class::rank_heads_higher);
+    density
 }
 
 /// The weights of the waiting keys. One more row than `bands` has all that are older.

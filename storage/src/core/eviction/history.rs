@@ -8,7 +8,7 @@
 
 use super::class::UNKNOWN;
 use super::cohorts::{Cohorts, Ended, SIMULATIONS};
-use super::curves::Curves;
+use super::curves::{Curves, approach};
 use super::estimates::{Estimates, SCALES};
 use super::fallback::{Fallback, SHORT_STAY_REQUESTS, protect};
 use super::policy::{Policy, Protection, Ranking};
@@ -16,7 +16,7 @@ use super::table::Table;
 use super::usage::UsageFields;
 use std::ops::RangeInclusive;
 use tensortier_common::Tier;
-use tensortier_common::cache::{HitEstimate, MissCause, Ranks, Usage, Use};
+use tensortier_common::cache::{HitEstimate, MissCause, Ranks, ReuseCounts, Usage, Use};
 
 const NODE_SIMULATION: usize = SCALES.len();
 const DRAM_SIMULATION: usize = SIMULATIONS - 1;
@@ -27,7 +27,7 @@ const EPOCH_USES: RangeInclusive<u64> = 64..=1 << 16;
 const HALF_LIFE_CAPACITIES: f32 = 8.0;
 const HALF_LIFE_REQUESTS: f32 = 4096.0;
 
-/// The weight of one node's ranks in the average. With more, nodes that ask at different times would
+/// The weight of one node's counts in the average. With more, nodes that ask at different times would
 /// disagree more.
 const MERGED_SHARE: f32 = 1.0 / 16.0;
 
@@ -91,6 +91,8 @@ pub struct History {
     dram_fallback: Option<Fallback>,
     estimates: Estimates,
     adopted: Option<Adopted>,
+    /// The average of all nodes' counts, at the node that keeps it.
+    merged: ReuseCounts,
     /// The epochs since the node last asked another for its ranks.
     epochs_unasked: u32,
     epoch_start: u64,
@@ -115,6 +117,7 @@ impl Default for History {
             dram_fallback: None,
             estimates: Estimates::default(),
             adopted: None,
+            merged: ReuseCounts::default(),
             epochs_unasked: 0,
             epoch_start: 0,
             epoch_uses: 0,
@@ -188,20 +191,23 @@ impl History {
         if policy == Policy::Lru || tier == Tier::Gpu { ranking.by_recency() } else { ranking }
     }
 
-    pub fn ranks(&self) -> Ranks {
-        to_ranks(&self.curves, self.fallback.protection)
+    pub fn counts(&self) -> ReuseCounts {
+        self.curves.counts().clone()
     }
 
     pub fn adopt(&mut self, ranks: &Ranks) {
         self.adopted = Some(Adopted::from(ranks));
     }
 
-    /// The protection is this node's own. An average of ages would mean nothing.
-    pub fn merge(&mut self, ranks: &Ranks) -> Ranks {
-        let average = self.adopted.get_or_insert_with(|| Adopted::from(ranks));
-        average.curves.approach(&Curves::from_densities(&ranks.densities), MERGED_SHARE);
-        average.protection = self.fallback.protection;
-        to_ranks(&average.curves, average.protection)
+    /// Averages counts and not densities, since the best of noisy estimates is biased. The protection is
+    /// this node's own. An average of ages would mean nothing.
+    pub fn merge(&mut self, counts: &ReuseCounts, sample: f32) -> Ranks {
+        let share = if self.merged.at_risk.is_empty() { 1.0 } else { MERGED_SHARE };
+        approach(&mut self.merged, counts, share);
+        let curves = Curves::from_counts(&self.merged, sample);
+        let ranks = to_ranks(&curves, self.fallback.protection);
+        self.adopted = Some(Adopted { curves, protection: self.fallback.protection });
+        ranks
     }
 
     /// Returns true once in so many epochs.

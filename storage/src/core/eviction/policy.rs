@@ -140,6 +140,10 @@ impl Ranking<'_> {
         let density = self.density(usage);
         let other_density = self.density(other);
         let is_younger = MARGIN * (usage.age(self.now) as f32) < other.age(self.now) as f32;
-        density > MARGIN * other_density || (density >= other_density && is_younger)
+        // The tail of a run is of no use without its head.
+        let is_nearer_head =
+            usage.age(self.now) == other.age(self.now) && usage.depth() < other.depth();
+        density > MARGIN * other_density
+            || (density >= other_density && (is_younger || is_nearer_head))
     }
 }

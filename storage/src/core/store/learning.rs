@@ -10,14 +10,16 @@
 //!
 //! Each node so learns from a sample of the keys, and their curves differ a little. If each ranked by its
 //! own, one would evict the head of a prompt while another kept its tail. So one node averages them.
-//! Whenever [`Store::needs_ranks`] says so, a node gives its [`Store::ranks`] to that one's
+//! Whenever [`Store::needs_ranks`] says so, a node gives its [`Store::reuse_counts`] to that one's
 //! [`Store::merge_ranks`], and the result to its own [`Store::adopt_ranks`].
 
 use super::state::{Learning, Store};
 use crate::core::eviction::{Capacity, Ranking, Run, Table, Worth};
 use crate::core::index::{EntryId, GenerationId};
 use tensortier_common::Tier;
-use tensortier_common::cache::{HitEstimate, KeyId, Loss, MissCause, Ranks, Usage, Use};
+use tensortier_common::cache::{
+    HitEstimate, KeyId, Loss, MissCause, Ranks, ReuseCounts, Usage, Use,
+};
 use tensortier_common::cluster::key_hash;
 
 /// Further uses are dropped until [`Store::take_uses`].
@@ -88,14 +90,15 @@ impl Store {
         self.learning.history.set_cause(hash, cause);
     }
 
-    /// What this node has learned from the keys that hash to it. It takes at most 48 KiB.
-    pub fn ranks(&self) -> Ranks {
-        self.learning.history.ranks()
+    /// What this node has learned from the keys that hash to it. It takes at most 96 KiB.
+    pub fn reuse_counts(&self) -> ReuseCounts {
+        self.learning.history.counts()
     }
 
-    /// Adds a node's ranks to the average that this node keeps and ranks by, and returns that.
-    pub fn merge_ranks(&mut self, ranks: &Ranks) -> Ranks {
-        self.learning.history.merge(ranks)
+    /// Adds a node's counts to the average that this node keeps, and returns the ranks that follow from it.
+    pub fn merge_ranks(&mut self, counts: &ReuseCounts) -> Ranks {
+        let sample = self.capacity().sample;
+        self.learning.history.merge(counts, sample)
     }
 
     /// Ranks entries by what all nodes have learned.
