@@ -206,8 +206,8 @@ fn keeps_what_is_pinned() {
 #[test]
 fn a_new_value_stays_for_a_get_although_its_like_are_never_read() {
     let fixture = &mut trained();
-    put_each(fixture, 1000..1030);
-    assert_eq!(present(fixture, 1000..1030), 30);
+    put_each(fixture, 1000..1020);
+    assert_eq!(present(fixture, 1000..1020), 20);
     // Each of these is more than the share of the cache that is always protected.
     let prompts = [2000, 3000, 4000].map(|first| keys_of(first..first + 100));
     prompts.iter().for_each(|prompt| fixture.put_batch(prompt, |_| 0));
@@ -215,12 +215,12 @@ fn a_new_value_stays_for_a_get_although_its_like_are_never_read() {
 
     // The stay begins at the put, however many requests have come since the match.
     let fixture = &mut trained();
-    let late = keys_of(5000..5020);
+    let late = keys_of(5000..5008);
     fixture.match_prefix(&late);
     put_each(fixture, 6000..6250);
     fixture.put_batch(&late, |_| 0);
-    put_each(fixture, 7000..7030);
-    assert_eq!(fixture.leading(&late), 20);
+    put_each(fixture, 7000..7012);
+    assert_eq!(fixture.leading(&late), 8);
 }
 
 #[test]

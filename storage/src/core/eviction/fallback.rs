@@ -19,7 +19,7 @@ const NOISE_HITS: f64 = 32.0;
 /// How many entries lose their protection for each hit of the gain.
 const ENTRIES_PER_HIT: f64 = 16.0;
 /// The latest uses are always protected, up to this share of the capacity.
-const SHORT_STAY: f64 = 1.0 / 16.0;
+const SHORT_STAY: f64 = 1.0 / 32.0;
 /// So are the new keys of the current request, and of so many before it.
 pub const SHORT_STAY_REQUESTS: u64 = 2;
 /// The keys that a prompt shares with earlier ones are protected only to a depth of this share of the

@@ -90,7 +90,8 @@ pub struct Ranking<'a> {
 }
 
 /// By how much an entry must be denser, or else younger, to be clearly worth more than another.
-const MARGIN: f32 = 1.0 + 1.0 / 16.0;
+const DENSITY_MARGIN: f32 = 1.0 + 1.0 / 64.0;
+const AGE_MARGIN: f32 = 1.0 + 1.0 / 16.0;
 
 impl Ranking<'_> {
     /// Ranks by recency alone.
@@ -139,11 +140,11 @@ impl Ranking<'_> {
     pub fn is_clearly_worth_more(&self, usage: Usage, other: Usage) -> bool {
         let density = self.density(usage);
         let other_density = self.density(other);
-        let is_younger = MARGIN * (usage.age(self.now) as f32) < other.age(self.now) as f32;
+        let is_younger = AGE_MARGIN * (usage.age(self.now) as f32) < other.age(self.now) as f32;
         // The tail of a run is of no use without its head.
         let is_nearer_head =
             usage.age(self.now) == other.age(self.now) && usage.depth() < other.depth();
-        density > MARGIN * other_density
+        density > DENSITY_MARGIN * other_density
             || (density >= other_density && (is_younger || is_nearer_head))
     }
 }
