@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::time::Duration;
-use tensortier_common::cache::Loss;
+use tensortier_common::cache::{Loss, MissCause};
 use tensortier_common::cluster::LossReport;
 use tensortier_common::events::{EventKind, EventPage, Position};
 use tensortier_common::gpu::{GpuShare, Placement};
@@ -58,6 +58,12 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
     let get = GetItem { key: b"k", len: Some(8), layout: layout(), placement: Placement::Host };
     let ranges = vec![RemoteRange { address: 1 << 40, len: 4096, region: 1 }];
     let items = placements.map(put).into();
+    let locate = |purpose| Request::Locate { purpose, patience: Some(TTL), keys: keys() };
+    let limits = Operation::SetLimits {
+        namespace: "kv".into(),
+        quota_bytes: Some(Some(1 << 30)),
+        reserve_bytes: Some(None),
+    };
     vec![
         (
             "put",
@@ -100,6 +106,16 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("process", Request::Process),
         ("renew-namespace", Request::RenewNamespace { ttl: Duration::from_secs(30) }),
         ("ask-events", Request::Events { after: Some(POSITION), epoch: 12, wait: TTL }),
+        ("set-limits", Request::Operate(limits)),
+        ("locate-exists", locate(Purpose::Exists)),
+        ("locate-stat", locate(Purpose::Stat)),
+        ("locate-match", locate(Purpose::Match)),
+        ("locate-pin", locate(Purpose::Pin)),
+        ("locate-put", locate(Purpose::Put)),
+        ("locate-get", locate(Purpose::Get)),
+        ("locate-prefetch", locate(Purpose::Prefetch)),
+        ("continue", Request::Continue),
+        ("pin-next", Request::PinNext { ttl: TTL }),
     ]
 }
 
@@ -161,6 +177,11 @@ fn replies() -> Vec<(&'static str, Reply)> {
     let mut page = KeyPage::default();
     page.keys = vec![KeyInfo::new(b"k".into(), stat(Tier::Dram), 2)];
     page.next = Some(3);
+    let causes =
+        [MissCause::NeverStored, MissCause::Evicted, MissCause::Expired, MissCause::NodeAway];
+    let mut places = vec![Result::Ok(Place::At { holders: vec![1, 300], stat: stat(Tier::Dram) })];
+    places.extend(causes.map(|cause| Result::Ok(Place::Missing(cause))));
+    places.push(Err(Unavailable));
     vec![
         ("invalid", Reply::Refused(Refusal::Invalid("why".into()))),
         ("token", Reply::Refused(Refusal::Token)),
@@ -192,6 +213,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("transferred", Reply::Transferred { paths: 3, work_requests: 64 }),
         ("agent", Reply::Agent(vec![2])),
         ("events", Reply::Events(event_page())),
+        ("places", Reply::Places(places)),
     ]
 }
 
