@@ -129,7 +129,9 @@ async fn a_mismatch_leaves_the_buffer_untouched(transport: Transport) {
     client.put("typed", Value::new(&[1; 8]).with_layout(layout("float32"))).await.unwrap();
     client.put("plain", Value::new(&[1; 8])).await.unwrap();
     let stats = client.batch_stat(&["typed", "no"]).await.unwrap().check().unwrap();
-    assert_eq!(stats, [Some(Stat::new(8, layout("float32"), Tier::Dram)), None]);
+    let mut expected = Stat::new(8, layout("float32"), Tier::Dram);
+    expected.nodes = vec![node.address.to_string()];
+    assert_eq!(stats, [Some(expected), None]);
 
     let cases = [
         ("typed", 7, Layout::default(), Err(Mismatch)),
@@ -204,7 +206,9 @@ async fn a_batch_larger_than_the_store_moves_in_windows(transport: Transport) {
     let client = node.cache(transport).await;
     let keys = keys("k", 100);
     assert_eq!(store(&client, &keys, 1, 256 * KIB).await, [OK; 100]);
-    assert_eq!(fetch(&client, &keys).await, [&[None; 68][..], &[Some(1); 32]].concat());
+    // The head stays, but for the room that the last window took. A window has up to four values.
+    let found = fetch(&client, &keys).await;
+    assert_eq!((&found[..28], found.iter().flatten().count()), (&[Some(1); 28][..], 32));
 }
 
 async fn small_budgets_keep_the_order_of_results_and_repeats(transport: Transport) {
