@@ -33,10 +33,18 @@ impl Checked {
         }
     }
 
+    /// Whether the section is given. `file.flush_timeout` alone asks for no file tier, since it bounds
+    /// the stop of a node without one too.
+    fn asks_for(&self, section: &str) -> bool {
+        let prefix = format!("{section}.");
+        let given = self.locations.keys().filter(|name| name.starts_with(&prefix));
+        self.has(section) && !given.eq(["file.flush_timeout"])
+    }
+
     fn check_required(&mut self) {
         for setting in settings::SETTINGS.iter().filter(|setting| setting.is_required()) {
             let section = settings::section_of(setting.name);
-            if self.has(section) && !self.has(setting.name) {
+            if self.asks_for(section) && !self.has(setting.name) {
                 self.refuse(setting.name, format_args!("missing; [{section}] needs it"));
             }
         }

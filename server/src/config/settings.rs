@@ -220,7 +220,7 @@ pub const SETTINGS: &[Setting] = settings! {
     "file.put_wait" [DEFAULT]
     file.put_wait = |input| input.duration(Duration::ZERO..=MINUTE)?;
     /// How long a stopping node may spend writing DRAM to the file tier or, without a file tier,
-    /// moving its slots to other nodes.
+    /// moving its slots and its cache to other nodes.
     "file.flush_timeout" [DEFAULT]
     file.flush_timeout = |input| input.duration(Duration::ZERO..=DAY)?;
     /// How many bytes of retained values the node verifies each second, in the background. 0 turns

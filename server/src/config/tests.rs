@@ -94,7 +94,10 @@ fn tiers_take_one_item_for_a_list_and_refuse_what_cannot_work() {
         load(source, &[("TENSORTIER_FILE_PATHS", "/a, /b")], &[]).unwrap().file.paths.len(),
         2
     );
+    let config = load("file.flush_timeout = 3", &[], &[]).unwrap();
+    assert!(config.file().is_none() && config.file.flush_timeout.as_secs() == 3);
     let cases = [
+        ("file = { flush_timeout = 3, put_wait = 0 }", "file.paths: missing"),
         ("rdma.devices = ['mlx5_0', 'mlx5_1:one']", "\"mlx5_1:one\" is not an RDMA device"),
         ("[file]", "file.paths: missing"),
         ("[gpu]", "gpu.capacity: missing"),
