@@ -29,8 +29,7 @@ impl Client {
         // On the other transports, the node says which values it wants before any bytes move.
         let sends_unasked =
             || matches!(self.router().home_transport(need), Transport::Tcp | Transport::Quic);
-        let large =
-            put.values.iter().map(|value| value.len).filter(|&len| len > SENT_UNASKED_BYTES);
+        let large = put.values.iter().map(|value| value.len).filter(|&len| self.is_asked_for(len));
         if large.fold(0, usize::saturating_add) as u64 > INLINE_BYTES && sends_unasked() {
             put.omitted = self.existing(put).await?;
         }
@@ -53,10 +52,15 @@ impl Client {
         Need { put: Some(PutNeed { first_key_hash, largest_value_bytes }), avoid: None }
     }
 
+    /// Whether to ask if a value's key exists before sending it. A value that is too large is never sent.
+    fn is_asked_for(&self, len: usize) -> bool {
+        len > SENT_UNASKED_BYTES && len as u64 <= self.max_value_bytes()
+    }
+
     /// Says for each key whether it has a value that is worth not sending again.
     async fn existing(&self, put: &Put<'_, '_>) -> Result<Vec<bool>, Error> {
         let large: Vec<_> =
-            (0..put.keys.len()).filter(|&at| put.values[at].len > SENT_UNASKED_BYTES).collect();
+            (0..put.keys.len()).filter(|&at| self.is_asked_for(put.values[at].len)).collect();
         let found = self.locate(&pick(put.keys, &large), Purpose::Put).await?;
         let mut exists = vec![false; put.keys.len()];
         large.into_iter().zip(found.results).for_each(|(at, found)| exists[at] = found.is_ok());
