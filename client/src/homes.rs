@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_client_prefers_a_node_on_its_host_to_the_one_that_it_first_reached() {
-        let routes = routes(&["192.0.2.1:1", "127.0.0.1:1", "other.invalid:1"]);
+        let routes = routes(&["203.0.113.77:1", "127.0.0.1:1", "other.invalid:1"]);
         let mut homes = Homes::new(None, 7);
         assert_eq!(homes.choose(&routes, put(5), |_| false), Some(1));
         assert_ne!(homes.choose(&routes, put(5), |member| member.id == "127.0.0.1:1"), Some(1));
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn without_a_home_batches_are_spread_and_follow_the_blocks_before_them() {
-        let routes = routes(&["192.0.2.1:1", "192.0.2.2:1", "192.0.2.3:1"]);
+        let routes = routes(&["a.invalid:1", "b.invalid:1", "c.invalid:1"]);
         let mut homes = Homes::new(None, 7);
         let hashes = (0..30_u8).map(|key| tensortier_common::cluster::key_hash("", &[key]));
         let mut used = std::collections::BTreeSet::new();

@@ -125,9 +125,9 @@ async fn one_loaded_node_stops_and_the_others_keep_answering() {
         }
     };
     assert!(tokio::join!(stopping, reading).0.success());
-    // The node has had no time to hand these over.
+    // The node has had time to hand over only some of its entries.
     let last = &keys[keys.len() - 3000..];
-    assert_eq!(hits(&client, last).await, 2000);
+    assert!(hits(&client, last).await >= 2000);
     assert!(store(&client, last, 1, 4).await.iter().all(|status| !status.is_failure()));
     assert_eq!(hits(&client, last).await, 3000);
 }

@@ -13,10 +13,13 @@ async fn clients(node: &Node, count: usize) -> Vec<Client> {
     join_all((0..count).map(|_| node.cache(Transport::Shm))).await
 }
 
-/// Fills DRAM with the client's own values, and returns their keys with the newest first.
+/// Fills DRAM with the client's own values, and returns their keys with the newest first. Each is a put
+/// of its own, so that they are evicted in the order of their age.
 async fn fill(client: &Client, name: &str) -> Vec<String> {
     let mut keys = keys(name, DRAM / BLOCK);
-    assert_eq!(store(client, &keys, 1, BLOCK).await, vec![OK; keys.len()]);
+    for key in &keys {
+        assert_eq!(store(client, &[key], 1, BLOCK).await, [OK]);
+    }
     keys.reverse();
     keys
 }

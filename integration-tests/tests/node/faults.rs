@@ -33,8 +33,8 @@ async fn outlast_every_timeout(transport: Transport) {
 /// Returns the newest keys.
 async fn churn(client: &Client, transport: Transport) -> Vec<String> {
     let keys = keys("churn", 4 * large(transport) / MIB);
-    for some in keys.chunks(16) {
-        assert!(store(client, some, 1, MIB).await.iter().all(|status| *status == Status::Ok));
+    for key in &keys {
+        assert_eq!(store(client, &[key], 1, MIB).await, [Status::Ok]);
     }
     keys[keys.len() - large(transport) / MIB..].to_vec()
 }

@@ -116,7 +116,7 @@ async fn a_file_that_is_cut_short_under_the_node_gives_misses_and_statuses() {
     store_durably(&cache, &keys("k", 20), 1, 200 * KIB).await;
     data_file(&node).set_len(0).unwrap();
     assert!(retained.get("k").await.unwrap_err().to_string().contains("UNAVAILABLE"));
-    assert_eq!(fetch(&cache, &["k0"]).await, [None]);
+    assert_eq!(fetch(&cache, &["k15"]).await, [None], "the batch's tail is only on file");
     assert!(node.stats().counters.file_errors == 2 && node.log().contains("cut short"));
     assert_eq!(retained.remove("k").await.unwrap(), OK);
 }

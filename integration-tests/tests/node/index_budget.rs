@@ -77,7 +77,8 @@ async fn fills_and_starts_again(node: &mut Node, option: &str, limit: usize, key
     // A cache still works beside the retained keys, and an overwrite needs no room.
     let cache = node.cache(Transport::Shm).await;
     assert_eq!(put_until_full(&cache, count / 2, key_len, false).await, count / 2);
-    assert_has(&cache, count / 2 - 100..count / 2, key_len).await;
+    let last_batch = (count / 2 - 1) / BATCH * BATCH;
+    assert_has(&cache, last_batch..(last_batch + 100).min(count / 2), key_len).await;
     assert!(node.stats().counters.evictions > 0);
     assert_eq!(put_until_full(&retained, 100, key_len, true).await, 100);
 

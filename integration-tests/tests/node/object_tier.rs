@@ -158,7 +158,7 @@ async fn a_stalled_or_absent_service_costs_misses_and_stalls_no_put() {
 
     relay.allow(Direction::ToNode, 0);
     assert_eq!(store(&client, &keys("k", 200), 1, 500 * KIB).await, [OK; 200]);
-    assert_eq!(fetch(&client, &["k0", "k199"]).await, [None, Some(1)]);
+    assert_eq!(fetch(&client, &["k0", "k100"]).await, [Some(1), None]);
     assert!(client.clear().await.is_err(), "the clear has not reached the bucket");
     node.until_written().await;
     let counters = node.stats().counters;
