@@ -43,10 +43,18 @@ def test_eviction_demotes_the_oldest_unpinned_value_and_a_device_get_promotes(
 def test_a_cache_holds_as_much_as_both_tiers_together(start, gpu):
     node = start("gpu.capacity = '4MiB'\ndram.capacity = '4MiB'")
     with Client(node.address) as client:
-        put(client, gpu, "abcdefghij")
+        for key in "abcdefghij":
+            put(client, gpu, key)
         assert tiers(client, "abcdefghij") == "--ddddgggg"
         # Promoting the first of these keys must not evict the others before the get reads them.
         check(client, gpu, "cdef")
+
+
+def test_a_batch_that_is_too_long_keeps_its_head_on_the_gpu(start, gpu):
+    node = start("gpu.capacity = '4MiB'\ndram.capacity = '4MiB'")
+    with Client(node.address) as client:
+        put(client, gpu, "abcdefghij")
+        assert tiers(client, "abcdef") == "gggddd"
 
 
 def test_an_overwritten_value_leaves_no_copy_on_the_gpu(start, gpu):
