@@ -179,7 +179,8 @@ fn replies() -> Vec<(&'static str, Reply)> {
     page.next = Some(3);
     let causes =
         [MissCause::NeverStored, MissCause::Evicted, MissCause::Expired, MissCause::NodeAway];
-    let mut places = vec![Result::Ok(Place::At { holders: vec![1, 300], stat: stat(Tier::Dram) })];
+    let mut places = vec![Result::Ok(Place::At(Some(300))), Result::Ok(Place::At(None))];
+    places.push(Result::Ok(Place::Described(Box::new((vec![1, 300], stat(Tier::Dram))))));
     places.extend(causes.map(|cause| Result::Ok(Place::Missing(cause))));
     places.push(Err(Unavailable));
     vec![

@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use tensortier_common::Status;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::INLINE_BYTES;
-use tensortier_common::wire::Purpose;
+use tensortier_common::wire::{Place, Purpose};
 use tensortier_transport::Transport;
 use tokio::time::Instant;
 
@@ -92,7 +92,7 @@ impl Client {
             put.omitted = vec![false; put.keys.len()];
             let mut destinations = Vec::new();
             for (&index, found) in open.iter().zip(&found.results) {
-                let holder = found.as_ref().ok().and_then(|held| held.holders.first().copied());
+                let holder = found.as_ref().ok().and_then(Place::holder);
                 put.omitted[index] = holder.is_some();
                 destinations.push((index as u32, holder.unwrap_or(home)));
             }

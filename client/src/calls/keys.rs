@@ -1,14 +1,13 @@
 //! The calls on keys that move no values.
 
 use super::arguments::{Key, check_keys};
-use super::locate::Held;
 use crate::batch::Batch;
 use crate::client::Client;
 use crate::error::Error;
 use crate::ops::{KeyRequest, Locate, StatKeys};
 use tensortier_cluster::routing::Routes;
 use tensortier_common::cluster::key_hash;
-use tensortier_common::wire::{Edit, Purpose};
+use tensortier_common::wire::{Edit, Place, Purpose};
 use tensortier_common::{Stat, Status, Tier};
 
 const NOT_FINAL: &str = "the removal cannot be made final, since a node that may have the key is away \
@@ -31,10 +30,13 @@ impl Client {
         if self.is_pooled() {
             let found = self.locate(&keys, Purpose::Stat).await?;
             let router = self.router();
-            return Ok(found.misses_as_none(|Held { holders, mut stat }| {
+            let stats = found.map(|place| {
+                let Place::Described(described) = place? else { return Err(Status::Unavailable) };
+                let (holders, mut stat) = *described;
                 stat.nodes = router.ids_of(&holders);
-                stat
-            }));
+                Ok(stat)
+            });
+            return Ok(stats.misses_as_none(|stat| stat));
         }
         let mut batch = self.run_lookup(&StatKeys(&keys)).await?.misses_as_none(|stat| stat);
         for (key, stat) in keys.iter().zip(&mut batch.results) {

@@ -11,24 +11,17 @@ use crate::routing::Destination;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use std::pin::pin;
+use tensortier_common::Status;
 use tensortier_common::cache::MissCause;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::wire::{Place, Purpose};
-use tensortier_common::{Stat, Status};
 use tokio::time::{Instant, timeout};
 
 /// A value may move again between its lookup and its get.
 const LOOKUPS_PER_GET: usize = 2;
 
-/// A key that has been found.
-pub struct Held {
-    /// It is empty if only the object tier has the key.
-    pub holders: Vec<NodeNumber>,
-    pub stat: Stat,
-}
-
 impl Client {
-    /// Asks where the keys are. With a deadline, it leaves out a node that does not answer, even if that
+    /// Asks where the keys are. A missing one is `NotFound`. With a deadline, it leaves out a node that does not answer, even if that
     /// is the home, and returns what the others have.
     ///
     /// The future's type is erased because this call runs inside others. Nested in full, their types
@@ -37,11 +30,11 @@ impl Client {
         &'a self,
         keys: &'a [&'a [u8]],
         purpose: Purpose,
-    ) -> BoxFuture<'a, Result<Batch<Held>, Error>> {
+    ) -> BoxFuture<'a, Result<Batch<Place>, Error>> {
         Box::pin(self.ask_where(keys, purpose))
     }
 
-    async fn ask_where(&self, keys: &[&[u8]], purpose: Purpose) -> Result<Batch<Held>, Error> {
+    async fn ask_where(&self, keys: &[&[u8]], purpose: Purpose) -> Result<Batch<Place>, Error> {
         let start = Instant::now();
         let locate = Locate { keys, purpose, patience: self.deadline.map(|limit| limit / 4) };
         let router = self.router();
@@ -67,11 +60,11 @@ impl Client {
             },
         };
         Ok(batch.map(|place| match place? {
-            Place::At { holders, stat } => Ok(Held { holders, stat }),
             Place::Missing(cause) => {
                 self.count_unreachable(u64::from(cause == MissCause::NodeAway));
                 Err(Status::NotFound)
             }
+            found => Ok(found),
         }))
     }
 
@@ -79,11 +72,11 @@ impl Client {
     pub(super) fn destinations(
         &self,
         indices: impl Iterator<Item = usize>,
-        found: &[Result<Held, Status>],
+        found: &[Result<Place, Status>],
     ) -> Vec<(u32, NodeNumber)> {
         let home = self.router().home(Need::default());
-        let destination = |(index, found): (usize, &Result<Held, Status>)| {
-            Some((index as u32, found.as_ref().ok()?.holders.first().copied().or(home)?))
+        let destination = |(index, found): (usize, &Result<Place, Status>)| {
+            Some((index as u32, found.as_ref().ok()?.holder().or(home)?))
         };
         indices.zip(found).filter_map(destination).collect()
     }

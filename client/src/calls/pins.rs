@@ -35,7 +35,7 @@ impl Client {
         let destinations = self.destinations(0..keys.len(), &found.results);
         let client = self.with_time_left(start);
         let pinned = client.run_at(&pin, Destination::Each(&destinations)).await?;
-        let mut batch = found.map(|held| held.map(drop));
+        let mut batch = found.map(|place| place.map(drop));
         batch.take_from(pinned, &indices_of(&destinations));
         Ok(batch.answers_as_statuses())
     }
@@ -128,7 +128,7 @@ impl Client {
         if let Some((next, &(_, holder))) = keys.get(leading).zip(holders.last()) {
             self.router().note_predecessor(key_hash(self.namespace(), next), holder);
         }
-        Ok((found.map(|held| held.map(drop)), holders))
+        Ok((found.map(|place| place.map(drop)), holders))
     }
 }
 

@@ -20,10 +20,13 @@ pub struct Rendezvous {
     heaviest: f64,
     /// The sum of the weights.
     total: f64,
+    has_unequal_weights: bool,
 }
 
 /// Dividing a `u64` by this gives a fraction between 0 and 1.
 const RANGE: f64 = u64::MAX as f64;
+/// Up to this many nodes, comparing all draws costs less than the logarithms of a few.
+const FEW_NODES: usize = 64;
 
 impl Rendezvous {
     /// Takes the map's reachable nodes. Draining nodes count only if there are no others.
@@ -43,12 +46,18 @@ impl Rendezvous {
             hashing.nodes.push((number, weight));
             hashing.heaviest = hashing.heaviest.max(weight);
             hashing.total += weight;
+            hashing.has_unequal_weights |= weight != hashing.nodes[0].1;
         }
         hashing
     }
 
     /// A cache key's owner: the node with the lowest score.
     pub fn owner(&self, key_hash: u64) -> Option<NodeNumber> {
+        if !self.has_unequal_weights && self.seeds.len() <= FEW_NODES {
+            // With equal weights, the lowest draw has the lowest score.
+            let draws = self.seeds.iter().map(|&seed| key_hash.wrapping_mul(seed));
+            return draws.zip(&self.nodes).min_by_key(|&(draw, _)| draw).map(|(_, node)| node.0);
+        }
         // The lowest score is exponentially distributed, with the total weight as its rate. So for
         // 98% of keys it is below this ceiling, which lets the search skip most nodes.
         let likely = 4.0 / self.total;
@@ -118,6 +127,13 @@ mod tests {
             owners(&weighted(&[1, 2, 3, 4, 5]), 24),
             [4, 3, 4, 2, 2, 4, 1, 4, 4, 3, 4, 3, 3, 4, 4, 2, 2, 2, 3, 0, 2, 4, 3, 3]
         );
+    }
+
+    #[test]
+    fn comparing_draws_gives_the_owner_by_score() {
+        let equal = weighted(&[7; 5]);
+        let by_score = Rendezvous { has_unequal_weights: true, ..equal.clone() };
+        assert_eq!(owners(&equal, 10_000), owners(&by_score, 10_000));
     }
 
     #[test]

@@ -41,13 +41,23 @@ pub struct Found {
 /// Where a cache's key is.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum Place {
-    /// `stat` describes the first holder's copy. A standalone node names no holder, and neither has a
-    /// key that is only in the object tier.
-    At {
-        holders: Vec<NodeNumber>,
-        stat: Stat,
-    },
+    /// The holder to turn to. A standalone node names none, and neither has a key that is only in the
+    /// object tier.
+    At(Option<NodeNumber>),
     Missing(MissCause),
+    /// The answer for [`super::Purpose::Stat`]: the holders, and the first one's copy. It is boxed to keep
+    /// the answers to a long match small.
+    Described(Box<(Vec<NodeNumber>, Stat)>),
+}
+
+impl Place {
+    pub fn holder(&self) -> Option<NodeNumber> {
+        match self {
+            Self::At(holder) => *holder,
+            Self::Missing(_) => None,
+            Self::Described(described) => described.0.first().copied(),
+        }
+    }
 }
 
 /// A contiguous part of the arena, or of the GPU tier: see [`crate::gpu::GPU_OFFSET`].

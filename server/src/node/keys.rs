@@ -59,7 +59,7 @@ impl RequestHandler<'_, '_> {
     pub async fn exists(&mut self, keys: &[&[u8]], leading: bool) -> Result<Vec<Status>, Error> {
         if leading && self.namespace.kind == NamespaceKind::Cache {
             let status = |place| match place {
-                Ok(Place::At { .. }) => Status::Ok,
+                Ok(Place::At(_) | Place::Described(_)) => Status::Ok,
                 Ok(Place::Missing(_)) => Status::NotFound,
                 Err(status) => status,
             };

@@ -45,10 +45,11 @@ impl RequestHandler<'_, '_> {
             self.count_lookup(&found);
         }
         let place = |found| match found {
-            Ok(Located { mut holders, stat }) => {
-                holders.truncate(MAX_NAMED_HOLDERS);
-                Place::At { holders, stat }
+            Ok(Located { holders, stat }) if purpose == Purpose::Stat => {
+                let holders = holders.into_iter().take(MAX_NAMED_HOLDERS).collect();
+                Place::Described(Box::new((holders, stat)))
             }
+            Ok(Located { holders, .. }) => Place::At(holders.first().copied()),
             Err(cause) => Place::Missing(cause),
         };
         Ok(found.into_iter().map(place).map(Ok).collect())
@@ -74,7 +75,7 @@ impl RequestHandler<'_, '_> {
         let find = |guard: &mut StoreGuard<'_>| {
             guard.prefetch(keys.iter().copied());
             let mut describe = |key| match guard.stat(key) {
-                Some(stat) => Ok(Located { holders: Vec::new(), stat }),
+                Some(stat) => Ok(Located { holders: Default::default(), stat }),
                 None => Err(guard.miss_cause(key)),
             };
             let found = keys.iter().map(|key| describe(key)).collect();
@@ -104,7 +105,7 @@ impl RequestHandler<'_, '_> {
         let stats = self.storage.stat(self.namespace, &missing_keys, &gate, leading).await;
         for (at, stat) in misses.into_iter().zip(stats.map_err(refusal)?) {
             if let Ok(stat) = stat {
-                found[at] = Ok(Located { holders: Vec::new(), stat });
+                found[at] = Ok(Located { holders: Default::default(), stat });
             }
         }
         Ok(())

@@ -5,6 +5,7 @@ use crate::directory::View;
 use crate::node::cache_messages::{Cache, Keys, Known, Question, Response};
 use crate::node::cluster_node::ClusterNode;
 use crate::node::io::World;
+use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeSet;
 use std::time::Duration;
 use tensortier_common::cache::{KeyId, MissCause, Usage};
@@ -29,7 +30,7 @@ pub struct Search<'a> {
 #[derive(Debug, Clone)]
 pub struct Located {
     /// This node comes first if it is a holder. `stat` describes the first one's copy.
-    pub holders: Vec<NodeNumber>,
+    pub holders: SmallVec<[NodeNumber; 4]>,
     pub stat: Stat,
 }
 
@@ -70,7 +71,7 @@ impl<W: World> ClusterNode<W> {
         let (view, cache) = self.serving(name)?;
         let me = self.state().me.ok_or(Status::Unavailable)?;
         let here = |guard: &mut StoreGuard<'_>, key| {
-            let located = guard.stat(key).map(|stat| Located { holders: vec![me], stat });
+            let located = guard.stat(key).map(|stat| Located { holders: smallvec![me], stat });
             located.ok_or(MissCause::NeverStored)
         };
         let results = self.with_served(&cache, |guard| {
@@ -222,7 +223,7 @@ impl<W: World> ClusterNode<W> {
                     (Some(Some(_)), Ok(found)) if found.holders.contains(&node) => {}
                     (Some(Some(_)), Ok(found)) => found.holders.push(node),
                     (Some(Some(stat)), missing) => {
-                        *missing = Ok(Located { holders: vec![node], stat })
+                        *missing = Ok(Located { holders: smallvec![node], stat })
                     }
                     (Some(None), _) if is_listed => _ = moved.insert(at),
                     (None, Err(cause)) if is_listed => *cause = MissCause::NodeAway,
