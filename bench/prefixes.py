@@ -11,7 +11,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.request import urlopen
@@ -24,6 +23,8 @@ BLOCKS = 64
 BLOCK = bytes(64 * KIB)
 TRACE_BLOCK = bytes(4 * KIB)
 NAMESPACE = "kv"
+# Replays of one trace differ by a few percent of their hits, so each figure is a mean.
+RUNS = 4
 
 
 def prompts(count: int) -> list[list[str]]:
@@ -122,18 +123,25 @@ def replay(trace: list[list[str]], blocks: int, nodes: int, clients: int) -> tup
 def compare(path: Path, capacities: list[int]) -> None:
     with path.open() as lines:
         trace = [[str(block) for block in json.loads(line)["hash_ids"]] for line in lines]
+
+    def mean_hits(blocks: int, nodes: int, clients: int) -> float:
+        hits, estimates = zip(
+            *(replay(trace, blocks, nodes, clients) for _ in range(RUNS)), strict=True
+        )
+        mean: float = statistics.mean(hits)
+        print(
+            f"{blocks} blocks, {nodes} nodes, {clients} engines: {mean:.2%}",
+            f"({min(hits):.2%} to {max(hits):.2%}),",
+            f"estimated at twice the memory {statistics.mean(estimates):.2%}",
+            flush=True,
+        )
+        return mean
+
     for blocks in capacities:
-        alone, estimate = replay(trace, blocks, 1, 1)
-        twice, _ = replay(trace, 2 * blocks, 1, 1)
-        print(f"{blocks} blocks on one node: {alone:.1%}.", end=" ")
-        print(f"Twice as many: {twice:.1%}, estimated {estimate:.1%}", flush=True)
+        alone = mean_hits(blocks, 1, 1)
+        mean_hits(2 * blocks, 1, 1)
         for clients in 1, 4:
-            began = time.perf_counter()
-            pooled, estimate = replay(trace, blocks, 4, clients)
-            print(
-                f"  four nodes, {clients} engines: {pooled:.1%}, or {pooled / alone:.3f}.", end=" "
-            )
-            print(f"Estimated {estimate:.1%} ({time.perf_counter() - began:.0f} s)", flush=True)
+            print(f"  over one node: {mean_hits(blocks, 4, clients) / alone:.3f}")
 
 
 def main() -> None:
