@@ -104,10 +104,7 @@ impl CacheModel {
     pub fn hit_estimate(&self) -> HitEstimate {
         let mut sum = HitEstimate::default();
         for part in self.nodes.iter().filter_map(|node| node.hit_estimate(CACHE.name)) {
-            sum.blocks += part.blocks;
-            sum.at_half += part.at_half;
-            sum.at_twice += part.at_twice;
-            sum.at_four_times += part.at_four_times;
+            sum += &part;
         }
         sum
     }
@@ -139,10 +136,7 @@ impl CacheModel {
                 self.owner(hash).recall(hash).map(|(usage, _)| usage)
             };
             let elsewhere: Vec<_> = asked.iter().map(recall).collect();
-            let mut at_home = guard(&mut self.nodes[home]);
-            at_home.continue_run(run);
-            let usages = at_home.use_prefix(keys, &elsewhere);
-            run = at_home.run();
+            let usages = guard(&mut self.nodes[home]).use_prefix_in(&mut run, keys, &elsewhere);
             for ((key, holder), usage) in keys.iter().zip(holders).zip(usages) {
                 if let Some(node) = holder.filter(|&node| node != home) {
                     guard(&mut self.nodes[node]).use_as(key, usage);

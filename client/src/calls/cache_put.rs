@@ -29,9 +29,12 @@ impl Client {
         // On the other transports, the node says which values it wants before any bytes move.
         let sends_unasked =
             || matches!(self.router().home_transport(need), Transport::Tcp | Transport::Quic);
-        let large = put.values.iter().map(|value| value.len).filter(|&len| self.is_asked_for(len));
-        if large.fold(0, usize::saturating_add) as u64 > INLINE_BYTES && sends_unasked() {
-            put.omitted = self.existing(put).await?;
+        // A value that is too large is never sent, so its key is not asked for.
+        let asked_sizes = SENT_UNASKED_BYTES + 1..=self.max_value_bytes() as usize;
+        let large = (0..put.keys.len()).filter(|&at| asked_sizes.contains(&put.values[at].len));
+        let bytes = large.clone().map(|at| put.values[at].len).fold(0, usize::saturating_add);
+        if bytes as u64 > INLINE_BYTES && sends_unasked() {
+            put.omitted = self.existing(put, large.collect()).await?;
         }
         let mut batch = self.with_time_left(start).run_at(put, Destination::Home(need)).await?;
         if batch.results.iter().any(|result| matches!(result, Err(Status::NotFound | Status::Full)))
@@ -52,15 +55,8 @@ impl Client {
         Need { put: Some(PutNeed { first_key_hash, largest_value_bytes }), avoid: None }
     }
 
-    /// Whether to ask if a value's key exists before sending it. A value that is too large is never sent.
-    fn is_asked_for(&self, len: usize) -> bool {
-        len > SENT_UNASKED_BYTES && len as u64 <= self.max_value_bytes()
-    }
-
-    /// Says for each key whether it has a value that is worth not sending again.
-    async fn existing(&self, put: &Put<'_, '_>) -> Result<Vec<bool>, Error> {
-        let large: Vec<_> =
-            (0..put.keys.len()).filter(|&at| self.is_asked_for(put.values[at].len)).collect();
+    /// Says for each key whether it is one of the `large` and has a value.
+    async fn existing(&self, put: &Put<'_, '_>, large: Vec<usize>) -> Result<Vec<bool>, Error> {
         let found = self.locate(&pick(put.keys, &large), Purpose::Put).await?;
         let mut exists = vec![false; put.keys.len()];
         large.into_iter().zip(found.results).for_each(|(at, found)| exists[at] = found.is_ok());

@@ -80,9 +80,7 @@ impl RequestHandler<'_, '_> {
             };
             let found = keys.iter().map(|key| describe(key)).collect();
             if purpose.is_use() {
-                guard.continue_run(run.clone());
-                guard.use_prefix(keys, &[]);
-                *run = guard.run();
+                guard.use_prefix_in(run, keys, &[]);
             }
             found
         };

@@ -118,13 +118,8 @@ impl<W: World> ClusterNode<W> {
         elsewhere: &[Option<Usage>],
         run: &mut Run,
     ) -> Result<Vec<Usage>, Status> {
-        let count = |guard: &mut StoreGuard<'_>| {
-            guard.continue_run(run.clone());
-            let usages = guard.use_prefix(keys, elsewhere);
-            *run = guard.run();
-            usages
-        };
-        self.with_cache(cache, count).ok_or(Status::Moved)
+        self.with_cache(cache, |guard| guard.use_prefix_in(run, keys, elsewhere))
+            .ok_or(Status::Moved)
     }
 
     /// Asks the owners of the `open` keys, and their former owners while the view has not settled.

@@ -104,6 +104,19 @@ impl StoreGuard<'_> {
         usages
     }
 
+    /// [`Self::use_prefix`] for keys that continue `run`, which it advances past them.
+    pub fn use_prefix_in(
+        &mut self,
+        run: &mut Run,
+        keys: &[&[u8]],
+        elsewhere: &[Option<Usage>],
+    ) -> Vec<Usage> {
+        self.continue_run(run.clone());
+        let usages = self.use_prefix(keys, elsewhere);
+        *run = self.run();
+        usages
+    }
+
     /// Gives an entry the usage that another node's match has chosen for it. That node reports the use,
     /// and the get that follows is none. Returns whether the key is here.
     pub fn use_as(&mut self, key: &[u8], usage: Usage) -> bool {
