@@ -18,7 +18,7 @@ PROFILE ?= release
 # The crates whose tests soak-sanitizer runs.
 SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -190,6 +190,9 @@ bench-cluster: install-release test-servers
 	cargo run --locked --release --package tensortier-cluster --example placement
 	$(BIN)/python bench/cluster.py
 	$(BIN)/python bench/prefixes.py
+
+bench-restarts: install-release test-servers
+	$(BIN)/python bench/restarts.py
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready
 	tools/apt-install libcurl4 libibverbs1 libnuma1

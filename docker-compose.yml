@@ -3,6 +3,9 @@
 # The nodes have no token, so they admit only root and the user who owns this file, or the user ids in
 # TENSORTIER_USERS. They use the host's network, since a published port would hide who has connected.
 # etcd has no network at all, and the nodes reach it through a socket.
+#
+# The nodes keep their DRAM in the volume `dram`, so a restart or an upgrade of a node loses none of it.
+# Docker frees that memory once no container has the volume, as after `docker compose down`.
 x-build: &build
   context: .
   args:
@@ -54,36 +57,42 @@ services:
       interval: 2s
       retries: 15
     restart: unless-stopped
-    volumes: ["etcd:/data", "etcd-socket:/run/etcd"]
+    # etcd does not use `dram`, but keeps it mounted while all nodes are replaced at once.
+    volumes: ["etcd:/data", "etcd-socket:/run/etcd", "dram:/dram:ro"]
 
   node-a:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: a
+      TENSORTIER_DRAM_PATH: /dram/a
       TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7400
       TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7401
-    volumes: ["node-a:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
+    volumes: ["node-a:/data", "dram:/dram", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
   node-b:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: b
+      TENSORTIER_DRAM_PATH: /dram/b
       TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7410
       TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7411
-    volumes: ["node-b:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
+    volumes: ["node-b:/data", "dram:/dram", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
   node-c:
     <<: *node
     environment:
       <<: *settings
       TENSORTIER_NODE_ID: c
+      TENSORTIER_DRAM_PATH: /dram/c
       TENSORTIER_NODE_LISTEN: ${TENSORTIER_HOST:-127.0.0.1}:7420
       TENSORTIER_NODE_ADMIN: ${TENSORTIER_HOST:-127.0.0.1}:7421
-    volumes: ["node-c:/data", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
+    volumes: ["node-c:/data", "dram:/dram", "etcd-socket:/run/etcd", "./docker-compose.yml:/compose.yml:ro"]
 
 volumes:
+  dram:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "uid=10001,gid=10001,mode=0700,size=100%"}
   etcd:
   etcd-socket:
   node-a:

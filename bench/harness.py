@@ -70,8 +70,14 @@ class Servers(ExitStack):
         log.seek(0)
         raise RuntimeError(f"{program} is not listening:\n{log.read()[-4000:]}")
 
-    def folder(self) -> Path:
-        return Path(self.enter_context(tempfile.TemporaryDirectory()))
+    def folder(self, within: str | None = None) -> Path:
+        return Path(self.enter_context(tempfile.TemporaryDirectory(dir=within)))
+
+    def start_again(self, node: Node) -> None:
+        """Start the next process of a node whose last one has ended, and do not wait for it."""
+        quiet = subprocess.DEVNULL
+        node.process = self.enter_context(subprocess.Popen(node.process.args, stderr=quiet))
+        self.callback(node.process.kill)
 
     def node(self, dram: int, settings: str = "") -> Node:
         """Start a node with `dram` bytes. `settings` are TOML, and the rest are the defaults."""
@@ -93,11 +99,11 @@ class Servers(ExitStack):
         self.spawn(port, "etcd", f"--data-dir={self.folder()}/etcd", peers, *urls)
         return url
 
-    def member(self, dram: int) -> Node:
+    def member(self, dram: int, settings: str = "") -> Node:
         """Start a node of the cluster, and wait until it has joined and no slot is moving."""
         from tensortier import Client, UnreachableError
 
-        node = self.node(dram, f"cluster.etcd = '{self.etcd}'")
+        node = self.node(dram, f"cluster.etcd = '{self.etcd}'\n{settings}")
         for _ in range(600):
             with suppress(UnreachableError), Client(node.address) as client:
                 if client.cluster()["moving_slots"] == 0:

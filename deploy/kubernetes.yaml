@@ -97,6 +97,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: TENSORTIER_NODE_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: TENSORTIER_DRAM_PATH, value: "/host-shm/$(POD_NAMESPACE).$(TENSORTIER_NODE_ID)"}
             - {name: TENSORTIER_NODE_ADVERTISE, value: "$(POD_IP):7400"}
             # For commands run with kubectl exec.
             - {name: TENSORTIER_ADDRESS, value: "$(POD_IP):7400"}
@@ -132,12 +135,16 @@ spec:
             - {name: config, mountPath: /etc/tensortier, readOnly: true}
             - {name: token, mountPath: /run/secrets/tensortier, readOnly: true}
             - {name: data, mountPath: /data}
+            - {name: dram, mountPath: /host-shm}
             # For the shared-memory socket.
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: tensortier}}
         - {name: token, secret: {secretName: tensortier, defaultMode: 288}} # 0440
         - {name: tmp, emptyDir: {}}
+        # The DRAM tier outlives the pod here, and takes the host's memory until its directory is deleted.
+        # Where host paths are forbidden, use `emptyDir: {medium: Memory}`, which outlives only the container.
+        - {name: dram, hostPath: {path: /dev/shm, type: Directory}}
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use tensortier_common::Status;
-use tensortier_common::wire::{Reply, Request};
+use tensortier_common::wire::{Refusal, Reply, Request};
 use tensortier_platform::fork::Process;
 use tensortier_transport as transport;
 use tensortier_transport::rdma::Fabric;
@@ -27,6 +27,8 @@ const MAX_BROKEN_STREAMS: u32 = 3;
 /// Copies between GPUs are about this much faster than others, so their requests are this much
 /// larger.
 const GPU_TIER_SPEEDUP: u64 = 16;
+/// The shortest and the longest pause between two attempts to reach a node that restarts.
+const RESTART_PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 
 /// What all the calls of one client to one node share. Any number of them may run at once.
 ///
@@ -197,10 +199,12 @@ impl NodeClient {
         let permit = self.limiter.acquire(operation).await;
         let count_withdrawn = || operation.on_gpu().map_or(0, DeviceKeys::count_withdrawn);
         let mut broken_streams = 0;
+        let mut waiting_since = None;
         loop {
             let withdrawn_before = count_withdrawn();
             let (connection, mut stream) = match self.peer.stream(operation.writes()).await {
                 Ok(opened) => opened,
+                Err(error) if self.pause_for_restart(&error, &mut waiting_since).await => continue,
                 Err(error) => return self.give_up(error).map(Some),
             };
             let gpu_tier = match operation.device() {
@@ -239,15 +243,38 @@ impl NodeClient {
                 && count_withdrawn() > withdrawn_before;
             if progress.answers.len() > answered_before || has_withdrawn {
                 broken_streams = 0;
+                waiting_since = None;
             }
             broken_streams += 1;
-            if broken_streams == MAX_BROKEN_STREAMS || !is_worth_another_stream(&error) {
+            if (broken_streams >= MAX_BROKEN_STREAMS || !is_worth_another_stream(&error))
+                && !self.pause_for_restart(&error, &mut waiting_since).await
+            {
                 return self.give_up(error).map(Some);
             }
             progress.note_resend(operation);
             tracing::debug!("resending to {}: {error}", self.peer.address());
             self.peer.note_failure(&error);
         }
+    }
+
+    /// Pauses and returns true if the error is what a restart causes, and the node may still come back
+    /// with its values. A node that stays away costs one timeout, after which calls to it fail at once.
+    async fn pause_for_restart(
+        &self,
+        error: &transport::Error,
+        since: &mut Option<Instant>,
+    ) -> bool {
+        use transport::Error::{Closed, Io, Refused};
+        let is_restart = matches!(error, Closed | Io(_) | Refused(Refusal::NotMember(_)));
+        if !is_restart || error.is_damage() || !self.peer.may_restart() {
+            return false;
+        }
+        let waited = since.get_or_insert_with(Instant::now).elapsed();
+        if waited.max(self.failing_for()) >= self.options.timeout {
+            return false;
+        }
+        tokio::time::sleep((waited / 8).clamp(RESTART_PAUSES[0], RESTART_PAUSES[1])).await;
+        true
     }
 
     /// Ends a part. A permanent error fails the call, and any other only the unanswered keys.

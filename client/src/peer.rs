@@ -9,7 +9,8 @@ use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::limits::{KEPT_CLIENT_STREAMS, MAX_REQUEST_KEYS};
-use tensortier_common::wire::{Hello, Refusal, Request, Welcome};
+use tensortier_common::wire::{Hello, Refusal, Request, Welcome, hold_ids};
+use tensortier_platform::fork::Process;
 use tensortier_transport::{
     Address, AddressChoice, ConnectOptions, Error, Link, Pool, Stream, Transport, background,
     within,
@@ -34,6 +35,16 @@ pub struct Connection {
     pool: Pool,
     /// Takes the ids of dropped views, which the control stream then releases at the node.
     pub returns: mpsc::UnboundedSender<u64>,
+    process: Process,
+}
+
+impl Drop for Connection {
+    /// Every call has a reference to its connection, so none is copying pages any more.
+    fn drop(&mut self) {
+        if self.link.hold_lock().is_some() && self.process.is_current() {
+            let _ = self.returns.send(hold_ids(self.link.welcome().session).start);
+        }
+    }
 }
 
 impl Deref for Connection {
@@ -77,6 +88,7 @@ pub struct Peer {
     /// Lets only one call reconnect at a time.
     reconnecting: tokio::sync::Mutex<()>,
     is_looking_for_restart: AtomicBool,
+    may_restart: AtomicBool,
 }
 
 /// What the latest handshake settled. It outlives its connection.
@@ -134,6 +146,7 @@ impl Peer {
             outdated: Arc::default(),
             reconnecting: tokio::sync::Mutex::default(),
             is_looking_for_restart: false.into(),
+            may_restart: false.into(),
         });
         if cluster.is_some() {
             peer.targets.lock().given.address_choice = AddressChoice::Only(link.address());
@@ -161,7 +174,18 @@ impl Peer {
             outdated: self.outdated.clone(),
             reconnecting: tokio::sync::Mutex::default(),
             is_looking_for_restart: false.into(),
+            may_restart: false.into(),
         })
+    }
+
+    /// Whether the node is worth waiting for when its process has gone.
+    pub fn may_restart(&self) -> bool {
+        self.may_restart.load(Ordering::Relaxed) && !self.is_closed()
+    }
+
+    /// A handshake says so too, but the map knows it first.
+    pub fn set_may_restart(&self, may_restart: bool) {
+        self.may_restart.store(may_restart, Ordering::Relaxed);
     }
 
     /// Records the address that the map has for the client's first node.
@@ -236,15 +260,17 @@ impl Peer {
     /// Makes a new link the current connection, with its first stream as the control stream.
     fn install(self: &Arc<Self>, link: Link, control: Stream) -> Arc<Connection> {
         *self.latest.lock() = Negotiated::of(&link);
+        self.set_may_restart(link.welcome().keeps_dram);
         if self.hello.cluster.is_none() {
             self.targets.lock().given.address_choice = AddressChoice::Prefer(link.address());
             let has_joined = link.welcome().member.is_some() && !self.hello.management;
             self.outdated.fetch_or(has_joined, Ordering::Relaxed);
         }
-        let (returns, dropped_views) = mpsc::unbounded_channel();
+        let (returns, mut dropped_views) = mpsc::unbounded_channel();
+        let hold_lock = link.hold_lock().cloned();
         let hello = Hello { session: Some(link.welcome().session), ..self.hello.clone() };
-        let connection =
-            Arc::new(Connection { pool: Pool::new(link, hello, KEPT_CLIENT_STREAMS), returns });
+        let pool = Pool::new(link, hello, KEPT_CLIENT_STREAMS);
+        let connection = Arc::new(Connection { pool, returns, process: Process::current() });
         let mut state = self.state.lock();
         if !matches!(*state, State::Closed) {
             *state = State::Connected(connection.clone());
@@ -252,10 +278,17 @@ impl Peer {
         let peer = Arc::downgrade(self);
         let weak = Arc::downgrade(&connection);
         background().spawn(async move {
-            run_control_stream(control, dropped_views).await;
+            let unreleased = run_control_stream(control, &mut dropped_views).await;
             // Forgetting the connection unmaps a dead node's arena, whose memory its successor needs.
             if let Some((peer, connection)) = peer.upgrade().zip(weak.upgrade()) {
                 peer.forget(&connection);
+            }
+            // The successor keeps the pages of each hold until its id is unlocked. If that fails, it
+            // keeps them until the lock is dropped, with the last view.
+            let Some(lock) = hold_lock else { return };
+            unreleased.into_iter().for_each(|id| drop(lock.release(id)));
+            while let Some(id) = dropped_views.recv().await {
+                let _ = lock.release(id);
             }
         });
         connection
@@ -394,16 +427,20 @@ async fn probe(peer: Weak<Peer>, targets: Targets, hello: Hello) {
 }
 
 /// Releases dropped views at the node. It returns when the node closes the stream, or when the
-/// connection and all its views have been dropped.
-async fn run_control_stream(mut stream: Stream, mut dropped_views: mpsc::UnboundedReceiver<u64>) {
+/// connection and all its views have been dropped. It then returns the ids that it could not send.
+async fn run_control_stream(
+    mut stream: Stream,
+    dropped_views: &mut mpsc::UnboundedReceiver<u64>,
+) -> Vec<u64> {
     loop {
         let mut view_ids = Vec::new();
         let count = tokio::select! {
             count = dropped_views.recv_many(&mut view_ids, MAX_REQUEST_KEYS) => count,
             () = stream.receiver.closed() => 0,
         };
-        if count == 0 || stream.sender.send(&Request::Release { view_ids }).await.is_err() {
-            return;
+        let release = Request::Release { view_ids: view_ids.clone() };
+        if count == 0 || stream.sender.send(&release).await.is_err() {
+            return view_ids;
         }
     }
 }

@@ -163,6 +163,7 @@ impl Router {
     /// The client for a node of `map`. A new one connects at its first call.
     pub fn node_client(&self, map: &Map, node: NodeNumber) -> Result<Arc<NodeClient>, Error> {
         let (client, was_connected) = self.find_or_add(map, node)?;
+        client.peer.set_may_restart(map.nodes[&node].may_resume());
         if !was_connected && self.kind() == NamespaceKind::Cache {
             self.disconnect_unused(map);
         }
@@ -378,8 +379,8 @@ impl Router {
         })
     }
 
-    /// Resolves once a map newer than `map` shows that the node is down, gone or restarted. A call
-    /// then stops waiting for it, which may be long before the timeout.
+    /// Resolves once a map newer than `map` shows that the node is down, gone, or restarted without its
+    /// DRAM or at another address. A call then stops waiting for it, which may be long before the timeout.
     pub async fn until_marked_down(&self, map: &Map, node: NodeNumber) {
         loop {
             sleep(DOWN_CHECK_INTERVAL).await;
@@ -388,7 +389,8 @@ impl Router {
             let before = &map.nodes[&node];
             let is_down = |now: &Arc<Member>| {
                 !now.up
-                    || now.incarnation != before.incarnation
+                    || (now.incarnation != before.incarnation
+                        && !(now.has_dram_of(before) && now.address == before.address))
                     || (before.is_reachable() && !now.is_reachable())
             };
             if latest.map.nodes.get(&node).is_none_or(is_down) {

@@ -157,6 +157,7 @@ fn replies() -> Vec<(&'static str, Reply)> {
         gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
         capabilities: Capabilities(1),
         store_id: Some(6),
+        keeps_dram: true,
     };
     let statuses = vec![
         Ok,

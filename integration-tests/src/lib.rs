@@ -10,6 +10,7 @@
 mod address;
 mod client_options;
 mod cluster;
+mod dram_dir;
 mod etcd;
 mod files;
 pub mod fixtures;
@@ -31,6 +32,7 @@ mod workload;
 pub use address::free_address;
 pub use client_options::{SHORT, large, options, short, short_timeout_options};
 pub use cluster::{Cluster, FILES, LEASE};
+pub use dram_dir::DramDir;
 pub use etcd::Etcd;
 pub use files::copy_dir;
 pub use node::{Node, serve};

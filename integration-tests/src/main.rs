@@ -2,7 +2,8 @@
 //! the tests, so it is never out of date.
 //!
 //! With the argument `client-half-put`, `client-pin` or `agent`, it is instead a client or an agent
-//! for a test to kill. The variables `BLOCK_IO_URING` and `FAIL_DISK_AT` make system calls fail.
+//! for a test to kill. The variables `BLOCK_IO_URING` and `FAIL_DISK_AT` make system calls fail, and
+//! `PANIC_AT` makes a thread panic.
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use std::path::Path;
@@ -22,6 +23,12 @@ fn main() -> ExitCode {
     if let Some(trigger) = std::env::var_os("FAIL_DISK_AT") {
         std::thread::spawn(move || fail_disk_when_file_appears(trigger.as_ref()));
     }
+    if let Some(trigger) = std::env::var_os("PANIC_AT") {
+        std::thread::spawn(move || {
+            wait_for_file(trigger.as_ref());
+            panic!("the test has asked for a panic");
+        });
+    }
     let args: Vec<String> = std::env::args_os().map(|arg| arg.to_string_lossy().into()).collect();
     match &args[1..] {
         [role, address, transport, key] if role.starts_with("client-") => {
@@ -34,13 +41,17 @@ fn main() -> ExitCode {
     }
 }
 
+fn wait_for_file(path: &Path) {
+    while !path.exists() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 /// Waits until `trigger` exists, and then makes every read, write and sync of the `posix` backend
 /// fail with EIO.
 fn fail_disk_when_file_appears(trigger: &Path) {
     use libc::*;
-    while !trigger.exists() {
-        std::thread::sleep(Duration::from_millis(20));
-    }
+    wait_for_file(trigger);
     let calls = [SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_fsync, SYS_fdatasync];
     fail_system_calls(&calls, EIO);
     eprintln!("the disk has died");

@@ -1,5 +1,5 @@
-//! The arena is the memory of the DRAM tier: one memfd that the node and the clients on its host all
-//! map.
+//! The arena is the memory of the DRAM tier: one file in memory that the node and the clients on its
+//! host all map.
 
 use crate::Memory;
 use crate::cuda::{self, Device, Pinning};
@@ -9,9 +9,12 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::ffi::c_void;
 use std::io;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, LazyLock, OnceLock};
+use tensortier_common::chunks;
+use tensortier_common::wire::Extent;
 
 /// The kernel has this from Linux 6.1. The `libc` crate lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
@@ -26,43 +29,79 @@ pub fn huge_page_bytes() -> usize {
     *BYTES
 }
 
-/// A memfd of fixed size, with all its pages allocated. Its bytes are reached through a
+/// The unit in which a file's system allocates and maps it: a page, or on hugetlbfs a huge page.
+pub fn block_bytes(fd: BorrowedFd<'_>) -> io::Result<usize> {
+    Ok(rustix::fs::fstatfs(fd)?.f_bsize as usize)
+}
+
+/// Shared memory with all its pages allocated. Its bytes are reached through a
 /// [`crate::pages::Pool`], or in another process through a [`crate::SharedMapping`].
 #[derive(Debug)]
 pub struct Arena {
     fd: OwnedFd,
+    /// It covers the whole file, which may be longer than `len`.
     mapping: Mapping,
+    len: usize,
     huge_pages: bool,
 }
 
 impl Arena {
-    /// Creates the arena and allocates all of its pages, which may take seconds.
+    /// Creates an arena that ends with its last user, and allocates all of its pages, which may take
+    /// seconds.
     pub fn new(len: usize) -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let fd = rustix::fs::memfd_create("tensortier-arena", flags)?;
-        rustix::fs::ftruncate(&fd, len as u64)?;
+        rustix::fs::ftruncate(&fd, len.next_multiple_of(block_bytes(fd.as_fd())?) as u64)?;
         // A client that could shrink the file would crash the node.
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let mapping = Mapping::new(fd.as_fd(), true)?;
-        let mut arena = Self { fd, mapping, huge_pages: false };
-        arena.huge_pages = arena.allocate_huge_pages();
-        rustix::fs::fallocate(&arena.fd, rustix::fs::FallocateFlags::empty(), 0, len as u64)?;
-        arena.mapping.populate(0..len)?;
+        let arena = Self::on_file(fd, len)?;
+        arena.populate()?;
         Ok(arena)
     }
 
-    /// Asks for huge pages, and returns whether every range got one. `MADV_COLLAPSE` works even where
-    /// huge pages for shared memory are off, as they usually are, but it needs one small page in each
-    /// range.
-    fn allocate_huge_pages(&self) -> bool {
-        let count = self.mapping.len / huge_page_bytes();
-        let collapse = |offset: usize| {
-            let start = self.mapping.start.wrapping_byte_add(offset);
-            rustix::io::pwrite(&self.fd, &[0], offset as u64).is_ok()
-                // SAFETY: the range is within the mapping, and collapsing keeps its content.
-                && unsafe { libc::madvise(start, huge_page_bytes(), MADV_COLLAPSE) } == 0
+    /// An arena of the first `len` bytes of a file in memory, which keep their content. A shorter file
+    /// is extended. If the file has all its pages already, the time does not depend on its size.
+    ///
+    /// The caller must keep other nodes from the file, and must not cut it below `len`.
+    pub fn on_file(fd: OwnedFd, len: usize) -> io::Result<Self> {
+        let found = rustix::fs::fstat(&fd)?;
+        let size = len.next_multiple_of(block_bytes(fd.as_fd())?).max(found.st_size as usize);
+        if size > found.st_size as usize {
+            rustix::fs::ftruncate(&fd, size as u64)?;
+        }
+        let mapping = Mapping::new(fd.as_fd(), true)?;
+        let huge_pages = match found.st_blocks as usize * 512 >= size {
+            true => mapping.use_huge_pages(size.min(huge_page_bytes())),
+            false => mapping.allocate(fd.as_fd(), 0)?,
         };
-        count > 0 && (0..count).all(|index| collapse(index * huge_page_bytes()))
+        Ok(Self { fd, mapping, len, huge_pages })
+    }
+
+    /// Fills in page tables, so that first accesses do not fault.
+    pub fn populate(&self) -> io::Result<()> {
+        // Each step holds a lock of the whole process.
+        let step = NonZeroUsize::new(32 << 20).expect("it is not zero");
+        chunks(self.len, step).try_for_each(|range| self.mapping.populate(range))
+    }
+
+    /// Frees the part of the file that lies beyond the arena. No process may touch that afterwards.
+    pub fn free_excess(&self) -> io::Result<()> {
+        let size = self.len.next_multiple_of(block_bytes(self.fd())?);
+        Ok(rustix::fs::ftruncate(&self.fd, size as u64)?)
+    }
+
+    /// Copies bytes from beyond the arena's length into the arena. Panics if they are not there.
+    ///
+    /// # Safety
+    /// Nothing else may use the bytes at `to` meanwhile.
+    pub(crate) unsafe fn copy_from_excess(&self, from: Extent, to: u64) {
+        let len = self.len as u64;
+        assert!(from.offset >= len && to.checked_add(from.len).is_some_and(|end| end <= len));
+        let locate = |offset| self.mapping.locate(offset, from.len).expect("within the file");
+        let source = std::ptr::with_exposed_provenance::<u8>(locate(from.offset) as usize);
+        let target = std::ptr::with_exposed_provenance_mut(locate(to) as usize);
+        // SAFETY: both ranges are mapped, and they lie on either side of the arena's length.
+        unsafe { std::ptr::copy_nonoverlapping(source, target, from.len as usize) };
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -78,14 +117,14 @@ impl Arena {
     /// Whether this process has the mapping. A forked child does not.
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
-        self.mapping.process.is_current()
+        self.mapping.is_current()
     }
 
     /// The whole arena as a `Memory` that cannot be claimed, and so gives no access to the bytes.
     pub(crate) fn memory(self: &Arc<Self>) -> Memory {
-        let Mapping { start, len, .. } = self.mapping;
+        let start = self.mapping.start;
         // SAFETY: the mapping is writable and lives as long as the arena. No claim is ever granted.
-        unsafe { Memory::from_raw(start.cast(), len, true, self.clone()) }.unclaimable()
+        unsafe { Memory::from_raw(start.cast(), self.len, true, self.clone()) }.unclaimable()
     }
 
     pub fn has_huge_pages(&self) -> bool {
@@ -93,7 +132,7 @@ impl Arena {
     }
 }
 
-/// A shared mapping of a whole arena. A forked child does not inherit it.
+/// A shared mapping of a file in memory. A forked child does not inherit it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: *mut c_void,
@@ -101,6 +140,8 @@ pub(crate) struct Mapping {
     writable: bool,
     /// The start of a larger reserved range, within which the mapping is aligned to a huge page.
     reserved: *mut c_void,
+    alignment: usize,
+    is_on_hugetlbfs: bool,
     process: Process,
     pinning: OnceLock<Result<Pinning, cuda::Error>>,
 }
@@ -112,31 +153,82 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(fd: BorrowedFd<'_>, writable: bool) -> io::Result<Self> {
-        if !rustix::fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK) {
-            return Err(io::Error::other("the arena is not sealed against shrinking"));
-        }
-        let len = rustix::fs::fstat(fd)?.st_size as usize;
+        Self::of_range(fd, 0..rustix::fs::fstat(fd)?.st_size as usize, writable)
+    }
+
+    pub fn of_range(fd: BorrowedFd<'_>, range: Range<usize>, writable: bool) -> io::Result<Self> {
+        let len = range.len();
+        let block_bytes = block_bytes(fd)?;
+        let alignment = block_bytes.max(huge_page_bytes());
+        let is_on_hugetlbfs = block_bytes > rustix::param::page_size();
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         let process = Process::current();
-        let reserved_len = len + huge_page_bytes();
+        let reserved_len = len + alignment;
         // SAFETY: the kernel picks the reserved range, and the fixed mapping lies inside it.
         fork::excluding_forks(|| unsafe {
             let any_address = std::ptr::null_mut();
             let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
             let reserved =
                 mm::mmap_anonymous(any_address, reserved_len, ProtFlags::empty(), flags)?;
-            let start = reserved.map_addr(|address| address.next_multiple_of(huge_page_bytes()));
-            let mapping =
-                Self { start, len, writable, reserved, process, pinning: OnceLock::new() };
-            mm::mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0)?;
+            let start = reserved.map_addr(|address| address.next_multiple_of(alignment));
+            let mapping = Self {
+                start,
+                len,
+                writable,
+                reserved,
+                alignment,
+                is_on_hugetlbfs,
+                process,
+                pinning: OnceLock::new(),
+            };
+            mm::mmap(
+                start,
+                len,
+                access,
+                MapFlags::SHARED | MapFlags::FIXED,
+                fd,
+                range.start as u64,
+            )?;
             mm::madvise(reserved, reserved_len, Advice::LinuxDontFork)?;
             mm::madvise(start, len, Advice::LinuxDontDump)?;
             Ok(mapping)
         })
     }
 
+    /// Whether this process has the mapping. A forked child does not.
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.process.is_current()
+    }
+
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// Allocates the pages of a mapping that begins at `offset` in its file, so that no access can fail
+    /// for lack of memory. Returns whether they are all huge pages.
+    pub fn allocate(&self, fd: BorrowedFd<'_>, offset: usize) -> io::Result<bool> {
+        let has_huge_pages = self.use_huge_pages(self.len);
+        let flags = rustix::fs::FallocateFlags::empty();
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(fd, flags, offset as u64, self.len as u64)
+        })?;
+        Ok(has_huge_pages)
+    }
+
+    /// Asks for huge pages under the first `len` bytes, and returns whether every range has one.
+    /// `MADV_COLLAPSE` works even where huge pages for shared memory are off, as they usually are, but it
+    /// needs one small page in each range.
+    fn use_huge_pages(&self, len: usize) -> bool {
+        let count = len / huge_page_bytes();
+        let collapse = |offset: usize| {
+            let start = self.start.wrapping_byte_add(offset);
+            self.populate(offset..offset + 1).is_ok()
+                // SAFETY: the range is within the mapping, and collapsing keeps its content.
+                && unsafe { libc::madvise(start, huge_page_bytes(), MADV_COLLAPSE) } == 0
+        };
+        self.is_on_hugetlbfs
+            || (count > 0 && (0..count).all(|index| collapse(index * huge_page_bytes())))
     }
 
     /// Fills in page tables, so that first accesses do not fault. Before Linux 5.14 it does nothing.
@@ -177,7 +269,7 @@ impl Drop for Mapping {
         // In a forked child the range is free, and may hold something else by now.
         if self.process.is_current() {
             // SAFETY: `new` reserved this range, and no span outlives `self`.
-            let _ = unsafe { mm::munmap(self.reserved, self.len + huge_page_bytes()) };
+            let _ = unsafe { mm::munmap(self.reserved, self.len + self.alignment) };
         }
     }
 }

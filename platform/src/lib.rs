@@ -23,6 +23,7 @@ compile_error!("tensortier needs 64-bit Linux");
 
 mod arena;
 mod buffers;
+mod cell_file;
 pub mod checksum;
 mod claims;
 pub mod copy;
@@ -33,6 +34,7 @@ pub mod exit;
 pub mod fork;
 #[cfg(feature = "heap")]
 pub mod heap;
+pub mod hold_lock;
 mod kernels;
 pub mod malloc;
 pub mod memory;
@@ -47,8 +49,9 @@ mod socket;
 mod span;
 mod spin;
 
-pub use arena::{Arena, huge_page_bytes};
+pub use arena::{Arena, block_bytes, huge_page_bytes};
 pub use buffers::{Claim, Memory, MemoryRange, Owned};
+pub use cell_file::{CELL_BYTES, CELL_WORDS, CellFile};
 pub use claims::{Access, ClaimError};
 pub use segment::{InFlight, Segment, SegmentMut};
 pub use shared::{SharedMapping, SharedPages, SharedView};

@@ -1,7 +1,7 @@
 //! Saves the settings that were changed on a running node, so that they survive a restart.
 //!
-//! The record is written both to the node's disks and to etcd, so that adding or removing the file
-//! tier or the cluster loses no change. If both have a record, the one on the disks is used.
+//! The record is written to the node's disks, to `dram.path` and to etcd, so that adding or removing
+//! one of them loses no change. etcd's record is used only if the node itself has none.
 
 use crate::cluster::Etcd;
 use crate::config::{Changes, Config};
@@ -11,9 +11,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use tensortier_common::ByteSize;
 use tensortier_common::cache::NamespaceLimits;
-use tensortier_storage::create_private_dir;
+use tensortier_storage::{NoteKind, Storage, Topic, create_private_dir};
 
 /// The subdirectory of each of `file.paths` that holds a copy of the record.
 const DIRECTORY: &str = "tensortier.settings";
@@ -37,6 +38,13 @@ pub struct ChangeStore {
     paths: Vec<PathBuf>,
     etcd: Option<Etcd>,
     node_id: String,
+    storage: Arc<Storage>,
+}
+
+/// The record in `dram.path`, or the default one.
+pub fn read_dram(storage: &Storage) -> Record {
+    let note = storage.with_store(|store| store.notes(NoteKind::Settings)).pop();
+    note.and_then(|(_, bytes)| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
 }
 
 fn read_copy(path: &Path) -> Result<Record> {
@@ -90,11 +98,12 @@ fn write_disks(paths: &[PathBuf], bytes: &[u8]) -> Result<()> {
 }
 
 impl ChangeStore {
-    pub fn new(config: &Config, node_id: &str) -> Result<Self> {
+    pub fn new(config: &Config, node_id: &str, storage: Arc<Storage>) -> Result<Self> {
         Ok(Self {
             paths: config.file().map(|file| file.paths.clone()).unwrap_or_default(),
             etcd: config.cluster().map(Etcd::new).transpose()?,
             node_id: node_id.into(),
+            storage,
         })
     }
 
@@ -104,6 +113,10 @@ impl ChangeStore {
         let paths = self.paths.clone();
         let DiskContents { newest: mut record, mut failures } =
             tokio::task::spawn_blocking(move || read_disks(&paths)).await?;
+        let in_dram = read_dram(&self.storage);
+        if in_dram.sequence > record.sequence {
+            record = in_dram;
+        }
         if record.sequence == 0
             && let Some(etcd) = &self.etcd
             && let Some(bytes) = etcd.read_settings(&self.node_id).await?
@@ -120,12 +133,15 @@ impl ChangeStore {
     }
 
     /// Returns the result of writing to the disks, or that of writing to etcd if the node has no
-    /// disks.
+    /// disks. It succeeds if `dram.path` is the only place.
     pub async fn write(&self, record: &Record) -> Result<()> {
         let bytes = serde_json::to_vec(record)?;
+        let topic = Topic(NoteKind::Settings, 0);
+        self.storage.with_store(|store| store.set_note(topic, || bytes.clone()));
         let in_etcd = match &self.etcd {
             Some(etcd) => etcd.write_settings(&self.node_id, &bytes).await,
-            None => Err(anyhow!("the node has neither a [file] tier nor a [cluster]")),
+            None if self.storage.keeps_dram() => Ok(()),
+            None => Err(anyhow!("the node has no dram.path, no [file] tier and no [cluster]")),
         };
         if self.paths.is_empty() {
             return in_etcd;
@@ -135,6 +151,6 @@ impl ChangeStore {
     }
 
     pub fn has_no_destination(&self) -> bool {
-        self.paths.is_empty() && self.etcd.is_none()
+        self.paths.is_empty() && self.etcd.is_none() && !self.storage.keeps_dram()
     }
 }

@@ -8,7 +8,8 @@
 //! 2. [`Server::serve`] accepts clients, and joins the cluster if there is one. When told to stop,
 //!    it leaves the cluster and then writes the DRAM tier to the file tier.
 //!
-//! Dropping either future skips that shutdown, so values that are only in DRAM are lost. The tasks
+//! Dropping either future skips that shutdown, so values that are only in DRAM are lost, unless that
+//! outlives the process. The tasks
 //! of the admin port and of open streams end only with the runtime, which the caller shuts down.
 
 use crate::admin::{Admin, Port};
@@ -17,6 +18,7 @@ use crate::config::Config;
 use crate::credentials::Credentials;
 use crate::descriptors::Budget;
 use crate::node::{Access, Node, Rdma};
+use crate::saved_changes;
 use anyhow::{Context, Result, bail};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -27,6 +29,7 @@ use tensortier_cluster::node::ClusterMarker;
 use tensortier_common::ByteSize;
 use tensortier_common::wire::{Capabilities, Tls};
 use tensortier_platform::{Arena, memory};
+use tensortier_storage::dram::{Directory, Holds};
 use tensortier_storage::{FileSettings, PAGE_BYTES, Storage, create_private_dir};
 use tensortier_transport::{ListenOptions, Listener, PAUSE_AFTER_ACCEPT_ERROR, Token, Transport};
 
@@ -52,7 +55,9 @@ impl Server {
     pub async fn start(config: &Config) -> Result<Self> {
         let credentials = Credentials::load(config)?;
         let access = Arc::new(Access::new(config, &credentials));
-        check_memory(config.dram_capacity)?;
+        if config.dram_path.is_none() {
+            check_memory(config.dram_capacity)?;
+        }
         let wanted_connections = config.max_connections;
         let budget = Budget::raise_limit_and_divide(wanted_connections);
         let config = &Config { max_connections: budget.streams, ..config.clone() };
@@ -74,7 +79,8 @@ impl Server {
         tokio::spawn(admin_port.serve(admin.clone(), budget.admin));
 
         let owned = config.clone();
-        let (storage, marker) = tokio::task::spawn_blocking(move || open_storage(&owned)).await??;
+        let (storage, holds, marker) =
+            tokio::task::spawn_blocking(move || open_storage(owned)).await??;
         let rdma = Rdma::open(config, &storage)?;
         let greeting = listener.greeting().clone();
         let address = config.advertise.clone().unwrap_or_else(|| listen.to_string());
@@ -122,8 +128,15 @@ impl Server {
             "id={id} listen={listen} admin={admin_address} socket_dir={socket_dir:?} dram=\"{}\" huge_pages={huge_pages}",
             config.dram_capacity
         );
-        let node =
-            Arc::new(Node::new((id, address), config, greeting, access, storage, cluster, rdma));
+        let node = Arc::new(Node::new(
+            (id, address),
+            config,
+            greeting,
+            access,
+            (storage, holds),
+            cluster,
+            rdma,
+        ));
         admin.attach(node.clone());
         Ok(Self {
             listener,
@@ -167,12 +180,17 @@ impl Server {
         let storage = &self.node.storage;
         let limit = if storage.is_persistent() { self.flush_timeout } else { Duration::ZERO };
         let (lost, _) = tokio::join!(storage.close(limit), self.listener.close());
-        if lost > 0 && storage.is_persistent() {
+        if storage.keeps_dram() {
+            if lost > 0 && storage.is_persistent() {
+                tracing::warn!(
+                    "{lost} retained values did not reach the file tier, so only dram.path has them"
+                );
+            }
+        } else if lost > 0 && storage.is_persistent() {
             bail!(
                 "{lost} retained values did not reach the file tier; check file.capacity, file.flush_timeout and the disks"
             );
-        }
-        if lost > 0 && self.node.cluster.is_none() {
+        } else if lost > 0 && self.node.cluster.is_none() {
             tracing::warn!(
                 "{lost} retained values are lost with this stop, since the node has no [file] tier"
             );
@@ -217,8 +235,9 @@ async fn run_until_stopped(
         }
         let was_drained = cluster.is_draining();
         let deadline = tokio::time::Instant::now() + handover_timeout;
-        // A node with a file tier keeps its slots, since it still has their values after a restart.
-        if !node.storage.is_persistent()
+        // A node keeps its slots and entries if it still has their values after a restart.
+        let loses_values = !node.storage.is_persistent() && !node.storage.keeps_dram();
+        if loses_values
             && tokio::time::timeout(handover_timeout, cluster.evacuate()).await != Ok(true)
         {
             let held = node.storage.with_store(|store| store.unsaved_retained());
@@ -227,7 +246,7 @@ async fn run_until_stopped(
                  nodes a [file] tier, or drain one before stopping it"
             );
         }
-        if !node.storage.is_persistent() {
+        if loses_values {
             let _ = tokio::time::timeout_at(deadline, cluster.evacuate_caches()).await;
         }
         cluster.stop_serving().await;
@@ -237,35 +256,42 @@ async fn run_until_stopped(
         error = membership => Err(error.into()),
         was_drained = hand_over_when_stopped => Ok(was_drained),
     };
-    let leaves_for_good = matches!(was_drained, Ok(true));
-    cluster.leave(leaves_for_good).await;
+    match was_drained {
+        Ok(false) if node.storage.keeps_dram() => cluster.suspend().await,
+        _ => cluster.leave(matches!(was_drained, Ok(true))).await,
+    }
     was_drained.map(drop)
 }
 
 /// Allocates the arena and opens every tier. This blocks the thread, possibly for minutes.
-fn open_storage(config: &Config) -> Result<(Arc<Storage>, ClusterMarker)> {
+fn open_storage(mut config: Config) -> Result<(Arc<Storage>, Option<Arc<Holds>>, ClusterMarker)> {
     let capacity = config.dram_capacity;
-    let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
-    let arena = arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?;
+    let dram = match &config.dram_path {
+        Some(path) => {
+            let (arena, directory) = Directory::open(path, capacity.0, config.dram_max_objects)?;
+            (arena, Some(directory))
+        }
+        None => {
+            let arena = Arena::new((capacity.0 / PAGE_BYTES * PAGE_BYTES) as usize);
+            (arena.with_context(|| format!("cannot allocate {capacity} for dram.capacity"))?, None)
+        }
+    };
     // The state directory records which disks the node has. A cluster's map records them too, so a
     // member of a cluster does without the directory if it cannot create it.
     let is_usable = |dir: &PathBuf| config.cluster().is_none() || create_private_dir(dir).is_ok();
     let state_dir = config.file().and(config.state_dir()).filter(is_usable);
     let file = config.file().map(|file| FileSettings { state_dir, ..file.clone() });
-    let storage = Storage::open(
-        arena,
-        config.dram_max_objects,
-        config.gpu(),
-        file.as_ref(),
-        config.object(),
-    )?;
+    let (storage, holds) =
+        Storage::open(dram, config.dram_max_objects, config.gpu(), file.as_ref(), config.object())?;
+    // The adopted values must be counted against a quota that was raised, and not against the old one.
+    config.restore_changes(&saved_changes::read_dram(&storage).changes);
     storage.set_policy(config.policy);
     storage.set_quotas(&config.quotas);
     let marker = ClusterMarker::read(&storage)?;
     if config.cluster().is_none() {
         marker.clone().detach(&storage)?;
     }
-    Ok((storage, marker))
+    Ok((storage, holds, marker))
 }
 
 /// Refuses a DRAM tier that exceeds the available memory. Otherwise the kernel's out-of-memory

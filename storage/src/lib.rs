@@ -7,7 +7,8 @@
 //! - `engine` is [`Storage`]: the core behind its lock, with a clock. It is all that the node's request
 //!   handlers see.
 //! - [`ports`] are the narrow handles through which tiers report to a [`Storage`].
-//! - `tiers` are the GPU, the file and the object tier. Each owns its state and its workers.
+//! - `tiers` are the GPU, the file and the object tier, and the files of `dram.path`. Each owns its state
+//!   and its workers.
 //! - `model` is [`CacheModel`], which runs the core alone to count the hits of a trace.
 //! - `open` registers the tiers that a node is configured with.
 
@@ -21,6 +22,7 @@ pub mod tier;
 mod tiers;
 mod time;
 
+pub use crate::core::restart::{NoteKind, Topic};
 pub use crate::core::{
     Admission, CacheKey, ClusterNamespaces, Command, CrashFlags, Loading, Lookup, Lost, Move,
     Namespace, NamespaceError, NamespaceLease, Owner, Policy, QuotaClaim, Record, RetainedKey,
@@ -33,13 +35,13 @@ pub use model::CacheModel;
 pub use open::OpenError;
 pub use tensortier_common::cache::Room;
 pub use tensortier_platform::pages::{Block, BlockMut, PAGE_BYTES, Pool, footprint};
+pub use tiers::dram;
 #[cfg(feature = "simulation")]
 pub use tiers::file::FakeDisk;
 #[cfg(feature = "fuzz")]
 pub use tiers::file::fuzz_records;
-pub use tiers::file::{
-    Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, create_private_dir, is_catalog_thread,
-};
+pub use tiers::file::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, is_catalog_thread};
 pub use tiers::gpu::GpuSettings;
 pub use tiers::object::{ObjectSettings, PresenceSettings};
+pub use tiers::private::create_private_dir;
 pub use time::Timestamp;

@@ -2,9 +2,11 @@
 
 use crate::engine::{Clock, Storage};
 use crate::heap::HeapBudget;
+use crate::tiers::dram::{self, Directory, Holds};
 use crate::tiers::file::{self, FileSettings};
 use crate::tiers::gpu::{self, GpuSettings, GpuTier};
 use crate::tiers::object::{self, ObjectSettings, ObjectTier};
+use crate::tiers::workers::SpawnError;
 use std::sync::Arc;
 use tensortier_platform::Arena;
 use tensortier_platform::pages::Pool;
@@ -12,6 +14,10 @@ use tensortier_platform::pages::Pool;
 /// Why a node's tiers cannot start.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
+    #[error(transparent)]
+    Dram(#[from] dram::Error),
+    #[error(transparent)]
+    Spawn(#[from] SpawnError),
     #[error(transparent)]
     Gpu(#[from] gpu::Error),
     #[error(transparent)]
@@ -22,13 +28,15 @@ pub enum OpenError {
 
 impl Storage {
     /// Blocks while the file tier's records are restored. The object tier needs a tokio runtime.
+    ///
+    /// An arena that is in a directory is adopted with its values, and then has [`Holds`].
     pub fn open(
-        arena: Arena,
+        (arena, directory): (Arena, Option<Directory>),
         max_objects: u32,
         gpu: Option<&GpuSettings>,
         file: Option<&FileSettings>,
         object: Option<&ObjectSettings>,
-    ) -> Result<Arc<Self>, OpenError> {
+    ) -> Result<(Arc<Self>, Option<Arc<Holds>>), OpenError> {
         // The file tier is opened last, so that a mistake in the other settings changes no disk.
         let gpu = gpu.map(GpuTier::allocate).transpose()?;
         let tier_bytes =
@@ -40,13 +48,16 @@ impl Storage {
         if let Some(settings) = object {
             ObjectTier::start(&storage, settings, budget.object_table_bytes)?;
         }
-        if let Some(settings) = file {
-            file::start(&storage, settings, gpu.as_ref())?;
+        let file = file.map(|it| file::restore(&storage, it, gpu.as_ref())).transpose()?;
+        let holds = directory.map(|directory| directory.adopt(&storage)).transpose()?;
+        if let Some(file) = file {
+            file.spawn_threads(gpu.as_ref())?;
         }
+        holds.iter().try_for_each(|holds| dram::spawn_threads(&storage, holds))?;
         if let Some(gpu) = gpu {
             gpu.start(&storage)?;
         }
-        Ok(storage)
+        Ok((storage, holds))
     }
 }
 
@@ -58,7 +69,7 @@ impl Storage {
     /// It also returns the work of the disk, which the caller must run. `latency` gives the time that each
     /// read and each flush takes.
     pub fn simulated<L: Fn() -> std::time::Duration>(
-        arena: Arena,
+        (arena, directory): (Arena, Option<Directory>),
         disk: Option<(&FileSettings, Arc<file::FakeDisk>)>,
         since_epoch: std::time::Duration,
         latency: L,
@@ -67,6 +78,7 @@ impl Storage {
         let storage = Self::new(Pool::on_arena(arena), 1000, Clock::starting_at(since_epoch));
         let recover = |(settings, disk)| file::recover(&storage, settings, vec![Ok(disk as _)]);
         let tier = disk.map(recover).transpose()?;
+        directory.map(|directory| directory.adopt(&storage)).transpose()?;
         let work = async move {
             match tier {
                 Some(tier) => tier.run_as_task(latency).await,

@@ -21,9 +21,10 @@ fn start(policy: Policy) -> Arc<Storage> {
     let settings = FileSettings { paths, capacity_bytes: 8 << 20, ..FileSettings::default() };
     let arena = Arena::new(1 << 20).unwrap();
     let disk = Some((&settings, Arc::default()));
-    let (storage, work) =
-        Storage::simulated(arena, disk, Duration::from_secs(1), || Duration::from_millis(1))
-            .unwrap();
+    let (storage, work) = Storage::simulated((arena, None), disk, Duration::from_secs(1), || {
+        Duration::from_millis(1)
+    })
+    .unwrap();
     tokio::spawn(work);
     storage.with_store(|store| store.set_policy(policy));
     storage

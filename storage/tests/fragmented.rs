@@ -17,9 +17,10 @@ fn start(disk: &Arc<FakeDisk>, capacity_bytes: u64) -> Arc<Storage> {
     let settings = FileSettings { paths, capacity_bytes, ..FileSettings::default() };
     let arena = Arena::new(2 << 20).unwrap();
     let disk = Some((&settings, disk.clone()));
-    let (storage, work) =
-        Storage::simulated(arena, disk, Duration::from_secs(1), || Duration::from_millis(1))
-            .unwrap();
+    let (storage, work) = Storage::simulated((arena, None), disk, Duration::from_secs(1), || {
+        Duration::from_millis(1)
+    })
+    .unwrap();
     tokio::spawn(work);
     storage
 }

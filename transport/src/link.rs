@@ -13,6 +13,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::{Hello, Reply, Request, Route, Welcome};
+use tensortier_platform::hold_lock::HoldLock;
 
 /// The hello that the connecting side sends on each stream. Nodes and agents expect different ones.
 pub trait Introduction: bincode::Encode + Sync {
@@ -23,6 +24,11 @@ pub trait Introduction: bincode::Encode + Sync {
 
     /// Reads the peer's answer to the hello. Returns `None` if it is not a welcome.
     fn welcome(reply: Reply) -> Option<Self::Welcome>;
+
+    /// Whether the peer's arena comes with a [`HoldLock`].
+    fn has_hold_lock(_welcome: &Self::Welcome) -> bool {
+        false
+    }
 }
 
 impl Introduction for Hello {
@@ -34,6 +40,10 @@ impl Introduction for Hello {
 
     fn welcome(reply: Reply) -> Option<Welcome> {
         if let Reply::Welcome(welcome) = reply { Some(welcome) } else { None }
+    }
+
+    fn has_hold_lock(welcome: &Welcome) -> bool {
+        welcome.keeps_dram
     }
 }
 
@@ -59,6 +69,7 @@ pub struct Link<I: Introduction = Hello> {
     welcome: I::Welcome,
     shm_fallback: Option<String>,
     routes: AvailableRoutes,
+    hold_lock: Option<Arc<HoldLock>>,
 }
 
 impl<I: Introduction> std::fmt::Debug for Link<I> {
@@ -107,6 +118,7 @@ impl<I: Introduction> Link<I> {
             welcome,
             shm_fallback,
             routes: AvailableRoutes::default(),
+            hold_lock: None,
         };
         if let (Some(fabric), Connector::Tcp(_)) = (&options.fabric, &link.connector) {
             let required = options.transport == Transport::Rdma;
@@ -122,6 +134,10 @@ impl<I: Introduction> Link<I> {
                 link.incarnation,
                 stream.receiver.receive_fd().await?.as_fd(),
             )?);
+            if I::has_hold_lock(&link.welcome) {
+                link.hold_lock =
+                    Some(Arc::new(HoldLock::new(stream.receiver.receive_fd().await?)?));
+            }
         }
         Ok((link, stream))
     }
@@ -169,6 +185,11 @@ impl<I: Introduction> Link<I> {
 
     pub fn welcome(&self) -> &I::Welcome {
         &self.welcome
+    }
+
+    /// What keeps the node's next process from the pages that this link's session may touch.
+    pub fn hold_lock(&self) -> Option<&Arc<HoldLock>> {
+        self.hold_lock.as_ref()
     }
 
     pub fn arena(&self) -> Option<&Arc<SharedArena>> {

@@ -42,6 +42,8 @@ pub struct Member {
     pub pointers_since: u64,
     /// Whether the node is draining, and has yet to hand its cache entries over.
     pub has_cache_to_hand_over: bool,
+    /// The id of the node's DRAM, if that outlives its process.
+    pub dram: Option<u128>,
 }
 
 /// The health of a node that is up, as the node itself reports it.
@@ -79,9 +81,28 @@ impl Member {
         self.up && self.condition == Condition::Healthy
     }
 
-    /// Whether the node's copies can outlive its process. For a member that was converted from
-    /// format 1 this is unknown, and is assumed.
+    /// For a member that was converted from format 1 this is unknown, and is assumed.
     pub fn may_have_disks(&self) -> bool {
         !self.disks.is_empty() || self.starts == 0
+    }
+
+    /// Whether the node's values can outlive its process.
+    pub fn may_keep_values(&self) -> bool {
+        self.may_have_disks() || self.dram.is_some()
+    }
+
+    /// Whether the node's next process could take its place with nothing lost, if this one has gone.
+    pub fn may_resume(&self) -> bool {
+        self.is_reachable() && self.dram.is_some()
+    }
+
+    pub fn has_dram_of(&self, earlier: &Self) -> bool {
+        self.dram.is_some() && self.dram == earlier.dram
+    }
+
+    /// Who holds the node's membership lease. Only one process at a time can have a node's DRAM, so the
+    /// next takes the lease over without waiting for its end.
+    pub fn registrant(&self) -> u128 {
+        self.dram.unwrap_or(self.incarnation)
     }
 }

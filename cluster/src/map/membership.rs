@@ -9,6 +9,8 @@ use tensortier_common::cluster::NodeNumber;
 /// How much a restarted node still has of the writes that its previous process acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SurvivingData {
+    /// All of them, and the node has not been marked down. So it also stays the primary of its slots.
+    Resumed,
     /// All of them, so its copies keep their states.
     All,
     /// The durable ones. A crash may have lost others, so its in-sync copies become `DurableOnly`.
@@ -31,9 +33,12 @@ impl Map {
             // In a cluster without retained values, a node may bring its disks back under another
             // id. The member that had them before then has them no more.
             for other in self.nodes.values_mut() {
-                if other.disks.iter().any(|disk| member.disks.contains(disk)) {
+                if member.has_dram_of(other)
+                    || other.disks.iter().any(|it| member.disks.contains(it))
+                {
                     let other = Arc::make_mut(other);
                     other.disks.clear();
+                    other.dram = None;
                     other.has_signed_off = !other.up;
                 }
             }
@@ -53,12 +58,14 @@ impl Map {
 
     /// Ends a restarted node's terms as primary, and downgrades its copies to what has survived.
     fn apply_restart(&mut self, node: NodeNumber, surviving: SurvivingData) {
+        let epoch = self.epoch;
         for slot in self.slots.iter_mut().filter(|slot| slot.copy(node).is_some()) {
             let slot = Arc::make_mut(slot);
-            slot.primary.take_if(|primary| *primary == node);
+            let was_primary = slot.primary.take_if(|primary| *primary == node).is_some();
             let state = &mut slot.copy_mut(node).expect("just found").state;
             match surviving {
-                SurvivingData::All => {}
+                SurvivingData::Resumed if was_primary => slot.start_term(node, epoch),
+                SurvivingData::Resumed | SurvivingData::All => {}
                 SurvivingData::DurableOnly => {
                     *state = SyncState::worse_of(*state, SyncState::DurableOnly)
                 }
@@ -84,15 +91,15 @@ impl Map {
     }
 
     /// Marks a node down. The node must have stopped serving: either its membership lease has
-    /// ended, or it asks for this itself. Its copies keep their states here. A node without disks
-    /// cannot bring them back, so it is replaced at once.
+    /// ended, or it asks for this itself. Its copies keep their states here. A node that cannot
+    /// bring them back is replaced at once.
     pub fn mark_down(&mut self, node: NodeNumber) {
         let epoch = self.epoch;
         let member = self.member_mut(node);
         member.up = false;
         member.away_since.get_or_insert(epoch);
         member.since = epoch;
-        member.replaced |= !member.may_have_disks();
+        member.replaced |= !member.may_keep_values();
     }
 
     /// How many slots have a usable copy on the node, and no in-sync copy on another healthy node.

@@ -50,14 +50,14 @@ impl Map {
         self.nodes.values().filter(|member| !member.up && !member.has_signed_off).count() > up
     }
 
-    /// The [`Member::away_since`] of a new process that starts with cache entries on these disks.
-    pub fn absence_of(&self, disks: &[u64], id: &str) -> u64 {
-        let had_disks = |it: &&Arc<Member>| match it.starts {
+    /// The [`Member::away_since`] of a new process that starts with cache entries.
+    pub fn absence_of(&self, new: &Member) -> u64 {
+        let had_entries = |it: &&Arc<Member>| match it.starts {
             // Format 1 did not record disks.
-            0 => it.id == id,
-            _ => it.disks.iter().any(|disk| disks.contains(disk)),
+            0 => it.id == new.id,
+            _ => new.has_dram_of(it) || it.disks.iter().any(|disk| new.disks.contains(disk)),
         };
-        match self.nodes.values().find(had_disks) {
+        match self.nodes.values().find(had_entries) {
             // A disk that had failed may still have the records of keys that were removed.
             Some(member) if member.condition != Condition::DiskFailed => {
                 member.away_since.unwrap_or(self.epoch)
@@ -71,7 +71,7 @@ impl Map {
         let epoch = self.epoch;
         for (node, member) in &mut self.nodes {
             let mut new = Member::clone(member);
-            if !new.up && new.has_signed_off && !new.may_have_disks() {
+            if !new.up && new.has_signed_off && !new.may_keep_values() {
                 new.away_since = None;
             } else if !new.is_reachable() {
                 new.away_since.get_or_insert(epoch);
@@ -114,14 +114,15 @@ mod tests {
         assert!(map.removals.is_empty(), "no node is away");
 
         change(&mut map, |map| map.mark_down(1));
-        let since = map.absence_of(&[2], "under another id");
+        let with_disk = |disk| Member { id: "c".into(), disks: vec![disk], ..Member::default() };
+        let since = map.absence_of(&with_disk(2));
         change(&mut map, |map| map.record_removals(&[8; MAX_REMOVALS]));
         assert!(map.has_removals_since(since));
         assert_eq!(map.removed_since(since).count(), MAX_REMOVALS);
 
         change(&mut map, |map| map.record_removals(&[9]));
         assert!(!map.has_removals_since(since));
-        assert!(!map.has_removals_since(map.absence_of(&[3], "c")));
+        assert!(!map.has_removals_since(map.absence_of(&with_disk(3))));
         assert_eq!(map.earliest_absence(), None);
     }
 }

@@ -81,6 +81,7 @@ impl<W: World> ClusterNode<W> {
             None if map.has_retained() => state.dedup.open_gaps(map.slot_ids(), map.epoch),
             None => {}
         }
+        self.storage().with_store(|store| state.dedup.start_saving(store));
     }
 }
 

@@ -2,7 +2,7 @@
 //! followers both use this.
 
 use super::cluster_node::ClusterNode;
-use super::dedup::Caller;
+use super::dedup::{Caller, DedupTable};
 use super::io::World;
 use super::state::State;
 use super::store::{Name, Write};
@@ -18,27 +18,38 @@ impl<W: World> ClusterNode<W> {
         writes: &[Write],
     ) -> Vec<Status> {
         assert!(state.map.is_some(), "a write is applied before the node has joined");
-        let applied = self.store.apply(writes);
+        // The writes and their results are one change of the store, so a kill cannot part them.
+        let applied = self.storage().with_store(|store| {
+            let applied = self.store.apply(store, writes);
+            if let Some(caller) = caller {
+                let results = writes.iter().zip(&applied).filter_map(|(write, &(status, _))| {
+                    Some((write.index?, write.name.hash(), status))
+                });
+                state.dedup.record(caller, results);
+            }
+            state.dedup.save(store);
+            applied
+        });
         for (write, _) in writes.iter().zip(&applied).filter(|(_, (_, synced))| !synced) {
             let names = state.unsynced.entry(write.name.position()).or_default();
             if !names.contains(&write.name) {
                 names.push(write.name.clone());
             }
         }
-        let statuses: Vec<_> = applied.into_iter().map(|(status, _)| status).collect();
-        if let Some(caller) = caller {
-            let results = writes.iter().zip(&statuses);
-            let results =
-                results.filter_map(|(it, &status)| Some((it.index?, it.name.hash(), status)));
-            state.dedup.record(caller, results);
-        }
-        statuses
+        applied.into_iter().map(|(status, _)| status).collect()
+    }
+
+    /// Changes the deduplication table, apart from any write.
+    pub(super) fn change_dedup(&self, change: impl FnOnce(&mut DedupTable)) {
+        let dedup = &mut self.state.write().dedup;
+        change(dedup);
+        self.storage().with_store(|store| dedup.save(store));
     }
 
     /// Waits until the disks have what the keys' writes promise, and a marker with the map of
     /// `epoch` or a later one. Returns for each key whether that happened in time.
     pub(super) async fn wait_synced(&self, names: &[&Name], epoch: u64) -> Vec<bool> {
-        if !self.store.has_disks() {
+        if !self.store.keeps_values() {
             return vec![true; names.len()];
         }
         let recorded = self.until_recorded(epoch).await;

@@ -86,7 +86,9 @@ impl<W: World> ClusterNode<W> {
         settings.member.starts = marker.starts;
         let store = NodeStore::new(storage, 4 * settings.call_timeout());
         settings.member.disks = store.disk_ids();
+        settings.member.dram = store.dram_id();
         let saved_dedup = marker.clean_shutdown.take().map(|it| it.dedup);
+        let saved_dedup = store.adopted_dedup().or(saved_dedup);
         let state =
             State { recorded_epoch: marker.epoch(), marker, saved_dedup, ..State::default() };
         Arc::new(Self {
@@ -167,6 +169,14 @@ impl<W: World> ClusterNode<W> {
         message: Message,
     ) -> Option<Answer> {
         self.network.call(map.cluster, map.nodes.get(&node)?, message).await
+    }
+
+    /// For how long a member may fail before a write goes on without it.
+    pub(super) fn patience_with(&self, map: &Map, node: NodeNumber) -> Duration {
+        match map.nodes[&node].may_resume() {
+            true => self.settings.restart_timeout(),
+            false => self.settings.call_timeout(),
+        }
     }
 
     pub(super) async fn ping(&self, map: &Map, node: NodeNumber) -> bool {

@@ -46,12 +46,12 @@ pub enum Conflict {
     )]
     ReplicasDiffer { configured: u8, actual: u8 },
     #[error(
-        "file.paths hold the copies of node {owner:?}, and this node's id is {id:?}; set node.id \
+        "file.paths or dram.path hold the copies of node {owner:?}, and this node's id is {id:?}; set node.id \
          to the former, or mount this node's own disks"
     )]
     DisksOfAnotherNode { owner: String, id: String },
     #[error(
-        "file.paths hold retained values of a node that was in no cluster, which joining would \
+        "file.paths or dram.path hold retained values of a node that was in no cluster, which joining would \
          delete; copy them out first, or use empty paths"
     )]
     DisksOfStandaloneNode,

@@ -5,7 +5,7 @@
 
 use super::cluster_node::ClusterNode;
 use super::io::{MetadataStore, World};
-use super::registration::incarnation_in;
+use super::registration::registrant_in;
 use super::settings::RETRY;
 use super::state::State;
 use crate::map::{Map, Member};
@@ -14,10 +14,10 @@ use tensortier_common::cluster::NodeNumber;
 use tokio::time::sleep;
 
 impl State {
-    /// Whether the member's incarnation holds a membership lease, as far as the mirror knows.
+    /// Whether the member holds a membership lease, as far as the mirror knows.
     pub(super) fn is_registered(&self, member: &Member) -> bool {
-        self.mirror.registrations.get(&member.id).and_then(|it| incarnation_in(it))
-            == Some(member.incarnation)
+        self.mirror.registrations.get(&member.id).and_then(|it| registrant_in(it))
+            == Some(member.registrant())
     }
 
     /// The members that are up in `map`, but are known to have lost their membership lease. A

@@ -85,7 +85,7 @@ pub trait MetadataStore: Send + Sync + 'static {
         watch: &mut Self::Watch,
     ) -> impl Future<Output = Result<Vec<Event>, Self::Error>> + Send;
     /// Registers a node id under a new membership lease, and returns the lease. Returns `None` if
-    /// another incarnation holds the id: see [`incarnation_in`](super::incarnation_in).
+    /// another registrant holds the id: see [`registrant_in`](super::registrant_in).
     fn register(
         &self,
         id: &str,

@@ -96,7 +96,7 @@ impl<W: World> ClusterNode<W> {
     }
 
     /// Registers this node's id under a new membership lease. After a crash, the previous process's
-    /// lease holds the id until it ends, so this waits. If the id stays held for over two leases,
+    /// lease holds the id until it ends, so this waits, unless it has that process's DRAM. If the id stays held for over two leases,
     /// another running node has it.
     async fn register(&self, registration: &[u8]) -> Result<i64, ExitReason> {
         let id = &self.settings.member.id;
@@ -132,7 +132,7 @@ impl<W: World> ClusterNode<W> {
         sleep(period).await;
         loop {
             let sent = Instant::now();
-            self.state.write().dedup.age(sent - aged);
+            self.change_dedup(|dedup| dedup.age(sent - aged));
             aged = sent;
             match self.metadata.keep_alive(lease).await {
                 Ok(true) => self.extend_lease(sent),
@@ -166,8 +166,11 @@ impl<W: World> ClusterNode<W> {
             }
             // The map takes this only for a process that it does not list. A running one has then been
             // drained while it was down, and removals have not been kept for it.
-            let away_since =
-                if is_first_join { self.cache_absence(map) } else { Some(UNKNOWN_ABSENCE) };
+            let away_since = if is_first_join {
+                self.cache_absence(map, surviving)
+            } else {
+                Some(UNKNOWN_ABSENCE)
+            };
             map.join(Member { away_since, ..own.clone() }, surviving);
             Ok(())
         };

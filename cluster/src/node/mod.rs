@@ -78,7 +78,7 @@ pub use ledger::{NamespaceUsage, REPORT_INTERVAL, Share, Shares, Terms, UsageRep
 pub use limits::{LimitsChange, LimitsError, MAX_LIMIT_BYTES, log_limits};
 pub use marker::ClusterMarker;
 pub use messages::{Answer, Message};
-pub use registration::incarnation_in;
+pub use registration::registrant_in;
 pub use settings::{DEFAULT_REPLICAS, Settings};
 pub use sharing::Holding;
 pub use state::State;

@@ -63,7 +63,7 @@ impl<W: World> ClusterNode<W> {
     /// Handles one message from another node.
     pub async fn receive(&self, message: Message) -> Answer {
         match message {
-            Message::Ping if self.state().stopped => Answer::Failed,
+            Message::Ping | Message::Cache(_) if self.state().stopped => Answer::Failed,
             Message::Ping => Answer::Done(Vec::new()),
             Message::Probe { from } => self.answer_probe(from).await,
             Message::Sync { epoch } if self.wait_for_epoch(epoch).await => Answer::Done(Vec::new()),
@@ -104,6 +104,7 @@ impl<W: World> ClusterNode<W> {
                     let mut state = self.state.write();
                     let map = state.accept(header, &slots)?;
                     state.dedup.merge(dedup, &slots);
+                    self.storage().with_store(|store| state.dedup.save(store));
                     for &slot in &slots {
                         let unsynced = state.unsynced.range(map.positions(slot));
                         names.extend(unsynced.flat_map(|(_, names)| names).cloned());

@@ -1,5 +1,5 @@
 //! The value under which a node registers its id in etcd, for as long as it holds a membership
-//! lease: its incarnation, followed by a [`WaitingNode`] if it waits for `cluster recover`.
+//! lease: its [`Member::registrant`], followed by a [`WaitingNode`] if it waits for `cluster recover`.
 
 use crate::map::Member;
 use bincode::{Decode, Encode};
@@ -17,8 +17,8 @@ pub(super) struct WaitingNode {
     pub recorded_id: String,
 }
 
-/// The incarnation with which every registration begins.
-pub fn incarnation_in(value: &[u8]) -> Option<u128> {
+/// The registrant with which every registration begins.
+pub fn registrant_in(value: &[u8]) -> Option<u128> {
     value.first_chunk().map(|bytes| u128::from_le_bytes(*bytes))
 }
 

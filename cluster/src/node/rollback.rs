@@ -51,7 +51,7 @@ impl<W: World> ClusterNode<W> {
     pub(super) fn registration(&self) -> Vec<u8> {
         let state = self.state();
         let member = &self.settings.member;
-        let mut value = member.incarnation.to_le_bytes().to_vec();
+        let mut value = member.registrant().to_le_bytes().to_vec();
         if let Some(cluster) = state.cluster().filter(|_| state.rollback.is_some()) {
             value.extend(wire::to_bytes(&WaitingNode {
                 member: member.clone(),

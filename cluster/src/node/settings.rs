@@ -26,8 +26,8 @@ pub struct Settings {
     pub repair_delay: Duration,
     /// Missing disks that the operator has chosen to go on without.
     pub without_disks: Vec<u64>,
-    /// The node's entry in the map. [`ClusterNode::new`](super::ClusterNode::new) fills in `disks` and
-    /// `starts`.
+    /// The node's entry in the map. [`ClusterNode::new`](super::ClusterNode::new) fills in `disks`,
+    /// `dram` and `starts`.
     pub member: Member,
 }
 
@@ -35,5 +35,11 @@ impl Settings {
     /// The timeout for a call to another node, counted from the last sign of progress.
     pub fn call_timeout(&self) -> Duration {
         (self.lease / 4).max(Duration::from_secs(1))
+    }
+
+    /// How long a silent member that may resume is waited for. By then it has been marked down, unless it
+    /// is running.
+    pub fn restart_timeout(&self) -> Duration {
+        self.lease + self.call_timeout()
     }
 }

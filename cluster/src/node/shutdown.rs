@@ -75,18 +75,33 @@ impl<W: World> ClusterNode<W> {
         let _ = timeout(SHUTDOWN_STEP_TIMEOUT, finish).await;
     }
 
+    /// Ends this process's part, and leaves the node up with a whole membership lease, within which its
+    /// next process can resume. Call it after dropping the future of [`ClusterNode::run`].
+    pub async fn suspend(&self) {
+        let lease = self.mark_stopped();
+        if let Some(lease) = lease {
+            let _ = timeout(SHUTDOWN_STEP_TIMEOUT / 4, self.metadata.keep_alive(lease)).await;
+        }
+        let _ = timeout(SHUTDOWN_STEP_TIMEOUT, self.save_marker()).await;
+    }
+
+    /// Returns the membership lease.
+    fn mark_stopped(&self) -> Option<i64> {
+        let mut state = self.state.write();
+        state.stopped = true;
+        let saved_dedup = state.saved_dedup.take();
+        let dedup = if state.map.is_some() { Some(state.dedup.clone()) } else { saved_dedup };
+        // Without disks the marker is in DRAM, which has the table already.
+        let dedup = dedup.filter(|_| self.store.has_disks());
+        state.marker.clean_shutdown = dedup.map(|dedup| CleanShutdown { dedup });
+        state.lease
+    }
+
     /// Marks this node down, ends its membership lease, and saves its deduplication table. Call it
     /// after dropping the future of [`ClusterNode::run`]. With `for_good`, a node that has no copies
     /// left is removed from the map.
     pub async fn leave(&self, for_good: bool) {
-        let lease = {
-            let mut state = self.state.write();
-            state.stopped = true;
-            let saved_dedup = state.saved_dedup.take();
-            let dedup = if state.map.is_some() { Some(state.dedup.clone()) } else { saved_dedup };
-            state.marker.clean_shutdown = dedup.map(|dedup| CleanShutdown { dedup });
-            state.lease
-        };
+        let lease = self.mark_stopped();
         let sign_off = async {
             let lease = lease?;
             self.update_own(|map, me| {

@@ -19,7 +19,8 @@ impl<W: World> ClusterNode<W> {
         let (present, missing): (Vec<u64>, Vec<u64>) =
             old_disks.iter().partition(|it| own.disks.contains(it));
         let marker = self.state().marker.clone();
-        let disks_are_new_to_cluster = marker.cluster.is_none() && present.is_empty();
+        let has_dram = known.is_some_and(|known| own.has_dram_of(known));
+        let disks_are_new_to_cluster = marker.cluster.is_none() && present.is_empty() && !has_dram;
         if disks_are_new_to_cluster && self.store.has_retained_values() {
             return Err(Conflict::DisksOfStandaloneNode);
         }
@@ -29,7 +30,7 @@ impl<W: World> ClusterNode<W> {
         if has_copies && !missing.iter().all(|disk| self.settings.without_disks.contains(disk)) {
             return Err(Conflict::MissingDisks { id: own.id.clone(), disks: missing });
         }
-        if own.disks.is_empty() || !known.may_have_disks() {
+        if !has_dram && (own.disks.is_empty() || !known.may_have_disks()) {
             return Ok(SurvivingData::Empty);
         }
         // `own.starts` has already been raised for this start. So it equals the map's count only if
@@ -54,19 +55,25 @@ impl<W: World> ClusterNode<W> {
         if self.store.crash_flags.unwritten || crashed_in_format_1 {
             return Ok(SurvivingData::DurableOnly);
         }
-        Ok(SurvivingData::All)
+        Ok(if has_dram && known.up { SurvivingData::Resumed } else { SurvivingData::All })
     }
 
-    /// Since when the cache entries on this node's disks may have missed removals, if there are any.
-    pub(super) fn cache_absence(&self, map: &Map) -> Option<u64> {
+    /// Since when the cache entries that this node has started with may have missed removals, if they may.
+    pub(super) fn cache_absence(&self, map: &Map, surviving: SurvivingData) -> Option<u64> {
         let own = &self.settings.member;
         if !self.storage().with_store(|store| store.has_cache_entries()) {
             return None;
         }
         let known = map.number_of(&own.id).map(|node| &map.nodes[&node]);
+        // A removal waits for each holder that is up.
+        if surviving == SurvivingData::Resumed
+            && known.is_some_and(|it| it.is_healthy() && it.away_since.is_none())
+        {
+            return None;
+        }
         let is_older_backup =
             known.is_some_and(|it| it.incarnation != own.incarnation && own.starts <= it.starts);
-        Some(if is_older_backup { UNKNOWN_ABSENCE } else { map.absence_of(&own.disks, &own.id) })
+        Some(if is_older_backup { UNKNOWN_ABSENCE } else { map.absence_of(own) })
     }
 
     /// Refuses a number of replicas that differs from the cluster's, and disks that hold another
@@ -77,7 +84,8 @@ impl<W: World> ClusterNode<W> {
             return Err(Conflict::ReplicasDiffer { configured: replicas, actual: map.replicas });
         }
         let shares_disks = |it: &&Arc<Member>| {
-            it.id != own.id && it.disks.iter().any(|disk| own.disks.contains(disk))
+            it.id != own.id
+                && (own.has_dram_of(it) || it.disks.iter().any(|disk| own.disks.contains(disk)))
         };
         if map.has_retained()
             && let Some(owner) = map.nodes.values().find(shares_disks)

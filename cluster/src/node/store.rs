@@ -5,9 +5,10 @@
 //! node's state. [`NodeStore::wait_synced`] waits for the disks. A write that is dropped
 //! after `prepare` has not changed its key.
 //!
-//! Each method takes the store's lock, which comes last in the order of locks, and releases it
-//! before it waits or returns.
+//! Each method but `apply` takes the store's lock, which comes last in the order of locks, and releases
+//! it before it waits or returns.
 
+use super::dedup::DedupTable;
 use crate::map::Map;
 use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
@@ -21,7 +22,7 @@ use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
 pub(super) use tensortier_storage::Storage;
 use tensortier_storage::{
-    Block, CrashFlags, Namespace, NamespaceLease, QuotaClaim, RetainedKey, StoreGuard, Value,
+    Block, CrashFlags, Namespace, NamespaceLease, QuotaClaim, RetainedKey, Store, StoreGuard, Value,
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
@@ -171,6 +172,21 @@ impl NodeStore {
         self.storage.is_persistent()
     }
 
+    /// Whether the node's values outlive its process, on disks or in DRAM.
+    pub fn keeps_values(&self) -> bool {
+        self.has_disks() || self.storage.keeps_dram()
+    }
+
+    pub fn dram_id(&self) -> Option<u128> {
+        self.storage.with_store(|store| store.dram_id())
+    }
+
+    /// The deduplication table of the previous process, if its DRAM has been adopted whole.
+    pub fn adopted_dedup(&self) -> Option<DedupTable> {
+        let is_whole = !self.crash_flags.damaged && !self.crash_flags.unwritten;
+        self.storage.with_store(|store| DedupTable::load(store)).filter(|_| is_whole)
+    }
+
     pub fn disk_ids(&self) -> Vec<u64> {
         self.storage.with_store(|store| store.disks())
     }
@@ -210,7 +226,7 @@ impl NodeStore {
 
     /// Sets or clears the crash flag `unconfirmed`. It must be set before such a write is applied.
     pub fn set_unconfirmed_flag(&self, has_unconfirmed: bool) {
-        if self.has_disks() {
+        if self.keeps_values() {
             let now = self.storage.now();
             self.storage.with_store(|store| store.set_unconfirmed(has_unconfirmed, now));
         }
@@ -279,7 +295,7 @@ impl NodeStore {
 
     /// Applies prepared writes. A write to a generation that has been cleared does nothing. Returns
     /// each write's status, and whether it is synced already: see [`NodeStore::is_synced`].
-    pub fn apply(&self, writes: &[Write]) -> Vec<(Status, bool)> {
+    pub fn apply(&self, store: &mut Store, writes: &[Write]) -> Vec<(Status, bool)> {
         let has_disks = self.has_disks();
         let apply_one = |guard: &mut StoreGuard<'_>, Write { name, value, .. }: &Write| {
             let status = match value {
@@ -291,9 +307,12 @@ impl NodeStore {
             };
             (status, !has_disks || guard.poll_synced(&name.key) == Poll::Ready(true))
         };
-        let apply_run = |run: &[Write]| {
-            self.with_key(&run[0].name, |guard| run.iter().map(|it| apply_one(guard, it)).collect())
-                .unwrap_or_else(|| vec![(Status::Ok, true); run.len()])
+        let now = self.storage.now();
+        let apply_run = |run: &[Write]| match store.guard(run[0].name.retained(), now) {
+            Ok(mut guard) if guard.generation() == Some(run[0].name.generation) => {
+                run.iter().map(|it| apply_one(&mut guard, it)).collect()
+            }
+            _ => vec![(Status::Ok, true); run.len()],
         };
         by_generation(writes).into_iter().flat_map(apply_run).collect()
     }

@@ -79,7 +79,7 @@ impl<W: World> ClusterNode<W> {
         let rollback =
             match self.detect_rollback(map, &snapshot.registrations, &marker, known_epoch) {
                 // A running node with disks writes its values out and exits. One without disks would
-                // lose them, so it keeps running.
+                // risk them, so it keeps running.
                 Some(rollback) if self.store.has_disks() && known_epoch > 0 => {
                     return Err(ExitReason::RolledBack(rollback));
                 }

@@ -294,9 +294,9 @@ impl<W: World> ClusterNode<W> {
                     }
                     // In a power cut, nodes die moments apart, and none must mark another `Stale`
                     // in between. So a follower is given up only when it has failed more than once,
-                    // over a whole timeout.
+                    // over a whole timeout, or over the time that its restart may take.
                     let since = *failures.entry(node).or_insert(started);
-                    if since < started && since.elapsed() >= self.settings.call_timeout() {
+                    if since < started && since.elapsed() >= self.patience_with(map, node) {
                         self.mark_unresponsive(map, node);
                     } else {
                         must_pause = true;

@@ -6,7 +6,7 @@ use crate::world::{Flaw, NodeIo, Sim};
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::map::{Change, Map, SyncState};
-use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
+use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, registrant_in};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -268,7 +268,7 @@ impl MetadataStore for NodeIo {
         };
         let (seen, registration) = self.ask(look).await?;
         if registration
-            .is_some_and(|registration| incarnation_in(&registration) != incarnation_in(&value))
+            .is_some_and(|registration| registrant_in(&registration) != registrant_in(&value))
         {
             return Ok(None);
         }

@@ -228,7 +228,7 @@ impl Sim {
         let latency = move || sim.millis(8);
         let clock = Duration::from_secs(1_800_000_000) + self.start.elapsed();
         let opened = Storage::simulated(
-            Arena::new(DRAM_BYTES).unwrap(),
+            (Arena::new(DRAM_BYTES).unwrap(), None),
             disk.map(|it| (&files, it)),
             clock,
             latency,

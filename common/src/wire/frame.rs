@@ -59,7 +59,7 @@ pub fn check_preamble(bytes: [u8; PREAMBLE_BYTES]) -> Result<(), WireError> {
 pub fn encode(message: &impl Encode, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend_from_slice(&[0; HEADER_BYTES]);
-    bincode::encode_into_std_write(message, out, config()).expect("a Vec takes any write");
+    append(message, out);
     let (header, body) = out[start..].split_at_mut(HEADER_BYTES);
     header.copy_from_slice(&Header::of(body).to_bytes());
 }
@@ -102,8 +102,14 @@ impl Header {
 }
 
 /// Encodes a message without a frame's header.
-pub fn to_bytes(message: &impl Encode) -> Vec<u8> {
+pub fn to_bytes<T: Encode>(message: &T) -> Vec<u8> {
     bincode::encode_to_vec(message, config()).expect("a Vec takes any write")
+}
+
+/// [`to_bytes`], at the end of `out`.
+#[inline]
+pub fn append(message: &impl Encode, out: &mut Vec<u8>) {
+    bincode::encode_into_std_write(message, out, config()).expect("a Vec takes any write");
 }
 
 /// Decodes a frame's body.

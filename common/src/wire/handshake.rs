@@ -9,6 +9,7 @@ use crate::limits::{
     check_range,
 };
 use bincode::{BorrowDecode, Decode, Encode};
+use std::ops::Range;
 use std::time::Duration;
 
 /// The optional parts of the protocol that one side knows, a bit for each.
@@ -137,4 +138,15 @@ pub struct Welcome {
     /// Identifies the node's store at any address and across restarts. `None` if the node has no
     /// such lasting identity.
     pub store_id: Option<u128>,
+    /// Whether the node's DRAM outlives its process, so that a restart is worth waiting for.
+    pub keeps_dram: bool,
+}
+
+/// The ids of a session's holds on pages of the arena. The first stands for all its copies, and each
+/// other for one view.
+pub fn hold_ids(session: u64) -> Range<u64> {
+    const BITS: u32 = 40;
+    // An id is also an offset in a file, which must not be negative.
+    let first = (session % (1 << (62 - BITS))) << BITS;
+    first..first + (1 << BITS)
 }

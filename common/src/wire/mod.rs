@@ -11,10 +11,10 @@ mod reply;
 mod request;
 
 pub use frame::{
-    HEADER_BYTES, Header, PREAMBLE_BYTES, VERSION, WireError, check_preamble, decode, decode_large,
-    encode, preamble, to_bytes,
+    HEADER_BYTES, Header, PREAMBLE_BYTES, VERSION, WireError, append, check_preamble, decode,
+    decode_large, encode, preamble, to_bytes,
 };
-pub use handshake::{Capabilities, Greeting, Hello, Mac, Opening, Proof, Tls, Welcome};
+pub use handshake::{Capabilities, Greeting, Hello, Mac, Opening, Proof, Tls, Welcome, hold_ids};
 pub use reply::{Extent, Found, Outcome, Place, Refusal, RemoteError, Reply};
 pub use request::{
     Edit, GetItem, Offer, Operation, Origin, Purpose, PutItem, RemoteRange, Request, RequestId,

@@ -259,7 +259,8 @@ pub enum Request<'a> {
         view_ids: Vec<u64>,
     },
     /// Asks for the arena, and is allowed only on the Unix socket. The answer is one byte that
-    /// carries the arena's file descriptor.
+    /// carries the arena's file descriptor. With [`super::Welcome::keeps_dram`], a second byte carries
+    /// a descriptor that has locked the session's [`super::hold_ids`].
     Arena,
     /// The epoch of the client's map, for the requests that follow. It has no answer.
     Epoch(u64),

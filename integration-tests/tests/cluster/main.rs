@@ -16,6 +16,7 @@ mod operators;
 mod quotas;
 mod recovery;
 mod repair;
+mod restarts;
 mod seeds;
 mod tenants;
 mod upgrade;

@@ -42,6 +42,47 @@ impl Allocator {
         Self { runs, slabs: Slabs::default(), used_bytes: 0 }
     }
 
+    /// An allocator that has given out exactly these values. Returns `None` if two overlap, or if one
+    /// is not as `allocate` could have returned it. The time depends on their number alone.
+    pub fn with_values(capacity_bytes: u64, values: &[Extents]) -> Option<Self> {
+        let mut allocator = Self::new(0);
+        let mut ranges = Vec::with_capacity(values.len());
+        for extents in values {
+            let len = extents.iter().try_fold(0, |len: u64, it| len.checked_add(it.len))?;
+            let is_small = footprint(len) < PAGE_BYTES;
+            for (at, &Extent { offset, len }) in extents.iter().enumerate() {
+                let unit = if is_small { ALIGNMENT } else { PAGE_BYTES };
+                let end = offset.checked_add(len.checked_next_multiple_of(unit)?)?;
+                let is_valid = len > 0
+                    && offset.is_multiple_of(unit)
+                    && end <= capacity_bytes / PAGE_BYTES * PAGE_BYTES
+                    && (at + 1 == extents.len() || len.is_multiple_of(PAGE_BYTES))
+                    && (!is_small || offset / PAGE_BYTES == (end - 1) / PAGE_BYTES);
+                ranges.push(is_valid.then_some((offset, end))?);
+            }
+            allocator.used_bytes = allocator.used_bytes.saturating_add(footprint(len));
+        }
+        ranges.sort_unstable_by_key(|&(start, _)| start);
+        if ranges.windows(2).any(|pair| pair[1].0 < pair[0].1) {
+            return None;
+        }
+        let mut next_page = 0;
+        for in_page in ranges.chunk_by(|a, b| a.0 / PAGE_BYTES == b.0 / PAGE_BYTES) {
+            let (start, end) = in_page[0];
+            let page = start / PAGE_BYTES;
+            allocator.runs.insert(next_page, page - next_page);
+            next_page = end.div_ceil(PAGE_BYTES);
+            if end - start < PAGE_BYTES {
+                let cells = |bytes| (bytes % PAGE_BYTES / ALIGNMENT) as u32;
+                let used =
+                    in_page.iter().map(|&(start, end)| mask(cells(start), cells(end - start)));
+                allocator.slabs.insert(page, used.sum());
+            }
+        }
+        allocator.runs.insert(next_page, capacity_bytes / PAGE_BYTES - next_page);
+        Some(allocator)
+    }
+
     /// The sum of the footprints of all allocated values.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes

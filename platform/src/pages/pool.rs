@@ -132,6 +132,25 @@ impl Pool {
         claimed.then(|| self.block(extents))
     }
 
+    /// Gives out the blocks that an earlier process had allocated, with the bytes that they have. Returns
+    /// `None` unless the pool is empty, and they could all have been allocated from it.
+    pub fn adopt(self: &Arc<Self>, values: Vec<Extents>) -> Option<Vec<Block>> {
+        let adopted = Allocator::with_values(self.capacity_bytes, &values)?;
+        let mut allocator = self.allocator.lock();
+        *allocator = (allocator.used_bytes() == 0).then_some(adopted)?;
+        drop(allocator);
+        Some(values.into_iter().map(|extents| self.block(extents)).collect())
+    }
+
+    /// Copies bytes that lie beyond the capacity, in the file of an arena that has been larger, to the
+    /// offset `to`. Panics unless the pool is on an arena, and is empty.
+    pub fn copy_from_excess(&self, from: Extent, to: u64) {
+        let allocator = self.allocator.lock();
+        assert_eq!(allocator.used_bytes(), 0, "the pool has blocks");
+        // SAFETY: no block exists, and none can be allocated while the lock is held.
+        unsafe { self.arena().expect("the pool is on an arena").copy_from_excess(from, to) };
+    }
+
     fn block(self: &Arc<Self>, extents: Extents) -> Block {
         Block(triomphe::Arc::new(BlockInner { pool: self.clone(), extents }))
     }

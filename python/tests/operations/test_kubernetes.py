@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,13 +34,13 @@ VALUES = {f"key {number}": os.urandom(1000) for number in range(300)}
 class Pod(contextlib.ExitStack):
     """A pod as a process. Its volumes are directories under `root`, and its IP is on loopback."""
 
-    def __init__(self, root, ordinal):
+    def __init__(self, root, shared_memory, ordinal):
         super().__init__()
         self.name = f"{STATEFUL_SET['metadata']['name']}-{ordinal}"
         self.root = root / self.name
         self.ip = f"127.0.1.{ordinal + 1}"
-        self.mount()
-        fields = {"metadata.name": self.name, "status.podIP": self.ip}
+        self.mount(shared_memory)
+        fields = {"metadata.name": self.name, "metadata.namespace": "test", "status.podIP": self.ip}
         self.environment = {"PATH": f"{Path(COMMAND).parent}:{os.defpath}"} | SITE_VARIABLES
         for variable in CONTAINER["env"]:
             if "valueFrom" in variable:
@@ -55,13 +56,16 @@ class Pod(contextlib.ExitStack):
         paths = "|".join(re.escape(mount["mountPath"]) for mount in CONTAINER["volumeMounts"])
         return re.sub(paths, lambda path: f"{self.root}{path[0]}", text).replace("0.0.0.0", self.ip)
 
-    def mount(self):
+    def mount(self, shared_memory):
         claims = STATEFUL_SET["spec"]["volumeClaimTemplates"]
         volumes = {claim["metadata"]["name"]: {} for claim in claims}
         volumes |= {volume["name"]: volume for volume in POD["volumes"]}
         for mount in CONTAINER["volumeMounts"]:
             directory = Path(self.localize(mount["mountPath"]))
             volume = volumes[mount["name"]]
+            if "hostPath" in volume and not directory.exists():
+                assert volume["hostPath"]["path"] == "/dev/shm"
+                directory.symlink_to(shared_memory)
             directory.mkdir(parents=True, exist_ok=True)
             if "secret" in volume:
                 (directory / "token").write_text(TOKEN)
@@ -97,8 +101,8 @@ class Pod(contextlib.ExitStack):
 
 @pytest.fixture
 def start(tmp_path):
-    with contextlib.ExitStack() as pods:
-        yield lambda ordinal: pods.enter_context(Pod(tmp_path, ordinal))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shm, contextlib.ExitStack() as pods:
+        yield lambda ordinal: pods.enter_context(Pod(tmp_path, shm, ordinal))
 
 
 @pytest.fixture
@@ -139,6 +143,8 @@ def test_a_rolling_update_copies_nothing_and_a_drain_lets_the_set_shrink(pods, s
         assert_holds_the_values(pods[ordinal - 1])
         pods[ordinal] = start(ordinal).until_ready()
     eventually(lambda: pods[0].states() == {pod.name: "up" for pod in pods})
+    with pods[0].client("cache") as client:
+        assert {stat.tier for stat in client.batch_stat(list(VALUES))} == {"dram"}
     assert_holds_the_values(pods[0], "cache")
     status = json.loads(pods[0].execute("tensortier", "status", "--json").stdout)
     assert [node["counters"]["repair_values"] for node in status["nodes"]] == [0] * len(pods)

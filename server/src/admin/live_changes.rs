@@ -111,7 +111,7 @@ impl Admin {
         let mut config = self.config.lock().clone();
         let store = match &mut saved.store {
             Some(store) => store,
-            unopened => unopened.insert(ChangeStore::new(&config, &node.id)?),
+            unopened => unopened.insert(ChangeStore::new(&config, &node.id, node.storage.clone())?),
         };
         let record = match &mut saved.record {
             Some(record) => record,

@@ -2,7 +2,8 @@
 //! makes the same call that the node would make.
 
 use super::output::print_report;
-use crate::config::Config;
+use super::{flags, serve};
+use crate::config::{Config, Flag};
 use crate::descriptors::Budget;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
@@ -12,6 +13,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
 use tensortier_platform::{Arena, cuda, disk, huge_page_bytes, memory, rdma};
+use tensortier_storage::dram;
 
 /// The size of the socket buffers that QUIC asks the kernel for.
 const UDP_BUFFER: ByteSize = ByteSize(8 << 20);
@@ -21,6 +23,15 @@ pub struct Args {
     /// A directory on the disk for the file tier [default: the temporary directory]
     #[arg(long, value_name = "DIR")]
     path: Option<PathBuf>,
+    /// A node's configuration, whose dram.path is checked [env: TENSORTIER_CONFIG]
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| flags::file(text.into()))]
+    config: Option<PathBuf>,
+    /// The directory for dram.path [default: the configured one, or /dev/shm]
+    #[arg(long, value_name = "DIR")]
+    dram_path: Option<String>,
+    /// The size of the DRAM tier [default: the configured one]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    dram: Option<String>,
     #[arg(long)]
     json: bool,
 }
@@ -95,6 +106,22 @@ fn free_memory() -> Finding {
     finding(available >= Config::default().dram_capacity, format!("{available} available"))
 }
 
+fn dram_path(args: &Args) -> Finding {
+    let given =
+        [("--dram", "dram.capacity", &args.dram), ("--dram-path", "dram.path", &args.dram_path)];
+    let flag =
+        |(name, setting, value): (_, _, &'_ Option<String>)| Some((name, setting, value.clone()?));
+    let given: Vec<_> = given.into_iter().filter_map(flag).collect();
+    let flags: Vec<_> =
+        given.iter().map(|(name, setting, value)| Flag { name, setting, value }).collect();
+    let config = serve::check_config(args.config.clone(), &flags, true)?.into_config()?;
+    let path = config.dram_path.unwrap_or_else(|| "/dev/shm".into());
+    let capacity = config.dram_capacity;
+    let space = dram::check(&path, capacity.0, config.dram_max_objects)?;
+    let kind = if space.is_hugetlbfs { "hugetlbfs" } else { "tmpfs" };
+    Ok(format!("{path:?} is on {kind}, with room for a DRAM tier of {capacity}"))
+}
+
 fn locked_memory() -> Finding {
     let Some(limit) = rdma::lock_limit().map(ByteSize) else { return Ok("unlimited".into()) };
     finding(limit >= Config::default().dram_capacity, format!("up to {limit}"))
@@ -116,6 +143,7 @@ fn udp_buffers() -> Finding {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let dram_path = dram_path(&args);
     let dir = args.path.unwrap_or_else(std::env::temp_dir);
     let register = |file| Ok(cuda::file::DirectFile::register(file, None).map(drop)?);
     let gpu = gpu();
@@ -154,6 +182,11 @@ pub fn run(args: Args) -> Result<()> {
             "Copies are slower. Use Linux 6.1 or later, with transparent_hugepage/shmem_enabled not deny.",
         ),
         ("memory", free_memory(), "Lower dram.capacity, or raise the container's limit."),
+        (
+            "dram.path",
+            dram_path,
+            "A restart loses the DRAM tier. Use a directory on tmpfs or hugetlbfs that is large enough.",
+        ),
         (
             "locked memory",
             locked_memory(),

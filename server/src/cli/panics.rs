@@ -6,9 +6,12 @@
 //! There is one exception. sled can panic while it reads a damaged catalog at start. The file tier
 //! catches that panic and rebuilds the catalog from the data file, so the process must survive it.
 
+use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 static IS_STORAGE_OPEN: AtomicBool = AtomicBool::new(false);
+static DRAM_PATH: OnceLock<PathBuf> = OnceLock::new();
 
 /// Installs the panic hook. Call it before any thread starts.
 pub fn abort_on_panic() {
@@ -16,9 +19,15 @@ pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(move |panic| {
         report_panic(panic);
         if !tensortier_storage::is_catalog_thread() || IS_STORAGE_OPEN.load(Ordering::Relaxed) {
+            DRAM_PATH.get().inspect(|path| tensortier_storage::dram::mark_panic(path));
             std::process::abort();
         }
     }));
+}
+
+/// Has a panic leave word in `dram.path`, so that the next process checks the values that it adopts.
+pub fn report_to(dram_path: PathBuf) {
+    DRAM_PATH.get_or_init(|| dram_path);
 }
 
 /// Ends the exception for sled. From this call on, every panic aborts.

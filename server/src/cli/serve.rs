@@ -25,6 +25,9 @@ pub struct Args {
     /// The size of the DRAM tier [default: 1GiB]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     dram: Option<String>,
+    /// A directory on tmpfs or hugetlbfs, in which the DRAM tier outlives the process
+    #[arg(long, value_name = "DIR")]
+    dram_path: Option<String>,
     /// Listen beyond loopback without a token [env: TENSORTIER_INSECURE]
     #[arg(long)]
     insecure: bool,
@@ -47,6 +50,7 @@ impl Args {
             ("--listen", "node.listen", &self.listen),
             ("--admin", "node.admin", &self.admin),
             ("--dram", "dram.capacity", &self.dram),
+            ("--dram-path", "dram.path", &self.dram_path),
         ];
         let flags: Vec<_> = flags
             .into_iter()
@@ -87,6 +91,7 @@ pub fn run(args: Args) -> Result<()> {
     panics::abort_on_panic();
     tensortier_platform::heap::configure_for_node()?;
     let (config, warnings) = args.config()?;
+    config.dram_path.clone().into_iter().for_each(panics::report_to);
     crate::logging::start(config.log_level, config.log_format);
     for warning in warnings {
         tracing::warn!("{warning}");

@@ -29,6 +29,7 @@ pub struct Config {
     pub max_connections: u32,
     pub dram_capacity: ByteSize,
     pub dram_max_objects: u32,
+    pub dram_path: Option<PathBuf>,
     pub policy: Policy,
     /// The quota of each namespace that has one, in bytes.
     pub quotas: BTreeMap<String, u64>,
@@ -88,6 +89,7 @@ impl Default for Config {
             max_connections: 8192,
             dram_capacity: ByteSize(1 << 30),
             dram_max_objects: 1_000_000,
+            dram_path: None,
             policy: Policy::default(),
             quotas: BTreeMap::new(),
             gpu: GpuSettings::default(),

@@ -175,6 +175,10 @@ pub const SETTINGS: &[Setting] = settings! {
     /// in addition to its key, and 40 more for a retained value.
     "dram.max_objects" [DEFAULT]
     dram_max_objects = |input| input.count(1..=BILLION)?;
+    /// A directory on tmpfs or hugetlbfs, which is created if it is missing. The DRAM tier is then kept
+    /// there, and [outlives the process](restarts.md).
+    "dram.path" [means("none, so the tier ends with the process", r#""/dev/shm/tensortier""#)]
+    dram_path = |input| Some(input.directory()?);
 
     /// `adaptive`, which learns which entries are used again and gets more hits from a small cache,
     /// or `lru`.

@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{Reply, Request};
 use tensortier_platform::exit::ExitWatch;
-use tensortier_storage::Block;
 use tensortier_transport::{Error, Stream, StreamHalves};
 
 /// Whether the client's GPU copies the pages that the node exposes for this request.
@@ -33,16 +32,21 @@ impl ClientProcess {
         Ok(())
     }
 
-    /// Frees the pages that were exposed on a stream which has ended. If a GPU was copying them and the
+    /// Calls `free` for the pages that were exposed on a stream which has ended. If a GPU was copying them and the
     /// client has not ended the stream itself, that waits until its process has exited.
-    pub fn free_when_safe(&self, blocks: Vec<Block>, by_dma: bool, stream: &Stream) {
-        let may_be_copying = by_dma && !blocks.is_empty() && !stream.was_ended_by_client();
-        let Some(watch) = self.0.get().filter(|_| may_be_copying).cloned() else { return };
+    pub fn free_when_safe(
+        &self,
+        free: impl FnOnce() + Send + 'static,
+        by_dma: bool,
+        stream: &Stream,
+    ) {
+        let may_be_copying = by_dma && !stream.was_ended_by_client();
+        let Some(watch) = self.0.get().filter(|_| may_be_copying).cloned() else { return free() };
         // If the task is dropped, as at shutdown, leaking the pages keeps them from other streams.
-        let blocks = ManuallyDrop::new(blocks);
+        let free = ManuallyDrop::new(free);
         tokio::spawn(async move {
             if watch.exited().await.is_ok() {
-                drop(ManuallyDrop::into_inner(blocks));
+                ManuallyDrop::into_inner(free)();
             }
         });
     }

@@ -11,6 +11,7 @@ use crate::metrics::Meter;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,8 @@ use tensortier_common::NamespaceKind;
 use tensortier_common::access::Rights;
 use tensortier_common::cache::MissCause;
 use tensortier_common::gpu::Placement;
-use tensortier_common::wire::{self, Edit, Hello, Reply, Request, Route};
+use tensortier_common::wire::{self, Edit, Extent, Hello, Reply, Request, Route};
+use tensortier_storage::dram::Hold;
 use tensortier_storage::{Block, BlockMut, Namespace, Run, Storage, StoreGuard};
 use tensortier_transport::{
     Activity, ChecksumDelivery, Error, Payload, PutWindow, RouteContext, Stage, Stream,
@@ -37,6 +39,8 @@ pub struct Exposed {
     pub blocks: Vec<Block>,
     /// The pages of a put.
     pub unfilled: Vec<BlockMut>,
+    /// Keeps the node's next process from those pages.
+    pub hold: Hold,
     /// Whether a GPU may be copying them.
     pub by_dma: bool,
     /// The views of the current window. The client may never have received their ids, so the node
@@ -215,14 +219,13 @@ impl<'a> RequestHandler<'a, '_> {
             }
             Request::NodeStats => Reply::NodeStats(self.node.stats_json(self.rights).await),
             Request::Arena => {
-                return self
-                    .context
-                    .halves
-                    .sender
-                    .lock()
-                    .await
-                    .send_fd(self.storage.arena().fd())
-                    .await;
+                let arena = self.storage.arena();
+                let lock = self.session.holds.lock(arena)?;
+                let mut sender = self.context.halves.sender.lock().await;
+                for fd in [Some(arena.fd()), lock.as_ref().map(AsFd::as_fd)].into_iter().flatten() {
+                    sender.send_fd(fd).await?;
+                }
+                return Ok(());
             }
             Request::Process => {
                 return self.session.process.register(&mut self.context.halves).await;
@@ -364,10 +367,12 @@ impl<'a> RequestHandler<'a, '_> {
         self.meter.carry(route, bytes);
         let watchdog = self.watchdog();
         let mut private = Vec::new();
+        self.exposed.view_ids = view_ids;
+        self.record_hold(route, blocks.iter().flat_map(Block::shared_extents))?;
         let held = if route.shares_pages() { &mut self.exposed.blocks } else { &mut private };
         *held = blocks;
-        self.exposed.view_ids = view_ids;
         watchdog.run(pin!(route.send_get(&mut self.context, reply, held))).await?;
+        self.session.holds.end(std::mem::take(&mut self.exposed.hold));
         *held = Vec::new();
         self.exposed.view_ids = Vec::new();
         Ok(())
@@ -388,12 +393,25 @@ impl<'a> RequestHandler<'a, '_> {
         }
         let watchdog = self.watchdog();
         let mut private = Vec::new();
+        self.record_hold(route, blocks.iter().flat_map(BlockMut::shared_extents))?;
         let held = if route.shares_pages() { &mut self.exposed.unfilled } else { &mut private };
         *held = std::mem::take(blocks);
         let window = PutWindow { values, blocks: held, checksums };
         let checksums = watchdog.run(pin!(route.receive_put(&mut self.context, window))).await?;
+        self.session.holds.end(std::mem::take(&mut self.exposed.hold));
         *blocks = std::mem::take(held);
         Ok(checksums)
+    }
+
+    fn record_hold(
+        &mut self,
+        route: Route,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<(), Error> {
+        if route.shares_pages() {
+            self.exposed.hold = self.session.holds.add_copy(extents, self.exposed.by_dma)?;
+        }
+        Ok(())
     }
 }
 

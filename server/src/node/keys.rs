@@ -23,16 +23,18 @@ impl RequestHandler<'_, '_> {
     ) -> Result<Vec<Status>, Error> {
         // The entry stays locked, so that no later call can come between the check and the write.
         let mut dedup = self.session.dedup.lock();
-        let Some(results) = dedup.results_of(&request_id.sequence) else {
-            return Ok(vec![Status::Timeout; count]);
-        };
         self.with_keys(|guard, check_key| {
+            let Some(results) = dedup.results_of(&request_id.sequence) else {
+                return vec![Status::Timeout; count];
+            };
             let write = |at| {
                 results
                     .apply_once(request_id.first + at as u32, || apply(guard, check_key, at))
                     .ok()
             };
-            (0..count).map_while(write).collect()
+            let statuses = (0..count).map_while(write).collect();
+            self.session.save_dedup(guard, &dedup, self.timeout);
+            statuses
         })
     }
 

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | The node as a whole | `state`, `stats`, `rdma` |
 //! | A stream, from its start to its end | `stream`, `handshake`, `access`, `stream_limit` |
-//! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma` |
+//! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma`, `holds` |
 //! | Requests | `handler`, `get`, `put`, `keys`, `lookup`, `clear`, `events`, `errors` |
 //! | Requests in a cluster | `clustered`, `pooled_put`, `object_fetch`, `peer_message` |
 //! | Quotas and reserves | `limits`, `account`, `retained_quota`, `tenants` |
@@ -27,6 +27,7 @@ mod expiry;
 mod get;
 mod handler;
 mod handshake;
+mod holds;
 mod idle_tracker;
 mod keys;
 mod limits;

@@ -5,6 +5,7 @@
 
 use super::byte_budget::{ByteBudget, NodeBudget};
 use super::dma::ClientProcess;
+use super::holds::SessionHolds;
 use super::idle_tracker::IdleTracker;
 use foldhash::HashMap;
 use lru::LruCache;
@@ -12,14 +13,14 @@ use parking_lot::Mutex;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_cluster::node::{LocalDedupEntry, resend_period};
-use tensortier_common::NamespaceKind;
-use tensortier_storage::{Block, Owner, Storage, Timestamp, View};
+use tensortier_common::{NamespaceKind, wire};
+use tensortier_storage::dram::{Hold, Holds};
+use tensortier_storage::{Block, NoteKind, Owner, Storage, StoreGuard, Timestamp, Topic, View};
+use tensortier_transport::random_id;
 
 /// Beyond either limit, the deduplication entries of the sessions that ended first are dropped early.
 const MAX_ENDED_SESSIONS: usize = 4096;
 const MAX_ENDED_BYTES: usize = 16 << 20;
-/// A view's id has its session's id above this many bits.
-const VIEW_NUMBER_BITS: u32 = 40;
 
 pub struct Session {
     /// The random id that the client has chosen. It stays the same when the client reconnects.
@@ -31,6 +32,7 @@ pub struct Session {
     pub byte_budget: ByteBudget,
     pub idle_tracker: IdleTracker,
     pub process: ClientProcess,
+    pub holds: SessionHolds,
     /// Limits the warning about refused pins to one for each session.
     pub refused_pin_warning: Once,
     views: Mutex<Views>,
@@ -40,7 +42,7 @@ pub struct Session {
 /// releases them.
 #[derive(Default)]
 struct Views {
-    by_id: HashMap<u64, View>,
+    by_id: HashMap<u64, (View, Hold)>,
     bytes: u64,
     created: u64,
 }
@@ -59,9 +61,10 @@ impl Session {
         views.created += 1;
         // The id includes the session's, so that the late release of an earlier session's view does
         // not release this one.
-        let id = (self.owner.0 << VIEW_NUMBER_BITS).wrapping_add(views.created);
+        let id = self.holds.view_id(views.created);
+        let hold = self.holds.add_view(id, block)?;
         views.bytes += view.bytes();
-        views.by_id.insert(id, view);
+        views.by_id.insert(id, (view, hold));
         Some(id)
     }
 
@@ -72,10 +75,31 @@ impl Session {
     /// Unknown ids are ignored.
     pub fn release_views(&self, ids: &[u64]) {
         let Views { by_id, bytes, .. } = &mut *self.views.lock();
-        for view in ids.iter().filter_map(|id| by_id.remove(id)) {
+        for (view, hold) in ids.iter().filter_map(|id| by_id.remove(id)) {
             *bytes -= view.bytes();
+            self.holds.end(hold);
         }
     }
+
+    /// Call it once the session has ended.
+    pub fn release_all_views(&self) {
+        let ids: Vec<_> = self.views.lock().by_id.keys().copied().collect();
+        self.release_views(&ids);
+    }
+
+    /// Has the node's next process know the results of the client's writes, which `guard` has just applied.
+    pub fn save_dedup(
+        &self,
+        guard: &mut StoreGuard<'_>,
+        dedup: &LocalDedupEntry,
+        timeout: Duration,
+    ) {
+        guard.set_note(dedup_topic(self.client), || wire::to_bytes(&(timeout, dedup)));
+    }
+}
+
+fn dedup_topic(client: u128) -> Topic {
+    Topic(NoteKind::LocalWrites, client)
 }
 
 struct LiveSession {
@@ -85,6 +109,8 @@ struct LiveSession {
 
 /// All of a node's sessions, by client id.
 pub struct Sessions {
+    storage: Arc<Storage>,
+    holds: Option<Arc<Holds>>,
     budget: Arc<NodeBudget>,
     live: HashMap<u128, LiveSession>,
     /// The deduplication entries of ended sessions, each with the time at which it expires.
@@ -94,14 +120,26 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub fn new(dram_bytes: u64) -> Self {
-        Self {
-            budget: NodeBudget::new(dram_bytes),
+    /// The clients of the previous process count as those of ended sessions, if its DRAM has been adopted.
+    pub fn new(storage: Arc<Storage>, holds: Option<Arc<Holds>>) -> Self {
+        let notes = storage.with_store(|store| store.notes(NoteKind::LocalWrites));
+        let mut sessions = Self {
+            budget: NodeBudget::new(storage.pool().capacity_bytes()),
+            storage,
+            holds,
             live: HashMap::default(),
             ended: LruCache::unbounded(),
             ended_bytes: 0,
-            last_owner: 0,
+            // A hold's id is made of its session's, and should differ from those of earlier processes.
+            last_owner: (random_id() as u32).into(),
+        };
+        for (client, bytes) in notes {
+            let (timeout, dedup) = wire::decode_large(&bytes).unwrap_or_default();
+            sessions.ended_bytes += LocalDedupEntry::bytes(&dedup);
+            let expiry = sessions.storage.now().after(resend_period(timeout));
+            sessions.ended.put(client, (dedup, expiry));
         }
+        sessions
     }
 
     pub fn count(&self) -> usize {
@@ -132,6 +170,7 @@ impl Sessions {
                 byte_budget: ByteBudget::new(self.budget.clone()),
                 idle_tracker: IdleTracker::default(),
                 process: ClientProcess::default(),
+                holds: SessionHolds::new(self.holds.clone(), self.last_owner),
                 refused_pin_warning: Once::new(),
                 views: Mutex::default(),
             };
@@ -154,13 +193,16 @@ impl Sessions {
         let dedup = std::mem::take(&mut *session.dedup.lock());
         self.ended_bytes += dedup.bytes();
         self.ended.put(session.client, (dedup, now.after(resend_period(client_timeout))));
-        while let Some((_, (oldest, expiry))) = self.ended.peek_lru()
+        while let Some((&client, (oldest, expiry))) = self.ended.peek_lru()
             && (*expiry <= now
                 || self.ended.len() > MAX_ENDED_SESSIONS
                 || self.ended_bytes > MAX_ENDED_BYTES)
         {
             self.ended_bytes -= oldest.bytes();
             self.ended.pop_lru();
+            if self.holds.is_some() {
+                self.storage.with_store(|store| store.remove_notes(dedup_topic(client)));
+            }
         }
         true
     }

@@ -15,6 +15,7 @@ use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::Greeting;
+use tensortier_storage::dram::Holds;
 use tensortier_storage::{CrashFlags, Storage};
 use tokio::sync::{Notify, Semaphore};
 
@@ -86,7 +87,7 @@ impl Node {
         config: &Config,
         greeting: Greeting,
         access: Arc<Access>,
-        storage: Arc<Storage>,
+        (storage, holds): (Arc<Storage>, Option<Arc<Holds>>),
         cluster: Option<Arc<Cluster>>,
         rdma: Rdma,
     ) -> Self {
@@ -120,7 +121,7 @@ impl Node {
             greeting,
             access,
             requires_client_certificate: config.client_ca_file.is_some(),
-            sessions: Mutex::new(Sessions::new(dram_bytes)),
+            sessions: Mutex::new(Sessions::new(storage.clone(), holds)),
             namespace_renewed: Notify::new(),
             max_streams,
             stream_permits: Semaphore::new(max_streams),

@@ -93,6 +93,7 @@ impl Node {
             gpu: self.gpu_share.filter(|_| transport == Transport::Shm),
             capabilities: hello.capabilities.agreed(),
             store_id: self.store_id,
+            keeps_dram: self.storage.keeps_dram(),
         }));
         let error = tokio::select! {
             biased;
@@ -107,12 +108,20 @@ impl Node {
             // idle client was not touching it.
             stream.receiver.closed().await;
         }
-        let Exposed { mut blocks, unfilled, by_dma, view_ids } = ManuallyDrop::into_inner(exposed);
+        let Exposed { mut blocks, unfilled, hold, by_dma, view_ids } =
+            ManuallyDrop::into_inner(exposed);
         blocks.extend(unfilled.into_iter().map(BlockMut::freeze));
-        session.process.free_when_safe(blocks, by_dma, stream);
+        let holds = session.holds.clone();
+        let is_by_dma = by_dma && !blocks.is_empty();
+        let free = move || {
+            holds.end(hold);
+            drop(blocks);
+        };
+        session.process.free_when_safe(free, is_by_dma, stream);
         session.release_views(&view_ids);
         let session_ended = self.sessions.lock().leave(&session, self.storage.now(), hello.timeout);
         if session_ended {
+            session.release_all_views();
             self.storage.with_store(|store| store.end_pins(session.owner));
         }
         error

@@ -32,6 +32,10 @@ impl FlagState {
         };
     }
 
+    pub fn is_unconfirmed(&self) -> bool {
+        self.unconfirmed_until == Timestamp::NEVER
+    }
+
     /// The flags at `time`, if no write comes before it. A `closed` store needs no quiet period.
     pub fn at(&self, time: Timestamp, unwritten_values: u64, closed: bool) -> CrashFlags {
         let lasts = |until: Timestamp| until == Timestamp::NEVER || (time < until && !closed);

@@ -7,7 +7,7 @@
 use super::index::GenerationId;
 use super::journal::Signal;
 use super::quota::NamespaceUsage;
-use super::records::StoredNamespace;
+use super::records::{LeasedNamespace, StoredNamespace};
 use foldhash::HashMap;
 use slab::Slab;
 use std::collections::BTreeMap;
@@ -103,7 +103,11 @@ pub struct Namespaces {
     /// Likewise by name.
     reserves: BTreeMap<String, u64>,
     /// By name. A lease ends with its generation, so it never drops a later namespace of that name.
-    pub leases: BTreeMap<String, NamespaceLease>,
+    /// Each comes with its ttl.
+    pub leases: BTreeMap<String, (NamespaceLease, Duration)>,
+    /// The generations that have been added, been deleted or got a lease, each with its uid. It is `None`
+    /// if nothing takes them.
+    changed: Option<Vec<(GenerationId, u64)>>,
     /// In a cluster, every node derives a new namespace's uid from this, so that all agree on it.
     pub salt: Option<u64>,
     /// Tells the subscribers to events that a namespace has been cleared or dropped.
@@ -163,13 +167,50 @@ impl Namespaces {
         let id = self.generations.insert(generation) as GenerationId;
         self.names.write().current.insert(stored.name.as_str().into(), (id, stored.kind));
         self.revision += 1;
+        self.note_change(id);
         id
+    }
+
+    /// Starts the lease of a namespace, or starts its `ttl` again. It does nothing if there is no such
+    /// namespace.
+    pub fn renew_lease(&mut self, name: &str, ttl: Duration) {
+        let Some(&(id, _)) = self.names.current.get(name) else { return };
+        let before = self.leases.insert(name.into(), (NamespaceLease::Held(ttl), ttl));
+        if before.is_none_or(|(_, earlier_ttl)| earlier_ttl != ttl) {
+            self.note_change(id);
+        }
+    }
+
+    fn note_change(&mut self, id: GenerationId) {
+        let uid = self.uid(id);
+        self.changed.iter_mut().for_each(|changed| changed.push((id, uid)));
+    }
+
+    /// Makes [`Namespaces::take_changes`] return every namespace, and from then on each that changes.
+    pub fn track_changes(&mut self) {
+        self.changed = Some(self.current().map(|id| (id, self.uid(id))).collect());
+    }
+
+    /// The uid of each generation that has changed, with its state if it is current.
+    #[inline]
+    pub fn take_changes(&mut self) -> Vec<(u64, Option<LeasedNamespace>)> {
+        let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
+        let describe = |(id, uid)| {
+            let state = || (self.describe(id), self.leases.get(self.name(id)).map(|it| it.1));
+            (uid, (self.is_current(id) && self.uid(id) == uid).then(state))
+        };
+        changed.into_iter().map(describe).collect()
+    }
+
+    fn describe(&self, id: GenerationId) -> StoredNamespace {
+        StoredNamespace { name: self.name(id).into(), kind: self.kind(id), uid: self.uid(id) }
     }
 
     /// Hides the namespace and all its keys.
     pub fn delete(&mut self, name: &str) {
         let Some((id, _)) = self.names.write().current.remove(name) else { return };
         self.leases.remove(name);
+        self.note_change(id);
         self.deleted.raise();
         let generation = &mut self.generations[id as usize];
         generation.cleared = true;
@@ -182,12 +223,7 @@ impl Namespaces {
 
     /// The namespaces as a disk tier stores them.
     pub fn stored(&self) -> Vec<StoredNamespace> {
-        let describe = |id| StoredNamespace {
-            name: self.name(id).into(),
-            kind: self.kind(id),
-            uid: self.uid(id),
-        };
-        self.current().map(describe).collect()
+        self.current().map(|id| self.describe(id)).collect()
     }
 
     /// Counts the changes to what [`Namespaces::stored`] returns.

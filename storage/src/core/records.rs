@@ -4,6 +4,7 @@
 //! reorder them or change their types.
 
 use bincode::{Decode, Encode};
+use std::time::Duration;
 use tensortier_common::{Layout, NamespaceKind};
 
 /// The description of one value on disk.
@@ -38,6 +39,9 @@ pub struct StoredNamespace {
     pub uid: u64,
 }
 
+/// A namespace, with the ttl of its lease if it has one.
+pub type LeasedNamespace = (StoredNamespace, Option<Duration>);
+
 /// What a start must know about the run before it, to tell whether that may have lost values.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
 pub struct CrashFlags {
@@ -52,6 +56,12 @@ pub struct CrashFlags {
 }
 
 impl CrashFlags {
+    /// Only the flag `damaged`.
+    #[must_use]
+    pub fn of_damage(self) -> Self {
+        Self { damaged: self.damaged, ..Self::default() }
+    }
+
     #[must_use]
     pub fn union(self, other: Self) -> Self {
         Self {

@@ -2,6 +2,7 @@
 
 use super::stall_timeout::StallTimeout;
 use super::storage::Storage;
+use crate::core::restart::{NoteKind, Topic};
 use crate::core::{ClusterNamespaces, Policy, Store, WouldBlock};
 use std::collections::BTreeMap;
 use std::io;
@@ -51,13 +52,22 @@ impl Storage {
         });
     }
 
-    /// What [`Storage::write_marker`] last left on each disk. It blocks.
+    /// What [`Storage::write_marker`] last left on each disk, or else in DRAM. It blocks.
     pub fn read_markers(&self) -> Vec<Vec<u8>> {
-        self.disk.get().map_or_else(Vec::new, |tier| tier.read_markers())
+        let on_disks = self.disk.get().map_or_else(Vec::new, |tier| tier.read_markers());
+        if !on_disks.is_empty() {
+            return on_disks;
+        }
+        let notes = self.with_store(|store| store.notes(NoteKind::ClusterMarker));
+        notes.into_iter().map(|(_, marker)| marker).collect()
     }
 
-    /// Durably replaces the node's cluster marker on the disks, if there are any. It blocks.
+    /// Durably replaces the node's cluster marker on the disks, and in DRAM that outlives the process. It
+    /// blocks.
     pub fn write_marker(&self, marker: &[u8]) -> io::Result<()> {
+        self.with_store(|store| {
+            store.set_note(Topic(NoteKind::ClusterMarker, 0), || marker.into())
+        });
         self.disk.get().map_or(Ok(()), |tier| tier.write_marker(marker))
     }
 

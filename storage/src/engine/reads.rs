@@ -71,6 +71,7 @@ impl Storage {
                 &mut may_hold,
                 &mut reservation.lookups,
             )?;
+            self.wait_for_commit(namespace);
             accesses.continue_run(run);
             if !needs_lock {
                 let may_go_on =
@@ -158,6 +159,7 @@ impl Storage {
     ) -> Result<Vec<Result<(), Status>>, NamespaceError> {
         gate.hold(|check| {
             let mut found = self.reader.contains(namespace, keys, self.now())?;
+            self.wait_for_commit(namespace);
             if let rest @ [_, ..] = &keys[found.len()..] {
                 self.with_guard(namespace, |guard| {
                     found.extend(each(guard, rest, StoreGuard::contains))

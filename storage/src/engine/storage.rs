@@ -2,7 +2,8 @@
 
 use super::stall_timeout::StallTimeout;
 use crate::core::{
-    Accesses, Command, Namespace, NamespaceError, Run, Store, StoreGuard, StoreReader, WouldBlock,
+    Accesses, AdoptError, Adopted, Command, Inheritance, Namespace, NamespaceError, Run, Store,
+    StoreGuard, StoreReader, WouldBlock,
 };
 use crate::tier::{DeviceTier, DiskTier, RemoteTier};
 use crate::time::Timestamp;
@@ -67,6 +68,8 @@ pub struct Storage {
     queued_accesses: Mutex<AccessQueue>,
     /// Spares the holder of the store's lock the queue's lock while the queue is empty.
     has_queued_accesses: AtomicBool,
+    /// See [`Store::uncommitted_flag`]. It is set if DRAM outlives the process.
+    uncommitted_flag: OnceLock<Arc<AtomicBool>>,
     pool: Arc<Pool>,
     clock: Clock,
     pub(crate) device: OnceLock<Arc<dyn DeviceTier>>,
@@ -84,6 +87,7 @@ impl Storage {
             store: Mutex::new(store),
             queued_accesses: Mutex::default(),
             has_queued_accesses: AtomicBool::new(false),
+            uncommitted_flag: OnceLock::new(),
             pool,
             clock,
             device: OnceLock::new(),
@@ -101,7 +105,31 @@ impl Storage {
         &self.pool
     }
 
-    /// Whether values can outlive the process, which they can with a disk tier.
+    /// Has the store take over the DRAM of the previous process: see [`Store::adopt_dram`].
+    pub(crate) fn adopt(&self, left: Inheritance) -> Result<Adopted, AdoptError> {
+        self.with_store(|store| {
+            let adopted = store.adopt_dram(left, self.now())?;
+            self.uncommitted_flag.get_or_init(|| store.uncommitted_flag().expect("it records"));
+            Ok(adopted)
+        })
+    }
+
+    /// Whether DRAM outlives the process.
+    pub fn keeps_dram(&self) -> bool {
+        self.uncommitted_flag.get().is_some()
+    }
+
+    /// Follows a lookup without the store's lock. It waits for the store call in progress if a kill could
+    /// undo what the lookup has seen, since a retained value that has been read must not vanish.
+    pub(super) fn wait_for_commit(&self, namespace: Namespace<'_>) {
+        if namespace.kind == NamespaceKind::Retained
+            && self.uncommitted_flag.get().is_some_and(|flag| flag.load(Ordering::Acquire))
+        {
+            drop(self.store.lock());
+        }
+    }
+
+    /// Whether values can outlive the host's memory, which they can with a disk tier.
     pub fn is_persistent(&self) -> bool {
         self.disk.get().is_some()
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 #[error("cannot start a thread")]
 pub struct SpawnError(#[source] io::Error);
 
-/// Starts a thread that runs until the process ends.
+/// Starts a thread that is never joined.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
     std::thread::Builder::new().name(name.into()).spawn(work).map(drop).map_err(SpawnError)
 }

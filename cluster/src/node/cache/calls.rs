@@ -16,7 +16,7 @@ use tensortier_common::Status;
 use tensortier_common::cache::KeyId;
 use tensortier_common::cluster::NodeNumber;
 use tensortier_storage::StoreGuard;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -160,6 +160,54 @@ impl<W: World> ClusterNode<W> {
             }
         };
         join_all(groups.into_iter().map(ask_one)).await
+    }
+
+    /// [`ClusterNode::ask_each`], for a client's call. If a node that may resume does not answer, this
+    /// waits for its next process, until the node is marked down or `deadline` has come.
+    pub(super) async fn ask_across_restarts(
+        &self,
+        view: &View,
+        groups: Groups,
+        patience: Option<Duration>,
+        deadline: Instant,
+        question: impl Fn(&[usize]) -> Question + Sync,
+    ) -> Vec<(NodeNumber, Vec<usize>, Option<Response>)> {
+        let mut responses = self.ask_each(view, groups, patience, &question).await;
+        for (node, positions, response) in &mut responses {
+            if response.is_none() && view.map.nodes.get(node).is_some_and(|it| it.may_resume()) {
+                let asking = Box::pin(self.ask_again(view, *node, || question(positions)));
+                *response = timeout_at(deadline, asking).await.ok().flatten();
+            }
+        }
+        responses
+    }
+
+    /// Asks a silent member again once it answers, or once its next process has joined.
+    async fn ask_again(
+        &self,
+        view: &View,
+        node: NodeNumber,
+        question: impl Fn() -> Question,
+    ) -> Option<Response> {
+        let start = Instant::now();
+        let limit = self.settings.restart_timeout();
+        while !self.is_silent(node, limit) && start.elapsed() < limit {
+            sleep(RETRY / 10).await;
+            let current = self.view()?;
+            let question = question();
+            let is_lookup = matches!(question, Question::Find { .. } | Question::Describe { .. });
+            // Any other question holds only in the view in which it was put.
+            if current.epoch() != view.epoch() && !is_lookup {
+                return Some(Response::NotNow);
+            }
+            current.map.nodes.get(&node).filter(|member| member.may_resume())?;
+            if !self.is_silent(node, Duration::ZERO)
+                && let Some(response) = self.ask(&current, node, question).await
+            {
+                return Some(response);
+            }
+        }
+        None
     }
 
     /// Pings the silent members until they answer.

@@ -93,11 +93,12 @@ impl<W: World> ClusterNode<W> {
             let cache = cache.clone();
             let mut claim =
                 Claim { node: self, cache, keys, statuses, asked: Vec::new(), _locked: locked };
-            self.ask_owners(view, &mut claim, &ids, &reason).await;
+            // A client's call gives a claim half of its timeout, and a restart may take all of it.
+            self.ask_owners(view, &mut claim, &ids, &reason, start + 2 * limit).await;
             if !claim.statuses.contains(&Status::Moved) {
                 return Ok(claim);
             }
-            if start.elapsed() >= limit {
+            if start.elapsed() >= limit && self.cache.lock().is_in(view) {
                 let undecided = claim.statuses.iter_mut().filter(|it| **it == Status::Moved);
                 undecided.for_each(|status| *status = Status::Unavailable);
                 return Ok(claim);
@@ -113,13 +114,15 @@ impl<W: World> ClusterNode<W> {
         }
     }
 
-    /// Decides as many of the claim's `Moved` keys as it can without a wait.
+    /// Decides as many of the claim's `Moved` keys as it can. It waits only for nodes that restart, until
+    /// `deadline`.
     async fn ask_owners(
         &self,
         view: &View,
         claim: &mut Claim<'_, W>,
         ids: &[KeyId],
         reason: &Reason,
+        deadline: Instant,
     ) {
         let mut open: Vec<_> =
             (0..ids.len()).filter(|&at| claim.statuses[at] == Status::Moved).collect();
@@ -136,7 +139,8 @@ impl<W: World> ClusterNode<W> {
             };
             let mut holders = Vec::new();
             let owners = by_owner(view, ids, std::mem::take(&mut open));
-            for (_, positions, response) in self.ask_each(view, owners, None, ask).await {
+            let responses = self.ask_across_restarts(view, owners, None, deadline, ask).await;
+            for (_, positions, response) in responses {
                 let verdicts = match response {
                     Some(Response::Verdicts(verdicts)) => verdicts,
                     Some(_) => continue,
@@ -156,8 +160,8 @@ impl<W: World> ClusterNode<W> {
             }
             let verify = |at: &[usize]| Question::Verify(Keys::pick(&claim.cache, claim.keys, at));
             let mut contended = HashSet::default();
-            for (_, positions, response) in self.ask_each(view, group(holders), None, verify).await
-            {
+            let responses = self.ask_across_restarts(view, group(holders), None, deadline, verify);
+            for (_, positions, response) in responses.await {
                 let statuses = match response {
                     Some(Response::Statuses(statuses)) => statuses,
                     Some(_) => vec![Status::Moved; positions.len()],

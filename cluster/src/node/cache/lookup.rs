@@ -12,6 +12,7 @@ use tensortier_common::cache::{KeyId, MissCause, Usage};
 use tensortier_common::cluster::NodeNumber;
 use tensortier_common::{Stat, Status};
 use tensortier_storage::{Run, StoreGuard};
+use tokio::time::Instant;
 
 /// If the directory cannot say who holds a key, up to this many nodes are asked for it.
 const MAX_GUESSES: usize = 8;
@@ -42,6 +43,8 @@ struct Lookup<'a> {
     ids: Vec<KeyId>,
     all_holders: bool,
     patience: Option<Duration>,
+    /// Until when it waits for nodes that restart.
+    deadline: Instant,
     results: Vec<Result<Located, MissCause>>,
     known: Vec<Known>,
     /// What the holders are told if the lookup is a use.
@@ -92,6 +95,7 @@ impl<W: World> ClusterNode<W> {
             ids: keys.iter().map(|key| cache.id(key)).collect(),
             all_holders,
             patience: Some(patience.unwrap_or(Duration::MAX).min(self.settings.call_timeout())),
+            deadline: Instant::now() + patience.unwrap_or(self.settings.restart_timeout()),
             results,
             known: vec![Known::default(); keys.len()],
             usages: Vec::new(),
@@ -124,7 +128,7 @@ impl<W: World> ClusterNode<W> {
 
     /// Asks the owners of the `open` keys, and their former owners while the view has not settled.
     async fn ask_directory(&self, lookup: &mut Lookup<'_>, open: &[usize]) {
-        let Lookup { view, ref ids, all_holders: all, patience, .. } = *lookup;
+        let Lookup { view, ref ids, all_holders: all, patience, deadline, .. } = *lookup;
         let views = self.cache.lock().views.clone();
         let mut owners = by_owner(view, ids, open.iter().copied());
         for &at in open {
@@ -134,7 +138,8 @@ impl<W: World> ClusterNode<W> {
             }
         }
         let find = |positions: &[usize]| Question::Find { ids: pick(ids, positions), all };
-        for (node, positions, response) in self.ask_each(view, owners, patience, find).await {
+        let responses = self.ask_across_restarts(view, owners, patience, deadline, find).await;
+        for (node, positions, response) in responses {
             let answers = match response {
                 Some(Response::Found(answers)) => answers,
                 _ => {
@@ -206,7 +211,9 @@ impl<W: World> ClusterNode<W> {
             keys: Keys::pick(lookup.cache, lookup.keys, positions),
             usages: positions.iter().filter_map(|&at| lookup.usages.get(at).copied()).collect(),
         };
-        let responses = self.ask_each(lookup.view, group(pairs), lookup.patience, describe).await;
+        let Lookup { view, patience, deadline, .. } = *lookup;
+        let responses =
+            self.ask_across_restarts(view, group(pairs), patience, deadline, describe).await;
         let mut moved = BTreeSet::new();
         for (node, positions, response) in responses {
             let stats =

@@ -32,7 +32,13 @@ impl<W: World> ClusterNode<W> {
         let Some(view) = cache.views.current().cloned() else { return Response::NotNow };
         cache.lookups += 1;
         let know = |id: KeyId, history| {
-            let mut holders: Vec<_> = cache.holders(&view, id).map(|it| it.node).collect();
+            // A node that has resumed has most entries of its last process, before it has announced them.
+            let may_hold = |it: &Pointer| {
+                view.is_current(it)
+                    || view.map.nodes.get(&it.node).is_some_and(|it| it.may_resume())
+            };
+            let pointers = cache.table.pointers(id).filter(may_hold);
+            let mut holders: Vec<_> = pointers.map(|it| it.node).collect();
             let first = cache.lookups % holders.len().max(1);
             holders.rotate_left(first);
             holders.truncate(if all { usize::MAX } else { HOLDERS_NAMED });

@@ -61,6 +61,10 @@ impl<W: World> ClusterNode<W> {
         message: CacheMessage,
     ) -> CacheAnswer {
         self.storage().with_store(|store| store.advance_clock(message.clock));
+        // Other nodes may see this one's first join a moment before it has etcd's answer.
+        if self.state().joined.is_none() && self.settings.member.dram.is_some() {
+            let _ = timeout(TICK, self.until(|state| state.joined)).await;
+        }
         let response = self.respond(message.from, message.view, message.question).await;
         let clock = self.storage().with_store(|store| store.clock());
         let free = self.free_room();

@@ -28,7 +28,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, incarnation_in};
+use tensortier_cluster::node::{Commit, Event, MetadataStore, Snapshot, Summary, registrant_in};
 
 const EPOCH: &str = "epoch";
 const LATEST: &str = "latest";
@@ -228,7 +228,7 @@ impl MetadataStore for Etcd {
         let key = self.key(&format!("{LIVE}{id}"));
         let found: Range = self.gateway.call("kv/range", json!({ "key": key })).await?;
         let row = found.kvs.first();
-        if row.is_some_and(|row| incarnation_in(&row.value) != incarnation_in(value)) {
+        if row.is_some_and(|row| registrant_in(&row.value) != registrant_in(value)) {
             return Ok(None);
         }
         let seconds = ttl.as_secs_f64().ceil() as u64;

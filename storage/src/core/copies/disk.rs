@@ -187,6 +187,8 @@ impl DiskTotals {
 #[derive(Debug)]
 pub struct DiskSettings {
     pub store_id: u128,
+    /// The sequence of the manifest that the start has found.
+    pub found_sequence: u64,
     pub max_objects: u64,
     pub sharding: Sharding,
     pub put_wait: Duration,
@@ -198,6 +200,7 @@ impl Default for DiskSettings {
     fn default() -> Self {
         Self {
             store_id: 0,
+            found_sequence: 0,
             max_objects: 0,
             sharding: Sharding::default(),
             put_wait: Duration::ZERO,
@@ -264,6 +267,7 @@ impl DiskCopies {
         Self {
             settings: DiskSettings {
                 store_id: setup.store_id,
+                found_sequence: setup.manifest_sequence,
                 max_objects: setup.max_objects.into(),
                 sharding: setup.sharding,
                 put_wait: setup.put_wait,

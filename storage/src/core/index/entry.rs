@@ -73,8 +73,12 @@ impl Entry {
         &self.label[..usize::from(self.key_len)]
     }
 
+    pub fn layout_bytes(&self) -> &[u8] {
+        &self.label[usize::from(self.key_len)..]
+    }
+
     pub fn layout(&self) -> Layout {
-        Layout::from_bytes(&self.label[usize::from(self.key_len)..]).expect("stored from a layout")
+        Layout::from_bytes(self.layout_bytes()).expect("stored from a layout")
     }
 
     #[inline]

@@ -140,6 +140,13 @@ impl Index {
         }
     }
 
+    /// Spares the tables their growth during so many insertions.
+    pub fn reserve(&mut self, entries: usize) {
+        for table in &mut self.tables {
+            table.write().reserve(entries / TABLES, |bucket| widen(bucket.hash));
+        }
+    }
+
     /// The key must be absent.
     pub fn insert(&mut self, entry: Entry) -> EntryId {
         debug_assert_eq!(self.find(entry.generation, entry.key()), None, "a key has one entry");

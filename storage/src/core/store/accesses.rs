@@ -137,6 +137,9 @@ impl Store {
     #[inline]
     pub(super) fn set_usage(&mut self, id: EntryId, usage: Usage, tier: Tier) {
         let is_cache_entry = self.is_cache_entry(id);
+        if let Some(recorder) = &self.recorder {
+            recorder.value(id).inspect(|&record| recorder.table.set_hint(record, usage.0));
+        }
         let mut moves_in_dram = true;
         if let Some(copy) = self.gpu.copies.get_mut(&id) {
             copy.demotion_tried = false;

@@ -44,6 +44,7 @@ impl Store {
         self.check_gpu();
         self.check_disk();
         self.check_pins();
+        self.check_records();
         self.check_expiries_and_positions();
     }
 

@@ -15,12 +15,13 @@ pub enum Command {
 }
 
 impl Store {
-    /// Gives `send` the commands that calls have left.
+    /// Ends a call: commits its records, and gives `send` the commands that it has left.
     ///
     /// They must reach their tiers before the next call. A later call may delete the record of a load,
     /// and the tier has to learn of the load first, so that it does not reuse the record's space.
     #[inline]
     pub fn take_commands(&mut self, mut send: impl FnMut(Command)) {
+        self.commit_records();
         self.announce_news();
         if !std::mem::take(&mut self.gpu.just_idled) && self.gpu.has_work() {
             send(Command::WakeMovers);

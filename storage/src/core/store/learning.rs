@@ -235,6 +235,14 @@ impl Store {
         }
     }
 
+    /// An entry has been adopted from the previous process, with its last use.
+    #[inline]
+    pub(super) fn resume_wait(&mut self, id: EntryId) {
+        if self.is_cache_entry(id) {
+            self.learning.history.begin(self.usage(id));
+        }
+    }
+
     /// A cache entry is about to be discarded.
     #[inline]
     pub(super) fn remember_loss(&mut self, id: EntryId, loss: Loss) {

@@ -1,6 +1,6 @@
 //! The time that is left of each namespace's lease. The node decides when to drop a namespace.
 //!
-//! A lease is kept only in memory, and a clear ends it. In both cases the next renewal restores it.
+//! A clear ends a lease, and so does a restart that loses DRAM. In both cases the next renewal restores it.
 
 use super::state::Store;
 use crate::core::namespaces::NamespaceLease;
@@ -10,13 +10,11 @@ impl Store {
     /// Starts the lease of a namespace, or starts its `ttl` again. It does nothing if there is no such
     /// namespace.
     pub fn renew_namespace_lease(&mut self, name: &str, ttl: Duration) {
-        if self.namespace_kind(name).is_some() {
-            self.namespaces.leases.insert(name.into(), NamespaceLease::Held(ttl));
-        }
+        self.namespaces.renew_lease(name, ttl);
     }
 
     pub fn namespace_lease(&self, name: &str) -> Option<NamespaceLease> {
-        self.namespaces.leases.get(name).copied()
+        self.namespaces.leases.get(name).map(|&(lease, _)| lease)
     }
 
     /// Counts one tick against every lease, and returns the namespaces whose leases have expired, or
@@ -24,7 +22,7 @@ impl Store {
     /// lease does not end it yet.
     pub fn age_namespace_leases(&mut self, elapsed: Duration) -> Option<Vec<String>> {
         let mut expired = Vec::new();
-        for (name, lease) in &mut self.namespaces.leases {
+        for (name, (lease, _)) in &mut self.namespaces.leases {
             match lease {
                 NamespaceLease::Held(left) if !left.is_zero() => {
                     *left = left.saturating_sub(elapsed)

@@ -145,6 +145,11 @@ impl Store {
         self.gpu.order.release(GPU, pin.entry);
     }
 
+    /// Counts a view that a client has of the previous process, whatever the cap.
+    pub fn inherit_view(&self, block: &Block) -> Option<View> {
+        self.views.add(block, |_, _| true)
+    }
+
     /// Keeps a value's pages for a client whose other views have `own_bytes`. `None` means that the
     /// client has to copy the value instead.
     pub fn view(&self, block: &Block, kind: NamespaceKind, own_bytes: u64) -> Option<View> {

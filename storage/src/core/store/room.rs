@@ -87,6 +87,13 @@ impl Store {
         }
     }
 
+    /// Evicts until DRAM is within `dram.max_objects`, as far as that needs no wait.
+    pub(super) fn trim_objects(&mut self) {
+        while self.dram.totals.objects > self.dram.object_limit()
+            && self.evict_from_dram() == Ok(true)
+        {}
+    }
+
     /// Has the caller wait if writes to disk may yet make room. A cache put waits only briefly.
     fn wait_for_writes(&mut self, need: Need) -> Result<(), WouldBlock> {
         match self.disk.request_flush() {
@@ -98,7 +105,7 @@ impl Store {
 
     /// Frees the DRAM of the next entry in the order, or passes over it. Returns false if there is
     /// no next entry.
-    fn evict_from_dram(&mut self) -> Result<bool, WouldBlock> {
+    pub(super) fn evict_from_dram(&mut self) -> Result<bool, WouldBlock> {
         // With a larger disk tier, leaving DRAM costs an entry nothing.
         if self.holder.surplus.count() > 0 && !self.is_disk_larger() && self.evict_surplus() {
             return Ok(true);

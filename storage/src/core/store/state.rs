@@ -14,6 +14,7 @@ use crate::core::leases::Leases;
 use crate::core::namespaces::Namespaces;
 use crate::core::pins::Pins;
 use crate::core::reader::StoreReader;
+use crate::core::restart::Recorder;
 use crate::core::totals::{ADD, Adjust, SUBTRACT};
 use crate::core::views::Views;
 use crate::time::{Expiry, Timestamp};
@@ -53,6 +54,8 @@ pub struct Store {
     pub(super) budget: IndexBudget,
     pub(super) journal: Journal,
     pub(super) holder: Holder,
+    /// `None` unless DRAM outlives the process.
+    pub(super) recorder: Option<Box<Recorder>>,
     pub(super) stats: Statistics,
     pub(super) call: Call,
 }
@@ -183,6 +186,7 @@ impl Store {
             budget: IndexBudget::default(),
             journal: Journal::default(),
             holder: Holder::default(),
+            recorder: None,
             stats: Statistics::default(),
             call: Call::default(),
         }
@@ -200,6 +204,12 @@ impl Store {
     #[inline]
     pub(super) fn is_cache_entry(&self, id: EntryId) -> bool {
         self.namespaces.kind(self.index[id].generation) == NamespaceKind::Cache
+    }
+
+    /// A cache needs versions only to tell its records on disk apart.
+    #[inline]
+    pub(super) fn has_version(&self, id: EntryId) -> bool {
+        self.disk.is_enabled() || !self.is_cache_entry(id)
     }
 
     /// Whether the entry is visible in a retained namespace.
@@ -372,7 +382,9 @@ impl Store {
     pub(super) fn insert(&mut self, entry: Entry, usage: Usage) -> EntryId {
         let generation = entry.generation;
         self.namespaces.count_added(generation);
+        self.begin_change();
         let id = self.index.insert(entry);
+        self.record_again(id);
         self.dram.order.set_usage(id, usage);
         let state = self.count(id, ADD);
         if state.is_cache_entry {
@@ -409,6 +421,7 @@ impl Store {
         assert!(entry.block.is_some() && self.gpu.block(id).is_none());
         self.expiries.remove(&(self.index[id].expiry, id));
         entry.pins = self.index[id].pins;
+        self.record_again(id);
         self.update(id, |store| {
             // The old block is dropped after the shard has been unlocked.
             drop(store.index.update(id, |old| std::mem::replace(old, entry)));
@@ -418,6 +431,7 @@ impl Store {
 
     /// Adds, replaces or drops the copy in DRAM. The value stays the same.
     pub(super) fn set_dram_copy(&mut self, id: EntryId, block: Option<Block>) {
+        self.record_again(id);
         self.update(id, |store| {
             drop(store.index.update(id, |entry| std::mem::replace(&mut entry.block, block)));
         });
@@ -511,6 +525,7 @@ impl Store {
             let copy = std::mem::take(self.disk.copy_mut(id));
             self.delete_outdated_records(id, copy, DiskCopy::default());
         }
+        self.record_loss(id, loss);
         if state.is_cache_entry {
             self.remember_loss(id, loss);
             if self.caches.is_ordered(id) {

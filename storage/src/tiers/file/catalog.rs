@@ -18,7 +18,7 @@
 //! big-endian, so sled sorts the rows of one kind by offset.
 
 use super::format::{Intent, StoredGroup, Superblock};
-use super::private;
+use crate::tiers::private;
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

@@ -1,7 +1,6 @@
 //! Why the file tier cannot start.
 
 use crate::tiers::envelope::FORMAT;
-use crate::tiers::workers::SpawnError;
 use std::io;
 use std::path::PathBuf;
 use tensortier_common::ByteSize;
@@ -36,6 +35,4 @@ pub enum Error {
          every value is still there, so raise the memory limit and start again"
     )]
     IndexTooLarge(ByteSize),
-    #[error(transparent)]
-    Spawn(#[from] SpawnError),
 }

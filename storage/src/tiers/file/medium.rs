@@ -4,17 +4,17 @@
 //! simulations. A medium moves bytes, and knows nothing of groups or checksums. Its calls block,
 //! and the volume's writer and readers make them at the same time.
 
-use super::private;
 use super::registry::PathRecord;
 use crate::tiers::gpu::GpuTier;
-use rustix::fs::{FallocateFlags, FlockOperation};
+use crate::tiers::private;
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tensortier_platform::cuda::file::{DirectFile, PinnedForFiles};
 use tensortier_platform::disk::{DeviceIo, Disk, Io};
 
@@ -27,8 +27,6 @@ const CATALOG: &str = "tensortier.index";
 /// The manifest is stored twice, since no record counts without it, and one flipped bit would
 /// otherwise lose them all.
 pub const MANIFESTS: [&str; 2] = ["tensortier.namespaces", "tensortier.namespaces.copy"];
-/// How long a start waits for a path's lock. A killed node keeps it until its last write has ended.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One large data file, which is read and written at offsets, and a few small files beside it.
 pub trait Medium: Send + Sync + std::fmt::Debug {
@@ -86,18 +84,6 @@ pub struct Directory {
     created_dirs: usize,
 }
 
-fn lock(file: &File) -> io::Result<()> {
-    let start = Instant::now();
-    loop {
-        match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_TIMEOUT => {
-                std::thread::sleep(LOCK_TIMEOUT / 100)
-            }
-            locked => return Ok(locked?),
-        }
-    }
-}
-
 impl Directory {
     /// Opens and locks the directory and its data file, and creates them if they are missing. Fails
     /// with `WouldBlock` if another node has them locked.
@@ -106,9 +92,9 @@ impl Directory {
         private::create_private_dir(path)?;
         let path = path.canonicalize()?;
         let handle = File::open(&path)?;
-        lock(&handle)?;
+        private::lock(&handle, Duration::ZERO)?;
         let data = private::open(&path.join(DATA), false)?;
-        lock(&data)?;
+        private::lock(&data, Duration::ZERO)?;
         private::restrict_own(&path, PREFIX);
         // A synced file is still lost if the entries that lead to it are not.
         path.ancestors().take(missing + 1).try_for_each(|dir| File::open(dir)?.sync_all())?;

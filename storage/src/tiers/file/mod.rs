@@ -28,7 +28,6 @@ mod medium;
 mod paths;
 mod plan;
 mod planner;
-mod private;
 mod recovery;
 mod registry;
 mod restore;
@@ -50,8 +49,7 @@ pub use error::Error;
 pub use fake::FakeDisk;
 #[cfg(feature = "fuzz")]
 pub use fuzz::fuzz_records;
-pub use paths::start;
-pub use private::create_private_dir;
+pub use paths::restore;
 #[cfg(feature = "simulation")]
 pub use recovery::recover;
 pub use settings::{Backend, FileSettings, MAX_PATHS, MIN_PATH_BYTES, heap_bytes};

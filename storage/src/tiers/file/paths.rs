@@ -1,25 +1,26 @@
-//! Opens the directories of `file.paths`, and starts the tier on them.
+//! Opens the directories of `file.paths`, and restores the tier from them.
 
 use super::error::Error;
 use super::medium::Directory;
 use super::recovery::{Media, recover};
 use super::settings::{Backend, FileSettings};
-use super::{gds, private, registry};
+use super::workers::Recovered;
+use super::{gds, registry};
 use crate::engine::Storage;
 use crate::tiers::gpu::GpuTier;
+use crate::tiers::private;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use tensortier_platform::disk::probe_io_uring;
 
-/// Restores the tier's records into `storage`, which must be empty, and starts its threads.
-pub fn start(
+/// Restores the tier's records into `storage`, which must be empty. The caller starts its threads.
+pub fn restore(
     storage: &Arc<Storage>,
     settings: &FileSettings,
     gpu: Option<&Arc<GpuTier>>,
-) -> Result<(), Error> {
-    let media = open(settings, gpu)?;
-    Ok(recover(storage, settings, media)?.spawn_threads(gpu)?)
+) -> Result<Recovered, Error> {
+    recover(storage, settings, open(settings, gpu)?)
 }
 
 /// Opens and locks each path. One that is in use stops the start, but any other failure only leaves that

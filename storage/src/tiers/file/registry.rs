@@ -3,7 +3,7 @@
 //! A path whose disk is not mounted looks just like a new one. If it is the node's only path, no
 //! manifest is left to say that a volume is missing, and only this record tells the two apart.
 
-use super::private;
+use crate::tiers::private;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;

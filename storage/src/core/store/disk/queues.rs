@@ -73,6 +73,7 @@ impl Store {
 
     /// Makes a cache entry that exists already durable.
     pub(in crate::core::store) fn make_durable(&mut self, id: EntryId) {
+        self.record_again(id);
         self.update_disk_copy(id, |copy| {
             copy.durable = true;
             copy.urgent |= !copy.is_on_disk();
@@ -191,6 +192,9 @@ impl Store {
             return Some(0);
         }
         if self.index[id].block.is_some() || self.gpu.block(id).is_some() {
+            if self.disk.copy(id).durable {
+                self.record_again(id);
+            }
             self.update_disk_copy(id, |copy| {
                 copy.record = None;
                 copy.state = DiskState::Absent;

@@ -36,7 +36,7 @@ impl Store {
         Queue::ALL.map(|queue| self.queue_due(volume, queue) <= self.call.now)
     }
 
-    pub(super) fn manifest_sequence(&self) -> u64 {
+    pub(in crate::core::store) fn manifest_sequence(&self) -> u64 {
         self.disk.sequence_base + self.namespaces.revision()
     }
 

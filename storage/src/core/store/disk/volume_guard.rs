@@ -317,6 +317,7 @@ impl VolumeGuard<'_> {
             self.store.stats.counters.file_errors += 1;
         }
         disk.flushes += 1;
+        self.store.forget_synced_removals();
         self.store.dram.pool.announce_change();
     }
 

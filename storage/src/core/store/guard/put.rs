@@ -319,6 +319,9 @@ impl StoreGuard<'_> {
         if !self.store.make_index_room(index_growth, self.need())? {
             return Ok(self.refuse());
         }
+        if !self.store.make_record_room(label_len, &value.block)? {
+            return Ok(self.refuse());
+        }
         let is_in_dram = |id: EntryId| self.store.index[id].block.is_some();
         if !value.block.is_on_gpu() && !self.if_still_there(existing).is_some_and(is_in_dram) {
             if !self.store.make_object_room(self.need(), *promised)? {
@@ -349,7 +352,6 @@ impl StoreGuard<'_> {
     ) -> Status {
         let generation = self.generation.expect("the namespace has been created");
         let usage = self.usage_for_put(generation, key);
-        let needs_version = !self.is_cache() || self.store.disk.is_enabled();
         let store = &mut *self.store;
         if self.arriving.is_none() {
             store.stats.counters.puts += 1;
@@ -372,7 +374,7 @@ impl StoreGuard<'_> {
             }
             None => store.insert(entry, usage),
         };
-        if needs_version {
+        if store.has_version(id) {
             store.index.set_version(id, version);
         }
         match on_gpu {

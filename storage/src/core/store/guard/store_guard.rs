@@ -4,6 +4,7 @@ use crate::core::eviction::Run;
 use crate::core::index::{EntryId, GenerationId};
 use crate::core::namespaces::{Namespace, NamespaceError};
 use crate::core::reader::Accesses;
+use crate::core::restart::Topic;
 use crate::core::store::state::Store;
 use crate::time::Timestamp;
 use tensortier_common::cache::Usage;
@@ -60,6 +61,11 @@ impl StoreGuard<'_> {
         self.run = self.store.record_accesses(accesses);
     }
 
+    /// See [`Store::set_note`].
+    pub fn set_note(&mut self, topic: Topic, bytes: impl FnOnce() -> Vec<u8>) {
+        self.store.set_note(topic, bytes);
+    }
+
     /// Creates the namespace if it does not exist.
     pub fn create_namespace(&mut self) -> Result<(), NamespaceError> {
         if self.generation.is_none() {
@@ -114,6 +120,7 @@ impl StoreGuard<'_> {
     /// [`Store::clean_up`], or by the next call that needs room.
     pub fn clear(&mut self, delete: bool) {
         if self.generation.take().is_some() {
+            self.store.begin_change();
             self.store.namespaces.delete(self.namespace.name);
             if !delete {
                 self.create_namespace().expect("a namespace has just made way for it");

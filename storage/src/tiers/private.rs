@@ -1,14 +1,33 @@
-//! Keeps other users of the host from reading the node's files, whatever the umask.
+//! Keeps a node's files to itself: from other users of the host, whatever the umask, and from other nodes.
 
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 const DIR_MODE: u32 = 0o700;
-const FILE_MODE: u32 = 0o600;
+pub const FILE_MODE: u32 = 0o600;
 const STICKY: u32 = 0o1000;
+/// How long a start waits for a lock. A killed node keeps it until its last write has ended.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Locks a file, or fails with `WouldBlock` if another node has it. It waits for a dying process, and for
+/// `longer` beyond the usual time.
+pub fn lock(file: &File, longer: Duration) -> io::Result<()> {
+    let start = Instant::now();
+    loop {
+        match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_TIMEOUT + longer => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            locked => return Ok(locked?),
+        }
+    }
+}
 
 /// Creates a directory and its missing parents, accessible only to this user.
 pub fn create_private_dir(dir: &Path) -> io::Result<()> {

@@ -10,16 +10,20 @@
 //! | Results | One for each key, with its hash, since they move with the key's slot | Runs of equal statuses |
 //! | Kept in | The [`DedupTable`], under the lock of the cluster's state | The client's session, under a lock of its own |
 
+mod notes;
+
 use crate::map::SlotId;
 use bincode::{Decode, Encode};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tensortier_common::Status;
+use tensortier_common::limits::{MAX_PIPELINED_REQUESTS, MAX_REQUEST_KEYS};
 use tensortier_common::wire::{Origin, Sequence};
 
 /// Beyond either limit, the clients that are closest to expiry are dropped early.
 const MAX_CLIENTS: usize = 65_536;
 const MAX_RESULTS: usize = 1 << 21;
+const MAX_UNANSWERED_KEYS: usize = MAX_PIPELINED_REQUESTS * MAX_REQUEST_KEYS;
 
 /// For how long a client with this timeout may resend a write.
 pub fn resend_period(client_timeout: Duration) -> Duration {
@@ -95,7 +99,7 @@ impl LocalDedupEntry {
 
 /// The statuses of one call's writes. They are decided in order and are mostly equal, so they are
 /// kept as runs.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Encode, Decode)]
 pub struct CallResults {
     /// For each run, the position in the call at which it ends, and its status.
     runs: Vec<(u32, Status)>,
@@ -116,6 +120,10 @@ impl CallResults {
         match self.runs.last_mut() {
             Some((end, last)) if *last == status => *end = position + 1,
             _ => self.runs.push((position + 1, status)),
+        }
+        // A client resends only what it has no answer to, so earlier runs need not be kept.
+        if self.runs.len() > 2 * MAX_UNANSWERED_KEYS {
+            self.runs.drain(..MAX_UNANSWERED_KEYS);
         }
         Ok(status)
     }
@@ -167,8 +175,8 @@ impl Client {
 /// For each write, a primary calls `observe_call`, then `result_of`, and then `reason_to_refuse` if
 /// there is no result. Whoever applies a write calls `record` in the same hold of the state's lock.
 ///
-/// The table is in memory. A clean shutdown saves it in the marker, and a backfill copies the
-/// primary's entries to the follower. Where results have been lost, as in a crash, the table
+/// The table is in memory. A clean shutdown saves it in the marker, DRAM that outlives the process
+/// has it in notes, and a backfill copies the primary's entries to the follower. Where results have been lost, as in a crash, the table
 /// records a gap, and refuses the writes that it cannot tell from resent ones.
 #[derive(Debug, Clone, Default, Encode, Decode)]
 pub struct DedupTable {
@@ -176,6 +184,7 @@ pub struct DedupTable {
     /// The gap of each slot: a write that was first sent before this epoch may have been applied
     /// without leaving a result here.
     gaps: BTreeMap<SlotId, u64>,
+    unsaved: notes::Unsaved,
 }
 
 impl DedupTable {
@@ -210,22 +219,30 @@ impl DedupTable {
         self.observe_call(caller);
         let client = self.clients.get_mut(&caller.client).expect("`observe_call` has added it");
         let call = caller.sequence.call;
-        client
-            .entry
-            .results
-            .extend(results.map(|(index, hash, status)| ((call, index), (hash, status))));
+        let results = results.map(|(index, hash, status)| ((call, index), (hash, status)));
+        let results: Vec<_> = results.collect();
+        client.entry.results.extend(results.iter().copied());
+        self.unsaved.note_results(caller.client, client, results);
     }
 
     /// Keeps only the results of the keys whose hash `keep` accepts.
     pub(super) fn retain(&mut self, keep: impl Fn(u64) -> bool) {
-        for client in self.clients.values_mut() {
-            client.entry.results.retain(|_, (hash, _)| keep(*hash));
+        for (&id, client) in &mut self.clients {
+            if client.entry.results.extract_if(.., |_, (hash, _)| !keep(*hash)).count() > 0 {
+                self.unsaved.note_client(id);
+            }
         }
     }
 
     /// Records that these slots may lack the results of writes first sent before `epoch`.
     pub(super) fn open_gaps(&mut self, slots: impl Iterator<Item = SlotId>, epoch: u64) {
-        self.gaps.extend(slots.map(|slot| (slot, epoch)));
+        slots.for_each(|slot| self.set_gap(slot, epoch));
+    }
+
+    fn set_gap(&mut self, slot: SlotId, epoch: u64) {
+        if self.gaps.insert(slot, epoch).unwrap_or(0) != epoch {
+            self.unsaved.note_gaps();
+        }
     }
 
     /// Adds the primary's results, and takes over its gaps for these slots.
@@ -234,16 +251,20 @@ impl DedupTable {
             let client = self.clients.entry(id).or_default();
             client.entry.results.extend(theirs.entry.results);
             client.advance(&theirs.entry.latest, theirs.remaining);
+            self.unsaved.note_client(id);
         }
         for &slot in slots {
-            self.gaps.insert(slot, other.gaps.get(&slot).copied().unwrap_or(0));
+            self.set_gap(slot, other.gaps.get(&slot).copied().unwrap_or(0));
         }
     }
 
     /// Lets time pass: drops the clients that have expired, and then any that exceed the limits.
     pub(super) fn age(&mut self, elapsed: Duration) {
-        self.clients.retain(|_, client| {
+        self.clients.retain(|&id, client| {
             client.remaining = client.remaining.saturating_sub(elapsed);
+            if client.remaining.is_zero() {
+                self.unsaved.note_client(id);
+            }
             !client.remaining.is_zero()
         });
         let fits = |results, clients| results <= MAX_RESULTS && clients <= MAX_CLIENTS;
@@ -262,6 +283,7 @@ impl DedupTable {
             && let Some((_, id)) = latest_expiry_first.pop()
         {
             results -= self.clients.remove(&id).map_or(0, |client| client.entry.results.len());
+            self.unsaved.note_client(id);
         }
     }
 }

@@ -1,0 +1,14 @@
+//! The files of `dram.path`, in which the DRAM tier outlives its process.
+//!
+//! `directory` opens and checks them, and `holds` keeps track of the pages that clients may touch. The
+//! store itself writes the records of its values. `docs/internals/restart.md` explains the design.
+
+mod directory;
+mod error;
+mod holds;
+mod space;
+
+pub use directory::{Directory, check, mark_panic, spawn_threads};
+pub use error::{Error, Problem};
+pub use holds::{Hold, Holds, Use};
+pub use space::Space;
