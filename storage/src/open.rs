@@ -69,16 +69,24 @@ impl Storage {
     /// It also returns the work of the disk, which the caller must run. `latency` gives the time that each
     /// read and each flush takes.
     pub fn simulated<L: Fn() -> std::time::Duration>(
-        (arena, directory): (Arena, Option<Directory>),
+        (dram_bytes, dram): (usize, Option<&dram::FakeDram>),
         disk: Option<(&FileSettings, Arc<file::FakeDisk>)>,
         since_epoch: std::time::Duration,
         latency: L,
     ) -> Result<(Arc<Self>, impl Future<Output = std::convert::Infallible> + use<L>), OpenError>
     {
+        let (arena, left) = dram.map(|dram| dram.open(dram_bytes)).unzip();
+        let arena = arena.unwrap_or_else(|| Arena::new(dram_bytes).expect("a small arena"));
         let storage = Self::new(Pool::on_arena(arena), 1000, Clock::starting_at(since_epoch));
         let recover = |(settings, disk)| file::recover(&storage, settings, vec![Ok(disk as _)]);
         let tier = disk.map(recover).transpose()?;
-        directory.map(|directory| directory.adopt(&storage)).transpose()?;
+        if let Some(left) = left {
+            let failure = |error: crate::core::AdoptError| dram::Error {
+                path: "simulated".into(),
+                problem: error.into(),
+            };
+            storage.adopt(left).map_err(failure)?;
+        }
         let work = async move {
             match tier {
                 Some(tier) => tier.run_as_task(latency).await,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
-use tensortier_platform::{Arena, checksum};
+use tensortier_platform::checksum;
 use tensortier_storage::{FileSettings, Namespace, Policy, Room, Run, Storage, StoreGuard, Value};
 use tokio::time::sleep;
 
@@ -19,9 +19,8 @@ const BLOCK_BYTES: u64 = 16 << 10;
 fn start(policy: Policy) -> Arc<Storage> {
     let paths = vec!["fake".into()];
     let settings = FileSettings { paths, capacity_bytes: 8 << 20, ..FileSettings::default() };
-    let arena = Arena::new(1 << 20).unwrap();
     let disk = Some((&settings, Arc::default()));
-    let (storage, work) = Storage::simulated((arena, None), disk, Duration::from_secs(1), || {
+    let (storage, work) = Storage::simulated((1 << 20, None), disk, Duration::from_secs(1), || {
         Duration::from_millis(1)
     })
     .unwrap();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{Layout, NamespaceKind, Status};
-use tensortier_platform::{Arena, checksum};
+use tensortier_platform::checksum;
 use tensortier_storage::{FakeDisk, FileSettings, Namespace, Storage, Value};
 use tokio::time::sleep;
 
@@ -15,9 +15,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 fn start(disk: &Arc<FakeDisk>, capacity_bytes: u64) -> Arc<Storage> {
     let paths = vec!["fake".into()];
     let settings = FileSettings { paths, capacity_bytes, ..FileSettings::default() };
-    let arena = Arena::new(2 << 20).unwrap();
     let disk = Some((&settings, disk.clone()));
-    let (storage, work) = Storage::simulated((arena, None), disk, Duration::from_secs(1), || {
+    let (storage, work) = Storage::simulated((2 << 20, None), disk, Duration::from_secs(1), || {
         Duration::from_millis(1)
     })
     .unwrap();

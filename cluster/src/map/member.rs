@@ -101,8 +101,10 @@ impl Member {
     }
 
     /// Who holds the node's membership lease. Only one process at a time can have a node's DRAM, so the
-    /// next takes the lease over without waiting for its end.
+    /// next takes the lease over without waiting for its end. One with another token does not, since no
+    /// node may join beside a member that has the old token and holds a lease.
     pub fn registrant(&self) -> u128 {
-        self.dram.unwrap_or(self.incarnation)
+        let token = u128::from(self.token_fingerprint.unwrap_or(0));
+        self.dram.map_or(self.incarnation, |dram| dram ^ token)
     }
 }

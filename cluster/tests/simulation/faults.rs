@@ -30,6 +30,7 @@ impl Sim {
             self.kill(host);
             let mut state = self.host(host);
             state.unplugged = false;
+            state.dram = self.shape.keeps_dram.then(Arc::default);
             if let Some(disk) = &state.disk {
                 disk.fail_after(None);
                 disk.cut_power(&mut self.rng.lock(), SECTOR_BYTES);
@@ -66,7 +67,7 @@ impl Run {
             sim.note(format_args!("FAULT at host {host} for {duration:?}: {what}"));
         };
         let disk = sim.host(host).disk.clone();
-        match (sim.draw(19), disk) {
+        match (sim.draw(if sim.shape.keeps_dram { 27 } else { 19 }), disk) {
             (0, _) => {
                 announce("stops");
                 sim.host(host).stop.notify_one();
@@ -203,6 +204,14 @@ impl Run {
                 sim.etcd.lock().restore(sim, if is_detectable { backup } else { Etcd::default() });
                 sleep(2 * sim.shape.lease).await;
                 sim.operate(Operation::Recover { force: false }).await;
+            }
+            (kind @ 19.., _) => {
+                announce("restarts within the lease");
+                if kind % 4 == 0 {
+                    sim.host(host).stop.notify_one();
+                } else {
+                    sim.kill(host);
+                }
             }
             _ => {}
         }

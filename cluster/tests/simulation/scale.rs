@@ -126,6 +126,7 @@ fn a_thousand_nodes_cost_etcd_little_and_fit_their_default_limits() {
         slots: SLOTS,
         replicas: 2,
         has_disks: false,
+        keeps_dram: false,
         lease: LEASE,
         repair_delay: 4 * LEASE,
         flaw: Flaw::None,

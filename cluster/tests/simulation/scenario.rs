@@ -369,11 +369,13 @@ pub fn run_scenario(
     play: impl AsyncFnOnce(&Run) -> Result<(), Failure>,
 ) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(!seed);
+    let keeps_dram = seed % 3 == 2;
     let shape = Shape {
         nodes: rng.usize(3..=4),
         slots: 4,
         replicas: rng.u8(2..=3).min(rng.u8(2..=3)),
-        has_disks: rng.u8(..8) > 0,
+        has_disks: rng.u8(..if keeps_dram { 2 } else { 8 }) > 0,
+        keeps_dram,
         lease: LEASE,
         repair_delay: LEASE * rng.u32(0..=4),
         flaw,

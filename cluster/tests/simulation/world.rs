@@ -10,7 +10,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 use tensortier_cluster::map::{Map, Member, SyncState};
 use tensortier_cluster::node::{ClusterMarker, ClusterNode, MarkerStore, Name, Settings, World};
-use tensortier_platform::Arena;
+use tensortier_storage::dram::FakeDram;
 use tensortier_storage::{FakeDisk, FileSettings, Storage};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
@@ -41,6 +41,8 @@ pub struct Shape {
     pub slots: usize,
     pub replicas: u8,
     pub has_disks: bool,
+    /// Whether DRAM outlives a process, as with `dram.path`.
+    pub keeps_dram: bool,
     pub lease: Duration,
     pub repair_delay: Duration,
     pub flaw: Flaw,
@@ -63,6 +65,7 @@ pub struct Host {
     /// Notified to stop the process cleanly, like SIGTERM.
     pub stop: Arc<Notify>,
     pub disk: Option<Arc<FakeDisk>>,
+    pub dram: Option<Arc<FakeDram>>,
     /// The ids of destroyed disks, which the node is told to start without.
     pub lost_disks: Vec<u64>,
     pub disk_ids: Vec<u64>,
@@ -132,7 +135,11 @@ impl Sim {
     pub fn new(seed: u64, shape: Shape) -> Arc<Self> {
         // The store takes its random ids from the thread's generator.
         fastrand::seed(seed);
-        let host = || Host { disk: shape.has_disks.then(Arc::default), ..Host::default() };
+        let host = || Host {
+            disk: shape.has_disks.then(Arc::default),
+            dram: shape.keeps_dram.then(Arc::default),
+            ..Host::default()
+        };
         let sim = Arc::new(Self {
             shape,
             start: Instant::now(),
@@ -218,6 +225,7 @@ impl Sim {
     /// Starts a node, unless its store cannot be opened.
     pub fn start(self: &Arc<Self>, host: usize) {
         let disk = self.host(host).disk.clone();
+        let dram = self.host(host).dram.clone();
         let without_disks = self.host(host).lost_disks.clone();
         let files = FileSettings {
             paths: vec!["disk".into()],
@@ -228,7 +236,7 @@ impl Sim {
         let latency = move || sim.millis(8);
         let clock = Duration::from_secs(1_800_000_000) + self.start.elapsed();
         let opened = Storage::simulated(
-            (Arena::new(DRAM_BYTES).unwrap(), None),
+            (DRAM_BYTES, dram.as_deref()),
             disk.map(|it| (&files, it)),
             clock,
             latency,
@@ -284,7 +292,7 @@ impl Sim {
         let until_stopped = async {
             stop.notified().await;
             let drained = node.is_draining();
-            if !self.shape.has_disks {
+            if !self.shape.has_disks && !self.shape.keeps_dram {
                 let _ = tokio::time::timeout(self.shape.lease, node.evacuate()).await;
                 let _ = tokio::time::timeout(self.shape.lease, node.evacuate_caches()).await;
             }
@@ -295,11 +303,14 @@ impl Sim {
             biased;
             reason = node.run() => {
                 self.note(format_args!("host {host} exits: {reason:?}"));
-                false
+                None
             }
-            drained = until_stopped => drained,
+            drained = until_stopped => Some(drained),
         };
-        node.leave(drained).await;
+        match drained {
+            Some(false) if self.shape.keeps_dram => node.suspend().await,
+            _ => node.leave(drained == Some(true)).await,
+        }
         node.storage().close(self.shape.lease).await;
         self.kill(host);
     }
@@ -308,6 +319,7 @@ impl Sim {
         let mut state = self.host(host);
         state.stop = Arc::default();
         state.paused_until = None;
+        state.dram = state.dram.take().map(|dram| Arc::new(dram.after_kill()));
         let process = state.process.take();
         drop(state);
         if let Some(process) = &process {

@@ -102,7 +102,9 @@ async fn only_the_owner_of_the_file_gets_in_and_the_data_outlives_the_containers
         [Status::Ok; 100]
     );
 
-    project.compose(&["up", "--detach", "--no-deps", "--force-recreate", "node-a", "node-b", "node-c"]).unwrap();
+    project
+        .compose(&["up", "--detach", "--no-deps", "--force-recreate", "node-a", "node-b", "node-c"])
+        .unwrap();
     project.up().await;
     // A node that has only its files would have to read the values from there.
     assert_eq!(tiers(&retained, &keys).await, [Some(Tier::Dram); 100]);

@@ -84,7 +84,8 @@ async fn damage_costs_only_the_values_that_it_has_hit_and_is_reported() {
             bytes[cell..cell + 128].fill(0);
         })
     };
-    let cases: [(&dyn Fn(&DramDir), _); 4] = [
+    type Damage<'a> = &'a dyn Fn(&DramDir);
+    let cases: [(Damage<'_>, _); 4] = [
         (&|dram| dram.flip_bit_at("records", KEYS[1].as_bytes()), [Some(1), None, Some(1)]),
         (&zero_record, [None, Some(1), Some(1)]),
         (&cut_arena, [Some(1), Some(1), None]),

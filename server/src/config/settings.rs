@@ -304,8 +304,8 @@ pub const SETTINGS: &[Setting] = settings! {
     /// over sooner, but more often mistakes a paused node for a dead one.
     "cluster.lease" [DEFAULT]
     cluster.lease = |input| input.duration(1000 * MILLISECOND..=10 * MINUTE)?;
-    /// How long a node that has a file tier may be down before its slots are copied to other nodes.
-    /// Keep it above the time that a restart takes.
+    /// How long a node that has a file tier or `dram.path` may be down before its slots are copied to
+    /// other nodes. Keep it above the time that a restart takes.
     "cluster.repair_delay" [means("four times `cluster.lease`", r#""2m""#)]
     cluster.repair_delay = |input| Some(input.duration(Duration::ZERO..=DAY)?);
     /// The user name for etcd.

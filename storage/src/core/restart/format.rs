@@ -4,6 +4,7 @@
 //! them or change their types.
 
 use super::table::{RecordId, RecordTable};
+use super::value_record::ValueRecord;
 use crate::core::index::Entry;
 use crate::core::records::CrashFlags;
 use crate::time::Expiry;
@@ -14,29 +15,11 @@ use tensortier_common::{Layout, limits};
 use tensortier_platform::CellFile;
 use tensortier_platform::pages::Extents;
 
+/// Any record but a [`ValueRecord`].
 #[derive(Debug, Encode, BorrowDecode)]
 pub enum Content<'a> {
-    /// Its hint is the value's [`Usage`].
-    Value(ValueRecord<'a>),
     Removal(Removal),
     Note(Topic, &'a [u8]),
-}
-
-/// A value that is in DRAM.
-#[derive(Debug, Encode, BorrowDecode)]
-pub struct ValueRecord<'a> {
-    /// The uid of its namespace.
-    pub namespace: u64,
-    pub key: &'a [u8],
-    pub layout: &'a [u8],
-    pub version: u64,
-    pub checksum: u32,
-    /// See [`Expiry::stored`].
-    pub expiry: Option<u64>,
-    pub durable: bool,
-    /// Most values have one extent, which then needs no allocation. An empty value has none.
-    pub first_extent: Option<Extent>,
-    pub other_extents: Vec<Extent>,
 }
 
 /// A key has been removed, and a disk may still have it in this version or an earlier one.
@@ -51,15 +34,13 @@ pub struct Removal {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Topic(pub NoteKind, pub u128);
 
-/// The store writes the first three kinds itself, and does not interpret the others.
+/// The store writes the first two kinds itself, and does not interpret the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum NoteKind {
     /// The one [`RunState`].
     Run,
     /// Each namespace with the ttl of its lease, by its uid.
     Namespace,
-    /// What the eviction policy has learned.
-    Learning,
     /// The results of each client's latest writes that are not replicated.
     LocalWrites,
     /// The results of each client's latest replicated writes.
@@ -95,8 +76,10 @@ pub struct DiskPairing {
 pub struct FoundValue {
     pub record: RecordId,
     pub namespace: u64,
-    /// It has no block and no generation yet.
+    /// It has no generation and no block at first.
     pub entry: Entry,
+    /// Its pages, until they have been claimed for the entry's block.
+    pub extents: Extents,
     pub version: u64,
     pub durable: bool,
     pub usage: Usage,
@@ -108,8 +91,6 @@ pub struct FoundValue {
 #[derive(Debug, Default)]
 pub struct Found {
     pub values: Vec<FoundValue>,
-    /// The pages of each of `values`.
-    pub extents: Vec<Extents>,
     pub removals: Vec<(RecordId, Removal)>,
     pub notes: Vec<(RecordId, Topic)>,
     /// Records are damaged or missing.
@@ -122,7 +103,8 @@ pub fn lies_within(extents: &[Extent], bytes: u64) -> bool {
 
 impl Found {
     pub fn read(cells: CellFile) -> (RecordTable, Self) {
-        let mut found = Self::default();
+        let values = Vec::with_capacity(RecordTable::likely_count(&cells));
+        let mut found = Self { values, ..Self::default() };
         let (table, is_whole) =
             RecordTable::open(cells, |record, hint, body| found.add(record, hint, body).is_some());
         (table, Self { is_damaged: !is_whole, ..found })
@@ -130,30 +112,31 @@ impl Found {
 
     /// Whether a file of this length has the pages of all values.
     pub fn lies_within(&self, bytes: u64) -> bool {
-        self.extents.iter().all(|extents| lies_within(extents, bytes))
+        self.values.iter().all(|value| lies_within(&value.extents, bytes))
     }
 
+    /// The hint of a value's record is its [`Usage`].
     fn add(&mut self, record: RecordId, hint: u64, body: &[u8]) -> Option<()> {
-        match wire::decode_large(body).ok()? {
-            Content::Removal(removal) => self.removals.push((record, removal)),
-            Content::Note(topic, _) => self.notes.push((record, topic)),
-            Content::Value(value) => {
-                limits::check_key(value.key).ok()?;
-                let layout = Layout::from_bytes(value.layout).ok()?;
-                let expiry = Expiry::from_stored(value.expiry);
-                self.values.push(FoundValue {
-                    record,
-                    namespace: value.namespace,
-                    entry: Entry::new(0, value.key, &layout, value.checksum, expiry),
-                    version: value.version,
-                    durable: value.durable,
-                    usage: Usage(hint),
-                    has_moved: false,
-                });
-                let extents = value.first_extent.into_iter().chain(value.other_extents);
-                self.extents.push(extents.collect());
+        let Some((value, extents)) = ValueRecord::decode(body) else {
+            match wire::decode_large(body).ok()? {
+                Content::Removal(removal) => self.removals.push((record, removal)),
+                Content::Note(topic, _) => self.notes.push((record, topic)),
             }
-        }
+            return Some(());
+        };
+        limits::check_key(value.key).ok()?;
+        let layout = Layout::from_bytes(value.layout).ok()?;
+        let expiry = Expiry::from_stored(value.expiry);
+        self.values.push(FoundValue {
+            record,
+            namespace: value.namespace,
+            entry: Entry::new(0, value.key, &layout, value.checksum, expiry),
+            extents,
+            version: value.version.unwrap_or(0),
+            durable: value.durable,
+            usage: Usage(hint),
+            has_moved: false,
+        });
         Some(())
     }
 }

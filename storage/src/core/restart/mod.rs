@@ -6,8 +6,10 @@
 mod format;
 mod recorder;
 mod table;
+mod value_record;
 
-pub use format::{Content, DiskPairing, Found, FoundValue, NoteKind, RunState, Topic};
-pub use format::{Removal, ValueRecord, lies_within};
+pub use format::{DiskPairing, Found, FoundValue, NoteKind, RunState, Topic};
+pub use format::{Removal, lies_within};
 pub use recorder::Recorder;
 pub use table::{FORMAT, Header, RecordId, RecordTable};
+pub use value_record::ValueRecord;

@@ -2,6 +2,7 @@
 
 use super::format::{Content, NoteKind, Removal, RunState, Topic};
 use super::table::{RecordId, RecordTable};
+use super::value_record::ValueRecord;
 use crate::core::index::EntryId;
 use crate::core::side_table;
 use foldhash::HashMap;
@@ -9,7 +10,7 @@ use smallvec::SmallVec;
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use tensortier_common::wire;
+use tensortier_common::wire::{self, Extent};
 
 /// Puts leave this many cells free, for the records that cannot be refused.
 const SPARE_CELLS: usize = 2048;
@@ -85,9 +86,9 @@ impl Recorder {
     }
 
     #[inline]
-    fn add(&mut self, hint: u64, content: &Content<'_>) -> RecordId {
+    fn add(&mut self, hint: u64, encode: impl FnOnce(&mut Vec<u8>)) -> RecordId {
         self.buffer.clear();
-        wire::append(content, &mut self.buffer);
+        encode(&mut self.buffer);
         self.table.add(hint, &self.buffer).unwrap_or_else(|| {
             self.table.set_incomplete(true);
             RecordId::default()
@@ -106,8 +107,14 @@ impl Recorder {
     }
 
     #[inline]
-    pub fn add_value(&mut self, id: EntryId, hint: u64, content: &Content<'_>) {
-        let record = self.add(hint, content);
+    pub fn add_value(
+        &mut self,
+        id: EntryId,
+        hint: u64,
+        value: ValueRecord<'_>,
+        extents: &[Extent],
+    ) {
+        let record = self.add(hint, |body| value.encode(extents, body));
         self.adopt_value(id, record);
     }
 
@@ -121,7 +128,7 @@ impl Recorder {
     }
 
     pub fn add_removal(&mut self, key_hash: u64, removal: Removal) {
-        let record = self.add(0, &Content::Removal(removal));
+        let record = self.add(0, |body| wire::append(&Content::Removal(removal), body));
         self.removals.extend(record.exists().then_some((key_hash, record)));
     }
 
@@ -136,7 +143,7 @@ impl Recorder {
     }
 
     pub fn add_note(&mut self, topic: Topic, bytes: &[u8]) {
-        let record = self.add(0, &Content::Note(topic, bytes));
+        let record = self.add(0, |body| wire::append(&Content::Note(topic, bytes), body));
         if record.exists() {
             self.adopt_note(topic, record);
         }

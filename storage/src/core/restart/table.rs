@@ -128,6 +128,12 @@ impl RecordTable {
         (table, is_whole)
     }
 
+    /// About how many records [`RecordTable::open`] is going to find.
+    pub fn likely_count(cells: &CellFile) -> usize {
+        let counts = cells.cell(0)[COUNTS_AT..][..2].iter().map(|count| count.load(Relaxed));
+        cells.cell_count().min(counts.max().unwrap_or(0) as usize)
+    }
+
     #[inline]
     fn load(&self, cell: u32, word: usize) -> u64 {
         self.cells.cell(cell as usize)[word].load(Relaxed)

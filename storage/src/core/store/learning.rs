@@ -51,7 +51,12 @@ impl Store {
     /// From now on, uses are queued for [`Store::take_uses`] and not learned here. A cluster's node
     /// calls it once, before it serves.
     pub fn share_history(&mut self) {
-        self.learning.queued.get_or_insert_default();
+        if self.learning.queued.is_none() {
+            // Adopted entries have begun to wait here, and their keys' owners are going to count them.
+            let now = std::mem::take(&mut self.learning.history).now();
+            self.learning.history.advance_to(now);
+            self.learning.queued = Some(Vec::new());
+        }
         self.learning.has_matches = true;
     }
 

@@ -5,10 +5,14 @@
 
 mod directory;
 mod error;
+#[cfg(any(test, feature = "simulation"))]
+mod fake;
 mod holds;
 mod space;
 
 pub use directory::{Directory, check, mark_panic, spawn_threads};
 pub use error::{Error, Problem};
+#[cfg(any(test, feature = "simulation"))]
+pub use fake::FakeDram;
 pub use holds::{Hold, Holds, Use};
 pub use space::Space;

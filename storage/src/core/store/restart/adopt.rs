@@ -20,7 +20,7 @@ use std::fs::File;
 use tensortier_common::cache::Loss;
 use tensortier_common::wire::{self, Extent, WriteOptions};
 use tensortier_common::{ByteSize, NamespaceKind, Tier};
-use tensortier_platform::pages::{Block, Extents, footprint};
+use tensortier_platform::pages::{Block, footprint};
 use tensortier_platform::{checksum, parallel};
 
 /// The values whose memory is asked for together, so that their cache misses overlap.
@@ -68,9 +68,6 @@ pub enum AdoptError {
     Contradiction,
 }
 
-/// A value with its pages, which are its extents until they have been claimed.
-type Values<P> = Vec<(FoundValue, P)>;
-
 impl Store {
     /// Takes over the DRAM of the previous process, and records all changes from then on. The pool must be
     /// empty. A disk tier must have restored its records, and must not have begun a flush.
@@ -80,8 +77,7 @@ impl Store {
         now: Timestamp,
     ) -> Result<Adopted, AdoptError> {
         self.begin_call(now);
-        let Found { values, extents, mut removals, notes, is_damaged } =
-            std::mem::take(&mut left.found);
+        let Found { mut values, mut removals, notes, is_damaged } = std::mem::take(&mut left.found);
         let new_run = RunState {
             id: fastrand::u128(..),
             arena: left.arena,
@@ -106,33 +102,28 @@ impl Store {
         let kinds: HashMap<_, _> = namespaces.iter().map(|(it, _)| (it.uid, it.kind)).collect();
 
         let mut ended = Vec::new();
-        let mut kept = Vec::with_capacity(values.len());
         let mut has_lost_retained = false;
-        for at in oldest_first(&values) {
-            let value = &values[at];
+        values.retain(|value| {
             let kind = kinds.get(&value.namespace).filter(|_| !value.entry.expiry.has_passed(now));
-            if kind.is_some() && lies_within(&extents[at], left.arena_bytes) {
-                kept.push(at);
-                continue;
+            if kind.is_some() && lies_within(&value.extents, left.arena_bytes) {
+                return true;
             }
             ended.push(value.record);
             adopted.damaged += u64::from(kind.is_some());
             has_lost_retained |= kind == Some(&NamespaceKind::Retained);
-        }
-        let mut all: Vec<_> = values.into_iter().zip(extents).map(Some).collect();
-        let mut values: Values<Extents> = kept.iter().filter_map(|&at| all[at].take()).collect();
-        drop(all);
+            false
+        });
 
         if run.is_some() {
             self.adopt_namespaces(&namespaces, is_damaged);
         }
         let generations: HashMap<_, _> =
             self.namespaces.current().map(|id| (self.namespaces.uid(id), id)).collect();
-        values.iter_mut().for_each(|(it, _)| it.entry.generation = generations[&it.namespace]);
+        values.iter_mut().for_each(|it| it.entry.generation = generations[&it.namespace]);
 
         let capacity = self.dram.capacity_bytes();
         let mut copies = Vec::new();
-        if !values.iter().all(|(_, extents)| lies_within(extents, capacity)) {
+        if !values.iter().all(|value| lies_within(&value.extents, capacity)) {
             let left_out;
             (left_out, copies) = self.shrink(&mut values, &left.held)?;
             adopted.left_out = left_out.len() as u64;
@@ -153,14 +144,16 @@ impl Store {
             copies.into_iter().for_each(|(from, to)| self.dram.pool.copy_from_excess(from, to));
         }
 
-        let (values, extents): (Vec<_>, Vec<_>) = values.into_iter().unzip();
+        let extents = values.iter_mut().map(|value| std::mem::take(&mut value.extents)).collect();
         let Claimed { values: blocks, held } =
             pages::claim(&self.dram.pool, extents, &left.held).ok_or(AdoptError::Contradiction)?;
         adopted.held = held;
-        let mut values: Values<Block> = values.into_iter().zip(blocks).collect();
+        for (value, block) in values.iter_mut().zip(blocks) {
+            value.entry.block = Some(block);
+        }
         adopted.has_verified = left.is_suspect || is_copy || is_damaged || adopted.damaged > 0;
         if adopted.has_verified {
-            for (value, _) in take_damaged(&mut values) {
+            for value in take_damaged(&mut values) {
                 recorder.table.end(value.record);
                 adopted.damaged += 1;
                 has_lost_retained |= kinds[&value.namespace] == NamespaceKind::Retained;
@@ -178,7 +171,7 @@ impl Store {
             }
         }
         adopted.values = values.len() as u64;
-        adopted.bytes = values.iter().map(|(_, block)| block.size()).sum();
+        adopted.bytes = values.iter().flat_map(|value| &value.entry.block).map(Block::size).sum();
         self.adopt_values(values, &mut recorder);
 
         let has_disks = self.disk.is_enabled();
@@ -261,7 +254,7 @@ impl Store {
     /// Returns the others, and the copies that give the rest their new extents.
     fn shrink(
         &self,
-        values: &mut Values<Extents>,
+        values: &mut Vec<FoundValue>,
         held: &[Extent],
     ) -> Result<(Vec<FoundValue>, Copies), AdoptError> {
         let is_retained = |value: &FoundValue| self.is_retained(value.entry.generation);
@@ -269,25 +262,27 @@ impl Store {
             is_retained(value)
                 && !self.on_disk(value).is_some_and(|id| self.is_same_value(id, value))
         };
-        let mut best_first: Vec<_> = (0..values.len()).rev().collect();
-        best_first.sort_by_cached_key(|&at| !is_needed(&values[at].0));
-        let extents: Vec<_> = best_first.iter().map(|&at| values[at].1.clone()).collect();
+        let mut best_first: Vec<_> = oldest_first(values).into_iter().rev().collect();
+        best_first.sort_by_cached_key(|&at| !is_needed(&values[at]));
+        let extents: Vec<_> = best_first.iter().map(|&at| values[at].extents.clone()).collect();
         let plan = pages::plan_shrinking(self.dram.capacity_bytes(), &extents, held);
         let plan = plan.ok_or(AdoptError::Contradiction)?;
 
         let mut planned = vec![None; values.len()];
         best_first.into_iter().zip(plan.extents).for_each(|(at, extents)| planned[at] = extents);
-        if values.iter().zip(&planned).any(|((value, _), it)| it.is_none() && is_needed(value)) {
-            let needed = values.iter().filter(|(value, _)| is_needed(value));
-            let bytes = needed.map(|(_, it)| footprint(it.iter().map(|it| it.len).sum())).sum();
+        if values.iter().zip(&planned).any(|(value, it)| it.is_none() && is_needed(value)) {
+            let needed = values.iter().filter(|value| is_needed(value));
+            let bytes = needed.map(|it| footprint(it.extents.iter().map(|it| it.len).sum())).sum();
             return Err(AdoptError::RetainedDoNotFit(ByteSize(bytes)));
         }
         let mut left_out = Vec::new();
-        for ((value, before), after) in std::mem::take(values).into_iter().zip(planned) {
-            match after {
-                Some(after) => {
-                    values.push((FoundValue { has_moved: after != before, ..value }, after))
-                }
+        for (value, extents) in std::mem::take(values).into_iter().zip(planned) {
+            match extents {
+                Some(extents) => values.push(FoundValue {
+                    has_moved: extents != value.extents,
+                    extents,
+                    ..value
+                }),
                 None => left_out.push(value),
             }
         }
@@ -298,19 +293,22 @@ impl Store {
         self.namespaces.kind(generation) == NamespaceKind::Retained
     }
 
-    fn adopt_values(&mut self, values: Values<Block>, recorder: &mut Recorder) {
-        if let Some((newest, _)) = values.last() {
-            self.advance_clock(newest.usage.time(u64::MAX >> 23));
+    fn adopt_values(&mut self, values: Vec<FoundValue>, recorder: &mut Recorder) {
+        let order = oldest_first(&values);
+        if let Some(&newest) = order.last() {
+            self.advance_clock(values[newest].usage.time(u64::MAX >> 23));
         }
         self.index.reserve(values.len());
         self.note_version(self.call.now.nanos());
-        let mut values = values.into_iter();
-        while let group @ [(first, _), ..] = &values.as_slice()[..values.len().min(GROUP)] {
-            let keys = group.iter().map(|(value, _)| value.entry.key());
-            self.index.prefetch_vacancies(first.entry.generation, keys);
-            for (value, block) in values.by_ref().take(GROUP) {
+        let mut values: Vec<_> = values.into_iter().map(Some).collect();
+        let mut group = Vec::with_capacity(GROUP);
+        for positions in order.chunks(GROUP) {
+            group.extend(positions.iter().filter_map(|&at| values[at].take()));
+            let keys = group.iter().map(|value| value.entry.key());
+            self.index.prefetch_vacancies(group[0].entry.generation, keys);
+            for value in group.drain(..) {
                 let FoundValue { record, has_moved, .. } = value;
-                let id = self.adopt_value(value, block);
+                let id = self.adopt_value(value);
                 recorder.adopt_value(id, record);
                 if has_moved {
                     recorder.end_value(id);
@@ -321,25 +319,21 @@ impl Store {
     }
 
     #[inline]
-    fn adopt_value(&mut self, value: FoundValue, block: Block) -> EntryId {
+    fn adopt_value(&mut self, value: FoundValue) -> EntryId {
         let on_disk = self.on_disk(&value);
         let is_written = on_disk.is_some_and(|id| self.is_same_value(id, &value));
         let FoundValue { mut entry, version, durable, usage, .. } = value;
         let id = match on_disk {
             Some(id) if is_written => {
-                self.set_dram_copy(id, Some(block));
+                self.set_dram_copy(id, entry.block.take());
                 self.update_disk_copy(id, |copy: &mut DiskCopy| copy.durable |= durable);
                 id
             }
             Some(id) => {
-                entry.block = Some(block);
                 self.replace_value(id, entry);
                 id
             }
-            None => {
-                entry.block = Some(block);
-                self.insert(entry, usage)
-            }
+            None => self.insert(entry, usage),
         };
         if self.has_version(id) {
             self.index.set_version(id, version);
@@ -379,18 +373,19 @@ fn decoded_notes<T: bincode::Decode<()>>(recorder: &Recorder, kind: NoteKind) ->
 }
 
 /// The positions of the values, in the order of their last uses.
-fn oldest_first(values: &[FoundValue]) -> impl Iterator<Item = usize> + use<> {
-    let mut order: Vec<_> = values.iter().map(|value| value.usage.recency()).zip(0u32..).collect();
+fn oldest_first(values: &[FoundValue]) -> Vec<usize> {
+    let mut order: Vec<_> = values.iter().map(|value| value.usage.recency()).zip(0..).collect();
     order.sort_unstable();
-    order.into_iter().map(|(_, at)| at as usize)
+    order.into_iter().map(|(_, at)| at).collect()
 }
 
 /// Takes out the values that do not match their checksums.
-fn take_damaged(values: &mut Values<Block>) -> Values<Block> {
+fn take_damaged(values: &mut Vec<FoundValue>) -> Vec<FoundValue> {
     let mut groups: Vec<_> = values.chunks(GROUP).map(|group| (group, 0u64)).collect();
     parallel::for_each(&mut groups, usize::MAX, |(group, damaged)| {
-        for (at, (value, block)) in group.iter().enumerate() {
-            *damaged |= u64::from(checksum::of(block.spans()) != value.entry.checksum) << at;
+        for (at, FoundValue { entry, .. }) in group.iter().enumerate() {
+            let checksum = entry.block.as_ref().map(|block| checksum::of(block.spans()));
+            *damaged |= u64::from(checksum != Some(entry.checksum)) << at;
         }
     });
     let masks: Vec<_> = groups.into_iter().map(|(_, damaged)| damaged).collect();

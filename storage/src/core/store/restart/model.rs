@@ -1,17 +1,16 @@
 //! Kills a store after every single word that it writes to its table, and has another adopt what is left.
 
 use super::Inheritance;
-use crate::core::restart::{Found, NoteKind, Topic};
+use crate::core::restart::{NoteKind, Topic};
 use crate::core::{Admission, Namespace, Store, Value};
+use crate::tiers::dram::FakeDram;
 use crate::time::Timestamp;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::time::Duration;
 use tensortier_common::wire::{Extent, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind};
 use tensortier_platform::pages::{Block, BlockMut, Pool, footprint};
-use tensortier_platform::{Arena, CELL_BYTES, CellFile, checksum};
+use tensortier_platform::{CELL_BYTES, checksum};
 
 const CAPACITY: usize = 256 << 10;
 const NAMESPACES: [Namespace<'_>; 2] = [
@@ -41,49 +40,30 @@ fn contents(store: &Store) -> Contents {
     Contents { values: values.collect(), notes: store.notes(NoteKind::LocalWrites) }
 }
 
-fn file_with(bytes: &[u8]) -> File {
-    let file =
-        File::from(rustix::fs::memfd_create("model", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
-    file.write_all_at(bytes, 0).unwrap();
-    file
-}
-
-fn bytes_of(file: &File) -> Vec<u8> {
-    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
-    file.read_exact_at(&mut bytes, 0).unwrap();
-    bytes
-}
-
 struct Process {
     store: Store,
-    arena: File,
+    dram: FakeDram,
     /// The table as it was before the stores that have not been replayed.
     table: Vec<u8>,
     held: Vec<Block>,
 }
 
 impl Process {
-    fn start(arena: &File, table: &[u8], capacity: usize, held: &[Extent]) -> Self {
-        let arena_bytes = arena.metadata().unwrap().len().max(capacity as u64);
-        let pool =
-            Pool::on_arena(Arena::on_file(arena.try_clone().unwrap().into(), capacity).unwrap());
-        let (records, found) = Found::read(CellFile::open(file_with(table), 1, 4096).unwrap());
-        assert!(!found.is_damaged, "a kill looks like damage");
-        let mut store = Store::new(pool, 40);
-        let held = held.into();
-        let left = Inheritance {
-            table: records,
-            found,
-            lock: None,
-            arena: 1,
-            arena_bytes,
-            held,
-            is_suspect: false,
-        };
-        let held = store.adopt_dram(left, NOW).unwrap().held.into_values().flatten().collect();
+    fn start(arena: &[u8], table: &[u8], capacity: usize, held: &[Extent]) -> Self {
+        let dram = FakeDram::with_bytes(arena, table);
+        let (arena, left) = dram.open(capacity);
+        assert!(!left.found.is_damaged, "a kill looks like damage");
+        let mut store = Store::new(Pool::on_arena(arena), 40);
+        let adopted = store.adopt_dram(Inheritance { held: held.into(), ..left }, NOW).unwrap();
         store.take_commands(drop);
         store.check();
-        Self { store, arena: arena.try_clone().unwrap(), table: table.into(), held }
+        let held = adopted.held.into_values().flatten().collect();
+        Self { store, dram, table: table.into(), held }
+    }
+
+    fn arena(&self) -> Vec<u8> {
+        let [arena, _] = self.dram.bytes();
+        arena
     }
 
     /// Shows `visit` the table after each store since the last replay.
@@ -103,7 +83,7 @@ impl Process {
         self.store.take_commands(drop);
         self.store.check();
         let after = contents(&self.store);
-        let arena = self.arena.try_clone().unwrap();
+        let arena = self.arena();
         let mut is_committed = false;
         self.replay(|table| {
             let next = Self::start(&arena, table, CAPACITY, &[]);
@@ -156,7 +136,7 @@ impl Process {
 }
 
 fn first_process() -> Process {
-    Process::start(&file_with(&[]), &[], CAPACITY, &[])
+    Process::start(&[], &[], CAPACITY, &[])
 }
 
 #[test]
@@ -169,7 +149,7 @@ fn a_kill_at_any_step_leaves_all_of_a_store_call_or_none() {
             process.work(&mut rng, |process| state = process.end_call(&state));
             if round % 10 == 9 {
                 // A start may be killed too.
-                process = Process::start(&process.arena, &process.table, CAPACITY, &[]);
+                process = Process::start(&process.arena(), &process.table, CAPACITY, &[]);
                 assert_eq!(process.end_call(&state), state);
             }
         }
@@ -189,10 +169,11 @@ fn a_kill_in_the_middle_of_a_call_is_undone_for_good() {
             process.replay(|table| images.push(table.to_vec()));
         });
         // The next transaction has the number of the one that was cut short, and must not commit that.
-        process = Process::start(&process.arena, &images[rng.usize(..images.len())], CAPACITY, &[]);
+        process =
+            Process::start(&process.arena(), &images[rng.usize(..images.len())], CAPACITY, &[]);
         let state = contents(&process.store);
         process.replay(|_| {});
-        let next = Process::start(&process.arena, &process.table, CAPACITY, &[]);
+        let next = Process::start(&process.arena(), &process.table, CAPACITY, &[]);
         assert_eq!(contents(&next.store), state);
     }
 }
@@ -214,14 +195,14 @@ fn a_smaller_capacity_keeps_retained_values_and_held_pages_wherever_it_is_killed
             .flat_map(Block::extents)
             .copied()
             .collect();
-        let arena_before = bytes_of(&process.arena);
+        let arena_before = process.arena();
 
-        let mut smaller = Process::start(&process.arena, &process.table, CAPACITY / 2, &held);
+        let mut smaller = Process::start(&process.arena(), &process.table, CAPACITY / 2, &held);
         let after = contents(&smaller.store);
         let mut retained = before.values.iter().filter(|((name, _), _)| name == "retained");
         assert!(retained.all(|(name, value)| after.values.get(name) == Some(value)));
         assert!(after.values.iter().all(|(name, value)| before.values[name] == *value));
-        let arena_after = bytes_of(&smaller.arena);
+        let arena_after = smaller.arena();
         for &Extent { offset, len } in &held {
             let range = offset as usize..(offset + len) as usize;
             assert!(arena_after[range.clone()] == arena_before[range], "a held page has changed");
@@ -234,7 +215,7 @@ fn a_smaller_capacity_keeps_retained_values_and_held_pages_wherever_it_is_killed
         let first = committed(&process.table);
         smaller.replay(|table| {
             let arena = if committed(table) == first { &arena_before } else { &arena_after };
-            let next = Process::start(&file_with(arena), table, CAPACITY, &[]);
+            let next = Process::start(arena, table, CAPACITY, &[]);
             let found = contents(&next.store).values;
             assert!(found == before.values || found == after.values);
         });

@@ -76,15 +76,21 @@ pub struct Shrinking {
 pub fn plan_shrinking(capacity: u64, values: &[Extents], held: &[Extent]) -> Option<Shrinking> {
     let pool = Pool::new(capacity);
     let capacity = pool.capacity_bytes();
-    let parts_below = values.iter().map(|extents| below(extents, capacity).collect()).collect();
+    // The end of a large value takes a whole page, even if it is the only part that stays.
+    let part_below = |extents: &Extents| {
+        let unit = if is_small(extents) { 1 } else { PAGE_BYTES };
+        below(extents, capacity)
+            .map(|it| Extent { len: it.len.next_multiple_of(unit), ..it })
+            .collect()
+    };
+    let parts_below = values.iter().map(part_below).collect();
     let Claimed { values: mut staying, held: _held } = claim(&pool, parts_below, held)?;
     let mut plan = Shrinking { extents: vec![None; values.len()], copies: Vec::new() };
     let mut targets = Vec::new();
     let mut at = 0;
     while at < staying.len() {
-        let is_small = footprint(values[at].iter().map(|it| it.len).sum()) < PAGE_BYTES;
         let beyond = values[at].iter().map(|&it| split(it, capacity)[1].len);
-        let bytes = if is_small { beyond.sum() } else { whole_pages(beyond) };
+        let bytes = if is_small(&values[at]) { beyond.sum() } else { whole_pages(beyond) };
         let Some(target) = pool.allocate(bytes) else {
             staying.pop();
             continue;
@@ -108,6 +114,11 @@ pub fn plan_shrinking(capacity: u64, values: &[Extents], held: &[Extent]) -> Opt
         at += 1;
     }
     Some(plan)
+}
+
+/// Whether the value lies in a slab.
+fn is_small(extents: &[Extent]) -> bool {
+    footprint(extents.iter().map(|it| it.len).sum()) < PAGE_BYTES
 }
 
 fn whole_pages(lens: impl Iterator<Item = u64>) -> u64 {

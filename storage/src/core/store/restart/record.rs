@@ -6,18 +6,14 @@
 
 use crate::core::index::EntryId;
 use crate::core::records::{CrashFlags, LeasedNamespace};
-use crate::core::restart::{Content, DiskPairing, NoteKind, Removal, RunState, Topic, ValueRecord};
+use crate::core::restart::{DiskPairing, NoteKind, Removal, RunState, Topic, ValueRecord};
 use crate::core::store::state::Store;
 use crate::core::value::WouldBlock;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use tensortier_common::cache::Loss;
-use tensortier_common::wire;
+use tensortier_common::wire::{self, Extent};
 use tensortier_platform::pages::Block;
-
-/// The most that the numbers in a [`ValueRecord`] take, and that each of its extents does.
-const MAX_FIELD_BYTES: usize = 52;
-const MAX_EXTENT_BYTES: usize = 18;
 
 impl Store {
     /// Identifies the contents of DRAM, if they outlive the process. The next process has the same id only
@@ -65,7 +61,7 @@ impl Store {
         label_len: usize,
         block: &Block,
     ) -> Result<bool, WouldBlock> {
-        let len = MAX_FIELD_BYTES + label_len + block.extents().len() * MAX_EXTENT_BYTES;
+        let len = ValueRecord::max_len(label_len, block.extents());
         while let Some(recorder) = &mut self.recorder
             && !recorder.promise(len)
         {
@@ -149,8 +145,10 @@ impl Store {
         }
         let mut changed = std::mem::take(&mut recorder.changed);
         for id in changed.drain(..) {
-            if let Some(record) = self.value_record(id).filter(|_| recorder.value(id).is_none()) {
-                recorder.add_value(id, self.usage(id).0, &Content::Value(record));
+            if recorder.value(id).is_none()
+                && let Some((value, extents)) = self.value_record(id)
+            {
+                recorder.add_value(id, self.usage(id).0, value, extents);
             }
         }
         recorder.changed = changed;
@@ -160,20 +158,19 @@ impl Store {
 
     /// `None` unless the id has an entry in DRAM.
     #[inline]
-    fn value_record(&self, id: EntryId) -> Option<ValueRecord<'_>> {
+    fn value_record(&self, id: EntryId) -> Option<(ValueRecord<'_>, &[Extent])> {
         let entry = self.index.get(id)?;
         let extents = entry.block.as_ref()?.extents();
-        Some(ValueRecord {
+        let value = ValueRecord {
             namespace: self.namespaces.uid(entry.generation),
             key: entry.key(),
             layout: entry.layout_bytes(),
-            version: if self.has_version(id) { self.index.version(id) } else { 0 },
+            version: self.has_version(id).then(|| self.index.version(id)),
             checksum: entry.checksum,
             expiry: entry.expiry.stored(),
             durable: self.disk.copy(id).durable,
-            first_extent: extents.first().copied(),
-            other_extents: extents.get(1..).unwrap_or_default().into(),
-        })
+        };
+        Some((value, extents))
     }
 
     /// Panics unless the table has a record for each value in DRAM, and none that the store has forgotten.
@@ -181,8 +178,9 @@ impl Store {
         let Some(recorder) = &self.recorder else { return };
         let mut count = recorder.other_records();
         for (id, _) in self.index.iter() {
-            let expected = self.value_record(id).map(|it| wire::to_bytes(&Content::Value(it)));
-            assert_eq!(recorder.value(id).map(|record| recorder.table.read(record)), expected);
+            let expected = self.value_record(id).map(|(value, extents)| (value, extents.into()));
+            let body = recorder.value(id).map(|record| recorder.table.read(record));
+            assert_eq!(body.as_deref().and_then(ValueRecord::decode), expected);
             count += usize::from(expected.is_some());
         }
         assert_eq!(recorder.table.size().0, count as u64);
