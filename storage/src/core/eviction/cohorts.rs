@@ -4,6 +4,7 @@
 //! cohorts are merged as they age, so their number grows only with the logarithm of the clock.
 
 use super::usage::CLASSES;
+use bincode::{Decode, Encode};
 
 /// Two cohorts are merged once their age is so many times their span.
 const AGE_OVER_SPAN: u64 = 8;
@@ -22,7 +23,7 @@ fn bits(mut set: u128) -> impl Iterator<Item = usize> {
 }
 
 /// The keys of one class in one cohort.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Encode, Decode)]
 pub struct Keys {
     pub waiting: u32,
     /// The share of them that each simulation has evicted.
@@ -37,7 +38,7 @@ pub struct Ended {
     pub held: [f32; SIMULATIONS],
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Encode, Decode)]
 pub struct Cohort {
     /// The span begins here, and ends where the next cohort's begins.
     pub start: u64,
@@ -90,7 +91,7 @@ impl Cohort {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Encode, Decode)]
 pub struct Cohorts {
     /// The oldest comes first, and starts at 0.
     all: Vec<Cohort>,

@@ -7,6 +7,7 @@
 use super::class::{self, UNKNOWN};
 use super::cohorts::{ByClass, Cohorts};
 use super::usage::CLASSES;
+use bincode::{Decode, Encode};
 use tensortier_common::cache::ReuseCounts;
 
 /// Ages from about 2 to the power of 32 on share the last band.
@@ -31,7 +32,7 @@ pub fn band_start(band: usize) -> u64 {
     if band < 3 { band as u64 } else { (((3 + band as u64 % 3) << (band / 3 + 1)).div_ceil(3)) - 1 }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Encode, Decode)]
 pub struct Curves {
     /// By band, the weights of the keys that were reused at that age.
     reused: Vec<ByClass>,

@@ -4,6 +4,7 @@ use super::cohorts::{Cohorts, SIMULATIONS};
 use super::fallback::protect;
 use super::policy::{Policy, Protection, Ranking};
 use super::simulation;
+use bincode::{Decode, Encode};
 use foldhash::HashMap;
 use tensortier_common::cache::HitEstimate;
 use tensortier_common::limits::MAX_NAMESPACES;
@@ -13,13 +14,13 @@ pub const SCALES: [f64; 3] = [0.5, 2.0, 4.0];
 /// All counts are halved after so many blocks, so that an estimate follows the traffic.
 const BLOCKS_PER_HALVING: u64 = 1 << 22;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Encode, Decode)]
 struct Counts {
     blocks: f64,
     hits: [f64; SCALES.len()],
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Encode, Decode)]
 pub struct Estimates {
     /// By the hash of the namespace's name.
     counts: HashMap<u64, Counts>,

@@ -6,6 +6,7 @@
 use super::cohorts::{Cohorts, Ended};
 use super::policy::{Protection, Ranking};
 use super::simulation;
+use bincode::{Decode, Encode};
 use std::ops::Range;
 
 /// The simulation is approximate, so it must beat LRU by this share of LRU's hits.
@@ -26,7 +27,7 @@ pub const SHORT_STAY_REQUESTS: u64 = 2;
 /// capacity. Otherwise each return of a very long conversation would displace all others.
 const KNOWN_DEPTH: f64 = 1.0 / 8.0;
 
-#[derive(Debug)]
+#[derive(Debug, Encode, Decode)]
 pub struct Fallback {
     capacity: f64,
     /// The time before which LRU would have evicted all keys.

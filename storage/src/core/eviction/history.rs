@@ -14,6 +14,7 @@ use super::fallback::{Fallback, SHORT_STAY_REQUESTS, protect};
 use super::policy::{Policy, Protection, Ranking};
 use super::table::Table;
 use super::usage::UsageFields;
+use bincode::{Decode, Encode};
 use std::ops::RangeInclusive;
 use tensortier_common::Tier;
 use tensortier_common::cache::{HitEstimate, MissCause, Ranks, ReuseCounts, Usage, Use};
@@ -60,7 +61,7 @@ impl Cell {
 }
 
 /// What all nodes have learned. Entries are ranked by it, and the simulations by this node's own.
-#[derive(Debug)]
+#[derive(Debug, Encode, Decode)]
 struct Adopted {
     curves: Curves,
     protection: Protection,
@@ -78,11 +79,12 @@ fn to_ranks(curves: &Curves, Protection { age, known_age, known_depth }: Protect
     Ranks { densities: curves.densities(), ages: [age, known_age], depth: known_depth }
 }
 
-#[derive(Debug)]
+/// Its encoding lacks the table's cells, and is part of [`FORMAT`](super::saved::FORMAT).
+#[derive(Debug, Encode, Decode)]
 pub struct History {
     /// The logical clock. It counts requests.
     now: u64,
-    table: Table,
+    pub(super) table: Table,
     max_cells: u64,
     cohorts: Cohorts,
     curves: Curves,

@@ -18,6 +18,7 @@ mod history;
 mod order;
 mod policy;
 mod run;
+pub mod saved;
 mod simulation;
 mod table;
 mod usage;

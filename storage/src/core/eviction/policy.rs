@@ -3,6 +3,7 @@
 use super::class;
 use super::curves::Curves;
 use super::usage::UsageFields;
+use bincode::{Decode, Encode};
 use std::fmt;
 use std::str::FromStr;
 use tensortier_common::cache::Usage;
@@ -67,7 +68,7 @@ impl Worth {
 }
 
 /// Which uses rank above all others, and among themselves by recency.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Encode, Decode)]
 pub struct Protection {
     /// Those up to this age do.
     pub age: u64,

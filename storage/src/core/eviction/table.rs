@@ -4,6 +4,8 @@
 //! oldest usage. The table keeps 38 bits of a hash, so it seldom mistakes one key for another.
 
 use super::usage::UsageFields;
+use bincode::error::{DecodeError, EncodeError};
+use bincode::{Decode, Encode};
 use tensortier_common::cache::Usage;
 
 const WAYS: usize = 5;
@@ -13,9 +15,9 @@ const NOTE_BITS: u32 = 4;
 const TAG_BITS: u32 = u32::BITS - NOTE_BITS;
 const KEPT_BITS: u32 = MIN_SET_BITS + TAG_BITS;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Encode, Decode)]
 #[repr(align(64))]
-struct Set {
+pub struct Set {
     /// Each is a tag and a note, or 0 if its cell is empty.
     labels: [u32; WAYS],
     usages: [Usage; WAYS],
@@ -29,6 +31,21 @@ pub struct Table {
     len: usize,
 }
 
+/// Only the number of sets is encoded. [`Table::piece`] has their cells.
+impl Encode for Table {
+    fn encode<E: bincode::enc::Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
+        self.sets.len().encode(encoder)
+    }
+}
+
+impl<C> Decode<C> for Table {
+    fn decode<D: bincode::de::Decoder<Context = C>>(decoder: &mut D) -> Result<Self, DecodeError> {
+        Ok(Self { sets: vec![Set::default(); usize::decode(decoder)?], len: 0 })
+    }
+}
+
+bincode::impl_borrow_decode!(Table);
+
 /// The bits of a hash that the table keeps. A cluster's node sees only hashes that have some bits in
 /// common, so they are mixed.
 #[inline]
@@ -38,6 +55,23 @@ fn shorten(hash: u64) -> u64 {
 
 impl Table {
     pub const CELL_BYTES: u64 = size_of::<Set>().div_ceil(WAYS) as u64;
+
+    pub fn piece_count(&self) -> usize {
+        self.sets.len() >> MIN_SET_BITS
+    }
+
+    /// As many sets as the smallest table has.
+    pub fn piece(&self, number: usize) -> &[Set] {
+        &self.sets[number << MIN_SET_BITS..][..1 << MIN_SET_BITS]
+    }
+
+    /// Fills an empty piece with that of a table of the same size.
+    pub fn fill_piece(&mut self, number: usize, sets: Vec<Set>) {
+        for (own, set) in self.sets.iter_mut().skip(number << MIN_SET_BITS).zip(sets) {
+            self.len += set.labels.iter().filter(|&&label| label != 0).count();
+            *own = set;
+        }
+    }
 
     #[inline]
     fn set_of(&self, short: u64) -> usize {

@@ -34,13 +34,15 @@ pub struct Removal {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Topic(pub NoteKind, pub u128);
 
-/// The store writes the first two kinds itself, and does not interpret the others.
+/// The store writes the first three kinds itself, and does not interpret the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum NoteKind {
     /// The one [`RunState`].
     Run,
     /// Each namespace with the ttl of its lease, by its uid.
     Namespace,
+    /// The parts of the eviction policy's history.
+    History,
     /// The results of each client's latest writes that are not replicated.
     LocalWrites,
     /// The results of each client's latest replicated writes.

@@ -32,7 +32,7 @@ pub struct Recorder {
     /// Set while readers may see a change that a kill would undo.
     pub is_uncommitted: Arc<AtomicBool>,
     buffer: Vec<u8>,
-    has_warned: bool,
+    pub has_been_full: bool,
     /// Keeps other nodes from the table and the arena.
     _lock: Option<File>,
 }
@@ -49,7 +49,7 @@ impl Recorder {
             notes: HashMap::default(),
             is_uncommitted: Arc::default(),
             buffer: Vec::new(),
-            has_warned: false,
+            has_been_full: false,
             _lock: lock,
         }
     }
@@ -77,7 +77,8 @@ impl Recorder {
         let has_room = self.table.has_room(cells + SPARE_CELLS);
         if has_room {
             self.promised_cells = cells;
-        } else if !std::mem::replace(&mut self.has_warned, true) {
+        } else if !std::mem::replace(&mut self.has_been_full, true) {
+            self.remove_kind(NoteKind::History);
             tracing::warn!(
                 "the file system of dram.path is full, so the node holds fewer values than it could"
             );
@@ -151,6 +152,11 @@ impl Recorder {
 
     pub fn remove_notes(&mut self, topic: Topic) {
         self.notes.remove(&topic).into_iter().flatten().for_each(|record| self.table.end(record));
+    }
+
+    pub fn remove_kind(&mut self, kind: NoteKind) {
+        let notes = self.notes.extract_if(|topic, _| topic.0 == kind);
+        notes.flat_map(|(_, records)| records).for_each(|record| self.table.end(record));
     }
 
     pub fn set_note(&mut self, topic: Topic, bytes: &[u8]) {

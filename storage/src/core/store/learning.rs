@@ -51,12 +51,12 @@ impl Store {
     /// From now on, uses are queued for [`Store::take_uses`] and not learned here. A cluster's node
     /// calls it once, before it serves.
     pub fn share_history(&mut self) {
-        if self.learning.queued.is_none() {
-            // Adopted entries have begun to wait here, and their keys' owners are going to count them.
+        if !self.learning.has_matches {
+            // Entries that were adopted without a history have begun to wait here, and not at their owners.
             let now = std::mem::take(&mut self.learning.history).now();
             self.learning.history.advance_to(now);
-            self.learning.queued = Some(Vec::new());
         }
+        self.learning.queued.get_or_insert_default();
         self.learning.has_matches = true;
     }
 
@@ -240,7 +240,7 @@ impl Store {
         }
     }
 
-    /// An entry has been adopted from the previous process, with its last use.
+    /// An entry has been adopted from the previous process, with its last use but without the history.
     #[inline]
     pub(super) fn resume_wait(&mut self, id: EntryId) {
         if self.is_cache_entry(id) {
@@ -264,6 +264,7 @@ impl Store {
 
     #[inline]
     pub(super) fn end_epoch_if_over(&mut self) {
+        self.record_history();
         if self.learning.history.is_epoch_over() {
             self.learning.history.end_epoch(self.capacity(), self.caches.policy);
             self.learning.epochs_full = self.learning.epochs_full.saturating_sub(1);

@@ -98,6 +98,9 @@ pub(super) struct Learning {
     /// How many nodes share the keys. A lone store has 0.
     pub nodes: usize,
     pub has_matches: bool,
+    /// How many parts of the history have been saved in DRAM, and when the next is due.
+    pub saves: usize,
+    pub next_save: Timestamp,
 }
 
 #[derive(Debug)]

@@ -294,6 +294,7 @@ impl Store {
     }
 
     fn adopt_values(&mut self, values: Vec<FoundValue>, recorder: &mut Recorder) {
+        let has_history = self.adopt_history(recorder);
         let order = oldest_first(&values);
         if let Some(&newest) = order.last() {
             self.advance_clock(values[newest].usage.time(u64::MAX >> 23));
@@ -310,6 +311,9 @@ impl Store {
                 let FoundValue { record, has_moved, .. } = value;
                 let id = self.adopt_value(value);
                 recorder.adopt_value(id, record);
+                if !has_history {
+                    self.resume_wait(id);
+                }
                 if has_moved {
                     recorder.end_value(id);
                     recorder.changed.push(id);
@@ -346,7 +350,6 @@ impl Store {
             debug_assert!(!is_written || self.disk.copy(id).state == DiskState::Written);
             self.set_usage(id, usage, Tier::Dram);
         }
-        self.resume_wait(id);
         id
     }
 

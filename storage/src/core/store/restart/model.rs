@@ -2,7 +2,7 @@
 
 use super::Inheritance;
 use crate::core::restart::{NoteKind, Topic};
-use crate::core::{Admission, Namespace, Store, Value};
+use crate::core::{Admission, Namespace, Run, Store, Value};
 use crate::tiers::dram::FakeDram;
 use crate::time::Timestamp;
 use std::collections::BTreeMap;
@@ -220,4 +220,24 @@ fn a_smaller_capacity_keeps_retained_values_and_held_pages_wherever_it_is_killed
             assert!(found == before.values || found == after.values);
         });
     }
+}
+
+#[test]
+fn the_next_process_recalls_what_has_been_evicted() {
+    let mut process = first_process();
+    let keys: Vec<_> = (0..100).map(|number| [number]).collect();
+    for (second, key) in (0..).zip(&keys) {
+        let now = NOW.after(Duration::from_secs(second));
+        let mut guard = process.store.guard(NAMESPACES[0], now).unwrap();
+        guard.use_prefix_in(&mut Run::default(), &[key], &[]);
+        let Ok(Admission::Reserved(block)) = guard.admit(key, 0) else { panic!("no room") };
+        let value = Value { block: block.freeze(), layout: Layout::default(), checksum: 0 };
+        guard.commit(key, value, WriteOptions::default()).unwrap();
+        process.store.take_commands(drop);
+    }
+    process.replay(|_| {});
+    let next = Process::start(&process.arena(), &process.table, CAPACITY, &[]);
+    let generation = process.store.namespaces.current().next().unwrap();
+    let hash = process.store.history_hash(generation, &keys[0]);
+    assert_eq!(next.store.recall(hash).unwrap(), process.store.recall(hash).unwrap());
 }
