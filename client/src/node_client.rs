@@ -174,6 +174,7 @@ impl NodeClient {
             biased;
             () = std::future::ready(()), if operation.keys().is_empty() => None,
             interruption = self.send_and_resend(operation, part, &mut progress) => interruption?,
+            never = self.peer.watch_for_restart() => match never {},
             () = deadline_passed => Some(Interruption::Deadline),
             () = marked_down => {
                 let error = std::io::Error::other("the cluster has marked it down");

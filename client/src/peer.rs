@@ -2,6 +2,7 @@
 
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
+use std::convert::Infallible;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -372,9 +373,23 @@ impl Peer {
                 && link.incarnation() != old.link.incarnation()
             {
                 peer.install(link, control);
+                old.link.abandon();
             }
             peer.is_looking_for_restart.store(false, Ordering::Relaxed);
         });
+    }
+
+    /// Runs beside a call, and looks for a restart whenever QUIC has been silent for a moment.
+    pub async fn watch_for_restart(self: &Arc<Self>) -> Infallible {
+        let received = || self.current().ok()??.link.datagrams_received();
+        while self.may_restart() && self.latest().transport == Transport::Quic {
+            let before = received();
+            tokio::time::sleep(RESTART_CHECK_TIMEOUT).await;
+            if received() == before {
+                self.look_for_restart();
+            }
+        }
+        std::future::pending().await
     }
 
     /// Updates the peer's state after a stream has failed with `error`.

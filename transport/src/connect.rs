@@ -13,6 +13,10 @@ use std::time::Duration;
 use tensortier_common::wire::{Greeting, Refusal, Tls};
 use tensortier_platform::Socket;
 
+/// QUIC doubles the pause between its retries, so it would find a node that has just started only seconds
+/// later. Beside the first attempt, a fresh one is therefore made at this interval.
+const QUIC_REDIAL: Duration = Duration::from_millis(500);
+
 /// Which node or agent to connect to, and how.
 #[derive(Debug, Clone)]
 pub struct ConnectOptions {
@@ -140,7 +144,20 @@ impl ConnectOptions {
         trust: Option<&Trust>,
         timeout: Duration,
     ) -> Result<Reached, Error> {
-        let connection = quic::connect(address, self.address.host(), trust, timeout).await?;
+        let connect = || quic::connect(address, self.address.host(), trust, timeout);
+        let fresh_attempts = async {
+            tokio::time::sleep(QUIC_REDIAL).await;
+            loop {
+                if let Ok(outcome) = tokio::time::timeout(QUIC_REDIAL, connect()).await {
+                    return outcome;
+                }
+            }
+        };
+        let connection = tokio::select! {
+            biased;
+            outcome = connect() => outcome,
+            outcome = Box::pin(fresh_attempts) => outcome,
+        }?;
         Connector::Quic(connection).reach(address).await
     }
 

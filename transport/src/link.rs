@@ -179,6 +179,19 @@ impl<I: Introduction> Link<I> {
         self.shm_fallback.as_deref()
     }
 
+    /// How many datagrams have come from the peer. `None` unless the link is QUIC.
+    pub fn datagrams_received(&self) -> Option<u64> {
+        let Connector::Quic(connection) = &self.connector else { return None };
+        Some(connection.0.stats().udp_rx.datagrams)
+    }
+
+    /// Breaks every stream of a link whose peer has died. Only QUIC does not learn of that by itself.
+    pub fn abandon(&self) {
+        if let Connector::Quic(connection) = &self.connector {
+            connection.0.close(0u32.into(), &[]);
+        }
+    }
+
     pub fn incarnation(&self) -> u128 {
         self.incarnation
     }

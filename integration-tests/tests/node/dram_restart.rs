@@ -14,8 +14,14 @@ transport_tests!(a_call_waits_for_a_restart_and_finds_everything);
 async fn a_call_waits_for_a_restart_and_finds_everything(transport: Transport) {
     let dram = DramDir::default();
     let mut node = Node::start(&dram.settings("16M")).await;
-    let cache = node.cache(transport).await;
-    let retained = node.retained(transport).await;
+    // QUIC would end a silent connection by itself within the usual timeout of a test.
+    let impatient = |kind| {
+        let mut options = options(transport, kind);
+        options.timeout = std::time::Duration::from_secs(20);
+        options
+    };
+    let cache = node.connect(impatient(Cache)).await;
+    let retained = node.connect(impatient(Retained)).await;
     let (small, large) = (keys("small", 300), keys("large", 20));
     for client in [&cache, &retained] {
         store(client, &small, 1, 100).await;
@@ -224,6 +230,9 @@ async fn dram_and_the_file_tier_bring_back_no_old_value_of_each_other() {
     let client = node.retained(Transport::Shm).await;
     assert_holds(&client, &all, 1).await;
 
+    node.kill();
+    node.configure(&dram.settings("8M"));
+    assert!(node.refusal().await.contains("belongs to a node with other file.paths"));
     node.configure(FILES);
     node.restart().await;
     store_durably(&client, &all[1..2], 2, 100).await;
@@ -246,7 +255,7 @@ async fn dram_and_the_file_tier_bring_back_no_old_value_of_each_other() {
     other.kill();
     other.configure(&with_both);
     assert!(other.refusal().await.contains("belongs to a node with other file.paths"));
-    fs::remove_file(dram.file("records")).unwrap();
+    dram.empty();
     other.restart().await;
 }
 
