@@ -180,7 +180,7 @@ impl Server {
         let storage = &self.node.storage;
         let limit = if storage.is_persistent() { self.flush_timeout } else { Duration::ZERO };
         let (lost, _) = tokio::join!(storage.close(limit), self.listener.close());
-        if storage.keeps_dram() {
+        if leaves_dram(storage) {
             if lost > 0 && storage.is_persistent() {
                 tracing::warn!(
                     "{lost} retained values did not reach the file tier, so only dram.path has them"
@@ -236,7 +236,7 @@ async fn run_until_stopped(
         let was_drained = cluster.is_draining();
         let deadline = tokio::time::Instant::now() + handover_timeout;
         // A node keeps its slots and entries if it still has their values after a restart.
-        let loses_values = !node.storage.is_persistent() && !node.storage.keeps_dram();
+        let loses_values = !node.storage.is_persistent() && !leaves_dram(&node.storage);
         if loses_values
             && tokio::time::timeout(handover_timeout, cluster.evacuate()).await != Ok(true)
         {
@@ -257,10 +257,15 @@ async fn run_until_stopped(
         was_drained = hand_over_when_stopped => Ok(was_drained),
     };
     match was_drained {
-        Ok(false) if node.storage.keeps_dram() => cluster.suspend().await,
+        Ok(false) if leaves_dram(&node.storage) => cluster.suspend().await,
         _ => cluster.leave(matches!(was_drained, Ok(true))).await,
     }
     was_drained.map(drop)
+}
+
+/// Whether the next process is going to find this one's DRAM.
+fn leaves_dram(storage: &Storage) -> bool {
+    storage.keeps_dram() && !storage.is_dram_deleted()
 }
 
 /// Allocates the arena and opens every tier. This blocks the thread, possibly for minutes.

@@ -48,8 +48,10 @@ impl Storage {
         if let Some(settings) = object {
             ObjectTier::start(&storage, settings, budget.object_table_bytes)?;
         }
+        let gives_up_disk = file.is_some_and(|it| !it.without_disks.is_empty());
         let file = file.map(|it| file::restore(&storage, it, gpu.as_ref())).transpose()?;
-        let holds = directory.map(|directory| directory.adopt(&storage)).transpose()?;
+        let holds =
+            directory.map(|directory| directory.adopt(&storage, gives_up_disk)).transpose()?;
         if let Some(file) = file {
             file.spawn_threads(gpu.as_ref())?;
         }
@@ -78,6 +80,7 @@ impl Storage {
         let (arena, left) = dram.map(|dram| dram.open(dram_bytes)).unzip();
         let arena = arena.unwrap_or_else(|| Arena::new(dram_bytes).expect("a small arena"));
         let storage = Self::new(Pool::on_arena(arena), 1000, Clock::starting_at(since_epoch));
+        let gives_up_disk = disk.as_ref().is_some_and(|(it, _)| !it.without_disks.is_empty());
         let recover = |(settings, disk)| file::recover(&storage, settings, vec![Ok(disk as _)]);
         let tier = disk.map(recover).transpose()?;
         if let Some(left) = left {
@@ -85,7 +88,7 @@ impl Storage {
                 path: "simulated".into(),
                 problem: error.into(),
             };
-            storage.adopt(left).map_err(failure)?;
+            storage.adopt(crate::core::Inheritance { gives_up_disk, ..left }).map_err(failure)?;
         }
         let work = async move {
             match tier {

@@ -85,11 +85,12 @@ async fn damage_costs_only_the_values_that_it_has_hit_and_is_reported() {
         })
     };
     type Damage<'a> = &'a dyn Fn(&DramDir);
-    let cases: [(Damage<'_>, _); 4] = [
+    let cases: [(Damage<'_>, _); 5] = [
         (&|dram| dram.flip_bit_at("records", KEYS[1].as_bytes()), [Some(1), None, Some(1)]),
         (&zero_record, [None, Some(1), Some(1)]),
         (&cut_arena, [Some(1), Some(1), None]),
         (&|dram| fs::remove_file(dram.file("arena")).unwrap(), [None; 3]),
+        (&|dram| fs::write(dram.file("records"), "").unwrap(), [None; 3]),
     ];
     for (damage, expected) in cases {
         let dram = DramDir::default();
@@ -132,7 +133,7 @@ async fn a_half_written_directory_is_replaced_under_the_views_of_the_old_one() {
     }
     dram.edit("records", |bytes| bytes[..8].fill(0));
     assert_eq!(restart_and_fetch(&mut node).await, [None; 3]);
-    assert!(node.log().contains("dram.path is incomplete"));
+    assert_eq!(node.stats().counters.lossy_restarts, 1);
     store(&client, &KEYS, 2, MIB).await;
     assert_eq!(version_in(KEYS[0], &view), 1);
 }
@@ -240,4 +241,18 @@ fn doctor_checks_the_path_and_changes_nothing() {
     assert!(check(path.to_str().unwrap(), "15TiB").contains("the node needs 15"));
     assert!(check("/proc/tensortier", "4M").contains("on neither tmpfs nor hugetlbfs"));
     assert!(!path.exists());
+    symlink("nowhere", &path).unwrap();
+    assert!(check(path.to_str().unwrap(), "4M").contains("is not a directory"));
+}
+
+#[tokio::test]
+async fn a_node_whose_files_are_deleted_warns_and_still_keeps_others_out() {
+    let dram = DramDir::default();
+    let mut node = Node::start(&dram.settings("4M")).await;
+    store(&node.retained(Transport::Tcp).await, &KEYS, 1, 100).await;
+    fs::read_dir(dram.path()).unwrap().for_each(|it| fs::remove_file(it.unwrap().path()).unwrap());
+    assert!(node.stats().warnings[0].contains("have been deleted"));
+    assert!(node.refusal().await.contains("in use by another node"));
+    node.terminate().await;
+    assert!(node.log().contains("3 retained values are lost"));
 }

@@ -185,7 +185,7 @@ pub fn run(args: Args) -> Result<()> {
         (
             "dram.path",
             dram_path,
-            "A restart loses the DRAM tier. Use a directory on tmpfs or hugetlbfs that is large enough.",
+            "To keep DRAM across a restart, use a directory on tmpfs or hugetlbfs that is large enough.",
         ),
         (
             "locked memory",

@@ -14,6 +14,8 @@ use tensortier_transport::Address;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum InputError {
+    #[error("cannot use {path:?}: {problem}")]
+    NotInMemory { path: PathBuf, problem: String },
     #[error("expected text or a number, not {0}")]
     WrongType(String),
     #[error("it is not valid UTF-8")]

@@ -71,6 +71,17 @@ impl Input<'_> {
         Ok(path)
     }
 
+    /// A [directory](Self::directory) on tmpfs or hugetlbfs.
+    pub fn directory_in_memory(self) -> Result<PathBuf, InputError> {
+        let path = self.directory()?;
+        match self.is_local.then(|| tensortier_storage::dram::Space::of(&path)) {
+            Some(Err(problem)) => {
+                Err(InputError::NotInMemory { path, problem: problem.to_string() })
+            }
+            _ => Ok(path),
+        }
+    }
+
     pub fn directories(self, count: RangeInclusive<usize>) -> Result<Vec<PathBuf>, InputError> {
         let paths = self.list(count, Self::directory)?;
         // TOML and JSON have a syntax for lists, so a comma in one of their strings is ambiguous:

@@ -178,7 +178,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// A directory on tmpfs or hugetlbfs, which is created if it is missing. The DRAM tier is then kept
     /// there, and [outlives the process](restarts.md).
     "dram.path" [means("none, so the tier ends with the process", r#""/dev/shm/tensortier""#)]
-    dram_path = |input| Some(input.directory()?);
+    dram_path = |input| Some(input.directory_in_memory()?);
 
     /// `adaptive`, which learns which entries are used again and gets more hits from a small cache,
     /// or `lru`.

@@ -51,6 +51,12 @@ impl Node {
                 "this node has no lease from etcd, so its retained keys are UNAVAILABLE".into(),
             );
         }
+        if self.storage.is_dram_deleted() {
+            stats.warnings.push(
+                "the files in dram.path have been deleted, so the DRAM tier ends with this process"
+                    .into(),
+            );
+        }
         if let count @ 1.. = self.damaged_values.load(Ordering::Relaxed) {
             stats.warnings.push(format!(
                 "{count} retained values are damaged and have no good copy; the log names one"

@@ -119,6 +119,11 @@ impl Storage {
         self.uncommitted_flag.get().is_some()
     }
 
+    /// Whether DRAM was to outlive the process, and its file has been deleted.
+    pub fn is_dram_deleted(&self) -> bool {
+        self.keeps_dram() && rustix::fs::fstat(self.arena().fd()).is_ok_and(|it| it.st_nlink == 0)
+    }
+
     /// Follows a lookup without the store's lock. It waits for the store call in progress if a kill could
     /// undo what the lookup has seen, since a retained value that has been read must not vanish.
     pub(super) fn wait_for_commit(&self, namespace: Namespace<'_>) {

@@ -22,7 +22,6 @@ const PREFIX: &str = "tensortier.";
 const ARENA: &str = "tensortier.arena";
 const RECORDS: &str = "tensortier.records";
 const HOLDS: &str = "tensortier.holds";
-const LOCK: &str = "tensortier.lock";
 /// It exists while the values' bytes are in doubt, until a start has checked them.
 const VERIFY: &str = "tensortier.verify";
 /// A killed process lets go of its lock only once the kernel has unmapped its arena. That takes about this
@@ -100,8 +99,7 @@ fn check_space(path: &Path, capacity_bytes: u64, max_objects: u32) -> Result<Spa
 pub fn check(path: &Path, capacity_bytes: u64, max_objects: u32) -> Result<Space, Error> {
     let check = || {
         let space = check_space(path, capacity_bytes, max_objects)?;
-        let absolute = std::path::absolute(path)?;
-        let existing = absolute.ancestors().find(|dir| dir.exists()).unwrap_or(path);
+        let existing = space::nearest_directory(path)?;
         rustix::fs::access(existing.join("."), Access::WRITE_OK).map_err(io::Error::from)?;
         for name in [RECORDS, HOLDS].into_iter().filter(|name| path.join(name).exists()) {
             check_header(path, name)?;
@@ -124,13 +122,10 @@ impl Directory {
             let lock = lock(path)?;
             let has_records = check_header(path, RECORDS)?;
             let has_holds = check_header(path, HOLDS)?;
+            // A first start writes the header of the records before it gives the arena a length.
+            let has_lost_records =
+                !has_records && path.join(ARENA).metadata().is_ok_and(|arena| arena.len() > 0);
             if !has_records {
-                if path.join(ARENA).exists() {
-                    tracing::warn!(
-                        ?path,
-                        "dram.path is incomplete, so the node starts without its values"
-                    );
-                }
                 // Clients that still use the old arena keep it, since it is replaced and not emptied.
                 remove_files(path)?;
             }
@@ -138,7 +133,9 @@ impl Directory {
             if opened.is_err() && !has_records {
                 remove_files(path)?;
             }
-            opened
+            let (arena, mut directory) = opened?;
+            directory.left.found.is_damaged |= has_lost_records;
+            Ok((arena, directory))
         };
         open().map_err(|problem| Error { path: path.into(), problem })
     }
@@ -170,14 +167,19 @@ impl Directory {
             arena_bytes: before.len().max(capacity_bytes),
             held: holds.extents(),
             is_suspect: path.join(VERIFY).exists(),
+            gives_up_disk: false,
         };
         Ok((arena, Self { path: path.into(), left, holds }))
     }
 
-    pub(crate) fn adopt(self, storage: &Arc<Storage>) -> Result<Arc<Holds>, Error> {
+    pub(crate) fn adopt(
+        self,
+        storage: &Arc<Storage>,
+        gives_up_disk: bool,
+    ) -> Result<Arc<Holds>, Error> {
         let Self { path, left, holds } = self;
         let adopt = || {
-            let adopted = storage.adopt(left)?;
+            let adopted = storage.adopt(Inheritance { gives_up_disk, ..left })?;
             log(&path, &adopted);
             let _ = fs::remove_file(path.join(VERIFY));
             Ok(Holds::new(storage, holds, &adopted.held)?)
@@ -186,14 +188,15 @@ impl Directory {
     }
 }
 
-/// Creates the directory if need be, and keeps other nodes from it.
+/// Creates the directory if need be, and keeps other nodes from it. A lock file would stop doing that if
+/// someone took it for a stale one and deleted it.
 fn lock(path: &Path) -> Result<File, Problem> {
     private::create_private_dir(path)?;
     let owner = path.metadata()?.uid();
     if owner != 0 && owner != rustix::process::geteuid().as_raw() {
         return Err(Problem::NotPrivate(path.into()));
     }
-    let lock = open_own(path, LOCK)?;
+    let lock = File::open(path)?;
     let arena_gib = path.join(ARENA).metadata().map_or(0, |found| found.len() >> 30);
     match private::lock(&lock, UNMAPPING_PER_GIB * arena_gib as u32) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(Problem::InUse),
@@ -214,7 +217,9 @@ fn log(path: &Path, adopted: &Adopted) {
         );
     }
     let bytes = ByteSize(adopted.bytes).to_string();
-    tracing::info!(?path, values, bytes, left_out, damaged, verified, "adopted the DRAM tier");
+    if values + left_out + damaged > 0 {
+        tracing::info!(?path, values, bytes, left_out, damaged, verified, "adopted the DRAM tier");
+    }
 }
 
 /// Starts the work that a start leaves for the background.

@@ -19,6 +19,8 @@ const GIVE_UP: &str = "to give its values up, delete the files tensortier.* in i
 pub enum Problem {
     #[error("it is on neither tmpfs nor hugetlbfs; choose a directory in /dev/shm, for example")]
     NotInMemory,
+    #[error("{0:?} is not a directory, nor a link to one")]
+    NotDirectory(PathBuf),
     #[error("it is in use by another node; give each node a directory of its own")]
     InUse,
     #[error("{0:?} belongs to another user, or others may replace it; choose another directory")]

@@ -63,6 +63,7 @@ impl FakeDram {
             arena_bytes,
             held: Vec::new(),
             is_suspect: false,
+            gives_up_disk: false,
         };
         (Arena::on_file(arena.into(), capacity_bytes).expect("it can be mapped"), left)
     }

@@ -2,7 +2,7 @@
 
 use super::error::Problem;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use tensortier_common::ByteSize;
 use tensortier_platform::pages::PAGE_BYTES;
 use tensortier_platform::{CELL_BYTES, memory};
@@ -23,6 +23,17 @@ pub fn file_bytes(capacity_bytes: u64, max_objects: u32) -> [u64; 3] {
     [capacity_bytes, table_bytes(capacity_bytes, max_objects) as u64, CHUNK_BYTES as u64]
 }
 
+/// The path itself, or the directory in which it would be created.
+pub fn nearest_directory(path: &Path) -> Result<PathBuf, Problem> {
+    let path = std::path::absolute(path)?;
+    let existing = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(&path);
+    if existing.is_dir() {
+        Ok(existing.into())
+    } else {
+        Err(Problem::NotDirectory(existing.into()))
+    }
+}
+
 /// A file system in memory.
 #[derive(Debug, Clone, Copy)]
 pub struct Space {
@@ -35,9 +46,7 @@ pub struct Space {
 impl Space {
     /// Describes the file system on which `path` is, or would be created.
     pub fn of(path: &Path) -> Result<Self, Problem> {
-        let path = std::path::absolute(path)?;
-        let existing = path.ancestors().find(|dir| dir.exists()).unwrap_or(&path);
-        let found = rustix::fs::statfs(existing).map_err(io::Error::from)?;
+        let found = rustix::fs::statfs(nearest_directory(path)?).map_err(io::Error::from)?;
         let block_bytes = found.f_bsize as u64;
         let free_bytes = (found.f_blocks > 0).then(|| found.f_bavail * block_bytes);
         match found.f_type as u32 {

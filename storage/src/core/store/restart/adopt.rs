@@ -40,6 +40,8 @@ pub struct Inheritance {
     pub held: Vec<Extent>,
     /// Whether the values' bytes must be checked.
     pub is_suspect: bool,
+    /// The operator has given up a disk, so the disks may be others than before.
+    pub gives_up_disk: bool,
 }
 
 #[derive(Debug, Default)]
@@ -89,16 +91,15 @@ impl Store {
         let run: Option<RunState> = decoded_notes(&recorder, NoteKind::Run).pop();
         let is_copy = run.is_some_and(|run| run.arena != left.arena);
         let mut adopted = Adopted { has_damaged_records: is_damaged, ..Adopted::default() };
+        let mut namespaces: Vec<LeasedNamespace> = decoded_notes(&recorder, NoteKind::Namespace);
+        let has_retained = namespaces.iter().any(|(it, _)| it.kind == NamespaceKind::Retained);
         adopted.dropped = match run {
             None if notes.is_empty() && values.is_empty() => None,
             None => Some("its records are damaged"),
-            Some(run) => self.reason_to_drop(run, is_copy)?,
+            Some(run) => self.reason_to_drop(run, is_copy, has_retained, left.gives_up_disk)?,
         };
         let run = run.filter(|_| adopted.dropped.is_none());
-        let namespaces: Vec<LeasedNamespace> = match run {
-            Some(_) => decoded_notes(&recorder, NoteKind::Namespace),
-            None => Vec::new(),
-        };
+        namespaces.retain(|_| run.is_some());
         let kinds: HashMap<_, _> = namespaces.iter().map(|(it, _)| (it.uid, it.kind)).collect();
 
         let mut ended = Vec::new();
@@ -194,6 +195,8 @@ impl Store {
         &self,
         run: RunState,
         is_copy: bool,
+        has_retained: bool,
+        gives_up_disk: bool,
     ) -> Result<Option<&'static str>, AdoptError> {
         // New disks have no namespace, and neither have those that hold nothing.
         let disks_are_empty = self.namespaces.current().next().is_none();
@@ -202,8 +205,13 @@ impl Store {
         Ok(
             match run.disks.filter(|it| self.disk.is_enabled() && it.store_id == settings.store_id)
             {
+                // The node would lack what only the old disks have, and they would miss its removals.
+                None if run.disks.is_some() && has_retained && !gives_up_disk => {
+                    return Err(AdoptError::OtherDisks);
+                }
                 None if disks_are_empty => None,
-                None => return Err(AdoptError::OtherDisks),
+                None if has_retained => return Err(AdoptError::OtherDisks),
+                None => Some("it was used without these file.paths"),
                 Some(_) if is_copy => Some("it is a copy, and file.paths may have later values"),
                 Some(it) if sequence > it.highest_sequence => {
                     Some("file.paths have been used without it")
