@@ -261,7 +261,6 @@ impl RecordTable {
 
     #[inline]
     pub fn end(&mut self, id: RecordId) {
-        self.store(id.0, ENDED_AT, self.open);
         self.ended.push(id);
         self.count -= 1;
         self.is_changed = true;
@@ -277,6 +276,8 @@ impl RecordTable {
         if !std::mem::take(&mut self.is_changed) {
             return;
         }
+        // These cells are seldom in the CPU's cache. Here their misses overlap, and in `end` they would not.
+        self.ended.iter().for_each(|id| self.store(id.0, ENDED_AT, self.open));
         self.store(0, COUNTS_AT + self.open as usize % 2, self.count);
         self.store(0, COMMITTED_AT, self.open);
         self.open += 1;

@@ -15,7 +15,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tensortier_common::wire::{self, Extent};
+use tensortier_common::wire::Extent;
 use tensortier_platform::pages::Block;
 use tensortier_platform::{CellFile, hold_lock};
 
@@ -41,6 +41,11 @@ struct HoldRecord {
     extents: Vec<Extent>,
 }
 
+/// Every put and get on shared memory records its extents, and fixed lengths are the fastest to write.
+fn encoding() -> impl bincode::config::Config {
+    bincode::config::standard().with_fixed_int_encoding()
+}
+
 /// A recorded hold. One that is dropped stays recorded, which is always safe. The default records nothing.
 #[derive(Debug, Default)]
 #[must_use]
@@ -64,7 +69,8 @@ impl FoundHolds {
     ) -> Result<Self, Problem> {
         let mut holds = Vec::<(_, HoldRecord)>::new();
         let (mut table, is_whole) = RecordTable::open(cells, |record, _, body| {
-            wire::decode_large(body).map(|hold| holds.push((record, hold))).is_ok()
+            let decoded = bincode::decode_from_slice(body, encoding());
+            decoded.map(|(hold, _)| holds.push((record, hold))).is_ok()
         });
         let is_in_doubt =
             !(has_existed && is_whole) && hold_lock::find(arena, 0..1 << 62)?.is_some();
@@ -146,9 +152,11 @@ impl Holds {
     /// Records that a client is about to be shown extents of the arena. Returns `None` if the file system
     /// has no room for that.
     pub fn add(&self, id: u64, purpose: Use, extents: Vec<Extent>) -> Option<Hold> {
-        let body = wire::to_bytes(&HoldRecord { id, purpose, extents });
+        let hold = HoldRecord { id, purpose, extents };
+        let mut body = vec![0; size_of_val(&hold) + size_of_val(&hold.extents[..])];
+        let len = bincode::encode_into_slice(hold, &mut body, encoding()).expect("it has room");
         let mut table = self.table.lock();
-        let record = table.add(0, &body)?;
+        let record = table.add(0, &body[..len])?;
         table.commit();
         Some(Hold(record))
     }
