@@ -21,8 +21,8 @@ from prefixes import TRACE_BLOCK, engines, serve
 from tensortier import Client
 
 VALUES = 1_000_000
-# Replays of one trace differ by a few percent of their hits, so each figure is a mean.
-RUNS = 8
+# Replays of one trace differ by up to a percent of their hits, so each figure is a mean.
+RUNS = 3
 
 
 def dram_path(stack: Servers) -> str:
@@ -63,7 +63,9 @@ def speed_ratios(transport: str, value_bytes: int, batch: int) -> list[list[floa
         calls = min(200, max(1, dram // 16 // (batch * value_bytes)))
         ratios: list[list[float]] = [[], []]
         for number in range(80):
-            names = [[f"{number:8x}{call:8x}{at:16x}" for at in range(batch)] for call in range(calls)]
+            names = [
+                [f"{number:8x}{call:8x}{at:16x}" for at in range(batch)] for call in range(calls)
+            ]
             arguments = [(keys, values) for keys in names]
             order = clients if number % 2 else clients[::-1]
             for method, results in zip(("batch_put", "batch_get_into"), ratios, strict=True):
@@ -107,7 +109,10 @@ def compare(path: Path, capacities: list[int]) -> None:
         for name, hits in zip(stops, zip(*runs, strict=True), strict=True):
             mean = statistics.mean(hits)
             spread = f"({min(hits):.2%} to {max(hits):.2%})"
-            print(f"{blocks} blocks, {name}: {mean:.2%} {spread}, {mean / undisturbed:.3f}", flush=True)
+            print(
+                f"{blocks} blocks, {name}: {mean:.2%} {spread}, {mean / undisturbed:.3f}",
+                flush=True,
+            )
 
 
 def main() -> None:
@@ -120,7 +125,13 @@ def main() -> None:
         spread = f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
         print(f"{count} values in {dram // GIB} GiB are served after {spread}", flush=True)
     for transport in "shm", "tcp":
-        for value_bytes, batch in (256, 1000), (4 * KIB, 1), (4 * KIB, 256), (64 * KIB, 64), (MIB, 8):
+        for value_bytes, batch in (
+            (256, 1000),
+            (4 * KIB, 1),
+            (4 * KIB, 256),
+            (64 * KIB, 64),
+            (MIB, 8),
+        ):
             # Each start has its own luck in memory, so the rounds of several are pooled.
             starts = [speed_ratios(transport, value_bytes, batch) for _ in range(4)]
             puts, gets = np.median(starts, axis=(0, 2))
