@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import GIB, KIB, MIB, Node, Servers, check, timed
+from loads import TRANSPORTS, Transport
 from prefixes import TRACE_BLOCK, engines, serve
 
 from tensortier import Client
@@ -50,7 +51,7 @@ def seconds_to_serve(dram: int, value_bytes: int, count: int) -> list[float]:
         return times
 
 
-def speed_ratios(transport: str, value_bytes: int, batch: int) -> list[list[float]]:
+def speed_ratios(transport: Transport, value_bytes: int, batch: int) -> list[list[float]]:
     """Return how many times as fast puts and gets are with the path, for each pair of rounds.
 
     The cache is full, so each put also evicts.
@@ -124,7 +125,7 @@ def main() -> None:
         times = seconds_to_serve(dram, value_bytes, count)
         spread = f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
         print(f"{count} values in {dram // GIB} GiB are served after {spread}", flush=True)
-    for transport in "shm", "tcp":
+    for transport in TRANSPORTS:
         for value_bytes, batch in (
             (256, 1000),
             (4 * KIB, 1),

@@ -230,6 +230,7 @@ impl Sim {
         let files = FileSettings {
             paths: vec!["disk".into()],
             capacity_bytes: DISK_BYTES,
+            without_disks: without_disks.clone(),
             ..FileSettings::default()
         };
         let sim = self.clone();
