@@ -13,8 +13,9 @@
 mod notes;
 
 use crate::map::SlotId;
+use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use tensortier_common::Status;
 use tensortier_common::limits::{MAX_PIPELINED_REQUESTS, MAX_REQUEST_KEYS};
@@ -184,7 +185,7 @@ pub struct DedupTable {
     /// The gap of each slot: a write that was first sent before this epoch may have been applied
     /// without leaving a result here.
     gaps: BTreeMap<SlotId, u64>,
-    unsaved: notes::Unsaved,
+    unsaved: Unsaved,
 }
 
 impl DedupTable {
@@ -284,6 +285,63 @@ impl DedupTable {
         {
             results -= self.clients.remove(&id).map_or(0, |client| client.entry.results.len());
             self.unsaved.note_client(id);
+        }
+    }
+}
+
+/// How a table differs from its [`notes`]. It is no part of the table's encoding.
+#[derive(Debug, Clone, Default)]
+struct Unsaved(Option<Changes>);
+
+#[derive(Debug, Clone, Default)]
+struct Changes {
+    /// The clients whose notes must be replaced.
+    replaced: BTreeSet<u128>,
+    added: Vec<(u128, Client)>,
+    /// For each client, the results in its notes, and one more for each note.
+    saved: BTreeMap<u128, usize>,
+    has_new_gaps: bool,
+}
+
+impl Encode for Unsaved {
+    fn encode<E: bincode::enc::Encoder>(&self, _: &mut E) -> Result<(), EncodeError> {
+        Ok(())
+    }
+}
+
+impl<C> Decode<C> for Unsaved {
+    fn decode<D: bincode::de::Decoder<Context = C>>(_: &mut D) -> Result<Self, DecodeError> {
+        Ok(Self(None))
+    }
+}
+
+bincode::impl_borrow_decode!(Unsaved);
+
+impl Unsaved {
+    fn note_client(&mut self, id: u128) {
+        self.0.iter_mut().for_each(|changes| _ = changes.replaced.insert(id));
+    }
+
+    fn note_gaps(&mut self) {
+        self.0.iter_mut().for_each(|changes| changes.has_new_gaps = true);
+    }
+
+    /// `client` has just got these results.
+    fn note_results(
+        &mut self,
+        id: u128,
+        client: &Client,
+        results: Vec<((u64, u32), (u64, Status))>,
+    ) {
+        let Some(changes) = &mut self.0 else { return };
+        let saved = changes.saved.entry(id).or_default();
+        *saved += results.len() + 1;
+        if *saved > 2 * (client.entry.results.len() + 1) {
+            changes.replaced.insert(id);
+        } else {
+            let latest = client.entry.latest.clone();
+            let entry = DedupEntry { latest, results: results.into_iter().collect() };
+            changes.added.push((id, Client { entry, remaining: client.remaining }));
         }
     }
 }

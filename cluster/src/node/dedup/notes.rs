@@ -3,72 +3,13 @@
 //! Each client has one topic. New results are added to it as further notes, so that a write costs in
 //! proportion to its own keys. The notes are replaced by one when most of their results are outdated.
 
-use super::{Client, DedupEntry, DedupTable};
-use bincode::error::{DecodeError, EncodeError};
-use bincode::{Decode, Encode};
-use std::collections::{BTreeMap, BTreeSet};
-use tensortier_common::{Status, wire};
+use super::{Changes, DedupTable};
+use std::collections::BTreeMap;
+use tensortier_common::wire;
 use tensortier_storage::{NoteKind, Store, Topic};
 
 /// Its note exists only if the others are complete.
 const GAPS: Topic = Topic(NoteKind::Gaps, 0);
-
-/// How a table differs from its notes. It is no part of the table's encoding.
-#[derive(Debug, Clone, Default)]
-pub struct Unsaved(Option<Changes>);
-
-#[derive(Debug, Clone, Default)]
-struct Changes {
-    /// The clients whose notes must be replaced.
-    replaced: BTreeSet<u128>,
-    added: Vec<(u128, Client)>,
-    /// For each client, the results in its notes, and one more for each note.
-    saved: BTreeMap<u128, usize>,
-    has_new_gaps: bool,
-}
-
-impl Encode for Unsaved {
-    fn encode<E: bincode::enc::Encoder>(&self, _: &mut E) -> Result<(), EncodeError> {
-        Ok(())
-    }
-}
-
-impl<C> Decode<C> for Unsaved {
-    fn decode<D: bincode::de::Decoder<Context = C>>(_: &mut D) -> Result<Self, DecodeError> {
-        Ok(Self(None))
-    }
-}
-
-bincode::impl_borrow_decode!(Unsaved);
-
-impl Unsaved {
-    pub(super) fn note_client(&mut self, id: u128) {
-        self.0.iter_mut().for_each(|changes| _ = changes.replaced.insert(id));
-    }
-
-    pub(super) fn note_gaps(&mut self) {
-        self.0.iter_mut().for_each(|changes| changes.has_new_gaps = true);
-    }
-
-    /// `client` has just got these results.
-    pub(super) fn note_results(
-        &mut self,
-        id: u128,
-        client: &Client,
-        results: Vec<((u64, u32), (u64, Status))>,
-    ) {
-        let Some(changes) = &mut self.0 else { return };
-        let saved = changes.saved.entry(id).or_default();
-        *saved += results.len() + 1;
-        if *saved > 2 * (client.entry.results.len() + 1) {
-            changes.replaced.insert(id);
-        } else {
-            let latest = client.entry.latest.clone();
-            let entry = DedupEntry { latest, results: results.into_iter().collect() };
-            changes.added.push((id, Client { entry, remaining: client.remaining }));
-        }
-    }
-}
 
 impl DedupTable {
     /// The table that the store's notes have, if they have one.
