@@ -3,7 +3,7 @@
 
 use super::output::print_report;
 use super::{flags, serve};
-use crate::config::{Config, Flag};
+use crate::config::Config;
 use crate::descriptors::Budget;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
@@ -107,13 +107,10 @@ fn free_memory() -> Finding {
 }
 
 fn dram_path(args: &Args) -> Finding {
-    let given =
-        [("--dram", "dram.capacity", &args.dram), ("--dram-path", "dram.path", &args.dram_path)];
-    let flag =
-        |(name, setting, value): (_, _, &'_ Option<String>)| Some((name, setting, value.clone()?));
-    let given: Vec<_> = given.into_iter().filter_map(flag).collect();
-    let flags: Vec<_> =
-        given.iter().map(|(name, setting, value)| Flag { name, setting, value }).collect();
+    let flags = serve::given(&[
+        ("--dram", "dram.capacity", &args.dram),
+        ("--dram-path", "dram.path", &args.dram_path),
+    ]);
     let config = serve::check_config(args.config.clone(), &flags, true)?.into_config()?;
     let path = config.dram_path.unwrap_or_else(|| "/dev/shm".into());
     let capacity = config.dram_capacity;

@@ -52,13 +52,7 @@ impl Args {
             ("--dram", "dram.capacity", &self.dram),
             ("--dram-path", "dram.path", &self.dram_path),
         ];
-        let flags: Vec<_> = flags
-            .into_iter()
-            .filter_map(|(name, setting, value)| {
-                Some(Flag { name, setting, value: value.as_ref()? })
-            })
-            .collect();
-        let mut checked = check_config(self.config.clone(), &flags, self.insecure)?;
+        let mut checked = check_config(self.config.clone(), &given(&flags), self.insecure)?;
         let warnings = std::mem::take(&mut checked.warnings);
         let mut config = checked.into_config()?;
         config.insecure = self.insecure;
@@ -69,6 +63,14 @@ impl Args {
             .restore_changes(&crate::saved_changes::read_disks(&config.file.paths).newest.changes);
         Ok((config, warnings))
     }
+}
+
+/// The flags that have a value. Each comes with its name and its setting.
+pub fn given<'a>(flags: &[(&'static str, &'static str, &'a Option<String>)]) -> Vec<Flag<'a>> {
+    flags
+        .iter()
+        .filter_map(|&(name, setting, value)| Some(Flag { name, setting, value: value.as_ref()? }))
+        .collect()
 }
 
 /// Reads the configuration of a node on this host, from the file, the variables and the flags.
