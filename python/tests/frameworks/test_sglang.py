@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context
 
-from tensortier import ArgumentError
+from tensortier import ArgumentError, Client
 
 PAGE = 16
 LAYERS = 3
@@ -55,20 +55,23 @@ def contents(pool, *pages):
 
 
 @pytest.fixture
-def attach(node, namespace):
+def extra_config(node, namespace):
+    return {
+        "backend_name": "tensortier",
+        "module_path": "tensortier.sglang",
+        "class_name": "HiCacheBackend",
+        "address": node.address,
+        "namespace": namespace,
+    }
+
+
+@pytest.fixture
+def attach(node, extra_config):
     backends = []
 
     def attach(pool, address=node.address, interface_v1=1, tag=None, options=(), **changes):
-        extra = {
-            "backend_name": "tensortier",
-            "module_path": "tensortier.sglang",
-            "class_name": "HiCacheBackend",
-            "interface_v1": interface_v1,
-            "address": address,
-            "namespace": namespace,
-            "extra_backend_tag": tag,
-            **dict(options),
-        }
+        given = {"interface_v1": interface_v1, "address": address, "extra_backend_tag": tag}
+        extra = extra_config | given | dict(options)
         config = HiCacheStorageConfig(0, 2, 0, 2, 0, 1, False, False, True, "org/model")
         config = dataclasses.replace(config, extra_config=extra, **changes)
         backends.append(StorageBackendFactory.create_backend("dynamic", config, pool))
@@ -131,6 +134,21 @@ def test_pages_of_the_same_size_from_different_settings_are_kept_apart(attach):
     assert [backend.batch_exists(KEYS) for backend in others] == [0] * len(others)
     attach(host_pool(), is_mla_model=True).batch_set_v1(KEYS, indices(0, 1, 2))
     assert attach(host_pool(), is_mla_model=True, tp_rank=1).batch_exists(KEYS) == 3
+
+
+@pytest.mark.parametrize(("interface_v1", "form"), [(1, "segments"), (0, "flat")])
+def test_a_kv_pool_alone_has_the_keys_of_earlier_releases(
+    attach, node, namespace, interface_v1, form
+):
+    backend = attach(pool := host_pool(), interface_v1=interface_v1)
+    backend.register_mem_host_pool_v2(pool, "kv")
+    key = (
+        '1391876e63685b7da0e6a923dc6c4c10/["org/model", null]/tp-0of2/pp0of2from0/cp0of1/dcp0of1'
+        f"/bfloat16/page_first/16x768/{form}/a"
+    )
+    with Client(node.address, namespace=namespace) as client:
+        client.put(key, b"page")
+    assert backend.batch_exists(KEYS) == 1
 
 
 def test_servers_of_one_alias_share_only_if_their_models_are_the_same(attach, monkeypatch):
@@ -201,13 +219,10 @@ def test_a_lookup_does_not_wait_for_a_frozen_node(attach, own_node):
     eventually(lambda: backend.batch_exists(["a"]) == 1)
 
 
-def test_unsupported_pools_and_invalid_indices_are_refused(attach):
+def test_the_unified_key_scheme_and_invalid_indices_are_refused(attach):
     backend = attach(pool := host_pool())
     for keys, pages in (["a"], [1000]), (["a"], [-1]), (KEYS, [0]):
         with pytest.raises(ArgumentError, match="host_indices"):
             backend.batch_get_v1(keys, indices(*pages))
-    backend.register_mem_host_pool_v2(pool, "kv")
-    with pytest.raises(ArgumentError, match="mamba"):
-        backend.register_mem_host_pool_v2(pool, "mamba")
     with pytest.raises(ArgumentError, match="unified"):
         attach(pool, unified_suffixes=["0"])
