@@ -8,13 +8,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensortier._client import Client
-from tensortier._errors import BatchError, Error, TokenExpiredError, UnreachableError
+from tensortier._errors import BatchError, Error, TokenExpiredError, UnreachableError, WaitTimeout
+from tensortier._native import Handle
 from tensortier._options import connect, default_namespace, read_seconds
-from tensortier._types import Seconds, Stat, Status, Value
+from tensortier._types import Event, Seconds, Stat, Status, Value
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ LOG_INTERVAL_SECONDS = 30.0
 CACHE_OPTIONS = ("lookup_deadline",)
 LOOKUP_DEADLINE_SECONDS = 0.8
 SLOW_TIERS = frozenset({"file", "object"})
+NODE_GONE = ("node_down", "node_left")
 
 
 def _encode_key(key: str) -> bytes:
@@ -50,11 +52,40 @@ def _prefetch_from_slow_tiers(client: Client, keys: list[bytes], end: float) -> 
         client.prefetch(itertools.compress(keys, is_slow), deadline=max(end - time.monotonic(), 0))
 
 
+class Pending:
+    """A put or a get that runs in the background. Whatever fails, each key gets a status."""
+
+    def __init__(
+        self, handle: Handle[list[Status]] | None, count: int, on_failure: Callable[[Error], None]
+    ) -> None:
+        self._handle = handle
+        self._statuses = [Status.UNAVAILABLE] * count
+        self._on_failure = on_failure
+
+    def poll(self, timeout: Seconds = 0) -> list[Status] | None:
+        """Return the statuses once the call has let go of its buffers, and `None` until then."""
+        if self._handle is None:
+            return self._statuses
+        if timeout == 0 and not self._handle.done():
+            return None
+        try:
+            self._statuses = self._handle.wait(timeout or None)
+        except WaitTimeout:
+            return None
+        except Error as error:
+            self._on_failure(error)
+            if isinstance(error, BatchError):
+                self._statuses = error.results
+        self._handle = None
+        return self._statuses
+
+
 class BestEffortCache:
     """A client of a cache namespace that counts and logs each failure, and reports it as a miss.
 
     The constructor raises only for an invalid option, or if a node refuses the client. If no node
-    answers, a background thread keeps trying to connect. After that only `clear` raises.
+    answers, a background thread keeps trying to connect. After that only `clear` and
+    `remove_prefix` raise.
 
     It is thread-safe, and usable after a fork. Its methods are the batch calls of `Client`.
     `adapter` names the default namespace.
@@ -67,7 +98,7 @@ class BestEffortCache:
         self._options = dict(options)
         given = self._options.pop("lookup_deadline", None)
         deadline = LOOKUP_DEADLINE_SECONDS if given is None else given
-        self._lookup_deadline = read_seconds("lookup_deadline", deadline, 0.01, 3600)
+        self.lookup_deadline = read_seconds("lookup_deadline", deadline, 0.01, 3600)
         # The tiers below DRAM that the store may have.
         self._slow_tiers = SLOW_TIERS
         if options.get("namespace") is None:
@@ -89,7 +120,7 @@ class BestEffortCache:
     def _connect(self) -> Client:
         client = connect(self._options, "cache")
         with contextlib.suppress(Error):
-            tiers = client.node_stats(deadline=self._lookup_deadline)["tiers"]
+            tiers = client.node_stats(deadline=self.lookup_deadline)["tiers"]
             self._slow_tiers = SLOW_TIERS.intersection(tiers)
         return client
 
@@ -137,6 +168,12 @@ class BestEffortCache:
             self._next_log_time = now + LOG_INTERVAL_SECONDS
             logger.warning("tensortier treats a failure as a miss: %s", problem)
 
+    def _handle_error(self, error: Error) -> None:
+        self._record_failure(error)
+        if isinstance(error, TokenExpiredError):
+            # A new client reads the token's file again.
+            self._start_connecting()
+
     def _call_or_default(self, call: Callable[[Client], T], default: T) -> T:
         if (client := self._client) is None:
             self._start_connecting()
@@ -144,10 +181,7 @@ class BestEffortCache:
         try:
             return call(client)
         except Error as error:
-            self._record_failure(error)
-            if isinstance(error, TokenExpiredError):
-                # A new client reads the token's file again.
-                self._start_connecting()
+            self._handle_error(error)
             return default
 
     def _call_batch(
@@ -169,7 +203,7 @@ class BestEffortCache:
         if "object" not in self._slow_tiers:
             return False
         try:
-            return "object" in client.node_stats(deadline=self._lookup_deadline / 8)["tiers"]
+            return "object" in client.node_stats(deadline=self.lookup_deadline / 8)["tiers"]
         except BatchError:
             return False
 
@@ -194,10 +228,40 @@ class BestEffortCache:
         return call(keys, deadline=None)
 
     def put(
-        self, keys: Sequence[str], values: Sequence[Value], ttl: Seconds = None
+        self,
+        keys: Sequence[str],
+        values: Sequence[Value],
+        ttl: Seconds = None,
+        *,
+        pin_ttl: Seconds = None,
+        deadline: Seconds = None,
     ) -> list[Status]:
         """Store the values, and return each key's status, which may be a failure."""
-        return self._call_batch(keys, lambda client, keys: client.batch_put(keys, values, ttl))
+        return self._call_batch(
+            keys,
+            lambda client, keys: client.batch_put(
+                keys, values, ttl, pin_ttl=pin_ttl, deadline=deadline
+            ),
+        )
+
+    def _submit(
+        self, keys: Sequence[str], call: Callable[[Client, list[bytes]], Handle[list[Status]]]
+    ) -> Pending:
+        names = list(map(_encode_key, keys))
+        handle = self._call_or_default(lambda client: call(client, names), None)
+        return Pending(handle, len(keys), self._handle_error)
+
+    def submit_put(
+        self, keys: Sequence[str], values: Sequence[Value], pin_ttl: Seconds = None
+    ) -> Pending:
+        """Start a put. It waits for the work on the calling thread's CUDA stream."""
+        return self._submit(
+            keys, lambda client, keys: client.submit_put(keys, values, pin_ttl=pin_ttl)
+        )
+
+    def submit_get_into(self, keys: Sequence[str], buffers: Sequence[Value]) -> Pending:
+        """Start a get. Pass the keys that end with `MISMATCH` to `remove_mismatched`."""
+        return self._submit(keys, lambda client, keys: client.submit_get_into(keys, buffers))
 
     def get(self, keys: Sequence[str]) -> list[Any]:
         """Return each key's value, or `None`. It is a lookup too, for callers that make no other.
@@ -205,7 +269,7 @@ class BestEffortCache:
         The deadline cannot tell a frozen node from a long transfer. So the keys that take over a
         third of it are looked up in the rest, and those that are found are read without one.
         """
-        third = self._lookup_deadline / 3
+        third = self.lookup_deadline / 3
         values = self._call_batch(
             keys, lambda client, keys: client.batch_get(keys, deadline=third, check=False)
         )
@@ -242,7 +306,7 @@ class BestEffortCache:
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         """Return whether each key exists. This is no use of it, and is not in the hit ratio."""
-        return self._exists(keys, self._lookup_deadline)
+        return self._exists(keys, self.lookup_deadline)
 
     def _exists(self, keys: Sequence[str], deadline: float) -> list[bool]:
         def exists(client: Client, names: list[bytes]) -> list[bool]:
@@ -257,7 +321,7 @@ class BestEffortCache:
 
         With `pin_ttl` it pins those keys, and with `prefetch` it starts to bring them into DRAM.
         """
-        deadline = self._lookup_deadline
+        deadline = self.lookup_deadline
         end = time.monotonic() + deadline
         names = list(map(_encode_key, keys))
 
@@ -270,12 +334,18 @@ class BestEffortCache:
 
         return self._call_or_default(match, 0)
 
+    def prefetch(self, keys: Sequence[str]) -> None:
+        """Start to bring the values into the DRAM of this client's home, also from other nodes."""
+        names = list(map(_encode_key, keys))
+        deadline = self.lookup_deadline
+        self._call_or_default(lambda client: client.prefetch(names, deadline=deadline), None)
+
     def pin(self, keys: Sequence[str], ttl: float) -> list[bool]:
         """Return whether each key was pinned."""
 
         def pin(client: Client, names: list[bytes]) -> list[Status]:
             call = functools.partial(client.batch_pin, ttl=ttl)
-            return self._look_up(client, names, call, deadline=self._lookup_deadline, pins=True)
+            return self._look_up(client, names, call, deadline=self.lookup_deadline, pins=True)
 
         return list(map(bool, self._call_batch(keys, pin)))
 
@@ -289,11 +359,41 @@ class BestEffortCache:
             map(bool, self._call_batch(keys, lambda client, keys: client.batch_remove(keys)))
         )
 
+    def _client_or_raise(self) -> Client:
+        if (client := self._client) is None:
+            raise UnreachableError("cannot clear the cache: no node has been reached")
+        return client
+
     def clear(self) -> None:
         """Empty the namespace. A failure raises, since the old values would still be served."""
-        if self._client is None:
-            raise UnreachableError("cannot clear the cache: no node has been reached")
-        self._client.clear()
+        self._client_or_raise().clear()
+
+    def remove_prefix(self, prefix: str) -> None:
+        """Remove the listed keys that start with `prefix`. A failure raises, as in `clear`."""
+        client = self._client_or_raise()
+        client.batch_remove(client.list_keys(prefix))
+
+    def is_on_shared_memory(self) -> bool:
+        """Return whether the client reaches its node through shared memory."""
+        return self._call_or_default(lambda client: client.transport == "shm", False)
+
+    def own_node_events(self) -> Iterator[list[Event]]:
+        """Yield the events of the node that was first reached, until this cache is closed.
+
+        Every interruption is a "node_down". The node is then asked for its id again, since a node
+        without a disk comes back with a new one.
+        """
+        while not self._closed.is_set():
+            if (client := self._client) is not None:
+                with contextlib.suppress(Error):
+                    node = client.node_stats()["id"]
+                    with contextlib.closing(client.events(node=node)) as batches:
+                        for batch in batches:
+                            if any(each.kind in NODE_GONE for each in batch.events):
+                                break
+                            yield batch.events
+                yield [Event("", "node_down", None, None)]
+            self._closed.wait(RETRY_SECONDS)
 
     def stats(self) -> dict[str, int]:
         """Return `connected`, the number of `failures`, and the counters of `Client.stats`."""

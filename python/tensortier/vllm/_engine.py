@@ -1,0 +1,124 @@
+"""What the connectors need from vLLM's engine and do not get through its connector interface.
+
+vLLM tells a connector nothing when weights change, or when its own prefix cache is reset. A
+connector that did not know would serve old KV to new weights, and the blocks that it holds for
+saves would make the reset fail. So this module finds the engine that is constructing the connector,
+and wraps the two methods through which all of that passes. No other module changes vLLM's objects.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+from vllm.v1.core.sched.interface import PauseState
+
+from tensortier.vllm._refusals import refuse_if
+
+# The calls to workers that change neither weights nor stored KV. Any other call may, including
+# every method that an RL framework adds to the workers.
+ROUTINE_CALLS = (
+    *("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"),
+    *("check_health", "get_supported_tasks", "get_kv_connector_handshake_metadata"),
+    *("list_loras", "pin_lora", "profile", "reset_mm_cache", "shutdown"),
+)
+ADAPTER_CALLS = ("add_lora", "remove_lora")
+
+
+def _constructing_engine() -> Any:
+    # vLLM imports a connector's module while it reads its configuration, before this one can load.
+    from vllm.v1.engine.core import EngineCore
+
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), EngineCore):
+        frame = frame.f_back
+    refuse_if(frame is None, "a scheduler outside vLLM's EngineCore, whose weights it cannot see")
+    return frame and frame.f_locals["self"]
+
+
+class Engine:
+    """One vLLM engine, as seen from its scheduler's thread.
+
+    Attributes:
+        weights_epoch: Grows whenever the model's weights may have changed.
+        adapters_epoch: Grows whenever those or a LoRA adapter may have changed.
+        before_disturbance: Called before a reset, and before workers get an unknown call.
+        after_reset: Called after an attempt to reset the prefix cache, with its outcome.
+    """
+
+    def __init__(self, core: Any) -> None:
+        self.weights_epoch = 0
+        self.adapters_epoch = 0
+        self.before_disturbance: list[Callable[[], None]] = []
+        self.after_reset: list[Callable[[bool], None]] = []
+        self._core = core
+        self._call_workers = core.model_executor.collective_rpc
+        core.model_executor.collective_rpc = self._watch_calls(self._call_workers)
+        core.reset_prefix_cache = self._watch_resets(core.reset_prefix_cache)
+
+    @classmethod
+    def constructing(cls) -> Self:
+        """Return the engine whose constructor is running. Both of its connectors get the same."""
+        core = _constructing_engine()
+        if not hasattr(core, "_tensortier"):
+            core._tensortier = cls(core)
+        engine: Self = core._tensortier
+        return engine
+
+    def _disturb(self) -> None:
+        for callback in self.before_disturbance:
+            callback()
+        self.weights_epoch += 1
+        self.adapters_epoch += 1
+
+    def _watch_calls(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def watched(method: object, *arguments: Any, **options: Any) -> Any:
+            if method in ADAPTER_CALLS:
+                self.adapters_epoch += 1
+            elif method not in ROUTINE_CALLS:
+                self._disturb()
+            return call(method, *arguments, **options)
+
+        return watched
+
+    def _watch_resets(self, reset: Callable[..., bool]) -> Callable[..., bool]:
+        # A trainer in the engine's own process writes weights with no call to the workers. It has
+        # to reset the prefix cache, though.
+        @functools.wraps(reset)
+        def watched(*arguments: Any, **options: Any) -> bool:
+            self._disturb()
+            is_done = reset(*arguments, **options)
+            for callback in self.after_reset:
+                callback(is_done)
+            return is_done
+
+        return watched
+
+    def call_workers(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Run `function(worker, *arguments)` in each worker, after the steps that it has queued."""
+        return list(self._call_workers(function, args=arguments))
+
+    @property
+    def config(self) -> Any:
+        """The engine's configuration. A child of MultiConnector is given only a changed copy."""
+        return self._core.vllm_config
+
+    @property
+    def scheduler(self) -> Any:
+        """vLLM's scheduler, which exists only once the connectors have been constructed."""
+        return self._core.scheduler
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the engine is paused or asleep."""
+        return bool(self.scheduler.pause_state != PauseState.UNPAUSED)
+
+    @property
+    def weight_version(self) -> str:
+        """The label that a trainer has given to the current weights."""
+        return str(self._core.get_weight_version())
+
+    def recompute_failed_loads(self) -> None:
+        """Override `kv_load_failure_policy`, whose default turns an eviction into an error."""
+        self.config.kv_transfer_config.kv_load_failure_policy = "recompute"

@@ -1,0 +1,332 @@
+"""The connector in the scheduler, which decides what the workers load and save."""
+
+import functools
+import logging
+import socket
+from typing import Any
+
+from tensortier._background import Background
+from tensortier._best_effort_cache import BestEffortCache
+from tensortier._errors import Error
+from tensortier.vllm._engine import Engine
+from tensortier.vllm._events import Announcer
+from tensortier.vllm._groups import Groups
+from tensortier.vllm._handoff import Role, marker_key, role_of, transfer_params
+from tensortier.vllm._hints import read_hints
+from tensortier.vllm._identity import Identity, Keyspace
+from tensortier.vllm._lookups import Found, Lookup, Lookups, Query
+from tensortier.vllm._messages import Block, Plan, Report, SaveOrder
+from tensortier.vllm._metrics import HELD_BLOCKS, Stats
+from tensortier.vllm._options import MAX_PIN_SECONDS, Options
+from tensortier.vllm._pins import Pins
+from tensortier.vllm._progress import Progress
+from tensortier.vllm._saves import Saves
+from tensortier.vllm._worker import IDLE_WAIT_SECONDS, call_connector, connector_name
+
+logger = logging.getLogger("tensortier")
+
+
+class Scheduler:
+    """The scheduler's part of the connector. Only the scheduler's thread may use it."""
+
+    def __init__(self, config: Any, options: Options, engine: Engine, cache_manager: Any) -> None:
+        self._engine = engine
+        self._options = options
+        self._name = connector_name(config)
+        transfer = config.kv_transfer_config
+        # As a child of MultiConnector, this connector leaves hand-offs to another, such as NIXL.
+        is_alone = engine.config.kv_transfer_config is transfer
+        self._kv_role = transfer.kv_role if is_alone else None
+        # A speculative step may end anywhere, and ReplaySSM writes its state late.
+        self._steps_end_exactly = not (
+            config.speculative_config or config.cache_config.use_replayssm
+        )
+        self._store = BestEffortCache(options.store, "vllm")
+        self._background = Background("tt-pins")
+        described = self._call_workers("describe")
+        ranks = [rank for rank, _ in described]
+        load_adapter = functools.partial(self._call_workers, "load_adapter")
+        self._identity = Identity(engine, options.tag, ranks, load_adapter)
+        self._groups = Groups(cache_manager, ranks, config.num_prefill_lookahead_tokens)
+        self._lookups = Lookups(self._store, self._groups)
+        self._pins = Pins(self._store, self._background)
+        self.saves = Saves(cache_manager.block_pool, len(ranks))
+        self._announcer: Announcer | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            own = {rank.shard for rank, host in described if host == socket.gethostname()}
+            self._announcer = Announcer(self._store, engine, own or {ranks[0].shard})
+        self._requests: dict[str, Progress] = {}
+        self._loads: dict[str, list[Block]] = {}
+        self._awaited: Lookup | None = None
+        # The prefixes under which each adapter has computed, since vLLM's cache was last empty.
+        self._local_prefixes: dict[object, set[str]] = {}
+        self._stats = Stats({})
+        self._reported = {HELD_BLOCKS: 0, "store_errors": 0}
+        engine.before_disturbance.append(self._finish_saves)
+        engine.after_reset.append(self._after_reset)
+
+    def _call_workers(self, method: str, *arguments: object) -> list[Any]:
+        return self._engine.call_workers(call_connector, self._name, method, *arguments)
+
+    def _refresh_identity(self) -> None:
+        before = self._identity.model_prefix
+        self._identity.refresh()
+        if self._identity.model_prefix != before:
+            logger.info("tensortier uses new keys, since the weights have changed")
+            self._stats.count("weight_changes", 1)
+            if self._announcer:
+                self._announcer.withdraw_all()
+
+    def add_request(self, request: Any) -> None:
+        """Take a new request, and start its lookup unless that needs a call to the workers."""
+        role = role_of(request, self._kv_role) if self._kv_role else Role(False, False)
+        progress = Progress(request, role, read_hints(request))
+        self._requests[request.request_id] = progress
+        if lora := request.lora_request:
+            if lora.load_inplace:
+                self._identity.forget_adapter(lora.lora_int_id)
+        elif self._identity.is_fresh:
+            self._start_lookup(progress)
+
+    def _start_lookup(self, progress: Progress) -> Lookup:
+        """Return the request's lookup, which starts again if the weights have changed since."""
+        request = progress.request
+        self._refresh_identity()
+        keyspace = self._identity.keyspace(request)
+        if progress.lookup is None or keyspace != progress.keyspace:
+            self._withdraw_marker(progress)
+            marker = marker_key(keyspace.prefix, request, self._groups)
+            query = Query(
+                prefix=keyspace.prefix,
+                hashes=request.block_hashes.copy(),
+                # The last token must be computed, for its logits.
+                max_tokens=self._groups.round_down(request.num_tokens - 1),
+                announced=marker if progress.role.is_prefill else None,
+                awaited=marker
+                if progress.role.is_decode and not progress.role.is_prefill
+                else None,
+                prefetches=progress.hints.prefetches,
+            )
+            progress.keyspace = keyspace
+            progress.lookup = Lookup(self._lookups, query)
+            if query.awaited:
+                # The prefill engine's pins may end while the request queues here.
+                self._pin(progress, request.request_id, query.max_tokens, MAX_PIN_SECONDS)
+        return progress.lookup
+
+    def offer(self, request: Any, local_tokens: int) -> int | None:
+        """Return how many tokens after `local_tokens` can be loaded, or `None` if not yet known."""
+        progress = self._requests[request.request_id]
+        if progress.preemptions != request.num_preemptions:
+            self._withdraw_marker(progress)
+            progress = Progress(request, progress.role, progress.hints, request.num_preemptions)
+            self._requests[request.request_id] = progress
+        progress.local_tokens = local_tokens
+        lookup = self._start_lookup(progress)
+        if progress.loaded_tokens:
+            return 0
+        if (found := lookup.poll(self._stats)) is None:
+            self._awaited = self._awaited or lookup
+            return None
+        progress.found = found
+        if request.skip_reading_prefix_cache:
+            return 0
+        return found.longest_hit(self._groups, local_tokens, lookup.query.max_tokens) - local_tokens
+
+    def start_load(self, request: Any, tokens: int) -> None:
+        """Have the workers load so many of the offered tokens, into the blocks just allocated."""
+        progress = self._requests[request.request_id]
+        progress.loaded_tokens = progress.local_tokens + tokens
+        self._loads[request.request_id] = progress.blocks_to_load(self._groups)
+        self._note_local_prefix(request, progress.prefix)
+
+    def plan(self, scheduled_tokens: dict[str, int]) -> Plan:
+        """Return the work for a step that computes so many tokens of each request."""
+        if scheduled_tokens:
+            self._refresh_identity()
+        elif self._awaited and not self._loads:
+            # With nothing to compute, the engine would spin, and keep the GIL from the lookup.
+            self._awaited.wait(IDLE_WAIT_SECONDS)
+        self._awaited = None
+        for request_id, tokens in scheduled_tokens.items():
+            self._plan_request(self._requests[request_id], tokens)
+        plan = Plan(self._loads, self.saves.take_unsent(), is_idle=not scheduled_tokens)
+        self._loads = {}
+        return plan
+
+    def _plan_request(self, progress: Progress, scheduled_tokens: int) -> None:
+        request = progress.request
+        keyspace = self._identity.keyspace(request)
+        progress.is_mixed |= keyspace != progress.keyspace
+        if not progress.computed_tokens or progress.is_mixed:
+            self._note_local_prefix(request, keyspace.prefix)
+        if not progress.computed_tokens:
+            self._begin(progress, keyspace)
+        progress.computed_tokens = request.num_computed_tokens + scheduled_tokens
+        if self._steps_end_exactly and not progress.computed_tokens % self._groups.step_tokens:
+            progress.checkpoints.add(progress.computed_tokens)
+        if progress.role.is_prefill or not self.saves.is_backed_up:
+            # Tokens past the known ones are drafts, which may be rejected, or are not sampled yet.
+            self._save(progress, min(progress.computed_tokens, request.num_tokens))
+
+    def _note_local_prefix(self, request: Any, prefix: str) -> set[str]:
+        """Record that vLLM's own cache gains blocks of the prefix.
+
+        Returns the prefixes that it has for the request's adapter, of which two are kept at most.
+        """
+        lora = request.lora_request
+        prefixes = self._local_prefixes.setdefault(lora and (lora.name, lora.path), set())
+        if len(prefixes) == 1 and prefix not in prefixes:
+            logger.warning(
+                "the weights have changed while vLLM's prefix cache has blocks of the old ones; "
+                "until it is reset, tensortier saves nothing of a request that hits that cache"
+            )
+        if len(prefixes) < 2:
+            prefixes.add(prefix)
+        return prefixes
+
+    def _begin(self, progress: Progress, keyspace: Keyspace) -> None:
+        """Take stock at a request's first step, when the outcome of its load is known."""
+        request = progress.request
+        if request.num_computed_tokens < progress.loaded_tokens:
+            progress.found = Found()
+        has_local_hit = (
+            progress.local_tokens or request.num_computed_tokens > progress.loaded_tokens
+        )
+        if has_local_hit and len(self._note_local_prefix(request, keyspace.prefix)) > 1:
+            progress.is_mixed = True
+        if progress.role.is_decode:
+            self._pins.release([request.request_id])
+
+    def _save(self, progress: Progress, tokens: int) -> None:
+        """Save the blocks that the first `tokens` tokens complete, whose KV must be final."""
+        request = progress.request
+        if progress.is_mixed or progress.keyspace is None:
+            return
+        if request.resumable:
+            # The next part of a streamed input overwrites the last generated token.
+            tokens = min(tokens, request.num_prompt_tokens)
+        blocks: list[Block] = []
+        for group in self._groups.all:
+            if not (positions := progress.advance(group, tokens)):
+                continue
+            blocks += progress.blocks_to_save(group, positions)
+            if self._announcer and (group.is_full or not self._groups.full):
+                self._announcer.watch(request, progress.prefix, group, positions)
+        if not progress.role.is_prefill:
+            blocks = [block for block in blocks if not self.saves.is_saving(block.name)]
+        if blocks and self.saves.is_backed_up and not progress.role.is_prefill:
+            self._stats.count("skipped_blocks", len(blocks))
+        elif blocks:
+            pin_ttl = self._options.handoff_ttl if progress.role.is_prefill else None
+            self.saves.start(SaveOrder(blocks, progress.keyspace.adapter, pin_ttl))
+
+    def apply_report(self, report: Report) -> None:
+        self.saves.report(report.ended_saves)
+        for adapter_id in report.changed_adapters:
+            self._identity.forget_adapter(adapter_id)
+
+    def end_request(self, request: Any) -> dict[str, Any] | None:
+        """Save what is left of a request, and return its `kv_transfer_params`."""
+        if (progress := self._requests.pop(request.request_id, None)) is None:
+            return None
+        tokens = 0
+        if progress.computed_tokens and progress.preemptions == request.num_preemptions:
+            # The last token was sampled, and its KV was not computed.
+            finished = request.num_computed_tokens - request.num_in_flight_tokens
+            tokens = min(finished, max(request.num_tokens - 1, request.num_prompt_tokens))
+            self._save(progress, tokens)
+        elif progress.lookup:
+            progress.lookup.future.cancel()
+        if progress.role.is_decode:
+            self._pins.release([request.request_id])
+        self.saves.when_ended(functools.partial(self._after_saves, progress, tokens))
+        wants_decode = progress.role.is_prefill and transfer_params(request).get("do_remote_decode")
+        return {"do_remote_prefill": True} if wants_decode else None
+
+    def _after_saves(self, progress: Progress, tokens: int) -> None:
+        self._withdraw_marker(progress)
+        request = progress.request
+        hints = progress.hints
+        retains = hints.retain_seconds is not None and not hints.releases
+        if not (hints.releases or (retains and tokens)):
+            return
+        # Without a session id, a conversation goes by the end of its last prompt, which the next
+        # prompt contains.
+        turns = request.block_hashes[: request.num_prompt_tokens // self._groups.hash_tokens]
+        holders = (
+            [("session", request.cache_salt, request.session_id)] if request.session_id else turns
+        )
+        if hints.retain_seconds is not None and retains and holders:
+            self._pin(progress, holders[-1], tokens, hints.retain_seconds)
+            holders = holders[:-1]
+        self._pins.release(holders)
+
+    def _pin(self, progress: Progress, holder: Any, tokens: int, seconds: float) -> None:
+        """Pin the blocks that an engine needs to go on after the request's first `tokens`."""
+        groups = self._groups
+        prefix = progress.prefix
+        hashes = progress.request.block_hashes.copy()
+        # A next turn may repeat the answer or only the prompt, and needs another window for each.
+        prompt_tokens = min(tokens, progress.request.num_prompt_tokens - 1)
+        named_tokens = groups.named_tokens(len(hashes) * groups.hash_tokens)
+        ends = [min(groups.round_down(each), named_tokens) for each in (prompt_tokens, tokens)]
+
+        def keys() -> list[str]:
+            each_end = (groups.keys(groups.all, prefix, hashes, end) for end in ends if end)
+            return list(dict.fromkeys(key for keys in each_end for key in keys))
+
+        self._pins.hold(holder, keys, seconds)
+
+    def _withdraw_marker(self, progress: Progress) -> None:
+        if progress.lookup and (marker := progress.lookup.query.announced):
+            # The lookup sets the marker, and may still be running.
+            progress.lookup.future.add_done_callback(
+                lambda _: self._background.run(self._store.remove, [marker])
+            )
+
+    def _finish_saves(self) -> None:
+        """Wait for the saves, since their blocks are about to be freed, unmapped or overwritten."""
+        if self.saves:
+            self._call_workers("finish_saves", self.saves.take_unsent())
+            self.saves.end_all()
+
+    def _after_reset(self, is_done: bool) -> None:
+        if is_done:
+            self._local_prefixes.clear()
+        if self._announcer:
+            self._announcer.announce_again()
+
+    def clear_store(self) -> bool:
+        """Remove the blocks of this engine's weights, unless it is only pausing or going to sleep.
+
+        vLLM asks at every pause, in case the weights are about to change. New weights get new keys,
+        so that needs no removal, which would cost all other engines their cache.
+        """
+        if self._engine.is_paused:
+            return True
+        try:
+            self._store.remove_prefix(self._identity.model_prefix)
+        except Error as error:
+            logger.warning("tensortier could not remove this model's blocks: %s", error)
+            return False
+        for progress in self._requests.values():
+            progress.found = Found()
+        return True
+
+    def take_stats(self) -> Stats | None:
+        counters = self._store.stats()
+        errors = sum(counters.get(name, 0) for name in ("failures", "unreachable_misses"))
+        self._stats.count("store_errors", max(errors - self._reported["store_errors"], 0))
+        if self.saves.held_blocks != self._reported[HELD_BLOCKS]:
+            self._stats.data[HELD_BLOCKS] = self.saves.held_blocks
+        self._reported = {HELD_BLOCKS: self.saves.held_blocks, "store_errors": errors}
+        return self._stats.take()
+
+    def close(self) -> None:
+        self._engine.before_disturbance.remove(self._finish_saves)
+        if self._announcer:
+            self._announcer.close()
+        self._lookups.close()
+        self._background.close()
+        self._store.close()
