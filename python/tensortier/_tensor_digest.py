@@ -17,9 +17,7 @@ def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
     Integer sums do not depend on the order of their terms, so every device gets the same ones.
     """
-    # A transposed weight is dense in the order of its strides, and then needs no copy.
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    content = bytes_of(tensor.permute(order))
+    content = bytes_of(tensor)
     if content.storage_offset() % WORD_BYTES:
         content = content.clone()
     whole = len(content) - len(content) % (ROW_WORDS * WORD_BYTES)
@@ -44,6 +42,9 @@ def digest_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
             parts, _ = tensor.__tensor_flatten__()
             digest.update(digest_tensors((part, getattr(tensor, part)) for part in parts).encode())
         elif not tensor.is_meta:
-            for sums in _sums(tensor.data):
+            # A transposed weight is dense in the order of its strides, and then needs no copy.
+            order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            digest.update(bytes(order))
+            for sums in _sums(tensor.data.permute(order)):
                 digest.update(sums.cpu().numpy())
     return digest.hexdigest()[:32]

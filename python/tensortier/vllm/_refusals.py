@@ -1,8 +1,10 @@
 """Refuses, at the start, the configurations for which a stored block could be the wrong one."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
+from vllm import envs
 from vllm.v1 import kv_cache_interface as specs
 
 from tensortier._errors import ArgumentError
@@ -77,6 +79,15 @@ def check_kv_cache(config: Any, kv_config: Any) -> None:
             refuse_if(not group.enable_kv_transfer, "a KV cache group that cannot be transferred")
             for spec in specs.iter_layer_specs(group.kv_cache_spec):
                 _check_spec(spec)
+
+
+def check_backends(config: Any, names: Collection[str]) -> None:
+    """Check a worker's attention backends. vLLM turns its own prefix cache off for these."""
+    refuse_if("CPU_MLA" in names, "the backend CPU_MLA, which cannot prefill after cached tokens")
+    refuse_if(
+        envs.VLLM_BATCH_INVARIANT and not config.cache_config.enable_prefix_caching,
+        "VLLM_BATCH_INVARIANT in an engine that has no prefix caching",
+    )
 
 
 def _check_spec(spec: Any) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.platforms import current_platform
@@ -22,7 +23,7 @@ from tensortier._types import Seconds, Status
 from tensortier.vllm._messages import Block, Plan, RankDescription, Report, SaveOrder, shard_key
 from tensortier.vllm._metrics import Stats
 from tensortier.vllm._options import Options
-from tensortier.vllm._refusals import refuse_if
+from tensortier.vllm._refusals import check_backends, refuse_if
 from tensortier.vllm._weights import Adapters
 
 logger = logging.getLogger("tensortier")
@@ -117,7 +118,8 @@ class Worker:
     def register(self, layers: dict[str, torch.Tensor]) -> None:
         """Take the paged cache, which vLLM hands over as views of one allocation."""
         runs = list(_layer_specs(self._kv_config))
-        views = [layers[name] for _, tensor, _ in runs for name in tensor.layers]
+        names = [name for _, tensor, _ in runs for name in tensor.layers]
+        views = [layers[name] for name in names]
         storages = {view.untyped_storage().data_ptr(): view for view in views}
         refuse_if(len(storages) > 1, "a KV cache that is spread over several allocations")
         memory = torch.empty(0, dtype=torch.uint8, device=views[0].device if views else "cpu")
@@ -128,11 +130,13 @@ class Worker:
                 self._store.register(memory)
         self._pages = PagedCache(memory, self._kv_config.num_blocks, page_regions(self._kv_config))
         modules = self._config.compilation_config.static_forward_context
+        backends = [modules[name].get_attn_backend().get_name() for name in names]
+        check_backends(self._config, backends)
         self._form = digest_of(
             (_hardware(), self._kv_config.kv_cache_layout, self._kv_config.hash_block_size),
             [(group, tensor.layers, type(spec)) for group, tensor, spec in runs],
             [getattr(spec, name, None) for _, _, spec in runs for name in SPEC_SETTINGS],
-            [modules[name].get_attn_backend() for _, tensor, _ in runs for name in tensor.layers],
+            (backends, envs.VLLM_BATCH_INVARIANT),
             [view.shape[1:] for view in views],
         )
         smallest = min(self._pages.block_bytes.values(), default=SMALL_VALUE_BYTES)
