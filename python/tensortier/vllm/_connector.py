@@ -25,8 +25,8 @@ MAX_UNSPLIT_BLOCK_TOKENS = 64
 class Connector(KVConnectorBase_V1, SupportsHMA):
     """Stores vLLM's KV blocks in a cache namespace. vLLM creates one in each process of an engine.
 
-    Its options are in `kv_connector_extra_config`: `tag`, `handoff_ttl`, `lookup_deadline`, and any
-    argument of `Client` except `kind`. The default namespace is "vllm".
+    Its options are in `kv_connector_extra_config`: `tag`, `weights_id`, `handoff_ttl`,
+    `lookup_deadline`, and any argument of `Client` except `kind`. The default namespace is "vllm".
 
     Errors: the constructor raises `ArgumentError` for an invalid option or a configuration that it
     does not serve, and `RefusedError` if the node rejects the client. After that, a failure of the
@@ -42,7 +42,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = Options(self._kv_transfer_config.kv_connector_extra_config, "handoff_ttl")
+        given = self._kv_transfer_config.kv_connector_extra_config
+        self._options = Options(given, "handoff_ttl", "weights_id")
         check_kv_cache(vllm_config, kv_cache_config)
         self._part: Scheduler | Worker | None = None
         if role == KVConnectorRole.WORKER:

@@ -6,6 +6,7 @@ the workers with the step.
 """
 
 import logging
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,8 @@ FETCH_THREADS = 4
 # The most requests whose outputs the scheduler holds. Others wait until one of them has run.
 MAX_FETCHING_REQUESTS = 64
 MAX_QUEUED_SAVES = 32
+# Fetches queue up behind a frozen node. One that has waited this long is a miss.
+MAX_QUEUED_SECONDS = 2.0
 
 
 @dataclass
@@ -102,7 +105,9 @@ class EncoderConnector(ECConnectorBase):
                 self._plan.prefix = prefix
                 self._fetches.clear()
 
-    def _fetch(self, key: str, rows: int) -> torch.Tensor | None:
+    def _fetch(self, key: str, rows: int, queued_at: float) -> torch.Tensor | None:
+        if time.monotonic() - queued_at > MAX_QUEUED_SECONDS:
+            return None
         output = self._cache.get(key)
         # A client may have given the id of one image to another.
         return output if isinstance(output, torch.Tensor) and len(output) == rows else None
@@ -138,7 +143,7 @@ class EncoderConnector(ECConnectorBase):
             ):
                 key = f"{self._plan.prefix}/{name}"
                 fetches[name] = self._fetchers.submit(
-                    self._fetch, key, item.mm_position.get_num_embeds()
+                    self._fetch, key, item.mm_position.get_num_embeds(), time.monotonic()
                 )
         if not all(fetch.done() for fetch in fetches.values()):
             return False

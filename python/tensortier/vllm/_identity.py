@@ -9,6 +9,7 @@ from vllm.config.utils import get_hash_factors, normalize_value
 from tensortier._key_prefixes import digest_of
 from tensortier.vllm._engine import Engine
 from tensortier.vllm._messages import Adapter
+from tensortier.vllm._options import Options
 from tensortier.vllm._weights import WeightsDigest, digest_encoder, digest_model, gather_experts
 
 # The version of the keys and of the values' layout.
@@ -93,23 +94,23 @@ class Identity:
     def __init__(
         self,
         engine: Engine,
-        tag: str | None,
+        options: Options,
         forms: object,
         load_adapter: Callable[[Any], list[str | None]],
     ) -> None:
         config = engine.config
         draft = config.speculative_config and config.speculative_config.draft_model_config
-        has_spread_experts = (
-            config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
-        )
+        is_data_parallel = config.parallel_config.data_parallel_size > 1
+        gathers_experts = is_data_parallel and config.model_config.is_moe and not options.weights_id
         self._settings = digest_of(
-            (FORMAT, vllm.__version__, tag, forms),
+            (FORMAT, vllm.__version__, options.tag, forms),
             _model_settings(config.model_config),
             draft and (config.speculative_config.method, _model_settings(draft)),
             [getattr(config.cache_config, name) for name in CACHE_SETTINGS],
-            engine.call_workers(gather_experts) if has_spread_experts else None,
+            engine.call_workers(gather_experts) if gathers_experts else None,
         )
         self._engine = engine
+        self._weights_id = options.weights_id
         self._load_adapter = load_adapter
         self._weights: list[WeightsDigest] = []
         self._own_experts: list[str] | None = None
@@ -118,7 +119,9 @@ class Identity:
         self._adapters: dict[int, Adapter] = {}
         self._adapters_epoch = engine.adapters_epoch
         self.model_prefix = ""
-        self.refresh()
+        self._read_weights()
+        self._first_weights = self._weights
+        self._choose_prefix()
 
     @property
     def is_fresh(self) -> bool:
@@ -127,14 +130,18 @@ class Identity:
 
     def refresh(self) -> None:
         """Read the weights again if they may have changed. The engine must be awake."""
-        version = self._engine.weight_version
-        if self.is_fresh and version == self._version:
-            return
         if not self.is_fresh:
             self._read_weights()
-        self._version = version
-        common = [each.common for each in self._weights]
-        self.model_prefix = digest_of(self._settings, common, self._own_experts, version)
+        elif self._engine.weight_version == self._version:
+            return
+        self._choose_prefix()
+
+    def _choose_prefix(self) -> None:
+        self._version = self._engine.weight_version
+        weights: object = [each.common for each in self._weights], self._own_experts
+        if self._weights_id and self._weights == self._first_weights:
+            weights = self._weights_id
+        self.model_prefix = digest_of(self._settings, weights, self._version)
 
     def _read_weights(self) -> None:
         weights = self._engine.call_workers(digest_model)

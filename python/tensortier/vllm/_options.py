@@ -18,6 +18,7 @@ class Options:
         check_options(given, "tag", *CACHE_OPTIONS, *further_names)
         self.store = dict(given)
         self.tag = read_label("tag", self.store.pop("tag", None))
+        self.weights_id = read_label("weights_id", self.store.pop("weights_id", None))
         ttl = self.store.pop("handoff_ttl", None)
         ttl = HANDOFF_TTL_SECONDS if ttl is None else ttl
         self.handoff_ttl = read_seconds("handoff_ttl", ttl, 1, MAX_PIN_SECONDS)

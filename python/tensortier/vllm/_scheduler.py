@@ -24,6 +24,8 @@ from tensortier.vllm._saves import Saves
 from tensortier.vllm._worker import IDLE_WAIT_SECONDS, call_connector, connector_name
 
 logger = logging.getLogger("tensortier")
+# vLLM shows lines below warnings only from its own loggers.
+engine_logger = logging.getLogger("vllm.tensortier")
 
 
 class Scheduler:
@@ -46,7 +48,8 @@ class Scheduler:
         described = self._call_workers("describe")
         ranks = [rank for rank, _ in described]
         load_adapter = functools.partial(self._call_workers, "load_adapter")
-        self._identity = Identity(engine, options.tag, ranks, load_adapter)
+        self._identity = Identity(engine, options, ranks, load_adapter)
+        engine_logger.info("tensortier's key prefix is %s", self._identity.model_prefix)
         self._groups = Groups(cache_manager, ranks, config.num_prefill_lookahead_tokens)
         self._lookups = Lookups(self._store, self._groups)
         self._pins = Pins(self._store, self._background)
@@ -57,7 +60,8 @@ class Scheduler:
             self._announcer = Announcer(self._store, engine, own or {ranks[0].shard})
         self._requests: dict[str, Progress] = {}
         self._loads: dict[str, list[Block]] = {}
-        self._awaited: Lookup | None = None
+        # An idle engine waits for one lookup in each step.
+        self._may_wait = True
         # The prefixes under which each adapter has computed, since vLLM's cache was last empty.
         self._local_prefixes: dict[object, set[str]] = {}
         self._stats = Stats({})
@@ -72,7 +76,7 @@ class Scheduler:
         before = self._identity.model_prefix
         self._identity.refresh()
         if self._identity.model_prefix != before:
-            logger.info("tensortier uses new keys, since the weights have changed")
+            engine_logger.info("new weights: the key prefix is now %s", self._identity.model_prefix)
             self._stats.count("weight_changes", 1)
             if self._announcer:
                 self._announcer.withdraw_all()
@@ -125,8 +129,11 @@ class Scheduler:
         lookup = self._start_lookup(progress)
         if progress.loaded_tokens:
             return 0
+        if self._may_wait and not self._engine.scheduler.running:
+            # With nothing to compute, the engine would spin, and keep the GIL from the lookup.
+            self._may_wait = False
+            lookup.wait(IDLE_WAIT_SECONDS)
         if (found := lookup.poll(self._stats)) is None:
-            self._awaited = self._awaited or lookup
             return None
         progress.found = found
         if request.skip_reading_prefix_cache:
@@ -144,10 +151,7 @@ class Scheduler:
         """Return the work for a step that computes so many tokens of each request."""
         if scheduled_tokens:
             self._refresh_identity()
-        elif self._awaited and not self._loads:
-            # With nothing to compute, the engine would spin, and keep the GIL from the lookup.
-            self._awaited.wait(IDLE_WAIT_SECONDS)
-        self._awaited = None
+        self._may_wait = True
         for request_id, tokens in scheduled_tokens.items():
             self._plan_request(self._requests[request_id], tokens)
         plan = Plan(self._loads, self.saves.take_unsent(), is_idle=not scheduled_tokens)

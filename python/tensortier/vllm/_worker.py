@@ -28,8 +28,9 @@ from tensortier.vllm._weights import Adapters
 
 logger = logging.getLogger("tensortier")
 
-# How long a step that computes nothing waits for a transfer, which ends the step early.
-IDLE_WAIT_SECONDS = 0.002
+# How long a step that computes nothing waits for a lookup or a transfer.
+# A new request waits as long, but an engine that spins would take the CPU from the transfer.
+IDLE_WAIT_SECONDS = 0.01
 # Below this, the cost of each value keeps a GPU's link from being filled.
 SMALL_VALUE_BYTES = 256 << 10
 SPEC_SETTINGS = (
@@ -125,9 +126,7 @@ class Worker:
         memory = torch.empty(0, dtype=torch.uint8, device=views[0].device if views else "cpu")
         if views:
             memory.set_(views[0].untyped_storage())
-            # Sleep gives the cache other physical pages, and RDMA would go on using the old ones.
-            if not self._config.model_config.enable_sleep_mode:
-                self._store.register(memory)
+            self._store.register(memory)
         self._pages = PagedCache(memory, self._kv_config.num_blocks, page_regions(self._kv_config))
         modules = self._config.compilation_config.static_forward_context
         backends = [modules[name].get_attn_backend().get_name() for name in names]
