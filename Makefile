@@ -1,6 +1,7 @@
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FRAMEWORKS := $(abspath $(VENV))/frameworks/bin
+VLLM := $(abspath $(VENV))/vllm/bin
 export PYO3_PYTHON := $(BIN)/python
 ETCD := $(abspath $(VENV))/etcd
 # The Python environment comes last, so that its compilers and linkers never replace the system's.
@@ -18,7 +19,7 @@ PROFILE ?= release
 # The crates whose tests soak-sanitizer runs.
 SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-vllm test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-vllm bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -39,7 +40,7 @@ test-foreground:
 	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
 
 test-background:
-	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-miri test-operations >target/background.log 2>&1; \
+	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-vllm test-large lint test-miri test-operations >target/background.log 2>&1; \
 		status=$$?; cat target/background.log; exit $$status
 
 # Downloads run during the build. They include the background suites' packages, since only one apt
@@ -55,6 +56,10 @@ $(VENV)/.ready: tools/python-env tools/requirements.txt
 $(VENV)/frameworks/.ready: $(VENV)/.ready tools/frameworks-env tools/frameworks.txt
 	tools/apt-install iproute2 util-linux
 	tools/frameworks-env $(VENV)
+	touch $@
+
+$(VENV)/vllm/.ready: $(VENV)/frameworks/.ready tools/vllm-env tools/vllm.txt
+	tools/vllm-env $(VENV)
 	touch $@
 
 lint: $(VENV)/.ready
@@ -161,6 +166,9 @@ gpu-check: $(VENV)/.ready
 test-frameworks: install-dev $(VENV)/frameworks/.ready
 	tools/offline $(FRAMEWORKS)/python -m pytest python/tests/frameworks
 
+test-vllm: install-dev test-servers $(VENV)/vllm/.ready
+	tools/offline $(VLLM)/python -m pytest python/tests/vllm_engines
+
 install-release: $(VENV)/.ready
 	$(BIN)/pip install --quiet --root-user-action=ignore --no-build-isolation --force-reinstall \
 		--config-settings=build-args='--features=rdma' .
@@ -193,6 +201,12 @@ bench-cluster: install-release test-servers
 
 bench-restarts: install-release test-servers
 	$(BIN)/python bench/restarts.py
+
+# Compares the time to vLLM's first token with its own cache, LMCache and Mooncake Store.
+bench-vllm: install-release $(VENV)/vllm/.ready
+	tools/apt-install libcurl4 libibverbs1 libnuma1
+	$(VLLM)/pip install --quiet --no-deps mooncake-transfer-engine-non-cuda==0.3.13.post1
+	tools/offline $(VLLM)/python bench/first_token.py
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready
 	tools/apt-install libcurl4 libibverbs1 libnuma1

@@ -15,6 +15,10 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pytest
+
+from tensortier import Client
+
 COMMAND = os.environ.get("TENSORTIER_TEST_COMMAND") or Path(sys.executable).with_name("tensortier")
 # This command prefix makes a server end even if the test run crashes.
 DIE_WITH_PARENT = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
@@ -22,9 +26,16 @@ S3_SERVER = Path(__file__).parent / "../../tools/s3-server"
 S3_CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 
 
-def eventually(condition):
-    """Poll `condition` and return its first true result. Fail after a minute."""
-    deadline = time.monotonic() + 60
+def require_offline(target):
+    """Stop a run that could reach outside. The frameworks report usage and probe addresses."""
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    if routes or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
+        raise pytest.UsageError(f"run these tests under tools/offline, as `make {target}` does")
+
+
+def eventually(condition, seconds=60):
+    """Poll `condition` and return its first true result. Fail after `seconds`."""
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.002)
@@ -66,6 +77,14 @@ class Node(contextlib.ExitStack):
             yield
         finally:
             self.process.send_signal(signal.SIGCONT)
+
+
+def fill_cache(node):
+    """Evict all that a node of up to 4 MiB can evict, and leave that room empty."""
+    with Client(node.address, "filler") as client:
+        for turn in range(40):
+            client.batch_put([f"{turn}/{at}" for at in range(8)], [bytes(32 << 10)] * 8)
+        client.clear()
 
 
 def free_address():

@@ -1,14 +1,11 @@
 """Refuses to run outside `tools/offline`, and provides etcd."""
 
-from pathlib import Path
-
 import pytest
-from nodes import etcd_server
+from nodes import etcd_server, require_offline
 from servers import ETCD
 
 # Chromium contacts outside servers by itself, and these tests use fixed ports.
-if Path("/proc/net/route").read_text().splitlines()[1:]:
-    raise pytest.UsageError("run these tests under tools/offline, as `make test-operations` does")
+require_offline("test-operations")
 
 
 @pytest.fixture
