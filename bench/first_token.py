@@ -2,9 +2,9 @@
 
     first_token.py [DTYPE]
 
-The default dtype is the model's own, bfloat16. All engines run side by side and take turns. It fails
-if a target is missed, or if a hit gives another token than one in vLLM's own cache. Run it under
-tools/offline.
+The default dtype is the model's own, bfloat16. All engines run side by side and take turns. It
+fails if a target is missed, or if a hit gives another token than one in vLLM's own cache. Run it
+under tools/offline.
 """
 
 import functools

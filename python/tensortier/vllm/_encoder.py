@@ -89,6 +89,8 @@ class EncoderConnector(ECConnectorBase):
             self._fetches: dict[str, dict[str, Future[torch.Tensor | None]]] = {}
             self._offered: dict[str, torch.Tensor] = {}
             self._unavailable: set[str] = set()
+            # The outputs that vLLM's own cache has kept from earlier weights.
+            self._old_items: set[str] = set()
 
     def shutdown(self) -> None:
         self._fetchers.shutdown(cancel_futures=True)
@@ -104,6 +106,7 @@ class EncoderConnector(ECConnectorBase):
             if prefix != self._plan.prefix:
                 self._plan.prefix = prefix
                 self._fetches.clear()
+                self._old_items = self._engine.encoded_items()
 
     def _fetch(self, key: str, rows: int, queued_at: float) -> torch.Tensor | None:
         if time.monotonic() - queued_at > MAX_QUEUED_SECONDS:
@@ -154,7 +157,9 @@ class EncoderConnector(ECConnectorBase):
         }
         missing = [item for item in items if item.identifier not in self._offered]
         if not self.is_consumer:
-            self._plan.saves.update(item.identifier for item in missing if item.identifier in own)
+            self._plan.saves |= (
+                {item.identifier for item in missing} - self._old_items
+            ) & own.keys()
         elif any(self._lacks_input(item) and not own.get(item.identifier) for item in missing):
             logger.warning(
                 "request %r has no image, and its output is not in tensortier", request.request_id

@@ -119,6 +119,10 @@ class Engine:
         """The label that a trainer has given to the current weights."""
         return str(self._core.get_weight_version())
 
+    def encoded_items(self) -> set[str]:
+        """Return the ids of the images and other items in vLLM's own encoder cache."""
+        return set(self.scheduler.encoder_cache_manager.cached)
+
     def recompute_failed_loads(self) -> None:
         """Override `kv_load_failure_policy`, whose default turns an eviction into an error."""
         self.config.kv_transfer_config.kv_load_failure_policy = "recompute"

@@ -13,7 +13,8 @@ from tensortier.vllm._events import Announcer
 from tensortier.vllm._groups import Groups
 from tensortier.vllm._handoff import Role, marker_key, role_of, transfer_params
 from tensortier.vllm._hints import read_hints
-from tensortier.vllm._identity import Identity, Keyspace
+from tensortier.vllm._identity import Identity
+from tensortier.vllm._local_caches import LocalCaches
 from tensortier.vllm._lookups import Found, Lookup, Lookups, Query
 from tensortier.vllm._messages import Block, Plan, Report, SaveOrder
 from tensortier.vllm._metrics import HELD_BLOCKS, Stats
@@ -39,7 +40,7 @@ class Scheduler:
         # As a child of MultiConnector, this connector leaves hand-offs to another, such as NIXL.
         is_alone = engine.config.kv_transfer_config is transfer
         self._kv_role = transfer.kv_role if is_alone else None
-        # A speculative step may end anywhere, and ReplaySSM writes its state late.
+        # With speculation or ReplaySSM, Mamba states past the prompt are written after their step.
         self._steps_end_exactly = not (
             config.speculative_config or config.cache_config.use_replayssm
         )
@@ -52,7 +53,7 @@ class Scheduler:
         engine_logger.info("tensortier's key prefix is %s", self._identity.model_prefix)
         self._groups = Groups(cache_manager, ranks, config.num_prefill_lookahead_tokens)
         self._lookups = Lookups(self._store, self._groups)
-        self._pins = Pins(self._store, self._background)
+        self._pins = Pins(self._store, self._background, self._groups)
         self.saves = Saves(cache_manager.block_pool, len(ranks))
         self._announcer: Announcer | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
@@ -62,8 +63,7 @@ class Scheduler:
         self._loads: dict[str, list[Block]] = {}
         # An idle engine waits for one lookup in each step.
         self._may_wait = True
-        # The prefixes under which each adapter has computed, since vLLM's cache was last empty.
-        self._local_prefixes: dict[object, set[str]] = {}
+        self._local_caches = LocalCaches(engine)
         self._stats = Stats({})
         self._reported = {HELD_BLOCKS: 0, "store_errors": 0}
         engine.before_disturbance.append(self._finish_saves)
@@ -78,6 +78,7 @@ class Scheduler:
         if self._identity.model_prefix != before:
             engine_logger.info("new weights: the key prefix is now %s", self._identity.model_prefix)
             self._stats.count("weight_changes", 1)
+            self._local_caches.note_new_weights()
             if self._announcer:
                 self._announcer.withdraw_all()
 
@@ -115,7 +116,7 @@ class Scheduler:
             progress.lookup = Lookup(self._lookups, query)
             if query.awaited:
                 # The prefill engine's pins may end while the request queues here.
-                self._pin(progress, request.request_id, query.max_tokens, MAX_PIN_SECONDS)
+                self._pins.hold(request.request_id, progress, query.max_tokens, MAX_PIN_SECONDS)
         return progress.lookup
 
     def offer(self, request: Any, local_tokens: int) -> int | None:
@@ -145,7 +146,7 @@ class Scheduler:
         progress = self._requests[request.request_id]
         progress.loaded_tokens = progress.local_tokens + tokens
         self._loads[request.request_id] = progress.blocks_to_load(self._groups)
-        self._note_local_prefix(request, progress.prefix)
+        self._local_caches.note_use(request, progress.prefix)
 
     def plan(self, scheduled_tokens: dict[str, int]) -> Plan:
         """Return the work for a step that computes so many tokens of each request."""
@@ -163,9 +164,9 @@ class Scheduler:
         keyspace = self._identity.keyspace(request)
         progress.is_mixed |= keyspace != progress.keyspace
         if not progress.computed_tokens or progress.is_mixed:
-            self._note_local_prefix(request, keyspace.prefix)
+            self._local_caches.note_use(request, keyspace.prefix)
         if not progress.computed_tokens:
-            self._begin(progress, keyspace)
+            self._begin(progress)
         progress.computed_tokens = request.num_computed_tokens + scheduled_tokens
         if self._steps_end_exactly and not progress.computed_tokens % self._groups.step_tokens:
             progress.checkpoints.add(progress.computed_tokens)
@@ -173,23 +174,7 @@ class Scheduler:
             # Tokens past the known ones are drafts, which may be rejected, or are not sampled yet.
             self._save(progress, min(progress.computed_tokens, request.num_tokens))
 
-    def _note_local_prefix(self, request: Any, prefix: str) -> set[str]:
-        """Record that vLLM's own cache gains blocks of the prefix.
-
-        Returns the prefixes that it has for the request's adapter, of which two are kept at most.
-        """
-        lora = request.lora_request
-        prefixes = self._local_prefixes.setdefault(lora and (lora.name, lora.path), set())
-        if len(prefixes) == 1 and prefix not in prefixes:
-            logger.warning(
-                "the weights have changed while vLLM's prefix cache has blocks of the old ones; "
-                "until it is reset, tensortier saves nothing of a request that hits that cache"
-            )
-        if len(prefixes) < 2:
-            prefixes.add(prefix)
-        return prefixes
-
-    def _begin(self, progress: Progress, keyspace: Keyspace) -> None:
+    def _begin(self, progress: Progress) -> None:
         """Take stock at a request's first step, when the outcome of its load is known."""
         request = progress.request
         if request.num_computed_tokens < progress.loaded_tokens:
@@ -197,8 +182,7 @@ class Scheduler:
         has_local_hit = (
             progress.local_tokens or request.num_computed_tokens > progress.loaded_tokens
         )
-        if has_local_hit and len(self._note_local_prefix(request, keyspace.prefix)) > 1:
-            progress.is_mixed = True
+        progress.is_mixed |= self._local_caches.may_be_stale(request, bool(has_local_hit))
         if progress.role.is_decode:
             self._pins.release([request.request_id])
 
@@ -212,7 +196,9 @@ class Scheduler:
             tokens = min(tokens, request.num_prompt_tokens)
         blocks: list[Block] = []
         for group in self._groups.all:
-            if not (positions := progress.advance(group, tokens)):
+            is_inexact = group.is_mamba and not self._steps_end_exactly
+            final_tokens = min(tokens, request.num_prompt_tokens - 1) if is_inexact else tokens
+            if not (positions := progress.advance(group, final_tokens)):
                 continue
             blocks += progress.blocks_to_save(group, positions)
             if self._announcer and (group.is_full or not self._groups.full):
@@ -250,37 +236,7 @@ class Scheduler:
 
     def _after_saves(self, progress: Progress, tokens: int) -> None:
         self._withdraw_marker(progress)
-        request = progress.request
-        hints = progress.hints
-        retains = hints.retain_seconds is not None and not hints.releases
-        if not (hints.releases or (retains and tokens)):
-            return
-        # Without a session id, a conversation goes by the end of its last prompt, which the next
-        # prompt contains.
-        turns = request.block_hashes[: request.num_prompt_tokens // self._groups.hash_tokens]
-        holders = (
-            [("session", request.cache_salt, request.session_id)] if request.session_id else turns
-        )
-        if hints.retain_seconds is not None and retains and holders:
-            self._pin(progress, holders[-1], tokens, hints.retain_seconds)
-            holders = holders[:-1]
-        self._pins.release(holders)
-
-    def _pin(self, progress: Progress, holder: Any, tokens: int, seconds: float) -> None:
-        """Pin the blocks that an engine needs to go on after the request's first `tokens`."""
-        groups = self._groups
-        prefix = progress.prefix
-        hashes = progress.request.block_hashes.copy()
-        # A next turn may repeat the answer or only the prompt, and needs another window for each.
-        prompt_tokens = min(tokens, progress.request.num_prompt_tokens - 1)
-        named_tokens = groups.named_tokens(len(hashes) * groups.hash_tokens)
-        ends = [min(groups.round_down(each), named_tokens) for each in (prompt_tokens, tokens)]
-
-        def keys() -> list[str]:
-            each_end = (groups.keys(groups.all, prefix, hashes, end) for end in ends if end)
-            return list(dict.fromkeys(key for keys in each_end for key in keys))
-
-        self._pins.hold(holder, keys, seconds)
+        self._pins.apply_hints(progress, tokens)
 
     def _withdraw_marker(self, progress: Progress) -> None:
         if progress.lookup and (marker := progress.lookup.query.announced):
@@ -297,7 +253,7 @@ class Scheduler:
 
     def _after_reset(self, is_done: bool) -> None:
         if is_done:
-            self._local_prefixes.clear()
+            self._local_caches.note_reset()
         if self._announcer:
             self._announcer.announce_again()
 

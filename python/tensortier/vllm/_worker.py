@@ -100,7 +100,7 @@ class Worker:
         self._background = Background("tt-remove")
         stage = get_pp_group().rank_in_group
         tensor_rank = get_tensor_model_parallel_rank()
-        self._rank = stage * config.parallel_config.tensor_parallel_size + tensor_rank
+        self._rank: int = stage * config.parallel_config.tensor_parallel_size + tensor_rank
         # Ranks with equal bytes, as with MLA, share a key and take turns to write.
         self._replicas = int(kv_config.kv_tp_replicas)
         self._turn = tensor_rank % self._replicas

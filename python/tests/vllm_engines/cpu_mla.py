@@ -1,7 +1,7 @@
 """A worker that imports this module accepts the backend CPU_MLA.
 
-The connector refuses that backend for its prefill after cached tokens. Its decoding is right, and no
-other MLA backend runs on every CPU.
+The connector refuses that backend for its prefill after cached tokens. Its decoding is right, and
+no other MLA backend runs on every CPU.
 """
 
 from tensortier.vllm import _worker

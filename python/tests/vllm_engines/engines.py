@@ -77,19 +77,20 @@ def scheduler(llm):
 
 
 def add_request(llm, name, tokens, **options):
-    """Queue a request without a step, wait for its lookup, and return its id in the scheduler."""
+    """Queue a request without a step, and wait for its lookup."""
     hints = options.pop("hints", {})
     given = {"prompt_token_ids": tokens}
+    connector = scheduler(llm).connector._scheduler
+    # After a reset, the lookup would otherwise wait for the first step to read the weights.
+    connector._refresh_identity()
     request_id = llm.llm_engine.add_request(name, given, sampling(**options), **hints)
-    if lookup := scheduler(llm).connector._scheduler._requests[request_id].lookup:
-        lookup.wait(60)
-    return request_id
+    connector._requests[request_id].lookup.wait(60)
 
 
 def finish_requests(llm):
     """Step until the engine is idle, and return the output of each request that has ended.
 
-    `LLM.generate` stops with its last request, where a server would go on until the saves have ended.
+    `LLM.generate` stops with its last request, where a server would go on until its saves end.
     """
     outputs = {}
     while scheduler(llm).has_requests():
@@ -121,6 +122,20 @@ def end_steps_at_mamba_checkpoints():
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
     del MambaMixer2.get_kv_cache_spec
+
+
+def schedule_asynchronously():
+    """The CPU platform turns asynchronous scheduling off, which is the default on a GPU."""
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    check = platform.check_and_update_config
+
+    def check_and_restore(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+
+    platform.check_and_update_config = staticmethod(check_and_restore)
 
 
 def _start(settings):
@@ -222,7 +237,7 @@ class Engine(Process):
         return self.call(generate)
 
     def add(self, name, tokens, **options):
-        return self.call(lambda llm: add_request(llm, name, tokens, **options))
+        self.call(lambda llm: add_request(llm, name, tokens, **options))
 
     def step(self):
         self.call(lambda llm: llm.llm_engine.step() and None)

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from engines import connector
 from models import prompt, save_adapter, save_model
+from safetensors.torch import load_file, save_file
+from vllm.lora.request import LoRARequest
 
 from tensortier import Client
 
@@ -35,8 +37,6 @@ def test_other_settings_with_pages_of_one_size_share_nothing(model, start, confi
 
 
 def test_a_checkpoint_that_is_rewritten_gets_new_keys(model, start, config, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     shutil.copytree(model(), tmp_path, dirs_exist_ok=True)
     before = start(tmp_path, kv_transfer_config=config).run(prompt(1))
     threads = {"OMP_NUM_THREADS": "2"}
@@ -145,8 +145,6 @@ def test_a_pause_that_clears_the_caches_leaves_the_store(model, start, config, c
 
 
 def test_an_adapter_is_keyed_by_what_the_worker_has_loaded(model, start, config, tmp_path):
-    from vllm.lora.request import LoRARequest
-
     def adapter(number, name="adapter", **options):
         return LoRARequest(name, number, str(tmp_path / name), **options)
 

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from engines import connector
+from engines import connector, sampling
 from models import IMAGE_SIZE, IMAGE_TOKEN, prompt
 from nodes import Node, eventually
 from PIL import Image
@@ -41,6 +41,10 @@ def count_encodings(model):
     model.multi_modal_projector.register_forward_hook(count)
 
 
+def train(model):
+    model.multi_modal_projector.linear_2.bias.data += 1
+
+
 def encoded(engine):
     return engine.call(lambda llm: llm.apply_model(lambda model: model.encoded))[0]
 
@@ -71,6 +75,11 @@ def test_blocks_with_an_image_hit_only_for_that_image(model, start, plain, node,
         output = engine.run_alone(with_images(seed))
         assert output.cached == cached and output.matches(plain.run(with_images(seed)))
 
+    # vLLM keeps its encoder's old output for the first image, unless that cache is reset too.
+    engine.call(lambda llm: llm.apply_model(train))
+    cached = [engine.run_alone(with_images(seed, text=7)).cached for seed in (1, 1, 3, 3)]
+    assert cached == [0, 0, 0, 128]
+
 
 def test_an_image_is_encoded_once_in_a_cluster_and_again_for_new_weights(start_counting, plain):
     with Node("--dram", "16MiB") as node, Client(node.address, "embeddings") as store:
@@ -82,9 +91,6 @@ def test_an_image_is_encoded_once_in_a_cluster_and_again_for_new_weights(start_c
         assert second.run(request).matches(plain.run(request))
         assert (encoded(first), encoded(second)) == (1, 1)
         eventually(lambda: len(store.list_keys()) == 2)
-
-        def train(model):
-            model.multi_modal_projector.linear_2.bias.data += 1
 
         first.call(lambda llm: llm.apply_model(train))
         assert not first.run(with_images(2)).matches(plain.run(with_images(2)))
@@ -98,8 +104,6 @@ def test_an_engine_that_only_encodes_hands_its_outputs_to_prefill(
     start_counting, plain, node, namespace
 ):
     def encode(llm):
-        from engines import sampling
-
         llm.generate(with_images(1, 2), sampling(logprobs=None), use_tqdm=False)
 
     encoder, prefill = start_counting(
@@ -118,3 +122,8 @@ def test_an_engine_that_only_encodes_hands_its_outputs_to_prefill(
         encoder.call(encode)
     assert prefill.run(with_images(1, 2)).matches(plain.run(with_images(1, 2)))
     assert (encoded(encoder), encoded(prefill)) == (2, 0)
+    with Client(node.address, namespace) as store:
+        store.clear()
+        encoder.call(lambda llm: llm.apply_model(train))
+        encoder.call(encode)
+        assert store.list_keys() == []

@@ -1,7 +1,7 @@
 """Each kind of KV cache in a real engine, against the output of an engine without a connector."""
 
 import pytest
-from engines import connector, end_steps_at_mamba_checkpoints, scheduler
+from engines import connector, end_steps_at_mamba_checkpoints, schedule_asynchronously, scheduler
 from models import WINDOW, prompt, save_eagle_draft
 
 from tensortier import Client
@@ -96,7 +96,6 @@ def test_the_loss_of_any_value_after_the_lookup_is_a_recomputation(engine, plain
     failures = engine.count("tensortier_failed_loads")
     for key in store.list_keys():
         engine.forget()
-        engine.run(prompt(6, 1), max_tokens=1)  # The engine reads its weights again first.
         engine.add("a", prompt(5))
         store.remove(key)
         assert engine.finish()["a"].matches(cold)
@@ -145,6 +144,20 @@ def test_only_the_blocks_that_the_layers_attend_to_are_loaded(engine, kind):
     window = -(-WINDOW // engine.block)
     expected = {"llama": full, "window": window, "window hybrid": full + 2 * window}
     assert engine.count("tensortier_loaded_values") - before == expected.get(kind, full + 2)
+
+
+def test_a_mamba_state_is_saved_rightly_under_asynchronous_scheduling(
+    model, start, node, namespace
+):
+    engine = start(
+        model("mamba hybrid"),
+        prepare=lambda: (end_steps_at_mamba_checkpoints(), schedule_asynchronously()),
+        kv_transfer_config=connector(node.address, namespace=namespace),
+    )
+    turn = prompt(3, 100) + engine.run(prompt(3, 100), max_tokens=170).tokens + prompt(4, 20)
+    hit = engine.run_alone(turn)
+    cold = engine.run_alone(turn, skip_reading_prefix_cache=True)
+    assert (hit.cached, cold.cached) == (256, 0) and hit.matches(cold)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -36,7 +36,6 @@ def test_a_hit_needs_the_value_of_every_rank(model, start, node, namespace, kind
             store.remove(key)
             assert engine.run_alone(prompt(1)).matches(cold)
             engine.forget()
-            engine.run(prompt(0, 1), max_tokens=1)
             engine.add("a", prompt(1))
             store.remove(key)
             assert engine.finish()["a"].matches(cold)

@@ -1,7 +1,7 @@
 """What an engine reuses, and how it goes on when requests are aborted or the store fails."""
 
 import pytest
-from engines import BLOCK, connector, scheduler
+from engines import BLOCK, connector, sampling, schedule_asynchronously, scheduler
 from models import prompt
 from nodes import Node, eventually, free_address
 
@@ -34,7 +34,6 @@ def store(shared_node):
 @pytest.fixture
 def engine(shared_engine, store):
     shared_engine.forget()
-    shared_engine.run(prompt(0, 1), max_tokens=1)
     yield shared_engine
     assert shared_engine.used_blocks() == 0
 
@@ -100,23 +99,17 @@ def test_preempted_requests_give_the_cold_output_and_load_their_own_blocks(engin
 
 def test_an_abort_during_the_lookup_leaves_nothing(engine, shared_node, store):
     with shared_node.paused():
-        engine.call(lambda llm: queue(llm, "a"))
+        given = {"prompt_token_ids": prompt(1)}
+        engine.call(lambda llm: llm.llm_engine.add_request("a", given, sampling()))
         engine.step()
         abort(engine, "a")
         assert engine.finish() == {}
     assert store.list_keys() == []
 
 
-def queue(llm, name):
-    from engines import sampling
-
-    llm.llm_engine.add_request(name, {"prompt_token_ids": prompt(1)}, sampling())
-
-
 def test_an_abort_during_the_load_keeps_the_blocks_until_it_ends(engine, cold, shared_node):
     engine.run(prompt(1))
     engine.forget()
-    engine.run(prompt(0, 1), max_tokens=1)
     engine.add("a", prompt(1))
     with shared_node.paused():
         engine.step()
@@ -153,9 +146,11 @@ def test_saves_that_do_not_end_hold_a_bounded_share(engine, shared_node):
     assert engine.count("tensortier_held_blocks") == 0
 
 
-def test_a_reset_succeeds_while_saves_hold_blocks(engine, cold):
-    engine.run(prompt(1), max_tokens=1, settle=False)
-    engine.call(lambda llm: queue(llm, "b") or llm.llm_engine.abort_request(["b"]))
+def test_a_reset_succeeds_while_saves_hold_blocks(engine, cold, shared_node):
+    engine.add("a", prompt(1), max_tokens=1)
+    with shared_node.paused():
+        engine.step()
+    assert engine.used_blocks() == WHOLE // BLOCK
     engine.forget()
     hit = engine.run(prompt(1))
     assert hit.cached == WHOLE and hit.matches(cold.run(prompt(1)))
@@ -187,27 +182,12 @@ def test_a_missing_frozen_or_dead_node_is_a_recomputation(cold, model, start):
             assert cached() == 0
         eventually(cached)
         engine.forget()
-        engine.run(prompt(0, 1), max_tokens=1)
         engine.add("a", prompt(1))
     assert engine.finish()["a"].matches(right)
     assert cached() == 0 and engine.used_blocks() == 0
     assert engine.count("tensortier_failed_saves") and engine.count("tensortier_store_errors")
     with Node("--dram", "16MiB", listen=address):
         eventually(cached)
-
-
-def schedule_asynchronously():
-    """The CPU platform turns asynchronous scheduling off, which is the default on a GPU."""
-    from vllm.platforms import current_platform
-
-    platform = type(current_platform)
-    check = platform.check_and_update_config
-
-    def check_and_restore(config):
-        check(config)
-        config.scheduler_config.async_scheduling = True
-
-    platform.check_and_update_config = staticmethod(check_and_restore)
 
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}

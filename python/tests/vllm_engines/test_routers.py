@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.request
 
+import msgspec
 import pytest
 from engines import BLOCK, connector
 from models import prompt
@@ -41,6 +42,10 @@ class Indexer:
     def holders(self, tokens, tier="cpu"):
         """Return the tokens that each worker has in that tier or a faster one."""
         return {worker: has[tier] for worker, has in self.ask(tokens).items() if has[tier]}
+
+    def wait_for(self, engine, worker):
+        """Wait until events arrive. A subscriber misses what was published before it connected."""
+        eventually(lambda: engine.run_alone(prompt(0, 33)) and worker in self.holders(prompt(0)))
 
 
 @contextlib.contextmanager
@@ -80,11 +85,8 @@ def test_dynamos_indexer_names_the_worker_whose_node_has_a_prefix(model, start):
             )
             for node, endpoint, ranks in zip((near, far), endpoints, (1, 2), strict=True)
         )
-        # A subscriber misses what was published before it had connected.
-        for number, engine in ("1", first), ("2", second):
-            eventually(
-                lambda: engine.run_alone(prompt(0, 33)) and number in router.holders(prompt(0))
-            )
+        router.wait_for(first, "1")
+        router.wait_for(second, "2")
 
         def has_only_in_store(seed, expected):
             tokens = prompt(seed)
@@ -129,7 +131,7 @@ def test_blocks_that_another_engine_on_the_host_has_saved_are_announced(model, s
     with indexer(endpoint) as router:
         settings = {"enable_prefix_caching": False, "kv_events_config": publishing(endpoint)}
         engine = start(model(), kv_transfer_config=config, **settings)
-        eventually(lambda: engine.run_alone(prompt(0, 33)) and router.holders(prompt(0)))
+        router.wait_for(engine, "1")
         assert engine.run(prompt(1)).cached == WHOLE
         eventually(lambda: router.holders(prompt(1)) == {"1": WHOLE})
 
@@ -139,8 +141,6 @@ def envelope(action, **payload):
 
 
 def over_http(hints):
-    import msgspec
-
     return {"extra_args": {"kv_transfer_params": {"kv_hints": msgspec.to_builtins(hints)}}}
 
 

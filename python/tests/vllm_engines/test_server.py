@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 from manual import DEFAULT_ADDRESS, ROOT, examples
@@ -38,7 +39,7 @@ def server(tmp_path):
     assert serve_flags("README.md") == serve_flags("docs/vllm.md")
     address = free_address()
     host, port = address.split(":")
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
+    command = [Path(sys.executable).with_name("vllm"), "serve", MODEL]
     command += [*serve_flags("README.md"), *CPU_FLAGS.split(), f"--host={host}", f"--port={port}"]
     environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     log = tmp_path / "log"
