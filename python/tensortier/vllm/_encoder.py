@@ -5,6 +5,7 @@ when its node fails. So the scheduler fetches each output before it promises it,
 the workers with the step.
 """
 
+import itertools
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -193,8 +194,12 @@ class EncoderConnector(ECConnectorBase):
             fetch.cancel()
         if self.is_consumer:
             return False, None
-        # With these, a proxy can send the request on without its images.
-        return False, collect_ec_item_metadata(request.mm_features, self._metadata) or None
+        # A proxy sends the request on without the images that this names, so they must be stored.
+        items = collect_ec_item_metadata(request.mm_features, self._metadata)
+        stored = itertools.takewhile(
+            lambda name: f"{self._plan.prefix}/{name}" in self._cache, items
+        )
+        return False, {name: items[name] for name in stored} or None
 
     # A worker's calls.
 
@@ -224,5 +229,5 @@ class EncoderConnector(ECConnectorBase):
         if self.is_consumer:
             self._savers.run(self._cache.put, key, output)
         else:
-            # The answer of an engine that only encodes says that the output is in the store.
+            # An engine that only encodes may not answer before its outputs are in the store.
             self._cache.put(key, output)

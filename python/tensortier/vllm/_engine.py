@@ -1,9 +1,9 @@
 """What the connectors need from vLLM's engine and do not get through its connector interface.
 
 vLLM tells a connector nothing when weights change, or when its own prefix cache is reset. A
-connector that did not know would serve old KV to new weights, and the blocks that it holds for
-saves would make the reset fail. So this module finds the engine that is constructing the connector,
-and wraps the two methods through which all of that passes. No other module changes vLLM's objects.
+connector that did not know would serve old KV to new weights, and the blocks of its transfers would
+make the reset fail. So this module finds the engine that is constructing the connector, and wraps
+the two methods through which all of that passes. No other module changes vLLM's engine.
 """
 
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import RequestStatus
 
 from tensortier.vllm._refusals import refuse_if
 
@@ -43,6 +44,7 @@ class Engine:
         weights_epoch: Grows whenever the model's weights may have changed.
         adapters_epoch: Grows whenever those or a LoRA adapter may have changed.
         before_disturbance: Called before a reset, and before workers get an unknown call.
+        before_preemption: Called before a reset that takes the blocks of all requests away.
         after_reset: Called after an attempt to reset the prefix cache, with its outcome.
     """
 
@@ -50,6 +52,7 @@ class Engine:
         self.weights_epoch = 0
         self.adapters_epoch = 0
         self.before_disturbance: list[Callable[[], None]] = []
+        self.before_preemption: list[Callable[[], None]] = []
         self.after_reset: list[Callable[[bool], None]] = []
         self._core = core
         self._call_workers = core.model_executor.collective_rpc
@@ -86,11 +89,13 @@ class Engine:
         # A trainer in the engine's own process writes weights with no call to the workers. It has
         # to reset the prefix cache, though.
         @functools.wraps(reset)
-        def watched(*arguments: Any, **options: Any) -> bool:
+        def watched(reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
             self._disturb()
-            is_done = reset(*arguments, **options)
-            for callback in self.after_reset:
-                callback(is_done)
+            for callback in self.before_preemption if reset_running_requests else ():
+                callback()
+            is_done = reset(reset_running_requests, reset_connector)
+            for listener in self.after_reset:
+                listener(is_done)
             return is_done
 
         return watched
@@ -122,6 +127,17 @@ class Engine:
     def encoded_items(self) -> set[str]:
         """Return the ids of the images and other items in vLLM's own encoder cache."""
         return set(self.scheduler.encoder_cache_manager.cached)
+
+    def take_back_load(self, request: Any) -> None:
+        """Free the blocks of a request that has not run since its load, and have it start again.
+
+        vLLM preempts only running requests, so such a request would make a reset raise. The load
+        must have ended. Its report still arrives, and vLLM then treats it as a failed one.
+        """
+        self.scheduler.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self.scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
     def recompute_failed_loads(self) -> None:
         """Override `kv_load_failure_policy`, whose default turns an eviction into an error."""

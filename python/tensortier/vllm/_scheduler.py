@@ -3,7 +3,10 @@
 import functools
 import logging
 import socket
+import weakref
 from typing import Any
+
+from vllm.platforms import current_platform
 
 from tensortier._background import Background
 from tensortier._best_effort_cache import BestEffortCache
@@ -44,6 +47,8 @@ class Scheduler:
         self._steps_end_exactly = not (
             config.speculative_config or config.cache_config.use_replayssm
         )
+        # vLLM's CPU kernels for LoRA apply a loaded adapter to requests that have none.
+        self._saves_base_model = not (config.lora_config and current_platform.is_cpu())
         self._store = BestEffortCache(options.store, "vllm")
         self._background = Background("tt-pins")
         described = self._call_workers("describe")
@@ -61,26 +66,32 @@ class Scheduler:
             self._announcer = Announcer(self._store, engine, own or {ranks[0].shard})
         self._requests: dict[str, Progress] = {}
         self._loads: dict[str, list[Block]] = {}
+        # The requests that have had a load and no step since. An aborted one stays while it loads.
+        self._loading: weakref.WeakSet[Any] = weakref.WeakSet()
         # An idle engine waits for one lookup in each step.
         self._may_wait = True
         self._local_caches = LocalCaches(engine)
         self._stats = Stats({})
         self._reported = {HELD_BLOCKS: 0, "store_errors": 0}
         engine.before_disturbance.append(self._finish_saves)
+        engine.before_preemption.append(self._take_back_loads)
         engine.after_reset.append(self._after_reset)
 
     def _call_workers(self, method: str, *arguments: object) -> list[Any]:
         return self._engine.call_workers(call_connector, self._name, method, *arguments)
 
-    def _refresh_identity(self) -> None:
+    def _refresh_identity(self) -> bool:
+        """Read the weights again if they may have changed, and return whether they have."""
         before = self._identity.model_prefix
         self._identity.refresh()
-        if self._identity.model_prefix != before:
-            engine_logger.info("new weights: the key prefix is now %s", self._identity.model_prefix)
-            self._stats.count("weight_changes", 1)
-            self._local_caches.note_new_weights()
-            if self._announcer:
-                self._announcer.withdraw_all()
+        if self._identity.model_prefix == before:
+            return False
+        engine_logger.info("new weights: the key prefix is now %s", self._identity.model_prefix)
+        self._stats.count("weight_changes", 1)
+        self._local_caches.note_new_weights()
+        if self._announcer:
+            self._announcer.withdraw_all()
+        return True
 
     def add_request(self, request: Any) -> None:
         """Take a new request, and start its lookup unless that needs a call to the workers."""
@@ -123,9 +134,7 @@ class Scheduler:
         """Return how many tokens after `local_tokens` can be loaded, or `None` if not yet known."""
         progress = self._requests[request.request_id]
         if progress.preemptions != request.num_preemptions:
-            self._withdraw_marker(progress)
-            progress = Progress(request, progress.role, progress.hints, request.num_preemptions)
-            self._requests[request.request_id] = progress
+            progress = self._start_again(progress)
         progress.local_tokens = local_tokens
         lookup = self._start_lookup(progress)
         if progress.loaded_tokens:
@@ -141,11 +150,19 @@ class Scheduler:
             return 0
         return found.longest_hit(self._groups, local_tokens, lookup.query.max_tokens) - local_tokens
 
+    def _start_again(self, progress: Progress) -> Progress:
+        self._withdraw_marker(progress)
+        request = progress.request
+        fresh = Progress(request, progress.role, progress.hints, request.num_preemptions)
+        self._requests[request.request_id] = fresh
+        return fresh
+
     def start_load(self, request: Any, tokens: int) -> None:
         """Have the workers load so many of the offered tokens, into the blocks just allocated."""
         progress = self._requests[request.request_id]
         progress.loaded_tokens = progress.local_tokens + tokens
         self._loads[request.request_id] = progress.blocks_to_load(self._groups)
+        self._loading.add(request)
         self._local_caches.note_use(request, progress.prefix)
 
     def plan(self, scheduled_tokens: dict[str, int]) -> Plan:
@@ -177,6 +194,7 @@ class Scheduler:
     def _begin(self, progress: Progress) -> None:
         """Take stock at a request's first step, when the outcome of its load is known."""
         request = progress.request
+        self._loading.discard(request)
         if request.num_computed_tokens < progress.loaded_tokens:
             progress.found = Found()
         has_local_hit = (
@@ -190,6 +208,8 @@ class Scheduler:
         """Save the blocks that the first `tokens` tokens complete, whose KV must be final."""
         request = progress.request
         if progress.is_mixed or progress.keyspace is None:
+            return
+        if progress.keyspace.adapter is None and not self._saves_base_model:
             return
         if request.resumable:
             # The next part of a streamed input overwrites the last generated token.
@@ -251,6 +271,16 @@ class Scheduler:
             self._call_workers("finish_saves", self.saves.take_unsent())
             self.saves.end_all()
 
+    def _take_back_loads(self) -> None:
+        known = self._engine.scheduler.requests
+        if requests := [each for each in self._loading if known.get(each.request_id) is each]:
+            self._call_workers("abandon_loads")
+        for request in requests:
+            self._engine.take_back_load(request)
+            if progress := self._requests.get(request.request_id):
+                self._start_again(progress)
+        self._loading.clear()
+
     def _after_reset(self, is_done: bool) -> None:
         if is_done:
             self._local_caches.note_reset()
@@ -258,12 +288,12 @@ class Scheduler:
             self._announcer.announce_again()
 
     def clear_store(self) -> bool:
-        """Remove the blocks of this engine's weights, unless it is only pausing or going to sleep.
+        """Remove the blocks of this engine's weights, unless it is paused or they have changed.
 
-        vLLM asks at every pause, in case the weights are about to change. New weights get new keys,
-        so that needs no removal, which would cost all other engines their cache.
+        vLLM asks at every pause, and trainers after every update. New weights get new keys, so that
+        needs no removal, which would cost all other engines their cache.
         """
-        if self._engine.is_paused:
+        if self._engine.is_paused or self._refresh_identity():
             return True
         try:
             self._store.remove_prefix(self._identity.model_prefix)

@@ -204,6 +204,8 @@ class Worker:
                 continue
             del self._loads[request_id]
             results.finished_recving.add(request_id)
+            if not blocks:
+                continue
             failed = [block for block, status in zip(blocks, statuses, strict=True) if not status]
             if self._reports_blocks:
                 self._failed_blocks.update(block.block_id for block in failed)
@@ -214,6 +216,12 @@ class Worker:
             self._stats.count("failed_loads", len(failed))
             self._stats.observe("load", time.monotonic() - load.start_time)
         return results
+
+    def abandon_loads(self) -> None:
+        """Wait until no load writes the paged cache. Their blocks may then go to other requests."""
+        for request_id, (load, _) in self._loads.items():
+            load.poll(None)
+            self._loads[request_id] = load, []
 
     def take_failed_blocks(self) -> set[int]:
         failed = self._failed_blocks

@@ -109,6 +109,15 @@ def test_reloaded_weights_get_new_keys(model, start, config, tmp_path):
     assert all(each.matches(right) for each in outputs)
 
 
+def test_a_reset_of_the_connector_after_an_update_leaves_the_others_cache(model, start, config):
+    engine = start(model(), kv_transfer_config=config)
+    engine.run(prompt(1))
+    for factor, cached in (2, 0), (0.5, WHOLE), (2, WHOLE):
+        engine.call(lambda llm, factor=factor: llm.apply_model(lambda model: train(model, factor)))
+        engine.forget(reset_connector=True)
+        assert engine.run(prompt(1)).cached == cached
+
+
 def test_kv_that_mixes_two_versions_is_not_saved(model, start, config, node, namespace):
     engine = start(model(), kv_transfer_config=config)
     engine.run(prompt(1, 100))
@@ -175,4 +184,14 @@ def test_an_adapter_is_keyed_by_what_the_worker_has_loaded(model, start, config,
     save_adapter(tmp_path / "adapter", seed=4)
     engine.forget()
     assert engine.run(prompt(1), lora=adapter(1, load_inplace=True)).cached == 0
-    assert fresh.run(prompt(1)).cached == WHOLE
+
+
+def test_an_engine_with_adapters_gives_no_wrong_kv_to_the_base_model(
+    model, start, config, cold, tmp_path
+):
+    save_adapter(tmp_path, seed=1)
+    engine = start(model(), enable_lora=True, max_lora_rank=8, kv_transfer_config=config)
+    engine.run_all([prompt(1), prompt(2)], lora=[LoRARequest("adapter", 1, str(tmp_path)), None])
+    other = start(model(), kv_transfer_config=config)
+    assert other.run(prompt(2)).matches(cold.run(prompt(2)))
+    assert engine.run_alone(prompt(2)).cached == WHOLE

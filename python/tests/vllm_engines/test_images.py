@@ -104,7 +104,8 @@ def test_an_engine_that_only_encodes_hands_its_outputs_to_prefill(
     start_counting, plain, node, namespace
 ):
     def encode(llm):
-        llm.generate(with_images(1, 2), sampling(logprobs=None), use_tqdm=False)
+        [answer] = llm.generate(with_images(1, 2), sampling(logprobs=None), use_tqdm=False)
+        return len(answer.ec_transfer_params or {})
 
     encoder, prefill = start_counting(
         {"ec_transfer_config": encoder_connector(node.address, "ec_producer", namespace=namespace)},
@@ -115,7 +116,7 @@ def test_an_engine_that_only_encodes_hands_its_outputs_to_prefill(
             "kv_transfer_config": connector(node.address, namespace=f"{namespace}-kv"),
         },
     )
-    encoder.call(encode)
+    assert encoder.call(encode) == 2
     with Client(node.address, namespace) as store:
         # The encoder has these outputs itself, and must notice that the store has lost them.
         store.clear()
@@ -125,5 +126,4 @@ def test_an_engine_that_only_encodes_hands_its_outputs_to_prefill(
     with Client(node.address, namespace) as store:
         store.clear()
         encoder.call(lambda llm: llm.apply_model(train))
-        encoder.call(encode)
-        assert store.list_keys() == []
+        assert encoder.call(encode) == 0 and store.list_keys() == []

@@ -1,5 +1,7 @@
 """What an engine reuses, and how it goes on when requests are aborted or the store fails."""
 
+import contextlib
+
 import pytest
 from engines import BLOCK, connector, sampling, schedule_asynchronously, scheduler
 from models import prompt
@@ -89,12 +91,19 @@ def test_a_local_hit_keeps_the_prefix_in_the_store(model, start):
 
 def test_preempted_requests_give_the_cold_output_and_load_their_own_blocks(engine, cold):
     prompts = [prompt(seed, 254) for seed in range(5)]
-    before = engine.count("num_preemptions"), engine.count("tensortier_loaded_values")
-    outputs = engine.run_all(prompts, max_tokens=40)
-    assert engine.count("num_preemptions") > before[0]
-    assert engine.count("tensortier_loaded_values") > before[1]
-    for got, right in zip(outputs, cold.run_all(prompts, max_tokens=40), strict=True):
-        assert got.matches(right)
+    for tokens in prompts:
+        engine.run(tokens, max_tokens=1)
+    engine.forget()
+    preemptions = engine.count("num_preemptions")
+    loaded = engine.count("tensortier_loaded_values")
+    for name, tokens in enumerate(prompts):
+        engine.add(str(name), tokens, max_tokens=70)
+    outputs = engine.finish()
+    assert engine.count("num_preemptions") > preemptions
+    # Each request loads seven blocks at first.
+    assert engine.count("tensortier_loaded_values") > loaded + 5 * 7
+    for name, right in enumerate(cold.run_all(prompts, max_tokens=70)):
+        assert outputs[str(name)].matches(right)
 
 
 def test_an_abort_during_the_lookup_leaves_nothing(engine, shared_node, store):
@@ -154,6 +163,27 @@ def test_a_reset_succeeds_while_saves_hold_blocks(engine, cold, shared_node):
     engine.forget()
     hit = engine.run(prompt(1))
     assert hit.cached == WHOLE and hit.matches(cold.run(prompt(1)))
+
+
+@pytest.mark.parametrize("fate", ["loaded", "lost", "aborted", "reported"])
+def test_a_reset_of_running_requests_takes_back_a_load(engine, cold, shared_node, store, fate):
+    engine.run(prompt(1))
+    engine.forget()
+    engine.add("a", prompt(1))
+    engine.add("b", prompt(2))
+    if fate == "lost":
+        store.clear()
+    with contextlib.nullcontext() if fate == "reported" else shared_node.paused():
+        engine.step()
+        if fate == "aborted":
+            abort(engine, "a")
+    assert engine.call(lambda llm: llm.reset_prefix_cache(reset_running_requests=True))
+    assert engine.used_blocks() == 0
+    outputs = engine.finish()
+    assert outputs.pop("b").matches(cold.run(prompt(2)))
+    if fate != "aborted":
+        assert outputs["a"].matches(cold.run(prompt(1)))
+        assert outputs["a"].cached == (0 if fate == "lost" else WHOLE)
 
 
 def test_a_reset_of_the_connector_removes_only_this_model(engine, store):
