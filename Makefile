@@ -36,11 +36,12 @@ test-quick: install-dev test-servers
 ONE_BY_ONE := MAKEFLAGS= $(MAKE) --assume-old=install-dev
 
 # The suites that need no Cargo run in the middle, so that the background's lint gets Cargo's lock.
+# vLLM's suite has short timeouts, and comes last, when the background has made its frameworks' environment.
 test-foreground:
-	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose
+	$(ONE_BY_ONE) test-rdma test-gpu-rdma test-python test-rust test-compose test-vllm
 
 test-background:
-	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-vllm test-large lint test-miri test-operations >target/background.log 2>&1; \
+	nice -n 19 env $(ONE_BY_ONE) test-frameworks test-large lint test-miri test-operations >target/background.log 2>&1; \
 		status=$$?; cat target/background.log; exit $$status
 
 # Downloads run during the build. They include the background suites' packages, since only one apt

@@ -13,6 +13,8 @@ import cloudpickle
 import pytest
 
 BLOCK = 32
+# A busy machine must not turn a hit into a miss.
+LONG_WAITS = {"timeout": 60, "lookup_deadline": 60}
 DEFAULTS = {
     "dtype": "float32",
     "block_size": BLOCK,
@@ -68,7 +70,7 @@ def connector(address, role="kv_both", **options):
         "kv_connector": "Connector",
         "kv_connector_module_path": "tensortier.vllm",
         "kv_role": role,
-        "kv_connector_extra_config": {"address": address, **options},
+        "kv_connector_extra_config": LONG_WAITS | {"address": address, **options},
     }
 
 

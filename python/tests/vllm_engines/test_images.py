@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from engines import connector, sampling
+from engines import LONG_WAITS, connector, sampling
 from models import IMAGE_SIZE, IMAGE_TOKEN, prompt
 from nodes import Node, eventually
 from PIL import Image
@@ -28,7 +28,7 @@ def encoder_connector(address, role="ec_both", **options):
         "ec_connector": "EncoderConnector",
         "ec_connector_module_path": "tensortier.vllm",
         "ec_role": role,
-        "ec_connector_extra_config": {"address": address, **options},
+        "ec_connector_extra_config": LONG_WAITS | {"address": address, **options},
     }
 
 
@@ -83,7 +83,7 @@ def test_blocks_with_an_image_hit_only_for_that_image(model, start, plain, node,
 
 def test_an_image_is_encoded_once_in_a_cluster_and_again_for_new_weights(start_counting, plain):
     with Node("--dram", "16MiB") as node, Client(node.address, "embeddings") as store:
-        config = {"ec_transfer_config": encoder_connector(node.address, timeout=1)}
+        config = {"ec_transfer_config": encoder_connector(node.address, lookup_deadline=3)}
         first, second = start_counting(config, config)
         first.run(with_images(1))
         eventually(store.list_keys)

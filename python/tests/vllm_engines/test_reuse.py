@@ -22,7 +22,7 @@ def shared_node():
 
 @pytest.fixture(scope="module")
 def shared_engine(model, start_shared, shared_node):
-    config = connector(shared_node.address, timeout=60, lookup_deadline=60)
+    config = connector(shared_node.address)
     return start_shared(model(), kv_transfer_config=config, num_gpu_blocks_override=BLOCKS)
 
 
