@@ -116,7 +116,8 @@ class Identity:
         self._own_experts: list[str] | None = None
         self._weights_epoch = -1
         self._version = ""
-        self._adapters: dict[int, Adapter] = {}
+        # Each adapter, with one digest for all its ranks.
+        self._adapters: dict[int, tuple[Adapter, str]] = {}
         self._adapters_epoch = engine.adapters_epoch
         self.model_prefix = ""
         self._read_weights()
@@ -166,7 +167,8 @@ class Identity:
         if self._adapters_epoch != self._engine.adapters_epoch:
             self._adapters_epoch = self._engine.adapters_epoch
             self._adapters.clear()
-        if (adapter := self._adapters.get(lora.lora_int_id)) is None:
+        if (known := self._adapters.get(lora.lora_int_id)) is None:
             adapter = Adapter(lora.lora_int_id, tuple(self._load_adapter(lora)))
-            self._adapters[lora.lora_int_id] = adapter
-        return Keyspace(f"{self.model_prefix}-{digest_of(adapter.digests)}", adapter)
+            known = self._adapters[lora.lora_int_id] = adapter, digest_of(adapter.digests)
+        adapter, digest = known
+        return Keyspace(f"{self.model_prefix}-{digest}", adapter)

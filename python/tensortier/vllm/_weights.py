@@ -45,25 +45,27 @@ def _weights(model: Any, wanted: Callable[[str], bool]) -> Iterator[tuple[str, t
 
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def digest_model(worker: Any) -> WeightsDigest:
-    """Digest this rank's part of the model and of any draft model."""
+def _digest_part(worker: Any, *, experts: bool) -> str:
+    """Digest either the experts that only this data-parallel rank has, or all else."""
     models = [model for model in (worker.get_model(), worker.get_draft_model()) if model]
     has_own_experts = worker.vllm_config.parallel_config.data_parallel_size > 1
 
-    def digest(wanted: Callable[[str], bool]) -> str:
-        return digest_tensors(weight for model in models for weight in _weights(model, wanted))
+    def wanted(name: str) -> bool:
+        return (has_own_experts and ".experts." in name) == experts
 
-    def is_expert(name: str) -> bool:
-        return has_own_experts and ".experts." in name
+    return digest_tensors(weight for model in models for weight in _weights(model, wanted))
 
-    return WeightsDigest(digest(lambda name: not is_expert(name)), digest(is_expert))
+
+def digest_model(worker: Any) -> WeightsDigest:
+    """Digest this rank's part of the model and of any draft model."""
+    return WeightsDigest(_digest_part(worker, experts=False), _digest_part(worker, experts=True))
 
 
 def gather_experts(worker: Any) -> list[str]:
     """Return the digests of every data-parallel rank's experts. All ranks must call it together."""
     ranks = get_dp_group()
     digests = [""] * ranks.world_size
-    own = digest_model(worker).experts
+    own = _digest_part(worker, experts=True)
     torch.distributed.all_gather_object(digests, own, group=ranks.cpu_group)
     return digests
 

@@ -121,7 +121,7 @@ class Worker:
         runs = list(_layer_specs(self._kv_config))
         names = [name for _, tensor, _ in runs for name in tensor.layers]
         views = [layers[name] for name in names]
-        storages = {view.untyped_storage().data_ptr(): view for view in views}
+        storages = {view.untyped_storage().data_ptr() for view in views}
         refuse_if(len(storages) > 1, "a KV cache that is spread over several allocations")
         memory = torch.empty(0, dtype=torch.uint8, device=views[0].device if views else "cpu")
         if views:

@@ -5,7 +5,7 @@ import functools
 import os
 
 import pytest
-from nodes import require_offline
+from nodes import Node, require_offline
 
 require_offline("test-vllm")
 os.environ.update(
@@ -30,6 +30,13 @@ def model(tmp_path_factory):
         return folder
 
     return model
+
+
+@pytest.fixture(scope="module")
+def small_node():
+    """A node for the tests of one file, which `fill_cache` can fill."""
+    with Node("--dram", "4MiB") as node:
+        yield node
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import pytest
 from engines import BLOCK, connector, scheduler
 from models import prompt
-from nodes import Node, eventually, fill_cache, free_address
+from nodes import eventually, fill_cache, free_address
 
 from tensortier import Client
 
@@ -77,12 +77,6 @@ def test_data_parallel_ranks_with_other_experts_have_the_same_keys(model, start,
     assert sums[0] != sums[1] and before[0] == before[1]
     on_worker(ranks[0], lambda worker: experts(worker).neg_().ndim)
     assert ranks[0].call(prefix) != before[0]
-
-
-@pytest.fixture(scope="module")
-def small_node():
-    with Node("--dram", "4MiB") as node:
-        yield node
 
 
 @pytest.fixture(scope="module")

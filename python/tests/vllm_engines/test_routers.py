@@ -145,12 +145,6 @@ def over_http(hints):
 
 
 @pytest.fixture(scope="module")
-def small_node():
-    with Node("--dram", "4MiB") as node:
-        yield node
-
-
-@pytest.fixture(scope="module")
 def engine(model, start_shared, small_node):
     return start_shared(model(), kv_transfer_config=connector(small_node.address))
 
