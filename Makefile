@@ -60,6 +60,7 @@ $(VENV)/frameworks/.ready: $(VENV)/.ready tools/frameworks-env tools/frameworks.
 	touch $@
 
 $(VENV)/vllm/.ready: $(VENV)/frameworks/.ready tools/vllm-env tools/vllm.txt
+	tools/apt-install libnuma1
 	tools/vllm-env $(VENV)
 	touch $@
 
