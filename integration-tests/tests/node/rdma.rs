@@ -37,6 +37,14 @@ fn on(devices: &[&str], mut options: Options) -> Options {
     options
 }
 
+/// Options for a test that waits for a dead path. Setting queue pairs up is silent, and takes a busy
+/// emulated machine longer than a short timeout.
+fn on_failing(device: &str, transport: Transport) -> Options {
+    let mut options = on(&[device], options(transport, Retained));
+    options.timeout = 2 * short(Rdma);
+    options
+}
+
 async fn get_into(client: &Client, key: &str, bytes: SegmentMut<'_>) -> Result<Status, Status> {
     client.batch_get_into(&[key], &mut [Buffer::from_segments([bytes])]).await.unwrap().results()[0]
 }
@@ -220,7 +228,7 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
     without.hide_socket();
     // The first set-up in each process takes the guest seconds, so it gets the long timeout.
     node.connect(on(&["rxe1"], options(Auto, Retained))).await;
-    let client = node.connect(on(&["rxe1"], short_timeout_options(Auto, Retained))).await;
+    let client = node.connect(on_failing("rxe1", Auto)).await;
     assert_eq!((client.transport(), client.rdma_fallback()), (Rdma, None));
 
     let _dead = Impairment::on(0, "loss 100%");
@@ -233,9 +241,9 @@ async fn auto_takes_rdma_and_falls_back_with_the_reason() {
         (&node, "mlx5_0", "these are: rxe"),
         (&without, "rxe1", "rdma.enabled is false"),
     ] {
-        let client = node.connect(on(&[device], short_timeout_options(Auto, Retained))).await;
+        let client = node.connect(on_failing(device, Auto)).await;
         assert!(client.transport() == Tcp && client.rdma_fallback().unwrap().contains(cause));
-        let required = on(&[device], short_timeout_options(Rdma, Retained));
+        let required = on_failing(device, Rdma);
         let refused = Client::connect(&[node.address.to_string()], required).await;
         assert!(matches!(&refused, Err(Error::Refused(why)) if why.contains(cause)), "{refused:?}");
     }
@@ -247,9 +255,7 @@ async fn a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu() {
         let config = format!("dram.capacity = '4M'\nrdma = {{ devices = 'rxe0', mtu = {mtu} }}");
         let node = Node::start(&config).await;
         node.hide_socket();
-        let mut options = on(&["rxe1"], options(Auto, Retained));
-        options.timeout = 2 * short(Rdma);
-        let client = node.connect(options).await;
+        let client = node.connect(on_failing("rxe1", Auto)).await;
         assert_eq!(client.transport(), transport);
         assert_eq!(store(&client, &["k"], 1, 200 * KIB).await, [Status::Ok]);
         assert_holds(&client, &["k"], 1).await;
@@ -261,9 +267,7 @@ async fn a_path_that_loses_full_packets_is_left_or_takes_a_lower_mtu() {
 /// A client that has put the value `k` by RDMA, so that its idle stream has working queue pairs.
 async fn warm_client(node: &Node) -> Client {
     node.hide_socket();
-    let mut options = on(&["rxe1"], options(Auto, Retained));
-    options.timeout = 2 * short(Rdma);
-    let client = node.connect(options).await;
+    let client = node.connect(on_failing("rxe1", Auto)).await;
     assert_eq!(store(&client, &["k"], 1, 200 * KIB).await, [Status::Ok]);
     assert_eq!(client.stats().rdma_bytes, 200 * KIB as u64);
     client
