@@ -206,13 +206,19 @@ def test_the_command_is_installed_and_stops_cleanly(own_node):
 
 def test_a_strided_value_over_the_limit_is_refused_and_is_sent_whole_once_it_fits(own_node):
     strided = np.ones((3000, 2000), "f4").T
-    huge = np.broadcast_to(np.uint8(1), (1 << 40,))
     with Client(own_node.address) as client:
-        assert client.batch_put(["a", "b"], [b"x", huge], check=False)[1] is Status.TOO_LARGE
+        assert client.batch_put(["a", "b"], [b"x", strided], check=False)[1] is Status.TOO_LARGE
         own_node.close()
         with Node("--dram", "64MiB", listen=own_node.address):
             assert eventually(lambda: client.put("k", strided, check=False)) is Status.OK
             assert client.get("k").all()
+
+
+@pytest.mark.parametrize("run_bytes", [1, 256])
+def test_a_broadcast_value_that_no_memory_could_hold_raises(node, namespace, run_bytes):
+    huge = np.broadcast_to(np.ones(run_bytes, np.uint8), ((1 << 62) // run_bytes, run_bytes))
+    with Client(node.address, namespace) as client, pytest.raises(tensortier.OutOfMemoryError):
+        client.put("k", huge)
 
 
 def test_a_durable_put_survives_a_kill(tmp_path, own_node):

@@ -184,11 +184,19 @@ impl Part {
     }
 
     /// Adds the segments that a put reads: the bounce buffer, or else each run.
-    pub(super) fn append_sources<'a>(&'a self, segments: &mut SmallVec<[Segment<'a>; 1]>) {
-        match &self.bounce {
-            Some(bounce) => segments.push(bounce.as_slice().into()),
-            None => segments.extend(self.sources()),
+    pub(super) fn append_sources<'a>(
+        &'a self,
+        segments: &mut SmallVec<[Segment<'a>; 1]>,
+    ) -> Result<(), Error> {
+        if let Some(bounce) = &self.bounce {
+            segments.push(bounce.as_slice().into());
+            return Ok(());
         }
+        // A broadcast array can have more runs than memory can list, and `extend` would abort.
+        let runs = self.outer.iter().map(|&(count, _)| count).product();
+        segments.try_reserve(runs).map_err(|_| Error::OutOfMemory(self.len as u64))?;
+        segments.extend(self.sources());
+        Ok(())
     }
 
     /// Adds the segments that a get fills: the bounce buffer, or else each run.

@@ -21,13 +21,8 @@ impl Region {
         Self { parts: parts.into_iter().collect(), layout }
     }
 
-    /// The region as a value to put, with its bounce buffers filled. A strided value over `limit`,
-    /// the largest that a node stores, is not assembled.
-    pub fn as_value(&mut self, client: &Client, limit: u64) -> Result<Value<'_>, Error> {
-        let len = self.parts.iter().fold(0, |len: u64, part| len.saturating_add(part.len() as u64));
-        if len > limit && self.parts.iter().any(|part| part.as_contiguous().is_none()) {
-            return Ok(Value::too_large());
-        }
+    /// The region as a value to put, with its bounce buffers filled.
+    pub fn as_value(&mut self, client: &Client) -> Result<Value<'_>, Error> {
         let mut segments = SmallVec::<[Segment; 1]>::new();
         let mut gathered = Ok(());
         let device = self.device(client);
@@ -36,7 +31,7 @@ impl Region {
             if device.is_none_or(|device| client.is_ready(device)) {
                 gathered = gathered.and_then(|()| part.copy_bounce());
             }
-            part.append_sources(&mut segments);
+            part.append_sources(&mut segments)?;
         }
         let value = Value::from_segments(segments).with_layout(self.layout.clone());
         Ok(value.staged_for(device, gathered.err()))

@@ -46,8 +46,7 @@ impl Regions {
     }
 
     pub fn values(&mut self, client: &Client) -> Result<Vec<Value<'_>>, Error> {
-        let limit = client.max_value_bytes();
-        self.regions.iter_mut().map(|region| region.as_value(client, limit)).collect()
+        self.regions.iter_mut().map(|region| region.as_value(client)).collect()
     }
 
     /// After each hit, call [`Regions::scatter`].
