@@ -30,6 +30,8 @@ def describe(value: Any, writing: bool, lasting: bool) -> Description | None:
             raise TypeError("a masked array would lose its mask; pass its data and mask apart")
         return value, _numpy_name(value.dtype), value.shape, None
     if torch is not None and isinstance(value, torch.Tensor):
+        if writing and getattr(type(value), "is_read_only", False):
+            raise TypeError("this tensor is a read-only view")
         return _describe_tensor(torch, value, writing or lasting)
     return describe_foreign(value, writing, lasting)
 
@@ -111,7 +113,7 @@ def require(module: str) -> Any:
         raise Error(f"this value needs {module}: {advice}") from error
 
 
-def as_ndarray(content: bytearray, dtype: str, shape: list[int]) -> Any:
+def as_ndarray(content: bytearray | memoryview, dtype: str, shape: list[int]) -> Any:
     """Return an array over the bytes that a get has fetched, without copying them."""
     numpy = require("numpy")
     try:
@@ -133,10 +135,13 @@ def torch_dtype(dtype: str) -> Any:
     kind = vars(torch).get(dtype)
     if not isinstance(kind, torch.dtype):
         raise Error(f"torch {torch.__version__} has no dtype {dtype!r}")
+    # No put stores such a tensor, and torch crashes on one that lacks its scale.
+    if dtype.startswith(("qint", "quint")):
+        raise Error(f"a tensor of the quantized dtype {dtype!r} cannot be made from bytes alone")
     return kind
 
 
-def as_tensor(content: bytearray, dtype: str, shape: list[int]) -> Any:
+def as_tensor(content: bytearray | memoryview, dtype: str, shape: list[int]) -> Any:
     """Return a CPU tensor over the bytes that a get has fetched, without copying them."""
     torch = require("torch")
     kind = torch_dtype(dtype)
