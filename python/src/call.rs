@@ -49,6 +49,11 @@ impl Call {
         Self(Mutex::new(Some((Box::pin(work), objects))))
     }
 
+    /// A call that cannot fail, and whose result is `None`.
+    pub fn without_result(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self::new(None, work.map(Ok), |py, ()| Ok(py.None()))
+    }
+
     /// Like `submit`, but only the handle learns of the call's end.
     pub fn spawn(&self, py: Python<'_>) -> PyResult<Handle> {
         Ok(Handle::spawn(self.take(py)?, None, None))
@@ -87,6 +92,11 @@ impl Call {
     ) -> PyResult<Handle> {
         Ok(Handle::spawn(self.take(py)?, Some(completions.0.clone()), ticket))
     }
+}
+
+/// Calls the coroutine function of this name in `tensortier._asyncio`.
+pub fn coroutine<'py>(name: &str, argument: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    argument.py().import("tensortier._asyncio")?.call_method1(name, (argument,))
 }
 
 /// What a background call and its handle share.
@@ -210,6 +220,17 @@ impl Handle {
             .as_ref()
             .map(|value| value.clone_ref(py))
             .map_err(|error| without_traceback(py, error))
+    }
+
+    /// Prepares a call that ends when this one does, by which an event loop learns of that.
+    fn _ended(&self, py: Python<'_>) -> PyResult<Call> {
+        self.check_process(py)?;
+        let mut done = self.shared.done.subscribe();
+        Ok(Call::without_result(async move { _ = done.wait_for(|done| *done).await }))
+    }
+
+    fn __await__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        coroutine("result_of", this.as_any())?.call_method0("__await__")
     }
 
     /// Ends the call, and returns once it has released its buffers. A write may have applied.

@@ -9,9 +9,11 @@ use crate::call::Call;
 use crate::errors::{bad_argument, to_exception, type_name};
 use crate::inputs::{Flag, Keys, key_bytes, optional_seconds, seconds};
 use crate::lease::Lease;
-use crate::memory::{DeviceHeap, Identity, Owner, PythonHeap, Regions, view_object};
+use crate::memory::{
+    DeviceHeap, Identity, Owner, PythonHeap, Regions, typed_view_object, view_object,
+};
 use crate::results::{batch_list, stat_object, tensor_object, value_object};
-use crate::settings::{Any, client_config};
+use crate::settings::{Any, client_arguments, client_config};
 use crate::status::status_object;
 use crate::subscription::{Subscription, Subscriptions};
 use parking_lot::Mutex;
@@ -37,7 +39,7 @@ struct Registration {
 pub struct Connection {
     addresses: Vec<String>,
     options: Options,
-    /// `None` once closed. A forked child makes its own at first use.
+    /// `None` once closed. A forked child, and an unpickled copy, makes its own at first use.
     client: Mutex<Option<ProcessClient>>,
     /// A buffer has one entry in its list for each time that it is registered.
     registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
@@ -47,9 +49,15 @@ pub struct Connection {
 /// A client, and the process that made it. A forked child leaks the client, since its locks and
 /// threads are the parent's.
 struct ProcessClient {
-    /// `None` only during the drop.
+    /// `None` before the first connection, and during the drop.
     client: Option<Client>,
     process: Process,
+}
+
+impl ProcessClient {
+    fn unconnected() -> Self {
+        Self { client: None, process: Process::current() }
+    }
 }
 
 impl Drop for ProcessClient {
@@ -84,12 +92,20 @@ impl Connection {
     fn connect(&self, py: Python<'_>) -> PyResult<Client> {
         let client = block_on(py, Client::connect(&self.addresses, self.options.clone()))?
             .map_err(|error| to_exception(py, error))?;
-        *self.client.lock() =
-            Some(ProcessClient { client: Some(client.clone()), process: Process::current() });
-        Ok(client)
+        // Another thread may have closed or connected meanwhile. All threads must use one client,
+        // since pins and leases belong to it.
+        let mut guard = self.client.lock();
+        let Some(current) = guard.as_mut() else {
+            drop(guard);
+            return Err(to_exception(py, Error::Closed));
+        };
+        if !current.process.is_current() {
+            *current = ProcessClient::unconnected();
+        }
+        Ok(current.client.get_or_insert_with(|| client.clone()).clone())
     }
 
-    /// A clone of this process's client. In a forked child, the first use connects.
+    /// A clone of this process's client. If there is none yet, it connects.
     fn client(&self, py: Python<'_>) -> PyResult<Client> {
         let current = self.client.lock();
         let is_closed = current.is_none();
@@ -173,18 +189,27 @@ fn json_call<T: serde::Serialize + Send + 'static>(
 
 #[pymethods]
 impl Connection {
+    /// Reads the arguments. The first use connects.
     #[new]
-    fn new(py: Python<'_>, arguments: &Bound<'_, PyDict>) -> PyResult<Self> {
+    fn new(arguments: &Bound<'_, PyDict>) -> PyResult<Self> {
         let ClientConfig { addresses, options, .. } = client_config(arguments)?;
-        let connection = Self {
+        Ok(Self {
             addresses,
             options,
-            client: Mutex::default(),
+            client: Mutex::new(Some(ProcessClient::unconnected())),
             registrations: Mutex::default(),
             subscriptions: Subscriptions::default(),
-        };
-        connection.connect(py)?;
-        Ok(connection)
+        })
+    }
+
+    /// The arguments that give the same options in any environment, apart from the token.
+    fn arguments<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        client_arguments(py, &self.addresses, &self.options)
+    }
+
+    /// The token, or an empty text if there is none.
+    fn token(&self) -> &str {
+        self.options.token.as_deref().unwrap_or_default()
     }
 
     #[getter]
@@ -356,11 +381,11 @@ impl Connection {
         )
     }
 
-    fn view(&self, keys: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+    fn view(&self, keys: Any, typed: Flag, check: Flag, deadline: Any) -> PyResult<Call> {
         self.call_on_keys(
             (keys, check, deadline),
             async |client, keys| client.batch_view(&keys.slices()).await,
-            view_object,
+            if typed.0 { typed_view_object } else { view_object },
         )
     }
 

@@ -1,6 +1,7 @@
 //! `tensortier.Lease`, which wraps the client's value lease.
 
 use crate::blocking::block_on;
+use crate::call::{Call, Handle, coroutine};
 use pyo3::prelude::*;
 use tensortier_platform::fork::Process;
 
@@ -43,5 +44,37 @@ impl Lease {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
         self.close(py)
+    }
+
+    /// Starts `close` in the background.
+    fn _submit_close(&self, py: Python<'_>) -> PyResult<Handle> {
+        let ending = self.process.is_current().then(|| self.inner.end());
+        let work = async move {
+            if let Some(ending) = ending {
+                ending.await;
+            }
+        };
+        Call::without_result(work).spawn(py)
+    }
+
+    /// `close` as a coroutine, which does not block the event loop.
+    fn aclose(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        coroutine("close_lease", this.as_any())
+    }
+
+    fn __await__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        Self::__aenter__(this)?.call_method0("__await__")
+    }
+
+    fn __aenter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        coroutine("at_once", this.as_any())
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __aexit__<'py>(
+        this: Bound<'py, Self>,
+        _exception: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Self::aclose(this)
     }
 }

@@ -15,7 +15,8 @@
 //!    takes the GIL to make an empty `bytes` or `bytearray` for each, which the client then fills.
 //!    For a CUDA device, `DeviceHeap` makes tensors instead.
 //! 5. `results.rs`: with the GIL again, `batch_list` makes the list of values, and `value_object`
-//!    wraps an array or a tensor around each `bytearray`. A failed key raises `BatchError` here.
+//!    wraps an array, a tensor or a structure around each `bytearray`. A failed key raises
+//!    `BatchError` here.
 //!
 //! The `submit_*` methods and `AsyncClient` use the same `Call`, with `Call::submit` in step 2.
 //!

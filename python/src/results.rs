@@ -45,19 +45,21 @@ pub fn tensor_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyR
     let Some(Fetched { bytes, layout, .. }) = fetched else { return Ok(py.None()) };
     let Some(dtype) = layout.dtype() else { return Ok(bytes.into_object()) };
     Ok(TYPED
-        .import(py, "tensortier._cuda", "as_typed")?
+        .import(py, "tensortier._results", "on_device")?
         .call1((bytes.into_object(), dtype, layout.shape()))?
         .unbind())
 }
 
-/// The result of a get to the host: an array or a tensor over the fetched bytes if the value was
-/// put as one, and otherwise the `bytes` themselves. A miss is `None`.
+/// The result of a get to the host: an array, a tensor or a structure over the fetched bytes if
+/// the value was put as one, and otherwise the `bytes` themselves. A miss is `None`.
 pub fn value_object(py: Python<'_>, fetched: Option<Fetched<NewObject>>) -> PyResult<Py<PyAny>> {
     static NDARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let Some(Fetched { bytes, layout, .. }) = fetched else { return Ok(py.None()) };
     let wrap = match layout.framework() {
-        Some(Framework::Numpy) => NDARRAY.import(py, "tensortier._arrays", "as_ndarray")?,
+        Some(Framework::Numpy) => {
+            NDARRAY.import(py, "tensortier._results", "array_or_structure")?
+        }
         Some(Framework::Torch) => TENSOR.import(py, "tensortier._arrays", "as_tensor")?,
         _ => return Ok(bytes.into_object()),
     };

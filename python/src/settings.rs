@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tensortier::{ClientConfig, Input, InputError, Variables};
+use tensortier_client::Options;
 use tensortier_common::limits::MAX_ADDRESSES;
 
 /// A borrowed Python object of any class.
@@ -88,6 +89,37 @@ pub fn client_config(arguments: &Bound<'_, PyDict>) -> PyResult<ClientConfig> {
     let variables = Variables::of_this_process();
     warn_of_unknown(py, &variables)?;
     py.detach(|| ClientConfig::read(&values, &variables)).map_err(|why| bad_argument(py, why))
+}
+
+/// The inverse of [`client_config`], without the token. A file that is not set becomes an empty
+/// text, so that no variable replaces it.
+pub fn client_arguments<'py>(
+    py: Python<'py>,
+    addresses: &[String],
+    options: &Options,
+) -> PyResult<Bound<'py, PyDict>> {
+    let arguments = PyDict::new(py);
+    arguments.set_item("address", addresses)?;
+    arguments.set_item("namespace", &options.namespace)?;
+    arguments.set_item("kind", options.kind.map(|kind| kind.to_string()))?;
+    arguments.set_item("transport", options.transport.name())?;
+    arguments.set_item("timeout", options.timeout.as_secs_f64())?;
+    arguments.set_item("verify", options.verify)?;
+    for (name, path) in [
+        ("ca_file", &options.ca_file),
+        ("cert_file", &options.cert_file),
+        ("key_file", &options.key_file),
+    ] {
+        arguments.set_item(name, path.clone().unwrap_or_default().into_os_string())?;
+    }
+    arguments.set_item("device", options.device)?;
+    arguments.set_item("rdma_devices", &options.rdma_devices)?;
+    // As a number, a size past `i64::MAX` would be rounded.
+    arguments.set_item("request_bytes", options.request_bytes.to_string())?;
+    arguments.set_item("in_flight_bytes", options.in_flight_bytes.to_string())?;
+    arguments.set_item("request_items", options.request_items)?;
+    arguments.set_item("chunk_bytes", options.chunk_bytes)?;
+    Ok(arguments)
 }
 
 /// Checks one argument of a client that is made later, or in another process.

@@ -27,11 +27,12 @@ class AsyncClient(BaseClient):
     """The calls of `Client` as coroutines, with the same arguments, results and errors.
 
     The constructor blocks while it connects. The `submit_*` methods, `lease`, `register`,
-    `unregister` and `stats` are plain methods here too.
+    `unregister` and `stats` are plain methods here too. A handle can be awaited, and a lease works
+    in `async with`.
 
     Threads: a client is not bound to an event loop, so several loops and threads may share it.
 
-    Fork: as for `Client`, a forked child makes its own connection at first use.
+    Fork and pickle: as for `Client`, a forked child or a copy connects at first use.
 
     Cancellation: by the time that a cancelled coroutine raises, its call has released its buffers.
     A cancelled write may have been applied.
@@ -150,10 +151,13 @@ class AsyncClient(BaseClient):
         return (await self.batch_remove([key], check=check, deadline=deadline))[0]
 
     def batch_view(
-        self, keys: Keys, *, check: bool = True, deadline: Seconds = None
+        self, keys: Keys, *, typed: bool = False, check: bool = True, deadline: Seconds = None
     ) -> PendingViews:
         """Like `Client.batch_view`. Use the result in `async with`, or await it for the `Views`."""
-        return PendingViews(self._connection.view(keys, check, deadline))
+        return PendingViews(self._connection.view(keys, typed, check, deadline))
+
+    async def view(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:
+        return (await self.batch_view([key], typed=True, check=check, deadline=deadline))[0]
 
     async def close(self) -> None:
         """Refuse new calls, then wait for those that the `submit_*` methods have started.

@@ -1,4 +1,7 @@
-"""Lets asyncio await native calls, with one eventfd for each event loop and no thread."""
+"""Lets asyncio await native calls, with one eventfd for each event loop and no thread.
+
+The native module looks up by name the coroutines with which a handle or a lease is awaited.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +9,7 @@ import weakref
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from tensortier._native import Call, Completions
+from tensortier._native import Call, Completions, Handle, Lease
 from tensortier._types import Views
 
 T = TypeVar("T")
@@ -57,6 +60,26 @@ async def run_on_loop(call: Call[T]) -> T:
     finally:
         waiters.futures.pop(ticket, None)
     return handle.wait()
+
+
+async def result_of(handle: Handle[T]) -> T:
+    """Return the result of a submitted call. A cancellation acts as in `run_on_loop`."""
+    if not handle.done():
+        try:
+            await run_on_loop(handle._ended())
+        except asyncio.CancelledError:
+            handle.cancel()
+            raise
+    return handle.wait()
+
+
+async def close_lease(lease: Lease) -> None:
+    """End the lease. A cancellation stops only the wait, so that the values are still removed."""
+    await run_on_loop(lease._submit_close()._ended())
+
+
+async def at_once(result: T) -> T:
+    return result
 
 
 class PendingViews:

@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tensortier import _native
+from tensortier._masking import mask, unmask
 from tensortier._native import Handle, Lease
 from tensortier._types import Keys, Seconds, Status, Value
 
@@ -90,9 +91,32 @@ class BaseClient:
             "chunk_bytes": chunk_bytes,
         }
         self._connection = _native.Connection(arguments)
+        # Asking for the fallback is the first use, which connects.
         if fallback := self._connection.fallback:
             logging.getLogger("tensortier").info("%s", fallback)
         self._completions_by_process: dict[int, _native.Completions] = {}
+
+    def __repr__(self) -> str:
+        addresses = self._connection.arguments()["address"]
+        return f"{type(self).__name__}({addresses!r}, {self.namespace!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the options in place of the connection, beside any attributes of a subclass."""
+        return vars(self) | {
+            "_connection": (self._connection.arguments(), mask(self._connection.token())),
+            "_completions_by_process": {},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore the options, and leave connecting to the first call.
+
+        An error during unpickling would not reach the task's own code: it ends a worker of
+        `multiprocessing.Pool`, whose caller then waits forever.
+        """
+        arguments, masked_token = state["_connection"]
+        vars(self).update(state)
+        # The token gets no variable, since some tracebacks show those.
+        self._connection = _native.Connection(arguments | {"token": unmask(masked_token)})
 
     @property
     def address(self) -> str:
@@ -124,7 +148,7 @@ class BaseClient:
 
         Pass it as `lease=` to this client's puts; no other client can use it. The client renews it
         in the background. Its values are removed when it is closed, or else `ttl` seconds after its
-        last renewal.
+        last renewal. In asyncio, end it with `async with` or `await lease.aclose()`.
 
         Raises `ArgumentError` if the namespace is a cache, or if `ttl` is not from 1 to 3,600.
         """

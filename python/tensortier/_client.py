@@ -32,6 +32,9 @@ class Client(BaseClient):
     Fork: a forked child makes its own connection at first use. It inherits no pins, leases or
     handles, and must not touch its parent's views.
 
+    Pickle: a copy has the same options, and makes its own connection at first use. The pickle holds
+    the token, masked against logs but not encrypted.
+
     Cancellation: Ctrl-C interrupts a call, and `Handle.cancel` ends a submitted one. In both cases
     the call has released its buffers by the time that control returns. A cancelled write may have
     been applied.
@@ -60,7 +63,8 @@ class Client(BaseClient):
         Args:
             keys: The keys, of 1 to 1,024 bytes each.
             values: Torch tensors, numpy or CUDA arrays, or objects with the buffer protocol. A list
-                of these is one value, their concatenation.
+                of these is one value, their concatenation. A dict, a tuple or a TensorDict of
+                these is one value too, and keeps its structure.
             ttl: The seconds after which the values expire. By default they never do.
             durable: Return only once the values are synced to the node's file tier.
             lease: A lease from `self.lease()`, in place of `ttl`. The values are removed when it
@@ -88,8 +92,8 @@ class Client(BaseClient):
         """Return a copy of each key's value, or `None` for a miss. Marks the keys as recently used.
 
         A value comes back on the CPU as the kind of object that was put: a torch tensor, a numpy
-        array, or else `bytes`. With a CUDA `device`, such as "cuda:0", every value is a tensor on
-        that device, and plain bytes have the dtype uint8.
+        array, a structure of those, or else `bytes`. With a CUDA `device`, such as "cuda:0", every
+        value or leaf is a tensor on that device, and plain bytes have the dtype uint8.
 
         Raises `OutOfMemoryError` if a result cannot be allocated. See the class for `check`,
         `deadline` and `BatchError`.
@@ -103,7 +107,8 @@ class Client(BaseClient):
 
         A buffer is anything writable that `batch_put` takes as a value, and must have the value's
         size. If both have a dtype, it must be the same, and so must the shape unless one of them is
-        flat. Otherwise the key fails with `MISMATCH`, and its buffer is untouched.
+        flat. A structure must differ from the stored one only in the bytes of its leaves. Otherwise
+        the key fails with `MISMATCH`, and its buffer is untouched.
 
         Returns `Status.OK` or `Status.NOT_FOUND` for each key. Only `OK` means that the buffer
         holds the value: a transfer that broke off may have changed the buffer. See the class for
@@ -281,15 +286,27 @@ class Client(BaseClient):
         """Remove one key, and return `Status.OK` or `Status.NOT_FOUND`. See `batch_remove`."""
         return self.batch_remove([key], check=check, deadline=deadline)[0]
 
-    def batch_view(self, keys: Keys, *, check: bool = True, deadline: Seconds = None) -> Views:
+    def batch_view(
+        self, keys: Keys, *, typed: bool = False, check: bool = True, deadline: Seconds = None
+    ) -> Views:
         """Return a read-only `memoryview` of each value, or `None` for a miss.
 
         Use the result in a `with` block. Over shared memory a view is normally the node's own
         memory, which the node cannot reuse while the view lives. Otherwise it is a copy.
 
+        With `typed`, an array, a tensor or a structure comes back as such over the same memory, and
+        is read-only too.
+
         Marks the keys as recently used. See the class for `check`, `deadline` and `BatchError`.
         """
-        return Views(self._connection.view(keys, check, deadline).run())
+        return Views(self._connection.view(keys, typed, check, deadline).run())
+
+    def view(self, key: Key, *, check: bool = True, deadline: Seconds = None) -> Any:
+        """Return one value read-only and with its type, or `None` for a miss. See `batch_view`.
+
+        Marks the key as recently used.
+        """
+        return self.batch_view([key], typed=True, check=check, deadline=deadline)[0]
 
     def close(self) -> None:
         """Wait for the calls that the `submit_*` methods have started, then disconnect.

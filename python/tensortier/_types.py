@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 Key: TypeAlias = str | bytes
 Keys: TypeAlias = Iterable[Key]
-# Anything with the buffer protocol, a torch tensor, a CUDA array, or a list of those.
+# Anything with the buffer protocol, a torch tensor, a CUDA array, or a list or a structure of
+# those.
 Value: TypeAlias = Any
 Seconds: TypeAlias = float | None
 
@@ -55,7 +56,8 @@ class Stat:
 
     Attributes:
         size: The value's size in bytes.
-        dtype: The name of its dtype, such as "bfloat16", or `None` for plain bytes.
+        dtype: The name of its dtype, such as "bfloat16", or `None` for plain bytes. For a structure
+            it starts with "structure:".
         shape: Its shape, or `None` for plain bytes.
         tier: Where it is: "gpu", "dram", "file" or "object".
         nodes: The ids of the nodes that have it, or none if it is only in the object tier.
@@ -101,10 +103,10 @@ class EventBatch:
 
 
 class Views(list[Any]):
-    """The result of `batch_view`: a read-only `memoryview` for each key, or `None` for a miss.
+    """The result of `batch_view`: a read-only view for each key, or `None` for a miss.
 
     Leaving the `with` block empties the list. The node cannot reuse a value's memory while its
-    memoryview, or anything made from that, lives.
+    view, or anything made from that, lives.
     """
 
     def __enter__(self) -> Self:

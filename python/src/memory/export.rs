@@ -14,7 +14,7 @@ use crate::inputs::for_each_item;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyTuple};
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 use std::ffi::CStr;
@@ -26,6 +26,10 @@ const BUFFERS_PER_LIST: usize = 12;
 /// `tensortier._interchange.Description`.
 #[derive(FromPyObject)]
 struct Described<'py>(Bound<'py, PyAny>, pyo3::pybacked::PyBackedStr, Vec<u64>, Option<Placement>);
+
+/// `tensortier._packing.Packed`.
+#[derive(FromPyObject)]
+struct Packed<'py>(String, Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>);
 
 /// `tensortier._interchange.Placement`.
 type Placement = (usize, Vec<isize>, isize, usize, bool, bool, Option<Gpu>);
@@ -87,7 +91,7 @@ fn as_argument_error(py: Python<'_>, error: PyErr) -> PyErr {
 }
 
 impl Exports {
-    /// One region for each object.
+    /// One region for each object, which may also be a structure.
     ///
     /// # Safety
     /// As for [`Exports::region`].
@@ -100,10 +104,57 @@ impl Exports {
         let mut regions = Vec::with_capacity(objects.cast::<PyList>().map_or(0, |list| list.len()));
         for_each_item(what, objects, |object| {
             // SAFETY: as the caller promises.
-            unsafe { self.region(object, access) }.map(|region| regions.push(region))
+            unsafe { self.region_or_structure(object, access) }.map(|region| regions.push(region))
         })?;
         self.mark_tensors_written(objects.py())?;
         Ok(regions)
+    }
+
+    /// # Safety
+    /// As for [`Exports::region`].
+    unsafe fn region_or_structure(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Region> {
+        static IS_STRUCTURE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = object.py();
+        if !object.is_instance_of::<PyDict>() && !object.is_instance_of::<PyTuple>() {
+            // Python is asked only after a failure, so that plain values do not pay for the call.
+            // SAFETY: as the caller promises.
+            let error = match unsafe { self.region(object, access) } {
+                Err(error) if error.is_instance_of::<PyException>(py) => error,
+                outcome => return outcome,
+            };
+            let is_structure = IS_STRUCTURE.import(py, "tensortier._packing", "is_structure")?;
+            if !is_structure.call1((object,))?.is_truthy()? {
+                return Err(error);
+            }
+        }
+        self.structure(object, access)
+    }
+
+    /// Exports the header and the leaves of a dict, a tuple or a TensorDict.
+    fn structure(&mut self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Region> {
+        static PACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = object.py();
+        let pack = PACK.import(py, "tensortier._packing", "pack")?;
+        let Packed(dtype, segments) = pack.call1((object, access == Access::Write))?.extract()?;
+        let mut parts = Vec::with_capacity(segments.len());
+        for (path, segment) in segments {
+            match self.part(&segment, access) {
+                Ok((part, _)) => parts.push(part),
+                Err(error) if error.is_instance_of::<PyException>(py) => {
+                    return Err(bad_argument(py, format!("item {path}: {}", error.value(py))));
+                }
+                Err(interrupt) => return Err(interrupt),
+            }
+        }
+        if access == Access::Write && Part::any_overlap(&parts) {
+            return Err(bad_argument(py, "its leaves share memory"));
+        }
+        let layout = Layout::tensor(Framework::Numpy, &dtype, &[]);
+        Ok(Region::new(parts, layout.map_err(|error| bad_argument(py, error))?))
     }
 
     /// Tells autograd of the tensors that have been exported for writing.

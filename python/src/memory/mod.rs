@@ -4,7 +4,8 @@
 //! For the caller's values and buffers, from the smallest unit up:
 //!
 //! - A `Part` is the memory of one array, which may be strided and may be on a GPU.
-//! - A `Region` is one value or buffer: one part, or several if the caller passed a list.
+//! - A `Region` is one value or buffer: one part, or several if the caller passed a list or a
+//!   structure.
 //! - [`Exports`] finds the regions of Python objects, and keeps the objects alive and in place.
 //! - [`Regions`] is all the regions of a call, with the [`Owner`] that shares their exports.
 //!
@@ -34,4 +35,4 @@ pub use export::Exports;
 pub use owner::Owner;
 pub use region::Identity;
 pub use regions::Regions;
-pub use view::view_object;
+pub use view::{typed_view_object, view_object};

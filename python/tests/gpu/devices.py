@@ -248,7 +248,7 @@ class MockCuda(Cuda):
             return b""
         storage = tensor.untyped_storage()
         whole = (ctypes.c_char * storage.nbytes()).from_address(self._bytes_of(storage))
-        items = torch.frombuffer(whole, dtype=tensor.dtype)
+        items = torch.frombuffer(whole, dtype=tensor.dtype, count=len(whole) // tensor.itemsize)
         return tensor_bytes(
             items.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         )
