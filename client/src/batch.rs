@@ -26,6 +26,49 @@ impl<T> Batch<T> {
         Self { results: (0..keys).map(|_| Err(status)).collect(), cause: None }
     }
 
+    /// The batch of one key that has taken several steps. Only errors of the whole call stay errors.
+    pub(crate) fn of_one(result: Result<T, Error>) -> Result<Self, Error> {
+        let mut batch = Self::unanswered(1);
+        batch.set(0, result).map(|()| batch)
+    }
+
+    /// See [`Batch::of_one`].
+    pub(crate) fn set(&mut self, index: usize, result: Result<T, Error>) -> Result<(), Error> {
+        match result {
+            Ok(output) => self.results[index] = Ok(output),
+            Err(Error::Failed {
+                status: status @ (Status::Unavailable | Status::Timeout),
+                message,
+            }) => self.fail(index, status, message),
+            Err(Error::Failed { status, .. }) => self.results[index] = Err(status),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// The inverse of [`Batch::of_one`].
+    pub(crate) fn into_only(mut self) -> Result<T, Error> {
+        let failure = self.first_failure();
+        self.results.remove(0).map_err(|status| failure.unwrap_or(Error::of_status(status)))
+    }
+
+    /// The first failure, without a word about the batch, whose keys the caller may not know of.
+    pub(crate) fn first_failure(&self) -> Option<Error> {
+        let mut statuses = self.results.iter().filter_map(|result| result.as_ref().err());
+        let &status = statuses.find(|status| status.is_failure())?;
+        Some(Error::failed(status, self.reason_for(status)))
+    }
+
+    fn reason_for(&self, status: Status) -> Message {
+        let is_unanswered = matches!(status, Status::Unavailable | Status::Timeout);
+        self.cause.clone().filter(|_| is_unanswered).unwrap_or_else(|| status.meaning().into())
+    }
+
+    pub(crate) fn append(&mut self, next: Self) {
+        self.results.extend(next.results);
+        self.cause = self.cause.take().or(next.cause);
+    }
+
     /// Takes the results of a later step, which has sent only the keys at `indices`.
     pub(crate) fn take_from(&mut self, mut later: Self, indices: &[usize]) {
         for &index in indices {
@@ -73,9 +116,7 @@ impl<T> Batch<T> {
         let results = self.results.iter().enumerate();
         let mut failures = results.filter_map(|(at, result)| Some((at, *result.as_ref().err()?)));
         let (at, status) = failures.next()?;
-        let is_unanswered = matches!(status, Status::Unavailable | Status::Timeout);
-        let cause = self.cause.clone().filter(|_| is_unanswered);
-        let why = cause.unwrap_or_else(|| status.meaning().into());
+        let why = self.reason_for(status);
         let failed = 1 + failures.count();
         let text = match self.results.len() {
             1 => format!("{status}: {why}"),

@@ -6,6 +6,7 @@
 use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
 use tensortier_common::Layout;
+use tensortier_common::range::ByteRange;
 use tensortier_platform::cuda::{self, Device, Fence};
 use tensortier_platform::{Owned, Piece, Segment, SegmentMut, memory};
 use tensortier_transport::rdma::Registration;
@@ -33,6 +34,8 @@ pub struct Segments<S> {
     pub(crate) device: Option<Device>,
     /// Set if its bytes could not be staged from the GPU.
     pub(crate) failure: Option<cuda::Error>,
+    /// The part of its value that a buffer takes, unless it takes all.
+    pub(crate) range: Option<ByteRange>,
 }
 
 impl<S: Piece> Segments<S> {
@@ -44,6 +47,7 @@ impl<S: Piece> Segments<S> {
             segments,
             layout: Layout::default(),
             failure: None,
+            range: None,
         }
     }
 
@@ -73,18 +77,30 @@ impl<'a> Value<'a> {
     pub fn new(bytes: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self::from_segments([bytes.as_ref()])
     }
-
-    /// Takes the place of a value that is too large to store, and so is not worth assembling. Its
-    /// put is always `TooLarge`.
-    #[doc(hidden)]
-    pub fn too_large() -> Self {
-        Self { len: usize::MAX, ..Self::new(&[]) }
-    }
 }
 
 impl<'a> Buffer<'a> {
     pub fn new(bytes: &'a mut (impl AsMut<[u8]> + ?Sized)) -> Self {
         Self::from_segments([bytes.as_mut()])
+    }
+
+    /// Makes the buffer take as many bytes of its value as it has room for, from `offset` on. They are
+    /// checksummed as a whole value is. Their shape is not compared, and a value that ends too early is a
+    /// `Mismatch`.
+    #[must_use]
+    pub fn at(self, offset: u64) -> Self {
+        let range = ByteRange::contiguous(offset, self.len as u64);
+        self.with_range(range)
+    }
+
+    pub(crate) fn with_range(self, range: ByteRange) -> Self {
+        Self { range: Some(range), layout: self.layout.without_shape(), ..self }
+    }
+
+    /// Whether it may be filled from a value of this size and layout.
+    pub(crate) fn takes(&self, size: u64, layout: &Layout) -> bool {
+        self.range.map_or(size == self.len as u64, |range| range.fits(size))
+            && layout.accepts(&self.layout)
     }
 }
 

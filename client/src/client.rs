@@ -37,6 +37,8 @@ pub struct Client {
     pub(crate) deadline: Option<Duration>,
     /// The GPUs for which [`Client::after`] has waited in vain.
     pub(crate) failed_waits: Vec<FailedWait>,
+    /// Whether gets check their values. It starts as [`Options::verify`].
+    pub(crate) verify: bool,
 }
 
 struct Shared {
@@ -55,7 +57,7 @@ impl WeakClient {
     pub fn upgrade(&self) -> Option<Client> {
         let shared = self.0.upgrade()?;
         let is_open = !shared.seeds.router().seed_node.peer.is_closed();
-        is_open.then(|| Client { shared, deadline: None, failed_waits: Vec::new() })
+        is_open.then(|| Client::new(shared))
     }
 }
 
@@ -100,7 +102,21 @@ impl Client {
             unreachable_misses: 0.into(),
             corrupt_misses: 0.into(),
         };
-        Ok(Self { shared: Arc::new(shared), deadline: None, failed_waits: Vec::new() })
+        Ok(Self::new(Arc::new(shared)))
+    }
+
+    fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            verify: shared.seeds.options.verify,
+            shared,
+            deadline: None,
+            failed_waits: Vec::new(),
+        }
+    }
+
+    /// The same client, for gets whose bytes are checked in another way.
+    pub(crate) fn without_checks(&self) -> Self {
+        Self { verify: false, ..self.clone() }
     }
 
     /// The same client, with a limit on how long each call may take in all.
@@ -113,6 +129,11 @@ impl Client {
     /// `start`.
     pub(crate) fn with_time_left(&self, start: Instant) -> Self {
         Self { deadline: self.time_left(start), ..self.clone() }
+    }
+
+    /// The same client, for the steps of a call that keeps its own time.
+    pub(crate) fn without_deadline(&self) -> Self {
+        Self { deadline: None, ..self.clone() }
     }
 
     fn time_left(&self, start: Instant) -> Option<Duration> {
@@ -171,7 +192,7 @@ impl Client {
         self.router().seed_node.peer.transport()
     }
 
-    /// The size of the largest DRAM tier. A larger value is `TooLarge`.
+    /// The size of the largest DRAM tier. A larger value is split over nodes and tiers, if they can hold it.
     pub fn max_value_bytes(&self) -> u64 {
         let router = self.router();
         let of_cluster = (router.routes())

@@ -65,6 +65,15 @@ impl Error {
         Self::Invalid(Message::of(cause))
     }
 
+    /// Whether a node has failed to answer, which may pass.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        matches!(self, Self::Failed { status: Status::Unavailable | Status::Timeout, .. })
+    }
+
+    pub(crate) fn of_status(status: Status) -> Self {
+        Self::failed(status, status.meaning())
+    }
+
     pub(crate) fn failed(status: Status, message: impl Into<Message>) -> Self {
         Self::Failed { status, message: message.into() }
     }

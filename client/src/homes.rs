@@ -73,6 +73,9 @@ impl Homes {
 
     fn find_local_nodes(&mut self, routes: &Routes) {
         let map = &routes.map;
+        if self.local.0 == map.owners_epoch {
+            return;
+        }
         let known = std::mem::take(&mut self.is_local_address);
         let mut nodes = Vec::new();
         for (&node, Member { address, .. }) in map.nodes.iter().map(|(node, it)| (node, &**it)) {
@@ -86,6 +89,11 @@ impl Homes {
         self.local = (map.owners_epoch, seed.into_iter().chain(nodes).collect());
     }
 
+    pub fn has_local_node(&mut self, routes: &Routes) -> bool {
+        self.find_local_nodes(routes);
+        !self.local.1.is_empty()
+    }
+
     /// The best node for a call, of those that are not `is_suspect`. If none is fit for it, this is one
     /// that may be soon, or that can say why not.
     pub fn choose(
@@ -95,9 +103,7 @@ impl Homes {
         is_suspect: impl Fn(&Member) -> bool,
     ) -> Option<NodeNumber> {
         let map = &routes.map;
-        if self.local.0 != map.owners_epoch {
-            self.find_local_nodes(routes);
-        }
+        self.find_local_nodes(routes);
         let hash = need.put.map_or(self.identity, |put| put.first_key_hash);
         let predecessor = need.put.and_then(|_| self.predecessors.peek(&hash).copied());
         let by_hash = std::iter::once_with(|| routes.owner_of(hash)).flatten();

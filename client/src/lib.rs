@@ -62,6 +62,7 @@
 //!    them, moves their bytes and verifies their checksums.
 //! 7. The answers go back up into a [`Batch`], in the caller's order. In a cache, the keys of a
 //!    failed node (in `client.rs`) and damaged values (in `calls/get.rs`) then become misses.
+//! 8. `calls/split_get.rs`: if a key has turned out to be a split value, its fragments take the same path.
 //!
 //! ## Retries
 //!
@@ -97,6 +98,7 @@ mod router;
 mod routing;
 mod seeds;
 mod view;
+pub mod weights;
 
 pub use batch::Batch;
 pub use buffer::{Allocator, Buffer, Fetched, Registered, Segments, Value};

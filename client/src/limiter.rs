@@ -2,7 +2,9 @@
 
 use crate::ops::Operation;
 use parking_lot::Mutex;
-use tensortier_common::limits::{MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS};
+use tensortier_common::limits::{
+    MAX_CONCURRENT_CALLS, MAX_CONCURRENT_TRANSFERS, MAX_CONCURRENT_WAITS,
+};
 use tensortier_common::wire::RequestId;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
@@ -20,6 +22,8 @@ pub struct CallLimiter {
     /// The permits for all other calls, which are separate so that lookups do not queue behind
     /// transfers.
     others: Semaphore,
+    /// The permits for waits, which may take long.
+    waits: Semaphore,
     next_request_id: Mutex<RequestId>,
 }
 
@@ -28,6 +32,7 @@ impl Default for CallLimiter {
         Self {
             transfers: Semaphore::new(MAX_CONCURRENT_TRANSFERS),
             others: Semaphore::new(MAX_CONCURRENT_CALLS - MAX_CONCURRENT_TRANSFERS),
+            waits: Semaphore::new(MAX_CONCURRENT_WAITS),
             next_request_id: Mutex::default(),
         }
     }
@@ -45,7 +50,11 @@ pub struct CallPermit<'a> {
 impl CallLimiter {
     /// Waits until the operation may run. A wait that is cancelled uses up no number.
     pub async fn acquire<O: Operation>(&self, operation: &O) -> CallPermit<'_> {
-        let permits = if O::MOVES_PAYLOAD { &self.transfers } else { &self.others };
+        let permits = match (O::MOVES_PAYLOAD, O::WAITS) {
+            (true, _) => &self.transfers,
+            (_, true) => &self.waits,
+            _ => &self.others,
+        };
         let permit = permits.acquire().await.expect("the semaphore is never closed");
         let request_id = operation.writes().then(|| {
             let mut next = self.next_request_id.lock();

@@ -63,10 +63,8 @@ impl<T> Progress<T> {
         Welcome { max_value_bytes, kind, .. }: &Welcome,
     ) -> Self {
         let keys = operation.keys();
-        // `Value::too_large` has the size `u64::MAX`, which must exceed every limit.
-        let max_value_bytes = (*max_value_bytes).min(u64::MAX - 1);
         let is_too_large = |&index: &u32| {
-            operation.writes() && operation.size(index as usize) > Some(max_value_bytes)
+            operation.writes() && operation.size(index as usize) > Some(*max_value_bytes)
         };
         let all = each_index(indices, keys.len());
         let own_keys = all.clone().map(|index| keys[index as usize]);

@@ -234,6 +234,13 @@ impl Router {
         self.homes.lock().choose(routes, need, is_suspect)
     }
 
+    /// Whether the cluster has a node on this host, and others.
+    pub fn has_local_and_other_nodes(&self) -> bool {
+        self.routes().is_some_and(|routes| {
+            routes.map.nodes.len() > 1 && self.homes.lock().has_local_node(&routes)
+        })
+    }
+
     /// Keeps a cache's calls away from the node until it answers again.
     pub fn suspect(&self, node: NodeNumber) {
         let routes = self.routes().filter(|routes| routes.map.nodes.contains_key(&node));

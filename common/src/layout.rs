@@ -1,11 +1,15 @@
 //! The dtype and shape that travel with a value.
 
 use crate::limits::MAX_LAYOUT_BYTES;
+use crate::split::Split;
 use bincode::de::read::Reader;
 use bincode::enc::write::Writer;
 use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
 use smallvec::SmallVec;
+
+/// Takes the place of the framework in the layout of a split value's head.
+const HEAD_TAG: u8 = 3;
 
 /// The library whose array was put, so that a get can return the same type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +51,28 @@ impl Layout {
     /// The inverse of [`Layout::as_bytes`].
     #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, LayoutError> {
+        match bytes {
+            [HEAD_TAG, rest @ ..] if bytes.len() <= MAX_LAYOUT_BYTES => Split::from_bytes(rest)
+                .map(|_| Self(SmallVec::from_slice(bytes)))
+                .ok_or(LayoutError),
+            _ => Self::of_whole_value(bytes),
+        }
+    }
+
+    /// The layout of the head of a split value whose own layout is `inner`.
+    #[doc(hidden)]
+    pub fn head(split: Split, inner: &Self) -> Result<Self, LayoutError> {
+        Self::from_bytes(&[&[HEAD_TAG][..], &split.to_bytes(), &inner.0].concat())
+    }
+
+    /// The inverse of [`Layout::head`].
+    #[doc(hidden)]
+    #[inline]
+    pub fn split(&self) -> Option<(Split, Self)> {
+        Split::from_bytes(self.0.strip_prefix(&[HEAD_TAG])?)
+    }
+
+    pub(crate) fn of_whole_value(bytes: &[u8]) -> Result<Self, LayoutError> {
         let layout = Self(SmallVec::from_slice(bytes));
         let valid = bytes.is_empty()
             || (bytes.len() <= MAX_LAYOUT_BYTES
@@ -68,7 +94,7 @@ impl Layout {
     }
 
     pub fn dtype(&self) -> Option<&str> {
-        str::from_utf8(self.0.get(2..self.name_end())?).ok()
+        self.framework().and_then(|_| str::from_utf8(self.0.get(2..self.name_end())?).ok())
     }
 
     pub fn shape(&self) -> Option<Vec<u64>> {

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock.
 
 pub mod access;
+pub mod binding;
 pub mod cache;
 pub mod cluster;
 pub mod events;
@@ -12,8 +13,10 @@ mod layout;
 mod lease;
 pub mod limits;
 mod namespace_report;
+pub mod range;
 mod report;
 mod size;
+pub mod split;
 mod status;
 pub mod text;
 pub mod wire;

@@ -38,6 +38,10 @@ pub const INLINE_BYTES: u64 = 32 << 10;
 pub const MAX_CONCURRENT_CALLS: usize = 80;
 /// How many of those calls may be puts and gets.
 pub const MAX_CONCURRENT_TRANSFERS: usize = 64;
+/// Waits for keys that one client has in progress at one node, besides those calls.
+pub const MAX_CONCURRENT_WAITS: usize = 256;
+/// How long one request may wait for a key. A longer wait sends several.
+pub const MAX_WATCH: Duration = Duration::from_secs(10);
 /// The holders of one key that a lookup names.
 pub const MAX_NAMED_HOLDERS: usize = 64;
 /// The nodes to which a cache's client stays connected, besides those at which it has pins.

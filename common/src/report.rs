@@ -45,18 +45,21 @@ pub struct Stat {
     /// The ids of the nodes that have the value. It is empty in a listing, and for a value that is only
     /// in the object tier. The client fills it in, so it is not encoded.
     pub nodes: Vec<String>,
+    /// A retained value's version, which no other value of the key has had and which is never 0. A cache's
+    /// value has none.
+    pub version: Option<u64>,
 }
 
 impl Encode for Stat {
     fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
-        (self.size, &self.layout, self.tier).encode(encoder)
+        (self.size, &self.layout, self.tier, self.version).encode(encoder)
     }
 }
 
 impl<C> Decode<C> for Stat {
     fn decode<D: Decoder<Context = C>>(decoder: &mut D) -> Result<Self, DecodeError> {
-        let (size, layout, tier) = Decode::decode(decoder)?;
-        Ok(Self::new(size, layout, tier))
+        let (size, layout, tier, version) = Decode::decode(decoder)?;
+        Ok(Self { version, ..Self::new(size, layout, tier) })
     }
 }
 
@@ -65,7 +68,17 @@ bincode::impl_borrow_decode!(Stat);
 impl Stat {
     #[doc(hidden)]
     pub fn new(size: u64, layout: Layout, tier: Tier) -> Self {
-        Self { size, layout, tier, nodes: Vec::new() }
+        Self { size, layout, tier, nodes: Vec::new(), version: None }
+    }
+
+    /// For the head of a split value, describes that value.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn of_whole_value(self) -> Self {
+        match self.layout.split() {
+            Some((split, layout)) => Self { size: split.size, layout, ..self },
+            None => self,
+        }
     }
 }
 

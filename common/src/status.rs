@@ -16,7 +16,7 @@ pub enum Status {
     NotFound,
     /// The node has no room, and evicting everything that it may evict would not make enough.
     Full,
-    /// The value is larger than the node's DRAM tier.
+    /// The value is larger than all that the node or the cluster can hold.
     TooLarge,
     /// The buffer's size, dtype or shape differs from the value's. The buffer is untouched.
     Mismatch,
@@ -29,7 +29,8 @@ pub enum Status {
     /// Another node has the key, or soon will. The client retries there, so callers never see this.
     #[doc(hidden)]
     Moved,
-    /// A cache already holds another value under the key of a single put, and has kept that.
+    /// The key has kept the value that it had: a cache's is not that of a single put, or a retained one's
+    /// version is not the one that the put required.
     Conflict,
 }
 
@@ -66,8 +67,14 @@ impl Status {
                 "the node's tiers, its index or the namespace's quota have no room, and nothing can be \
                  evicted; see `tensortier status`"
             }
-            Self::TooLarge => "the value is larger than the node's DRAM tier",
-            Self::Mismatch => "the buffer's size, dtype or shape differs from the value's",
+            Self::TooLarge => {
+                "the value is larger than all that the node or the cluster can hold; a node holds more \
+                 than its DRAM only with a [file] tier"
+            }
+            Self::Mismatch => {
+                "the buffer's size, dtype or shape differs from the value's, or its range ends after the \
+                 value"
+            }
             Self::Corrupt => "the value does not match its checksum",
             Self::Conflict => {
                 "the key has another value, and a cache is write-once; remove the key first, or use \

@@ -7,6 +7,7 @@ use tensortier_common::cache::{Loss, MissCause};
 use tensortier_common::cluster::LossReport;
 use tensortier_common::events::{EventKind, EventPage, Position};
 use tensortier_common::gpu::{GpuShare, Placement};
+use tensortier_common::range::ByteRange;
 use tensortier_common::wire::*;
 use tensortier_common::*;
 
@@ -116,6 +117,19 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("locate-prefetch", locate(Purpose::Prefetch)),
         ("continue", Request::Continue),
         ("pin-next", Request::PinNext { ttl: TTL }),
+        ("if-version-next", Request::IfVersionNext(9)),
+        (
+            "ranges-next",
+            Request::RangesNext {
+                ranges: vec![ByteRange { offset: 1, len: 2, stride: 3, count: 4 }],
+                checksums_only: true,
+            },
+        ),
+        ("watch-version", Request::Watch { key: b"k", until: Until::VersionIsNot(9), wait: TTL }),
+        ("watch-here", Request::Watch { key: b"k", until: Until::Here, wait: TTL }),
+        ("watch-listed", Request::Watch { key: b"k", until: Until::Listed, wait: TTL }),
+        ("review", Request::Review(vec![lease().bound()])),
+        ("renew-all", Request::RenewAll(vec![lease()])),
     ]
 }
 

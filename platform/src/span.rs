@@ -95,6 +95,14 @@ impl SpanMut<'_> {
         SpanMut(self.0)
     }
 
+    /// Writes one byte. Panics if `offset` is not within the span.
+    #[inline]
+    pub fn set(&mut self, offset: usize, byte: u8) {
+        assert!(offset < self.0.len);
+        // SAFETY: the byte is within the span, which is writable and is borrowed exclusively.
+        unsafe { self.as_ptr().add(offset).write(byte) }
+    }
+
     /// Calls `fill` with the bytes as an empty buffer.
     pub fn with_buffer<R>(&mut self, fill: impl FnOnce(&mut tokio::io::ReadBuf<'_>) -> R) -> R {
         let start = self.as_ptr().cast::<MaybeUninit<u8>>();

@@ -6,12 +6,15 @@
 
 use crate::blocking::block_on;
 use crate::call::Call;
-use crate::errors::{bad_argument, to_exception, type_name};
-use crate::inputs::{Flag, Keys, key_bytes, optional_seconds, seconds};
+use crate::errors::{bad_argument, exception, to_exception, type_name};
+use crate::inputs::{
+    Flag, Keys, for_each_item, key_bytes, optional_seconds, seconds, wait_limit, whole_number,
+};
 use crate::lease::Lease;
 use crate::memory::{
     DeviceHeap, Identity, Owner, PythonHeap, Regions, typed_view_object, view_object,
 };
+use crate::per_process::PerProcess;
 use crate::results::{batch_list, stat_object, tensor_object, value_object};
 use crate::settings::{Any, client_arguments, client_config};
 use crate::status::status_object;
@@ -24,7 +27,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use tensortier::ClientConfig;
 use tensortier_client::{Access, Allocator, Batch, Client, Error, Options, PutOptions, Status};
-use tensortier_platform::fork::Process;
 
 /// One `register` of a buffer. The fields drop in order, so that the memory is unregistered before
 /// its objects are released.
@@ -39,33 +41,10 @@ struct Registration {
 pub struct Connection {
     addresses: Vec<String>,
     options: Options,
-    /// `None` once closed. A forked child, and an unpickled copy, makes its own at first use.
-    client: Mutex<Option<ProcessClient>>,
+    client: PerProcess<Client>,
     /// A buffer has one entry in its list for each time that it is registered.
     registrations: Mutex<HashMap<Identity, Vec<Registration>>>,
     subscriptions: Subscriptions,
-}
-
-/// A client, and the process that made it. A forked child leaks the client, since its locks and
-/// threads are the parent's.
-struct ProcessClient {
-    /// `None` before the first connection, and during the drop.
-    client: Option<Client>,
-    process: Process,
-}
-
-impl ProcessClient {
-    fn unconnected() -> Self {
-        Self { client: None, process: Process::current() }
-    }
-}
-
-impl Drop for ProcessClient {
-    fn drop(&mut self) {
-        if !self.process.is_current() {
-            std::mem::forget(self.client.take());
-        }
-    }
 }
 
 /// The arguments `ttl`, `durable`, `lease` and `pin_ttl` of a put.
@@ -88,35 +67,22 @@ fn put_options((ttl, durable, lease, pin_ttl): WriteOptions<'_>) -> PyResult<Put
     }
 }
 
-impl Connection {
-    fn connect(&self, py: Python<'_>) -> PyResult<Client> {
-        let client = block_on(py, Client::connect(&self.addresses, self.options.clone()))?
-            .map_err(|error| to_exception(py, error))?;
-        // Another thread may have closed or connected meanwhile. All threads must use one client,
-        // since pins and leases belong to it.
-        let mut guard = self.client.lock();
-        let Some(current) = guard.as_mut() else {
-            drop(guard);
-            return Err(to_exception(py, Error::Closed));
-        };
-        if !current.process.is_current() {
-            *current = ProcessClient::unconnected();
-        }
-        Ok(current.client.get_or_insert_with(|| client.clone()).clone())
+fn read_offsets(objects: Any, keys: usize) -> PyResult<Option<Vec<u64>>> {
+    if objects.is_none() {
+        return Ok(None);
     }
+    let mut offsets = Vec::new();
+    for_each_item("offset", objects, |it| whole_number("it", it).map(|it| offsets.push(it)))?;
+    match offsets.len() {
+        count if count == keys => Ok(Some(offsets)),
+        count => Err(bad_argument(objects.py(), format!("got {keys} keys but {count} offsets"))),
+    }
+}
 
-    /// A clone of this process's client. If there is none yet, it connects.
+impl Connection {
     fn client(&self, py: Python<'_>) -> PyResult<Client> {
-        let current = self.client.lock();
-        let is_closed = current.is_none();
-        let own = current.as_ref().filter(|current| current.process.is_current());
-        let client = own.and_then(|own| own.client.clone());
-        drop(current);
-        match client {
-            Some(client) => Ok(client),
-            None if is_closed => Err(to_exception(py, Error::Closed)),
-            None => self.connect(py),
-        }
+        let connect = || block_on(py, Client::connect(&self.addresses, self.options.clone()));
+        self.client.get_or_connect(py, connect)
     }
 
     fn client_with_deadline(&self, deadline: Any) -> PyResult<Client> {
@@ -196,7 +162,7 @@ impl Connection {
         Ok(Self {
             addresses,
             options,
-            client: Mutex::new(Some(ProcessClient::unconnected())),
+            client: PerProcess::default(),
             registrations: Mutex::default(),
             subscriptions: Subscriptions::default(),
         })
@@ -269,11 +235,10 @@ impl Connection {
 
     /// Calls that other threads have begun keep their own reference, and finish. Subscriptions end.
     fn close(&self) {
-        let client = self.client.lock().take();
+        self.client.close();
         self.subscriptions.close();
         let registrations = std::mem::take(&mut *self.registrations.lock());
-        // Releasing may run Python code, so it happens outside the locks.
-        drop(client);
+        // Releasing may run Python code, so it happens outside the lock.
         drop(registrations);
     }
 
@@ -303,8 +268,9 @@ impl Connection {
         undone.map(drop).ok_or_else(|| bad_argument(py, "this buffer is not registered"))
     }
 
-    /// With `single` this is `Client.put`, which fails if a cache has another value under its one key.
-    #[pyo3(signature = (keys, values, write_options, check, deadline, single = false))]
+    /// With `single` this is `Client.put`, which fails if a cache has another value under its one key. That
+    /// is a tuple of its `if_version`.
+    #[pyo3(signature = (keys, values, write_options, check, deadline, single = None))]
     fn put(
         &self,
         keys: Any,
@@ -312,14 +278,18 @@ impl Connection {
         write_options: WriteOptions<'_>,
         check: Flag,
         deadline: Any,
-        single: bool,
+        single: Option<(Bound<'_, PyAny>,)>,
     ) -> PyResult<Call> {
         let client = self.client_with_deadline(deadline)?;
         let keys = Keys::read(keys)?;
         let (mut regions, cuda_streams) = Regions::of_batch("value", values, Access::Read)?;
         self.end_moved_registrations(values.py(), &client, &regions);
         let objects = Some(regions.owner());
-        let options = put_options(write_options)?;
+        let mut options = put_options(write_options)?;
+        if let Some((version,)) = single.as_ref().filter(|(version,)| !version.is_none()) {
+            options = options.if_version(whole_number("if_version", version)?);
+        }
+        let single = single.is_some();
         let fences = cuda_streams.record(values.py())?;
         let work = async move {
             let client = client.after(&fences).await;
@@ -332,9 +302,17 @@ impl Connection {
         Ok(Call::new(objects, work, move |py, batch| batch_list(py, batch, check.0, status_object)))
     }
 
-    fn get_into(&self, keys: Any, buffers: Any, check: Flag, deadline: Any) -> PyResult<Call> {
+    fn get_into(
+        &self,
+        keys: Any,
+        buffers: Any,
+        offsets: Any,
+        check: Flag,
+        deadline: Any,
+    ) -> PyResult<Call> {
         let client = self.client_with_deadline(deadline)?;
         let keys = Keys::read(keys)?;
+        let offsets = read_offsets(offsets, keys.count())?;
         let (mut regions, cuda_streams) = Regions::of_batch("buffer", buffers, Access::Write)?;
         self.end_moved_registrations(buffers.py(), &client, &regions);
         let objects = Some(regions.owner());
@@ -342,6 +320,10 @@ impl Connection {
         let work = async move {
             let client = client.after(&fences).await;
             let mut buffers = regions.buffers(&client)?;
+            if let Some(offsets) = offsets.filter(|it| it.len() == buffers.len()) {
+                buffers =
+                    buffers.into_iter().zip(offsets).map(|(it, offset)| it.at(offset)).collect();
+            }
             let mut batch = client.batch_get_into(&keys.slices(), &mut buffers).await?;
             drop(buffers);
             // A value for a finely strided array has arrived in a bounce buffer, and is copied on
@@ -442,6 +424,25 @@ impl Connection {
         let keys = Keys::read(keys)?;
         let work = async move { client.prefetch(&keys.slices()).await };
         Ok(Call::new(None, work, |py, ()| Ok(py.None())))
+    }
+
+    fn wait(&self, keys: Any, timeout: Any) -> PyResult<Call> {
+        let (client, keys, limit) =
+            (self.client(keys.py())?, Keys::read(keys)?, wait_limit(timeout)?);
+        Ok(Call::new(
+            None,
+            async move { client.wait(&keys.slices(), limit).await },
+            move |py, exist| {
+                let why = format!("some of the keys were still missing after {limit:?}");
+                exist.then(|| py.None()).ok_or_else(|| exception(py, "WaitTimeout", (why,)))
+            },
+        ))
+    }
+
+    fn remove_prefix(&self, prefix: Any, deadline: Any) -> PyResult<Call> {
+        let client = self.client_with_deadline(deadline)?;
+        let prefix = key_bytes(prefix)?.to_vec();
+        Ok(simple_call(async move { client.remove_prefix(&prefix).await }))
     }
 
     fn events(&self, py: Python<'_>, node: Any, cursor: Any, wait: Any) -> PyResult<Subscription> {

@@ -84,6 +84,10 @@ impl Keys {
         Ok(keys)
     }
 
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
     pub fn slices(&self) -> Vec<&[u8]> {
         let mut start = 0;
         self.ends.iter().map(|&end| &self.bytes[std::mem::replace(&mut start, end)..end]).collect()
@@ -107,4 +111,14 @@ pub fn seconds(what: &str, value: Any) -> PyResult<Duration> {
 
 pub fn optional_seconds(what: &str, value: Any) -> PyResult<Option<Duration>> {
     if value.is_none() { Ok(None) } else { seconds(what, value).map(Some) }
+}
+
+/// The `timeout` of a wait, which by default has no end.
+pub fn wait_limit(timeout: Any) -> PyResult<Duration> {
+    Ok(optional_seconds("timeout", timeout)?.unwrap_or(Duration::MAX))
+}
+
+pub fn whole_number(what: &str, value: Any) -> PyResult<u64> {
+    let why = || format!("{what} must be a whole number from 0 to 2**64 - 1, not {value:?}");
+    value.extract().map_err(|_| bad_argument(value.py(), why()))
 }

@@ -37,10 +37,12 @@ mod errors;
 mod inputs;
 mod lease;
 mod memory;
+mod per_process;
 mod results;
 mod settings;
 mod status;
 mod subscription;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -54,7 +56,7 @@ mod _native {
     };
 
     #[pymodule_export]
-    use super::{agent::Agent, subscription::Subscription};
+    use super::{agent::Agent, subscription::Subscription, weights::Model, weights::OpenVersion};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

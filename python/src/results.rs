@@ -30,11 +30,11 @@ pub fn batch_list<T>(
 
 pub fn stat_object(py: Python<'_>, stat: Option<Stat>) -> PyResult<Py<PyAny>> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let Some(Stat { size, layout, tier, nodes, .. }) = stat else { return Ok(py.None()) };
+    let Some(Stat { size, layout, tier, nodes, version, .. }) = stat else { return Ok(py.None()) };
     let shape = layout.shape().map(|shape| PyTuple::new(py, shape)).transpose()?;
     Ok(CLASS
         .import(py, "tensortier._types", "Stat")?
-        .call1((size, layout.dtype(), shape, tier.name(), PyTuple::new(py, nodes)?))?
+        .call1((size, layout.dtype(), shape, tier.name(), PyTuple::new(py, nodes)?, version))?
         .unbind())
 }
 

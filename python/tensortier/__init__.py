@@ -1,7 +1,8 @@
 """A tensor store and KV-cache tier for LLM serving and RL training.
 
 `Client` and `AsyncClient` store values on the nodes that `tensortier serve` starts. `Agent` moves
-bytes directly between two processes, without a node.
+bytes directly between two processes, without a node. `tensortier.weights` keeps versions of a
+model.
 
 The adapters need their frameworks, so each is imported separately: `tensortier.embedding`,
 `tensortier.lmcache`, `tensortier.ray`, `tensortier.sglang` and `tensortier.transfer_queue`.
@@ -21,6 +22,7 @@ from tensortier._errors import (
     RefusedError,
     TokenExpiredError,
     UnreachableError,
+    VersionError,
     WaitTimeout,
 )
 from tensortier._native import Handle, Lease
@@ -48,6 +50,7 @@ __all__ = [
     "Status",
     "TokenExpiredError",
     "UnreachableError",
+    "VersionError",
     "Views",
     "WaitTimeout",
 ]

@@ -61,14 +61,26 @@ class AsyncClient(BaseClient):
         return await run_on_loop(self._connection.get(keys, device, check, deadline))
 
     async def batch_get_into(
-        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+        self,
+        keys: Keys,
+        buffers: Iterable[Value],
+        *,
+        offsets: Iterable[int] | None = None,
+        check: bool = True,
+        deadline: Seconds = None,
     ) -> list[Status]:
-        return await run_on_loop(self._connection.get_into(keys, buffers, check, deadline))
+        return await run_on_loop(self._connection.get_into(keys, buffers, offsets, check, deadline))
 
     async def batch_remove(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
     ) -> list[Status]:
         return await run_on_loop(self._connection.remove(keys, check, deadline))
+
+    async def remove_prefix(self, prefix: Key, *, deadline: Seconds = None) -> int:
+        return await run_on_loop(self._connection.remove_prefix(prefix, deadline))
+
+    async def wait(self, keys: Keys, timeout: Seconds = None) -> None:
+        await run_on_loop(self._connection.wait(keys, timeout))
 
     async def batch_exists(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
@@ -135,11 +147,12 @@ class AsyncClient(BaseClient):
         durable: bool = False,
         lease: Lease | None = None,
         pin_ttl: Seconds = None,
+        if_version: int | None = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
         write_options = (ttl, durable, lease, pin_ttl)
-        call = self._connection.put([key], [value], write_options, check, deadline, single=True)
+        call = self._connection.put([key], [value], write_options, check, deadline, (if_version,))
         return (await run_on_loop(call))[0]
 
     async def get(

@@ -140,7 +140,7 @@ class BaseClient:
 
     @property
     def max_value_bytes(self) -> int:
-        """The size of the largest DRAM tier. A put of a larger value fails with `TOO_LARGE`."""
+        """The size of the largest DRAM tier. A larger value is split over nodes and tiers."""
         return self._connection.max_value_bytes
 
     def lease(self, ttl: float = 30.0) -> Lease:
@@ -210,14 +210,22 @@ class BaseClient:
         return call.submit(self._completions)
 
     def submit_get_into(
-        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+        self,
+        keys: Keys,
+        buffers: Iterable[Value],
+        *,
+        offsets: Iterable[int] | None = None,
+        check: bool = True,
+        deadline: Seconds = None,
     ) -> Handle[list[Status]]:
         """Start a `batch_get_into` in the background, and return its handle at once.
 
         The handle's `wait()` returns or raises what `batch_get_into` would. Do not touch the
         buffers until the handle is done.
         """
-        return self._connection.get_into(keys, buffers, check, deadline).submit(self._completions)
+        return self._connection.get_into(keys, buffers, offsets, check, deadline).submit(
+            self._completions
+        )
 
     def submit_exists(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None

@@ -101,7 +101,13 @@ class Client(BaseClient):
         return self._connection.get(keys, device, check, deadline).run()
 
     def batch_get_into(
-        self, keys: Keys, buffers: Iterable[Value], *, check: bool = True, deadline: Seconds = None
+        self,
+        keys: Keys,
+        buffers: Iterable[Value],
+        *,
+        offsets: Iterable[int] | None = None,
+        check: bool = True,
+        deadline: Seconds = None,
     ) -> list[Status]:
         """Copy each key's value into the buffer at the same index. Marks the keys as recently used.
 
@@ -110,11 +116,14 @@ class Client(BaseClient):
         flat. A structure must differ from the stored one only in the bytes of its leaves. Otherwise
         the key fails with `MISMATCH`, and its buffer is untouched.
 
+        With `offsets`, each buffer takes as many bytes as it has room for, from that byte of its
+        value on. They are checksummed too. Only the dtype is compared then.
+
         Returns `Status.OK` or `Status.NOT_FOUND` for each key. Only `OK` means that the buffer
         holds the value: a transfer that broke off may have changed the buffer. See the class for
         `check`, `deadline` and `BatchError`.
         """
-        return self._connection.get_into(keys, buffers, check, deadline).run()
+        return self._connection.get_into(keys, buffers, offsets, check, deadline).run()
 
     def batch_remove(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
@@ -124,6 +133,21 @@ class Client(BaseClient):
         See the class for `check`, `deadline` and `BatchError`.
         """
         return self._connection.remove(keys, check, deadline).run()
+
+    def remove_prefix(self, prefix: Key, *, deadline: Seconds = None) -> int:
+        """Remove the keys that start with `prefix`, and return how many there were.
+
+        Keys that are put meanwhile may stay. After an `Error` some may be left, so call it again.
+        """
+        return self._connection.remove_prefix(prefix, deadline).run()
+
+    def wait(self, keys: Keys, timeout: Seconds = None) -> None:
+        """Wait until all the keys exist. The nodes report their puts, so nothing polls.
+
+        It waits through failures of nodes. After `timeout` seconds it raises `WaitTimeout`, or
+        `BatchError` if a node does not answer then.
+        """
+        self._connection.wait(keys, timeout).run()
 
     def batch_exists(
         self, keys: Keys, *, check: bool = True, deadline: Seconds = None
@@ -261,6 +285,7 @@ class Client(BaseClient):
         durable: bool = False,
         lease: Lease | None = None,
         pin_ttl: Seconds = None,
+        if_version: int | None = None,
         check: bool = True,
         deadline: Seconds = None,
     ) -> Status:
@@ -268,9 +293,12 @@ class Client(BaseClient):
 
         Unlike `batch_put`, it fails with `CONFLICT` if a cache has other bytes, another dtype or
         another shape under the key.
+
+        With `if_version`, a retained key is written only if it has that version, from `batch_stat`,
+        or with 0 only if it is absent. Otherwise this returns `Status.CONFLICT`, which is false.
         """
         write_options = (ttl, durable, lease, pin_ttl)
-        call = self._connection.put([key], [value], write_options, check, deadline, single=True)
+        call = self._connection.put([key], [value], write_options, check, deadline, (if_version,))
         return call.run()[0]
 
     def get(

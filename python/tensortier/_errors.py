@@ -32,7 +32,11 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class WaitTimeout(Error, TimeoutError):
-    """`Handle.wait` ran out of time. The call is still running."""
+    """A wait ran out of time. After `Handle.wait`, the call is still running."""
+
+
+class VersionError(Error, LookupError):
+    """A model has no such version of its weights, or none at all."""
 
 
 class CancelledError(Error):

@@ -23,13 +23,15 @@ class Status(enum.Enum):
         EXISTS: A cache already had the key, and kept its value.
         NOT_FOUND: The key does not exist, or for an unpin, this client has no pin on it.
         FULL: Eviction cannot make room, or this client has pinned its share of the node.
-        TOO_LARGE: The value is larger than the DRAM tier. Nothing was sent.
-        MISMATCH: The buffer's size, dtype or shape differs from the value's. It is untouched.
+        TOO_LARGE: The value is larger than all that the store can hold. Nothing was sent.
+        MISMATCH: The buffer's size, dtype or shape differs from the value's, or its range ends
+            after the value. It is untouched.
         CORRUPT: The bytes did not match their checksum, twice. A put did not happen.
         UNAVAILABLE: The node or a complete copy could not be reached, or a disk or CUDA failed. A
             write did not happen.
         TIMEOUT: The deadline passed, or the node or its storage stalled. A write may have happened.
-        CONFLICT: A single `put` found a different value under the key in a cache.
+        CONFLICT: A single `put` found a different value under the key in a cache. Or a put with
+            `if_version` found another version, which is a normal result.
     """
 
     OK = 0
@@ -62,6 +64,8 @@ class Stat:
         tier: Where it is: "gpu", "dram", "file" or "object".
         nodes: The ids of the nodes that have it, or none if it is only in the object tier.
             Comparisons ignore them.
+        version: A retained value's version, for `if_version`, or `None` in a cache. Comparisons
+            ignore it.
     """
 
     size: int
@@ -69,6 +73,7 @@ class Stat:
     shape: tuple[int, ...] | None
     tier: str
     nodes: tuple[str, ...] = field(default=(), compare=False)
+    version: int | None = field(default=None, compare=False)
 
 
 class Event(NamedTuple):

@@ -170,6 +170,7 @@ impl Server {
         let result = tokio::select! {
             never = accepting => never,
             never = self.node.expire_value_leases() => never,
+            never = self.node.collect_forever() => never,
             never = self.node.expire_namespaces() => never,
             never = self.node.share_limits() => never,
             never = self.admin.serve_limits_requests(&self.node) => never,

@@ -29,7 +29,8 @@ pub use crate::core::{
     Reviewed, Run, Store, StoreGuard, StoredNamespace, UnknownPolicy, Value, Victim, View,
     VolumeGuard, Worth, WouldBlock, disk_protocol, disk_protocol::Sharding, is_fair_share,
 };
-pub use crate::core::{CaughtUp, EventReader};
+pub use crate::core::{CaughtUp, DepartedHead, EventReader, UnrenewedLease};
+pub use engine::{Asker, SectionTables, Verdict};
 pub use engine::{BegunClear, Clock, Gate, KeyCheck, OpenGate, Reservation, StallTimeout, Storage};
 pub use model::CacheModel;
 pub use open::OpenError;

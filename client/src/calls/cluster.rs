@@ -124,7 +124,7 @@ impl Client {
 
     /// For how long a call keeps retrying: the client's timeout, or the deadline if that is
     /// shorter.
-    pub(super) fn retry_limit(&self) -> Duration {
+    pub(crate) fn retry_limit(&self) -> Duration {
         self.deadline.unwrap_or(Duration::MAX).min(self.options().timeout)
     }
 

@@ -24,27 +24,35 @@ impl Client {
         Ok(batch.map(|status| Ok(status? == Status::Ok)))
     }
 
-    /// Each value's size, layout, tier and nodes, or `None` for a miss. Does not affect eviction order.
+    /// Each value's size, layout, version, tier and nodes, or `None` for a miss. For a split value, the tier
+    /// and the nodes are those of its head. Does not affect eviction order.
     pub async fn batch_stat(&self, keys: &[impl Key]) -> Result<Batch<Option<Stat>>, Error> {
         let keys = check_keys(keys)?;
+        let mut batch = self.stat_stored(&keys).await?.misses_as_none(Stat::of_whole_value);
         if self.is_pooled() {
-            let found = self.locate(&keys, Purpose::Stat).await?;
-            let router = self.router();
-            let stats = found.map(|place| {
-                let Place::Described(described) = place? else { return Err(Status::Unavailable) };
-                let (holders, mut stat) = *described;
-                stat.nodes = router.ids_of(&holders);
-                Ok(stat)
-            });
-            return Ok(stats.misses_as_none(|stat| stat));
+            return Ok(batch);
         }
-        let mut batch = self.run_lookup(&StatKeys(&keys)).await?.misses_as_none(|stat| stat);
         for (key, stat) in keys.iter().zip(&mut batch.results) {
             if let Ok(Some(stat)) = stat {
                 stat.nodes = self.nodes_with(key, stat.tier).await?;
             }
         }
         Ok(batch)
+    }
+
+    /// Describes the keys as they are stored. Only a cache in a cluster names their nodes.
+    pub(crate) async fn stat_stored(&self, keys: &[&[u8]]) -> Result<Batch<Stat>, Error> {
+        if !self.is_pooled() {
+            return self.run_lookup(&StatKeys(keys)).await;
+        }
+        let found = self.locate(keys, Purpose::Stat).await?;
+        let router = self.router();
+        Ok(found.map(|place| {
+            let Place::Described(described) = place? else { return Err(Status::Unavailable) };
+            let (holders, mut stat) = *described;
+            stat.nodes = router.ids_of(&holders);
+            Ok(stat)
+        }))
     }
 
     /// The nodes that have a retained key, or the key of a standalone node.

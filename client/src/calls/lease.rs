@@ -24,7 +24,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) fn id(&self) -> LeaseId {
+    pub(crate) fn id(&self) -> LeaseId {
         self.state.id
     }
 
@@ -92,7 +92,10 @@ impl Client {
         if self.kind() != NamespaceKind::Retained {
             return Err(Error::Invalid("a lease needs a retained namespace".into()));
         }
-        let id = LeaseId::new(ttl, tensortier_transport::random_id() as u64)?;
+        self.start_lease(LeaseId::new(ttl, tensortier_transport::random_id() as u64)?)
+    }
+
+    pub(super) fn start_lease(&self, id: LeaseId) -> Result<Lease, Error> {
         let state = self.leases().add(id)?;
         tensortier_transport::background().spawn(keep_renewing(state.clone(), self.downgrade()));
         Ok(Lease { state, client: self.downgrade() })

@@ -5,6 +5,7 @@
 //! boxed, so that they do not enlarge the future of every call.
 
 mod arguments;
+mod binding;
 mod cache_put;
 mod cluster;
 mod event_cursor;
@@ -18,8 +19,13 @@ mod namespace_lease;
 mod operator;
 mod pins;
 mod put;
+mod remove_prefix;
+mod split_get;
+mod split_put;
+mod wait;
 
 pub use arguments::Key;
+pub(crate) use binding::{Binding, Hold};
 pub use event_cursor::EventCursor;
 pub use events::{Event, EventBatch, EventOptions, Events};
 pub use lease::Lease;

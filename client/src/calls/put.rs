@@ -9,6 +9,7 @@ use crate::device::DeviceKeys;
 use crate::error::Error;
 use crate::ops::Put;
 use crate::view::View;
+use futures_util::FutureExt;
 use std::time::Duration;
 use tensortier_common::wire::WriteOptions;
 use tensortier_common::{LeaseId, NamespaceKind, Status, limits};
@@ -29,6 +30,7 @@ pub struct PutOptions {
     pub durable: bool,
     lease: Option<LeaseId>,
     pin_ttl: Option<Duration>,
+    if_version: Option<u64>,
     /// Has the node look for the key in its object tier too. A single put sets this, because it
     /// must learn of any existing value that a cache would keep in place of its own.
     check_object_tier: bool,
@@ -56,6 +58,18 @@ impl PutOptions {
         self
     }
 
+    pub(super) fn pins(&self) -> bool {
+        self.pin_ttl.is_some()
+    }
+
+    /// Stores the value only if its retained key has this [version](crate::Stat::version), or with 0 only
+    /// if it is absent. Otherwise the result is `Ok(Conflict)`, which is an answer and no failure. The put must have exactly one key.
+    #[must_use]
+    pub fn if_version(mut self, version: u64) -> Self {
+        self.if_version = Some(version);
+        self
+    }
+
     #[must_use]
     pub fn durable(mut self) -> Self {
         self.durable = true;
@@ -65,7 +79,7 @@ impl PutOptions {
 
 impl Client {
     /// `Ok` for each key, or `Exists` where a cache already had it. The cache then keeps its value
-    /// without comparing it, and marks it as recently used.
+    /// without comparing it, and marks it as recently used. A value that is too large for one node is split.
     pub async fn batch_put(
         &self,
         keys: &[impl Key],
@@ -73,7 +87,21 @@ impl Client {
         options: PutOptions,
     ) -> Result<Batch<Status>, Error> {
         check_one_per_key(keys.len(), values.len(), "values")?;
-        self.check_put_options(&options)?;
+        let Some(threshold) = self.split_threshold(values) else {
+            return self.put_unsplit(keys, values, options).await;
+        };
+        self.check_put_options(&options, keys.len())?;
+        self.put_splitting(&check_keys(keys)?, values, options, threshold).boxed().await
+    }
+
+    /// [`Client::batch_put`], for values that are stored as they are.
+    pub(crate) async fn put_unsplit(
+        &self,
+        keys: &[impl Key],
+        values: &[Value<'_>],
+        options: PutOptions,
+    ) -> Result<Batch<Status>, Error> {
+        self.check_put_options(&options, keys.len())?;
         let keys = check_keys(keys)?;
         let start = Instant::now();
         let mut batch = match options.lease {
@@ -101,10 +129,16 @@ impl Client {
                 batch.cause = batch.cause.or(retry.cause);
             }
         }
+        if options.if_version.is_some() && batch.results == [Err(Status::Conflict)] {
+            return Ok(batch.map(|_| Ok(Status::Conflict)));
+        }
         Ok(batch.answers_as_statuses())
     }
 
-    fn check_put_options(&self, options: &PutOptions) -> Result<(), Error> {
+    fn check_put_options(&self, options: &PutOptions, keys: usize) -> Result<(), Error> {
+        if options.if_version.is_some() && (keys != 1 || self.kind() != NamespaceKind::Retained) {
+            return Err(Error::Invalid("if_version needs one key, of a retained namespace".into()));
+        }
         options.ttl.into_iter().chain(options.pin_ttl).try_for_each(limits::check_ttl)?;
         if options.ttl.is_some() && options.lease.is_some() {
             return Err(Error::Invalid("a put takes a ttl or a lease, not both".into()));
@@ -121,13 +155,21 @@ impl Client {
         &self,
         keys: &[&[u8]],
         values: &[Value<'_>],
-        PutOptions { ttl, durable, lease, pin_ttl, check_object_tier }: PutOptions,
+        PutOptions { ttl, durable, lease, pin_ttl, if_version, check_object_tier }: PutOptions,
     ) -> Result<Batch<()>, Error> {
         let on_gpu = DeviceKeys::of(values, &self.failed_waits);
         let device = self.options().device.or(on_gpu.device.map(Device::ordinal));
         let options = WriteOptions { ttl, durable, device: device.unwrap_or(0), lease };
-        let mut put =
-            Put { keys, values, options, check_object_tier, on_gpu, pin_ttl, omitted: Vec::new() };
+        let mut put = Put {
+            keys,
+            values,
+            options,
+            check_object_tier,
+            on_gpu,
+            pin_ttl,
+            if_version,
+            omitted: Vec::new(),
+        };
         let mut batch = match self.kind() {
             NamespaceKind::Cache => self.put_in_cache(&mut put).await?,
             _ => self.run(&put).await?,

@@ -8,6 +8,7 @@ use super::{Answers, Buffers, Exchange, Fault, Operation, Outgoing, check_count}
 use crate::device::DeviceKeys;
 use crate::view::ViewHandle;
 use crate::{Allocator, Layout, Status};
+use tensortier_common::range::ByteRange;
 use tensortier_common::wire::{Found, GetItem, Reply, Request, Route};
 use tensortier_platform::cuda::Failures;
 use tensortier_platform::fork::Process;
@@ -62,6 +63,16 @@ impl<A: Allocator> Get<'_, '_, A> {
         }
     }
 
+    /// Each key's range, if any buffer of the request takes only a part of its value.
+    fn ranges(&self, request: &Outgoing<'_>) -> Option<Vec<ByteRange>> {
+        let buffers = self.buffers.as_ref()?.lock();
+        let range = |index: usize| {
+            buffers[index].range.unwrap_or(ByteRange::contiguous(0, buffers[index].len as u64))
+        };
+        let has_any = request.indices.iter().any(|&index| buffers[index as usize].range.is_some());
+        has_any.then(|| request.pick(range))
+    }
+
     fn items(&self, request: &Outgoing<'_>) -> Vec<GetItem<'_>> {
         let buffers = self.buffers.as_ref().map(Buffers::lock);
         request.pick(|index| {
@@ -69,7 +80,7 @@ impl<A: Allocator> Get<'_, '_, A> {
             let on_gpu = &self.on_gpu;
             GetItem {
                 key: self.keys[index],
-                len: self.size(index),
+                len: self.size(index).filter(|_| buffer.is_none_or(|it| it.range.is_none())),
                 layout: buffer.map(|buffer| buffer.layout.clone()).unwrap_or_default(),
                 placement: match buffer {
                     Some(buffer) => on_gpu.placement(index as u32, buffer.devices(), request.tier),
@@ -153,7 +164,12 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
         self.buffers.as_ref().map(|buffers| buffers.len_of(index) as u64)
     }
 
-    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+    async fn send(&self, mut request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        if let Some(ranges) = self.ranges(&request) {
+            sender.queue(&Request::RangesNext { ranges, checksums_only: false });
+            // The node can sum a part only in DRAM.
+            request.tier = None;
+        }
         let items = self.items(&request);
         sender.send(&Request::Get { route: request.route, view: self.wants_views, items }).await
     }

@@ -3,7 +3,8 @@
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Stat;
 use std::time::Duration;
-use tensortier_common::wire::{Edit, Place, Purpose, Reply, Request};
+use tensortier_common::range::ByteRange;
+use tensortier_common::wire::{Edit, GetItem, Place, Purpose, Reply, Request, Route, Until};
 use tensortier_transport::{Error, Sender};
 
 /// The operations whose answer is one status for each key.
@@ -118,6 +119,69 @@ impl Operation for Locate<'_> {
     }
 }
 
+/// Waits for one key.
+pub struct Watch<'a> {
+    pub key: [&'a [u8]; 1],
+    pub until: Until,
+    pub wait: Duration,
+}
+
+impl Operation for Watch<'_> {
+    type Output = ();
+    const WAITS: bool = true;
+
+    fn keys(&self) -> &[&[u8]] {
+        &self.key
+    }
+
+    async fn send(&self, _: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        sender.send(&Request::Watch { key: self.key[0], until: self.until, wait: self.wait }).await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<()>, Fault> {
+        statuses(exchange.halves.receiver.reply().await?, waiting)
+    }
+}
+
+/// Asks for the checksum of one range of each value.
+pub struct RangeChecksums<'a> {
+    pub keys: &'a [&'a [u8]],
+    pub ranges: &'a [ByteRange],
+}
+
+impl Operation for RangeChecksums<'_> {
+    type Output = u32;
+
+    fn keys(&self) -> &[&[u8]] {
+        self.keys
+    }
+
+    async fn send(&self, request: Outgoing<'_>, sender: &mut Sender) -> Result<(), Error> {
+        let ranges = request.pick(|index| self.ranges[index]);
+        sender.queue(&Request::RangesNext { ranges, checksums_only: true });
+        let items = request.pick(|index| GetItem::any(self.keys[index]));
+        sender.send(&Request::Get { route: Route::Inline, view: false, items }).await
+    }
+
+    async fn receive(
+        &self,
+        waiting: &[u32],
+        exchange: &mut Exchange<'_, '_>,
+    ) -> Result<Answers<u32>, Fault> {
+        match exchange.halves.receiver.reply().await? {
+            Reply::Values(values) if values.iter().flatten().all(|found| found.len == 0) => {
+                let values = check_count(values, waiting)?.into_iter();
+                Ok(values.map(|found| Ok(found?.checksum)).collect())
+            }
+            _ => Err(Error::unexpected("checksums").into()),
+        }
+    }
+}
+
 /// A request that names no key. It runs as a batch of one empty key, whose output is the node's
 /// reply. A reply of the wrong variant for the request is an error.
 pub struct Keyless<'a>(pub Request<'a>);
@@ -157,9 +221,14 @@ impl Operation for Keyless<'_> {
             | (Request::Map { .. }, Reply::Map(_))
             | (Request::Clear { ticket: None, .. }, Reply::Ticket(_))
             | (Request::Operate(_), Reply::Operated(_)) => Ok(vec![Ok(reply)]),
-            (Request::Clear { .. } | Request::Renew { .. } | Request::RenewNamespace { .. }, _) => {
-                Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)])
-            }
+            (
+                Request::Clear { .. }
+                | Request::Renew { .. }
+                | Request::RenewAll(_)
+                | Request::Review(_)
+                | Request::RenewNamespace { .. },
+                _,
+            ) => Ok(vec![statuses(reply.clone(), waiting)?[0].map(|()| reply)]),
             _ => Err(Error::unexpected("the answer to the request").into()),
         }
     }

@@ -10,7 +10,7 @@ mod put;
 
 pub use buffers::Buffers;
 pub use get::{Get, Got, Target};
-pub use keys::{KeyRequest, Keyless, Locate, StatKeys};
+pub use keys::{KeyRequest, Keyless, Locate, RangeChecksums, StatKeys, Watch};
 pub use put::Put;
 
 use crate::device::DeviceKeys;
@@ -86,6 +86,8 @@ impl<'stream> Exchange<'_, 'stream> {
 pub trait Operation: Sync {
     type Output: Send;
     const MOVES_PAYLOAD: bool = false;
+    /// Whether the node holds its answer back until something happens.
+    const WAITS: bool = false;
 
     fn keys(&self) -> &[&[u8]];
 

@@ -20,6 +20,7 @@ pub struct Put<'a, 'b> {
     pub check_object_tier: bool,
     pub on_gpu: DeviceKeys,
     pub pin_ttl: Option<Duration>,
+    pub if_version: Option<u64>,
     /// Says for each key whether it is believed to exist, so that its bytes are not sent. It may be empty.
     pub omitted: Vec<bool>,
 }
@@ -104,6 +105,9 @@ impl Operation for Put<'_, '_> {
         let lens: Vec<_> = items.iter().map(|item| item.len as usize).collect();
         if let Some(ttl) = self.pin_ttl {
             sender.queue(&Request::PinNext { ttl });
+        }
+        if let Some(version) = self.if_version {
+            sender.queue(&Request::IfVersionNext(version));
         }
         sender.queue(&Request::Put {
             request_id: request.request_id,

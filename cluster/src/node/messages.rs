@@ -8,8 +8,9 @@ use super::store::{KeyVersion, Name, Write};
 use crate::map::{Edit, SlotId};
 use bincode::{Decode, Encode};
 use tensortier_common::cluster::NodeNumber;
+use tensortier_common::split::Split;
 use tensortier_common::wire::Sequence;
-use tensortier_common::{NamespaceKind, Status};
+use tensortier_common::{LeaseId, NamespaceKind, Status, binding};
 
 /// Identifies the primary that sends a message.
 #[derive(Debug, Clone, Encode, Decode)]
@@ -86,6 +87,18 @@ pub enum Message {
         from: NodeNumber,
         report: UsageReport,
     },
+    /// A question of a bound lease's review, for the primary of its key.
+    Binding {
+        namespace: String,
+        question: binding::Question,
+    },
+    /// Asks the receiver to review these bound leases now.
+    Review(Vec<LeaseId>),
+    /// Asks the receiver to drop what it has of a cache's split value.
+    DropFragments {
+        namespace: String,
+        split: Split,
+    },
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -110,6 +123,7 @@ pub enum Answer {
     Cache(CacheAnswer),
     /// Answers `Usage`, with `None` while the coordinator waits for other nodes' reports.
     Shares(Option<Shares>),
+    Binding(binding::Answer),
 }
 
 impl Message {

@@ -23,6 +23,7 @@ mod adopt;
 mod apply;
 mod backfill;
 mod backoff;
+mod bindings;
 mod cache;
 mod cache_messages;
 mod cache_state;

@@ -78,6 +78,18 @@ impl<W: World> ClusterNode<W> {
                 Answer::Done(vec![if is_leased { Status::Ok } else { Status::NotFound }])
             }
             Message::Usage { from, report } => Answer::Shares(self.coordinate(from, report).await),
+            Message::Binding { namespace, question } => {
+                Answer::Binding(self.answer_review(&namespace, &question).await)
+            }
+            Message::Review(leases) => {
+                Box::pin(self.storage().review_now(&leases, self)).await;
+                Answer::Done(Vec::new())
+            }
+            Message::DropFragments { split, .. } if !split.is_valid() => Answer::Failed,
+            Message::DropFragments { namespace, split } => {
+                self.storage().drop_fragments(&namespace, split).await;
+                Answer::Done(Vec::new())
+            }
             Message::FromPrimary(header, _) if !self.wait_for_epoch(header.epoch).await => {
                 Answer::Behind
             }

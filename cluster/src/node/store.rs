@@ -89,6 +89,8 @@ pub struct Payload {
     /// The value's share of its namespace's quota. Only the primary has one: if a follower's quota
     /// could refuse a value, the slot would be left with too few copies.
     claim: Option<QuotaClaim>,
+    /// The version that the key must have, which only the primary checks. An absent key has 0.
+    pub if_version: Option<u64>,
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -104,7 +106,7 @@ pub struct PayloadInfo {
 impl Payload {
     pub fn new(Value { block, layout, checksum }: Value, options: WriteOptions) -> Self {
         let info = PayloadInfo { len: block.size(), layout, checksum, options, version: 0 };
-        Self { info, pages: Ok(block), claim: Some(QuotaClaim::default()) }
+        Self { info, pages: Ok(block), claim: Some(QuotaClaim::default()), if_version: None }
     }
 
     pub(super) fn value(&self) -> Result<Value, Status> {
@@ -122,7 +124,7 @@ impl Encode for Payload {
 impl<C> Decode<C> for Payload {
     fn decode<D: bincode::de::Decoder<Context = C>>(decoder: &mut D) -> Result<Self, DecodeError> {
         let info = PayloadInfo::decode(decoder)?;
-        Ok(Self { info, pages: Err(Status::Unavailable), claim: None })
+        Ok(Self { info, pages: Err(Status::Unavailable), claim: None, if_version: None })
     }
 }
 

@@ -1,7 +1,8 @@
 //! A client's write at its primary. [`ClusterNode::write`] takes a batch through these steps:
 //!
 //! 1. Lock the keys, so that the writes to one key reach all copies in the same order.
-//! 2. `admit`: check that this node is the primary, look for resent writes, and assign versions.
+//! 2. `admit`: check that this node is the primary, look for resent writes, check the versions that
+//!    they require, and assign new ones.
 //! 3. `prepare`: make room in the local store, so that the commit cannot fail for lack of it.
 //! 4. `deliver`: send the writes to every follower.
 //! 5. Go on without failed followers. If none can be reached, `add_substitute`. Followers that miss
@@ -112,10 +113,16 @@ impl<W: World> ClusterNode<W> {
             let map = state.map.as_ref().expect("a primary has a map");
             let slot = map.slot_of(hash);
             let earlier_status = write.index.and_then(|index| state.dedup.result_of(caller, index));
-            let status =
+            let mut status =
                 state.dedup.reason_to_refuse(caller, slot).filter(|_| earlier_status.is_none());
             if let Some(payload) = &mut write.value {
                 let (version, durable) = self.store.describe(&write.name).unwrap_or_default();
+                if let Some(required) = payload.if_version.filter(|_| earlier_status.is_none()) {
+                    // The check is a read, so it needs a version that a crash cannot undo.
+                    let refusal = state.serves(&write.name.namespace, hash, now).err();
+                    status =
+                        status.or(refusal).or((version != required).then_some(Status::Conflict));
+                }
                 let first_of_epoch = VERSION_MARK | map.epoch << VERSION_COUNT_BITS;
                 state.last_version = (state.last_version.max(version) + 1).max(first_of_epoch);
                 payload.info.version = state.last_version;

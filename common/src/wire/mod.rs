@@ -18,5 +18,5 @@ pub use handshake::{Capabilities, Greeting, Hello, Mac, Opening, Proof, Tls, Wel
 pub use reply::{Extent, Found, Outcome, Place, Refusal, RemoteError, Reply};
 pub use request::{
     Edit, GetItem, Offer, Operation, Origin, Purpose, PutItem, RemoteRange, Request, RequestId,
-    Route, Sequence, WriteOptions, check_prefix,
+    Route, Sequence, Until, WriteOptions, check_prefix,
 };

@@ -1,8 +1,10 @@
 //! The frames that a client sends after the handshake.
 
+use crate::binding::MAX_REVIEWED_LEASES;
 use crate::events::{self, Position};
 use crate::gpu::Placement;
 use crate::limits::{self, LimitError, check_range};
+use crate::range::ByteRange;
 use crate::{Layout, LeaseId};
 use bincode::{BorrowDecode, Decode, Encode};
 use std::time::Duration;
@@ -200,6 +202,17 @@ impl Purpose {
     }
 }
 
+/// What a client waits for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum Until {
+    /// A retained key has another version than this. An absent key has the version 0.
+    VersionIsNot(u64),
+    /// The node itself has the key.
+    Here,
+    /// The directory lists a holder of a cache's key. That holder may be about to commit it.
+    Listed,
+}
+
 /// A frame from a client, or from a node or an agent that connects as one.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, BorrowDecode)]
 pub enum Request<'a> {
@@ -314,9 +327,40 @@ pub enum Request<'a> {
     PinNext {
         ttl: Duration,
     },
+    /// The next request is a put of one retained key, which is to be refused with `Conflict` unless the
+    /// key has this version. An absent key has the version 0. It has no answer.
+    IfVersionNext(u64),
+    /// The next request is a get of these parts of its values, one for each item. With `checksums_only`,
+    /// each value comes back empty, with the checksum of its part. It has no answer.
+    RangesNext {
+        ranges: Vec<ByteRange>,
+        checksums_only: bool,
+    },
+    /// The answer is `Ok` once the condition holds, or `NotFound` after `wait` or a change of the map.
+    Watch {
+        key: &'a [u8],
+        until: Until,
+        wait: Duration,
+    },
+    /// Has every node review these bound leases now.
+    Review(Vec<LeaseId>),
+    /// Restarts the ttl of each lease. The one answer is `NotFound` if any has ended.
+    RenewAll(Vec<LeaseId>),
 }
 
 impl Request<'_> {
+    /// Whether it only says something about the requests that follow.
+    pub fn is_modifier(&self) -> bool {
+        matches!(
+            self,
+            Self::Continue
+                | Self::Epoch(_)
+                | Self::PinNext { .. }
+                | Self::IfVersionNext(_)
+                | Self::RangesNext { .. }
+        )
+    }
+
     /// Checks the request against [`limits`].
     pub fn check(&self) -> Result<(), LimitError> {
         match self {
@@ -346,7 +390,17 @@ impl Request<'_> {
             Self::Events { wait, .. } => {
                 check_range("a wait for events", *wait, Duration::ZERO, events::MAX_WAIT)
             }
+            Self::RangesNext { ranges, .. } => ByteRange::check_all(ranges),
+            Self::Watch { key, wait, .. } => {
+                limits::check_key(key)?;
+                check_range("a wait for a key", *wait, Duration::ZERO, limits::MAX_WATCH)
+            }
+            Self::Review(leases) | Self::RenewAll(leases) => {
+                check_range("the number of leases", leases.len(), 1, MAX_REVIEWED_LEASES)?;
+                leases.iter().try_for_each(|lease| lease.check())
+            }
             Self::NodeStats
+            | Self::IfVersionNext(_)
             | Self::Copied { .. }
             | Self::Release { .. }
             | Self::Arena

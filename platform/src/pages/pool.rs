@@ -7,6 +7,7 @@ use crate::segment::DeviceWrites;
 use crate::{Arena, Memory, Owned, Piece, Segment, SegmentMut, Span, SpanMut};
 use parking_lot::Mutex;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tensortier_common::TierStats;
@@ -40,6 +41,8 @@ enum Backing {
     Arena(Arc<Arena>),
     /// Memory of a GPU, or `None` if the GPU is simulated.
     Gpu(Option<Arc<Allocation>>),
+    /// A block of another pool. Such a pool allocates nothing, and has one block: a part of that one.
+    Part(Block),
 }
 
 impl Pool {
@@ -205,7 +208,36 @@ impl Block {
 
     #[inline]
     pub fn is_on_gpu(&self) -> bool {
-        matches!(self.0.pool.backing, Backing::Gpu(_))
+        matches!(self.whole().0.pool.backing, Backing::Gpu(_))
+    }
+
+    /// A block of these bytes of this one, in order. It keeps all of this one allocated.
+    pub fn part(&self, runs: impl Iterator<Item = Range<u64>>) -> Self {
+        let extents = runs.flat_map(|run| self.extents_in(run)).collect();
+        let backing = Backing::Part(self.whole().clone());
+        Pool::with_backing(0, backing, None).block(extents)
+    }
+
+    /// The block that this is a part of, or else this one.
+    #[inline]
+    pub fn whole(&self) -> &Self {
+        if let Backing::Part(whole) = &self.0.pool.backing { whole } else { self }
+    }
+
+    /// Where these bytes of the value are. Bytes past its end are left out.
+    fn extents_in(&self, bytes: Range<u64>) -> impl Iterator<Item = Extent> {
+        let mut end = 0;
+        self.extents().iter().filter_map(move |extent| {
+            let start = end;
+            end += extent.len;
+            let (from, to) = (bytes.start.max(start), bytes.end.min(end));
+            (from < to).then(|| Extent { offset: extent.offset + from - start, len: to - from })
+        })
+    }
+
+    /// Some bytes of a block in host memory. Panics on a GPU.
+    pub fn spans_in(&self, bytes: Range<u64>) -> impl Iterator<Item = Span<'_>> {
+        self.segments_at(self.extents_in(bytes)).map(host_span)
     }
 
     /// The extents with the offsets that the node sends to a client on its host.
@@ -230,15 +262,22 @@ impl Block {
 
     /// The block's extents, each rounded up to a multiple of `unit`, which must stay within the block.
     fn segments_in_units(&self, unit: u64) -> impl Iterator<Item = Segment<'_>> {
-        let pool = &self.0.pool;
+        let rounded = move |it: &Extent| Extent { len: it.len.next_multiple_of(unit), ..*it };
+        self.segments_at(self.extents().iter().map(rounded))
+    }
+
+    /// The extents must be within the block's pages.
+    fn segments_at(
+        &self,
+        extents: impl Iterator<Item = Extent>,
+    ) -> impl Iterator<Item = Segment<'_>> {
+        let pool = &self.whole().0.pool;
         assert!(pool.arena().is_none_or(Arena::is_mapped), "a forked child has no arena");
         let memory = pool.memory.as_ref().expect("the pool has no memory");
         // SAFETY: only this block's parts are used. They are written only through a `BlockMut`,
         // which is then borrowed exclusively, and is the only reference to the block.
         let whole = unsafe { memory.segment() };
-        self.extents().iter().map(move |extent| {
-            whole.part(extent.offset as usize, extent.len.next_multiple_of(unit) as usize)
-        })
+        extents.map(move |extent| whole.part(extent.offset as usize, extent.len as usize))
     }
 
     pub fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
@@ -247,14 +286,19 @@ impl Block {
 
     /// The bytes of a block in host memory. Panics on a GPU.
     pub fn spans(&self) -> impl Iterator<Item = Span<'_>> {
-        self.segments().map(|segment| segment.host().expect("the CPU cannot reach a GPU's block"))
+        self.segments().map(host_span)
     }
 
     /// The whole pages, for direct I/O. Panics if the block shares its page with others.
     pub fn pages(&self) -> impl Iterator<Item = Segment<'_>> {
-        assert!(self.footprint().is_multiple_of(PAGE_BYTES), "a small block has no whole page");
+        let has_own_pages = self.footprint().is_multiple_of(PAGE_BYTES) && self.whole() == self;
+        assert!(has_own_pages, "a small block, or a part of one, has no whole page");
         self.segments_in_units(PAGE_BYTES)
     }
+}
+
+fn host_span(segment: Segment<'_>) -> Span<'_> {
+    segment.host().expect("the CPU cannot reach a GPU's block")
 }
 
 impl PartialEq for Block {
@@ -265,8 +309,10 @@ impl PartialEq for Block {
 
 impl Drop for BlockInner {
     fn drop(&mut self) {
-        self.pool.allocator.lock().free(&self.extents);
-        self.pool.announce_change();
+        if !matches!(self.pool.backing, Backing::Part(_)) {
+            self.pool.allocator.lock().free(&self.extents);
+            self.pool.announce_change();
+        }
     }
 }
 
@@ -394,6 +440,17 @@ mod tests {
         drop(blocks);
         assert_eq!(clone.pages().map(|page| page.len() as u64).sum::<u64>(), pool.used_bytes());
         drop(clone);
+        assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[test]
+    fn a_part_keeps_its_whole_block_allocated() {
+        let pool = Pool::on_heap(4096);
+        let mut block = pool.allocate(6).unwrap();
+        copy(b"abcdef"[..].into(), block.spans_mut().next().unwrap());
+        let part = block.freeze().part([1..3, 4..9].into_iter());
+        assert_eq!((content(&part), pool.used_bytes()), (b"bcef".to_vec(), 256));
+        drop(part);
         assert_eq!(pool.used_bytes(), 0);
     }
 

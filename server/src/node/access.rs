@@ -121,6 +121,8 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Edit { edit: Edit::Remove, .. }
         | Request::Clear { .. }
         | Request::Renew { .. }
+        | Request::Review(_)
+        | Request::RenewAll(_)
         | Request::RenewNamespace { .. } => Action::Write { namespace },
         Request::Get { .. }
         | Request::Edit {
@@ -135,6 +137,9 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Locate { .. }
         | Request::Continue
         | Request::PinNext { .. }
+        | Request::IfVersionNext(_)
+        | Request::RangesNext { .. }
+        | Request::Watch { .. }
         | Request::NodeStats
         | Request::Copied { .. }
         | Request::Release { .. }

@@ -102,6 +102,12 @@ impl<'a> RequestHandler<'a, '_> {
         }
     }
 
+    /// Resolves once the map's epoch is not `epoch`, and never outside a cluster.
+    pub async fn until_other_epoch(cluster: Option<&Arc<Cluster>>, epoch: u64) {
+        let Some(cluster) = cluster else { return std::future::pending().await };
+        cluster.until(|state| (state.map()?.epoch != epoch).then_some(())).await
+    }
+
     /// Replaces a retained value that cannot be read here with another node's copy, and returns
     /// whether that has succeeded.
     pub async fn repair(&mut self, key: &[u8]) -> bool {

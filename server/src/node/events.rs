@@ -68,11 +68,7 @@ impl RequestHandler<'_, '_> {
     ) -> Result<bool, Error> {
         let until_expiry = next_expiry.map(|time| time.since(self.storage.now()));
         let expiry = sleep(until_expiry.unwrap_or_default().max(MIN_EXPIRY_INTERVAL));
-        let cluster = self.cluster;
-        let new_map = async {
-            let Some(cluster) = cluster else { return std::future::pending().await };
-            cluster.until(|state| (state.map()?.epoch != epoch).then_some(())).await
-        };
+        let new_map = Self::until_other_epoch(self.cluster, epoch);
         Ok(tokio::select! {
             biased;
             () = sleep_until(deadline) => false,

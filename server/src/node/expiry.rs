@@ -33,14 +33,20 @@ impl Node {
 
     /// Renews a value lease. With `end`, it ends the lease and removes its values instead.
     pub(super) async fn renew_value_lease(&self, lease: LeaseId, end: bool) -> Reply {
-        let status = if end {
-            self.storage.with_store(|store| store.end_lease(lease));
-            self.storage.clean_up().await;
-            Status::Ok
-        } else {
-            self.storage.with_store(|store| store.renew_lease(lease))
-        };
-        Reply::Statuses(vec![status])
+        if !end {
+            return self.renew_value_leases(&[lease]);
+        }
+        self.storage.with_store(|store| store.end_lease(lease));
+        self.storage.clean_up().await;
+        Reply::Statuses(vec![Status::Ok])
+    }
+
+    /// The reply is `NotFound` if any of the leases has ended.
+    pub(super) fn renew_value_leases(&self, leases: &[LeaseId]) -> Reply {
+        let ended = self.storage.with_store(|store| {
+            leases.iter().map(|&lease| store.renew_lease(lease)).find(|&it| it != Status::Ok)
+        });
+        Reply::Statuses(vec![ended.unwrap_or(Status::Ok)])
     }
 
     /// Starts the namespace's lease, or starts its `ttl` again.

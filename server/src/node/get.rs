@@ -14,6 +14,10 @@ use tensortier_common::wire::{Found, GetItem, Reply, Route};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Gate, Lookup, Reservation, StallTimeout, Value, WouldBlock};
 use tensortier_transport::{Error, Payload};
+use tokio::task::spawn_blocking;
+
+/// Taking parts may sum their whole values. For more bytes than this, another thread does it.
+const MAX_INLINE_SUM_BYTES: u64 = 4 << 20;
 
 impl<'a> RequestHandler<'a, '_> {
     /// Answers every item, in order. With `view`, the client reads values in place where it can.
@@ -40,12 +44,51 @@ impl<'a> RequestHandler<'a, '_> {
                             self.retry_after_repair(item, value).await?;
                         }
                     }
+                    if !self.modifiers.ranges.is_empty() {
+                        values = Box::pin(self.take_parts(values)).await;
+                    }
                     self.deliver(values, route, view).await?;
                 }
             }
         }
         self.storage.finish_gets(self.namespace, all).await;
         Ok(())
+    }
+
+    /// Replaces the next values of a ranged get with their parts.
+    async fn take_parts(
+        &mut self,
+        values: Vec<Result<Value, Status>>,
+    ) -> Vec<Result<Value, Status>> {
+        let ranges: Vec<_> = self.modifiers.ranges.drain(..values.len()).collect();
+        let checksums_only = self.modifiers.checksums_only;
+        let sizes = |values: &[Result<Value, Status>]| -> Vec<u64> {
+            values.iter().map(|it| it.as_ref().map_or(0, |value| value.block.size())).collect()
+        };
+        let whole_sizes = sizes(&values);
+        let partly_read = whole_sizes.iter().zip(&ranges).filter(|(size, it)| it.bytes() < **size);
+        let is_slow = partly_read.map(|(size, _)| size).sum::<u64>() > MAX_INLINE_SUM_BYTES;
+        let tables = self.node.section_tables.clone();
+        let cut = move || -> Vec<_> {
+            let part = |(value, range): (Result<Value, Status>, _)| {
+                let mut part = tables.part(value?, range)?;
+                if checksums_only {
+                    part.block = part.block.part(std::iter::empty());
+                }
+                Ok(part)
+            };
+            values.into_iter().zip(ranges).map(part).collect()
+        };
+        let parts = match is_slow {
+            true => spawn_blocking(cut).await.expect("summing does not panic"),
+            false => cut(),
+        };
+        // The store has counted the whole values as hits.
+        let unsent = whole_sizes.iter().sum::<u64>() - sizes(&parts).iter().sum::<u64>();
+        if unsent > 0 {
+            self.storage.with_store(|store| store.discount_hit_bytes(unsent));
+        }
+        parts
     }
 
     /// Asks another node for a good copy of a value that could not be read, and then looks it up

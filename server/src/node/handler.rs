@@ -15,11 +15,12 @@ use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::NamespaceKind;
 use tensortier_common::access::Rights;
 use tensortier_common::cache::MissCause;
 use tensortier_common::gpu::Placement;
+use tensortier_common::range::ByteRange;
 use tensortier_common::wire::{self, Edit, Extent, Hello, Reply, Request, Route};
+use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::dram::Hold;
 use tensortier_storage::{Block, BlockMut, Namespace, Run, Storage, StoreGuard};
 use tensortier_transport::{
@@ -58,6 +59,18 @@ pub struct Call {
     goes_on: bool,
 }
 
+/// What the frames before a put or a get have asked of it.
+#[derive(Default)]
+pub struct Modifiers {
+    /// The put is to pin its keys.
+    pub pin_ttl: Option<Duration>,
+    /// The put is refused unless its key has this version.
+    pub if_version: Option<u64>,
+    /// The get is for these parts of its values, unless this is empty.
+    pub ranges: Vec<ByteRange>,
+    pub checksums_only: bool,
+}
+
 /// Reads a stream's requests, and answers each before it starts the next. While it is busy, it
 /// sends heartbeats.
 ///
@@ -74,8 +87,7 @@ pub struct RequestHandler<'a, 'stream> {
     /// etcd has not answered about the cache's namespace, so this stream does not ask again.
     pub etcd_has_failed: bool,
     pub call: Call,
-    /// Set while a put is to pin its keys.
-    pub pin_ttl: Option<Duration>,
+    pub modifiers: Modifiers,
     /// The client's address, unless it is on the Unix socket.
     pub peer: Option<SocketAddr>,
     /// The stream is for operators and other nodes, and may not touch keys.
@@ -112,7 +124,7 @@ impl<'a> RequestHandler<'a, '_> {
             map_is_current: true,
             etcd_has_failed: false,
             call: Call::default(),
-            pin_ttl: None,
+            modifiers: Modifiers::default(),
             rights,
             peer,
             management: hello.management,
@@ -161,9 +173,7 @@ impl<'a> RequestHandler<'a, '_> {
         self.check_stream_allows(&request)?;
         self.node.limits.note_use(&request, self.namespace.name);
         self.exposed.by_dma = dma::is_used_by(&request);
-        if !matches!(request, Request::Continue | Request::PinNext { .. } | Request::Epoch(_))
-            && !std::mem::take(&mut self.call.goes_on)
-        {
+        if !request.is_modifier() && !std::mem::take(&mut self.call.goes_on) {
             self.call = Call::default();
         }
         match &request {
@@ -185,7 +195,7 @@ impl<'a> RequestHandler<'a, '_> {
                     self.prepare_reads(items.iter().map(|item| item.key)).await;
                 }
                 let done = self.put(request_id, route, options, &items).await;
-                self.pin_ttl = None;
+                self.modifiers = Modifiers::default();
                 return done;
             }
             Request::Locate { purpose, patience, keys } => {
@@ -196,10 +206,30 @@ impl<'a> RequestHandler<'a, '_> {
                 return Ok(());
             }
             Request::PinNext { ttl } => {
-                self.pin_ttl = Some(ttl);
+                self.modifiers.pin_ttl = Some(ttl);
                 return Ok(());
             }
-            Request::Get { route, view, items } => return self.get(route, view, &items).await,
+            Request::IfVersionNext(version) => {
+                self.modifiers.if_version = Some(version);
+                return Ok(());
+            }
+            Request::RangesNext { ranges, checksums_only } => {
+                self.modifiers = Modifiers { ranges, checksums_only, ..Modifiers::default() };
+                return Ok(());
+            }
+            Request::Get { route, view, items } => {
+                let done = self.get(route, view, &items).await;
+                self.modifiers = Modifiers::default();
+                return done;
+            }
+            Request::Watch { key, until, wait } => {
+                Reply::Statuses(vec![Box::pin(self.watch(key, until, wait)).await?])
+            }
+            Request::RenewAll(leases) => self.node.renew_value_leases(&leases),
+            Request::Review(leases) => {
+                self.review_briefly(&leases).await;
+                Reply::Statuses(vec![Status::Ok])
+            }
             Request::Edit { request_id, edit, keys } => {
                 Reply::Statuses(self.edit(&request_id, edit, &keys).await?)
             }
@@ -275,6 +305,7 @@ impl<'a> RequestHandler<'a, '_> {
             | Request::Get { .. }
             | Request::Edit { .. }
             | Request::Locate { .. }
+            | Request::Watch { .. }
             | Request::Clear { .. }
                 if self.management =>
             {
@@ -301,6 +332,20 @@ impl<'a> RequestHandler<'a, '_> {
                     && items.iter().any(|item| item.placement == Placement::Ipc) =>
             {
                 "CUDA IPC only on the mapped route"
+            }
+            Request::Get { view, items, .. }
+                if !self.modifiers.ranges.is_empty()
+                    && (*view
+                        || items.len() != self.modifiers.ranges.len()
+                        || items.iter().any(|item| item.placement == Placement::Ipc)) =>
+            {
+                "one range for each key, and neither views nor CUDA IPC with ranges"
+            }
+            Request::Put { items, .. }
+                if self.modifiers.if_version.is_some()
+                    && (items.len() != 1 || self.namespace.kind != NamespaceKind::Retained) =>
+            {
+                "a required version only for one retained key"
             }
             _ => return Ok(()),
         };
@@ -368,7 +413,7 @@ impl<'a> RequestHandler<'a, '_> {
         let watchdog = self.watchdog();
         let mut private = Vec::new();
         self.exposed.view_ids = view_ids;
-        self.record_hold(route, blocks.iter().flat_map(Block::shared_extents))?;
+        self.record_hold(route, blocks.iter().flat_map(|block| block.whole().shared_extents()))?;
         let held = if route.shares_pages() { &mut self.exposed.blocks } else { &mut private };
         *held = blocks;
         watchdog.run(pin!(route.send_get(&mut self.context, reply, held))).await?;

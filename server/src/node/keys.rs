@@ -6,9 +6,10 @@ use super::handler::RequestHandler;
 use std::convert::Infallible;
 use std::time::Duration;
 use tensortier_common::wire::{Edit, Place, Purpose, Reply, RequestId};
-use tensortier_common::{NamespaceKind, Stat, Status};
+use tensortier_common::{LeaseId, NamespaceKind, Stat, Status};
 use tensortier_storage::{KeyCheck, StoreGuard};
 use tensortier_transport::Error;
+use tokio::time::timeout;
 
 impl RequestHandler<'_, '_> {
     /// Calls `apply` with each position from 0 to `count`, and returns the statuses. A write that an
@@ -121,6 +122,7 @@ impl RequestHandler<'_, '_> {
             return self
                 .write_once::<Infallible>(request_id, keys.len(), |_, _, at| Ok(statuses[at]));
         }
+        let split_values = self.with_guard(|guard| guard.leases_of_heads(keys))?;
         let mut statuses = match self.replicating() {
             None => self.edit_each(request_id, keys, |guard, key| guard.remove(key))?,
             Some(cluster) => {
@@ -133,7 +135,16 @@ impl RequestHandler<'_, '_> {
             self.storage.finish_removals(self.namespace, keys, &mut statuses).await;
         }
         self.wait_synced(keys, &mut statuses).await;
+        if !split_values.is_empty() {
+            self.review_briefly(&split_values).await;
+        }
         Ok(statuses)
+    }
+
+    /// Frees the values of the leases that are unused, so that the client's next put finds the room. It
+    /// does not wait long for a node that is silent, which does that later by itself.
+    pub async fn review_briefly(&mut self, leases: &[LeaseId]) {
+        let _ = timeout(self.timeout / 4, Box::pin(self.node.review_everywhere(leases))).await;
     }
 
     /// Pins the keys, or with `prefix` only those before the first that cannot be pinned.
@@ -239,7 +250,10 @@ impl RequestHandler<'_, '_> {
         for key in keys {
             statuses.push(match self.with_guard(|guard| guard.peek(key))? {
                 None => Status::NotFound,
-                Some(value) if self.storage.is_intact(&value).await => Status::Ok,
+                Some(value) if self.storage.is_intact(&value).await => {
+                    self.node.section_tables.forget(&value);
+                    Status::Ok
+                }
                 Some(value) => {
                     tracing::error!(
                         namespace = self.namespace.name,

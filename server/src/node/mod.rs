@@ -10,16 +10,17 @@
 //! | The node as a whole | `state`, `stats`, `rdma` |
 //! | A stream, from its start to its end | `stream`, `handshake`, `access`, `stream_limit` |
 //! | What a client holds | `session`, `byte_budget`, `idle_tracker`, `dma`, `holds` |
-//! | Requests | `handler`, `get`, `put`, `keys`, `lookup`, `clear`, `events`, `errors` |
+//! | Requests | `handler`, `get`, `put`, `keys`, `lookup`, `clear`, `events`, `watch`, `errors` |
 //! | Requests in a cluster | `clustered`, `pooled_put`, `object_fetch`, `peer_message` |
 //! | Quotas and reserves | `limits`, `account`, `retained_quota`, `tenants` |
-//! | Background work | `expiry`, `scrub` |
+//! | Background work | `expiry`, `collector`, `scrub` |
 
 mod access;
 mod account;
 mod byte_budget;
 mod clear;
 mod clustered;
+mod collector;
 mod dma;
 mod errors;
 mod events;
@@ -45,6 +46,7 @@ mod stats;
 mod stream;
 mod stream_limit;
 mod tenants;
+mod watch;
 
 pub use access::{Access, Origin};
 pub use limits::LimitsRequest;

@@ -239,10 +239,16 @@ impl<'a> RequestHandler<'a, '_> {
         items: &[PutItem<'k>],
         mut values: Vec<Result<Value, Status>>,
     ) -> Result<Vec<Status>, Error> {
-        let pin = self.pin_ttl.map(|ttl| (self.session.owner, ttl));
+        let pin = self.modifiers.pin_ttl.map(|ttl| (self.session.owner, ttl));
+        let if_version = self.modifiers.if_version;
         if let Some(cluster) = self.replicating() {
             let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
-                (item.key, value.map(|value| Some(Payload::new(value, options))))
+                let payload = |value| {
+                    let mut payload = Payload::new(value, options);
+                    payload.if_version = if_version;
+                    Some(payload)
+                };
+                (item.key, value.map(payload))
             };
             let statuses = self
                 .replicate(cluster, request_id, items.iter().zip(values).map(write).collect())
@@ -285,6 +291,11 @@ impl<'a> RequestHandler<'a, '_> {
                     may_commit = if is_valid { check_key(key) } else { Err(Status::Moved) };
                 }
                 let outcome = match (&values[at], may_commit) {
+                    (Ok(_), Ok(()))
+                        if if_version.is_some_and(|it| it != guard.version(key).unwrap_or(0)) =>
+                    {
+                        Ok(Status::Conflict)
+                    }
                     (Ok(value), Ok(())) => guard.commit(key, value.clone(), options),
                     (Ok(_), Err(status)) => Ok(status),
                     // Only the holder can pin the key or make it durable, so the client has to go there.

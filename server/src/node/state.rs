@@ -16,7 +16,7 @@ use tensortier_common::cluster::key_hash;
 use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::Greeting;
 use tensortier_storage::dram::Holds;
-use tensortier_storage::{CrashFlags, Storage};
+use tensortier_storage::{CrashFlags, SectionTables, Storage};
 use tokio::sync::{Notify, Semaphore};
 
 const MAX_PREFETCHES: usize = 16;
@@ -24,8 +24,8 @@ const MAX_PREFETCHES: usize = 16;
 /// A running node. It owns the storage, the clients' sessions and its part in the cluster.
 ///
 /// Its owner spawns [`Node::serve_stream`] for each accepted stream, and polls
-/// [`Node::expire_value_leases`], [`Node::expire_namespaces`], [`Node::share_limits`] and
-/// [`Node::scrub_forever`] for as long as it serves.
+/// [`Node::expire_value_leases`], [`Node::expire_namespaces`], [`Node::collect_forever`],
+/// [`Node::share_limits`] and [`Node::scrub_forever`] for as long as it serves.
 ///
 /// # Order of locks
 ///
@@ -73,6 +73,7 @@ pub struct Node {
     pub(super) next_idle_search: Mutex<Instant>,
     /// Limits the prefetches from the object tier that run in the background.
     pub(super) prefetches: Arc<Semaphore>,
+    pub(super) section_tables: Arc<SectionTables>,
     pub(super) started: Instant,
     pub(super) requests: Requests,
     /// How the previous run ended.
@@ -127,6 +128,7 @@ impl Node {
             stream_permits: Semaphore::new(max_streams),
             next_idle_search: Mutex::new(Instant::now()),
             prefetches: Arc::new(Semaphore::new(MAX_PREFETCHES)),
+            section_tables: Arc::default(),
             started: Instant::now(),
             requests: Requests::new(config.log_slow_request),
             crash_flags,

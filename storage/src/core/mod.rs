@@ -32,6 +32,7 @@ mod store;
 mod totals;
 mod value;
 mod views;
+mod watchers;
 
 pub use copies::gpu::Move;
 pub use crash_flags::QUIET_PERIOD;
@@ -44,7 +45,7 @@ pub use pins::Owner;
 pub use quota::QuotaClaim;
 pub use reader::{Accesses, StoreReader};
 pub use records::{CrashFlags, Record, StoredNamespace};
-pub use store::{AdoptError, Adopted, CaughtUp, EventReader, Inheritance};
+pub use store::{AdoptError, Adopted, CaughtUp, EventReader, Inheritance, UnrenewedLease};
 pub use store::{CacheKey, Command, RetainedKey, Reviewed, Store, StoreGuard, Victim, VolumeGuard};
-pub use value::{Admission, Loading, Lookup, Value, WouldBlock};
+pub use value::{Admission, DepartedHead, Loading, Lookup, Value, WouldBlock};
 pub use views::View;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::split::Split;
 use tensortier_common::wire::GetItem;
-use tensortier_common::{Layout, Status};
+use tensortier_common::{Layout, NamespaceKind, Status};
 use tensortier_platform::pages::{Block, BlockMut};
 use tokio::sync::SetOnce;
 
@@ -16,10 +17,20 @@ pub struct Value {
     pub checksum: u32,
 }
 
-/// Whether a value of this size and layout is what the get expects.
+/// Whether a value of this size and layout is what the get expects. The head of a split value fits no
+/// buffer, not even an empty one.
 #[inline]
 pub fn matches(item: &GetItem<'_>, size: u64, layout: &Layout) -> bool {
-    item.len.is_none_or(|len| len == size) && layout.accepts(&item.layout)
+    item.len.is_none_or(|len| len == size && (size > 0 || layout.split().is_none()))
+        && layout.accepts(&item.layout)
+}
+
+/// The head of a split value that has left this store.
+#[derive(Debug, Clone)]
+pub struct DepartedHead {
+    pub namespace: String,
+    pub kind: NamespaceKind,
+    pub split: Split,
 }
 
 /// What a get finds.

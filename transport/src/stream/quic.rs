@@ -7,7 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::limits::MAX_CONCURRENT_CALLS;
+use tensortier_common::limits::{MAX_CONCURRENT_CALLS, MAX_CONCURRENT_WAITS};
 use tensortier_platform::malloc;
 
 /// Ten of these must fit one segmented send of 64 KiB, or quinn stalls.
@@ -54,7 +54,7 @@ pub fn listen(address: SocketAddr, tls: rustls::ServerConfig) -> io::Result<Endp
     // The limit is twice the number of calls, since the streams of cancelled calls take a moment to
     // close.
     config.transport_config(Arc::new(transport_config(
-        2 * MAX_CONCURRENT_CALLS as u32,
+        (2 * MAX_CONCURRENT_CALLS + MAX_CONCURRENT_WAITS) as u32,
         MAX_IDLE_TIMEOUT,
     )));
     config.max_incoming(1024);

@@ -128,7 +128,7 @@ impl Receiver {
     async fn extend_backlog(&mut self) -> Result<(), Error> {
         let frame = self.read_frame().await?;
         // The backlog is bounded, and cannot hold a request that is followed by inline bytes, since
-        // those would be read as frames. `Continue` and `PinNext` may precede each request.
+        // those would be read as frames. `Continue` and one other modifier may precede each request.
         if self.backlog.len() > 3 * MAX_PIPELINED_REQUESTS + MAX_PENDING_OFFERS
             || matches!(
                 wire::decode(&frame)?,

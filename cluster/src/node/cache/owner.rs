@@ -25,6 +25,19 @@ impl CacheState {
 }
 
 impl<W: World> ClusterNode<W> {
+    pub fn directory_id(&self, name: &str, key: &[u8]) -> Result<KeyId, Status> {
+        Ok(self.serving(name)?.1.id(key))
+    }
+
+    /// Whether the directory lists a holder of the key. It is `Moved` unless this node is the owner.
+    pub fn is_listed(&self, id: KeyId) -> Result<bool, Status> {
+        let me = self.state().me;
+        let cache = self.cache.lock();
+        let view =
+            cache.views.current().filter(|view| view.owner(id) == me).ok_or(Status::Moved)?;
+        Ok(cache.holders(view, id).next().is_some())
+    }
+
     /// Handles [`Question::Find`]. It answers with what it has, in any view.
     pub(super) fn find(&self, ids: &[KeyId], all: bool) -> Response {
         let me = self.state().me;

@@ -87,7 +87,7 @@ impl Store {
             }
             return true;
         }
-        self.leases.any_overdue().map(|lease| self.leases.end(lease)).is_some()
+        self.leases.any_overdue().map(|lease| self.leases.run_out(lease)).is_some()
     }
 
     /// Looks for an entry of a cleared generation, and frees it.
@@ -112,9 +112,10 @@ impl Store {
         if self.leases.renew(lease) { Status::Ok } else { Status::NotFound }
     }
 
-    /// The next calls remove the lease's values, and any that are put with it later.
+    /// The next calls remove the lease's values, and any that are put with it later. A bound lease is
+    /// reviewed instead.
     pub fn end_lease(&mut self, lease: LeaseId) {
-        self.leases.end(lease);
+        self.leases.run_out(lease);
     }
 
     /// Counts `elapsed` against every lease. Returns whether there is any.

@@ -85,8 +85,9 @@ impl Store {
         self.learning.history.recall(hash)
     }
 
-    /// Tells the history that some node has the key.
+    /// Tells the history that some node has the key, and wakes those who wait for that.
     pub fn note_stored(&mut self, hash: u64) {
+        self.watchers.wake(hash);
         self.learning.history.set_cause(hash, MissCause::Evicted);
     }
 

@@ -16,7 +16,9 @@ use crate::core::pins::Pins;
 use crate::core::reader::StoreReader;
 use crate::core::restart::Recorder;
 use crate::core::totals::{ADD, Adjust, SUBTRACT};
+use crate::core::value::DepartedHead;
 use crate::core::views::Views;
+use crate::core::watchers::Watchers;
 use crate::time::{Expiry, Timestamp};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -51,6 +53,8 @@ pub struct Store {
     /// The values that have a ttl or a lease. Those of one lease are next to each other.
     pub(super) expiries: BTreeSet<(Expiry, EntryId)>,
     pub(super) leases: Leases,
+    pub(super) departed_heads: Vec<DepartedHead>,
+    pub(super) watchers: Watchers,
     pub(super) budget: IndexBudget,
     pub(super) journal: Journal,
     pub(super) holder: Holder,
@@ -115,6 +119,8 @@ pub(super) struct Retained {
 pub(super) struct Statistics {
     pub counters: Counters,
     pub hits: Hits,
+    /// See [`Store::discount_hit_bytes`].
+    pub excess_hit_bytes: u64,
     /// The footprints of pinned values, in whichever tier.
     pub pinned_bytes: u64,
 }
@@ -186,6 +192,8 @@ impl Store {
             views: Views::default(),
             expiries: BTreeSet::new(),
             leases: Leases::default(),
+            departed_heads: Vec::new(),
+            watchers: Watchers::default(),
             budget: IndexBudget::default(),
             journal: Journal::default(),
             holder: Holder::default(),
@@ -401,6 +409,7 @@ impl Store {
         self.relist(id, EvictionState::OUTSIDE, state);
         self.schedule_expiry(id);
         self.report_gain(id);
+        self.wake_watchers(id);
         id
     }
 
@@ -422,6 +431,7 @@ impl Store {
     /// Gives a key a new value in DRAM. Readers see the old value or the new one. Its pins stay.
     pub(super) fn replace_value(&mut self, id: EntryId, mut entry: Entry) {
         assert!(entry.block.is_some() && self.gpu.block(id).is_none());
+        self.note_departure(id, Loss::Removed);
         self.expiries.remove(&(self.index[id].expiry, id));
         entry.pins = self.index[id].pins;
         self.record_again(id);
@@ -517,6 +527,7 @@ impl Store {
     /// Removes an entry, with its pins and its copies in every tier.
     pub(super) fn discard(&mut self, id: EntryId, loss: Loss) {
         self.report_loss(id, loss);
+        self.note_departure(id, loss);
         self.note_holder_loss(id, loss);
         while let Some(pin) = self.pins.any_on(id) {
             self.forget_pin(pin);

@@ -6,7 +6,7 @@ use crate::core::pins::{Owner, Pin};
 use std::task::Poll;
 use std::time::Duration;
 use tensortier_common::cache::Loss;
-use tensortier_common::{Stat, Status};
+use tensortier_common::{LeaseId, Stat, Status};
 
 impl StoreGuard<'_> {
     pub fn contains(&mut self, key: &[u8]) -> bool {
@@ -19,6 +19,12 @@ impl StoreGuard<'_> {
 
     pub fn version(&mut self, key: &[u8]) -> Option<u64> {
         self.find(key).map(|id| self.store.index.version(id))
+    }
+
+    /// The bound leases of the split values among the keys. It is quick in a store that has no lease.
+    pub fn leases_of_heads(&mut self, keys: &[&[u8]]) -> Vec<LeaseId> {
+        let keys = if self.store.has_leases() { keys } else { &[] };
+        keys.iter().filter_map(|key| self.stat(key)?.layout.split()?.0.lease()).collect()
     }
 
     /// Whether the key's value is durable, which makes a value that replaces it durable too.
@@ -80,9 +86,13 @@ impl StoreGuard<'_> {
     }
 
     /// Keeps a value from eviction, but not from removal or its own expiry. Returns `Full` if the
-    /// owner, or all clients together, would hold more than their share.
+    /// owner, or all clients together, would hold more than their share. A cache's split value cannot be
+    /// pinned either, since its fragments would stay evictable.
     pub fn pin(&mut self, key: &[u8], owner: Owner, ttl: Duration) -> Status {
         let Some(id) = self.find(key) else { return Status::NotFound };
+        if self.is_cache() && self.store.index[id].layout().split().is_some() {
+            return Status::Full;
+        }
         let expiry = self.store.call.now.after(ttl);
         if self.store.pin(id, owner, expiry) { Status::Ok } else { Status::Full }
     }

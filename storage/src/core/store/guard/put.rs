@@ -179,8 +179,9 @@ impl StoreGuard<'_> {
         }
         Ok(match self.make_room(key, existing, &value, options, !self.takes_surplus, &mut 0)? {
             Status::Ok => {
-                let version = self.store.retained.next_version;
-                self.store.retained.next_version += 1;
+                // Versions follow the clock, so that none comes again after a restart without disks.
+                let version = self.store.retained.next_version.max(self.store.call.now.nanos());
+                self.store.retained.next_version = version + 1;
                 self.write(key, self.if_still_there(existing), value, options, version)
             }
             refusal => refusal,

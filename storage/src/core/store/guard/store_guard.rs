@@ -8,7 +8,7 @@ use crate::core::restart::Topic;
 use crate::core::store::state::Store;
 use crate::time::Timestamp;
 use tensortier_common::cache::Usage;
-use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Tier};
+use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Tier, split};
 
 /// With the longest keys and layouts, a page of this many still fits a frame.
 const KEYS_PER_PAGE: usize = 256;
@@ -149,8 +149,10 @@ impl StoreGuard<'_> {
                 && Some(entry.generation) == self.generation
                 && !entry.expiry.has_passed(self.store.call.now)
                 && entry.key().starts_with(prefix)
+                && !split::is_internal(entry.key())
             {
-                page.keys.push(KeyInfo::new(entry.key().to_vec(), self.describe(id), entry.pins));
+                let stat = self.describe(id).of_whole_value();
+                page.keys.push(KeyInfo::new(entry.key().to_vec(), stat, entry.pins));
             }
         }
         page
@@ -164,6 +166,8 @@ impl StoreGuard<'_> {
             Some(_) => Tier::Dram,
             None => Tier::File,
         };
-        Stat::new(self.store.size(id), entry.layout(), tier)
+        let mut stat = Stat::new(self.store.size(id), entry.layout(), tier);
+        stat.version = (!self.is_cache()).then(|| self.store.index.version(id));
+        stat
     }
 }

@@ -1,0 +1,118 @@
+//! Opening a version, and filling tensors from it.
+
+use super::fan_out::read_directly;
+use super::index::{Entry, Index, VersionInfo};
+use super::manifest::{Catalogued, Manifest, catalogue};
+use super::model::Weights;
+use super::patch::{chains, patch};
+use super::plan::plan;
+use super::tensor::{Target, TensorInfo};
+use crate::calls::Hold;
+use crate::error::Error;
+use futures_util::FutureExt;
+use std::collections::BTreeMap;
+use tensortier_common::Status;
+use tensortier_transport::Transport;
+use tokio::time::Instant;
+
+/// One version of a model. Its bytes stay in the store for as long as this lives, whatever is published or
+/// removed meanwhile.
+pub struct Version {
+    weights: Weights,
+    entry: Entry,
+    /// All versions, as they were when this one was opened.
+    index: Index,
+    shards: Vec<Manifest>,
+    tensors: BTreeMap<String, Catalogued>,
+    _hold: Hold,
+}
+
+impl Weights {
+    /// Opens a version, or else the newest. It fails with `NotFound` if there is no such version.
+    pub async fn open(&self, version: Option<u64>) -> Result<Version, Error> {
+        let start = Instant::now();
+        let mut index = self.index().await?;
+        loop {
+            let entry = index.find(version).ok_or_else(|| self.missing(version, &index))?.clone();
+            let hold = self.client.hold(&entry.leases).await?;
+            index = self.index().await?;
+            if index.entries.contains(&entry) {
+                let shards = Manifest::read_all(&self.client, &entry.leases).await?;
+                let (_hold, shards) =
+                    hold.zip(shards).ok_or_else(|| self.lost(entry.info.version))?;
+                let tensors = catalogue(&shards)?;
+                return Ok(Version { weights: self.clone(), entry, index, shards, tensors, _hold });
+            }
+            if start.elapsed() >= self.client.retry_limit() {
+                return Err(Error::failed(
+                    Status::Timeout,
+                    "each version was dropped before it could be held",
+                ));
+            }
+        }
+    }
+
+    /// [`Weights::open`], and then [`Version::load_into`]. It returns the version that it has loaded.
+    pub async fn load_into(
+        &self,
+        targets: Vec<Target<'_>>,
+        version: Option<u64>,
+        have: Option<u64>,
+    ) -> Result<u64, Error> {
+        let opened = self.open(version).await?;
+        opened.load_into(targets, have).await?;
+        Ok(opened.info().version)
+    }
+
+    fn lost(&self, version: u64) -> Error {
+        let why = format!(
+            "a part of version {version} of model {:?} was lost with a node or a disk; publish a new one",
+            self.name
+        );
+        Error::failed(Status::Unavailable, why)
+    }
+}
+
+impl Version {
+    pub fn info(&self) -> &VersionInfo {
+        &self.entry.info
+    }
+
+    /// By name.
+    pub fn tensors(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.tensors.values().map(|tensor| &tensor.info)
+    }
+
+    /// Fills the targets, which may be any of the version's tensors or regions of them. A name that the
+    /// version lacks, or another dtype or shape, is an error before any target is touched. After a failure of
+    /// the transfer, or a cancellation, the targets may be partly filled.
+    ///
+    /// `have` is the version that the targets hold now, so that only changes move. The result is checked, and
+    /// whatever differs is read in full.
+    pub async fn load_into(
+        &self,
+        targets: Vec<Target<'_>>,
+        have: Option<u64>,
+    ) -> Result<(), Error> {
+        let Weights { client, options, copies, .. } = &self.weights;
+        let (version, shards) = (self.entry.info.version, &self.shards[..]);
+        let mut reads = plan(targets, (version, shards, &self.tensors))?;
+        let mut keys: Vec<_> = reads.iter().map(|read| read.key(shards)).collect();
+        keys.dedup();
+        if client.batch_exists(&keys).boxed().await?.check()?.contains(&false) {
+            return Err(self.weights.lost(version));
+        }
+        let router = client.router();
+        // A copy out of shared memory takes no longer than patching and checking.
+        let is_local = !router.is_cluster() && client.transport() == Transport::Shm;
+        if let Some(have) = have.filter(|_| !is_local) {
+            let chains = chains(client, &self.index, (&self.entry, shards), have).await?;
+            reads = patch(client, shards, &chains, reads).await?;
+        }
+        if !options.fan_out || !router.has_local_and_other_nodes() {
+            return read_directly(client, shards, &mut reads).await;
+        }
+        copies.remove_outdated(&Vec::from_iter(self.index.leases())).await;
+        copies.read(client, shards, &mut reads).await
+    }
+}
