@@ -14,6 +14,7 @@ mod event_text;
 mod limit_text;
 mod logging;
 mod metrics;
+mod model_report;
 mod node;
 mod saved_changes;
 mod server;

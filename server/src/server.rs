@@ -137,7 +137,7 @@ impl Server {
             cluster,
             rdma,
         ));
-        admin.attach(node.clone());
+        admin.attach(node.clone(), listen);
         Ok(Self {
             listener,
             node,

@@ -74,6 +74,15 @@ pub fn require(parts: &Parts, action: Action<'_>) -> Result<(), Failure> {
     rights.check(action, SystemTime::now).map_err(forbidden)
 }
 
+/// Refuses the request unless its token may read the namespace, or write to it if the request changes
+/// something.
+pub fn require_namespace(parts: &Parts, namespace: &str) -> Result<(), Failure> {
+    match parts.method.is_safe() {
+        true => require(parts, Action::Read { namespace }),
+        false => require(parts, Action::Write { namespace }),
+    }
+}
+
 impl Admin {
     /// Runs the checks, and adds the request's [`Rights`] to its extensions.
     async fn authorize(&self, parts: &mut Parts) -> Result<(), Failure> {
@@ -114,8 +123,12 @@ impl Admin {
             None => Rights::All,
         };
         parts.extensions.insert(rights);
-        // On these routes, the `NamespaceName` extractor checks the rights for that namespace.
-        if parts.uri.path().starts_with("/v1/namespaces/") {
+        // On these routes, the extractor of the namespace checks the rights for it.
+        let path = parts.uri.path();
+        if path.starts_with("/v1/namespaces/")
+            || path == "/v1/weights"
+            || path.starts_with("/v1/weights/")
+        {
             return Ok(());
         }
         require(parts, Action::Operate("use routes that concern the whole node"))

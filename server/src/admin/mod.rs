@@ -21,6 +21,7 @@ mod routes;
 mod state;
 mod status;
 mod tokens;
+mod weights;
 
 pub use port::Port;
 pub use state::Admin;

@@ -10,7 +10,6 @@ use axum::http::request::Parts;
 use axum::{Extension, Json};
 use base64::Engine;
 use serde::{Deserialize, Serialize};
-use tensortier_common::access::Action;
 use tensortier_common::limits::{MAX_REQUEST_KEYS, check_range};
 use tensortier_common::{KeyInfo, NamespaceReport, Status, Tier, wire};
 use tensortier_storage::Namespace;
@@ -32,14 +31,14 @@ pub struct Paging {
 }
 
 impl Paging {
-    fn limit(&self) -> Result<usize, Failure> {
+    pub fn limit(&self) -> Result<usize, Failure> {
         let limit = self.limit.unwrap_or(DEFAULT_PAGE_ITEMS);
         check_range("it", limit, 1, MAX_REQUEST_KEYS)
             .map_err(|error| Failure::parameter("limit", error))?;
         Ok(limit)
     }
 
-    fn cursor(&self) -> Option<&str> {
+    pub fn cursor(&self) -> Option<&str> {
         self.cursor.as_deref().filter(|cursor| !cursor.is_empty())
     }
 }
@@ -72,13 +71,7 @@ impl<S: Send + Sync> FromRequestParts<S> for NamespaceName {
         } else {
             return Err(unreadable("the path names another namespace; put - there".into()));
         };
-        let namespace = &name;
-        let action = if parts.method.is_safe() {
-            Action::Read { namespace }
-        } else {
-            Action::Write { namespace }
-        };
-        authorize::require(parts, action)?;
+        authorize::require_namespace(parts, &name)?;
         Ok(Self { name })
     }
 }

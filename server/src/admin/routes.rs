@@ -2,7 +2,9 @@
 
 use super::failure::{self, Failure};
 use super::state::Admin;
-use super::{authorize, config, dashboard, events, limits, namespaces, operate, status, tokens};
+use super::{
+    authorize, config, dashboard, events, limits, namespaces, operate, status, tokens, weights,
+};
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -37,6 +39,8 @@ fn protected_routes() -> Routes {
         .routes(routes!(namespaces::keys))
         .routes(routes!(events::poll))
         .routes(routes!(limits::set))
+        .routes(routes!(weights::list))
+        .routes(routes!(weights::remove))
         .routes(routes!(config::show, config::patch))
         .routes(routes!(config::validate))
         .routes(routes!(tokens::create))

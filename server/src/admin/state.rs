@@ -8,9 +8,12 @@ use crate::saved_changes::{ChangeStore, Record};
 use axum::extract::State;
 use axum::http::StatusCode;
 use parking_lot::Mutex;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use tensortier_client::Options;
 use tensortier_platform::owner::Connection;
+use tensortier_transport::Transport;
 
 /// How long an operation may wait for etcd, the disks or the object store.
 pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,7 +26,8 @@ pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lock `saved` before `config`. `saved` is held for the whole of a configuration change, including
 /// its I/O. `config` is held only briefly, and never across an await.
 pub struct Admin {
-    node: OnceLock<Arc<Node>>,
+    /// The node, and the address at which it listens for clients.
+    node: OnceLock<(Arc<Node>, SocketAddr)>,
     pub(super) credentials: Credentials,
     pub(super) access: Arc<Access>,
     pub(super) config: Mutex<Config>,
@@ -59,13 +63,40 @@ impl Admin {
         })
     }
 
-    pub fn attach(&self, node: Arc<Node>) {
-        self.node.get_or_init(|| node);
+    pub fn attach(&self, node: Arc<Node>, listen: SocketAddr) {
+        self.node.get_or_init(|| (node, listen));
+    }
+
+    fn attached(&self) -> Result<&(Arc<Node>, SocketAddr), Failure> {
+        let starting = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting");
+        self.node.get().ok_or_else(starting)
     }
 
     pub(super) fn node(&self) -> Result<&Node, Failure> {
-        let starting = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting");
-        self.node.get().map(Arc::as_ref).ok_or_else(starting)
+        Ok(&self.attached()?.0)
+    }
+
+    /// The address and the options with which the node is its own client, with all rights.
+    pub(super) fn own_connection(&self) -> Result<(String, Options), Failure> {
+        let (node, listen) = self.attached()?;
+        let config = self.config.lock();
+        let mut address = listen.to_string();
+        let mut options = Options::default();
+        options.token = config.token.clone().map(|secret| secret.into_text());
+        options.timeout = OPERATION_TIMEOUT;
+        if config.allows(Transport::Tcp) {
+            options.transport = Transport::Tcp;
+        } else if node.cluster.is_none() {
+            // A node on its own need not trust the authority of its own certificate.
+            options.transport = Transport::Shm;
+        } else {
+            options.transport = Transport::Quic;
+            options.ca_file = config.ca_file.clone();
+            options.cert_file = config.tls_cert.clone();
+            options.key_file = config.tls_key.clone();
+            address = config.advertise.clone().unwrap_or(address);
+        }
+        Ok((address, options))
     }
 
     /// Describes who sent a request, for the log line that records a change.

@@ -2,7 +2,8 @@
 
 use super::output::escape_lines;
 use super::{
-    bench, config, doctor, events, files, namespace, operate, replay, serve, status, token,
+    bench, config, doctor, events, get, keys, namespace, operate, put, replay, serve, status,
+    token, weights,
 };
 use crate::config::Variables;
 use anyhow::Result;
@@ -23,13 +24,16 @@ enum Command {
     /// Run a node
     Serve(serve::Args),
     /// Store a file under a key
-    Put(files::PutArgs),
+    Put(put::Args),
     /// Write a key's value to a file or standard output
-    Get(files::GetArgs),
+    Get(get::Args),
     /// Remove keys
-    Rm(files::RemoveArgs),
+    Rm(keys::RemoveArgs),
     /// List keys
-    Ls(files::ListArgs),
+    Ls(keys::ListArgs),
+    /// List, store, fetch and remove the versions of models
+    #[command(subcommand)]
+    Weights(weights::Command),
     /// Show the nodes and their tiers
     Status(status::Args),
     /// List namespaces with their hit ratios, set their limits, or empty them
@@ -118,10 +122,11 @@ fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
         Command::Serve(args) => serve::run(args),
-        Command::Put(args) => runtime.block_on(files::put(args)),
-        Command::Get(args) => runtime.block_on(files::get(args)),
-        Command::Rm(args) => runtime.block_on(files::remove(args)),
-        Command::Ls(args) => runtime.block_on(files::list(args)),
+        Command::Put(args) => runtime.block_on(put::run(args)),
+        Command::Get(args) => runtime.block_on(get::run(args)),
+        Command::Rm(args) => runtime.block_on(keys::remove(args)),
+        Command::Ls(args) => runtime.block_on(keys::list(args)),
+        Command::Weights(command) => runtime.block_on(weights::run(command)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Namespace(command) => runtime.block_on(namespace::run(command)),
         Command::Events(args) => runtime.block_on(events::run(args)),

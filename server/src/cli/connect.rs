@@ -6,6 +6,7 @@ use crate::server::Server;
 use anyhow::Result;
 use serde_json::Value;
 use std::net::{Ipv4Addr, SocketAddr};
+use tensortier_client::weights::DEFAULT_NAMESPACE;
 use tensortier_client::{Client, NamespaceKind, Options};
 use tensortier_transport::rdma;
 use tokio::runtime::Runtime;
@@ -17,7 +18,7 @@ pub struct Connect {
     /// The node, or several separated by commas [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = option("address"))]
     pub address: Vec<String>,
-    /// The namespace [default: default]
+    /// The namespace [default: default, or weights for that command]
     #[arg(long, value_name = "NAME", value_parser = option("namespace"))]
     namespace: Option<String>,
     /// auto, shm, rdma, tcp or quic [default: auto]
@@ -73,10 +74,23 @@ impl Connect {
         options.kind = kind;
         options.verify = true;
         let client = Client::connect(&addresses, options).await?;
-        if let Some(line) = client.describe_fallback() {
-            eprintln!("{line}");
-        }
+        report_fallback(&client);
         Ok(client)
+    }
+
+    /// [`Connect::config`] for weights. As in Python, TENSORTIER_NAMESPACE goes in front of their default
+    /// namespace, since the one that it names may be a cache.
+    pub fn config_for_weights(&self) -> Result<ClientConfig> {
+        let mut config = self.config()?;
+        if self.namespace.is_none() {
+            config.options.namespace = match config.has_explicit_namespace {
+                true => format!("{}-{DEFAULT_NAMESPACE}", config.options.namespace),
+                false => DEFAULT_NAMESPACE.into(),
+            };
+        }
+        config.options.kind = Some(NamespaceKind::Retained);
+        config.options.verify = true;
+        Ok(config)
     }
 
     /// Runs `work` in a new namespace, and deletes the namespace afterwards, even after Ctrl-C.
@@ -120,6 +134,13 @@ impl Connect {
             node.stop().await;
         }
         measured
+    }
+}
+
+/// Says so if the client has taken a slower transport than it might have.
+pub fn report_fallback(client: &Client) {
+    if let Some(line) = client.describe_fallback() {
+        eprintln!("{line}");
     }
 }
 

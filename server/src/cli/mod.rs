@@ -1,7 +1,8 @@
 //! The `tensortier` command.
 //!
 //! `command` parses the command line, and calls the module of the subcommand. The subcommands share
-//! `connect` to reach a node, `flags` to parse values, and `output` and `progress` to print.
+//! `connect` to reach a node, `flags` to parse values, `output` and `progress` to print, and
+//! `destination` to write a file.
 //!
 //! The doc comments on the types that derive a `clap` trait are the text of `--help`.
 
@@ -9,18 +10,23 @@ mod bench;
 mod command;
 mod config;
 mod connect;
+mod destination;
 mod doctor;
 mod events;
-mod files;
 mod flags;
+mod get;
+mod keys;
 mod namespace;
 mod operate;
 mod output;
 mod panics;
 mod progress;
+mod put;
 mod replay;
 mod serve;
+mod stamp;
 mod status;
 mod token;
+mod weights;
 
 pub use command::main;

@@ -1,0 +1,113 @@
+"""`tensortier put` and `get`, with files larger than the node's DRAM and their own memory."""
+
+import signal
+import subprocess
+
+import pytest
+from commands import (
+    MEMORY_BYTES,
+    MIB,
+    finish,
+    is_same,
+    node_with_disk,
+    random_file,
+    refusal,
+    run,
+    start,
+)
+from nodes import Node, eventually
+
+
+@pytest.fixture
+def disk_node(tmp_path):
+    with node_with_disk(tmp_path) as node:
+        yield node
+
+
+@pytest.mark.parametrize("kind", ["cache", "retained"])
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_large_file_comes_back_in_a_file_and_through_a_pipe(disk_node, tmp_path, kind, transport):
+    source = random_file(tmp_path / "source", MEMORY_BYTES + MIB + 7)
+    flags = ["--transport", transport]
+    assert run(disk_node, "put", "k", source, "--kind", kind, *flags) == "stored k (129 MiB)\n"
+    copy = tmp_path / "copy"
+    run(disk_node, "get", "k", "-o", copy, *flags)
+    assert is_same(source, copy)
+    with start(disk_node, "get", "k", *flags) as get:
+        assert subprocess.run(["cmp", source], stdin=get.stdout).returncode == 0
+        finish(get)
+
+
+def test_a_long_pipe_is_stored_and_an_endless_one_is_refused(disk_node, own_node, tmp_path):
+    source = random_file(tmp_path / "source", MEMORY_BYTES + 1)
+    with subprocess.Popen(["cat", source], stdout=subprocess.PIPE) as cat:
+        run(disk_node, "put", "k", "-", "--kind", "retained", stdin=cat.stdout)
+    run(disk_node, "get", "k", "-o", tmp_path / "copy")
+    assert is_same(source, tmp_path / "copy")
+    assert "TOO_LARGE: the whole store holds only 16 MiB" in refusal(
+        own_node, "put", "k", "/dev/zero"
+    )
+    assert "TOO_LARGE" in refusal(own_node, "put", "k", source)
+
+
+def test_standard_input_is_stored_from_where_it_stands(disk_node, tmp_path):
+    source = random_file(tmp_path / "source", 40 * MIB, start=b"skipped")
+    with source.open("rb", buffering=0) as file:
+        file.seek(len("skipped"))
+        run(disk_node, "put", "k", "-", stdin=file)
+    run(disk_node, "get", "k", "-o", tmp_path / "copy")
+    assert is_same(random_file(source, 40 * MIB), tmp_path / "copy")
+
+
+def test_a_second_put_in_a_cache_is_compared_with_the_first(disk_node, tmp_path):
+    first, other = (random_file(tmp_path / str(seed), 70 * MIB, seed) for seed in range(2))
+    for _ in range(2):
+        assert run(disk_node, "put", "k", first) == "stored k (70 MiB)\n"
+    assert "keeps a key's first value" in refusal(disk_node, "put", "k", other)
+
+
+def test_a_pipe_never_gets_a_mix_of_two_values(disk_node, tmp_path):
+    old, new = (random_file(tmp_path / str(seed), 100 * MIB, seed) for seed in range(2))
+    run(disk_node, "put", "k", old, "--kind", "retained")
+    with start(disk_node, "get", "k", bufsize=0) as get:
+        received = get.stdout.read(1)
+        run(disk_node, "put", "k", new)
+        received += get.stdout.read()
+        assert "was replaced or removed while it was read" in finish(get, status=1)
+    assert len(received) < 100 * MIB
+    assert old.read_bytes().startswith(received)
+
+
+def paused_get(node, directory):
+    """Return a get to the file `copy` that is stopped after it has written a part."""
+    get = start(node, "get", "k", "-o", directory / "copy", "--transport", "tcp")
+    eventually(lambda: any(path.stat().st_size for path in directory.glob(".tmp*")))
+    get.send_signal(signal.SIGSTOP)
+    return get
+
+
+def test_a_file_gets_the_new_value_if_the_key_is_replaced_meanwhile(tmp_path):
+    old, new = random_file(tmp_path / "old", 400 * MIB), random_file(tmp_path / "new", MIB, seed=1)
+    with Node("--dram", "512MiB") as node:
+        run(node, "put", "k", old, "--kind", "retained")
+        with paused_get(node, tmp_path) as get:
+            try:
+                run(node, "put", "k", new)
+            finally:
+                get.send_signal(signal.SIGCONT)
+            finish(get)
+    assert is_same(new, tmp_path / "copy")
+
+
+def test_an_interrupted_get_leaves_the_old_file_and_no_other(tmp_path):
+    (tmp_path / "out").mkdir()
+    copy = tmp_path / "out/copy"
+    copy.write_text("old")
+    with Node("--dram", "512MiB") as node:
+        run(node, "put", "k", random_file(tmp_path / "source", 400 * MIB), "--kind", "retained")
+        with paused_get(node, copy.parent) as get:
+            get.send_signal(signal.SIGTERM)
+            get.send_signal(signal.SIGCONT)
+            assert "interrupted" in finish(get, status=1)
+    assert list(copy.parent.iterdir()) == [copy]
+    assert copy.read_text() == "old"
