@@ -8,6 +8,7 @@ import pickle
 import pty
 import signal
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,6 +138,13 @@ def test_the_shards_of_a_checkpoint_become_one_version(own_node, snapshot, tmp_p
     assert pulled(own_node, tmp_path) == described(TENSORS)
 
 
+def test_an_index_may_be_saved_as_windows_does(own_node, snapshot, tmp_path):
+    index = snapshot / "model.safetensors.index.json"
+    index.write_text(index.read_text() + "\r\n", encoding="utf-8-sig")
+    run(own_node, "weights", "push", "m", index.rename(index.with_suffix(".JSON")))
+    assert pulled(own_node, tmp_path) == described(TENSORS)
+
+
 def test_a_checkpoint_that_is_not_whole_is_refused(own_node, snapshot, good, tmp_path):
     def error(*paths):
         return refusal(own_node, "weights", "push", "m", *paths)
@@ -156,6 +164,9 @@ def test_a_checkpoint_that_is_not_whole_is_refused(own_node, snapshot, good, tmp
     assert f'"{second}": No such file' in error(snapshot)
     index.write_text(json.dumps({"weight_map": {"flags": "../../good.safetensors"}}))
     assert "outside its directory" in error(snapshot)
+    (snapshot / "model.safetensors.index.fp16.json").touch()
+    assert "several indexes" in error(snapshot)
+    (snapshot / "model.safetensors.index.fp16.json").unlink()
     index.unlink()
     assert "count 2 shards, but there are only 1" in error(snapshot)
     os.mkfifo(tmp_path / "pipe")
@@ -205,6 +216,22 @@ def test_a_zip_is_named_and_a_length_that_resembles_a_pickle_is_not(own_node, tm
     header = json.dumps({"w": tensor("U8", [1], 0, 1), "__metadata__": None}).ljust(0x280)
     (tmp_path / "odd").write_bytes(len(header).to_bytes(8, "little") + header.encode() + b"x")
     assert "(1 tensors, 1 B)" in run(own_node, "weights", "push", "m", tmp_path / "odd")
+
+
+def test_the_column_shards_of_two_ranks_are_pulled_as_one_tensor(own_node, tmp_path):
+    matrix = np.arange(600 * 500, dtype="float32").reshape(600, 500)
+
+    def publish(rank):
+        columns = np.s_[:, 250 * rank : 250 * (rank + 1)]
+        placement = {"slices": {"w": columns}, "shapes": {"w": matrix.shape}}
+        with Weights("m", address=own_node.address) as weights:
+            return weights.publish(
+                {"w": matrix[columns].copy()}, 5, rank=rank, ranks=2, **placement
+            )
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(publish, range(2))) == [5, 5]
+    assert pulled(own_node, tmp_path) == described({"w": matrix})
 
 
 def large_file(path, shape):

@@ -71,5 +71,6 @@ def test_the_ties_that_save_model_records_are_kept(own_node, tmp_path):
     assert pushed["tensors"] == len(model.state_dict())
     with Weights("m", address=own_node.address) as weights:
         weights.load_into(other.state_dict())
-        assert weights.versions()[0].bytes == sum(it.nbytes for it in model.parameters())
+    [version] = report(own_node, "weights", "ls")["models"][0]["versions"]
+    assert version["bytes"] == sum(it.nbytes for it in model.parameters())
     assert described(other.state_dict()) == described(model.state_dict())

@@ -5,9 +5,10 @@ use super::destination::Destination;
 use super::progress;
 use crate::text::printable;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::io::Errno;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -58,8 +59,12 @@ impl Get<'_> {
         }
         if destination.is_temporary() {
             let file = destination.file().await?;
-            let filled = self.fill(&file).await?;
-            return destination.explain(filled);
+            match self.fill(&file).await? {
+                Err(error) if is_unmappable(&error) => {
+                    destination.explain(file.set_len(0).and_then(|()| (&*file).rewind()))?
+                }
+                filled => return destination.explain(filled),
+            }
         }
         if stat.size <= self.client.max_value_bytes() {
             return self.whole(destination).await;
@@ -126,6 +131,11 @@ impl Get<'_> {
         got?.check()?.pop().flatten().ok_or_else(|| self.miss())?;
         Ok(Ok(()))
     }
+}
+
+/// Whether the file system maps no file for writing, as with some mounts of FUSE and 9P.
+fn is_unmappable(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NODEV | Errno::INVAL))
 }
 
 /// Gives a get of one key a file to fill. The kernel can write a mapping's pages out and drop them.

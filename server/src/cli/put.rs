@@ -100,7 +100,10 @@ fn map(file: File) -> io::Result<Content> {
 async fn read(mut file: File, client: &Client) -> Result<Content> {
     let metadata = file.metadata()?;
     if metadata.is_file() && metadata.len() > MAX_IN_MEMORY_BYTES && file.stream_position()? == 0 {
-        return Ok(map(file)?);
+        // Some file systems map no files.
+        if let Ok(mapped) = file.try_clone().and_then(map) {
+            return Ok(mapped);
+        }
     }
     let mut source = progress::bytes("reading", None).wrap_read(file);
     let mut start = Vec::new();

@@ -76,7 +76,7 @@ impl Checkpoint {
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
         let mut search = Search::default();
         for path in paths {
-            search.add(path).with_context(|| format!("cannot push {path:?}"))?;
+            search.add(path)?;
         }
         let Search { mut files, promised } = search;
         // A pattern such as `model*` matches an index and its shards too.
@@ -130,7 +130,7 @@ impl Search {
         ensure!(path != Path::new("-"), "standard input cannot be pushed; save it to a file");
         if path.is_dir() {
             self.add_directory(path)
-        } else if path.extension().is_some_and(|it| it == "json") {
+        } else if path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json")) {
             self.add_index(path)
         } else {
             self.files.push(path.into());
@@ -140,27 +140,30 @@ impl Search {
 
     /// An index is preferred, since a directory may also have the same tensors in another arrangement.
     fn add_directory(&mut self, directory: &Path) -> Result<()> {
-        let names = fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name()));
-        let names: BTreeSet<_> = names.collect::<Result<_>>()?;
+        let names: BTreeSet<_> = fs::read_dir(directory)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
+            .with_context(|| format!("cannot read {directory:?}"))?;
         let matching = |wanted: fn(&str) -> bool| -> Vec<_> {
             // macOS leaves a hidden `._NAME` beside each file that it copies.
             let is_wanted = |name: &str| !name.starts_with('.') && wanted(name);
-            let names = names.iter().filter(|name| is_wanted(&name.to_string_lossy()));
+            let names =
+                names.iter().filter(|name| is_wanted(&name.to_string_lossy().to_lowercase()));
             names.map(|name| directory.join(name)).collect()
         };
         match &matching(|name| name.contains(".safetensors.index.") && name.ends_with(".json"))[..]
         {
             [] => {}
             [index] => return self.add_index(index),
-            several => bail!("it has several indexes; name one of {several:?}"),
+            several => bail!("{directory:?} has several indexes; name one of {several:?}"),
         }
         let files = matching(|name| name.ends_with(SUFFIX));
         ensure!(
             !files.is_empty(),
-            "it has no {SUFFIX} file; for a model in Hugging Face's cache, name a directory in its snapshots"
+            "{directory:?} has no {SUFFIX} file; for a model in Hugging Face's cache, name a directory in \
+             its snapshots"
         );
         if let Some(shortage) = missing_shards(&files) {
-            bail!("{shortage}; download the others");
+            bail!("in {directory:?}, {shortage}; download the others");
         }
         self.files.extend(files);
         Ok(())
@@ -176,7 +179,7 @@ impl Search {
             let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
             ensure!(
                 file.components().all(is_inside),
-                "the index names {file:?}, outside its directory"
+                "{path:?} names {file:?}, outside its directory"
             );
             self.files.push(directory.join(file));
         }
