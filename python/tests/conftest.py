@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from nodes import S3_SERVER, Node, s3_server
+from nodes import S3_SERVER, Cluster, Node, s3_server
 
 from tensortier import Client
 
@@ -32,6 +32,21 @@ def own_node():
     """A node for one test, which may pause it, kill it or read its totals."""
     with Node("--dram", "16MiB") as node:
         yield node
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    """Three nodes that the whole session shares."""
+    with Cluster(tmp_path_factory.mktemp("cluster"), 3, "64MiB") as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["node", "cluster"])
+def address(request):
+    """The address of the shared node, and then that of a node of the shared cluster."""
+    if request.param == "node":
+        return request.getfixturevalue("node").address
+    return request.getfixturevalue("shared_cluster").addresses[0]
 
 
 @pytest.fixture(scope="session")

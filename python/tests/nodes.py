@@ -68,6 +68,17 @@ class Node(contextlib.ExitStack):
         assert status == 200, body
         return json.loads(body)
 
+    def objects(self):
+        """The values in all of the node's namespaces, with the parts that listings leave out."""
+        tiers = self.stats()["tiers"]
+        return max(tier["objects"] for tier in tiers.values())
+
+    def sent_bytes(self):
+        """The bytes of all values that the node has sent to clients."""
+        metrics = http_get(f"http://{self.admin}/metrics")[1]
+        sums = re.findall(r'request_payload_bytes_sum\{operation="get".*\} (\S+)', metrics)
+        return sum(map(float, sums))
+
     @contextlib.contextmanager
     def paused(self):
         """Stop the process for the block, so that it keeps its connections but never answers."""
@@ -122,6 +133,48 @@ def etcd_server(directory, url):
     with running([*DIE_WITH_PARENT, *command], stderr=subprocess.DEVNULL) as process:
         eventually(lambda: http_get(f"{url}/health")[0] == 200)
         yield process
+
+
+class Cluster(contextlib.ExitStack):
+    """An etcd and `size` nodes, which have joined once it is constructed.
+
+    With `disk`, each node has a file tier of that size.
+    """
+
+    def __init__(self, directory, size, dram, *, disk=None, lease=5):
+        super().__init__()
+        etcd = f"http://{free_address()}"
+        self.enter_context(etcd_server(directory / "etcd", etcd))
+        self.addresses = [free_address() for _ in range(size)]
+        self.configs = [directory / f"{number}.toml" for number in range(size)]
+        for number, config in enumerate(self.configs):
+            settings = (
+                f"dram.capacity = '{dram}'\ncluster = {{ etcd = '{etcd}', lease = {lease} }}\n"
+            )
+            files = f"file = {{ paths = ['{directory}/{number}'], capacity = '{disk}' }}"
+            config.write_text(settings + (files if disk else ""))
+        self.nodes = [self.start(number) for number in range(size)]
+        self.settle()
+
+    def start(self, number):
+        node = Node("--config", self.configs[number], listen=self.addresses[number])
+        return self.enter_context(node)
+
+    def settle(self):
+        """Wait until every node is up and has its slots."""
+
+        def is_settled(client):
+            report = client.cluster()
+            states = [node["state"] for node in report["nodes"]]
+            is_whole = report["moving_slots"] == report["under_replicated_slots"] == 0
+            return is_whole and states == ["up"] * len(self.addresses)
+
+        for address in self.addresses:
+            with Client(address) as client:
+                eventually(lambda: is_settled(client))
+
+    def objects(self):
+        return sum(node.objects() for node in self.nodes)
 
 
 @contextlib.contextmanager
