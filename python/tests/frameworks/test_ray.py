@@ -5,6 +5,7 @@ import sys
 import pytest
 import ray
 import torch
+from manual import run_python
 from nodes import Node, eventually
 from ray.exceptions import GetTimeoutError, RayDirectTransportError
 from ray.experimental import set_target_for_ref
@@ -147,8 +148,9 @@ def test_an_abort_ends_a_stalled_transfer_and_the_actor_lives(store, workers):
 
 def test_a_full_store_and_a_lost_object_fail_only_their_tasks(store, workers):
     source, sink = workers
-    with pytest.raises(Exception, match="TOO_LARGE"):
-        ray.get(source.echo.remote([torch.ones(9), torch.empty(20 << 20)]), timeout=60)
+    with pytest.raises(Exception, match="FULL"):
+        ray.get(source.echo.remote([torch.empty(4 << 20) for _ in range(5)]), timeout=60)
+    eventually(lambda: used_bytes(store) < 16 << 20)
     [ref] = stored(workers, 1)
     with Client(store.address, "ray") as client:
         client.clear()
@@ -157,6 +159,32 @@ def test_a_full_store_and_a_lost_object_fail_only_their_tasks(store, workers):
     with pytest.raises(Exception, match="not in the store"):
         ray.get(sink.echo.remote(ref), timeout=60)
     assert ray.get(sink.matches.remote(source.make.remote(4), 4))
+
+
+LARGE_OBJECT = """
+import sys, ray, torch, tensortier.ray
+ray.init(sys.argv[1], log_to_driver=False)
+tensortier.ray.register(sys.argv[2])
+
+@ray.remote(num_cpus=0)
+class Worker:
+    @ray.method(tensor_transport="tensortier")
+    def make(self):
+        return torch.arange(3 << 20).reshape(3, -1).t()
+
+worker = Worker.remote()
+made = ray.get(worker.make.remote())
+print(made.equal(torch.arange(3 << 20).reshape(3, -1).t()))
+"""
+
+
+def test_a_tensor_larger_than_dram_arrives(ray_cluster, tmp_path):
+    # A process registers the transport only once, so another node needs another driver.
+    config = tmp_path / "node.toml"
+    config.write_text(f"file.paths = '{tmp_path}/data'\nfile.capacity = '128M'")
+    with Node("--dram", "8MiB", "--config", config) as node:
+        cluster = ray.get_runtime_context().gcs_address
+        assert run_python("-c", LARGE_OBJECT, cluster, node.address)[-1] == "True"
 
 
 def test_an_interrupted_put_leaves_nothing(store, monkeypatch):
