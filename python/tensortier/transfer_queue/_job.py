@@ -1,4 +1,4 @@
-"""Creates a job's namespace, and a local node if needed, and ends both at `tq.close`."""
+"""Starts a job from its options, with a local node if needed, and ends it at `tq.close`."""
 
 import contextlib
 import logging
@@ -25,14 +25,17 @@ from tensortier._options import (
     default_namespace,
     read_seconds,
 )
+from tensortier.transfer_queue._attach import attach, has_file_tier
 from tensortier.transfer_queue._liveness import mark_namespace
-from tensortier.transfer_queue._signing import SECRET_BYTES
+from tensortier.transfer_queue._naming import read_naming
+from tensortier.transfer_queue._records import Generation
+from tensortier.transfer_queue._signing import SECRET_BYTES, Signer
 
 BACKEND = "TensorTier"
 DEFAULT_DRAM = "4GiB"
 # Long enough to outlast a pause in a debugger or a network fault. A late clean-up costs only space.
 DEFAULT_LEASE_TTL_SECONDS = 600
-OWN_OPTIONS = ("dram", "config", "lease_ttl", "output_device")
+OWN_OPTIONS = ("dram", "config", "lease_ttl", "output_device", "job_name", "secret_file", "durable")
 
 logger = logging.getLogger("tensortier")
 
@@ -46,10 +49,13 @@ class Job(str):
 
     options: dict[str, Any]
     output_device: torch.device
-    # The seconds of the namespace's lease, or `None` on a local node, which ends with the job.
+    # The seconds of the namespace's lease, or `None` for a named job or on a local node.
     lease_ttl: float | None
     # The key that signs the job's pickles.
     secret: bytes
+    durable: bool = False
+    # This controller's generation of a named job.
+    generation: Generation | None = None
 
 
 def _new_job(options: dict[str, Any], output_device: torch.device, lease_ttl: float | None) -> Job:
@@ -83,6 +89,12 @@ def _drop(client: Client) -> None:
         logger.error("the job's namespace %r is left behind: %s", client.namespace, error)
 
 
+def _check_file_tier(client: Client) -> None:
+    """Refuse `durable` now, and not at the job's first put, if the node cannot provide it."""
+    if not has_file_tier(client):
+        raise ArgumentError(f"durable needs a file tier, and the node {client.address} has none")
+
+
 def _check_misplaced_options(conf: DictConfig) -> None:
     """Reject a misspelt section, or an option outside it. TransferQueue would ignore both."""
     section = f"backend.{BACKEND}"
@@ -109,16 +121,24 @@ def start_job(conf: DictConfig) -> object:
     check_options(settings, *OWN_OPTIONS)
     options = {name: value for name, value in settings.items() if value is not None}
     output_device = read_device("output_device", options.pop("output_device", "cpu"))
+    durable = options.pop("durable", False)
+    if not isinstance(durable, bool):
+        raise ArgumentError(f"durable must be true or false, not {durable!r}")
+    naming = read_naming(options.pop("job_name", None), options.pop("secret_file", None))
+    if naming and "lease_ttl" in options:
+        raise ArgumentError("a job with a job_name stays until it is dropped, so omit lease_ttl")
     lease_ttl = read_seconds(
         "lease_ttl", options.pop("lease_ttl", DEFAULT_LEASE_TTL_SECONDS), 1, 3600
     )
     flags = [f"--{name}={options.pop(name)}" for name in ("dram", "config") if name in options]
     prefix = options.get("namespace") or default_namespace("transfer-queue")
-    options["namespace"] = f"{prefix}-{uuid.uuid4().hex}"
+    options["namespace"] = f"{prefix}-{naming.name if naming else uuid.uuid4().hex}"
     if not flags:
         options.setdefault("address", default_address())
     with contextlib.ExitStack() as resources:
         has_local_node = not options.get("address")
+        if has_local_node and naming:
+            raise ArgumentError("job_name needs an address, since a local node ends with the job")
         if has_local_node:
             host = ray.util.get_node_ip_address().strip("[]")
             node = LocalNode(host, flags or [f"--dram={DEFAULT_DRAM}"])
@@ -127,12 +147,20 @@ def start_job(conf: DictConfig) -> object:
         elif flags:
             raise ArgumentError("dram and config are for a local node, so leave out the address")
         client = resources.enter_context(connect(options, "retained"))
-        resources.callback(_drop, client)
         # A local node needs no lease, since it ends with this process.
-        if not has_local_node:
-            client._lease_namespace(lease_ttl)
-        mark_namespace(client)
-        job = _new_job(options, output_device, None if has_local_node else lease_ttl)
+        job = _new_job(options, output_device, None if has_local_node or naming else lease_ttl)
+        job.durable = durable
+        if not naming:
+            resources.callback(_drop, client)
+        if durable:
+            _check_file_tier(client)
+        if naming:
+            job.secret = naming.secret
+            job.generation = attach(client, Signer(job.secret))
+        else:
+            if job.lease_ttl is not None:
+                client._lease_namespace(job.lease_ttl)
+            mark_namespace(client, durable=durable)
         with open_dict(conf.backend):
             conf.backend[BACKEND] = {**settings, "job": job}
         return _Owner(resources.pop_all())

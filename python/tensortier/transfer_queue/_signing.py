@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensortier._errors import Error
 
@@ -12,9 +12,12 @@ SIGNATURE_BYTES = hashlib.sha256().digest_size
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
-def foreign_value_error(key: str) -> Error:
-    """Return the error for a stored value that lacks this job's signature."""
-    return Error(f"the value of {key!r} in the store was not written there by this job")
+class ForeignValueError(Error):
+    """A stored value lacks this job's signature."""
+
+
+def _foreign_value_error(key: str) -> ForeignValueError:
+    return ForeignValueError(f"the value of {key!r} in the store was not written there by this job")
 
 
 class Signer:
@@ -23,25 +26,26 @@ class Signer:
     def __init__(self, secret: bytes) -> None:
         self._keyed = hmac.new(secret, digestmod=hashlib.sha256)
 
-    def signature(self, key: str, *content: Bytes) -> bytes:
-        """Return the signature of the concatenated `content` under `key`."""
+    def _signature(self, key: str, content: Bytes) -> bytes:
         name = key.encode()
         code = self._keyed.copy()
-        for piece in (len(name).to_bytes(8), name, *content):
+        for piece in (len(name).to_bytes(8), name, content):
             code.update(piece)
         return code.digest()
 
-    def is_valid(self, signature: Bytes, key: str, *content: Bytes) -> bool:
-        """Check a signature, in constant time."""
-        return hmac.compare_digest(signature, self.signature(key, *content))
-
     def sign(self, key: str, content: Bytes) -> bytes:
         """Return `content` with its signature in front."""
-        return self.signature(key, content) + content
+        return self._signature(key, content) + content
 
-    def verified(self, key: str, signed: bytes) -> memoryview:
+    def sign_if_pickle(self, key: str, value: Any) -> Any:
+        """Sign an encoded value, unless it is a tensor, which is never unpickled."""
+        return self.sign(key, value) if isinstance(value, bytes) else value
+
+    def verified(self, key: str, signed: object) -> memoryview:
         """Undo `sign`. Raises `Error` if the signature is invalid."""
+        if not isinstance(signed, bytes):
+            raise _foreign_value_error(key)
         content = memoryview(signed)[SIGNATURE_BYTES:]
-        if not self.is_valid(signed[:SIGNATURE_BYTES], key, content):
-            raise foreign_value_error(key)
+        if not hmac.compare_digest(signed[:SIGNATURE_BYTES], self._signature(key, content)):
+            raise _foreign_value_error(key)
         return content

@@ -1,10 +1,9 @@
 """The TransferQueue backend, on a local Ray cluster."""
 
 import asyncio
-import contextlib
-import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,59 +17,27 @@ import pytest
 import ray
 import torch
 import transfer_queue as tq
-from nodes import Node, eventually, http_get, running
+from nodes import eventually, running
 from omegaconf import OmegaConf
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
+from transfer_queue_jobs import (
+    FIRST_RELEASE_CHECKPOINT,
+    MakesADirectory,
+    assert_first_release_samples,
+    comparable,
+    get,
+    namespaces,
+    node_with_file_tier,
+    put,
+    running_job,
+)
 
-import tensortier.transfer_queue  # noqa: F401
 from tensortier import ArgumentError, BatchError, Client, Error
-from tensortier.transfer_queue._samples import _Split
 
 
-@contextlib.contextmanager
-def running_job(**settings):
-    backend = {"storage_backend": "TensorTier", "TensorTier": settings}
-    try:
-        yield tq.init(OmegaConf.create({"backend": backend}))
-    finally:
-        tq.close()
-        eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
-
-
-def put(keys, **fields):
-    tq.kv_batch_put(list(keys), "train", TensorDict(fields, batch_size=len(keys)))
-
-
-def get(keys, field):
-    column = tq.kv_batch_get(list(keys), "train", field)[field]
-    return [comparable(row) for row in (column.unbind() if torch.is_tensor(column) else column)]
-
-
-def comparable(value):
-    if isinstance(value, dict | TensorDict):
-        return {name: comparable(item) for name, item in value.items()}
-    if torch.is_tensor(value):
-        return (
-            value.dtype,
-            value.shape,
-            value.contiguous().flatten().view(torch.uint8).numpy().tobytes(),
-        )
-    return value
-
-
-def sample_keys(store, ending=b""):
-    return [key for key in store.list_keys() if key[:1].isdigit() and key.endswith(ending)]
-
-
-class MakesADirectory:
-    """Unpickling this object creates a directory, which shows that the pickle was run."""
-
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
+def sample_keys(store):
+    return [key for key in store.list_keys() if key[:1].isdigit()]
 
 
 def test_transfer_queues_own_end_to_end_suites_pass(tmp_path):
@@ -89,15 +56,13 @@ def test_transfer_queues_own_end_to_end_suites_pass(tmp_path):
 
 
 class TestOneJob:
-    """These tests share one job. Its node has 8 MiB of DRAM, so a value above 2 MiB is split."""
+    """These tests share one job. Its node has 8 MiB of DRAM, and a file tier."""
 
     @pytest.fixture(scope="class")
     @staticmethod
     def store(ray_cluster, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("node")
-        (folder / "node.toml").write_text(f"file.paths = '{folder}/data'\nfile.capacity = '128M'")
         with (
-            Node("--dram", "8MiB", "--config", folder / "node.toml") as node,
+            node_with_file_tier(tmp_path_factory.mktemp("node")) as node,
             running_job(address=node.address) as conf,
             Client(node.address, conf.backend.TensorTier.job) as client,
         ):
@@ -152,18 +117,6 @@ class TestOneJob:
                 call()
         assert not (tmp_path / "ran").exists()
 
-    def test_a_changed_part_of_a_pickle_is_neither_run_nor_saved(self, store, tmp_path):
-        put("a", x=NonTensorStack("long" * 600_000))
-        [key] = sample_keys(store, b"@1@x")
-        part = bytearray(store.get(key))
-        other = pickle.dumps(MakesADirectory(tmp_path / "ran"))
-        part[48 : 48 + len(other)] = other
-        store.put(key, part)
-        for call in lambda: get("a", "x"), lambda: tq.save_checkpoint(tmp_path / "saved"):
-            with pytest.raises(Error, match="not written there by this job"):
-                call()
-        assert not (tmp_path / "ran").exists()
-
     def test_a_signed_pickle_is_valid_under_no_other_key(self, store):
         put("ab", x=NonTensorStack("one", "two"), y=NonTensorStack("three", "four"))
         first, *others = sample_keys(store)
@@ -177,28 +130,26 @@ class TestOneJob:
         assert refused == 3
 
     def test_a_checkpoint_of_the_first_release_loads(self, store, tmp_path):
-        put("a", short="old", long="old", tensor="old")
-        index = sample_keys(store)[0].decode().partition("@")[0]
-        tq.save_checkpoint(tmp_path / "saved")
-        text = pickle.dumps("in two parts")
-        write = bytes(range(16))
-        values = {
-            "0@short": pickle.dumps("whole"),
-            "0@long": pickle.dumps(_Split(write, len(text), 20, None)),
-            "1@long": write + text[:20],
-            "2@long": write + text[20:],
-            "0@tensor": pickle.dumps(_Split(write, 2, 2, (torch.uint8, (2,)))),
-            "1@tensor": write + bytes([5, 6]),
-        }
-        batch = {f"{index}@{column}".encode(): value for column, value in values.items()}
-        batch |= {f"column/{column}".encode(): b"" for column in values}
-        with zipfile.ZipFile(tmp_path / "saved/tensortier.zip", "w") as archive:
-            archive.writestr("0.pickle", pickle.dumps(batch))
-        for _ in range(2):
-            tq.load_checkpoint(tmp_path / "saved")
-            assert get("a", "short") + get("a", "long") == ["whole", "in two parts"]
-            assert get("a", "tensor") == [comparable(torch.tensor([5, 6], dtype=torch.uint8))]
+        for checkpoint in FIRST_RELEASE_CHECKPOINT, tmp_path / "saved":
+            tq.load_checkpoint(checkpoint)
+            assert_first_release_samples()
+            assert len(sample_keys(store)) == 6
             tq.save_checkpoint(tmp_path / "saved")
+
+    @pytest.mark.parametrize("part", [{}, {b"0@2@large": bytes(16 + 8192)}])
+    def test_a_split_value_with_a_missing_or_foreign_part_is_left_out(self, tmp_path, caplog, part):
+        path = shutil.copytree(FIRST_RELEASE_CHECKPOINT, tmp_path / "saved") / "tensortier.zip"
+        with zipfile.ZipFile(path) as archive:
+            members = [pickle.loads(archive.read(name)) for name in archive.namelist()]
+        values = dict(item for member in members for item in member.items())
+        del values[b"0@2@large"]
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("0.pickle", pickle.dumps(dict(sorted((values | part).items()))))
+        tq.load_checkpoint(tmp_path / "saved")
+        assert "field 'large' of sample 0 is left out" in caplog.text
+        with pytest.raises(Error, match="not in the store"):
+            get("a", "large")
+        assert get("a", "text@1") == ["long " * 4000] and get("b", "large")[0][1] == (50, 100)
 
     def test_a_single_list_is_split_among_samples_and_a_single_string_is_not(self):
         put("ab", text="no", sizes=NonTensorData([1, 2], batch_size=[2]), long="shared")
@@ -262,29 +213,23 @@ class TestOneJob:
         assert max(stat.size for stat in store.batch_stat(store.list_keys())) < 110_000
 
     def test_keys_are_overwritten_and_reused_whatever_the_size(self, store):
-        larger_than_dram = torch.randn(1, 3, 1 << 20).transpose(1, 2)
-        values = [
-            torch.ones(1, 5),
-            larger_than_dram,
-            torch.randn(1, 700_000),
-            torch.ones(1, 2).int(),
-        ]
-        for value, parts in zip(values, [1, 13, 4, 1], strict=True):
+        for value in torch.ones(1, 5), torch.randn(1, 700_000), torch.ones(1, 2).int():
             put("a", x=value)
-            assert get("a", "x") == [comparable(value[0])]
-            assert sum(key[:1].isdigit() for key in store.list_keys()) == parts
+            assert get("a", "x") == [comparable(value[0])] and len(sample_keys(store)) == 1
         tq.kv_clear("a", "train")
         put("bc", x=NonTensorStack("long" * 1_000_000, "short"))
         assert get("bc", "x") == ["long" * 1_000_000, "short"]
 
-    def test_parts_of_two_writes_are_never_joined(self, store):
-        put("a", x=torch.zeros(1, 700_000))
-        [part] = [key for key in store.list_keys() if key[:1].isdigit() and key.endswith(b"@2@x")]
-        old = store.get(part)
-        put("a", x=torch.ones(1, 700_000))
-        store.put(part, old)
-        with pytest.raises(Error, match="overwritten"):
-            get("a", "x")
+    def test_values_larger_than_dram_are_stored_saved_and_overwritten(self, store, tmp_path):
+        tensor = torch.randn(1, 3, 1 << 20).transpose(1, 2)
+        text = "long" * (3 << 20)
+        put("a", x=tensor, text=text, **{"x" * 960: tensor})
+        tq.save_checkpoint(tmp_path / "saved")
+        put("a", x=torch.ones(1, 2), text="short")
+        assert get("a", "x") + get("a", "text") == [comparable(torch.ones(2)), "short"]
+        tq.load_checkpoint(tmp_path / "saved")
+        assert get("a", "x") + get("a", "text") == [comparable(tensor[0]), text]
+        assert len(sample_keys(store)) == 3
 
     def test_a_worker_that_imports_nothing_writes_fields_that_a_clear_finds(self, store):
         @ray.remote
@@ -328,11 +273,6 @@ class TestOneJob:
         for name, column in fields.items():
             assert get("ab", name) == list(map(comparable, column))
         put("a", later=torch.ones(1))
-
-
-def namespaces(node):
-    _, body = http_get(f"http://{node.admin}/v1/namespaces")
-    return [namespace["name"] for namespace in json.loads(body)["namespaces"]]
 
 
 def test_jobs_share_a_node_and_each_drops_its_own_namespace(
@@ -509,6 +449,8 @@ def test_a_local_node_ends_with_a_driver_that_is_killed_and_leaves_a_fork():
         ({"output_device": "gpu"}, ArgumentError, "output_device"),
         ({"address": "127.0.0.1:1", "dram": "1M"}, ArgumentError, "local node"),
         ({"address": "127.0.0.1:1"}, Error, "cannot reach"),
+        ({"durable": "yes"}, ArgumentError, "durable must be true or false"),
+        ({"dram": "1M", "durable": True}, ArgumentError, "durable needs a file tier"),
         ({"dram": "much"}, Error, "did not start.*dram"),
     ],
 )
