@@ -15,7 +15,7 @@ from commands import (
     run,
     start,
 )
-from nodes import Node, eventually
+from nodes import Cluster, Node, eventually
 
 
 @pytest.fixture
@@ -36,6 +36,17 @@ def test_a_large_file_comes_back_in_a_file_and_through_a_pipe(disk_node, tmp_pat
     with start(disk_node, "get", "k", *flags) as get:
         assert subprocess.run(["cmp", source], stdin=get.stdout).returncode == 0
         finish(get)
+
+
+def test_a_cluster_takes_a_file_that_no_node_could(tmp_path):
+    source = random_file(tmp_path / "source", 40 * MIB)
+    with Cluster(tmp_path, 3, "32MiB", disk="128MiB", lease=60) as cluster:
+        first, _, last = cluster.nodes
+        for kind in ["cache", "retained"]:
+            with subprocess.Popen(["cat", source], stdout=subprocess.PIPE) as cat:
+                run(first, "put", "k", "-", "--kind", kind, "--namespace", kind, stdin=cat.stdout)
+            run(last, "get", "k", "-o", tmp_path / kind, "--namespace", kind)
+            assert is_same(source, tmp_path / kind)
 
 
 def test_a_long_pipe_is_stored_and_an_endless_one_is_refused(disk_node, own_node, tmp_path):

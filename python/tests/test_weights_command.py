@@ -247,6 +247,15 @@ def test_a_tensor_larger_than_the_memory_moves_in_blocks(tmp_path, shape):
         assert pulled(node, tmp_path, "--transport", "tcp") == described(load_file(source))
 
 
+def test_a_version_is_pulled_through_another_node(shared_cluster, namespace, tmp_path):
+    first, _, last = shared_cluster.nodes
+    source = large_file(tmp_path / "source", [9, MIB])
+    run(first, "weights", "push", "m", source, "--namespace", namespace)
+    assert pulled(last, tmp_path, "--namespace", namespace) == described(load_file(source))
+    run(last, "weights", "rm", "m", "--namespace", namespace)
+    assert report(first, "weights", "ls", "--namespace", namespace)["models"] == []
+
+
 def test_a_push_that_does_not_fit_leaves_nothing(own_node, good, tmp_path):
     source = large_file(tmp_path / "source", [40 * MIB])
     assert "no room" in refusal(own_node, "weights", "push", "m", source)
