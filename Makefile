@@ -19,7 +19,7 @@ PROFILE ?= release
 # The crates whose tests soak-sanitizer runs.
 SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-vllm test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-vllm bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-vllm test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-vllm bench-weights bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -209,6 +209,16 @@ bench-vllm: install-release $(VENV)/vllm/.ready
 	tools/apt-install libcurl4 libibverbs1 libnuma1
 	$(VLLM)/pip install --quiet --no-deps mooncake-transfer-engine-non-cuda==0.3.13.post1
 	tools/offline $(VLLM)/python bench/first_token.py
+
+# Compares weights with safetensors, Ray and torchstore, and counts the bytes between hosts.
+bench-weights: install-release test-servers $(VENV)/vllm/.ready $(VENV)/torchstore/.ready
+	tools/offline $(VLLM)/python bench/weights.py --torchstore $(VENV)/torchstore/bin/python
+
+# torchstore needs an older torch than the frameworks do.
+$(VENV)/torchstore/.ready: $(VENV)/.ready
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torchstore==0.1.2 safetensors numpy
+	touch $@
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready
 	tools/apt-install libcurl4 libibverbs1 libnuma1

@@ -51,12 +51,13 @@ impl Layout {
     /// The inverse of [`Layout::as_bytes`].
     #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, LayoutError> {
-        match bytes {
-            [HEAD_TAG, rest @ ..] if bytes.len() <= MAX_LAYOUT_BYTES => Split::from_bytes(rest)
-                .map(|_| Self(SmallVec::from_slice(bytes)))
-                .ok_or(LayoutError),
-            _ => Self::of_whole_value(bytes),
+        if bytes.first() != Some(&HEAD_TAG) {
+            return Self::of_whole_value(bytes);
         }
+        let head = Self(SmallVec::from_slice(bytes));
+        (bytes.len() <= MAX_LAYOUT_BYTES && head.split().is_some())
+            .then_some(head)
+            .ok_or(LayoutError)
     }
 
     /// The layout of the head of a split value whose own layout is `inner`.
@@ -69,10 +70,11 @@ impl Layout {
     #[doc(hidden)]
     #[inline]
     pub fn split(&self) -> Option<(Split, Self)> {
-        Split::from_bytes(self.0.strip_prefix(&[HEAD_TAG])?)
+        let (split, inner) = Split::from_bytes(self.0.strip_prefix(&[HEAD_TAG])?)?;
+        Some((split, Self::of_whole_value(inner).ok()?))
     }
 
-    pub(crate) fn of_whole_value(bytes: &[u8]) -> Result<Self, LayoutError> {
+    fn of_whole_value(bytes: &[u8]) -> Result<Self, LayoutError> {
         let layout = Self(SmallVec::from_slice(bytes));
         let valid = bytes.is_empty()
             || (bytes.len() <= MAX_LAYOUT_BYTES
@@ -201,5 +203,29 @@ mod tests {
         {
             assert!(Layout::from_bytes(bytes).is_err(), "{bytes:?}");
         }
+    }
+
+    const SPLIT: Split = Split { id: 7, size: 8193, fragment_bits: 12 };
+
+    #[test]
+    fn a_head_keeps_its_stored_bytes() {
+        let inner = Layout::tensor(Framework::Numpy, "i1", &[8193]).unwrap();
+        let head = Layout::head(SPLIT, &inner).unwrap();
+        let id = [&[7][..], &[0; 15]].concat();
+        let stored = [&[3][..], &id, &[1, 32, 0, 0, 0, 0, 0, 0, 12, 1, 2, b'i', b'1', 0x81, 64]];
+        assert_eq!(head.as_bytes(), stored.concat());
+        assert_eq!(Layout::from_bytes(head.as_bytes()).unwrap().split(), Some((SPLIT, inner)));
+        assert_eq!((head.dtype(), head.shape()), (None, None));
+        assert_eq!(SPLIT.key_of(2), [&b"\xfftensortier\xff\0"[..], &id, &[2, 0, 0, 0]].concat());
+        assert_eq!((SPLIT.fragments(), SPLIT.bytes_of(2)), (3, 8192..8193));
+    }
+
+    #[test]
+    fn a_head_that_no_client_writes_is_refused() {
+        let plain = Layout::default();
+        assert!(Layout::head(SPLIT, &Layout::head(SPLIT, &plain).unwrap()).is_err());
+        assert!(Layout::head(Split { fragment_bits: 64, ..SPLIT }, &plain).is_err());
+        assert!(Layout::head(Split { size: u64::MAX, ..SPLIT }, &plain).is_err());
+        assert!(Layout::from_bytes(&[3, 0, 0]).is_err());
     }
 }

@@ -4,7 +4,7 @@
 //! Its own key has an empty value, the *head*, whose layout names the fragments. The head is written last,
 //! so the value appears, is replaced and is removed as a whole.
 
-use crate::{Layout, LeaseId};
+use crate::LeaseId;
 use bincode::{Decode, Encode};
 use std::ops::Range;
 
@@ -85,43 +85,13 @@ impl Split {
         [&self.id.to_le_bytes()[..], &self.size.to_le_bytes(), &[self.fragment_bits]].concat()
     }
 
-    /// Reads the bytes of a head's layout that follow its tag, and returns the value's own layout too.
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Option<(Self, Layout)> {
+    /// Reads the bytes of a head's layout that follow its tag, and returns the rest of them too.
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (id, rest) = bytes.split_first_chunk()?;
         let (size, rest) = rest.split_first_chunk()?;
         let (&fragment_bits, layout) = rest.split_first()?;
         let split =
             Self { id: u128::from_le_bytes(*id), size: u64::from_le_bytes(*size), fragment_bits };
-        split.is_valid().then_some((split, Layout::of_whole_value(layout).ok()?))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Framework;
-
-    const SPLIT: Split = Split { id: 7, size: 8193, fragment_bits: 12 };
-
-    #[test]
-    fn a_head_keeps_its_stored_bytes() {
-        let inner = Layout::tensor(Framework::Numpy, "i1", &[8193]).unwrap();
-        let head = Layout::head(SPLIT, &inner).unwrap();
-        let id = [&[7][..], &[0; 15]].concat();
-        let stored = [&[3][..], &id, &[1, 32, 0, 0, 0, 0, 0, 0, 12, 1, 2, b'i', b'1', 0x81, 64]];
-        assert_eq!(head.as_bytes(), stored.concat());
-        assert_eq!(Layout::from_bytes(head.as_bytes()).unwrap().split(), Some((SPLIT, inner)));
-        assert_eq!((head.dtype(), head.shape()), (None, None));
-        assert_eq!(SPLIT.key_of(2), [&b"\xfftensortier\xff\0"[..], &id, &[2, 0, 0, 0]].concat());
-        assert_eq!((SPLIT.fragments(), SPLIT.bytes_of(2)), (3, 8192..8193));
-    }
-
-    #[test]
-    fn a_head_that_no_client_writes_is_refused() {
-        let plain = Layout::default();
-        assert!(Layout::head(SPLIT, &Layout::head(SPLIT, &plain).unwrap()).is_err());
-        assert!(Layout::head(Split { fragment_bits: 64, ..SPLIT }, &plain).is_err());
-        assert!(Layout::head(Split { size: u64::MAX, ..SPLIT }, &plain).is_err());
-        assert!(Layout::from_bytes(&[3, 0, 0]).is_err());
+        split.is_valid().then_some((split, layout))
     }
 }

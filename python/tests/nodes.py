@@ -70,8 +70,9 @@ class Node(contextlib.ExitStack):
 
     def objects(self):
         """The values in all of the node's namespaces, with the parts that listings leave out."""
-        tiers = self.stats()["tiers"]
-        return max(tier["objects"] for tier in tiers.values())
+        status, body = http_get(f"http://{self.admin}/v1/namespaces")
+        assert status == 200, body
+        return sum(namespace["objects"] for namespace in json.loads(body)["namespaces"])
 
     def sent_bytes(self):
         """The bytes of all values that the node has sent to clients."""

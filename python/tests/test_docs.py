@@ -15,13 +15,14 @@ from manual import DEFAULT_ADDRESS, FENCED_BLOCK, PAGES, ROOT, blocks, examples,
 from nodes import COMMAND
 
 import tensortier
-from tensortier import Agent, AsyncClient, Client, Handle, Lease, Range, embedding
+from tensortier import Agent, AsyncClient, Client, Handle, Lease, Range, embedding, weights
 
 # Each reference page, with the classes whose every public member it must show.
 REFERENCES = {
     "docs/python.md": [Client, Handle, Lease],
     "docs/agent.md": [Agent, Range],
     "docs/embedding-cache.md": [embedding.EmbeddingCache],
+    "docs/weights.md": [weights.Weights, weights.Version],
 }
 
 START_DEFAULT_NODE = """
@@ -95,7 +96,7 @@ def test_a_reference_example_prints_what_it_says(program, own_node, capsys):
         exec(program, variables)
     finally:
         for value in variables.values():
-            if isinstance(value, Client | Agent | embedding.EmbeddingCache):
+            if isinstance(value, Client | Agent | embedding.EmbeddingCache | weights.Weights):
                 value.close()
     assert capsys.readouterr().out.splitlines() == promised_lines(program)
 
@@ -123,7 +124,7 @@ def test_every_public_member_has_an_example_and_its_signature(page):
     code = "".join(examples(page, "python"))
     signatures = documented_signatures(page)
     for cls in REFERENCES[page]:
-        if cls not in (Handle, Lease):  # Only other calls construct these two.
+        if cls not in (Handle, Lease, weights.Version):  # Only other calls construct these.
             assert signatures[cls.__name__] == signature_of(cls)
         for name in public_members(cls):
             if name in getattr(cls, "_fields", ()):

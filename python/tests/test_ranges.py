@@ -24,6 +24,13 @@ def test_each_buffer_takes_its_own_range(address, namespace, transport, kind):
         client.drop()
 
 
+def test_only_the_bytes_of_a_range_count_as_read(own_node):
+    with Client(own_node.address) as client:
+        client.put("v", DATA)
+        client.batch_get_into(["v"], [bytearray(100)], offsets=[999])
+    assert own_node.stats()["counters"]["hit_bytes"] == 100
+
+
 def test_a_range_on_another_node_of_a_cache(shared_cluster, namespace):
     writer, reader = (Client(address, namespace) for address in shared_cluster.addresses[:2])
     writer.put("v", DATA)

@@ -132,7 +132,7 @@ def test_tied_tensors_are_stored_once(remote, own_node):
         assert version.tensors["head"] == TensorInfo("uint16", (3000, 512), "embed")
         untied = {name: np.zeros_like(tensors["embed"]) for name in ("embed", "head")}
         version.load_into(untied)
-        tied = dict.fromkeys(("embed", "head"), np.zeros_like(tensors["embed"]))
+        tied = dict.fromkeys(("embed", "head", "not stored"), np.zeros_like(tensors["embed"]))
         version.load_into(tied)
     for loaded in (untied, tied):
         assert_same(loaded, dict.fromkeys(loaded, tensors["embed"]))

@@ -110,17 +110,15 @@ fn runs_between(piece: &Piece, region: &[Range<u64>]) -> Vec<Run> {
     runs
 }
 
-/// Returns the tensor that a target is filled from, if all its names agree with the version.
+/// Returns the tensor that a target is filled from, if the version has any of its names, and agrees on those.
 fn check<'c>(
     target: &Target<'_>,
     tensors: &'c BTreeMap<String, Catalogued>,
     version: u64,
 ) -> Result<&'c Catalogued, Error> {
     let element_bytes = target.element_bytes()?;
-    let find = |name: &String| {
-        let Some(tensor) = tensors.get(name) else {
-            return Err(Error::Invalid(format!("version {version} has no tensor {name:?}").into()));
-        };
+    let compare = |tensor: &'c Catalogued| {
+        let name = &tensor.info.name;
         let (stored, Target { dtype, shape, .. }) = (&tensor.info, target);
         let why = if (&stored.dtype, &stored.shape) != (dtype, shape) {
             format!("is {} {:?}, and not {dtype} {shape:?}", stored.dtype, stored.shape)
@@ -131,8 +129,10 @@ fn check<'c>(
         };
         Err(Error::Invalid(format!("tensor {name:?} of version {version} {why}").into()))
     };
-    let found: Vec<_> = target.names.iter().map(find).collect::<Result<_, _>>()?;
-    Ok(found[found.len() - 1])
+    let stored = target.names.iter().filter_map(|name| tensors.get(name));
+    let found: Vec<_> = stored.map(compare).collect::<Result<_, _>>()?;
+    let missing = || format!("version {version} has no tensor {:?}", target.names[0]);
+    found.last().copied().ok_or_else(|| Error::Invalid(missing().into()))
 }
 
 /// Checks every target, and returns the reads that fill them, in the order of the shards' bytes.

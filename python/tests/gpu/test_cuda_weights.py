@@ -1,7 +1,6 @@
 """Weights, ranges and split values, from and into CUDA memory."""
 
-import torch
-from devices import MIB, random_tensor
+from devices import MIB, random_tensor, tensor_bytes
 
 from tensortier import Client
 from tensortier.weights import Weights
@@ -18,11 +17,12 @@ def test_weights_are_published_and_patched_on_a_gpu(gpu, own_node):
     slices = {"w": (slice(None), slice(512, None))}
     target = {"w": gpu.zeros(2048, 512)}
     weights.load_into(target, 1, slices)
-    assert torch.equal(gpu.read(target["w"]), first[:, 512:])
+    assert gpu.read(target["w"]) == tensor_bytes(first[:, 512:])
     before = own_node.sent_bytes()
     weights.load_into(target, 2, slices, have=1)
-    assert torch.equal(gpu.read(target["w"]), second[:, 512:])
+    assert gpu.read(target["w"]) == tensor_bytes(second[:, 512:])
     assert own_node.sent_bytes() - before < MIB / 10
+    weights.close()
 
 
 def test_a_split_value_and_a_range_of_it_reach_a_gpu(gpu, start):
@@ -30,7 +30,7 @@ def test_a_split_value_and_a_range_of_it_reach_a_gpu(gpu, start):
     big = random_tensor(5 * MIB + 3)
     with Client(node.address, kind="retained") as client:
         client.put("big", gpu.upload(big))
-        assert torch.equal(gpu.read(client.get("big", device="cuda:0")), big)
+        assert gpu.read(client.get("big", device="cuda:0")) == tensor_bytes(big)
         part = gpu.zeros(MIB)
         assert all(client.batch_get_into(["big"], [part], offsets=[77]))
-        assert torch.equal(gpu.read(part), big[77 : 77 + MIB])
+        assert gpu.read(part) == tensor_bytes(big[77 : 77 + MIB])

@@ -40,14 +40,12 @@ impl Store {
     pub(super) fn count_hits(&mut self, tier: Tier, gets: u64, bytes: u64) {
         self.stats.hits.add(tier, gets);
         self.stats.counters.hits += gets;
-        let discount = self.stats.excess_hit_bytes.min(bytes);
-        self.stats.excess_hit_bytes -= discount;
-        self.stats.counters.hit_bytes += bytes - discount;
+        self.stats.counters.hit_bytes += bytes;
     }
 
-    /// Corrects for bytes of hits that were not sent. A counter must not fall, so later hits count less.
+    /// Corrects for bytes of hits that were not sent.
     pub fn discount_hit_bytes(&mut self, bytes: u64) {
-        self.stats.excess_hit_bytes += bytes;
+        self.stats.counters.hit_bytes = self.stats.counters.hit_bytes.saturating_sub(bytes);
     }
 
     /// The entry's last use.

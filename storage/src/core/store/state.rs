@@ -20,6 +20,7 @@ use crate::core::value::DepartedHead;
 use crate::core::views::Views;
 use crate::core::watchers::Watchers;
 use crate::time::{Expiry, Timestamp};
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tensortier_common::cache::{Loss, Usage, Use};
@@ -119,8 +120,8 @@ pub(super) struct Retained {
 pub(super) struct Statistics {
     pub counters: Counters,
     pub hits: Hits,
-    /// See [`Store::discount_hit_bytes`].
-    pub excess_hit_bytes: u64,
+    /// The highest `hit_bytes` so far reported. A counter must not fall, though that one is corrected.
+    pub reported_hit_bytes: Cell<u64>,
     /// The footprints of pinned values, in whichever tier.
     pub pinned_bytes: u64,
 }

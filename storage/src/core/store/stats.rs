@@ -24,6 +24,8 @@ impl Store {
         stats.pinned_bytes = self.stats.pinned_bytes;
         stats.in_flight_bytes = self.dram.in_flight_bytes() + self.gpu.in_flight_bytes();
         stats.counters = self.stats.counters.clone();
+        self.stats.reported_hit_bytes.update(|it| it.max(stats.counters.hit_bytes));
+        stats.counters.hit_bytes = self.stats.reported_hit_bytes.get();
         let mut dram = TierStats::default();
         self.dram.pool.add_to(&mut dram);
         dram.objects = self.dram.totals.objects;
