@@ -10,7 +10,6 @@
 //! | [`pages::Block`], [`pages::BlockMut`] | The memory of one stored value, from a [`pages::Pool`] |
 //! | [`Memory`] | A shared owner of memory that can be registered with a device |
 //! | [`Claim`] | A borrow of a `Memory` that is checked at run time |
-//! | [`FileMapping`] | A file's bytes, as one segment |
 //! | [`Arena`], [`SharedMapping`] | A node's shared-memory region, and a client's mapping of it |
 //!
 //! Safety never depends on a destructor running. A disk operation blocks until the device has
@@ -32,7 +31,6 @@ pub mod cuda;
 mod cuda_driver;
 pub mod disk;
 pub mod exit;
-mod file_mapping;
 pub mod fork;
 #[cfg(feature = "heap")]
 pub mod heap;
@@ -55,7 +53,6 @@ pub use arena::{Arena, block_bytes, huge_page_bytes};
 pub use buffers::{Claim, Memory, MemoryRange, Owned};
 pub use cell_file::{CELL_BYTES, CELL_WORDS, CellFile};
 pub use claims::{Access, ClaimError};
-pub use file_mapping::FileMapping;
 pub use segment::{InFlight, Segment, SegmentMut};
 pub use shared::{SharedMapping, SharedPages, SharedView};
 pub use socket::Socket;

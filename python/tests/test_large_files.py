@@ -15,12 +15,12 @@ from commands import (
     run,
     start,
 )
-from nodes import Cluster, Node, eventually
+from nodes import Cluster, eventually
 
 
 @pytest.fixture
 def disk_node(tmp_path):
-    with node_with_disk(tmp_path) as node:
+    with node_with_disk(tmp_path, "16MiB") as node:
         yield node
 
 
@@ -55,9 +55,7 @@ def test_a_long_pipe_is_stored_and_an_endless_one_is_refused(disk_node, own_node
         run(disk_node, "put", "k", "-", "--kind", "retained", stdin=cat.stdout)
     run(disk_node, "get", "k", "-o", tmp_path / "copy")
     assert is_same(source, tmp_path / "copy")
-    assert "TOO_LARGE: the whole store holds only 16 MiB" in refusal(
-        own_node, "put", "k", "/dev/zero"
-    )
+    assert "TOO_LARGE" in refusal(own_node, "put", "k", "/dev/zero")
     assert "TOO_LARGE" in refusal(own_node, "put", "k", source)
 
 
@@ -77,48 +75,47 @@ def test_a_second_put_in_a_cache_is_compared_with_the_first(disk_node, tmp_path)
     assert "keeps a key's first value" in refusal(disk_node, "put", "k", other)
 
 
-def test_a_pipe_never_gets_a_mix_of_two_values(disk_node, tmp_path):
+def test_a_get_finishes_with_its_value_though_the_key_is_replaced(disk_node, tmp_path):
     old, new = (random_file(tmp_path / str(seed), 100 * MIB, seed) for seed in range(2))
     run(disk_node, "put", "k", old, "--kind", "retained")
     with start(disk_node, "get", "k", bufsize=0) as get:
         received = get.stdout.read(1)
         run(disk_node, "put", "k", new)
         received += get.stdout.read()
-        assert "was replaced or removed while it was read" in finish(get, status=1)
-    assert len(received) < 100 * MIB
-    assert old.read_bytes().startswith(received)
+        finish(get)
+    assert received == old.read_bytes()
 
 
-def paused_get(node, directory):
-    """Return a get to the file `copy` that is stopped after it has written a part."""
-    get = start(node, "get", "k", "-o", directory / "copy", "--transport", "tcp")
-    eventually(lambda: any(path.stat().st_size for path in directory.glob(".tmp*")))
-    get.send_signal(signal.SIGSTOP)
-    return get
+def test_a_reader_that_stops_early_is_no_error(disk_node, tmp_path):
+    run(disk_node, "put", "k", random_file(tmp_path / "source", 20 * MIB))
+    with start(disk_node, "get", "k") as get:
+        get.stdout.read(1)
+        get.stdout.close()
+        assert (get.wait(), get.stderr.read()) == (0, b"")
 
 
-def test_a_file_gets_the_new_value_if_the_key_is_replaced_meanwhile(tmp_path):
-    old, new = random_file(tmp_path / "old", 400 * MIB), random_file(tmp_path / "new", MIB, seed=1)
-    with Node("--dram", "512MiB") as node:
-        run(node, "put", "k", old, "--kind", "retained")
-        with paused_get(node, tmp_path) as get:
-            try:
-                run(node, "put", "k", new)
-            finally:
-                get.send_signal(signal.SIGCONT)
-            finish(get)
-    assert is_same(new, tmp_path / "copy")
+def test_a_file_that_changes_leaves_the_key_as_it_was(disk_node, tmp_path):
+    run(disk_node, "put", "k", random_file(tmp_path / "old", 10), "--kind", "retained")
+    source = random_file(tmp_path / "source", 400 * MIB)
+    with start(disk_node, "put", "k", source) as put:
+        eventually(lambda: disk_node.objects() > 2)
+        put.send_signal(signal.SIGSTOP)
+        source.write_bytes(b"shorter")
+        put.send_signal(signal.SIGCONT)
+        assert "the file changed while it was read" in finish(put, status=1)
+    assert disk_node.objects() == 1
+    run(disk_node, "get", "k", "-o", tmp_path / "copy")
+    assert is_same(tmp_path / "old", tmp_path / "copy")
 
 
-def test_an_interrupted_get_leaves_the_old_file_and_no_other(tmp_path):
+def test_an_interrupted_get_leaves_the_old_file_and_no_other(disk_node, tmp_path):
     (tmp_path / "out").mkdir()
     copy = tmp_path / "out/copy"
     copy.write_text("old")
-    with Node("--dram", "512MiB") as node:
-        run(node, "put", "k", random_file(tmp_path / "source", 400 * MIB), "--kind", "retained")
-        with paused_get(node, copy.parent) as get:
-            get.send_signal(signal.SIGTERM)
-            get.send_signal(signal.SIGCONT)
-            assert "interrupted" in finish(get, status=1)
+    run(disk_node, "put", "k", random_file(tmp_path / "source", 400 * MIB), "--kind", "retained")
+    with start(disk_node, "get", "k", "-o", copy, "--transport", "tcp") as get:
+        eventually(lambda: any(path.stat().st_size for path in copy.parent.glob(".tmp*")))
+        get.send_signal(signal.SIGTERM)
+        assert "interrupted" in finish(get, status=1)
     assert list(copy.parent.iterdir()) == [copy]
     assert copy.read_text() == "old"

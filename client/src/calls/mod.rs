@@ -8,6 +8,7 @@ mod arguments;
 mod binding;
 mod cache_put;
 mod cluster;
+mod content;
 mod event_cursor;
 mod events;
 mod get;
@@ -22,6 +23,7 @@ mod put;
 mod remove_prefix;
 mod split_get;
 mod split_put;
+mod streams;
 mod wait;
 
 pub use arguments::Key;

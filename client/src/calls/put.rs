@@ -87,11 +87,13 @@ impl Client {
         options: PutOptions,
     ) -> Result<Batch<Status>, Error> {
         check_one_per_key(keys.len(), values.len(), "values")?;
-        let Some(threshold) = self.split_threshold(values) else {
+        let largest = values.iter().map(|value| value.len as u64).max().unwrap_or(0);
+        // Small calls are spared the look at every node's size.
+        if largest <= limits::INLINE_BYTES || largest <= self.split_threshold() {
             return self.put_unsplit(keys, values, options).await;
-        };
+        }
         self.check_put_options(&options, keys.len())?;
-        self.put_splitting(&check_keys(keys)?, values, options, threshold).boxed().await
+        self.put_splitting(&check_keys(keys)?, values, options).boxed().await
     }
 
     /// [`Client::batch_put`], for values that are stored as they are.
@@ -135,7 +137,7 @@ impl Client {
         Ok(batch.answers_as_statuses())
     }
 
-    fn check_put_options(&self, options: &PutOptions, keys: usize) -> Result<(), Error> {
+    pub(super) fn check_put_options(&self, options: &PutOptions, keys: usize) -> Result<(), Error> {
         if options.if_version.is_some() && (keys != 1 || self.kind() != NamespaceKind::Retained) {
             return Err(Error::Invalid("if_version needs one key, of a retained namespace".into()));
         }

@@ -2,6 +2,7 @@
 //! describes. A node returns a head as an empty value, and refuses it with `Mismatch` for any buffer.
 
 use super::arguments::pick;
+use super::binding::Hold;
 use super::split_put::FRAGMENTS_PER_STEP;
 use crate::batch::Batch;
 use crate::buffer::{Allocator, Buffer, Heap};
@@ -88,17 +89,30 @@ impl Client {
             let client = self.with_time_left(start);
             let latest = client.stat_stored(&[key]).boxed().await?.into_only()?;
             if split.is_some() && latest.layout == stat.layout {
-                if self.kind() != NamespaceKind::Cache {
-                    return Err(Error::failed(Status::Unavailable, LOST));
-                }
-                // A cache is write-once, so the head would keep the value from being put again.
-                let _ = client.batch_remove(&[key]).boxed().await;
-                return Err(Error::of_status(Status::NotFound));
+                return Err(client.give_up_split(key).await);
             }
             if start.elapsed() >= self.options().timeout {
                 return Err(Error::failed(Status::Timeout, "the value kept being replaced"));
             }
             stat = latest;
+        }
+    }
+
+    /// The outcome of a get whose head has lost a fragment. In a cache it is `NotFound`.
+    pub(super) async fn give_up_split(&self, key: &[u8]) -> Error {
+        if self.kind() != NamespaceKind::Cache {
+            return Error::failed(Status::Unavailable, LOST);
+        }
+        // A cache is write-once, so the head would keep the value from being put again.
+        let _ = self.batch_remove(&[key]).boxed().await;
+        Error::of_status(Status::NotFound)
+    }
+
+    /// Returns `None` if the fragments have gone. Only those of a retained value can be held.
+    pub(super) async fn hold_split(&self, split: Split) -> Result<Option<Option<Hold>>, Error> {
+        match split.lease().filter(|_| self.kind() == NamespaceKind::Retained) {
+            Some(lease) => Ok(self.hold(&[lease]).await?.map(Some)),
+            None => Ok(Some(None)),
         }
     }
 
@@ -111,13 +125,7 @@ impl Client {
         allocator: &A,
     ) -> Result<Option<Got<A::Memory>>, Error> {
         let start = Instant::now();
-        let _hold = match split.lease().filter(|_| self.kind() == NamespaceKind::Retained) {
-            Some(lease) => match self.hold(&[lease]).await? {
-                None => return Ok(None),
-                hold => hold,
-            },
-            None => None,
-        };
+        let Some(_hold) = self.hold_split(split).await? else { return Ok(None) };
         let client = self.with_time_left(start);
         if let Target::Buffers([buffer]) = target {
             return Ok(client.get_fragments(split, buffer).await?.then_some(Got::InBuffer));

@@ -1,6 +1,7 @@
 //! The put of a value that is too large for one node, which `tensortier_common::split` describes.
 
 use super::binding::Binding;
+use super::content::Content;
 use super::put::PutOptions;
 use crate::batch::Batch;
 use crate::buffer::Value;
@@ -8,8 +9,8 @@ use crate::client::Client;
 use crate::error::Error;
 use futures_util::FutureExt;
 use std::time::Duration;
-use tensortier_common::limits::{INLINE_BYTES, MAX_TTL};
-use tensortier_common::split::{FRAGMENT_BITS, Split};
+use tensortier_common::limits::MAX_TTL;
+use tensortier_common::split::{FRAGMENT_BITS, MAX_FRAGMENTS, Split};
 use tensortier_common::{Layout, NamespaceKind, Status};
 use tensortier_platform::Cursor;
 use tensortier_transport::random_id;
@@ -43,26 +44,23 @@ impl Client {
         bits.clamp(FRAGMENT_BITS.start, FRAGMENT_BITS.end - 1)
     }
 
-    /// The size above which values are split, if any of these is.
-    pub(super) fn split_threshold(&self, values: &[Value<'_>]) -> Option<u64> {
-        let largest =
-            values.iter().map(|value| value.len as u64).max().filter(|&it| it > INLINE_BYTES)?;
+    /// Larger values than this are split.
+    pub(super) fn split_threshold(&self) -> u64 {
         // A retained key may hash to any node of a cluster, whose DRAM has other keys too.
-        let threshold = match self.kind() {
+        match self.kind() {
             NamespaceKind::Retained if self.router().is_cluster() => self.min_dram_bytes() / 2,
             _ => self.max_value_bytes(),
-        };
-        (largest > threshold).then_some(threshold)
+        }
     }
 
-    /// Puts a batch in its order, and splits the values that are larger than `threshold`.
+    /// Puts a batch in its order, and splits the values that are too large.
     pub(super) async fn put_splitting(
         &self,
         keys: &[&[u8]],
         values: &[Value<'_>],
         options: PutOptions,
-        threshold: u64,
     ) -> Result<Batch<Status>, Error> {
+        let threshold = self.split_threshold();
         let start = Instant::now();
         let is_whole = |value: &Value<'_>| value.len as u64 <= threshold;
         let mut batch = Batch::unanswered(0);
@@ -71,28 +69,32 @@ impl Client {
             let keys = &keys[batch.results.len()..][..run.len()];
             batch.append(match is_whole(&run[0]) {
                 true => client.put_unsplit(keys, run, options).boxed().await?,
-                false => Batch::of_one(client.put_split(keys[0], &run[0], options).await)?,
+                false => Batch::of_one(
+                    client.put_split(keys[0], &mut Content::Value(&run[0]), options).await,
+                )?,
             });
         }
         Ok(batch)
     }
 
-    async fn put_split(
+    /// If a cache has the key, this returns `Exists` and leaves the content unread.
+    pub(super) async fn put_split(
         &self,
         key: &[u8],
-        value: &Value<'_>,
+        content: &mut Content<'_, '_>,
         options: PutOptions,
     ) -> Result<Status, Error> {
         let start = Instant::now();
-        let size = value.len as u64;
-        let split = Split { id: random_id(), size, fragment_bits: self.fragment_bits() };
-        if Layout::head(split, &value.layout).is_err() || size > self.capacity_bytes().await? {
+        let (size, layout) = content.describe();
+        let split = Split { id: random_id(), size: 0, fragment_bits: self.fragment_bits() };
+        let capacity = self.capacity_bytes().await?.min(MAX_FRAGMENTS << split.fragment_bits);
+        if Layout::head(split, &layout).is_err() || size > capacity {
             return Err(Error::of_status(Status::TooLarge));
         }
-        let client = self.with_time_left(start);
+        let put = SplitPut { client: self, start, key, content, split, capacity, options };
         match self.kind() {
-            NamespaceKind::Cache => client.put_split_in_cache(key, value, split, options).await,
-            _ => client.put_split_retained(key, value, split, options).await,
+            NamespaceKind::Cache => put.in_cache().await,
+            _ => put.retained().await,
         }
     }
 
@@ -121,41 +123,57 @@ impl Client {
             None => router.seed_node.peer.welcome().durable,
         }
     }
+}
 
-    async fn put_split_retained(
-        &self,
-        key: &[u8],
-        value: &Value<'_>,
-        split: Split,
-        options: PutOptions,
-    ) -> Result<Status, Error> {
-        let start = Instant::now();
-        let binding = self.bind(key, options.durable || self.every_node_has_disks()).await?;
+/// One put of a split value.
+struct SplitPut<'a, 'c, 'v> {
+    client: &'a Client,
+    start: Instant,
+    key: &'a [u8],
+    content: &'a mut Content<'c, 'v>,
+    /// Its size is that of the fragments which have been sent so far.
+    split: Split,
+    capacity: u64,
+    options: PutOptions,
+}
+
+impl SplitPut<'_, '_, '_> {
+    /// The client for the next step, with what is left of the deadline.
+    fn client(&self) -> Client {
+        self.client.with_time_left(self.start)
+    }
+
+    fn fragment_keys(&self) -> Vec<Vec<u8>> {
+        self.split.keys().collect()
+    }
+
+    async fn retained(mut self) -> Result<Status, Error> {
+        let durable = self.options.durable || self.client.every_node_has_disks();
+        let binding = self.client().bind(self.key, durable).await?;
         let lease = binding.id();
-        let split = Split { id: split.id << u64::BITS | u128::from(lease.bits()), ..split };
-        let keys: Vec<_> = split.keys().collect();
-        let mut confirmed = start;
+        self.split.id = self.split.id << u64::BITS | u128::from(lease.bits());
+        let mut confirmed = self.start;
         let staged = async {
-            self.with_time_left(start).put_fragments(value, split, Keeper::Lease(&binding)).await?;
+            self.put_content(Keeper::Lease(&binding)).await?;
             confirmed = Instant::now();
-            self.with_time_left(start).confirm(&[lease], &keys).await?;
-            self.with_time_left(start).stat_stored(&[key]).boxed().await
+            self.client().confirm(&[lease], &self.fragment_keys()).await?;
+            self.client().stat_stored(&[self.key]).boxed().await
         };
         let replaced = match staged.await {
             Ok(stat) => stat.results[0].as_ref().ok().and_then(|it| it.layout.split()?.0.lease()),
             Err(error) => {
-                binding.abandon(&self.with_time_left(start)).await;
+                binding.abandon(&self.client()).await;
                 return Err(error);
             }
         };
-        let committed = self.with_time_left(start).put_head(key, value, split, options).await;
-        let client = self.with_time_left(start);
+        let committed = self.put_head().await;
+        let client = self.client();
         match committed {
             Err(Error::Failed { status: Status::Timeout, .. }) => {}
             Err(_) | Ok(Status::Conflict) => binding.abandon(&client).await,
             // This process has been paused, so the head may have come too late for its fragments.
             Ok(_) if confirmed.elapsed() > lease.ttl() => {
-                let confirmation = client.confirm(&[lease], &keys).await;
+                let confirmation = client.confirm(&[lease], &self.fragment_keys()).await;
                 confirmation.map_err(|error| Error::failed(Status::Timeout, error.to_string()))?
             }
             // The node would free the old fragments by itself, but perhaps not before the next put.
@@ -165,67 +183,75 @@ impl Client {
     }
 
     /// Fragments of a put that is cut off stay until they are evicted, as any cache entry does.
-    async fn put_split_in_cache(
-        &self,
-        key: &[u8],
-        value: &Value<'_>,
-        split: Split,
-        options: PutOptions,
-    ) -> Result<Status, Error> {
-        let start = Instant::now();
-        if options.pins() {
+    async fn in_cache(mut self) -> Result<Status, Error> {
+        if self.options.pins() {
             return Err(Error::of_status(Status::Full));
         }
-        if self.batch_exists(&[key]).boxed().await?.into_single()? {
+        if self.client().batch_exists(&[self.key]).boxed().await?.into_single()? {
             return Ok(Status::Exists);
         }
-        let keys: Vec<_> = split.keys().collect();
-        let mut for_fragments = PutOptions::default();
-        for_fragments.durable = options.durable || self.every_node_has_disks();
-        for_fragments.ttl = options.ttl.map(|ttl| MAX_TTL.min(ttl + FRAGMENTS_TTL_MARGIN));
+        let mut options = PutOptions::default();
+        options.durable = self.options.durable || self.client.every_node_has_disks();
+        options.ttl = self.options.ttl.map(|ttl| MAX_TTL.min(ttl + FRAGMENTS_TTL_MARGIN));
         let stored = async {
-            self.with_time_left(start)
-                .put_fragments(value, split, Keeper::Cache(for_fragments))
-                .await?;
+            self.put_content(Keeper::Cache(options)).await?;
             // The later fragments may have evicted the earlier ones.
-            if self
-                .with_time_left(start)
-                .batch_exists(&keys)
-                .boxed()
-                .await?
-                .check()?
-                .contains(&false)
-            {
+            let exist = self.client().batch_exists(&self.fragment_keys()).boxed().await?;
+            if exist.check()?.contains(&false) {
                 return Err(Error::of_status(Status::Full));
             }
-            self.with_time_left(start).put_head(key, value, split, options).await
+            self.put_head().await
         };
         let stored = stored.await;
         if !matches!(stored, Ok(Status::Ok) | Err(Error::Failed { status: Status::Timeout, .. })) {
-            let _ = self.with_time_left(start).batch_remove(&keys).boxed().await;
+            let _ = self.client().batch_remove(&self.fragment_keys()).boxed().await;
         }
-        stored
+        match stored {
+            // A stream has been read by now, so it cannot be compared with the value that came first.
+            Ok(Status::Exists) if matches!(self.content, Content::Stream { .. }) => {
+                Err(Error::of_status(Status::Conflict))
+            }
+            stored => stored,
+        }
     }
 
-    async fn put_fragments(
-        &self,
-        value: &Value<'_>,
-        split: Split,
-        keeper: Keeper<'_>,
-    ) -> Result<(), Error> {
-        let start = Instant::now();
-        let mut unsent = Cursor::new(&value.segments);
-        for first in (0..split.fragments()).step_by(FRAGMENTS_PER_STEP) {
+    async fn put_content(&mut self, keeper: Keeper<'_>) -> Result<(), Error> {
+        if let Content::Value(value) = *self.content {
+            return self.append(value, keeper).await;
+        }
+        loop {
+            let step = self.content.next_step().await?;
+            if step.is_empty() {
+                return Ok(());
+            }
+            self.append(&Value::new(&step), keeper).await?;
+        }
+    }
+
+    /// Stores the next bytes. Those before must have ended with a whole fragment.
+    async fn append(&mut self, bytes: &Value<'_>, keeper: Keeper<'_>) -> Result<(), Error> {
+        let first = self.split.fragments();
+        if !self.split.size.is_multiple_of(self.split.fragment_bytes()) {
+            return Err(Error::failed(
+                Status::Unavailable,
+                "the value went on after its end had been read",
+            ));
+        }
+        self.split.size += bytes.len as u64;
+        if self.split.size > self.capacity {
+            return Err(Error::of_status(Status::TooLarge));
+        }
+        let split = self.split;
+        let mut unsent = Cursor::new(&bytes.segments);
+        for first in (first..split.fragments()).step_by(FRAGMENTS_PER_STEP) {
             let step = (first..split.fragments()).take(FRAGMENTS_PER_STEP);
             let cut = |fragment| {
-                let bytes = split.bytes_of(fragment);
-                let pieces = unsent.pieces((bytes.end - bytes.start) as usize);
-                let part =
-                    Value::from_segments(pieces).staged_for(value.device, value.failure.clone());
-                (split.key_of(fragment), part)
+                let range = split.bytes_of(fragment);
+                let part = Value::from_segments(unsent.pieces((range.end - range.start) as usize));
+                (split.key_of(fragment), part.staged_for(bytes.device, bytes.failure.clone()))
             };
             let (keys, values): (Vec<_>, Vec<_>) = step.map(cut).unzip();
-            let client = self.with_time_left(start);
+            let client = self.client();
             match keeper {
                 Keeper::Lease(binding) => binding.put(&client, &keys, &values).await?,
                 Keeper::Cache(options) => {
@@ -237,18 +263,10 @@ impl Client {
         Ok(())
     }
 
-    async fn put_head(
-        &self,
-        key: &[u8],
-        value: &Value<'_>,
-        split: Split,
-        options: PutOptions,
-    ) -> Result<Status, Error> {
-        let layout = Layout::head(split, &value.layout).expect("the put has checked its length");
-        let batch = self
-            .put_unsplit(&[key], &[Value::new(&[]).with_layout(layout)], options)
-            .boxed()
-            .await?;
-        batch.into_only()
+    async fn put_head(&mut self) -> Result<Status, Error> {
+        let layout = Layout::head(self.split, &self.content.describe().1)
+            .expect("its limits have been checked");
+        let head = [Value::new(&[]).with_layout(layout)];
+        self.client().put_unsplit(&[self.key], &head, self.options).boxed().await?.into_only()
     }
 }

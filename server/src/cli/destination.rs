@@ -29,7 +29,7 @@ impl Destination {
         fill: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let mut destination = Self::open(path).with_context(|| format!("cannot write {path:?}"))?;
-        let filled = match destination.is_temporary() {
+        let filled = match destination.replacement.is_some() {
             true => unless_interrupted(fill(&mut destination)).await,
             false => fill(&mut destination).await,
         };
@@ -61,11 +61,6 @@ impl Destination {
             (file, Some((temporary, target)))
         };
         Ok(Self { file: file.into(), shown: path.into(), replacement, writing: None })
-    }
-
-    /// If so, nobody sees the bytes yet, and they may be written again in any order.
-    pub fn is_temporary(&self) -> bool {
-        self.replacement.is_some()
     }
 
     /// The file itself, once the bytes that were appended are in it.

@@ -7,6 +7,7 @@
 //! The doc comments on the types that derive a `clap` trait are the text of `--help`.
 
 mod bench;
+mod blocking;
 mod command;
 mod config;
 mod connect;

@@ -1,23 +1,20 @@
 //! The `put` subcommand, which stores a file of any size in bounded memory.
 
+use super::blocking::Blocking;
 use super::connect::Connect;
 use super::stamp::Stamp;
 use super::{flags, progress};
 use crate::text::printable;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use tensortier_client::{Client, NamespaceKind, PutOptions, Status, Value};
+use tensortier_client::{NamespaceKind, PutOptions, Status};
 use tensortier_common::ByteSize;
-use tensortier_platform::FileMapping;
-
-/// A larger file is mapped. A put takes its whole value at once, and the kernel can drop a mapping's pages.
-const MAX_IN_MEMORY_BYTES: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,19 +42,17 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let file = file.with_context(|| format!("cannot open {path:?}"))?;
     let client = args.connect.client(args.kind).await?;
-    let content = read(file, &client).await.with_context(|| format!("cannot read {path:?}"))?;
-    let (value, size) = match &content {
-        Content::InMemory(bytes) => (Value::new(bytes), bytes.len() as u64),
-        Content::Mapped(mapping, _, stamp) => {
-            (Value::from_segments([mapping.segment()]), stamp.len)
-        }
-    };
     let mut options = PutOptions::default();
     options.ttl = args.ttl;
     options.durable = args.durable;
-    let spinner = progress::spinner("storing");
-    let batch = client.put_with(args.key.as_bytes(), value, options).await?;
-    drop(spinner);
+    let stamp = file.metadata()?.is_file().then(|| Stamp::of(&file)).transpose()?;
+    let expected_size = stamp.map(|stamp| stamp.len);
+    let bar = progress::bytes("storing", expected_size);
+    let source = Blocking(bar.wrap_read(Unchanged { file, stamp }));
+    let batch = client.put_from(args.key.as_bytes(), source, expected_size, options).await;
+    let batch = batch.with_context(|| format!("cannot store {path:?}"))?;
+    let size = bar.position();
+    drop(bar);
     let key = printable(args.key.as_bytes());
     let remedy = r#"use another namespace with --kind retained (in Python, kind="retained")"#;
     if batch.results()[0] == Err(Status::Conflict) {
@@ -67,14 +62,7 @@ pub async fn run(args: Args) -> Result<()> {
             client.namespace()
         );
     }
-    if let Content::Mapped(_, file, stamp) = &content {
-        ensure!(
-            Stamp::of(file)? == *stamp,
-            "{path:?} changed while it was read, so {key} may have a mix of old and new bytes; remove \
-             the key, and put the file again"
-        );
-    }
-    batch.check()?;
+    batch.check().with_context(|| format!("cannot store {path:?}"))?;
     let size = ByteSize(size);
     match args.durable && client.kind() == NamespaceKind::Cache {
         true => writeln!(
@@ -86,37 +74,18 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-enum Content {
-    InMemory(Vec<u8>),
-    Mapped(FileMapping<false>, File, Stamp),
+/// Fails at the end of a regular file that has changed, so that no mix of its contents is stored.
+struct Unchanged {
+    file: File,
+    stamp: Option<Stamp>,
 }
 
-fn map(file: File) -> io::Result<Content> {
-    let stamp = Stamp::of(&file)?;
-    Ok(Content::Mapped(FileMapping::for_reading(&file, stamp.len)?, file, stamp))
-}
-
-/// Takes the rest of a file. A long pipe goes through a temporary file, since it cannot be mapped.
-async fn read(mut file: File, client: &Client) -> Result<Content> {
-    let metadata = file.metadata()?;
-    if metadata.is_file() && metadata.len() > MAX_IN_MEMORY_BYTES && file.stream_position()? == 0 {
-        // Some file systems map no files.
-        if let Ok(mapped) = file.try_clone().and_then(map) {
-            return Ok(mapped);
+impl Read for Unchanged {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let len = self.file.read(bytes)?;
+        if len == 0 && self.stamp.is_some() && self.stamp != Some(Stamp::of(&self.file)?) {
+            return Err(io::Error::other("the file changed while it was read"));
         }
+        Ok(len)
     }
-    let mut source = progress::bytes("reading", None).wrap_read(file);
-    let mut start = Vec::new();
-    (&mut source).take(MAX_IN_MEMORY_BYTES + 1).read_to_end(&mut start)?;
-    if start.len() as u64 <= MAX_IN_MEMORY_BYTES {
-        return Ok(Content::InMemory(start));
-    }
-    let limit = client.cluster().await?.nodes.iter().map(|node| node.capacity_bytes).sum::<u64>();
-    let mut whole = io::Cursor::new(start).chain(source).take(limit + 1);
-    let copy = tempfile::tempfile().and_then(|mut it| Ok((io::copy(&mut whole, &mut it)?, it)));
-    let (size, copy) = copy.with_context(|| {
-        format!("cannot copy it to a file in {:?}, which TMPDIR sets", std::env::temp_dir())
-    })?;
-    ensure!(size <= limit, "{}: the whole store holds only {}", Status::TooLarge, ByteSize(limit));
-    Ok(map(copy)?)
 }
