@@ -29,3 +29,4 @@ mod object_tier;
 mod rdma;
 mod security;
 mod serve;
+mod weights;
