@@ -212,12 +212,10 @@ bench-vllm: install-release $(VENV)/vllm/.ready
 
 # Compares weights with safetensors, Ray and torchstore, and counts the bytes between hosts.
 bench-weights: install-release test-servers $(VENV)/vllm/.ready $(VENV)/torchstore/.ready
-	tools/offline $(VLLM)/python bench/weights.py --torchstore $(VENV)/torchstore/bin/python
+	tools/offline $(VLLM)/python bench/weights.py --torchstore $(VENV)/torchstore
 
-# torchstore needs an older torch than the frameworks do.
-$(VENV)/torchstore/.ready: $(VENV)/.ready
-	$(BIN)/python -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet --no-compile torchstore==0.1.2 safetensors numpy
+$(VENV)/torchstore/.ready: $(VENV)/.ready tools/torchstore-env
+	tools/torchstore-env $(VENV)
 	touch $@
 
 bench-transfer-queue: install-release $(VENV)/frameworks/.ready

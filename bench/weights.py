@@ -109,8 +109,16 @@ def on_one_host(path: str, torchstore: str | None) -> dict[str, list[float]]:
         turns = list(zip(*stores.values(), strict=True))
     times = {name: medians([turn[at] for turn in turns]) for at, name in enumerate(stores)}
     if torchstore:
-        command = [torchstore, str(Path(__file__).with_name("weights_steps.py")), path]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+        command = [f"{torchstore}/bin/python", str(Path(__file__).with_name("weights_steps.py"))]
+        variables = os.environ | {"LD_LIBRARY_PATH": f"{torchstore}/driver"}
+        run = subprocess.run(
+            [*command, path],
+            capture_output=True,
+            text=True,
+            env=variables,
+            timeout=900,
+            check=False,
+        )
         if run.returncode == 0:
             times["torchstore"] = json.loads(run.stdout.splitlines()[-1])
         else:
@@ -181,7 +189,7 @@ def main() -> None:
     from huggingface_hub import hf_hub_download
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torchstore", help="the Python of an environment that has torchstore")
+    parser.add_argument("--torchstore", help="the environment from tools/torchstore-env")
     arguments = parser.parse_args()
     path = hf_hub_download(MODEL, "model.safetensors")
     size = Path(path).stat().st_size
