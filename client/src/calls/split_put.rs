@@ -67,12 +67,17 @@ impl Client {
         for run in values.chunk_by(|a, b| is_whole(a) && is_whole(b)) {
             let client = self.with_time_left(start);
             let keys = &keys[batch.results.len()..][..run.len()];
-            batch.append(match is_whole(&run[0]) {
-                true => client.put_unsplit(keys, run, options).boxed().await?,
-                false => Batch::of_one(
-                    client.put_split(keys[0], &mut Content::Value(&run[0]), options).await,
-                )?,
-            });
+            // A standalone node may have restarted with more DRAM. Trying costs nothing, since a value that
+            // is too large for it is not sent.
+            if is_whole(&run[0]) || !self.router().is_cluster() {
+                let stored = client.put_unsplit(keys, run, options).boxed().await?;
+                if is_whole(&run[0]) || stored.results != [Err(Status::TooLarge)] {
+                    batch.append(stored);
+                    continue;
+                }
+            }
+            let content = &mut Content::Value(&run[0]);
+            batch.append(Batch::of_one(client.put_split(keys[0], content, options).await)?);
         }
         Ok(batch)
     }
@@ -100,6 +105,8 @@ impl Client {
 
     /// The most bytes that this namespace could have if the store were empty.
     async fn capacity_bytes(&self) -> Result<u64, Error> {
+        // Nodes may have joined since the map was fetched.
+        self.router().refresh_map(None, &[]).await;
         if let Some(routes) = self.router().routes() {
             let map = &routes.map;
             let copies =
