@@ -103,13 +103,20 @@ async fn a_cold_key_is_read_once_and_a_pinned_prefix_is_promoted() {
     assert_eq!(client.batch_exists(&keys).await.unwrap().check().unwrap(), [true; 40]);
     assert_eq!(node.stats().counters.file_reads, 0);
 
+    // Which keys have stayed in DRAM depends on how fast the disk was.
+    let places = keys.iter().zip(tiers(&client, &keys).await);
+    let cold = places.filter(|(_, tier)| *tier == Some(Tier::File));
+    let cold: Vec<_> = cold.map(|(key, _)| key.as_str()).collect();
     let readers = join_all([(); 8].map(|()| node.cache(Transport::Tcp))).await;
-    join_all(readers.iter().map(|reader| assert_holds(reader, &keys[..1], 1))).await;
+    join_all(readers.iter().map(|reader| assert_holds(reader, &cold[..1], 1))).await;
     assert_eq!(node.stats().counters.file_reads, 1);
 
-    assert_eq!(client.match_prefix(&["k1", "k2", "no", "k3"], Some(MINUTE)).await.unwrap(), 2);
+    assert_eq!(
+        client.match_prefix(&[cold[1], cold[2], "no", cold[3]], Some(MINUTE)).await.unwrap(),
+        2
+    );
     eventually("they are warm", async || {
-        tiers(&client, &["k1", "k2"]).await == [Some(Tier::Dram); 2]
+        tiers(&client, &cold[1..3]).await == [Some(Tier::Dram); 2]
     })
     .await;
     assert_eq!(node.stats().counters.file_reads, 3);
