@@ -3,7 +3,7 @@
 vLLM tells a connector nothing when weights change, or when its own prefix cache is reset. A
 connector that did not know would serve old KV to new weights, and the blocks of its transfers would
 make the reset fail. So this module finds the engine that is constructing the connector, and wraps
-the two methods through which all of that passes. No other module changes vLLM's engine.
+the two methods through which all of that passes. The connectors change nothing else in it.
 """
 
 import functools
