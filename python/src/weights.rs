@@ -122,12 +122,13 @@ impl Model {
         &self,
         descriptions: Vec<Description>,
         values: Any,
-        numbers: (Option<u64>, usize, usize),
+        version: Option<u64>,
+        place: (usize, usize, String),
         timeout: Any,
     ) -> PyResult<Call> {
         let weights = self.weights(values.py())?;
-        let (version, rank, ranks) = numbers;
-        let mut options = PublishOptions::default().rank(rank, ranks);
+        let (rank, ranks, job) = place;
+        let mut options = PublishOptions::default().rank(rank, ranks, &job);
         (options.version, options.timeout) = (version, seconds("timeout", timeout)?);
         let (mut regions, cuda_streams) = Regions::of_batch("tensor", values, Access::Read)?;
         let objects = Some(regions.owner());

@@ -183,7 +183,8 @@ class Model:
         self,
         descriptions: Sequence[_Description],
         values: Iterable[Value],
-        numbers: tuple[int | None, int, int],
+        version: int | None,
+        place: tuple[int, int, str],
         timeout: float,
     ) -> Call[int]: ...
     def wait(self, newer_than: int | None, timeout: Seconds) -> Call[int | None]: ...

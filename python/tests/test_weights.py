@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from commands import node_with_disk
 from nodes import COMMAND, Cluster, Node, eventually
 
 from tensortier import ArgumentError, BatchError, Client, Status, VersionError, WaitTimeout
@@ -79,7 +80,7 @@ def test_the_newest_versions_are_kept_and_loaded(weights):
 
 
 def test_a_wait_returns_the_newest_version(weights):
-    with pytest.raises(WaitTimeout, match="no version within"):
+    with pytest.raises(WaitTimeout, match="no version in time, with timeout=0"):
         weights.wait(timeout=0)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(weights.wait, newer_than=6, timeout=60)
@@ -97,6 +98,7 @@ def test_a_wait_returns_the_newest_version(weights):
         ("norm", np.zeros(511, np.uint16), r"is uint16 \[512\], and not uint16 \[511\]"),
         ("up", np.zeros((1024, 700), np.uint16), r"and not uint16 \[1024, 700\]"),
         ("norm", np.zeros(512, np.int16), "and not int16"),
+        ("norm", np.frombuffer(bytes(1024), np.uint16), "tensor 'norm': .*read-only"),
         ("norm", "text", "tensor 'norm': expected a tensor or an array, not str"),
     ],
 )
@@ -138,6 +140,54 @@ def test_tied_tensors_are_stored_once(remote, own_node):
         assert_same(loaded, dict.fromkeys(loaded, tensors["embed"]))
 
 
+def test_one_tensor_is_not_filled_from_two_that_differ(remote):
+    remote.publish({"a": np.ones(3), "b": np.ones(3), "c": np.arange(3.0)})
+    tied = np.zeros(3)
+    with pytest.raises(ArgumentError, match='"a" and "c" are one tensor here, and differ'):
+        remote.load_into({"a": tied, "c": tied})
+    assert not tied.any()
+    remote.load_into({"a": tied, "b": tied})
+    assert tied.all()
+
+
+def test_a_rank_that_is_left_over_from_another_job_adds_nothing(remote):
+    def publish(rank, job, number, timeout=60):
+        own = {f"rank {rank}": np.full(2, number)}
+        return remote.publish(own, 5, rank=rank, ranks=2, job=job, timeout=timeout)
+
+    with pytest.raises(ArgumentError, match="several ranks need a job"):
+        publish(0, None, 0)
+    with ThreadPoolExecutor(2) as pool:
+        left_over = pool.submit(publish, 1, "old", 1, timeout=1)
+        leader = pool.submit(publish, 0, "new", 2)
+        with pytest.raises(BatchError, match="rank 0 of this job did not commit"):
+            left_over.result()
+        assert remote.versions() == []
+        assert publish(1, "new", 2) == leader.result() == 5
+
+
+def test_a_crash_just_after_a_publish_keeps_the_versions_that_were_on_disk(tmp_path):
+    with node_with_disk(tmp_path) as node:
+        weights = Weights("policy", address=node.address)
+        weights.publish(model(1))
+        eventually(lambda: node.stats()["tiers"]["file"]["pending_objects"] == 0)
+        weights.publish(model(2))
+    with node_with_disk(tmp_path) as node:
+        weights = Weights("policy", address=node.address)
+        assert [it.version for it in weights.versions()] == [1, 2]
+        target = empty_like(model(0))
+        weights.load_into(target, 1)
+        assert_same(target, model(1))
+
+
+def test_a_clear_under_an_open_version_is_named(remote, own_node):
+    remote.publish(model(1))
+    with remote.open() as version:
+        Client(own_node.address, "weights").clear()
+        with pytest.raises(BatchError, match=r"namespace was cleared.*open a version again"):
+            version.load_into(empty_like(model(0)))
+
+
 def random_cuts(rng, shape):
     return tuple(slice(*sorted(rng.integers(0, size + 1, 2))) for size in shape)
 
@@ -157,7 +207,9 @@ def publish_in_blocks(weights, tensors, version, ranks=4):
         slices["conv"] = (slice(None), slice(None), slice(4 * rank, 4 * rank + 4))
         slices["norm"] = (slice(128 * rank, 128 * rank + 128),)
         own = {name: it[slices.get(name, ...)] for name, it in tensors.items()}
-        return weights.publish(own, version, rank=rank, ranks=ranks, slices=slices, shapes=SHAPES)
+        return weights.publish(
+            own, version, rank=rank, ranks=ranks, job="a", slices=slices, shapes=SHAPES
+        )
 
     with ThreadPoolExecutor(ranks) as pool:
         assert list(pool.map(publish, range(ranks))) == [version] * ranks
@@ -252,7 +304,9 @@ def test_the_space_of_a_dropped_version_returns_when_its_reader_closes(remote, o
 def test_a_publish_that_finds_no_room_leaves_nothing(remote, own_node):
     remote.publish(model(1))
     before = own_node.objects()
-    with pytest.raises(BatchError, match="no room") as raised:
+    with pytest.raises(
+        BatchError, match=r"no room for 15 MiB of version 2.*dead publisher"
+    ) as raised:
         remote.publish({"big": np.ones(15 << 20, np.uint8)})
     assert raised.value.results == [Status.FULL]
     assert own_node.objects() == before
@@ -265,7 +319,7 @@ def test_a_publish_that_finds_no_room_leaves_nothing(remote, own_node):
         ((slice(5, 8), np.int8), "overlap or do not cover its shape"),
         ((slice(3, 8), np.int8), "overlap or do not cover its shape"),
         ((slice(4, 8), np.uint8), r"rank 1 has uint8 \[8\], and an earlier piece int8"),
-        (None, "1 of 2 ranks did not publish version 1"),
+        (None, "1 of 2 ranks of this job did not publish version 1"),
     ],
 )
 def test_ranks_that_disagree_all_fail_and_leave_nothing(remote, own_node, second, message):
@@ -273,7 +327,7 @@ def test_ranks_that_disagree_all_fail_and_leave_nothing(remote, own_node, second
         tensors = {"w": np.ones(8, dtype)[cut]}
         options = {"slices": {"w": cut}, "shapes": {"w": [8]}, "timeout": 60 if second else 0.1}
         with pytest.raises((ArgumentError, BatchError), match=message):
-            remote.publish(tensors, 1, rank=rank, ranks=2, **options)
+            remote.publish(tensors, 1, rank=rank, ranks=2, job="a", **options)
 
     with ThreadPoolExecutor(2) as pool:
         ranks = [(slice(4), np.int8), *([second] if second else [])]
@@ -303,8 +357,7 @@ def test_each_host_fetches_a_version_once(tmp_path):
             assert cluster.nodes[0].sent_bytes() - before < 1.1 * size_of(tensors)
             # Each reading host has the newest version once, and none of the one before.
             with Client(cluster.addresses[0], "weights-copies") as cache:
-                keys = [key for key in cache.list_keys() if not key.endswith(b"claim")]
-                stats = cache.batch_stat(keys)
+                stats = cache.batch_stat(cache.list_keys())
             assert sum(stat.size for stat in stats) == size_of(tensors)
             assert {frozenset(stat.nodes) for stat in stats} == {frozenset(cluster.addresses[1:])}
 

@@ -226,7 +226,7 @@ def test_the_column_shards_of_two_ranks_are_pulled_as_one_tensor(own_node, tmp_p
         placement = {"slices": {"w": columns}, "shapes": {"w": matrix.shape}}
         with Weights("m", address=own_node.address) as weights:
             return weights.publish(
-                {"w": matrix[columns].copy()}, 5, rank=rank, ranks=2, **placement
+                {"w": matrix[columns].copy()}, 5, rank=rank, ranks=2, job="a", **placement
             )
 
     with ThreadPoolExecutor(2) as pool:

@@ -44,7 +44,7 @@ def publish_forever(addresses, writer, ranks, rank, versions):
         try:
             version = max((it.version for it in weights.versions()), default=0) + 1
             own = {name: tensor(name, version, writer)[rows] for name in NAMES}
-            weights.publish(own, version, rank=rank, ranks=ranks, timeout=0.5, **layout)
+            weights.publish(own, version, rank=rank, ranks=ranks, job="a", timeout=0.5, **layout)
             versions.value += 1
         except ArgumentError as error:
             assert "already" in str(error)

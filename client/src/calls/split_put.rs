@@ -123,7 +123,7 @@ impl Client {
 
     /// If so, fragments are durable. Most of them have to go to a disk anyway, and a crash then cannot
     /// leave a head without them.
-    fn every_node_has_disks(&self) -> bool {
+    pub(crate) fn every_node_has_disks(&self) -> bool {
         let router = self.router();
         match router.routes() {
             Some(routes) => routes.map.nodes.values().all(|node| node.may_have_disks()),

@@ -8,6 +8,7 @@
 
 use super::manifest::Manifest;
 use super::plan::{Read, groups};
+use crate::batch::Batch;
 use crate::buffer::{Buffer, Value};
 use crate::calls::PutOptions;
 use crate::client::Client;
@@ -52,6 +53,13 @@ impl std::fmt::Debug for Connect {
 struct Unit<'r, 'a> {
     key: Vec<u8>,
     reads: &'r mut [Read<'a>],
+}
+
+impl Unit<'_, '_> {
+    /// The key that exists while a reader is making the copy.
+    fn claim(&self) -> Vec<u8> {
+        [&self.key[..], b"/claim"].concat()
+    }
 }
 
 /// One load's use of the cache.
@@ -115,8 +123,8 @@ impl Copies {
         let is_outdated = |(lease, _): &mut (LeaseId, _)| !current.contains(lease);
         let keys: Vec<_> =
             self.made.lock().extract_if(.., is_outdated).map(|(_, key)| key).collect();
-        if let Some(Some(cache)) = self.client.get().filter(|_| !keys.is_empty()) {
-            let _ = cache.with_deadline(patience(cache)).batch_remove(&keys).boxed().await;
+        if let Some(Some(cache)) = self.client.get() {
+            remove_early(cache, &keys).await;
         }
     }
 
@@ -157,6 +165,17 @@ impl Copies {
     }
 }
 
+/// Removes keys that would expire anyway. It leaves them while a node is away, when each removal is a write to
+/// etcd, and too many make that node drop its caches.
+async fn remove_early(cache: &Client, keys: &[Vec<u8>]) {
+    let routes = cache.router().routes();
+    if !keys.is_empty()
+        && routes.is_some_and(|it| it.map.nodes.values().all(|node| node.serves_caches()))
+    {
+        let _ = cache.with_deadline(patience(cache)).batch_remove(keys).boxed().await;
+    }
+}
+
 async fn run_some_at_once<F: Future>(futures: Vec<F>) -> Vec<F::Output> {
     stream::iter(futures).buffer_unordered(UNITS_AT_ONCE).collect().await
 }
@@ -170,29 +189,46 @@ impl FanOut<'_> {
     /// Reads the unit and makes its copy, or returns it if another reader does that.
     async fn make<'r, 'a>(&self, unit: Unit<'r, 'a>) -> Result<Option<Unit<'r, 'a>>, Error> {
         let cache = self.cache.with_deadline(patience(self.cache));
-        if cache.batch_exists(&[&unit.key]).boxed().await.is_ok_and(|it| it.results == [Ok(true)]) {
+        let key = [unit.key.clone()];
+        let is_made = || {
+            cache.batch_exists(&key).map(|it| it.is_ok_and(|it| it.results == [Ok(true)])).boxed()
+        };
+        if is_made().await {
             return Ok(Some(unit));
         }
         // A cache keeps the first of racing puts, so a small value of its own serves as the claim.
-        let claim = [&unit.key[..], b"/claim"].concat();
+        let claim = [unit.claim()];
         let briefly = PutOptions::default().ttl(self.cache.options().timeout);
-        let claimed = cache.batch_put(&[claim], &[Value::new(&[])], briefly).boxed().await;
-        let claimed = claimed.and_then(|batch| batch.into_only());
-        if claimed == Ok(Status::Exists) {
-            return Ok(Some(unit));
+        match cache
+            .batch_put(&claim, &[Value::new(&[])], briefly)
+            .boxed()
+            .await
+            .and_then(Batch::into_only)
+        {
+            Ok(Status::Exists) => return Ok(Some(unit)),
+            Ok(_) => {}
+            Err(_) => {
+                return read_directly(self.origin, self.shards, unit.reads).await.map(|()| None);
+            }
         }
+        // Another reader may have made the copy and ended its claim meanwhile.
+        let left = if is_made().await {
+            Ok(Some(unit))
+        } else {
+            self.read_and_copy(unit).await.map(|()| None)
+        };
+        remove_early(self.cache, &claim).await;
+        left
+    }
+
+    async fn read_and_copy(&self, unit: Unit<'_, '_>) -> Result<(), Error> {
         read_directly(self.origin, self.shards, unit.reads).await?;
-        if claimed.is_ok() {
-            let segments = unit.reads.iter().flat_map(|read| &read.segments);
-            let copy = [Value::from_segments(segments.map(SegmentMut::as_segment))];
-            let _ = self
-                .cache
-                .batch_put(&[&unit.key], &copy, PutOptions::default().ttl(COPY_TTL))
-                .boxed()
-                .await;
-            self.copies.made.lock().push((self.shards[0].lease, unit.key));
-        }
-        Ok(None)
+        let segments = unit.reads.iter().flat_map(|read| &read.segments);
+        let copy = [Value::from_segments(segments.map(SegmentMut::as_segment))];
+        let options = PutOptions::default().ttl(COPY_TTL);
+        let _ = self.cache.batch_put(&[&unit.key], &copy, options).boxed().await;
+        self.copies.made.lock().push((self.shards[0].lease, unit.key));
+        Ok(())
     }
 
     /// Reads the copy that another reader makes.
@@ -202,8 +238,12 @@ impl FanOut<'_> {
             false => patience(self.cache),
         };
         let key = [&unit.key];
-        if self.cache.wait(&key, limit(&self.has_waited_for_maker)).boxed().await != Ok(true) {
-            self.has_waited_for_maker.store(true, Ordering::Relaxed);
+        // Without a claim, the copy has been made already, and may have been evicted since.
+        let claimed = self.cache.batch_exists(&[unit.claim()]).boxed().await;
+        let is_coming = claimed.is_ok_and(|it| it.results == [Ok(true)]);
+        let wait = if is_coming { limit(&self.has_waited_for_maker) } else { Duration::ZERO };
+        if self.cache.wait(&key, wait).boxed().await != Ok(true) {
+            self.has_waited_for_maker.fetch_or(is_coming, Ordering::Relaxed);
             return read_directly(self.origin, self.shards, unit.reads).await;
         }
         let _ = self.cache.prefetch(&key).await;

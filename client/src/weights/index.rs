@@ -115,7 +115,8 @@ impl Index {
             let json = to_json(&Vec::from_iter(index.entries.iter().map(|entry| &entry.info)));
             let value = Value::from_segments([&ids[..], &json[..]]).with_layout(layout);
             let mut options = PutOptions::default().if_version(index.key_version);
-            options.durable = durable;
+            // A crash just after an overwrite that is not durable would lose the key, and so every version.
+            options.durable = durable || client.every_node_has_disks();
             if client.put_unsplit(&[key], &[value], options).boxed().await?.into_only()?
                 == Status::Ok
             {

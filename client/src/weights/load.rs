@@ -7,6 +7,7 @@ use super::model::Weights;
 use super::patch::{chains, patch};
 use super::plan::plan;
 use super::tensor::{Target, TensorInfo};
+use crate::buffer::Buffer;
 use crate::calls::Hold;
 use crate::error::Error;
 use futures_util::FutureExt;
@@ -14,6 +15,7 @@ use std::collections::BTreeMap;
 use tensortier_common::Status;
 use tensortier_transport::Transport;
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_128;
 
 /// One version of a model. Its bytes stay in the store for as long as this lives, whatever is published or
 /// removed meanwhile.
@@ -94,6 +96,59 @@ impl Version {
         targets: Vec<Target<'_>>,
         have: Option<u64>,
     ) -> Result<(), Error> {
+        match self.fill(targets, have).await {
+            // The hold does not outlast a clear, or a long silence of this process.
+            Err(error) if error.is_unanswered() => match self.weights.index().await {
+                Ok(index) if !index.entries.contains(&self.entry) && !self.is_stored().await => {
+                    let why = format!(
+                        "version {} of model {:?} is no longer in the store, since its namespace was cleared, or \
+                         it was dropped while this reader was silent or a node failed; open a version again",
+                        self.entry.info.version, self.weights.name
+                    );
+                    Err(Error::failed(Status::Unavailable, why))
+                }
+                _ => Err(error),
+            },
+            outcome => outcome,
+        }
+    }
+
+    async fn is_stored(&self) -> bool {
+        !matches!(Manifest::read_all(&self.weights.client, &self.entry.leases).await, Ok(None))
+    }
+
+    /// Refuses a target with several names that the version stores apart, unless their bytes are the same.
+    async fn check_tie(&self, target: &Target<'_>) -> Result<(), Error> {
+        let mut stored: Vec<_> =
+            target.names.iter().filter_map(|name| self.tensors.get(name)).collect();
+        stored.dedup_by(|a, b| a.pieces == b.pieces);
+        if stored.len() < 2 {
+            return Ok(());
+        }
+        let (version, mut first) = (self.entry.info.version, None);
+        let mut bytes = vec![0; target.bytes.len];
+        for name in stored.iter().map(|tensor| &tensor.info.name) {
+            let copy = Target::new(name, &target.dtype, &target.shape, Buffer::new(&mut bytes));
+            let mut reads =
+                plan(vec![copy.region(&target.region)], (version, &self.shards, &self.tensors))?;
+            read_directly(&self.weights.client, &self.shards, &mut reads).await?;
+            drop(reads);
+            let digest = xxh3_128(&bytes);
+            let (first_name, first_digest) = *first.get_or_insert((name, digest));
+            if digest != first_digest {
+                let why = format!(
+                    "{first_name:?} and {name:?} are one tensor here, and differ in version {version}"
+                );
+                return Err(Error::Invalid(why.into()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn fill(&self, targets: Vec<Target<'_>>, have: Option<u64>) -> Result<(), Error> {
+        for target in targets.iter().filter(|target| target.names.len() > 1) {
+            self.check_tie(target).boxed().await?;
+        }
         let Weights { client, options, copies, .. } = &self.weights;
         let (version, shards) = (self.entry.info.version, &self.shards[..]);
         let mut reads = plan(targets, (version, shards, &self.tensors))?;

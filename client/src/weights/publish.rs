@@ -13,10 +13,11 @@ use futures_util::FutureExt;
 use std::time::{Duration, SystemTime};
 use tensortier_common::limits::check_range;
 use tensortier_common::split::{Internal, MAX_FRAGMENTS};
-use tensortier_common::{LeaseId, Status};
+use tensortier_common::{ByteSize, LeaseId, Status};
 use tensortier_platform::cuda::copy_all;
 use tensortier_platform::{Cursor, Piece as _, SegmentMut, parallel};
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_128;
 
 const MAX_RANKS: usize = 2048;
 const MAX_TENSORS: usize = 1 << 17;
@@ -32,16 +33,17 @@ const DELTA_SHARE: usize = 4;
 pub struct PublishOptions {
     /// It must be higher than every version that is kept. By default it is the newest plus one, or else 1.
     pub version: Option<u64>,
-    pub rank: usize,
-    /// How many processes publish this version together.
-    pub ranks: usize,
+    pub(super) rank: usize,
+    pub(super) ranks: usize,
+    /// A hash of the job's name.
+    pub(super) job: u128,
     /// How long a rank that has stored its shard waits for the others.
     pub timeout: Duration,
 }
 
 impl Default for PublishOptions {
     fn default() -> Self {
-        Self { version: None, rank: 0, ranks: 1, timeout: Duration::from_secs(300) }
+        Self { version: None, rank: 0, ranks: 1, job: 0, timeout: Duration::from_secs(300) }
     }
 }
 
@@ -51,10 +53,12 @@ impl PublishOptions {
         Self { version: Some(version), ..self }
     }
 
-    /// Makes this the publish of one of several ranks, which must all name the same version.
+    /// Makes this the publish of one of several ranks, which must all name the same version and the same
+    /// `job`. That is any text that no other start of the trainer uses, so that a rank which is left over
+    /// from one cannot add its shard to the version of another.
     #[must_use]
-    pub fn rank(self, rank: usize, ranks: usize) -> Self {
-        Self { rank, ranks, ..self }
+    pub fn rank(self, rank: usize, ranks: usize, job: &str) -> Self {
+        Self { rank, ranks, job: xxh3_128(job.as_bytes()), ..self }
     }
 }
 
@@ -175,10 +179,24 @@ impl Publication {
     pub async fn add(&mut self, sources: &[Source<'_>]) -> Result<(), Error> {
         let cancelled = Error::Invalid("the adding of some tensors was cancelled".into());
         self.failure = match self.failure.replace(cancelled) {
-            None => self.store(sources).await.err(),
+            None => self.store(sources).await.err().map(|error| self.explain(error)),
             earlier => earlier,
         };
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Says what else takes room, if there is too little.
+    fn explain(&self, error: Error) -> Error {
+        let Error::Failed { status: Status::Full, .. } = error else { return error };
+        let size = ByteSize(self.manifest.pieces.iter().map(Piece::bytes).sum());
+        let why = format!(
+            "the store or the namespace's quota has no room for {size} of version {}; it must fit beside the {} \
+             kept versions, those that readers have open, and for {:?} what a dead publisher has stored",
+            self.version,
+            self.weights.options.keep,
+            self.binding.id().ttl()
+        );
+        Error::failed(Status::Full, why)
     }
 
     async fn store(&mut self, sources: &[Source<'_>]) -> Result<(), Error> {

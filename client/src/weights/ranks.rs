@@ -1,6 +1,6 @@
 //! How the ranks of one version agree that it is complete.
 //!
-//! Rank 0 announces an *attempt* under a key that has the version's number. Each other rank answers with a
+//! Rank 0 announces an *attempt* under a key that has the version's number and the job's name. Each other rank answers with a
 //! *posting*, which names its shard, under a key that has the attempt's random id. So the shard of a rank
 //! that died in an earlier attempt never joins a later one. Rank 0 commits once it has every posting. The
 //! others learn of that from the index, and of a failure from the attempt.
@@ -15,6 +15,7 @@ use crate::calls::{Lease, PutOptions};
 use crate::error::Error;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
+use tensortier_common::limits::MAX_WATCH;
 use tensortier_common::wire::Until;
 use tensortier_common::{LeaseId, Status};
 use tokio::time::Instant;
@@ -97,7 +98,7 @@ impl Publication {
     }
 
     fn attempt_key(&self) -> String {
-        format!("publishing/{}/{}", self.version, self.weights.name)
+        format!("publishing/{}/{:x}/{}", self.version, self.options.job, self.weights.name)
     }
 
     /// A lease for this rank's key, which then goes if the process dies.
@@ -150,7 +151,16 @@ impl Publication {
         let client = &self.weights.client;
         let PublishOptions { ranks, timeout, .. } = self.options;
         let keys: Vec<_> = (1..ranks).map(|rank| posting_key(attempt, rank)).collect();
-        client.wait(&keys, timeout).boxed().await?;
+        let start = Instant::now();
+        let time_left = || timeout.saturating_sub(start.elapsed());
+        while !client.wait(&keys, time_left().min(MAX_WATCH)).boxed().await?
+            && !time_left().is_zero()
+        {
+            if client.batch_exists(&[self.attempt_key()]).boxed().await?.results == [Ok(false)] {
+                let why = "its shard was lost while it waited, with a node or by a clear of the namespace";
+                return Err(Error::failed(Status::Unavailable, why));
+            }
+        }
         let mut absent = Vec::new();
         let mut failure = None;
         for (rank, posting) in (1..).zip(client.batch_get(&keys).boxed().await?.check()?) {
@@ -162,7 +172,7 @@ impl Publication {
         }
         if failure.is_none() && !absent.is_empty() {
             let why = format!(
-                "{} of {ranks} ranks did not publish version {} within {timeout:?}, first rank {}",
+                "{} of {ranks} ranks of this job did not publish version {} within {timeout:?}, first rank {}",
                 absent.len(),
                 self.version,
                 absent[0]
@@ -222,8 +232,10 @@ impl Publication {
             }
             let Some(time_left) = timeout.checked_sub(start.elapsed()) else {
                 let status = if joined.is_some() { Status::Timeout } else { Status::Unavailable };
-                let why =
-                    format!("rank 0 did not commit version {} within {timeout:?}", self.version);
+                let why = format!(
+                    "rank 0 of this job did not commit version {} within {timeout:?}",
+                    self.version
+                );
                 return Err(Error::failed(status, why));
             };
             client.watch(key.as_bytes(), Until::VersionIsNot(key_version), time_left).await?;

@@ -53,7 +53,7 @@ impl<S> Tensor<S> {
     }
 
     /// Gives the same bytes a further name. A source is stored once for all its names. A target is filled
-    /// from the last of its names that the version has, since a checkpoint often has only one.
+    /// if the version has any of its names, since a checkpoint often has only one, and if those agree.
     #[must_use]
     pub fn tied(mut self, name: impl Into<String>) -> Self {
         self.names.push(name.into());

@@ -1,7 +1,9 @@
 """Describes the tensors of a state dict: which part of which tensor each one is."""
 
+import contextlib
+import re
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -76,6 +78,17 @@ def describe(
             description = Description([], dtype, shape, region)
             distinct.setdefault(identity, (description, array))[0].names.append(name)
     return [it[0] for it in distinct.values()], [it[1] for it in distinct.values()]
+
+
+@contextlib.contextmanager
+def naming(descriptions: list[Description]) -> Iterator[None]:
+    """Put a tensor's name in an error of the native module, which knows only its index."""
+    try:
+        yield
+    except ArgumentError as error:
+        if not (found := re.match(r"tensor at index (\d+)(.*)", str(error), re.DOTALL)):
+            raise
+        raise ArgumentError(f"tensor {descriptions[int(found[1])].names[0]!r}{found[2]}") from None
 
 
 def _place(

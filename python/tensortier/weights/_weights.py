@@ -1,8 +1,6 @@
 """`Weights`, and the versions that it opens."""
 
 import logging
-import operator
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,9 +10,8 @@ from tensortier._errors import ArgumentError, WaitTimeout
 from tensortier._masking import mask, unmask
 from tensortier._options import check_options, default_namespace
 from tensortier._types import Seconds
-from tensortier.weights._tensors import Slices, TensorInfo, describe, dtensor_of
-
-MAX_NUMBER = 2**63 - 1
+from tensortier.weights._arguments import optional_number, place_among_ranks, whole_number
+from tensortier.weights._tensors import Slices, TensorInfo, describe, naming
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,20 +31,6 @@ class VersionInfo:
     size: int
     ranks: int
     published: float
-
-
-def _number(what: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = -1
-    if isinstance(value, bool) or not 0 <= number <= MAX_NUMBER:
-        raise ArgumentError(f"{what} must be a whole number from 0 to 2**63 - 1, not {value!r}")
-    return number
-
-
-def _optional_number(what: str, value: Any) -> int | None:
-    return None if value is None else _number(what, value)
 
 
 class Version:
@@ -75,7 +58,8 @@ class Version:
                 raise ArgumentError(f"version {self.info.version} has no tensor {name!r}")
         shapes = {name: tensor.shape for name, tensor in self.tensors.items()} if slices else {}
         descriptions, arrays = describe(state_dict, slices, shapes, replicas=True)
-        self._native.load_into(descriptions, arrays, _optional_number("have", have)).run()
+        with naming(descriptions):
+            self._native.load_into(descriptions, arrays, optional_number("have", have)).run()
 
     def close(self) -> None:
         """Let the store free this version once newer ones have replaced it."""
@@ -126,7 +110,7 @@ class Weights:
         if not isinstance(name, str):
             raise ArgumentError(f"a model's name must be a str, not {name!r}")
         self.name = name
-        self._settings = (_number("keep", keep), durable, deltas, fan_out)
+        self._settings = (whole_number("keep", keep), durable, deltas, fan_out)
         if options.get("namespace") is None:
             options["namespace"] = default_namespace("weights")
         self._model = _native.Model(name, self._settings, options)
@@ -154,6 +138,7 @@ class Weights:
         *,
         rank: int | None = None,
         ranks: int | None = None,
+        job: str | None = None,
         slices: Slices | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         timeout: float = 300.0,
@@ -169,6 +154,8 @@ class Weights:
             rank: This process's number among `ranks`.
             ranks: How many processes publish this version together, each with its own tensors or
                 slices. With DTensors, both default to those of `torch.distributed`.
+            job: A text that all ranks share, and that no other start of the trainer uses. If the
+                ranks are those of `torch.distributed`, they broadcast a random one by default.
             slices: For a tensor that is a shard, which part of the whole it is.
             shapes: The whole shape of each tensor in `slices`.
             timeout: How long to wait for the other ranks, in seconds.
@@ -179,21 +166,17 @@ class Weights:
             BatchError: The store failed or is full, or a rank did. After `TIMEOUT` the version may
                 still appear, whole.
         """
+        place = place_among_ranks(state_dict, rank, ranks, job)
         if not isinstance(shapes, Mapping | None):
             raise ArgumentError(f"shapes must be a dict by name, not {type(shapes).__name__}")
         whole = {
-            name: tuple(_number(f"a size in shapes[{name!r}]", size) for size in shape)
+            name: tuple(whole_number(f"a size in shapes[{name!r}]", size) for size in shape)
             for name, shape in (shapes or {}).items()
         }
         descriptions, arrays = describe(state_dict, slices, whole, replicas=False)
-        if (rank is None) != (ranks is None):
-            raise ArgumentError("give both rank and ranks, or neither")
-        if rank is None and any(dtensor_of(it) is not None for it in state_dict.values()):
-            distributed = sys.modules["torch.distributed"]
-            rank, ranks = distributed.get_rank(), distributed.get_world_size()
-        place = (0, 1) if rank is None else (_number("rank", rank), _number("ranks", ranks))
-        numbers = (_optional_number("version", version), *place)
-        return self._model.publish(descriptions, arrays, numbers, timeout).run()
+        number = optional_number("version", version)
+        with naming(descriptions):
+            return self._model.publish(descriptions, arrays, number, place, timeout).run()
 
     def wait(self, newer_than: int | None = None, timeout: Seconds = None) -> int:
         """Wait for a version after `newer_than`, or for any, and return the newest.
@@ -201,11 +184,11 @@ class Weights:
         It waits through failures of nodes. After `timeout` seconds it raises `WaitTimeout`.
         """
         # A loop may start from -1, which every version is newer than.
-        after = None if newer_than == -1 else _optional_number("newer_than", newer_than)
+        after = None if newer_than == -1 else optional_number("newer_than", newer_than)
         version = self._model.wait(after, timeout).run()
         if version is None:
             which = "no version" if after is None else f"no version after {after}"
-            raise WaitTimeout(f"model {self.name!r} had {which} within {timeout} s")
+            raise WaitTimeout(f"model {self.name!r} had {which} in time, with {timeout=}")
         return version
 
     def load_into(
@@ -240,7 +223,7 @@ class Weights:
 
         Raises `VersionError` if there is no such version.
         """
-        return Version(self._model.open(_optional_number("version", version)).run())
+        return Version(self._model.open(optional_number("version", version)).run())
 
     def versions(self) -> list[VersionInfo]:
         """Return the kept versions, from the oldest to the newest."""
@@ -248,7 +231,7 @@ class Weights:
 
     def remove(self, version: int) -> None:
         """Remove a version. Loads that have begun finish. Raises `VersionError` if it is absent."""
-        self._model.remove(_number("version", version)).run()
+        self._model.remove(whole_number("version", version)).run()
 
     def close(self) -> None:
         """Disconnect. The versions stay in the store."""
