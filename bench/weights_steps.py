@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from harness import timed
 from safetensors.torch import load_file
 
 Tensors = dict[str, torch.Tensor]
 CHANGED_SHARE = 0.01
-WARM_UP_ROUNDS = 3
-ROUNDS = 9
+WARM_UP_ROUNDS = 4
+ROUNDS = 15
 
 
 def take_step(tensors: Tensors, seed: int) -> None:
@@ -38,6 +39,12 @@ def is_same(first: Tensors, second: Tensors) -> bool:
     return all(torch.equal(first[name].view(bits), second[name].view(bits)) for name in first)
 
 
+def timed_when_idle(call: Callable[[Tensors], object], tensors: Tensors) -> float:
+    """Torch's threads spin for 200 ms after their work, and would take a core from the call."""
+    time.sleep(0.3)
+    return timed(call, [(tensors,)])
+
+
 def rounds(
     path: str, publish: Callable[[Tensors], object], load: Callable[[Tensors], object]
 ) -> Iterator[tuple[float, float]]:
@@ -46,14 +53,10 @@ def rounds(
     target = {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
     for seed in range(WARM_UP_ROUNDS + ROUNDS):
         take_step(trained, seed)
-        began = time.perf_counter()
-        publish(trained)
-        published = time.perf_counter()
-        load(target)
-        loaded = time.perf_counter()
+        seconds = timed_when_idle(publish, trained), timed_when_idle(load, target)
         if not is_same(target, trained):
             raise RuntimeError("the loaded weights differ")
-        yield published - began, loaded - published
+        yield seconds
 
 
 def medians(times: list[tuple[float, float]]) -> list[float]:

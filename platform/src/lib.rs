@@ -26,6 +26,7 @@ mod buffers;
 mod cell_file;
 pub mod checksum;
 mod claims;
+pub mod compare;
 pub mod copy;
 pub mod cuda;
 mod cuda_driver;

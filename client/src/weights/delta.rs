@@ -4,9 +4,7 @@
 //! start of the one before in LEB128, a byte with a bit for each byte that differs, and those bytes' new
 //! values. So a delta can be applied to any part of a fragment, and applying it twice does no harm.
 
-const WORD: usize = 8;
-/// The words that are compared before their differences are written.
-const BLOCK_WORDS: usize = 512;
+use tensortier_platform::compare::{GROUP_BYTES, WORD_BYTES, differing_words};
 
 pub struct Encoder {
     bytes: Vec<u8>,
@@ -24,61 +22,71 @@ impl Encoder {
     /// Compares the next bytes. It does nothing once the delta is too large.
     pub fn compare(&mut self, old: &[u8], new: &[u8]) {
         assert_eq!(old.len(), new.len());
-        let ((old_words, old_rest), (new_words, new_rest)) = (old.as_chunks(), new.as_chunks());
-        let mut differing = [0; BLOCK_WORDS];
-        for (old, new) in old_words.chunks(BLOCK_WORDS).zip(new_words.chunks(BLOCK_WORDS)) {
+        let ((old_groups, old_rest), (new_groups, new_rest)) = (old.as_chunks(), new.as_chunks());
+        for (old, new) in old_groups.iter().zip(new_groups) {
             if self.bytes.len() > self.max_bytes {
                 return;
             }
-            // The words that differ are found without a branch, which would often be mispredicted.
-            let mut count = 0;
-            for (index, (old, new)) in old.iter().zip(new).enumerate() {
-                differing[count % BLOCK_WORDS] = index as u16;
-                count += usize::from(u64::from_le_bytes(*old) != u64::from_le_bytes(*new));
-            }
-            for index in differing[..count].iter().copied().map(usize::from) {
-                self.add(self.position + index * WORD, old[index], new[index]);
-            }
-            self.position += old.len() * WORD;
+            self.compare_group(old, new);
+            self.position += GROUP_BYTES;
         }
         if old_rest != new_rest {
             let padded = |rest: &[u8]| std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0));
-            self.add(self.position, padded(old_rest), padded(new_rest));
+            self.compare_group(&padded(old_rest), &padded(new_rest));
         }
         self.position += old_rest.len();
     }
 
-    #[inline]
-    fn add(&mut self, position: usize, old: [u8; WORD], new: [u8; WORD]) {
-        let mut entry = [0; 24];
-        let mut len = 0;
-        let mut distance = position - std::mem::replace(&mut self.last_entry, position);
+    #[inline(always)]
+    fn compare_group(&mut self, old: &[u8; GROUP_BYTES], new: &[u8; GROUP_BYTES]) {
+        let mut differing = differing_words(old, new);
+        while differing != 0 {
+            let index = differing.trailing_zeros() as usize;
+            let word = |group: &[u8]| u64::from_le_bytes(group.as_chunks().0[index]);
+            self.add(self.position + index * WORD_BYTES, word(old), word(new));
+            differing &= differing - 1;
+        }
+    }
+
+    /// Writes the entry of a word that differs. The usual one, with a distance below 16 KiB and up to two
+    /// bytes, is put together without a branch that would often be mispredicted.
+    #[inline(always)]
+    fn add(&mut self, position: usize, old: u64, new: u64) {
+        let mut distance = (position - std::mem::replace(&mut self.last_entry, position)) as u64;
         while distance >= 1 << 14 {
-            entry[len] = distance as u8 | 0x80;
-            (distance, len) = (distance >> 7, len + 1);
+            self.bytes.push(distance as u8 | 0x80);
+            distance >>= 7;
         }
-        // The rest is without branches too.
-        let is_long = distance >= 0x80;
-        entry[len] = distance as u8 & 0x7f | u8::from(is_long) << 7;
-        entry[len + 1] = (distance >> 7) as u8;
-        let mask_at = len + 1 + usize::from(is_long);
-        len = mask_at + 1;
-        let mut mask = 0;
-        for at in 0..WORD {
-            entry[len] = new[at];
-            len += usize::from(old[at] != new[at]);
-            mask |= u8::from(old[at] != new[at]) << at;
-        }
-        entry[mask_at] = mask;
-        let end = self.bytes.len() + len;
-        self.bytes.extend_from_slice(&entry);
+        let is_long = u64::from(distance >= 0x80);
+        let mask = nonzero_bytes(old ^ new);
+        let after_first = mask & (mask - 1);
+        let lowest_byte = |mask: u64| new.wrapping_shr(8 * mask.trailing_zeros()) & 0xff;
+        let body = mask | lowest_byte(mask) << 8 | lowest_byte(after_first) << 16;
+        let entry =
+            (distance & 0x7f) | is_long << 7 | (distance >> 7) << 8 | body << (8 + 8 * is_long);
+        let end = self.bytes.len() + 3 + is_long as usize + usize::from(after_first != 0);
+        self.bytes.extend_from_slice(&entry.to_le_bytes());
         self.bytes.truncate(end);
+        let mut rest = after_first & after_first.wrapping_sub(1);
+        while rest != 0 {
+            self.bytes.push(lowest_byte(rest) as u8);
+            rest &= rest - 1;
+        }
     }
 
     /// The delta, unless it is too large.
     pub fn finish(self) -> Option<Vec<u8>> {
         (self.bytes.len() <= self.max_bytes).then_some(self.bytes)
     }
+}
+
+/// A bit for each byte that is not 0.
+#[inline]
+fn nonzero_bytes(word: u64) -> u64 {
+    const LOW_BITS: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+    // The sum carries into a byte's top bit if a lower one is set, and the product gathers the top bits.
+    let top_bits = (((word & LOW_BITS) + LOW_BITS) | word) & !LOW_BITS;
+    top_bits.wrapping_mul(0x0002_0408_1020_4081) >> 56
 }
 
 /// Calls `change` with the position and the new value of each byte that differs, in rising order. It
