@@ -106,7 +106,7 @@ def _place(
             return None
         array = tensor.detach().to_local()
     elif cuts is None:
-        region = [(0, size) for size in shape]
+        return array, shape, [(0, size) for size in shape]
     elif whole is None:
         raise ArgumentError("it has slices, but its whole shape is not known")
     else:
@@ -181,10 +181,9 @@ def _in_order_of_cutting(cuts: list[tuple[int, Any]], mesh: Any) -> list[tuple[i
 
 def _memory(array: Any) -> Hashable:
     """Return what two names of one tensor have in common, or `None` if that is not known."""
-    if 0 in array.shape:
-        return None
     if hasattr(array, "data_ptr"):
         is_plain = not (array.is_meta or array.is_sparse or array.is_conj() or array.is_neg())
-        return (array.device, array.data_ptr(), array.stride()) if is_plain else None
+        address = array.data_ptr() if is_plain else 0
+        return (address, array.get_device(), array.stride()) if address else None
     interface = getattr(array, "__array_interface__", None)
-    return None if interface is None else (interface["data"][0], interface["strides"])
+    return (interface["data"][0], interface["strides"]) if interface and array.size else None

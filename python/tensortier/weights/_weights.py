@@ -1,5 +1,6 @@
 """`Weights`, and the versions that it opens."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,29 @@ class VersionInfo:
     published: float
 
 
+def _tensors_of(version: _native.OpenVersion) -> dict[str, TensorInfo]:
+    listed = version.tensors()
+    return {name: TensorInfo(dtype, tuple(shape), tie) for name, dtype, shape, tie in listed}
+
+
+def _load(
+    version: _native.OpenVersion,
+    state_dict: Mapping[str, Any],
+    slices: Slices | None,
+    have: int | None,
+) -> int:
+    """Fill the tensors, and return the version's number."""
+    number = version.info()[0]
+    shapes = {name: tuple(shape) for name, _, shape, _ in version.tensors()} if slices else {}
+    for name in slices if isinstance(slices, Mapping) else ():
+        if name not in shapes:
+            raise ArgumentError(f"version {number} has no tensor {name!r}")
+    descriptions, arrays = describe(state_dict, slices, shapes, replicas=True)
+    with naming(descriptions):
+        version.load_into(descriptions, arrays, optional_number("have", have)).run()
+    return number
+
+
 class Version:
     """An open version, from `Weights.open`. It stays in the store until it is closed.
 
@@ -44,22 +68,13 @@ class Version:
     def __init__(self, native: _native.OpenVersion) -> None:
         self._native = native
         self.info = VersionInfo(*native.info())
-        self.tensors = {
-            name: TensorInfo(dtype, tuple(shape), tied_to)
-            for name, dtype, shape, tied_to in native.tensors()
-        }
+        self.tensors = _tensors_of(native)
 
     def load_into(
         self, state_dict: Mapping[str, Any], slices: Slices | None = None, have: int | None = None
     ) -> None:
         """Fill the tensors from this version. See `Weights.load_into`."""
-        for name in slices if isinstance(slices, Mapping) else ():
-            if name not in self.tensors:
-                raise ArgumentError(f"version {self.info.version} has no tensor {name!r}")
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items()} if slices else {}
-        descriptions, arrays = describe(state_dict, slices, shapes, replicas=True)
-        with naming(descriptions):
-            self._native.load_into(descriptions, arrays, optional_number("have", have)).run()
+        _load(self._native, state_dict, slices, have)
 
     def close(self) -> None:
         """Let the store free this version once newer ones have replaced it."""
@@ -214,9 +229,9 @@ class Weights:
             BatchError: The store failed. The tensors may be partly filled, so load again before
                 they are used.
         """
-        with self.open(version) as opened:
-            opened.load_into(state_dict, slices, have)
-            return opened.info.version
+        opened = self._model.open(optional_number("version", version)).run()
+        with contextlib.closing(opened):
+            return _load(opened, state_dict, slices, have)
 
     def open(self, version: int | None = None) -> Version:
         """Open a version, by default the newest, to look at it or to load it in several steps.
