@@ -48,15 +48,17 @@ impl<T> Batch<T> {
 
     /// The inverse of [`Batch::of_one`].
     pub(crate) fn into_only(mut self) -> Result<T, Error> {
-        let failure = self.first_failure();
-        self.results.remove(0).map_err(|status| failure.unwrap_or(Error::of_status(status)))
+        self.check_each()?;
+        self.results.remove(0).map_err(Error::of_status)
     }
 
-    /// The first failure, without a word about the batch, whose keys the caller may not know of.
-    pub(crate) fn first_failure(&self) -> Option<Error> {
+    /// Returns the first failure, without a word about the batch, whose keys the caller may not know of.
+    pub(crate) fn check_each(&self) -> Result<(), Error> {
         let mut statuses = self.results.iter().filter_map(|result| result.as_ref().err());
-        let &status = statuses.find(|status| status.is_failure())?;
-        Some(Error::failed(status, self.reason_for(status)))
+        match statuses.find(|status| status.is_failure()) {
+            Some(&status) => Err(Error::failed(status, self.reason_for(status))),
+            None => Ok(()),
+        }
     }
 
     fn reason_for(&self, status: Status) -> Message {

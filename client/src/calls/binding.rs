@@ -45,7 +45,7 @@ impl Binding {
         options.durable = self.durable;
         match client.put_unsplit(keys, values, options).boxed().await {
             Err(Error::LeaseEnded) => Err(Error::failed(Status::Unavailable, LAPSED)),
-            batch => batch?.first_failure().map_or(Ok(()), Err),
+            batch => batch?.check_each(),
         }
     }
 

@@ -33,3 +33,4 @@ pub use events::{Event, EventBatch, EventOptions, Events};
 pub use lease::Lease;
 pub use operator::LimitChange;
 pub use put::PutOptions;
+pub(crate) use wait::PAUSE_AFTER_FAILURE;

@@ -165,7 +165,7 @@ impl Client {
             let client = self.with_time_left(start);
             let batch =
                 client.get_stored(&keys, Target::Buffers(&mut buffers), &Heap).boxed().await?;
-            batch.first_failure().map_or(Ok(()), Err)?;
+            batch.check_each()?;
             if batch.results.iter().any(Result::is_err) {
                 return Ok(false);
             }

@@ -263,7 +263,7 @@ impl SplitPut<'_, '_, '_> {
                 Keeper::Lease(binding) => binding.put(&client, &keys, &values).await?,
                 Keeper::Cache(options) => {
                     let batch = client.put_unsplit(&keys, &values, options).boxed().await?;
-                    batch.first_failure().map_or(Ok(()), Err)?
+                    batch.check_each()?
                 }
             }
         }

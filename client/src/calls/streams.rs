@@ -121,7 +121,7 @@ impl Client {
         }
         for step in keys.chunks(STREAM_STEP_BYTES >> split.fragment_bits) {
             let fetched = self.batch_get(step).boxed().await?;
-            fetched.first_failure().map_or(Ok(()), Err)?;
+            fetched.check_each()?;
             for fragment in fetched.check()? {
                 let gone = || {
                     Error::failed(Status::Unavailable, "a part of the value went while it was read")

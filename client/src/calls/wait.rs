@@ -14,8 +14,8 @@ use tensortier_common::limits::MAX_WATCH;
 use tensortier_common::wire::Until;
 use tokio::time::{Instant, sleep};
 
-/// The pause after a node has failed to watch a key.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// The pause of a wait after a node has failed to answer it.
+pub(crate) const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 impl Client {
     /// Waits until all the keys exist, and returns false if `limit` passes first. It waits through

@@ -81,7 +81,7 @@ pub async fn read_directly(
 ) -> Result<(), Error> {
     for group in groups(reads, u64::MAX) {
         let batch = Read::get(client, shards, group).await?;
-        batch.first_failure().map_or(Ok(()), Err)?;
+        batch.check_each()?;
         if batch.results.contains(&Ok(Status::NotFound)) {
             return Err(Error::failed(
                 Status::Unavailable,

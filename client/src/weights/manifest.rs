@@ -26,7 +26,6 @@ pub struct Piece {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Fragment {
-    pub bytes: u64,
     /// The size of its delta against the base, if it has one. An empty delta is not stored.
     pub delta_bytes: Option<u64>,
 }

@@ -272,9 +272,9 @@ impl Publication {
             .iter()
             .map(|it| Value::from_segments(it.segments[..].iter().copied()))
             .collect();
-        for ((number, fragment), delta) in numbers.zip(fragments).zip(&deltas) {
+        for (number, delta) in numbers.zip(&deltas) {
             let delta_bytes = delta.as_ref().map(|delta: &Vec<u8>| delta.len() as u64);
-            self.manifest.fragments.push(Fragment { bytes: fragment.len as u64, delta_bytes });
+            self.manifest.fragments.push(Fragment { delta_bytes });
             if let Some(delta) = delta.as_ref().filter(|delta| !delta.is_empty()) {
                 keys.push(self.manifest.key(Internal::Delta, number));
                 values.push(Value::new(delta));
