@@ -14,6 +14,14 @@ const PREFETCH_BYTES: usize = 1024;
 /// rate.
 const HALVED_BYTES: usize = 256 << 10;
 
+/// The length of each half, which is an odd number of half pages. A load waits for an earlier store that
+/// has the same offset in its page. With halves that are whole pages apart, a Zen 3 core therefore slows to
+/// a quarter if the target starts just further into a page than the source, as a large tensor does.
+fn half_of(len: usize) -> usize {
+    const HALF_PAGE_BYTES: usize = avx_pages::PAGE_BYTES / 2;
+    ((len / 2 / HALF_PAGE_BYTES - 1) | 1) * HALF_PAGE_BYTES
+}
+
 /// Proof that the CPU has AVX2 and carry-less multiplication.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
@@ -63,7 +71,9 @@ impl Kernel {
         sum: Option<u32>,
     ) -> u32 {
         let head_len = to.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
-        let body_len = (from.len() - head_len) / (PARTS * BLOCK_BYTES) * (PARTS * BLOCK_BYTES);
+        let aligned_len = from.len() - head_len;
+        let part_len = if PARTS == 1 { aligned_len } else { half_of(aligned_len) };
+        let body_len = PARTS * (part_len / BLOCK_BYTES * BLOCK_BYTES);
         let (from_head, from) = from.split_at(head_len);
         let (to_head, to) = to.split_at(head_len);
         let (body, from_tail) = from.split_at(body_len);
@@ -84,7 +94,7 @@ impl Kernel {
                 }
             }
         };
-        copy_short(from_tail, to_tail, sum)
+        self.stream(from_tail, to_tail, sum)
     }
 }
 
@@ -172,6 +182,14 @@ folding_loop!(fold_narrow, "avx2,pclmulqdq", advance_narrow);
 mod tests {
     use super::*;
     use crate::copy::tests::check_kernel;
+
+    #[test]
+    fn the_halves_of_a_copy_are_half_a_page_out_of_step() {
+        for len in (HALVED_BYTES - CACHE_LINE_BYTES..).step_by(64).take(1000) {
+            assert_eq!(half_of(len) % 4096, 2048);
+            assert!((0..8192).contains(&(len - 2 * half_of(len))), "{len}");
+        }
+    }
 
     #[test]
     fn every_kernel_of_this_cpu_copies_and_sums() {
