@@ -4,7 +4,8 @@ pub const WORD_BYTES: usize = 8;
 /// The bytes that one call compares, which are as many words as its result has bits.
 pub const GROUP_BYTES: usize = 64 * WORD_BYTES;
 
-/// Returns a bit for each word that differs, with the first word in the lowest bit.
+/// Returns a bit for each word that differs, with the first word in the lowest bit. It avoids keeping the
+/// memory after `a` in the CPU's caches, which leaves those to `b`.
 #[inline]
 pub fn differing_words(a: &[u8; GROUP_BYTES], b: &[u8; GROUP_BYTES]) -> u64 {
     #[cfg(target_arch = "x86_64")]
@@ -25,11 +26,11 @@ fn word_by_word(a: &[u8; GROUP_BYTES], b: &[u8; GROUP_BYTES]) -> u64 {
 fn with_avx2(a: &[u8; GROUP_BYTES], b: &[u8; GROUP_BYTES]) -> u64 {
     use std::arch::x86_64::*;
     /// The caller works on the differences between two calls, and the next bytes load meanwhile.
-    const PREFETCH_BYTES: usize = 2048;
+    const PREFETCH_BYTES: usize = 1024;
     let mut equal = 0;
     for (at, (a, b)) in a.as_chunks::<32>().0.iter().zip(b.as_chunks::<32>().0).enumerate() {
         if at % 2 == 0 {
-            _mm_prefetch::<_MM_HINT_T0>(a.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
+            _mm_prefetch::<_MM_HINT_NTA>(a.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
             _mm_prefetch::<_MM_HINT_T0>(b.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
         }
         // SAFETY: each is 32 readable bytes, and these loads need no alignment.
