@@ -19,7 +19,7 @@ PROFILE ?= release
 # The crates whose tests soak-sanitizer runs.
 SANITIZED ?= platform storage transport
 
-.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-vllm test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-loads bench-tiers bench-cluster bench-restarts bench-vllm bench-weights bench-transfer-queue install-dev install-release format
+.PHONY: check test-quick test test-foreground test-background test-build test-gpu-rdma gpu-check test-rdma test-compose lint test-rust test-python operations-packages test-operations test-frameworks test-vllm test-large test-servers miri test-miri soak soak-sanitizer soak-simulation soak-rdma fuzz test-install bench bench-flows bench-agent bench-loads bench-tiers bench-cluster bench-restarts bench-vllm bench-weights bench-transfer-queue install-dev install-release format
 
 # The foreground suites keep only about one core busy. The suites that have no short timeouts
 # therefore run at the same time, in the background and at low priority.
@@ -182,9 +182,20 @@ $(VENV)/.bench-ready: $(VENV)/.ready tools/bench-env
 # Compares with Mooncake Store and Valkey, and fails if a performance target is missed.
 bench: install-release $(VENV)/.bench-ready
 	mkdir -p dist/bench
-	tools/offline $(BIN)/python bench/peers.py --json >dist/bench/peers.json
+	for run in peers peers-2 peers-3; do \
+		tools/offline $(BIN)/python bench/peers.py --json >dist/bench/$$run.json || exit; done
 	$(BIN)/python bench/plots.py dist/bench/peers.json
-	$(BIN)/python bench/targets.py <dist/bench/peers.json
+	$(BIN)/python bench/targets.py dist/bench/peers*.json
+
+# Caps each TCP flow at a tenth of the link, and compares a call with one flow.
+bench-flows: install-release
+	tools/apt-install iproute2 util-linux
+	tools/offline $(BIN)/python bench/flows.py
+
+bench-agent: install-release
+	tools/apt-install iproute2 util-linux
+	$(BIN)/pip install --quiet --root-user-action=ignore --no-deps nixl-cu12==1.5.2
+	tools/offline $(BIN)/python bench/agents.py
 
 bench-loads: install-release $(VENV)/.bench-ready
 	tools/etcd-install $(ETCD)

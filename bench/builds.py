@@ -7,40 +7,16 @@ both alike. Give one build twice to see what differences are noise.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 from collections import defaultdict
 from contextlib import ExitStack
 
 import numpy as np
-from drivers import DRIVERS
-from harness import MIB, Row, check
-from peers import WORKLOADS, store_round
+from harness import MIB
+from peers import WORKLOADS, Worker
 
 TRANSPORTS = ["shm", "tcp", "quic"]
 # Rounds are short, so that the two rounds of a pair find the machine at the same speed.
 ROUND_BYTES = 128 * MIB
-
-
-def serve_rounds(transport: str) -> None:
-    """Run a round for each size that is named on standard input, and print its figures."""
-    with DRIVERS[f"tensortier-{transport}"]() as driver:
-        src = driver.alloc(ROUND_BYTES)
-        dst = driver.alloc(ROUND_BYTES)
-        src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(ROUND_BYTES // 8)
-        for label in sys.stdin:
-            size, batch, _ = WORKLOADS[label.strip()]
-            src += 1  # so that an earlier round's bytes fail verification
-            row = store_round(driver, src, dst, size, batch)
-            print(json.dumps(row), flush=True)
-
-
-def run_round(worker: subprocess.Popen[str], label: str) -> Row:
-    print(label, file=worker.stdin, flush=True)
-    line = worker.stdout.readline() if worker.stdout else ""
-    check(line, "a build has failed")
-    return dict(json.loads(line))
 
 
 def speedups(
@@ -49,18 +25,14 @@ def speedups(
     """Start both builds. By size and figure, return how many times as fast the second is."""
     ratios = defaultdict(list)
     with ExitStack() as stack:
-        commands = [[python, __file__, "--worker", transport] for python in pythons]
-        pipe = subprocess.PIPE
-        workers = [
-            stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
-            for command in commands
-        ]
+        name = f"tensortier-{transport}"
+        workers = [Worker(stack, name, python, ROUND_BYTES) for python in pythons]
         for label in sizes:
             for worker in workers:
-                run_round(worker, label)  # a warm-up
+                worker.run_round(label)  # a warm-up
             for number in range(rounds):
                 order = workers if number % 2 else workers[::-1]
-                rows = {worker: run_round(worker, label) for worker in order}
+                rows = {worker: worker.run_round(label) for worker in order}
                 old, new = (rows[worker] for worker in workers)
                 for figure in old:
                     ratio = new[figure] / old[figure]
@@ -69,12 +41,10 @@ def speedups(
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["--worker"]:
-        serve_rounds(sys.argv[2])
-        return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", nargs=2, help="interpreters that have the old and new build")
-    parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=TRANSPORTS)
+    choices = [*TRANSPORTS, "replicated"]
+    parser.add_argument("--transports", nargs="+", choices=choices, default=TRANSPORTS)
     parser.add_argument("--sizes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--starts", type=int, default=5, help="how often the builds are started")
     parser.add_argument("--rounds", type=int, default=12, help="after each start")
@@ -93,7 +63,7 @@ def main() -> None:
                 for _ in range(1000)
             ]
             low, high = np.percentile(resampled, [2.5, 97.5])
-            name = f"{transport:5}{label:>4} {figure:14}"
+            name = f"{transport:11}{label:>4} {figure:14}"
             print(f"{name}{np.median(ratios):.3f} ({low:.3f} to {high:.3f})", flush=True)
 
 

@@ -34,7 +34,7 @@ class Driver(Servers, ABC):
     """A store and one client of it. Leaving the context kills the servers it started."""
 
     tuning: ClassVar[dict[str, str]] = {}
-    capacity = 2 * GIB
+    capacity = GIB
 
     def __enter__(self) -> Self:
         try:
@@ -207,9 +207,11 @@ class TensorTierShm(Driver):
     transport = "shm"
 
     def start(self) -> None:
-        address = self.node(self.capacity).address
         self.api = import_module("tensortier")
-        self.client = self.enter_context(self.api.Client(address, transport=self.transport))
+        self.client = self.enter_context(self.connect())
+
+    def connect(self) -> Any:
+        return self.api.Client(self.node(self.capacity).address, transport=self.transport)
 
     def all_ok(self, statuses: list[Any]) -> None:
         check(statuses.count(self.api.Status.OK) == len(statuses), statuses)
@@ -235,11 +237,25 @@ class TensorTierQuic(TensorTierShm):
     transport = "quic"
 
 
+class TensorTierTls(TensorTierShm):
+    transport = "tls"
+
+
+class TensorTierReplicated(TensorTierShm):
+    """Retained values on two of three nodes, which the client reaches by shared memory. It needs etcd."""
+
+    def connect(self) -> Any:
+        addresses = [node.address for node in self.cluster(3, self.capacity)]
+        return self.api.Client(addresses, "retained", kind="retained")
+
+
 DRIVERS: dict[str, type[Driver]] = {
     "mooncake-tcp": MooncakeTcp,
     "mooncake-local": MooncakeLocal,
     "valkey": Valkey,
     "tensortier-shm": TensorTierShm,
     "tensortier-tcp": TensorTierTcp,
+    "tensortier-tls": TensorTierTls,
     "tensortier-quic": TensorTierQuic,
+    "tensortier-replicated": TensorTierReplicated,
 }

@@ -260,12 +260,17 @@ def segments(servers: Servers) -> Iterator[Row]:
     def paged(array: Array) -> Any:
         return array.reshape(64, -1, 16 * KIB).swapaxes(0, 1)
 
+    def of_layers(array: Array) -> Sequence[Any]:
+        layers = map(torch.from_numpy, array.reshape(64, -1, 16 * KIB))
+        return [list(value) for value in zip(*layers, strict=True)]
+
     splits: dict[str, Callable[[Array], Sequence[Any]]] = {
         "contiguous": partial(slices, MIB),
         "one strided array": lambda array: list(paged(array)),
         "64 memoryviews": lambda array: [[page.data for page in value] for value in paged(array)],
         "64 arrays": lambda array: [list(value) for value in paged(array)],
         "64 tensors": lambda array: [list(value) for value in torch.from_numpy(paged(array))],
+        "64 tensors of 64 storages": of_layers,
     }
     node = servers.node(GIB)
     arrays = (random_bytes(GIB // 4), random_bytes(GIB // 4))

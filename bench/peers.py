@@ -1,6 +1,7 @@
 """Benchmark tensor stores on one host, beside memcpy and a bare TCP stream. GB means 1e9 bytes.
 
-Run it under tools/offline: Mooncake's data port listens on every interface.
+Each store has its own process, and they take turns round by round, so that a drift of the machine's
+speed affects all alike. Run it under tools/offline: Mooncake's data port listens on every interface.
 """
 
 import argparse
@@ -9,19 +10,20 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 from drivers import DRIVERS, Array, Buffers, Driver
-from harness import GIB, HOST, KIB, MIB, Row, check, timed
+from harness import HOST, KIB, MIB, Row, check, timed
 
 WORKLOADS = {  # value size, batch, bytes per round
     "4K": (4 * KIB, 128, 128 * MIB),
     "64K": (64 * KIB, 128, 512 * MIB),
-    "1M": (MIB, 32, GIB),
-    "32M": (32 * MIB, 4, GIB),
+    "1M": (MIB, 32, 512 * MIB),
+    "32M": (32 * MIB, 4, 512 * MIB),
 }
 
 
@@ -79,48 +81,78 @@ def stream_round(src: Array, dst: Array, size: int, batch: int) -> Row:
 BASELINES = {"memcpy": memcpy_round, "tcp-stream": stream_round}
 
 
-def measure(name: str, sizes: list[str], rounds: int) -> Iterable[Row]:
+def serve_rounds(name: str, most_bytes: int) -> None:
+    """Run a round for each size that is named on standard input, and print its figures."""
     with ExitStack() as stack:
+        out = stack.enter_context(os.fdopen(os.dup(1), "w"))
+        os.dup2(2, 1)  # native libraries log to stdout
         driver = stack.enter_context(DRIVERS[name]()) if name in DRIVERS else None
         run = partial(store_round, driver) if driver else BASELINES[name]
-        src = driver.alloc(GIB) if driver else np.empty(GIB, np.uint8)
-        dst = driver.alloc(GIB) if driver else np.empty(GIB, np.uint8)
-        src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(GIB // 8)
+        src, dst = (driver.alloc(most_bytes) if driver else np.empty(most_bytes, np.uint8) for _ in "sd")
+        src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(most_bytes // 8)
+        for label in sys.stdin:
+            size, batch, total = WORKLOADS[label.strip()]
+            src[:total] += 1  # so that an earlier round's bytes fail verification
+            print(json.dumps(run(src[:total], dst[:total], size, batch)), file=out, flush=True)
+
+
+class Worker:
+    """One store and its client, in a process of their own that ends with `stack`."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        name: str,
+        python: str = sys.executable,
+        round_bytes: int = 512 * MIB,
+        tuned: bool = True,
+    ) -> None:
+        self.name = name
+        # The other stores read their environment only once.
+        tuning = DRIVERS[name].tuning if name in DRIVERS and tuned else {}
+        self._log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
+        command = [python, __file__, "--worker", name, str(round_bytes)]
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(
+            command, env=tuning | os.environ, stdin=pipe, stdout=pipe, stderr=self._log, text=True
+        )
+        self._process = stack.enter_context(process)
+
+    def run_round(self, label: str) -> Row:
+        print(label, file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline() if self._process.stdout else ""
+        if not line:
+            self._log.seek(0)
+            sys.exit(f"{self.name} failed:\n{self._log.read()[-4000:]}")
+        return dict(json.loads(line))
+
+
+def measure(names: list[str], sizes: list[str], rounds: int, tuned: bool) -> Iterator[Row]:
+    with ExitStack() as stack:
+        workers = [Worker(stack, name, tuned=tuned) for name in names]
         for label in sizes:
-            size, batch, total = WORKLOADS[label]
-            samples = []
-            for _ in range(1 + rounds):
-                src[:total] += 1  # so that an earlier round's bytes fail verification
-                samples.append(run(src[:total], dst[:total], size, batch))
-            medians = {key: np.median([row[key] for row in samples[1:]]) for key in samples[0]}
-            yield {"driver": name, "size": label, **medians, "rounds": samples[1:]}
+            turns = [[worker.run_round(label) for worker in workers] for _ in range(1 + rounds)]
+            for name, samples in zip(names, zip(*turns[1:], strict=True), strict=True):
+                medians = {key: np.median([row[key] for row in samples]) for key in samples[0]}
+                yield {"driver": name, "size": label, **medians, "rounds": samples}
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--worker"]:
+        serve_rounds(sys.argv[2], int(sys.argv[3]))
+        return
     names = [*BASELINES, *DRIVERS]
+    usual = [name for name in names if name != "tensortier-replicated"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drivers", nargs="+", choices=names, default=names)
+    parser.add_argument("--drivers", nargs="+", choices=names, default=usual)
     parser.add_argument("--sizes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5, help="measured, after one warm-up")
     parser.add_argument("--stock", action="store_true", help="leave the peers at their defaults")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     check(len(socket.if_nameindex()) == 1, "run it under tools/offline")
-    if args.worker:
-        with os.fdopen(os.dup(1), "w") as out:
-            os.dup2(2, 1)  # native libraries log to stdout
-            json.dump(list(measure(args.worker, args.sizes, args.rounds)), out)
-        return
-    rows: list[Row] = []
-    # Each driver runs in its own process, since the other stores read their environment only once.
-    for name in args.drivers:
-        tuning = DRIVERS[name].tuning if name in DRIVERS and not args.stock else {}
-        command = [sys.executable, *sys.argv, "--worker", name]
-        done = subprocess.run(command, env=tuning | os.environ, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
-        rows += json.loads(done.stdout)
+    rows = list(measure(args.drivers, args.sizes, args.rounds, not args.stock))
+    rows.sort(key=lambda row: args.drivers.index(row["driver"]))
     if args.json:
         print(json.dumps(rows, indent=2))
         return

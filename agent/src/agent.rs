@@ -63,7 +63,7 @@ impl Agent {
             identity: None,
             allows_tcp: true,
             clients: None,
-            shared_memory: false,
+            shared_memory: matches!(options.transport, Transport::Auto | Transport::Shm),
             socket_dir: None,
             max_handshakes: MAX_PENDING_HANDSHAKES,
         });
@@ -72,11 +72,6 @@ impl Agent {
         let address = advertised(&options, listener.address().map_err(refused)?)?;
         let open = || fabric.open(address.host().parse().unwrap_or(options.listen.ip()));
         let no_rdma = match options.transport {
-            Transport::Shm => {
-                return Err(Error::Invalid(
-                    "an agent's transport is auto, rdma, tcp or quic".into(),
-                ));
-            }
             Transport::Rdma => open().map(|_| None).map_err(refused)?,
             Transport::Auto => {
                 open().inspect_err(|why| fabric.note_fallback(why)).err().map(RemoteError::new)
@@ -100,6 +95,7 @@ impl Agent {
             served_quota: StagingQuota::default(),
             inbox: Inbox::default(),
             next_notification: 1.into(),
+            served_streams: 0.into(),
             closed: watch::Sender::new(false),
         });
         background().spawn(serve::accept(shared.clone(), listener));

@@ -2,8 +2,8 @@
 //! between. Use it as `tensortier_client::agent`.
 //!
 //! An [`Agent`] connects to each agent that it has loaded, as a client connects to a node. The
-//! accepting side checks a transfer's ranges against its registrations. The bytes then move by RDMA
-//! if both sides have it, and otherwise on the stream.
+//! accepting side checks a transfer's ranges against its registrations. The bytes then move through
+//! shared memory within a host, by RDMA if both sides have it, and otherwise over TCP.
 
 mod agent;
 mod error;

@@ -10,12 +10,13 @@ use tensortier_transport::Transport;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// Where the agent listens, for TCP and QUIC. The default is a free port on loopback.
+    /// Where the agent listens, for TCP, TLS and QUIC. The default is a free port on loopback.
     pub listen: SocketAddr,
     /// The address that other agents connect to, with the port of `listen` unless it has its own.
     /// It is required if `listen` is a wildcard.
     pub advertise: Option<String>,
-    /// How this agent reaches others: `Auto`, `Rdma`, `Tcp` or `Quic`.
+    /// How this agent reaches others. Those on its host reach it by shared memory only if this is `Auto` or
+    /// `Shm`.
     pub transport: Transport,
     /// How long a peer may stay silent.
     pub timeout: Duration,
@@ -23,12 +24,12 @@ pub struct Options {
     pub rdma_devices: Vec<String>,
     /// Two agents work together only if both have the same token, or neither has one.
     pub token: Option<String>,
-    /// Called with the ranges that a peer writes, before the peer learns that the write has ended.
-    /// It runs during the transfer, on a thread that may block.
+    /// Called with the ranges that a peer is about to write. It must not block, but may return work that
+    /// does. That runs during the transfer, and ends before the peer learns that the write has ended.
     pub on_write: Option<WriteObserver>,
 }
 
-pub type WriteObserver = Arc<dyn Fn(&[Range]) + Send + Sync>;
+pub type WriteObserver = Arc<dyn Fn(&[Range]) -> Option<Box<dyn FnOnce() + Send>> + Send + Sync>;
 
 impl Default for Options {
     fn default() -> Self {

@@ -4,7 +4,7 @@ use crate::{Direction, Error, MAX_RANGES};
 use std::sync::Arc;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::Route;
-use tensortier_platform::cuda::Device;
+use tensortier_platform::cuda::{self, Device};
 use tensortier_platform::{Access, Claim, ClaimError, MemoryRange};
 use tensortier_transport as transport;
 use tensortier_transport::rdma::{Fabric, Pinned};
@@ -12,7 +12,7 @@ use tensortier_transport::rdma::{Fabric, Pinned};
 const ENCODED_BYTES: usize = 16;
 
 /// Bytes of a process's memory, or of a file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, bincode::Encode, bincode::Decode)]
 pub struct Range {
     /// In a file, the offset.
     pub address: u64,
@@ -96,7 +96,7 @@ impl PinnedRanges {
 
     /// A GPU whose bytes need the staging ring on this route.
     pub fn staged_device(&self, route: Route) -> Option<Device> {
-        self.devices().next().filter(|_| route == Route::Inline)
+        self.devices().next().filter(|_| route.is_sent_by_cpu())
     }
 
     /// Waits until no transfer or claim in this process conflicts with this access to the ranges.
@@ -108,6 +108,28 @@ impl PinnedRanges {
         }
         Claim::of_ranges(&ranges, access).await
     }
+}
+
+/// Copies the claimed bytes of a small transfer, which has `len` of them.
+pub fn gather(claim: &Claim, len: usize) -> Result<Vec<u8>, transport::Error> {
+    if let Some(bytes) = claim.bytes() {
+        return Ok(bytes.into());
+    }
+    let mut bytes = vec![0; len];
+    cuda::copy_all(claim.segments(), [bytes.as_mut_slice().into()])?;
+    Ok(bytes)
+}
+
+/// Fills the claimed ranges of a small transfer, which has `len` bytes.
+pub fn scatter(bytes: &[u8], claim: &mut Claim, len: usize) -> Result<(), transport::Error> {
+    if bytes.len() != len {
+        return Err(transport::Error::unexpected("as many bytes as the ranges have"));
+    }
+    match claim.bytes_mut() {
+        Some(target) => target.copy_from_slice(bytes),
+        None => cuda::copy_all(&[bytes.into()], claim.segments_mut())?,
+    }
+    Ok(())
 }
 
 /// Claims the local ranges of a transfer that this agent has started.

@@ -1,10 +1,11 @@
 //! The connecting side: a loaded agent, its streams, and the notifications that are queued for it.
 
 use crate::ranges::{self, PinnedRanges, Range, claim_local};
-use crate::shared::Shared;
-use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Direction, Hello, Info};
+use crate::shared::{Shared, unless_set};
+use crate::wire::{self, AgentRequest, Answer, CHUNK_BYTES, Direction, Hello, Info};
 use crate::{Error, MAX_NOTIFICATION_BYTES};
 use parking_lot::Mutex;
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use tensortier_common::limits::check_range;
 use tensortier_common::wire::{Refusal, Request, Route};
 use tensortier_platform::Claim;
 use tensortier_transport::{
-    self as transport, ConnectOptions, Payload, Pool, RoundTrip, RouteContext, Stage, Stream,
+    self as transport, ConnectOptions, Payload, PayloadHint, Pool, RoundTrip, RouteContext, Stage, Stream,
     StreamHalves, Transport, background, trailer,
 };
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
@@ -102,8 +103,9 @@ struct Exchange<'a, F> {
 impl<F: Fn(Route) -> Vec<u8> + Send> RoundTrip for Exchange<'_, F> {
     type Answer = Answer;
 
-    fn payload_bytes(&self) -> u64 {
-        self.lens.iter().sum::<usize>() as u64
+    fn payload(&self) -> PayloadHint {
+        let gpu = self.local.as_ref().and_then(|local| local.held.devices().next());
+        PayloadHint { bytes: Some(self.lens.iter().sum::<usize>() as u64), gpu }
     }
 
     async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Answer, transport::Error> {
@@ -126,7 +128,7 @@ impl<F: Fn(Route) -> Vec<u8> + Send> RoundTrip for Exchange<'_, F> {
             chunk_bytes: CHUNK_BYTES,
             stage: Stage::on(&mut buffer),
         };
-        let mut context = RouteContext::new(halves, &mut stream.rdma);
+        let mut context = RouteContext::new(halves, &mut stream.rdma, &mut stream.stripes);
         match direction {
             Direction::Write => {
                 route.send_direct(&mut context, claim.segments(), &self.lens).await?
@@ -136,6 +138,22 @@ impl<F: Fn(Route) -> Vec<u8> + Send> RoundTrip for Exchange<'_, F> {
             }
         }
         Answer::read(context.halves.receiver.reply().await?)
+    }
+}
+
+/// A request that is all in its frame.
+struct FrameOnly(Request<'static>);
+
+impl RoundTrip for FrameOnly {
+    type Answer = Answer;
+
+    fn payload(&self) -> PayloadHint {
+        PayloadHint { bytes: Some(0), gpu: None }
+    }
+
+    async fn run(&mut self, stream: &mut Stream, _: Route) -> Result<Answer, transport::Error> {
+        stream.sender.send(&self.0).await?;
+        Answer::read(stream.receiver.reply().await?)
     }
 }
 
@@ -177,14 +195,9 @@ impl Remote {
 
     async fn while_valid<T>(
         &self,
-        work: impl Future<Output = Result<T, Error>>,
+        work: Pin<&mut impl Future<Output = Result<T, Error>>>,
     ) -> Result<T, Error> {
-        let mut invalidated = self.invalidated.subscribe();
-        tokio::select! {
-            biased;
-            _ = invalidated.wait_for(|invalidated| *invalidated) => Err(self.ended()),
-            outcome = work => outcome,
-        }
+        unless_set(&self.invalidated, work).await.unwrap_or_else(|| Err(self.ended()))
     }
 
     async fn reconnect(&self) -> Result<Arc<Pool<Hello>>, transport::Error> {
@@ -197,7 +210,9 @@ impl Remote {
         let pool = self.pool.lock().clone();
         let pool = match pool.take().await {
             // A QUIC connection ends when either process has been paused for long.
-            Err(transport::Error::Closed | transport::Error::Io(_)) => self.reconnect().await?,
+            Err(transport::Error::Closed | transport::Error::Io(_)) => {
+ Box::pin(self.reconnect()).await?
+ }
             taken => return Ok((pool, taken?)),
         };
         pool.take().await.map(|stream| (pool, stream))
@@ -216,6 +231,33 @@ impl Remote {
         pool.round_trip(stream, &mut exchange).await
     }
 
+    async fn ask(&self, request: &AgentRequest) -> Result<Answer, transport::Error> {
+        let (pool, stream) = self.stream().await?;
+        pool.round_trip(stream, &mut FrameOnly(Request::Agent(request.to_bytes()))).await
+    }
+
+    /// A transfer of `len` bytes, for which [`wire::small_bytes`] holds.
+    async fn small_transfer(
+        &self,
+        direction: Direction,
+        mut claim: Claim,
+        (ranges, len): (Vec<Range>, usize),
+    ) -> Result<Answer, transport::Error> {
+        let request = match direction {
+            Direction::Read => AgentRequest::SmallRead { ranges },
+            Direction::Write => {
+                AgentRequest::SmallWrite { ranges, bytes: ranges::gather(&claim, len)? }
+            }
+        };
+        match (self.ask(&request).await?, direction) {
+            (Answer::Bytes(bytes), Direction::Read) => {
+                ranges::scatter(&bytes, &mut claim, len).map(|()| Answer::Done)
+            }
+            (Answer::Done, Direction::Read) => Err(transport::Error::unexpected("bytes")),
+            (answer, _) => Ok(answer),
+        }
+    }
+
     fn conclude(&self, answer: Result<Answer, transport::Error>) -> Result<(), Error> {
         let name = &self.info.name;
         match answer.map_err(|error| failure(&self.info, error))? {
@@ -224,7 +266,7 @@ impl Remote {
             Answer::Full(why) => {
                 Err(Error::Refused(format!("agent {name:?} is at a limit: {why}")))
             }
-            Answer::Moving(_) => {
+            Answer::Moving(_) | Answer::Bytes(_) => {
                 Err(failure(&self.info, transport::Error::unexpected("no payload")))
             }
         }
@@ -239,7 +281,7 @@ impl Remote {
                 answer => self.conclude(answer).map(|()| true),
             }
         };
-        self.while_valid(checking).await
+        self.while_valid(pin!(checking)).await
     }
 
     pub async fn transfer(
@@ -247,20 +289,23 @@ impl Remote {
         agent: &Shared,
         direction: Direction,
         local: &PinnedRanges,
-        remote: &[Range],
+        remote: Vec<Range>,
     ) -> Result<(), Error> {
         let moving = async {
             let _permit = self.permits.acquire().await;
             let claim = claim_local(local, direction).await?;
+            if let Some(len) = wire::small_bytes(&remote) {
+                return self.conclude(self.small_transfer(direction, claim, (remote, len)).await);
+            }
             let payload = LocalSide { agent, direction, held: local, claim };
-            let list = ranges::encode(remote);
+            let list = ranges::encode(&remote);
             let request = |route| {
                 AgentRequest::Transfer { direction, route, list_bytes: list.len() as u32 }
                     .to_bytes()
             };
-            self.conclude(self.exchange(request, &list, Some(payload)).await)
+            self.conclude(Box::pin(self.exchange(request, &list, Some(payload))).await)
         };
-        self.while_valid(moving).await
+        self.while_valid(pin!(moving)).await
     }
 
     pub fn reserve_notification(
@@ -292,7 +337,7 @@ impl Remote {
     async fn deliver(&self, request: &AgentRequest) -> Result<(), Error> {
         let mut attempts = 1..ATTEMPTS;
         loop {
-            match self.exchange(|_| request.to_bytes(), &[], None).await {
+            match self.ask(request).await {
                 Err(transport::Error::Closed | transport::Error::Io(_))
                     if attempts.next().is_some() => {}
                 answer => return self.conclude(answer),
@@ -306,7 +351,7 @@ async fn send_notifications(remote: Weak<Remote>, mut queued: mpsc::Receiver<Not
     while let Some(Notification { request, due, outcome }) = queued.recv().await {
         if due.await.is_ok() {
             let Some(remote) = remote.upgrade() else { return };
-            let _ = outcome.send(remote.while_valid(remote.deliver(&request)).await);
+            let _ = outcome.send(remote.while_valid(pin!(remote.deliver(&request))).await);
         }
     }
 }

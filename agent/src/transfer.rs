@@ -1,8 +1,10 @@
 //! A transfer, from its lists of ranges to its handle.
 
 use crate::ranges::{PinnedRanges, Range};
+use crate::shared::unless_set;
 use crate::{Agent, Direction, Error, MAX_RANGES, file};
 use std::path::Path;
+use std::pin::pin;
 use std::time::Duration;
 use tensortier_common::limits::check_range;
 use tensortier_platform::cuda::Fence;
@@ -106,15 +108,13 @@ impl Agent {
                     fence.passed().await.map_err(|error| Error::Device(error.to_string()))?;
                 }
                 match &target {
-                    Ok(remote) => remote.transfer(&shared, direction, &held, &ranges).await,
-                    Err(path) => file::transfer(&shared, direction, &held, path, &ranges).await,
+                    Ok(remote) => remote.transfer(&shared, direction, &held, ranges).await,
+                    Err(path) => {
+                        Box::pin(file::transfer(&shared, direction, &held, path, &ranges)).await
+                    }
                 }
             };
-            tokio::select! {
-                biased;
-                () = shared.until_closed() => return Err(Error::Closed),
-                moved = moving => moved?,
-            }
+            unless_set(&shared.closed, pin!(moving)).await.ok_or(Error::Closed)??;
             drop(held);
             match reservation {
                 Some(reservation) => reservation.send().await,

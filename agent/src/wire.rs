@@ -1,15 +1,24 @@
 //! What agents say to each other. New variants go at the end.
 
-use crate::{Error, MAX_NAME_BYTES};
+use crate::{Error, MAX_NAME_BYTES, Range};
 use bincode::{Decode, Encode};
 use std::num::NonZeroUsize;
 use std::time::Duration;
+use tensortier_common::limits::INLINE_BYTES;
 use tensortier_common::wire::{self, PREAMBLE_BYTES, Reply, Route};
 use tensortier_platform::checksum;
 use tensortier_transport::{self as transport, Introduction};
 
 /// The most bytes of an inline payload that one system call moves.
 pub const CHUNK_BYTES: NonZeroUsize = NonZeroUsize::new(512 << 10).unwrap();
+const MAX_SMALL_RANGES: usize = 1024;
+
+/// The size of a transfer of these ranges, if it is small enough to go in a frame.
+pub fn small_bytes(ranges: &[Range]) -> Option<usize> {
+    let few = Some(ranges).filter(|ranges| ranges.len() <= MAX_SMALL_RANGES)?;
+    let bytes = few.iter().try_fold(0u64, |bytes, range| bytes.checked_add(range.len))?;
+    (bytes <= INLINE_BYTES).then_some(bytes as usize)
+}
 
 /// The direction of a transfer, as the agent that starts it sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
@@ -98,6 +107,11 @@ pub enum AgentRequest {
     Check { list_bytes: u32 },
     /// A number that is not above the sender's last is a repeat, and is dropped.
     Notify { number: u64, message: Vec<u8> },
+    /// A transfer that fits in its frame, which saves a round trip. It is answered with `Done`, or with
+    /// `Invalid`.
+    SmallWrite { ranges: Vec<Range>, bytes: Vec<u8> },
+    /// Answered with `Bytes`, or with `Invalid`.
+    SmallRead { ranges: Vec<Range> },
 }
 
 impl AgentRequest {
@@ -113,6 +127,7 @@ pub enum Answer {
     Moving(Route),
     Invalid(String),
     Full(String),
+    Bytes(Vec<u8>),
 }
 
 impl Answer {

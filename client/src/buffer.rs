@@ -51,6 +51,14 @@ impl<S: Piece> Segments<S> {
         }
     }
 
+    /// A faster way to one segment with a layout.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_segment(segment: S, layout: Layout) -> Self {
+        let (len, device) = (segment.len(), segment.device());
+        Self { segments: [segment].into(), len, layout, device, failure: None, range: None }
+    }
+
     /// A value is stored with this dtype and shape. A buffer takes no value of another dtype, nor
     /// of another shape unless one of the two has fewer than two dimensions.
     #[must_use]

@@ -229,7 +229,8 @@ impl NodeClient {
                 fabric: &self.fabric,
                 staging_quota: &self.staging_quota,
             };
-            let error = match pipeline.run(progress, &mut stream).await {
+            // Boxed, since the futures of a call would be nested too deeply for the compiler.
+            let error = match Box::pin(pipeline.run(progress, &mut stream)).await {
                 Ok(()) => {
                     connection.put_back(stream);
                     return Ok(None);

@@ -15,7 +15,7 @@ use tensortier_common::wire::{Origin, Request, RequestId, Route};
 use tensortier_platform::cuda::Allocation;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::staging::StagingQuota;
-use tensortier_transport::{self as transport, Stage, Stream, StreamHalves};
+use tensortier_transport::{self as transport, Payload, PayloadHint, Stage, Stream, StreamHalves};
 use tokio::sync::Semaphore;
 
 /// [`Options::in_flight_bytes`] is divided into this many permits. A request holds its share of
@@ -48,22 +48,23 @@ impl<O: Operation> Pipeline<'_, O> {
     ) -> Result<(), Fault> {
         let Self { operation, connection, gpu_tier: tier, options, .. } = *self;
         let Progress { order, requests, answers, sent, .. } = progress;
+        let is_small = self.is_small(requests);
+        let route = self.choose_route(if is_small { &[] } else { requests }, stream).await?;
         if self.part.epoch > 0 {
             // This tells the node which map the client has routed by.
             stream.sender.queue(&Request::Epoch(self.part.epoch));
         }
-        let is_small = self.is_small(requests);
-        let route = self.choose_route(!is_small && !requests.is_empty(), stream).await?;
 
         // A GPU's bytes pass through a staging buffer on their way to or from a socket. It is taken
         // before the first request, so that the node holds no pages while the call waits for it.
-        let staged_gpu = operation.device().filter(|_| route == Route::Inline && !is_small);
+        let staged_gpu = operation.device().filter(|_| route.is_sent_by_cpu() && !is_small);
         let mut ring = None;
         let quota = (self.staging_quota, options.timeout);
         let mut staging = self.fabric.staging_buffer_for(staged_gpu, quota, &mut ring).await?;
         let mut send_stage = Stage::default();
         let mut receive_stage = Stage::default();
-        if operation.writes() {
+        // A put whose bytes wait for a grant sends them from the side that receives.
+        if operation.writes() && !route.needs_grant() {
             send_stage = Stage::on(&mut staging);
         } else {
             receive_stage = Stage::on(&mut staging);
@@ -105,10 +106,13 @@ impl<O: Operation> Pipeline<'_, O> {
         let receiver = &mut stream.receiver;
         let activity = &stream.activity;
         let rdma = &mut stream.rdma;
+        let stripes = &mut stream.stripes;
+        let last_payload_bytes = &mut stream.last_payload_bytes;
         let receive = pin!(async {
             let stage = receive_stage;
             let halves = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
-            let mut exchange = Exchange { halves, rdma, connection, route, tier };
+            let mut exchange = Exchange {
+ halves, rdma, stripes, last_payload_bytes, connection, route, tier, granted_keys: 0 };
             for request in requests {
                 // Each pass receives one window. The node decides how many keys that has.
                 while answers.len() < request.positions.end {
@@ -138,14 +142,16 @@ impl<O: Operation> Pipeline<'_, O> {
             && self.gpu_tier.is_none()
     }
 
-    /// Picks the route of the part's payload, and prepares the stream for it.
+    /// Picks the route for the payload of these requests, and prepares the stream for it.
     async fn choose_route(
         &self,
-        may_be_large: bool,
+        requests: &[PlannedRequest],
         stream: &mut Stream,
     ) -> Result<Route, transport::Error> {
-        let route = if O::MOVES_PAYLOAD && may_be_large {
-            self.connection.link.route(stream).await?
+        let route = if O::MOVES_PAYLOAD && !requests.is_empty() {
+            let largest = requests.iter().map(|request| request.bytes).max();
+            let bytes = self.operation.size(0).and(largest);
+            self.connection.route(stream, PayloadHint { bytes, gpu: self.operation.device() }).await?
         } else {
             Route::Inline
         };

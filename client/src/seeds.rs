@@ -68,7 +68,7 @@ impl Seeds {
         let trust = options.trust()?;
         let token = options.token()?;
         let fabric = Fabric::new(options.rdma()?);
-        let tries_rdma = !matches!(options.transport, Transport::Tcp | Transport::Quic);
+        let tries_rdma = options.transport != Transport::Tcp && !options.transport.is_encrypted();
         let with_options = |address: Address| ConnectOptions {
             trust: trust.clone(),
             token: token.clone(),

@@ -152,14 +152,18 @@ impl Encode for Layout {
 }
 
 impl<C> Decode<C> for Layout {
+    #[inline]
     fn decode<D: bincode::de::Decoder>(decoder: &mut D) -> Result<Self, DecodeError> {
-        let len = usize::from(u8::decode(decoder)?);
-        if len == 0 {
-            return Ok(Self::default());
+        #[inline(never)]
+        fn read(reader: &mut impl Reader, len: u8) -> Result<Layout, DecodeError> {
+            let bytes = &mut [0; MAX_LAYOUT_BYTES][..len.into()];
+            reader.read(bytes)?;
+            Layout::from_bytes(bytes).map_err(|_| DecodeError::Other("invalid dtype or shape"))
         }
-        let bytes = &mut [0; MAX_LAYOUT_BYTES][..len];
-        decoder.reader().read(bytes)?;
-        Self::from_bytes(bytes).map_err(|_| DecodeError::Other("invalid dtype or shape"))
+        match u8::decode(decoder)? {
+            0 => Ok(Self::default()),
+            len => read(decoder.reader(), len),
+        }
     }
 }
 

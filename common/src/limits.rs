@@ -34,6 +34,10 @@ pub const MAX_PENDING_OFFERS: usize = 3;
 /// A payload up to this size goes inline, since sending it on the stream is faster than the second
 /// round trip that the other routes need.
 pub const INLINE_BYTES: u64 = 32 << 10;
+/// The further TCP connections over which one stream divides a large payload.
+pub const MAX_STRIPES: u8 = 8;
+/// A smaller payload goes inline on TCP, since other threads would only just have started at its end.
+pub const MIN_STRIPED_BYTES: u64 = 1 << 20;
 /// Calls that one client has in progress at one node; further calls wait.
 pub const MAX_CONCURRENT_CALLS: usize = 80;
 /// How many of those calls may be puts and gets.

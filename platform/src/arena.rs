@@ -34,6 +34,14 @@ pub fn block_bytes(fd: BorrowedFd<'_>) -> io::Result<usize> {
     Ok(rustix::fs::fstatfs(fd)?.f_bsize as usize)
 }
 
+/// A file in memory whose length is fixed, since a client that could shrink it would crash the node.
+pub(crate) fn sealed_memory(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&fd, len as u64)?;
+    rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
 /// Shared memory with all its pages allocated. Its bytes are reached through a
 /// [`crate::pages::Pool`], or in another process through a [`crate::SharedMapping`].
 #[derive(Debug)]
@@ -49,12 +57,8 @@ impl Arena {
     /// Creates an arena that ends with its last user, and allocates all of its pages, which may take
     /// seconds.
     pub fn new(len: usize) -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let fd = rustix::fs::memfd_create("tensortier-arena", flags)?;
-        rustix::fs::ftruncate(&fd, len.next_multiple_of(block_bytes(fd.as_fd())?) as u64)?;
-        // A client that could shrink the file would crash the node.
-        rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let arena = Self::on_file(fd, len)?;
+        let file_bytes = len.next_multiple_of(rustix::param::page_size());
+        let arena = Self::on_file(sealed_memory("tensortier-arena", file_bytes)?, len)?;
         arena.populate()?;
         Ok(arena)
     }

@@ -1,6 +1,6 @@
 //! How much memory this process can still allocate, and hints to the kernel about large buffers.
 
-use crate::{Memory, Piece, SpanMut};
+use crate::{Access, Memory, Piece, SpanMut};
 use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
@@ -69,6 +69,27 @@ pub fn fault_in(memory: &Memory) {
     if memory.is_writable() && memory.device().is_none() {
         advise(memory.address(), memory.size() as usize, rustix::mm::Advice::LinuxPopulateWrite);
     }
+}
+
+/// What this process may do with all of a range of addresses. `None` if it cannot even read them.
+pub fn access_to(address: u64, len: u64) -> std::io::Result<Option<Access>> {
+    let maps = fs::read("/proc/self/maps")?;
+    Ok(access_in(&String::from_utf8_lossy(&maps), address, len))
+}
+
+fn access_in(maps: &str, mut address: u64, len: u64) -> Option<Access> {
+    let end = address.checked_add(len)?;
+    let mut access = Access::Write;
+    for line in maps.lines() {
+        let (range, rights) = line.split_once(' ')?;
+        let (first, last) = range.split_once('-')?;
+        let mapped = u64::from_str_radix(first, 16).ok()?..u64::from_str_radix(last, 16).ok()?;
+        if address < end && mapped.contains(&address) && rights.starts_with('r') {
+            access = if rights.starts_with("rw") { access } else { Access::Read };
+            address = mapped.end;
+        }
+    }
+    (address >= end).then_some(access)
 }
 
 /// Gives the kernel a hint. Both hints only affect speed, so a kernel that lacks them is no error.

@@ -23,26 +23,53 @@ static HELPERS: PerProcess<Option<Helpers>> = PerProcess::new(|| {
     Some(Helpers { pool, idle: AtomicUsize::new(count) })
 });
 
-/// Calls `work` on every task, on this thread and up to `max_helpers` others.
+/// Calls `work` once on this thread and on each of up to `max_helpers` others, with the number of threads.
 ///
 /// Only idle helpers are asked, so that no caller waits behind another's copy.
-pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut T) + Sync) {
-    let wanted = max_helpers.min(tasks.len().saturating_sub(1));
-    let Some(helpers) = (wanted > 0).then(|| HELPERS.get().as_ref()).flatten() else {
-        return tasks.iter_mut().for_each(work);
+fn on_threads(max_helpers: usize, work: impl Fn(usize) + Sync) {
+    let Some(helpers) = (max_helpers > 0).then(|| HELPERS.get().as_ref()).flatten() else {
+        return work(1);
     };
-    let take = |idle: usize| idle.saturating_sub(wanted);
-    let taken = helpers.idle.update(Ordering::Relaxed, Ordering::Relaxed, take).min(wanted);
-    let queue = Mutex::new(tasks.iter_mut());
-    let drain = || std::iter::from_fn(|| queue.lock().next()).for_each(&work);
+    let take = |idle: usize| idle.saturating_sub(max_helpers);
+    let taken = helpers.idle.update(Ordering::Relaxed, Ordering::Relaxed, take).min(max_helpers);
     helpers.pool.in_place_scope(|scope| {
         for _ in 0..taken {
             scope.spawn(|_| {
-                drain();
+                work(1 + taken);
                 helpers.idle.fetch_add(1, Ordering::Relaxed);
             });
         }
-        drain();
+        work(1 + taken);
+    });
+}
+
+/// Calls `work` on every task, on this thread and up to `max_helpers` idle ones.
+pub fn for_each<T: Send>(tasks: &mut [T], max_helpers: usize, work: impl Fn(&mut T) + Sync) {
+    let wanted = max_helpers.min(tasks.len().saturating_sub(1));
+    if wanted == 0 {
+        return tasks.iter_mut().for_each(work);
+    }
+    let queue = Mutex::new(tasks.iter_mut());
+    on_threads(wanted, |_| std::iter::from_fn(|| queue.lock().next()).for_each(&work));
+}
+
+/// Divides the tasks among this thread and up to `max_helpers` idle ones, for work that takes its tasks in
+/// turns. Each thread calls `work` with its share, and with the number of threads.
+pub fn in_groups<T: Send>(
+    tasks: &mut [T],
+    max_helpers: usize,
+    work: impl Fn(&mut [T], usize) + Sync,
+) {
+    let wanted = max_helpers.min(tasks.len().saturating_sub(1));
+    let undivided = Mutex::new((tasks, 0));
+    on_threads(wanted, |threads| {
+        let group = {
+            let (rest, groups) = &mut *undivided.lock();
+            let len = rest.len() / (threads - *groups);
+            *groups += 1;
+            rest.split_off_mut(..len).expect("it is a part of the rest")
+        };
+        work(group, threads)
     });
 }
 

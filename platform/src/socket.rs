@@ -1,12 +1,12 @@
 //! A TCP or Unix socket that sends and receives spans, under whichever tokio runtime polls it.
 
 use crate::fork::PrivateFd;
-use crate::spin::Spinner;
+use crate::spin::SocketSpinner;
 use crate::{Piece, Span, SpanMut};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::net::{ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage};
 use socket2::{SockAddr, SockRef};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -35,7 +35,7 @@ pub struct Socket {
     fd: PrivateFd,
     /// The current value of `SO_RCVLOWAT`.
     wake_bytes: AtomicUsize,
-    read_spinner: Spinner,
+    read_spinner: SocketSpinner,
 }
 
 impl Socket {
@@ -47,7 +47,7 @@ impl Socket {
             registration: Mutex::default(),
             fd,
             wake_bytes: 1.into(),
-            read_spinner: Spinner::default(),
+            read_spinner: SocketSpinner::default(),
         }
     }
 
@@ -86,56 +86,118 @@ impl Socket {
         Ok(fresh)
     }
 
-    async fn when_ready<R>(
+    /// Calls `attempt` whenever the socket is ready, until it does not fail with `WouldBlock`.
+    pub async fn when_ready<R>(
         &self,
         interest: Interest,
-        mut attempt: impl FnMut(BorrowedFd<'_>) -> io::Result<R>,
+        mut attempt: impl FnMut() -> io::Result<R>,
     ) -> io::Result<R> {
-        self.registration()?.async_io(interest, |_| attempt(self.fd.as_fd())).await
+        self.registration()?.async_io(interest, |_| attempt()).await
+    }
+
+    /// [`Socket::when_ready`] for reading. It busy-polls if the peer has been answering quickly.
+    pub fn when_readable<R>(
+        &self,
+        attempt: impl FnMut() -> io::Result<R>,
+    ) -> impl Future<Output = io::Result<R>> {
+        self.read_spinner.wait(self.when_ready(Interest::READABLE, attempt))
+    }
+
+    /// Ends the registration with a runtime, so that arriving packets wake none of its threads.
+    pub fn leave_runtime(&self) {
+        self.registration.lock().take();
+    }
+
+    /// Waits until one of the sockets is ready. Afterwards none is registered with the runtime.
+    pub async fn until_any(sockets: &[(&Self, Interest)]) -> io::Result<()> {
+        let register = |&(socket, interest): &(&Self, Interest)| {
+            socket.leave_runtime();
+            // SAFETY: the registration ends with this call, which has borrowed the socket.
+            unsafe { AsyncFd::register_with_interest(socket.as_fd().as_raw_fd(), interest) }
+        };
+        let registered = sockets.iter().map(register).collect::<Result<Vec<_>, _>>()?;
+        let waits = registered.iter().zip(sockets);
+        let waits = waits.map(|(fd, &(_, interest))| Box::pin(fd.ready(interest)));
+        futures_util::future::select_all(waits).await.0.map(drop)
+    }
+
+    /// Blocks the thread for up to `limit`, and returns whether one of the sockets is ready.
+    pub fn block_until_any<'s>(
+        sockets: impl IntoIterator<Item = (&'s Self, Interest)>,
+        limit: Duration,
+    ) -> bool {
+        let polled = sockets.into_iter().map(|(socket, interest)| {
+            let mut flags = PollFlags::empty();
+            flags.set(PollFlags::IN, interest.is_readable());
+            flags.set(PollFlags::OUT, interest.is_writable());
+            PollFd::new(socket, flags)
+        });
+        let limit = Timespec::try_from(limit).ok();
+        poll(&mut polled.collect::<Vec<_>>(), limit.as_ref()).is_ok_and(|ready| ready > 0)
+    }
+
+    pub(crate) fn send(&self, spans: &[Span<'_>], flags: libc::c_int) -> io::Result<usize> {
+        let fd = self.as_fd().as_raw_fd();
+        // SAFETY: spans are laid out as iovecs, and point to readable memory.
+        byte_count(unsafe { libc::sendmsg(fd, &message(spans), flags | libc::MSG_NOSIGNAL) })
+    }
+
+    /// [`Socket::write`], which fails with `WouldBlock` instead of waiting.
+    pub fn try_write(&self, spans: &[Span<'_>]) -> io::Result<usize> {
+        self.send(spans, 0)
+    }
+
+    /// [`Socket::read`], which fails with `WouldBlock` instead of waiting.
+    pub fn try_read(&self, spans: &mut [SpanMut<'_>]) -> io::Result<usize> {
+        // SAFETY: spans are laid out as iovecs, and this call has borrowed them exclusively.
+        byte_count(unsafe { libc::recvmsg(self.as_fd().as_raw_fd(), &mut message(spans), 0) })
     }
 
     /// Sends a prefix of the spans and returns its length. If the future is dropped, it has sent
     /// nothing.
     pub async fn write(&self, spans: &[Span<'_>]) -> io::Result<usize> {
-        self.when_ready(Interest::WRITABLE, |fd| {
-            // SAFETY: spans are laid out as iovecs, and point to readable memory.
-            byte_count(unsafe {
-                libc::sendmsg(fd.as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL)
-            })
-        })
-        .await
+        self.when_ready(Interest::WRITABLE, || self.try_write(spans)).await
     }
 
     /// Fills a prefix of the spans and returns its length, which is 0 once the peer has closed its end.
     /// `will_fill` says that the peer will send enough to fill them all, so the reader need not be
     /// woken for each packet. If the future is dropped, it has read nothing.
     pub async fn read(&self, spans: &mut [SpanMut<'_>], will_fill: bool) -> io::Result<usize> {
-        let spans = &*spans;
-        let attempt = |wake_bytes| {
-            self.wake_after(wake_bytes);
-            self.read_spinner.wait(self.when_ready(Interest::READABLE, move |fd| {
-                // SAFETY: spans are laid out as iovecs, and this call has borrowed them exclusively.
-                byte_count(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(spans), 0) })
-            }))
-        };
-        if will_fill
-            && spans.iter().map(|span| span.len()).sum::<usize>() >= BULK_WAKE_BYTES
-            && let Ok(read) = tokio::time::timeout(BULK_TIMEOUT, attempt(BULK_WAKE_BYTES)).await
-        {
-            return read;
+        if will_fill && spans.iter().map(|span| span.len()).sum::<usize>() >= BULK_WAKE_BYTES {
+            self.wake_after(BULK_WAKE_BYTES);
+            let in_bulk = self.when_readable(|| self.try_read(spans));
+            if let Ok(read) = tokio::time::timeout(BULK_TIMEOUT, in_bulk).await {
+                return read;
+            }
         }
-        attempt(1).await
+        self.wake_after(1);
+        self.when_readable(|| self.try_read(spans)).await
     }
 
     /// Sets how much must have arrived before a waiting reader is woken.
-    fn wake_after(&self, bytes: usize) {
+    pub fn wake_after(&self, bytes: usize) {
         if self.wake_bytes.swap(bytes, Ordering::Relaxed) != bytes {
-            let fd = self.fd.as_fd().as_raw_fd();
-            let bytes = bytes as libc::c_int;
-            let value = (&raw const bytes).cast();
-            let len = size_of_val(&bytes) as libc::socklen_t;
-            // SAFETY: the option takes an int, which `value` points to.
-            unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+            self.set_option(libc::SO_RCVLOWAT, bytes as libc::c_int);
+        }
+    }
+
+    /// Sets an option of the level `SOL_SOCKET`, if the kernel accepts it.
+    pub(crate) fn set_option(&self, name: libc::c_int, value: libc::c_int) {
+        let fd = self.as_fd().as_raw_fd();
+        let len = size_of_val(&value) as libc::socklen_t;
+        // SAFETY: the kernel reads at most `len` bytes, which is the size of `value`.
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, name, (&raw const value).cast(), len) };
+    }
+
+    /// Reads an option of the level `SOL_SOCKET` that consists of `N` integers.
+    pub(crate) fn option<const N: usize>(&self, name: libc::c_int) -> io::Result<[u32; N]> {
+        let mut value = [u32::MAX; N];
+        let mut len = size_of_val(&value) as libc::socklen_t;
+        let (fd, to) = (self.as_fd().as_raw_fd(), value.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `len` bytes, which is the size of `value`.
+        match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, to, &mut len) } {
+            0 => Ok(value),
+            _ => Err(io::Error::last_os_error()),
         }
     }
 
@@ -152,15 +214,7 @@ impl Socket {
     /// The user at the other end of a Unix socket. A peer in another pid namespace has a pid of 0,
     /// which rustix's type for these credentials cannot hold.
     pub fn peer_user(&self) -> io::Result<u32> {
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let fd = self.fd.as_fd().as_raw_fd();
-        let to = (&raw mut peer).cast();
-        // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
-        match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut len) } {
-            0 => Ok(peer.uid),
-            _ => Err(io::Error::last_os_error()),
-        }
+        self.option(libc::SO_PEERCRED).map(|[_pid, user, _group]| user)
     }
 
     fn hang_ups(&self) -> PollFlags {
@@ -171,35 +225,40 @@ impl Socket {
 
     /// Sends one byte that carries a descriptor.
     pub async fn send_fd(&self, passed: BorrowedFd<'_>) -> io::Result<()> {
-        self.when_ready(Interest::WRITABLE, |fd| {
+        self.when_ready(Interest::WRITABLE, || {
             let passed = [passed];
             let mut space = [MaybeUninit::uninit(); ONE_FD_BYTES];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&passed));
-            net::sendmsg(fd, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+            net::sendmsg(self, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
             Ok(())
         })
         .await
     }
 
-    /// Receives what [`Socket::send_fd`] sent.
-    pub async fn receive_fd(&self) -> io::Result<OwnedFd> {
-        self.when_ready(Interest::READABLE, |fd| {
+    /// Receives bytes, and the descriptor that [`Socket::send_fd`] has attached to one of them.
+    pub async fn receive_with_fd(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+        self.when_ready(Interest::READABLE, || {
             let mut space = [MaybeUninit::uninit(); ONE_FD_BYTES];
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            net::recvmsg(
-                fd,
-                &mut [IoSliceMut::new(&mut [0])],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )?;
+            let to = &mut [IoSliceMut::new(bytes)];
+            let received = net::recvmsg(self, to, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            if received.flags.contains(ReturnFlags::CTRUNC) {
+                return Err(io::Error::other("a descriptor was lost; check `ulimit -n`"));
+            }
             let passed = control.drain().find_map(|message| match message {
                 RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
                 _ => None,
             });
-            passed.ok_or_else(|| io::Error::other("no descriptor arrived; check `ulimit -n`"))
+            Ok((received.bytes, passed))
         })
         .await
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 

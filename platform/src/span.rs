@@ -5,6 +5,7 @@
 //! to the bytes of a span, and nothing but its owner touches the bytes of a writable one.
 
 use crate::cuda_driver::Device;
+use std::io::IoSlice;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
@@ -70,6 +71,12 @@ impl<'a> Span<'a> {
     pub fn with_slice<R>(self, read: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the bytes are readable, and nothing writes to them while a span of them is used.
         read(unsafe { std::slice::from_raw_parts(self.start, self.len) })
+    }
+
+    /// Calls `read` with the spans as slices.
+    pub fn with_io_slices<R>(spans: &[Self], read: impl FnOnce(&[IoSlice<'_>]) -> R) -> R {
+        // SAFETY: both types have the layout of `struct iovec`, and the bytes are as in `with_slice`.
+        read(unsafe { std::slice::from_raw_parts(spans.as_ptr().cast(), spans.len()) })
     }
 }
 

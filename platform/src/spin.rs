@@ -1,34 +1,35 @@
-//! Busy-polls a socket whose peer has been answering quickly. Waking a thread costs both sides more
+//! Busy-polls for a peer that has been answering quickly. Waking a thread costs both sides more
 //! than a small request does, above all in a virtual machine.
 
 use parking_lot::Mutex;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-/// A wait of up to this long counts as short. No wait spins for longer.
+/// The longest wait that spins by yielding, so that other threads and tasks run meanwhile.
 const LIMIT: Duration = Duration::from_micros(500);
-/// The bounds on how many short waits in a row it takes to spin. A wasted spin doubles that number.
+/// The longest wait that spins on memory alone, which keeps everything else from its core.
+const TIGHT_LIMIT: Duration = Duration::from_micros(100);
+/// The fewest short waits in a row that it takes to spin. A wasted spin doubles that number.
 const MIN_REQUIRED_WAITS: u32 = 2;
-const MAX_REQUIRED_WAITS: u32 = 16;
 
-/// The recent waits on one socket.
+/// The recent waits for one peer. It never takes more than `MAX_REQUIRED_WAITS` short ones to spin.
 #[derive(Debug)]
-struct History {
+struct History<const MAX_REQUIRED_WAITS: u32> {
     /// How many short waits there have been in a row.
     short_waits: u32,
     /// How many it takes to start spinning.
     required_waits: u32,
 }
 
-impl Default for History {
+impl<const MAX_REQUIRED_WAITS: u32> Default for History<MAX_REQUIRED_WAITS> {
     fn default() -> Self {
         Self { short_waits: 0, required_waits: MIN_REQUIRED_WAITS }
     }
 }
 
-impl History {
+impl<const MAX_REQUIRED_WAITS: u32> History<MAX_REQUIRED_WAITS> {
     fn favours_spinning(&self) -> bool {
         self.short_waits >= self.required_waits
     }
@@ -43,13 +44,19 @@ impl History {
     }
 }
 
+/// Lets other threads run, and has the runtime poll this task again after it has polled its sockets.
+fn yield_to_others(cx: &mut Context<'_>) {
+    // The kernel often wakes the peer on this same core, so the peer must get a chance to run.
+    std::thread::yield_now();
+    let _: Poll<()> = pin!(tokio::task::yield_now()).poll(cx);
+}
+
 /// Decides whether the waits on one socket spin.
 #[derive(Debug, Default)]
-pub(crate) struct Spinner(Mutex<History>);
+pub(crate) struct SocketSpinner(Mutex<History<16>>);
 
-impl Spinner {
-    /// Waits for `event`. It spins by yielding, so the thread's other tasks and sockets are served
-    /// meanwhile. Dropping the future only drops `event`.
+impl SocketSpinner {
+    /// Waits for `event`. Dropping the future only drops `event`.
     pub(crate) async fn wait<T>(&self, event: impl Future<Output = T>) -> T {
         let mut event = pin!(event);
         let mut since = None::<Instant>;
@@ -58,12 +65,7 @@ impl Spinner {
             let polled = event.as_mut().poll(cx);
             let waiting = polled.is_pending().then(|| *since.get_or_insert_with(Instant::now));
             if spins && waiting.is_some_and(|since| since.elapsed() < LIMIT) {
-                // The kernel often wakes the peer on this same core, so the peer must get a chance to
-                // run.
-                std::thread::yield_now();
-                // Polling `yield_now` once makes the runtime wake this task after it has polled its
-                // sockets.
-                let _: Poll<()> = pin!(tokio::task::yield_now()).poll(cx);
+                yield_to_others(cx);
             }
             polled
         })
@@ -73,13 +75,61 @@ impl Spinner {
     }
 }
 
+/// Decides whether the waits for one change of shared memory spin.
+#[derive(Debug, Default)]
+pub struct MemorySpinner {
+    /// A tight spin is always wasted while the peer shares the core, so it is tried again only rarely.
+    tight: History<256>,
+    yielding: History<16>,
+}
+
+impl MemorySpinner {
+    /// The first step of a wait that has begun at `start`. It makes no system call, and returns whether
+    /// the wait is over.
+    pub fn spin(&mut self, start: Instant, mut is_ready: impl FnMut() -> bool) -> bool {
+        const CHECKS_PER_LOOK_AT_CLOCK: usize = 8;
+        while self.tight.favours_spinning() {
+            for _ in 0..CHECKS_PER_LOOK_AT_CLOCK {
+                if is_ready() {
+                    self.record(Duration::ZERO);
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            if start.elapsed() >= TIGHT_LIMIT {
+                break;
+            }
+        }
+        false
+    }
+
+    /// The second step, in which others may run. If the wait is not over, the caller sleeps. Either way,
+    /// it then calls [`MemorySpinner::record`].
+    pub async fn spin_yielding(&self, start: Instant, mut is_ready: impl FnMut() -> bool) -> bool {
+        poll_fn(|cx| {
+            let is_over = is_ready();
+            if is_over || !self.yielding.favours_spinning() || start.elapsed() >= LIMIT {
+                return Poll::Ready(is_over);
+            }
+            yield_to_others(cx);
+            Poll::Pending
+        })
+        .await
+    }
+
+    pub fn record(&mut self, wait: Duration) {
+        self.tight.record(wait < TIGHT_LIMIT);
+        self.yielding.record(wait < LIMIT);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     /// How many of 10,000 waits spin. `is_short` is told each one's number, and whether it spins.
     fn spins(is_short: impl Fn(u32, bool) -> bool) -> usize {
-        let mut history = History::default();
+        let mut history = History::<16>::default();
         let wait = |&number: &u32| {
             let spins = history.favours_spinning();
             history.record(is_short(number, spins));
@@ -100,8 +150,8 @@ mod tests {
     #[tokio::test]
     #[cfg_attr(miri, ignore = "it measures real time")]
     async fn a_long_wait_ends_in_sleep() {
-        let spinner = Spinner(Mutex::new(History {
-            short_waits: MAX_REQUIRED_WAITS,
+        let spinner = SocketSpinner(Mutex::new(History {
+            short_waits: u32::MAX,
             required_waits: MIN_REQUIRED_WAITS,
         }));
         let mut pause = pin!(tokio::time::sleep(250 * LIMIT));

@@ -4,16 +4,19 @@ use crate::blocking::block_on;
 use crate::call::{Call, Handle};
 use crate::errors::{bad_argument, exception};
 use crate::inputs::{for_each_item, seconds};
-use crate::memory::{CudaStreams, Exports, Owner, Regions, TrackedTensors};
+use crate::memory::{CudaStreams, Exports, Owner, Regions, TrackedTensors, memory_at};
 use crate::settings::{Any, client_config, read};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use tensortier_client::Access;
+use tensortier_client::{Access, Memory};
 use tensortier_client::agent::{self, Direction, Error, Options, Peer, Range, Transfer};
+use tensortier_common::limits::INLINE_BYTES;
 use tensortier_platform::fork::Process;
 use tensortier_transport::Transport;
 
@@ -25,9 +28,10 @@ const NOT_CONTIGUOUS: &str = "it is not contiguous";
 pub struct Agent {
     /// A forked child leaks it, since its locks and threads are the parent's.
     agent: Option<agent::Agent>,
-    /// One owner for each registration of a range. The Rust agent has references too. These outlive
-    /// those, so that the objects are released by the call that ends their registration.
-    owners: Mutex<HashMap<Range, Vec<Arc<Owner>>>>,
+    /// One owner for each registration of a range, or `None` for one that was given by its address. The
+    /// Rust agent has references too. These outlive those, so that the objects are released by the call
+    /// that ends their registration.
+    owners: Mutex<HashMap<Range, Vec<Option<Arc<Owner>>>>>,
     /// The current CUDA stream of each GPU on which memory has been registered. Transfers wait for
     /// them.
     cuda_streams: Mutex<CudaStreams>,
@@ -59,13 +63,38 @@ fn checked<T>(py: Python<'_>, outcome: Result<T, Error>) -> PyResult<T> {
     outcome.map_err(|error| to_exception(py, error))
 }
 
-/// Runs `work` in the background.
-fn spawn(
-    py: Python<'_>,
-    work: impl Future<Output = Result<(), Error>> + Send + 'static,
-) -> PyResult<Handle> {
+fn as_call(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Call {
     let finish = |py: Python<'_>, outcome| checked(py, outcome).map(|()| py.None());
-    Call::new(None, async { Ok(work.await) }, finish).spawn(py)
+    Call::new(None, work.map(Ok), finish)
+}
+
+/// Two lists of ranges that have been read once, for many transfers.
+#[pyclass(frozen, module = "tensortier._native")]
+pub struct RangeLists {
+    local: Vec<Range>,
+    remote: Vec<Range>,
+}
+
+#[pymethods]
+impl RangeLists {
+    #[new]
+    fn new(local: Any, remote: Any) -> PyResult<Self> {
+        let local = read_ranges("local range", local, read_range)?;
+        Ok(Self { local, remote: read_ranges("remote range", remote, read_range)? })
+    }
+}
+
+/// The ranges at `indices`, or all if that is `None`.
+fn select<'a>(what: &str, all: &'a [Range], indices: Any) -> PyResult<Cow<'a, [Range]>> {
+    if indices.is_none() {
+        return Ok(all.into());
+    }
+    let at = |index: Any| {
+        let range = index.extract::<usize>().ok().and_then(|index| all.get(index).copied());
+        let why = || format!("{index:?} is no index into a list of {} ranges", all.len());
+        range.ok_or_else(|| bad_argument(index.py(), why()))
+    };
+    read_ranges(what, indices, at).map(Cow::Owned)
 }
 
 /// Reads an address and a size.
@@ -116,7 +145,7 @@ impl Agent {
         let mut near = Vec::new();
         for (&whole, owners) in self.owners.lock().iter() {
             if whole.address <= highest && lowest < whole.address + whole.len {
-                near.extend(owners.iter().map(|owner| (whole, owner.clone())));
+                near.extend(owners.iter().flatten().map(|owner| (whole, owner.clone())));
             }
         }
         // Asking torch runs Python code, so it happens outside the lock.
@@ -132,6 +161,53 @@ impl Agent {
             )),
             None => Ok(()),
         }
+    }
+
+    fn register_memory(
+        &self,
+        py: Python<'_>,
+        memory: Memory,
+        owner: Option<Arc<Owner>>,
+    ) -> PyResult<Range> {
+        let agent = self.inner(py)?;
+        memory.device().inspect(|&device| self.cuda_streams.lock().add_current(device));
+        let range = checked(py, py.detach(|| agent.register(memory)))?;
+        self.owners.lock().entry(range).or_default().push(owner);
+        Ok(range)
+    }
+
+    /// Starts a transfer, which waits for the work that is queued on `streams`.
+    fn start(
+        &self,
+        (writes, peer, notification): (bool, Any, Any),
+        (local, remote): (&[Range], &[Range]),
+        streams: &CudaStreams,
+    ) -> PyResult<Handle> {
+        let py = peer.py();
+        let path;
+        let peer = match peer.cast::<PyString>() {
+            Ok(name) => Peer::Agent(name.to_str().map_err(|error| bad_argument(py, error))?),
+            Err(_) => {
+                path = argument::<PathBuf>("peer", peer)?;
+                Peer::File(&path)
+            }
+        };
+        self.check_not_moved(py, local)?;
+        let fences = streams.record(py)?;
+        let direction = if writes { Direction::Write } else { Direction::Read };
+        let mut transfer = Transfer::new(direction, peer, local, remote);
+        transfer.after = &fences;
+        if !notification.is_none() {
+            transfer = transfer.notifying(bytes("a notification", notification)?);
+        }
+        let call = as_call(checked(py, self.inner(py)?.prepare(transfer))?);
+        if !writes && let Some(mark) = self.tracked.marking(local) {
+            mark()?;
+        }
+        let is_short = matches!(peer, Peer::Agent(_))
+            && fences.is_empty()
+            && local.iter().map(|range| range.len).sum::<u64>() <= INLINE_BYTES;
+        if is_short { call.begin_here(py) } else { call.spawn(py) }
     }
 
     /// The Rust agent. It fails in a forked child.
@@ -160,7 +236,7 @@ impl Agent {
             options.advertise =
                 Some(read("advertise", advertise, |input| Ok(input.text()?.into()))?);
         }
-        // Agents share no memory, so a variable that asks for it is meant for clients alone.
+        // A variable that demands shared memory is meant for clients, whose node is on their host.
         if names_transport || client.transport != Transport::Shm {
             options.transport = client.transport;
         }
@@ -169,7 +245,10 @@ impl Agent {
         options.token = client.token;
         let tracked = Arc::<TrackedTensors>::default();
         let observer = tracked.clone();
-        options.on_write = Some(Arc::new(move |ranges| drop(observer.mark_written(ranges))));
+        options.on_write = Some(Arc::new(move |ranges| {
+            let mark = observer.marking(ranges)?;
+            Some(Box::new(|| drop(mark())))
+        }));
         let agent = block_on(py, agent::Agent::new(&argument::<String>("name", name)?, options))?;
         Ok(Self {
             agent: Some(checked(py, agent)?),
@@ -189,15 +268,17 @@ impl Agent {
         Ok(self.inner(py)?.rdma_fallback())
     }
 
+    fn register_address(&self, py: Python<'_>, range: Any, on_gpu: bool) -> PyResult<(u64, u64)> {
+        let memory = memory_at(py, read_range(range)?, on_gpu)?;
+        self.register_memory(py, memory, None).map(|range| (range.address, range.len))
+    }
+
     fn register(&self, py: Python<'_>, buffer: Any) -> PyResult<(u64, u64)> {
-        let agent = self.inner(py)?;
         let regions = Regions::to_register(buffer)?;
         let owner = regions.owner();
         let memory = regions.is_contiguous().then(|| regions.into_memories().pop()).flatten();
         let memory = memory.ok_or_else(|| bad_argument(py, NOT_CONTIGUOUS))?;
-        memory.device().inspect(|&device| self.cuda_streams.lock().add_current(device));
-        let range = checked(py, py.detach(|| agent.register(memory)))?;
-        self.owners.lock().entry(range).or_default().push(owner.clone());
+        let range = self.register_memory(py, memory, Some(owner.clone()))?;
         owner.track(py, range, &self.tracked)?;
         Ok((range.address, range.len))
     }
@@ -241,38 +322,36 @@ impl Agent {
         remote: Any,
         notification: Any,
     ) -> PyResult<Handle> {
-        let py = peer.py();
-        let path = argument::<PathBuf>("peer", peer)?;
-        let peer = match peer.cast::<PyString>() {
-            Ok(name) => Peer::Agent(name.to_str()?),
-            Err(_) => Peer::File(&path),
-        };
         let mut exports = Exports::default();
         exports.cuda_streams = self.cuda_streams.lock().clone();
         let access = if writes { Access::Read } else { Access::Write };
         let local =
             read_ranges("local range", local, |item| local_range(item, &mut exports, access))?;
         let remote = read_ranges("remote range", remote, read_range)?;
-        self.check_not_moved(py, &local)?;
-        let fences = exports.cuda_streams.record(py)?;
-        let direction = if writes { Direction::Write } else { Direction::Read };
-        let mut transfer = Transfer::new(direction, peer, &local, &remote);
-        transfer.after = &fences;
-        if !notification.is_none() {
-            transfer = transfer.notifying(bytes("a notification", notification)?);
-        }
-        let work = checked(py, self.inner(py)?.prepare(transfer))?;
-        if !writes {
-            self.tracked.mark_written(&local)?;
-            exports.mark_tensors_written(py)?;
-        }
-        spawn(py, work)
+        let handle =
+            self.start((writes, peer, notification), (&local, &remote), &exports.cuda_streams)?;
+        exports.mark_tensors_written(peer.py()).map(|()| handle)
+    }
+
+    fn transfer_prepared(
+        &self,
+        writes: bool,
+        peer: Any,
+        lists: &RangeLists,
+        local_indices: Any,
+        remote_indices: Any,
+        notification: Any,
+    ) -> PyResult<Handle> {
+        let local = select("local number", &lists.local, local_indices)?;
+        let remote = select("remote number", &lists.remote, remote_indices)?;
+        let streams = self.cuda_streams.lock().clone();
+        self.start((writes, peer, notification), (&local, &remote), &streams)
     }
 
     fn notify(&self, py: Python<'_>, name: Any, message: Any) -> PyResult<Handle> {
         let name = argument::<String>("name", name)?;
         let message = bytes("a notification", message)?;
-        spawn(py, checked(py, self.inner(py)?.notify(&name, message))?)
+        as_call(checked(py, self.inner(py)?.notify(&name, message))?).spawn(py)
     }
 
     fn notifications<'py>(&self, timeout: Any<'_, 'py>) -> PyResult<Bound<'py, PyDict>> {

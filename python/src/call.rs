@@ -18,6 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use tensortier_client::Error;
 use tensortier_platform::fork::Process;
 use tokio::sync::watch;
@@ -57,6 +58,21 @@ impl Call {
     /// Like `submit`, but only the handle learns of the call's end.
     pub fn spawn(&self, py: Python<'_>) -> PyResult<Handle> {
         Ok(Handle::spawn(self.take(py)?, None, None))
+    }
+
+    /// [`Call::spawn`] for a short call without buffers of its own. That begins on this thread, since it
+    /// often ends in less time than another thread takes to wake.
+    pub fn begin_here(&self, py: Python<'_>) -> PyResult<Handle> {
+        let (mut work, objects) = self.take(py)?;
+        let runtime = tensortier_transport::background().enter();
+        let polled = work.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        drop(runtime);
+        let Poll::Ready(finish) = polled else {
+            return Ok(Handle::spawn((work, objects), None, None));
+        };
+        let result = PyOnceLock::new();
+        let _ = result.set(py, finish(py).map_err(|error| without_traceback(py, &error)));
+        Ok(Handle { background: None, result, process: Process::current() })
     }
 
     fn take(&self, py: Python<'_>) -> PyResult<(Work, Objects)> {
@@ -142,8 +158,8 @@ impl Drop for DoneSignal {
 /// A call that runs in the background. Dropping the handle leaves it running.
 #[pyclass(frozen, generic, module = "tensortier")]
 pub struct Handle {
-    shared: Arc<Submitted>,
-    task: tokio::task::AbortHandle,
+    /// `None` if the call has ended before it reached the background.
+    background: Option<(Arc<Submitted>, tokio::task::AbortHandle)>,
     result: PyOnceLock<PyResult<Py<PyAny>>>,
     process: Process,
 }
@@ -168,15 +184,20 @@ impl Handle {
         completions.iter().for_each(|queue| queue.running.send_modify(|count| *count += 1));
         let job = Job { work, signal: DoneSignal { shared: shared.clone(), completions, ticket } };
         let task = tensortier_transport::background().spawn(job.run()).abort_handle();
-        Self { shared, task, result: PyOnceLock::new(), process: Process::current() }
+        Self { background: Some((shared, task)), result: PyOnceLock::new(), process: Process::current() }
     }
 
     fn check_process(&self, py: Python<'_>) -> PyResult<()> {
         if self.process.is_current() { Ok(()) } else { Err(to_exception(py, Error::Forked)) }
     }
 
-    async fn until_done(&self) {
-        let _ = self.shared.done.subscribe().wait_for(|done| *done).await;
+    fn until_done(&self) -> impl Future<Output = ()> + use<> {
+        let done = self.background.as_ref().map(|(shared, _)| shared.done.subscribe());
+        async move {
+            if let Some(mut done) = done {
+                let _ = done.wait_for(|done| *done).await;
+            }
+        }
     }
 }
 
@@ -185,11 +206,12 @@ impl Handle {
     /// Whether the call has ended, and so has released its buffers.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         self.check_process(py)?;
-        let done = *self.shared.done.borrow();
+        let Some((shared, _)) = &self.background else { return Ok(true) };
+        let done = *shared.done.borrow();
         if done {
             // Marking and releasing may run Python code, so they happen outside the lock. Autograd
             // is told again, since a forward pass may have read the tensors meanwhile.
-            let objects = self.shared.objects.lock().take();
+            let objects = shared.objects.lock().take();
             objects.map_or(Ok(()), |objects| objects.mark_tensors_written(py))?;
         }
         Ok(done)
@@ -212,7 +234,7 @@ impl Handle {
             }
         }
         let result = self.result.get_or_init(py, || {
-            let finish = self.shared.finish.lock().take();
+            let finish = self.background.as_ref().and_then(|(it, _)| it.finish.lock().take());
             finish.ok_or_else(|| exception(py, "CancelledError", ("the call was cancelled",)))?(py)
                 .map_err(|error| without_traceback(py, &error))
         });
@@ -225,8 +247,7 @@ impl Handle {
     /// Prepares a call that ends when this one does, by which an event loop learns of that.
     fn _ended(&self, py: Python<'_>) -> PyResult<Call> {
         self.check_process(py)?;
-        let mut done = self.shared.done.subscribe();
-        Ok(Call::without_result(async move { _ = done.wait_for(|done| *done).await }))
+        Ok(Call::without_result(self.until_done()))
     }
 
     fn __await__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
@@ -236,7 +257,7 @@ impl Handle {
     /// Ends the call, and returns once it has released its buffers. A write may have applied.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         self.check_process(py)?;
-        self.task.abort();
+        self.background.iter().for_each(|(_, task)| task.abort());
         // Not even Ctrl-C may end the wait early. It lasts at most for one step of a copy.
         let mut interrupted = Ok(());
         while !self.done(py)? {

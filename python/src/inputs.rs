@@ -3,7 +3,7 @@
 use crate::errors::{bad_argument, type_name};
 use crate::settings::{Any, read_duration, read_flag};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
+use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyString};
 use std::time::Duration;
 use tensortier_common::limits::{MAX_BATCH_KEYS, check_key};
 
@@ -37,6 +37,15 @@ pub fn for_each_item<'py>(
     Ok(())
 }
 
+/// `collect` would ignore the iterator's length, and move the items each time that their list grows.
+pub fn try_collect<T, E>(results: impl ExactSizeIterator<Item = Result<T, E>>) -> Result<Vec<T>, E> {
+    let mut items = Vec::with_capacity(results.len());
+    for result in results {
+        items.push(result?);
+    }
+    Ok(items)
+}
+
 pub fn key_bytes<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
     if let Ok(text) = key.cast::<PyString>() {
         return text.to_str().map(str::as_bytes).map_err(|error| bad_argument(key.py(), error));
@@ -64,7 +73,6 @@ impl FromPyObject<'_, '_> for Flag {
 }
 
 /// A batch's keys, copied out of Python into one allocation.
-#[derive(Default)]
 pub struct Keys {
     bytes: Vec<u8>,
     /// Where each key ends in `bytes`.
@@ -73,7 +81,8 @@ pub struct Keys {
 
 impl Keys {
     pub fn read(objects: Any) -> PyResult<Self> {
-        let mut keys = Self::default();
+        let count = objects.cast::<PyList>().map_or(0, |list| list.len().min(MAX_BATCH_KEYS));
+        let mut keys = Self { bytes: Vec::with_capacity(count * 64), ends: Vec::with_capacity(count) };
         for_each_item("key", objects, |key| {
             let bytes = key_bytes(key)?;
             check_key(bytes).map_err(|error| bad_argument(key.py(), error))?;

@@ -56,7 +56,10 @@ mod _native {
     };
 
     #[pymodule_export]
-    use super::{agent::Agent, subscription::Subscription, weights::Model, weights::OpenVersion};
+    use super::{agent::Agent, agent::RangeLists};
+
+    #[pymodule_export]
+    use super::{subscription::Subscription, weights::Model, weights::OpenVersion};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

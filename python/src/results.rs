@@ -1,6 +1,7 @@
 //! Turns the results of a finished call into Python objects.
 
 use crate::errors::exception;
+use crate::inputs::try_collect;
 use crate::memory::NewObject;
 use crate::status::status_object;
 use pyo3::IntoPyObjectExt;
@@ -21,7 +22,7 @@ pub fn batch_list<T>(
     let items = batch.into_results().into_iter().map(|result| {
         result.map_or_else(|status| status_object(py, status), |item| convert(py, item))
     });
-    let list = PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?;
+    let list = PyList::new(py, try_collect(items)?)?;
     match failure {
         Some(failure) => Err(exception(py, "BatchError", (failure.to_string(), list))),
         None => list.into_py_any(py),

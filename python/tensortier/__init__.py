@@ -9,7 +9,7 @@ The adapters need their frameworks, so each is imported separately: `tensortier.
 """
 
 from tensortier import _native
-from tensortier._agent import Agent, Range
+from tensortier._agent import Agent, Prepared, Range
 from tensortier._async_client import AsyncClient
 from tensortier._client import Client
 from tensortier._errors import (
@@ -44,6 +44,7 @@ __all__ = [
     "Lease",
     "LeaseError",
     "OutOfMemoryError",
+    "Prepared",
     "Range",
     "RefusedError",
     "Stat",

@@ -3,9 +3,11 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from tensortier import _native
+from tensortier._errors import ArgumentError
 from tensortier._native import Handle
 from tensortier._types import Value
 
@@ -32,8 +34,38 @@ def _log_rdma_fallback(reason: str | None) -> str | None:
     return reason
 
 
+class Prepared:
+    """Two lists of ranges, between which any number of transfers can be started.
+
+    It comes from `Agent.prepare`, holds no memory or registration, and needs no closing.
+    """
+
+    def __init__(self, agent: _native.Agent, peer: Peer, lists: _native.RangeLists) -> None:
+        self._start = agent.transfer_prepared
+        self._peer = peer
+        self._lists = lists
+
+    def read(
+        self,
+        local: Iterable[int] | None = None,
+        remote: Iterable[int] | None = None,
+        notification: bytes | None = None,
+    ) -> Handle[None]:
+        """Like `Agent.read`, for the ranges at these indices of the lists, by default all."""
+        return self._start(False, self._peer, self._lists, local, remote, notification)
+
+    def write(
+        self,
+        local: Iterable[int] | None = None,
+        remote: Iterable[int] | None = None,
+        notification: bytes | None = None,
+    ) -> Handle[None]:
+        """Like `Agent.write`, for the ranges at these indices of the lists, by default all."""
+        return self._start(True, self._peer, self._lists, local, remote, notification)
+
+
 class Agent:
-    """Reads and writes the registered memory of other agents, over RDMA, TCP or QUIC.
+    """Reads and writes the registered memory of other agents, over shared memory or a network.
 
     Both sides `register` their memory. One sends its `connection_info()` and its ranges to the
     other by any means. The other calls `load`, and can then `read`, `write` and `notify`.
@@ -53,7 +85,7 @@ class Agent:
         self,
         name: str,
         listen: str = "127.0.0.1:0",
-        transport: Literal["auto", "rdma", "tcp", "quic"] | None = None,
+        transport: Literal["auto", "shm", "rdma", "tcp", "tls", "quic"] | None = None,
         timeout: float | str | None = None,
         *,
         advertise: str | None = None,
@@ -70,7 +102,8 @@ class Agent:
             name: The name by which other agents address this one.
             listen: The address to listen on. For other hosts to connect, it must be one of this
                 host's addresses, or a wildcard together with `advertise`.
-            transport: "auto" uses RDMA where both agents have it, and otherwise TCP.
+            transport: "auto" uses shared memory within a host, RDMA where both agents have it, and
+                otherwise TCP.
             timeout: How long a peer may stay silent, in seconds. The default is 10.
             advertise: The address that peers connect to. The default is `listen`.
             rdma_devices: The RDMA devices that may be used.
@@ -103,12 +136,24 @@ class Agent:
         """
         return self._agent.connection_info()
 
-    def register(self, buffer: Value) -> Range:
+    def register(
+        self, buffer: Value | Range, *, device: Literal["cpu", "cuda"] | None = None
+    ) -> Range:
         """Make a contiguous buffer or tensor available for transfers, and return its range.
 
         The agent keeps the buffer alive until `deregister`. Registrations are counted. Raises
         `ArgumentError` if the memory is not contiguous.
+
+        Memory that no Python object stands for is given as `(address, size)`, and with
+        `device="cuda"` if it is a GPU's. It is then the caller who must keep it allocated until
+        `deregister` or `close` has returned.
         """
+        if device not in (None, "cpu", "cuda"):
+            raise ArgumentError(f'device must be "cpu" or "cuda", not {device!r}')
+        if isinstance(buffer, tuple) and all(isinstance(it, Integral) for it in buffer):
+            return Range(*self._agent.register_address(buffer, device == "cuda"))
+        if device is not None:
+            raise ArgumentError("device is only for an address, since a buffer knows its own")
         return Range(*self._agent.register(buffer))
 
     def deregister(self, buffer: Value | Range) -> None:
@@ -136,7 +181,7 @@ class Agent:
         self._agent.invalidate(name)
 
     def transport_to(self, name: str) -> str:
-        """Return the transport that reaches the loaded agent `name`: "rdma", "tcp" or "quic"."""
+        """Return the transport that reaches the loaded agent `name`, which is never "auto"."""
         return self._agent.transport_to(name)
 
     def is_registered(self, name: str, ranges: Ranges) -> bool:
@@ -186,6 +231,13 @@ class Agent:
         as needed, and is not synced.
         """
         return self._agent.transfer(True, peer, local, remote, notification)
+
+    def prepare(self, peer: Peer, local: Ranges, remote: Ranges) -> Prepared:
+        """Read two lists of ranges once, so that each transfer only has to give indices into them.
+
+        The lists may differ in length. The peer and the ranges are checked at each transfer.
+        """
+        return Prepared(self._agent, peer, _native.RangeLists(local, remote))
 
     def notify(self, name: str, message: bytes) -> Handle[None]:
         """Start to send `message` to the loaded agent `name`, and return a handle.

@@ -4,7 +4,6 @@ import ast
 import functools
 import importlib
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from tensortier._errors import ArgumentError, Error
@@ -85,13 +84,22 @@ def resolved(tensor: Any) -> Any:
     return checked.resolve_conj().resolve_neg()
 
 
-def mark_written(tensors: Iterable[Any]) -> None:
+def mark_written(tensors: list[Any]) -> None:
     """Tell autograd that the tensors have changed, as an in-place operation does."""
-    increment_version = sys.modules["torch"].autograd.graph.increment_version
+    torch = sys.modules["torch"]
+    increment_version = torch.autograd.graph.increment_version
+    if _marks_lists(torch):
+        increment_version(tensors)
+        return
     for tensor in tensors:
         # Autograd never saves an inference tensor, so that has no version.
         if not tensor.is_inference():
             increment_version(tensor)
+
+
+@functools.cache
+def _marks_lists(torch: Any) -> bool:
+    return bool(torch.__version__ >= "2.5")
 
 
 @functools.lru_cache(maxsize=256)

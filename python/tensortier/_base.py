@@ -19,7 +19,7 @@ class BaseClient:
         address: str | Sequence[str] | None = None,
         namespace: str | None = None,
         kind: Literal["cache", "retained"] | None = None,
-        transport: Literal["auto", "shm", "tcp", "quic", "rdma"] | None = None,
+        transport: Literal["auto", "shm", "tcp", "tls", "quic", "rdma"] | None = None,
         timeout: float | str | None = None,
         verify: bool | str = True,
         token: str | None = None,
@@ -49,7 +49,7 @@ class BaseClient:
             kind: A "cache" is write-once and evicts values. A "retained" namespace allows
                 overwrites and never evicts. Stating a kind creates the namespace if it is missing.
                 `None` accepts the existing kind, or creates a cache at the first put.
-            transport: "auto" picks shared memory if the node is on this host, else QUIC if TLS is
+            transport: "auto" picks shared memory if the node is on this host, else TLS if that is
                 needed, else RDMA if it works, else TCP.
             timeout: How long a node may stay silent, in seconds. The default is 10.
             verify: Whether gets are checked against the checksum that the writer computed.
@@ -135,7 +135,7 @@ class BaseClient:
 
     @property
     def transport(self) -> str:
-        """The transport in use: "shm", "tcp", "quic" or "rdma"."""
+        """The transport in use: "shm", "tcp", "tls", "quic" or "rdma"."""
         return self._connection.transport
 
     @property

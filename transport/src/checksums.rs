@@ -33,7 +33,7 @@ impl<'a> Checksums<'a> {
         Self { done, lens, incomplete: Vec::new(), sum: 0, summed_bytes: 0 }
     }
 
-    /// Sums the next bytes. Those past the last value are ignored.
+    /// Sums the next bytes. Those past the last value are taken and ignored.
     pub fn add<'s>(&mut self, pieces: impl IntoIterator<Item = impl Into<Segment<'s>>>) {
         self.end_whole_values();
         for piece in pieces {

@@ -3,8 +3,11 @@
 use crate::handshake::Greeted;
 use crate::rdma::Fabric;
 use crate::stream::tcp::tune_tcp;
+use crate::stream::tls::{self, TlsSocket};
 use crate::stream::{quic, unix};
 use crate::{Address, Error, Stream, Token, Transport, Trust, Unusable};
+use futures_util::FutureExt;
+use futures_util::future::select_ok;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,6 +19,8 @@ use tensortier_platform::Socket;
 /// QUIC doubles the pause between its retries, so it would find a node that has just started only seconds
 /// later. Beside the first attempt, a fresh one is therefore made at this interval.
 const QUIC_REDIAL: Duration = Duration::from_millis(500);
+/// For how long `Auto` tries one of TLS and QUIC before it gives the other a chance.
+const HEAD_START: Duration = Duration::from_millis(500);
 
 /// Which node or agent to connect to, and how.
 #[derive(Debug, Clone)]
@@ -31,6 +36,8 @@ pub struct ConnectOptions {
     pub incarnation: Option<u128>,
     /// If set, the payloads of TCP streams go by RDMA where that works.
     pub fabric: Option<Arc<Fabric>>,
+    /// Whether `Auto` takes shared memory to a peer on this host.
+    pub prefers_shm: bool,
 }
 
 /// Which of a name's addresses to try.
@@ -48,6 +55,7 @@ pub enum AddressChoice {
 pub(crate) enum Connector {
     Unix(PathBuf),
     Tcp(SocketAddr),
+    Tls(SocketAddr, tls::Client),
     Quic(quic::Connection),
 }
 
@@ -64,12 +72,21 @@ pub(crate) struct Reached {
 impl Connector {
     /// Opens a stream, and reads the peer's greeting.
     pub async fn greet(&self) -> Result<Greeted, Error> {
+        let over_tcp = async |address: SocketAddr| {
+            let socket = tune_tcp(Socket::connect(&address.into()).await?)?;
+            io::Result::Ok(Stream::over_socket(Transport::Tcp, socket))
+        };
         let stream = match self {
             Self::Unix(path) => {
-                Stream::over_socket(Socket::connect(&socket2::SockAddr::unix(path)?).await?)
+                let socket = Socket::connect(&socket2::SockAddr::unix(path)?).await?;
+                Stream::over_socket(Transport::Shm, socket)
             }
-            Self::Tcp(address) => {
-                Stream::over_socket(tune_tcp(Socket::connect(&(*address).into()).await?)?)
+            Self::Tcp(address) => over_tcp(*address).await?,
+            Self::Tls(address, client) => {
+                let mut stream = over_tcp(*address).await?;
+                let socket = stream.socket().expect("it is a TCP stream").clone();
+                stream.use_tls(TlsSocket::connect(socket, client).await?);
+                return Greeted::on(stream).await.map_err(tls::explain_rejection);
             }
             Self::Quic(quic::Connection(connection)) => {
                 Stream::over_quic(connection, connection.open_bi().await.map_err(io::Error::from)?)
@@ -101,6 +118,7 @@ impl ConnectOptions {
             token: None,
             incarnation: None,
             fabric: None,
+            prefers_shm: true,
         }
     }
 
@@ -127,8 +145,8 @@ impl ConnectOptions {
         address: SocketAddr,
         timeout: Duration,
     ) -> Result<Reached, Error> {
-        let reached = match self.transport == Transport::Quic || self.trust.is_some() {
-            true => self.over_quic(address, self.trust.as_ref(), timeout).await?,
+        let reached = match self.transport.is_encrypted() || self.trust.is_some() {
+            true => self.encrypted(address, self.trust.as_ref(), timeout).await?,
             false => Connector::Tcp(address).reach(address).await?,
         };
         if self.incarnation.is_some_and(|it| it != reached.greeted.greeting.incarnation) {
@@ -136,6 +154,37 @@ impl ConnectOptions {
             return Err(Refusal::NotMember(why.into()).into());
         }
         Ok(reached)
+    }
+
+    /// Unless the user has named one of the two, it prefers TLS, which is faster, and takes QUIC where
+    /// only UDP gets through.
+    async fn encrypted(
+        &self,
+        address: SocketAddr,
+        trust: Option<&Trust>,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        let over_quic = || self.over_quic(address, trust, timeout).boxed();
+        if self.transport == Transport::Quic {
+            return over_quic().await;
+        }
+        let client = tls::Client::new(self.address.host(), trust)?;
+        let over_tls = || Connector::Tls(address, client.clone()).reach(address).boxed();
+        let mut first = over_tls();
+        if self.transport == Transport::Tls {
+            return first.await;
+        }
+        let head_start = HEAD_START.min(timeout / 4);
+        match tokio::time::timeout(head_start, &mut first).await {
+            Err(_) => select_ok([first, over_quic()]).await.map(|(reached, _)| reached),
+            Ok(Err(error @ (Error::Io(_) | Error::Closed))) => {
+                let quic = tokio::time::timeout(head_start, over_quic()).await.map_err(|_| error)??;
+                // The node may have started just now, and TLS then works too.
+                let again = tokio::time::timeout(head_start, over_tls()).await;
+                Ok(again.ok().and_then(Result::ok).unwrap_or(quic))
+            }
+            Ok(outcome) => outcome,
+        }
     }
 
     async fn over_quic(
@@ -162,7 +211,7 @@ impl ConnectOptions {
     }
 
     /// Switches to the best transport that the greeting offers: shared memory if the node's Unix
-    /// socket opens, or verified QUIC if the node's certificate calls for it.
+    /// socket opens, or verified encryption if the node's certificate calls for it.
     pub(crate) async fn upgrade(
         &self,
         mut network: Reached,
@@ -171,7 +220,8 @@ impl ConnectOptions {
         let address = network.address;
         let tls = network.greeted.greeting.tls;
         let mut shm_fallback = None;
-        if matches!(self.transport, Transport::Auto | Transport::Shm) {
+        if self.transport == Transport::Shm || (self.transport == Transport::Auto && self.prefers_shm)
+        {
             match self.over_unix_socket(&network.greeted.greeting, address).await {
                 Ok(local) => return Ok(local),
                 Err(error) if self.transport == Transport::Shm => return Err(error),
@@ -180,11 +230,11 @@ impl ConnectOptions {
         }
         let must_verify = match self.transport {
             Transport::Tcp | Transport::Rdma => false,
-            Transport::Quic => tls != Tls::Unverifiable,
+            Transport::Tls | Transport::Quic => tls != Tls::Unverifiable,
             _ => tls == Tls::Required,
         };
         if must_verify && self.trust.is_none() {
-            network = self.over_quic(address, Some(&Trust::of_system()), timeout).await?;
+            network = self.encrypted(address, Some(&Trust::of_system()), timeout).await?;
         }
         if tls == Tls::Required && matches!(network.connector, Connector::Tcp(_)) {
             return Err(Refusal::NeedsTls.into());

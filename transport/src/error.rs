@@ -53,12 +53,14 @@ pub enum StagingError {
     Allocation(io::Error),
 }
 
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 /// Why the options cannot work with this peer, however often they are tried.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
     #[error(transparent)]
     Address(AddressError),
-    #[error("{0} is not encrypted; with ca_file, use auto or quic")]
+    #[error("{0} is not encrypted; with ca_file, use auto, tls or quic")]
     Unencrypted(Transport),
     #[error(
         "a token was given, and the node has none to prove itself with; set its \
@@ -75,12 +77,12 @@ pub enum Unusable {
         "the node demands a client certificate ({0}); give cert_file and key_file from its \
          security.client_ca_file"
     )]
-    ClientCertificate(Box<quinn::ConnectionClose>),
+    ClientCertificate(Cause),
     #[error(
         "the TLS handshake failed; ca_file must name the authority of a certificate for {host}: \
          {cause}"
     )]
-    ServerCertificate { host: String, cause: Box<quinn::ConnectionError> },
+    ServerCertificate { host: String, cause: Cause },
     /// RDMA was required, and does not work.
     #[error(transparent)]
     Rdma(io::Error),

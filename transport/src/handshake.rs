@@ -1,6 +1,6 @@
 //! The opening of a stream, in which each side proves that it has the token, and neither sends it.
 //!
-//! A proof is a MAC of both sides' challenges and frames. On QUIC it also covers the TLS session,
+//! A proof is a MAC of both sides' challenges and frames. With encryption it also covers the TLS session,
 //! so a man in the middle who terminates that session cannot forward the proof. The connecting side
 //! proves first, so that a stranger who connects gets nothing to test guesses against.
 
@@ -116,6 +116,7 @@ pub async fn greet<H: for<'a> BorrowDecode<'a, ()>>(
     greeting: &Greeting,
     token: Option<&Token>,
 ) -> Result<(H, Rights), Error> {
+    stream.accept_tls().await?;
     stream.receiver.preamble().await?;
     let challenge = token.map(|_| random_id());
     let greeting = Reply::Greeting(Greeting { challenge, ..greeting.clone() });

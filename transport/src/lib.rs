@@ -1,12 +1,13 @@
-//! Moves frames and payloads between processes, over shared memory, RDMA, TCP and QUIC.
+//! Moves frames and payloads between processes, over shared memory, RDMA, TCP, TLS and QUIC.
 //!
 //! Two things are chosen separately:
 //!
-//! - A [`Stream`] carries frames, over a Unix socket, TCP or QUIC. The connecting side opens streams
+//! - A [`Stream`] carries frames, over rings in shared memory, TCP, TLS or QUIC. The connecting side opens streams
 //!   on a [`Link`] and reuses them through a [`Pool`]. The accepting side gets them from a
 //!   [`Listener`], and starts each with [`greet`].
 //! - A route carries the payload of one request, that is, the bytes of its values: inline on the
-//!   stream, through [`mapped`] shared memory, or by [`rdma`]. Each implements [`Payload`].
+//!   stream, over its [`stripes`], through [`mapped`] shared memory, or by [`rdma`]. Each implements
+//!   [`Payload`].
 //!
 //! `docs/internals/protocol.md` describes the order of the frames.
 
@@ -25,6 +26,7 @@ mod process;
 pub mod rdma;
 pub mod staging;
 mod stream;
+pub mod stripes;
 mod tls;
 mod token;
 
@@ -43,7 +45,7 @@ pub use link::{Introduction, Link};
 pub use listener::{
     Accepted, ListenOptions, Listener, MAX_PENDING_HANDSHAKES, PAUSE_AFTER_ACCEPT_ERROR, listen_tcp,
 };
-pub use pool::{Pool, RoundTrip};
+pub use pool::{PayloadHint, Pool, RoundTrip};
 pub use process::{background, random_id};
 pub use stream::{Activity, Receiver, Sender, Stream, within};
 pub use tls::{Identity, Roots, TlsError, Trust, read_pem};

@@ -1,10 +1,10 @@
 //! The connecting side's link to one node or agent, on which it opens streams.
 
 use crate::connect::{Connector, Reached};
-use crate::data::AvailableRoutes;
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
 use crate::rdma::RdmaPeer;
+use crate::stream::ring;
 use crate::{ConnectOptions, Error, Stream, Token, Transport, Unusable};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -12,12 +12,15 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::wire::{Hello, Reply, Request, Route, Welcome};
+use tensortier_common::wire::{Hello, Reply, Request, Welcome};
+use tensortier_platform::cuda::Device;
 use tensortier_platform::hold_lock::HoldLock;
 
 /// The hello that the connecting side sends on each stream. Nodes and agents expect different ones.
 pub trait Introduction: bincode::Encode + Sync {
     type Welcome;
+    /// Whether the peer has an arena for the connecting side to map, if that is on its host.
+    const HAS_ARENA: bool = false;
 
     /// How long this side lets a stream stay silent.
     fn timeout(&self) -> Duration;
@@ -33,6 +36,7 @@ pub trait Introduction: bincode::Encode + Sync {
 
 impl Introduction for Hello {
     type Welcome = Welcome;
+    const HAS_ARENA: bool = true;
 
     fn timeout(&self) -> Duration {
         self.timeout
@@ -68,7 +72,8 @@ pub struct Link<I: Introduction = Hello> {
     token: Option<Token>,
     welcome: I::Welcome,
     shm_fallback: Option<String>,
-    routes: AvailableRoutes,
+    arena: Option<Arc<SharedArena>>,
+    rdma: Option<Arc<RdmaPeer>>,
     hold_lock: Option<Arc<HoldLock>>,
 }
 
@@ -117,20 +122,23 @@ impl<I: Introduction> Link<I> {
             token,
             welcome,
             shm_fallback,
-            routes: AvailableRoutes::default(),
+            arena: None,
+            rdma: None,
             hold_lock: None,
         };
-        if let (Some(fabric), Connector::Tcp(_)) = (&options.fabric, &link.connector) {
+        let may_use_rdma = stream.transport == Transport::Tcp
+            || (stream.transport == Transport::Shm && !I::HAS_ARENA);
+        if let Some(fabric) = options.fabric.as_ref().filter(|_| may_use_rdma) {
             let required = options.transport == Transport::Rdma;
             match RdmaPeer::open(fabric, &mut stream, hello.timeout(), required).await? {
-                Ok(peer) => link.routes.rdma = Some(peer),
+                Ok(peer) => link.rdma = Some(peer),
                 Err(why) if required => return Err(Unusable::Rdma(why).into()),
                 Err(why) => fabric.note_fallback(why),
             }
         }
-        if link.transport() == Transport::Shm {
+        if link.transport() == Transport::Shm && I::HAS_ARENA {
             stream.sender.send(&Request::Arena).await?;
-            link.routes.arena = Some(SharedArena::map(
+            link.arena = Some(SharedArena::map(
                 link.incarnation,
                 stream.receiver.receive_fd().await?.as_fd(),
             )?);
@@ -149,22 +157,26 @@ impl<I: Introduction> Link<I> {
         if greeted.greeting.incarnation != self.incarnation {
             return Err(Error::Closed);
         }
-        Ok(introduce(greeted, hello, self.token.as_ref()).await?.1)
+        let (_, mut stream) = introduce(greeted, hello, self.token.as_ref()).await?;
+        ring::request(&mut stream).await?;
+        Ok(stream)
     }
 
-    /// Chooses the route for a large payload, and prepares the stream for it. If dropped, the
-    /// stream is unusable.
-    pub async fn route(&self, stream: &mut Stream) -> Result<Route, Error> {
-        self.routes.choose(stream).await
+    /// The peer, if RDMA is worth trying for a payload. Within a host, that is so only for a GPU's memory,
+    /// which the ring could reach only through two staging buffers.
+    pub(crate) fn rdma_for(&self, gpu: Option<Device>) -> Option<&Arc<RdmaPeer>> {
+        let is_local = matches!(self.connector, Connector::Unix(_));
+        self.rdma.as_ref().filter(|_| gpu.is_some() || !is_local)
     }
 
     pub fn transport(&self) -> Transport {
         match self.connector {
             Connector::Unix(_) => Transport::Shm,
-            Connector::Tcp(_) if self.routes.rdma.as_ref().is_some_and(|it| it.is_working()) => {
+            Connector::Tcp(_) if self.rdma.as_ref().is_some_and(|it| it.is_working()) => {
                 Transport::Rdma
             }
             Connector::Tcp(_) => Transport::Tcp,
+            Connector::Tls(..) => Transport::Tls,
             Connector::Quic(_) => Transport::Quic,
         }
     }
@@ -206,6 +218,6 @@ impl<I: Introduction> Link<I> {
     }
 
     pub fn arena(&self) -> Option<&Arc<SharedArena>> {
-        self.routes.arena.as_ref()
+        self.arena.as_ref()
     }
 }

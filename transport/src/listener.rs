@@ -1,4 +1,4 @@
-//! The accepting side: streams from TCP, QUIC and the Unix socket, as one sequence.
+//! The accepting side: streams from TCP, TLS, QUIC and the Unix socket, as one sequence.
 
 use crate::stream::quic;
 use crate::stream::tcp::tune_tcp;
@@ -7,6 +7,7 @@ use crate::{HandshakeLimiter, HandshakePermit, Identity, Roots, Stream, Transpor
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::wire::{Greeting, Tls};
 use tensortier_platform::Socket;
@@ -24,13 +25,13 @@ const EPHEMERAL_ATTEMPTS: usize = 16;
 
 #[derive(Debug)]
 pub struct ListenOptions {
-    /// The address of both TCP and QUIC.
+    /// The address of TCP, TLS and QUIC.
     pub address: SocketAddr,
-    /// Without one, QUIC uses a generated certificate.
+    /// Without one, TLS and QUIC use a generated certificate.
     pub identity: Option<Identity>,
-    /// Whether TCP stays open beside that identity.
+    /// Whether plain TCP stays open beside that identity.
     pub allows_tcp: bool,
-    /// If set, QUIC clients need a certificate from one of these authorities.
+    /// If set, clients on TLS and QUIC need a certificate from one of these authorities.
     pub clients: Option<Roots>,
     pub shared_memory: bool,
     /// Where the Unix socket goes. The default is a directory that only this user can enter.
@@ -43,7 +44,6 @@ pub struct ListenOptions {
 #[derive(Debug)]
 pub struct Accepted {
     pub stream: Stream,
-    pub transport: Transport,
     /// `None` on the Unix socket.
     pub addresses: Option<Connection>,
     /// Run the handshake under this permit.
@@ -63,6 +63,7 @@ pub struct InUse {
 #[derive(Debug)]
 pub struct Listener {
     tcp: TcpListener,
+    tls: Arc<rustls::ServerConfig>,
     quic: quinn::Endpoint,
     quic_streams: mpsc::Receiver<Accepted>,
     unix: Option<SocketFile>,
@@ -101,7 +102,8 @@ impl Listener {
             Some(_) => Tls::Required,
         };
         let identity = options.identity.unwrap_or_else(Identity::generate);
-        let bind = || bind_ports(options.address, identity.for_quic(options.clients.as_ref()));
+        let config = identity.for_streams(options.clients.as_ref());
+        let bind = || bind_ports(options.address, config.clone());
         let retries = if options.address.port() == 0 { EPHEMERAL_ATTEMPTS } else { 0 };
         let (tcp, quic) = (0..retries).fold(bind(), |bound, _| bound.or_else(|_| bind()))?;
 
@@ -116,7 +118,10 @@ impl Listener {
                 return Err(explain(error, format_args!("a socket in {dir:?}")));
             }
             (Err(error), None) => {
-                tracing::warn!("shared memory is off until node.socket_dir is set: {error}");
+                tracing::warn!(
+                    "shared memory is off, since its socket has no directory; a node can be given \
+                     one in node.socket_dir: {error}"
+                );
                 None
             }
         };
@@ -126,6 +131,7 @@ impl Listener {
         tokio::spawn(accept_connections(quic.clone(), tcp.local_addr()?, streams, limiter.clone()));
         Ok(Self {
             tcp,
+            tls: Arc::new(config),
             quic,
             quic_streams,
             unix,
@@ -163,13 +169,9 @@ impl Listener {
         };
         let permit = self.limiter.acquire();
         let connection = InUse { _user: None };
-        Ok(Accepted {
-            stream: Stream::over_socket(socket),
-            transport,
-            addresses,
-            permit,
-            connection,
-        })
+        let mut stream = Stream::over_socket(transport, socket);
+        stream.offered_tls = (transport == Transport::Tcp).then(|| self.tls.clone());
+        Ok(Accepted { stream, addresses, permit, connection })
     }
 
     /// Stops listening and tells QUIC clients, which would otherwise learn of it only by a timeout.
@@ -224,7 +226,6 @@ async fn accept_streams(
         };
         let accepted = Accepted {
             stream: Stream::over_quic(&connection, halves),
-            transport: Transport::Quic,
             addresses: Some(Connection {
                 protocol: Protocol::Udp,
                 own,

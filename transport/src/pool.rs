@@ -1,13 +1,16 @@
 //! Reusable streams to one peer. Clients, nodes and agents all use this pool.
 
 use crate::link::Introduction;
-use crate::{ConnectOptions, Error, Link, Stream, background, within};
+use crate::stream::ring;
+use crate::stripes::StripeOpener;
+use crate::{ConnectOptions, Error, Link, Stream, Transport, background, within};
 use parking_lot::Mutex;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::limits::INLINE_BYTES;
+use tensortier_common::limits::{INLINE_BYTES, MIN_STRIPED_BYTES};
 use tensortier_common::wire::{Hello, Route};
+use tensortier_platform::cuda::Device;
 use tokio::runtime::{self, Handle};
 use tokio::time::Instant;
 
@@ -15,6 +18,11 @@ use tokio::time::Instant;
 const KEPT_STREAMS: usize = 16;
 /// A burst of calls opens many streams. The surplus closes after going unused for this long.
 const SURPLUS_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Queue pairs take milliseconds to connect, so a surplus stream that has some stays for longer.
+const QUEUE_PAIR_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Stripes take many of the peer's connections, so even a stream that would be kept closes once its stripes
+/// have gone unused for this long.
+const STRIPE_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A payload may fail over RDMA in a GPU's memory, and then again in the staging ring, before it
 /// goes inline.
 const RDMA_ATTEMPTS: usize = 3;
@@ -31,6 +39,7 @@ pub struct Pool<I: Introduction = Hello> {
     /// Opens each new stream.
     hello: I,
     idle: Arc<Mutex<IdleStreams>>,
+    stripe_opener: StripeOpener,
 }
 
 #[derive(Debug)]
@@ -39,7 +48,7 @@ struct IdleStreams {
     streams: Vec<IdleStream>,
     /// How many streams never time out.
     kept: usize,
-    /// Whether a background task is closing the surplus.
+    /// Whether a background task is closing the streams that time out.
     is_trimming: bool,
 }
 
@@ -51,24 +60,49 @@ struct IdleStream {
     since: Instant,
 }
 
+impl IdleStream {
+    /// When the stream closes, unless it is used before.
+    fn expiry(&self, is_surplus: bool) -> Option<Instant> {
+        match self.stream.stripes.last_use() {
+            Some(last_use) => Some(last_use + STRIPE_IDLE_TIMEOUT),
+            None if !is_surplus => None,
+            None if self.stream.rdma.has_paths() => Some(self.since + QUEUE_PAIR_IDLE_TIMEOUT),
+            None => Some(self.since + SURPLUS_IDLE_TIMEOUT),
+        }
+    }
+}
+
 impl IdleStreams {
-    /// Closes the surplus streams that have timed out. Returns whether any surplus remains.
+    /// Closes the streams that have timed out. Returns whether any other is going to.
     fn trim(&mut self) -> bool {
-        let surplus = self.streams.len().saturating_sub(self.kept);
-        let timed_out =
-            self.streams.partition_point(|idle| idle.since.elapsed() >= SURPLUS_IDLE_TIMEOUT);
-        self.streams.drain(..timed_out.min(surplus));
-        self.is_trimming = timed_out < surplus;
+        let now = Instant::now();
+        let mut newer_streams = self.streams.len();
+        self.is_trimming = false;
+        self.streams.retain(|idle| {
+            newer_streams -= 1;
+            let Some(expiry) = idle.expiry(newer_streams >= self.kept) else { return true };
+            self.is_trimming |= now < expiry;
+            now < expiry
+        });
         self.is_trimming
     }
+}
+
+/// What is known of a payload before its request is sent.
+#[derive(Debug, Clone, Copy)]
+pub struct PayloadHint {
+    /// `None` if only the peer knows the size.
+    pub bytes: Option<u64>,
+    /// A GPU that it has bytes on.
+    pub gpu: Option<Device>,
 }
 
 /// One request and its answer, for [`Pool::round_trip`].
 pub trait RoundTrip {
     type Answer;
 
-    /// The size of the payload, which decides its route.
-    fn payload_bytes(&self) -> u64;
+    /// What decides the payload's route.
+    fn payload(&self) -> PayloadHint;
 
     /// Sends the request, moves its payload by `route`, and reads the answer. After an error, it may
     /// be called again with another stream.
@@ -83,12 +117,17 @@ impl<I: Introduction> Pool<I> {
     /// An empty pool, which keeps up to `kept_streams` idle streams indefinitely.
     pub fn new(link: Link<I>, hello: I, kept_streams: usize) -> Self {
         let idle = IdleStreams { streams: Vec::new(), kept: kept_streams, is_trimming: false };
-        Self { link, hello, idle: Arc::new(Mutex::new(idle)) }
+        let stripe_opener = StripeOpener::default();
+        Self { link, hello, idle: Arc::new(Mutex::new(idle)), stripe_opener }
     }
 
     /// Connects within the timeout of `hello`, and starts the pool with the link's first stream.
     pub async fn connect(options: &ConnectOptions, hello: I) -> Result<Arc<Self>, Error> {
-        let (link, stream) = within(hello.timeout(), Link::connect(options, &hello)).await?;
+        let connecting = async {
+            let (link, mut stream) = Link::connect(options, &hello).await?;
+            ring::request(&mut stream).await.map(|()| (link, stream))
+        };
+        let (link, stream) = within(hello.timeout(), connecting).await?;
         let pool = Self::new(link, hello, KEPT_STREAMS);
         pool.put_back(stream);
         Ok(Arc::new(pool))
@@ -124,12 +163,55 @@ impl<I: Introduction> Pool<I> {
         Some(streams.remove(index).stream)
     }
 
+    /// Chooses the route for a payload that is too large to go inline everywhere, and prepares the stream
+    /// for it. It may exchange the stream for an idle one that is prepared already, so queue nothing before
+    /// this call. If dropped, the stream is unusable.
+    pub async fn route(&self, stream: &mut Stream, payload: PayloadHint) -> Result<Route, Error> {
+        if let Some(peer) = self.link.rdma_for(payload.gpu) {
+            self.exchange_unless(stream, |it| it.rdma.has_paths());
+            if Box::pin(peer.prepare(stream)).await? {
+                return Ok(Route::Rdma);
+            }
+        }
+        if self.link.arena().is_some() {
+            return Ok(Route::Mapped);
+        }
+        let has_stripes = |stream: &Stream| stream.stripes.last_use().is_some();
+        let is_large = payload.bytes.unwrap_or(stream.last_payload_bytes) >= MIN_STRIPED_BYTES;
+        if is_large && matches!(stream.transport, Transport::Tcp | Transport::Tls) {
+            self.exchange_unless(stream, has_stripes);
+            if !has_stripes(stream) {
+                Box::pin(self.stripe_opener.open((&self.link, &self.hello), stream)).await?;
+            }
+        }
+        let may_be_large = is_large || payload.bytes.is_none();
+        Ok(if may_be_large && has_stripes(stream) { Route::Striped } else { Route::Inline })
+    }
+
+    /// Exchanges a stream that is not suited for an idle one that is, if there is one.
+    fn exchange_unless(&self, stream: &mut Stream, is_suited: impl Fn(&Stream) -> bool) {
+        if is_suited(stream) {
+            return;
+        }
+        let mut idle = self.idle.lock();
+        let is_usable = |idle: &IdleStream| is_suited(&idle.stream) && !idle.stream.is_closed();
+        let Some(index) = idle.streams.iter().rposition(is_usable) else { return };
+        let suited = idle.streams.remove(index).stream;
+        drop(idle);
+        self.put_back(std::mem::replace(stream, suited));
+    }
+
     /// Takes back a stream whose requests have all been answered.
     pub fn put_back(&self, stream: Stream) {
         let runtime = Handle::current().id();
+        let since = Instant::now();
+        let stripes_used = stream.stripes.last_use();
+        if stripes_used.is_some_and(|last_use| since >= last_use + STRIPE_IDLE_TIMEOUT) {
+            return;
+        }
         let mut idle = self.idle.lock();
-        idle.streams.push(IdleStream { stream, runtime, since: Instant::now() });
-        if idle.streams.len() > idle.kept && !idle.is_trimming {
+        idle.streams.push(IdleStream { stream, runtime, since });
+        if (idle.streams.len() > idle.kept || stripes_used.is_some()) && !idle.is_trimming {
             idle.is_trimming = true;
             let weak = Arc::downgrade(&self.idle);
             background().spawn(async move {
@@ -161,9 +243,9 @@ impl<I: Introduction> Pool<I> {
     ) -> Result<R::Answer, Error> {
         let mut attempts = 1;
         loop {
-            let route = match request.payload_bytes() {
-                ..=INLINE_BYTES => Route::Inline,
-                _ => self.link.route(&mut stream).await?,
+            let route = match request.payload() {
+                PayloadHint { bytes: Some(..=INLINE_BYTES), .. } => Route::Inline,
+                payload => self.route(&mut stream, payload).await?,
             };
             let activity = stream.activity.clone();
             let outcome =

@@ -1,4 +1,4 @@
-//! Certificates for QUIC and HTTPS.
+//! Certificates for TLS over TCP, QUIC and HTTPS.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature};
@@ -102,8 +102,11 @@ impl Identity {
     }
 
     /// With `clients`, it demands a client certificate from one of those authorities.
-    pub(crate) fn for_quic(&self, clients: Option<&Roots>) -> ServerConfig {
-        self.server_config(ALPN, clients.map(Roots::verifier))
+    pub(crate) fn for_streams(&self, clients: Option<&Roots>) -> ServerConfig {
+        let mut config = self.server_config(ALPN, clients.map(Roots::verifier));
+        // A client keeps no TLS session between connections, so it could not use a ticket.
+        config.send_tls13_tickets = 0;
+        config
     }
 
     /// With `clients`, it verifies a client certificate if there is one. Health checks need none,

@@ -28,7 +28,7 @@ impl Client {
         let need = self.need_of(put);
         // On the other transports, the node says which values it wants before any bytes move.
         let sends_unasked =
-            || matches!(self.router().home_transport(need), Transport::Tcp | Transport::Quic);
+            || !matches!(self.router().home_transport(need), Transport::Shm | Transport::Rdma);
         // A value that is too large is never sent, so its key is not asked for.
         let asked_sizes = SENT_UNASKED_BYTES + 1..=self.max_value_bytes() as usize;
         let large = (0..put.keys.len()).filter(|&at| asked_sizes.contains(&put.values[at].len));

@@ -143,7 +143,8 @@ impl<A: Allocator> Get<'_, '_, A> {
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Received, Error> {
         let window = GetWindow { values, to, verify: self.verify };
-        let route = exchange.route.for_window(window.bytes());
+        *exchange.last_payload_bytes = window.bytes();
+        let route = exchange.route.for_window(*exchange.last_payload_bytes);
         route.receive_get(&mut exchange.route_context(), window).await
     }
 }

@@ -21,6 +21,7 @@ use std::time::Duration;
 use tensortier_common::wire::{Reply, RequestId, Route};
 use tensortier_platform::cuda::{Allocation, Device};
 use tensortier_transport::rdma::Channel;
+use tensortier_transport::stripes::Stripes;
 use tensortier_transport::{self as transport, RouteContext, Sender, Stage, StreamHalves};
 
 /// Results for the next keys of a request. Any status but `Ok` is an `Err` here.
@@ -62,9 +63,14 @@ impl Outgoing<'_> {
 pub struct Exchange<'a, 'stream> {
     pub halves: StreamHalves<'a, 'stream>,
     pub rdma: &'a mut Channel,
+    pub stripes: &'a mut Stripes,
+    /// See [`transport::Stream::last_payload_bytes`].
+    pub last_payload_bytes: &'a mut u64,
     pub connection: &'a Connection,
     pub tier: Option<&'a Allocation>,
     pub route: Route,
+    /// How many of a put's unanswered keys the node has granted.
+    pub granted_keys: usize,
 }
 
 impl<'stream> Exchange<'_, 'stream> {
@@ -73,6 +79,7 @@ impl<'stream> Exchange<'_, 'stream> {
         RouteContext {
             halves: self.halves.reborrow(),
             rdma: self.rdma,
+            stripes: self.stripes,
             arena: self.connection.link.arena().map(|arena| &**arena),
             gpu_tier: self.tier,
         }

@@ -2,7 +2,8 @@
 //!
 //! On the inline route, the values follow [`Request::Put`] at once. On the others, the node first
 //! reserves pages for a window of values and answers with [`Reply::Granted`], and the client then
-//! sends only those values. Either way, each window ends with [`Reply::Statuses`].
+//! sends only those values. Either way, each window ends with [`Reply::Statuses`]. While a window is
+//! being replicated, the node may grant the next one before it answers.
 
 use super::{Answers, Exchange, Fault, Operation, Outgoing, check_count, statuses};
 use crate::Value;
@@ -120,7 +121,7 @@ impl Operation for Put<'_, '_> {
             return sender.flush().await;
         }
         let Outgoing { indices, mut stage, chunk_bytes, .. } = request;
-        let sent = stage.send(sender, &self.segments(indices), Some(&lens), chunk_bytes).await;
+        let sent = stage.send_inline(sender, &self.segments(indices), Some(&lens), chunk_bytes).await;
         sent.inspect_err(|error| self.withdraw_failed(indices, error))
     }
 
@@ -129,17 +130,25 @@ impl Operation for Put<'_, '_> {
         waiting: &[u32],
         exchange: &mut Exchange<'_, '_>,
     ) -> Result<Answers<()>, Fault> {
-        match exchange.halves.receiver.reply().await? {
-            Reply::Granted(granted) if exchange.route.needs_grant() => {
-                let granted = check_count(granted, waiting)?.into_iter().zip(waiting);
-                let indices: Vec<_> =
-                    granted.filter_map(|(granted, &index)| granted.then_some(index)).collect();
-                self.send_granted(&indices, exchange)
-                    .await
-                    .inspect_err(|error| self.withdraw_failed(&indices, error))?;
-                statuses(exchange.halves.receiver.reply().await?, waiting)
+        loop {
+            match exchange.halves.receiver.reply().await? {
+                Reply::Granted(granted) if exchange.route.needs_grant() => {
+                    let ungranted = waiting.get(exchange.granted_keys..).unwrap_or_default();
+                    let granted = check_count(granted, ungranted)?;
+                    exchange.granted_keys += granted.len();
+                    let pairs = granted.into_iter().zip(ungranted);
+                    let indices: Vec<_> =
+                        pairs.filter_map(|(granted, &index)| granted.then_some(index)).collect();
+                    self.send_granted(&indices, exchange)
+                        .await
+                        .inspect_err(|error| self.withdraw_failed(&indices, error))?;
+                }
+                reply => {
+                    let answers = statuses(reply, waiting)?;
+                    exchange.granted_keys = exchange.granted_keys.saturating_sub(answers.len());
+                    return Ok(answers);
+                }
             }
-            reply => statuses(reply, waiting),
         }
     }
 }

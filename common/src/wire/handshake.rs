@@ -71,14 +71,14 @@ pub struct Proof<'a> {
     pub mac: Mac,
 }
 
-/// Which certificate a node uses for QUIC, and whether it also accepts plain TCP.
+/// Which certificate a node uses for TLS and QUIC, and whether it also accepts plain TCP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub enum Tls {
-    /// The node generated its own certificate, so QUIC encrypts but does not authenticate.
+    /// The node generated its own certificate, so they encrypt but do not authenticate.
     Unverifiable,
-    /// The node has a configured certificate, and refuses TCP streams.
+    /// The node has a configured certificate, and refuses plain TCP streams.
     Required,
-    /// The node has a configured certificate, and also accepts TCP streams.
+    /// The node has a configured certificate, and also accepts plain TCP streams.
     Offered,
 }
 

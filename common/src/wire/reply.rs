@@ -74,7 +74,7 @@ pub enum Refusal {
     Invalid(String),
     #[error("the node needs a token, and none or a wrong one was given")]
     Token,
-    #[error("the node requires TLS: use the quic or shm transport, with ca_file")]
+    #[error("the node requires TLS: use the tls, quic or shm transport, with ca_file")]
     NeedsTls,
     #[error("the namespace exists as a {0} namespace")]
     Kind(NamespaceKind),
@@ -151,4 +151,9 @@ pub enum Reply {
     Proof(Mac),
     Events(EventPage),
     Places(Vec<Result<Place, Status>>),
+    /// How many stripes the stream may have, and the ticket with which they join it.
+    Stripes {
+        ticket: u128,
+        count: u8,
+    },
 }

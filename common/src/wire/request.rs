@@ -132,14 +132,25 @@ pub enum Route {
     Mapped,
     /// The node's network card reads or writes the ranges of memory that the client offers.
     Rdma,
+    /// The payload is divided among the stream's stripes, which are further TCP connections.
+    Striped,
 }
 
 impl Route {
     /// The route that one window of a get takes. A window is the part of a request that one reply
-    /// answers. A small one goes inline, which saves RDMA's second round trip. Both sides apply
-    /// this rule to the sizes in the reply, since the client may not know them earlier.
+    /// answers. A small one is faster inline. Both sides apply this rule to the sizes in the reply,
+    /// since the client may not know them earlier.
     pub fn for_window(self, bytes: u64) -> Self {
-        if self == Self::Rdma && bytes <= limits::INLINE_BYTES { Self::Inline } else { self }
+        match self {
+            Self::Rdma if bytes <= limits::INLINE_BYTES => Self::Inline,
+            Self::Striped if bytes < limits::MIN_STRIPED_BYTES => Self::Inline,
+            route => route,
+        }
+    }
+
+    /// Whether the CPU writes the payload to a connection, so that a GPU's bytes need a staging buffer.
+    pub fn is_sent_by_cpu(self) -> bool {
+        matches!(self, Self::Inline | Self::Striped)
     }
 }
 
@@ -261,8 +272,8 @@ pub enum Request<'a> {
         cursor: u64,
     },
     NodeStats,
-    /// The client has finished with a window on the mapped route, or with a put's window over RDMA.
-    /// For a put it reports each value's checksum, or `None` if RDMA took the value straight from a
+    /// The client has finished with a window on the mapped route, or with a put's window on
+    /// another route that needs a grant. For a put it reports each value's checksum, or `None` if RDMA took the value straight from a
     /// GPU.
     Copied {
         checksums: Vec<Option<u32>>,
@@ -346,6 +357,17 @@ pub enum Request<'a> {
     Review(Vec<LeaseId>),
     /// Restarts the ttl of each lease. The one answer is `NotFound` if any has ended.
     RenewAll(Vec<LeaseId>),
+    /// Moves the stream from its Unix socket to rings in shared memory. The answer is one byte that
+    /// carries their file descriptor.
+    Rings,
+    /// Asks for up to this many stripes, in place of those that the stream has.
+    OpenStripes(u8),
+    /// Makes this stream's connection a stripe of the stream that was given the ticket. The answer is
+    /// an empty `Statuses`, and is the connection's last frame.
+    JoinStripes {
+        ticket: u128,
+        index: u8,
+    },
 }
 
 impl Request<'_> {
@@ -399,7 +421,12 @@ impl Request<'_> {
                 check_range("the number of leases", leases.len(), 1, MAX_REVIEWED_LEASES)?;
                 leases.iter().try_for_each(|lease| lease.check())
             }
+            Self::OpenStripes(count) => {
+                check_range("the number of stripes", *count, 0, limits::MAX_STRIPES)
+            }
             Self::NodeStats
+            | Self::Rings
+            | Self::JoinStripes { .. }
             | Self::IfVersionNext(_)
             | Self::Copied { .. }
             | Self::Release { .. }

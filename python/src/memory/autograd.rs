@@ -52,14 +52,12 @@ impl TrackedTensors {
         drop(all);
     }
 
-    /// Marks each tensor that a range overlaps. It takes the GIL only if there is one.
-    pub fn mark_written(&self, ranges: &[Range]) -> PyResult<()> {
-        let tensors = self.overlapping(ranges);
-        if tensors.is_empty() {
-            return Ok(());
-        }
-        let mark = |py: Python<'_>| mark_written(py, tensors.iter().map(|tensor| &**tensor));
-        Python::try_attach(mark).unwrap_or(Ok(()))
+    /// The work of marking each tensor that a range overlaps, which takes the GIL. `None` if there is no
+    /// such tensor.
+    pub fn marking(&self, ranges: &[Range]) -> Option<impl FnOnce() -> PyResult<()> + use<>> {
+        let tensors = Some(self.overlapping(ranges)).filter(|tensors| !tensors.is_empty())?;
+        let mark = move |py: Python<'_>| mark_written(py, tensors.iter().map(|tensor| &**tensor));
+        Some(|| Python::try_attach(mark).unwrap_or(Ok(())))
     }
 
     fn overlapping(&self, ranges: &[Range]) -> Tensors {

@@ -1,7 +1,8 @@
 //! Finds the memory behind a Python object, and keeps it alive.
 //!
 //! Bytes and numpy arrays give their memory through the buffer protocol. For torch tensors and CUDA
-//! arrays, `describe` in `_arrays.py` gives an address and strides. *Exporting* an object means
+//! arrays, `describe` in `_arrays.py` gives an address and strides, once for each run
+//! of similar ones. *Exporting* an object means
 //! either.
 
 use super::autograd::mark_written;
@@ -9,6 +10,7 @@ use super::device::CudaStreams;
 use super::part::Part;
 use super::region::Region;
 use super::storage::StorageGuard;
+use super::torch::{Kind, TensorAccess};
 use crate::errors::{bad_argument, type_name};
 use crate::inputs::for_each_item;
 use pyo3::exceptions::PyException;
@@ -18,7 +20,8 @@ use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 use std::ffi::CStr;
-use tensortier_client::{Access, Framework, Layout};
+use std::ops::Range;
+use tensortier_client::{Access, Device, Framework, Layout};
 
 /// A list of this many `Py_buffer`s is small enough for malloc's per-thread cache.
 const BUFFERS_PER_LIST: usize = 12;
@@ -45,6 +48,38 @@ struct ArrayKind {
     name: String,
 }
 
+/// Likewise for a torch tensor, and every tensor of the same class and [`Kind`].
+struct TensorKind {
+    access: &'static TensorAccess,
+    class: Py<PyAny>,
+    kind: Kind,
+    item_bytes: usize,
+    device: Option<Device>,
+    /// The latest such tensor's shape, and its layout.
+    latest: (Vec<u64>, Layout),
+}
+
+impl TensorKind {
+    /// `part` is what `describe` has led to. It returns `None` if that is in a copy of the tensor.
+    ///
+    /// # Safety
+    /// `tensor` must be a torch tensor that `describe` has accepted.
+    unsafe fn of(
+        tensor: &Bound<'_, PyAny>,
+        part: &Part,
+        item_bytes: usize,
+        latest: (Vec<u64>, Layout),
+    ) -> PyResult<Option<Self>> {
+        let Some(access) = TensorAccess::get(tensor.py())? else { return Ok(None) };
+        // SAFETY: as the caller promises.
+        let (kind, found) = unsafe { (access.kind(tensor), access.geometry(tensor, item_bytes)) };
+        let is_in_place = found.is_some_and(|found| found.start == part.address());
+        let class = tensor.get_type().into_any().unbind();
+        let device = part.device();
+        Ok(kind.filter(|_| is_in_place).map(|kind| Self { access, class, kind, item_bytes, device, latest }))
+    }
+}
+
 /// The Python objects behind some regions. Dropping this releases them.
 #[derive(Default)]
 pub struct Exports {
@@ -53,11 +88,14 @@ pub struct Exports {
     /// The objects that keep alive the CUDA arrays of libraries other than torch.
     owners: Vec<Py<PyAny>>,
     storages: Vec<StorageGuard>,
+    /// The addresses of the guarded storages' bytes.
+    guarded: foldhash::HashSet<Range<usize>>,
     /// The torch tensors that may be written.
     pub(super) writable_tensors: Vec<Py<PyAny>>,
     /// Whether the objects are being registered, so that a temporary copy of an array will not do.
     pub(super) is_registration: bool,
     last_array: Option<ArrayKind>,
+    last_tensor: Option<TensorKind>,
     pub cuda_streams: CudaStreams,
 }
 
@@ -81,6 +119,7 @@ impl Drop for Exports {
             self.writable_tensors.clear();
             self.owners.clear();
             self.last_array = None;
+            self.last_tensor = None;
         });
     }
 }
@@ -190,20 +229,22 @@ impl Exports {
             let (part, layout) = self.part(object, access)?;
             return Ok(Region::new([part], layout));
         }
-        let mut parts = Vec::new();
+        let mut parts = Vec::with_capacity(object.cast::<PyList>().map_or(0, |list| list.len()));
         let mut common = None::<Layout>;
         for_each_item("segment", object, |segment| {
             let (part, layout) = self.part(segment, access)?;
             parts.push(part);
-            let differs = common.as_ref().is_some_and(|common| common.dtype() != layout.dtype());
-            common = Some(if differs { Layout::default() } else { layout });
+            if access == Access::Write && common.as_ref() != Some(&layout) {
+                let differs = common.as_ref().is_some_and(|it| it.dtype() != layout.dtype());
+                common = Some(if differs { Layout::default() } else { layout });
+            }
             Ok(())
         })?;
         if access == Access::Write && !self.is_registration && Part::any_overlap(&parts) {
             return Err(bad_argument(object.py(), "its segments share memory"));
         }
         // A list has no shape to store, but as a buffer it can still insist on its dtype.
-        let layout = common.filter(|_| access == Access::Write).unwrap_or_default();
+        let layout = common.unwrap_or_default();
         Ok(Region::new(parts, layout.without_shape()))
     }
 
@@ -216,6 +257,9 @@ impl Exports {
             || object.is_exact_instance_of::<PyByteArray>();
         if !plain && self.is_like_last_array(object) {
             return self.numpy_array(object, access);
+        }
+        if !plain && let Some(exported) = self.similar_tensor(object, access) {
+            return Ok(exported);
         }
         let described = match plain {
             true => None,
@@ -276,11 +320,50 @@ impl Exports {
         {
             stream.inspect(|&stream| self.cuda_streams.add(device, stream));
         }
+        if in_storage && part.len() > 0 {
+            let latest = (shape, layout.clone());
+            // SAFETY: only a torch tensor is in a storage.
+            self.last_tensor = unsafe { TensorKind::of(object, &part, item_bytes, latest) }?;
+        }
         Ok((part, layout))
     }
 
+    /// Exports a tensor that is like `last_tensor`. It returns `None` for any other object, and for a tensor
+    /// with a problem, so that `describe` and the checks after it name that.
+    fn similar_tensor(&mut self, tensor: &Bound<'_, PyAny>, access: Access) -> Option<(Part, Layout)> {
+        let last = self.last_tensor.as_mut().filter(|it| tensor.get_type_ptr().cast() == it.class.as_ptr())?;
+        let item_bytes = last.item_bytes;
+        // SAFETY: it has the class of a tensor, and then also the kind of a strided one.
+        let found = unsafe {
+            last.access.kind(tensor).filter(|kind| *kind == last.kind)?;
+            last.access.geometry(tensor, item_bytes)?
+        };
+        if found.shape != last.latest.0 {
+            let layout = Layout::tensor(Framework::Torch, last.latest.1.dtype()?, found.shape).ok()?;
+            last.latest = (found.shape.into(), layout);
+        }
+        let axes = found.shape.iter().zip(found.strides).map(|(&count, &stride)| {
+            (count as usize, (stride as isize).saturating_mul(item_bytes as isize))
+        });
+        // SAFETY: the part is returned only if it lies within a storage that is guarded.
+        let part = unsafe { Part::new(found.start as *mut u8, item_bytes, axes, access) }.ok()?;
+        let exported = (part.on(last.device), last.latest.1.clone());
+        let storage = found.storage;
+        if !self.guarded.contains(&storage) {
+            let own = tensor.call_method0(intern!(tensor.py(), "untyped_storage")).ok()?;
+            self.guard_storage(&own).ok().filter(|bytes| *bytes == storage)?;
+        }
+        if !exported.0.lies_within(&storage) {
+            return None;
+        }
+        if access == Access::Write {
+            self.writable_tensors.push(tensor.clone().unbind());
+        }
+        Some(exported)
+    }
+
     /// Keeps a torch storage in place, and returns the addresses of its bytes.
-    fn guard_storage(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<std::ops::Range<usize>> {
+    fn guard_storage(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<Range<usize>> {
         let py = storage.py();
         let no_memory = |error: PyErr| {
             bad_argument(py, format!("this tensor has no memory of its own ({})", error.value(py)))
@@ -289,7 +372,9 @@ impl Exports {
         if self.storages.last().is_none_or(|last| !last.is(storage)) {
             self.storages.push(StorageGuard::new(storage).map_err(no_memory)?);
         }
-        self.storages.last_mut().expect("there is one").bytes(py).map_err(no_memory)
+        let bytes = self.storages.last_mut().expect("there is one").bytes(py).map_err(no_memory)?;
+        self.guarded.insert(bytes.clone());
+        Ok(bytes)
     }
 
     fn is_like_last_array(&self, object: &Bound<'_, PyAny>) -> bool {

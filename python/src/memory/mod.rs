@@ -17,6 +17,7 @@
 
 #![allow(unsafe_code, reason = "the buffer protocol is raw pointers")]
 
+mod address;
 mod allocation;
 mod autograd;
 mod device;
@@ -26,8 +27,10 @@ mod part;
 mod region;
 mod regions;
 mod storage;
+mod torch;
 mod view;
 
+pub use address::memory_at;
 pub use allocation::{NewObject, PythonHeap};
 pub use autograd::TrackedTensors;
 pub use device::{CudaStreams, DeviceHeap};

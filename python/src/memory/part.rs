@@ -73,7 +73,7 @@ impl Part {
             part.run_bytes = 0;
             part.outer = Vec::new();
         }
-        if access == Access::Write && part.overlaps_itself() {
+        if access == Access::Write && !part.outer.is_empty() && part.overlaps_itself() {
             return Err(PartError::OverlapsItself);
         }
         Ok(part)
@@ -130,7 +130,7 @@ impl Part {
 
     /// The start of each run, in row-major order.
     fn runs(&self) -> impl Iterator<Item = *mut u8> {
-        let mut position = vec![0; self.outer.len()];
+        let mut position = SmallVec::<[usize; 4]>::from_elem(0, self.outer.len());
         let mut next = Some(self.start);
         std::iter::from_fn(move || {
             let run = next.take()?;
@@ -170,6 +170,11 @@ impl Part {
             .is_some()
     }
 
+    /// The same part, as memory of this GPU or else of the host.
+    pub(super) fn on(self, device: Option<Device>) -> Self {
+        Self { device, ..self }
+    }
+
     /// Marks the part as CUDA memory. Without an ordinal the driver is asked, and checks its
     /// bounds.
     pub(super) fn mark_as_gpu(
@@ -191,6 +196,9 @@ impl Part {
         if let Some(bounce) = &self.bounce {
             segments.push(bounce.as_slice().into());
             return Ok(());
+        } else if self.outer.is_empty() {
+            segments.push(self.first_source());
+            return Ok(());
         }
         // A broadcast array can have more runs than memory can list, and `extend` would abort.
         let runs = self.outer.iter().map(|&(count, _)| count).product();
@@ -203,20 +211,38 @@ impl Part {
     pub(super) fn append_targets<'a>(&'a mut self, segments: &mut SmallVec<[SegmentMut<'a>; 1]>) {
         match self {
             Self { bounce: Some(bounce), .. } => segments.push(bounce.as_mut_slice().into()),
-            _ => segments.extend(self.targets()),
+            part if part.outer.is_empty() => segments.push(part.first_target()),
+            part => segments.extend(part.targets()),
         }
     }
 
-    fn sources(&self) -> impl Iterator<Item = Segment<'_>> {
+    /// The first run, which is all of a contiguous part.
+    pub(super) fn first_source(&self) -> Segment<'_> {
+        self.source_at(self.start)
+    }
+
+    pub(super) fn first_target(&mut self) -> SegmentMut<'_> {
+        self.target_at(self.start)
+    }
+
+    /// `run` must be the start of one of the part's runs.
+    fn source_at(&self, run: *mut u8) -> Segment<'_> {
         // SAFETY: every run is readable, as promised to `new`.
-        self.runs().map(|run| unsafe { Segment::from_raw(run as u64, self.run_bytes, self.device) })
+        unsafe { Segment::from_raw(run as u64, self.run_bytes, self.device) }
+    }
+
+    fn target_at(&self, run: *mut u8) -> SegmentMut<'_> {
+        assert!(self.access == Access::Write);
+        // SAFETY: every run is writable, as promised to `new`.
+        unsafe { SegmentMut::from_raw(run as u64, self.run_bytes, self.device) }
+    }
+
+    fn sources(&self) -> impl Iterator<Item = Segment<'_>> {
+        self.runs().map(|run| self.source_at(run))
     }
 
     fn targets(&self) -> impl Iterator<Item = SegmentMut<'_>> {
-        assert!(self.access == Access::Write);
-        // SAFETY: every run is writable, as promised to `new`.
-        self.runs()
-            .map(|run| unsafe { SegmentMut::from_raw(run as u64, self.run_bytes, self.device) })
+        self.runs().map(|run| self.target_at(run))
     }
 
     /// Gives the part a contiguous bounce buffer in host memory, if its runs are short.

@@ -17,13 +17,16 @@ pub(super) struct Region {
 }
 
 impl Region {
-    pub(super) fn new(parts: impl IntoIterator<Item = Part>, layout: Layout) -> Self {
-        Self { parts: parts.into_iter().collect(), layout }
+    pub(super) fn new(parts: impl Into<SmallVec<[Part; 1]>>, layout: Layout) -> Self {
+        Self { parts: parts.into(), layout }
     }
 
     /// The region as a value to put, with its bounce buffers filled.
     pub fn as_value(&mut self, client: &Client) -> Result<Value<'_>, Error> {
-        let mut segments = SmallVec::<[Segment; 1]>::new();
+        if self.is_plain() {
+            return Ok(Value::from_segment(self.parts[0].first_source(), self.layout.clone()));
+        }
+        let mut segments = SmallVec::<[Segment; 1]>::with_capacity(self.parts.len());
         let mut gathered = Ok(());
         let device = self.device(client);
         for part in &mut self.parts {
@@ -39,8 +42,11 @@ impl Region {
 
     /// The region as a buffer to fill. After a hit, call [`Region::scatter`].
     pub fn as_buffer(&mut self, client: &Client) -> Result<Buffer<'_>, Error> {
+        if self.is_plain() {
+            return Ok(Buffer::from_segment(self.parts[0].first_target(), self.layout.clone()));
+        }
         let device = self.device(client);
-        let mut segments = SmallVec::<[SegmentMut; 1]>::new();
+        let mut segments = SmallVec::<[SegmentMut; 1]>::with_capacity(self.parts.len());
         for part in &mut self.parts {
             part.prepare_bounce()?;
             part.append_targets(&mut segments);
@@ -48,6 +54,11 @@ impl Region {
         Ok(Buffer::from_segments(segments)
             .with_layout(self.layout.clone())
             .staged_for(device, None))
+    }
+
+    /// Whether it is one contiguous part on the host, as most are.
+    fn is_plain(&self) -> bool {
+        matches!(&self.parts[..], [part] if matches!(part.as_contiguous(), Some((.., None))))
     }
 
     /// A GPU that it has bytes on. One that is not ready is preferred, so that the key fails.

@@ -4,6 +4,7 @@ use super::device::CudaStreams;
 use super::export::Exports;
 use super::owner::Owner;
 use super::region::{Identity, Region};
+use crate::inputs::try_collect;
 use pyo3::prelude::*;
 use std::ops::Range;
 use std::sync::Arc;
@@ -46,12 +47,12 @@ impl Regions {
     }
 
     pub fn values(&mut self, client: &Client) -> Result<Vec<Value<'_>>, Error> {
-        self.regions.iter_mut().map(|region| region.as_value(client)).collect()
+        try_collect(self.regions.iter_mut().map(|region| region.as_value(client)))
     }
 
     /// After each hit, call [`Regions::scatter`].
     pub fn buffers(&mut self, client: &Client) -> Result<Vec<Buffer<'_>>, Error> {
-        self.regions.iter_mut().map(|region| region.as_buffer(client)).collect()
+        try_collect(self.regions.iter_mut().map(|region| region.as_buffer(client)))
     }
 
     /// Copies what a get has left in this buffer's bounce buffers, if it has any, to its strided

@@ -90,7 +90,7 @@ impl Admin {
             // A node on its own need not trust the authority of its own certificate.
             options.transport = Transport::Shm;
         } else {
-            options.transport = Transport::Quic;
+            options.transport = Transport::Auto;
             options.ca_file = config.ca_file.clone();
             options.cert_file = config.tls_cert.clone();
             options.key_file = config.tls_key.clone();

@@ -21,7 +21,7 @@ pub struct Connect {
     /// The namespace [default: default, or weights for that command]
     #[arg(long, value_name = "NAME", value_parser = option("namespace"))]
     namespace: Option<String>,
-    /// auto, shm, rdma, tcp or quic [default: auto]
+    /// auto, shm, rdma, tcp, tls or quic [default: auto]
     #[arg(long, value_parser = option("transport"))]
     transport: Option<String>,
     /// How long the node may stay silent [default: 10s]

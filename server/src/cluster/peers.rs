@@ -14,7 +14,7 @@ use tensortier_platform::Span;
 use tensortier_storage::Block;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::{
-    ChecksumDelivery, ConnectOptions, Error, Payload, Pool, RoundTrip, RouteContext, Stream,
+    ChecksumDelivery, ConnectOptions, Error, Payload, PayloadHint, Pool, RoundTrip, RouteContext, Stream,
     StreamHalves, Token, Transport, Trust, Unusable, trailer,
 };
 use tokio::sync::Semaphore;
@@ -73,12 +73,13 @@ impl Peers {
             return Ok(peer);
         }
         let address = to.peer_address.parse().map_err(Unusable::Address)?;
-        let transport = if self.trust.is_some() { Transport::Quic } else { Transport::Tcp };
+        let transport = if self.trust.is_some() { Transport::Auto } else { Transport::Tcp };
         let options = ConnectOptions {
             trust: self.trust.clone(),
             token: self.token.clone(),
             incarnation: Some(to.incarnation),
             fabric: self.fabric.clone(),
+            prefers_shm: false,
             ..ConnectOptions::new(address, transport)
         };
         let peer =
@@ -131,8 +132,8 @@ impl RoundTrip for Delivery<'_> {
     /// The encoded [`Answer`].
     type Answer = Vec<u8>;
 
-    fn payload_bytes(&self) -> u64 {
-        self.blocks.iter().map(|block| block.size()).sum()
+    fn payload(&self) -> PayloadHint {
+        PayloadHint { bytes: Some(self.blocks.iter().map(|block| block.size()).sum()), gpu: None }
     }
 
     /// Inline payloads follow the message at once. On another route, the receiver first says which
@@ -181,7 +182,7 @@ impl Delivery<'_> {
             activity: &stream.activity,
             chunk_bytes: self.chunk_bytes,
         };
-        let mut context = RouteContext::new(halves, &mut stream.rdma);
+        let mut context = RouteContext::new(halves, &mut stream.rdma, &mut stream.stripes);
         route.send_put(&mut context, &segments, &lens, ChecksumDelivery::InMessage).await
     }
 }

@@ -13,8 +13,8 @@ const DURATION_BUCKETS_SECONDS: [f64; 21] = [
     2.5e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05,
     0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0,
 ];
-const TRANSPORTS: [Transport; 4] =
-    [Transport::Shm, Transport::Tcp, Transport::Quic, Transport::Rdma];
+const TRANSPORTS: [Transport; 5] =
+    [Transport::Shm, Transport::Tcp, Transport::Tls, Transport::Quic, Transport::Rdma];
 
 #[derive(Clone, Copy)]
 enum Operation {

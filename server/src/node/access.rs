@@ -146,8 +146,10 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::Epoch(_)
         | Request::Map { .. }
         | Request::Rdma(_)
+        | Request::OpenStripes(_)
+        | Request::JoinStripes { .. }
         | Request::Offer(_) => Action::Read { namespace },
-        Request::Arena | Request::Process => Action::Operate("use shared memory"),
+        Request::Arena | Request::Process | Request::Rings => Action::Operate("use shared memory"),
         Request::Operate(_) => Action::Operate("drain nodes or change the cluster"),
         Request::Peer { .. } | Request::Agent(_) => Action::Operate("speak as a peer"),
     }

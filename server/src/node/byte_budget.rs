@@ -14,6 +14,8 @@ use tokio::sync::Notify;
 /// All transfers together may hold the DRAM's size divided by this. The fair share of a client that
 /// is alone is then an eighth of the DRAM.
 const DRAM_DIVISOR: u64 = 6;
+/// The most that a permit takes before it needs it.
+const MAX_AHEAD_BYTES: u64 = 128 << 10;
 
 /// The bytes that the transfers of all clients hold, and their limit.
 pub struct NodeBudget {
@@ -117,10 +119,13 @@ impl BytePermit<'_> {
     pub fn try_spend(&mut self, bytes: u64) -> bool {
         let spent = self.spent + self.budget.cost(bytes);
         if spent > self.taken {
-            if self.budget.has_waiters() || !self.budget.try_take(spent - self.taken) {
-                return false;
-            }
-            self.taken = spent;
+            // Taking ahead spares a batch of small values a lock for each.
+            let ahead = spent + self.taken.min(MAX_AHEAD_BYTES);
+            let can_take = |total: &u64| {
+                !self.budget.has_waiters() && self.budget.try_take(total - self.taken)
+            };
+            let Some(taken) = [ahead, spent].into_iter().find(can_take) else { return false };
+            self.taken = taken;
         }
         self.spent = spent;
         true

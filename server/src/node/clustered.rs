@@ -2,7 +2,9 @@
 //! and replicates the writes of a retained namespace.
 
 use super::handler::RequestHandler;
+use super::retained_quota::Charge;
 use crate::cluster::Cluster;
+use futures_util::future::OptionFuture;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_cluster::node::{Caller, Name, Payload, Write};
@@ -11,7 +13,8 @@ use tensortier_common::wire::{Operation, Refusal, RemoteError, Reply, RequestId}
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::{Gate, KeyCheck, Namespace, OpenGate, StoreGuard};
 use tensortier_transport::Error;
-use tokio::time::{Instant, timeout};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Timeout, timeout};
 
 /// A replicated window gets one second more than the client's timeout for each so many of its bytes.
 const MIN_REPLICATED_BYTES_PER_SECOND: u64 = 16 << 20;
@@ -50,6 +53,24 @@ impl Gate for ClusterGate<'_> {
 /// A key's new value, or `None` for its removal. `Err` has the status of a write that has been
 /// decided already, and is not replicated.
 pub type Change = Result<Option<Payload>, Status>;
+
+/// Changes on their way to all their copies. They go on if this is dropped, and after a `Timeout`.
+pub struct Replication<'a> {
+    /// For each change, its status if it was decided before it could be replicated.
+    known_statuses: Vec<Option<Status>>,
+    writing: Option<Timeout<JoinHandle<Vec<Status>>>>,
+    _charge: Option<Charge<'a>>,
+}
+
+impl Replication<'_> {
+    /// Waits for each change's status.
+    pub async fn statuses(self) -> Vec<Status> {
+        let written = OptionFuture::from(self.writing).await.and_then(|it| it.ok()?.ok());
+        let mut written = written.into_iter().flatten();
+        let status = |known: &Option<Status>| known.or_else(|| written.next());
+        self.known_statuses.iter().map(status).map(|it| it.unwrap_or(Status::Timeout)).collect()
+    }
+}
 
 /// How long a client with this timeout may be kept waiting while etcd is asked about its namespace.
 pub fn namespace_timeout(client_timeout: Duration) -> Duration {
@@ -156,21 +177,23 @@ impl<'a> RequestHandler<'a, '_> {
         self.with_guard(|guard| work(guard, &check_key))
     }
 
-    /// Applies the changes here and on the keys' other copies, and returns a status for each. The
-    /// writes go on after a `Timeout`, and if the future is dropped.
+    /// Starts to apply the changes here and on the keys' other copies.
     pub async fn replicate(
         &mut self,
         cluster: &Arc<Cluster>,
         request_id: &RequestId,
         mut changes: Vec<(&[u8], Change)>,
-    ) -> Result<Vec<Status>, Error> {
+    ) -> Result<Replication<'a>, Error> {
         let origin = request_id.origin.as_ref().filter(|it| it.indices.len() >= changes.len());
         let origin = origin.ok_or_else(|| Error::unexpected("a write that names its call"))?;
         let Namespace { name: namespace, kind } = self.namespace;
         let generation = match cluster.namespace(namespace, kind, self.timeout / 2).await {
             Ok((NamespaceKind::Retained, generation)) => generation,
             Ok((other_kind, _)) => return Err(Refusal::Kind(other_kind).into()),
-            Err(_) => return Ok(vec![Status::Unavailable; changes.len()]),
+            Err(_) => {
+                let known_statuses = vec![Some(Status::Unavailable); changes.len()];
+                return Ok(Replication { known_statuses, writing: None, _charge: None });
+            }
         };
         let _charge = self.charge_quota(cluster, &mut changes).await?;
         let mut known_statuses = Vec::with_capacity(changes.len());
@@ -190,12 +213,7 @@ impl<'a> RequestHandler<'a, '_> {
         // `ClusterNode::write` must be polled to its end, so it gets a task of its own.
         let cluster = cluster.clone();
         let writing = tokio::spawn(async move { cluster.write(caller, writes).await });
-        let written = timeout(limit, writing).await.ok().and_then(Result::ok);
-        let mut written = written.into_iter().flatten();
-        Ok(known_statuses
-            .into_iter()
-            .map(|known| known.or_else(|| written.next()).unwrap_or(Status::Timeout))
-            .collect())
+        Ok(Replication { known_statuses, writing: Some(timeout(limit, writing)), _charge })
     }
 
     /// Describes this stream's client, for the log of the changes that it asks for.

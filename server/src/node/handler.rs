@@ -23,6 +23,7 @@ use tensortier_common::wire::{self, Edit, Extent, Hello, Reply, Request, Route};
 use tensortier_common::{NamespaceKind, Status};
 use tensortier_storage::dram::Hold;
 use tensortier_storage::{Block, BlockMut, Namespace, Run, Storage, StoreGuard};
+use tensortier_transport::stripes::{self, Joined};
 use tensortier_transport::{
     Activity, ChecksumDelivery, Error, Payload, PutWindow, RouteContext, Stage, Stream,
     StreamHalves, Transport, heartbeat,
@@ -31,6 +32,8 @@ use tokio::sync::Mutex;
 
 /// A network client may stall in a request for this many of its own timeouts.
 const STALL_TIMEOUTS: u32 = 3;
+/// Each ring of a stream has room for a request or a reply with the largest inline payload.
+const RING_BYTES: usize = 64 << 10;
 
 /// The pages that a shared-memory client may be touching. They outlive the [`RequestHandler`], and
 /// must stay allocated until the client says that it has finished or closes the stream.
@@ -100,6 +103,8 @@ pub struct RequestHandler<'a, 'stream> {
     transport: Transport,
     context: RouteContext<'a, 'stream>,
     exposed: &'a mut Exposed,
+    /// Set once the stream's connection has become another stream's stripe.
+    joined: Option<Joined>,
     meter: Meter<'a>,
 }
 
@@ -110,11 +115,12 @@ impl<'a> RequestHandler<'a, '_> {
         session: &Session,
         (hello, rights): (&Hello, &Rights),
         kind: NamespaceKind,
-        (transport, peer): (Transport, Option<SocketAddr>),
+        peer: Option<SocketAddr>,
         stream: &mut Stream,
         exposed: &mut Exposed,
     ) -> Result<Infallible, Error> {
         stream.sender.flush().await?;
+        let transport = stream.transport;
         let sender = Mutex::new(&mut stream.sender);
         let mut handler = RequestHandler {
             node,
@@ -142,8 +148,10 @@ impl<'a> RequestHandler<'a, '_> {
                         .expect("checked in the handshake"),
                 },
                 &mut stream.rdma,
+                &mut stream.stripes,
             ),
             exposed,
+            joined: None,
             meter: node.requests.meter(transport, &hello.namespace),
         };
         loop {
@@ -156,6 +164,10 @@ impl<'a> RequestHandler<'a, '_> {
             };
             handler.meter.end(handled.is_ok());
             handled?;
+            if let Some(joined) = handler.joined.take() {
+                let _ = joined.await;
+                return Err(Error::Closed);
+            }
             if handler.context.halves.receiver.has_buffered() {
                 // A long pipeline must not keep other streams of this thread waiting.
                 tokio::task::yield_now().await;
@@ -194,7 +206,13 @@ impl<'a> RequestHandler<'a, '_> {
                 if check_object_tier {
                     self.prepare_reads(items.iter().map(|item| item.key)).await;
                 }
-                let done = self.put(request_id, route, options, &items).await;
+                let done = match self.replicating() {
+                    Some(cluster) => {
+                        Box::pin(self.put_replicated(cluster, request_id, route, options, &items))
+                            .await
+                    }
+                    None => self.put(request_id, route, options, &items).await,
+                };
                 self.modifiers = Modifiers::default();
                 return done;
             }
@@ -255,6 +273,19 @@ impl<'a> RequestHandler<'a, '_> {
                 for fd in [Some(arena.fd()), lock.as_ref().map(AsFd::as_fd)].into_iter().flatten() {
                     sender.send_fd(fd).await?;
                 }
+                return Ok(());
+            }
+            Request::Rings => return self.context.halves.use_rings(RING_BYTES).await,
+            Request::OpenStripes(wanted) => {
+                // Stripes only add speed, so they leave half of the connections to other uses.
+                let free = self.node.stream_permits.available_permits();
+                let has_room = free >= self.node.max_streams / 2 + usize::from(wanted);
+                self.context.stripes.grant(wanted, self.transport, has_room)
+            }
+            Request::JoinStripes { ticket, index } => {
+                let joining =
+                    stripes::join(&mut self.context.halves, self.transport, (ticket, index));
+                self.joined = Some(Box::pin(joining).await?);
                 return Ok(());
             }
             Request::Process => {
@@ -318,7 +349,7 @@ impl<'a> RequestHandler<'a, '_> {
             {
                 "no use of shared memory over the network"
             }
-            Request::Arena | Request::Process if !is_local => {
+            Request::Arena | Request::Process | Request::Rings if !is_local => {
                 "no use of shared memory over the network"
             }
             Request::Put { route, items, .. }

@@ -20,16 +20,16 @@ impl Node {
     pub(super) async fn handshake(
         &self,
         stream: &mut Stream,
-        transport: Transport,
         connection: Option<Connection>,
     ) -> Result<(Hello, Rights, NamespaceKind), Error> {
         let (mut hello, rights) =
             greet::<Hello>(stream, &self.greeting, self.access.token.as_ref()).await?;
         hello.check()?;
+        let transport = stream.transport;
         if self.greeting.tls == Tls::Required && transport == Transport::Tcp {
             return Err(Refusal::NeedsTls.into());
         }
-        let is_certified = transport == Transport::Quic && self.requires_client_certificate;
+        let is_certified = transport.is_encrypted() && self.requires_client_certificate;
         let origin = match connection {
             None => Origin::User(stream.peer_user()?),
             Some(_) if is_certified => Origin::Certified,

@@ -127,7 +127,7 @@ impl RequestHandler<'_, '_> {
             None => self.edit_each(request_id, keys, |guard, key| guard.remove(key))?,
             Some(cluster) => {
                 let removals = keys.iter().map(|&key| (key, Ok(None))).collect();
-                self.replicate(cluster, request_id, removals).await?
+                self.replicate(cluster, request_id, removals).await?.statuses().await
             }
         };
         // After `Moved`, the client sends the removal again with a newer map.

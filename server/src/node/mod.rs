@@ -1,7 +1,7 @@
 //! One node: its storage, its clients' sessions, and the requests on each of their streams. Start at
 //! [`Node`], whose documentation gives the order of locks.
 //!
-//! A *stream* is one ordered channel to a client: a Unix socket, a TCP connection or a QUIC stream.
+//! A *stream* is one ordered channel to a client: a pair of rings, a TCP connection or a QUIC stream.
 //! A *session* is what all streams of one client share. A *window* is the part of a request's keys
 //! that one reply answers. The *arena* is the shared memory that holds the values.
 //!
@@ -38,6 +38,7 @@ mod peer_message;
 mod pooled_put;
 mod put;
 mod rdma;
+mod replicated_put;
 mod retained_quota;
 mod scrub;
 mod session;

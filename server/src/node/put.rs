@@ -8,7 +8,6 @@
 use super::byte_budget::BytePermit;
 use super::handler::RequestHandler;
 use super::pooled_put::HELD_ELSEWHERE;
-use tensortier_cluster::node::Payload;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_common::{NamespaceKind, Status};
@@ -63,18 +62,25 @@ enum Obstacle {
     Store(WouldBlock),
 }
 
+#[derive(Clone, Copy)]
+struct Terms {
+    /// If this is off, an item that would wait for other transfers or for a disk times out instead.
+    may_wait: bool,
+    durable: bool,
+    /// Whether the request has pages already that it has yet to commit.
+    has_pages: bool,
+}
+
 /// Admits leading items until one has to wait. Admitting an item reserves its pages, or decides its
-/// status without any. With `may_wait` off, an item that would wait for other transfers or for a
-/// disk times out instead.
+/// status without any.
 fn admit(
     guard: &mut StoreGuard<'_>,
     gate: KeyCheck<'_>,
     (items, is_elsewhere): (&[PutItem<'_>], &[bool]),
     permit: &mut BytePermit<'_>,
-    (may_wait, durable): (bool, bool),
+    Terms { may_wait, durable, mut has_pages }: Terms,
     window: &mut Vec<Admission>,
 ) -> Result<(), Obstacle> {
-    let mut has_pages = false;
     let mut reserved_bytes = 0;
     for (item, &is_elsewhere) in items.iter().zip(is_elsewhere) {
         let decided = match item.placement.check().and_then(|()| gate(item.key)) {
@@ -114,7 +120,7 @@ fn admit(
 }
 
 impl<'a> RequestHandler<'a, '_> {
-    /// Stores and answers every item, in order.
+    /// Stores and answers every item, in order, if they are not replicated.
     pub async fn put(
         &mut self,
         mut request_id: RequestId,
@@ -140,12 +146,7 @@ impl<'a> RequestHandler<'a, '_> {
                 self.admit_window(next, &mut unseen, options.durable, &mut timeout).await?;
             let admitted;
             (admitted, items) = items.split_at(window.len());
-            let (mut blocks, decided) = split_window(window);
-            let places = admitted.iter().zip(&decided).map(|(item, it)| (item.len, it.is_none()));
-            let places: Vec<_> = places.collect();
-            let checksums = self.fill(route, &places, &mut blocks, Writer::Client).await?;
-            self.report_damage(&checksums);
-            let values = filled_values(admitted, decided, blocks, checksums);
+            let values = self.receive_values(route, admitted, window).await?;
             let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
             drop((permit, room));
             self.storage.finish_puts(self.namespace, admitted, &statuses).await;
@@ -162,9 +163,39 @@ impl<'a> RequestHandler<'a, '_> {
         Ok(())
     }
 
+    /// Fills the pages of an admitted window. Returns each item's value, or else its status.
+    pub async fn receive_values(
+        &mut self,
+        route: Route,
+        items: &[PutItem<'_>],
+        window: Vec<Admission>,
+    ) -> Result<Vec<Result<Value, Status>>, Error> {
+        let (mut blocks, decided) = split_window(window);
+        let places = items.iter().zip(&decided).map(|(item, it)| (item.len, it.is_none()));
+        let places: Vec<_> = places.collect();
+        let checksums = self.fill(route, &places, &mut blocks, Writer::Client).await?;
+        self.report_damage(&checksums);
+        Ok(filled_values(items, decided, blocks, checksums))
+    }
+
+    /// Admits the leading items that need not wait, beside an earlier window that is not committed yet.
+    /// There may be none.
+    pub fn admit_early(
+        &self,
+        next: (&[PutItem<'_>], &[bool]),
+        durable: bool,
+    ) -> Result<(Vec<Admission>, BytePermit<'a>), Error> {
+        let mut window = Vec::with_capacity(next.0.len());
+        let mut permit = self.session.byte_budget.empty_permit();
+        let terms = Terms { may_wait: true, durable, has_pages: true };
+        let _obstacle = self
+            .with_keys_to_write(|guard, gate| admit(guard, gate, next, &mut permit, terms, &mut window))?;
+        Ok((window, permit))
+    }
+
     /// Waits until it has admitted at least one item. It prefetches the index entries of `unseen`,
     /// and empties that list so that no later window does so again.
-    async fn admit_window(
+    pub async fn admit_window(
         &mut self,
         next: (&[PutItem<'_>], &[bool]),
         unseen: &mut &[PutItem<'_>],
@@ -177,12 +208,12 @@ impl<'a> RequestHandler<'a, '_> {
         let mut window = Vec::with_capacity(items.len());
         let mut permit = budget.empty_permit();
         loop {
-            let may_wait = !timeout.has_elapsed();
+            let terms = Terms { may_wait: !timeout.has_elapsed(), durable, has_pages: false };
             let change = storage.pool().change();
             let obstacle = self
                 .with_keys_to_write(|guard, gate| {
                     guard.prefetch(std::mem::take(unseen).iter().map(|item| item.key));
-                    admit(guard, gate, next, &mut permit, (may_wait, durable), &mut window)
+                    admit(guard, gate, next, &mut permit, terms, &mut window)
                 })?
                 .err();
             let Some(obstacle) = obstacle.filter(|_| window.is_empty()) else {
@@ -230,41 +261,16 @@ impl<'a> RequestHandler<'a, '_> {
         }
     }
 
-    /// Commits a window's values, on every replica if they are replicated, and returns their
-    /// statuses. It advances `request_id` past the window.
-    async fn commit<'k>(
+    /// Commits a window's values, and returns their statuses. It advances `request_id` past the window.
+    async fn commit(
         &mut self,
         request_id: &mut RequestId,
         options: WriteOptions,
-        items: &[PutItem<'k>],
+        items: &[PutItem<'_>],
         mut values: Vec<Result<Value, Status>>,
     ) -> Result<Vec<Status>, Error> {
         let pin = self.modifiers.pin_ttl.map(|ttl| (self.session.owner, ttl));
         let if_version = self.modifiers.if_version;
-        if let Some(cluster) = self.replicating() {
-            let write = |(item, value): (&PutItem<'k>, Result<Value, Status>)| {
-                let payload = |value| {
-                    let mut payload = Payload::new(value, options);
-                    payload.if_version = if_version;
-                    Some(payload)
-                };
-                (item.key, value.map(payload))
-            };
-            let statuses = self
-                .replicate(cluster, request_id, items.iter().zip(values).map(write).collect())
-                .await?;
-            request_id
-                .origin
-                .iter_mut()
-                .for_each(|origin| drop(origin.indices.drain(..items.len())));
-            if let Some((owner, ttl)) = pin {
-                let stored = items.iter().zip(&statuses).filter(|(_, it)| **it == Status::Ok);
-                self.with_guard(|guard| {
-                    stored.for_each(|(item, _)| _ = guard.pin(item.key, owner, ttl))
-                })?;
-            }
-            return Ok(statuses);
-        }
         let mut filled_keys = Vec::new();
         let mut claim = None;
         if let Some(cluster) = self.pooling() {

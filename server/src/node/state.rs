@@ -61,7 +61,7 @@ pub struct Node {
     pub(super) gpu_share: Option<GpuShare>,
     pub(super) greeting: Greeting,
     pub(super) access: Arc<Access>,
-    /// Whether a QUIC client must show a certificate.
+    /// Whether a client on TLS or QUIC must show a certificate.
     pub(super) requires_client_certificate: bool,
     pub(super) sessions: Mutex<Sessions>,
     /// Wakes [`Node::expire_namespaces`], which does not tick while no namespace has a lease.

@@ -31,14 +31,15 @@ struct AcceptedStream<'a> {
 impl Node {
     /// Serves a stream until it ends, and logs why it has.
     pub async fn serve_stream(self: Arc<Self>, accepted: Accepted) {
-        let Accepted { mut stream, transport, addresses, permit, connection: _in_use } = accepted;
+        let Accepted { mut stream, addresses, permit, connection: _in_use } = accepted;
         let peer = addresses.map(|connection| connection.peer);
-        let error = match permit.run(self.admit(&mut stream, transport, addresses)).await {
-            Some(Ok(accepted)) => self.serve_requests(accepted, &mut stream, transport, peer).await,
+        let error = match permit.run(self.admit(&mut stream, addresses)).await {
+            Some(Ok(accepted)) => self.serve_requests(accepted, &mut stream, peer).await,
             Some(Err(error)) => error,
             // The handshake limiter has ended this handshake, to make room for a newer one.
             None => Error::Closed,
         };
+        let transport = stream.transport;
         match error {
             _ if error.is_damage() => {
                 self.storage.with_store(|store| store.counters().checksum_failures += 1);
@@ -55,11 +56,10 @@ impl Node {
     async fn admit(
         &self,
         stream: &mut Stream,
-        transport: Transport,
         connection: Option<Connection>,
     ) -> Result<AcceptedStream<'_>, Error> {
         let admitting = async {
-            let (hello, rights, kind) = self.handshake(stream, transport, connection).await?;
+            let (hello, rights, kind) = self.handshake(stream, connection).await?;
             let (_stream_permit, session) = self.join_session(&hello).await?;
             Ok(AcceptedStream { hello, rights, kind, session, _stream_permit })
         };
@@ -77,10 +77,10 @@ impl Node {
         &self,
         accepted: AcceptedStream<'_>,
         stream: &mut Stream,
-        transport: Transport,
         peer: Option<SocketAddr>,
     ) -> Error {
         let AcceptedStream { hello, rights, kind, session, _stream_permit } = accepted;
+        let transport = stream.transport;
         // If this task is dropped, as at shutdown, the client may still be copying. Leaking its
         // pages keeps them from being given to another stream.
         let mut exposed = ManuallyDrop::new(Exposed::default());
@@ -97,7 +97,7 @@ impl Node {
         }));
         let error = tokio::select! {
             biased;
-            Err(error) = RequestHandler::run(self, &session, (&hello, &rights), kind, (transport, peer), stream, &mut exposed) => error,
+            Err(error) = RequestHandler::run(self, &session, (&hello, &rights), kind, peer, stream, &mut exposed) => error,
             () = session.idle_tracker.until_disconnected() => Error::Closed,
             refusal = access::until_expired(&rights) => refusal.into(),
         };

@@ -1,6 +1,8 @@
 //! A stream whose two directions are in use at once, and inline payloads on it.
 
-use super::stage::Stage;
+use super::stage::{InlineSource, Stage};
+use crate::checksums::Checksums;
+use crate::stream::ring;
 use crate::{Activity, Error, Receiver, Sender, TRAILER_BYTES, trailer};
 use bincode::Encode;
 use std::num::NonZeroUsize;
@@ -40,9 +42,15 @@ impl<'stream> StreamHalves<'_, 'stream> {
         self.sender.lock().await.send(message).await
     }
 
+    /// Serves a [`Request::Rings`](tensortier_common::wire::Request::Rings), with rings of `capacity`
+    /// bytes. The stream must be on a Unix socket.
+    pub async fn use_rings(&mut self, capacity: usize) -> Result<(), Error> {
+        ring::grant(*self.sender.lock().await, self.receiver, capacity).await
+    }
+
     /// Sends the queued frames, and then the segments.
     pub async fn send_inline(&mut self, segments: &[Segment<'_>]) -> Result<(), Error> {
-        self.stage.send(*self.sender.lock().await, segments, None, self.chunk_bytes).await
+        self.stage.send_inline(*self.sender.lock().await, segments, None, self.chunk_bytes).await
     }
 
     /// Fills the segments, and returns the checksums of the values whose lengths are `lens`.
@@ -51,7 +59,11 @@ impl<'stream> StreamHalves<'_, 'stream> {
         segments: &mut [SegmentMut<'_>],
         lens: &[usize],
     ) -> Result<Vec<u32>, Error> {
-        self.stage.receive(self.receiver, segments, lens, self.chunk_bytes).await
+        let Self { receiver, chunk_bytes, stage, .. } = self;
+        let sums = Checksums::new(lens);
+        let mut source = InlineSource { receiver, sums, chunk_bytes: *chunk_bytes };
+        stage.receive(&mut source, segments).await?;
+        Ok(source.sums.into_sums())
     }
 
     /// Sends the values whose lengths are `lens`, each followed by its checksum.
@@ -60,7 +72,8 @@ impl<'stream> StreamHalves<'_, 'stream> {
         segments: &[Segment<'_>],
         lens: &[usize],
     ) -> Result<(), Error> {
-        self.stage.send(*self.sender.lock().await, segments, Some(lens), self.chunk_bytes).await
+        let mut sender = self.sender.lock().await;
+        self.stage.send_inline(&mut sender, segments, Some(lens), self.chunk_bytes).await
     }
 
     /// Receives what [`Self::send_summed`] sent. Returns each value's checksum, or `None` if the
@@ -91,7 +104,7 @@ impl<'stream> StreamHalves<'_, 'stream> {
         for step in chunks(len + trailer_bytes, self.chunk_bytes) {
             bytes.resize(step.end, 0);
             let spans = vec![(&mut bytes[step]).into()];
-            self.receiver.receive_payload(spans, &[], self.chunk_bytes).await?;
+            self.receiver.receive_payload(spans, &mut Checksums::new(&[]), self.chunk_bytes).await?;
         }
         if bytes.split_off(len) == trailer(&bytes) {
             Ok(bytes)

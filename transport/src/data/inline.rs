@@ -90,7 +90,10 @@ impl Payload for Inline {
         from: &[Segment<'_>],
         _lens: &[usize],
     ) -> Result<(), Error> {
-        // One checksum covers the whole transfer.
+        if context.halves.receiver.is_on_ring() {
+            return context.halves.send_inline(from).await;
+        }
+        // On a network, one checksum covers the whole transfer.
         let len = from.iter().map(Piece::len).sum();
         context.halves.send_summed(from, &[len]).await
     }
@@ -98,9 +101,12 @@ impl Payload for Inline {
     async fn receive_direct(
         self,
         context: &mut RouteContext<'_, '_>,
-        to: Vec<SegmentMut<'_>>,
+        mut to: Vec<SegmentMut<'_>>,
         _lens: &[usize],
     ) -> Result<(), Error> {
+        if context.halves.receiver.is_on_ring() {
+            return context.halves.receive_inline(&mut to, &[]).await.map(drop);
+        }
         let len = to.iter().map(Piece::len).sum();
         match context.halves.receive_checked(to, &[len]).await?[0] {
             Some(_) => Ok(()),

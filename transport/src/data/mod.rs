@@ -1,6 +1,6 @@
-//! Payloads: how the bytes of values move, by one of three routes.
+//! Payloads: how the bytes of values move, by one of four routes.
 //!
-//! Each route is a module that implements [`Payload`]. `routes` lists them, chooses one for a stream,
+//! Each route is a module that implements [`Payload`]. `routes` lists them,
 //! and implements `Payload` for the wire's `Route` by dispatching to them.
 
 mod halves;
@@ -12,8 +12,8 @@ mod rdma;
 mod routes;
 mod shared_arena;
 mod stage;
+mod striped;
 
 pub use halves::{StreamHalves, heartbeat};
 pub use payload::{ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext};
-pub(crate) use routes::AvailableRoutes;
 pub use stage::Stage;

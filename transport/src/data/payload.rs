@@ -3,6 +3,7 @@
 use super::halves::StreamHalves;
 use super::shared_arena::SharedArena;
 use crate::rdma::Channel;
+use crate::stripes::Stripes;
 use crate::{Error, Receiver};
 use tensortier_common::Status;
 use tensortier_common::wire::{Found, Reply, Request};
@@ -91,6 +92,7 @@ pub trait Payload: Copy + Send {
 pub struct RouteContext<'a, 'stream> {
     pub halves: StreamHalves<'a, 'stream>,
     pub rdma: &'a mut Channel,
+    pub stripes: &'a mut Stripes,
     /// A client's mapping of the node's arena, if it is connected by shared memory.
     pub arena: Option<&'a SharedArena>,
     /// A client's mapping of the node's GPU tier, if this call may use it.
@@ -99,8 +101,12 @@ pub struct RouteContext<'a, 'stream> {
 
 impl<'a, 'stream> RouteContext<'a, 'stream> {
     /// The context of a side that has mapped none of the other side's memory.
-    pub fn new(halves: StreamHalves<'a, 'stream>, rdma: &'a mut Channel) -> Self {
-        Self { halves, rdma, arena: None, gpu_tier: None }
+    pub fn new(
+        halves: StreamHalves<'a, 'stream>,
+        rdma: &'a mut Channel,
+        stripes: &'a mut Stripes,
+    ) -> Self {
+        Self { halves, rdma, stripes, arena: None, gpu_tier: None }
     }
 }
 
@@ -178,6 +184,26 @@ pub(super) async fn until_copied(receiver: &mut Receiver) -> Result<Vec<Option<u
         _ => None,
     };
     receiver.next_matching(pick).await
+}
+
+impl ChecksumDelivery {
+    /// On the node: compares the checksums of the received values with those that a client reports.
+    pub(super) async fn check(
+        self,
+        computed: Vec<u32>,
+        receiver: &mut Receiver,
+    ) -> Result<Vec<Option<u32>>, Error> {
+        if self == Self::InMessage {
+            return Ok(computed.into_iter().map(Some).collect());
+        }
+        let reported = until_copied(receiver).await?;
+        check_reported(&reported, computed.len())?;
+        // The client has no checksum for a value that was read straight from its GPU.
+        let agreed = |(own, theirs): (u32, Option<u32>)| {
+            theirs.is_none_or(|theirs| theirs == own).then_some(own)
+        };
+        Ok(computed.into_iter().zip(reported).map(agreed).collect())
+    }
 }
 
 /// Refuses a client's report that does not have one checksum for each of `count` values.

@@ -1,16 +1,14 @@
-//! The list of payload routes, and the choice among them.
+//! The list of payload routes.
 //!
 //! To add a route, give it a variant of [`Route`] and a module that implements [`Payload`]. Then add
-//! it to `dispatch!`, and to [`AvailableRoutes`] so that clients choose it.
+//! it to `dispatch!`, and to [`crate::Pool::route`] so that clients choose it.
 
 use super::inline::Inline;
 use super::mapped::Mapped;
 use super::payload::{ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext};
 use super::rdma::Rdma;
-use super::shared_arena::SharedArena;
-use crate::rdma::RdmaPeer;
-use crate::{Error, Stream};
-use std::sync::Arc;
+use super::striped::Striped;
+use crate::Error;
 use tensortier_common::wire::{Reply, Route};
 use tensortier_platform::pages::Block;
 use tensortier_platform::{Segment, SegmentMut};
@@ -22,26 +20,9 @@ macro_rules! dispatch {
             Route::Inline => Inline.$($call)+,
             Route::Mapped => Mapped.$($call)+,
             Route::Rdma => Rdma.$($call)+,
+            Route::Striped => Striped.$($call)+,
         }
     };
-}
-
-/// The routes that a link has set up, beside the inline route that always works.
-#[derive(Default)]
-pub(crate) struct AvailableRoutes {
-    pub arena: Option<Arc<SharedArena>>,
-    pub rdma: Option<Arc<RdmaPeer>>,
-}
-
-impl AvailableRoutes {
-    /// Chooses the fastest route for a large payload, and prepares the stream for it.
-    pub async fn choose(&self, stream: &mut Stream) -> Result<Route, Error> {
-        Ok(match &self.rdma {
-            Some(peer) if peer.prepare(stream).await? => Route::Rdma,
-            _ if self.arena.is_some() => Route::Mapped,
-            _ => Route::Inline,
-        })
-    }
 }
 
 impl Payload for Route {

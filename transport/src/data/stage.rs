@@ -1,5 +1,5 @@
-//! Inline payloads with bytes on a GPU. A socket cannot reach those, so they pass through two
-//! buffers in host memory: one is on the stream while the device copies the other.
+//! Payloads that the CPU sends, and that may have bytes on a GPU. A socket cannot reach those, so they
+//! pass through two buffers in host memory: one is on the network while the device copies the other.
 
 use crate::checksums::Checksums;
 use crate::staging::StagingBuffer;
@@ -11,7 +11,17 @@ use tensortier_platform::{Cursor, CursorMut, InFlight, Piece, Segment, SegmentMu
 
 const HEAP_BYTES: usize = 64 << 10;
 
-/// The staging buffer of an inline payload, if it has one. The default has none: it moves host
+/// Sends one payload, in any number of consecutive parts.
+pub(crate) trait Sink: Send {
+    fn send(&mut self, spans: &[Span<'_>]) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// Receives one payload, in any number of consecutive parts.
+pub(crate) trait Source: Send {
+    fn fill(&mut self, spans: Vec<SpanMut<'_>>) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// The staging buffer of a payload, if it has one. The default has none: it moves host
 /// memory directly, and GPU memory through a small buffer on the heap.
 #[derive(Debug, Default)]
 pub struct Stage<'a>(Option<&'a mut BlockMut>);
@@ -40,19 +50,34 @@ impl<'a> Stage<'a> {
 
     /// Like [`Sender::send_payload`], for segments on the host or on a GPU. With `lens`, each of
     /// the values of those lengths is followed by its checksum.
-    pub async fn send(
+    pub async fn send_inline(
         &mut self,
         sender: &mut Sender,
         segments: &[Segment<'_>],
         lens: Option<&[usize]>,
         chunk_bytes: NonZeroUsize,
     ) -> Result<(), Error> {
-        let mut sums = lens.map(Checksums::new);
-        if let Some(spans) =
-            segments.iter().map(|segment| segment.host()).collect::<Option<Vec<_>>>()
-        {
-            return send_spans(sender, &spans, sums.as_mut(), chunk_bytes).await;
+        let sums = lens.map(Checksums::new);
+        self.send(&mut InlineSink { sender, sums, chunk_bytes }, segments).await
+    }
+
+    pub(crate) async fn send(
+        &mut self,
+        sink: &mut impl Sink,
+        segments: &[Segment<'_>],
+    ) -> Result<(), Error> {
+        match segments.iter().map(|segment| segment.host()).collect::<Option<Vec<_>>>() {
+            Some(spans) => sink.send(&spans).await,
+            // Boxed, so that the future of a call without a GPU stays small.
+            None => Box::pin(self.send_staged(sink, segments)).await,
         }
+    }
+
+    async fn send_staged(
+        &mut self,
+        sink: &mut impl Sink,
+        segments: &[Segment<'_>],
+    ) -> Result<(), Error> {
         let mut heap = Vec::new();
         let [mut first, mut second] = self.buffers(&mut heap).map(|buffer| [buffer]);
         let mut first = InFlight::new(&mut first);
@@ -63,37 +88,41 @@ impl<'a> Stage<'a> {
             let (to_second, second_len) = start_filling(&mut second, &mut unread);
             to_first.finish()?;
             let filled = [front(&mut first, first_len)];
-            send_spans(sender, &filled, sums.as_mut(), chunk_bytes).await?;
+            sink.send(&filled).await?;
             if second_len == 0 {
                 break;
             }
             (to_first, first_len) = start_filling(&mut first, &mut unread);
             to_second.finish()?;
             let filled = [front(&mut second, second_len)];
-            send_spans(sender, &filled, sums.as_mut(), chunk_bytes).await?;
+            sink.send(&filled).await?;
         }
         Ok(())
     }
 
-    /// Like [`Receiver::receive_payload`], for segments on the host or on a GPU.
-    pub async fn receive(
+    pub(crate) async fn receive(
         &mut self,
-        receiver: &mut Receiver,
+        source: &mut impl Source,
         segments: &mut [SegmentMut<'_>],
-        lens: &[usize],
-        chunk_bytes: NonZeroUsize,
-    ) -> Result<Vec<u32>, Error> {
+    ) -> Result<(), Error> {
         if let Some(spans) = super::local_copy::on_host(segments) {
-            return receiver.receive_payload(spans, lens, chunk_bytes).await;
+            return source.fill(spans).await;
         }
+        Box::pin(self.receive_staged(source, segments)).await
+    }
+
+    async fn receive_staged(
+        &mut self,
+        source: &mut impl Source,
+        segments: &mut [SegmentMut<'_>],
+    ) -> Result<(), Error> {
         let mut heap = Vec::new();
         let buffers = self.buffers(&mut heap);
         let [mut first, mut second] = buffers.map(|it| it.host().expect("a buffer is the host's"));
         let left = segments.iter().map(Piece::len).sum();
         let mut targets = InFlight::new(segments);
         let unfilled = CursorMut::new(targets.segments_mut());
-        let sums = Checksums::new(lens);
-        let mut incoming = Incoming { receiver, chunk_bytes, unfilled, left, sums };
+        let mut incoming = Incoming { source, unfilled, left };
         let mut from_second = Copying::start(Vec::new());
         while incoming.left > 0 {
             let from_first = incoming.pass_through(&mut first).await?;
@@ -101,8 +130,7 @@ impl<'a> Stage<'a> {
             from_second = incoming.pass_through(&mut second).await?;
             from_first.finish()?;
         }
-        from_second.finish()?;
-        Ok(incoming.sums.into_sums())
+        Ok(from_second.finish()?)
     }
 }
 
@@ -123,15 +151,13 @@ fn front<'b>(buffer: &'b mut InFlight<'_, '_>, len: usize) -> Span<'b> {
 }
 
 /// A payload that is being received through the buffers.
-struct Incoming<'a, 'to> {
-    receiver: &'a mut Receiver,
-    chunk_bytes: NonZeroUsize,
+struct Incoming<'a, 'to, S> {
+    source: &'a mut S,
     unfilled: CursorMut<SegmentMut<'to>>,
     left: usize,
-    sums: Checksums<'a>,
 }
 
-impl<'to> Incoming<'_, 'to> {
+impl<'to, S: Source> Incoming<'_, 'to, S> {
     /// Receives the next bytes into the buffer, and starts to copy them to their targets.
     async fn pass_through<'b>(&mut self, buffer: &'b mut SpanMut<'_>) -> Result<Copying<'b>, Error>
     where
@@ -139,26 +165,40 @@ impl<'to> Incoming<'_, 'to> {
     {
         let len = buffer.len().min(self.left);
         let room = vec![buffer.reborrow().part(0, len)];
-        self.receiver.receive_payload(room, &[], self.chunk_bytes).await?;
+        self.source.fill(room).await?;
         self.left -= len;
         let received = [Segment::from(buffer.as_span().part(0, len))];
         let mut moves = Vec::new();
         cuda::pair(&mut Cursor::new(&received), &mut self.unfilled, len, &mut moves);
-        let copying = Copying::start(moves);
-        self.sums.add(received);
-        Ok(copying)
+        Ok(Copying::start(moves))
     }
 }
 
-async fn send_spans(
-    sender: &mut Sender,
-    spans: &[Span<'_>],
-    sums: Option<&mut Checksums<'_>>,
+struct InlineSink<'a> {
+    sender: &'a mut Sender,
+    /// Set if the values have trailers.
+    sums: Option<Checksums<'a>>,
     chunk_bytes: NonZeroUsize,
-) -> Result<(), Error> {
-    match sums {
-        Some(sums) => send_with_trailers(sender, spans, sums, chunk_bytes).await,
-        None => sender.send_payload(spans, chunk_bytes).await,
+}
+
+impl Sink for InlineSink<'_> {
+    async fn send(&mut self, spans: &[Span<'_>]) -> Result<(), Error> {
+        match &mut self.sums {
+            Some(sums) => send_with_trailers(self.sender, spans, sums, self.chunk_bytes).await,
+            None => self.sender.send_payload(spans, self.chunk_bytes).await,
+        }
+    }
+}
+
+pub(super) struct InlineSource<'a> {
+    pub receiver: &'a mut Receiver,
+    pub sums: Checksums<'a>,
+    pub chunk_bytes: NonZeroUsize,
+}
+
+impl Source for InlineSource<'_> {
+    async fn fill(&mut self, spans: Vec<SpanMut<'_>>) -> Result<(), Error> {
+        self.receiver.receive_payload(spans, &mut self.sums, self.chunk_bytes).await
     }
 }
 

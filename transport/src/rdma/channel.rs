@@ -87,6 +87,10 @@ impl Channel {
         matches!(self.side, Some(Side::Passive(_)))
     }
 
+    pub(crate) fn has_paths(&self) -> bool {
+        mask(&self.paths) != 0
+    }
+
     /// Whether an offer has failed in a way that its next attempt, on another stream, will avoid.
     pub fn may_resend(&self) -> bool {
         self.may_resend

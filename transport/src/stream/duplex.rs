@@ -2,11 +2,13 @@
 
 use super::activity::{Activity, Progress};
 use super::half_close::HalfClose;
-use super::io::{ReadHalf, WriteHalf};
+use super::io::{Connection, ReadHalf, WriteHalf};
 use super::receiver::Receiver;
 use super::sender::Sender;
-use crate::Error;
+use super::tls::{FIRST_BYTE_OF_TLS, TlsSocket};
 use crate::rdma::Channel;
+use crate::stripes::Stripes;
+use crate::{Error, Transport};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::{Arc, Once};
@@ -29,14 +31,23 @@ pub struct Stream {
     pub activity: Activity,
     /// The queue pairs that move this stream's payloads over RDMA, if it has any.
     pub rdma: Channel,
-    /// On QUIC, a secret that only the two ends of the TLS session share. Otherwise it is empty.
+    /// The further connections that move this stream's payloads over TCP, if it has any.
+    pub stripes: Stripes,
+    /// What carries the frames, which is never `Auto` or `Rdma`. On the accepting side, TLS is told from
+    /// TCP only by [`crate::greet`].
+    pub transport: Transport,
+    /// The size of the latest payload, from which the connecting side guesses that of the next.
+    pub last_payload_bytes: u64,
+    /// With encryption, a secret that only the two ends of the TLS session share. Otherwise it is empty.
     pub(crate) session_key: Vec<u8>,
+    /// Set on a TCP connection that has been accepted, until its first byte shows whether it has TLS.
+    pub(crate) offered_tls: Option<Arc<rustls::ServerConfig>>,
     /// Set once a GPU may copy the node's pages for this stream.
     half_close: Option<HalfClose>,
 }
 
 impl Stream {
-    fn new(write_half: WriteHalf, read_half: ReadHalf) -> Self {
+    fn new(transport: Transport, write_half: WriteHalf, read_half: ReadHalf) -> Self {
         let activity = Activity::default();
         let sender = Sender::new(write_half, Progress::new(&activity));
         let receiver = Receiver::new(read_half, Progress::new(&activity));
@@ -45,14 +56,40 @@ impl Stream {
             receiver,
             activity,
             rdma: Channel::default(),
+            stripes: Stripes::default(),
+            transport,
+            last_payload_bytes: 0,
             session_key: Vec::new(),
+            offered_tls: None,
             half_close: None,
         }
     }
 
-    pub(crate) fn over_socket(socket: Socket) -> Self {
-        let socket = Arc::new(socket);
-        Self::new(WriteHalf::Socket(socket.clone()), ReadHalf::Socket(socket))
+    pub(crate) fn over_socket(transport: Transport, socket: Socket) -> Self {
+        let connection = Connection::Plain(Arc::new(socket));
+        let write_half = WriteHalf::Connection(connection.clone());
+        Self::new(transport, write_half, ReadHalf::Connection(connection))
+    }
+
+    /// Encrypts all that follows on a new TCP stream. The TLS handshake must be over.
+    pub(crate) fn use_tls(&mut self, tls: TlsSocket) {
+        self.session_key = tls.export_key(SESSION_KEY_LABEL).into();
+        let connection = Connection::Tls(Arc::new(tls));
+        self.sender.half = WriteHalf::Connection(connection.clone());
+        self.receiver.half = ReadHalf::Connection(connection);
+        self.transport = Transport::Tls;
+    }
+
+    /// On the accepting side: makes a TLS handshake if the peer has begun with one.
+    pub(crate) async fn accept_tls(&mut self) -> Result<(), Error> {
+        let Some((config, socket)) = self.offered_tls.take().zip(self.socket().cloned()) else {
+            return Ok(());
+        };
+        if let Some(received) = self.receiver.take_if_starts_with(FIRST_BYTE_OF_TLS).await? {
+            let tls = TlsSocket::accept(socket, config, received).await?;
+            self.use_tls(tls);
+        }
+        Ok(())
     }
 
     pub(crate) fn over_quic(
@@ -62,7 +99,8 @@ impl Stream {
         let mut session_key = vec![0; 32];
         let exported = connection.export_keying_material(&mut session_key, SESSION_KEY_LABEL, &[]);
         exported.expect("the handshake is over, and the key is short");
-        Self { session_key, ..Self::new(WriteHalf::Quic(send), ReadHalf::Quic(receive)) }
+        let stream = Self::new(Transport::Quic, WriteHalf::Quic(send), ReadHalf::Quic(receive));
+        Self { session_key, ..stream }
     }
 
     pub(crate) fn local_address(&self) -> Result<SocketAddr, Error> {
@@ -71,7 +109,7 @@ impl Stream {
     }
 
     pub(crate) fn socket(&self) -> Option<&Arc<Socket>> {
-        if let ReadHalf::Socket(socket) = &self.receiver.half { Some(socket) } else { None }
+        self.receiver.half.socket()
     }
 
     /// The user at the other end of a Unix socket.
@@ -82,7 +120,10 @@ impl Stream {
 
     /// Whether the peer is known to have closed the stream. It does not wait.
     pub fn is_closed(&self) -> bool {
-        self.socket().is_some_and(|socket| socket.is_closed())
+        match &self.receiver.half {
+            ReadHalf::Ring(ring) if ring.has_just_heard_peer() => false,
+            half => half.socket().is_some_and(|socket| socket.is_closed()),
+        }
     }
 
     /// Prepares the stream for a payload in GPU memory that would take `route`, and returns the
@@ -123,4 +164,15 @@ impl Stream {
     pub fn was_ended_by_client(&self) -> bool {
         self.socket().is_some_and(|socket| socket.is_half_closed())
     }
+}
+
+/// Takes the connection out of a stream that has nothing left to send or to read.
+pub(crate) fn take_connection(
+    sender: &mut Sender,
+    receiver: &mut Receiver,
+) -> Result<Connection, Error> {
+    let connection = receiver.connection()?;
+    sender.half = WriteHalf::Gone;
+    receiver.half = ReadHalf::Gone;
+    Ok(connection)
 }

@@ -1,6 +1,7 @@
-//! Streams: ordered, reliable byte streams that carry frames, over a Unix socket, TCP or QUIC.
+//! Streams: ordered, reliable byte streams that carry frames, over a Unix socket, rings in shared
+//! memory, TCP, TLS or QUIC.
 //!
-//! Only the opening of a stream and the reads and writes in [`io`] differ between the three.
+//! Only the opening of a stream and the reads and writes in [`io`] differ between them.
 
 mod activity;
 mod duplex;
@@ -8,11 +9,15 @@ mod half_close;
 mod io;
 pub(crate) mod quic;
 mod receiver;
+pub(crate) mod ring;
 mod sender;
 pub(crate) mod tcp;
+pub(crate) mod tls;
 pub(crate) mod unix;
 
 pub use activity::{Activity, within};
 pub use duplex::Stream;
+pub(crate) use duplex::take_connection;
+pub(crate) use io::Connection;
 pub use receiver::Receiver;
 pub use sender::Sender;

@@ -71,7 +71,7 @@ impl Connection {
     pub fn rejection(&self) -> Option<Error> {
         let ConnectionError::ConnectionClosed(close) = self.0.close_reason()? else { return None };
         let is_tls_alert = TLS_ALERTS.contains(&close.error_code.into());
-        is_tls_alert.then(|| Unusable::ClientCertificate(close.into()).into())
+        is_tls_alert.then(|| Unusable::ClientCertificate(close.to_string().into()).into())
     }
 }
 

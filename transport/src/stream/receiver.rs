@@ -1,7 +1,7 @@
 //! The receiving half of a stream.
 
 use super::activity::Progress;
-use super::io::ReadHalf;
+use super::io::{Connection, ReadHalf};
 use crate::Error;
 use crate::checksums::Checksums;
 use std::collections::VecDeque;
@@ -45,8 +45,11 @@ impl Receiver {
         }
     }
 
-    /// Waits until a byte has arrived. If dropped, nothing is lost.
+    /// Waits until a byte of the next request has arrived. If dropped, nothing is lost.
     pub async fn readable(&mut self) -> Result<(), Error> {
+        if let ReadHalf::Ring(ring) = &mut self.half {
+            ring.yield_if_due().await;
+        }
         if self.backlog.is_empty() { self.fill_ahead().await } else { Ok(()) }
     }
 
@@ -61,9 +64,28 @@ impl Receiver {
         Ok(())
     }
 
+    /// Waits for the next bytes, and takes all that have arrived if they begin with `first`.
+    pub(super) async fn take_if_starts_with(&mut self, first: u8) -> Result<Option<&[u8]>, Error> {
+        self.fill_ahead().await?;
+        let taken = (self.ahead[self.unread.start] == first).then(|| self.take_ahead(usize::MAX));
+        Ok(taken.map(|range| &self.ahead[range]))
+    }
+
     /// Whether more has arrived than has been read.
     pub fn has_buffered(&self) -> bool {
         !self.unread.is_empty() || !self.backlog.is_empty()
+    }
+
+    pub(crate) fn is_on_ring(&self) -> bool {
+        matches!(self.half, ReadHalf::Ring(_))
+    }
+
+    /// The stream's connection, for another use.
+    pub(crate) fn connection(&self) -> Result<Connection, Error> {
+        match &self.half {
+            ReadHalf::Connection(connection) if !self.has_buffered() => Ok(connection.clone()),
+            _ => Err(Error::unexpected("a connection that has nothing else to carry")),
+        }
     }
 
     fn take_ahead(&mut self, max_bytes: usize) -> std::ops::Range<usize> {
@@ -144,6 +166,18 @@ impl Receiver {
     }
 
     async fn read_frame(&mut self) -> Result<Vec<u8>, Error> {
+        if self.partial.is_empty() {
+            self.fill_ahead().await?;
+            // Most frames have arrived whole, and are copied only once.
+            if let Some((header, rest)) = self.ahead[self.unread.clone()].split_first_chunk()
+                && let header = Header::from_bytes(*header)?
+                && let Some(body) = rest.get(..header.len)
+            {
+                header.check(body)?;
+                self.unread.start += HEADER_BYTES + header.len;
+                return Ok(body.into());
+            }
+        }
         self.gather(HEADER_BYTES).await?;
         let header = Header::from_bytes(*self.partial.first_chunk().expect("gathered"))?;
         self.gather(HEADER_BYTES + header.len).await?;
@@ -165,20 +199,19 @@ impl Receiver {
         }
     }
 
-    /// Fills the spans, a chunk at a time, and returns the checksums of the values whose lengths
-    /// are `lens`. With an empty `lens` it computes none. If dropped, the stream is unusable.
-    pub async fn receive_payload(
+    /// Fills the spans, a chunk at a time, and adds their bytes to `sums`. If dropped, the stream is
+    /// unusable.
+    pub(crate) async fn receive_payload(
         &mut self,
         spans: Vec<SpanMut<'_>>,
-        lens: &[usize],
+        sums: &mut Checksums<'_>,
         chunk_bytes: NonZeroUsize,
-    ) -> Result<Vec<u32>, Error> {
+    ) -> Result<(), Error> {
         let mut unfilled = CursorMut::new(spans);
-        let mut sums = Checksums::new(lens);
         loop {
             let mut batch = unfilled.peek(chunk_bytes.get(), Socket::MAX_SPANS);
             if batch.is_empty() {
-                return Ok(sums.into_sums());
+                return Ok(());
             }
             let filled = self.fill_some(&mut batch).await?;
             sums.add(unfilled.pieces(filled));
@@ -222,12 +255,20 @@ impl Receiver {
         while self.fill_ahead().await.is_ok() {
             self.unread = 0..0;
         }
+        // A damaged ring does not show that its peer has gone.
+        if let ReadHalf::Ring(ring) = &self.half {
+            ring.until_closed().await;
+        }
     }
 
     pub async fn receive_fd(&mut self) -> Result<OwnedFd, Error> {
-        let ReadHalf::Socket(socket) = &self.half else {
-            return Err(Error::unexpected("a Unix socket"));
+        let passed = match &self.half {
+            ReadHalf::Connection(Connection::Plain(socket)) => {
+                socket.receive_with_fd(&mut [0]).await?.1
+            }
+            ReadHalf::Ring(ring) => ring.receive_fd().await,
+            _ => return Err(Error::unexpected("a Unix socket")),
         };
-        Ok(socket.receive_fd().await?)
+        passed.ok_or_else(|| std::io::Error::other("no descriptor has arrived").into())
     }
 }

@@ -1,7 +1,7 @@
 //! The sending half of a stream.
 
 use super::activity::Progress;
-use super::io::WriteHalf;
+use super::io::{Connection, WriteHalf};
 use crate::Error;
 use bincode::Encode;
 use std::num::NonZeroUsize;
@@ -15,7 +15,7 @@ const KEPT_QUEUE_BYTES: usize = 16 << 10;
 /// Queues frames, and sends them alone or together with a payload.
 #[derive(Debug)]
 pub struct Sender {
-    half: WriteHalf,
+    pub(super) half: WriteHalf,
     /// Frames that are encoded and not yet sent. On a new stream it starts with the preamble.
     queued: Vec<u8>,
     progress: Progress,
@@ -57,6 +57,7 @@ impl Sender {
     /// Writes some of the queue. Returns `false` if it was already empty.
     async fn write_queued(&mut self) -> Result<bool, Error> {
         if self.queued.is_empty() {
+            self.half.flush().await?;
             return Ok(false);
         }
         let sent = self.half.write(&[self.queued.as_slice().into()]).await?;
@@ -86,8 +87,10 @@ impl Sender {
     }
 
     pub async fn send_fd(&mut self, fd: BorrowedFd<'_>) -> Result<(), Error> {
-        let WriteHalf::Socket(socket) = &self.half else {
-            return Err(Error::unexpected("a Unix socket"));
+        let socket = match &self.half {
+            WriteHalf::Connection(Connection::Plain(socket)) => socket,
+            WriteHalf::Ring(ring) => ring.socket(),
+            _ => return Err(Error::unexpected("a Unix socket")),
         };
         Ok(socket.send_fd(fd).await?)
     }

@@ -5,8 +5,7 @@
 
 use crate::Error;
 use crate::data::payload::{
-    ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext, check_reported,
-    targets_of, until_copied,
+    ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext, targets_of,
 };
 use tensortier_common::wire::{Reply, Request};
 use tensortier_platform::pages::Block;
@@ -75,16 +74,7 @@ impl Payload for Rdma {
         halves.send(&window.grant()).await?;
         let (mut targets, lens) = targets_of(window.blocks);
         let computed = Box::pin(rdma.pull(&mut targets, &lens, halves)).await?;
-        if window.checksums == ChecksumDelivery::InMessage {
-            return Ok(computed.into_iter().map(Some).collect());
-        }
-        let reported = until_copied(halves.receiver).await?;
-        check_reported(&reported, lens.len())?;
-        // The client has no checksum for a value that was read straight from its GPU.
-        let agreed = |(own, theirs): (u32, Option<u32>)| {
-            theirs.is_none_or(|theirs| theirs == own).then_some(own)
-        };
-        Ok(computed.into_iter().zip(reported).map(agreed).collect())
+        window.checksums.check(computed, halves.receiver).await
     }
 
     async fn send_direct(

@@ -52,7 +52,9 @@ impl RdmaPeer {
         timeout: Duration,
         required: bool,
     ) -> Result<io::Result<Arc<Self>>, Error> {
-        if let Err(why) = fabric.open(stream.local_address()?.ip()) {
+        if fabric.devices().is_empty()
+            && let Err(why) = fabric.open(stream.local_address()?.ip())
+        {
             return Ok(Err(why));
         }
         let fabric = fabric.clone();

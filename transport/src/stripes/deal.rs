@@ -1,0 +1,110 @@
+//! Which stripe carries which bytes of a payload.
+//!
+//! The payload is cut into units, which go to the stripes in turn. Both sides know its size, so nothing but
+//! its bytes is sent. A side may move it in parts of any size, as it does through a staging buffer.
+
+use super::flows::{self, Receiving, Sending};
+use super::{Stripe, Stripes};
+use crate::{Activity, Error};
+use std::num::NonZeroUsize;
+use tensortier_platform::{CursorMut, Piece, Span, SpanMut, checksum};
+
+/// Half of a staging buffer has one unit for each stripe.
+pub(super) const UNIT_BYTES: usize = 128 << 10;
+
+/// One payload on its way over the stripes.
+pub(crate) struct StripedPayload<'a> {
+    stripes: &'a mut [Stripe],
+    activity: &'a Activity,
+    chunk_bytes: NonZeroUsize,
+    /// How many bytes have been dealt.
+    position: usize,
+    /// The lengths of the values that are summed. It is empty if none is.
+    lens: &'a [usize],
+    /// The value that the next byte belongs to, and where that value ends.
+    value: (usize, usize),
+    /// Each value's checksum so far.
+    pub sums: Vec<u32>,
+}
+
+/// What one stripe carries of a part of the payload.
+#[derive(Default)]
+struct Share<P> {
+    spans: Vec<P>,
+    /// The stripe's bytes are summed in fragments, each of which lies within one unit and one value.
+    fragment_lens: Vec<usize>,
+}
+
+/// A fragment's stripe, its value and its length.
+type Fragment = (usize, usize, usize);
+
+impl<'a> StripedPayload<'a> {
+    /// It computes the checksums of the values whose lengths are `lens`.
+    pub fn new(
+        stripes: &'a mut Stripes,
+        lens: &'a [usize],
+        activity: &'a Activity,
+        chunk_bytes: NonZeroUsize,
+    ) -> Result<Self, Error> {
+        let value = (0, lens.first().copied().unwrap_or(0));
+        let sums = vec![0; lens.len()];
+        let stripes = stripes.for_payload()?;
+        Ok(Self { stripes, activity, chunk_bytes, position: 0, lens, value, sums })
+    }
+
+    fn deal<P: Piece>(&mut self, spans: Vec<P>) -> (Vec<Share<P>>, Vec<Fragment>) {
+        let end = self.position + spans.iter().map(P::len).sum::<usize>();
+        let mut undealt = CursorMut::new(spans);
+        let mut shares: Vec<_> = self.stripes.iter().map(|_| Share::default()).collect();
+        let mut fragments = Vec::new();
+        while self.position < end {
+            let stripe = self.position / *flows::UNIT % shares.len();
+            let mut len = (end - self.position).min(*flows::UNIT - self.position % *flows::UNIT);
+            if !self.lens.is_empty() {
+                while self.value.1 == self.position {
+                    self.value = (self.value.0 + 1, self.position + self.lens[self.value.0 + 1]);
+                }
+                len = len.min(self.value.1 - self.position);
+                shares[stripe].fragment_lens.push(len);
+                fragments.push((stripe, self.value.0, len));
+            }
+            shares[stripe].spans.extend(undealt.pieces(len));
+            self.position += len;
+        }
+        (shares, fragments)
+    }
+
+    fn combine(&mut self, fragments: Vec<Fragment>, by_stripe: Vec<Vec<u32>>) {
+        let mut by_stripe: Vec<_> = by_stripe.into_iter().map(Vec::into_iter).collect();
+        for (stripe, value, len) in fragments {
+            let sum = by_stripe[stripe].next().expect("each fragment has been summed");
+            self.sums[value] = checksum::combine(self.sums[value], sum, len);
+        }
+    }
+
+    /// Sends the next bytes. Once this has ended or been dropped, nothing reads them.
+    pub async fn send(&mut self, spans: &[Span<'_>]) -> Result<(), Error> {
+        let (shares, fragments) = self.deal(spans.to_vec());
+        let mut flows = Vec::with_capacity(shares.len());
+        for (stripe, Share { spans, fragment_lens }) in self.stripes.iter_mut().zip(&shares) {
+            flows.push(Sending::new(stripe, spans, fragment_lens));
+        }
+        flows::run(&mut flows, self.chunk_bytes, self.activity).await?;
+        let sums = flows.into_iter().map(Sending::into_sums).collect();
+        self.combine(fragments, sums);
+        Ok(())
+    }
+
+    /// Receives the next bytes. Once this has ended or been dropped, nothing writes to the spans.
+    pub async fn fill(&mut self, spans: Vec<SpanMut<'_>>) -> Result<(), Error> {
+        let (mut shares, fragments) = self.deal(spans);
+        let mut flows = Vec::with_capacity(shares.len());
+        for (stripe, Share { spans, fragment_lens }) in self.stripes.iter().zip(&mut shares) {
+            flows.push(Receiving::new(stripe, std::mem::take(spans), fragment_lens));
+        }
+        flows::run(&mut flows, self.chunk_bytes, self.activity).await?;
+        let sums = flows.into_iter().map(Receiving::into_sums).collect();
+        self.combine(fragments, sums);
+        Ok(())
+    }
+}

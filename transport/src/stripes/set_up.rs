@@ -1,0 +1,176 @@
+//! How a stream gets its stripes.
+//!
+//! The connecting side asks on the stream, and is given a ticket. It then opens further streams in the
+//! usual way, so that they pass the same checks, and names the ticket on each. Their connections then
+//! become the first stream's stripes.
+
+use super::{Stripe, Stripes};
+use crate::link::Introduction;
+use crate::stream::take_connection;
+use crate::{Error, Link, Stream, StreamHalves, Transport, random_id, within};
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use tensortier_common::limits::{MAX_STRIPES, check_range};
+use tensortier_common::wire::{Reply, Request};
+use tensortier_platform::fork::PerProcess;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::time::Instant;
+
+/// Concurrent calls have several flows anyway, so only a few streams get stripes.
+const STRIPED_STREAMS_PER_LINK: usize = 2;
+const STRIPED_STREAMS_PER_PROCESS: usize = 16;
+/// A call waits for its stripes for at most this long, and otherwise goes on without them.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(1);
+/// After an attempt that has failed or was cancelled, the link makes none for this long.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+static PROCESS_PERMITS: PerProcess<Arc<Semaphore>> =
+    PerProcess::new(|| Arc::new(Semaphore::new(STRIPED_STREAMS_PER_PROCESS)));
+/// By their tickets.
+static JOINING: PerProcess<Mutex<HashMap<u128, Weak<Joining>>>> = PerProcess::new(Mutex::default);
+
+/// The link's permit, and the process's.
+pub(super) type Permits = [OwnedSemaphorePermit; 2];
+
+/// Opens the stripes of one link's streams.
+#[derive(Debug)]
+pub(crate) struct StripeOpener {
+    permits: Arc<Semaphore>,
+    paused_until: Mutex<Option<Instant>>,
+}
+
+impl Default for StripeOpener {
+    fn default() -> Self {
+        let permits = Arc::new(Semaphore::new(STRIPED_STREAMS_PER_LINK));
+        Self { permits, paused_until: Mutex::default() }
+    }
+}
+
+impl StripeOpener {
+    fn begin(&self) -> Option<Permits> {
+        let mut paused_until = self.paused_until.lock();
+        if paused_until.is_some_and(|until| Instant::now() < until) {
+            return None;
+        }
+        let take = |permits: &Arc<Semaphore>| permits.clone().try_acquire_owned().ok();
+        let permits = [take(&self.permits)?, take(PROCESS_PERMITS.get())?];
+        *paused_until = Some(Instant::now() + PAUSE_AFTER_FAILURE);
+        Some(permits)
+    }
+
+    /// Gives a stream that has no stripes some, if it can. An error is that of the stream itself. If
+    /// dropped, the stream is unusable.
+    pub async fn open<I: Introduction>(
+        &self,
+        (link, hello): (&Link<I>, &I),
+        stream: &mut Stream,
+    ) -> Result<(), Error> {
+        let Some(permits) = self.begin() else { return Ok(()) };
+        let (ticket, count @ 1..) = ask(stream, super::flows::tune("X_STRIPES", 8) as u8, hello.timeout()).await? else {
+            return Ok(());
+        };
+        let open_one = |index| async move {
+            let mut stream = link.open_stream(hello).await?;
+            stream.sender.send(&Request::JoinStripes { ticket, index }).await?;
+            stream.receiver.reply().await?;
+            Ok(Stripe::new(take_connection(&mut stream.sender, &mut stream.receiver)?, None))
+        };
+        let limit = OPENING_TIMEOUT.min(hello.timeout());
+        match within(limit, try_join_all((0..count).map(open_one))).await {
+            Ok(all) => {
+                let last_use = Some(Instant::now());
+                stream.stripes = Stripes { all, joining: None, permits: Some(permits), last_use };
+                *self.paused_until.lock() = None;
+            }
+            Err(error) => {
+                tracing::debug!("large payloads go over one connection: {error}");
+                ask(stream, 0, hello.timeout()).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns the ticket, and how many stripes the peer allows.
+async fn ask(stream: &mut Stream, wanted: u8, timeout: Duration) -> Result<(u128, u8), Error> {
+    let asking = async {
+        stream.sender.send(&Request::OpenStripes(wanted)).await?;
+        match stream.receiver.reply().await? {
+            Reply::Stripes { ticket, count } if count <= wanted => Ok((ticket, count)),
+            _ => Err(Error::unexpected("a ticket for stripes")),
+        }
+    };
+    stream.activity.watch(timeout, pin!(asking)).await
+}
+
+/// The places for one stream's stripes.
+#[derive(Debug)]
+pub(super) struct Joining {
+    ticket: u128,
+    /// That of the stream, so that an encrypted one gets no plain stripes.
+    transport: Transport,
+    places: Mutex<Vec<Option<Stripe>>>,
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        JOINING.get().lock().remove(&self.ticket);
+    }
+}
+
+impl Stripes {
+    /// On the accepting side: answers a [`Request::OpenStripes`]. `has_room` says whether this side can
+    /// spare the connections.
+    pub fn grant(&mut self, wanted: u8, transport: Transport, has_room: bool) -> Reply {
+        let may_have = has_room && matches!(transport, Transport::Tcp | Transport::Tls);
+        let count = if may_have { wanted.min(MAX_STRIPES) } else { 0 };
+        let ticket = random_id();
+        let places = Mutex::new((0..count).map(|_| None).collect());
+        let joining = Arc::new(Joining { ticket, transport, places });
+        JOINING.get().lock().insert(ticket, Arc::downgrade(&joining));
+        *self = Self { joining: Some(joining), ..Self::default() };
+        Reply::Stripes { ticket, count }
+    }
+
+    /// The stripes, for a payload. On the accepting side, all must have joined.
+    pub(super) fn for_payload(&mut self) -> Result<&mut [Stripe], Error> {
+        if let Some(joining) = self.joining.take() {
+            let joined: Option<_> = joining.places.lock().drain(..).collect();
+            self.all = joined.unwrap_or_default();
+        }
+        check_range("the number of stripes", self.all.len(), 1, MAX_STRIPES.into())?;
+        self.last_use = self.permits.as_ref().map(|_| Instant::now());
+        Ok(&mut self.all)
+    }
+}
+
+/// A connection that has become a stripe. Its task should go on counting it until this resolves.
+pub type Joined = oneshot::Receiver<()>;
+
+/// On the accepting side: serves a [`Request::JoinStripes`]. The stream has no connection afterwards.
+pub async fn join(
+    halves: &mut StreamHalves<'_, '_>,
+    transport: Transport,
+    (ticket, index): (u128, u8),
+) -> Result<Joined, Error> {
+    let found = JOINING.get().lock().get(&ticket).and_then(Weak::upgrade);
+    // The stream may have been cancelled since it asked, which is no fault of the peer.
+    let joining = found.ok_or(Error::Closed)?;
+    let mut sender = halves.sender.lock().await;
+    // The peer may use the stripe as soon as it has the answer, so the stripe is in its place first.
+    let connection = halves.receiver.connection()?;
+    let (in_use, joined) = oneshot::channel();
+    match joining.places.lock().get_mut(usize::from(index)) {
+        Some(place @ None) if joining.transport == transport => {
+            *place = Some(Stripe::new(connection, Some(in_use)));
+        }
+        _ => return Err(Error::unexpected("a stripe that its stream has asked for")),
+    }
+    let answered = sender.send(&Reply::Statuses(Vec::new())).await;
+    take_connection(&mut sender, halves.receiver)?.socket().leave_runtime();
+    answered.map(|()| joined)
+}
