@@ -90,6 +90,7 @@ def serve_rounds(name: str, most_bytes: int) -> None:
         run = partial(store_round, driver) if driver else BASELINES[name]
         src, dst = (driver.alloc(most_bytes) if driver else np.empty(most_bytes, np.uint8) for _ in "sd")
         src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(most_bytes // 8)
+        print("ready", file=out, flush=True)
         for label in sys.stdin:
             size, batch, total = WORKLOADS[label.strip()]
             src[:total] += 1  # so that an earlier round's bytes fail verification
@@ -117,14 +118,19 @@ class Worker:
             command, env=tuning | os.environ, stdin=pipe, stdout=pipe, stderr=self._log, text=True
         )
         self._process = stack.enter_context(process)
+        # Servers that start at the same time could pick the same free port.
+        self._read_line()
 
-    def run_round(self, label: str) -> Row:
-        print(label, file=self._process.stdin, flush=True)
+    def _read_line(self) -> str:
         line = self._process.stdout.readline() if self._process.stdout else ""
         if not line:
             self._log.seek(0)
             sys.exit(f"{self.name} failed:\n{self._log.read()[-4000:]}")
-        return dict(json.loads(line))
+        return line
+
+    def run_round(self, label: str) -> Row:
+        print(label, file=self._process.stdin, flush=True)
+        return dict(json.loads(self._read_line()))
 
 
 def measure(names: list[str], sizes: list[str], rounds: int, tuned: bool) -> Iterator[Row]:

@@ -119,7 +119,10 @@ fn open_direct(file: &File, writes: bool) -> Option<Disk> {
         .write(writes)
         .open(format!("/proc/self/fd/{}", file.as_raw_fd()));
     let mut disk = Disk::new(again.ok()?, false);
-    disk.use_gds(DirectFile::register(disk.file().try_clone().ok()?, None).ok()?, true);
+    disk.use_gds(
+        DirectFile::register(disk.file().try_clone().ok()?, Default::default()).ok()?,
+        true,
+    );
     Some(disk)
 }
 

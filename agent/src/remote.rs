@@ -11,10 +11,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::{Refusal, Request, Route};
-use tensortier_platform::Claim;
+use tensortier_platform::{Claim, Piece};
 use tensortier_transport::{
-    self as transport, ConnectOptions, Payload, PayloadHint, Pool, RoundTrip, RouteContext, Stage, Stream,
-    StreamHalves, Transport, background, trailer,
+    self as transport, ConnectOptions, Payload, PayloadHint, Pool, RoundTrip, RouteContext, Stage,
+    Stream, StreamHalves, Transport, background, trailer,
 };
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
@@ -105,7 +105,9 @@ impl<F: Fn(Route) -> Vec<u8> + Send> RoundTrip for Exchange<'_, F> {
 
     fn payload(&self) -> PayloadHint {
         let gpu = self.local.as_ref().and_then(|local| local.held.devices().next());
-        PayloadHint { bytes: Some(self.lens.iter().sum::<usize>() as u64), gpu }
+        let first = self.local.as_ref().and_then(|local| local.claim.segments().first());
+        let bytes = Some(self.lens.iter().sum::<usize>() as u64);
+        PayloadHint { bytes, gpu, address: first.map(Piece::address) }
     }
 
     async fn run(&mut self, stream: &mut Stream, route: Route) -> Result<Answer, transport::Error> {
@@ -148,7 +150,7 @@ impl RoundTrip for FrameOnly {
     type Answer = Answer;
 
     fn payload(&self) -> PayloadHint {
-        PayloadHint { bytes: Some(0), gpu: None }
+        PayloadHint::SMALL
     }
 
     async fn run(&mut self, stream: &mut Stream, _: Route) -> Result<Answer, transport::Error> {
@@ -211,8 +213,8 @@ impl Remote {
         let pool = match pool.take().await {
             // A QUIC connection ends when either process has been paused for long.
             Err(transport::Error::Closed | transport::Error::Io(_)) => {
- Box::pin(self.reconnect()).await?
- }
+                Box::pin(self.reconnect()).await?
+            }
             taken => return Ok((pool, taken?)),
         };
         pool.take().await.map(|stream| (pool, stream))

@@ -27,7 +27,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer may stall in a request for this many of this agent's timeouts.
 const STALL_TIMEOUTS: u32 = 3;
 /// Within a host, whole payloads go through a stream's rings, which stay in the CPU's cache at this size.
-const RING_BYTES: usize = 1 << 20;
+const RING_BYTES: usize = 2 << 20;
 
 /// Accepts streams and serves each in its own task, until the agent is closed.
 pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
@@ -139,7 +139,7 @@ impl RequestHandler<'_, '_> {
                 Box::pin(self.rdma.accept(fabric, &proposal, timeout, &mut self.halves)).await?
             }
             Request::Rings if self.transport == Transport::Shm => {
-                self.halves.use_rings(std::env::var("X_RING").map_or(RING_BYTES, |it| it.parse().unwrap())).await?
+                self.halves.use_rings(RING_BYTES).await?
             }
             Request::OpenStripes(wanted) => {
                 let has_room = self.agent.served_streams.load(Ordering::Relaxed) < MAX_STREAMS / 2;
@@ -209,7 +209,11 @@ impl RequestHandler<'_, '_> {
     }
 
     /// Writes `bytes` to the ranges, or without any reads the ranges.
-    async fn small_transfer(&self, ranges: &[Range], bytes: Option<&[u8]>) -> Result<Answer, Error> {
+    async fn small_transfer(
+        &self,
+        ranges: &[Range],
+        bytes: Option<&[u8]>,
+    ) -> Result<Answer, Error> {
         let len = small_bytes(ranges).ok_or_else(|| Error::unexpected("a small transfer"))?;
         let direction = if bytes.is_some() { Direction::Write } else { Direction::Read };
         let held = match PinnedRanges::new(&self.agent.fabric, ranges, bytes.is_some()) {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tensortier_common::Status;
 use tensortier_common::gpu::Placement;
 use tensortier_platform::Piece;
-use tensortier_platform::cuda::{self, Allocation, Device};
+use tensortier_platform::cuda::{self, Device, OpenedTier};
 
 /// A GPU whose earlier work did not end in time, or failed. A call must leave its memory alone.
 #[derive(Clone)]
@@ -82,10 +82,10 @@ impl DeviceKeys {
         &self,
         index: u32,
         mut devices: impl Iterator<Item = Device>,
-        gpu_tier: Option<&Allocation>,
+        gpu_tier: Option<&OpenedTier>,
     ) -> Placement {
         let Some(first) = devices.next() else { return Placement::Host };
-        match gpu_tier.map(Allocation::device) {
+        match gpu_tier.map(OpenedTier::device) {
             _ if self.is_withdrawn(index) => Placement::Withdrawn,
             // Only the GPU that has opened the tier can copy to and from it directly.
             Some(opener) if first == opener && devices.all(|device| device == opener) => {
@@ -111,7 +111,7 @@ impl DeviceKeys {
 impl Connection {
     /// Prepares a GPU for copies to and from a node on this host: it page-locks the node's arena
     /// for CUDA, and returns the node's GPU tier if this GPU can open that.
-    pub async fn attach(&self, device: Device) -> Option<Arc<Allocation>> {
-        self.link.arena()?.attach(device, self.link.welcome().gpu).await
+    pub async fn attach(&self, device: Device) -> Option<Arc<OpenedTier>> {
+        self.link.arena()?.attach(device, self.link.gpu_pools()).await
     }
 }

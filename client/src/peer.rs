@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::NodeNumber;
+use tensortier_common::limits::MIN_STRIPED_BYTES;
 use tensortier_common::limits::{KEPT_CLIENT_STREAMS, MAX_REQUEST_KEYS};
 use tensortier_common::wire::{Hello, Refusal, Request, Welcome, hold_ids};
 use tensortier_platform::fork::Process;
@@ -225,6 +226,13 @@ impl Peer {
     /// The node's answer in the latest handshake.
     pub fn welcome(&self) -> Welcome {
         self.latest().welcome
+    }
+
+    /// Whether the node is likely to say which values it wants before a put of so many bytes sends any.
+    pub fn grants_put(&self, bytes: u64) -> bool {
+        let has_stripes = || matches!(self.current(), Ok(Some(it)) if it.has_idle_stripes());
+        matches!(self.transport(), Transport::Shm | Transport::Rdma)
+            || bytes >= MIN_STRIPED_BYTES && has_stripes()
     }
 
     /// The transport in use at this moment. It changes from RDMA to TCP while RDMA fails.

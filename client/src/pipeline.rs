@@ -10,9 +10,10 @@ use crate::peer::Connection;
 use crate::progress::{Part, PlannedRequest, Progress};
 use std::num::NonZeroUsize;
 use std::pin::pin;
+use tensortier_common::gpu::Locality;
 use tensortier_common::limits::{INLINE_BYTES, MAX_PIPELINED_REQUESTS};
 use tensortier_common::wire::{Origin, Request, RequestId, Route};
-use tensortier_platform::cuda::Allocation;
+use tensortier_platform::cuda::OpenedTier;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::staging::StagingQuota;
 use tensortier_transport::{self as transport, Payload, PayloadHint, Stage, Stream, StreamHalves};
@@ -31,7 +32,7 @@ pub struct Pipeline<'a, O> {
     pub options: &'a Options,
     pub connection: &'a Connection,
     /// The node's GPU tier, if the call's GPU can copy to and from it directly.
-    pub gpu_tier: Option<&'a Allocation>,
+    pub gpu_tier: Option<&'a OpenedTier>,
     /// The owner of the client's staging buffers, which are host memory that a GPU can copy to.
     pub fabric: &'a Fabric,
     /// Limits how many staging buffers the calls to this node hold.
@@ -112,7 +113,15 @@ impl<O: Operation> Pipeline<'_, O> {
             let stage = receive_stage;
             let halves = StreamHalves { receiver, sender: &sender, activity, chunk_bytes, stage };
             let mut exchange = Exchange {
- halves, rdma, stripes, last_payload_bytes, connection, route, tier, granted_keys: 0 };
+                halves,
+                rdma,
+                stripes,
+                last_payload_bytes,
+                connection,
+                route,
+                tier,
+                granted_keys: 0,
+            };
             for request in requests {
                 // Each pass receives one window. The node decides how many keys that has.
                 while answers.len() < request.positions.end {
@@ -151,7 +160,15 @@ impl<O: Operation> Pipeline<'_, O> {
         let route = if O::MOVES_PAYLOAD && !requests.is_empty() {
             let largest = requests.iter().map(|request| request.bytes).max();
             let bytes = self.operation.size(0).and(largest);
-            self.connection.route(stream, PayloadHint { bytes, gpu: self.operation.device() }).await?
+            let (gpu, address) = (self.operation.device(), self.operation.first_address());
+            let payload = PayloadHint { bytes, gpu, address };
+            let route = self.connection.route(stream, payload).await?;
+            if route.shares_pages() {
+                let in_dram =
+                    || Locality { numa_node: payload.place().numa_node, ..Locality::default() };
+                stream.set_locality(self.gpu_tier.map_or_else(in_dram, OpenedTier::locality));
+            }
+            route
         } else {
             Route::Inline
         };

@@ -264,12 +264,12 @@ impl Router {
         });
     }
 
-    /// The transport to the node that a cache's puts go to, or to a standalone node.
-    pub fn home_transport(&self, need: Need) -> Transport {
+    /// See [`Peer::grants_put`], for the node that a cache's puts go to, or for a standalone node.
+    pub fn home_grants_put(&self, need: Need, bytes: u64) -> bool {
         let home = self
             .routes()
             .and_then(|routes| self.node_client(&routes.map, self.home_in(&routes, need)?).ok());
-        home.as_ref().unwrap_or(&self.seed_node).peer.transport()
+        home.as_ref().unwrap_or(&self.seed_node).peer.grants_put(bytes)
     }
 
     /// See [`Homes::note_predecessor`].

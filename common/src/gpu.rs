@@ -5,6 +5,44 @@ use bincode::{Decode, Encode};
 
 /// An extent at or above this offset lies in the node's GPU tier, and not in its arena.
 pub const GPU_OFFSET: u64 = 1 << 62;
+/// The GPU tier has a pool for each of its devices.
+pub const MAX_GPU_POOLS: usize = 16;
+const POOL_OFFSET_BITS: u32 = 48;
+
+/// The offset of a pool's first byte.
+pub fn pool_offset(pool: u8) -> u64 {
+    GPU_OFFSET + (u64::from(pool) << POOL_OFFSET_BITS)
+}
+
+/// The pool that an offset lies in, and the offset within that. `None` for an offset in the arena.
+pub fn find_pool(offset: u64) -> Option<(usize, u64)> {
+    let offset = offset.checked_sub(GPU_OFFSET)?;
+    Some(((offset >> POOL_OFFSET_BITS) as usize, offset % (1 << POOL_OFFSET_BITS)))
+}
+
+/// Identifies a GPU on its host. Unlike its ordinal, it is the same in every process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+}
+
+impl std::fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.0", self.domain, self.bus, self.device)
+    }
+}
+
+/// Which of a node's memory suits a client's buffers best.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Locality {
+    pub numa_node: Option<u16>,
+    /// The pool for values that go to the GPU tier. It is taken modulo the number of pools.
+    pub gpu_pool: u8,
+    /// A bit for each pool that the client cannot reach by CUDA IPC.
+    pub unopened_pools: u16,
+}
 
 /// Which kind of memory holds the client's side of a value.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Encode, Decode)]
@@ -31,10 +69,11 @@ impl Placement {
     }
 }
 
-/// What a client on the node's host needs to map its GPU tier.
+/// What a client on the node's host needs to map one pool of its GPU tier.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct GpuShare {
     /// A `CUipcMemHandle`.
     pub handle: [u8; 64],
     pub bytes: u64,
+    pub device: PciAddress,
 }

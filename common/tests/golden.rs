@@ -6,7 +6,7 @@ use std::time::Duration;
 use tensortier_common::cache::{Loss, MissCause};
 use tensortier_common::cluster::LossReport;
 use tensortier_common::events::{EventKind, EventPage, Position};
-use tensortier_common::gpu::{GpuShare, Placement};
+use tensortier_common::gpu::{GpuShare, Locality, PciAddress, Placement};
 use tensortier_common::range::ByteRange;
 use tensortier_common::wire::*;
 use tensortier_common::*;
@@ -130,6 +130,12 @@ fn requests() -> Vec<(&'static str, Request<'static>)> {
         ("watch-listed", Request::Watch { key: b"k", until: Until::Listed, wait: TTL }),
         ("review", Request::Review(vec![lease().bound()])),
         ("renew-all", Request::RenewAll(vec![lease()])),
+        ("get-striped", Request::Get { route: Route::Striped, view: false, items: Vec::new() }),
+        ("rings", Request::Rings),
+        ("open-stripes", Request::OpenStripes(8)),
+        ("join-stripes", Request::JoinStripes { ticket: ID, index: 7 }),
+        ("ask-gpu-pools", Request::GpuPools),
+        ("near", Request::Near(Locality { numa_node: Some(1), gpu_pool: 2, unopened_pools: 300 })),
     ]
 }
 
@@ -168,7 +174,6 @@ fn replies() -> Vec<(&'static str, Reply)> {
         max_value_bytes: 1 << 30,
         durable: true,
         member: Some((9, 1)),
-        gpu: Some(GpuShare { handle: [7; 64], bytes: 1 << 20 }),
         capabilities: Capabilities(1),
         store_id: Some(6),
         keeps_dram: true,
@@ -198,6 +203,8 @@ fn replies() -> Vec<(&'static str, Reply)> {
     places.push(Result::Ok(Place::Described(Box::new((vec![1, 300], stat(Tier::Dram))))));
     places.extend(causes.map(|cause| Result::Ok(Place::Missing(cause))));
     places.push(Err(Unavailable));
+    let device = PciAddress { domain: 1, bus: 0xb3, device: 2 };
+    let share = GpuShare { handle: [7; 64], bytes: 1 << 20, device };
     vec![
         ("invalid", Reply::Refused(Refusal::Invalid("why".into()))),
         ("token", Reply::Refused(Refusal::Token)),
@@ -226,10 +233,12 @@ fn replies() -> Vec<(&'static str, Reply)> {
         ("ticket", Reply::Ticket(6)),
         ("peer", Reply::Peer(vec![1])),
         ("rdma", Reply::Rdma(Err(RemoteError("why".into())))),
-        ("transferred", Reply::Transferred { paths: 3, work_requests: 64 }),
+        ("transferred", Reply::Transferred { paths: 3, used: 2, work_requests: 64 }),
         ("agent", Reply::Agent(vec![2])),
         ("events", Reply::Events(event_page())),
         ("places", Reply::Places(places)),
+        ("stripes", Reply::Stripes { ticket: ID, count: 8 }),
+        ("gpu-pools", Reply::GpuPools(vec![Some(share), None])),
     ]
 }
 

@@ -2,8 +2,10 @@
 //! host all map.
 
 use crate::Memory;
-use crate::cuda::{self, Device, Pinning};
+use crate::cuda::{self, Device, PinnedPieces};
 use crate::fork::{self, Process};
+use crate::topology::{self, Topology, Zone};
+use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -12,12 +14,16 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use tensortier_common::chunks;
 use tensortier_common::wire::Extent;
 
 /// The kernel has this from Linux 6.1. The `libc` crate lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
+/// The pages of a large arena are allocated in pieces of this size, by up to so many threads for each zone.
+const PIECE_BYTES: usize = 64 << 20;
+const THREADS_PER_ZONE: usize = 16;
 
 /// The size of a transparent huge page: 2 MiB with pages of 4 KiB, and 512 MiB with pages of 64 KiB.
 pub fn huge_page_bytes() -> usize {
@@ -51,6 +57,7 @@ pub struct Arena {
     mapping: Mapping,
     len: usize,
     huge_pages: bool,
+    zones: Vec<Zone>,
 }
 
 impl Arena {
@@ -74,11 +81,17 @@ impl Arena {
             rustix::fs::ftruncate(&fd, size as u64)?;
         }
         let mapping = Mapping::new(fd.as_fd(), true)?;
+        let zones = Topology::host().zones(len, mapping.alignment);
         let huge_pages = match found.st_blocks as usize * 512 >= size {
-            true => mapping.use_huge_pages(size.min(huge_page_bytes())),
-            false => mapping.allocate(fd.as_fd(), 0)?,
+            true => mapping.use_huge_pages(0..size.min(huge_page_bytes())),
+            false => mapping.allocate(fd.as_fd(), 0, &zones)?,
         };
-        Ok(Self { fd, mapping, len, huge_pages })
+        Ok(Self { fd, mapping, len, huge_pages, zones })
+    }
+
+    /// The parts on each NUMA node. There is none if the arena is not divided.
+    pub fn zones(&self) -> &[Zone] {
+        &self.zones
     }
 
     /// Fills in page tables, so that first accesses do not fault.
@@ -112,10 +125,9 @@ impl Arena {
         self.fd.as_fd()
     }
 
-    /// Registers the arena with CUDA, so that every device copies it by DMA. Only the first call
-    /// tries, which may take seconds.
-    pub fn pin(&self, device: Device) -> Result<(), cuda::Error> {
-        self.mapping.pin(device)
+    /// Pins more of the arena for CUDA, and returns whether some is left.
+    pub fn pin_more(&self, device: Device) -> Result<bool, cuda::Error> {
+        self.mapping.pin_more(device)
     }
 
     /// Whether this process has the mapping. A forked child does not.
@@ -147,7 +159,7 @@ pub(crate) struct Mapping {
     alignment: usize,
     is_on_hugetlbfs: bool,
     process: Process,
-    pinning: OnceLock<Result<Pinning, cuda::Error>>,
+    pinned: Mutex<PinnedPieces>,
 }
 
 // SAFETY: the mapping belongs to no thread, and its bytes are reached through spans.
@@ -183,7 +195,7 @@ impl Mapping {
                 alignment,
                 is_on_hugetlbfs,
                 process,
-                pinning: OnceLock::new(),
+                pinned: Mutex::default(),
             };
             mm::mmap(
                 start,
@@ -211,8 +223,11 @@ impl Mapping {
 
     /// Allocates the pages of a mapping that begins at `offset` in its file, so that no access can fail
     /// for lack of memory. Returns whether they are all huge pages.
-    pub fn allocate(&self, fd: BorrowedFd<'_>, offset: usize) -> io::Result<bool> {
-        let has_huge_pages = self.use_huge_pages(self.len);
+    pub fn allocate(&self, fd: BorrowedFd<'_>, offset: usize, zones: &[Zone]) -> io::Result<bool> {
+        let has_huge_pages = match self.len > PIECE_BYTES {
+            true => self.touch_in_parallel(zones),
+            false => self.use_huge_pages(0..self.len),
+        };
         let flags = rustix::fs::FallocateFlags::empty();
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(fd, flags, offset as u64, self.len as u64)
@@ -220,11 +235,50 @@ impl Mapping {
         Ok(has_huge_pages)
     }
 
-    /// Asks for huge pages under the first `len` bytes, and returns whether every range has one.
+    /// Allocates what pages it can, each zone's by threads on its NUMA node. Returns whether they are all
+    /// huge pages.
+    fn touch_in_parallel(&self, zones: &[Zone]) -> bool {
+        let nodes = &Topology::host().numa_nodes;
+        let cpus_of =
+            |zone: &Zone| nodes.iter().find(|it| it.id == zone.numa_node).map(|it| &it.cpus);
+        let mut parts: Vec<_> =
+            zones.iter().map(|zone| (zone.bytes.clone(), cpus_of(zone))).collect();
+        if parts.is_empty() {
+            parts.push((0..self.len, None));
+        }
+        let piece_bytes = PIECE_BYTES.max(self.alignment);
+        let starts =
+            |(bytes, _): &(Range<usize>, _)| Mutex::new(bytes.clone().step_by(piece_bytes));
+        let starts: Vec<_> = parts.iter().map(starts).collect();
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let all_are_huge = AtomicBool::new(true);
+        std::thread::scope(|scope| {
+            for ((bytes, cpus), starts) in parts.iter().zip(&starts) {
+                let all_are_huge = &all_are_huge;
+                let touch = move || {
+                    cpus.inspect(|cpus| topology::run_on(cpus));
+                    for start in std::iter::from_fn(|| starts.lock().next()) {
+                        let piece = start..bytes.end.min(start + piece_bytes);
+                        let is_huge =
+                            piece.len() < huge_page_bytes() || self.use_huge_pages(piece.clone());
+                        all_are_huge.fetch_and(is_huge, Ordering::Relaxed);
+                        let _ = self.populate(piece);
+                    }
+                };
+                for _ in 0..cpus.map_or(cores, Vec::len).min(THREADS_PER_ZONE) {
+                    // If no thread starts, `allocate` still gets the pages.
+                    let _ = std::thread::Builder::new().spawn_scoped(scope, touch);
+                }
+            }
+        });
+        all_are_huge.into_inner()
+    }
+
+    /// Asks for huge pages under these bytes, which begin at one, and returns whether every range has one.
     /// `MADV_COLLAPSE` works even where huge pages for shared memory are off, as they usually are, but it
     /// needs one small page in each range.
-    fn use_huge_pages(&self, len: usize) -> bool {
-        let count = len / huge_page_bytes();
+    fn use_huge_pages(&self, bytes: Range<usize>) -> bool {
+        let count = bytes.len() / huge_page_bytes();
         let collapse = |offset: usize| {
             let start = self.start.wrapping_byte_add(offset);
             self.populate(offset..offset + 1).is_ok()
@@ -232,7 +286,8 @@ impl Mapping {
                 && unsafe { libc::madvise(start, huge_page_bytes(), MADV_COLLAPSE) } == 0
         };
         self.is_on_hugetlbfs
-            || (count > 0 && (0..count).all(|index| collapse(index * huge_page_bytes())))
+            || (count > 0
+                && (0..count).all(|index| collapse(bytes.start + index * huge_page_bytes())))
     }
 
     /// Fills in page tables, so that first accesses do not fault. Before Linux 5.14 it does nothing.
@@ -246,17 +301,13 @@ impl Mapping {
         }
     }
 
-    /// Registers the whole mapping with CUDA, so that every device copies it by DMA. Only the
-    /// first call tries, which may take seconds.
-    pub fn pin(&self, device: Device) -> Result<(), cuda::Error> {
-        let pin = || {
-            if !self.writable || !self.process.is_current() {
-                return Err(cuda::Error::new("the mapping is not writable"));
-            }
-            // SAFETY: `drop` ends the pinning before the mapping.
-            unsafe { Pinning::new(device, self.start, self.len) }
-        };
-        self.pinning.get_or_init(pin).as_ref().map(drop).map_err(Clone::clone)
+    /// See [`PinnedPieces::pin_more`].
+    pub fn pin_more(&self, device: Device) -> Result<bool, cuda::Error> {
+        if !self.writable || !self.process.is_current() {
+            return Err(cuda::Error::new("the mapping is not writable"));
+        }
+        // SAFETY: the range never changes, and `drop` ends the pinning before the mapping.
+        unsafe { self.pinned.lock().pin_more(device, self.start, self.len) }
     }
 
     /// The address of a range. `None` if the range is outside the arena, or in a forked child.
@@ -269,7 +320,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        self.pinning.take();
+        drop(std::mem::take(self.pinned.get_mut()));
         // In a forked child the range is free, and may hold something else by now.
         if self.process.is_current() {
             // SAFETY: `new` reserved this range, and no span outlives `self`.

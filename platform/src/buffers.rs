@@ -109,6 +109,12 @@ impl Memory {
         self.location.address()
     }
 
+    /// Where its first byte is.
+    #[doc(hidden)]
+    pub fn place(&self) -> crate::topology::Place {
+        self.location.place()
+    }
+
     pub fn size(&self) -> u64 {
         self.location.len() as u64
     }

@@ -56,7 +56,7 @@ impl CellFile {
         let len = count * chunk_bytes;
         self.file.set_len((start + len) as u64)?;
         let mapping = Mapping::of_range(self.file.as_fd(), start..start + len, true)?;
-        mapping.allocate(self.file.as_fd(), start)?;
+        mapping.allocate(self.file.as_fd(), start, &[])?;
         mapping.populate(0..len)?;
         let address = mapping.locate(0, len as u64).expect("it has just been mapped") as usize;
         self.chunks.extend((address..address + len).step_by(chunk_bytes));

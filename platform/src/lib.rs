@@ -50,6 +50,7 @@ pub mod single_writer;
 mod socket;
 mod span;
 mod spin;
+pub mod topology;
 mod zero_copy;
 
 pub use arena::{Arena, block_bytes, huge_page_bytes};

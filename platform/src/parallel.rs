@@ -23,6 +23,11 @@ static HELPERS: PerProcess<Option<Helpers>> = PerProcess::new(|| {
     Some(Helpers { pool, idle: AtomicUsize::new(count) })
 });
 
+/// The most threads that work on one call, the caller's included.
+pub fn max_threads() -> usize {
+    1 + HELPERS.get().as_ref().map_or(0, |helpers| helpers.pool.current_num_threads())
+}
+
 /// Calls `work` once on this thread and on each of up to `max_helpers` others, with the number of threads.
 ///
 /// Only idle helpers are asked, so that no caller waits behind another's copy.

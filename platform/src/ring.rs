@@ -121,8 +121,13 @@ fn ends(fd: BorrowedFd<'_>, numbers: [usize; 2]) -> io::Result<(Writer, Reader)>
     if !capacity.is_power_of_two() {
         return Err(io::Error::other("the memory does not have the size of a pair of rings"));
     }
-    let [writer, reader] = numbers
-        .map(|number| End { mapping: mapping.clone(), number, capacity, position: 0, limit: 0 });
+    let [writer, reader] = numbers.map(|number| End {
+        mapping: mapping.clone(),
+        number,
+        capacity,
+        position: 0,
+        limit: 0,
+    });
     Ok((Writer(writer), Reader(reader)))
 }
 

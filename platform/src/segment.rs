@@ -4,6 +4,7 @@
 //! future is pending, and safe code can leak that future. [`InFlight`] makes such a leak harmless.
 
 use crate::cuda_driver::Device;
+use crate::topology::{Place, numa_node_at};
 use crate::{Piece, Span, SpanMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -170,6 +171,15 @@ impl<'a, S: Into<SpanMut<'a>>> From<S> for SegmentMut<'a> {
 impl<'a> From<SegmentMut<'a>> for Segment<'a> {
     fn from(segment: SegmentMut<'a>) -> Self {
         segment.segment
+    }
+}
+
+impl Segment<'_> {
+    /// Where its first byte is.
+    #[doc(hidden)]
+    pub fn place(&self) -> Place {
+        self.device()
+            .map_or_else(|| Place::on(numa_node_at(self.address())), |it| it.place().clone())
     }
 }
 

@@ -2,13 +2,13 @@
 
 use crate::arena::Mapping;
 use crate::claims::{Access, ClaimError, ClaimGuard, Claims, RangeList};
-use crate::cuda::{self, Allocation, Device};
+use crate::cuda::{self, Device, OpenedTier};
 use crate::{Segment, SegmentMut};
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use tensortier_common::gpu::GPU_OFFSET;
+use tensortier_common::gpu::find_pool;
 use tensortier_common::wire::Extent;
 
 /// A node's arena, mapped by a client.
@@ -43,10 +43,9 @@ impl SharedMapping {
         self.writable.populate(range)
     }
 
-    /// Registers the arena with CUDA, so that every device copies it by DMA. Only the first call
-    /// tries, which may take seconds.
-    pub fn pin(&self, device: Device) -> Result<(), cuda::Error> {
-        self.writable.pin(device)
+    /// Pins more of the arena for CUDA, and returns whether some is left.
+    pub fn pin_more(&self, device: Device) -> Result<bool, cuda::Error> {
+        self.writable.pin_more(device)
     }
 
     /// Claims extents of the arena, and of the node's GPU tier if that has been imported. In a forked
@@ -54,14 +53,14 @@ impl SharedMapping {
     pub fn claim<'a>(
         &'a self,
         extents: &[Extent],
-        tier: Option<&'a Allocation>,
+        tier: Option<&'a OpenedTier>,
         access: Access,
     ) -> Result<SharedPages<'a>, ClaimError> {
         let mut segments = Vec::with_capacity(extents.len());
         for &Extent { offset, len } in extents {
-            let location = match offset.checked_sub(GPU_OFFSET) {
-                Some(offset) => tier
-                    .and_then(|tier| Some((tier.locate_import(offset, len)?, Some(tier.device())))),
+            let location = match find_pool(offset) {
+                Some((pool, offset)) => tier
+                    .and_then(|tier| Some((tier.locate(pool, offset, len)?, Some(tier.device())))),
                 None => self.writable.locate(offset, len).map(|address| (address, None)),
             };
             let (address, device) = location.ok_or(ClaimError::OutOfBounds)?;

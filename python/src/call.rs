@@ -184,7 +184,11 @@ impl Handle {
         completions.iter().for_each(|queue| queue.running.send_modify(|count| *count += 1));
         let job = Job { work, signal: DoneSignal { shared: shared.clone(), completions, ticket } };
         let task = tensortier_transport::background().spawn(job.run()).abort_handle();
-        Self { background: Some((shared, task)), result: PyOnceLock::new(), process: Process::current() }
+        Self {
+            background: Some((shared, task)),
+            result: PyOnceLock::new(),
+            process: Process::current(),
+        }
     }
 
     fn check_process(&self, py: Python<'_>) -> PyResult<()> {

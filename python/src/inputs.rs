@@ -38,7 +38,9 @@ pub fn for_each_item<'py>(
 }
 
 /// `collect` would ignore the iterator's length, and move the items each time that their list grows.
-pub fn try_collect<T, E>(results: impl ExactSizeIterator<Item = Result<T, E>>) -> Result<Vec<T>, E> {
+pub fn try_collect<T, E>(
+    results: impl ExactSizeIterator<Item = Result<T, E>>,
+) -> Result<Vec<T>, E> {
     let mut items = Vec::with_capacity(results.len());
     for result in results {
         items.push(result?);
@@ -82,7 +84,8 @@ pub struct Keys {
 impl Keys {
     pub fn read(objects: Any) -> PyResult<Self> {
         let count = objects.cast::<PyList>().map_or(0, |list| list.len().min(MAX_BATCH_KEYS));
-        let mut keys = Self { bytes: Vec::with_capacity(count * 64), ends: Vec::with_capacity(count) };
+        let mut keys =
+            Self { bytes: Vec::with_capacity(count * 64), ends: Vec::with_capacity(count) };
         for_each_item("key", objects, |key| {
             let bytes = key_bytes(key)?;
             check_key(bytes).map_err(|error| bad_argument(key.py(), error))?;

@@ -119,11 +119,15 @@ impl Server {
         }
         if greeting.tls == Tls::Unverifiable && access.token.is_none() {
             tracing::info!(
-                "QUIC has a generated certificate: it encrypts, but does not authenticate this node"
+                "TLS and QUIC have a generated certificate: it encrypts, but does not authenticate this node"
             );
         }
         let socket_dir = greeting.socket_dir.clone().unwrap_or_default();
         let huge_pages = storage.arena().has_huge_pages();
+        if let zones @ [_, ..] = storage.arena().zones() {
+            let numa_nodes: Vec<_> = zones.iter().map(|zone| zone.numa_node).collect();
+            tracing::info!(?numa_nodes, "DRAM has a zone on each NUMA node");
+        }
         let summary = format!(
             "id={id} listen={listen} admin={admin_address} socket_dir={socket_dir:?} dram=\"{}\" huge_pages={huge_pages}",
             config.dram_capacity

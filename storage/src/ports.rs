@@ -15,15 +15,15 @@ use tensortier_common::{Counters, Status};
 use tensortier_platform::pages::{BlockMut, Pool};
 
 impl Storage {
-    /// Registers the device tier, whose memory is `pool`. Its workers may start once they have the port.
+    /// Registers the device tier, whose memory is `pools`. Its workers may start once they have the port.
     pub fn add_device_tier(
         self: &Arc<Self>,
         tier: Arc<dyn DeviceTier>,
-        pool: Arc<Pool>,
+        pools: Vec<Arc<Pool>>,
         max_objects: u32,
     ) -> DevicePort {
         assert!(self.device.set(tier).is_ok(), "a storage has one device tier");
-        self.with_store(|store| store.add_gpu(pool, max_objects));
+        self.with_store(|store| store.add_gpu(pools, max_objects));
         DevicePort(self.clone())
     }
 

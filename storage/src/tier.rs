@@ -24,8 +24,8 @@ pub trait DeviceTier: Send + Sync {
     /// The store has moves for the tier. This is called under the store's lock, so it must not block.
     fn wake(&self);
 
-    /// What a client on this host needs to map the memory, if it can.
-    fn share(&self) -> Option<GpuShare>;
+    /// For each pool, what a client on this host needs to map its memory, if it can.
+    fn shares(&self) -> Vec<Option<GpuShare>>;
 }
 
 /// Storage that outlives the process, and that belongs to this node alone. [`crate::disk_protocol`]

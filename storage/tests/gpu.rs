@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::time::Duration;
-use tensortier_common::gpu::Placement;
+use tensortier_common::gpu::{Locality, Placement, find_pool};
 use tensortier_common::wire::{Extent, GetItem, PutItem, WriteOptions};
 use tensortier_common::{Layout, NamespaceKind, Status, Tier};
 use tensortier_storage::*;
@@ -19,6 +19,7 @@ struct Fixture {
     /// By the offset of each 256 bytes.
     memory: HashMap<u64, u32>,
     failing: bool,
+    locality: Locality,
 }
 
 fn slots(extents: impl Iterator<Item = Extent>) -> impl Iterator<Item = u64> {
@@ -27,13 +28,21 @@ fn slots(extents: impl Iterator<Item = Extent>) -> impl Iterator<Item = u64> {
 
 impl Fixture {
     fn new(gpu_pages: u64, dram_pages: u64, max_objects: u32) -> Self {
+        Self::with_gpus(1, gpu_pages, dram_pages, max_objects)
+    }
+
+    fn with_gpus(count: u8, gpu_pages: u64, dram_pages: u64, max_objects: u32) -> Self {
         let mut store = Store::new(Pool::new(dram_pages * PAGE), max_objects);
-        store.add_gpu(Pool::on_simulated_gpu(gpu_pages * PAGE), max_objects);
-        Self { store, namespace: CACHE, memory: HashMap::new(), failing: false }
+        let pools = (0..count).map(|number| Pool::on_simulated_gpu(number, gpu_pages * PAGE));
+        store.add_gpu(pools.collect(), max_objects);
+        let locality = Locality::default();
+        Self { store, namespace: CACHE, locality, memory: HashMap::new(), failing: false }
     }
 
     fn guard(&mut self) -> StoreGuard<'_> {
-        self.store.guard(self.namespace, Timestamp::default()).unwrap()
+        let mut guard = self.store.guard(self.namespace, Timestamp::default()).unwrap();
+        guard.set_locality(self.locality);
+        guard
     }
 
     fn fill(&mut self, extents: impl Iterator<Item = Extent>, content: u32) {
@@ -120,6 +129,24 @@ fn outcome(lookup: &Lookup) -> Option<Result<Value, Status>> {
         Lookup::Ready(value) => Some(value.clone()),
         Lookup::Loading(loading) => loading.outcome(),
     }
+}
+
+#[test]
+fn each_gpu_has_its_own_pool_and_a_client_that_cannot_open_one_reads_from_dram() {
+    let mut node = Fixture::with_gpus(2, 2, 16, 100);
+    let pool_of = |node: &mut Fixture, key: &str| {
+        let value = node.get(key, Placement::Ipc).unwrap();
+        assert_eq!(node.content(&value.block), key.as_bytes()[0].into());
+        find_pool(value.block.shared_extents().next().unwrap().offset).map(|(pool, _)| pool)
+    };
+    node.put("ab", 1);
+    node.locality.gpu_pool = 1;
+    node.put("cde", 1);
+    assert_eq!(node.tiers("abcde"), "ggdgg", "a full pool makes room in itself");
+    assert_eq!(["a", "e"].map(|key| pool_of(&mut node, key)), [Some(0), Some(1)]);
+    node.locality.unopened_pools = 0b01;
+    assert_eq!(["a", "e"].map(|key| pool_of(&mut node, key)), [None, Some(1)]);
+    node.store.check();
 }
 
 #[test]

@@ -178,7 +178,8 @@ impl ConnectOptions {
         match tokio::time::timeout(head_start, &mut first).await {
             Err(_) => select_ok([first, over_quic()]).await.map(|(reached, _)| reached),
             Ok(Err(error @ (Error::Io(_) | Error::Closed))) => {
-                let quic = tokio::time::timeout(head_start, over_quic()).await.map_err(|_| error)??;
+                let quic =
+                    tokio::time::timeout(head_start, over_quic()).await.map_err(|_| error)??;
                 // The node may have started just now, and TLS then works too.
                 let again = tokio::time::timeout(head_start, over_tls()).await;
                 Ok(again.ok().and_then(Result::ok).unwrap_or(quic))
@@ -220,7 +221,8 @@ impl ConnectOptions {
         let address = network.address;
         let tls = network.greeted.greeting.tls;
         let mut shm_fallback = None;
-        if self.transport == Transport::Shm || (self.transport == Transport::Auto && self.prefers_shm)
+        if self.transport == Transport::Shm
+            || (self.transport == Transport::Auto && self.prefers_shm)
         {
             match self.over_unix_socket(&network.greeted.greeting, address).await {
                 Ok(local) => return Ok(local),

@@ -49,6 +49,8 @@ impl FromStr for Transport {
     fn from_str(text: &str) -> Result<Self, KeywordError> {
         let all = [Self::Auto, Self::Shm, Self::Tcp, Self::Tls, Self::Quic, Self::Rdma];
         let found = all.into_iter().find(|transport| transport.name() == text);
-        found.ok_or_else(|| KeywordError::new("transport", "auto, shm, tcp, tls, quic or rdma", text))
+        found.ok_or_else(|| {
+            KeywordError::new("transport", "auto, shm, tcp, tls, quic or rdma", text)
+        })
     }
 }

@@ -12,13 +12,14 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::{Hello, Reply, Request, Welcome};
 use tensortier_platform::cuda::Device;
 use tensortier_platform::hold_lock::HoldLock;
 
 /// The hello that the connecting side sends on each stream. Nodes and agents expect different ones.
-pub trait Introduction: bincode::Encode + Sync {
-    type Welcome;
+pub trait Introduction: bincode::Encode + Send + Sync {
+    type Welcome: Send + Sync;
     /// Whether the peer has an arena for the connecting side to map, if that is on its host.
     const HAS_ARENA: bool = false;
 
@@ -73,6 +74,7 @@ pub struct Link<I: Introduction = Hello> {
     welcome: I::Welcome,
     shm_fallback: Option<String>,
     arena: Option<Arc<SharedArena>>,
+    gpu_pools: Vec<Option<GpuShare>>,
     rdma: Option<Arc<RdmaPeer>>,
     hold_lock: Option<Arc<HoldLock>>,
 }
@@ -123,6 +125,7 @@ impl<I: Introduction> Link<I> {
             welcome,
             shm_fallback,
             arena: None,
+            gpu_pools: Vec::new(),
             rdma: None,
             hold_lock: None,
         };
@@ -137,6 +140,11 @@ impl<I: Introduction> Link<I> {
             }
         }
         if link.transport() == Transport::Shm && I::HAS_ARENA {
+            stream.sender.send(&Request::GpuPools).await?;
+            let Reply::GpuPools(pools) = stream.receiver.reply().await? else {
+                return Err(Error::unexpected("the pools of the GPU tier"));
+            };
+            link.gpu_pools = pools;
             stream.sender.send(&Request::Arena).await?;
             link.arena = Some(SharedArena::map(
                 link.incarnation,
@@ -215,6 +223,10 @@ impl<I: Introduction> Link<I> {
     /// What keeps the node's next process from the pages that this link's session may touch.
     pub fn hold_lock(&self) -> Option<&Arc<HoldLock>> {
         self.hold_lock.as_ref()
+    }
+
+    pub fn gpu_pools(&self) -> &[Option<GpuShare>] {
+        &self.gpu_pools
     }
 
     pub fn arena(&self) -> Option<&Arc<SharedArena>> {

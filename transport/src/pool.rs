@@ -1,9 +1,11 @@
 //! Reusable streams to one peer. Clients, nodes and agents all use this pool.
 
 use crate::link::Introduction;
+use crate::rdma::RdmaPeer;
 use crate::stream::ring;
 use crate::stripes::StripeOpener;
 use crate::{ConnectOptions, Error, Link, Stream, Transport, background, within};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::time::Duration;
 use tensortier_common::limits::{INLINE_BYTES, MIN_STRIPED_BYTES};
 use tensortier_common::wire::{Hello, Route};
 use tensortier_platform::cuda::Device;
+use tensortier_platform::topology::{Place, current_numa_node, numa_node_at};
 use tokio::runtime::{self, Handle};
 use tokio::time::Instant;
 
@@ -66,7 +69,7 @@ impl IdleStream {
         match self.stream.stripes.last_use() {
             Some(last_use) => Some(last_use + STRIPE_IDLE_TIMEOUT),
             None if !is_surplus => None,
-            None if self.stream.rdma.has_paths() => Some(self.since + QUEUE_PAIR_IDLE_TIMEOUT),
+            None if self.stream.rdma.devices() != 0 => Some(self.since + QUEUE_PAIR_IDLE_TIMEOUT),
             None => Some(self.since + SURPLUS_IDLE_TIMEOUT),
         }
     }
@@ -95,6 +98,20 @@ pub struct PayloadHint {
     pub bytes: Option<u64>,
     /// A GPU that it has bytes on.
     pub gpu: Option<Device>,
+    /// Where it begins in the host's memory, if it has memory yet.
+    pub address: Option<u64>,
+}
+
+impl PayloadHint {
+    /// A payload that is small enough to go inline everywhere.
+    pub const SMALL: Self = Self { bytes: Some(0), gpu: None, address: None };
+
+    pub fn place(&self) -> Place {
+        match self.gpu {
+            Some(gpu) => gpu.place().clone(),
+            None => Place::on(self.address.map_or_else(current_numa_node, numa_node_at)),
+        }
+    }
 }
 
 /// One request and its answer, for [`Pool::round_trip`].
@@ -167,11 +184,10 @@ impl<I: Introduction> Pool<I> {
     /// for it. It may exchange the stream for an idle one that is prepared already, so queue nothing before
     /// this call. If dropped, the stream is unusable.
     pub async fn route(&self, stream: &mut Stream, payload: PayloadHint) -> Result<Route, Error> {
-        if let Some(peer) = self.link.rdma_for(payload.gpu) {
-            self.exchange_unless(stream, |it| it.rdma.has_paths());
-            if Box::pin(peer.prepare(stream)).await? {
-                return Ok(Route::Rdma);
-            }
+        if let Some(peer) = self.link.rdma_for(payload.gpu)
+            && self.prepare_rdma(peer, stream, &payload.place()).boxed().await?
+        {
+            return Ok(Route::Rdma);
         }
         if self.link.arena().is_some() {
             return Ok(Route::Mapped);
@@ -181,11 +197,34 @@ impl<I: Introduction> Pool<I> {
         if is_large && matches!(stream.transport, Transport::Tcp | Transport::Tls) {
             self.exchange_unless(stream, has_stripes);
             if !has_stripes(stream) {
-                Box::pin(self.stripe_opener.open((&self.link, &self.hello), stream)).await?;
+                self.stripe_opener.open((&self.link, &self.hello), stream).boxed().await?;
             }
         }
         let may_be_large = is_large || payload.bytes.is_none();
         Ok(if may_be_large && has_stripes(stream) { Route::Striped } else { Route::Inline })
+    }
+
+    /// Returns whether the stream can move memory at this place by RDMA.
+    async fn prepare_rdma(
+        &self,
+        peer: &Arc<RdmaPeer>,
+        stream: &mut Stream,
+        place: &Place,
+    ) -> Result<bool, Error> {
+        let wanted_by = |stream: &Stream| peer.devices_for(place, stream.rdma.devices());
+        self.exchange_unless(stream, |it| wanted_by(it) == it.rdma.devices());
+        let (had, wanted) = (stream.rdma.devices(), wanted_by(stream));
+        if had != 0 && wanted != 0 && had & wanted == 0 {
+            // Its queue pairs are for memory elsewhere, whose next call will want them.
+            let fresh = self.open().await?;
+            self.put_back(std::mem::replace(stream, fresh));
+        }
+        peer.prepare(stream, place).await
+    }
+
+    /// Whether the next large payload is likely to be striped.
+    pub fn has_idle_stripes(&self) -> bool {
+        self.idle.lock().streams.iter().any(|idle| idle.stream.stripes.last_use().is_some())
     }
 
     /// Exchanges a stream that is not suited for an idle one that is, if there is one.

@@ -51,7 +51,7 @@ impl StagingRing {
     /// Pins the ring with CUDA, so that GPUs copy to and from it by DMA. A failure only costs
     /// speed.
     pub fn pin(&self, device: Device) {
-        let _ = self.pool.arena().expect("the pool is on an arena").pin(device);
+        let _ = self.pool.arena().expect("the pool is on an arena").pin_more(device);
     }
 
     /// Waits up to `limit` for a buffer. The caller must not already hold one, or two holders could

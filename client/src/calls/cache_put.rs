@@ -14,7 +14,6 @@ use tensortier_common::Status;
 use tensortier_common::cluster::key_hash;
 use tensortier_common::limits::INLINE_BYTES;
 use tensortier_common::wire::{Place, Purpose};
-use tensortier_transport::Transport;
 use tokio::time::Instant;
 
 /// Asking whether a value of up to this size exists costs about as much as sending it.
@@ -26,14 +25,11 @@ impl Client {
     pub(super) async fn put_in_cache(&self, put: &mut Put<'_, '_>) -> Result<Batch<()>, Error> {
         let start = Instant::now();
         let need = self.need_of(put);
-        // On the other transports, the node says which values it wants before any bytes move.
-        let sends_unasked =
-            || !matches!(self.router().home_transport(need), Transport::Shm | Transport::Rdma);
         // A value that is too large is never sent, so its key is not asked for.
         let asked_sizes = SENT_UNASKED_BYTES + 1..=self.max_value_bytes() as usize;
         let large = (0..put.keys.len()).filter(|&at| asked_sizes.contains(&put.values[at].len));
         let bytes = large.clone().map(|at| put.values[at].len).fold(0, usize::saturating_add);
-        if bytes as u64 > INLINE_BYTES && sends_unasked() {
+        if bytes as u64 > INLINE_BYTES && !self.router().home_grants_put(need, bytes as u64) {
             put.omitted = self.existing(put, large.collect()).await?;
         }
         let mut batch = self.with_time_left(start).run_at(put, Destination::Home(need)).await?;

@@ -12,7 +12,7 @@ use tensortier_common::range::ByteRange;
 use tensortier_common::wire::{Found, GetItem, Reply, Request, Route};
 use tensortier_platform::cuda::Failures;
 use tensortier_platform::fork::Process;
-use tensortier_platform::{SegmentMut, checksum};
+use tensortier_platform::{Piece, SegmentMut, checksum};
 use tensortier_transport::{Activity, Error, GetWindow, Payload, Received, Sender};
 
 /// Where a get leaves its values.
@@ -159,6 +159,11 @@ impl<A: Allocator> Operation for Get<'_, '_, A> {
 
     fn on_gpu(&self) -> Option<&DeviceKeys> {
         Some(&self.on_gpu)
+    }
+
+    fn first_address(&self) -> Option<u64> {
+        let buffers = self.buffers.as_ref()?.lock();
+        buffers.first()?.segments.first().filter(|it| !it.is_empty()).map(Piece::address)
     }
 
     fn size(&self, index: usize) -> Option<u64> {

@@ -19,7 +19,7 @@ use crate::{Error, Status};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 use tensortier_common::wire::{Reply, RequestId, Route};
-use tensortier_platform::cuda::{Allocation, Device};
+use tensortier_platform::cuda::{Device, OpenedTier};
 use tensortier_transport::rdma::Channel;
 use tensortier_transport::stripes::Stripes;
 use tensortier_transport::{self as transport, RouteContext, Sender, Stage, StreamHalves};
@@ -50,7 +50,7 @@ pub struct Outgoing<'a> {
     pub chunk_bytes: NonZeroUsize,
     pub stage: Stage<'a>,
     /// The node's GPU tier, if this call may use it.
-    pub tier: Option<&'a Allocation>,
+    pub tier: Option<&'a OpenedTier>,
 }
 
 impl Outgoing<'_> {
@@ -67,7 +67,7 @@ pub struct Exchange<'a, 'stream> {
     /// See [`transport::Stream::last_payload_bytes`].
     pub last_payload_bytes: &'a mut u64,
     pub connection: &'a Connection,
-    pub tier: Option<&'a Allocation>,
+    pub tier: Option<&'a OpenedTier>,
     pub route: Route,
     /// How many of a put's unanswered keys the node has granted.
     pub granted_keys: usize,
@@ -120,6 +120,11 @@ pub trait Operation: Sync {
     /// The first GPU that any key has bytes on.
     fn device(&self) -> Option<Device> {
         self.on_gpu()?.device
+    }
+
+    /// Where the first of the caller's values or buffers begins.
+    fn first_address(&self) -> Option<u64> {
+        None
     }
 
     /// The size of one key's payload, if the client knows it.

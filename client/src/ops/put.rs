@@ -88,6 +88,10 @@ impl Operation for Put<'_, '_> {
         Some(&self.on_gpu)
     }
 
+    fn first_address(&self) -> Option<u64> {
+        Some(self.values.first()?.segments.first()?.address())
+    }
+
     fn size(&self, index: usize) -> Option<u64> {
         Some(if self.is_omitted(index) { 0 } else { self.values[index].len as u64 })
     }
@@ -121,7 +125,8 @@ impl Operation for Put<'_, '_> {
             return sender.flush().await;
         }
         let Outgoing { indices, mut stage, chunk_bytes, .. } = request;
-        let sent = stage.send_inline(sender, &self.segments(indices), Some(&lens), chunk_bytes).await;
+        let sent =
+            stage.send_inline(sender, &self.segments(indices), Some(&lens), chunk_bytes).await;
         sent.inspect_err(|error| self.withdraw_failed(indices, error))
     }
 

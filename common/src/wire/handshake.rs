@@ -3,7 +3,6 @@
 
 use crate::NamespaceKind;
 use crate::cluster::NodeNumber;
-use crate::gpu::GpuShare;
 use crate::limits::{
     LimitError, MAX_CHUNK_BYTES, MAX_TIMEOUT, MIN_CHUNK_BYTES, MIN_TIMEOUT, check_namespace,
     check_range,
@@ -131,8 +130,6 @@ pub struct Welcome {
     pub durable: bool,
     /// The id of the node's cluster, and the node's number in it.
     pub member: Option<(u128, NodeNumber)>,
-    /// How to map the node's GPU tier. It is set only on the Unix socket.
-    pub gpu: Option<GpuShare>,
     /// The capabilities that both sides have.
     pub capabilities: Capabilities,
     /// Identifies the node's store at any address and across restarts. `None` if the node has no

@@ -5,6 +5,7 @@ use crate::access::AccessError;
 use crate::cache::MissCause;
 use crate::cluster::{LossReport, NodeNumber};
 use crate::events::EventPage;
+use crate::gpu::GpuShare;
 use crate::{KeyPage, Layout, NamespaceKind, Stat, Status};
 use bincode::{Decode, Encode};
 
@@ -139,9 +140,10 @@ pub enum Reply {
     /// The queue pairs that match the proposed ones, or why there are none.
     Rdma(Result<Vec<u8>, RemoteError>),
     /// The node has moved the bytes of the oldest unanswered offer. `paths` has a bit for each of
-    /// the client's devices that still works.
+    /// the client's devices that still works, and `used` for each that has carried some of the bytes.
     Transferred {
-        paths: u8,
+        paths: u16,
+        used: u16,
         work_requests: u32,
     },
     Agent(Vec<u8>),
@@ -156,4 +158,6 @@ pub enum Reply {
         ticket: u128,
         count: u8,
     },
+    /// For each pool of the GPU tier, how to map it, unless CUDA IPC does not work.
+    GpuPools(Vec<Option<GpuShare>>),
 }

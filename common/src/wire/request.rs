@@ -2,7 +2,7 @@
 
 use crate::binding::MAX_REVIEWED_LEASES;
 use crate::events::{self, Position};
-use crate::gpu::Placement;
+use crate::gpu::{Locality, Placement};
 use crate::limits::{self, LimitError, check_range};
 use crate::range::ByteRange;
 use crate::{Layout, LeaseId};
@@ -368,6 +368,10 @@ pub enum Request<'a> {
         ticket: u128,
         index: u8,
     },
+    /// Asks for the pools of the GPU tier, and is allowed only on the node's host.
+    GpuPools,
+    /// Where the client's buffers are, for the requests that follow. It has no answer.
+    Near(Locality),
 }
 
 impl Request<'_> {
@@ -377,6 +381,7 @@ impl Request<'_> {
             self,
             Self::Continue
                 | Self::Epoch(_)
+                | Self::Near(_)
                 | Self::PinNext { .. }
                 | Self::IfVersionNext(_)
                 | Self::RangesNext { .. }
@@ -426,6 +431,8 @@ impl Request<'_> {
             }
             Self::NodeStats
             | Self::Rings
+            | Self::GpuPools
+            | Self::Near(_)
             | Self::JoinStripes { .. }
             | Self::IfVersionNext(_)
             | Self::Copied { .. }

@@ -3,6 +3,7 @@
 //! [`copy_all`] and [`copy_while`] return only once the devices have finished. A [`Copying`] continues
 //! after the call that starts it, and so owns its targets.
 
+use super::pinning::bytes_to_edge;
 use crate::cuda_driver::{Device, Error, Handle, call, library};
 use crate::segment::DeviceWrites;
 use crate::{Cursor, CursorMut, Piece, Segment, SegmentMut, Span};
@@ -91,10 +92,18 @@ impl CudaStream {
     /// # Safety
     /// The segments must outlive the next [`CudaStream::drain`].
     unsafe fn queue(&self, moves: &[Move<'_>]) -> Result<(), Error> {
-        let on_device = || moves.iter().filter(|copy| copy.device() == Some(self.device));
-        let mut to: Vec<_> = on_device().map(|copy| copy.to.address()).collect();
-        let mut from: Vec<_> = on_device().map(|copy| copy.from.address()).collect();
-        let mut lens: Vec<_> = on_device().map(|copy| copy.to.len()).collect();
+        let (mut to, mut from, mut lens) = (Vec::new(), Vec::new(), Vec::new());
+        for copy in moves.iter().filter(|copy| copy.device() == Some(self.device)) {
+            let mut done = 0;
+            while done < copy.to.len() {
+                let on_host = copy.on_host().map(|span| span.address() + done as u64);
+                let len = on_host.map_or(usize::MAX, bytes_to_edge).min(copy.to.len() - done);
+                to.push(copy.to.address() + done as u64);
+                from.push(copy.from.address() + done as u64);
+                lens.push(len);
+                done += len;
+            }
+        }
         let count = lens.len();
         let stream = self.handle.0;
         let no_location = sys::CUmemLocation {

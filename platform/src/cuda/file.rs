@@ -95,14 +95,14 @@ impl Drop for PinnedForFiles {
 pub struct DirectFile {
     library: &'static Library,
     handle: Handle<c_void>,
-    pinned: Option<Arc<PinnedForFiles>>,
+    pinned: Arc<[PinnedForFiles]>,
     _file: File,
 }
 
 impl DirectFile {
     /// Registers the file. This fails where the file system has no GPUDirect Storage, so it also serves
     /// as the test for that.
-    pub fn register(file: File, pinned: Option<Arc<PinnedForFiles>>) -> Result<Self, Error> {
+    pub fn register(file: File, pinned: Arc<[PinnedForFiles]>) -> Result<Self, Error> {
         let library = library()?;
         let mut handle = std::ptr::null_mut();
         let mut description = CUfileDescr_t {
@@ -138,9 +138,9 @@ impl DirectFile {
         segment: Segment<'_>,
     ) -> io::Result<usize> {
         // cuFile knows pinned memory only by the address that it was registered with.
-        let pinned = self.pinned.as_ref().map(|pinned| &pinned.0);
+        let mut pinned = self.pinned.iter().map(|pinned| &pinned.0);
         let base = pinned
-            .filter(|all| (all.address()..all.address() + all.size()).contains(&segment.address()))
+            .find(|all| (all.address()..all.address() + all.size()).contains(&segment.address()))
             .map_or(segment.address(), |all| all.address());
         let len = segment.len();
         let skip = (segment.address() - base) as i64;

@@ -1,11 +1,9 @@
 //! GPU memory that this process has allocated, has imported from another, or was given by a caller.
-//! Also pinned host memory.
 
 use super::copy::copy_all;
 use crate::cuda_driver::{Device, Error, call, check, driver, library};
 use crate::{Memory, Piece, Segment, SegmentMut};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
-use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -142,35 +140,6 @@ impl Drop for Allocation {
                 false => call!(cuMemFree_v2(self.address)),
             }
         });
-    }
-}
-
-/// Host memory that every device can copy by DMA, without the driver's staging.
-#[derive(Debug)]
-pub(crate) struct Pinning {
-    device: Device,
-    address: usize,
-}
-
-impl Pinning {
-    /// # Safety
-    /// The range must stay mapped, and writable, until this is dropped.
-    pub(crate) unsafe fn new(
-        device: Device,
-        start: *mut c_void,
-        len: usize,
-    ) -> Result<Self, Error> {
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-        // SAFETY: the caller keeps the range mapped and writable.
-        device.enter(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) })?;
-        Ok(Self { device, address: start as usize })
-    }
-}
-
-impl Drop for Pinning {
-    fn drop(&mut self) {
-        // SAFETY: it is the address that was registered.
-        let _ = self.device.enter(|| unsafe { call!(cuMemHostUnregister(self.address as _)) });
     }
 }
 

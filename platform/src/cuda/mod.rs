@@ -7,9 +7,13 @@ mod copy;
 mod fence;
 pub mod file;
 mod memory;
+mod pinning;
+mod tier;
 
 pub use crate::cuda_driver::{Device, Error, ErrorKind};
 pub use copy::{Copying, Failures, Move, copy_all, copy_while, pair};
 pub use fence::Fence;
-pub(crate) use memory::Pinning;
 pub use memory::{Allocation, DmaBuf, IpcHandle, buffer_id, is_managed, locate, prepare_for_rdma};
+pub(crate) use pinning::PinnedPieces;
+pub use pinning::pin_in_background;
+pub use tier::OpenedTier;

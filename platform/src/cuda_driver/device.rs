@@ -6,8 +6,10 @@
 use super::error::{Error, ErrorKind};
 use super::library::call;
 use crate::fork::{PerProcess, Process};
+use crate::topology::{Place, Topology};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
+use tensortier_common::gpu::PciAddress;
 
 /// The major compute capability of Blackwell GPUs.
 const BLACKWELL: i32 = 10;
@@ -50,6 +52,8 @@ struct Context {
     idle_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
     /// Whether `cuMemcpyBatchAsync` may be used on this device.
     allows_batch_copies: bool,
+    pci_address: PciAddress,
+    place: Place,
     process: Process,
 }
 
@@ -73,6 +77,7 @@ impl Device {
         let mut handle = std::ptr::null_mut();
         let mut same_addresses = 0;
         let mut major_capability = 0;
+        let [mut domain, mut bus, mut slot] = [0; 3];
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -82,8 +87,12 @@ impl Device {
                 CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
             )?;
             query(&mut major_capability, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            query(&mut domain, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
+            query(&mut bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
+            query(&mut slot, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
             call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
+        let pci_address = PciAddress { domain: domain as u32, bus: bus as u8, device: slot as u8 };
         Ok(*opened.insert(Self(Box::leak(Box::new(Context {
             ordinal: ordinal as u16,
             device,
@@ -92,12 +101,23 @@ impl Device {
             // A batch is known to fault on pinned memory that the device has at another address,
             // and to crash drivers on Blackwell.
             allows_batch_copies: same_addresses != 0 && major_capability < BLACKWELL,
+            pci_address,
+            place: Topology::host().pci_device(pci_address),
             process: Process::current(),
         })))))
     }
 
     pub fn ordinal(self) -> u16 {
         self.0.ordinal
+    }
+
+    pub fn pci_address(self) -> PciAddress {
+        self.0.pci_address
+    }
+
+    #[doc(hidden)]
+    pub fn place(self) -> &'static Place {
+        &self.0.place
     }
 
     /// The driver's number for the device.

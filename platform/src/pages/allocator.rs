@@ -4,10 +4,13 @@
 //! A value of a page or more takes whole pages: the shortest run of free pages that fits it, or several
 //! runs if none does. It therefore fits whenever enough pages are free. Smaller values share slabs,
 //! which are single pages cut into cells.
+//!
+//! The space may be divided into zones, of which an allocation prefers one.
 
+use super::free_runs::FreePages;
 use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use tensortier_common::limits::{ALIGNMENT, aligned};
 use tensortier_common::wire::Extent;
 
@@ -29,23 +32,24 @@ pub fn footprint(len: u64) -> u64 {
 
 #[derive(Debug)]
 pub struct Allocator {
-    runs: FreeRuns,
+    runs: FreePages,
     slabs: Slabs,
     used_bytes: u64,
 }
 
 impl Allocator {
     /// Creates an allocator with all pages free. A partial last page is not used.
-    pub fn new(capacity_bytes: u64) -> Self {
-        let mut runs = FreeRuns::default();
-        runs.insert(0, capacity_bytes / PAGE_BYTES);
+    /// `borders` are the pages at which the zones after the first begin.
+    pub fn new(capacity_bytes: u64, borders: &[u64]) -> Self {
+        let mut runs = FreePages::new(borders);
+        runs.free(0, capacity_bytes / PAGE_BYTES);
         Self { runs, slabs: Slabs::default(), used_bytes: 0 }
     }
 
     /// An allocator that has given out exactly these values. Returns `None` if two overlap, or if one
     /// is not as `allocate` could have returned it. The time depends on their number alone.
-    pub fn with_values(capacity_bytes: u64, values: &[Extents]) -> Option<Self> {
-        let mut allocator = Self::new(0);
+    pub fn with_values(capacity_bytes: u64, borders: &[u64], values: &[Extents]) -> Option<Self> {
+        let mut allocator = Self::new(0, borders);
         let mut ranges = Vec::with_capacity(values.len());
         for extents in values {
             let len = extents.iter().try_fold(0, |len: u64, it| len.checked_add(it.len))?;
@@ -70,7 +74,7 @@ impl Allocator {
         for in_page in ranges.chunk_by(|a, b| a.0 / PAGE_BYTES == b.0 / PAGE_BYTES) {
             let (start, end) = in_page[0];
             let page = start / PAGE_BYTES;
-            allocator.runs.insert(next_page, page - next_page);
+            allocator.runs.free(next_page, page - next_page);
             next_page = end.div_ceil(PAGE_BYTES);
             if end - start < PAGE_BYTES {
                 let cells = |bytes| (bytes % PAGE_BYTES / ALIGNMENT) as u32;
@@ -79,7 +83,7 @@ impl Allocator {
                 allocator.slabs.insert(page, used.sum());
             }
         }
-        allocator.runs.insert(next_page, capacity_bytes / PAGE_BYTES - next_page);
+        allocator.runs.free(next_page, capacity_bytes / PAGE_BYTES - next_page);
         Some(allocator)
     }
 
@@ -88,27 +92,31 @@ impl Allocator {
         self.used_bytes
     }
 
-    pub fn allocate(&mut self, len: u64) -> Option<Extents> {
+    pub fn free_bytes_in(&self, zone: usize) -> u64 {
+        self.runs.count_in(zone) * PAGE_BYTES
+    }
+
+    pub fn allocate(&mut self, len: u64, zone: usize) -> Option<Extents> {
         let extents = match footprint(len) {
             0 => Extents::new(),
             bytes if bytes < PAGE_BYTES => {
-                let offset = self.slabs.take((bytes / ALIGNMENT) as u32, &mut self.runs)?;
+                let offset = self.slabs.take((bytes / ALIGNMENT) as u32, &mut self.runs, zone)?;
                 smallvec![Extent { offset, len }]
             }
-            _ => self.allocate_pages(len)?,
+            _ => self.allocate_pages(len, zone)?,
         };
         self.used_bytes += footprint(len);
         Some(extents)
     }
 
-    fn allocate_pages(&mut self, len: u64) -> Option<Extents> {
-        if len.div_ceil(PAGE_BYTES) > self.runs.pages {
+    fn allocate_pages(&mut self, len: u64, zone: usize) -> Option<Extents> {
+        if len.div_ceil(PAGE_BYTES) > self.runs.count() {
             return None;
         }
         let mut extents = Extents::new();
         let mut left = len;
         while left > 0 {
-            let (start, pages) = self.runs.take(left.div_ceil(PAGE_BYTES))?;
+            let (start, pages) = self.runs.take(left.div_ceil(PAGE_BYTES), zone)?;
             let len = left.min(pages * PAGE_BYTES);
             extents.push(Extent { offset: start * PAGE_BYTES, len });
             left -= len;
@@ -117,7 +125,7 @@ impl Allocator {
     }
 
     pub fn longest_run_bytes(&self) -> u64 {
-        self.runs.by_length.last().map_or(0, |&(pages, _)| pages * PAGE_BYTES)
+        self.runs.longest_run() * PAGE_BYTES
     }
 
     /// Allocates exactly these pages if they are all free, and otherwise nothing.
@@ -146,73 +154,6 @@ impl Allocator {
     }
 }
 
-/// The runs of free pages. Adjacent runs are always merged.
-#[derive(Debug, Default)]
-struct FreeRuns {
-    /// The length of each run, by its first page.
-    by_start: BTreeMap<u64, u64>,
-    /// The length and the first page of each run.
-    by_length: BTreeSet<(u64, u64)>,
-    pages: u64,
-}
-
-impl FreeRuns {
-    /// Takes `wanted` pages from the shortest run that has them, or else the whole longest run. Returns
-    /// the first page and the number taken.
-    fn take(&mut self, wanted: u64) -> Option<(u64, u64)> {
-        let fitting = self.by_length.range((wanted, 0)..).next();
-        let &(pages, start) = fitting.or_else(|| self.by_length.last())?;
-        let taken = pages.min(wanted);
-        self.remove(start, pages);
-        self.insert(start + taken, pages - taken);
-        Some((start, taken))
-    }
-
-    fn claim(&mut self, start: u64, pages: u64) -> bool {
-        let preceding =
-            self.by_start.range(..=start).next_back().map(|(&first, &length)| (first, length));
-        let Some((first, length)) =
-            preceding.filter(|(first, length)| first + length >= start + pages)
-        else {
-            return false;
-        };
-        self.remove(first, length);
-        self.insert(first, start - first);
-        self.insert(start + pages, first + length - start - pages);
-        true
-    }
-
-    fn free(&mut self, mut start: u64, mut pages: u64) {
-        if let Some(&after) = self.by_start.get(&(start + pages)) {
-            self.remove(start + pages, after);
-            pages += after;
-        }
-        if let Some((&before, &length)) = self.by_start.range(..start + pages).next_back() {
-            assert!(before + length <= start, "pages were freed twice");
-            if before + length == start {
-                self.remove(before, length);
-                start = before;
-                pages += length;
-            }
-        }
-        self.insert(start, pages);
-    }
-
-    fn insert(&mut self, start: u64, pages: u64) {
-        if pages > 0 {
-            self.by_start.insert(start, pages);
-            self.by_length.insert((pages, start));
-            self.pages += pages;
-        }
-    }
-
-    fn remove(&mut self, start: u64, pages: u64) {
-        self.by_start.remove(&start);
-        self.by_length.remove(&(pages, start));
-        self.pages -= pages;
-    }
-}
-
 /// Pages that are cut into 256-byte cells. A slab holds values of any size, so evicting one small value
 /// can make room for any other.
 #[derive(Debug, Default)]
@@ -225,10 +166,10 @@ struct Slabs {
 }
 
 impl Slabs {
-    fn take(&mut self, cells: u32, runs: &mut FreeRuns) -> Option<u64> {
+    fn take(&mut self, cells: u32, runs: &mut FreePages, zone: usize) -> Option<u64> {
         let (page, used) = match self.by_gap.range((cells, 0)..).next() {
             Some(&(_, page)) => (page, self.remove(page)),
-            None => (runs.take(1)?.0, 0),
+            None => (runs.take(1, zone)?.0, 0),
         };
         let first = (0..=CELLS_PER_SLAB - cells).find(|&first| used & mask(first, cells) == 0);
         let first = first.expect("the slab is indexed under a gap of this length");
@@ -236,7 +177,7 @@ impl Slabs {
         Some(page * PAGE_BYTES + u64::from(first) * ALIGNMENT)
     }
 
-    fn free(&mut self, offset: u64, cells: u32, runs: &mut FreeRuns) {
+    fn free(&mut self, offset: u64, cells: u32, runs: &mut FreePages) {
         let page = offset / PAGE_BYTES;
         let freed = mask((offset % PAGE_BYTES / ALIGNMENT) as u32, cells);
         let used = self.remove(page);
@@ -293,7 +234,7 @@ mod tests {
         fn never_overlaps_refuses_needlessly_or_leaks(
             steps in prop::collection::vec((sizes(), any::<Option<prop::sample::Index>>()), 0..200),
         ) {
-            let mut allocator = Allocator::new(CAPACITY);
+            let mut allocator = Allocator::new(CAPACITY, &[]);
             let mut cells = vec![false; (CAPACITY / ALIGNMENT) as usize];
             let mut live: Vec<Extents> = Vec::new();
             let mark = |cells: &mut [bool], extents: &[Extent], to: bool| {
@@ -315,7 +256,7 @@ mod tests {
                 }
                 let free: Vec<bool> = cells.chunks(16).map(|page| !page.contains(&true)).collect();
                 let pages = len.div_ceil(PAGE_BYTES) as usize;
-                match allocator.allocate(len) {
+                match allocator.allocate(len, 0) {
                     Some(extents) => {
                         prop_assert_eq!(extents.iter().map(|e| e.len).sum::<u64>(), len);
                         let had_run = free.split(|free| !free).any(|run| run.len() >= pages);
@@ -329,22 +270,46 @@ mod tests {
                 prop_assert_eq!(allocator.used_bytes(), used);
             }
             live.iter().for_each(|extents| allocator.free(extents));
-            prop_assert_eq!(allocator.allocate(CAPACITY).unwrap().len(), 1);
+            prop_assert_eq!(allocator.allocate(CAPACITY, 0).unwrap().len(), 1);
         }
     }
 
     #[test]
     fn small_values_share_a_page() {
-        let mut allocator = Allocator::new(PAGE_BYTES);
-        let offsets = [100, 300, 3000, 1].map(|len| allocator.allocate(len).unwrap()[0].offset);
+        let mut allocator = Allocator::new(PAGE_BYTES, &[]);
+        let offsets = [100, 300, 3000, 1].map(|len| allocator.allocate(len, 0).unwrap()[0].offset);
         assert_eq!(offsets, [0, 256, 768, 3840]);
-        assert!(allocator.allocate(1).is_none() && allocator.allocate(u64::MAX).is_none());
+        assert!(allocator.allocate(1, 0).is_none() && allocator.allocate(u64::MAX, 0).is_none());
+    }
+
+    #[test]
+    fn a_value_lies_in_its_zone_until_that_is_full_and_then_wherever_there_is_room() {
+        let mut allocator = Allocator::new(12 * PAGE_BYTES, &[4, 8]);
+        let mut pages = |count, zone| -> Vec<_> {
+            let extents = allocator.allocate(count * PAGE_BYTES, zone).unwrap();
+            extents.iter().map(|it| (it.offset / PAGE_BYTES, it.len / PAGE_BYTES)).collect()
+        };
+        assert_eq!(pages(3, 1), [(4, 3)]);
+        assert_eq!(pages(1, 2), [(8, 1)]);
+        assert_eq!(pages(2, 1), [(0, 2)]);
+        assert_eq!(pages(6, 1), [(9, 3), (2, 2), (7, 1)]);
+    }
+
+    #[test]
+    fn a_value_from_before_a_restart_may_cross_a_border() {
+        let value: Extents = smallvec![Extent { offset: 2 * PAGE_BYTES, len: 3 * PAGE_BYTES }];
+        let values = std::slice::from_ref(&value);
+        let mut allocator = Allocator::with_values(8 * PAGE_BYTES, &[4], values).unwrap();
+        let free = |it: &Allocator| [0, 1].map(|zone| it.free_bytes_in(zone) / PAGE_BYTES);
+        assert_eq!(free(&allocator), [2, 3]);
+        allocator.free(&value);
+        assert_eq!(free(&allocator), [4, 4]);
     }
 
     #[test]
     fn lmcache_values_fill_the_space() {
-        let mut allocator = Allocator::new(2 << 30);
+        let mut allocator = Allocator::new(2 << 30, &[]);
         let len = (32 << 20) + 28;
-        assert_eq!(std::iter::from_fn(|| allocator.allocate(len)).count(), 63);
+        assert_eq!(std::iter::from_fn(|| allocator.allocate(len, 0)).count(), 63);
     }
 }

@@ -4,6 +4,7 @@
 //! [`BlockMut`] can safely be written, and a [`Block`] be read by any number of threads.
 
 mod allocator;
+mod free_runs;
 mod pool;
 
 pub use allocator::{Extents, PAGE_BYTES, footprint};

@@ -4,6 +4,7 @@
 use super::allocator::{Allocator, Extents, PAGE_BYTES, footprint};
 use crate::cuda::Allocation;
 use crate::segment::DeviceWrites;
+use crate::topology::{Zone, current_numa_node};
 use crate::{Arena, Memory, Owned, Piece, Segment, SegmentMut, Span, SpanMut};
 use parking_lot::Mutex;
 use std::mem::ManuallyDrop;
@@ -11,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tensortier_common::TierStats;
-use tensortier_common::gpu::GPU_OFFSET;
+use tensortier_common::gpu::pool_offset;
 use tensortier_common::wire::Extent;
 use tokio::sync::Notify;
 
@@ -26,6 +27,10 @@ use tokio::sync::Notify;
 pub struct Pool {
     allocator: Mutex<Allocator>,
     capacity_bytes: u64,
+    /// The NUMA node of each zone. It is empty if the memory is not divided.
+    numa_nodes: Vec<u16>,
+    /// The pages at which the zones after the first begin.
+    borders: Vec<u64>,
     backing: Backing,
     /// All of the backing's bytes. It cannot be claimed.
     memory: Option<Memory>,
@@ -39,8 +44,8 @@ enum Backing {
     /// The heap, or no memory at all.
     Plain,
     Arena(Arc<Arena>),
-    /// Memory of a GPU, or `None` if the GPU is simulated.
-    Gpu(Option<Arc<Allocation>>),
+    /// The pool's number in the GPU tier, and its memory, or `None` if the GPU is simulated.
+    Gpu(u8, Option<Arc<Allocation>>),
     /// A block of another pool. Such a pool allocates nothing, and has one block: a part of that one.
     Part(Block),
 }
@@ -52,8 +57,14 @@ impl Pool {
     }
 
     /// [`Pool::new`], with blocks that count as being on a GPU.
-    pub fn on_simulated_gpu(capacity_bytes: u64) -> Arc<Self> {
-        Self::with_backing(capacity_bytes, Backing::Gpu(None), None)
+    pub fn on_simulated_gpu(number: u8, capacity_bytes: u64) -> Arc<Self> {
+        Self::with_backing(capacity_bytes, Backing::Gpu(number, None), None)
+    }
+
+    /// [`Pool::new`], divided into these zones.
+    pub fn in_simulated_zones(zones: &[Zone]) -> Arc<Self> {
+        let capacity_bytes = zones.last().map_or(0, |zone| zone.bytes.end as u64);
+        Self::with_zones(capacity_bytes, zones, Backing::Plain, None)
     }
 
     /// A pool on the heap, for tests that must make no system call.
@@ -65,18 +76,31 @@ impl Pool {
     pub fn on_arena(arena: Arena) -> Arc<Self> {
         let arena = Arc::new(arena);
         let memory = arena.memory();
-        Self::with_backing(memory.size(), Backing::Arena(arena), Some(memory))
+        Self::with_zones(memory.size(), arena.zones(), Backing::Arena(arena.clone()), Some(memory))
     }
 
-    pub fn on_gpu(allocation: Allocation) -> Arc<Self> {
+    pub fn on_gpu(number: u8, allocation: Allocation) -> Arc<Self> {
         let allocation = Arc::new(allocation);
         let memory = allocation.memory();
-        Self::with_backing(memory.size(), Backing::Gpu(Some(allocation)), Some(memory))
+        Self::with_backing(memory.size(), Backing::Gpu(number, Some(allocation)), Some(memory))
     }
 
     fn with_backing(capacity_bytes: u64, backing: Backing, memory: Option<Memory>) -> Arc<Self> {
+        Self::with_zones(capacity_bytes, &[], backing, memory)
+    }
+
+    fn with_zones(
+        capacity_bytes: u64,
+        zones: &[Zone],
+        backing: Backing,
+        memory: Option<Memory>,
+    ) -> Arc<Self> {
+        let borders: Vec<_> =
+            zones.iter().skip(1).map(|zone| zone.bytes.start as u64 / PAGE_BYTES).collect();
         Arc::new(Self {
-            allocator: Mutex::new(Allocator::new(capacity_bytes)),
+            allocator: Mutex::new(Allocator::new(capacity_bytes, &borders)),
+            numa_nodes: zones.iter().map(|zone| zone.numa_node).collect(),
+            borders,
             capacity_bytes: capacity_bytes / PAGE_BYTES * PAGE_BYTES,
             backing,
             memory,
@@ -90,7 +114,7 @@ impl Pool {
     }
 
     pub fn gpu_allocation(&self) -> Option<&Arc<Allocation>> {
-        if let Backing::Gpu(allocation) = &self.backing { allocation.as_ref() } else { None }
+        if let Backing::Gpu(_, allocation) = &self.backing { allocation.as_ref() } else { None }
     }
 
     /// The pool's memory, for registration with a network card. It gives no access to the bytes.
@@ -115,7 +139,28 @@ impl Pool {
 
     /// Returns `None` if too little space is free. The block has whatever bytes its pages held before.
     pub fn allocate(self: &Arc<Self>, len: u64) -> Option<BlockMut> {
-        let extents = self.allocator.lock().allocate(len)?;
+        self.allocate_near(len, None)
+    }
+
+    pub fn has_zones(&self) -> bool {
+        !self.numa_nodes.is_empty()
+    }
+
+    /// The zone on this NUMA node, by default on that of the calling thread.
+    fn zone_on(&self, numa_node: Option<u16>) -> Option<usize> {
+        let numa_node = self.has_zones().then(|| numa_node.or_else(current_numa_node))??;
+        self.numa_nodes.iter().position(|&it| it == numa_node)
+    }
+
+    /// Whether the pool has a zone on this NUMA node, and that zone cannot take `len` more bytes.
+    pub fn is_full_near(&self, len: u64, numa_node: Option<u16>) -> bool {
+        self.zone_on(numa_node).is_some_and(|zone| self.allocator.lock().free_bytes_in(zone) < len)
+    }
+
+    /// [`Pool::allocate`], on this NUMA node if that has room. The default is that of the calling thread.
+    pub fn allocate_near(self: &Arc<Self>, len: u64, numa_node: Option<u16>) -> Option<BlockMut> {
+        let zone = self.zone_on(numa_node).unwrap_or(0);
+        let extents = self.allocator.lock().allocate(len, zone)?;
         let block = ManuallyDrop::new(self.block(extents));
         Some(BlockMut { block, device_writes: DeviceWrites::default() })
     }
@@ -138,7 +183,7 @@ impl Pool {
     /// Gives out the blocks that an earlier process had allocated, with the bytes that they have. Returns
     /// `None` unless the pool is empty, and they could all have been allocated from it.
     pub fn adopt(self: &Arc<Self>, values: Vec<Extents>) -> Option<Vec<Block>> {
-        let adopted = Allocator::with_values(self.capacity_bytes, &values)?;
+        let adopted = Allocator::with_values(self.capacity_bytes, &self.borders, &values)?;
         let mut allocator = self.allocator.lock();
         *allocator = (allocator.used_bytes() == 0).then_some(adopted)?;
         drop(allocator);
@@ -208,7 +253,13 @@ impl Block {
 
     #[inline]
     pub fn is_on_gpu(&self) -> bool {
-        matches!(self.whole().0.pool.backing, Backing::Gpu(_))
+        self.gpu_pool().is_some()
+    }
+
+    /// The number of the block's pool in the GPU tier, or `None` if it is not there.
+    #[inline]
+    pub fn gpu_pool(&self) -> Option<u8> {
+        if let Backing::Gpu(number, _) = self.whole().0.pool.backing { Some(number) } else { None }
     }
 
     /// A block of these bytes of this one, in order. It keeps all of this one allocated.
@@ -242,7 +293,7 @@ impl Block {
 
     /// The extents with the offsets that the node sends to a client on its host.
     pub fn shared_extents(&self) -> impl Iterator<Item = Extent> {
-        let base = if self.is_on_gpu() { GPU_OFFSET } else { 0 };
+        let base = self.gpu_pool().map_or(0, pool_offset);
         self.extents()
             .iter()
             .map(move |&Extent { offset, len }| Extent { offset: base + offset, len })

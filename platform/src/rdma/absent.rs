@@ -66,13 +66,17 @@ impl QueuePair {
         match self.0 {}
     }
 
+    pub fn works(&self) -> bool {
+        match self.0 {}
+    }
+
     pub async fn run(
-        self,
+        &self,
         _: Local<'_, '_>,
         _: &[Work<'_>],
         _: Duration,
         _: impl Fn(),
-    ) -> io::Result<(Self, usize)> {
+    ) -> io::Result<usize> {
         match self.0 {}
     }
 }

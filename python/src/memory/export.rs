@@ -76,7 +76,14 @@ impl TensorKind {
         let is_in_place = found.is_some_and(|found| found.start == part.address());
         let class = tensor.get_type().into_any().unbind();
         let device = part.device();
-        Ok(kind.filter(|_| is_in_place).map(|kind| Self { access, class, kind, item_bytes, device, latest }))
+        Ok(kind.filter(|_| is_in_place).map(|kind| Self {
+            access,
+            class,
+            kind,
+            item_bytes,
+            device,
+            latest,
+        }))
     }
 }
 
@@ -330,8 +337,15 @@ impl Exports {
 
     /// Exports a tensor that is like `last_tensor`. It returns `None` for any other object, and for a tensor
     /// with a problem, so that `describe` and the checks after it name that.
-    fn similar_tensor(&mut self, tensor: &Bound<'_, PyAny>, access: Access) -> Option<(Part, Layout)> {
-        let last = self.last_tensor.as_mut().filter(|it| tensor.get_type_ptr().cast() == it.class.as_ptr())?;
+    fn similar_tensor(
+        &mut self,
+        tensor: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> Option<(Part, Layout)> {
+        let last = self
+            .last_tensor
+            .as_mut()
+            .filter(|it| tensor.get_type_ptr().cast() == it.class.as_ptr())?;
         let item_bytes = last.item_bytes;
         // SAFETY: it has the class of a tensor, and then also the kind of a strided one.
         let found = unsafe {
@@ -339,7 +353,8 @@ impl Exports {
             last.access.geometry(tensor, item_bytes)?
         };
         if found.shape != last.latest.0 {
-            let layout = Layout::tensor(Framework::Torch, last.latest.1.dtype()?, found.shape).ok()?;
+            let layout =
+                Layout::tensor(Framework::Torch, last.latest.1.dtype()?, found.shape).ok()?;
             last.latest = (found.shape.into(), layout);
         }
         let axes = found.shape.iter().zip(found.strides).map(|(&count, &stride)| {

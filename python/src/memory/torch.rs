@@ -104,7 +104,8 @@ impl TensorAccess {
         let handle = self.handle(tensor);
         // SAFETY: the tensor has a size and a stride for each axis, and no size is negative.
         unsafe {
-            let storage_bytes = call(self.storage_size, handle).filter(|&bytes| bytes > 0)? as usize;
+            let storage_bytes =
+                call(self.storage_size, handle).filter(|&bytes| bytes > 0)? as usize;
             let start = call(self.data_ptr, handle).filter(|&start| start != 0)?;
             let offset = (call(self.storage_offset, handle)? as usize).checked_mul(item_bytes)?;
             let storage_start = start.checked_sub(offset)?;

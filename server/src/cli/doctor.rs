@@ -142,7 +142,7 @@ fn udp_buffers() -> Finding {
 pub fn run(args: Args) -> Result<()> {
     let dram_path = dram_path(&args);
     let dir = args.path.unwrap_or_else(std::env::temp_dir);
-    let register = |file| Ok(cuda::file::DirectFile::register(file, None).map(drop)?);
+    let register = |file| Ok(cuda::file::DirectFile::register(file, Default::default()).map(drop)?);
     let gpu = gpu();
     let cuda_error = gpu.as_ref().err().and_then(|error| error.downcast_ref::<cuda::Error>());
     let gpu_remedy = match cuda_error.is_some_and(|error| *error.kind() == cuda::ErrorKind::Stub) {

@@ -16,7 +16,7 @@ pub struct Args {
     /// A configuration in TOML or JSON [env: TENSORTIER_CONFIG]
     #[arg(long, value_name = "FILE", value_parser = |text: &str| flags::file(text.into()))]
     config: Option<PathBuf>,
-    /// Where clients connect, by TCP and QUIC [default: 127.0.0.1:7400]
+    /// Where clients connect, by TCP, TLS and QUIC [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     /// Where the REST routes and the dashboard are served [default: 127.0.0.1:7401]

@@ -10,12 +10,12 @@ use tensortier_cluster::map::Member;
 use tensortier_cluster::node::{Answer, Message, Network};
 use tensortier_common::limits::{MAX_CONCURRENT_CALLS, kept_peer_streams};
 use tensortier_common::wire::{self, Hello, Reply, Request, Route};
-use tensortier_platform::Span;
+use tensortier_platform::{Piece, Span};
 use tensortier_storage::Block;
 use tensortier_transport::rdma::Fabric;
 use tensortier_transport::{
-    ChecksumDelivery, ConnectOptions, Error, Payload, PayloadHint, Pool, RoundTrip, RouteContext, Stream,
-    StreamHalves, Token, Transport, Trust, Unusable, trailer,
+    ChecksumDelivery, ConnectOptions, Error, Payload, PayloadHint, Pool, RoundTrip, RouteContext,
+    Stream, StreamHalves, Token, Transport, Trust, Unusable, trailer,
 };
 use tokio::sync::Semaphore;
 
@@ -133,7 +133,9 @@ impl RoundTrip for Delivery<'_> {
     type Answer = Vec<u8>;
 
     fn payload(&self) -> PayloadHint {
-        PayloadHint { bytes: Some(self.blocks.iter().map(|block| block.size()).sum()), gpu: None }
+        let bytes = Some(self.blocks.iter().map(|block| block.size()).sum());
+        let first = self.blocks.iter().find_map(|block| block.spans().next());
+        PayloadHint { bytes, gpu: None, address: first.map(|span| span.address()) }
     }
 
     /// Inline payloads follow the message at once. On another route, the receiver first says which

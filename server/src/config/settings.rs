@@ -8,6 +8,7 @@ use super::show::Show;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::time::Duration;
+use tensortier_common::gpu::MAX_GPU_POOLS;
 use tensortier_common::limits::{MAX_NAMESPACES, MAX_REPLICAS, check_namespace};
 use tensortier_storage::{Backend, MAX_PATHS, PAGE_BYTES, Policy, Sharding};
 use tensortier_transport::rdma::{MAX_DEVICES, parse_mtu};
@@ -140,7 +141,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// The node's name, which must be unique in its cluster. It decides which keys the node owns.
     "node.id" [means("`node.advertise`", r#""a""#)]
     id = |input| Some(input.name()?);
-    /// The address on which clients connect, by TCP and QUIC. Port 0 picks a free port, and the log
+    /// The address on which clients connect, by TCP, TLS and QUIC. Port 0 picks a free port, and the log
     /// says which.
     "node.listen" or "listen" [DEFAULT]
     listen = |input| input.socket_address(DEFAULT_PORT)?;
@@ -190,11 +191,14 @@ pub const SETTINGS: &[Setting] = settings! {
     "quotas" [means("none", r#""experiments" = "10GiB""#)]
     quotas = |input| all_quotas(input)?;
 
-    /// The CUDA device of the GPU tier.
+    /// The CUDA device of the GPU tier, if it has only one.
     "gpu.device" [DEFAULT]
     gpu.device = |input| input.count(0..=u16::MAX.into())? as u16;
-    /// The size of the GPU tier, which is allocated at start. The node refuses more than the device
-    /// has free.
+    /// The CUDA devices of the GPU tier, each of which gets a pool.
+    "gpu.devices" [means("`gpu.device`", "[0, 1]")]
+    gpu.devices = |input| input.list(1..=MAX_GPU_POOLS, |it| Ok(it.count(0..=u16::MAX.into())? as u16))?;
+    /// The size of the GPU tier on each device, which is allocated at start. The node refuses more
+    /// than a device has free.
     "gpu.capacity" [required(r#""8GiB""#)]
     gpu.capacity_bytes = |input| input.size(PAGE_BYTES..=16 << 40)?.0;
     /// The limit on values in the GPU tier, which bounds their index.
@@ -331,7 +335,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// The numeric ids of other users of this host whom a node without a token accepts.
     "security.users" [means("none", "[1000]")]
     users = |input| input.list(0..=1024, |it| it.count(0..=u32::MAX))?;
-    /// A certificate chain in PEM, for QUIC and the admin port. Setting it disables TCP and RDMA,
+    /// A certificate chain in PEM, for TLS, QUIC and the admin port. Setting it disables plain TCP and RDMA,
     /// which are not encrypted.
     "security.tls_cert" [means("none", r#""node.pem""#)]
     tls_cert = |input| Some(input.path()?);
@@ -341,7 +345,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// The certificate authorities against which other nodes' certificates are verified.
     "security.ca_file" [means("the system's authorities", r#""ca.pem""#)]
     ca_file = |input| Some(input.path()?);
-    /// If set, QUIC and the admin port require a client certificate from these authorities.
+    /// If set, TLS, QUIC and the admin port require a client certificate from these authorities.
     "security.client_ca_file" [means("none", r#""ca.pem""#)]
     client_ca_file = |input| Some(input.path()?);
     /// The unencrypted transports that stay enabled on a node with a certificate: `tcp`, or both

@@ -149,7 +149,11 @@ pub(super) fn action_of<'a>(request: &Request<'_>, namespace: &'a str) -> Action
         | Request::OpenStripes(_)
         | Request::JoinStripes { .. }
         | Request::Offer(_) => Action::Read { namespace },
-        Request::Arena | Request::Process | Request::Rings => Action::Operate("use shared memory"),
+        Request::Arena
+        | Request::Process
+        | Request::Rings
+        | Request::GpuPools
+        | Request::Near(_) => Action::Operate("use shared memory"),
         Request::Operate(_) => Action::Operate("drain nodes or change the cluster"),
         Request::Peer { .. } | Request::Agent(_) => Action::Operate("speak as a peer"),
     }

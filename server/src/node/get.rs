@@ -51,7 +51,7 @@ impl<'a> RequestHandler<'a, '_> {
                 }
             }
         }
-        self.storage.finish_gets(self.namespace, all).await;
+        self.storage.finish_gets((self.namespace, self.locality), all).await;
         Ok(())
     }
 
@@ -141,7 +141,7 @@ impl<'a> RequestHandler<'a, '_> {
             };
             let gate = self.gate();
             let reservation = self.storage.get(
-                self.namespace,
+                (self.namespace, self.locality),
                 items,
                 &gate,
                 may_hold,

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tensortier_common::access::Rights;
 use tensortier_common::cache::MissCause;
-use tensortier_common::gpu::Placement;
+use tensortier_common::gpu::{Locality, Placement};
 use tensortier_common::range::ByteRange;
 use tensortier_common::wire::{self, Edit, Extent, Hello, Reply, Request, Route};
 use tensortier_common::{NamespaceKind, Status};
@@ -89,6 +89,8 @@ pub struct RequestHandler<'a, 'stream> {
     pub map_is_current: bool,
     /// etcd has not answered about the cache's namespace, so this stream does not ask again.
     pub etcd_has_failed: bool,
+    /// Which memory is near the client.
+    pub locality: Locality,
     pub call: Call,
     pub modifiers: Modifiers,
     /// The client's address, unless it is on the Unix socket.
@@ -129,6 +131,8 @@ impl<'a> RequestHandler<'a, '_> {
             client_epoch: 0,
             map_is_current: true,
             etcd_has_failed: false,
+            // Clients that do not say where they are spread over the GPUs.
+            locality: Locality { gpu_pool: session.owner.0 as u8, ..Locality::default() },
             call: Call::default(),
             modifiers: Modifiers::default(),
             rights,
@@ -275,6 +279,11 @@ impl<'a> RequestHandler<'a, '_> {
                 }
                 return Ok(());
             }
+            Request::GpuPools => Reply::GpuPools(self.storage.gpu_pools()),
+            Request::Near(locality) => {
+                self.locality = locality;
+                return Ok(());
+            }
             Request::Rings => return self.context.halves.use_rings(RING_BYTES).await,
             Request::OpenStripes(wanted) => {
                 // Stripes only add speed, so they leave half of the connections to other uses.
@@ -315,7 +324,9 @@ impl<'a> RequestHandler<'a, '_> {
                     self.timeout,
                     &mut self.context.halves,
                 );
-                return watchdog.run(Box::pin(accepting).as_mut()).await;
+                watchdog.run(Box::pin(accepting).as_mut()).await?;
+                self.locality.numa_node = self.context.rdma.numa_node();
+                return Ok(());
             }
             Request::Renew { lease, end } => self.node.renew_value_lease(lease, end).await,
             Request::RenewNamespace { ttl } => {
@@ -349,7 +360,13 @@ impl<'a> RequestHandler<'a, '_> {
             {
                 "no use of shared memory over the network"
             }
-            Request::Arena | Request::Process | Request::Rings if !is_local => {
+            Request::Arena
+            | Request::Process
+            | Request::Rings
+            | Request::GpuPools
+            | Request::Near(_)
+                if !is_local =>
+            {
                 "no use of shared memory over the network"
             }
             Request::Put { route, items, .. }
@@ -385,7 +402,11 @@ impl<'a> RequestHandler<'a, '_> {
 
     /// Runs `work` on this stream's namespace, under the store's lock.
     pub fn with_guard<R>(&self, work: impl FnOnce(&mut StoreGuard<'_>) -> R) -> Result<R, Error> {
-        self.storage.with_guard(self.namespace, work).map_err(refusal)
+        let near_client = |guard: &mut StoreGuard<'_>| {
+            guard.set_locality(self.locality);
+            work(guard)
+        };
+        self.storage.with_guard(self.namespace, near_client).map_err(refusal)
     }
 
     /// See [`prepare_reads`].

@@ -149,7 +149,7 @@ impl<'a> RequestHandler<'a, '_> {
             let values = self.receive_values(route, admitted, window).await?;
             let mut statuses = self.commit(&mut request_id, options, admitted, values).await?;
             drop((permit, room));
-            self.storage.finish_puts(self.namespace, admitted, &statuses).await;
+            self.storage.finish_puts((self.namespace, self.locality), admitted, &statuses).await;
             let has_promised = options.durable || self.namespace.kind == NamespaceKind::Retained;
             if has_promised && self.storage.is_persistent() {
                 self.wait_synced(
@@ -188,8 +188,9 @@ impl<'a> RequestHandler<'a, '_> {
         let mut window = Vec::with_capacity(next.0.len());
         let mut permit = self.session.byte_budget.empty_permit();
         let terms = Terms { may_wait: true, durable, has_pages: true };
-        let _obstacle = self
-            .with_keys_to_write(|guard, gate| admit(guard, gate, next, &mut permit, terms, &mut window))?;
+        let _obstacle = self.with_keys_to_write(|guard, gate| {
+            admit(guard, gate, next, &mut permit, terms, &mut window)
+        })?;
         Ok((window, permit))
     }
 

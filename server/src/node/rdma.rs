@@ -44,7 +44,7 @@ impl Rdma {
 
     pub fn log(&self) {
         match self.fabric() {
-            Ok(fabric) => tracing::info!("RDMA is on: {:?}", fabric.devices()),
+            Ok(fabric) => tracing::info!("RDMA is on: {:?}", fabric.cards()),
             Err(reason) => tracing::info!("RDMA is off: {reason}"),
         }
     }

@@ -46,7 +46,7 @@ impl<'a> RequestHandler<'a, '_> {
         let window_bytes = match options.durable {
             // Each window of durable values waits for the disks.
             true => u64::MAX,
-            false => bytes.div_ceil(std::env::var("X_WIN").map_or(WINDOWS_PER_REQUEST, |it| it.parse().unwrap())).max(MIN_WINDOW_BYTES),
+            false => bytes.div_ceil(WINDOWS_PER_REQUEST).max(MIN_WINDOW_BYTES),
         };
         let is_elsewhere = vec![false; items.len()];
         let mut unseen = items;
@@ -73,7 +73,8 @@ impl<'a> RequestHandler<'a, '_> {
                 payload.if_version = self.modifiers.if_version;
                 Some(payload)
             };
-            let changes = admitted.iter().zip(values).map(|(it, value)| (it.key, value.map(payload)));
+            let changes =
+                admitted.iter().zip(values).map(|(it, value)| (it.key, value.map(payload)));
             let replication = self.replicate(cluster, &request_id, changes.collect()).await?;
             let origin = request_id.origin.as_mut().expect("`replicate` has checked it");
             origin.indices.drain(..admitted.len());
@@ -96,7 +97,7 @@ impl<'a> RequestHandler<'a, '_> {
             })?;
         }
         drop(permit);
-        self.storage.finish_puts(self.namespace, items, &statuses).await;
+        self.storage.finish_puts((self.namespace, self.locality), items, &statuses).await;
         self.answer(&Reply::Statuses(statuses)).await
     }
 }

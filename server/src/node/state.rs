@@ -13,7 +13,6 @@ use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 use tensortier_common::NamespaceKind;
 use tensortier_common::cluster::key_hash;
-use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::Greeting;
 use tensortier_storage::dram::Holds;
 use tensortier_storage::{CrashFlags, SectionTables, Storage};
@@ -57,8 +56,6 @@ pub struct Node {
     pub(super) store_id: Option<u128>,
     /// The length of the largest value that the storage can take.
     pub(super) max_value_bytes: u64,
-    /// What a client on this host needs to map the storage's GPU memory, if it can.
-    pub(super) gpu_share: Option<GpuShare>,
     pub(super) greeting: Greeting,
     pub(super) access: Arc<Access>,
     /// Whether a client on TLS or QUIC must show a certificate.
@@ -118,7 +115,6 @@ impl Node {
             address,
             store_id,
             max_value_bytes: dram_bytes,
-            gpu_share: storage.gpu_share(),
             greeting,
             access,
             requires_client_certificate: config.client_ca_file.is_some(),

@@ -90,7 +90,6 @@ impl Node {
             max_value_bytes: self.max_value_bytes,
             durable: self.storage.is_persistent(),
             member: self.membership(),
-            gpu: self.gpu_share.filter(|_| transport == Transport::Shm),
             capabilities: hello.capabilities.agreed(),
             store_id: self.store_id,
             keeps_dram: self.storage.keeps_dram(),

@@ -87,22 +87,24 @@ pub type LoadOutcome = Arc<SetOnce<Result<Loaded, Status>>>;
 #[derive(Debug)]
 pub struct Loading {
     outcome: LoadOutcome,
-    /// Whether the reader can take pages on the GPU.
-    reads_gpu: bool,
+    /// The GPU pools whose pages the reader can take, a bit for each.
+    opened_pools: u16,
 }
 
 impl Loading {
     pub(super) fn new(outcome: LoadOutcome) -> Self {
-        Self { outcome, reads_gpu: false }
+        Self { outcome, opened_pools: 0 }
     }
 
-    pub(super) fn for_reader(self, reads_gpu: bool) -> Self {
-        Self { reads_gpu, ..self }
+    pub(super) fn for_reader(self, opened_pools: u16) -> Self {
+        Self { opened_pools, ..self }
     }
 
     /// `None` until the copy has ended.
     pub fn outcome(&self) -> Option<Result<Value, Status>> {
-        let nearest = |Loaded { value, on_gpu }| match on_gpu.filter(|_| self.reads_gpu) {
+        let nearest = |Loaded { value, on_gpu }| match on_gpu
+            .filter(|it| is_in_pools(it, self.opened_pools))
+        {
             Some(block) => Value { block, ..value },
             None => value,
         };
@@ -113,4 +115,9 @@ impl Loading {
     pub async fn finished(&mut self) {
         self.outcome.wait().await;
     }
+}
+
+/// Whether the block is in one of the GPU tier's pools that have a bit in `pools`.
+pub(super) fn is_in_pools(block: &Block, pools: u16) -> bool {
+    block.gpu_pool().is_some_and(|pool| pools >> pool & 1 == 1)
 }

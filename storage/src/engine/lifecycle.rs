@@ -18,9 +18,9 @@ impl Storage {
         self.pool().arena().expect("the pool is on an arena")
     }
 
-    /// What a client on this host needs to map the device tier, if there is one and it can.
-    pub fn gpu_share(&self) -> Option<GpuShare> {
-        self.device.get()?.share()
+    /// What a client on this host needs to map each pool of the device tier, if it can.
+    pub fn gpu_pools(&self) -> Vec<Option<GpuShare>> {
+        self.device.get().map(|tier| tier.shares()).unwrap_or_default()
     }
 
     /// Replaces all quotas, which are bytes on this node by the name of the namespace. A cache that is

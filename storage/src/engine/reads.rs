@@ -7,7 +7,7 @@ use crate::core::{
 };
 use std::collections::VecDeque;
 use std::time::Duration;
-use tensortier_common::gpu::Placement;
+use tensortier_common::gpu::{Locality, Placement};
 use tensortier_common::limits::MAX_REQUEST_KEYS;
 use tensortier_common::wire::{GetItem, WriteOptions};
 use tensortier_common::{Stat, Status};
@@ -50,7 +50,7 @@ impl Storage {
     /// The hits continue `run`.
     pub fn get(
         &self,
-        namespace: Namespace<'_>,
+        (namespace, locality): (Namespace<'_>, Locality),
         items: &[GetItem<'_>],
         gate: &impl Gate,
         mut may_hold: impl FnMut(u64) -> bool,
@@ -82,6 +82,7 @@ impl Storage {
             let rest = &items[reservation.lookups.len()..];
             self.with_guard(namespace, |guard| {
                 guard.continue_after(&accesses);
+                guard.set_locality(locality);
                 'items: for group in rest.chunks(LOOKUP_GROUP) {
                     guard.prefetch(group.iter().map(|item| item.key));
                     for item in group {
@@ -116,15 +117,15 @@ impl Storage {
     /// to the device tier. That comes last, so that no answer waits for the node's GPU.
     pub fn finish_gets<'a>(
         &'a self,
-        namespace: Namespace<'a>,
+        client: (Namespace<'a>, Locality),
         items: &'a [GetItem<'a>],
     ) -> impl Future<Output = ()> {
-        self.promote(namespace, items.iter().map(|item| (item.key, item.placement)))
+        self.promote(client, items.iter().map(|item| (item.key, item.placement)))
     }
 
     pub(super) fn promote<'a>(
         &'a self,
-        namespace: Namespace<'a>,
+        (namespace, locality): (Namespace<'a>, Locality),
         items: impl Iterator<Item = (&'a [u8], Placement)>,
     ) -> impl Future<Output = ()> {
         let in_cuda = items
@@ -138,6 +139,7 @@ impl Storage {
             let mut moves = Vec::new();
             let mut left = &keys[..];
             let start = |guard: &mut StoreGuard<'_>| {
+                guard.set_locality(locality);
                 while let [key, rest @ ..] = left {
                     moves.extend(guard.promote(key)?);
                     left = rest;

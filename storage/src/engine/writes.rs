@@ -9,6 +9,7 @@ use crate::core::{Admission, Namespace, StoreGuard, WouldBlock};
 use std::task::Poll;
 use std::time::Duration;
 use tensortier_common::Status;
+use tensortier_common::gpu::Locality;
 use tensortier_common::wire::PutItem;
 use tensortier_platform::pages::BlockMut;
 use tokio::time::Instant;
@@ -66,7 +67,7 @@ impl Storage {
     /// remote tiers, and those that came from CUDA memory are copied to the device tier.
     pub fn finish_puts<'a>(
         &'a self,
-        namespace: Namespace<'a>,
+        (namespace, locality): (Namespace<'a>, Locality),
         items: &'a [PutItem<'a>],
         statuses: &'a [Status],
     ) -> impl Future<Output = ()> {
@@ -77,7 +78,7 @@ impl Storage {
                 &stored.clone().map(|(item, _)| item.key).collect::<Vec<_>>(),
             );
         }
-        self.promote(namespace, stored.map(|(item, _)| (item.key, item.placement)))
+        self.promote((namespace, locality), stored.map(|(item, _)| (item.key, item.placement)))
     }
 
     /// Follows the removal of keys from the store, which had these statuses, and removes them from the

@@ -16,7 +16,7 @@ use tensortier_platform::cuda::{self, Allocation, Device};
 use tensortier_platform::pages::{BlockMut, PAGE_BYTES, Pool};
 use tensortier_platform::{Segment, checksum, parallel};
 
-/// With two, one may copy in each direction, or one may compute checksums while the other copies.
+/// For each GPU. With two, one may copy in each direction, or one may compute checksums while the other copies.
 const MOVERS: usize = 2;
 /// How long a mover that waits for room in DRAM sleeps before it asks again.
 const PAUSE_WITHOUT_ROOM: Duration = Duration::from_millis(5);
@@ -24,15 +24,17 @@ const PAUSE_WITHOUT_ROOM: Duration = Duration::from_millis(5);
 /// `docs/configuration.md` describes each field.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuSettings {
+    /// The only device, unless `devices` has any.
     pub device: u16,
-    /// With 0 there is no tier.
+    pub devices: Vec<u16>,
+    /// For each device. With 0 there is no tier.
     pub capacity_bytes: u64,
     pub max_objects: u32,
 }
 
 impl Default for GpuSettings {
     fn default() -> Self {
-        Self { device: 0, capacity_bytes: 0, max_objects: 1_000_000 }
+        Self { device: 0, devices: Vec::new(), capacity_bytes: 0, max_objects: 1_000_000 }
     }
 }
 
@@ -50,55 +52,76 @@ pub enum Error {
 
 #[derive(Debug)]
 pub struct GpuTier {
-    pool: Arc<Pool>,
+    pools: Vec<Arc<Pool>>,
     max_objects: u32,
-    /// What a client on this host needs to map the memory, or why none can.
-    share: Result<GpuShare, cuda::Error>,
+    /// What a client on this host needs to map each pool, or why none can.
+    shares: Vec<Result<GpuShare, cuda::Error>>,
     /// The latest copy has failed, so the next failure need not be logged.
     is_failing: AtomicBool,
     movers: Wakeup,
 }
 
+fn allocate_on(device: u16, capacity_bytes: u64) -> Result<Allocation, Error> {
+    let unusable = |source| Error::Device { device, source };
+    let opened = Device::open(device.into()).map_err(unusable)?;
+    let capacity = ByteSize(capacity_bytes);
+    let free = ByteSize(opened.free_bytes().map_err(unusable)?);
+    if capacity > free {
+        return Err(Error::TooLittleFree { capacity, free, device });
+    }
+    Allocation::allocate_shared(opened, capacity_bytes / PAGE_BYTES * PAGE_BYTES)
+        .map_err(|source| Error::Allocation { capacity, source })
+}
+
 impl GpuTier {
     pub fn allocate(settings: &GpuSettings) -> Result<Arc<Self>, Error> {
-        let GpuSettings { device, capacity_bytes, max_objects } = *settings;
-        let unusable = |source| Error::Device { device, source };
-        let opened = Device::open(device.into()).map_err(unusable)?;
-        let capacity = ByteSize(capacity_bytes);
-        let free = ByteSize(opened.free_bytes().map_err(unusable)?);
-        if capacity > free {
-            return Err(Error::TooLittleFree { capacity, free, device });
+        let GpuSettings { device, devices, capacity_bytes, max_objects } = settings;
+        let devices = if devices.is_empty() { std::slice::from_ref(device) } else { devices };
+        let (mut pools, mut shares) = (Vec::new(), Vec::new());
+        for (number, &device) in (0..).zip(devices) {
+            let mut memory = allocate_on(device, *capacity_bytes)?;
+            let (bytes, device) = (memory.size(), memory.device().pci_address());
+            shares.push(memory.export().map(|handle| GpuShare { handle, bytes, device }));
+            pools.push(Pool::on_gpu(number, memory));
         }
-        let bytes = capacity_bytes / PAGE_BYTES * PAGE_BYTES;
-        let mut memory = Allocation::allocate_shared(opened, bytes)
-            .map_err(|source| Error::Allocation { capacity, source })?;
-        let share = memory.export().map(|handle| GpuShare { handle, bytes });
         Ok(Arc::new(Self {
-            pool: Pool::on_gpu(memory),
-            max_objects,
-            share,
+            pools,
+            max_objects: *max_objects,
+            shares,
             is_failing: AtomicBool::new(false),
             movers: Wakeup::default(),
         }))
     }
 
-    pub fn memory(&self) -> &Arc<Allocation> {
-        self.pool.gpu_allocation().expect("the pool is on the GPU")
+    pub fn memories(&self) -> impl Iterator<Item = &Arc<Allocation>> {
+        self.pools.iter().filter_map(|pool| pool.gpu_allocation())
     }
 
     /// Registers the tier with `storage`, and starts its threads.
     pub fn start(self: Arc<Self>, storage: &Arc<Storage>) -> Result<(), Error> {
-        let device = self.memory().device();
-        let capacity = ByteSize(self.memory().size());
-        tracing::info!(?device, %capacity, "GPU tier");
-        if let Err(error) = storage.arena().pin(device) {
-            tracing::warn!("DRAM is not pinned, so copies to and from the GPU are slower: {error}");
+        for (memory, share) in self.memories().zip(&self.shares) {
+            let (device, capacity) = (memory.device(), ByteSize(memory.size()));
+            tracing::info!(?device, %capacity, "GPU tier");
+            if let Err(error) = share {
+                tracing::warn!(
+                    ?device,
+                    "there is no CUDA IPC, so all clients are served through DRAM: {error}"
+                );
+            }
         }
-        if let Err(error) = &self.share {
-            tracing::warn!("there is no CUDA IPC, so all clients are served through DRAM: {error}");
-        }
-        let port = storage.add_device_tier(self.clone(), self.pool.clone(), self.max_objects);
-        for (tier, port) in std::iter::repeat_n((self, port), MOVERS) {
+        let first = self.memories().next().expect("the tier has a device").device();
+        let owned = storage.clone();
+        cuda::pin_in_background(
+            move || owned.arena().pin_more(first),
+            |error| {
+                tracing::warn!(
+                    "DRAM is not pinned, so copies to and from the GPU are slower: {error}"
+                )
+            },
+        );
+        let port = storage.add_device_tier(self.clone(), self.pools.clone(), self.max_objects);
+        let movers = MOVERS * self.pools.len();
+        for (tier, port) in std::iter::repeat_n((self, port), movers) {
             workers::spawn("tt-gpu", move || tier.move_forever(&port))?;
         }
         Ok(())
@@ -157,7 +180,7 @@ impl DeviceTier for GpuTier {
         self.movers.wake();
     }
 
-    fn share(&self) -> Option<GpuShare> {
-        self.share.clone().ok()
+    fn shares(&self) -> Vec<Option<GpuShare>> {
+        self.shares.iter().map(|share| share.clone().ok()).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! The store's decisions, under virtual time.
 
 mod engines;
+mod numa;
 mod pins;
 mod policies;
 mod prefixes;

@@ -46,7 +46,7 @@ async fn put(
         storage.retry(namespace, TIMEOUT, |guard| guard.commit(key, value.clone(), options));
     let status = commit.await.unwrap().unwrap_or(Status::Timeout);
     let item = PutItem { key, len, layout: Layout::default(), placement: Placement::Host };
-    storage.finish_puts(namespace, &[item], &[status]).await;
+    storage.finish_puts((namespace, Default::default()), &[item], &[status]).await;
     status
 }
 
@@ -56,7 +56,7 @@ async fn get(storage: &Storage, namespace: Namespace<'_>, key: &[u8]) -> Result<
         let change = storage.pool().change();
         let mut reservation = storage
             .get(
-                namespace,
+                (namespace, Default::default()),
                 &[GetItem::any(key)],
                 &OpenGate,
                 |_| true,

@@ -64,7 +64,14 @@ fn readers_see_whole_values_and_never_an_older_one_while_a_writer_changes_the_in
         while !is_done.load(Ordering::SeqCst) {
             let at_least = finished_round.load(Ordering::SeqCst);
             for lookup in storage
-                .get(RETAINED, &items, &OpenGate, |_| true, None, &mut Default::default())
+                .get(
+                    (RETAINED, Default::default()),
+                    &items,
+                    &OpenGate,
+                    |_| true,
+                    None,
+                    &mut Default::default(),
+                )
                 .unwrap()
                 .lookups
             {

@@ -104,7 +104,9 @@ impl<'stream> StreamHalves<'_, 'stream> {
         for step in chunks(len + trailer_bytes, self.chunk_bytes) {
             bytes.resize(step.end, 0);
             let spans = vec![(&mut bytes[step]).into()];
-            self.receiver.receive_payload(spans, &mut Checksums::new(&[]), self.chunk_bytes).await?;
+            self.receiver
+                .receive_payload(spans, &mut Checksums::new(&[]), self.chunk_bytes)
+                .await?;
         }
         if bytes.split_off(len) == trailer(&bytes) {
             Ok(bytes)

@@ -7,7 +7,7 @@ use crate::stripes::Stripes;
 use crate::{Error, Receiver};
 use tensortier_common::Status;
 use tensortier_common::wire::{Found, Reply, Request};
-use tensortier_platform::cuda::Allocation;
+use tensortier_platform::cuda::OpenedTier;
 use tensortier_platform::pages::{Block, BlockMut};
 use tensortier_platform::{Segment, SegmentMut, SharedView};
 
@@ -96,7 +96,7 @@ pub struct RouteContext<'a, 'stream> {
     /// A client's mapping of the node's arena, if it is connected by shared memory.
     pub arena: Option<&'a SharedArena>,
     /// A client's mapping of the node's GPU tier, if this call may use it.
-    pub gpu_tier: Option<&'a Allocation>,
+    pub gpu_tier: Option<&'a OpenedTier>,
 }
 
 impl<'a, 'stream> RouteContext<'a, 'stream> {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use tensortier_common::chunks;
 use tensortier_common::gpu::GpuShare;
 use tensortier_common::wire::Extent;
-use tensortier_platform::cuda::{Allocation, Device};
+use tensortier_platform::cuda::{Device, OpenedTier, pin_in_background};
 use tensortier_platform::exit::own_pidfd;
 use tensortier_platform::fork::PerProcess;
 use tensortier_platform::{Access, ClaimError, SharedMapping, SharedPages, SharedView};
@@ -26,7 +26,7 @@ pub struct SharedArena {
     incarnation: u128,
     mapping: Arc<SharedMapping>,
     /// The devices that have used it, each with the node's GPU tier if it could open that.
-    attached: Mutex<Vec<(Device, Option<Arc<Allocation>>)>>,
+    attached: Mutex<Vec<(Device, Option<Arc<OpenedTier>>)>>,
     attaching: Mutex<()>,
 }
 
@@ -58,46 +58,40 @@ impl SharedArena {
         Ok(arena)
     }
 
-    /// At a device's first call, pins the arena for it and opens the node's GPU tier. Returns that
+    /// At a device's first call, starts to pin the arena and opens the node's GPU tier. Returns that
     /// tier, if the device can use it. Both steps only add speed. If dropped, they finish in the
     /// background.
     pub async fn attach(
         self: &Arc<Self>,
         device: Device,
-        tier: Option<GpuShare>,
-    ) -> Option<Arc<Allocation>> {
+        pools: &[Option<GpuShare>],
+    ) -> Option<Arc<OpenedTier>> {
         // Without a pidfd, no GPU copies the node's pages: see `Stream::route_for_gpu`.
         own_pidfd().ok()?;
         if let Some(known) = self.tier_for(device) {
             return known;
         }
-        let arena = self.clone();
+        let (arena, pools) = (self.clone(), pools.to_vec());
         let attach = move || {
             let _alone = arena.attaching.lock();
             arena.tier_for(device).unwrap_or_else(|| {
-                if let Err(error) = arena.mapping.pin(device) {
-                    tracing::warn!(
-                        "the arena is not pinned, so copies to and from the GPU are slower: {error}"
+                if arena.attached.lock().is_empty() {
+                    let weak = Arc::downgrade(&arena.mapping);
+                    pin_in_background(
+                        move || weak.upgrade().map_or(Ok(false), |it| it.pin_more(device)),
+                        |error| tracing::warn!("the arena is not pinned, so copies to and from the GPU are slower: {error}"),
                     );
                 }
-                let opened = tier
-                    .map(|tier| Allocation::import(device, &tier.handle, tier.bytes))
-                    .transpose();
-                let opened = opened.inspect_err(|error| {
-                    tracing::warn!("the GPU tier is reached through DRAM: {error}")
-                });
-                arena
-                    .attached
-                    .lock()
-                    .push_mut((device, opened.ok().flatten().map(Arc::new)))
-                    .1
-                    .clone()
+                let warn = |error| tracing::warn!("the GPU tier is reached through DRAM: {error}");
+                let opened = OpenedTier::open(device, &pools, warn).map(Arc::new);
+                arena.attached.lock().push((device, opened.clone()));
+                opened
             })
         };
         crate::background().spawn_blocking(attach).await.ok()?
     }
 
-    fn tier_for(&self, device: Device) -> Option<Option<Arc<Allocation>>> {
+    fn tier_for(&self, device: Device) -> Option<Option<Arc<OpenedTier>>> {
         self.attached
             .lock()
             .iter()
@@ -110,7 +104,7 @@ impl SharedArena {
     pub fn claim<'a>(
         &'a self,
         extents: &[Extent],
-        tier: Option<&'a Allocation>,
+        tier: Option<&'a OpenedTier>,
         access: Access,
     ) -> Result<SharedPages<'a>, Error> {
         self.mapping.claim(extents, tier, access).map_err(wrong_extents)

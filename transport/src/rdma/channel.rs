@@ -2,33 +2,40 @@
 
 use super::backoff::PathBackoff;
 use super::fabric::{Fabric, Pinned};
+use super::settings::{DeviceSet, members, set_of};
 use crate::staging::StagingQuota;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::time::Duration;
 use tensortier_platform::rdma::QueuePair;
+use tensortier_platform::topology::Place;
 use tokio::time::Instant;
 
 /// One end of the path between two devices.
 #[derive(Debug)]
 pub(crate) struct Path {
     pub queue_pair: QueuePair,
-    /// An index into this side's [`Fabric::devices`].
+    /// An index into this side's [`Fabric::cards`].
     pub device: usize,
+}
+
+impl Path {
+    pub fn works(&self) -> bool {
+        self.queue_pair.works()
+    }
 }
 
 /// A stream's working paths, indexed by the passive side's device.
 pub(crate) type Paths = Vec<Option<Path>>;
 
 /// A bit for each entry that is set.
-pub(crate) fn mask<T>(paths: &[Option<T>]) -> u8 {
-    paths.iter().rev().fold(0, |mask, path| mask << 1 | u8::from(path.is_some()))
+pub(crate) fn mask<T>(paths: &[Option<T>]) -> DeviceSet {
+    set_of((0..paths.len()).filter(|&at| paths[at].is_some()))
 }
 
 /// The RDMA state of one stream, which is empty until the stream first moves a large payload.
 ///
-/// A transfer takes the queue pairs out, and puts them back when it completes. Dropping a transfer
-/// therefore destroys them, which revokes the peer's access to this side's memory.
+/// Dropping a transfer destroys its queue pairs, which revokes the peer's access to this side's memory.
 #[derive(Debug, Default)]
 pub struct Channel {
     pub(crate) paths: Paths,
@@ -57,10 +64,21 @@ pub(crate) struct RdmaPeer {
 
 impl RdmaPeer {
     /// A bit for each device for which `is_so` holds.
-    pub fn paths(&self, is_so: impl Fn(&PathBackoff, usize) -> bool) -> u8 {
+    pub fn paths(&self, is_so: impl Fn(&PathBackoff, usize) -> bool) -> DeviceSet {
         let backoff = self.backoff.lock();
-        let devices = 0..self.fabric.devices().len();
-        devices.filter(|&device| is_so(&backoff, device)).map(|device| 1 << device).sum()
+        set_of((0..self.fabric.cards().len()).filter(|&device| is_so(&backoff, device)))
+    }
+
+    /// The devices that a stream, which has paths on those in `had`, should use for memory at this place.
+    pub fn devices_for(&self, place: &Place, had: DeviceSet) -> DeviceSet {
+        let now = Instant::now();
+        let mut usable = self.paths(|backoff, device| backoff.is_worth_trying(device, now));
+        if usable == 0 && !self.required {
+            return 0;
+        } else if usable | had == 0 {
+            usable = self.paths(|_, _| true);
+        }
+        self.fabric.nearest(place, usable | had)
     }
 
     pub fn is_working(&self) -> bool {
@@ -71,11 +89,11 @@ impl RdmaPeer {
         self.backoff.lock().failed(device, Instant::now());
     }
 
-    /// Backs off from every device, so that payloads go inline for a while, unless RDMA is
+    /// Backs off from these devices. If no other works, payloads go inline for a while, unless RDMA is
     /// required.
-    pub(crate) fn back_off_all(&self, why: impl std::fmt::Display) {
-        (0..self.fabric.devices().len()).for_each(|device| self.back_off(device));
-        if !self.required {
+    pub(crate) fn back_off_all(&self, devices: DeviceSet, why: impl std::fmt::Display) {
+        members(devices).for_each(|device| self.back_off(device));
+        if !self.is_working() {
             self.fabric.note_fallback(format_args!("it has failed on a payload ({why})"));
         }
     }
@@ -87,8 +105,9 @@ impl Channel {
         matches!(self.side, Some(Side::Passive(_)))
     }
 
-    pub(crate) fn has_paths(&self) -> bool {
-        mask(&self.paths) != 0
+    /// This side's devices that have a path.
+    pub(crate) fn devices(&self) -> DeviceSet {
+        set_of(self.paths.iter().flatten().map(|path| path.device))
     }
 
     /// Whether an offer has failed in a way that its next attempt, on another stream, will avoid.

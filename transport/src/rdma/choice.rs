@@ -3,6 +3,10 @@
 use super::settings::{Choice, MAX_DEVICES};
 use std::net::{IpAddr, Ipv6Addr};
 use tensortier_platform::rdma::{Network, Port};
+use tensortier_platform::topology::{Place, Topology};
+
+/// Addresses that differ only in so many low bits are taken to reach each other.
+const SUBNET_BITS: u32 = 16;
 
 /// The user has named a port that this host lacks, or that is down.
 #[derive(Debug, thiserror::Error)]
@@ -43,8 +47,25 @@ pub fn choose(ports: &[Port], named: &[Choice], control: IpAddr) -> Result<Vec<P
     })
 }
 
+/// Adds the ports that are nearest to each GPU, and on a host with several NUMA nodes to each of those.
+pub fn add_near_ports(chosen: &mut Vec<Port>, ports: &[Port], host: &Topology) {
+    let all = choose(ports, &[], Ipv6Addr::UNSPECIFIED.into()).expect("none is named");
+    let cards: Vec<_> = all.iter().map(|port| host.rdma_device(&port.device)).collect();
+    let nodes = host.numa_nodes.iter().filter(|_| host.numa_nodes.len() > 1);
+    for place in host.gpus().into_iter().chain(nodes.map(|node| Place::on(Some(node.id)))) {
+        let known = all.iter().zip(&cards).filter(|(_, card)| **card != Place::default());
+        for port in place.nearest(known.filter(|(_, card)| !place.is_far_from(card))) {
+            let is_new =
+                chosen.iter().all(|it| (&it.device, it.number) != (&port.device, port.number));
+            if is_new && chosen.len() < MAX_DEVICES {
+                chosen.push(port.clone());
+            }
+        }
+    }
+}
+
 /// For each of the peer's ports, the index of the local port of the same kind whose address is
-/// nearest. No local port is used twice.
+/// nearest. A local port is used twice only if no other is left, and it seems to be in the same subnet.
 pub fn pair(own: &[&Port], theirs: &[Option<(Network, Ipv6Addr)>]) -> Vec<Option<usize>> {
     let mut candidates = Vec::new();
     for (their_index, &(network, gid)) in
@@ -63,9 +84,14 @@ pub fn pair(own: &[&Port], theirs: &[Option<(Network, Ipv6Addr)>]) -> Vec<Option
     }
     candidates.sort_unstable();
     let mut pairs = vec![None; theirs.len()];
-    for (_, their_index, own_index) in candidates {
+    for &(_, their_index, own_index) in &candidates {
         if pairs[their_index].is_none() && !pairs.contains(&Some(own_index)) {
             pairs[their_index] = Some(own_index);
+        }
+    }
+    for (differing_bits, their_index, own_index) in candidates {
+        if differing_bits <= SUBNET_BITS {
+            pairs[their_index].get_or_insert(own_index);
         }
     }
     pairs

@@ -1,18 +1,19 @@
 //! One client's, node's or agent's devices, registered memory and staging ring.
 
 use super::backoff::Backoff;
-use super::choice::choose;
-use super::settings::Settings;
+use super::choice::{add_near_ports, choose};
+use super::settings::{DeviceSet, Settings, members, set_of};
 use crate::StagingError;
 use crate::staging::{BUFFER_BYTES, BUFFERS, StagingBuffer, StagingQuota, StagingRing};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use tensortier_platform::rdma::{self, Device, Region, Role};
+use tensortier_platform::topology::{Place, Topology};
 use tensortier_platform::{Memory, cuda};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -30,11 +31,27 @@ pub struct Stats {
     pub failed_paths: u64,
 }
 
+type LazyRegion = OnceLock<Result<Region, Arc<io::Error>>>;
+
+/// An open device.
+pub struct Card {
+    pub(crate) device: Arc<Device>,
+    pub(crate) place: Place,
+    /// It was opened only for being near some memory, and may lead to no peer at all.
+    pub(crate) is_extra: bool,
+}
+
+impl std::fmt::Debug for Card {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.device.fmt(f)
+    }
+}
+
 /// Memory that is registered, or will be once a device needs it.
 #[derive(Debug)]
 pub struct Pinned {
-    /// The memory's region on each device, or why it could not be registered.
-    regions: OnceLock<Result<Vec<Region>, Arc<io::Error>>>,
+    /// For each device that has needed it, the memory's region, or why it could not be registered.
+    regions: OnceLock<Vec<LazyRegion>>,
     pub memory: Memory,
     pub(crate) role: Role,
     /// CUDA's id of the allocation, at the time of registration.
@@ -87,7 +104,8 @@ pub struct RegisteredRing {
 #[derive(Debug, Default)]
 pub struct Fabric {
     pub(crate) settings: Settings,
-    devices: OnceLock<Vec<Arc<Device>>>,
+    cards: OnceLock<Vec<Card>>,
+    turns: AtomicUsize,
     registry: Mutex<Registry>,
     staging: Mutex<Option<Arc<RegisteredRing>>>,
     closed: AtomicBool,
@@ -105,18 +123,53 @@ impl Fabric {
     }
 
     /// Opens the devices, unless they are open. The error gives the reason and the remedy.
-    pub fn open(&self, control: IpAddr) -> io::Result<&[Arc<Device>]> {
-        if self.devices.get().is_none() {
-            let ports = choose(&rdma::ports()?, &self.settings.devices, control);
-            let ports = ports.map_err(io::Error::other)?;
-            let _ = self.devices.set(ports.iter().map(Device::open).collect::<Result<_, _>>()?);
+    pub fn open(&self, control: IpAddr) -> io::Result<&[Card]> {
+        if self.cards.get().is_none() {
+            let (all, host) = (rdma::ports()?, Topology::host());
+            let mut ports =
+                choose(&all, &self.settings.devices, control).map_err(io::Error::other)?;
+            let needed = ports.len();
+            if self.settings.devices.is_empty() {
+                add_near_ports(&mut ports, &all, host);
+            }
+            let mut cards = Vec::new();
+            for (at, port) in ports.iter().enumerate() {
+                let (place, is_extra) = (host.rdma_device(&port.device), at >= needed);
+                match Device::open(port) {
+                    Ok(device) => cards.push(Card { device, place, is_extra }),
+                    Err(_) if is_extra => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            let _ = self.cards.set(cards);
         }
-        Ok(self.devices())
+        Ok(self.cards())
     }
 
     /// Empty until they have been opened.
-    pub fn devices(&self) -> &[Arc<Device>] {
-        self.devices.get().map_or(&[], Vec::as_slice)
+    pub fn cards(&self) -> &[Card] {
+        self.cards.get().map_or(&[], Vec::as_slice)
+    }
+
+    fn all_devices(&self) -> DeviceSet {
+        set_of(0..self.cards().len())
+    }
+
+    pub(crate) fn nearest(&self, place: &Place, among: DeviceSet) -> DeviceSet {
+        set_of(place.nearest(members(among).map(|device| (device, &self.cards()[device].place))))
+    }
+
+    /// The devices that are nearest to some registered memory of a GPU, or all if there is no such memory.
+    pub(crate) fn devices_near_gpus(&self) -> DeviceSet {
+        let registry = self.registry.lock();
+        let gpus = registry.entries.values().filter_map(|(pinned, _)| pinned.memory.device());
+        let near = gpus.map(|gpu| self.nearest(gpu.place(), self.all_devices()));
+        near.reduce(|a, b| a | b).unwrap_or(self.all_devices())
+    }
+
+    /// A number that grows with each call.
+    pub(crate) fn next_turn(&self) -> usize {
+        self.turns.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Memory for the passive role is remotely accessible, and serves the active role too.
@@ -159,22 +212,40 @@ impl Fabric {
         near.or_else(|| self.find(address, len, writable))
     }
 
-    /// The memory's region on each device. The first call registers them. The devices must be open.
-    pub fn regions<'p>(&self, pinned: &'p Pinned) -> io::Result<&'p [Region]> {
-        let register = |device| {
+    /// The memory's region on a device, which the first call registers. The devices must be open.
+    pub(crate) fn region<'p>(&self, pinned: &'p Pinned, device: usize) -> io::Result<&'p Region> {
+        let register = || {
             self.stats().registrations += 1;
-            Region::new(device, pinned.memory.clone(), pinned.role).map_err(Arc::new)
+            Region::new(&self.cards()[device].device, pinned.memory.clone(), pinned.role)
+                .map_err(Arc::new)
         };
-        let regions = pinned.regions.get_or_init(|| self.devices().iter().map(register).collect());
-        regions.as_deref().map_err(|why| io::Error::other(why.clone()))
+        let regions =
+            pinned.regions.get_or_init(|| self.cards().iter().map(|_| OnceLock::new()).collect());
+        regions[device].get_or_init(register).as_ref().map_err(|why| io::Error::other(why.clone()))
     }
 
-    /// Whether a transfer may use the memory in place. The devices must be open.
-    pub(crate) fn reaches(&self, pinned: &Pinned) -> bool {
-        let is_backing_off = || self.gpu_backoff.lock().lasts(Instant::now());
-        let is_staged =
-            pinned.memory.device().is_some() && (is_backing_off() || pinned.is_remapped());
-        !is_staged && self.regions(pinned).is_ok()
+    /// The memory's remote key on each device, or 0 on one that is not among `devices`.
+    pub(crate) fn keys(&self, pinned: &Pinned, devices: DeviceSet) -> io::Result<Vec<u32>> {
+        let mut keys = vec![0; self.cards().len()];
+        for device in members(devices) {
+            keys[device] = self.region(pinned, device)?.remote_key();
+        }
+        Ok(keys)
+    }
+
+    fn register_with(&self, pinned: &Pinned, devices: DeviceSet) -> io::Result<()> {
+        members(devices).try_for_each(|device| self.region(pinned, device).map(drop))
+    }
+
+    /// Whether a transfer on these devices may use the memory in place. Between a GPU and a card on
+    /// another socket, that is very slow or does not work.
+    pub(crate) fn reaches(&self, pinned: &Pinned, devices: DeviceSet) -> bool {
+        let is_staged = pinned.memory.device().is_some_and(|gpu| {
+            members(devices).any(|device| gpu.place().is_far_from(&self.cards()[device].place))
+                || self.gpu_backoff.lock().lasts(Instant::now())
+                || pinned.is_remapped()
+        });
+        !is_staged && self.register_with(pinned, devices).is_ok()
     }
 
     /// Notes that every path has failed on GPU memory that was used in place.
@@ -189,11 +260,12 @@ impl Fabric {
         self.gpu_backoff.lock().forget(Instant::now());
     }
 
-    /// The ring, registered with the devices, which must be open.
-    pub(crate) fn staging(&self) -> io::Result<Arc<RegisteredRing>> {
+    /// The ring, registered with these devices.
+    pub(crate) fn staging(&self, devices: DeviceSet) -> io::Result<Arc<RegisteredRing>> {
         let staging = self.ring()?;
         // After a failure the ring is dropped, so that the next call tries again.
-        self.regions(&staging.pinned).inspect_err(|_| drop(self.staging.lock().take()))?;
+        self.register_with(&staging.pinned, devices)
+            .inspect_err(|_| drop(self.staging.lock().take()))?;
         Ok(staging)
     }
 
@@ -261,13 +333,17 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Registers with the devices now, if they are open.
+    /// Registers now with the devices that are likely to be used, if they are open.
     #[doc(hidden)]
     pub fn pin(&self) -> io::Result<()> {
-        match self.fabric.devices().is_empty() || self.key.is_none() {
-            true => Ok(()),
-            false => self.fabric.regions(&self.pinned).map(drop),
-        }
+        let Self { fabric, pinned, key } = self;
+        let devices = match pinned.role {
+            _ if key.is_none() => 0,
+            // The peers choose which of the active side's devices they are paired with.
+            Role::Active => fabric.all_devices(),
+            Role::Passive => fabric.nearest(&pinned.memory.place(), fabric.all_devices()),
+        };
+        fabric.register_with(pinned, devices)
     }
 
     /// Ends this reference. If it was the last, it returns [`Registration::released`].

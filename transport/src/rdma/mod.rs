@@ -15,6 +15,7 @@ pub(crate) use backoff::PathBackoff;
 pub use channel::Channel;
 pub(crate) use channel::{Path, Paths, RdmaPeer, Side, mask};
 pub(crate) use choice::pair;
-pub use fabric::{Fabric, Pinned, RegisteredRing, Registration, Stats};
+pub use fabric::{Card, Fabric, Pinned, RegisteredRing, Registration, Stats};
 pub use settings::{Choice, MAX_DEVICES, Settings, SettingsError, parse_mtu};
+pub(crate) use settings::{DeviceSet, members, set_of};
 pub use tensortier_platform::rdma::Role;

@@ -5,8 +5,18 @@ use std::str::FromStr;
 use std::time::Duration;
 use tensortier_platform::rdma::{MAX_MTU, Port};
 
-/// A set of devices travels as the bits of one byte.
-pub const MAX_DEVICES: usize = 8;
+/// A bit for each of a side's devices.
+pub(crate) type DeviceSet = u16;
+pub const MAX_DEVICES: usize = DeviceSet::BITS as usize;
+
+pub(crate) fn set_of(devices: impl Iterator<Item = usize>) -> DeviceSet {
+    devices.fold(0, |set, device| set | 1 << device)
+}
+
+pub(crate) fn members(set: DeviceSet) -> impl Iterator<Item = usize> + Clone {
+    (0..MAX_DEVICES).filter(move |device| set >> device & 1 == 1)
+}
+
 const DEVICES_VARIABLE: &str = "TENSORTIER_RDMA_DEVICES";
 const MTU_VARIABLE: &str = "TENSORTIER_RDMA_MTU";
 
@@ -31,7 +41,8 @@ impl SettingsError {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
-    /// If this is empty, the devices are chosen by the local address of the TCP stream.
+    /// If this is empty, the devices are chosen by the local address of the TCP stream and by the host's
+    /// topology.
     pub devices: Vec<Choice>,
     /// How long the active side spins for a completion before it sleeps.
     pub poll: Duration,

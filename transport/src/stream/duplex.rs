@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::{Arc, Once};
 use std::time::Duration;
+use tensortier_common::gpu::Locality;
 use tensortier_common::wire::{Reply, Request, Route};
 use tensortier_platform::Socket;
 use tensortier_platform::exit::own_pidfd;
@@ -38,6 +39,8 @@ pub struct Stream {
     pub transport: Transport,
     /// The size of the latest payload, from which the connecting side guesses that of the next.
     pub last_payload_bytes: u64,
+    /// On the connecting side: what the node has last been told by [`Stream::set_locality`].
+    locality: Option<Locality>,
     /// With encryption, a secret that only the two ends of the TLS session share. Otherwise it is empty.
     pub(crate) session_key: Vec<u8>,
     /// Set on a TCP connection that has been accepted, until its first byte shows whether it has TLS.
@@ -59,6 +62,7 @@ impl Stream {
             stripes: Stripes::default(),
             transport,
             last_payload_bytes: 0,
+            locality: None,
             session_key: Vec::new(),
             offered_tls: None,
             half_close: None,
@@ -110,6 +114,13 @@ impl Stream {
 
     pub(crate) fn socket(&self) -> Option<&Arc<Socket>> {
         self.receiver.half.socket()
+    }
+
+    /// Tells a node on this host where the buffers of the next requests are, unless it knows.
+    pub fn set_locality(&mut self, locality: Locality) {
+        if self.locality.replace(locality) != Some(locality) {
+            self.sender.queue(&Request::Near(locality));
+        }
     }
 
     /// The user at the other end of a Unix socket.

@@ -100,7 +100,9 @@ fn tls_cause(error: &io::Error) -> Option<&rustls::Error> {
 /// rejected its certificate.
 pub fn explain_rejection(error: Error) -> Error {
     match &error {
-        Error::Io(cause) if let Some(alert @ rustls::Error::AlertReceived(_)) = tls_cause(cause) => {
+        Error::Io(cause)
+            if let Some(alert @ rustls::Error::AlertReceived(_)) = tls_cause(cause) =>
+        {
             Unusable::ClientCertificate(alert.clone().into()).into()
         }
         _ => error,

@@ -9,8 +9,8 @@ use crate::{Activity, Error};
 use std::num::NonZeroUsize;
 use tensortier_platform::{CursorMut, Piece, Span, SpanMut, checksum};
 
-/// Half of a staging buffer has one unit for each stripe.
-pub(super) const UNIT_BYTES: usize = 128 << 10;
+/// Each stripe has one unit of this many bytes, which is what half of a staging buffer holds.
+const ROUND_BYTES: usize = 1 << 20;
 
 /// One payload on its way over the stripes.
 pub(crate) struct StripedPayload<'a> {
@@ -57,9 +57,10 @@ impl<'a> StripedPayload<'a> {
         let mut undealt = CursorMut::new(spans);
         let mut shares: Vec<_> = self.stripes.iter().map(|_| Share::default()).collect();
         let mut fragments = Vec::new();
+        let unit_bytes = ROUND_BYTES / shares.len();
         while self.position < end {
-            let stripe = self.position / *flows::UNIT % shares.len();
-            let mut len = (end - self.position).min(*flows::UNIT - self.position % *flows::UNIT);
+            let stripe = self.position / unit_bytes % shares.len();
+            let mut len = (end - self.position).min(unit_bytes - self.position % unit_bytes);
             if !self.lens.is_empty() {
                 while self.value.1 == self.position {
                     self.value = (self.value.0 + 1, self.position + self.lens[self.value.0 + 1]);

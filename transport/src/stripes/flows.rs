@@ -4,7 +4,6 @@
 //! the caller's memory, and dropping the future stops them.
 
 use super::Stripe;
-use super::deal::UNIT_BYTES;
 use crate::checksums::Checksums;
 use crate::stream::Connection;
 use crate::{Activity, Error};
@@ -14,24 +13,22 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 use tensortier_platform::{Cursor, CursorMut, Piece, Socket, Span, SpanMut, ZeroCopy, parallel};
 use tokio::io::Interest;
+use tokio::runtime::{Handle, RuntimeFlavor};
 
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
-}
-use std::sync::LazyLock;
-static TURN_WITH_HELPERS: LazyLock<Duration> = LazyLock::new(|| Duration::from_micros(tune("X_TURN", 1000) as u64));
-static LONGEST_BLOCK: LazyLock<Duration> = LazyLock::new(|| Duration::from_micros(tune("X_BLOCK", 250) as u64));
-static LOWAT: LazyLock<usize> = LazyLock::new(|| tune("X_LOWAT", 1));
-static CHUNK: LazyLock<usize> = LazyLock::new(|| tune("X_CHUNK", 512 << 10));
-static SPIN: LazyLock<usize> = LazyLock::new(|| tune("X_SPIN", 0));
-static ONE: LazyLock<usize> = LazyLock::new(|| tune("X_ONE", 0));
-pub static UNIT: LazyLock<usize> = LazyLock::new(|| tune("X_UNIT", 128 << 10));
+/// At the end of each turn the threads wait for each other, which costs a tenth of the rate with turns of
+/// 1 ms.
+const TURN_WITH_HELPERS: Duration = Duration::from_millis(8);
+/// Without idle helpers the process is busy, so the thread has other tasks to run.
 const TURN_ALONE: Duration = Duration::from_micros(250);
+/// For how long a thread blocks within a turn, before it leaves the waiting to the runtime.
+const LONGEST_BLOCK: Duration = Duration::from_millis(1);
+/// A thread that blocks is woken once this much has arrived, and not for each packet.
+const WAKE_BYTES: usize = 256 << 10;
 /// Waking a helper thread costs about as much as moving half of this.
 const BYTES_PER_THREAD: usize = 512 << 10;
 /// A stripe's last bytes are always copied. Whole packets then follow those that are not, so the peer
 /// acknowledges them without delay.
-const COPIED_TAIL_BYTES: usize = UNIT_BYTES;
+const COPIED_TAIL_BYTES: usize = 128 << 10;
 
 /// One stripe's share of a payload.
 pub trait Flow: Send {
@@ -42,8 +39,8 @@ pub trait Flow: Send {
     /// Moves up to `max_bytes`. It fails with `WouldBlock` instead of waiting.
     fn advance(&mut self, max_bytes: usize) -> io::Result<()>;
 
-    /// What to wait for after a `WouldBlock`.
-    fn awaited(&self) -> (&Socket, Interest);
+    /// What to wait for after a `WouldBlock`. The wait need not end before `wake_bytes` can move.
+    fn awaited(&self, wake_bytes: usize) -> (&Socket, Interest);
 }
 
 pub struct Sending<'a> {
@@ -103,14 +100,17 @@ impl Flow for Sending<'_> {
             max_bytes = max_bytes.min(self.left - COPIED_TAIL_BYTES);
         }
         let next: Vec<_> = self.unsent.clone().pieces(max_bytes).take(Socket::MAX_SPANS).collect();
-        let sent =
-            if copies { self.connection.try_write(&next) } else { self.zero_copy.try_write(&next) }?;
+        let sent = if copies {
+            self.connection.try_write(&next)
+        } else {
+            self.zero_copy.try_write(&next)
+        }?;
         self.sums.add(self.unsent.pieces(sent));
         self.left -= sent;
         Ok(())
     }
 
-    fn awaited(&self) -> (&Socket, Interest) {
+    fn awaited(&self, _wake_bytes: usize) -> (&Socket, Interest) {
         let awaits_report = self.left == 0 && matches!(self.connection, Connection::Plain(_));
         (self.connection.socket(), if awaits_report { Interest::ERROR } else { Interest::WRITABLE })
     }
@@ -145,7 +145,8 @@ impl Flow for Receiving<'_> {
     }
 
     fn advance(&mut self, max_bytes: usize) -> io::Result<()> {
-        let filled = self.connection.try_read(&mut self.unfilled.peek(max_bytes, Socket::MAX_SPANS))?;
+        let filled =
+            self.connection.try_read(&mut self.unfilled.peek(max_bytes, Socket::MAX_SPANS))?;
         if filled == 0 {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"));
         }
@@ -154,8 +155,10 @@ impl Flow for Receiving<'_> {
         Ok(())
     }
 
-    fn awaited(&self) -> (&Socket, Interest) {
-        self.connection.socket().wake_after(if self.left >= *LOWAT { *LOWAT } else { 1 });
+    fn awaited(&self, wake_bytes: usize) -> (&Socket, Interest) {
+        // TLS may have taken a record's worth of the bytes that are left.
+        let is_sure_to_come = self.left >= 2 * wake_bytes;
+        self.connection.socket().wake_after(if is_sure_to_come { wake_bytes } else { 1 });
         (self.connection.socket(), Interest::READABLE)
     }
 }
@@ -166,13 +169,20 @@ pub async fn run(
     chunk_bytes: NonZeroUsize,
     activity: &Activity,
 ) -> Result<(), Error> {
+    let runtime =
+        Some(Handle::current()).filter(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread);
     loop {
         let mut open: Vec<_> = flows.iter_mut().filter(|flow| !flow.is_done()).collect();
         let left: usize = open.iter().map(|flow| flow.bytes_left()).sum();
         let is_stalled = Mutex::new(Ok(true));
         let helpers = (left / BYTES_PER_THREAD).saturating_sub(1);
         parallel::in_groups(&mut open, helpers, |group, threads| {
-            let outcome = take_turn(group, chunk_bytes.get().min(*CHUNK), threads > 1);
+            if threads > 1 && Handle::try_current().is_err() {
+                // The calling thread may be the only one that polls the runtime's sockets. A task from
+                // outside wakes another, so that no other stream waits for this turn.
+                runtime.iter().for_each(|runtime| drop(runtime.spawn(async {})));
+            }
+            let outcome = take_turn(group, chunk_bytes, threads > 1);
             let mut all = is_stalled.lock();
             if all.is_ok() && !matches!(outcome, Ok(true)) {
                 *all = outcome;
@@ -186,7 +196,7 @@ pub async fn run(
         if open.is_empty() {
             return Ok(());
         } else if is_stalled {
-            let awaited: Vec<_> = open.iter().map(|flow| flow.awaited()).collect();
+            let awaited: Vec<_> = open.iter().map(|flow| flow.awaited(1)).collect();
             Socket::until_any(&awaited).await?;
         } else {
             tokio::task::yield_now().await;
@@ -195,28 +205,28 @@ pub async fn run(
 }
 
 /// Moves the flows in turn for a short while. Returns whether all that are left have to wait.
-fn take_turn(flows: &mut [&mut impl Flow], chunk_bytes: usize, has_helpers: bool) -> io::Result<bool> {
-    // Without idle helpers the process is busy, so this thread has other tasks to run.
-    let end = Instant::now() + if has_helpers { *TURN_WITH_HELPERS } else { TURN_ALONE };
+fn take_turn(
+    flows: &mut [&mut impl Flow],
+    chunk_bytes: NonZeroUsize,
+    has_helpers: bool,
+) -> io::Result<bool> {
+    let end = Instant::now() + if has_helpers { TURN_WITH_HELPERS } else { TURN_ALONE };
     loop {
         let mut has_advanced = false;
         for flow in flows.iter_mut().filter(|flow| !flow.is_done()) {
-            match flow.advance(chunk_bytes) {
+            match flow.advance(chunk_bytes.get()) {
                 Ok(()) => has_advanced = true,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),
             }
         }
-        if *ONE == 1 && has_helpers { std::thread::yield_now(); }
-        let mut awaited = flows.iter().filter(|it| !it.is_done()).map(|it| it.awaited()).peekable();
-        if !has_advanced
-            && (!has_helpers
-                || awaited.peek().is_none()
-                || if *SPIN == 1 { std::thread::yield_now(); false } else { !Socket::block_until_any(awaited, *LONGEST_BLOCK) })
-        {
+        let open = flows.iter().filter(|flow| !flow.is_done());
+        let may_block = has_helpers && open.clone().next().is_some();
+        let block =
+            || Socket::block_until_any(open.map(|it| it.awaited(WAKE_BYTES)), LONGEST_BLOCK);
+        if !(has_advanced || may_block && block()) {
             return Ok(true);
-        }
-        if Instant::now() >= end {
+        } else if Instant::now() >= end {
             return Ok(false);
         }
     }

@@ -42,7 +42,6 @@ struct Stripe {
 impl Stripe {
     fn new(connection: Connection, _in_use: Option<oneshot::Sender<()>>) -> Self {
         connection.socket().leave_runtime();
-        if let n @ 1.. = flows::tune("X_BUF", 0) { connection.socket().options().set_send_buffer_size(n).unwrap(); connection.socket().options().set_recv_buffer_size(n).unwrap(); }
         let sends_without_copy = matches!(
             &connection,
             Connection::Plain(socket) if !is_within_host(socket) && ZeroCopy::enable(socket)

@@ -7,6 +7,7 @@
 use super::{Stripe, Stripes};
 use crate::link::Introduction;
 use crate::stream::take_connection;
+use crate::stream::tcp::is_within_host;
 use crate::{Error, Link, Stream, StreamHalves, Transport, random_id, within};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use tensortier_common::limits::{MAX_STRIPES, check_range};
 use tensortier_common::wire::{Reply, Request};
 use tensortier_platform::fork::PerProcess;
+use tensortier_platform::parallel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
@@ -70,7 +72,12 @@ impl StripeOpener {
         stream: &mut Stream,
     ) -> Result<(), Error> {
         let Some(permits) = self.begin() else { return Ok(()) };
-        let (ticket, count @ 1..) = ask(stream, super::flows::tune("X_STRIPES", 8) as u8, hello.timeout()).await? else {
+        let wanted = match stream.socket().is_some_and(|socket| is_within_host(socket)) {
+            // Nothing caps a flow there, so a stripe without a thread of its own would only fill caches.
+            true => parallel::max_threads().clamp(2, MAX_STRIPES.into()) as u8,
+            false => MAX_STRIPES,
+        };
+        let (ticket, count @ 1..) = ask(stream, wanted, hello.timeout()).await? else {
             return Ok(());
         };
         let open_one = |index| async move {

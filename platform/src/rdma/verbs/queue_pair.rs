@@ -6,11 +6,13 @@ use super::sys::*;
 use super::work::{Request, WorkList};
 use crate::rdma::{Direction, Endpoint, Local, Probe, Role, Tuning};
 use crate::{InFlight, Piece};
+use parking_lot::Mutex;
 use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use tokio::io::unix::AsyncFd;
 
@@ -39,12 +41,20 @@ pub struct Work<'a> {
 }
 
 /// One end of an RDMA connection. Call [`QueuePair::connect`] once, before [`QueuePair::run`].
+///
+/// Several runs may be under way at once, and end in the order in which they were posted.
 #[derive(Debug)]
 pub struct QueuePair {
-    handle: Handle<ibv_qp>,
+    /// `None` once a run has failed or been dropped.
+    handle: Mutex<Option<Handle<ibv_qp>>>,
+    /// How many requests have been posted. A run holds the lock until it has posted all of its own.
+    posted: tokio::sync::Mutex<usize>,
+    completed: AtomicUsize,
+    /// Held by the one run that waits for the next completion.
+    polling: tokio::sync::Mutex<()>,
     completions: Handle<ibv_cq>,
     /// The registration of `channel` with the runtime that first waits on it.
-    registration: Option<AsyncFd<RawFd>>,
+    registration: OnceLock<AsyncFd<RawFd>>,
     /// Signals completions. Only the active role has one.
     channel: Option<Handle<ibv_comp_channel>>,
     device: Arc<Device>,
@@ -56,6 +66,15 @@ pub struct QueuePair {
     max_entries: usize,
     inline_bytes: u32,
     message_bytes: u32,
+}
+
+struct DestroyOnDrop<'a>(&'a QueuePair);
+
+impl Drop for DestroyOnDrop<'_> {
+    fn drop(&mut self) {
+        // The lock is held meanwhile, so that no other run ends before the queue pair has.
+        *self.0.handle.lock() = None;
+    }
 }
 
 /// The value of `ibv_qp_attr::timeout`. Each try waits for 4.096 µs times two to this power.
@@ -122,9 +141,12 @@ impl QueuePair {
             probe: device.remote_probe(),
         };
         let pair = Self {
-            handle,
+            handle: Mutex::new(Some(handle)),
+            posted: 0.into(),
+            completed: 0.into(),
+            polling: ().into(),
             completions,
-            registration: None,
+            registration: OnceLock::new(),
             channel,
             device: device.clone(),
             endpoint,
@@ -155,7 +177,21 @@ impl QueuePair {
         let modify = self.device.verbs().ibv_modify_qp;
         let mask = mask | IBV_QP_STATE;
         // SAFETY: the handle is live, and the call only reads the struct.
-        check("connect a queue pair", unsafe { modify(self.handle.raw(), &mut attributes, mask) })
+        check(
+            "connect a queue pair",
+            self.with_handle(|it| unsafe { modify(it, &mut attributes, mask) })?,
+        )
+    }
+
+    /// Fails with `NotConnected` once the queue pair has been destroyed.
+    fn with_handle<R>(&self, work: impl FnOnce(*mut ibv_qp) -> R) -> io::Result<R> {
+        let handle = self.handle.lock();
+        handle.as_ref().map(|it| work(it.raw())).ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    /// False once a run has failed or been dropped.
+    pub fn works(&self) -> bool {
+        self.handle.lock().is_some()
     }
 
     pub fn connect(&mut self, remote: &Endpoint, tuning: Tuning) -> io::Result<()> {
@@ -219,19 +255,20 @@ impl QueuePair {
         list
     }
 
-    /// Transfers the segments, or probes the path if there are none. Returns the queue pair and the
+    /// Transfers the segments, or probes the path if there are none. Returns the
     /// number of work requests used. It spins for `poll` before each wait. On failure, or if the future
-    /// is dropped, the queue pair is destroyed, and so touches no more memory.
+    /// is dropped, the queue pair is destroyed, and so touches no more memory. Every other run then fails with
+    /// `NotConnected`.
     ///
     /// If the future is leaked, its targets stay [`InFlight`] for ever. The card may also go on
     /// reading sources, which is harmless: their region keeps them allocated, or has lost its key.
     pub async fn run(
-        self,
+        &self,
         local: Local<'_, '_>,
         work: &[Work<'_>],
         poll: Duration,
         progress: impl Fn(),
-    ) -> io::Result<(Self, usize)> {
+    ) -> io::Result<usize> {
         match local {
             Local::Sources(sources) => {
                 let list = self.plan(Direction::Write, sources, work);
@@ -240,7 +277,7 @@ impl QueuePair {
             Local::Targets(targets) => {
                 assert!(targets.iter().all(|target| target.allows_rdma_writes()));
                 let list = self.plan(Direction::Read, targets, work);
-                // The queue pair moves into the inner future, and so is destroyed before this.
+                // The inner future destroys the queue pair, if it has to, before this is dropped.
                 let _in_flight = InFlight::new(targets);
                 self.complete(list, poll, progress).await
             }
@@ -248,32 +285,60 @@ impl QueuePair {
     }
 
     async fn complete(
-        mut self,
+        &self,
         list: WorkList,
         poll: Duration,
         progress: impl Fn(),
-    ) -> io::Result<(Self, usize)> {
-        let mut posted = 0;
-        let mut completed = 0;
-        while completed < list.requests.len() {
-            let longest = self.depth.div_ceil(4);
-            while posted < list.requests.len() && posted - completed + longest <= self.depth {
-                let mut bytes = 0;
-                let chain = list.requests[posted..].iter().take(longest).take_while(|request| {
-                    bytes += u64::from(request.len);
-                    bytes <= CHAIN_BYTES
-                });
-                let end = posted + chain.count();
-                self.post(&list, std::mem::replace(&mut posted, end)..end)?;
-            }
-            completed = self.next_completion(poll).await?;
-            progress();
+    ) -> io::Result<usize> {
+        let unfinished = DestroyOnDrop(self);
+        let longest = self.depth.div_ceil(4);
+        let mut posted = self.posted.lock().await;
+        let first = *posted;
+        while let rest @ [_, ..] = &list.requests[*posted - first..] {
+            self.until_completed((*posted + longest).saturating_sub(self.depth), poll, &progress)
+                .await?;
+            let mut bytes = 0;
+            let chain = rest.iter().take(longest).take_while(|request| {
+                bytes += u64::from(request.len);
+                bytes <= CHAIN_BYTES
+            });
+            let chain = *posted - first..*posted - first + chain.count();
+            *posted += chain.len();
+            self.post(&list, chain, first)?;
         }
-        Ok((self, completed))
+        drop(posted);
+        self.until_completed(first + list.requests.len(), poll, &progress).await?;
+        std::mem::forget(unfinished);
+        Ok(list.requests.len())
     }
 
-    /// Posts a chain of requests. Each request's id is the number of requests up to and including it.
-    fn post(&self, list: &WorkList, chain: std::ops::Range<usize>) -> io::Result<()> {
+    /// Waits until this many of the queue pair's requests have completed.
+    async fn until_completed(
+        &self,
+        count: usize,
+        poll: Duration,
+        progress: impl Fn(),
+    ) -> io::Result<()> {
+        let is_over = || self.completed.load(Ordering::Acquire) >= count;
+        while !is_over() {
+            let _polling = self.polling.lock().await;
+            if !is_over() {
+                self.with_handle(drop)?;
+                self.completed.store(self.next_completion(poll).await?, Ordering::Release);
+                progress();
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts a chain of a list, which `earlier` requests have preceded. Each request's id is the number of the
+    /// queue pair's requests up to and including it.
+    fn post(
+        &self,
+        list: &WorkList,
+        chain: std::ops::Range<usize>,
+        earlier: usize,
+    ) -> io::Result<()> {
         let describe = |at: usize| {
             let Request { direction, entries, address, key, len, fenced } = &list.requests[at];
             let writes = *direction == Direction::Write;
@@ -286,7 +351,7 @@ impl QueuePair {
                 ),
             ];
             ibv_send_wr {
-                wr_id: at as u64 + 1,
+                wr_id: (earlier + at) as u64 + 1,
                 sg_list: list.entries[entries.clone()].as_ptr().cast_mut(),
                 num_sge: entries.len() as i32,
                 opcode: match writes {
@@ -303,11 +368,11 @@ impl QueuePair {
         let first = requests.as_mut_ptr();
         // SAFETY: the links stay within the vector, which the call only reads. Every entry lies in
         // a region that outlives `run`, which ends only with its work or with the queue pair.
-        let status = unsafe {
+        let status = self.with_handle(|handle| unsafe {
             (1..chain.len()).for_each(|at| (*first.add(at - 1)).next = first.add(at));
             let post = (*self.device.context()).post_send.expect("every provider has it");
-            post(self.handle.raw(), first, &mut null_mut())
-        };
+            post(handle, first, &mut null_mut())
+        })?;
         check("post RDMA work", status)
     }
 
@@ -335,7 +400,7 @@ impl QueuePair {
         }
     }
 
-    async fn next_completion(&mut self, poll: Duration) -> io::Result<usize> {
+    async fn next_completion(&self, poll: Duration) -> io::Result<usize> {
         let start = Instant::now();
         let mut armed = false;
         loop {
@@ -359,11 +424,11 @@ impl QueuePair {
         }
     }
 
-    async fn next_event(&mut self) -> io::Result<()> {
+    async fn next_event(&self) -> io::Result<()> {
         let channel = self.channel.as_ref().expect("only the active role posts");
-        if self.registration.is_none() {
+        if self.registration.get().is_none() {
             // SAFETY: the channel is live, and its descriptor outlives the field.
-            self.registration = Some(unsafe {
+            let _ = self.registration.set(unsafe {
                 let fd = (*channel.raw()).fd;
                 rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw(fd), true)?;
                 AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE)?
@@ -383,7 +448,7 @@ impl QueuePair {
             Ok(())
         };
         self.registration
-            .as_ref()
+            .get()
             .expect("it was set above")
             .async_io(tokio::io::Interest::READABLE, take)
             .await

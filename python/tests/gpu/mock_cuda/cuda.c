@@ -57,6 +57,8 @@ typedef struct Work {
     struct Work *next;
     uintptr_t to, from;
     size_t len;
+    // Host memory may be pinned while a copy of it is queued, which then does not count as its user.
+    bool uses_to, uses_from;
     int pause_ms;
     Stream *other;
     uint64_t position;
@@ -178,8 +180,13 @@ int cuDeviceGet(int *device, int ordinal) {
     return ordinal >= 0 && ordinal < DEVICES ? SUCCESS : INVALID_DEVICE;
 }
 
-int cuDeviceGetAttribute(int *value, int attribute, int) {
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
     ENTER;
+    // Each device has a PCI bus of its own, which no real device is likely to have.
+    if (attribute == 33 || attribute == 34 || attribute == 50) {
+        *value = attribute == 33 ? 0xe0 + device : attribute == 50 ? 0x7e57 : 0;
+        return SUCCESS;
+    }
     REQUIRE(attribute == 75 || attribute == 91 || attribute == 124, "an unknown attribute");
     if (attribute == 75) *value = mock_fails("Blackwell") ? 10 : 9;
     else *value = !mock_fails(attribute == 91 ? "host pointers" : "dmabuf");
@@ -431,7 +438,8 @@ static void run_until(Stream *stream, uint64_t position) {
         if (work->other) run_until(work->other, work->position);
         stream->pausing = false;
         if (work->len) {
-            char *to = use(work->to, work->len, -1), *from = use(work->from, work->len, -1);
+            char *to = use(work->to, work->len, -work->uses_to);
+            char *from = use(work->from, work->len, -work->uses_from);
             if (overlaps(&poisoned, work->to, work->len) || overlaps(&poisoned, work->from, work->len) ||
                 mock_fails("copies")) {
                 stream->error = ECC_UNCORRECTABLE;
@@ -457,7 +465,8 @@ static int queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t len) 
     mock_count("queued copies", 1);
     use(to, len, 1);
     use(from, len, 1);
-    return queue(stream, (Work){.to = to, .from = from, .len = len});
+    return queue(stream, (Work){.to = to, .from = from, .len = len, .uses_to = find(to, len),
+                                .uses_from = find(from, len)});
 }
 
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t len, Stream *stream) {

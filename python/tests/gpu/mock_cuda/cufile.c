@@ -19,9 +19,11 @@ typedef struct {
 } CuFileDescriptor;
 
 static bool opened;
-// tensortier registers at most one allocation with cuFile.
-static uintptr_t pinned_start;
-static size_t pinned_len;
+// tensortier registers at most one allocation of each device with cuFile.
+static struct {
+    uintptr_t start;
+    size_t len;
+} pinned[2];
 static __thread bool thread_counted;
 
 CuFileError cuFileDriverOpen(void) {
@@ -48,23 +50,27 @@ void cuFileHandleDeregister(int *handle) {
 }
 
 CuFileError cuFileBufRegister(uintptr_t start, size_t len, int flags) {
-    REQUIRE(opened && !pinned_len && flags == 0, "bad arguments");
+    int at = pinned[0].len > 0;
+    REQUIRE(opened && !pinned[at].len && flags == 0, "bad arguments");
     mock_resolve(start, len);
     if (mock_fails(__func__)) return (CuFileError){.code = PINNING_FAILED};
-    pinned_start = start;
-    pinned_len = len;
+    pinned[at].start = start;
+    pinned[at].len = len;
     return (CuFileError){0};
 }
 
 CuFileError cuFileBufDeregister(uintptr_t start) {
-    REQUIRE(pinned_len && start == pinned_start, "it is not registered");
-    pinned_len = 0;
+    int at = start == pinned[1].start;
+    REQUIRE(pinned[at].len && start == pinned[at].start, "it is not registered");
+    pinned[at].len = 0;
     return (CuFileError){0};
 }
 
 static ssize_t transfer(bool reading, int *handle, uintptr_t base, size_t len, off_t offset, off_t skip) {
-    REQUIRE(base == pinned_start || base + skip - pinned_start >= pinned_len,
-            "registered memory must be named by its base");
+    for (int at = 0; at < 2; at++) {
+        REQUIRE(base == pinned[at].start || base + skip - pinned[at].start >= pinned[at].len,
+                "registered memory must be named by its base");
+    }
     char *bytes = mock_resolve(base + skip, len);
     mock_count("file threads", !thread_counted);
     thread_counted = true;

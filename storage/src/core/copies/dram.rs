@@ -65,6 +65,14 @@ impl DramCopies {
         Self { pool, max_objects: max_objects.into(), order: Order::default(), totals }
     }
 
+    /// What cache entries can take without an eviction. If DRAM has zones, a full cache keeps some room spare,
+    /// so that a put finds room in its own zone whichever zone the last victim was in.
+    pub fn free_bytes(&self) -> u64 {
+        const SPARE_SHARE: u64 = 64;
+        let spare = if self.pool.has_zones() { self.capacity_bytes() / SPARE_SHARE } else { 0 };
+        (self.capacity_bytes() - self.pool.used_bytes()).saturating_sub(spare)
+    }
+
     #[inline]
     pub fn capacity_bytes(&self) -> u64 {
         self.pool.capacity_bytes()

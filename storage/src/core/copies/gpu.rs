@@ -1,7 +1,8 @@
 //! The copies in device memory, which is a GPU's, and the moves between it and DRAM.
 //!
 //! An entry may have a copy there beside those in DRAM and on disk. Only a cache entry may have no
-//! other copy, and only such a copy may lack a checksum.
+//! other copy, and only such a copy may lack a checksum. The memory is one pool for each GPU, and an entry
+//! has a copy in at most one.
 
 use crate::core::eviction::{Order, Scope};
 use crate::core::index::EntryId;
@@ -13,8 +14,14 @@ use std::sync::Arc;
 use tensortier_common::TierStats;
 use tensortier_platform::pages::{Block, BlockMut, Pool};
 
-/// The only group of [`GpuCopies::order`].
-pub const GPU: Scope = Scope::of(0);
+/// Each pool is one group of [`GpuCopies::order`].
+pub fn scope_of(block: &Block) -> Scope {
+    Scope::of(pool_of(block) as u32)
+}
+
+pub fn pool_of(block: &Block) -> usize {
+    block.gpu_pool().expect("the block is on a GPU").into()
+}
 
 #[derive(Debug)]
 pub struct GpuCopy {
@@ -46,8 +53,8 @@ pub struct PendingMove {
     pub serial: u64,
     pub bytes: u64,
     pub outcome: LoadOutcome,
-    /// Whether it makes room on the GPU, for which a caller is waiting.
-    pub demotes: bool,
+    /// The pool in which it makes room, if a caller is waiting for that.
+    pub demotes_from: Option<usize>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -56,19 +63,45 @@ pub struct GpuTotals {
     pub pinned_bytes: u64,
 }
 
+/// The memory of one GPU.
+#[derive(Debug)]
+pub struct GpuPool {
+    pub pages: Arc<Pool>,
+    pub totals: GpuTotals,
+    /// The bytes of the moves that demote.
+    pub demoting_bytes: u64,
+}
+
+impl GpuPool {
+    /// Pins keep values on a GPU only while they hold at most half of its pool. Past that, pinned values
+    /// are demoted like any others, so no pin has to be refused for the GPU's sake.
+    pub fn honours_pins(&self) -> bool {
+        self.totals.pinned_bytes <= self.pages.capacity_bytes() / 2
+    }
+
+    /// The most that pins keep from demotion.
+    pub fn held_bytes(&self) -> u64 {
+        self.totals.pinned_bytes.min(self.pages.capacity_bytes() / 2)
+    }
+
+    /// The space of uncommitted puts, of moves, and of values that are gone but still have readers.
+    pub fn in_flight_bytes(&self) -> u64 {
+        self.pages.used_bytes() - self.totals.bytes
+    }
+}
+
 #[derive(Debug)]
 pub struct GpuCopies {
-    pub pool: Arc<Pool>,
+    /// They all have one size.
+    pub pools: Vec<GpuPool>,
+    /// The limit for all pools together.
     pub max_objects: usize,
     pub copies: HashMap<EntryId, GpuCopy>,
     pub order: Order,
-    pub totals: GpuTotals,
     /// Moves that the tier has yet to take.
     pub queue: VecDeque<Move>,
     pub moves: HashMap<EntryId, PendingMove>,
     pub next_serial: u64,
-    /// The bytes of the moves that demote.
-    pub demoting_bytes: u64,
     /// The DRAM that moves are filling.
     pub bytes_to_dram: u64,
     /// Entries that are due for a disk. They are copied to DRAM first, where they get a checksum.
@@ -78,18 +111,17 @@ pub struct GpuCopies {
 }
 
 impl GpuCopies {
-    /// With a pool of no bytes, there is no device tier.
-    pub fn new(pool: Arc<Pool>, max_objects: u32) -> Self {
+    /// With no pool, there is no device tier.
+    pub fn new(pools: Vec<Arc<Pool>>, max_objects: u32) -> Self {
+        let pool = |pages| GpuPool { pages, totals: GpuTotals::default(), demoting_bytes: 0 };
         Self {
-            pool,
+            pools: pools.into_iter().map(pool).collect(),
             max_objects: max_objects as usize,
             copies: HashMap::default(),
             order: Order::default(),
-            totals: GpuTotals::default(),
             queue: VecDeque::new(),
             moves: HashMap::default(),
             next_serial: 0,
-            demoting_bytes: 0,
             bytes_to_dram: 0,
             due_for_disk: BTreeSet::new(),
             just_idled: false,
@@ -98,7 +130,7 @@ impl GpuCopies {
 
     #[inline]
     pub fn is_enabled(&self) -> bool {
-        self.pool.capacity_bytes() > 0
+        !self.pools.is_empty()
     }
 
     #[inline]
@@ -110,27 +142,22 @@ impl GpuCopies {
         self.copies.len() as u64
     }
 
-    /// Pins keep values on the GPU only while they hold at most half of it. Past that, pinned values
-    /// are demoted like any others, so no pin has to be refused for the GPU's sake.
-    pub fn honours_pins(&self) -> bool {
-        self.totals.pinned_bytes <= self.pool.capacity_bytes() / 2
-    }
-
-    /// The most that pins keep from demotion.
-    pub fn held_bytes(&self) -> u64 {
-        self.totals.pinned_bytes.min(self.pool.capacity_bytes() / 2)
+    /// Lets an entry be demoted again, if it was being passed over.
+    pub fn release(&mut self, id: EntryId) {
+        if let Some(scope) = self.block(id).map(scope_of) {
+            self.order.release(scope, id);
+        }
     }
 
     pub fn stats(&self) -> Option<TierStats> {
         let mut stats = TierStats::default();
-        self.pool.add_to(&mut stats);
+        self.pools.iter().for_each(|pool| pool.pages.add_to(&mut stats));
         stats.objects = self.objects();
         self.is_enabled().then_some(stats)
     }
 
-    /// The space of uncommitted puts, of moves, and of values that are gone but still have readers.
     pub fn in_flight_bytes(&self) -> u64 {
-        self.pool.used_bytes() - self.totals.bytes
+        self.pools.iter().map(GpuPool::in_flight_bytes).sum()
     }
 
     /// How many entries are being moved, or are waiting for a move.
@@ -149,8 +176,8 @@ impl GpuCopies {
     }
 
     pub fn count(&mut self, id: EntryId, pinned: bool, adjust: Adjust) {
-        if let Some(bytes) = self.block(id).map(Block::footprint) {
-            let totals = &mut self.totals;
+        if let Some((pool, bytes)) = self.block(id).map(|it| (pool_of(it), it.footprint())) {
+            let totals = &mut self.pools[pool].totals;
             totals.bytes = adjust(totals.bytes, bytes);
             totals.pinned_bytes = adjust(totals.pinned_bytes, if pinned { bytes } else { 0 });
         }
@@ -166,15 +193,15 @@ impl GpuCopies {
 
     /// The move itself goes on, and its readers get their value, but it no longer changes the entry.
     pub fn forget_move(&mut self, id: EntryId) {
-        if let Some(PendingMove { bytes, demotes: true, .. }) = self.moves.remove(&id) {
-            self.demoting_bytes -= bytes;
-            self.order.release(GPU, id);
+        if let Some(PendingMove { bytes, demotes_from: Some(pool), .. }) = self.moves.remove(&id) {
+            self.pools[pool].demoting_bytes -= bytes;
+            self.release(id);
         }
     }
 
-    /// What holding `bytes` of the GPU counts against a cap that is meant for `dram_bytes` of DRAM.
+    /// What holding `bytes` of one pool counts against a cap that is meant for `dram_bytes` of DRAM.
     pub fn scale_to_dram(&self, bytes: u64, dram_bytes: u64) -> u64 {
         let scaled = u128::from(bytes) * u128::from(dram_bytes);
-        (scaled / u128::from(self.pool.capacity_bytes())) as u64
+        (scaled / u128::from(self.pools[0].pages.capacity_bytes())) as u64
     }
 }

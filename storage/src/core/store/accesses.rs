@@ -3,7 +3,7 @@
 use super::state::Store;
 use crate::core::copies::disk::DiskState;
 use crate::core::copies::dram::DRAM;
-use crate::core::copies::gpu::GPU;
+use crate::core::copies::gpu::scope_of;
 use crate::core::eviction::{Run, Scope, UsageFields, class};
 use crate::core::index::{EntryId, Expects};
 use crate::core::reader::Accesses;
@@ -148,7 +148,7 @@ impl Store {
         let mut moves_in_dram = true;
         if let Some(copy) = self.gpu.copies.get_mut(&id) {
             copy.demotion_tried = false;
-            self.gpu.order.touch(GPU, id, usage);
+            self.gpu.order.touch(scope_of(&copy.block), id, usage);
             moves_in_dram = tier != Tier::Gpu;
         }
         if !self.is_in_dram_order(&self.index[id], is_cache_entry) {

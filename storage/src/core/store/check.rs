@@ -3,7 +3,7 @@
 use super::state::{Store, position};
 use crate::core::copies::disk::{Counted, DiskState, DiskTotals};
 use crate::core::copies::dram::{DramTotals, Residence};
-use crate::core::copies::gpu::GpuTotals;
+use crate::core::copies::gpu::{GpuTotals, pool_of};
 use crate::core::index::{EntryId, GenerationId};
 use crate::core::pins::{Pin, PinTotals};
 use crate::core::quota::NamespaceTotals;
@@ -170,20 +170,25 @@ impl Store {
 
     fn check_gpu(&self) {
         let gpu = &self.gpu;
-        let mut expected = GpuTotals::default();
-        for (&id, copy) in &gpu.copies {
-            expected.bytes += copy.block.footprint();
-            expected.pinned_bytes +=
-                if self.index[id].pins > 0 { copy.block.footprint() } else { 0 };
+        for (number, pool) in gpu.pools.iter().enumerate() {
+            let mut expected = GpuTotals::default();
+            for (&id, copy) in gpu.copies.iter().filter(|(_, it)| pool_of(&it.block) == number) {
+                expected.bytes += copy.block.footprint();
+                expected.pinned_bytes +=
+                    if self.index[id].pins > 0 { copy.block.footprint() } else { 0 };
+            }
+            assert_eq!(pool.totals, expected);
+            assert!(expected.bytes <= pool.pages.used_bytes());
+            let demoting = gpu.moves.values().filter(|it| it.demotes_from == Some(number));
+            assert_eq!(pool.demoting_bytes, demoting.map(|pending| pending.bytes).sum::<u64>());
         }
-        assert_eq!(gpu.totals, expected);
-        assert!(expected.bytes <= gpu.pool.used_bytes());
-        let demoting = gpu.moves.values().filter(|pending| pending.demotes);
-        assert_eq!(gpu.demoting_bytes, demoting.map(|pending| pending.bytes).sum::<u64>());
         assert!(gpu.moves.keys().all(|&id| self.index.get(id).is_some()));
         assert!(gpu.due_for_disk.iter().all(|id| gpu.copies.contains_key(id)));
         let is_free = |id: EntryId| self.index[id].pins == 0 && !gpu.moves.contains_key(&id);
-        check_lists(&gpu.order.members(), gpu.copies.keys().map(|&id| (id, 0, is_free(id))));
+        check_lists(
+            &gpu.order.members(),
+            gpu.copies.iter().map(|(&id, it)| (id, pool_of(&it.block) as usize, is_free(id))),
+        );
     }
 
     fn check_disk(&self) {
@@ -288,7 +293,10 @@ mod tests {
             |store| store.namespaces.usage_mut(0).totals.bytes += 1,
             |store| store.budget.cache_bytes += 1,
             |store| store.pins.totals.all.entries += 1,
-            |store| store.gpu.totals.bytes += 1,
+            |store| {
+                store.add_gpu(vec![tensortier_platform::pages::Pool::on_simulated_gpu(0, 4096)], 1);
+                store.gpu.pools[0].totals.bytes += 1
+            },
             |store| store.disk.totals.records += 1,
             |store| store.expiries.clear(),
             |store| store.set_dram_copy(1, None),

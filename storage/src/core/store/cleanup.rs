@@ -25,6 +25,7 @@ impl Store {
         self.call.now = self.call.now.max(now);
         self.call.steps_left = STEPS_PER_CALL;
         self.call.namespace = None;
+        self.call.locality = Default::default();
         self.budget.largest_cache = None;
         while self.call.steps_left > STEPS_PER_CALL / 2 && self.end_one_due() {
             self.call.steps_left -= 1;

@@ -6,7 +6,7 @@
 use super::room::Need;
 use super::state::Store;
 use crate::core::copies::disk::DiskState;
-use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy, Move, PendingMove};
+use crate::core::copies::gpu::{GpuCopies, GpuCopy, Move, PendingMove, pool_of};
 use crate::core::eviction::Scope;
 use crate::core::index::EntryId;
 use crate::core::value::{LoadOutcome, Loaded, Loading, Value, WouldBlock};
@@ -26,9 +26,9 @@ const DEMOTION_SHARE: u64 = 32;
 
 impl Store {
     /// Gives the store device memory. Its tier carries out [`Store::take_moves`].
-    pub fn add_gpu(&mut self, pool: Arc<Pool>, max_objects: u32) {
+    pub fn add_gpu(&mut self, pools: Vec<Arc<Pool>>, max_objects: u32) {
         assert!(!self.gpu.is_enabled(), "a store has one device tier");
-        self.gpu = GpuCopies::new(pool, max_objects);
+        self.gpu = GpuCopies::new(pools, max_objects);
     }
 
     /// Gives a new cache entry the pages that a client has filled from its own GPU.
@@ -59,7 +59,7 @@ impl Store {
         self.index[id].block.is_some() || self.disk.copy(id).state == DiskState::Written
     }
 
-    /// Allocates pages on the GPU. `None` means that the value has to do with DRAM.
+    /// Allocates pages on the GPU that is nearest to the call's client. `None` means that the value has to do with DRAM.
     ///
     /// The caller always waits for demotions. It waits for space that transfers hold only with
     /// `wait_for_transfers`.
@@ -68,15 +68,17 @@ impl Store {
         len: u64,
         wait_for_transfers: bool,
     ) -> Result<Option<BlockMut>, WouldBlock> {
+        let nearest = usize::from(self.call.locality.gpu_pool).checked_rem(self.gpu.pools.len());
+        let Some(number) = nearest else { return Ok(None) };
         let bytes = footprint(len);
-        let capacity = self.gpu.pool.capacity_bytes();
+        let capacity = self.gpu.pools[number].pages.capacity_bytes();
         let demotion_target = bytes.max(BATCH_BYTES.min(capacity / DEMOTION_SHARE));
-        if len == 0 || self.gpu.held_bytes() + bytes > capacity {
+        if len == 0 || self.gpu.pools[number].held_bytes() + bytes > capacity {
             return Ok(None);
         }
         loop {
             if self.gpu.copies.len() < self.gpu.max_objects
-                && let Some(block) = self.gpu.pool.allocate(len)
+                && let Some(block) = self.gpu.pools[number].pages.allocate(len)
             {
                 return Ok(Some(block));
             }
@@ -84,11 +86,11 @@ impl Store {
             if self.clean_up_one() {
                 continue;
             }
-            let gpu = &self.gpu;
-            let held_by_transfers = gpu.held_bytes() + gpu.in_flight_bytes() + bytes > capacity;
-            let demotion_helps = !held_by_transfers && gpu.demoting_bytes < demotion_target;
+            let pool = &self.gpu.pools[number];
+            let held_by_transfers = pool.held_bytes() + pool.in_flight_bytes() + bytes > capacity;
+            let demotion_helps = !held_by_transfers && pool.demoting_bytes < demotion_target;
             if let Some((id, scope)) =
-                self.next_victim(Tier::Gpu, GPU.group).filter(|_| demotion_helps)
+                self.next_victim(Tier::Gpu, number as u32).filter(|_| demotion_helps)
             {
                 match self.demote(id, scope) {
                     Ok(()) => continue,
@@ -96,7 +98,8 @@ impl Store {
                     Err(other) => return Err(other),
                 }
             }
-            let waits = self.gpu.demoting_bytes > 0 || (held_by_transfers && wait_for_transfers);
+            let waits = self.gpu.pools[number].demoting_bytes > 0
+                || (held_by_transfers && wait_for_transfers);
             return if waits { Err(WouldBlock::Transfers) } else { Ok(None) };
         }
     }
@@ -107,7 +110,8 @@ impl Store {
             self.gpu.copies[&id].demotion_tried && !self.gpu.moves.contains_key(&id);
         let has_other_copy = self.has_copy_below_gpu(id);
         let would_be_lost = has_been_tried && !has_other_copy;
-        if self.index[id].pins > 0 && (self.gpu.honours_pins() || would_be_lost) {
+        let pool = pool_of(&self.gpu.copies[&id].block);
+        if self.index[id].pins > 0 && (self.gpu.pools[pool].honours_pins() || would_be_lost) {
             self.gpu.order.pass_over(id);
         } else if let Some(aside) = self.must_set_aside(id, scope).filter(|_| would_be_lost) {
             self.gpu.order.move_to(aside, id);
@@ -119,11 +123,11 @@ impl Store {
             self.stats.counters.gpu_demotions += 1;
         } else {
             self.copy_to_dram(id, Need::CachePut)?;
-            let GpuCopies { copies, moves, order, demoting_bytes, .. } = &mut self.gpu;
+            let GpuCopies { copies, moves, order, pools, .. } = &mut self.gpu;
             copies.entry(id).and_modify(|copy| copy.demotion_tried = true);
             if let Some(pending) = moves.get_mut(&id) {
-                if !std::mem::replace(&mut pending.demotes, true) {
-                    *demoting_bytes += pending.bytes;
+                if pending.demotes_from.replace(pool).is_none() {
+                    pools[pool].demoting_bytes += pending.bytes;
                 }
                 order.pass_over(id);
             }
@@ -140,8 +144,10 @@ impl Store {
         let bytes = to.footprint();
         gpu.next_serial += 1;
         gpu.bytes_to_dram += if from.is_on_gpu() { bytes } else { 0 };
-        gpu.moves
-            .insert(id, PendingMove { serial, bytes, outcome: outcome.clone(), demotes: false });
+        gpu.moves.insert(
+            id,
+            PendingMove { serial, bytes, outcome: outcome.clone(), demotes_from: None },
+        );
         let from = Value { block: from, layout: entry.layout(), checksum: entry.checksum };
         gpu.queue.push_back(Move { from, to, id, serial, has_checksum, outcome });
     }

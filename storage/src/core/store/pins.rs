@@ -5,7 +5,6 @@
 
 use super::state::Store;
 use crate::core::copies::disk::DiskState;
-use crate::core::copies::gpu::GPU;
 use crate::core::fair_share::is_fair_share;
 use crate::core::index::EntryId;
 use crate::core::pins::{Owner, PIN_BYTES, Pin, PinCost, Pinned};
@@ -142,7 +141,7 @@ impl Store {
     pub(super) fn unpin(&mut self, pin: Pin) {
         self.forget_pin(pin);
         self.set_pin_count(pin.entry, self.index[pin.entry].pins - 1);
-        self.gpu.order.release(GPU, pin.entry);
+        self.gpu.release(pin.entry);
     }
 
     /// Counts a view that a client has of the previous process, whatever the cap.

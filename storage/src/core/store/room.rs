@@ -37,8 +37,11 @@ impl Store {
                 false => self.dram.totals.kept_pages.bytes(),
             };
             let fits_beside = |held: u64| held + bytes + reserve <= capacity || held == 0;
+            if need == Need::CachePut && self.evict_for_locality(bytes) {
+                continue;
+            }
             if (reserve == 0 || fits_beside(kept + self.dram.in_flight_bytes()))
-                && let Some(block) = self.dram.pool.allocate(len)
+                && let Some(block) = self.dram.pool.allocate_near(len, self.call.locality.numa_node)
             {
                 return Ok(Some(block));
             }
@@ -64,6 +67,17 @@ impl Store {
                 None => self.wait_for_writes(need).map(|()| None),
             };
         }
+    }
+
+    /// Takes one step of eviction if `bytes` would fit only far from the call's client, unless DRAM has all
+    /// its spare room. Returns whether it has.
+    fn evict_for_locality(&mut self, bytes: u64) -> bool {
+        let dram = &self.dram;
+        dram.pool.is_full_near(bytes, self.call.locality.numa_node)
+            && dram.pool.used_bytes() + bytes <= dram.capacity_bytes()
+            && dram.free_bytes() < bytes
+            && self.spend_step().is_ok()
+            && (self.clean_up_one() || self.evict_from_dram() == Ok(true))
     }
 
     /// Makes room under `dram.max_objects` for one entry, after `promised` others that are about to

@@ -3,7 +3,7 @@
 use crate::core::budget::{DISK_ID_BYTES, ENTRY_BYTES, ID_BYTES, IndexBudget, TREE_BYTES};
 use crate::core::copies::disk::{Counted, DiskCopies, DiskCopy, DiskState, List, RecordPlace};
 use crate::core::copies::dram::{DRAM, DramCopies, Residence};
-use crate::core::copies::gpu::{GPU, GpuCopies, GpuCopy};
+use crate::core::copies::gpu::{GpuCopies, GpuCopy, scope_of};
 use crate::core::disk_protocol::RecordChange;
 use crate::core::eviction::{History, Order, Policy, Scope, Table, UsageFields};
 use crate::core::hits::Hits;
@@ -25,6 +25,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use tensortier_common::cache::{Loss, Usage, Use};
 use tensortier_common::cluster::{key_hash, key_position};
+use tensortier_common::gpu::Locality;
 use tensortier_common::{Counters, NamespaceKind};
 use tensortier_platform::pages::{Block, Pool, footprint};
 
@@ -137,6 +138,8 @@ pub(super) struct Call {
     pub sweep_cursor: EntryId,
     /// The namespace for which the call is made, if any.
     pub namespace: Option<GenerationId>,
+    /// Where the caller runs, which decides where its new pages lie.
+    pub locality: Locality,
 }
 
 /// The lists that an entry belongs in, and whether each may evict it. It is derived from the entry,
@@ -184,7 +187,7 @@ impl Store {
             index: Index::default(),
             namespaces: Namespaces::default(),
             dram: DramCopies::new(pool, max_objects),
-            gpu: GpuCopies::new(Pool::new(0), 0),
+            gpu: GpuCopies::new(Vec::new(), 0),
             disk: DiskCopies::default(),
             caches: Caches::default(),
             learning: Learning::default(),
@@ -462,8 +465,8 @@ impl Store {
                 gpu.order.remove(id);
             }
             if let Some(copy) = copy {
+                gpu.order.insert(scope_of(&copy.block), id, usage);
                 gpu.copies.insert(id, copy);
-                gpu.order.insert(GPU, id, usage);
             }
         });
         // A second copy in DRAM is the first to go, since that loses nothing.

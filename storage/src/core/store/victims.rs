@@ -101,7 +101,7 @@ impl Store {
             Room { bytes: free.sum(), objects: disk.settings.max_objects.saturating_sub(taken) }
         } else {
             Room {
-                bytes: self.dram.capacity_bytes() - self.dram.pool.used_bytes(),
+                bytes: self.dram.free_bytes(),
                 objects: self.dram.object_limit().saturating_sub(self.dram.totals.objects),
             }
         };

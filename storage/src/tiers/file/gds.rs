@@ -28,7 +28,8 @@ pub fn enable<'a>(
         return Ok(());
     }
     // Unless the GPU tier's memory is registered, cuFile copies through GPU buffers of its own.
-    let pinned = gpu.and_then(|gpu| PinnedForFiles::new(gpu.memory().clone()).ok().map(Arc::new));
+    let memories = gpu.iter().flat_map(|gpu| gpu.memories());
+    let pinned: Arc<[_]> = memories.filter_map(|it| PinnedForFiles::new(it.clone()).ok()).collect();
     for directory in directories {
         match directory.use_gds(gpu.cloned(), pinned.clone(), required) {
             Err(error) if required => {

@@ -113,7 +113,7 @@ impl Directory {
     pub fn use_gds(
         &mut self,
         gpu: Option<Arc<GpuTier>>,
-        pinned: Option<Arc<PinnedForFiles>>,
+        pinned: Arc<[PinnedForFiles]>,
         for_host: bool,
     ) -> io::Result<()> {
         let file = DirectFile::register(self.disk.file().try_clone()?, pinned);

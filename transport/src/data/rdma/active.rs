@@ -1,23 +1,26 @@
 //! The active side of a transfer, which moves a payload between its registered memory and the
 //! ranges that the peer offers.
 //!
-//! Each offer is cut into *stripes* of equal size, one for each path. If a path fails, the
-//! remaining paths move its stripe again.
+//! Each offer is cut into *shares* of equal size, one for each path. If a path fails, the
+//! remaining paths move its share again.
 
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
-use crate::rdma::{Channel, Fabric, Path, Pinned, Side, mask};
-use crate::{Activity, Error, StreamHalves};
-use futures_util::future::join_all;
+use crate::rdma::{Channel, DeviceSet, Fabric, Path, Paths, Pinned, Side, mask, set_of};
+use crate::{Activity, Error, Receiver, StreamHalves};
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use futures_util::stream::FuturesOrdered;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use tensortier_common::limits::MAX_PENDING_OFFERS;
 use tensortier_common::wire::{Offer, RemoteError, Reply, Request};
-use tensortier_platform::rdma::{Local, QueuePair, Work};
+use tensortier_platform::rdma::{Local, Work};
 use tensortier_platform::{CursorMut, InFlight, Piece, Segment, SegmentMut};
 
-/// A smaller stripe costs more in work requests than another device gains.
-const MIN_STRIPE_BYTES: usize = 256 << 10;
+/// A smaller share costs more in work requests than another device gains.
+const MIN_SHARE_BYTES: usize = 256 << 10;
 
 /// Contiguous local bytes, and their address at the peer.
 struct Move<'a, 'o> {
@@ -74,63 +77,144 @@ fn moves<'a, 'o>(
     if moves.is_empty() { Err(Error::unexpected("some ranges")) } else { Ok(moves) }
 }
 
-/// How many of `paths` carry a stripe of an offer of this size. The first paths are the ones used.
-pub(super) fn stripe_count(bytes: usize, paths: usize) -> usize {
-    paths.clamp(1, (bytes / MIN_STRIPE_BYTES).max(1))
-}
-
-/// Cuts the moves into up to `paths` stripes of equal size.
-fn stripe<'a, 'o>(moves: Vec<Move<'a, 'o>>, paths: usize) -> Vec<Vec<Move<'a, 'o>>> {
+/// Cuts the moves into up to `paths` shares of equal size.
+fn divide<'a, 'o>(moves: Vec<Move<'a, 'o>>, paths: usize) -> Vec<Vec<Move<'a, 'o>>> {
     let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
-    let each = bytes.div_ceil(stripe_count(bytes, paths));
-    let mut stripes = Vec::new();
+    let each = bytes.div_ceil(paths.clamp(1, (bytes / MIN_SHARE_BYTES).max(1)));
+    let mut shares = Vec::new();
     let mut room = 0;
     for mut rest in moves {
         while !rest.local.is_empty() {
             if room == 0 {
-                stripes.push(Vec::new());
+                shares.push(Vec::new());
                 room = each;
             }
             let len = rest.local.len().min(room);
-            stripes.last_mut().expect("there is one").push(rest.take_front(len));
+            shares.last_mut().expect("there is one").push(rest.take_front(len));
             room -= len;
         }
     }
-    stripes
+    shares
 }
 
-/// Moves a stripe on one queue pair. The stripe has its bytes back afterwards, also after a failure.
-async fn run_stripe(
-    queue_pair: QueuePair,
-    stripe: &mut [Move<'_, '_>],
-    work: &[Work<'_>],
-    (poll, limit): (Duration, Duration),
-    activity: &Activity,
-) -> io::Result<(QueuePair, usize)> {
-    let mut sources = Vec::new();
-    let mut targets = Vec::new();
-    for next in stripe.iter_mut() {
-        match &mut next.local {
-            LocalBytes::Source(source) => sources.push(*source),
-            LocalBytes::Target(target) => targets.push(std::mem::take(target)),
+/// What one offer has achieved.
+struct Moved<'a> {
+    /// The local bytes, in their order.
+    bytes: Vec<LocalBytes<'a>>,
+    work_requests: u32,
+    /// A bit for each path that has carried some of them.
+    used: DeviceSet,
+}
+
+/// What the offers of one transfer share.
+#[derive(Clone, Copy)]
+struct Mover<'m> {
+    fabric: &'m Fabric,
+    paths: &'m Paths,
+    /// See [`Channel::held`].
+    held: &'m [Arc<Pinned>],
+    activity: &'m Activity,
+}
+
+impl Mover<'_> {
+    /// Each working path, with its index.
+    fn working(&self) -> impl Iterator<Item = (usize, &Path)> {
+        let paths = self.paths.iter().enumerate();
+        paths.filter_map(|(index, path)| Some((index, path.as_ref().filter(|it| it.works())?)))
+    }
+
+    /// Moves an offer's bytes. What a failed path had is moved again by the others. It returns `None` if
+    /// no path is left.
+    async fn move_offer<'a>(
+        self,
+        offer: Offer,
+        local: Vec<LocalBytes<'a>>,
+    ) -> Result<Option<Moved<'a>>, Error> {
+        let mut unmoved = CursorMut::new(local);
+        let mut moves = moves((self.fabric, self.held), &offer, &mut unmoved, self.paths.len())?;
+        let mut moved = Vec::with_capacity(moves.len());
+        let (mut work_requests, mut used) = (0, 0);
+        while !moves.is_empty() {
+            let mut paths: Vec<_> = self.working().collect();
+            // Offers that are too small for all the paths take them in turn.
+            let Some(first) = self.fabric.next_turn().checked_rem(paths.len()) else {
+                return Ok(None);
+            };
+            paths.rotate_left(first);
+            let mut shares = divide(std::mem::take(&mut moves), paths.len());
+            let runs = shares.iter_mut().zip(&paths);
+            let runs = runs.map(|(share, &path)| self.run(path, share, Duration::MAX));
+            let outcomes = try_join_all(runs).await?;
+            for ((share, outcome), (index, _)) in shares.into_iter().zip(outcomes).zip(paths) {
+                work_requests += outcome.unwrap_or(0) as u32;
+                used |= DeviceSet::from(outcome.is_some()) << index;
+                if outcome.is_some() { &mut moved } else { &mut moves }.extend(share);
+            }
         }
+        moved.sort_unstable_by_key(|it| it.position);
+        Ok(Some(Moved {
+            bytes: moved.into_iter().map(|it| it.local).collect(),
+            work_requests,
+            used,
+        }))
     }
-    let local =
-        if targets.is_empty() { Local::Sources(&sources) } else { Local::Targets(&mut targets) };
-    let run = queue_pair.run(local, work, poll, || activity.note());
-    let outcome = tokio::time::timeout(limit, run).await;
-    for (next, target) in stripe.iter_mut().zip(targets) {
-        next.local = LocalBytes::Target(target);
+
+    /// Moves a share, or probes the path if that is empty. Returns the number of work requests, or `None`
+    /// if the path has failed. The share has its bytes back either way.
+    async fn run(
+        self,
+        (index, path): (usize, &Path),
+        share: &mut [Move<'_, '_>],
+        limit: Duration,
+    ) -> Result<Option<usize>, Error> {
+        // The work borrows its regions from here, since the share is borrowed exclusively.
+        let memory: Vec<_> = share.iter().map(|it| it.pinned.clone()).collect();
+        let mut work = Vec::with_capacity(share.len());
+        for (Move { address, keys, .. }, pinned) in share.iter().zip(&memory) {
+            let region = self.fabric.region(pinned, path.device)?;
+            work.push(Work { region, address: *address, key: keys[index] });
+        }
+        let mut sources = Vec::new();
+        let mut targets = Vec::new();
+        for next in share.iter_mut() {
+            match &mut next.local {
+                LocalBytes::Source(source) => sources.push(*source),
+                LocalBytes::Target(target) => targets.push(std::mem::take(target)),
+            }
+        }
+        let local = if targets.is_empty() {
+            Local::Sources(&sources)
+        } else {
+            Local::Targets(&mut targets)
+        };
+        let run =
+            path.queue_pair.run(local, &work, self.fabric.settings.poll, || self.activity.note());
+        let outcome = tokio::time::timeout(limit, run).await;
+        for (next, target) in share.iter_mut().zip(targets) {
+            next.local = LocalBytes::Target(target);
+        }
+        match outcome.unwrap_or_else(|_| Err(io::Error::other(format!("no answer in {limit:?}")))) {
+            Ok(count) => {
+                self.fabric.stats().work_requests += count as u64;
+                return Ok(Some(count));
+            }
+            // Another offer has found the failure already.
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => {}
+            Err(error) => {
+                tracing::warn!("an RDMA path has failed: {error}");
+                self.fabric.stats().failed_paths += 1;
+            }
+        }
+        Ok(None)
     }
-    outcome.unwrap_or_else(|_| Err(io::Error::other(format!("no answer in {limit:?}"))))
 }
 
-async fn next_offer(halves: &mut StreamHalves<'_, '_>) -> Result<Offer, Error> {
+async fn next_offer(receiver: &mut Receiver) -> Result<Offer, Error> {
     let pick = |request: Request<'_>| match request {
         Request::Offer(offer) => Some(offer),
         _ => None,
     };
-    halves.receiver.next_matching(pick).await
+    receiver.next_matching(pick).await
 }
 
 /// Tells the peer that no path is left, so that it sends its request again in another way.
@@ -139,7 +223,7 @@ async fn give_up(fabric: &Fabric, on_gpu: bool, halves: &mut StreamHalves<'_, '_
         fabric.gpu_failed();
         Reply::Rdma(Err(RemoteError::new("its devices cannot reach its GPU memory")))
     } else {
-        Reply::Transferred { paths: 0, work_requests: 0 }
+        Reply::Transferred { paths: 0, used: 0, work_requests: 0 }
     };
     // Closing with unread input would reset the connection, and lose the reply.
     if halves.send(&reply).await.is_ok() {
@@ -149,19 +233,26 @@ async fn give_up(fabric: &Fabric, on_gpu: bool, halves: &mut StreamHalves<'_, '_
 }
 
 impl Channel {
-    fn active(&self) -> Result<Arc<Fabric>, Error> {
-        match &self.side {
-            Some(Side::Active(fabric)) => Ok(fabric.clone()),
-            _ => Err(Error::unexpected("queue pairs before their use")),
-        }
+    fn mover<'m>(&'m self, activity: &'m Activity) -> Result<Mover<'m>, Error> {
+        let Some(Side::Active(fabric)) = &self.side else {
+            return Err(Error::unexpected("queue pairs before their use"));
+        };
+        Ok(Mover { fabric, paths: &self.paths, held: &self.held, activity })
     }
 
     /// On the active side: keeps this memory registered for the next transfers, in place of what it
-    /// kept before. Returns whether the devices can reach all of it.
+    /// kept before. Returns whether the stream's devices can reach all of it.
     pub fn hold<'p>(&mut self, memory: impl Iterator<Item = &'p Arc<Pinned>>) -> bool {
         let mut seen = std::collections::HashSet::new();
         self.held = memory.filter(|&pinned| seen.insert(Arc::as_ptr(pinned))).cloned().collect();
-        self.active().is_ok_and(|fabric| self.held.iter().all(|pinned| fabric.reaches(pinned)))
+        let Some(Side::Active(fabric)) = &self.side else { return false };
+        self.held.iter().all(|pinned| fabric.reaches(pinned, self.devices()))
+    }
+
+    /// On the active side: the NUMA node of the stream's first device.
+    pub fn numa_node(&self) -> Option<u16> {
+        let Some(Side::Active(fabric)) = &self.side else { return None };
+        fabric.cards()[self.paths.iter().flatten().next()?.device].place.numa_node
     }
 
     /// Writes the spans, which must be registered, to the peer. If dropped, nothing touches them
@@ -186,106 +277,60 @@ impl Channel {
         self.transfer(LocalBytes::targets(targets.segments_mut()), lens, halves).await
     }
 
+    /// An offer is posted as soon as it arrives, so the devices do not idle between two. They are answered
+    /// in order.
     async fn transfer(
         &mut self,
         local: Vec<LocalBytes<'_>>,
         lens: &[usize],
         halves: &mut StreamHalves<'_, '_>,
     ) -> Result<Vec<u32>, Error> {
-        let fabric = self.active()?;
+        let mover = self.mover(halves.activity)?;
         let mut sums = Checksums::new(lens);
-        let mut left: usize = local.iter().map(Piece::len).sum();
+        let mut unoffered: usize = local.iter().map(Piece::len).sum();
         let mut unmoved = CursorMut::new(local);
-        let mut unsummed = Vec::new();
-        while left > 0 {
-            let offer = next_offer(halves).await?;
-            let moves = moves((&fabric, &self.held), &offer, &mut unmoved, self.paths.len())?;
-            let bytes: usize = moves.iter().map(|it| it.local.len()).sum();
-            // The last offer's bytes are summed while the devices move this one's.
-            let sum = async { sums.add(unsummed.iter().map(LocalBytes::as_segment)) };
-            let moving = self.move_all(&fabric, moves, halves);
-            let (moved, work_requests) = tokio::join!(biased; moving, sum).0?;
-            unsummed = moved;
-            left -= bytes;
-            fabric.stats().bytes += bytes as u64;
-            halves.send(&Reply::Transferred { paths: mask(&self.paths), work_requests }).await?;
+        let mut moving = FuturesOrdered::new();
+        while unoffered > 0 || !moving.is_empty() {
+            let expects_offer = unoffered > 0 && moving.len() < MAX_PENDING_OFFERS;
+            // A peer that has given up closes the stream long before the device's retries end.
+            let arrival = async {
+                match expects_offer {
+                    true => next_offer(halves.receiver).await,
+                    false => Err(halves.receiver.read_ahead().await),
+                }
+            };
+            let (on_gpu, outcome) = tokio::select! {
+                biased;
+                offer = arrival => {
+                    let offer = offer?;
+                    let len = offer.ranges.iter().map(|range| range.len as usize).sum();
+                    let local: Vec<_> = unmoved.pieces(len).collect();
+                    unoffered = unoffered.saturating_sub(len);
+                    let on_gpu = local.iter().any(|it| it.device().is_some());
+                    moving.push_back(async move { (on_gpu, mover.move_offer(offer, local).await) });
+                    continue;
+                }
+                Some(ended) = moving.next() => ended,
+            };
+            let Some(Moved { bytes, work_requests, used }) = outcome? else {
+                drop(moving);
+                return Err(give_up(mover.fabric, on_gpu, halves).await);
+            };
+            if on_gpu {
+                mover.fabric.gpu_worked();
+            }
+            mover.fabric.stats().bytes += bytes.iter().map(Piece::len).sum::<usize>() as u64;
+            let paths = set_of(mover.working().map(|(index, _)| index));
+            halves.send(&Reply::Transferred { paths, used, work_requests }).await?;
+            sums.add(bytes.iter().map(LocalBytes::as_segment));
         }
-        sums.add(unsummed.iter().map(LocalBytes::as_segment));
+        drop(moving);
+        self.drop_failed_paths();
         Ok(sums.into_sums())
     }
 
-    /// Returns the local bytes in their order, and the work requests that moving them took. What a
-    /// failed path had is moved again by the others.
-    async fn move_all<'a>(
-        &mut self,
-        fabric: &Fabric,
-        mut moves: Vec<Move<'a, '_>>,
-        halves: &mut StreamHalves<'_, '_>,
-    ) -> Result<(Vec<LocalBytes<'a>>, u32), Error> {
-        let on_gpu = moves.iter().any(|it| it.local.device().is_some());
-        let mut moved = Vec::with_capacity(moves.len());
-        let mut work_requests = 0;
-        while !moves.is_empty() {
-            let paths = self.paths.iter().flatten().count();
-            if paths == 0 {
-                return Err(give_up(fabric, on_gpu, halves).await);
-            }
-            let mut stripes = stripe(std::mem::take(&mut moves), paths);
-            let outcomes = self.run(fabric, &mut stripes, Duration::MAX, halves).await?;
-            for (stripe, outcome) in stripes.into_iter().zip(outcomes) {
-                work_requests += outcome.unwrap_or(0) as u32;
-                if outcome.is_some() { &mut moved } else { &mut moves }.extend(stripe);
-            }
-        }
-        if on_gpu {
-            fabric.gpu_worked();
-        }
-        moved.sort_unstable_by_key(|it| it.position);
-        Ok((moved.into_iter().map(|it| it.local).collect(), work_requests))
-    }
-
-    /// Runs each stripe on its own path. Returns for each the number of work requests, or `None` if
-    /// its path has failed.
-    async fn run(
-        &mut self,
-        fabric: &Fabric,
-        stripes: &mut [Vec<Move<'_, '_>>],
-        limit: Duration,
-        halves: &mut StreamHalves<'_, '_>,
-    ) -> Result<Vec<Option<usize>>, Error> {
-        // The work borrows its regions from here, since the stripes are borrowed exclusively.
-        let memory: Vec<_> = stripes.iter().flatten().map(|it| it.pinned.clone()).collect();
-        let mut memory = memory.iter();
-        let mut runs = Vec::new();
-        let activity = halves.activity;
-        let paths = self.paths.iter_mut().enumerate().filter(|(_, path)| path.is_some());
-        for (stripe, (index, entry)) in stripes.iter_mut().zip(paths) {
-            let Path { queue_pair, device } = entry.take().expect("filtered");
-            let mut work = Vec::with_capacity(stripe.len());
-            for (Move { address, keys, .. }, pinned) in stripe.iter().zip(&mut memory) {
-                let region = &fabric.regions(pinned)?[device];
-                work.push(Work { region, address: *address, key: keys[index] });
-            }
-            runs.push(async move {
-                let times = (fabric.settings.poll, limit);
-                let (queue_pair, count) = run_stripe(queue_pair, stripe, &work, times, activity)
-                    .await
-                    .map_err(|error| {
-                        tracing::warn!("an RDMA path has failed: {error}");
-                        fabric.stats().failed_paths += 1;
-                    })
-                    .ok()?;
-                fabric.stats().work_requests += count as u64;
-                *entry = Some(Path { queue_pair, device });
-                Some(count)
-            });
-        }
-        // A peer that has given up closes the stream long before the device's retries end.
-        tokio::select! {
-            biased;
-            error = halves.receiver.read_ahead() => Err(error),
-            outcomes = join_all(runs) => Ok(outcomes),
-        }
+    fn drop_failed_paths(&mut self) {
+        self.paths.iter_mut().for_each(|path| drop(path.take_if(|path| !path.works())));
     }
 
     /// Ends the set-up: drops the paths that carry no probe within `limit`, and tells the peer. Some
@@ -295,9 +340,16 @@ impl Channel {
         limit: Duration,
         halves: &mut StreamHalves<'_, '_>,
     ) -> Result<(), Error> {
-        next_offer(halves).await?;
-        let mut nothing: Vec<_> = self.paths.iter().map(|_| Vec::new()).collect();
-        self.run(&*self.active()?, &mut nothing, limit, halves).await?;
-        halves.send(&Reply::Transferred { paths: mask(&self.paths), work_requests: 0 }).await
+        next_offer(halves.receiver).await?;
+        let mover = self.mover(halves.activity)?;
+        let probes = mover.working().map(|path| mover.run(path, &mut [], limit));
+        tokio::select! {
+            biased;
+            error = halves.receiver.read_ahead() => return Err(error),
+            probed = try_join_all(probes) => probed?,
+        };
+        self.drop_failed_paths();
+        let paths = mask(&self.paths);
+        halves.send(&Reply::Transferred { paths, used: 0, work_requests: 0 }).await
     }
 }

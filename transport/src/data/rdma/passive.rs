@@ -1,12 +1,13 @@
 //! The passive side of a transfer, which offers a payload's memory to the peer: in place if it is
 //! registered, and otherwise through the staging ring.
 
-use super::active::stripe_count;
 use super::local::LocalBytes;
 use crate::checksums::Checksums;
 use crate::data::local_copy::LocalCopy;
 use crate::error::StagingError;
-use crate::rdma::{Channel, Paths, Pinned, RdmaPeer, RegisteredRing, Side, mask};
+use crate::rdma::{
+    Channel, DeviceSet, Paths, Pinned, RdmaPeer, RegisteredRing, Side, mask, members,
+};
 use crate::staging::StagingBuffer;
 use crate::{Activity, Error, StreamHalves};
 use std::collections::VecDeque;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use tensortier_common::limits::MAX_PENDING_OFFERS;
 use tensortier_common::wire::{Offer, RemoteRange, Reply, Request};
 use tensortier_platform::cuda::Device;
-use tensortier_platform::rdma::{Region, Role};
+use tensortier_platform::rdma::Role;
 use tensortier_platform::{InFlight, Piece, Segment, SegmentMut};
 use tokio::time::Instant;
 
@@ -68,14 +69,14 @@ impl<'a> Pending<'a, '_> {
         &mut self,
         piece: (LocalBytes<'a>, Option<Range<usize>>),
         pinned: &Arc<Pinned>,
-        regions: &[Region],
-    ) {
+        keys: impl FnOnce() -> io::Result<Vec<u32>>,
+    ) -> io::Result<()> {
         let known = self.pinned.iter().rposition(|known| Arc::ptr_eq(known, pinned));
-        let region = known.unwrap_or_else(|| {
+        if known.is_none() {
+            self.offer.keys.push(keys()?);
             self.pinned.push(pinned.clone());
-            self.offer.keys.push(regions.iter().map(Region::remote_key).collect());
-            self.pinned.len() - 1
-        }) as u16;
+        }
+        let region = known.unwrap_or(self.pinned.len() - 1) as u16;
         let address = self.offered(&piece).address();
         let len = piece.0.len() as u32;
         match self.offer.ranges.last_mut() {
@@ -88,6 +89,7 @@ impl<'a> Pending<'a, '_> {
         }
         self.pieces.push(piece);
         self.bytes += len as usize;
+        Ok(())
     }
 
     /// The GPU that the peer reaches in place. An offer's bytes are all on one, or all on the host.
@@ -131,7 +133,12 @@ impl<'a> Pending<'a, '_> {
 }
 
 impl RdmaPeer {
-    fn parts<'a>(&self, local: Vec<LocalBytes<'a>>, lens: &[usize]) -> VecDeque<Part<'a>> {
+    fn parts<'a>(
+        &self,
+        local: Vec<LocalBytes<'a>>,
+        lens: &[usize],
+        devices: DeviceSet,
+    ) -> VecDeque<Part<'a>> {
         let mut parts = VecDeque::new();
         let mut lens = lens.iter();
         let mut left_of_value = 0usize;
@@ -143,7 +150,9 @@ impl RdmaPeer {
             left_of_value = left_of_value.saturating_sub(bytes.len());
             let pinned = self.fabric.find(bytes.address(), bytes.len() as u64, bytes.is_target());
             let pinned = pinned.filter(|pinned| {
-                bytes.allows_rdma() && pinned.role == Role::Passive && self.fabric.reaches(pinned)
+                bytes.allows_rdma()
+                    && pinned.role == Role::Passive
+                    && self.fabric.reaches(pinned, devices)
             });
             parts.push_back(Part { bytes, pinned, starts_value });
         }
@@ -155,7 +164,7 @@ impl RdmaPeer {
     async fn fill<'a, 'r>(
         &'r self,
         parts: &mut VecDeque<Part<'a>>,
-        staging: Option<&'r RegisteredRing>,
+        (staging, devices): (Option<&'r RegisteredRing>, DeviceSet),
         may_wait: bool,
         activity: &Activity,
     ) -> Result<Pending<'a, 'r>, Error> {
@@ -188,7 +197,7 @@ impl RdmaPeer {
                 }
             };
             let piece = part.bytes.take_front(place.as_ref().map_or(len, Range::len));
-            next.add((piece, place), pinned, self.fabric.regions(pinned)?);
+            next.add((piece, place), pinned, || self.fabric.keys(pinned, devices))?;
             parts.pop_front_if(|part| part.bytes.is_empty());
         }
         Ok(next)
@@ -202,8 +211,8 @@ impl RdmaPeer {
         paths: &mut Paths,
         reply: Reply,
     ) -> Result<u32, Error> {
-        let (alive, work_requests) = match reply {
-            Reply::Transferred { paths, work_requests } => (paths, work_requests),
+        let (alive, used, work_requests) = match reply {
+            Reply::Transferred { paths, used, work_requests } => (paths, used, work_requests),
             Reply::Rdma(Err(why)) => {
                 return Err(io::Error::other(format!("RDMA has failed at the peer: {why}")).into());
             }
@@ -215,18 +224,17 @@ impl RdmaPeer {
             let why = io::Error::other("every RDMA path has failed");
             match offer.gpu() {
                 Some(_) => self.fabric.gpu_failed(),
-                None => self.back_off_all(&why),
+                None => self.back_off_all(had, &why),
             }
             return Err(why.into());
         }
-        let stripes = stripe_count(offer.bytes, had.count_ones() as usize);
-        for (stripe, device) in (0..paths.len()).filter(|at| had >> at & 1 == 1).enumerate() {
+        for device in members(had) {
             if alive >> device & 1 == 0 {
                 // A failed path's packets may still be in transit, so its queue pair is destroyed
                 // before the bytes are used.
                 paths[device] = None;
                 self.back_off(device);
-            } else if stripe < stripes {
+            } else if used >> device & 1 == 1 {
                 self.backoff.lock().worked(device, Instant::now());
             }
         }
@@ -267,11 +275,11 @@ impl Channel {
         self.offer(LocalBytes::targets(targets.segments_mut()), (lens, summed), halves).await
     }
 
-    /// Backs off from every path, after an error that names none. For example, if a node's devices
+    /// Backs off from the stream's devices, after an error that names none. For example, if a node's devices
     /// retry for longer than the node lets a request stall, it just closes the stream.
-    fn fall_back(&mut self, peer: &RdmaPeer, error: &Error) {
+    fn fall_back(&mut self, peer: &RdmaPeer, devices: DeviceSet, error: &Error) {
         if !peer.required && matches!(error, Error::Closed | Error::Io(_)) {
-            peer.back_off_all(error);
+            peer.back_off_all(devices, error);
             self.may_resend = true;
         }
     }
@@ -287,15 +295,16 @@ impl Channel {
         };
         let is_filled = local.iter().any(LocalBytes::is_target);
         let device = local.iter().find_map(Piece::device);
-        let mut parts = peer.parts(local, lens);
+        let devices = self.devices();
+        let mut parts = peer.parts(local, lens, devices);
         let staged = parts.iter().any(|part| part.pinned.is_none());
-        let staging = staged.then(|| peer.fabric.staging()).transpose();
+        let staging = staged.then(|| peer.fabric.staging(devices)).transpose();
         // After an I/O error the call is sent again without RDMA, where that is allowed.
         let staging = staging.map_err(|error| match peer.required {
             true => StagingError::Allocation(error).into(),
             false => Error::from(error),
         });
-        let staging = staging.inspect_err(|error| self.fall_back(&peer, error))?;
+        let staging = staging.inspect_err(|error| self.fall_back(&peer, devices, error))?;
         if let Some((staging, device)) = staging.as_ref().zip(device) {
             staging.ring.pin(device);
         }
@@ -307,8 +316,9 @@ impl Channel {
         loop {
             while exposure.pending.len() < MAX_PENDING_OFFERS && !parts.is_empty() {
                 let may_wait = exposure.pending.is_empty();
-                let mut next =
-                    peer.fill(&mut parts, staging.as_deref(), may_wait, halves.activity).await?;
+                let mut next = peer
+                    .fill(&mut parts, (staging.as_deref(), devices), may_wait, halves.activity)
+                    .await?;
                 if next.bytes == 0 {
                     break;
                 }
@@ -317,11 +327,14 @@ impl Channel {
                 }
                 let offer = Request::Offer(std::mem::take(&mut next.offer));
                 exposure.pending.push_back(next);
-                halves.send(&offer).await.inspect_err(|error| self.fall_back(&peer, error))?;
+                halves
+                    .send(&offer)
+                    .await
+                    .inspect_err(|error| self.fall_back(&peer, devices, error))?;
             }
             let Some(oldest) = exposure.pending.front_mut() else { break };
             let reply = halves.receiver.reply().await;
-            let reply = reply.inspect_err(|error| self.fall_back(&peer, error))?;
+            let reply = reply.inspect_err(|error| self.fall_back(&peer, devices, error))?;
             let outcome = peer.conclude(oldest, &mut exposure.paths, reply);
             self.may_resend = matches!(outcome, Err(Error::Io(_)));
             let work_requests = outcome?;

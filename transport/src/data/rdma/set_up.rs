@@ -5,7 +5,8 @@
 //! the active side probe each path, and its `Transferred` names those that work.
 
 use crate::rdma::{
-    Channel, Fabric, MAX_DEVICES, Path, PathBackoff, Paths, RdmaPeer, Side, mask, pair,
+    Card, Channel, DeviceSet, Fabric, MAX_DEVICES, Path, PathBackoff, Paths, RdmaPeer, Side, mask,
+    members, pair,
 };
 use crate::staging::StagingQuota;
 use crate::{Error, Stream, StreamHalves, background, random_id};
@@ -18,6 +19,7 @@ use std::time::Duration;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::{self, Offer, RemoteError, Reply, Request};
 use tensortier_platform::rdma::{Endpoint, QueuePair, Role, Tuning, lock_limit};
+use tensortier_platform::topology::{Place, current_numa_node};
 use tokio::time::Instant;
 
 /// A path may retry for the stream's timeout divided by this, which leaves time to use another.
@@ -52,7 +54,7 @@ impl RdmaPeer {
         timeout: Duration,
         required: bool,
     ) -> Result<io::Result<Arc<Self>>, Error> {
-        if fabric.devices().is_empty()
+        if fabric.cards().is_empty()
             && let Err(why) = fabric.open(stream.local_address()?.ip())
         {
             return Ok(Err(why));
@@ -61,7 +63,15 @@ impl RdmaPeer {
         let quota = StagingQuota::default();
         let backoff = Mutex::default();
         let peer = Arc::new(Self { fabric, quota, timeout, required, backoff });
-        if let Err(why) = peer.set_up(stream, peer.paths(|_, _| true)).await? {
+        let outcome = peer.set_up(stream, peer.paths(|_, _| true)).await?;
+        let working = stream.rdma.devices();
+        for (device, card) in peer.fabric.cards().iter().enumerate() {
+            // Such a card is probably on another network, and each retry would hold a call up.
+            if card.is_extra && working >> device & 1 == 0 {
+                peer.backoff.lock().unpaired(device);
+            }
+        }
+        if let Err(why) = outcome {
             if required || peer.paths(PathBackoff::is_paired) == 0 {
                 return Ok(Err(why));
             }
@@ -69,32 +79,33 @@ impl RdmaPeer {
         }
         // Under a limit on locked memory, register the ring here, so that a failure shows before
         // any call.
-        Ok(lock_limit().map_or(Ok(()), |_| peer.fabric.staging().map(drop)).map(|()| peer))
+        let devices = peer.devices_for(&Place::on(current_numa_node()), working).max(1);
+        Ok(lock_limit().map_or(Ok(()), |_| peer.fabric.staging(devices).map(drop)).map(|()| peer))
     }
 
-    /// Gives the stream every path that is worth trying, and returns whether it has one. If
-    /// dropped, the stream is unusable.
-    pub async fn prepare(self: &Arc<Self>, stream: &mut Stream) -> Result<bool, Error> {
-        let had = mask(&stream.rdma.paths);
+    /// Gives the stream paths on the usable devices that are nearest to the place, and returns whether it
+    /// has one. If dropped, the stream is unusable.
+    pub async fn prepare(
+        self: &Arc<Self>,
+        stream: &mut Stream,
+        place: &Place,
+    ) -> Result<bool, Error> {
+        let had = stream.rdma.devices();
         let now = Instant::now();
         if !self.required && self.backoff.lock().are_silent(now, self.timeout) {
-            self.back_off_all("calls keep ending before a path answers");
+            self.back_off_all(
+                self.devices_for(place, had),
+                "calls keep ending before a path answers",
+            );
         }
-        let mut wanted = self.paths(|backoff, device| backoff.is_worth_trying(device, now));
-        if wanted == 0 && !self.required {
-            return Ok(false);
-        }
-        if wanted == 0 && had == 0 {
-            wanted = self.paths(|_, _| true);
-        }
-        if wanted & !had == 0 {
-            return Ok(had != 0);
+        let wanted = self.devices_for(place, had);
+        if wanted == 0 || wanted == had {
+            return Ok(wanted != 0);
         }
         let activity = stream.activity.clone();
         self.backoff.lock().began(now);
-        let outcome = activity
-            .watch(self.timeout, Box::pin(self.set_up(stream, wanted | had)).as_mut())
-            .await;
+        let outcome =
+            activity.watch(self.timeout, Box::pin(self.set_up(stream, wanted)).as_mut()).await;
         self.backoff.lock().ended();
         match outcome? {
             Ok(()) => Ok(true),
@@ -111,20 +122,20 @@ impl RdmaPeer {
     async fn set_up(
         self: &Arc<Self>,
         stream: &mut Stream,
-        wanted: u8,
+        wanted: DeviceSet,
     ) -> Result<io::Result<()>, Error> {
         stream.rdma = Channel { side: Some(Side::Passive(self.clone())), ..Channel::default() };
         let mut why = io::Error::other(format!(
             "no RDMA packet gets through from {:?}; check the fabric and its MTU, or name other devices",
-            self.fabric.devices()
+            self.fabric.cards()
         ));
         let mtu = self.fabric.settings.mtu;
-        let create = |(device, opened)| {
+        let create = |(device, card): (_, &Card)| {
             let made = (wanted >> device & 1 == 1)
-                .then(|| QueuePair::new(opened, Role::Passive, random_id() as u32, mtu))?;
+                .then(|| QueuePair::new(&card.device, Role::Passive, random_id() as u32, mtu))?;
             Some(Path { queue_pair: made.map_err(|error| why = error).ok()?, device })
         };
-        let mut paths: Paths = self.fabric.devices().iter().enumerate().map(create).collect();
+        let mut paths: Paths = self.fabric.cards().iter().enumerate().map(create).collect();
         let proposal: Vec<_> =
             paths.iter().map(|path| Some(path.as_ref()?.queue_pair.endpoint())).collect();
         stream.sender.send(&Request::Rdma(wire::to_bytes(&proposal))).await?;
@@ -196,18 +207,20 @@ impl Channel {
             Ok(fabric) => fabric,
             Err(why) => return halves.send(&Reply::Rdma(Err(why))).await,
         };
-        let own: Vec<_> = fabric.devices().iter().map(|device| device.port()).collect();
+        let usable: Vec<_> = members(fabric.devices_near_gpus()).collect();
+        let own: Vec<_> =
+            usable.iter().map(|&device| fabric.cards()[device].device.port()).collect();
         let theirs: Vec<_> = proposal.iter().map(|it| it.map(|it| (it.network, it.gid))).collect();
         let pairs = pair(&own, &theirs);
         if mask(&pairs) == 0 {
-            let why = format!("none of {:?} is of the same kind; name devices", fabric.devices());
+            let why = format!("none of {:?} is of the same kind; name devices", fabric.cards());
             return halves.send(&Reply::Rdma(Err(RemoteError(why)))).await;
         }
         let traffic_class = fabric.settings.traffic_class;
         let tuning = Tuning { traffic_class, timeout: timeout / TIMEOUTS_PER_PATH };
         let mtu = fabric.settings.mtu;
         let connect = |device: usize, theirs: Endpoint| {
-            let opened = fabric.devices()[device].clone();
+            let opened = fabric.cards()[device].device.clone();
             off_thread(move || {
                 let mut queue_pair =
                     QueuePair::new(&opened, Role::Active, random_id() as u32, mtu)?;
@@ -217,7 +230,7 @@ impl Channel {
         let connecting: Vec<_> = pairs
             .into_iter()
             .zip(proposal)
-            .map(|(device, theirs)| Some(connect(device?, theirs?)))
+            .map(|(device, theirs)| Some(connect(usable[device?], theirs?)))
             .collect();
         let mut endpoints = Vec::new();
         for task in connecting {

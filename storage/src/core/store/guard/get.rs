@@ -5,7 +5,7 @@ use crate::core::copies::disk::DiskState;
 use crate::core::index::EntryId;
 use crate::core::store::disk::loads::Purpose;
 use crate::core::store::room::Need;
-use crate::core::value::{Loading, Lookup, Value, WouldBlock, matches};
+use crate::core::value::{Loading, Lookup, Value, WouldBlock, is_in_pools, matches};
 use tensortier_common::cache::Loss;
 use tensortier_common::gpu::Placement;
 use tensortier_common::wire::{GetItem, WriteOptions};
@@ -32,8 +32,11 @@ impl StoreGuard<'_> {
         if !matches(item, size, &layout) {
             return Ok(Some(Lookup::Ready(Err(Status::Mismatch))));
         }
-        let reads_gpu = item.placement == Placement::Ipc;
-        let on_gpu = self.store.gpu.block(id).filter(|_| reads_gpu).cloned();
+        let opened_pools = match item.placement {
+            Placement::Ipc => !self.store.call.locality.unopened_pools,
+            _ => 0,
+        };
+        let on_gpu = self.store.gpu.block(id).filter(|it| is_in_pools(it, opened_pools)).cloned();
         let held_bytes = match on_gpu {
             Some(_) => self.store.gpu.scale_to_dram(size, self.store.dram.capacity_bytes()),
             None => size,
@@ -60,7 +63,7 @@ impl StoreGuard<'_> {
         }
         let purpose = Purpose::Get { to_gpu: item.placement != Placement::Host };
         Ok(Some(match self.bring_to_dram(id, purpose)? {
-            Ok(loading) => Lookup::Loading(loading.for_reader(reads_gpu)),
+            Ok(loading) => Lookup::Loading(loading.for_reader(opened_pools)),
             Err(status) => {
                 self.store.stats.counters.misses += u64::from(status == Status::NotFound);
                 Lookup::Ready(Err(status))

@@ -84,7 +84,7 @@ impl StoreGuard<'_> {
         let dram = &self.store.dram;
         self.is_cache()
             && bytes >= (dram.capacity_bytes() / EVICTING_WINDOW_SHARE).max(1)
-            && dram.capacity_bytes() - dram.pool.used_bytes() < footprint(len)
+            && dram.free_bytes() < footprint(len)
     }
 
     /// Reserves pages in DRAM for a value. A `Full` may no longer hold once the other puts that this

@@ -8,6 +8,7 @@ use crate::core::restart::Topic;
 use crate::core::store::state::Store;
 use crate::time::Timestamp;
 use tensortier_common::cache::Usage;
+use tensortier_common::gpu::Locality;
 use tensortier_common::{KeyInfo, KeyPage, NamespaceKind, Stat, Tier, split};
 
 /// With the longest keys and layouts, a page of this many still fits a frame.
@@ -59,6 +60,11 @@ impl StoreGuard<'_> {
     /// Goes on with a batch whose first gets a [`crate::core::StoreReader`] has answered.
     pub fn continue_after(&mut self, accesses: &Accesses) {
         self.run = self.store.record_accesses(accesses);
+    }
+
+    /// Has this call prefer the memory that is near its client.
+    pub fn set_locality(&mut self, locality: Locality) {
+        self.store.call.locality = locality;
     }
 
     /// See [`Store::set_note`].
