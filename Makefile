@@ -86,7 +86,7 @@ test-rust: test-servers
 # These tests take too much memory to run together with the other Rust tests.
 test-large: $(VENV)/.ready
 	if awk '/MemAvailable/ { exit $$2 < 10 * 2^20 }' /proc/meminfo; \
-	then $(CARGO_TEST) --test node -- --ignored --skip in_guest; \
+	then $(CARGO_TEST) --test node -- --ignored --skip in_guest --skip in_numa_guest; \
 	else echo "skipped: values past 4 GiB need 10 GiB of free memory"; fi
 
 # Runs in a virtual machine with Soft-RoCE, one test at a time, since some tests count packets and
@@ -94,6 +94,8 @@ test-large: $(VENV)/.ready
 test-rdma: test-servers
 	RDMA_VM_TIMEOUT=1800 CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$(CURDIR)/tools/rdma-vm \
 		$(CARGO_TEST) --test node -- --ignored --test-threads 1 in_guest
+	RDMA_VM_NUMA=1 CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$(CURDIR)/tools/rdma-vm \
+		$(CARGO_TEST) --test node -- --ignored in_numa_guest
 
 test-compose: test-servers
 	if docker info >/dev/null 2>&1; \

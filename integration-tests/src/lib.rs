@@ -38,7 +38,7 @@ pub use files::copy_dir;
 pub use node::{Node, serve};
 pub use process::{CommandError, Process, command, stdout_of};
 pub use raw::{connect_options, hello};
-pub use rdma_links::{Impairment, Outage, packets_sent};
+pub use rdma_links::{Impairment, Outage, packets_sent, packets_sent_by};
 pub use relay::{Direction, Relay};
 pub use s3::S3;
 pub use s3_proxy::{S3Proxy, Treatment};

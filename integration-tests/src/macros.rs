@@ -17,19 +17,18 @@ macro_rules! guest_tests {
     };
 }
 
-/// Makes a test of each `async fn(Transport)` for each transport. The prefix `agents:` leaves out
-/// shared memory, and `network:` leaves only TCP and QUIC, which a [`Relay`](crate::Relay) can
-/// carry.
+/// Makes a test of each `async fn(Transport)` for each transport. The prefix `network:` leaves only
+/// those that a [`Relay`](crate::Relay) can carry, and `striped:` those that have stripes.
 #[macro_export]
 macro_rules! transport_tests {
     ($($name:ident),+ $(,)?) => {
-        $($crate::transport_tests!($name: shm Shm, tcp Tcp, quic Quic; Rdma);)+
-    };
-    (agents: $($name:ident),+ $(,)?) => {
-        $($crate::transport_tests!($name: tcp Tcp, quic Quic; Rdma);)+
+        $($crate::transport_tests!($name: shm Shm, tcp Tcp, tls Tls, quic Quic; Rdma);)+
     };
     (network: $($name:ident),+ $(,)?) => {
-        $($crate::transport_tests!($name: tcp Tcp, quic Quic);)+
+        $($crate::transport_tests!($name: tcp Tcp, tls Tls, quic Quic);)+
+    };
+    (striped: $($name:ident),+ $(,)?) => {
+        $($crate::transport_tests!($name: tcp Tcp, tls Tls);)+
     };
     ($name:ident: $($test:ident $transport:ident),+ $(; $guest:ident)?) => {
         mod $name {

@@ -12,7 +12,11 @@ fn run(line: &str) -> String {
 
 /// The packets that `rxeN` has sent.
 pub fn packets_sent(device: u8) -> usize {
-    let path = format!("/sys/class/infiniband/rxe{device}/ports/1/hw_counters");
+    packets_sent_by(&format!("rxe{device}"))
+}
+
+pub fn packets_sent_by(device: &str) -> usize {
+    let path = format!("/sys/class/infiniband/{device}/ports/1/hw_counters");
     // Otherwise the kernel answers from a cache.
     std::fs::write(format!("{path}/lifespan"), "0").unwrap();
     std::fs::read_to_string(format!("{path}/sent_pkts")).unwrap().trim().parse().unwrap()

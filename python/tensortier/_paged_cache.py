@@ -54,11 +54,7 @@ class PagedCache:
 
 
 class Load:
-    """A running load. Start it on the engine's thread, whose CUDA stream it then waits for.
-
-    It is made of two calls. Each has its own connection, and over TCP one connection alone leaves
-    the receiver waiting while the sender copies.
-    """
+    """A running load. Start it on the engine's thread, whose CUDA stream it then waits for."""
 
     def __init__(
         self, store: BestEffortCache, background: Background, keys: list[str], blocks: list[Value]
@@ -67,8 +63,7 @@ class Load:
         self._store = store
         self._background = background
         self._keys = keys
-        halves = slice(len(keys) // 2), slice(len(keys) // 2, None)
-        self._gets = [store.submit_get_into(keys[half], blocks[half]) for half in halves]
+        self._get = store.submit_get_into(keys, blocks)
         self._removal: Future[object] | None = None
 
     def poll(self, timeout: Seconds = 0) -> list[Status] | None:
@@ -77,11 +72,8 @@ class Load:
         Values of the wrong size are removed first. They would otherwise still be in the way when
         the engine saves the blocks that it computes in their place.
         """
-        statuses: list[Status] = []
-        for get in self._gets:
-            if (part := get.poll(timeout)) is None:
-                return None
-            statuses += part
+        if (statuses := self._get.poll(timeout)) is None:
+            return None
         if self._removal is None and Status.MISMATCH in statuses:
             is_mismatched = (status is Status.MISMATCH for status in statuses)
             keys = list(itertools.compress(self._keys, is_mismatched))

@@ -57,7 +57,7 @@ def s3(tmp_path_factory):
         yield endpoint
 
 
-@pytest.fixture(params=["shm", "tcp", "quic"])
+@pytest.fixture(params=["shm", "tcp", "tls", "quic"])
 def transport(request):
     return request.param
 

@@ -93,7 +93,7 @@ def use_retained(retained, rng, possible):
 def work(addresses, index, client_id, verified):
     """Run one client until it is killed. Its replacement has its `index` and a new `client_id`."""
     rng = random.Random(client_id)
-    transport = ("shm", "tcp", "quic")[client_id % 3]
+    transport = ("shm", "tcp", "tls", "quic")[client_id % 4]
     cache = Client(addresses, "cache", "cache", transport, timeout=5)
     retained = Client(addresses, "retained", "retained", transport, timeout=5)
     # Remove the keys of earlier clients with this index. Listing fails while a node is down.

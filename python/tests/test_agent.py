@@ -1,6 +1,7 @@
 """The transfer agent, with host memory and files."""
 
 import logging
+import mmap
 import multiprocessing
 import os
 
@@ -12,7 +13,7 @@ from tensortier import Agent, ArgumentError, Client, Error, RefusedError, Unreac
 TIMEOUT = 60
 
 
-@pytest.fixture(params=["tcp", "quic"])
+@pytest.fixture(params=["shm", "tcp", "tls", "quic"])
 def pair(request):
     with Agent("a", transport=request.param) as a, Agent("b", transport=request.param) as b:
         assert (a.load(b.connection_info()), b.load(a.connection_info())) == ("b", "a")
@@ -43,6 +44,7 @@ def test_prefill_writes_blocks_into_another_process():
         agent.register(blocks)
         ranges = [remote.part(3 * size, size), remote.part(0, size)]
         assert agent.is_registered(agent.load(info), ranges)
+        assert agent.transport_to("decode") == "shm"
         agent.write("decode", list(blocks), ranges, b"request\0 7").wait(TIMEOUT)
         assert parent_end.recv() == ({"prefill": [b"request\0 7"]}, [2 << 16, 0, 0, 1 << 16])
         process.kill()
@@ -66,6 +68,41 @@ def test_reads_take_ranges_and_read_only_memory_is_only_read(pair):
         target.clear()
     a.deregister(target)
     target.clear()
+
+
+@pytest.mark.parametrize("block_bytes", [64, 1 << 20])
+def test_prepared_transfers_pick_blocks_of_memory_registered_by_address(pair, block_bytes):
+    a, b = pair
+    own = np.frombuffer(bytearray(os.urandom(4 * block_bytes)), np.uint8).reshape(4, -1)
+    theirs = np.zeros((6, block_bytes), np.uint8)
+
+    def blocks(agent, array):
+        whole = agent.register((array.ctypes.data, array.nbytes))
+        return [whole.part(at, block_bytes) for at in range(0, array.nbytes, block_bytes)]
+
+    prepared = a.prepare("b", blocks(a, own), blocks(b, theirs))
+    prepared.write([3, 0], np.array([1, 5]), b"first").wait(TIMEOUT)
+    assert np.array_equal(theirs[[1, 5]], own[[3, 0]]) and not theirs[[0, 2, 3, 4]].any()
+    assert b.notifications() == {"a": [b"first"]}
+    prepared.read(remote=range(2, 6)).wait(TIMEOUT)
+    assert np.array_equal(own, theirs[2:])
+
+    b.deregister((theirs.ctypes.data, theirs.nbytes))
+    with pytest.raises(ArgumentError, match="outside registered memory"):
+        prepared.write([0], [0]).wait(TIMEOUT)
+
+
+def test_memory_that_is_mapped_read_only_is_only_read_when_given_by_address(pair):
+    a, b = pair
+    with mmap.mmap(-1, 4096, prot=mmap.PROT_READ) as mapping:
+        remote = b.register((np.frombuffer(mapping, np.uint8).ctypes.data, 4096))
+        local = bytearray(b"x" * 4096)
+        a.register(local)
+        with pytest.raises(ArgumentError, match="read-only"):
+            a.write("b", [local], [remote]).wait(TIMEOUT)
+        a.read("b", [local], [remote]).wait(TIMEOUT)
+        b.deregister(remote)
+    assert local == bytes(4096)
 
 
 def test_notifications_go_both_ways(pair):
@@ -102,7 +139,13 @@ def test_wrong_arguments_name_their_cause(pair):
         (lambda: a.is_registered("b", [(0, 8)] * ((1 << 20) + 1)), "1048576"),
         (lambda: Agent("c", "0.0.0.0:0"), "advertise"),
         (lambda: Agent("c", "tcp://x"), "listen"),
-        (lambda: Agent("c", transport="shm"), "auto, rdma, tcp or quic"),
+        (lambda: Agent("c", transport="ucx"), "ucx"),
+        (lambda: a.register(memory, device="cpu"), "only for an address"),
+        (lambda: a.register((whole.address, 8), device="gpu"), '"cpu" or "cuda"'),
+        (lambda: a.register((0, 8)), "not mapped"),
+        (lambda: a.register((2**64 - 1, 8)), "not mapped"),
+        (lambda: a.prepare("b", [whole], [whole]).read([1], [0]), "index 1"),
+        (lambda: a.prepare("b", [whole], [whole]).read([0], [-1]), "index -1"),
         (lambda: Agent("c", rdma_devices="a:b"), "rdma_devices"),
         (lambda: a.load(b"junk"), "connection info"),
         (lambda: a.load("text"), "must be bytes"),
@@ -125,5 +168,7 @@ def test_a_missing_device_is_refused_or_logged(own_node, caplog):
     with pytest.raises(RefusedError, match="RDMA"):
         Client(own_node.address, transport="rdma", rdma_devices="absent")
     with caplog.at_level(logging.INFO, "tensortier"), Agent("a", rdma_devices=["absent"]) as agent:
-        assert agent.transport_to(agent.load(agent.connection_info())) == "tcp"
+        # To an agent that takes no shared memory, the other is as on another host.
+        with Agent("b", transport="tcp") as other:
+            assert agent.transport_to(agent.load(other.connection_info())) == "tcp"
     assert caplog.text.count("using TCP, not RDMA") == 1

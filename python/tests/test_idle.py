@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nodes import eventually
 
-from tensortier import Client
+from tensortier import Agent, Client
 
 
 def activity(process, prefix=""):
@@ -16,21 +16,35 @@ def activity(process, prefix=""):
     return {thread.name: (thread / "schedstat").read_text() for thread in chosen}
 
 
+def until_nothing_runs(*others):
+    """Wait until no thread of the processes `others` runs, and none of tensortier's in this one."""
+
+    def everything():
+        return [activity(os.getpid(), "tt-"), *map(activity, others)]
+
+    def nothing_runs():
+        try:
+            before = everything()
+            time.sleep(0.3)
+            return all(before) and everything() == before
+        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            return False
+
+    eventually(nothing_runs)
+
+
 def test_an_idle_node_and_an_idle_client_use_no_cpu(own_node, transport):
     with Client(own_node.address, transport=transport) as client:
         client.batch_put([str(number) for number in range(8)], [bytes(1 << 20)] * 8)
         for _ in range(500):
             assert client.batch_exists(["0"]) == client.submit_exists(["0"]).wait() == [True]
+        until_nothing_runs(own_node.process.pid)
 
-        def both():
-            return activity(own_node.process.pid), activity(os.getpid(), "tt-")
 
-        def nothing_runs():
-            try:
-                before = both()
-                time.sleep(0.3)
-                return all(before) and both() == before
-            except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
-                return False
-
-        eventually(nothing_runs)
+def test_idle_agents_use_no_cpu():
+    with Agent("a") as a, Agent("b") as b:
+        a.load(b.connection_info())
+        ranges = [a.register(bytearray(64))], [b.register(bytearray(64))]
+        for _ in range(500):
+            a.write("b", *ranges).wait()
+        until_nothing_runs()

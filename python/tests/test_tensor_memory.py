@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tensortier import Agent, ArgumentError, AsyncClient, Client, Status
 from tensortier._memory import bytes_of
+from tensortier._storage import find_tensor_access
 
 WAIT = 60
 
@@ -41,6 +42,9 @@ def assert_refused(client, agents):
     calls = [
         lambda tensor: client.put("new", tensor),
         lambda tensor: client.put("new", [b"head", tensor]),
+        # Tensors that follow a usable one are read in another way.
+        lambda tensor: client.put("new", [torch.ones(4), torch.ones(4), tensor]),
+        lambda tensor: client.batch_get_into(["k"], [[torch.ones(1), torch.ones(1), tensor]]),
         lambda tensor: client.submit_put(["new"], [tensor]),
         lambda tensor: asyncio.run(in_asyncio(tensor)),
         lambda tensor: client.batch_get_into(["k"], [tensor]),
@@ -145,6 +149,34 @@ def test_subclasses_and_lazy_views_are_stored_by_their_values(client, agents):
     for register in client.register, agents[0].register:
         with pytest.raises(ArgumentError, match="conjugated or negated"):
             register(lazy[0])
+
+
+def test_this_torch_lets_tensors_be_read_without_python():
+    assert find_tensor_access() is not None
+
+
+def test_each_tensor_of_a_list_is_read_by_its_own_shape_and_kind(client):
+    real = torch.arange(24.0).reshape(2, 3, 4)
+    numbers = torch.tensor([1 + 2j, 3 - 4j])
+    parts = [real[0], real[1, 1], real[0, 0, 1], real[:0], real[:, 1], real[1].T, real[0]]
+    parts += [torch._neg_view(real[0]), real[1], real[1].double(), real[:1, :1, :1].expand(2, 2, 2)]
+    parts += [numbers, numbers.conj(), numbers]
+    client.put("parts", parts)
+    resolved = (part.resolve_conj().resolve_neg().numpy().tobytes() for part in parts)
+    assert bytes(client.get("parts")) == b"".join(resolved)
+
+
+def test_every_storage_of_a_list_stays_in_place_and_shows_its_write(own_node):
+    parts = [torch.ones(4) for _ in range(3)]
+    with Client(own_node.address) as client:
+        client.put("k", torch.arange(12.0))
+        with between_forward_and_backward(parts[2]):
+            with own_node.paused():
+                get = client.submit_get_into(["k"], [parts])
+                assert_immovable(parts[2])
+            assert get.wait(WAIT) == [Status.OK]
+    assert parts[2].tolist() == [8, 9, 10, 11]
+    assert_movable(parts[2])
 
 
 def test_a_buffer_whose_items_share_memory_is_refused(client):

@@ -136,7 +136,7 @@ fn each_gpu_has_its_own_pool_and_a_client_that_cannot_open_one_reads_from_dram()
     let mut node = Fixture::with_gpus(2, 2, 16, 100);
     let pool_of = |node: &mut Fixture, key: &str| {
         let value = node.get(key, Placement::Ipc).unwrap();
-        assert_eq!(node.content(&value.block), key.as_bytes()[0].into());
+        assert_eq!(node.content(&value.block), u32::from(key.as_bytes()[0]));
         find_pool(value.block.shared_extents().next().unwrap().offset).map(|(pool, _)| pool)
     };
     node.put("ab", 1);

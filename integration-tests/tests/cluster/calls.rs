@@ -88,6 +88,42 @@ async fn a_full_cluster_refuses_and_keeps_both_copies() {
     assert_eq!(fetch(&client, &keys).await, stored);
 }
 
+/// A put of this size is replicated in several windows, one while the next is received.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_large_put_keeps_its_order_and_its_refusals_on_both_copies() {
+    let mut cluster = Cluster::start(2, "dram.capacity = '48M'").await;
+    let mut expected = std::collections::BTreeMap::new();
+    let mut refused = 0;
+    for (round, transport) in
+        [Transport::Auto, Transport::Tcp, Transport::Quic].into_iter().enumerate()
+    {
+        let client = cluster.connect(options(transport, Retained)).await;
+        // Every key comes twice, in different windows, and the last round does not fit.
+        let names = [keys(transport.name(), 18), keys(transport.name(), 18)].concat();
+        let versions = 100 * round as u32..;
+        let contents: Vec<_> =
+            names.iter().zip(versions).map(|(it, at)| content(it, at, MIB)).collect();
+        let values: Vec<_> = contents.iter().map(Value::new).collect();
+        let batch = client.batch_put(&names, &values, PutOptions::default()).await.unwrap();
+        for ((name, bytes), result) in names.iter().zip(&contents).zip(batch.results()) {
+            let version = expected.entry(name.clone()).or_insert(None);
+            match result {
+                Ok(OK) => *version = Some(version_in(name, bytes)),
+                other => {
+                    assert_eq!((round, other), (2, &Err(Status::Full)));
+                    refused += 1;
+                }
+            }
+        }
+    }
+    assert!(refused > 0);
+    let (names, versions): (Vec<_>, Vec<_>) = expected.into_iter().unzip();
+    let client = cluster.retained().await;
+    assert_eq!(fetch(&client, &names).await, versions);
+    cluster.nodes[1].kill();
+    assert_eq!(fetch(&client, &names).await, versions);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_frozen_node_costs_its_third_of_the_cache_and_calls_to_it_fail_fast() {
     let cluster = Cluster::start(3, "cluster.lease = 60").await;

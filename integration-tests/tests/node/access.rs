@@ -31,7 +31,7 @@ async fn without_a_token_only_its_own_user_and_root_are_let_in() {
     assert!(
         Command::new("chmod").args(["-R", "a+rwX"]).arg(node.dir()).status().unwrap().success()
     );
-    for transport in ["auto", "shm", "tcp", "quic"] {
+    for transport in ["auto", "shm", "tcp", "tls", "quic"] {
         let (listed, answer) = ask_as_other_user(&node, transport);
         let error = listed.unwrap_err();
         let why = error.output();
@@ -43,7 +43,7 @@ async fn without_a_token_only_its_own_user_and_root_are_let_in() {
 
     node.configure(&format!("dram.capacity = '1M'\nsecurity.users = [{OTHER_UID}]"));
     node.restart().await;
-    for transport in ["tcp", "quic"] {
+    for transport in ["tcp", "tls", "quic"] {
         let (listed, answer) = ask_as_other_user(&node, transport);
         assert!(listed.is_ok() && answer.ends_with(" 200"), "{listed:?} {answer}");
     }
@@ -133,7 +133,7 @@ async fn no_secret_crosses_the_data_port_and_a_replayed_handshake_is_refused() {
 #[tokio::test]
 async fn a_client_with_a_token_refuses_a_node_without_one() {
     let node = Node::with_dram(MIB).await;
-    for transport in [Transport::Shm, Transport::Tcp, Transport::Quic] {
+    for transport in [Transport::Shm, Transport::Tcp, Transport::Tls, Transport::Quic] {
         let why = refusal(try_connect(&node, with_token_for(TOKEN, transport, "kv")).await);
         assert!(why.contains("none to prove itself with"), "{why}");
     }

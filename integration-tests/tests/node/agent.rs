@@ -7,7 +7,7 @@ use tensortier_client::{Access, Memory, Transport};
 use tensortier_integration_tests::*;
 
 transport_tests!(
-    agents: scattered_ranges_move_both_ways,
+    scattered_ranges_move_both_ways,
     many_transfers_of_several_agents_share_one_target,
     notifications_arrive_once_in_order_and_after_their_bytes,
     bad_requests_change_no_memory,

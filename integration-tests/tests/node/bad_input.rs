@@ -66,6 +66,7 @@ async fn bad_frames_are_refused_and_affect_no_other_client(transport: Transport)
         (exists(vec![b"k"; 1025]), "the number of keys"),
         (frame(&Request::Copied { checksums: vec![] }), "out of turn"),
         (frame(&Request::Offer(wire::Offer::default())), "out of turn"),
+        (frame(&Request::OpenStripes(9)), "the number of stripes"),
         (frame(&Request::Rdma(vec![0])), "the number of RDMA devices"),
         (frame(&Request::Rdma(vec![1, 1])), "malformed"),
     ];

@@ -32,7 +32,7 @@ fn open_stalled(address: SocketAddr, count: usize, partial_request: &[u8]) -> Ve
 }
 
 async fn assert_serves(node: &Node) {
-    for transport in [Transport::Shm, Transport::Tcp, Transport::Quic] {
+    for transport in [Transport::Shm, Transport::Tcp, Transport::Tls, Transport::Quic] {
         let client = node.cache(transport).await;
         let key = [transport.name()];
         assert!(!store(&client, &key, 1, 100 * KIB).await[0].is_failure());
@@ -43,8 +43,10 @@ async fn assert_serves(node: &Node) {
 
 async fn assert_serves_beside_stalled_connections(node: &Node, streams: usize, requests: usize) {
     let half_a_hello = [&wire::preamble()[..], &[200, 0, 0, 0, 1]].concat();
+    let start_of_a_tls_handshake = [0x16, 3, 1, 2, 0, 1];
     let mut stalled = [
-        open_stalled(node.address, streams, &half_a_hello),
+        open_stalled(node.address, streams / 2, &half_a_hello),
+        open_stalled(node.address, streams / 2, &start_of_a_tls_handshake),
         open_stalled(node.admin, requests, b"GET /healthz HTTP/1.1\r\nHost: "),
         open_stalled(
             node.admin,

@@ -13,6 +13,7 @@ const PACKET_BYTES: usize = 4 * KIB;
 guest_tests!(
     large_payloads_use_rdma_and_small_ones_do_not,
     registered_memory_is_neither_copied_nor_registered_again,
+    queue_pairs_outlive_their_calls_however_many_run_at_once,
     the_ring_is_registered_once_and_released_at_close,
     a_slow_batch_does_not_time_out_while_it_makes_progress,
     late_packets_of_a_put_overwrite_nothing,
@@ -97,6 +98,27 @@ async fn registered_memory_is_neither_copied_nor_registered_again() {
             staged_bytes as u64
         );
     }
+}
+
+async fn queue_pairs_outlive_their_calls_however_many_run_at_once() {
+    let node = node_on("'rxe0'", 16 * MIB).await;
+    let client = node.connect(on(&["rxe1"], options(Rdma, Retained))).await;
+    let queue_pairs = || {
+        let listed = Command::new("rdma").args(["resource", "show", "qp"]).output().unwrap();
+        let listed = String::from_utf8(listed.stdout).unwrap();
+        let numbers = listed
+            .lines()
+            .filter_map(|line| line.split(" type RC").next().filter(|it| *it != line));
+        numbers.map(String::from).collect::<Vec<_>>()
+    };
+    let names = keys("k", 6);
+    let mut seen = Vec::new();
+    for version in 1..=2 {
+        let puts = names.chunks(1).map(|name| store(&client, name, version, 64 * KIB));
+        assert_eq!(futures_util::future::join_all(puts).await, [[Status::Ok]; 6]);
+        seen.push(queue_pairs());
+    }
+    assert!(seen[0].len() >= 2 * 6 && seen[0].iter().all(|it| seen[1].contains(it)), "{seen:?}");
 }
 
 async fn the_ring_is_registered_once_and_released_at_close() {

@@ -1,5 +1,7 @@
 //! Tokens, certificates, and requests that web pages of other sites make.
 
+use memchr::memmem::find;
+use std::sync::{Arc, Mutex};
 use tensortier_client::NamespaceKind::Cache;
 use tensortier_client::*;
 use tensortier_integration_tests::*;
@@ -8,6 +10,8 @@ const TLS: &str = "tls_cert = 'node.pem', tls_key = 'node.key'";
 const BEARER: &str = "Authorization: Bearer s3cret\r\n";
 
 transport_tests!(a_token_is_required_once_set);
+transport_tests!(a_configured_certificate_is_checked_and_closes_plain_text: tls Tls, quic Quic);
+transport_tests!(client_certificates_are_demanded_of_all_but_health_checks: tls Tls, quic Quic);
 
 /// A node with `settings` as its section `security`. Its directory has a token, and certificates
 /// named `node`, `client` and `other`, which the settings may refer to.
@@ -20,7 +24,7 @@ async fn secured(settings: &str) -> Node {
         write(format!("{name}.pem"), &made.cert.pem());
         write(format!("{name}.key"), &made.signing_key.serialize_pem());
     }
-    let config = format!("dram.capacity = '1M'\nlog.level = 'trace'\nsecurity = {{ {settings} }}");
+    let config = format!("dram.capacity = '8M'\nlog.level = 'trace'\nsecurity = {{ {settings} }}");
     let mut node = Node::spawn(dir, free_address(), &config);
     node.until_logged("ready id=").await;
     node
@@ -130,15 +134,32 @@ async fn https(node: &Node, path: &str, own: Option<&str>) -> Option<u16> {
 }
 
 #[tokio::test]
-async fn a_configured_certificate_is_checked_and_closes_plain_text() {
+async fn auto_prefers_tls_and_sends_no_key_or_value_in_the_clear() {
     let node = secured(TLS).await;
-    let client = node.connect(trusting(&node, Transport::Quic, Some("node.pem"))).await;
+    node.hide_socket();
+    let relay = Relay::to(node.address).await;
+    let passed = Arc::new(Mutex::new(Vec::new()));
+    for direction in [Direction::ToNode, Direction::ToClient] {
+        let passed = passed.clone();
+        relay.tamper(direction, move |bytes| passed.lock().unwrap().extend_from_slice(bytes));
+    }
+    let client = relay.connect(trusting(&node, Transport::Auto, Some("node.pem"))).await;
+    assert_eq!(client.transport(), Transport::Tls);
+    let key = "a confidential key";
+    assert_eq!(store(&client, &[key], 1, 2 * MIB).await, [Status::Ok]);
+    assert_holds(&client, &[key], 1).await;
+    let passed = passed.lock().unwrap();
+    assert!(passed.len() > 4 * MIB);
+    assert!([key.as_bytes(), &content(key, 1, 32)].iter().all(|it| find(&passed, it).is_none()));
+}
+
+async fn a_configured_certificate_is_checked_and_closes_plain_text(transport: Transport) {
+    let node = secured(TLS).await;
+    let client = node.connect(trusting(&node, transport, Some("node.pem"))).await;
     assert_eq!(store(&client, &["k"], 1, 9).await, [Status::Ok]);
     assert!(refusal(&node, trusting(&node, Transport::Tcp, None)).await.contains("requires TLS"));
     for authority in [Some("other.pem"), None] {
-        assert!(
-            refusal(&node, trusting(&node, Transport::Quic, authority)).await.contains("ca_file")
-        );
+        assert!(refusal(&node, trusting(&node, transport, authority)).await.contains("ca_file"));
     }
     assert_eq!(https(&node, "/v1/stats", None).await, Some(200));
     let plain = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
@@ -159,11 +180,10 @@ async fn plain_text_is_accepted_on_the_transports_that_allow_plaintext_names() {
     assert!(refusal(&node, trusting(&node, Transport::Quic, None)).await.contains("ca_file"));
 }
 
-#[tokio::test]
-async fn client_certificates_are_demanded_of_all_but_health_checks() {
+async fn client_certificates_are_demanded_of_all_but_health_checks(transport: Transport) {
     let node = secured(&format!("{TLS}, client_ca_file = 'client.pem'")).await;
     let with_certificate = |own: Option<&str>| {
-        let mut options = trusting(&node, Transport::Quic, Some("node.pem"));
+        let mut options = trusting(&node, transport, Some("node.pem"));
         let file = |part| own.map(|own| node.path(&format!("{own}.{part}")));
         options.cert_file = file("pem");
         options.key_file = file("key");

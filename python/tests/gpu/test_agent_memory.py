@@ -10,7 +10,7 @@ TIMEOUT = 60
 SIZE = 5 * MIB + 100
 
 
-@pytest.fixture(params=["tcp", "quic"])
+@pytest.fixture(params=["shm", "tcp", "quic"])
 def pair(request):
     with Agent("a", transport=request.param) as a, Agent("b", transport=request.param) as b:
         a.load(b.connection_info())

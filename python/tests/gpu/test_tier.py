@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from devices import MIB, random_tensor, tensor_bytes
 from nodes import eventually
 from seeded_values import check, put, tiers
 
-from tensortier import Client
+from tensortier import Client, Status
 
 FOUR_VALUES = "gpu.capacity = '4MiB'\ndram.capacity = '64MiB'"
 
@@ -111,6 +112,38 @@ def test_the_arena_is_pinned_once_and_a_get_is_one_copy(start, mock_gpu):
             3,
             0,
         )
+
+
+def test_a_large_arena_is_pinned_in_pieces_and_a_value_may_lie_across_two(start, mock_gpu):
+    node = start("dram.capacity = '600MiB'")
+    content = random_tensor(90 * MIB)
+    keys = list("abcd")
+    with mock_gpu.counters.changes() as change, Client(node.address) as client:
+        client.batch_put(keys, [content] * 4)
+        target = mock_gpu.zeros(90 * MIB)
+        for key in keys:
+            assert client.batch_get_into([key], [target]) == [Status.OK]
+            assert mock_gpu.read(target) == tensor_bytes(content)
+        eventually(lambda: change("pinnings") >= 3)
+        with mock_gpu.counters.changes() as later:
+            for key in keys:
+                client.batch_get_into([key], [target])
+            assert later("pageable bytes") == 0 and later("copies") > 4
+
+
+def test_each_gpu_has_a_pool_for_the_values_that_come_from_it(start, gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    node = start("gpu.devices = [0, 1]\n" + FOUR_VALUES)
+    contents = {key: random_tensor(MIB, seed=ord(key)) for key in "abcdefghi"}
+    with Client(node.address) as client:
+        for key, device in zip(contents, [0, 0, 0, 0, 1, 1, 1, 1, 1], strict=True):
+            client.put(key, gpu.upload(contents[key], device))
+        assert tiers(client, contents) == "ggggdgggg"
+        assert node.stats()["tiers"]["gpu"]["capacity_bytes"] == 8 * MIB
+        for device in "cuda:0", "cuda:1":
+            found = client.batch_get(list(contents), device=device)
+            assert list(map(gpu.read, found)) == list(map(tensor_bytes, contents.values()))
 
 
 def test_the_pages_of_a_cache_go_in_one_batched_copy(start, mock_gpu):

@@ -150,6 +150,26 @@ mod tests {
     }
 
     #[test]
+    fn the_cards_next_to_each_gpu_and_numa_node_are_added() {
+        let sysfs = tempfile::tempdir().unwrap();
+        tensortier_platform::topology::describe_gpu_host(sysfs.path()).unwrap();
+        let ports: Vec<_> =
+            (0..6).map(|at| Port { device: format!("mlx5_{at}"), ..host().remove(3) }).collect();
+        let added_to_last = |host: Topology| {
+            let mut chosen = vec![ports[5].clone()];
+            add_near_ports(&mut chosen, &ports, &host);
+            let mut added: Vec<_> = chosen[1..].iter().map(|it| it.device.clone()).collect();
+            added.sort();
+            added.join(" ")
+        };
+        let all = added_to_last(Topology::read(sysfs.path(), |_| true));
+        assert_eq!(all, "mlx5_0 mlx5_1 mlx5_2 mlx5_3 mlx5_4");
+        let on_one_socket = added_to_last(Topology::read(sysfs.path(), |cpu| cpu < 4));
+        assert_eq!(on_one_socket, "mlx5_0 mlx5_1 mlx5_2 mlx5_3");
+        assert_eq!(added_to_last(Topology::read("/nowhere".as_ref(), |_| true)), "");
+    }
+
+    #[test]
     fn ports_pair_within_their_kind_and_subnet() {
         let host = host();
         let at = |network, gid: &str| Some((network, gid.parse().unwrap()));
