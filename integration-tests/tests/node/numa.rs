@@ -22,6 +22,13 @@ fn run_on(numa_node: u16, body: impl AsyncFnOnce() + Send) {
     std::thread::scope(|scope| scope.spawn(run).join().unwrap());
 }
 
+/// Content in pages that this thread is the first to touch. The allocator maps so large a capacity anew.
+fn fresh_content(key: &str) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64 * MIB);
+    bytes.extend(content(key, 1, 2 * MIB));
+    bytes
+}
+
 /// Which NUMA node each end of the node's own copy of a value is on.
 async fn ends_of(client: &Client, key: &str) -> [Option<u16>; 2] {
     let view = client.batch_view(&[key]).await.unwrap().check().unwrap().remove(0).unwrap();
@@ -38,10 +45,10 @@ async fn a_client_is_served_from_its_own_numa_node_and_card_in_numa_guest() {
     let sent = || ["card0", "card1"].map(packets_sent_by);
     for numa_node in [1, 0, 1] {
         run_on(numa_node, async || {
-            assert_eq!(store(&local, &["mapped"], 1, MIB).await, [Status::Ok]);
+            local.put("mapped", Value::new(&fresh_content("mapped"))).await.unwrap();
             assert_eq!(ends_of(&local, "mapped").await, [Some(numa_node); 2]);
 
-            let bytes = remote.register(content("sent", 1, 2 * MIB)).unwrap();
+            let bytes = remote.register(fresh_content("sent")).unwrap();
             let before = sent();
             remote.put("sent", Value::new(&bytes[..])).await.unwrap();
             let carried = [0, 1].map(|card| sent()[card] - before[card] > 100);

@@ -21,7 +21,7 @@ fn stripe_count() -> u64 {
 async fn values_of_any_size_and_shape_arrive_whole(transport: Transport) {
     let node = Node::with_dram(16 * MIB).await;
     let client = node.retained(transport).await;
-    store(&client, &["small"], 1, MIB - 1).await;
+    store(&client, &["small"], 1, MIB / 2).await;
     let unstriped = node.stats().connections;
     let mut rng = fastrand::Rng::with_seed(5);
     for version in 0..12 {

@@ -134,7 +134,7 @@ def test_a_large_arena_is_pinned_in_pieces_and_a_value_may_lie_across_two(start,
 def test_each_gpu_has_a_pool_for_the_values_that_come_from_it(start, gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
-    node = start("gpu.devices = [0, 1]\n" + FOUR_VALUES)
+    node = start("gpu.device = [0, 1]\n" + FOUR_VALUES)
     contents = {key: random_tensor(MIB, seed=ord(key)) for key in "abcdefghi"}
     with Client(node.address) as client:
         for key, device in zip(contents, [0, 0, 0, 0, 1, 1, 1, 1, 1], strict=True):

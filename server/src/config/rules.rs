@@ -95,9 +95,6 @@ impl Checked {
         if (1..min.0).contains(&file.capacity_bytes) {
             self.refuse("file.capacity", format_args!("these paths need at least {min}"));
         }
-        if self.has("gpu.device") && self.has("gpu.devices") {
-            self.refuse("gpu.device", "gpu.devices is set too; keep one of them");
-        }
         if object.presence.cache_only && !object.presence.cache {
             self.refuse(
                 "presence.cache_only",

@@ -191,11 +191,8 @@ pub const SETTINGS: &[Setting] = settings! {
     "quotas" [means("none", r#""experiments" = "10GiB""#)]
     quotas = |input| all_quotas(input)?;
 
-    /// The CUDA device of the GPU tier, if it has only one.
+    /// The CUDA device of the GPU tier, or a list of up to 16, each of which gets a pool.
     "gpu.device" [DEFAULT]
-    gpu.device = |input| input.count(0..=u16::MAX.into())? as u16;
-    /// The CUDA devices of the GPU tier, each of which gets a pool.
-    "gpu.devices" [means("`gpu.device`", "[0, 1]")]
     gpu.devices = |input| input.list(1..=MAX_GPU_POOLS, |it| Ok(it.count(0..=u16::MAX.into())? as u16))?;
     /// The size of the GPU tier on each device, which is allocated at start. The node refuses more
     /// than a device has free.

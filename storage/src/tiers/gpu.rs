@@ -24,8 +24,6 @@ const PAUSE_WITHOUT_ROOM: Duration = Duration::from_millis(5);
 /// `docs/configuration.md` describes each field.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuSettings {
-    /// The only device, unless `devices` has any.
-    pub device: u16,
     pub devices: Vec<u16>,
     /// For each device. With 0 there is no tier.
     pub capacity_bytes: u64,
@@ -34,7 +32,7 @@ pub struct GpuSettings {
 
 impl Default for GpuSettings {
     fn default() -> Self {
-        Self { device: 0, devices: Vec::new(), capacity_bytes: 0, max_objects: 1_000_000 }
+        Self { devices: vec![0], capacity_bytes: 0, max_objects: 1_000_000 }
     }
 }
 
@@ -75,8 +73,7 @@ fn allocate_on(device: u16, capacity_bytes: u64) -> Result<Allocation, Error> {
 
 impl GpuTier {
     pub fn allocate(settings: &GpuSettings) -> Result<Arc<Self>, Error> {
-        let GpuSettings { device, devices, capacity_bytes, max_objects } = settings;
-        let devices = if devices.is_empty() { std::slice::from_ref(device) } else { devices };
+        let GpuSettings { devices, capacity_bytes, max_objects } = settings;
         let (mut pools, mut shares) = (Vec::new(), Vec::new());
         for (number, &device) in (0..).zip(devices) {
             let mut memory = allocate_on(device, *capacity_bytes)?;
