@@ -32,7 +32,7 @@ class Host:
         holder = self._start(["unshare", "--net", "--mount", "sh", "-c", script])
         read_line(holder)
         self._pid = holder.pid
-        self._enter = [
+        self.enter = [
             "nsenter",
             f"--target={holder.pid}",
             "--net",
@@ -42,7 +42,7 @@ class Host:
         ip(f"link add name host{number} type veth peer name eth0 netns {holder.pid}")
         ip(f"link set dev host{number} master {BRIDGE} up")
         for step in f"address add {self.address}/24 dev eth0", "link set eth0 up", "link set lo up":
-            ip(step, *self._enter)
+            ip(step, *self.enter)
 
     def _start(self, command: list[str]) -> "subprocess.Popen[str]":
         pipe = subprocess.PIPE
@@ -54,7 +54,7 @@ class Host:
 
     def python(self, *arguments: str) -> "subprocess.Popen[str]":
         """Start Python on the host, with pipes for its input and output."""
-        return self._start([*self._enter, sys.executable, *arguments])
+        return self._start([*self.enter, sys.executable, *arguments])
 
     def traffic(self) -> tuple[int, int]:
         """Return the bytes that the host has received and sent, with all headers."""

@@ -20,6 +20,7 @@ LOCAL = {
 }
 NETWORK = {
     "tensortier-tcp": ("tensortier, TCP", BLUES[0]),
+    "tensortier-tls": ("tensortier, TLS", BLUES[2]),
     "tensortier-quic": ("tensortier, QUIC", BLUES[1]),
     "mooncake-tcp": ("Mooncake, TCP", GREYS[0]),
     "valkey": ("Valkey", ORANGE),

@@ -123,7 +123,7 @@ def test_in_a_cache_a_dead_node_is_a_counted_miss(own_node):
         (lambda client: Client(client.address, chunk_bytes=1023), "chunk_bytes"),
         (lambda client: Client(client.address, chunk_bytes=(64 << 20) + 1), "chunk_bytes"),
         (lambda client: Client(client.address, request_items=1025), "request_items"),
-        (lambda client: Client(client.address, rdma_devices=list("abcdefghi")), "devices"),
+        (lambda client: Client(client.address, rdma_devices=list("abcdefghijklmnopq")), "devices"),
         (lambda client: client.put("k", b"x", ttl=11 * 365 * 86_400), "ttl"),
         (lambda client: client.list_keys("p" * 1025), "prefix"),
         (lambda client: client.batch_exists(itertools.repeat("k")), "up to 1048576"),

@@ -37,7 +37,7 @@ def error_output(directory, *arguments):
         ("", "dram.capacity", "17TiB", "16 TiB"),
         ("", "dram.max_objects", 10**9 + 1, "1000000000"),
         ("", "quotas.a", "1025PiB", "to 1024 PiB"),
-        ("", "rdma.devices", list("abcdefghi"), "to 8"),
+        ("", "rdma.devices", list("abcdefghijklmnopq"), "to 16"),
         ("", "log.slow_request", "25h", "to 86400s"),
         ("", "security.token_file", "/dev/zero", "4 KiB"),
         ("", "security.ca_file", "/dev/zero", "4 MiB"),
