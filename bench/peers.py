@@ -88,7 +88,9 @@ def serve_rounds(name: str, most_bytes: int) -> None:
         os.dup2(2, 1)  # native libraries log to stdout
         driver = stack.enter_context(DRIVERS[name]()) if name in DRIVERS else None
         run = partial(store_round, driver) if driver else BASELINES[name]
-        src, dst = (driver.alloc(most_bytes) if driver else np.empty(most_bytes, np.uint8) for _ in "sd")
+        src, dst = (
+            driver.alloc(most_bytes) if driver else np.empty(most_bytes, np.uint8) for _ in "sd"
+        )
         src.view(np.uint64)[:] = np.random.PCG64(0).random_raw(most_bytes // 8)
         print("ready", file=out, flush=True)
         for label in sys.stdin:

@@ -12,12 +12,14 @@ use tensortier_cluster::node::Payload;
 use tensortier_common::Status;
 use tensortier_common::wire::{PutItem, Reply, RequestId, Route, WriteOptions};
 use tensortier_storage::{Admission, StallTimeout, Value};
-use tensortier_transport::Error;
+use tensortier_transport::{Error, Payload as _};
 
 /// A large request is cut into about this many windows, so that most of it is received meanwhile.
 const WINDOWS_PER_REQUEST: u64 = 4;
 /// A smaller window loses more by its own round trips than it gains.
 const MIN_WINDOW_BYTES: u64 = 2 << 20;
+/// A client on this host copies several times as fast as a network, so there is less to overlap.
+const MIN_MAPPED_WINDOW_BYTES: u64 = 16 << 20;
 
 /// A window that has been received, and has not been answered.
 struct Unanswered<'a, 'i> {
@@ -43,10 +45,11 @@ impl<'a> RequestHandler<'a, '_> {
         mut items: &[PutItem<'_>],
     ) -> Result<(), Error> {
         let bytes = items.iter().map(|item| item.len).fold(0, u64::saturating_add);
+        let least = if route.shares_pages() { MIN_MAPPED_WINDOW_BYTES } else { MIN_WINDOW_BYTES };
         let window_bytes = match options.durable {
             // Each window of durable values waits for the disks.
             true => u64::MAX,
-            false => bytes.div_ceil(WINDOWS_PER_REQUEST).max(MIN_WINDOW_BYTES),
+            false => bytes.div_ceil(WINDOWS_PER_REQUEST).max(least),
         };
         let is_elsewhere = vec![false; items.len()];
         let mut unseen = items;
