@@ -1,7 +1,7 @@
 """Compares the transfer agent with NIXL, between two processes on one host, in alternating rounds.
 
-Each library starts a transfer that was prepared earlier, and waits for it. Run it under tools/offline.
-It fails if the agent is slower.
+Each library starts a transfer that was prepared earlier, and waits for it. Run it under
+tools/offline. It fails if the agent is slower.
 """
 
 import multiprocessing
@@ -85,7 +85,7 @@ def seconds_each(transfer: Callable[[], None], count: int) -> float:
 
 
 class Pair:
-    """A source in this process, and a target that is paused outside of its turns, since NIXL's spins."""
+    """A source in this process, and a target that is paused between turns, since NIXL's spins."""
 
     def __init__(self, stack: ExitStack, library: Any, memory: Array) -> None:
         context = multiprocessing.get_context("spawn")

@@ -242,7 +242,7 @@ class TensorTierTls(TensorTierShm):
 
 
 class TensorTierReplicated(TensorTierShm):
-    """Retained values on two of three nodes, which the client reaches by shared memory. It needs etcd."""
+    """Retained values on two of three nodes, through shared memory. It needs etcd."""
 
     def connect(self) -> Any:
         addresses = [node.address for node in self.cluster(3, self.capacity)]

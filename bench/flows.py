@@ -91,7 +91,7 @@ def main() -> None:
     check(len(socket.if_nameindex()) == 1, "run it under tools/offline")
     src = np.random.PCG64(0).random_raw(128 * MIB // 8).view(np.uint8)
     dst = np.empty_like(src)
-    worths = []
+    worths: list[float] = []
     make_network()
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text(f"{PORTS[0]} {PORTS[-1]}")
     with Servers() as servers:

@@ -1,7 +1,7 @@
 """Benchmark tensor stores on one host, beside memcpy and a bare TCP stream. GB means 1e9 bytes.
 
 Each store has its own process, and they take turns round by round, so that a drift of the machine's
-speed affects all alike. Run it under tools/offline: Mooncake's data port listens on every interface.
+speed affects all alike. Run it under tools/offline, since Mooncake listens on every interface.
 """
 
 import argparse

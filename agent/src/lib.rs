@@ -25,9 +25,9 @@ pub use error::Error;
 pub use inbox::Notifications;
 pub use limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, MAX_RANGES, MAX_REMOTES};
 pub use options::{Options, WriteObserver};
+pub use ranges::Direction;
 pub use ranges::Range;
 pub use tensortier_transport::rdma::Stats;
 pub use transfer::{Handle, Peer, Transfer};
-pub use wire::Direction;
 #[cfg(feature = "fuzz")]
 pub use wire::fuzz_wire;

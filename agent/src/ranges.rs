@@ -1,6 +1,6 @@
 //! Ranges of addresses, and the registered memory behind them.
 
-use crate::{Direction, Error, MAX_RANGES};
+use crate::{Error, MAX_RANGES};
 use std::sync::Arc;
 use tensortier_common::limits::check_range;
 use tensortier_common::wire::Route;
@@ -10,6 +10,14 @@ use tensortier_transport as transport;
 use tensortier_transport::rdma::{Fabric, Pinned};
 
 const ENCODED_BYTES: usize = 16;
+
+/// The direction of a transfer, as the agent that starts it sees it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, bincode::Encode, bincode::Decode)]
+pub enum Direction {
+    /// From the peer into local memory.
+    Read,
+    Write,
+}
 
 /// Bytes of a process's memory, or of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, bincode::Encode, bincode::Decode)]

@@ -2,8 +2,8 @@
 
 use crate::ranges::{self, PinnedRanges, Range, claim_local};
 use crate::shared::{Shared, unless_set};
-use crate::wire::{self, AgentRequest, Answer, CHUNK_BYTES, Direction, Hello, Info};
-use crate::{Error, MAX_NOTIFICATION_BYTES};
+use crate::wire::{self, AgentRequest, Answer, CHUNK_BYTES, Hello, Info};
+use crate::{Direction, Error, MAX_NOTIFICATION_BYTES};
 use parking_lot::Mutex;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering;

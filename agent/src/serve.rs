@@ -1,9 +1,10 @@
 //! The accepting side, which serves the requests of the agents that have loaded this one.
 
+use crate::Direction;
 use crate::limits::{MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES};
 use crate::ranges::{self, PinnedRanges, Range, RangeError};
 use crate::shared::Shared;
-use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Direction, Hello, small_bytes};
+use crate::wire::{AgentRequest, Answer, CHUNK_BYTES, Hello, small_bytes};
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;

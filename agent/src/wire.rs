@@ -1,6 +1,6 @@
 //! What agents say to each other. New variants go at the end.
 
-use crate::{Error, MAX_NAME_BYTES, Range};
+use crate::{Direction, Error, MAX_NAME_BYTES, Range};
 use bincode::{Decode, Encode};
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -18,14 +18,6 @@ pub fn small_bytes(ranges: &[Range]) -> Option<usize> {
     let few = Some(ranges).filter(|ranges| ranges.len() <= MAX_SMALL_RANGES)?;
     let bytes = few.iter().try_fold(0u64, |bytes, range| bytes.checked_add(range.len))?;
     (bytes <= INLINE_BYTES).then_some(bytes as usize)
-}
-
-/// The direction of a transfer, as the agent that starts it sees it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
-pub enum Direction {
-    /// From the peer into local memory.
-    Read,
-    Write,
 }
 
 /// The contents of an agent's connection info.

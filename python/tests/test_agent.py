@@ -167,8 +167,10 @@ def test_wrong_arguments_name_their_cause(pair):
 def test_a_missing_device_is_refused_or_logged(own_node, caplog):
     with pytest.raises(RefusedError, match="RDMA"):
         Client(own_node.address, transport="rdma", rdma_devices="absent")
-    with caplog.at_level(logging.INFO, "tensortier"), Agent("a", rdma_devices=["absent"]) as agent:
-        # To an agent that takes no shared memory, the other is as on another host.
-        with Agent("b", transport="tcp") as other:
-            assert agent.transport_to(agent.load(other.connection_info())) == "tcp"
+    with (
+        caplog.at_level(logging.INFO, "tensortier"),
+        Agent("a", rdma_devices=["absent"]) as agent,
+        Agent("b", transport="tcp") as other,  # as on another host, it offers no shared memory
+    ):
+        assert agent.transport_to(agent.load(other.connection_info())) == "tcp"
     assert caplog.text.count("using TCP, not RDMA") == 1

@@ -4,7 +4,7 @@ use crate::connect::{Connector, Reached};
 use crate::handshake::Greeted;
 use crate::mapped::SharedArena;
 use crate::rdma::RdmaPeer;
-use crate::stream::ring;
+use crate::stream::ring_set_up;
 use crate::{ConnectOptions, Error, Stream, Token, Transport, Unusable};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -166,7 +166,7 @@ impl<I: Introduction> Link<I> {
             return Err(Error::Closed);
         }
         let (_, mut stream) = introduce(greeted, hello, self.token.as_ref()).await?;
-        ring::request(&mut stream).await?;
+        ring_set_up::request(&mut stream).await?;
         Ok(stream)
     }
 

@@ -2,7 +2,7 @@
 
 use crate::link::Introduction;
 use crate::rdma::RdmaPeer;
-use crate::stream::ring;
+use crate::stream::ring_set_up;
 use crate::stripes::StripeOpener;
 use crate::{ConnectOptions, Error, Link, Stream, Transport, background, within};
 use futures_util::FutureExt;
@@ -142,7 +142,7 @@ impl<I: Introduction> Pool<I> {
     pub async fn connect(options: &ConnectOptions, hello: I) -> Result<Arc<Self>, Error> {
         let connecting = async {
             let (link, mut stream) = Link::connect(options, &hello).await?;
-            ring::request(&mut stream).await.map(|()| (link, stream))
+            ring_set_up::request(&mut stream).await.map(|()| (link, stream))
         };
         let (link, stream) = within(hello.timeout(), connecting).await?;
         let pool = Self::new(link, hello, KEPT_STREAMS);

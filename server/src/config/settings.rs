@@ -163,8 +163,9 @@ pub const SETTINGS: &[Setting] = settings! {
     /// a disk that is not mounted. It must be on none of those disks.
     "node.state_dir" [means("`tensortier` in `XDG_STATE_HOME` or `~/.local/state`", r#""/var/lib/tensortier""#)]
     state_dir = |input| Some(input.directory()?);
-    /// The limit on open connections. A client uses one, plus one for each call in progress and up to 16 for large values, and
-    /// keeps up to two idle. At the limit, the node disconnects idle clients to make room.
+    /// The limit on open connections. A client uses one, plus one for each call in progress and up to
+    /// 16 for large values, and keeps up to two idle. At the limit, the node disconnects idle clients
+    /// to make room.
     "node.max_connections" [DEFAULT]
     max_connections = |input| input.count(2..=1 << 20)?;
 

@@ -2,12 +2,12 @@
 //! and replicates the writes of a retained namespace.
 
 use super::handler::RequestHandler;
-use super::retained_quota::Charge;
+use super::retained_quota::{Change, Charge};
 use crate::cluster::Cluster;
 use futures_util::future::OptionFuture;
 use std::sync::Arc;
 use std::time::Duration;
-use tensortier_cluster::node::{Caller, Name, Payload, Write};
+use tensortier_cluster::node::{Caller, Name, Write};
 use tensortier_common::cluster::key_hash;
 use tensortier_common::wire::{Operation, Refusal, RemoteError, Reply, RequestId};
 use tensortier_common::{NamespaceKind, Status};
@@ -49,10 +49,6 @@ impl Gate for ClusterGate<'_> {
         })
     }
 }
-
-/// A key's new value, or `None` for its removal. `Err` has the status of a write that has been
-/// decided already, and is not replicated.
-pub type Change = Result<Option<Payload>, Status>;
 
 /// Changes on their way to all their copies. They go on if this is dropped, and after a `Timeout`.
 pub struct Replication<'a> {

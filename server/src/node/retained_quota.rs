@@ -5,15 +5,19 @@
 //! quota has room waits if this node lacks the credit, and any other gets `Full`.
 
 use super::account::Account;
-use super::clustered::Change;
 use super::handler::RequestHandler;
 use super::limits::Limits;
 use crate::cluster::Cluster;
 use std::time::Duration;
+use tensortier_cluster::node::Payload;
 use tensortier_common::Status;
 use tensortier_platform::pages::footprint;
 use tensortier_transport::Error;
 use tokio::time::{Instant, timeout_at};
+
+/// A key's new value, or `None` for its removal. `Err` has the status of a write that has been
+/// decided already, and is not replicated.
+pub type Change = Result<Option<Payload>, Status>;
 
 /// This outlasts the replacement of a silent coordinator.
 const MAX_CREDIT_WAIT: Duration = Duration::from_secs(5);

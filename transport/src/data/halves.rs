@@ -2,7 +2,7 @@
 
 use super::stage::{InlineSource, Stage};
 use crate::checksums::Checksums;
-use crate::stream::ring;
+use crate::stream::ring_set_up;
 use crate::{Activity, Error, Receiver, Sender, TRAILER_BYTES, trailer};
 use bincode::Encode;
 use std::num::NonZeroUsize;
@@ -45,7 +45,7 @@ impl<'stream> StreamHalves<'_, 'stream> {
     /// Serves a [`Request::Rings`](tensortier_common::wire::Request::Rings), with rings of `capacity`
     /// bytes. The stream must be on a Unix socket.
     pub async fn use_rings(&mut self, capacity: usize) -> Result<(), Error> {
-        ring::grant(*self.sender.lock().await, self.receiver, capacity).await
+        ring_set_up::grant(*self.sender.lock().await, self.receiver, capacity).await
     }
 
     /// Sends the queued frames, and then the segments.

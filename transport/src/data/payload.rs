@@ -3,7 +3,7 @@
 use super::halves::StreamHalves;
 use super::shared_arena::SharedArena;
 use crate::rdma::Channel;
-use crate::stripes::Stripes;
+use crate::stream::stripes::Stripes;
 use crate::{Error, Receiver};
 use tensortier_common::Status;
 use tensortier_common::wire::{Found, Reply, Request};

@@ -4,19 +4,13 @@
 //! side that has waited in vain says in the ring that it sleeps, and the other then wakes it with one byte
 //! on the stream's Unix socket. That socket also passes descriptors, and shows when the peer has gone.
 
-use super::duplex::Stream;
-use super::io::{Connection, ReadHalf, WriteHalf};
-use super::receiver::Receiver;
-use super::sender::Sender;
-use crate::{Error, Transport};
 use parking_lot::Mutex;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use tensortier_common::wire::Request;
-use tensortier_platform::ring::{self, Moved, Reader, Writer};
+use tensortier_platform::ring::{Moved, Reader, Writer};
 use tensortier_platform::{MemorySpinner, Piece, Socket, Span, SpanMut};
 use tokio::sync::Notify;
 
@@ -27,35 +21,8 @@ const JUST_NOW: Duration = Duration::from_micros(50);
 /// From this size on, a read bypasses the CPU's cache.
 const STREAMING_BYTES: usize = 256 << 10;
 
-/// On the connecting side: moves a stream that is on a Unix socket to rings. It leaves any other as it is.
-pub async fn request(stream: &mut Stream) -> Result<(), Error> {
-    if stream.transport != Transport::Shm {
-        return Ok(());
-    }
-    stream.sender.send(&Request::Rings).await?;
-    let rings = ring::open(stream.receiver.receive_fd().await?.as_fd())?;
-    install(&mut stream.sender, &mut stream.receiver, rings)
-}
-
-/// The accepting side of [`request`]. This side creates the memory, so that the peer cannot shrink it.
-pub async fn grant(
-    sender: &mut Sender,
-    receiver: &mut Receiver,
-    capacity: usize,
-) -> Result<(), Error> {
-    let (fd, writer, reader) = ring::create(capacity)?;
-    install(sender, receiver, (writer, reader))?;
-    sender.send_fd(fd.as_fd()).await
-}
-
-fn install(
-    sender: &mut Sender,
-    receiver: &mut Receiver,
-    (writer, reader): (Writer, Reader),
-) -> Result<(), Error> {
-    let Connection::Plain(socket) = super::duplex::take_connection(sender, receiver)? else {
-        return Err(Error::unexpected("a Unix socket"));
-    };
+/// The two halves of a stream whose Unix socket has passed these rings.
+pub fn halves(socket: Arc<Socket>, (writer, reader): (Writer, Reader)) -> (RingWriter, RingReader) {
     let signals = Arc::new(Signals {
         socket,
         arrived: Notify::new(),
@@ -63,10 +30,8 @@ fn install(
         has_ended: false.into(),
     });
     let now = Instant::now();
-    sender.half = WriteHalf::Ring(RingWriter(Half::new(writer, signals.clone())));
-    receiver.half =
-        ReadHalf::Ring(RingReader { half: Half::new(reader, signals), heard: now, yielded: now });
-    Ok(())
+    let writer = RingWriter(Half::new(writer, signals.clone()));
+    (writer, RingReader { half: Half::new(reader, signals), heard: now, yielded: now })
 }
 
 /// What arrives on the socket, for both halves of the stream.
@@ -160,7 +125,7 @@ impl RingWriter {
         &self.0.signals.socket
     }
 
-    /// As [`WriteHalf::write`].
+    /// As `WriteHalf::write`.
     pub async fn write(&mut self, spans: &[Span<'_>]) -> io::Result<usize> {
         let half = &mut self.0;
         if !half.end.is_ready() {
@@ -189,7 +154,7 @@ impl RingReader {
         &self.half.signals.socket
     }
 
-    /// As [`ReadHalf::read`].
+    /// As `ReadHalf::read`.
     pub async fn read(
         &mut self,
         spans: &mut [SpanMut<'_>],

@@ -187,7 +187,7 @@ impl Store {
         let is_free = |id: EntryId| self.index[id].pins == 0 && !gpu.moves.contains_key(&id);
         check_lists(
             &gpu.order.members(),
-            gpu.copies.iter().map(|(&id, it)| (id, pool_of(&it.block) as usize, is_free(id))),
+            gpu.copies.iter().map(|(&id, it)| (id, pool_of(&it.block), is_free(id))),
         );
     }
 

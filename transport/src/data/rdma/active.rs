@@ -330,7 +330,7 @@ impl Channel {
     }
 
     fn drop_failed_paths(&mut self) {
-        self.paths.iter_mut().for_each(|path| drop(path.take_if(|path| !path.works())));
+        self.paths.iter_mut().for_each(|path| _ = path.take_if(|path| !path.works()));
     }
 
     /// Ends the set-up: drops the paths that carry no probe within `limit`, and tells the peer. Some

@@ -1,14 +1,13 @@
-//! The striped route: a payload goes over the stream's [stripes](crate::stripes), and its frames on the
-//! stream.
+//! The frames around a striped payload.
 //!
 //! The futures that move stripes are boxed, so that those of small calls have no room for them.
 
-use super::halves::StreamHalves;
-use super::payload::{
+use super::deal::StripedPayload;
+use crate::data::halves::StreamHalves;
+use crate::data::payload::{
     ChecksumDelivery, GetWindow, Payload, PutWindow, Received, RouteContext, targets_of,
 };
-use super::stage::{Sink, Source};
-use crate::stripes::StripedPayload;
+use crate::data::stage::{Sink, Source};
 use crate::{Error, TRAILER_BYTES};
 use futures_util::FutureExt;
 use tensortier_common::wire::{Reply, Request, WireError};
@@ -16,7 +15,7 @@ use tensortier_platform::pages::Block;
 use tensortier_platform::{Piece, Segment, SegmentMut, Span, SpanMut};
 
 #[derive(Clone, Copy)]
-pub(super) struct Striped;
+pub(in crate::data) struct Striped;
 
 impl Sink for StripedPayload<'_> {
     async fn send(&mut self, spans: &[Span<'_>]) -> Result<(), Error> {

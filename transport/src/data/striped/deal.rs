@@ -4,7 +4,7 @@
 //! its bytes is sent. A side may move it in parts of any size, as it does through a staging buffer.
 
 use super::flows::{self, Receiving, Sending};
-use super::{Stripe, Stripes};
+use crate::stream::stripes::{Stripe, Stripes};
 use crate::{Activity, Error};
 use std::num::NonZeroUsize;
 use tensortier_platform::{CursorMut, Piece, Span, SpanMut, checksum};

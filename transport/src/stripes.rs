@@ -1,25 +1,26 @@
-//! How a stream gets its stripes.
+//! How a stream gets its [`Stripes`].
 //!
 //! The connecting side asks on the stream, and is given a ticket. It then opens further streams in the
 //! usual way, so that they pass the same checks, and names the ticket on each. Their connections then
 //! become the first stream's stripes.
 
-use super::{Stripe, Stripes};
+pub use crate::stream::stripes::Stripes;
+
 use crate::link::Introduction;
+use crate::stream::stripes::{Joining, Permits, Stripe};
 use crate::stream::take_connection;
 use crate::stream::tcp::is_within_host;
-use crate::{Error, Link, Stream, StreamHalves, Transport, random_id, within};
+use crate::{Error, Link, Stream, StreamHalves, Transport, within};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
-use tensortier_common::limits::{MAX_STRIPES, check_range};
+use tensortier_common::limits::MAX_STRIPES;
 use tensortier_common::wire::{Reply, Request};
 use tensortier_platform::fork::PerProcess;
 use tensortier_platform::parallel;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
 /// Concurrent calls have several flows anyway, so only a few streams get stripes.
@@ -32,12 +33,6 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 static PROCESS_PERMITS: PerProcess<Arc<Semaphore>> =
     PerProcess::new(|| Arc::new(Semaphore::new(STRIPED_STREAMS_PER_PROCESS)));
-/// By their tickets.
-static JOINING: PerProcess<Mutex<HashMap<u128, Weak<Joining>>>> = PerProcess::new(Mutex::default);
-
-/// The link's permit, and the process's.
-pub(super) type Permits = [OwnedSemaphorePermit; 2];
-
 /// Opens the stripes of one link's streams.
 #[derive(Debug)]
 pub(crate) struct StripeOpener {
@@ -89,8 +84,7 @@ impl StripeOpener {
         let limit = OPENING_TIMEOUT.min(hello.timeout());
         match within(limit, try_join_all((0..count).map(open_one))).await {
             Ok(all) => {
-                let last_use = Some(Instant::now());
-                stream.stripes = Stripes { all, joining: None, permits: Some(permits), last_use };
+                stream.stripes = Stripes::opened(all, permits);
                 *self.paused_until.lock() = None;
             }
             Err(error) => {
@@ -114,47 +108,6 @@ async fn ask(stream: &mut Stream, wanted: u8, timeout: Duration) -> Result<(u128
     stream.activity.watch(timeout, pin!(asking)).await
 }
 
-/// The places for one stream's stripes.
-#[derive(Debug)]
-pub(super) struct Joining {
-    ticket: u128,
-    /// That of the stream, so that an encrypted one gets no plain stripes.
-    transport: Transport,
-    places: Mutex<Vec<Option<Stripe>>>,
-}
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        JOINING.get().lock().remove(&self.ticket);
-    }
-}
-
-impl Stripes {
-    /// On the accepting side: answers a [`Request::OpenStripes`]. `has_room` says whether this side can
-    /// spare the connections.
-    pub fn grant(&mut self, wanted: u8, transport: Transport, has_room: bool) -> Reply {
-        let may_have = has_room && matches!(transport, Transport::Tcp | Transport::Tls);
-        let count = if may_have { wanted.min(MAX_STRIPES) } else { 0 };
-        let ticket = random_id();
-        let places = Mutex::new((0..count).map(|_| None).collect());
-        let joining = Arc::new(Joining { ticket, transport, places });
-        JOINING.get().lock().insert(ticket, Arc::downgrade(&joining));
-        *self = Self { joining: Some(joining), ..Self::default() };
-        Reply::Stripes { ticket, count }
-    }
-
-    /// The stripes, for a payload. On the accepting side, all must have joined.
-    pub(super) fn for_payload(&mut self) -> Result<&mut [Stripe], Error> {
-        if let Some(joining) = self.joining.take() {
-            let joined: Option<_> = joining.places.lock().drain(..).collect();
-            self.all = joined.unwrap_or_default();
-        }
-        check_range("the number of stripes", self.all.len(), 1, MAX_STRIPES.into())?;
-        self.last_use = self.permits.as_ref().map(|_| Instant::now());
-        Ok(&mut self.all)
-    }
-}
-
 /// A connection that has become a stripe. Its task should go on counting it until this resolves.
 pub type Joined = oneshot::Receiver<()>;
 
@@ -164,19 +117,11 @@ pub async fn join(
     transport: Transport,
     (ticket, index): (u128, u8),
 ) -> Result<Joined, Error> {
-    let found = JOINING.get().lock().get(&ticket).and_then(Weak::upgrade);
     // The stream may have been cancelled since it asked, which is no fault of the peer.
-    let joining = found.ok_or(Error::Closed)?;
+    let joining = Joining::with_ticket(ticket).ok_or(Error::Closed)?;
     let mut sender = halves.sender.lock().await;
     // The peer may use the stripe as soon as it has the answer, so the stripe is in its place first.
-    let connection = halves.receiver.connection()?;
-    let (in_use, joined) = oneshot::channel();
-    match joining.places.lock().get_mut(usize::from(index)) {
-        Some(place @ None) if joining.transport == transport => {
-            *place = Some(Stripe::new(connection, Some(in_use)));
-        }
-        _ => return Err(Error::unexpected("a stripe that its stream has asked for")),
-    }
+    let joined = joining.admit(index, transport, halves.receiver.connection()?)?;
     let answered = sender.send(&Reply::Statuses(Vec::new())).await;
     take_connection(&mut sender, halves.receiver)?.socket().leave_runtime();
     answered.map(|()| joined)

@@ -3,9 +3,9 @@
 //! The helpers work in short turns, and only while the future is being polled. They can therefore borrow
 //! the caller's memory, and dropping the future stops them.
 
-use super::Stripe;
 use crate::checksums::Checksums;
 use crate::stream::Connection;
+use crate::stream::stripes::Stripe;
 use crate::{Activity, Error};
 use parking_lot::Mutex;
 use std::io;
