@@ -9,6 +9,8 @@ use crate::remote::Remote;
 use crate::serve;
 use crate::shared::Shared;
 use crate::wire::{self, Hello, Info};
+use futures_util::FutureExt;
+use futures_util::future::{self, BoxFuture, join_all};
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -34,8 +36,14 @@ use tokio::sync::watch;
 pub struct Agent {
     pub(crate) shared: Arc<Shared>,
     registrations: Mutex<HashMap<Range, Vec<Registration>>>,
+    /// The ranges whose last registration has ended, and which a transfer may still use. It is locked
+    /// after `registrations`.
+    ending: Mutex<Vec<(Range, Release)>>,
     remotes: Mutex<HashMap<String, Arc<Remote>>>,
 }
+
+/// Resolves once no transfer uses a range any more.
+type Release = future::Shared<BoxFuture<'static, ()>>;
 
 fn advertised(options: &Options, bound: SocketAddr) -> Result<Address, Error> {
     match &options.advertise {
@@ -83,6 +91,7 @@ impl Agent {
             address: address.to_string(),
             incarnation: listener.greeting().incarnation,
             secret: random_id(),
+            is_encrypted: options.transport.is_encrypted(),
         };
         let shared = Arc::new(Shared {
             id: random_id(),
@@ -99,7 +108,8 @@ impl Agent {
             closed: watch::Sender::new(false),
         });
         background().spawn(serve::accept(shared.clone(), listener));
-        Ok(Self { shared, registrations: Mutex::default(), remotes: Mutex::default() })
+        let (registrations, ending, remotes) = Default::default();
+        Ok(Self { shared, registrations, ending, remotes })
     }
 
     pub fn name(&self) -> &str {
@@ -146,16 +156,25 @@ impl Agent {
     }
 
     /// Undoes one [`Agent::register`] at once. After the last, the future resolves when the
-    /// transfers that had begun on the memory have ended.
+    /// transfers that had begun on the memory have ended. Until then, it may be called again to wait.
     pub fn deregister(&self, range: Range) -> Result<impl Future<Output = ()> + use<>, Error> {
         let mut registrations = self.registrations.lock();
-        let counts = registrations.get_mut(&range);
-        let counts = counts.ok_or_else(|| Error::Invalid(format!("{range} is not registered")))?;
-        let released = counts.pop().expect("an empty list is removed").end();
-        if counts.is_empty() {
-            registrations.remove(&range);
+        let mut ending = self.ending.lock();
+        ending.retain(|(_, release)| release.clone().now_or_never().is_none());
+        let was_ending = ending.iter().any(|(ended, _)| *ended == range);
+        match registrations.get_mut(&range) {
+            Some(counts) => {
+                let released = counts.pop().expect("an empty list is removed").end();
+                ending.extend(released.map(|released| (range, released.boxed().shared())));
+                if counts.is_empty() {
+                    registrations.remove(&range);
+                }
+            }
+            None if was_ending => {}
+            None => return Err(Error::Invalid(format!("{range} is not registered"))),
         }
-        Ok(async { _ = futures_util::future::OptionFuture::from(released).await })
+        let releases = ending.iter().filter(|(ended, _)| *ended == range);
+        Ok(join_all(releases.map(|(_, release)| release.clone())).map(drop))
     }
 
     /// Connects to the agent that gave `connection_info`, and returns its name. That agent replaces
@@ -165,11 +184,22 @@ impl Agent {
         let info = Info::from_bytes(connection_info)?;
         let shared = &self.shared;
         let address = info.address.parse().map_err(|_| wire::not_info())?;
+        let transport = match shared.options.transport {
+            Transport::Auto if info.is_encrypted => Transport::Tls,
+            own if info.is_encrypted && !own.is_encrypted() => {
+                return Err(Error::Refused(format!(
+                    "agent {:?} refuses plain text; use the transport auto, tls or quic, not {own}",
+                    info.name
+                )));
+            }
+            own => own,
+        };
+        let may_use_rdma = shared.no_rdma.is_none() && !info.is_encrypted;
         let connect_options = ConnectOptions {
             token: Some(Token::combine(info.secret, shared.token.as_ref())),
             incarnation: Some(info.incarnation),
-            fabric: shared.no_rdma.is_none().then(|| shared.fabric.clone()),
-            ..ConnectOptions::new(address, shared.options.transport)
+            fabric: may_use_rdma.then(|| shared.fabric.clone()),
+            ..ConnectOptions::new(address, transport)
         };
         let hello = Hello {
             sender: shared.id,
@@ -241,10 +271,12 @@ impl Agent {
         self.shared.closed.send_replace(true);
         self.shared.fabric.close();
         self.remotes.lock().drain().for_each(|(_, remote)| remote.invalidate());
-        let registrations = std::mem::take(&mut *self.registrations.lock());
-        let released: Vec<_> =
-            registrations.values().flatten().map(Registration::released).collect();
-        async { drop(futures_util::future::join_all(released).await) }
+        let mut registrations = self.registrations.lock();
+        let mut ending = self.ending.lock();
+        for (range, counts) in registrations.drain() {
+            ending.extend(counts.iter().map(|it| (range, it.released().boxed().shared())));
+        }
+        join_all(ending.iter().map(|(_, release)| release.clone())).map(drop)
     }
 }
 

@@ -16,7 +16,7 @@ pub struct Options {
     /// It is required if `listen` is a wildcard.
     pub advertise: Option<String>,
     /// How this agent reaches others. Those on its host reach it by shared memory only if this is `Auto` or
-    /// `Shm`.
+    /// `Shm`. With `Tls` or `Quic`, it also refuses plain text from others.
     pub transport: Transport,
     /// How long a peer may stay silent.
     pub timeout: Duration,

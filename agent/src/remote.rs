@@ -74,7 +74,7 @@ fn failure(info: &Info, error: transport::Error) -> Error {
     let Info { name, address, .. } = info;
     match error {
         transport::Error::Device(why) => Error::Device(why.to_string()),
-        transport::Error::Staging(why) => Error::Refused(why.to_string()),
+        error if error.is_local() => Error::Refused(error.to_string()),
         transport::Error::Unusable(why) => {
             Error::Refused(format!("cannot use agent {name:?}: {why}"))
         }

@@ -9,9 +9,9 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tensortier_common::limits::{MAX_TIMEOUT, MIN_TIMEOUT, check_range};
-use tensortier_common::wire::{self, Greeting, Request, Route};
+use tensortier_common::wire::{self, Greeting, Refusal, Request, Route};
 use tensortier_platform::{Access, Claim};
 use tensortier_transport::rdma::Channel;
 use tensortier_transport::stripes::{self, Joined, Stripes};
@@ -27,12 +27,14 @@ pub const MAX_STREAMS: usize = 8192;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer may stall in a request for this many of this agent's timeouts.
 const STALL_TIMEOUTS: u32 = 3;
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// Within a host, whole payloads go through a stream's rings, which stay in the CPU's cache at this size.
 const RING_BYTES: usize = 2 << 20;
 
 /// Accepts streams and serves each in its own task, until the agent is closed.
 pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
     let mut streams = JoinSet::new();
+    let mut last_warning = None;
     loop {
         agent.served_streams.store(streams.len(), Ordering::Relaxed);
         let accepted = tokio::select! {
@@ -59,7 +61,17 @@ pub async fn accept(agent: Arc<Shared>, mut listener: Listener) {
                 });
             }
             Ok(_) => tracing::warn!("an agent has {MAX_STREAMS} connections, and refuses another"),
-            Err(_) => sleep(PAUSE_AFTER_ACCEPT_ERROR).await,
+            Err(error) => {
+                if last_warning.is_none_or(|at: Instant| at.elapsed() >= WARNING_INTERVAL) {
+                    last_warning = Some(Instant::now());
+                    tracing::warn!(
+                        "agent {:?} cannot accept: {}",
+                        agent.info.name,
+                        Error::from(error)
+                    );
+                }
+                sleep(PAUSE_AFTER_ACCEPT_ERROR).await
+            }
         }
     }
     streams.shutdown().await;
@@ -73,6 +85,9 @@ async fn handshake(
 ) -> Result<Hello, Error> {
     let token = Token::combine(agent.info.secret, agent.token.as_ref());
     let (hello, _) = greet::<Hello>(stream, &greeting, Some(&token)).await?;
+    if agent.info.is_encrypted && !stream.transport.is_encrypted() {
+        return Err(Refusal::NeedsTls.into());
+    }
     check_range("a name's length in bytes", hello.name.len(), 1, MAX_NAME_BYTES)?;
     check_range("timeout", hello.timeout, MIN_TIMEOUT, MAX_TIMEOUT)?;
     stream.sender.send(&Answer::Done.frame()).await.map(|()| hello)

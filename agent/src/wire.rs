@@ -29,6 +29,8 @@ pub struct Info {
     pub incarnation: u128,
     /// A random secret. A connecting agent proves that it knows it, and never sends it.
     pub secret: u128,
+    /// Whether the agent refuses plain text.
+    pub is_encrypted: bool,
 }
 
 pub fn not_info() -> Error {
@@ -146,6 +148,7 @@ mod tests {
             address: "127.0.0.1:9".into(),
             incarnation: 3,
             secret: 7,
+            is_encrypted: true,
         };
         let bytes = info.to_bytes();
         let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x03\x07";

@@ -9,7 +9,7 @@ use crate::settings::{Any, client_config, read};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple};
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -79,7 +79,9 @@ pub struct RangeLists {
 impl RangeLists {
     #[new]
     fn new(local: Any, remote: Any) -> PyResult<Self> {
-        let local = read_ranges("local range", local, read_range)?;
+        let mut exports = Exports::default();
+        let local =
+            read_ranges("local range", local, |it| local_range(it, &mut exports, Access::Read))?;
         Ok(Self { local, remote: read_ranges("remote range", remote, read_range)? })
     }
 }
@@ -89,8 +91,23 @@ fn select<'a>(what: &str, all: &'a [Range], indices: Any) -> PyResult<Cow<'a, [R
     if indices.is_none() {
         return Ok(all.into());
     }
+    if indices.is_instance_of::<PySet>() || indices.is_instance_of::<PyFrozenSet>() {
+        return Err(bad_argument(
+            indices.py(),
+            format!("{what}s are paired in order, so give no set"),
+        ));
+    }
+    // An array's own items convert to numbers even if it is a mask.
+    let listed = match indices.is_instance_of::<PyList>() {
+        true => None,
+        false => indices.getattr_opt("tolist")?.map(|method| method.call0()).transpose()?,
+    };
+    let indices = listed.as_ref().unwrap_or(indices);
     let at = |index: Any| {
-        let range = index.extract::<usize>().ok().and_then(|index| all.get(index).copied());
+        let is_truth_value =
+            !index.is_exact_instance_of::<PyInt>() && index.extract::<bool>().is_ok();
+        let number = index.extract::<usize>().ok().filter(|_| !is_truth_value);
+        let range = number.and_then(|index| all.get(index).copied());
         let why = || format!("{index:?} is no index into a list of {} ranges", all.len());
         range.ok_or_else(|| bad_argument(index.py(), why()))
     };

@@ -150,7 +150,7 @@ class Agent:
         """
         if device not in (None, "cpu", "cuda"):
             raise ArgumentError(f'device must be "cpu" or "cuda", not {device!r}')
-        if isinstance(buffer, tuple) and all(isinstance(it, Integral) for it in buffer):
+        if isinstance(buffer, tuple) and any(isinstance(it, Integral) for it in buffer):
             return Range(*self._agent.register_address(buffer, device == "cuda"))
         if device is not None:
             raise ArgumentError("device is only for an address, since a buffer knows its own")

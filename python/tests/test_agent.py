@@ -105,6 +105,16 @@ def test_memory_that_is_mapped_read_only_is_only_read_when_given_by_address(pair
     assert local == bytes(4096)
 
 
+@pytest.mark.parametrize("encrypted", ["tls", "quic"])
+def test_an_encrypting_agent_is_never_reached_in_plain_text(encrypted):
+    with Agent("b", transport=encrypted) as b, Agent("a") as a, Agent("c", transport="tcp") as c:
+        assert a.transport_to(a.load(b.connection_info())) == "tls"
+        a.notify("b", b"secret").wait(TIMEOUT)
+        assert b.notifications() == {"a": [b"secret"]}
+        with pytest.raises(RefusedError, match="refuses plain text"):
+            c.load(b.connection_info())
+
+
 def test_notifications_go_both_ways(pair):
     a, b = pair
     assert a.notifications() == {}
@@ -144,9 +154,14 @@ def test_wrong_arguments_name_their_cause(pair):
         (lambda: a.register((whole.address, 8), device="gpu"), '"cpu" or "cuda"'),
         (lambda: a.register((0, 8)), "not all in this process"),
         (lambda: a.register((2**64 - 1, 8)), "not all in this process"),
-        (lambda: a.prepare("b", [whole], [whole]).read([1], [0]), "index 1"),
-        (lambda: a.prepare("b", [whole], [whole]).read([0], [-1]), "index -1"),
+        (lambda: a.prepare("b", [whole], [whole]).read([1], [0]), "1 is no index"),
+        (lambda: a.prepare("b", [whole], [whole]).read([0], [-1]), "-1 is no index"),
         (lambda: Agent("c", rdma_devices="a:b"), "rdma_devices"),
+        (lambda: a.prepare("b", [whole], [whole]).read(np.array([False])), "False is no index"),
+        (lambda: a.prepare("b", [whole], [whole]).read([np.False_]), "is no index"),
+        (lambda: a.prepare("b", [whole], [whole]).read({0}), "no set"),
+        (lambda: a.prepare("b", [memory[:, 0]], [whole]), "not contiguous"),
+        (lambda: a.register((whole.address, 8, 0, "")), "two numbers"),
         (lambda: a.load(b"junk"), "connection info"),
         (lambda: a.load("text"), "must be bytes"),
         (lambda: a.register(memory.T), "not contiguous"),

@@ -1,12 +1,13 @@
 """Input past a limit of docs/limits.md gives an error that names the cause, in little memory."""
 
+import resource
 import socket
 import subprocess
 
 import pytest
-from nodes import COMMAND, Node
+from nodes import COMMAND, Node, eventually
 
-from tensortier import Client, Status
+from tensortier import Client, Error, Status
 
 MEMORY_LIMIT = ["prlimit", f"--data={256 << 20}"]
 OBJECT = "object.endpoints = 'http://127.0.0.1:1'\nobject.bucket = 'b'\n"
@@ -133,3 +134,21 @@ def test_standard_input_is_not_confused_with_a_file_named_dash(tmp_path):
     command = [COMMAND, "config", "check", "-"]
     done = subprocess.run(command, cwd=tmp_path, input=b"dram.capacity = '1MiB'", timeout=60)
     assert done.returncode == 0
+
+
+def test_a_client_that_is_out_of_files_says_so_and_goes_on_afterwards(own_node):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with Client(own_node.address, transport="tcp", kind="retained") as client:
+        client.submit_put(["k"], [b"v"]).wait()
+        with own_node.paused():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            try:
+                # One call has the idle connection, so the other needs a new one.
+                calls = [client.submit_exists(["k"]) for _ in range(2)]
+                eventually(lambda: any(call.done() for call in calls))
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            waiting, refused = sorted(calls, key=lambda call: call.done())
+        with pytest.raises(Error, match="this process has too many open files"):
+            refused.wait()
+        assert waiting.wait() == [True] and client.get("k") == b"v"

@@ -4,6 +4,7 @@
 
 use crate::address::AddressError;
 use crate::kind::Transport;
+use rustix::io::Errno;
 use std::io;
 use std::time::Duration;
 use tensortier_common::access::AccessError;
@@ -18,7 +19,9 @@ pub enum Error {
     Closed,
     /// The network failed, or damaged some bytes. Another stream may succeed.
     #[error("{0}")]
-    Io(#[from] io::Error),
+    Io(#[source] io::Error),
+    #[error("this process has too many open files; raise its limit, as with `ulimit -n`")]
+    TooManyFiles,
     /// No byte moved for this long.
     #[error("silent for {0:?}")]
     Silent(Duration),
@@ -105,12 +108,21 @@ impl Error {
 
     /// Whether the cause is a shortage in this process, which says nothing about the peer's health.
     pub fn is_local(&self) -> bool {
-        matches!(self, Self::Staging(_))
+        matches!(self, Self::Staging(_) | Self::TooManyFiles)
     }
 
     /// Whether bytes were damaged in transit.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Io(error) if error.get_ref().is_some_and(|it| it.is::<WireError>()))
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match Errno::from_io_error(&error) {
+            Some(Errno::MFILE) => Self::TooManyFiles,
+            _ => Self::Io(error),
+        }
     }
 }
 

@@ -245,7 +245,11 @@ async fn deregistering_waits_for_a_transfer_that_has_begun(transport: Transport)
         target_memory.try_claim(Access::Read).map_or(true, |claim| claim.bytes().unwrap()[0] == 1)
     })
     .await;
-    target.deregister(there).unwrap().await;
+    // A caller that has given the first wait up is refused only once the transfer has ended.
+    drop(target.deregister(there).unwrap());
+    if let Ok(released) = target.deregister(there) {
+        released.await;
+    }
     assert_eq!(version_in("k", &bytes(&target_memory)), 1);
     outcome(handle).await.unwrap();
 }

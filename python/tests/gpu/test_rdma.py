@@ -163,6 +163,7 @@ def test_memory_that_registers_and_then_fails_falls_back_to_the_next_path(
         ("cuda cpu", "device", "rdma"),
         ("cpu cuda", "device", "rdma"),
         ("cpu cpu", "host", "tcp"),
+        ("cuda cuda", "device", "shm"),
     ],
 )
 def test_agents_fall_back_when_either_sides_memory_is_unreachable(
@@ -177,11 +178,12 @@ def test_agents_fall_back_when_either_sides_memory_is_unreachable(
     with (
         unreachable(mock_gpu, failing),
         Agent("a", timeout=TIMEOUT) as a,
-        Agent("b", timeout=TIMEOUT) as b,
+        # With "rdma" it offers no shared memory, like an agent on another host.
+        Agent("b", timeout=TIMEOUT, transport="auto" if transport == "shm" else "rdma") as b,
     ):
         remote = [b.register(target)]
         local = [a.register(source)]
-        assert a.transport_to(a.load(b.connection_info())) == "rdma"
+        assert a.transport_to(a.load(b.connection_info())) == transport.replace("tcp", "rdma")
         with mock_gpu.counters.changes() as change:
             a.write("b", local, remote).wait(TIMEOUT)
             assert (change("copies") > 0) == ("cuda" in sides)
