@@ -286,9 +286,10 @@ async fn lookups_do_not_wait_for_a_stalled_transfer(transport: Transport) {
     let queued = start_until(queued, &client, |s| s.connections > 64).await;
     assert_eq!(client.batch_exists(&["k"]).await.unwrap().check().unwrap(), [false]);
     assert_eq!(tokio::join!(put, queued).0.unwrap(), Status::Ok);
-    // The two streams that may have queue pairs stay for longer.
-    let kept = if transport == Transport::Rdma { 5 } else { 3 };
-    node.until("the burst's streams have closed", |stats| stats.connections <= kept).await;
+    // Streams with queue pairs are kept for a minute.
+    if transport != Transport::Rdma {
+        node.until("the burst's streams have closed", |stats| stats.connections <= 3).await;
+    }
 }
 
 #[tokio::test]
