@@ -151,7 +151,7 @@ mod tests {
             is_encrypted: true,
         };
         let bytes = info.to_bytes();
-        let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x03\x07";
+        let golden = b"TTIER\0\x02\0\x07prefill\x0b127.0.0.1:9\x03\x07\x01";
         assert_eq!(bytes[..bytes.len() - 4], golden[..]);
         assert!(Info::from_bytes(&bytes) == Ok(info));
         for at in 0..bytes.len() {

@@ -153,6 +153,18 @@ async fn auto_prefers_tls_and_sends_no_key_or_value_in_the_clear() {
     assert!([key.as_bytes(), &content(key, 1, 32)].iter().all(|it| find(&passed, it).is_none()));
 }
 
+#[tokio::test]
+async fn auto_takes_quic_when_tls_does_not_get_through() {
+    let node = secured(TLS).await;
+    node.hide_socket();
+    let relay = Relay::to(node.address).await;
+    relay.tamper(Direction::ToNode, |bytes| bytes.fill(0));
+    let client = relay.connect(trusting(&node, Transport::Auto, Some("node.pem"))).await;
+    assert_eq!(client.transport(), Transport::Quic);
+    assert_eq!(store(&client, &["k"], 1, 9).await, [Status::Ok]);
+    assert_holds(&client, &["k"], 1).await;
+}
+
 async fn a_configured_certificate_is_checked_and_closes_plain_text(transport: Transport) {
     let node = secured(TLS).await;
     let client = node.connect(trusting(&node, transport, Some("node.pem"))).await;
