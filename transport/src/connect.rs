@@ -164,7 +164,18 @@ impl ConnectOptions {
         trust: Option<&Trust>,
         timeout: Duration,
     ) -> Result<Reached, Error> {
-        let over_quic = || self.over_quic(address, trust, timeout).boxed();
+        let over_quic = || {
+            let attempt = move || self.over_quic(address, trust, timeout);
+            // A node resets a connection that it has closed and forgotten. A client that was slow to read
+            // then sees only the reset, so it asks again to learn why the node has closed it.
+            let with_retry = async move {
+                match attempt().await {
+                    Err(Error::Io(_)) => attempt().await,
+                    outcome => outcome,
+                }
+            };
+            with_retry.boxed()
+        };
         if self.transport == Transport::Quic {
             return over_quic().await;
         }

@@ -10,6 +10,7 @@ transport_tests!(
     striped: values_of_any_size_and_shape_arrive_whole,
     a_node_that_is_short_of_connections_grants_no_stripes,
     a_call_outlives_the_loss_of_its_stripes,
+    a_put_waits_for_a_slow_link_while_its_sockets_are_full,
     a_cancelled_put_stores_nothing_that_its_buffer_holds_later,
 );
 
@@ -82,6 +83,26 @@ async fn a_call_outlives_the_loss_of_its_stripes(transport: Transport) {
         };
         tokio::join!(calls, cut);
     }
+}
+
+async fn a_put_waits_for_a_slow_link_while_its_sockets_are_full(transport: Transport) {
+    let node = Node::with_dram(256 * MIB).await;
+    let relay = Relay::to(node.address).await;
+    let mut options = options(transport, Retained);
+    options.timeout = 2 * SHORT;
+    let client = relay.connect(options).await;
+    store(&client, &["opens the stripes"], 1, MIB).await;
+    let bytes = content("k", 1, 48 * MIB);
+    // This rate frees too little of any socket's buffer for the kernel to wake the sender in time.
+    let trickle = async {
+        let mut ticks = tokio::time::interval(SHORT / 4);
+        for _ in 0..20 {
+            relay.allow(Direction::ToNode, 32 * KIB);
+            ticks.tick().await;
+        }
+        relay.open();
+    };
+    assert_eq!(tokio::join!(trickle, client.put("k", Value::new(&bytes))).1.unwrap(), Status::Ok);
 }
 
 async fn a_cancelled_put_stores_nothing_that_its_buffer_holds_later(transport: Transport) {

@@ -69,10 +69,14 @@ impl Connection {
     /// The error to report if the node has rejected this client's certificate. In TLS 1.3, a client
     /// learns of that only after its own handshake has completed.
     pub fn rejection(&self) -> Option<Error> {
-        let ConnectionError::ConnectionClosed(close) = self.0.close_reason()? else { return None };
-        let is_tls_alert = TLS_ALERTS.contains(&close.error_code.into());
-        is_tls_alert.then(|| Unusable::ClientCertificate(close.to_string().into()).into())
+        rejection_in(&self.0.close_reason()?)
     }
+}
+
+fn rejection_in(error: &ConnectionError) -> Option<Error> {
+    let ConnectionError::ConnectionClosed(close) = error else { return None };
+    let is_tls_alert = TLS_ALERTS.contains(&close.error_code.into());
+    is_tls_alert.then(|| Unusable::ClientCertificate(close.to_string().into()).into())
 }
 
 impl Drop for Connection {
@@ -116,6 +120,6 @@ pub async fn connect(
         ConnectionError::TransportError(_) => {
             Unusable::ServerCertificate { host: host.into(), cause: error.into() }.into()
         }
-        error => io::Error::from(error).into(),
+        error => rejection_in(&error).unwrap_or_else(|| io::Error::from(error).into()),
     })
 }

@@ -5,6 +5,7 @@ use super::io::{Connection, ReadHalf};
 use crate::Error;
 use crate::checksums::Checksums;
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use tensortier_common::limits::{MAX_PENDING_OFFERS, MAX_PIPELINED_REQUESTS};
@@ -145,6 +146,18 @@ impl Receiver {
                 return error;
             }
         }
+    }
+
+    /// On the connecting side: reads the peer's heartbeats, so that they count as activity, and keeps its
+    /// next reply for later. It returns only if the stream ends before that. If dropped, nothing is lost.
+    pub(crate) async fn read_heartbeats(&mut self) -> Result<Infallible, Error> {
+        while self.backlog.is_empty() {
+            let frame = self.read_frame().await?;
+            if !matches!(wire::decode(&frame)?, Reply::Working) {
+                self.backlog.push_back(frame);
+            }
+        }
+        std::future::pending().await
     }
 
     async fn extend_backlog(&mut self) -> Result<(), Error> {

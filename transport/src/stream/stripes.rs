@@ -97,6 +97,10 @@ impl Stripes {
         self.last_use
     }
 
+    pub(crate) fn are_on_connecting_side(&self) -> bool {
+        self.permits.is_some()
+    }
+
     /// On the connecting side: stripes that have just been opened.
     pub(crate) fn opened(all: Vec<Stripe>, permits: Permits) -> Self {
         Self { all, joining: None, permits: Some(permits), last_use: Some(Instant::now()) }
@@ -122,7 +126,7 @@ impl Stripes {
             self.all = joined.unwrap_or_default();
         }
         check_range("the number of stripes", self.all.len(), 1, MAX_STRIPES.into())?;
-        self.last_use = self.permits.as_ref().map(|_| Instant::now());
+        self.last_use = self.are_on_connecting_side().then(Instant::now);
         Ok(&mut self.all)
     }
 }

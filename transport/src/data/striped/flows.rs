@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use tensortier_platform::{Cursor, CursorMut, Piece, Socket, Span, SpanMut, ZeroCopy, parallel};
 use tokio::io::Interest;
 use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::time::timeout;
 
 /// At the end of each turn the threads wait for each other, which costs a tenth of the rate with turns of
 /// 1 ms.
@@ -22,6 +23,9 @@ const TURN_WITH_HELPERS: Duration = Duration::from_millis(8);
 const TURN_ALONE: Duration = Duration::from_micros(250);
 /// For how long a thread blocks within a turn, before it leaves the waiting to the runtime.
 const LONGEST_BLOCK: Duration = Duration::from_millis(1);
+/// The kernel wakes a sender only when a third of its socket's buffer is free. Flows that share a slow link
+/// take long to get there, so the sender tries again after this long, and its progress shows.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 /// A thread that blocks is woken once this much has arrived, and not for each packet.
 const WAKE_BYTES: usize = 256 << 10;
 /// Waking a helper thread costs about as much as moving half of this.
@@ -197,7 +201,7 @@ pub async fn run(
             return Ok(());
         } else if is_stalled {
             let awaited: Vec<_> = open.iter().map(|flow| flow.awaited(1)).collect();
-            Socket::until_any(&awaited).await?;
+            timeout(LONGEST_WAIT, Socket::until_any(&awaited)).await.unwrap_or(Ok(()))?;
         } else {
             tokio::task::yield_now().await;
         }

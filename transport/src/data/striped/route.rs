@@ -35,9 +35,19 @@ async fn send(
     from: &[Segment<'_>],
     lens: &[usize],
 ) -> Result<Vec<u32>, Error> {
-    let StreamHalves { activity, chunk_bytes, ref mut stage, .. } = context.halves;
+    let StreamHalves { activity, chunk_bytes, ref mut stage, ref mut receiver, .. } =
+        context.halves;
+    let gets_heartbeats = context.stripes.are_on_connecting_side();
     let mut payload = StripedPayload::new(context.stripes, lens, activity, chunk_bytes)?;
-    stage.send(&mut payload, from).boxed().await?;
+    // On a slow link, the stripes' full sockets may take nothing for longer than the timeout.
+    let sending = async {
+        tokio::select! {
+            biased;
+            sent = stage.send(&mut payload, from) => sent,
+            Err(error) = receiver.read_heartbeats(), if gets_heartbeats => Err(error),
+        }
+    };
+    sending.boxed().await?;
     Ok(payload.sums)
 }
 
