@@ -47,7 +47,7 @@ async fn values_outlast_restarts_and_stalls_of_their_node_but_not_their_holder()
     assert_eq!(fetch(&reader, &orphans).await, [None; 10]);
 
     drop(holder);
-    assert!(!kept.is_alive());
+    eventually("the last renewal has let go of the client", async || !kept.is_alive()).await;
     eventually("the leased values are removed", async || {
         reader.list_keys("").await.unwrap().len() == 1
     })
