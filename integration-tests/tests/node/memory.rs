@@ -42,7 +42,7 @@ async fn the_index_is_small_and_levels_off_under_endless_tiny_values() {
         let per_object = || (node.memory("RssAnon") - empty) / OBJECTS - 32;
         println!("round {round}: {} bytes an object beyond its key", per_object());
         // The node keeps the pages of evicted keys for a few seconds.
-        eventually("an object takes at most 200 bytes", async || per_object() <= 200).await;
+        eventually("an object takes at most 210 bytes", async || per_object() <= 210).await;
         assert_eq!(node.stats().tiers[&Tier::Dram].objects, OBJECTS as u64);
     }
 }

@@ -173,7 +173,7 @@ pub const SETTINGS: &[Setting] = settings! {
     /// or the control group has free.
     "dram.capacity" or "dram" [Unset::DefaultSize]
     dram_capacity = |input| input.size(PAGE_BYTES..=16 << 40)?;
-    /// The limit on values in DRAM. It bounds the index, which takes up to 200 bytes for each value
+    /// The limit on values in DRAM. It bounds the index, which takes up to 210 bytes for each value
     /// in addition to its key, and 40 more for a retained value.
     "dram.max_objects" [DEFAULT]
     dram_max_objects = |input| input.count(1..=BILLION)?;
