@@ -65,7 +65,7 @@ class Node(contextlib.ExitStack):
 
     def stats(self):
         status, body = http_get(f"http://{self.admin}/v1/stats")
-        assert status == 200, body
+        assert status == 200, f"{body}, exit status {self.process.poll()}, log:\n{self.log()}"
         return json.loads(body)
 
     def objects(self):

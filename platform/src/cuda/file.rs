@@ -1,6 +1,7 @@
 //! GPUDirect Storage: reads and writes between a file and a GPU's memory, through cuFile.
 
 use super::memory::Allocation;
+use super::pinning::bytes_to_edge;
 use crate::cuda_driver::{Error, Handle, driver};
 use crate::{Piece, Segment, SegmentMut};
 use cudarc::cufile::sys::{CUfileDescr_t, CUfileDescr_t__bindgen_ty_1, CUfileFileHandleType};
@@ -142,7 +143,8 @@ impl DirectFile {
         let base = pinned
             .find(|all| (all.address()..all.address() + all.size()).contains(&segment.address()))
             .map_or(segment.address(), |all| all.address());
-        let len = segment.len();
+        let on_host = segment.host().map(|span| span.address());
+        let len = on_host.map_or(usize::MAX, bytes_to_edge).min(segment.len());
         let skip = (segment.address() - base) as i64;
         // SAFETY: base and skip add up to the segment, and the call is over when it returns.
         let run = || match unsafe { function(self.handle.0, base as _, len, offset as i64, skip) } {

@@ -1,5 +1,6 @@
 """Transfers between the file tier and the GPU: through cuFile, or else through pinned memory."""
 
+import random
 import signal
 
 import pytest
@@ -46,6 +47,20 @@ def test_values_that_never_passed_the_cpu_reach_a_file_with_a_checksum(start, gp
         check(client, gpu, "a", size)
         check(client, gpu, "b", size, device=None)
         assert tiers(client, "abc") == "gdf"
+
+
+def test_values_that_span_two_pinned_pieces_of_dram_reach_a_file_and_return(start, backend):
+    files = f"file = {{ paths = 'disk', capacity = '400MiB', backend = '{backend}' }}"
+    settings = f"gpu.capacity = '8MiB'\ndram.capacity = '320MiB'\n{files}"
+    # Together they take more than a piece, which has 256 MiB.
+    keys = [str(number) for number in range(90)]
+    value = random.Random(1).randbytes(SIZE)
+    node = start(settings)
+    with Client(node.address) as client:
+        assert client.batch_put(keys, [value] * 90, durable=True) == [Status.OK] * 90
+    stop(node, signal.SIGKILL)
+    with Client(start(settings).address) as client:
+        assert all(client.get(key) == value for key in keys)
 
 
 def test_a_durable_put_and_a_stop_wait_for_what_is_only_on_the_gpu(start, gpu):
