@@ -164,18 +164,7 @@ impl ConnectOptions {
         trust: Option<&Trust>,
         timeout: Duration,
     ) -> Result<Reached, Error> {
-        let over_quic = || {
-            let attempt = move || self.over_quic(address, trust, timeout);
-            // A node resets a connection that it has closed and forgotten. A client that was slow to read
-            // then sees only the reset, so it asks again to learn why the node has closed it.
-            let with_retry = async move {
-                match attempt().await {
-                    Err(Error::Io(_)) => attempt().await,
-                    outcome => outcome,
-                }
-            };
-            with_retry.boxed()
-        };
+        let over_quic = || self.over_quic(address, trust, timeout).boxed();
         if self.transport == Transport::Quic {
             return over_quic().await;
         }
@@ -199,7 +188,21 @@ impl ConnectOptions {
         }
     }
 
+    /// A node resets a connection that it has closed and forgotten. A client that was slow to read then
+    /// sees only the reset, so it connects again to learn why the node has closed it.
     async fn over_quic(
+        &self,
+        address: SocketAddr,
+        trust: Option<&Trust>,
+        timeout: Duration,
+    ) -> Result<Reached, Error> {
+        match self.once_over_quic(address, trust, timeout).await {
+            Err(Error::Io(_)) => self.once_over_quic(address, trust, timeout).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn once_over_quic(
         &self,
         address: SocketAddr,
         trust: Option<&Trust>,

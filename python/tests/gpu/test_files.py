@@ -14,10 +14,10 @@ from tensortier import Client, Status
 SIZE = 3 * MIB + 28
 
 
-def config(backend="auto", gpu="8MiB"):
+def config(backend="auto", gpu="8MiB", dram="32MiB", file="64MiB"):
     tier = f"gpu.capacity = '{gpu}'" if gpu else ""
-    files = f"file = {{ paths = 'disk', capacity = '64MiB', backend = '{backend}' }}"
-    return f"{tier}\ndram.capacity = '32MiB'\n{files}"
+    files = f"file = {{ paths = 'disk', capacity = '{file}', backend = '{backend}' }}"
+    return f"{tier}\ndram.capacity = '{dram}'\n{files}"
 
 
 def stop(node, how=signal.SIGTERM):
@@ -50,8 +50,7 @@ def test_values_that_never_passed_the_cpu_reach_a_file_with_a_checksum(start, gp
 
 
 def test_values_that_span_two_pinned_pieces_of_dram_reach_a_file_and_return(start, backend):
-    files = f"file = {{ paths = 'disk', capacity = '400MiB', backend = '{backend}' }}"
-    settings = f"gpu.capacity = '8MiB'\ndram.capacity = '320MiB'\n{files}"
+    settings = config(backend, dram="320MiB", file="400MiB")
     # Together they take more than a piece, which has 256 MiB.
     keys = [str(number) for number in range(90)]
     value = random.Random(1).randbytes(SIZE)
